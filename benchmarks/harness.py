@@ -1,0 +1,68 @@
+"""Side-by-side timing and peak memory."""
+
+import multiprocessing
+import platform
+import re
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+MIB = 2**20
+
+
+def machine() -> str:
+    if torch.cuda.is_available():
+        return f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
+    info = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return f"{name[1] if name else platform.machine()}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+
+
+def _seconds(run: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    run()
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def time_ratios(
+    plain: Callable[[], object], others: dict[str, Callable[[], object]], rounds: int
+) -> tuple[float, dict[str, float]]:
+    """The plain run's median seconds, and each other's median ratio to the plain runs on either side of it."""
+    for run in (plain, *others.values()):
+        _seconds(run)
+    plains, ratios = [_seconds(plain)], {name: [] for name in others}
+    for _ in range(rounds):
+        for name, run in others.items():
+            seconds = _seconds(run)
+            plains.append(_seconds(plain))
+            ratios[name].append(seconds / statistics.mean(plains[-2:]))
+    return statistics.median(plains), {name: statistics.median(values) for name, values in ratios.items()}
+
+
+def _status(field: str) -> int:
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def _peak(prepare: Callable[..., Callable[[], object]], arguments: tuple) -> float:
+    import ctypes
+
+    libc = ctypes.CDLL(None)
+    # With a fixed mmap threshold, freed tensors go back to the system and the peak is repeatable.
+    libc.mallopt(-3, 2**17)
+    run = prepare(*arguments)
+    libc.malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = _status("VmRSS")
+    run()
+    return (_status("VmHWM") - before) / MIB
+
+
+def peak_mib(prepare: Callable[..., Callable[[], object]], *arguments: object) -> float:
+    """How far `prepare(*arguments)()` raises the resident memory of a fresh process. Linux only."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(_peak, (prepare, arguments))

@@ -1,0 +1,58 @@
+"""Sets up .venv on first use, then runs a task in it: python dev.py demo | test | lint | setup"""
+
+import hashlib
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+ENVIRONMENT = ROOT / ".venv"
+PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+REQUIREMENTS = ROOT / "requirements-dev.txt"
+
+
+def run(*arguments: str | Path, python: Path = PYTHON, **variables: str) -> None:
+    code = subprocess.run([python, "-m", *arguments], cwd=ROOT, env={**os.environ, **variables}).returncode
+    if code:
+        sys.exit(code)
+
+
+def setup() -> None:
+    stamp = ENVIRONMENT / "installed"
+    wanted = hashlib.sha256(REQUIREMENTS.read_bytes() + (ROOT / "pyproject.toml").read_bytes()).hexdigest()
+    if stamp.exists() and stamp.read_text() == wanted:
+        return
+    print("Setting up .venv; the first time takes a few minutes.", flush=True)
+    if not PYTHON.exists():
+        venv.create(ENVIRONMENT, with_pip=True, symlinks=os.name != "nt")
+    # torch goes first, so that no other package pulls in a different build of it.
+    torch = next(line for line in REQUIREMENTS.read_text().splitlines() if line.startswith("torch=="))
+    run("pip", "install", "--quiet", torch)
+    run("pip", "install", "--quiet", "--requirement", REQUIREMENTS, "--editable", ".")
+    stamp.write_text(wanted)
+
+
+def demo(*options: str) -> None:
+    run("headwalk", "profile", "openai-community/gpt2", *options)
+
+
+def test(*options: str) -> None:
+    run("pytest", "--quiet", "--numprocesses=2", "--dist=worksteal", *options, OMP_NUM_THREADS="1")
+
+
+def lint() -> None:
+    run("ruff", "check", ".")
+    run("ruff", "format", "--check", ".")
+    run("mypy")
+
+
+if __name__ == "__main__":
+    tasks = {task.__name__: task for task in (demo, test, lint, setup)}
+    if sys.version_info < (3, 11):  # noqa: UP036
+        sys.exit("headwalk needs Python 3.11 or later.")
+    if len(sys.argv) < 2 or sys.argv[1] not in tasks:
+        sys.exit(__doc__)
+    setup()
+    tasks[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,46 @@
+"""Data and command-line handling that the examples share."""
+
+import argparse
+import os
+from pathlib import Path
+
+import torch
+
+GPT2 = "openai-community/gpt2"
+SMOL = "HuggingFaceTB/SmolLM2-135M"
+
+
+def arguments(description: str | None, **defaults: int) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
+    for name, default in defaults.items():
+        parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
+    return parser.parse_args()
+
+
+def data_path(name: str) -> Path:
+    path = Path(os.environ.get("HEADWALK_DATA", "data")) / name
+    if not path.exists():
+        raise SystemExit(
+            f"{path} is missing. Set HEADWALK_DATA to a folder that holds {name}; see docs/examples.md."
+        )
+    return path
+
+
+def load(name: str) -> tuple:
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers.utils import logging
+
+    logging.disable_progress_bar()
+    return AutoModelForCausalLM.from_pretrained(
+        name, dtype=torch.float32
+    ).eval(), AutoTokenizer.from_pretrained(name)
+
+
+def wikitext(tokenizer, count: int, length: int, split: str = "test") -> torch.Tensor:
+    """The first `count` disjoint windows of WikiText-2, without BOS."""
+    with data_path(f"wikitext-2-raw/wiki.{split}.raw").open(encoding="utf-8") as lines:
+        text = "\n".join(line if line.strip() else "" for line in lines)
+    ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+    if count * length > len(ids):
+        raise SystemExit(f"The {split} split has only {len(ids) // length} windows of {length} tokens.")
+    return torch.tensor(ids[: count * length]).view(count, length)

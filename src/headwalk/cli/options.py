@@ -1,0 +1,128 @@
+"""Options that the commands share, and their parsing."""
+
+import re
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from headwalk.errors import FileError, InputError
+from headwalk.hosts import find_host
+from headwalk.inputs.batches import Batcher
+from headwalk.inputs.files import read_inputs
+from headwalk.inputs.samples import SAMPLE_TEXTS
+from headwalk.report.storage import require_writable
+from headwalk.stats import Energy, Sinks, Statistic, Transport, Walk
+
+_STATS = {kind.__name__.lower(): kind for kind in (Sinks, Walk, Transport, Energy)}
+_INPUT, _MODEL = "Reading inputs", "Running the model"
+
+
+class Format(StrEnum):
+    text = "text"
+    jsonl = "jsonl"
+    csv = "csv"
+
+
+class Dtype(StrEnum):
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+    float16 = "float16"
+
+
+def _option(help: str, panel: str | None = None, *names: str, **more: Any) -> Any:
+    return typer.Option(*names, help=help, rich_help_panel=panel, show_default=False, **more)
+
+
+Model = Annotated[str, typer.Argument(help="A Hugging Face model name, or a folder.", show_default=False)]
+File = Annotated[
+    Path | None,
+    typer.Argument(
+        help="Text (one input a line), JSON Lines or CSV; - for stdin. Default: built-in texts.",
+        show_default=False,
+    ),
+]
+Out = Annotated[Path | None, _option("Save the result as JSON.")]
+Layers = Annotated[str | None, _option("Layers, such as 0,5-7. Default: all.")]
+Stats = Annotated[str | None, _option(f"Some of {', '.join(_STATS)}. Default: sinks,walk,transport,energy.")]
+PerInput = Annotated[bool, _option("Keep each input's values in the saved report.", None, "--per-input")]
+Quiet = Annotated[bool, _option("No progress bar.", None, "--quiet", "-q")]
+FileFormat = Annotated[
+    Format | None, _option("The file's format. Default: by its extension.", _INPUT, "--format")
+]
+Column = Annotated[str | None, _option("The CSV column or JSON field that holds the text.", _INPUT)]
+Encoding = Annotated[str | None, _option("The file's encoding. Default: UTF-8, or as its BOM says.", _INPUT)]
+MaxLength = Annotated[int | None, _option("Cut each input to this many tokens.", _INPUT, min=1)]
+Window = Annotated[
+    int | None, _option("Join the texts, then cut them into inputs of this many tokens.", _INPUT, min=1)
+]
+Limit = Annotated[int | None, _option("Use only the first this many inputs.", _INPUT, min=1)]
+Bos = Annotated[
+    bool | None,
+    _option("Start each input with BOS. Default: as the tokenizer does.", _INPUT, "--bos/--no-bos"),
+]
+BatchSize = Annotated[int | None, _option("Inputs per forward call.", _MODEL, min=1)]
+Device = Annotated[str | None, _option("Such as cpu or cuda:1. Default: a GPU if there is one.", _MODEL)]
+DtypeOption = Annotated[
+    Dtype | None, _option("Default: float32 on a CPU, the saved dtype on a GPU.", _MODEL, "--dtype")
+]
+
+_MAX_LAYER = 10_000
+
+
+def parse_layers(text: str | None) -> list[int] | None:
+    if text is None:
+        return None
+    layers: list[int] = []
+    for part in text.replace(" ", "").split(","):
+        span = re.fullmatch(r"(\d+)-(\d+)", part)
+        if span and int(span[1]) <= int(span[2]) <= _MAX_LAYER:
+            layers += range(int(span[1]), int(span[2]) + 1)
+        elif re.fullmatch(r"-?\d+", part):
+            layers.append(int(part))
+        else:
+            raise InputError(f"--layers takes numbers and ranges such as 0,5-7, not {text!r}.")
+    return layers
+
+
+def parse_stats(text: str | None) -> list[Statistic] | None:
+    if text is None:
+        return None
+    names = list(dict.fromkeys(name.strip().lower() for name in text.split(",")))
+    if unknown := [name for name in names if name not in _STATS]:
+        raise InputError(f"--stats has no {unknown[0]!r}. Choose from {', '.join(_STATS)}.")
+    return [_STATS[name]() for name in names]
+
+
+def check_outputs(file: Path | None, *outputs: Path | None) -> None:
+    seen = [] if file is None else [file.resolve()]
+    for path in filter(None, outputs):
+        if path.resolve() in seen:
+            raise FileError(
+                f"{path} is named twice; writing it would destroy the other file. Choose another name."
+            )
+        seen.append(path.resolve())
+        require_writable(path)
+
+
+def load_texts(
+    file: Path | None, format: Format | None, column: str | None, encoding: str | None
+) -> list[Any]:
+    return (
+        list(SAMPLE_TEXTS)
+        if file is None
+        else read_inputs(file, format=format, column=column, encoding=encoding)
+    )
+
+
+def cut_inputs(
+    model: Any, texts: list[Any], window: int | None, limit: int | None, bos: bool | None
+) -> tuple[list[Any], dict[str, Any]]:
+    """The inputs to run, and what the protocol should say of how they were cut."""
+    if window is None:
+        return texts[:limit], {}
+    if not all(isinstance(text, str) for text in texts):
+        raise InputError("--window cuts text, but this file holds token ids.")
+    encoder = Batcher(find_host(model), texts, bos=bos).encoder
+    return encoder.windows(texts, window)[:limit], {"bos": encoder.adds_bos, "window": window}

@@ -1,0 +1,186 @@
+"""One attention layer on one batch, as a walk over tokens with a transport on each edge."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, SupportsIndex, TypeVar, cast
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from headwalk._typing import checked
+from headwalk.engine.dense import assemble, attend, full_pattern
+from headwalk.engine.energy import PendingEnergy, energy_grams, energy_weights, real_queries
+from headwalk.engine.sweep import Sweep
+from headwalk.engine.tiles import Tile
+from headwalk.errors import InputError, NotApplicableError
+from headwalk.geometry.factored import Factored
+from headwalk.geometry.precision import no_autocast
+from headwalk.record import AttentionCall
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _computed(method: F) -> F:
+    """Run outside autocast, and say which layer a refusal is about."""
+
+    @wraps(method)
+    def wrapper(self: "Connection", *args: Any, **kwargs: Any) -> Any:
+        try:
+            with no_autocast(self._call.attention.device):
+                return method(self, *args, **kwargs)
+        except NotApplicableError as reason:
+            if str(reason).startswith("Connection."):
+                raise
+            raise NotApplicableError(
+                f"Connection.{method.__name__} does not apply to layer {self.layer}: {reason}."
+            ) from None
+
+    return cast(F, wrapper)
+
+
+class Connection:
+    """Holds q, k, v and x, and builds anything larger only when asked.
+
+    Indices are the batch's own, padding included; padding rows and columns are zero. In a cached
+    decoding step the queries are the new tokens, and the keys are those that the cache holds.
+    """
+
+    def __init__(self, call: AttentionCall, layer: int, module: str, rows: Tensor | None = None) -> None:
+        self._call = call
+        self.layer = layer
+        self.module = module
+        self._rows = call.tokens.counted if rows is None else rows
+        self._rows_were_read = False
+
+    def __repr__(self) -> str:
+        batch, heads, queries, keys = self._call.attention.shape
+        return f"Connection(layer={self.layer}, batch={batch}, heads={heads}, queries={queries}, keys={keys})"
+
+    @property
+    def n_heads(self) -> int:
+        return self._call.attention.shape[1]
+
+    @property
+    def query_mask(self) -> Bool[Tensor, "batch query"]:
+        """The rows to average over: real tokens, narrowed by a statistic's `queries=`."""
+        self._rows_were_read = True
+        return self._rows.to(self._call.attention.device)
+
+    @property
+    def key_mask(self) -> Bool[Tensor, "batch key"]:
+        return self._call.attention.visibility.real_on(self._call.attention.device)[1]
+
+    @property
+    def key_positions(self) -> Int[Tensor, "batch key"]:
+        """Each key's position among its input's real tokens; -1 for padding."""
+        return self._call.tokens.positions[:, self._call.first_key_slot :].to(self._call.attention.device)
+
+    @property
+    def token_ids(self) -> Int[Tensor, "batch query"] | None:
+        tokens = self._call.tokens
+        return None if tokens.ids is None else tokens.ids[:, tokens.past :]
+
+    @property
+    @_computed
+    def q(self) -> Float[Tensor, "batch head query d_key"]:
+        """Queries as the softmax saw them, after any norm and rotation."""
+        return _known(self._call.attention.q, "the host's scores are not a plain product of q and k")
+
+    @property
+    @_computed
+    def k(self) -> Float[Tensor, "batch group key d_key"]:
+        return _known(self._call.attention.k, "the host's scores are not a plain product of q and k")
+
+    @property
+    def v(self) -> Float[Tensor, "batch group key d_head"]:
+        return self._call.v
+
+    @property
+    @_computed
+    def x(self) -> Float[Tensor, "batch pos d_in"]:
+        """What W_V reads: the state after the pre-norm."""
+        return _known(self._call.x, self._call.no_transport or "its value projection was not found")
+
+    @property
+    @_computed
+    def ov(self) -> Factored:
+        """M_h = W_V W_O, factored, `[head, d_model, d_model]`."""
+        return self._call.transport_weights().ov()
+
+    @_computed
+    def pattern(self) -> Float[Tensor, "batch head query key"]:
+        """Attention before dropout."""
+        return full_pattern(self._call.attention)
+
+    @_computed
+    def walk(self) -> Float[Tensor, "batch query key"]:
+        """The mean of the heads' patterns."""
+        return assemble(self._call.attention, lambda tile: tile.walk)
+
+    def _edge(self, query: SupportsIndex, key: SupportsIndex, batch: SupportsIndex) -> tuple[Tile, int]:
+        inputs, _, queries, keys = self._call.attention.shape
+        b, i, j = _index(batch, inputs, "batch"), _index(query, queries, "query"), _index(key, keys, "key")
+        tile = Tile(self._call.attention, slice(b, b + 1), slice(i, i + 1))
+        column = j - tile.keys.start
+        if not (tile.keys.start <= j < tile.keys.stop and tile.is_edge[0, 0, column]):
+            raise InputError(
+                f"There is no edge from query {i} to key {j} in row {b} of layer {self.layer}: it is masked, "
+                "removed or padding, so it has no transport."
+            )
+        return tile, column
+
+    @checked
+    @_computed
+    def mixing_weights(
+        self, query: SupportsIndex, key: SupportsIndex, *, batch: SupportsIndex = 0
+    ) -> Float[Tensor, "head"]:
+        """Each head's share of one edge's attention. Right even where that attention underflows."""
+        tile, column = self._edge(query, key, batch)
+        return tile.head_logs[0, :, 0, column].softmax(0)
+
+    @checked
+    @_computed
+    def transport(self, query: SupportsIndex, key: SupportsIndex, *, batch: SupportsIndex = 0) -> Factored:
+        """O for one edge: the heads' OV maps, mixed by their shares of its attention."""
+        ov = self._call.transport_weights().ov()
+        left = ov.A * self.mixing_weights(query, key, batch=batch).to(ov.A)[:, None, None]
+        return Factored(left.transpose(0, 1).flatten(1), ov.B.flatten(0, 1))
+
+    @_computed
+    def head_outputs(self) -> Float[Tensor, "batch query head d_out"]:
+        """What each head writes, value bias included. Their sum plus b_O is `output()`."""
+        W_O = self._call.transport_weights().W_O
+        z = attend(self._call.attention, self._call.v)
+        return torch.einsum("bqhk,hkd->bqhd", z, W_O.to(z.dtype))
+
+    @_computed
+    def output(self) -> Float[Tensor, "batch query d_out"]:
+        """The sublayer's output, H sum_j A_ij x_j O_ij plus its biases."""
+        weights = self._call.transport_weights()
+        z = attend(self._call.attention, self._call.v)
+        return real_queries(self._call, z.flatten(2) @ weights.W_O.to(z.dtype).flatten(0, 1) + weights.b_O)
+
+    @_computed
+    def energy(self) -> Float[Tensor, "batch query"]:
+        """Each token's part of the connection energy; an input's parts sum to its `connection_energy`."""
+        call, sweep = self._call, Sweep(self._call.attention)
+        energy_weights(call)
+        pending = PendingEnergy(call, sweep, energy_grams(call, call.v.shape[2]))
+        sweep.run()
+        terms = pending.terms()
+        total = 2 * terms.square.sum(-1, keepdim=True)
+        return terms.energy / total.clamp(min=torch.finfo(total.dtype).tiny)
+
+
+def _known(tensor: Tensor | None, reason: str) -> Tensor:
+    if tensor is None:
+        raise NotApplicableError(reason)
+    return tensor
+
+
+def _index(value: SupportsIndex, size: int, name: str) -> int:
+    index = value.__index__()
+    if not -size <= index < size:
+        raise InputError(f"{name} {index} is out of range for a call with {size} of them.")
+    return index % size

@@ -1,0 +1,112 @@
+"""Edge means of the transport forms: over every edge of a short input, over a sample of a long one."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float, Int, UInt64
+from torch import Tensor
+
+from headwalk.engine.reductions import Reduction, zeros
+from headwalk.engine.tiles import Tile
+from headwalk.geometry.forms import TransportForms
+from headwalk.record import Attention
+from headwalk.record.hashing import uniform
+
+_CHUNK_ELEMENTS = 2**19
+_CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True, eq=False)
+class EdgePlan:
+    """Which edges to visit. On the CPU, and the same for an input whatever batch it is in."""
+
+    rows: Bool[Tensor, "batch query"]
+    # Keys to draw in each row, with probability in proportion to the edge's weight; 0 visits them all.
+    draws: Int[Tensor, "batch"]
+    row_seeds: UInt64[np.ndarray, "batch query"]
+    weighted: bool
+
+    @cached_property
+    def exact_rows(self) -> Bool[Tensor, "batch query"]:
+        return self.rows & (self.draws == 0)[:, None]
+
+    def quantiles(self, inputs: Int[Tensor, "n"], rows: slice) -> Float[Tensor, "n row draw"]:
+        seeds = self.row_seeds[inputs.numpy(), rows, None]
+        return torch.from_numpy(uniform(seeds, np.arange(int(self.draws[inputs].max()))))
+
+
+def draws_per_row(
+    edge_counts: Int[Tensor, "batch query"], rows: Bool[Tensor, "batch query"], max_edges: int | None
+) -> Int[Tensor, "batch"]:
+    if max_edges is None:
+        return torch.zeros(len(rows), dtype=torch.long)
+    # Two draws a row are the fewest that can estimate their own error.
+    draws = (max_edges // rows.sum(-1).clamp(min=1)).clamp(min=2)
+    return torch.where((edge_counts * rows).sum(-1) > max_edges, draws, 0)
+
+
+class EdgeMeans(Reduction):
+    """Per row: the total edge weight, the weighted sums of the forms, and those sums' sampling variances."""
+
+    def __init__(self, attention: Attention, forms: TransportForms, plan: EdgePlan) -> None:
+        batch, _, queries, _ = attention.shape
+        self.forms = forms
+        self.plan = plan
+        self.weight = zeros(attention, batch, queries)
+        self.sums = zeros(attention, batch, queries, 4)
+        self.variances = zeros(attention, batch, queries, 4)
+
+    def add(self, tile: Tile) -> None:
+        plan = self.plan
+        weight = tile.walk if plan.weighted else tile.is_edge.to(tile.attention.dtype)
+        self.weight[tile.batch, tile.rows] = weight.sum(-1)
+        if plan.exact_rows[tile.batch, tile.rows].any():
+            self._add_every_edge(tile, weight)
+        sampled = (plan.draws[tile.batch] > 0) & plan.rows[tile.batch, tile.rows].any(-1)
+        if sampled.any():
+            self._add_sample(tile, weight, sampled.nonzero()[:, 0])
+
+    def _add_every_edge(self, tile: Tile, weight: Float[Tensor, "b r c"]) -> None:
+        wanted = tile.attention.visibility.real_band(tile.batch, tile.rows, tile.keys, _CPU)
+        wanted = wanted & self.plan.exact_rows[tile.batch, tile.rows, None]
+        b, r, c = wanted.nonzero().to(weight.device).unbind(1)
+        values = weight.new_zeros(*weight.shape, 4)
+        values[b, r, c] = self.evaluate(self._by_head(tile).transpose(0, 1)[:, b, r, c]).T
+        self.sums[tile.batch, tile.rows] += (weight[:, :, None] @ values)[:, :, 0]
+
+    def _add_sample(self, tile: Tile, weight: Float[Tensor, "b r c"], local: Int[Tensor, "n"]) -> None:
+        inputs = local + tile.batch.start
+        by_head = self._by_head(tile)
+        if len(local) < len(weight):
+            weight, by_head = weight[local.to(weight.device)], by_head[local.to(weight.device)]
+        running = weight.cumsum(-1)
+        quantiles = self.plan.quantiles(inputs, tile.rows).to(running)
+        keys = torch.searchsorted(running, quantiles * running[..., -1:]).clamp(max=running.shape[-1] - 1)
+        drawn = by_head.gather(3, keys[:, None].expand(-1, by_head.shape[1], -1, -1))
+        values = self.evaluate(drawn.transpose(0, 1).flatten(1)).view(4, *keys.shape)
+        self.add_draws(inputs, tile.rows, values)
+
+    def add_draws(self, inputs: Int[Tensor, "n"], rows: slice, values: Float[Tensor, "4 n r draw"]) -> None:
+        """Estimate rows' sums from their draws. An input uses only as many as its plan gives it."""
+        draws = self.plan.draws[inputs].to(values)[:, None]
+        used = torch.arange(values.shape[-1], device=values.device) < draws[..., None]
+        mean = (values * used).sum(-1) / draws
+        variance = ((values - mean[..., None]) * used).square().sum(-1) / (draws * (draws - 1))
+        inputs = inputs.to(values.device)
+        total = self.weight[inputs, rows]
+        self.sums[inputs, rows] = (mean * total).permute(1, 2, 0)
+        self.variances[inputs, rows] = (variance * total**2).permute(1, 2, 0)
+
+    def _by_head(self, tile: Tile) -> Float[Tensor, "b head r c"]:
+        # Under uniform weights an edge counts even where all of its attention underflows.
+        return tile.pattern if self.plan.weighted else tile.head_logs
+
+    def evaluate(self, by_head: Float[Tensor, "head edge"]) -> Float[Tensor, "4 edge"]:
+        if self.plan.weighted:
+            mixing = by_head / by_head.sum(0).clamp(min=torch.finfo(by_head.dtype).tiny)
+        else:
+            mixing = by_head.softmax(0)
+        step = max(1, _CHUNK_ELEMENTS // len(self.forms.trace)) * (1 if mixing.is_cpu else 64)
+        return torch.cat([self.forms.evaluate(chunk) for chunk in mixing.split(step, dim=1)], dim=1)

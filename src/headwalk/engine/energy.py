@@ -1,0 +1,91 @@
+"""The connection energy's terms for each token, without a transport ever being built."""
+
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from headwalk.engine.dense import attend, real_values
+from headwalk.engine.reductions import MessageGain, RowMass
+from headwalk.engine.sweep import Sweep
+from headwalk.errors import NotApplicableError
+from headwalk.geometry.messages import message_grams
+from headwalk.geometry.ov import OVWeights
+from headwalk.geometry.precision import at_least_fp32
+from headwalk.record import AttentionCall
+
+PerToken = Float[Tensor, "batch query"]
+
+
+def energy_weights(call: AttentionCall) -> OVWeights:
+    weights = call.transport_weights()
+    if weights.W_V.shape[1] != weights.W_O.shape[2]:
+        raise NotApplicableError("its input and output have different widths, so they cannot be subtracted")
+    return weights
+
+
+def real_queries(
+    call: AttentionCall, tensor: Float[Tensor, "batch query d"]
+) -> Float[Tensor, "batch query d"]:
+    """In at least fp32, and zero at padding."""
+    visibility, tensor = call.attention.visibility, at_least_fp32(tensor)
+    return (
+        torch.where(visibility.real_on(tensor.device)[0][..., None], tensor, 0)
+        if visibility.padded
+        else tensor
+    )
+
+
+def unbiased_values(call: AttentionCall, newest: int) -> Float[Tensor, "batch group newest d_head"]:
+    """x W_V for the newest keys."""
+    v = real_values(call.attention, call.v)[:, :, -newest:]
+    return at_least_fp32(v) - call.transport_weights().b_V[:, None]
+
+
+def energy_grams(call: AttentionCall, newest: int) -> Float[Tensor, "batch newest head head"]:
+    return message_grams(unbiased_values(call, newest), call.transport_weights())
+
+
+@dataclass(frozen=True, eq=False)
+class EnergyTerms:
+    square: PerToken
+    # <x_i, y_i> / H
+    alignment: PerToken
+    gain: PerToken
+    mass: PerToken
+
+    @property
+    def energy(self) -> PerToken:
+        """sum_j A_ij norm(x_i - x_j O_ij)^2"""
+        return self.mass * self.square - 2 * self.alignment + self.gain
+
+
+class PendingEnergy:
+    """Asks a sweep for what the energy needs; `terms` is ready once it has run."""
+
+    def __init__(
+        self, call: AttentionCall, sweep: Sweep, grams: Float[Tensor, "batch key head head"]
+    ) -> None:
+        assert call.x is not None
+        attention = call.attention
+        self._call = call
+        self.x = real_queries(call, call.x)
+        self._gain = sweep.shared(MessageGain, lambda: MessageGain(attention, grams))
+        self._mass = None if attention.has_full_rows else sweep.shared(RowMass, lambda: RowMass(attention))
+
+    def terms(self) -> EnergyTerms:
+        call, x = self._call, self.x
+        weights = call.transport_weights()
+        if call.output is None:
+            z = attend(call.attention, call.v)
+            output = z.flatten(2) @ weights.W_O.to(z.dtype).flatten(0, 1) + weights.b_O
+        else:
+            output = real_queries(call, call.output)
+        value_bias = weights.value_bias_outputs()
+        if self._mass is None:
+            bias, mass = value_bias.sum(0), torch.ones_like(x[..., 0])
+        else:
+            bias, mass = self._mass.mass.mT @ value_bias, self._mass.mass.mean(1)
+        alignment = ((output - (bias + weights.b_O)) * x).sum(-1) / weights.heads
+        return EnergyTerms(torch.linalg.vector_norm(x, dim=-1).square(), alignment, self._gain.gain, mass)

@@ -1,0 +1,129 @@
+"""What one pass over the tiles can collect. Each result is linear in the number of tokens."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from headwalk.engine.tiles import Tile, widened
+from headwalk.record import Attention
+
+# A walk of up to this many entries is kept for the next layer; a larger one is recomputed there.
+KEPT_WALK_ELEMENTS = 2**23
+
+
+class Reduction(ABC):
+    @abstractmethod
+    def add(self, tile: Tile) -> None: ...
+
+
+def zeros(attention: Attention, *shape: int) -> Float[Tensor, "..."]:
+    return torch.zeros(shape, dtype=attention.dtype, device=attention.device)
+
+
+class ColumnSums(Reduction):
+    """The attention that each key receives from the chosen rows."""
+
+    def __init__(self, attention: Attention, rows: Bool[Tensor, "batch query"]) -> None:
+        batch, heads, _, keys = attention.shape
+        self.every_row = torch.equal(rows, attention.visibility.query_real)
+        self.rows = rows.to(attention.device, attention.dtype)
+        self.sums = zeros(attention, batch, heads, keys)
+
+    def add(self, tile: Tile) -> None:
+        pattern = tile.pattern
+        if not self.every_row:
+            pattern = pattern * self.rows[tile.batch, None, tile.rows, None]
+        self.sums[tile.batch, :, tile.keys] += pattern.sum(2)
+
+
+class RowEntropy(Reduction):
+    def __init__(self, attention: Attention) -> None:
+        self.entropy = zeros(attention, *attention.shape[:3])
+
+    def add(self, tile: Tile) -> None:
+        self.entropy[tile.batch, :, tile.rows] = -(tile.pattern * tile.log_pattern).sum(-1)
+
+
+class RowMass(Reduction):
+    def __init__(self, attention: Attention) -> None:
+        self.mass = zeros(attention, *attention.shape[:3])
+
+    def add(self, tile: Tile) -> None:
+        self.mass[tile.batch, :, tile.rows] = tile.pattern.sum(-1)
+
+
+class WalkProducts(Reduction):
+    """Per row, the walk's squared norm and its inner product with the previous layer's walk."""
+
+    def __init__(self, attention: Attention, previous: "WalkProducts | None", keep: bool) -> None:
+        batch, _, queries, self.key_count = attention.shape
+        self.square = zeros(attention, batch, queries)
+        self.overlap = zeros(attention, batch, queries)
+        # Only what the next layer needs, so that no chain of layers stays alive.
+        self.previous = None if previous is None else previous.kept
+        self.kept: Tensor | Attention | None = None
+        if keep:
+            fits = batch * queries * self.key_count <= KEPT_WALK_ELEMENTS or attention.is_given
+            self.kept = zeros(attention, batch, queries, self.key_count) if fits else widened(attention)
+
+    def add(self, tile: Tile) -> None:
+        self.square[tile.batch, tile.rows] = tile.walk.square().sum(-1)
+        if isinstance(self.kept, Tensor):
+            self.kept[tile.batch, tile.rows, tile.keys] = tile.walk
+        if self.previous is None:
+            return
+        if isinstance(self.previous, Tensor):
+            other = self.previous[tile.batch, tile.rows]
+            other_start = self.key_count - other.shape[-1]
+        else:
+            other_tile = Tile(self.previous, tile.batch, tile.rows)
+            other = other_tile.walk
+            other_start = other_tile.keys.start + self.key_count - self.previous.shape[-1]
+        # Sliding and full layers hold different numbers of keys; both end at the newest token.
+        start, stop = max(tile.keys.start, other_start), min(tile.keys.stop, other_start + other.shape[-1])
+        mine = tile.walk[..., start - tile.keys.start : stop - tile.keys.start]
+        theirs = other[..., start - other_start : stop - other_start].to(mine)
+        self.overlap[tile.batch, tile.rows] = (mine * theirs).sum(-1)
+
+
+class MessageGain(Reduction):
+    """Per row, sum_j A_ij norm(x_j O_ij)^2."""
+
+    def __init__(self, attention: Attention, grams: Float[Tensor, "batch key head head"]) -> None:
+        batch, _, queries, _ = attention.shape
+        self.grams = grams
+        self.gain = zeros(attention, batch, queries)
+
+    def add(self, tile: Tile) -> None:
+        walk = tile.walk.clamp(min=torch.finfo(tile.walk.dtype).tiny)
+        heads = tile.pattern.shape[1]
+        self.gain[tile.batch, tile.rows] = (squared_messages(tile, self.grams) / walk).sum(-1) / heads**2
+
+
+class Spread(Reduction):
+    """Per row, sum_j A_ij norm(x_i - x_j)^2."""
+
+    def __init__(self, attention: Attention, x: Float[Tensor, "batch key d"]) -> None:
+        batch, _, queries, _ = attention.shape
+        key_real = attention.visibility.real_on(x.device)[1]
+        # Differences ignore a shift, and centring keeps their digits when tokens are nearly alike.
+        self.x = x - x.sum(1, keepdim=True) / key_real.sum(1).clamp(min=1)[:, None, None]
+        self.square = torch.linalg.vector_norm(self.x, dim=-1).square()
+        self.spread = zeros(attention, batch, queries)
+
+    def add(self, tile: Tile) -> None:
+        batch, rows, keys = tile.batch, tile.rows, tile.keys
+        offset = tile.attention.visibility.offset
+        own = slice(rows.start + offset, rows.stop + offset)
+        distance = self.square[batch, own, None] + self.square[batch, None, keys]
+        distance = distance.baddbmm(self.x[batch, own], self.x[batch, keys].mT, alpha=-2)
+        self.spread[batch, rows] = (tile.walk * distance.clamp(min=0)).sum(-1)
+
+
+def squared_messages(tile: Tile, grams: Float[Tensor, "batch key head head"]) -> Float[Tensor, "b r c"]:
+    """norm(sum_h A^h_ij m^h_j)^2, from the Gram matrices of each key's messages m."""
+    batch, heads, rows, keys = tile.pattern.shape
+    by_key = tile.pattern.flatten(1, 2).mT.contiguous().view(batch, keys, heads, rows)
+    return ((grams[tile.batch, tile.keys] @ by_key) * by_key).sum(2).mT

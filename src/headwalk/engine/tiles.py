@@ -1,0 +1,182 @@
+"""A tile is a few whole rows of attention, for all heads. Its parts are computed once, on demand."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from headwalk.geometry.precision import at_least_fp32
+from headwalk.record import Attention
+
+# Entries in a tile: about a CPU's share of cache, and enough to keep an accelerator busy.
+CPU_TILE_ELEMENTS = 2**20
+ACCELERATOR_TILE_ELEMENTS = 2**25
+# Short causal inputs still get several tiles, so that most of the masked half is skipped.
+MAX_CPU_TILE_ROWS = 128
+
+
+class Tile:
+    def __init__(self, attention: Attention, batch: slice, rows: slice) -> None:
+        self.attention = attention
+        self.batch = batch
+        self.rows = rows
+        self.keys = attention.visibility.key_span(rows)
+
+    def _cut(self, whole: Float[Tensor, "batch head query key"]) -> Float[Tensor, "b head r c"]:
+        return whole[self.batch, :, self.rows, self.keys].to(self.attention.dtype)
+
+    @property
+    def _is_plain_band(self) -> bool:
+        visibility = self.attention.visibility
+        return not visibility.padded and visibility.irregular is None and not self.attention.masked
+
+    @cached_property
+    def allowed(self) -> Bool[Tensor, "b h r c"]:
+        """The edges that enter the softmax."""
+        allowed = self.attention.visibility.allowed(self.batch, self.rows, self.keys, self.attention.device)
+        for edges in self.attention.masked:
+            allowed = allowed & ~edges.tile(self.batch, self.rows, self.keys)
+        return allowed
+
+    @cached_property
+    def kept(self) -> Bool[Tensor, "b h r c"]:
+        """The edges that are still there after the softmax."""
+        kept = self.allowed
+        for edges in self.attention.dropped:
+            kept = kept & ~edges.tile(self.batch, self.rows, self.keys)
+        return kept
+
+    def products(self) -> Float[Tensor, "b head r c"]:
+        """q.k times the scale."""
+        attention = self.attention
+        assert attention.q is not None and attention.k is not None
+        q = at_least_fp32(attention.q[self.batch, :, self.rows]) * attention.scale
+        k = attention.k[self.batch, :, self.keys].to(q.dtype)
+        batch, heads, rows, size = q.shape
+        return (q.reshape(batch, k.shape[1], -1, size) @ k.mT).view(batch, heads, rows, -1)
+
+    @cached_property
+    def scores(self) -> Float[Tensor, "b head r c"]:
+        """The final scores. Masked ones hold the lowest finite number, so that 0 * score is 0."""
+        attention = self.attention
+        lowest = torch.finfo(attention.dtype).min
+        if attention.given_scores is not None:
+            scores = self._cut(attention.given_scores).clamp(min=lowest)
+        else:
+            scores = self.products()
+            if attention.softcap is not None:
+                scores = torch.tanh(scores / attention.softcap) * attention.softcap
+            if attention.bias is not None:
+                scores = scores + self._cut(attention.bias)
+        if attention.row_scale is not None:
+            scores = (scores * attention.row_scale[self.batch, :, self.rows, None]).clamp(min=lowest)
+        if not self._is_plain_band:
+            return scores.masked_fill_(~self.allowed, lowest)
+        for edge in self._band_edges():
+            outside = ~attention.visibility.band(self.rows, edge, attention.device)
+            scores[..., edge.start - self.keys.start : edge.stop - self.keys.start].masked_fill_(
+                outside, lowest
+            )
+        return scores
+
+    def _band_edges(self) -> list[slice]:
+        """The key ranges in which some of the tile's rows fall outside the band."""
+        visibility, keys = self.attention.visibility, self.keys
+        reach = self.rows.stop - self.rows.start - 1
+        edges = []
+        if reach and visibility.before is not None:
+            edges.append(slice(keys.start, min(keys.stop, keys.start + reach)))
+        if reach and visibility.after is not None:
+            edges.append(slice(max(keys.start, keys.stop - reach), keys.stop))
+        return edges
+
+    def _normalise(self, log: bool) -> Float[Tensor, "b head r c"]:
+        softmax = torch.log_softmax if log else torch.softmax
+        sinks = self.attention.sink_logits
+        if sinks is None:
+            return softmax(self.scores, -1)
+        column = sinks.to(self.scores)[:, None, None].expand(*self.scores.shape[:-1], 1)
+        return softmax(torch.cat([self.scores, column], -1), -1)[..., :-1]
+
+    @cached_property
+    def pattern(self) -> Float[Tensor, "b head r c"]:
+        """Attention before dropout. Padding rows and keys are zero."""
+        given = self.attention.given_pattern
+        pattern = self._normalise(log=False) if given is None else self._cut(given)
+        if self._is_plain_band and not self.attention.dropped:
+            return pattern
+        return torch.where(self.kept, pattern, 0)
+
+    @cached_property
+    def log_pattern(self) -> Float[Tensor, "b head r c"]:
+        """Finite everywhere, and right where the pattern underflows. Meaningless outside `kept`."""
+        attention = self.attention
+        if attention.given_pattern is None:
+            return self._normalise(log=True)
+        tiny = torch.finfo(attention.given_pattern.dtype).tiny
+        direct = self.pattern.log().clamp(min=torch.finfo(attention.dtype).min)
+        if attention.given_scores is None:
+            return direct
+        # A small entry is an underflow only if the scores make it small too; otherwise a hook set it.
+        from_scores = self._normalise(log=True)
+        return torch.where((self.pattern < tiny) & (from_scores.exp() < tiny), from_scores, direct)
+
+    @cached_property
+    def head_logs(self) -> Float[Tensor, "b head r c"]:
+        """`log_pattern`, with the lowest finite number wherever a head has no edge."""
+        return self.log_pattern.masked_fill(~self.kept, torch.finfo(self.attention.dtype).min)
+
+    @cached_property
+    def is_edge(self) -> Bool[Tensor, "b r c"]:
+        """Whether any head has this edge."""
+        if self.attention.is_given:
+            return self.head_logs.amax(1) > torch.finfo(self.attention.source.dtype).min / 2
+        return self.kept.any(1)
+
+    @cached_property
+    def walk(self) -> Float[Tensor, "b r c"]:
+        return self.pattern.mean(1)
+
+    def mix(self, values: Float[Tensor, "batch group key d"]) -> Float[Tensor, "b head r d"]:
+        """pattern @ values, each head reading its KV group."""
+        return mix_values(self.pattern, values[self.batch, :, self.keys])
+
+
+def mix_values(
+    pattern: Float[Tensor, "b head r c"], values: Float[Tensor, "b group c d"]
+) -> Float[Tensor, "b head r d"]:
+    batch, heads, rows, keys = pattern.shape
+    grouped = pattern.reshape(batch, values.shape[1], -1, keys)
+    return (grouped @ values.to(pattern.dtype)).view(batch, heads, rows, -1)
+
+
+def tile_slices(attention: Attention, cost: int = 1) -> Iterator[tuple[slice, slice]]:
+    """Batch and row ranges that cover the call. `cost` is the numbers held for each entry of a tile."""
+    batch, heads, queries, keys = attention.shape
+    on_cpu = attention.device.type == "cpu"
+    budget = CPU_TILE_ELEMENTS if on_cpu else ACCELERATOR_TILE_ELEMENTS
+    row_size = heads * keys * cost
+    rows = max(1, min(budget // row_size, MAX_CPU_TILE_ROWS if on_cpu else queries, queries))
+    inputs = max(1, budget // (row_size * rows))
+    for first in range(0, batch, inputs):
+        for start in range(0, queries, rows):
+            yield slice(first, min(first + inputs, batch)), slice(start, min(start + rows, queries))
+
+
+def widened(attention: Attention) -> Attention:
+    """The same attention with k converted once, rather than in every tile."""
+    if attention.k is None or attention.k.dtype == attention.dtype:
+        return attention
+    return replace(attention, k=attention.k.to(attention.dtype))
+
+
+def tiles(attention: Attention, cost: int = 1) -> Iterator[Tile]:
+    """The tiles that hold at least one real row."""
+    attention = widened(attention)
+    visibility = attention.visibility
+    for batch, rows in tile_slices(attention, cost):
+        if not visibility.padded or visibility.query_real[batch, rows].any():
+            yield Tile(attention, batch, rows)

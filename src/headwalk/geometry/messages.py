@@ -1,0 +1,47 @@
+"""Gram matrices of the H messages that a token sends, one through each head."""
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from headwalk.geometry.ov import OVWeights, per_head
+from headwalk.geometry.precision import at_least_fp32
+
+_CHUNK_ELEMENTS = 2**20
+# Up to this H * d_head, keeping W_O W_O^T halves the work for at most 2 MiB a layer.
+MAX_KEPT_GRAM_WIDTH = 1024
+
+
+def output_gram_rows(weights: OVWeights) -> list[Float[Tensor, "d_head _"]]:
+    """For each head a, the blocks W_O^a W_O^b.T for b >= a, side by side."""
+    W_O = at_least_fp32(weights.W_O)
+    return [W_O[a] @ W_O[a:].flatten(0, 1).T for a in range(weights.heads)]
+
+
+def message_grams(
+    values: Float[Tensor, "batch group key d_head"], weights: OVWeights
+) -> Float[Tensor, "batch key head head"]:
+    """Q[j, a, b] = <v_j^a W_O^a, v_j^b W_O^b>."""
+    batch, _, keys, d_head = values.shape
+    heads, _, width = weights.W_O.shape
+    flat = values.transpose(1, 2).flatten(0, 1)
+    keep_gram = heads * d_head <= MAX_KEPT_GRAM_WIDTH
+    step = max(64, _CHUNK_ELEMENTS // (heads * (d_head if keep_gram else width)))
+    W_O = weights.W_O if keep_gram else at_least_fp32(weights.W_O)
+    grams = []
+    for chunk in flat.split(step):
+        v = per_head(at_least_fp32(chunk), heads, dim=1)
+        if keep_gram:
+            grams.append(_from_output_gram(v, weights.derived(output_gram_rows)))
+        else:
+            messages = (v.transpose(0, 1) @ W_O).transpose(0, 1)
+            grams.append(messages @ messages.mT)
+    return torch.cat(grams).view(batch, keys, heads, heads)
+
+
+def _from_output_gram(v: Float[Tensor, "n head d_head"], rows: list[Tensor]) -> Float[Tensor, "n head head"]:
+    count, heads, d_head = v.shape
+    upper = v.new_zeros(count, heads, heads)
+    for a, row in enumerate(rows):
+        upper[:, a, a:] = ((v[:, a] @ row).view(count, -1, d_head) * v[:, a:]).sum(-1)
+    return upper + upper.triu(1).mT

@@ -1,0 +1,47 @@
+"""A layer's value and output weights, in TransformerLens's layout."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from jaxtyping import Float
+from torch import Tensor
+
+from headwalk.geometry.factored import Factored
+from headwalk.geometry.precision import at_least_fp32
+
+T = TypeVar("T")
+
+
+def per_head(grouped: Tensor, heads: int, dim: int = 0) -> Tensor:
+    """Give each query head its KV group's entry along `dim`."""
+    groups = grouped.shape[dim]
+    return grouped if groups == heads else grouped.repeat_interleave(heads // groups, dim=dim)
+
+
+@dataclass(frozen=True, eq=False)
+class OVWeights:
+    W_V: Float[Tensor, "group d_in d_head"]
+    b_V: Float[Tensor, "group d_head"]
+    W_O: Float[Tensor, "head d_head d_out"]
+    b_O: Float[Tensor, "d_out"]
+    # Results that depend on these values alone. A host shares it between calls until they change.
+    memo: dict[Any, Any] = field(default_factory=dict, repr=False)
+
+    @property
+    def heads(self) -> int:
+        return self.W_O.shape[0]
+
+    def derived(self, build: Callable[["OVWeights"], T]) -> T:
+        if build not in self.memo:
+            self.memo[build] = build(self)
+        return self.memo[build]
+
+    def ov(self) -> Factored:
+        """M_h = W_V W_O for each query head."""
+        return Factored(per_head(at_least_fp32(self.W_V), self.heads), at_least_fp32(self.W_O))
+
+    def value_bias_outputs(self) -> Float[Tensor, "head d_out"]:
+        """What each head's value bias adds to the output when its row sums to 1."""
+        b_V = per_head(at_least_fp32(self.b_V), self.heads)
+        return (b_V[:, None] @ at_least_fp32(self.W_O))[:, 0]

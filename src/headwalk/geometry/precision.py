@@ -1,0 +1,19 @@
+"""Which dtypes headwalk computes in."""
+
+import torch
+from jaxtyping import Float, Shaped
+from torch import Tensor
+
+
+def at_least_fp32(tensor: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def fp64(tensor: Shaped[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
+    """In float64 on the same device; on the CPU for Apple GPUs, which lack it."""
+    return (tensor.cpu() if tensor.device.type == "mps" else tensor).double()
+
+
+def no_autocast(device: torch.device) -> torch.autocast:
+    """Keeps a training step's autocast from lowering headwalk's products."""
+    return torch.autocast("cpu" if device.type == "meta" else device.type, enabled=False)

@@ -1,0 +1,57 @@
+"""Turns a live attention call into an `AttentionCall`, whichever library runs the model.
+
+Only this package knows a host library, and it imports one only when handed one of its models.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from headwalk.errors import UnsupportedModelError
+from headwalk.hosts.base import Host
+from headwalk.hosts.huggingface import TransformersHost
+from headwalk.hosts.nnsight import NNsightHost, dispatched_module
+from headwalk.hosts.transformer_lens import BridgeHost
+
+__all__ = ["Host", "find_host"]
+
+
+def _is_a(value: Any, package: str, name: str) -> bool:
+    return any(base.__name__ == name and base.__module__.startswith(package) for base in type(value).__mro__)
+
+
+def find_host(model: Any) -> Host:
+    if isinstance(model, str | Path):
+        raise UnsupportedModelError(
+            f"Load {str(model)!r} first: a `with` block needs the model that you will run."
+        )
+    wrapped = _is_a(model, "nnsight", "Envoy")
+    module = dispatched_module(model) if wrapped else model
+    if _is_a(module, "transformer_lens", "BridgeCore") or _is_a(
+        module, "transformer_lens", "TransformerBridge"
+    ):
+        return BridgeHost(module)
+    if not isinstance(module, nn.Module):
+        raise UnsupportedModelError(
+            f"A {type(model).__name__} is not a supported model. Pass a transformers model, an nnsight model "
+            "or a TransformerLens model."
+        )
+    _require_plain(module)
+    return (NNsightHost if wrapped else TransformersHost)(model, module)
+
+
+def _require_plain(root: nn.Module) -> None:
+    modules = list(root.modules())
+    if any("_orig_mod" in m._modules or getattr(m, "_compiled_call_impl", None) for m in modules):
+        raise UnsupportedModelError(
+            "torch.compile can skip hooks without a word. Pass and run the uncompiled model (model._orig_mod)."
+        )
+    if any("_original_component" in module._modules for module in modules):
+        raise UnsupportedModelError(
+            "TransformerLens has rewritten this model in place. Pass the bridge itself."
+        )
+    if any(p.is_meta for p in root.parameters()) and not any(hasattr(m, "_hf_hook") for m in modules):
+        raise UnsupportedModelError(
+            "The model's weights are on the meta device, so they hold no values. Load them."
+        )

@@ -1,0 +1,227 @@
+"""Sites that call one of transformers' attention functions: eager, sdpa, flash or flex.
+
+The function is looked up on every call through `ALL_ATTENTION_FUNCTIONS.get_interface`. Shadowing that
+lookup leaves the model's config and kernel alone, and a module that is not attached passes straight through.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any, no_type_check
+from weakref import WeakKeyDictionary
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from headwalk.errors import NotApplicableError, UnsupportedModelError
+from headwalk.geometry.ov import OVWeights
+from headwalk.hosts.checks import reproduces_z, rounding
+from headwalk.hosts.hooks import Hooks, hidden_state, shadow, shared, with_hidden_state
+from headwalk.hosts.projections import Projections, find_projections, linears
+from headwalk.hosts.tap import Site, Tap
+from headwalk.hosts.visit import Visit
+from headwalk.record import Attention, AttentionCall
+
+_ATTACHED: dict[int, tuple["FunctionSite", Tap]] = {}
+_PROJECTIONS: WeakKeyDictionary[nn.Module, Projections] = WeakKeyDictionary()
+# The ways of calling each layer that have passed the check on every row.
+_VERIFIED: WeakKeyDictionary[nn.Module, set[Any]] = WeakKeyDictionary()
+_UNDERSTOOD = {"scaling", "softcap", "s_aux", "sliding_window", "position_bias", "dropout", "is_causal"}
+_HARMLESS = {"position_ids", "use_cache", "output_attentions", "output_hidden_states", "output_router_logits"}
+
+
+def calls_attention_function(module: nn.Module) -> bool:
+    kind: type = type(module)
+    return _names_the_registry(kind)
+
+
+@cache
+def _names_the_registry(kind: type) -> bool:
+    for base in kind.__mro__:
+        code = getattr(inspect.unwrap(vars(base).get("forward", len)), "__code__", None)
+        if code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names:
+            return True
+    return False
+
+
+def find_cache(args: tuple, kwargs: dict) -> Any:
+    return next((value for value in (*args, *kwargs.values()) if hasattr(value, "get_seq_length")), None)
+
+
+@dataclass(eq=False)
+class LinearSite(Site):
+    """A site whose projections are linear modules, to be told apart on first use."""
+
+    # Where BERT-like models keep the output projection: after the attention module, in its parent.
+    parent: nn.Module | None = None
+    candidates: list[nn.Module] = field(default_factory=list)
+
+    def install(self, tap: Tap, hooks: Hooks) -> None:
+        own = list(linears(self.module))
+        nearby = list(linears(self.parent)) if self.parent is not None and own else []
+        self.candidates = own + (nearby[nearby.index(own[-1]) + 1 :][:1] if nearby else [])
+        hooks.before(self.module, partial(self._enter, tap))
+        for linear in self.candidates:
+            hooks.after(linear, partial(self._after_linear, tap, linear))
+
+    def _enter(self, tap: Tap, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
+        visit, x = tap.visit(self), hidden_state(args, kwargs)
+        if visit is None or x is None:
+            return None
+        visit.forward.saw_cache(find_cache(args, kwargs))
+        edited = visit.edit_state("attention_input", x)
+        return None if edited is x else with_hidden_state(args, kwargs, edited)
+
+    def _after_linear(self, tap: Tap, linear: nn.Module, args: tuple, output: Tensor) -> None:
+        if (visit := tap.visit(self)) is None:
+            return
+        if visit.call is None:
+            visit.scratch.setdefault("inputs", {})[linear] = args[0] if args else None
+            visit.scratch.setdefault("outputs", {})[linear] = output
+        elif linear is visit.scratch.get("output_projection", linear):
+            visit.finish(output)
+
+    def read_values(self, visit: Visit, v: Tensor, heads: int) -> tuple[Tensor, OVWeights]:
+        inputs, outputs = visit.scratch.pop("inputs", {}), visit.scratch.pop("outputs", {})
+        projections = _PROJECTIONS.get(self.module)
+        if (
+            projections is None
+            or projections.value not in outputs
+            or projections.output not in self.candidates
+        ):
+            projections = _PROJECTIONS[self.module] = find_projections(outputs, self.candidates, v, heads)
+        visit.scratch["output_projection"] = projections.output
+        x = inputs[projections.value]
+        if x is None or x.shape[:-1] != (v.shape[0], v.shape[2]):
+            raise NotApplicableError("the input of its value projection is not one vector per token")
+        return x, projections.read(v.shape[1], heads, v.shape[3])
+
+
+class FunctionSite(LinearSite):
+    def install(self, tap: Tap, hooks: Hooks) -> None:
+        super().install(tap, hooks)
+        hooks.enter_context(shared("attention functions", _intercepting))
+        _ATTACHED[id(self.module)] = self, tap
+        hooks.callback(_ATTACHED.pop, id(self.module))
+
+
+@contextmanager
+def _intercepting() -> Iterator[None]:
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    def look_up(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return _wrapped(original(*args, **kwargs))
+
+    with shadow(ALL_ATTENTION_FUNCTIONS, "get_interface", look_up):
+        yield
+
+
+@no_type_check
+def _wrapped(function):
+    # nnsight's `.source` looks through a wrapper only if it calls one closed-over function by name.
+    @no_type_check
+    def attention(module, *args, **kwargs):
+        passage = _Passage.open(function, module, args, kwargs)
+        result = function(passage.module, *passage.args, **passage.kwargs) if passage.runs_kernel else None
+        return passage.close(result)
+
+    return attention
+
+
+class _Passage:
+    """One call of an attention function. This base class changes nothing."""
+
+    runs_kernel = True
+
+    def __init__(self, module: Any, args: tuple, kwargs: dict) -> None:
+        self.module, self.args, self.kwargs = module, args, kwargs
+
+    @staticmethod
+    def open(function: Callable[..., Any], module: Any, args: tuple, kwargs: dict) -> "_Passage":
+        site, tap = _ATTACHED.get(id(module), (None, None))
+        visit = None if site is None or tap is None else tap.visit(site)
+        if site is None or visit is None:
+            return _Passage(module, args, kwargs)
+        return _RecordedPassage(function, site, visit, args, kwargs)
+
+    def close(self, result: Any) -> Any:
+        return result
+
+
+class _RecordedPassage(_Passage):
+    def __init__(self, function: Any, site: FunctionSite, visit: Visit, args: tuple, kwargs: dict) -> None:
+        super().__init__(site.module, args, kwargs)
+        if visit.call is not None:
+            raise UnsupportedModelError(f"Layer {site.layer} calls its attention function more than once.")
+        self.function, self.site, self.visit = function, site, visit
+        self.is_eager = getattr(function, "__name__", "").startswith("eager")
+        self.dropout = float(kwargs.get("dropout") or 0.0)
+        self.mask = args[3] if len(args) > 3 else kwargs.get("attention_mask")
+        self.plain = self._record(args[0], args[1], args[2], self.mask)
+
+    def _record(self, q: Tensor, k: Tensor, v: Tensor, mask: Any) -> AttentionCall:
+        kwargs, forward = self.kwargs, self.visit.forward
+        batch, heads, queries, size = q.shape
+        tokens = forward.tokens(batch, queries, mask)
+        # A static cache hands over slots that are not filled yet.
+        keys = min(k.shape[2], tokens.slots)
+        if keys < queries or k.shape[1] != v.shape[1] or (k.shape[2] > keys and not forward.has_cache):
+            raise UnsupportedModelError(
+                f"Layer {self.site.layer} has {queries} queries and {k.shape[2]} keys that are not the same "
+                "tokens, as with cross-attention or a learned prefix."
+            )
+        causal = kwargs.get("is_causal")
+        causal = getattr(self.module, "is_causal", True) if causal is None else causal
+        window = None if self.is_eager else kwargs.get("sliding_window")
+        visibility, bias = forward.visibility(mask, tokens, keys, bool(causal) and not self.is_eager, window)
+        if (position_bias := kwargs.get("position_bias")) is not None:
+            bias = position_bias[..., :keys] if bias is None else bias + position_bias[..., :keys]
+        scale, softcap = kwargs.get("scaling"), kwargs.get("softcap")
+        attention = Attention(
+            visibility,
+            q,
+            k[:, :, :keys],
+            scale=size**-0.5 if scale is None else float(scale),
+            softcap=None if softcap is None else float(softcap),
+            bias=None if bias is None else bias.expand(batch, heads, queries, keys),
+            sink_logits=kwargs.get("s_aux"),
+        )
+        v = v[:, :, :keys]
+        return self.visit.start(
+            attention, v, lambda: self.site.read_values(self.visit, v[:, :, -queries:], heads)
+        )
+
+    def close(self, result: Any) -> Any:
+        self._check(self._without_dropout() if self.dropout else result[0])
+        z = self.visit.attended(result[0], has_dropout=self.dropout > 0)
+        return result if z is result[0] else (z, *result[1:])
+
+    @torch.no_grad()
+    def _without_dropout(self) -> Float[Tensor, "batch query head d"]:
+        return self.function(self.module, *self.args, **{**self.kwargs, "dropout": 0.0})[0]
+
+    def _check(self, z: Tensor) -> None:
+        attention, v = self.plain.attention, self.plain.v
+        unknown = sorted(name for name, value in self.kwargs.items() if value is not None)
+        unknown = [name for name in unknown if name not in _UNDERSTOOD | _HARMLESS | {"attention_mask"}]
+        way = (self.function, tuple(unknown), z.dtype, attention.visibility.padded)
+        verified = _VERIFIED.setdefault(self.site.module, set())
+        # A keyword that holds a tensor could change any row of any call.
+        every_row = way not in verified or any(isinstance(self.kwargs[name], Tensor) for name in unknown)
+        batch, heads, queries, _ = attention.shape
+        score_eps = rounding(attention.source, z) if self.is_eager else 0.0
+        fits = z.shape == (batch, queries, heads, v.shape[3])
+        if not fits or not reproduces_z(attention, v, z, score_eps, every_row):
+            keywords = (
+                f" It was also given {', '.join(unknown)}, which headwalk does not know." if unknown else ""
+            )
+            raise UnsupportedModelError(
+                f"Layer {self.site.layer} ({self.site.name}) does not compute softmax attention from its q, k "
+                f"and mask: {getattr(self.function, '__name__', 'its attention function')} or a hook inside "
+                f"it changes the scores or the pattern.{keywords}"
+            )
+        if queries > 1:
+            verified.add(way)

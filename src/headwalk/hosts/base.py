@@ -1,0 +1,95 @@
+"""What the rest of headwalk knows of a model, whichever library it came from."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from headwalk._typing import Indices
+from headwalk.errors import InputError
+from headwalk.hosts.forward import ForwardInputs
+from headwalk.hosts.hooks import shared
+from headwalk.hosts.tap import Client, Site, Tap
+from headwalk.record.selection import whole_numbers
+
+
+class Host(ABC):
+    library: str
+    # The object that the user passed, and the torch module that holds its layers.
+    model: Any
+    module: nn.Module
+    sites: list[Site]
+    name: str
+    context_length: int | None = None
+    vocabulary_size: int | None = None
+    pad_id: int = 0
+    # Whether the host puts BOS before a string; None leaves that to the tokenizer.
+    adds_bos: bool | None = None
+
+    @abstractmethod
+    def read_inputs(self, stack: nn.Module, args: tuple, kwargs: dict) -> ForwardInputs: ...
+
+    @abstractmethod
+    def run(self, batch: Mapping[str, Any]) -> Any:
+        """One forward call, with no cache."""
+
+    def tokenizer(self) -> Any:
+        return None
+
+    def convention(self) -> str:
+        """How the weights are parametrised. Transports and energies compare only under one convention."""
+        return "raw"
+
+    def attach_extras(self, stack: ExitStack) -> None:
+        """Anything else that must be in place for the length of a block."""
+
+    @property
+    def device(self) -> torch.device:
+        real = (parameter.device for parameter in self.module.parameters() if not parameter.is_meta)
+        return next(real, torch.device("cpu"))
+
+    def select(self, layers: Indices | None) -> list[Site]:
+        """The chosen sites, in the model's order. Negative numbers count from the last layer."""
+        if layers is None:
+            return self.sites
+        numbers = [site.layer for site in self.sites]
+        chosen = set()
+        for layer in whole_numbers(layers, "layers"):
+            number = layer + max(numbers) + 1 if layer < 0 else layer
+            if number not in numbers:
+                available = f"0 to {len(numbers) - 1}" if numbers == list(range(len(numbers))) else numbers
+                raise InputError(
+                    f"Layer {layer} is out of range: the model's attention layers are {available}."
+                )
+            chosen.add(number)
+        return [site for site in self.sites if site.layer in chosen]
+
+    @contextmanager
+    def attached(self, client: Client) -> Iterator[None]:
+        with ExitStack() as stack:
+            self.attach_extras(stack)
+            taps: dict[nn.Module, Tap] = {}
+            for site in client.sites.values():
+                if site.stack not in taps:
+                    tap = Tap(site.stack, self.read_inputs)
+                    taps[site.stack] = stack.enter_context(shared((id(site.stack), "tap"), tap.attached))
+                stack.enter_context(shared((id(site.module), "site"), partial(taps[site.stack].hooked, site)))
+            for tap in taps.values():
+                stack.enter_context(tap.serving(client))
+            yield
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Dropout off, and afterwards each module's own mode back."""
+        training = [module for module in self.module.modules() if module.training]
+        try:
+            for module in training:
+                module.training = False
+            yield
+        finally:
+            for module in training:
+                module.training = True

@@ -1,0 +1,92 @@
+"""Confirms that a record reproduces what the model really computed."""
+
+from collections.abc import Iterator
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from headwalk.engine.tiles import Tile, mix_values, tiles
+from headwalk.errors import InputError
+from headwalk.geometry.precision import no_autocast
+from headwalk.record import Attention, Visibility
+
+_SPOT_ROWS = 3
+
+
+def rounding(*tensors: Tensor) -> float:
+    """The machine epsilon of the coarsest arithmetic that these tensors went through."""
+    eps = max(torch.finfo(tensor.dtype).eps for tensor in tensors)
+    kind = tensors[0].device.type
+    if kind != "meta" and torch.is_autocast_enabled(kind):
+        eps = max(eps, torch.finfo(torch.get_autocast_dtype(kind)).eps)
+    # TF32 and bf16 matmuls round fp32 operands without changing their dtype.
+    backend = torch.backends.cuda if tensors[0].is_cuda else torch.backends.mkldnn
+    mode = getattr(getattr(backend, "matmul", None), "fp32_precision", None)
+    if mode is None:
+        mode = {"high": "tf32", "medium": "bf16"}.get(torch.get_float32_matmul_precision())
+    # Even float64 models take their softmax in fp32.
+    return max(eps, {"tf32": 2.0**-10, "bf16": 2.0**-7}.get(mode or "", 2.0**-23))
+
+
+def tolerance(*tensors: Tensor) -> float:
+    """The relative error that rounding alone can explain in a sum of products."""
+    return max(2e-5, 3 * rounding(*tensors))
+
+
+def require_finite(z: Float[Tensor, "batch query head d"], visibility: Visibility, layer: int) -> None:
+    sums = z.detach().sum(-1, dtype=torch.promote_types(z.dtype, torch.float32)).sum(-1)
+    broken = (~sums.isfinite()).cpu() & visibility.query_real
+    if broken.any():
+        raise InputError(
+            f"Layer {layer} has a non-finite activation (NaN or inf) in row {int(broken.any(1).nonzero()[0])} "
+            f"of the batch, in {z.dtype}. Check the weights and the input, or use bf16 or fp32 if fp16 overflowed."
+        )
+
+
+def spot_tiles(attention: Attention) -> Iterator[Tile]:
+    """The last real rows of the longest input: between them they see the most keys."""
+    real = attention.visibility.query_real
+    row = int(real.sum(-1).argmax())
+    if real[row].any():
+        stop = int(real[row].nonzero()[-1]) + 1
+        yield Tile(attention, slice(row, row + 1), slice(max(0, stop - _SPOT_ROWS), stop))
+
+
+def score_noise(tile: Tile, score_eps: float) -> Float[Tensor, "b head r"]:
+    """How far rounding may have moved each row's scores, if the host kept them at precision `score_eps`."""
+    attention = tile.attention
+    noise = 2 * score_eps * (tile.pattern * tile.scores.abs()).sum(-1)
+    if attention.q is not None and attention.k is not None:
+        # Large q and k that cancel lose digits even where the score is small.
+        q = torch.linalg.vector_norm(attention.q[tile.batch, :, tile.rows], dim=-1, dtype=attention.dtype)
+        k = torch.linalg.vector_norm(attention.k[tile.batch, :, tile.keys], dim=-1, dtype=attention.dtype)
+        reach = q * mix_values(tile.pattern, k[..., None].nan_to_num(0, 0))[..., 0] * attention.scale
+        if attention.row_scale is not None:
+            reach = reach * attention.row_scale[tile.batch, :, tile.rows]
+        noise = noise + 4 * rounding(q) * reach
+    return noise
+
+
+@torch.no_grad()
+def reproduces_z(
+    attention: Attention,
+    v: Float[Tensor, "batch group key d"],
+    z: Float[Tensor, "batch query head d"],
+    score_eps: float,
+    every_row: bool,
+) -> bool:
+    """Whether pattern @ v is z, to rounding. Non-finite rows pass: they have an error of their own."""
+    failures = []
+    with no_autocast(z.device):
+        for tile in tiles(attention) if every_row else spot_tiles(attention):
+            values = v[tile.batch, :, tile.keys].to(attention.dtype)
+            sizes = torch.linalg.vector_norm(values, dim=-1, keepdim=True).nan_to_num(0, 0)
+            error = mix_values(tile.pattern, values) - z[tile.batch, tile.rows].transpose(1, 2)
+            size = mix_values(tile.pattern, sizes)[..., 0] + 1e-3 * sizes.amax((1, 2, 3))[:, None, None]
+            slack = tolerance(v, z) + (
+                0 if attention.given_pattern is not None else score_noise(tile, score_eps)
+            )
+            real = attention.visibility.real_on(z.device)[0][tile.batch, None, tile.rows]
+            failures.append(((torch.linalg.vector_norm(error, dim=-1) > slack * size) & real).any())
+    return not (failures and torch.stack(failures).any())

@@ -1,0 +1,63 @@
+"""Walks a model to find its attention layers, and numbers them as the model does."""
+
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+
+from torch import nn
+
+from headwalk.errors import UnsupportedModelError
+from headwalk.hosts.attention_function import LinearSite
+from headwalk.hosts.tap import Site
+
+Path = list[tuple[str, nn.Module]]
+
+
+def _walk(path: Path, classify: Callable[[nn.Module], type[Site] | None], seen: set[int]) -> Iterator[Path]:
+    module = path[-1][1]
+    if id(module) in seen:
+        return
+    seen.add(id(module))
+    if classify(module) is not None:
+        yield path
+        return
+    for name, child in module.named_children():
+        yield from _walk([*path, (name, child)], classify, seen)
+
+
+def find_sites(
+    root: nn.Module,
+    classify: Callable[[nn.Module], type[Site] | None],
+    is_stack: Callable[[nn.Module], bool],
+) -> list[Site]:
+    """A site's stack is the innermost whole model round it, and its block the innermost list entry."""
+    sites = []
+    for path in _walk([("", root)], classify, set()):
+        modules = [module for _, module in path]
+        top = max((depth for depth, module in enumerate(modules[:-1]) if is_stack(module)), default=0)
+        entries = [
+            d for d in range(top + 1, len(path)) if isinstance(modules[d - 1], nn.ModuleList | nn.Sequential)
+        ]
+        if not entries or modules[entries[-1]] is modules[-1]:
+            continue
+        index = path[entries[0]][0]
+        kind = classify(modules[-1])
+        assert kind is not None
+        name = ".".join(name for name, _ in path[1:] if name != "_original_component")
+        site = kind(
+            int(index) if index.isdigit() else 0, name, modules[-1], modules[entries[-1]], modules[top]
+        )
+        if isinstance(site, LinearSite):
+            site.parent = modules[-2]
+        sites.append(site)
+    return sites
+
+
+def number_sites(sites: list[Site]) -> list[Site]:
+    if len({site.layer for site in sites}) < len(sites):
+        raise UnsupportedModelError(
+            "This model has several attention sites with one layer number, as encoder-decoder and two-tower "
+            "models do. Pass one of its parts, such as model.encoder."
+        )
+    for earlier, site in pairwise(sites):
+        site.previous = earlier.layer
+    return sites

@@ -1,0 +1,176 @@
+"""One forward call of a stack of layers, and the history that cached decoding carries between calls."""
+
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from headwalk.errors import InputError, UnsupportedModelError
+from headwalk.hosts import masks
+from headwalk.hosts.generation import Generation
+from headwalk.record import Tokens, Visibility
+
+
+@dataclass(frozen=True, eq=False)
+class ForwardInputs:
+    """What a host could read from the stack's arguments."""
+
+    ids: Int[Tensor, "batch query"] | None = None
+    mask: Any = None
+    cache: Any = None
+    past: int = 0
+    asks_for_cache: bool = False
+    eos: tuple[int, ...] = ()
+    # Set by hosts that pad on the right and then pass no mask.
+    trailing_pad: int | None = None
+    # Advice for whoever is measuring this call.
+    warning: str | None = None
+    context_length: int | None = None
+
+
+@dataclass(eq=False)
+class History:
+    """One batch of inputs, across the forward calls that share its cache."""
+
+    tokens: Tokens | None = None
+    # Each layer's newest value vectors, to notice a cache that was reordered between calls.
+    newest_values: dict[Any, Tensor] = field(default_factory=dict)
+    # Whatever a `with` block wants to keep for as long as the cache lives.
+    state: dict[Any, Any] = field(default_factory=dict)
+
+
+class Histories:
+    """Finds a cache's history, and forgets it when the cache is freed."""
+
+    def __init__(self) -> None:
+        self._entries: dict[int, tuple[weakref.ref, History]] = {}
+
+    def find(self, cache: Any, past: int) -> History:
+        _, history = self._entries.get(id(cache), (None, None))
+        if past and history is not None and history.tokens is not None and history.tokens.slots == past:
+            return history
+        history = History()
+        self.link(cache, history)
+        return history
+
+    def link(self, cache: Any, history: History) -> None:
+        if cache is not None:
+            key = id(cache)
+            self._entries[key] = weakref.ref(cache, lambda _: self._entries.pop(key, None)), history
+
+    def clear(self) -> None:
+        self._entries.clear()
+
+
+class Forward:
+    def __init__(self, inputs: ForwardInputs, histories: Histories, generation: Generation | None) -> None:
+        self.inputs = inputs
+        self.generation = generation
+        self.history = histories.find(inputs.cache, inputs.past)
+        self.has_cache = inputs.cache is not None
+        self._histories = histories
+        self._tokens: Tokens | None = None
+        self._masks: dict[Any, tuple[Any, Visibility, Tensor | None]] = {}
+
+    def saw_cache(self, cache: Any) -> None:
+        """A model makes its own cache when given none; only its layers' arguments show it."""
+        if cache is not None and not self.has_cache:
+            self.has_cache = True
+            self._histories.link(cache, self.history)
+
+    def tokens(self, batch: int, new: int, layer_mask: Any = None) -> Tokens:
+        if self._tokens is None:
+            self._tokens = self.history.tokens = self._extend_history(batch, new, layer_mask)
+        if (len(self._tokens.real), self._tokens.new) != (batch, new):
+            raise UnsupportedModelError(
+                f"A layer attends over {batch} x {new} tokens where an earlier one had "
+                f"{len(self._tokens.real)} x {self._tokens.new}. Windowed, pooled and pruned token sets "
+                "are not supported."
+            )
+        return self._tokens
+
+    def _extend_history(self, batch: int, new: int, layer_mask: Any) -> Tokens:
+        inputs, earlier = self.inputs, self.history.tokens
+        ids = (
+            inputs.ids.cpu().clone() if inputs.ids is not None and inputs.ids.shape == (batch, new) else None
+        )
+        real = self._real_slots(batch, new, ids, layer_mask)
+        open_ended = inputs.asks_for_cache or inputs.cache is not None or self.generation is not None
+        if earlier is None:
+            if inputs.past:
+                real, ids = torch.cat([self._real_before(batch, new), real], 1), None
+            return Tokens(real, new, real.shape[1], ids, open_ended=open_ended)
+        if len(earlier.real) != batch:
+            raise UnsupportedModelError("The cache's batch size changed between two decoding steps.")
+        ended = earlier.ended
+        eos = inputs.eos if self.generation is None else self.generation.eos
+        if eos and new == 1 and ids is not None:
+            is_eos = torch.isin(ids[:, 0], torch.tensor(eos))
+            ended = is_eos if ended is None else ended | is_eos
+        all_ids = None if ids is None or earlier.ids is None else torch.cat([earlier.ids, ids], 1)
+        return Tokens(torch.cat([earlier.real, real], 1), new, earlier.prompt, all_ids, ended, open_ended)
+
+    def _real_slots(
+        self, batch: int, new: int, ids: Tensor | None, layer_mask: Any
+    ) -> Bool[Tensor, "batch new"]:
+        mask, past, pad = self.inputs.mask, self.inputs.past, self.inputs.trailing_pad
+        if isinstance(mask, dict):
+            mask = next((entry for entry in mask.values() if entry is not None), None)
+        if mask is None:
+            if pad is not None and ids is not None and not past and (ids[:, -1] != pad).any():
+                trailing = (ids == pad).flip(1).cumprod(1).flip(1).bool()
+                trailing[:, 0] = False
+                return ~trailing
+            return torch.ones(batch, new, dtype=torch.bool)
+        if isinstance(mask, Tensor) and mask.shape in ((batch, past + new), (batch, new)):
+            return mask[:, -new:].cpu() != 0
+        for pairwise in (mask, layer_mask):
+            if masks.is_pairwise(pairwise):
+                return masks.attended_slots(pairwise, batch, past, new)
+        if isinstance(mask, Tensor) and mask.all():
+            return torch.ones(batch, new, dtype=torch.bool)
+        raise UnsupportedModelError(
+            f"Cannot tell which of {batch} x {new} tokens are padding from an attention_mask of shape "
+            f"{list(getattr(mask, 'shape', ()))}. Pass one of shape [batch, pos]."
+        )
+
+    def _real_before(self, batch: int, new: int) -> Bool[Tensor, "batch past"]:
+        mask, past = self.inputs.mask, self.inputs.past
+        if mask is None:
+            return torch.ones(batch, past, dtype=torch.bool)
+        if isinstance(mask, Tensor) and mask.shape == (batch, past + new):
+            return mask[:, :past].cpu() != 0
+        raise UnsupportedModelError(
+            "The cache was filled outside this block, and attention_mask does not say which of its tokens "
+            "are padding. Run the prompt inside the block."
+        )
+
+    def visibility(
+        self, mask: Any, tokens: Tokens, keys: int, causal: bool, window: int | None = None
+    ) -> tuple[Visibility, Float[Tensor, "..."] | None]:
+        """Read a layer's mask. `causal` and `window` speak only where it is not pairwise."""
+        # Layers share a few masks. The version tells one that a hook has changed in place.
+        version = mask._version if isinstance(mask, Tensor) and not mask.is_inference() else None
+        key = (id(mask), version, keys, causal, window)
+        if key not in self._masks:
+            real = tokens.real[:, tokens.past :], tokens.real[:, tokens.slots - keys :]
+            if masks.is_pairwise(mask):
+                self._masks[key] = mask, *masks.read_pairwise(mask, *real)
+            else:
+                reach = None if window is None or window >= keys else window - 1
+                self._masks[key] = mask, Visibility(*real, reach, 0 if causal else reach), None
+        return self._masks[key][1:]
+
+    def require_within_context(self) -> None:
+        ids, mask, limit = self.inputs.ids, self.inputs.mask, self.inputs.context_length
+        if ids is None or limit is None or self.inputs.past + ids.shape[1] <= limit:
+            return
+        is_flat = isinstance(mask, Tensor) and mask.ndim == 2
+        length = int(mask.count_nonzero(-1).max()) if is_flat else self.inputs.past + ids.shape[1]
+        if length > limit:
+            raise InputError(
+                f"An input of {length} tokens is longer than the model's context of {limit}. Shorten it."
+            )

@@ -1,0 +1,135 @@
+"""transformers models. nnsight and TransformerLens build on this host."""
+
+import inspect
+from collections.abc import Mapping
+from contextlib import ExitStack
+from functools import cached_property, partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from headwalk.errors import UnsupportedModelError
+from headwalk.hosts.attention_function import FunctionSite, calls_attention_function, find_cache
+from headwalk.hosts.base import Host
+from headwalk.hosts.discovery import find_sites, number_sites
+from headwalk.hosts.forward import ForwardInputs
+from headwalk.hosts.generation import follow, token_ids, transformers_generation
+from headwalk.hosts.loading import load_tokenizer
+from headwalk.hosts.tap import Site
+
+
+def is_pretrained_model(module: nn.Module) -> bool:
+    return any(base.__name__ == "PreTrainedModel" for base in type(module).__mro__)
+
+
+def _parameter_names(module: nn.Module) -> tuple[str, ...]:
+    return tuple(inspect.signature(type(module).forward).parameters)[1:]
+
+
+class TransformersHost(Host):
+    library = "transformers"
+
+    def __init__(self, model: Any, module: nn.Module) -> None:
+        self.model, self.module = model, module
+        self._wholes: list[Any] = [part for part in module.modules() if is_pretrained_model(part)]
+        sites = find_sites(module, self.classify, is_pretrained_model)
+        if not sites:
+            raise UnsupportedModelError(
+                f"{type(module).__name__} is not supported: it has no attention layer that goes through "
+                "transformers' attention interface. See docs/models.md for the models that work."
+            )
+        self.sites = number_sites(self._language_model_sites(sites))
+        self.config = getattr(self.sites[0].stack, "config", None)
+        outermost = self._wholes[0] if self._wholes else module
+        self.name = getattr(outermost, "name_or_path", None) or type(outermost).__name__
+        self.vocabulary_size = getattr(self.config, "vocab_size", None)
+        pad = getattr(self.config, "pad_token_id", None)
+        self.pad_id = pad if isinstance(pad, int) and 0 <= pad < (self.vocabulary_size or 0) else 0
+        self.context_length = self._context_length()
+
+    def classify(self, module: nn.Module) -> type[Site] | None:
+        return FunctionSite if calls_attention_function(module) else None
+
+    def _language_model_sites(self, sites: list[Site]) -> list[Site]:
+        """In a model that generates text from images or sound, the layers meant are the language model's."""
+        if len({site.stack for site in sites}) == 1:
+            return sites
+        whole = self._wholes[0]
+        if whole.config.is_encoder_decoder or whole.config.get_text_config() is whole.config:
+            return sites
+        decoder = set(whole.get_decoder().modules())
+        return [site for site in sites if site.module in decoder] or sites
+
+    @cached_property
+    def _position_table(self) -> Any:
+        named = self.sites[0].stack.named_modules(remove_duplicate=False)
+        tables = (
+            m for name, m in named if name.endswith(("wpe", "position_embeddings")) and hasattr(m, "weight")
+        )
+        return next(tables, None)
+
+    def _context_length(self) -> int | None:
+        length = getattr(self.config, "max_position_embeddings", None)
+        if not isinstance(length, int):
+            return None
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        if rope.get("rope_type") in ("linear", "dynamic", "yarn"):
+            stretched = rope.get("original_max_position_embeddings", length) * (rope.get("factor") or 1)
+            return max(length, int(stretched))
+        # RoBERTa's positions start after its padding index.
+        reserved = getattr(self._position_table, "padding_idx", None)
+        return length if reserved is None else length - reserved - 1
+
+    def tokenizer(self) -> Any:
+        source = getattr(self._wholes[0], "name_or_path", "") if self._wholes else ""
+        return load_tokenizer(source) if source else None
+
+    def read_inputs(self, stack: nn.Module, args: tuple, kwargs: dict) -> ForwardInputs:
+        named = {**dict(zip(_parameter_names(stack), args, strict=False)), **kwargs}
+        cache, ids = find_cache(args, kwargs), named.get("input_ids")
+        ids = ids if isinstance(ids, Tensor) and ids.ndim == 2 and not ids.is_floating_point() else None
+        past = 0 if cache is None else int(cache.get_seq_length())
+        configs = [getattr(whole, "generation_config", None) for whole in self._wholes]
+        config = next((config for config in configs if config is not None), self.config)
+        return ForwardInputs(
+            ids=ids,
+            mask=named.get("attention_mask"),
+            cache=cache,
+            past=past,
+            asks_for_cache=named.get("use_cache") is True,
+            eos=token_ids(getattr(config, "eos_token_id", None)),
+            trailing_pad=self.trailing_pad(),
+            warning=None if past else self._padding_warning(ids, named),
+            context_length=self.context_length,
+        )
+
+    def trailing_pad(self) -> int | None:
+        return None
+
+    def _padding_warning(self, ids: Tensor | None, named: dict) -> str | None:
+        mask, pad = named.get("attention_mask"), getattr(self.config, "pad_token_id", None)
+        if mask is None:
+            might_be_padded = ids is not None and len(ids) > 1 and self.trailing_pad() is None
+            if might_be_padded and ids is not None and isinstance(pad, int) and (ids[:, -1] == pad).any():
+                return "Some rows end in the pad token but there is no attention_mask, so the pads count as tokens."
+            return None
+        table = self._position_table
+        absolute = table is not None and getattr(table, "padding_idx", None) is None
+        flat = isinstance(mask, Tensor) and mask.ndim == 2
+        if absolute and flat and named.get("position_ids") is None and not mask[:, 0].all():
+            return (
+                "The batch is padded on the left with no position_ids, so the model sees shifted positions and "
+                "its attention differs from the same text run alone. Pass position_ids, or pad on the right."
+            )
+        return None
+
+    def attach_extras(self, stack: ExitStack) -> None:
+        for whole in self._wholes:
+            if hasattr(type(whole), "generate"):
+                # With a static cache, generate would compile the forward call and skip its hooks.
+                read = partial(transformers_generation, whole)
+                stack.enter_context(follow(whole, "generate", read, disable_compile=True))
+
+    def run(self, batch: Mapping[str, Any]) -> Any:
+        caches = "past_key_values" in _parameter_names(self.sites[-1].stack)
+        return self.module(**{**batch, **({"use_cache": False} if caches else {})})

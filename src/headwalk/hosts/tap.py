@@ -1,0 +1,280 @@
+"""The one attachment to a stack of layers, which every `with` block on that stack shares.
+
+Sharing it is what lets blocks nest in any order: at each layer the tap applies all the edits, and then
+shows the edited call to all the observers.
+"""
+
+import sys
+import threading
+from abc import ABC, abstractmethod
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._guards import detect_fake_mode
+
+from headwalk.errors import UnsupportedModelError
+from headwalk.hosts.forward import Forward, ForwardInputs, Histories
+from headwalk.hosts.generation import running_generation
+from headwalk.hosts.hooks import Hooks, hidden_state, with_hidden_state
+from headwalk.hosts.visit import Visit
+from headwalk.record import AttentionCall
+from headwalk.record.edit_step import EditStep
+
+_REPLAYS_KEPT = 4096
+
+
+class ForwardStopped(Exception):
+    """Ends a forward call whose remaining layers nobody needs."""
+
+
+@dataclass(eq=False)
+class Site(ABC):
+    """One attention layer of a model."""
+
+    layer: int
+    name: str
+    module: nn.Module
+    block: nn.Module
+    stack: nn.Module
+    # The layer number of the attention layer before this one.
+    previous: int | None = None
+
+    @abstractmethod
+    def install(self, tap: "Tap", hooks: Hooks) -> None:
+        """Add the hooks that fill in `tap.visit(self)`."""
+
+    def is_live(self) -> bool:
+        """False while the layer runs on a placeholder whose result is thrown away."""
+        return True
+
+    def read_residual(self, tap: "Tap", hooks: Hooks) -> None:
+        # The first part to run gets the stream after any edit to the block's input.
+        def read(args: tuple, kwargs: dict) -> None:
+            if (visit := tap.visit(self)) is not None and visit.residual is None:
+                visit.residual = hidden_state(args, kwargs)
+
+        for part in getattr(self.block, "original_component", self.block).children():
+            hooks.before(part, read, first=True)
+
+
+class Client:
+    """A `with` block. It acts on its own sites, in the thread that opened it."""
+
+    def __init__(self, sites: list[Site]) -> None:
+        self.sites = {site.module: site for site in sites}
+        self.thread = threading.get_ident()
+
+    def begin(self, forward: Forward) -> None:
+        """Called before the first layer. May refuse the call."""
+
+
+class Observer(Client, ABC):
+    needs_weights = True
+    # Whether to end the forward call once this stack's chosen layers have run.
+    stops_after: nn.Module | None = None
+
+    @abstractmethod
+    def observe(self, forward: Forward, site: Site, call: AttentionCall, edits: tuple[str, ...]) -> None: ...
+
+    @abstractmethod
+    def complete(self, forward: Forward) -> None:
+        """All of this observer's layers in the stack have run."""
+
+    def abandon(self, forward: Forward, missing: list[int]) -> None:
+        """The call ended early, before the layers in `missing`."""
+
+
+class Editor(Client, ABC):
+    @abstractmethod
+    def steps(self, forward: Forward, site: Site) -> list[EditStep]: ...
+
+    @abstractmethod
+    def describe(self) -> tuple[str, ...]: ...
+
+
+@dataclass(eq=False)
+class _Running:
+    forward: Forward
+    editors: list[Editor]
+    waiting: dict[Observer, set[nn.Module]]
+    seen: set[nn.Module] = field(default_factory=set)
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.running: _Running | None = None
+        self.visits: dict[nn.Module, Visit] = {}
+
+
+class Tap:
+    def __init__(
+        self, stack: nn.Module, read_inputs: Callable[[nn.Module, tuple, dict], ForwardInputs]
+    ) -> None:
+        self.stack = stack
+        self.clients: list[Client] = []
+        self._read_inputs = read_inputs
+        self._histories = Histories()
+        self._state = _ThreadState()
+        # Gradient checkpointing runs a block again during backward, on the same input tensor.
+        self._replays: OrderedDict[tuple[int, int], tuple[Forward, list[EditStep]]] = OrderedDict()
+
+    @contextmanager
+    def attached(self) -> Iterator["Tap"]:
+        with Hooks() as hooks:
+            hooks.before(self.stack, self._begin)
+            hooks.after(self.stack, self._end, always=True)
+            hooks.callback(self._histories.clear)
+            hooks.callback(self._replays.clear)
+            yield self
+
+    @contextmanager
+    def serving(self, client: Client) -> Iterator[None]:
+        self.clients.append(client)
+        try:
+            yield
+        finally:
+            self.clients.remove(client)
+            self._abandon()
+
+    @contextmanager
+    def hooked(self, site: Site) -> Iterator[None]:
+        with Hooks() as hooks:
+            hooks.before(site.block, lambda args, kwargs: self._enter(site, hooks, args, kwargs))
+            site.install(self, hooks)
+            site.read_residual(self, hooks)
+            hooks.after(site.block, lambda args, output: self._leave(site))
+            yield
+
+    def visit(self, site: Site) -> Visit | None:
+        """The call of this layer that is under way in this thread, if anyone here cares about it."""
+        return self._state.visits.get(site.module)
+
+    def _begin(self, args: tuple, kwargs: dict) -> None:
+        self._abandon()
+        clients = [client for client in self.clients if client.thread == threading.get_ident()]
+        # nnsight's scan runs the model on fake tensors, which hold no values.
+        if not clients or detect_fake_mode() is not None:
+            return
+        forward = Forward(self._read_inputs(self.stack, args, kwargs), self._histories, running_generation())
+        for client in clients:
+            client.begin(forward)
+        waiting = {
+            client: {module for module, site in client.sites.items() if site.stack is self.stack}
+            for client in clients
+            if isinstance(client, Observer)
+        }
+        self._state.running = _Running(forward, [c for c in clients if isinstance(c, Editor)], waiting)
+
+    def _abandon(self) -> list[int]:
+        running, self._state.running = self._state.running, None
+        self._state.visits.clear()
+        missed: set[int] = set()
+        if running is not None:
+            for observer, modules in running.waiting.items():
+                layers = sorted(observer.sites[module].layer for module in modules)
+                observer.abandon(running.forward, layers)
+                missed.update(layers)
+        return sorted(missed)
+
+    def _end(self, args: tuple, output: Any) -> None:
+        running = self._state.running
+        missed = self._abandon()
+        if running is None or (output is None and sys.exc_info()[0] is not None):
+            return
+        if missed:
+            raise UnsupportedModelError(
+                f"The model ran, but the attention of layers {missed} did not: it was skipped, or it took a "
+                "fused path that headwalk cannot see. Pass layers= to choose the ones that run."
+            )
+        if running.editors and self._checkpoints():
+            self._guard_backward(output, running.editors)
+
+    def _checkpoints(self) -> bool:
+        return self.stack.training and getattr(self.stack, "is_gradient_checkpointing", False)
+
+    def _guard_backward(self, output: Any, editors: list[Editor]) -> None:
+        def check(gradient: Tensor) -> None:
+            if not all(editor in self.clients for editor in editors):
+                raise UnsupportedModelError(
+                    "Gradient checkpointing runs the layers again during backward, and the edits are no "
+                    "longer attached. Call backward() inside the hw.intervene block."
+                )
+
+        state = output if isinstance(output, Tensor) else output[0]
+        if state.requires_grad:
+            state.register_hook(check)
+
+    def _enter(self, site: Site, hooks: Hooks, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
+        self._state.visits.pop(site.module, None)
+        state = hidden_state(args, kwargs)
+        if state is None or not site.is_live() or detect_fake_mode() is not None:
+            return None
+        replay_key = (id(site.module), state.data_ptr())
+        if torch._C._current_graph_task_id() != -1:
+            replay = self._replays.get(replay_key)
+            visit = None if replay is None else Visit(replay[0], site.module, site.layer, replay[1], None)
+        else:
+            visit = self._plan_visit(site)
+            if self._checkpoints():
+                self._replays.pop(replay_key, None)
+                if visit is not None and visit.steps:
+                    self._replays[replay_key] = visit.forward, visit.steps
+                if len(self._replays) > _REPLAYS_KEPT:
+                    self._replays.popitem(last=False)
+        if visit is None:
+            return None
+        hooks.move_last()
+        self._state.visits[site.module] = visit
+        edited = visit.edit_state("residual", state)
+        return None if edited is state else with_hidden_state(args, kwargs, edited)
+
+    def _plan_visit(self, site: Site) -> Visit | None:
+        running, module = self._state.running, site.module
+        if running is None:
+            mine = (c for c in self.clients if c.thread == threading.get_ident() and module in c.sites)
+            if any(isinstance(client, Editor) for client in mine):
+                raise UnsupportedModelError(
+                    f"Layer {site.layer} was called on its own, so its padding and positions are unknown "
+                    "and it cannot be edited. Call the model itself, as model(...)."
+                )
+            return None
+        forward = running.forward
+        editors = [editor for editor in running.editors if module in editor.sites]
+        steps = [step for editor in editors for step in editor.steps(forward, editor.sites[module])]
+        observers = [
+            observer for observer in self.clients if observer in running.waiting and module in observer.sites
+        ]
+        if module in running.seen:
+            raise UnsupportedModelError(
+                f"Layer {site.layer} ran twice in one forward call. Models that reuse a layer are not supported."
+            )
+        if not steps and not observers:
+            return None
+        running.seen.add(module)
+        deliver = (lambda call: self._deliver(running, module, call)) if observers else None
+        needs_weights = any(isinstance(o, Observer) and o.needs_weights for o in observers)
+        return Visit(forward, module, site.layer, steps, deliver, needs_weights)
+
+    def _deliver(self, running: _Running, module: nn.Module, call: AttentionCall) -> None:
+        self._state.visits.pop(module, None)
+        edits = tuple(text for editor in running.editors for text in editor.describe())
+        stop = False
+        for observer, modules in list(running.waiting.items()):
+            if module in modules:
+                observer.observe(running.forward, observer.sites[module], call, edits)
+                modules.remove(module)
+                if not modules:
+                    observer.complete(running.forward)
+                    del running.waiting[observer]
+                    stop |= observer.stops_after is self.stack
+        if stop and not running.waiting:
+            raise ForwardStopped
+
+    def _leave(self, site: Site) -> None:
+        if (visit := self._state.visits.pop(site.module, None)) is not None:
+            visit.leave()

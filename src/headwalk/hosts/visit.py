@@ -1,0 +1,141 @@
+"""Builds, edits and checks the record of one layer's call. Every host goes through these steps."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Literal
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from headwalk.errors import NotApplicableError, UnsupportedModelError
+from headwalk.geometry.ov import OVWeights
+from headwalk.hosts.checks import require_finite
+from headwalk.hosts.forward import Forward
+from headwalk.hosts.value_path import ValuePath
+from headwalk.record import Attention, AttentionCall
+from headwalk.record.edit_step import EditStep, HeadOutputs, State
+
+
+class Visit:
+    def __init__(
+        self,
+        forward: Forward,
+        module: nn.Module,
+        layer: int,
+        steps: list[EditStep],
+        deliver: Callable[[AttentionCall], None] | None,
+        needs_weights: bool = False,
+    ) -> None:
+        self.forward = forward
+        self.module = module
+        self.layer = layer
+        self.steps = steps
+        self.needs_weights = needs_weights or any(step.needs_weights or step.needs_x for step in steps)
+        self.residual: Tensor | None = None
+        self.call: AttentionCall | None = None
+        # Whatever the site has seen of this call so far.
+        self.scratch: dict[Any, Any] = {}
+        self._deliver = deliver
+        self._path: ValuePath | None = None
+        self._has_dropout = False
+        self._attended = False
+
+    def edit_state(self, site: Literal["residual", "attention_input"], state: State | Tensor) -> Tensor:
+        for step in self.steps:
+            if getattr(type(step), site) is not getattr(EditStep, site):
+                if state.ndim != 3:
+                    raise UnsupportedModelError(
+                        f"Layer {self.layer}'s state has shape {list(state.shape)}, not [batch, pos, d_model], "
+                        "so one token's state cannot be edited."
+                    )
+                state = getattr(step, site)(state, self.forward.tokens(*state.shape[:2]))
+        return state
+
+    def start(
+        self,
+        attention: Attention,
+        v: Float[Tensor, "batch group key d_head"],
+        read_values: Callable[[], tuple[Tensor, OVWeights]],
+    ) -> AttentionCall:
+        """Open the record. `read_values` gives x and the weights, or raises `NotApplicableError`."""
+        tokens = self.forward.tokens(attention.shape[0], attention.shape[2])
+        call = AttentionCall(attention, tokens, v, residual=self.residual)
+        self._check_cache_order(call)
+        if self.needs_weights:
+            try:
+                x, weights = read_values()
+                self._path = ValuePath(self.module, weights, attention.visibility)
+                call = replace(call, x=x)
+                self._path.check_values(x, v[:, :, -x.shape[1] :])
+                call = replace(call, weights=self._path.weights)
+            except NotApplicableError as reason:
+                self._path = None
+                call = replace(call, no_transport=str(reason))
+        self.call = call
+        return call
+
+    def _check_cache_order(self, call: AttentionCall) -> None:
+        if self._deliver is None or not self.forward.has_cache:
+            return
+        newest = self.forward.history.newest_values
+        earlier, index = newest.get(self.module), call.v.shape[2] - call.tokens.new - 1
+        if earlier is not None and index >= 0 and not torch.equal(earlier, call.v[:, :, index]):
+            raise UnsupportedModelError(
+                "The cache changed between two decoding steps: it was reordered (as in beam search), edited "
+                "or quantised. Its rows can no longer be matched to their inputs."
+            )
+        newest[self.module] = call.v[:, :, -1].detach().clone()
+
+    def edit(self, site: Literal["scores", "pattern", "values"]) -> AttentionCall:
+        assert self.call is not None
+        for step in self.steps:
+            self.call = getattr(step, site)(self.call)
+        return self.call
+
+    def refuse_transport(self, reason: str) -> None:
+        assert self.call is not None
+        self.call = replace(self.call, no_transport=self.call.no_transport or reason)
+
+    def attended(self, z: HeadOutputs, has_dropout: bool) -> HeadOutputs:
+        """Take the heads' outputs, and give back what the output projection should get."""
+        assert self.call is not None
+        if self._deliver is not None:
+            require_finite(z, self.call.attention.visibility, self.layer)
+        for step in self.steps:
+            z, self.call = step.z(z, self.call)
+        if self._path is not None and self._deliver is not None:
+            self._path.expect_output(z)
+        self._has_dropout, self._attended = has_dropout, True
+        return z
+
+    @property
+    def awaits_output(self) -> bool:
+        return self._attended and self._deliver is not None
+
+    def finish(self, output: Tensor | None) -> None:
+        """Close the record with the output projection's result, and hand it to the observers."""
+        if not self.awaits_output:
+            return
+        assert self.call is not None and self._deliver is not None
+        if self._path is not None:
+            try:
+                self._path.check_output(output)
+                if not self._has_dropout:
+                    self.call = replace(self.call, output=output)
+            except NotApplicableError as reason:
+                if output is not None and output.ndim == 3:
+                    require_finite(output[:, :, None], self.call.attention.visibility, self.layer)
+                self.refuse_transport(str(reason))
+        call, deliver = self.call, self._deliver
+        self.call = self._deliver = self._path = None
+        self.scratch.clear()
+        deliver(call)
+
+    def leave(self) -> None:
+        if self.steps and not self._attended:
+            raise UnsupportedModelError(
+                f"Layer {self.layer} ran without calling its attention function, so it could not be edited. "
+                "It was skipped, or it took a fused path that headwalk cannot see."
+            )
+        self.finish(None)

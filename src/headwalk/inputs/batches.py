@@ -1,0 +1,180 @@
+"""Groups inputs into right-padded batches, in order, and refuses those that the model cannot take."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from headwalk.errors import InputError
+from headwalk.hosts import Host
+from headwalk.inputs.encoding import Encoder
+from headwalk.inputs.items import as_ids, is_ids, items
+
+# Padded tokens in a batch when no batch_size is given. A CPU gains nothing from more.
+_CPU_TOKENS = 1024
+_ACCELERATOR_TOKENS = 8192
+_TOKENS_PER_IMAGE = 128
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    payload: Any
+    # Each row's place in `inputs`. None for a batch that only `forward=` understands.
+    numbers: Int[Tensor, "batch"] | None
+
+    @property
+    def size(self) -> int:
+        return 1 if self.numbers is None else len(self.numbers)
+
+    def on(self, device: torch.device) -> Any:
+        if not isinstance(self.payload, Mapping):
+            return self.payload
+        return {name: v.to(device) if isinstance(v, Tensor) else v for name, v in self.payload.items()}
+
+
+class Batcher:
+    def __init__(
+        self,
+        host: Host,
+        inputs: Any,
+        tokenizer: Any = None,
+        batch_size: int | None = None,
+        max_length: int | None = None,
+        bos: bool | None = None,
+        opaque_allowed: bool = False,
+    ) -> None:
+        for name, value in (("batch_size", batch_size), ("max_length", max_length)):
+            if value is not None and value < 1:
+                raise InputError(f"{name} must be at least 1, not {value}.")
+        self._host, self._inputs, self._tokenizer = host, inputs, tokenizer
+        self._batch_size, self._max_length, self._bos = batch_size, max_length, bos
+        self._opaque_allowed = opaque_allowed
+        self._budget = _CPU_TOKENS if host.device.type == "cpu" else _ACCELERATOR_TOKENS
+        self._empty = 0
+        self._saw_strings = self._saw_ids = False
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        tokenizer = self._host.tokenizer() if self._tokenizer is None else self._tokenizer
+        return Encoder(tokenizer, self._bos, self._host.adds_bos)
+
+    @property
+    def bos_rule(self) -> bool | str:
+        return self.encoder.adds_bos if self._saw_strings else "as given"
+
+    def notes(self) -> list[str]:
+        notes = [f"{self._empty} empty inputs were left out."] if self._empty else []
+        return notes + ["bos=True applies to strings only; token ids were used as given."] * bool(
+            self._bos and self._saw_ids
+        )
+
+    def batches(self) -> Iterable[Batch]:
+        """A list where the inputs are in memory, so that a bad one fails before the model runs."""
+        stream = self._stream()
+        return list(stream) if isinstance(self._inputs, list | tuple | Tensor) else stream
+
+    def _stream(self) -> Iterator[Batch]:
+        waiting: dict[int, Tensor] = {}
+        number = self._empty = 0
+        for item in items(self._inputs, self._opaque_allowed):
+            single = self._single(item, number)
+            if single is not None and not single.numel():
+                self._empty, number = self._empty + 1, number + 1
+                continue
+            if waiting and (single is None or not self._has_room(list(waiting.values()), single)):
+                yield self._collate(waiting)
+                waiting = {}
+            if single is None:
+                batch = self._ready(item, number)
+                number += batch.size
+                yield batch
+            else:
+                waiting[number], number = single, number + 1
+                if len(waiting) == self._batch_size:
+                    yield self._collate(waiting)
+                    waiting = {}
+        if waiting:
+            yield self._collate(waiting)
+        if number == self._empty:
+            raise InputError(f"There are no inputs to run{': every one is empty' if number else ''}.")
+
+    def _single(self, item: Any, number: int) -> Tensor | None:
+        if isinstance(item, str):
+            self._saw_strings = True
+            ids = self.encoder.encode(item, self._max_length)
+        elif is_ids(item):
+            self._saw_ids = True
+            ids = as_ids(item[: self._max_length], number)
+        else:
+            is_image = isinstance(item, Tensor) and item.ndim == 3 and not self._opaque_allowed
+            return item if is_image else None
+        tokens = torch.tensor(ids, dtype=torch.long)
+        self._check_tokens(tokens, len(ids), f"Input {number}")
+        return tokens
+
+    def _check_tokens(self, ids: Tensor, length: int, label: str) -> None:
+        limit, vocabulary = self._host.context_length, self._host.vocabulary_size
+        if limit is not None and length > limit:
+            raise InputError(
+                f"{label} has {length} tokens, more than the model's context of {limit}. Set max_length to cut it."
+            )
+        if vocabulary is not None and (outside := ids[(ids < 0) | (ids >= vocabulary)]).numel():
+            raise InputError(
+                f"{label} has token id {int(outside[0])}, outside the model's vocabulary of {vocabulary}. "
+                "Is the tokenizer the model's own?"
+            )
+
+    def _has_room(self, waiting: list[Tensor], new: Tensor) -> bool:
+        if new.ndim != waiting[0].ndim or (new.ndim > 1 and new.shape != waiting[0].shape):
+            return False
+        width = _TOKENS_PER_IMAGE if new.ndim > 1 else max(len(row) for row in [*waiting, new])
+        return self._batch_size is not None or (len(waiting) + 1) * width <= self._budget
+
+    def _collate(self, waiting: dict[int, Tensor]) -> Batch:
+        rows, numbers = list(waiting.values()), torch.tensor(list(waiting))
+        if rows[0].ndim > 1:
+            return Batch({"pixel_values": torch.stack(rows)}, numbers)
+        ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=self._host.pad_id)
+        mask = torch.arange(ids.shape[1]) < torch.tensor([len(row) for row in rows])[:, None]
+        return Batch({"input_ids": ids, "attention_mask": mask.long()}, numbers)
+
+    def _ready(self, item: Any, number: int) -> Batch:
+        if not isinstance(item, Mapping):
+            return Batch(item, None)
+        sizes = [len(value) for value in item.values() if isinstance(value, Tensor) and value.ndim > 1]
+        if not sizes:
+            return Batch(item, None)
+        fields = dict(item)
+        if not self._opaque_allowed:
+            unused = ("labels", "label", "offset_mapping", "special_tokens_mask", "length", "idx")
+            fields = {name: v for name, v in fields.items() if isinstance(v, Tensor) and name not in unused}
+        if isinstance(fields.get("input_ids"), Tensor):
+            self._saw_ids = True
+            fields = self._padded_right(fields)
+            ids, mask = fields["input_ids"], fields.get("attention_mask")
+            length = (
+                int(mask.count_nonzero(-1).max()) if mask is not None and mask.ndim == 2 else ids.shape[1]
+            )
+            self._check_tokens(ids, length, f"The batch that starts at input {number}")
+        return Batch(fields, torch.arange(number, number + max(sizes)))
+
+    def _padded_right(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """A plain forward numbers positions from the left edge, so left padding would shift them."""
+        ids, mask = fields["input_ids"], fields.get("attention_mask")
+        order = torch.arange(ids.shape[1]).expand(ids.shape)
+        if mask is not None and mask.shape == ids.shape:
+            order = (mask == 0).argsort(dim=-1, stable=True)[:, : max(1, int(mask.count_nonzero(-1).max()))]
+        order = order[:, : self._max_length]
+        per_token = {
+            name: v
+            for name, v in fields.items()
+            if isinstance(v, Tensor) and v.shape in (ids.shape, (1, ids.shape[1]))
+        }
+        return {
+            **fields,
+            **{name: v.expand(ids.shape).gather(1, order.to(v.device)) for name, v in per_token.items()},
+        }

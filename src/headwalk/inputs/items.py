@@ -1,0 +1,111 @@
+"""Sorts whatever was passed as `inputs` into single inputs and ready batches."""
+
+import operator
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headwalk.errors import InputError
+
+TEXT_FIELDS = ("text", "prompt", "sentence", "content", "input", "texts", "prompts", "sentences")
+
+
+def _is_whole_number(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.ndim == 0 and not value.is_floating_point()
+    return isinstance(value, int | np.integer) and not isinstance(value, bool)
+
+
+def is_ids(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.ndim == 1 and not value.is_floating_point()
+    return isinstance(value, list | tuple | range) and (not value or _is_whole_number(value[0]))
+
+
+def as_ids(value: Any, number: int) -> list[int]:
+    try:
+        return value.tolist() if isinstance(value, Tensor) else [operator.index(token) for token in value]
+    except TypeError:
+        raise InputError(f"Input {number} mixes token ids with other things.") from None
+
+
+def items(inputs: Any, opaque_allowed: bool) -> Iterator[Any]:
+    """Yield strings, id sequences, images and dicts of tensors; with `opaque_allowed`, anything else too."""
+    inputs = _as_tensor(inputs)
+    if isinstance(inputs, Path):
+        raise InputError(
+            f"inputs is a path. Read {inputs} into a list of strings, or use `headwalk profile`."
+        )
+    if isinstance(inputs, Mapping) and any(hasattr(split, "column_names") for split in inputs.values()):
+        raise InputError(f"inputs holds several splits. Choose one of {list(inputs)}.")
+    is_one = isinstance(inputs, str | Mapping) or (is_ids(inputs) and len(inputs) > 0)
+    if not is_one and not isinstance(inputs, Iterable):
+        raise InputError(
+            f"inputs must be an iterable of strings, token ids or batches, not {type(inputs).__name__}."
+        )
+    if hasattr(inputs, "columns") and not hasattr(inputs, "column_names"):
+        raise InputError(f"inputs is a table. Pass one of its columns: {list(inputs.columns)}.")
+    for item in [inputs] if is_one else inputs:
+        yield from _unpack(_as_tensor(item), opaque_allowed)
+
+
+def _as_tensor(value: Any) -> Any:
+    is_numbers = isinstance(value, np.ndarray) and value.dtype.kind in "iuf"
+    return torch.tensor(value.astype(np.int64) if value.dtype.kind == "u" else value) if is_numbers else value
+
+
+def _unpack(item: Any, opaque_allowed: bool) -> Iterator[Any]:
+    if isinstance(item, str) or is_ids(item):
+        yield item
+    elif isinstance(item, Mapping):
+        yield from _unpack_mapping(item, opaque_allowed)
+    elif isinstance(item, list | tuple) and all(isinstance(part, str) for part in item):
+        yield from item
+    elif opaque_allowed:
+        yield item
+    elif isinstance(item, Tensor) and item.is_floating_point() and item.ndim in (3, 4):
+        yield from item[None] if item.ndim == 3 else item
+    elif isinstance(item, Tensor) and not item.is_floating_point() and item.ndim == 2:
+        yield from item
+    elif isinstance(item, list | tuple) and len(item) == 1:
+        yield from _unpack(item[0], opaque_allowed)
+    else:
+        shown = (
+            f"{item.dtype} tensor of shape {list(item.shape)}"
+            if isinstance(item, Tensor)
+            else type(item).__name__
+        )
+        raise InputError(
+            f"An input is a {shown}. Pass strings, integer token ids or dicts of tensors; or pass "
+            "forward=lambda model, batch: ... to say how to run it."
+        )
+
+
+def _unpack_mapping(item: Mapping, opaque_allowed: bool) -> Iterator[Any]:
+    fields = {name: _as_tensor(value) for name, value in item.items()}
+    ids, mask = fields.get("input_ids"), fields.get("attention_mask")
+    if ids is not None and is_ids(ids):
+        yield ids if mask is None else [token for token, real in zip(ids, mask, strict=True) if real]
+    elif isinstance(ids, list) and not any(isinstance(row, Tensor) for row in ids):
+        for index, row in enumerate(ids):
+            yield from _unpack_mapping(
+                {"input_ids": row, "attention_mask": mask and mask[index]}, opaque_allowed
+            )
+    elif isinstance(ids, list):
+        raise InputError(
+            "This DataLoader has transposed input_ids into a list of columns. Use set_format('torch')."
+        )
+    elif any(isinstance(value, Tensor) and value.ndim > 1 for value in fields.values()):
+        yield fields
+    elif (name := next((name for name in TEXT_FIELDS if name in fields), None)) is not None:
+        yield from _unpack("" if fields[name] is None else fields[name], opaque_allowed)
+    elif opaque_allowed:
+        yield item
+    else:
+        raise InputError(
+            f"An input has the fields {list(fields)}, but no input_ids or text. Pass the column to use."
+        )

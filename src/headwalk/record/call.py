@@ -1,0 +1,37 @@
+"""One attention call, as every host reports it."""
+
+from dataclasses import dataclass
+
+from jaxtyping import Float
+from torch import Tensor
+
+from headwalk.errors import NotApplicableError
+from headwalk.geometry.ov import OVWeights
+from headwalk.record.attention import Attention
+from headwalk.record.tokens import Tokens
+
+
+@dataclass(frozen=True, eq=False)
+class AttentionCall:
+    """The keys are the last slots of `tokens`: all of them, unless a sliding cache has dropped some."""
+
+    attention: Attention
+    tokens: Tokens
+    v: Float[Tensor, "batch group key d_head"]
+    x: Float[Tensor, "batch query d_in"] | None = None
+    residual: Float[Tensor, "batch query d_model"] | None = None
+    # The output projection's own result; None where dropout has made it differ from the pattern's.
+    output: Float[Tensor, "batch query d_out"] | None = None
+    weights: OVWeights | None = None
+    # Why output = sum of A x W_V W_O does not hold, where it does not.
+    no_transport: str | None = None
+
+    @property
+    def first_key_slot(self) -> int:
+        return self.tokens.slots - self.v.shape[2]
+
+    def transport_weights(self) -> OVWeights:
+        """The weights, for a quantity that rests on the transport identity."""
+        if self.no_transport is not None or self.weights is None:
+            raise NotApplicableError(self.no_transport or "its value and output weights were not read")
+        return self.weights

@@ -1,0 +1,74 @@
+"""A report as text."""
+
+import shutil
+import textwrap
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+_LONG_HEADER = 9
+
+
+def format_number(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    if np.isnan(value):
+        return "-"
+    size = abs(value)
+    return f"{value:.3g}" if size >= 1e5 or 0 < size < 1e-3 else f"{value:.{3 if size < 100 else 0}f}"
+
+
+def terminal_width() -> int:
+    return max(60, shutil.get_terminal_size((110, 24)).columns)
+
+
+def _header_lines(name: str) -> list[str]:
+    return textwrap.wrap(name.replace("_", "_ "), _LONG_HEADER + 1, break_long_words=False)
+
+
+def text_table(label: str, rows: list[Any], columns: dict[str, Any]) -> str:
+    """Right-aligned columns under wrapped names, in as many panels as the terminal needs."""
+    headers = {name: [line.replace("_ ", "_") for line in _header_lines(name)] for name in columns}
+    height = max(map(len, headers.values()), default=1)
+
+    def column(header: list[str], cells: list[str]) -> list[str]:
+        lines = [""] * (height - len(header)) + header + cells
+        return [line.rjust(max(map(len, lines))) for line in lines]
+
+    first = column([label], [str(row) for row in rows])
+    panels = [first]
+    for name, values in columns.items():
+        lines = column(headers[name], [format_number(value) for value in values])
+        if len(panels[-1][0]) + len(lines[0]) + 2 > terminal_width():
+            panels.append(first)
+        panels[-1] = [f"{left}  {right}" for left, right in zip(panels[-1], lines, strict=True)]
+    return "\n\n".join("\n".join(line.rstrip() for line in panel if line.strip()) for panel in panels)
+
+
+def describe_protocol(protocol: dict[str, Any]) -> list[str]:
+    lengths = protocol["lengths"]
+    span = lengths["min"] if lengths["min"] == lengths["max"] else f"{lengths['min']} to {lengths['max']}"
+    bos = {True: "added", False: "not added"}.get(protocol["bos"], protocol["bos"])
+    count = f"{protocol['inputs']} input{'s' * (protocol['inputs'] != 1)}"
+    lines = [
+        f"{protocol['model']} ({protocol['host']}, {protocol['dtype']}, weights: {protocol['convention']})",
+        f"{count} of {span} tokens; BOS {bos}; edges {protocol['edges']}",
+    ]
+    lines += [f"Edits: {edits}" for edits in protocol["edits"]]
+    return lines + ["Interrupted: these are the inputs that had finished."] * protocol["interrupted"]
+
+
+def wrapped(lines: list[str]) -> str:
+    return "\n".join(textwrap.fill(line, terminal_width()) for line in lines)
+
+
+def report_text(data: xr.Dataset, keys: list[str]) -> str:
+    shown = [key for key in keys if set(data[key].dims) <= {"layer", "head"}]
+    columns = {key: data[key].to_series().groupby("layer").mean().to_numpy() for key in shown}
+    footer = ["Means over inputs, and over heads where a key has them."]
+    if len(shown) < len(keys):
+        footer.append(f"Not shown: {', '.join(key for key in keys if key not in shown)}.")
+    footer += [*data.attrs["skipped"].values(), *data.attrs["notes"]]
+    table = text_table("layer", data["layer"].values.tolist(), columns)
+    return "\n\n".join([wrapped(describe_protocol(data.attrs)), table, wrapped(footer)])

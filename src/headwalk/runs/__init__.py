@@ -1,0 +1,1 @@
+"""The three ways to measure a model: `watch`, `profile` and `capture`."""

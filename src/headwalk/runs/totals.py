@@ -1,0 +1,123 @@
+"""Everything that finished batches have contributed, and the report that it makes."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from headwalk.errors import InputError
+from headwalk.report.names import COUNT, PER_INPUT, RESERVED, SAMPLING_ERROR, STDERR
+from headwalk.stats.tally import SAMPLING_VARIANCE, Tally
+
+# A key, and the names and sizes of its dimensions after the batch.
+Column = tuple[str, tuple[str, ...], tuple[int, ...]]
+
+
+@dataclass(frozen=True, eq=False)
+class LayerValues:
+    """One batch's per-input values at one layer, side by side so that a single tally takes them."""
+
+    columns: tuple[Column, ...]
+    values: Float[Tensor, "batch column"]
+
+
+@dataclass(frozen=True, eq=False)
+class Totals:
+    """Immutable, so that Ctrl-C leaves it either with a whole batch or without it."""
+
+    columns: dict[int, tuple[Column, ...]] = field(default_factory=dict)
+    tallies: dict[int, Tally] = field(default_factory=dict)
+    lengths: Counter[int] = field(default_factory=Counter)
+    facts: frozenset[str] = frozenset()
+    per_input: tuple[tuple[Tensor, dict[int, Tensor]], ...] = ()
+
+    def plus(
+        self,
+        layers: dict[int, LayerValues],
+        lengths: list[int],
+        facts: set[str],
+        input_numbers: Int[Tensor, "batch"] | None,
+    ) -> "Totals":
+        columns, tallies = dict(self.columns), dict(self.tallies)
+        for layer, new in layers.items():
+            if columns.setdefault(layer, new.columns) != new.columns:
+                changed = sorted({column[0] for column in set(columns[layer]) ^ set(new.columns)})
+                raise InputError(
+                    f"The keys or shapes of {changed} changed between batches at layer {layer}. A statistic "
+                    "must return the same shapes for inputs of any length."
+                )
+            tally = Tally.of(new.values)
+            tallies[layer] = tallies[layer].to(new.values.device) + tally if layer in tallies else tally
+        per_input = self.per_input
+        if input_numbers is not None:
+            per_input += ((input_numbers, {layer: new.values.cpu() for layer, new in layers.items()}),)
+        return Totals(columns, tallies, self.lengths + Counter(lengths), self.facts | facts, per_input)
+
+    def dataset(self, modules: dict[int, str], coordinates: dict[str, list[Any]]) -> xr.Dataset:
+        layers = list(modules)
+        summaries = {
+            layer: torch.stack(tally.summary()).cpu().numpy() for layer, tally in self.tallies.items()
+        }
+        variables: dict[str, Any] = {}
+        arrays = self._by_key(summaries, layers, 3)
+        for key, (dims, (count, mean, stderr)) in arrays.items():
+            if key.endswith(SAMPLING_VARIANCE):
+                error = np.sqrt(mean / np.where(count > 0, count, np.nan))
+                variables[key.removesuffix(SAMPLING_VARIANCE) + SAMPLING_ERROR] = dims, error
+            else:
+                variables[key], variables[key + STDERR] = (dims, mean), (dims, stderr)
+                variables[key + COUNT] = dims, np.nan_to_num(count).astype(np.int64)
+        coords: dict[str, Any] = {"layer": layers, "module": ("layer", list(modules.values()))}
+        if self.per_input:
+            numbers = np.unique(torch.cat([batch for batch, _ in self.per_input]).numpy())
+            rows = {
+                layer: np.full((len(numbers), len(tally.count)), np.nan)
+                for layer, tally in self.tallies.items()
+            }
+            for batch, values in self.per_input:
+                for layer, block in values.items():
+                    rows[layer][np.searchsorted(numbers, batch.numpy())] = block.numpy()
+            for key, (dims, array) in self._by_key(rows, layers, len(numbers)).items():
+                if not key.endswith(SAMPLING_VARIANCE):
+                    variables[key + PER_INPUT] = ("input", *dims), array
+            coords["input"] = numbers
+        data = xr.Dataset(variables, coords)
+        unlabelled = {
+            d: coordinates.get(str(d), np.arange(n)) for d, n in data.sizes.items() if d not in coords
+        }
+        return data.assign_coords(unlabelled)
+
+    def _by_key(self, rows: dict[int, np.ndarray], layers: list[int], count: int) -> dict[str, Any]:
+        """Split `[count, column]` blocks into `[count, layer, ...]` arrays; what a layer lacks is NaN."""
+        sizes: dict[str, int] = {}
+        for columns in self.columns.values():
+            for _, dims, shape in columns:
+                sizes.update(
+                    {dim: max(size, sizes.get(dim, 0)) for dim, size in zip(dims, shape, strict=True)}
+                )
+        arrays: dict[str, Any] = {}
+        for layer in sorted(rows):
+            start = 0
+            for key, dims, shape in self.columns[layer]:
+                empty = np.full((count, len(layers), *(sizes[dim] for dim in dims)), np.nan)
+                _, array = arrays.setdefault(key, (("layer", *dims), empty))
+                stop = start + int(np.prod(shape))
+                block = rows[layer][:, start:stop].reshape(count, *shape)
+                array[(slice(None), layers.index(layer), *map(slice, shape))] = block
+                start = stop
+        return arrays
+
+
+def check_keys(keys: list[str]) -> None:
+    repeated = sorted(key for key, count in Counter(keys).items() if count > 1)
+    if repeated:
+        raise InputError(f"Two statistics both give {repeated[0]!r}. Give one of them a prefix=.")
+    for key in keys:
+        taken = key in ("layer", "head", "input", "module")
+        if taken or any(key.endswith(suffix) and key.removesuffix(suffix) in keys for suffix in RESERVED):
+            raise InputError(f"The key {key!r} is one that the report itself uses. Choose another name.")

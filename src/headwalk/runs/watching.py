@@ -1,0 +1,110 @@
+"""`watch`: statistics for whatever the user's own code runs."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from headwalk._typing import Indices, checked
+from headwalk._version import __version__
+from headwalk.errors import InputError
+from headwalk.hosts import Host, find_host
+from headwalk.report import Report
+from headwalk.report.protocol import describe_lengths
+from headwalk.runs.block import Block, never_ran
+from headwalk.runs.meter import Meter
+from headwalk.stats import Energy, Sinks, Statistic, Transport, Walk
+
+Stats = Statistic | Iterable[Any] | None
+
+
+def _statistics(stats: Stats) -> list[Statistic]:
+    if stats is None:
+        return [Sinks(), Walk(), Transport(), Energy()]
+    chosen = [stats] if isinstance(stats, Statistic) else list(stats)
+    if not chosen:
+        raise InputError("stats is empty. Pass None for the defaults.")
+    for stat in chosen:
+        if not isinstance(stat, Statistic):
+            raise InputError(f"stats takes instances such as hw.Sinks(), not {stat!r}.")
+    return chosen
+
+
+class Probe(Block):
+    """What `watch` returns. It may be entered again to add more batches."""
+
+    def __init__(self, host: Host, stats: Stats, layers: Indices | None, per_input: bool) -> None:
+        self._meter = Meter(
+            host.select(layers), _statistics(stats), optional=stats is None, per_input=per_input
+        )
+        self._convention = host.convention()
+        super().__init__(host, self._meter)
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        self._meter.close_batches()
+
+    def report(self) -> Report:
+        """The statistics so far, inside the block or after it."""
+        return self._report({})
+
+    def _report(self, known: dict[str, Any]) -> Report:
+        meter = self._meter
+        totals = meter.current_totals()
+        if not totals.lengths and not totals.tallies:
+            raise never_ran(meter.unfinished_layers)
+
+        def facts(kind: str) -> list[str]:
+            return sorted(
+                fact.removeprefix(f"{kind} ") for fact in totals.facts if fact.startswith(f"{kind} ")
+            )
+
+        notes = [note for stat in meter.stats for note in stat._notes(totals.lengths, set(totals.facts))]
+        if meter.unfinished_calls and not known:
+            notes.append(
+                f"{meter.unfinished_calls} forward calls ended before all chosen layers ran, and are left out."
+            )
+        if len(facts("edits")) > 1:
+            notes.append("The inputs did not all run under the same edits, and the means mix them.")
+        for note in notes:
+            meter.note(note)
+        coordinates = {dim: labels for stat in meter.stats for dim, labels in stat._coordinates().items()}
+        data = totals.dataset({site.layer: site.name for site in meter.sites.values()}, coordinates)
+        counts = [array for name, array in data.items() if str(name).endswith("_count")]
+        if not any(array.any() for array in counts) and any(stat.queries for stat in meter.stats):
+            raise InputError("queries= selected no row of any input: its positions are out of range.")
+        protocol = {
+            "model": self._host.name,
+            "host": self._host.library,
+            "convention": self._convention,
+            "dtype": ", ".join(facts("dtype")),
+            "bos": "as given",
+            "max_length": None,
+            "inputs": totals.lengths.total(),
+            "lengths": describe_lengths(totals.lengths),
+            "statistics": [repr(stat) for stat in meter.stats],
+            "thresholds": {f"{s.prefix}sink_rate": s.threshold for s in meter.stats if isinstance(s, Sinks)},
+            "edges": "sampled" if "sampled" in totals.facts else "exact",
+            "edits": [edits or "none" for edits in facts("edits")] if any(facts("edits")) else [],
+            "skipped": meter.skip_reasons(meter.skipped),
+            "notes": list(meter.notes),
+            "interrupted": False,
+            "headwalk": __version__,
+        }
+        return Report(data.assign_attrs({**protocol, **known}))
+
+
+@checked
+def watch(
+    model: Any, *, stats: Stats = None, layers: Indices | None = None, per_input: bool = False
+) -> Probe:
+    """Measure every forward call made inside the `with` block, in this thread. Logits are unchanged.
+
+    An input is one row of one call; cached decoding continues it up to its EOS.
+
+    Args:
+        model: A transformers, nnsight or TransformerLens model.
+        stats: Defaults to `Sinks`, `Walk`, `Transport` and `Energy`. A default that does not apply to a
+            layer is skipped with a warning; one named here raises.
+        layers: The model's own layer numbers. `None` is all.
+        per_input: Keep each input's values as well as their means.
+    """
+    return Probe(find_host(model), stats, layers, per_input)

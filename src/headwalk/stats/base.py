@@ -1,0 +1,139 @@
+"""The base class of statistics, users' own included."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from headwalk._typing import Positions, checked
+from headwalk.connection import Connection
+from headwalk.engine.sweep import Sweep
+from headwalk.errors import InputError, UnsupportedModelError
+from headwalk.geometry.precision import fp64
+from headwalk.record import Selection
+from headwalk.stats.step import Step, Sums
+
+_ROWS = "\0rows"
+
+
+class Statistic:
+    """Subclass this and write `update`. headwalk averages what it returns over inputs.
+
+    Args:
+        prefix: Put before each key, so that two settings of one statistic can share a run.
+        queries: The rows to average over: positions among the real tokens, a slice, or a
+            `[batch, pos]` mask. An input with none of them is left out.
+    """
+
+    # Names for the dimensions after the batch, by key. A lone one of length H defaults to "head".
+    dims: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    # Set this if every value is a mean over `connection.query_mask`; cached decoding needs it.
+    averages_rows: ClassVar[bool] = False
+
+    prefix: str = ""
+    queries: Selection | None = None
+    _needs_weights: ClassVar[bool] = True
+
+    @checked
+    def __init__(self, *, prefix: str = "", queries: Positions | None = None) -> None:
+        self.prefix = prefix
+        self.queries = None if queries is None else Selection.parse(queries, "queries")
+
+    def update(self, connection: Connection) -> Mapping[str, Tensor]:
+        """Named tensors for one layer and one batch, each with the batch as its first dimension."""
+        raise InputError(f"{type(self).__name__} must define update(self, connection).")
+
+    def _settings(self) -> dict[str, Any]:
+        return {}
+
+    def __repr__(self) -> str:
+        options = {**self._settings(), "prefix": self.prefix or None, "queries": self.queries}
+        shown = (f"{k}={v!r}" for k, v in options.items() if v is not None or k in self._settings())
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+    @property
+    def _is_streamed(self) -> bool:
+        return False
+
+    def _coordinates(self) -> dict[str, list[Any]]:
+        return {}
+
+    def _notes(self, lengths: Mapping[int, int], facts: set[str]) -> list[str]:
+        """Warnings about the finished run, given how many inputs had each length."""
+        return []
+
+    def _start(self, step: Step) -> Callable[[], Sums]:
+        """Ask the step's sweep for what is needed. The result is called once the sweep has run."""
+        name = type(self).__name__
+        if step.call.tokens.past and not self.averages_rows:
+            raise UnsupportedModelError(
+                f"Cached decoding shows {name} a few rows at a time. If each of its values is a mean over "
+                "connection.query_mask, set `averages_rows = True` on the class; otherwise run the finished "
+                "text in one forward call."
+            )
+        connection = Connection(step.call, step.layer, step.module, step.rows)
+        values = self.update(connection)
+        if self.queries is not None and not connection._rows_were_read:
+            raise InputError(f"{name} was given queries=, but its update never reads connection.query_mask.")
+        if not isinstance(values, Mapping) or not values:
+            raise InputError(f"{name}.update must return a dict of tensors, not {type(values).__name__}.")
+        sums = {_ROWS: step.row_count}
+        for key, value in values.items():
+            if (
+                not isinstance(key, str)
+                or not isinstance(value, Tensor)
+                or value.shape[:1] != step.rows.shape[:1]
+            ):
+                raise InputError(
+                    f"{name}.update must return one value per input: {key!r} should be a tensor whose first "
+                    f"dimension is {len(step.rows)}, not {list(getattr(value, 'shape', [])) or type(value).__name__}."
+                )
+            rows = _along_batch(step.row_count, value)
+            sums[key] = torch.where(rows > 0, fp64(value.detach()).to(rows.device) * rows, 0)
+        return lambda: sums
+
+    def _finish(self, sums: Sums) -> dict[str, Tensor]:
+        """Per-input values from the totals. NaN leaves an input out of that value's mean."""
+        return {key: value / _along_batch(sums[_ROWS], value) for key, value in sums.items() if key != _ROWS}
+
+
+def _along_batch(per_input: Tensor, like: Tensor) -> Tensor:
+    return per_input.view(-1, *[1] * (like.ndim - 1))
+
+
+class StreamedStatistic(Statistic):
+    """A built-in statistic, fed from the shared pass over the tiles."""
+
+    averages_rows = True
+
+    def _plan(self, step: Step) -> Callable[[], Sums]:
+        raise NotImplementedError
+
+    def _values(self, sums: Sums) -> dict[str, Tensor]:
+        raise NotImplementedError
+
+    def update(self, connection: Connection) -> Mapping[str, Tensor]:
+        call, rows = connection._call, connection.query_mask.cpu()
+        step = Step(
+            call, Sweep(call.attention), connection.layer, connection.module, rows, torch.arange(len(rows))
+        )
+        collect = self._plan(step.narrowed(self.queries))
+        step.sweep.run()
+        return self._values(collect())
+
+    @property
+    def _is_streamed(self) -> bool:
+        return type(self).update is StreamedStatistic.update
+
+    def _start(self, step: Step) -> Callable[[], Sums]:
+        if self._is_streamed:
+            return self._plan(step)
+        if step.call.tokens.past:
+            raise UnsupportedModelError(
+                f"{type(self).__name__} overrides update, so it cannot follow cached decoding."
+            )
+        return super()._start(step)
+
+    def _finish(self, sums: Sums) -> dict[str, Tensor]:
+        return self._values(sums) if self._is_streamed else super()._finish(sums)

@@ -1,0 +1,47 @@
+"""Running means and variances over inputs, in float64, that merge in any order."""
+
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+# A value under `key + SAMPLING_VARIANCE` is the variance that edge sampling adds to `key`.
+SAMPLING_VARIANCE = "_sampling_variance"
+
+
+@dataclass(frozen=True, eq=False)
+class Tally:
+    """Elementwise. A NaN is no observation, so each element has its own count."""
+
+    count: Float[Tensor, "*shape"]
+    mean: Float[Tensor, "*shape"]
+    squared_deviations: Float[Tensor, "*shape"]
+
+    @classmethod
+    def of(cls, values: Float[Tensor, "inputs *shape"]) -> "Tally":
+        count = (~values.isnan()).sum(0).to(values.dtype)
+        mean = values.nansum(0) / count.clamp(min=1)
+        return cls(count, mean, (values - mean).square().nansum(0))
+
+    @classmethod
+    def from_summary(cls, count: Tensor, mean: Tensor, stderr: Tensor) -> "Tally":
+        return cls(count.double(), mean.nan_to_num(), stderr.nan_to_num().square() * count * (count - 1))
+
+    def __add__(self, other: "Tally") -> "Tally":
+        count = self.count + other.count
+        share, gap = other.count / count.clamp(min=1), other.mean - self.mean
+        deviations = self.squared_deviations + other.squared_deviations + gap.square() * self.count * share
+        return Tally(count, self.mean + gap * share, deviations)
+
+    def summary(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Count, mean and standard error. The mean needs one input and the error two; else they are NaN."""
+        stderr = (self.squared_deviations / (self.count * (self.count - 1))).sqrt()
+        return (
+            self.count,
+            torch.where(self.count > 0, self.mean, torch.nan),
+            torch.where(self.count > 1, stderr, torch.nan),
+        )
+
+    def to(self, device: torch.device) -> "Tally":
+        return Tally(self.count.to(device), self.mean.to(device), self.squared_deviations.to(device))

@@ -1,0 +1,67 @@
+import sys
+
+import pytest
+import reference
+from models import tiny, tiny_tokenizer, token_lists, words
+
+import headwalk as hw
+from headwalk.cli import main
+
+MODEL, PROMPTS = tiny("llama"), token_lists(12, 14, 10)
+
+
+@pytest.fixture
+def headwalk(tmp_path, monkeypatch, capsys):
+    MODEL.save_pretrained(tmp_path / "model")
+    tiny_tokenizer().save_pretrained(tmp_path / "model")
+    (tmp_path / "texts.txt").write_text("\n".join(map(words, PROMPTS)))
+    monkeypatch.chdir(tmp_path)
+
+    def run(command):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["headwalk", *command.split()])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_profile_prints_and_saves(headwalk):
+    code, out, err = headwalk("profile model texts.txt --out r.json --per-input")
+    assert code == 0 and "3 inputs of 10 to 14 tokens" in out and "3/3" in err
+    reference.assert_matches(hw.Report.load("r.json"), reference.statistics(MODEL, PROMPTS))
+
+
+def test_windows_each_start_with_bos(headwalk):
+    assert (
+        headwalk(
+            "profile model texts.txt --window 11 --bos --limit 2 --stats sinks --layers 0-1 --out r.json"
+        )[0]
+        == 0
+    )
+    stream = [token for prompt in PROMPTS for token in prompt]
+    report = hw.Report.load("r.json")
+    reference.assert_matches(
+        report, reference.statistics(MODEL, [[1, *stream[:10]], [1, *stream[10:20]]]), reference.SINKS
+    )
+    assert report.protocol["bos"] is True
+
+
+@pytest.mark.parametrize(
+    "command, cause",
+    [
+        ("profile ./absent texts.txt --out nowhere/r.json", "folder does not exist"),
+        ("profile ./absent texts.txt --out model", "is a folder"),
+        ("profile ./absent texts.txt --out texts.txt", "destroy"),
+        ("profile ./absent missing.txt", "Cannot read"),
+        ("profile ./absent", "Cannot load"),
+        ("profile model texts.txt --layers 5", "out of range"),
+        ("profile model texts.txt --layers a", "--layers"),
+        ("profile model texts.txt --stats sink", "--stats"),
+        ("profile model texts.txt --window 50", "too few"),
+    ],
+)
+def test_errors_are_one_line(headwalk, command, cause):
+    code, _, err = headwalk(command)
+    assert code == 1 and cause in err and err.count("\n") == 1

@@ -1,0 +1,44 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+from jaxtyping import install_import_hook
+
+install_import_hook("headwalk", "typechecker.check")
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def data_folder():
+    folder = os.environ.get("HEADWALK_DATA")
+    if not folder:
+        pytest.skip("set HEADWALK_DATA to the folder that holds wikitext-2-raw/")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def expected(data_folder):
+    def read(name):
+        path = data_folder.parent / "expected" / name
+        if not path.exists():
+            pytest.skip(f"there is no expected/{name} beside HEADWALK_DATA")
+        return json.loads(path.read_text())
+
+    return read
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained("openai-community/gpt2").eval()
+
+
+@pytest.fixture(scope="session")
+def gpt2_tokenizer():
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained("openai-community/gpt2")

@@ -1,0 +1,197 @@
+"""Dense float64 definitions, one unpadded input at a time. Imports nothing from headwalk."""
+
+import copy
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+
+@dataclass
+class DenseLayer:
+    A: torch.Tensor  # [head, query, key]
+    x: torch.Tensor  # [token, d]
+    V: torch.Tensor  # [head, d, d_head]
+    U: torch.Tensor  # [head, d_head, d]
+    b_V: torch.Tensor  # [head, d_head]
+    output: torch.Tensor
+    residual: torch.Tensor | None = None
+
+    @property
+    def M(self):
+        return self.V @ self.U
+
+    @property
+    def O(self):  # noqa: E743
+        """Every edge's d x d transport."""
+        return torch.einsum("hij,hde->ijde", self.A / self.A.sum(0).clamp(min=1e-300), self.M)
+
+
+def projections(model):
+    """Per layer: the module that computes v, the columns of it that are v, and the output module."""
+    found = []
+    config = model.config
+    heads = config.num_attention_heads
+    for name, module in model.named_modules():
+        leaf = name.rsplit(".", 1)[-1]
+        parent = model.get_submodule(name.rpartition(".")[0])
+        if leaf == "c_attn":
+            found.append((module, torch.arange(2 * config.n_embd, 3 * config.n_embd), parent.c_proj))
+        elif leaf == "query_key_value":
+            found.append(
+                (module, torch.arange(module.out_features).view(heads, 3, -1)[:, 2].flatten(), parent.dense)
+            )
+        elif leaf == "qkv_proj":
+            width = config.num_key_value_heads * parent.head_dim
+            found.append((module, torch.arange(module.out_features)[-width:], parent.o_proj))
+        elif leaf == "v_proj":
+            found.append(
+                (
+                    module,
+                    torch.arange(module.out_features),
+                    getattr(parent, "o_proj", None) or parent.out_proj,
+                )
+            )
+        elif leaf == "value":
+            found.append(
+                (
+                    module,
+                    torch.arange(module.out_features),
+                    model.get_submodule(name.replace("self.value", "output.dense")),
+                )
+            )
+    return found
+
+
+def matrix(linear):
+    return (linear.weight.T if isinstance(linear, torch.nn.Linear) else linear.weight).detach()
+
+
+def in_float64(model):
+    model = copy.deepcopy(model).double().eval()
+    model.set_attn_implementation("eager")
+    if hasattr(model.config, "num_local_experts"):
+        model.set_experts_implementation("eager")
+    return model
+
+
+def head_weights(value, columns, out, heads):
+    U = matrix(out).reshape(heads, -1, matrix(out).shape[1])
+    V = matrix(value)[:, columns].reshape(len(matrix(value)), -1, U.shape[1]).transpose(0, 1)
+    b_V = (torch.zeros_like(matrix(value)[0]) if value.bias is None else value.bias.detach())[columns].view(
+        len(V), -1
+    )
+    group = torch.arange(heads) // (heads // len(V))
+    return V[group], U, b_V[group]
+
+
+@torch.no_grad()
+def dense_layers(model, one_input, converted=False):
+    model = model if converted else in_float64(model)
+    seen, handles = {}, []
+    for value, _, out in projections(model):
+        handles.append(value.register_forward_hook(lambda m, args, _: seen.update({m: args[0][0]})))
+        handles.append(out.register_forward_hook(lambda m, _, result: seen.update({m: result[0]})))
+    batch = torch.tensor([one_input]) if isinstance(one_input, list) else one_input[None].double()
+    result = model(batch, output_attentions=True, output_hidden_states=True)
+    for handle in handles:
+        handle.remove()
+    layers = []
+    for (value, columns, out), A, residual in zip(
+        projections(model), result.attentions, result.hidden_states, strict=False
+    ):
+        weights = head_weights(value, columns, out, A.shape[1])
+        layers.append(DenseLayer(A[0].double(), seen[value], *weights, seen[out], residual[0]))
+    return layers
+
+
+def layer_statistics(layer, previous=None, rows=None, threshold=0.3, uniform=False):
+    A, x, O = layer.A, layer.x, layer.O  # noqa: E741
+    heads, n, _ = A.shape
+    rows = list(range(n)) if rows is None else rows
+    walk = A.mean(0)[rows]
+    s = A[:, rows].mean(1)
+    d = O.shape[-1]
+    G = O[rows].mT @ O[rows]
+    c = G.diagonal(dim1=-1, dim2=-2).mean(-1)
+    eye = torch.eye(d, dtype=A.dtype)
+    deviation = torch.linalg.matrix_norm(G / c[..., None, None] - eye) / d
+    off_diagonal = ((G * (1 - eye)).square().sum((-1, -2)) / (d * (d - 1))).sqrt()
+    weight = (walk > 0).double() if uniform else walk
+    cosine = np.nan
+    if previous is not None:
+        cosine = torch.cosine_similarity(walk.flatten(), previous.A.mean(0)[rows].flatten(), dim=0)
+    values = {
+        "first_token_score": s[:, 0],
+        "first_token_sink_rate": (s[:, 0] > threshold).double(),
+        "sink_score": s.max(1).values,
+        "sink_rate": (s > threshold).double().mean(0).max(),
+        "peak_share": n * s.mean(0).max(),
+        "entropy": -torch.xlogy(A, A)[:, rows].sum(-1).mean(-1),
+        "row_mass": A[:, rows].sum(-1).mean(-1),
+        "walk_norm": walk.norm(),
+        "walk_drift": 1 - cosine,
+        "isometry_deviation": (weight * deviation)[c > 0].sum() / weight[c > 0].sum(),
+        "gram_diagonal": (weight * c).sum() / weight.sum(),
+        "gram_off_diagonal": (weight * off_diagonal).sum() / weight.sum(),
+    }
+    if x.shape[1] == d:
+        moved = torch.einsum("jd,ijde->ije", x, O[rows])
+        own = x[rows, None]
+        square = x[rows].square().sum()
+        values |= {
+            "connection_energy": (walk * (own - moved).square().sum(-1)).sum() / (2 * square),
+            "dirichlet_energy": (walk * (own - x).square().sum(-1)).sum() / (2 * square),
+            "transport_gain": (walk * moved.square().sum(-1)).sum() / square,
+            "transport_alignment": (own * heads * walk[..., None] * moved).sum() / (heads * square),
+        }
+    return {key: np.asarray(value) for key, value in values.items()}
+
+
+def stack_statistics(inputs_layers, statistic=layer_statistics, **options):
+    """Arrays [input, layer, ...] by key, from each input's list of dense layers."""
+    table = [
+        [
+            statistic(layer, previous, **options)
+            for layer, previous in zip(layers, [None, *layers], strict=False)
+        ]
+        for layers in inputs_layers
+    ]
+    return {key: np.array([[values[key] for values in row] for row in table]) for key in table[0][0]}
+
+
+def statistics(model, inputs, **options):
+    model = in_float64(model)
+    return stack_statistics([dense_layers(model, one, converted=True) for one in inputs], **options)
+
+
+def assert_matches(report, expected, keys=None, prefix="", rtol=1e-4):
+    """The absolute term is fp32's rounding, for values that cancel to almost nothing."""
+    for key in keys or expected:
+        np.testing.assert_allclose(
+            report[prefix + key], expected[key].mean(0), rtol=rtol, atol=1e-6, err_msg=key
+        )
+        if "input" in report.data.dims:
+            np.testing.assert_allclose(
+                report.per_input(prefix + key), expected[key], rtol=rtol, atol=1e-6, err_msg=key
+            )
+
+
+def assert_same(a, b, keys=None, rtol=1e-4):
+    assert keys or a.keys() == b.keys()
+    for key in keys or a.keys():
+        np.testing.assert_allclose(a[key], b[key], rtol=rtol, atol=1e-6, err_msg=key)
+
+
+SINKS = [
+    "first_token_score",
+    "first_token_sink_rate",
+    "sink_score",
+    "sink_rate",
+    "peak_share",
+    "entropy",
+    "row_mass",
+]
+WALK = ["walk_norm", "walk_drift"]
+TRANSPORT = ["isometry_deviation", "gram_diagonal", "gram_off_diagonal"]
+ENERGY = ["connection_energy", "dirichlet_energy", "transport_gain", "transport_alignment"]

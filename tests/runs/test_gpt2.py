@@ -1,0 +1,38 @@
+"""The real GPT-2 against published and brute-force values."""
+
+import numpy as np
+import pytest
+import torch
+
+import headwalk as hw
+
+
+@pytest.mark.parametrize("host", ["transformers", "nnsight", "bridge"])
+def test_brute_force_values(gpt2, gpt2_tokenizer, expected, host):
+    values = expected("gpt2-brute-force.json")
+    model = gpt2
+    if host == "nnsight":
+        from nnsight import TransformersModel
+
+        model = TransformersModel(values["model"], tokenizer=gpt2_tokenizer)
+    elif host == "bridge":
+        from transformer_lens.model_bridge import TransformerBridge
+
+        model = TransformerBridge.boot_transformers(values["model"], device="cpu")
+    report = hw.profile(model, values["texts"], bos=False, progress=False)
+    assert len(report.keys()) == 16
+    for key in report:
+        np.testing.assert_allclose(
+            report[key], np.array(values[key], dtype=float), rtol=1e-4, atol=1e-7, err_msg=key
+        )
+
+
+@pytest.mark.parametrize("length", [23, 269])
+def test_published_sink_rates(gpt2, gpt2_tokenizer, expected, data_folder, length):
+    published = expected("gpt2-published-sinks.json")[str(length)]
+    with (data_folder / "wikitext-2-raw" / "wiki.test.raw").open(encoding="utf-8") as lines:
+        text = "\n".join(line if line.strip() else "" for line in lines)
+    windows = torch.tensor(gpt2_tokenizer(text, verbose=False)["input_ids"][: 200 * length]).view(200, length)
+    report = hw.profile(gpt2, windows, stats=[hw.Sinks()], progress=False)
+    np.testing.assert_allclose(report["sink_rate"], published["sink_rate"], atol=0.002)
+    assert float(report["peak_share"].max()) == pytest.approx(published["largest_peak_share"], abs=0.01)
