@@ -37,7 +37,7 @@ def main() -> None:
             runner(gpt2, ids, None), {s: runner(gpt2, ids, s) for s in ("Sinks", "defaults")}, 3
         )
         print(
-            f"GPT-2, {shape[0]} x {shape[1]}: plain {seconds:.2f} s;",
+            f"GPT-2, {shape}: plain {seconds:.2f} s;",
             *(f"{n} {r:.2f}x" for n, r in ratios.items()),
         )
     plain, watched = peak_mib(small_llama, None), peak_mib(small_llama, "defaults")

@@ -134,11 +134,8 @@ def _json_values(text: str, path: Path, column: str | None) -> Iterator[Any]:
                 )
             column = list(record)[index]
             value = record[column]
-            if (
-                _is_id_list(value)
-                and _is_id_list(mask := record.get("attention_mask"))
-                and len(mask) == len(value)
-            ):
+            mask: Any = record.get("attention_mask")
+            if _is_id_list(value) and _is_id_list(mask) and len(mask) == len(value):
                 value = [token for token, real in zip(value, mask, strict=True) if real]
         if not (value is None or isinstance(value, str) or _is_id_list(value)):
             raise FileError(
@@ -182,8 +179,8 @@ def _csv_values(text: str, path: Path, column: str | None) -> Iterator[str]:
             return
         if column is None or not column.isdigit() or not 1 <= int(column) <= len(names):
             raise FileError(
-                f"{path} has no {column or 'text'!r} column; its first row is {[name[:30] for name in names]}. Pass "
-                "--column with a name, or with a number (from 1) if the file has no header."
+                f"{path} has no {column or 'text'!r} column; its first row is {[n[:30] for n in names]}. "
+                "Pass --column with a name, or with a number (from 1) if the file has no header."
             )
         index = int(column) - 1
     if text.count('"') % 2 and _ends_inside_quotes(text, delimiter):
