@@ -9,27 +9,51 @@ from headwalk.errors import (
     NotApplicableError,
     UnsupportedModelError,
 )
-from headwalk.report import Report
+from headwalk.experiments import norm_sweep, sink_ablation
+from headwalk.interventions import (
+    AblateHeads,
+    AblateSink,
+    CrossHeadRouting,
+    Knockout,
+    LowRankOV,
+    RouteHeads,
+    ScaleToken,
+    Temperature,
+)
+from headwalk.report import Report, Result
 from headwalk.runs.capturing import capture
+from headwalk.runs.intervening import intervene
 from headwalk.runs.profiling import profile
 from headwalk.runs.watching import watch
 from headwalk.stats import Energy, Sinks, Statistic, Transport, Walk
 
 __all__ = [
+    "AblateHeads",
+    "AblateSink",
     "Connection",
+    "CrossHeadRouting",
     "Energy",
     "HeadwalkError",
     "HeadwalkWarning",
     "InputError",
+    "Knockout",
+    "LowRankOV",
     "NotApplicableError",
     "Report",
+    "Result",
+    "RouteHeads",
+    "ScaleToken",
     "Sinks",
     "Statistic",
+    "Temperature",
     "Transport",
     "UnsupportedModelError",
     "Walk",
     "__version__",
     "capture",
+    "intervene",
+    "norm_sweep",
     "profile",
+    "sink_ablation",
     "watch",
 ]

@@ -13,3 +13,4 @@ checked = beartype(conf=BeartypeConf(is_pep484_tower=True, is_color=False, viola
 
 Indices = SupportsIndex | Iterable[SupportsIndex]
 Positions = Indices | slice | Tensor | np.ndarray | Iterable[Iterable[bool]]
+HeadChoice = Indices | Iterable[Iterable[SupportsIndex]]

@@ -9,8 +9,9 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from headwalk._typing import checked
-from headwalk.engine.dense import assemble, attend, full_pattern
+from headwalk.engine.dense import assemble, full_pattern
 from headwalk.engine.energy import PendingEnergy, energy_grams, energy_weights, real_queries
+from headwalk.engine.routing import head_results, omega
 from headwalk.engine.sweep import Sweep
 from headwalk.engine.tiles import Tile
 from headwalk.errors import InputError, NotApplicableError
@@ -108,6 +109,14 @@ class Connection:
         """M_h = W_V W_O, factored, `[head, d_model, d_model]`."""
         return self._call.transport_weights().ov()
 
+    @property
+    @_computed
+    def qk(self) -> Factored:
+        """W_Q W_K^T, factored, without biases or the scale. Only for a layer with no rotation or QK norm."""
+        if self._call.read_qk is None:
+            raise NotApplicableError("its query and key weights were not read")
+        return self._call.read_qk()
+
     @_computed
     def pattern(self) -> Float[Tensor, "batch head query key"]:
         """Attention before dropout."""
@@ -143,22 +152,38 @@ class Connection:
     @_computed
     def transport(self, query: SupportsIndex, key: SupportsIndex, *, batch: SupportsIndex = 0) -> Factored:
         """O for one edge: the heads' OV maps, mixed by their shares of its attention."""
-        ov = self._call.transport_weights().ov()
-        left = ov.A * self.mixing_weights(query, key, batch=batch).to(ov.A)[:, None, None]
+        ov, routes = self._call.transport_weights(with_routes=True).ov(), self._call.routes
+        left = ov.A
+        if routes is not None:
+            left = left + routes.strength * torch.einsum(
+                "rs,sdk->rdk", self.route(query, key, batch=batch), left
+            )
+        left = left * self.mixing_weights(query, key, batch=batch).to(left)[:, None, None]
         return Factored(left.transpose(0, 1).flatten(1), ov.B.flatten(0, 1))
+
+    @checked
+    @_computed
+    def route(
+        self, query: SupportsIndex, key: SupportsIndex, *, batch: SupportsIndex = 0
+    ) -> Float[Tensor, "receiver source"]:
+        """Omega for one edge, under `CrossHeadRouting`."""
+        if self._call.routes is None:
+            raise NotApplicableError("no CrossHeadRouting acted on it")
+        tile, column = self._edge(query, key, batch)
+        return omega(tile, self._call.routes)[0, 0, column]
 
     @_computed
     def head_outputs(self) -> Float[Tensor, "batch query head d_out"]:
         """What each head writes, value bias included. Their sum plus b_O is `output()`."""
-        W_O = self._call.transport_weights().W_O
-        z = attend(self._call.attention, self._call.v)
+        W_O = self._call.transport_weights(with_routes=True).W_O
+        z = head_results(self._call)
         return torch.einsum("bqhk,hkd->bqhd", z, W_O.to(z.dtype))
 
     @_computed
     def output(self) -> Float[Tensor, "batch query d_out"]:
         """The sublayer's output, H sum_j A_ij x_j O_ij plus its biases."""
-        weights = self._call.transport_weights()
-        z = attend(self._call.attention, self._call.v)
+        weights = self._call.transport_weights(with_routes=True)
+        z = head_results(self._call)
         return real_queries(self._call, z.flatten(2) @ weights.W_O.to(z.dtype).flatten(0, 1) + weights.b_O)
 
     @_computed

@@ -26,6 +26,12 @@ class Factored:
     def shape(self) -> tuple[int, ...]:
         return (*self.A.shape[:-1], self.B.shape[-1])
 
+    def to_transformer_lens(self) -> Any:
+        """The same product as TransformerLens's `FactoredMatrix`."""
+        from headwalk.hosts.transformer_lens import factored_matrix
+
+        return factored_matrix(self.A, self.B)
+
     def __getitem__(self, index: Any) -> "Factored":
         lead = index if isinstance(index, tuple) else (index,)
         whole = (*lead, ..., slice(None), slice(None))

@@ -1,6 +1,6 @@
 """A layer's value and output weights, in TransformerLens's layout."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -11,6 +11,7 @@ from headwalk.geometry.factored import Factored
 from headwalk.geometry.precision import at_least_fp32
 
 T = TypeVar("T")
+_EDITS_REMEMBERED = 2
 
 
 def per_head(grouped: Tensor, heads: int, dim: int = 0) -> Tensor:
@@ -36,6 +37,16 @@ class OVWeights:
         if build not in self.memo:
             self.memo[build] = build(self)
         return self.memo[build]
+
+    def with_values(
+        self, edit: Hashable, W_V: Float[Tensor, "head d_in d_head"], b_V: Float[Tensor, "head d_head"]
+    ) -> "OVWeights":
+        """The weights after an edit. The last few edits keep their derived results."""
+        memos = self.memo.setdefault("edits", {})
+        memos[edit] = memos.pop(edit, {})
+        if len(memos) > _EDITS_REMEMBERED:
+            del memos[next(iter(memos))]
+        return OVWeights(W_V, b_V, self.W_O, self.b_O, memos[edit])
 
     def ov(self) -> Factored:
         """M_h = W_V W_O for each query head."""

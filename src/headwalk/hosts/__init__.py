@@ -10,6 +10,7 @@ from torch import nn
 
 from headwalk.errors import UnsupportedModelError
 from headwalk.hosts.base import Host
+from headwalk.hosts.hooked_transformer import HookedHost
 from headwalk.hosts.huggingface import TransformersHost
 from headwalk.hosts.nnsight import NNsightHost, dispatched_module
 from headwalk.hosts.transformer_lens import BridgeHost
@@ -32,6 +33,8 @@ def find_host(model: Any) -> Host:
         module, "transformer_lens", "TransformerBridge"
     ):
         return BridgeHost(module)
+    if _is_a(module, "transformer_lens", "HookedTransformer"):
+        return HookedHost(module)
     if not isinstance(module, nn.Module):
         raise UnsupportedModelError(
             f"A {type(model).__name__} is not a supported model. Pass a transformers model, an nnsight model "

@@ -15,12 +15,16 @@ from weakref import WeakKeyDictionary
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
+from headwalk.engine.dense import full_pattern
+from headwalk.engine.recompute import recomputed_z
 from headwalk.errors import NotApplicableError, UnsupportedModelError
 from headwalk.geometry.ov import OVWeights
 from headwalk.hosts.checks import reproduces_z, rounding
 from headwalk.hosts.hooks import Hooks, hidden_state, shadow, shared, with_hidden_state
-from headwalk.hosts.projections import Projections, find_projections, linears
+from headwalk.hosts.kernel_edits import KernelInputs, edited_inputs, whole_edges
+from headwalk.hosts.projections import Projections, affine_weights, find_projections, linears
 from headwalk.hosts.tap import Site, Tap
 from headwalk.hosts.visit import Visit
 from headwalk.record import Attention, AttentionCall
@@ -84,6 +88,9 @@ class LinearSite(Site):
         elif linear is visit.scratch.get("output_projection", linear):
             visit.finish(output)
 
+    def affine_maps(self) -> Iterator[tuple[Tensor, Tensor]]:
+        return (affine_weights(linear) for linear in linears(self.module))
+
     def read_values(self, visit: Visit, v: Tensor, heads: int) -> tuple[Tensor, OVWeights]:
         inputs, outputs = visit.scratch.pop("inputs", {}), visit.scratch.pop("outputs", {})
         projections = _PROJECTIONS.get(self.module)
@@ -125,7 +132,7 @@ def _wrapped(function):
     @no_type_check
     def attention(module, *args, **kwargs):
         passage = _Passage.open(function, module, args, kwargs)
-        result = function(passage.module, *passage.args, **passage.kwargs) if passage.runs_kernel else None
+        result = function(passage.module, *passage.args, **passage.kwargs)
         return passage.close(result)
 
     return attention
@@ -133,8 +140,6 @@ def _wrapped(function):
 
 class _Passage:
     """One call of an attention function. This base class changes nothing."""
-
-    runs_kernel = True
 
     def __init__(self, module: Any, args: tuple, kwargs: dict) -> None:
         self.module, self.args, self.kwargs = module, args, kwargs
@@ -160,7 +165,20 @@ class _RecordedPassage(_Passage):
         self.is_eager = getattr(function, "__name__", "").startswith("eager")
         self.dropout = float(kwargs.get("dropout") or 0.0)
         self.mask = args[3] if len(args) > 3 else kwargs.get("attention_mask")
-        self.plain = self._record(args[0], args[1], args[2], self.mask)
+        # What the kernel is about to compute, and what the edits ask for.
+        self.computed = plain = self._record(args[0], args[1], args[2], self.mask)
+        self.wanted = visit.edit("scores", "pattern", "values")
+        if self.wanted is not plain:
+            self._edit_inputs()
+
+    def _edit_inputs(self) -> None:
+        kernel = getattr(self.function, "__name__", "").partition("_")[0]
+        q, k, v = self.args[:3]
+        edited = edited_inputs(KernelInputs(self.module, q, k, v, self.mask), kernel, self.wanted)
+        if edited is not None:
+            self.computed, self.module = self.wanted, edited.module
+            self.args = (*edited[1:], *self.args[4:])
+            self.kwargs = {name: value for name, value in self.kwargs.items() if name != "attention_mask"}
 
     def _record(self, q: Tensor, k: Tensor, v: Tensor, mask: Any) -> AttentionCall:
         kwargs, forward = self.kwargs, self.visit.forward
@@ -191,20 +209,27 @@ class _RecordedPassage(_Passage):
         )
         v = v[:, :, :keys]
         return self.visit.start(
-            attention, v, lambda: self.site.read_values(self.visit, v[:, :, -queries:], heads)
+            attention, v, lambda: self.site.read_values(self.visit, v[:, :, -queries:], heads), self.dropout
         )
 
     def close(self, result: Any) -> Any:
         self._check(self._without_dropout() if self.dropout else result[0])
-        z = self.visit.attended(result[0], has_dropout=self.dropout > 0)
-        return result if z is result[0] else (z, *result[1:])
+        (z, weights), attention = result[:2], self.wanted.attention
+        has_pattern = isinstance(weights, Tensor) and weights.ndim == 4
+        if self.computed is not self.wanted:
+            z = recomputed_z(attention, self.wanted.v, self.dropout).to(z.dtype)
+            if has_pattern:
+                weights = pad(full_pattern(attention), (0, weights.shape[3] - attention.shape[3])).to(weights)
+        elif attention.dropped and has_pattern:
+            weights = weights.masked_fill(whole_edges(attention.dropped, weights.shape[3]), 0)
+        return self.visit.attended(z), weights, *result[2:]
 
     @torch.no_grad()
     def _without_dropout(self) -> Float[Tensor, "batch query head d"]:
         return self.function(self.module, *self.args, **{**self.kwargs, "dropout": 0.0})[0]
 
     def _check(self, z: Tensor) -> None:
-        attention, v = self.plain.attention, self.plain.v
+        attention, v = self.computed.attention, self.computed.v
         unknown = sorted(name for name, value in self.kwargs.items() if value is not None)
         unknown = [name for name in unknown if name not in _UNDERSTOOD | _HARMLESS | {"attention_mask"}]
         way = (self.function, tuple(unknown), z.dtype, attention.visibility.padded)
@@ -212,7 +237,8 @@ class _RecordedPassage(_Passage):
         # A keyword that holds a tensor could change any row of any call.
         every_row = way not in verified or any(isinstance(self.kwargs[name], Tensor) for name in unknown)
         batch, heads, queries, _ = attention.shape
-        score_eps = rounding(attention.source, z) if self.is_eager else 0.0
+        rounds_scores = self.is_eager or attention.row_scale is not None
+        score_eps = rounding(attention.source, z) if rounds_scores else 0.0
         fits = z.shape == (batch, queries, heads, v.shape[3])
         if not fits or not reproduces_z(attention, v, z, score_eps, every_row):
             keywords = (

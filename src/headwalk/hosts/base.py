@@ -4,17 +4,31 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from headwalk._typing import Indices
 from headwalk.errors import InputError
-from headwalk.hosts.forward import ForwardInputs
-from headwalk.hosts.hooks import shared
-from headwalk.hosts.tap import Client, Site, Tap
+from headwalk.hosts.hooks import Hooks, shared
+from headwalk.hosts.tap import Begin, Client, End, Site, Tap
 from headwalk.record.selection import whole_numbers
+
+
+class Sizes(NamedTuple):
+    heads: int
+    width: int
+    d_head: int
+
+
+def signature(module: nn.Module) -> list[float]:
+    """A sample of the tallest matrix, usually the embedding, to tell a model from another of its shape."""
+    matrices = [p for p in module.parameters() if p.ndim > 1 and p.is_floating_point() and not p.is_meta]
+    if not matrices:
+        return []
+    sample = max(matrices, key=len).detach().flatten()
+    return sample[:: max(1, len(sample) // 127)][:127].tolist()
 
 
 class Host(ABC):
@@ -31,11 +45,15 @@ class Host(ABC):
     adds_bos: bool | None = None
 
     @abstractmethod
-    def read_inputs(self, stack: nn.Module, args: tuple, kwargs: dict) -> ForwardInputs: ...
+    def bracket(self, stack: nn.Module, hooks: Hooks, begin: Begin, end: End) -> None:
+        """Tell a tap where each forward call of this stack begins and ends."""
 
     @abstractmethod
     def run(self, batch: Mapping[str, Any]) -> Any:
         """One forward call, with no cache."""
+
+    @abstractmethod
+    def sizes(self, site: Site) -> Sizes: ...
 
     def tokenizer(self) -> Any:
         return None
@@ -75,7 +93,7 @@ class Host(ABC):
             taps: dict[nn.Module, Tap] = {}
             for site in client.sites.values():
                 if site.stack not in taps:
-                    tap = Tap(site.stack, self.read_inputs)
+                    tap = Tap(site.stack, self.bracket)
                     taps[site.stack] = stack.enter_context(shared((id(site.stack), "tap"), tap.attached))
                 stack.enter_context(shared((id(site.module), "site"), partial(taps[site.stack].hooked, site)))
             for tap in taps.values():

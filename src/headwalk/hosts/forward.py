@@ -1,11 +1,13 @@
 """One forward call of a stack of layers, and the history that cached decoding carries between calls."""
 
 import weakref
+import zlib
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, UInt64
 from torch import Tensor
 
 from headwalk.errors import InputError, UnsupportedModelError
@@ -19,6 +21,8 @@ class ForwardInputs:
     """What a host could read from the stack's arguments."""
 
     ids: Int[Tensor, "batch query"] | None = None
+    # The embeddings or pixels, for a call that has no ids.
+    content: Tensor | None = None
     mask: Any = None
     cache: Any = None
     past: int = 0
@@ -71,6 +75,8 @@ class Forward:
         self.generation = generation
         self.history = histories.find(inputs.cache, inputs.past)
         self.has_cache = inputs.cache is not None
+        # Whatever must stay the same from the prompt to the end of its generation.
+        self.memory = self.history.state if generation is None or generation.cached else generation.memory
         self._histories = histories
         self._tokens: Tokens | None = None
         self._masks: dict[Any, tuple[Any, Visibility, Tensor | None]] = {}
@@ -102,7 +108,8 @@ class Forward:
         if earlier is None:
             if inputs.past:
                 real, ids = torch.cat([self._real_before(batch, new), real], 1), None
-            return Tokens(real, new, real.shape[1], ids, open_ended=open_ended)
+            prompt = self.memory.setdefault((self._histories, "prompt"), real.shape[1])
+            return Tokens(real, new, prompt, ids, open_ended=open_ended)
         if len(earlier.real) != batch:
             raise UnsupportedModelError("The cache's batch size changed between two decoding steps.")
         ended = earlier.ended
@@ -163,6 +170,21 @@ class Forward:
                 reach = None if window is None or window >= keys else window - 1
                 self._masks[key] = mask, Visibility(*real, reach, 0 if causal else reach), None
         return self._masks[key][1:]
+
+    def input_hashes(self, tokens: Tokens) -> UInt64[np.ndarray, "batch"]:
+        """A hash of each prompt, whatever batch it is in."""
+        content = self.inputs.content
+        if tokens.content_hash is not None:
+            return tokens.content_hash
+        if content is None or tokens.past or len(content) != len(tokens.real):
+            raise UnsupportedModelError(
+                "A random token is seeded by the prompt, which this block has not seen. Run the prompt inside "
+                "the block, or pass a position or a mask."
+            )
+        rows = content.detach().float().cpu()
+        by_token = rows.ndim == 3 and rows.shape[1] == tokens.slots
+        parts = (row[real] if by_token else row for row, real in zip(rows, tokens.real, strict=True))
+        return np.array([zlib.crc32(part.numpy().tobytes()) for part in parts], dtype=np.uint64)
 
     def require_within_context(self) -> None:
         ids, mask, limit = self.inputs.ids, self.inputs.mask, self.inputs.context_length

@@ -4,7 +4,7 @@ import inspect
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -23,6 +23,8 @@ class Generation:
     uncountable: str | None = None
     # Whether a row can end in a way that its tokens do not show.
     custom_stopping: bool = False
+    # Without a cache, what must outlast one forward call is kept here.
+    memory: dict[Any, Any] = field(default_factory=dict)
 
 
 def running_generation() -> Generation | None:
@@ -86,6 +88,7 @@ def transformers_generation(model: Any, options: dict) -> Generation:
         ),
         "classifier-free guidance": option("guidance_scale") not in (None, 1),
         "contrastive search": bool(option("penalty_alpha")),
+        "chunked prefill": bool(option("prefill_chunk_size")),
         "a custom generate": option("custom_generate") is not None,
     }
     return Generation(

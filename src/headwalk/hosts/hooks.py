@@ -10,6 +10,22 @@ from torch import Tensor, nn
 
 _LOCK = threading.RLock()
 _SHARED: dict[Hashable, list[Any]] = {}
+_LOCAL = threading.local()
+
+
+def current_scope() -> Hashable:
+    """A block acts only on forward calls made in the scope that opened it: usually, its thread."""
+    return getattr(_LOCAL, "scope", None) or threading.get_ident()
+
+
+@contextmanager
+def isolated() -> Iterator[None]:
+    """Hide headwalk's own side runs from the blocks that are already open."""
+    outer, _LOCAL.scope = getattr(_LOCAL, "scope", None), object()
+    try:
+        yield
+    finally:
+        _LOCAL.scope = outer
 
 
 @contextmanager

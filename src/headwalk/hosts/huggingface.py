@@ -10,12 +10,23 @@ from torch import Tensor, nn
 
 from headwalk.errors import UnsupportedModelError
 from headwalk.hosts.attention_function import FunctionSite, calls_attention_function, find_cache
-from headwalk.hosts.base import Host
+from headwalk.hosts.base import Host, Sizes
 from headwalk.hosts.discovery import find_sites, number_sites
 from headwalk.hosts.forward import ForwardInputs
 from headwalk.hosts.generation import follow, token_ids, transformers_generation
+from headwalk.hosts.hooks import Hooks
 from headwalk.hosts.loading import load_tokenizer
-from headwalk.hosts.tap import Site
+from headwalk.hosts.projections import unwrapped
+from headwalk.hosts.tap import Begin, End, Site
+
+_CONTENT = ("inputs_embeds", "pixel_values", "input_features", "input_values")
+_HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads")
+_HEAD_SIZES = ("v_head_dim", "head_dim", "head_size", "attention_head_size", "key_value_proj_dim", "d_head")
+
+
+def _first_number(sources: tuple[Any, ...], names: tuple[str, ...]) -> int | None:
+    values = (getattr(source, name, None) for source in sources for name in names)
+    return next((value for value in values if isinstance(value, int)), None)
 
 
 def is_pretrained_model(module: nn.Module) -> bool:
@@ -80,9 +91,29 @@ class TransformersHost(Host):
         reserved = getattr(self._position_table, "padding_idx", None)
         return length if reserved is None else length - reserved - 1
 
+    def sizes(self, site: Site) -> Sizes:
+        sources = (
+            unwrapped(site.module),
+            getattr(site.stack, "config", None),
+            getattr(self.model, "cfg", None),
+        )
+        heads, width = (
+            _first_number(sources, _HEAD_COUNTS),
+            _first_number(sources, ("hidden_size", "d_model")),
+        )
+        if heads is None or width is None:
+            raise UnsupportedModelError(
+                f"Cannot tell how many heads layer {site.layer} has, or how wide it is."
+            )
+        return Sizes(heads, width, _first_number(sources, _HEAD_SIZES) or width // heads)
+
     def tokenizer(self) -> Any:
         source = getattr(self._wholes[0], "name_or_path", "") if self._wholes else ""
         return load_tokenizer(source) if source else None
+
+    def bracket(self, stack: nn.Module, hooks: Hooks, begin: Begin, end: End) -> None:
+        hooks.before(stack, lambda args, kwargs: begin(partial(self.read_inputs, stack, args, kwargs)))
+        hooks.after(stack, lambda args, output: end(output), always=True)
 
     def read_inputs(self, stack: nn.Module, args: tuple, kwargs: dict) -> ForwardInputs:
         named = {**dict(zip(_parameter_names(stack), args, strict=False)), **kwargs}
@@ -93,6 +124,7 @@ class TransformersHost(Host):
         config = next((config for config in configs if config is not None), self.config)
         return ForwardInputs(
             ids=ids,
+            content=next((named[name] for name in _CONTENT if isinstance(named.get(name), Tensor)), None),
             mask=named.get("attention_mask"),
             cache=cache,
             past=past,

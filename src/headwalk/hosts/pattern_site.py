@@ -12,13 +12,16 @@ from typing import Any
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
-from headwalk.engine.tiles import Tile, tiles
+from headwalk.engine.dense import full_pattern, real_values
+from headwalk.engine.tiles import Tile, mix_values, tiles
 from headwalk.errors import UnsupportedModelError
-from headwalk.geometry.ov import OVWeights
+from headwalk.geometry.ov import OVWeights, per_head
 from headwalk.geometry.precision import no_autocast
 from headwalk.hosts.checks import reproduces_z, rounding, score_noise, spot_tiles, tolerance
 from headwalk.hosts.hooks import Hooks
+from headwalk.hosts.kernel_edits import whole_edges
 from headwalk.hosts.tap import Site, Tap
 from headwalk.hosts.visit import Visit
 from headwalk.record import Attention
@@ -58,6 +61,10 @@ class PatternSite(Site):
         self.keep(tap, hooks, scores, "scores")
         self.keep(tap, hooks, pattern, "pattern")
 
+    def finish(self, tap: Tap, output: Tensor) -> None:
+        if (visit := tap.visit(self)) is not None:
+            visit.finish(output)
+
     def _at(self, tap: Tap, handle: Any, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
         visit = tap.visit(self)
         if visit is None:
@@ -65,33 +72,60 @@ class PatternSite(Site):
         result = handle(visit, args[0])
         return None if result is args[0] else ((result,), kwargs)
 
-    def _on_scores(self, visit: Visit, scores: Pairwise) -> Pairwise:
+    def _open(self, visit: Visit, scores: Pairwise) -> Attention:
+        """Start the record, and return its attention after the score edits."""
         attention, v = self.describe(visit, scores)
         given = replace(attention, given_scores=scores[..., : v.shape[2]])
         factored = attention.q is not None and _same_pattern(attention, given)
         attention = attention if factored else replace(given, q=None, k=None)
-        visit.start(attention, v, lambda: self.read_values(visit))
+        visit.start(attention, v, lambda: self.read_values(visit), self.dropout())
+        return visit.edit("scores").attention
+
+    def _on_scores(self, visit: Visit, scores: Pairwise) -> Pairwise:
+        attention, width = self._open(visit, scores), scores.shape[3]
+        if attention.row_scale is not None:
+            batch, _, queries, keys = attention.shape
+            allowed = attention.visibility.allowed(
+                slice(0, batch), slice(0, queries), slice(0, keys), scores.device
+            )
+            limits = torch.finfo(scores.dtype)
+            scaled = (scores * attention.row_scale[..., None]).clamp(limits.min / 4, limits.max).to(scores)
+            scores = torch.where(pad(allowed, (0, width - keys)), scaled, scores)
+        if attention.masked:
+            scores = scores.masked_fill(whole_edges(attention.masked, width), torch.finfo(scores.dtype).min)
         return scores
 
     def _on_pattern(self, visit: Visit, pattern: Pairwise) -> Pairwise:
         if visit.call is None:
-            self._on_scores(visit, pattern.log())
-        return pattern
+            attention = self._open(visit, pattern.clamp(min=torch.finfo(pattern.dtype).tiny).log())
+            if attention.masked or attention.row_scale is not None:
+                pattern = full_pattern(attention).to(pattern)
+        dropped = visit.edit("pattern").attention.dropped
+        return pattern.masked_fill(whole_edges(dropped, pattern.shape[3]), 0) if dropped else pattern
 
-    def _on_z(self, hooks: Hooks, points: list[nn.Module], visit: Visit, flat_z: Tensor) -> Tensor:
+    def _on_z(self, hooks: Hooks, points: list[nn.Module], visit: Visit, given_z: Tensor) -> Tensor:
         assert visit.call is not None
         if any(hooks.others_may_edit(point) for point in points):
-            visit.call = replace(
-                visit.call, attention=self._as_hooks_left_it(visit, hooks.others_may_edit(points[-1]))
-            )
-        call, dropout = visit.call, self.dropout()
-        batch, heads, queries, keys = call.attention.shape
-        z = flat_z.view(batch, queries, heads, -1)
-        applied = Attention(call.attention.visibility, given_pattern=visit.scratch["pattern"][..., :keys])
-        if visit.needs_weights and not reproduces_z(applied, call.v, z, 0.0, every_row=False):
+            attention = self._as_hooks_left_it(visit, hooks.others_may_edit(points[-1]))
+            visit.call = replace(visit.call, attention=attention)
+        v, visibility = visit.call.v, visit.call.attention.visibility
+        batch, heads, queries, keys = visit.call.attention.shape
+        z = edited = given_z.reshape(batch, queries, heads, -1)
+        pattern = visit.scratch["pattern"][..., :keys]
+        new_v = visit.edit("values").v
+        applied = Attention(visibility, given_pattern=pattern)
+        if (visit.needs_weights or new_v is not v) and not reproduces_z(applied, v, z, 0.0, every_row=False):
+            if new_v is not v:
+                raise UnsupportedModelError(
+                    f"Layer {self.layer}'s z is not pattern @ v, so its values cannot be edited here. "
+                    "Pass the transformers model instead."
+                )
             visit.refuse_transport("its z is not pattern @ v: a gate or a norm acts on it")
-        edited = visit.attended(z, has_dropout=dropout > 0)
-        return flat_z if edited is z else edited.reshape(flat_z.shape)
+        if new_v is not v:
+            change = per_head(new_v, heads, dim=1) - per_head(v, heads, dim=1)
+            edited = z + mix_values(pattern, real_values(applied, change)).transpose(1, 2).to(z)
+        edited = visit.attended(edited)
+        return given_z if edited is z else edited.reshape(given_z.shape)
 
     def _as_hooks_left_it(self, visit: Visit, pattern_is_hooked: bool) -> Attention:
         assert visit.call is not None

@@ -10,7 +10,8 @@ from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,7 +21,8 @@ from torch._guards import detect_fake_mode
 from headwalk.errors import UnsupportedModelError
 from headwalk.hosts.forward import Forward, ForwardInputs, Histories
 from headwalk.hosts.generation import running_generation
-from headwalk.hosts.hooks import Hooks, hidden_state, with_hidden_state
+from headwalk.hosts.hooks import Hooks, current_scope, hidden_state, with_hidden_state
+from headwalk.hosts.query_key import fixed_qk
 from headwalk.hosts.visit import Visit
 from headwalk.record import AttentionCall
 from headwalk.record.edit_step import EditStep
@@ -48,9 +50,16 @@ class Site(ABC):
     def install(self, tap: "Tap", hooks: Hooks) -> None:
         """Add the hooks that fill in `tap.visit(self)`."""
 
+    def affine_maps(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """The weight and bias of each linear layer that might compute q or k."""
+        return iter(())
+
     def is_live(self) -> bool:
         """False while the layer runs on a placeholder whose result is thrown away."""
         return True
+
+    def edit_residual(self, visit: Visit, state: Tensor) -> Tensor:
+        return visit.edit_state("residual", state)
 
     def read_residual(self, tap: "Tap", hooks: Hooks) -> None:
         # The first part to run gets the stream after any edit to the block's input.
@@ -67,7 +76,7 @@ class Client:
 
     def __init__(self, sites: list[Site]) -> None:
         self.sites = {site.module: site for site in sites}
-        self.thread = threading.get_ident()
+        self.scope = current_scope()
 
     def begin(self, forward: Forward) -> None:
         """Called before the first layer. May refuse the call."""
@@ -111,13 +120,17 @@ class _ThreadState(threading.local):
         self.visits: dict[nn.Module, Visit] = {}
 
 
+Begin = Callable[[Callable[[], ForwardInputs]], None]
+End = Callable[[Any], None]
+# Arranges for `begin` to be called before each forward call's first layer, and `end` after it, failed or not.
+Bracket = Callable[[nn.Module, Hooks, Begin, End], None]
+
+
 class Tap:
-    def __init__(
-        self, stack: nn.Module, read_inputs: Callable[[nn.Module, tuple, dict], ForwardInputs]
-    ) -> None:
+    def __init__(self, stack: nn.Module, bracket: Bracket) -> None:
         self.stack = stack
         self.clients: list[Client] = []
-        self._read_inputs = read_inputs
+        self._bracket = bracket
         self._histories = Histories()
         self._state = _ThreadState()
         # Gradient checkpointing runs a block again during backward, on the same input tensor.
@@ -126,8 +139,7 @@ class Tap:
     @contextmanager
     def attached(self) -> Iterator["Tap"]:
         with Hooks() as hooks:
-            hooks.before(self.stack, self._begin)
-            hooks.after(self.stack, self._end, always=True)
+            self._bracket(self.stack, hooks, self._begin, self._end)
             hooks.callback(self._histories.clear)
             hooks.callback(self._replays.clear)
             yield self
@@ -154,13 +166,13 @@ class Tap:
         """The call of this layer that is under way in this thread, if anyone here cares about it."""
         return self._state.visits.get(site.module)
 
-    def _begin(self, args: tuple, kwargs: dict) -> None:
+    def _begin(self, read_inputs: Callable[[], ForwardInputs]) -> None:
         self._abandon()
-        clients = [client for client in self.clients if client.thread == threading.get_ident()]
+        clients = [client for client in self.clients if client.scope == current_scope()]
         # nnsight's scan runs the model on fake tensors, which hold no values.
         if not clients or detect_fake_mode() is not None:
             return
-        forward = Forward(self._read_inputs(self.stack, args, kwargs), self._histories, running_generation())
+        forward = Forward(read_inputs(), self._histories, running_generation())
         for client in clients:
             client.begin(forward)
         waiting = {
@@ -181,7 +193,7 @@ class Tap:
                 missed.update(layers)
         return sorted(missed)
 
-    def _end(self, args: tuple, output: Any) -> None:
+    def _end(self, output: Any) -> None:
         running = self._state.running
         missed = self._abandon()
         if running is None or (output is None and sys.exc_info()[0] is not None):
@@ -230,13 +242,13 @@ class Tap:
             return None
         hooks.move_last()
         self._state.visits[site.module] = visit
-        edited = visit.edit_state("residual", state)
+        edited = site.edit_residual(visit, state)
         return None if edited is state else with_hidden_state(args, kwargs, edited)
 
     def _plan_visit(self, site: Site) -> Visit | None:
         running, module = self._state.running, site.module
         if running is None:
-            mine = (c for c in self.clients if c.thread == threading.get_ident() and module in c.sites)
+            mine = (c for c in self.clients if c.scope == current_scope() and module in c.sites)
             if any(isinstance(client, Editor) for client in mine):
                 raise UnsupportedModelError(
                     f"Layer {site.layer} was called on its own, so its padding and positions are unknown "
@@ -263,6 +275,8 @@ class Tap:
     def _deliver(self, running: _Running, module: nn.Module, call: AttentionCall) -> None:
         self._state.visits.pop(module, None)
         edits = tuple(text for editor in running.editors for text in editor.describe())
+        site = next(o.sites[module] for o in running.waiting if module in o.sites)
+        call = replace(call, read_qk=partial(fixed_qk, site.affine_maps, call))
         stop = False
         for observer, modules in list(running.waiting.items()):
             if module in modules:

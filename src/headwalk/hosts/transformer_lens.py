@@ -1,6 +1,6 @@
 """TransformerLens's `TransformerBridge`, in raw or compatibility mode."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -42,6 +42,13 @@ class _Bridged(Site):
         # With start_at_layer, the bridge still runs the earlier blocks, on a placeholder.
         return all(vars(block).get("_start_at_layer_idx") is None for block in self.later_blocks)
 
+    def edit_residual(self, visit: Visit, state: Tensor) -> Tensor:
+        # The block named by start_at_layer swaps its argument for this.
+        if (start := vars(self.block).get("_start_residual")) is None:
+            return super().edit_residual(visit, state)
+        vars(self.block)["_start_residual"] = super().edit_residual(visit, start)
+        return state
+
 
 class BridgedFunctionSite(_Bridged, FunctionSite):
     """BERT, ViT and OPT, where the bridge leaves attention to transformers."""
@@ -73,9 +80,9 @@ class BridgeSite(_Bridged, PatternSite):
         self.wire(
             tap, hooks, None if self._is_native else attn.hook_attn_scores, attn.hook_pattern, attn.o.hook_in
         )
-        hooks.after(unwrapped(attn.o), lambda args, output: self._finish(tap, output))
+        hooks.after(unwrapped(attn.o), lambda args, output: self.finish(tap, output))
         # use_attn_result skips the projection module.
-        hooks.before(attn.hook_out, lambda args, kwargs: self._finish(tap, args[0]))
+        hooks.before(attn.hook_out, lambda args, kwargs: self.finish(tap, args[0]))
 
     def _enter(self, tap: Tap, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
         visit, x = tap.visit(self), hidden_state(args, kwargs)
@@ -98,10 +105,6 @@ class BridgeSite(_Bridged, PatternSite):
         if (visit := tap.visit(self)) is not None:
             visit.scratch.update(k=k, v=v)
         return k, v
-
-    def _finish(self, tap: Tap, output: Tensor) -> None:
-        if (visit := tap.visit(self)) is not None:
-            visit.finish(output)
 
     def dropout(self) -> float:
         inner = unwrapped(self.module)
@@ -135,6 +138,10 @@ class BridgeSite(_Bridged, PatternSite):
         if q.shape == (batch, heads, queries, size) and k.shape[2:] == (width, size):
             attention = replace(attention, q=q, k=k[:, :, :keys])
         return attention, v
+
+    def affine_maps(self) -> Iterator[tuple[Tensor, Tensor]]:
+        parts = (_part(self.module, name) for name in "qk")
+        return (affine_weights(unwrapped(part)) for part in parts if part is not None)
 
     def read_values(self, visit: Visit) -> tuple[Tensor, OVWeights]:
         _, groups, _, size = visit.scratch["v"].shape
@@ -238,3 +245,13 @@ class BridgeHost(TransformersHost):
         if "use_cache" in vars(self.config or self):
             rest["use_cache"] = False
         return self.model(rest.pop(first), **rest)
+
+
+def factored_matrix(left: Tensor, right: Tensor) -> Any:
+    try:
+        from transformer_lens import FactoredMatrix
+    except ImportError as error:
+        raise UnsupportedModelError(
+            "FactoredMatrix needs TransformerLens: pip install transformer-lens."
+        ) from error
+    return FactoredMatrix(left, right)

@@ -31,14 +31,14 @@ class Visit:
         self.module = module
         self.layer = layer
         self.steps = steps
-        self.needs_weights = needs_weights or any(step.needs_weights or step.needs_x for step in steps)
+        self.needs_weights = needs_weights or any(step.needs_weights for step in steps)
         self.residual: Tensor | None = None
+        self.attention_input: Tensor | None = None
         self.call: AttentionCall | None = None
         # Whatever the site has seen of this call so far.
         self.scratch: dict[Any, Any] = {}
         self._deliver = deliver
         self._path: ValuePath | None = None
-        self._has_dropout = False
         self._attended = False
 
     def edit_state(self, site: Literal["residual", "attention_input"], state: State | Tensor) -> Tensor:
@@ -50,6 +50,8 @@ class Visit:
                         "so one token's state cannot be edited."
                     )
                 state = getattr(step, site)(state, self.forward.tokens(*state.shape[:2]))
+        if site == "attention_input" and state.ndim == 3:
+            self.attention_input = state
         return state
 
     def start(
@@ -57,18 +59,18 @@ class Visit:
         attention: Attention,
         v: Float[Tensor, "batch group key d_head"],
         read_values: Callable[[], tuple[Tensor, OVWeights]],
+        dropout: float = 0.0,
     ) -> AttentionCall:
         """Open the record. `read_values` gives x and the weights, or raises `NotApplicableError`."""
         tokens = self.forward.tokens(attention.shape[0], attention.shape[2])
-        call = AttentionCall(attention, tokens, v, residual=self.residual)
+        call = AttentionCall(attention, tokens, v, self.attention_input, self.residual, dropout=dropout)
         self._check_cache_order(call)
         if self.needs_weights:
             try:
                 x, weights = read_values()
                 self._path = ValuePath(self.module, weights, attention.visibility)
-                call = replace(call, x=x)
+                call = replace(call, x=x, weights=self._path.weights)
                 self._path.check_values(x, v[:, :, -x.shape[1] :])
-                call = replace(call, weights=self._path.weights)
             except NotApplicableError as reason:
                 self._path = None
                 call = replace(call, no_transport=str(reason))
@@ -87,26 +89,29 @@ class Visit:
             )
         newest[self.module] = call.v[:, :, -1].detach().clone()
 
-    def edit(self, site: Literal["scores", "pattern", "values"]) -> AttentionCall:
+    def edit(self, *sites: Literal["scores", "pattern", "values"]) -> AttentionCall:
         assert self.call is not None
-        for step in self.steps:
-            self.call = getattr(step, site)(self.call)
+        for site in sites:
+            for step in self.steps:
+                self.call = getattr(step, site)(self.call)
         return self.call
 
     def refuse_transport(self, reason: str) -> None:
         assert self.call is not None
-        self.call = replace(self.call, no_transport=self.call.no_transport or reason)
+        self.call = self.call.without_transport(reason)
 
-    def attended(self, z: HeadOutputs, has_dropout: bool) -> HeadOutputs:
+    def attended(self, z: HeadOutputs) -> HeadOutputs:
         """Take the heads' outputs, and give back what the output projection should get."""
         assert self.call is not None
         if self._deliver is not None:
             require_finite(z, self.call.attention.visibility, self.layer)
         for step in self.steps:
-            z, self.call = step.z(z, self.call)
+            z = step.z(z, self.call)
+        for step in self.steps:
+            self.call = step.recorded(self.call)
         if self._path is not None and self._deliver is not None:
             self._path.expect_output(z)
-        self._has_dropout, self._attended = has_dropout, True
+        self._attended = True
         return z
 
     @property
@@ -121,7 +126,7 @@ class Visit:
         if self._path is not None:
             try:
                 self._path.check_output(output)
-                if not self._has_dropout:
+                if not self.call.dropout:
                     self.call = replace(self.call, output=output)
             except NotApplicableError as reason:
                 if output is not None and output.ndim == 3:

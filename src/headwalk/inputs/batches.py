@@ -1,7 +1,7 @@
 """Groups inputs into right-padded batches, in order, and refuses those that the model cannot take."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -18,6 +18,7 @@ from headwalk.inputs.items import as_ids, is_ids, items
 _CPU_TOKENS = 1024
 _ACCELERATOR_TOKENS = 8192
 _TOKENS_PER_IMAGE = 128
+_NOT_FOR_THE_MODEL = ("labels", "label", "offset_mapping", "special_tokens_mask", "length", "idx")
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +26,8 @@ class Batch:
     payload: Any
     # Each row's place in `inputs`. None for a batch that only `forward=` understands.
     numbers: Int[Tensor, "batch"] | None
+    # Fields that the model does not take, such as labels.
+    extras: dict[str, Any] = field(default_factory=dict)
 
     @property
     def size(self) -> int:
@@ -149,9 +152,6 @@ class Batcher:
         if not sizes:
             return Batch(item, None)
         fields = dict(item)
-        if not self._opaque_allowed:
-            unused = ("labels", "label", "offset_mapping", "special_tokens_mask", "length", "idx")
-            fields = {name: v for name, v in fields.items() if isinstance(v, Tensor) and name not in unused}
         if isinstance(fields.get("input_ids"), Tensor):
             self._saw_ids = True
             fields = self._padded_right(fields)
@@ -160,11 +160,17 @@ class Batcher:
                 int(mask.count_nonzero(-1).max()) if mask is not None and mask.ndim == 2 else ids.shape[1]
             )
             self._check_tokens(ids, length, f"The batch that starts at input {number}")
-        return Batch(fields, torch.arange(number, number + max(sizes)))
+        unused = [
+            name for name, v in fields.items() if not isinstance(v, Tensor) or name in _NOT_FOR_THE_MODEL
+        ]
+        extras = {} if self._opaque_allowed else {name: fields.pop(name) for name in unused}
+        return Batch(fields, torch.arange(number, number + max(sizes)), extras)
 
     def _padded_right(self, fields: dict[str, Any]) -> dict[str, Any]:
         """A plain forward numbers positions from the left edge, so left padding would shift them."""
         ids, mask = fields["input_ids"], fields.get("attention_mask")
+        if mask is not None and not isinstance(mask, Tensor):
+            mask = fields["attention_mask"] = torch.as_tensor(mask)
         order = torch.arange(ids.shape[1]).expand(ids.shape)
         if mask is not None and mask.shape == ids.shape:
             order = (mask == 0).argsort(dim=-1, stable=True)[:, : max(1, int(mask.count_nonzero(-1).max()))]

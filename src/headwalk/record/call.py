@@ -1,13 +1,16 @@
 """One attention call, as every host reports it."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from jaxtyping import Float
 from torch import Tensor
 
 from headwalk.errors import NotApplicableError
+from headwalk.geometry.factored import Factored
 from headwalk.geometry.ov import OVWeights
 from headwalk.record.attention import Attention
+from headwalk.record.routes import Routes
 from headwalk.record.tokens import Tokens
 
 
@@ -25,13 +28,26 @@ class AttentionCall:
     weights: OVWeights | None = None
     # Why output = sum of A x W_V W_O does not hold, where it does not.
     no_transport: str | None = None
+    # The attention dropout in force. The record describes attention before it.
+    dropout: float = 0.0
+    routes: Routes | None = None
+    # Reads W_Q W_K^T, or raises `NotApplicableError`.
+    read_qk: Callable[[], Factored] | None = None
 
     @property
     def first_key_slot(self) -> int:
         return self.tokens.slots - self.v.shape[2]
 
-    def transport_weights(self) -> OVWeights:
+    def transport_weights(self, with_routes: bool = False) -> OVWeights:
         """The weights, for a quantity that rests on the transport identity."""
         if self.no_transport is not None or self.weights is None:
             raise NotApplicableError(self.no_transport or "its value and output weights were not read")
+        if self.routes is not None and not with_routes:
+            raise NotApplicableError(
+                "learned routing gives every edge its own OV maps, so only Connection.transport and "
+                "Connection.output can describe them"
+            )
         return self.weights
+
+    def without_transport(self, reason: str) -> "AttentionCall":
+        return replace(self, no_transport=self.no_transport or reason)

@@ -14,7 +14,6 @@ class EditStep:
     """One edit at one layer of one forward call. Hosts call these methods in the order written."""
 
     needs_weights = False
-    needs_x = False
 
     def residual(self, state: State, tokens: Tokens) -> State:
         return state
@@ -31,6 +30,9 @@ class EditStep:
     def values(self, call: AttentionCall) -> AttentionCall:
         return call
 
-    def z(self, z: HeadOutputs, call: AttentionCall) -> tuple[HeadOutputs, AttentionCall]:
-        """The edited z, and a record that describes it."""
-        return z, call
+    def z(self, z: HeadOutputs, call: AttentionCall) -> HeadOutputs:
+        return z
+
+    def recorded(self, call: AttentionCall) -> AttentionCall:
+        """A record that describes what `z` did. Called once every step has edited z."""
+        return call

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -91,8 +92,21 @@ class Selection:
         forward = torch.isin(position, wanted[wanted >= 0])
         return (forward | torch.isin(position - length, wanted[wanted < 0])) & tokens.real
 
+    def require_in_range(self, tokens: Tokens) -> None:
+        """Refuse a listed position that an input lacks, unless decoding may yet reach it."""
+        shortest = int(tokens.prompt_lengths.min())
+        for position in self.positions or ():
+            if position < -shortest or (position >= shortest and not tokens.open_ended):
+                raise InputError(
+                    f"Position {position} in {self.name} is out of range: an input has only {shortest} tokens."
+                )
+
+    @cached_property
+    def _mask_tensor(self) -> Bool[Tensor, "batch pos"]:
+        return torch.tensor(self.mask)
+
     def _fit_mask(self, tokens: Tokens) -> Bool[Tensor, "batch slot"]:
-        mask = torch.tensor(self.mask)
+        mask = self._mask_tensor
         batch, width = mask.shape
         covers_later_tokens = width > tokens.prompt and (tokens.open_ended or tokens.past > 0)
         if batch != len(tokens.real) or not (width == tokens.prompt or covers_later_tokens):

@@ -53,7 +53,8 @@ def describe_protocol(protocol: dict[str, Any]) -> list[str]:
     count = f"{protocol['inputs']} input{'s' * (protocol['inputs'] != 1)}"
     lines = [
         f"{protocol['model']} ({protocol['host']}, {protocol['dtype']}, weights: {protocol['convention']})",
-        f"{count} of {span} tokens; BOS {bos}; edges {protocol['edges']}",
+        f"{count} of {span} tokens; BOS {bos}"
+        + (f"; edges {protocol['edges']}" if "edges" in protocol else ""),
     ]
     lines += [f"Edits: {edits}" for edits in protocol["edits"]]
     return lines + ["Interrupted: these are the inputs that had finished."] * protocol["interrupted"]
@@ -69,6 +70,14 @@ def report_text(data: xr.Dataset, keys: list[str]) -> str:
     footer = ["Means over inputs, and over heads where a key has them."]
     if len(shown) < len(keys):
         footer.append(f"Not shown: {', '.join(key for key in keys if key not in shown)}.")
-    footer += [*data.attrs["skipped"].values(), *data.attrs["notes"]]
-    table = text_table("layer", data["layer"].values.tolist(), columns)
-    return "\n\n".join([wrapped(describe_protocol(data.attrs)), table, wrapped(footer)])
+    return result_text(data, text_table("layer", data["layer"].values.tolist(), columns), *footer)
+
+
+def result_text(data: xr.Dataset, table: str, *footer: str) -> str:
+    lines = [*footer, *data.attrs["skipped"].values(), *data.attrs["notes"]]
+    return "\n\n".join([wrapped(describe_protocol(data.attrs)), table, wrapped(lines)])
+
+
+def with_interval(mean: float, low: float, high: float) -> str:
+    bounds = "" if np.isnan(low) else f" [{format_number(low)}, {format_number(high)}]"
+    return format_number(mean) + bounds

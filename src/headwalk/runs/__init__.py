@@ -1,1 +1,1 @@
-"""The three ways to measure a model: `watch`, `profile` and `capture`."""
+"""The ways to attach to a model: `watch`, `profile`, `capture` and `intervene`."""

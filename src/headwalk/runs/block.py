@@ -1,11 +1,11 @@
 """The life of a `with` block: attach on entry, and leave no trace on exit."""
 
-import threading
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
 from headwalk.errors import InputError
 from headwalk.hosts import Host
+from headwalk.hosts.hooks import current_scope
 from headwalk.hosts.tap import Client
 
 B = TypeVar("B", bound="Block")
@@ -21,7 +21,7 @@ class Block:
             raise InputError(
                 "This block is already open. Make a new one to nest it or to use another thread."
             )
-        self._client.thread = threading.get_ident()
+        self._client.scope = current_scope()
         with ExitStack() as attachment:
             attachment.enter_context(self._host.attached(self._client))
             self._attachment = attachment.pop_all()

@@ -1,15 +1,18 @@
 """`capture`: keep what is needed to look at a few calls in detail."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields, replace
+from functools import partial
 from typing import Any, SupportsIndex, TypeVar
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor
 
 from headwalk._typing import Indices, checked
 from headwalk.connection import Connection
-from headwalk.errors import InputError, MissingKeyError, warn
+from headwalk.errors import InputError, MissingKeyError, NotApplicableError, warn
+from headwalk.geometry.factored import Factored
 from headwalk.geometry.ov import OVWeights
 from headwalk.hosts import Host, find_host
 from headwalk.hosts.forward import Forward
@@ -31,6 +34,10 @@ def _copy(tensor: Tensor) -> Tensor:
     # A broadcast mask stays a broadcast.
     compact = tensor[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in tensor.stride())]
     return compact.detach().clone().expand(tensor.shape)
+
+
+def _refuse(reason: str) -> Factored:
+    raise NotApplicableError(reason)
 
 
 class Layers(Mapping[int, Connection]):
@@ -64,6 +71,7 @@ class _Recorder(Observer):
         self._layer_count = layer_count
         self._partial: WeakKeyDictionary[Forward, dict[int, Connection]] = WeakKeyDictionary()
         self._weights: dict[int, OVWeights] = {}
+        self._qk: dict[int, Factored] = {}
 
     def begin(self, forward: Forward) -> None:
         forward.require_within_context()
@@ -71,7 +79,10 @@ class _Recorder(Observer):
             warn(forward.inputs.warning)
 
     def observe(self, forward: Forward, site: Site, call: AttentionCall, edits: tuple[str, ...]) -> None:
-        call = replace(_copied(call), attention=_copied(call.attention))
+        routes = None if call.routes is None else _copied(call.routes)
+        call = replace(
+            _copied(call), attention=_copied(call.attention), routes=routes, read_qk=self._kept_qk(site, call)
+        )
         if call.weights is not None:
             # Weights that share a memo hold the same values, so one copy serves many calls.
             kept = self._weights.get(site.layer)
@@ -79,6 +90,17 @@ class _Recorder(Observer):
                 kept = self._weights[site.layer] = _copied(call.weights)
             call = replace(call, weights=kept)
         self._partial.setdefault(forward, {})[site.layer] = Connection(call, site.layer, site.name)
+
+    def _kept_qk(self, site: Site, call: AttentionCall) -> Callable[[], Factored]:
+        assert call.read_qk is not None
+        try:
+            new = call.read_qk()
+        except NotApplicableError as reason:
+            return partial(_refuse, str(reason))
+        kept = self._qk.get(site.layer)
+        if kept is None or not (torch.equal(kept.A, new.A) and torch.equal(kept.B, new.B)):
+            kept = self._qk[site.layer] = new
+        return partial(Factored, kept.A, kept.B)
 
     def complete(self, forward: Forward) -> None:
         self.calls.append(Layers(self._partial.pop(forward), self._layer_count))

@@ -1,45 +1,16 @@
 """`profile`: a data set in one call."""
 
-from collections.abc import Callable, Iterable, Iterator, Sized
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
-
-import torch
-from tqdm.auto import tqdm
 
 from headwalk._typing import Indices, checked
 from headwalk.errors import HeadwalkError, InputError, warn
-from headwalk.hosts import Host, find_host
-from headwalk.hosts.loading import load_model
 from headwalk.hosts.tap import ForwardStopped
-from headwalk.inputs.batches import Batch, Batcher
+from headwalk.inputs.batches import Batcher
+from headwalk.inputs.running import inference, open_host, run_batch, with_progress
 from headwalk.report import Report
 from headwalk.runs.watching import Probe, Stats
-
-
-def open_host(model: Any) -> Host:
-    return find_host(load_model(model) if isinstance(model, str | Path) else model)
-
-
-def run_batch(host: Host, batch: Batch, forward: Callable[[Any, Any], Any] | None) -> Any:
-    payload = batch.on(host.device)
-    return host.run(payload) if forward is None else forward(host.model, payload)
-
-
-@contextmanager
-def inference(host: Host) -> Iterator[None]:
-    with torch.no_grad(), host.evaluating():
-        yield
-
-
-def with_progress(batcher: Batcher, show: bool, label: str = "headwalk") -> Iterator[Batch]:
-    batches: Iterable[Batch] = batcher.batches()
-    total = sum(batch.size for batch in batches) if isinstance(batches, Sized) else None
-    with tqdm(total=total, desc=label, unit="input", disable=not show) as bar:
-        for batch in batches:
-            yield batch
-            bar.update(batch.size)
 
 
 @checked

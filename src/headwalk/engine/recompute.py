@@ -1,0 +1,46 @@
+"""z for an edit that the model's own kernel cannot express. Backward recomputes each tile."""
+
+from collections.abc import Callable
+from itertools import groupby
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from torch.nn.functional import dropout
+from torch.utils.checkpoint import checkpoint
+
+from headwalk.engine.dense import real_values
+from headwalk.engine.tiles import Tile, mix_values, tile_slices, widened
+from headwalk.geometry.precision import no_autocast
+from headwalk.record import Attention
+
+
+def by_tiles(
+    attention: Attention, part: Callable[[Tile], Tensor], random: bool, cost: int = 1
+) -> Float[Tensor, "batch query head d"]:
+    """Join each tile's `[b, head, r, d]` part. Neither pass holds more than one tile."""
+    attention = widened(attention)
+
+    # `source` tells checkpoint which device's random state to replay.
+    def run(source: Tensor, batch: slice, rows: slice) -> Tensor:
+        with no_autocast(source.device):
+            return part(Tile(attention, batch, rows)).transpose(1, 2)
+
+    def piece(batch: slice, rows: slice) -> Tensor:
+        if not torch.is_grad_enabled():
+            return run(attention.source, batch, rows)
+        return checkpoint(run, attention.source, batch, rows, use_reentrant=False, preserve_rng_state=random)
+
+    bands = groupby(tile_slices(attention, cost), key=lambda slices: slices[0].start)
+    return torch.cat([torch.cat([piece(*slices) for slices in band], 1) for _, band in bands])
+
+
+def recomputed_z(
+    attention: Attention, v: Float[Tensor, "batch group key d"], dropout_rate: float
+) -> Float[Tensor, "batch query head d"]:
+    values = real_values(attention, v).to(attention.dtype)
+
+    def part(tile: Tile) -> Tensor:
+        return mix_values(dropout(tile.pattern, dropout_rate), values[tile.batch, :, tile.keys])
+
+    return by_tiles(attention, part, random=dropout_rate > 0)

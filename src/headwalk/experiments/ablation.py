@@ -1,0 +1,148 @@
+"""Does the sink matter more than any other token? After Bismuth (arXiv 2610.19324)."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+from torch import Tensor
+
+from headwalk._typing import Indices, Positions, checked
+from headwalk.errors import InputError
+from headwalk.experiments.metrics import Metric, next_token_loss, users_metric
+from headwalk.experiments.trials import KeyScores, Runner, Trials, Values
+from headwalk.inputs.batches import Batch, Batcher
+from headwalk.inputs.running import open_host
+from headwalk.interventions import AblateSink
+from headwalk.interventions.base import one_of
+from headwalk.interventions.choices import Target, random_slots
+from headwalk.report.kinds import Ablation
+from headwalk.report.result import summarised
+from headwalk.runs.intervening import warn_of_convention
+
+
+def _sink_and_control(scores: KeyScores, target: Target, seed: int) -> tuple[Tensor, Tensor]:
+    tokens = scores.tokens
+    if target.choice == "sink":
+        highest = torch.stack([layer.amax(1) for layer in scores.by_layer.values()]).amax(0)
+        sink = torch.arange(tokens.slots) == highest.argmax(-1, keepdim=True)
+    else:
+        sink = target.slots(scores.forward, tokens, seed)
+    if (sink.sum(-1) != 1).any():
+        raise InputError(
+            "sink_ablation compares one token with one other, so target must pick one in each input."
+        )
+    others = (tokens.positions > 0) & ~sink
+    return sink, random_slots(others, scores.forward.input_hashes(tokens), seed)
+
+
+@checked
+def sink_ablation(
+    model: Any,
+    inputs: Any,
+    *,
+    metric: Metric | None = None,
+    target: str | Positions = "sink",
+    modes: str | Iterable[str] = ("drop", "renormalize"),
+    by: str | None = None,
+    layers: Indices | None = None,
+    seed: int = 0,
+    tokenizer: Any = None,
+    batch_size: int | None = None,
+    max_length: int | None = None,
+    bos: bool | None = None,
+    forward: Runner | None = None,
+    progress: bool = True,
+) -> Ablation:
+    """Ablate each input's sink, and as a control one random other token, and compare a metric.
+
+    A clean run picks the token with the highest score in any head of any layer. The control is never that
+    token or the first. In a causal model fewer queries see a later token, which by itself favours the sink.
+
+    Args:
+        metric: `metric(logits, batch)` gives one number for each input. `batch` holds the model's arguments,
+            any labels, and `input_index`. The default is next-token loss.
+        target: `"sink"`, `"first"` or a position.
+        by: `None` ablates in all chosen layers at once; `"layer"` and `"head"` in one at a time.
+        layers: Where to ablate. The other arguments are as for `profile`.
+    """
+    host, aim = open_host(model), Target.parse(target)
+    if aim.choice == "random":
+        raise InputError("The random token is sink_ablation's control, so it cannot be the target too.")
+    names = [modes] if isinstance(modes, str) else list(dict.fromkeys(modes))
+    if not names:
+        raise InputError("modes is empty. Choose 'drop', 'renormalize' or both.")
+    warn_of_convention(host, [AblateSink(mode=mode) for mode in names])
+    sites = host.select(layers)
+    coords: dict[str, list[Any]] = {"mode": names}
+    places: list[dict[str, Any] | None] = [{"layers": layers}]
+    if by is not None:
+        coords["layer"] = [site.layer for site in sites]
+        places = [{"layers": site.layer} for site in sites]
+        if one_of(by, "by", "layer", "head") == "head":
+            counts = {site.layer: host.sizes(site).heads for site in sites}
+            coords["head"] = list(range(max(counts.values())))
+            places = [{"heads": [(n, h)]} if h < counts[n] else None for n in counts for h in coords["head"]]
+    batcher = Batcher(
+        host, inputs, tokenizer, batch_size, max_length, bos, opaque_allowed=forward is not None
+    )
+    trials = Trials(host, batcher, forward, max_length)
+
+    def measure(batch: Batch) -> Values:
+        scores, output = trials.scores(batch, to_the_end=True)
+        sink, control = _sink_and_control(scores, aim, seed)
+        usable, size = control.any(-1), len(sink)
+
+        def evaluate(output: Any) -> Tensor:
+            if metric is None:
+                values = next_token_loss(output, scores.tokens, scores.causal, host.vocabulary_size)
+            else:
+                values = users_metric(metric, output, batch, size, host.device)
+            if not values[usable].isfinite().all():
+                raise InputError(
+                    "The metric is NaN or infinite for an input. Check the metric and the model's dtype."
+                )
+            return values.where(usable, torch.nan)
+
+        def ablated(mask: Tensor, mode: str, place: dict[str, Any] | None) -> Tensor:
+            if place is None or not usable.any():
+                return torch.full((size,), torch.nan, dtype=torch.float64)
+            return evaluate(trials.run(batch, [AblateSink(mask, mode=mode, **place)]))
+
+        values = {"clean": evaluate(output)}
+        del output
+        for key, mask in (("sink", sink), ("random", control)):
+            values[key] = torch.stack([ablated(mask, mode, place) for mode in names for place in places], 1)
+            values[f"{key}_position"] = ((scores.tokens.positions + 1) * mask).sum(-1) - 1
+        return values
+
+    def build(values: Values, numbers: np.ndarray) -> xr.Dataset:
+        labels: dict[str, Any] = {"input": numbers, **coords}
+        clean = xr.DataArray(values["clean"].numpy(), {"input": numbers})
+        shape = [len(labels[dim]) for dim in labels]
+        sink, random = (
+            xr.DataArray(values[key].view(shape).numpy(), labels, list(labels)) for key in ("sink", "random")
+        )
+        effects = {"sink_effect": sink - clean, "random_effect": random - clean, "excess": sink - random}
+        data = summarised({"clean": clean, "sink": sink, "random": random, **effects})
+        short = int(clean.isnull().sum())
+        if short == len(numbers):
+            raise InputError(
+                "No input has a token that could be the control: one that is neither first nor the sink."
+            )
+        return data.assign(
+            {key: ("input", values[key].numpy()) for key in Ablation._plain_arrays}
+        ).assign_attrs(
+            metric="next-token loss"
+            if metric is None
+            else getattr(metric, "__name__", type(metric).__name__),
+            target=repr(aim),
+            layers=[site.layer for site in sites],
+            seed=seed,
+            notes=[f"{short} inputs were too short to have a control token, and are left out."]
+            if short
+            else [],
+        )
+
+    return trials.over_batches(measure, build, Ablation, progress)

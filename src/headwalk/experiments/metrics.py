@@ -1,0 +1,57 @@
+"""One number for each input, from the model's output."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from headwalk.errors import InputError
+from headwalk.geometry.precision import at_least_fp32
+from headwalk.inputs.batches import Batch
+from headwalk.record import Tokens
+
+Metric = Callable[[Any, Any], Any]
+_OWN_METRIC = "Pass metric=lambda logits, batch: ..., giving one number for each input."
+
+
+def next_token_loss(
+    output: Any, tokens: Tokens, causal: bool, vocabulary: int | None
+) -> Float[Tensor, "batch"]:
+    """Each input's mean cross-entropy, in nats; NaN for an input of one token."""
+    logits = getattr(output, "logits", output)
+    if not causal:
+        raise InputError(
+            f"This model sees later tokens, so next-token loss means nothing for it. {_OWN_METRIC}"
+        )
+    fits = isinstance(logits, Tensor) and logits.shape[:-1] == tokens.real.shape
+    if tokens.ids is None or not fits or logits.shape[-1] < (vocabulary or 0):
+        raise InputError(f"Next-token loss needs token ids and a language-model head. {_OWN_METRIC}")
+    losses = []
+    for row, ids, real in zip(logits, tokens.ids, tokens.real, strict=True):
+        slots = real.nonzero()[:, 0]
+        losses.append(
+            cross_entropy(at_least_fp32(row[slots[:-1].to(row.device)]), ids[slots[1:]].to(row.device))
+        )
+    return torch.stack(losses).cpu().double()
+
+
+def users_metric(
+    metric: Metric, output: Any, batch: Batch, size: int, device: torch.device
+) -> Float[Tensor, "batch"]:
+    given = batch.on(device)
+    if isinstance(given, Mapping):
+        given = {"input_index": batch.numbers, **Batch(batch.extras, None).on(device), **given}
+    result = metric(getattr(output, "logits", output), given)
+    try:
+        values = torch.as_tensor(result).detach().cpu().double()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"metric must return a tensor, not {type(result).__name__}.") from error
+    if values.numel() != size:
+        raise InputError(
+            f"metric must return one number for each of the batch's {size} inputs, not shape {list(values.shape)}. "
+            "Do not average over the batch."
+        )
+    return values.flatten()

@@ -1,0 +1,150 @@
+"""The loop that experiments share: batches in, per-input values and a protocol out."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from headwalk._version import __version__
+from headwalk.engine.keys import key_scores
+from headwalk.errors import HeadwalkError, InputError, UnsupportedModelError, warn
+from headwalk.hosts import Host
+from headwalk.hosts.forward import Forward
+from headwalk.hosts.tap import ForwardStopped, Observer, Site
+from headwalk.inputs.batches import Batch, Batcher
+from headwalk.inputs.running import inference, run_batch, with_progress
+from headwalk.interventions import Edit
+from headwalk.record import AttentionCall, Tokens
+from headwalk.report.protocol import describe_lengths
+from headwalk.report.result import R
+from headwalk.runs.intervening import Intervention
+
+Values = dict[str, Tensor]
+Runner = Callable[[Any, Any], Any]
+
+
+class KeyScores(Observer):
+    """Each key's score in each head, for one forward call."""
+
+    needs_weights = False
+    forward: Forward
+    tokens: Tokens
+
+    def __init__(self, sites: list[Site]) -> None:
+        super().__init__(sites)
+        self.by_layer: dict[int, Float[Tensor, "batch head slot"]] = {}
+        self.causal = True
+        self.facts: dict[str, Any] = {}
+
+    def observe(self, forward: Forward, site: Site, call: AttentionCall, edits: tuple[str, ...]) -> None:
+        if call.tokens.past or site.layer in self.by_layer:
+            raise UnsupportedModelError(
+                "An experiment needs forward= to call the model once, with no filled cache."
+            )
+        self.forward, self.tokens = forward, call.tokens
+        self.by_layer[site.layer] = key_scores(call.attention).cpu()
+        self.causal &= call.attention.visibility.after == 0
+        self.facts = {
+            "dtype": str(call.v.dtype).removeprefix("torch."),
+            "edits": ["; ".join(edits)] if edits else [],
+        }
+
+    def complete(self, forward: Forward) -> None:
+        pass
+
+    def of(self, chosen: Bool[Tensor, "batch slot"]) -> list[Float[Tensor, "batch head"]]:
+        """By layer, the highest score among the chosen tokens."""
+        return [(scores * chosen[:, None]).amax(-1) for scores in self.by_layer.values()]
+
+
+class Trials:
+    def __init__(self, host: Host, batcher: Batcher, forward: Runner | None, max_length: int | None) -> None:
+        if len({site.stack for site in host.sites}) > 1:
+            raise UnsupportedModelError(
+                "This experiment follows one token through every layer, but the model has several sets of tokens. "
+                "Pass one of its parts, such as model.encoder, or use hw.intervene."
+            )
+        self.host, self._batcher, self._forward = host, batcher, forward
+        self._facts: dict[str, Any] = {"max_length": max_length}
+        self._finished: list[tuple[Tensor, Tensor, Values]] = []
+        self._lengths = torch.zeros(0)
+
+    def run(self, batch: Batch, edits: Iterable[Edit] = (), observer: KeyScores | None = None) -> Any:
+        with ExitStack() as stack:
+            if edits:
+                stack.enter_context(Intervention(self.host, list(edits), warns=False))
+            if observer is not None:
+                stack.enter_context(self.host.attached(observer))
+            with suppress(ForwardStopped):
+                return run_batch(self.host, batch, self._forward)
+        return None
+
+    def scores(
+        self, batch: Batch, edits: Iterable[Edit] = (), to_the_end: bool = False
+    ) -> tuple[KeyScores, Any]:
+        """Every layer's key scores and, `to_the_end`, the model's output."""
+        observer = KeyScores(self.host.sites)
+        if not to_the_end and self._forward is None:
+            observer.stops_after = self.host.sites[-1].stack
+        output = self.run(batch, edits, observer)
+        if len(observer.by_layer) < len(self.host.sites):
+            raise InputError("forward= must run every layer of the model.")
+        if not edits:
+            self._facts.update(observer.facts)
+            self._lengths = observer.tokens.real.sum(-1)
+        return observer, output
+
+    def over_batches(
+        self,
+        measure: Callable[[Batch], Values],
+        build: Callable[[Values, np.ndarray], xr.Dataset],
+        kind: type[R],
+        progress: bool,
+    ) -> R:
+        """Ctrl-C gives the finished batches' result. An error carries it as `partial_report`."""
+        try:
+            with inference(self.host):
+                for batch in with_progress(self._batcher, progress):
+                    values, done = measure(batch), sum(len(lengths) for _, lengths, _ in self._finished)
+                    numbers = (
+                        torch.arange(len(self._lengths)) + done if batch.numbers is None else batch.numbers
+                    )
+                    self._finished.append((numbers, self._lengths, values))
+        except KeyboardInterrupt:
+            if not self._finished:
+                raise
+            warn("Interrupted: the result covers the inputs that had finished.")
+            return kind(self._dataset(build, interrupted=True))
+        except HeadwalkError as error:
+            if self._finished:
+                error.partial_report = kind(self._dataset(build, interrupted=True))
+            raise
+        return kind(self._dataset(build, interrupted=False))
+
+    def _dataset(self, build: Callable[[Values, np.ndarray], xr.Dataset], interrupted: bool) -> xr.Dataset:
+        numbers, lengths, values = zip(*self._finished, strict=True)
+        data = build(
+            {key: torch.cat([part[key] for part in values]) for key in values[0]}, torch.cat(numbers).numpy()
+        )
+        notes = [*self._batcher.notes(), *data.attrs.get("notes", [])]
+        for note in notes:
+            warn(note)
+        return data.assign_attrs(
+            model=self.host.name,
+            host=self.host.library,
+            convention=self.host.convention(),
+            bos=self._batcher.bos_rule,
+            inputs=sum(map(len, lengths)),
+            lengths=describe_lengths(Counter(torch.cat(lengths).tolist())),
+            **self._facts,
+            skipped={},
+            notes=notes,
+            interrupted=interrupted,
+            headwalk=__version__,
+        )

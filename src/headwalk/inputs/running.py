@@ -1,0 +1,37 @@
+"""Runs batches through a host."""
+
+from collections.abc import Callable, Iterable, Iterator, Sized
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+
+from headwalk.hosts import Host, find_host
+from headwalk.hosts.loading import load_model
+from headwalk.inputs.batches import Batch, Batcher
+
+
+def open_host(model: Any) -> Host:
+    return find_host(load_model(model) if isinstance(model, str | Path) else model)
+
+
+def run_batch(host: Host, batch: Batch, forward: Callable[[Any, Any], Any] | None) -> Any:
+    payload = batch.on(host.device)
+    return host.run(payload) if forward is None else forward(host.model, payload)
+
+
+@contextmanager
+def inference(host: Host) -> Iterator[None]:
+    with torch.no_grad(), host.evaluating():
+        yield
+
+
+def with_progress(batcher: Batcher, show: bool, label: str = "headwalk") -> Iterator[Batch]:
+    batches: Iterable[Batch] = batcher.batches()
+    total = sum(batch.size for batch in batches) if isinstance(batches, Sized) else None
+    with tqdm(total=total, desc=label, unit="input", disable=not show) as bar:
+        for batch in batches:
+            yield batch
+            bar.update(batch.size)

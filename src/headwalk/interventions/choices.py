@@ -1,0 +1,121 @@
+"""Which heads an edit acts on, and which token it aims at."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Bool
+from torch import Tensor
+
+from headwalk.engine.keys import key_scores
+from headwalk.errors import InputError, UnsupportedModelError
+from headwalk.hosts import Host
+from headwalk.hosts.forward import Forward
+from headwalk.hosts.tap import Site
+from headwalk.record import AttentionCall, Selection, Tokens
+from headwalk.record.hashing import mix
+from headwalk.record.selection import whole_numbers
+
+_NAMED_TARGETS = ("first", "sink", "random")
+
+
+@dataclass(frozen=True, repr=False)
+class Heads:
+    """Head numbers for every layer, or (layer, head) pairs."""
+
+    numbers: tuple[int, ...] = ()
+    pairs: tuple[tuple[int, int], ...] = ()
+
+    @classmethod
+    def parse(cls, value: Any) -> "Heads":
+        if isinstance(value, cls):
+            return value
+        value = value.tolist() if isinstance(value, Tensor | np.ndarray) else value
+        items = list(value) if isinstance(value, Iterable) else [value]
+        items = [item.tolist() if isinstance(item, Tensor | np.ndarray) else item for item in items]
+        if isinstance(value, tuple) and len(items) == 2 and not isinstance(items[0], list | tuple):
+            raise InputError(
+                f"heads={value} could be one (layer, head) pair or two heads. Write [{value}] or {list(value)}."
+            )
+        if not any(isinstance(item, list | tuple) for item in items):
+            return cls(numbers=whole_numbers(items, "heads"))
+        if not all(isinstance(item, list | tuple) and len(item) == 2 for item in items):
+            raise InputError(f"heads takes head numbers or (layer, head) pairs, not {value!r}.")
+        pairs = ((whole_numbers(layer, "heads")[0], whole_numbers(head, "heads")[0]) for layer, head in items)
+        return cls(pairs=tuple(dict.fromkeys(pairs)))
+
+    def __repr__(self) -> str:
+        return repr(list(self.numbers or self.pairs))
+
+    def by_layer(self, host: Host, sites: list[Site]) -> dict[int, Bool[Tensor, "head"]]:
+        wanted = [(site, head) for site in sites for head in self.numbers]
+        wanted += [(host.select(layer)[0], head) for layer, head in self.pairs]
+        masks: dict[int, Tensor] = {}
+        for site, head in wanted:
+            count = host.sizes(site).heads
+            if not -count <= head < count:
+                raise InputError(
+                    f"Head {head} is out of range: layer {site.layer} has heads 0 to {count - 1}."
+                )
+            if site in sites:
+                masks.setdefault(site.layer, torch.zeros(count, dtype=torch.bool))[head] = True
+        return masks
+
+
+@dataclass(frozen=True, repr=False)
+class Target:
+    """One of `_NAMED_TARGETS`, or tokens of the prompt given by position or by mask."""
+
+    choice: str | Selection
+
+    @classmethod
+    def parse(cls, value: Any) -> "Target":
+        if isinstance(value, cls):
+            return value
+        if not isinstance(value, str):
+            return cls(Selection.parse(value, "target"))
+        if value not in _NAMED_TARGETS:
+            raise InputError(
+                f"target is 'first', 'sink', 'random', a position or a [batch, pos] mask, not {value!r}."
+            )
+        return cls(value)
+
+    def __repr__(self) -> str:
+        return repr(self.choice)
+
+    def slots(self, forward: Forward, tokens: Tokens, seed: int) -> Bool[Tensor, "batch slot"]:
+        """Where the target is. For any target but "sink", which needs the layer's attention."""
+        if isinstance(self.choice, Selection):
+            self.choice.require_in_range(replace(tokens, open_ended=False))
+            return self.choice.resolve(tokens)
+        if self.choice == "first":
+            return tokens.positions == 0
+        later = tokens.real & (tokens.positions > 0)
+        later[:, tokens.prompt :] = False
+        if not later.any(-1).all():
+            raise InputError("A random target is never the first token, and an input has no other.")
+        return random_slots(later, forward.input_hashes(tokens), seed)
+
+    def keys(self, forward: Forward, call: AttentionCall, seed: int, owner: Any) -> Bool[Tensor, "batch key"]:
+        """The same among a call's keys. A sink chosen on the prompt stays, under the name `owner`."""
+        tokens = call.tokens
+        if self.choice != "sink":
+            return self.slots(forward, tokens, seed)[:, call.first_key_slot :]
+        if owner not in forward.memory:
+            if tokens.past:
+                raise UnsupportedModelError(
+                    "The sink is chosen on the prompt, but this cache was filled outside the block. Run the "
+                    "prompt inside it, or pass a position or a mask."
+                )
+            forward.memory[owner] = key_scores(call.attention).mean(1).argmax(-1).cpu() + call.first_key_slot
+        return torch.arange(call.first_key_slot, tokens.slots) == forward.memory[owner][:, None]
+
+
+def random_slots(
+    eligible: Bool[Tensor, "batch slot"], hashes: np.ndarray, seed: int
+) -> Bool[Tensor, "batch slot"]:
+    """One eligible slot in each row, uniformly, as a function of that input's hash alone."""
+    draw = mix(seed, hashes) % eligible.sum(-1).clamp(min=1).numpy().astype(np.uint64)
+    return eligible & (eligible.cumsum(-1) - 1 == torch.from_numpy(draw.astype(np.int64))[:, None])

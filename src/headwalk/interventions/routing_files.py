@@ -1,0 +1,107 @@
+"""Which model a routing was made for, and the safetensors file that holds both."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+import safetensors.torch
+from torch import Tensor
+
+from headwalk.errors import FileError, InputError
+from headwalk.hosts import Host
+from headwalk.hosts.base import signature
+from headwalk.hosts.tap import Site
+from headwalk.report.storage import PathLike, write_atomically
+
+FORMAT = "headwalk-routing"
+FORMAT_VERSION = 1
+DESCRIPTOR = "products, x, v"
+# Above the rounding of a cast to bf16.
+_SAME_WEIGHTS = 0.01
+
+
+@dataclass(frozen=True)
+class Origin:
+    model: str
+    layer_count: int
+    convention: str
+    # Heads, width and head size, by layer.
+    sizes: dict[int, tuple[int, ...]]
+    signature: list[float]
+    descriptor: str = DESCRIPTOR
+
+    @classmethod
+    def of(cls, host: Host, sites: list[Site]) -> "Origin":
+        sizes = {site.layer: tuple(host.sizes(site)) for site in sites}
+        return cls(host.name, len(host.sites), host.convention(), sizes, signature(host.module))
+
+    def require_match(self, host: Host, same_weights: bool) -> None:
+        other = Origin.of(host, [site for site in host.sites if site.layer in self.sizes])
+        for name in ("layer_count", "sizes", "convention", "descriptor"):
+            if getattr(self, name) != getattr(other, name):
+                raise InputError(
+                    f"These routing weights were made for another model ({self.model}): its "
+                    f"{name.replace('_', ' ')} was {getattr(self, name)!r}, and this one's is {getattr(other, name)!r}."
+                )
+        mine, theirs = np.array(self.signature), np.array(other.signature)
+        if same_weights and (
+            mine.shape != theirs.shape or np.linalg.norm(mine - theirs) > _SAME_WEIGHTS * np.linalg.norm(mine)
+        ):
+            raise InputError(
+                f"These routing weights were made for another model ({self.model}), of this shape but with other "
+                "weights. To use them anyway, load them with strict=False."
+            )
+
+
+def write_routing(path: PathLike, tensors: dict[str, Tensor], origin: Origin, strength: float) -> None:
+    fields = {"format": FORMAT, "version": FORMAT_VERSION, "strength": strength, **asdict(origin)}
+    metadata = {
+        name: value if isinstance(value, str) else json.dumps(value) for name, value in fields.items()
+    }
+    plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    write_atomically(path, safetensors.torch.save(plain, metadata))
+
+
+def read_routing(path: PathLike) -> tuple[dict[str, Tensor], Origin, float]:
+    try:
+        with safetensors.safe_open(Path(path).expanduser(), "pt") as file:
+            metadata, names = file.metadata() or {}, file.keys()
+            tensors = {name: file.get_tensor(name) for name in names}
+    except OSError as error:
+        raise FileError(f"Cannot read {path}: {error.strerror or error}.") from error
+    except safetensors.SafetensorError as error:
+        raise FileError(f"{path} is damaged or is not a safetensors file ({error}).") from error
+    if metadata.get("format") != FORMAT:
+        raise FileError(f"{path} is not a headwalk routing file.")
+    try:
+        if (version := int(metadata["version"])) > FORMAT_VERSION:
+            raise FileError(
+                f"{path} has format version {version}, from a newer headwalk; this one reads up to "
+                f"{FORMAT_VERSION}. Upgrade headwalk."
+            )
+        sizes = {int(layer): tuple(map(int, size)) for layer, size in json.loads(metadata["sizes"]).items()}
+        sample = [float(value) for value in json.loads(metadata["signature"])]
+        origin = Origin(
+            metadata["model"],
+            int(metadata["layer_count"]),
+            metadata["convention"],
+            sizes,
+            sample,
+            metadata["descriptor"],
+        )
+        _require_whole(tensors, origin)
+        return tensors, origin, float(metadata["strength"])
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise FileError(f"{path} is damaged: {type(error).__name__}: {error}") from error
+
+
+def _require_whole(tensors: dict[str, Tensor], origin: Origin) -> None:
+    shapes = {}
+    for layer, (heads, width, d_head) in origin.sizes.items():
+        shapes[f"gates.{layer}.weight"] = [heads**2, heads + width + heads * d_head]
+        shapes[f"gates.{layer}.bias"] = [heads**2]
+    if {name: list(tensor.shape) for name, tensor in tensors.items()} != shapes:
+        raise ValueError("its tensors do not match its description")
+    if not all(tensor.isfinite().all() for tensor in tensors.values()):
+        raise ValueError("a weight is NaN or infinite")

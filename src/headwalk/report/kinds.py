@@ -1,0 +1,63 @@
+"""The results of experiments, and how each prints."""
+
+from typing import ClassVar
+
+import pandas as pd
+import xarray as xr
+
+from headwalk.report.result import Result
+from headwalk.report.table import format_number, result_text, text_table, with_interval
+
+_LONGEST_TABLE = 32
+
+
+def interval_cells(result: Result, key: str) -> pd.Series:
+    """The text "mean [low, high]" for each combination of a key's labels."""
+    bounds = result.interval(key)
+    low, high = (bounds.sel(bound=side, drop=True) for side in ("low", "high"))
+    return xr.apply_ufunc(
+        with_interval, result[key], low, high, vectorize=True, output_dtypes=[object]
+    ).to_series()
+
+
+class Ablation(Result, kind="ablation"):
+    """From `sink_ablation`. `clean`, `sink` and `random` are the metric under each condition.
+
+    `sink_effect` and `random_effect` are the changes from `clean`, and `excess` is `sink - random`. All
+    three are paired by input. `sink_position` and `random_position` give each input's two tokens.
+    """
+
+    _plain_arrays: ClassVar[tuple[str, ...]] = ("sink_position", "random_position")
+
+    def __repr__(self) -> str:
+        excess, clean = self["excess"].to_series().dropna(), format_number(self["clean"].item())
+        footer = [f"Change in {self.protocol['metric']} from a clean {clean}, with paired 95% intervals."]
+        if len(excess) > 2 * _LONGEST_TABLE:
+            footer.append(
+                f"These are the {_LONGEST_TABLE} largest of {len(excess)}; to_frame() has them all."
+            )
+            excess = excess.abs().nlargest(_LONGEST_TABLE)
+        columns = {
+            key: interval_cells(self, key)[excess.index] for key in ("sink_effect", "random_effect", "excess")
+        }
+        rows = [" ".join(map(str, row)) if isinstance(row, tuple) else row for row in excess.index]
+        return result_text(self.data, text_table(" ".join(excess.index.names), rows, columns), *footer)
+
+
+class NormSweep(Result, kind="norm-sweep"):
+    """From `norm_sweep`, by `scaled_layer`, `factor` and the `layer` measured.
+
+    `sink_share` is the share of heads in which the token is a sink, and `token_score` its mean score.
+    """
+
+    def __repr__(self) -> str:
+        share = self["sink_share"]
+        highest = share.where(share["layer"] >= share["scaled_layer"]).max("layer")
+        columns = {f"x{factor:g}": highest.sel(factor=factor).values for factor in share["factor"].values}
+        protocol = self.protocol
+        return result_text(
+            self.data,
+            text_table("scaled layer", share["scaled_layer"].values.tolist(), columns),
+            f"Share of heads in which token {protocol['target']} is a sink once its {protocol['site']} is scaled: "
+            "the highest of any layer from the scaled one on.",
+        )

@@ -1,0 +1,147 @@
+"""`Result`: means over inputs with their errors, in an `xarray.Dataset`. Every kind of result is one."""
+
+import copy
+import difflib
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+import pandas as pd
+import torch
+import xarray as xr
+
+from headwalk._typing import checked
+from headwalk.errors import FileError, InputError, MissingKeyError
+from headwalk.report.names import COUNT, PER_INPUT, RESERVED, STDERR
+from headwalk.report.storage import PathLike, encode_dataset, load_dataset, write_atomically
+from headwalk.stats.tally import Tally
+
+R = TypeVar("R", bound="Result")
+_KINDS: dict[str, type["Result"]] = {}
+
+
+class Result:
+    """Labelled means over inputs. `result[key]` is an `xarray.DataArray`, and `data` holds every array."""
+
+    kind: ClassVar[str | None] = None
+
+    def __init_subclass__(cls, kind: str | None = None) -> None:
+        if kind is not None:
+            cls.kind, _KINDS[kind] = kind, cls
+
+    def __init__(self, data: xr.Dataset) -> None:
+        self.data = data
+
+    @property
+    def protocol(self) -> dict[str, Any]:
+        """How the numbers were measured."""
+        return copy.deepcopy(self.data.attrs)
+
+    def keys(self) -> list[str]:
+        return [
+            str(name)
+            for name in self.data
+            if f"{name}{COUNT}" in self.data and f"{name}{STDERR}" in self.data
+        ]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.keys())
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.data.data_vars
+
+    @checked
+    def __getitem__(self, key: str) -> xr.DataArray:
+        if key in self.data:
+            return self.data[key]
+        close = difflib.get_close_matches(key, self.keys(), n=1, cutoff=0.8)
+        hint = f"Did you mean {close[0]!r}?" if close else f"It has {', '.join(self.keys())}."
+        raise MissingKeyError(
+            " ".join([f"The {self.kind} has no {key!r}.", hint, *self.data.attrs["skipped"].values()])
+        )
+
+    @checked
+    def stderr(self, key: str) -> xr.DataArray:
+        """The standard error of the mean over inputs, edge sampling included. NaN for a single input."""
+        return self[f"{self[key].name}{STDERR}"]
+
+    @checked
+    def count(self, key: str) -> xr.DataArray:
+        """How many inputs each mean is over."""
+        return self[f"{self[key].name}{COUNT}"]
+
+    @checked
+    def interval(self, key: str, *, confidence: float = 0.95) -> xr.DataArray:
+        """Student's t interval for the mean, along a new dimension `bound`: "low" and "high"."""
+        from scipy.stats import t
+
+        if not 0 < confidence < 1:
+            raise InputError(f"confidence is between 0 and 1, not {confidence}.")
+        reach = self.stderr(key) * t.ppf((1 + confidence) / 2, self.count(key).values - 1)
+        sides = xr.DataArray([-1, 1], {"bound": ["low", "high"]})
+        return (self[key] + reach * sides).rename(key)
+
+    @checked
+    def per_input(self, key: str) -> xr.DataArray:
+        """Each input's own value. The `input` coordinate is its place in the order given."""
+        if f"{self[key].name}{PER_INPUT}" not in self.data:
+            raise MissingKeyError("Per-input values were not kept. Run again with per_input=True.")
+        return self.data[key + PER_INPUT]
+
+    def to_frame(self) -> pd.DataFrame:
+        """One row for each key and combination of labels, with `mean`, `stderr` and `count`."""
+        frames = []
+        for key in self.keys():
+            parts = xr.Dataset({"mean": self[key], "stderr": self.stderr(key), "count": self.count(key)})
+            frames.append(parts.expand_dims(key=[key]).to_dataframe().reset_index())
+        frame = pd.concat(frames, ignore_index=True)
+        whole = [
+            name for name, labels in self.data.coords.items() if labels.dtype.kind == "i" and name in frame
+        ]
+        frame = frame.astype(dict.fromkeys(whole, "Int64"))
+        first, last = (
+            [n for n in ("key", "layer", "module", "head") if n in frame],
+            ["mean", "stderr", "count"],
+        )
+        return frame[first + [name for name in frame if name not in first + last] + last]
+
+    @checked
+    def save(self, path: PathLike) -> None:
+        """Write versioned JSON. An existing file is replaced only once the new one is whole."""
+        write_atomically(path, encode_dataset(self.data, str(self.kind)))
+
+    @classmethod
+    @checked
+    def load(cls: type[R], path: PathLike) -> R:
+        """`Result.load` opens a result of any kind; `Report.load` only a report."""
+        data, kind = load_dataset(path, cls.kind)
+        if kind not in _KINDS:
+            raise FileError(
+                f"{path} holds a headwalk {kind}, which this release does not know. Upgrade headwalk."
+            )
+        result: Any = _KINDS[kind](data)
+        try:
+            result._require_whole()
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise FileError(f"{path} is damaged: {type(error).__name__}: {error}") from error
+        return result
+
+    def _require_whole(self) -> None:
+        repr(self)
+        known = {key + suffix for key in self for suffix in ("", *RESERVED)} | set(self._plain_arrays)
+        if stray := sorted(set(map(str, self.data)) - known):
+            raise ValueError(f"{stray[0]} lacks its mean, count or standard error")
+
+    # Arrays that are not means over inputs.
+    _plain_arrays: ClassVar[tuple[str, ...]] = ()
+
+
+def summarised(per_input: Mapping[str, xr.DataArray]) -> xr.Dataset:
+    """Each array with its mean, count and standard error over `input`, which is its first dimension."""
+    arrays: dict[str, Any] = {}
+    for key, values in per_input.items():
+        count, mean, stderr = Tally.of(torch.tensor(values.values, dtype=torch.float64)).summary()
+        for suffix, part in (("", mean), (STDERR, stderr), (COUNT, count.long())):
+            arrays[key + suffix] = values.dims[1:], part.numpy()
+        arrays[key + PER_INPUT] = values.astype(np.float64)
+    return xr.Dataset(arrays)

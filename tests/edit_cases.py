@@ -1,0 +1,91 @@
+"""Each edit as a user writes it, beside its description for the dense reference."""
+
+import torch
+from edit_reference import assert_close, edited_run
+from models import logits_of, padded, token_lists
+
+import headwalk as hw
+
+MATRIX = torch.randn(4, 4, generator=torch.Generator().manual_seed(1))
+INPUTS = token_lists(9, 5)
+
+
+def spec(kind, **settings):
+    return dict(kind=kind, **settings)
+
+
+CASES = {
+    "drop first": ([hw.AblateSink()], [spec("drop", keys=[0])]),
+    "renormalize first": ([hw.AblateSink(mode="renormalize")], [spec("renormalize", keys=[0])]),
+    "drop sink in one head": ([hw.AblateSink("sink", heads=[1])], [spec("drop", keys="sink", heads=[1])]),
+    "renormalize sink": ([hw.AblateSink("sink", mode="renormalize")], [spec("renormalize", keys="sink")]),
+    "drop for some queries": (
+        [hw.AblateSink(2, queries=[3, -1], layers=1)],
+        [spec("drop", keys=[2], queries=[3, -1], layers=[1])],
+    ),
+    "knockout in a circuit": (
+        [hw.Knockout([-1, 3], [1, 2], heads=[(0, 3), (1, 0)])],
+        [
+            spec("renormalize", queries=[-1, 3], keys=[1, 2], heads=[h], layers=[n])
+            for n, h in [(0, 3), (1, 0)]
+        ],
+    ),
+    "drop a whole row": ([hw.Knockout(3, None, mode="drop")], [spec("drop", queries=[3], keys=slice(None))]),
+    "temperature": (
+        [hw.Temperature(0.4, heads=[0, 1, 2], queries=slice(2, None))],
+        [spec("temperature", t=0.4, heads=[0, 1, 2], queries=slice(2, None))],
+    ),
+    "scale residual": (
+        [hw.ScaleToken(1, 3.0, layers=0)],
+        [spec("residual", token=1, factor=3.0, layers=[0])],
+    ),
+    "scale attention input": (
+        [hw.ScaleToken(-2, 2.5, site="attention_input")],
+        [spec("attention_input", token=-2, factor=2.5)],
+    ),
+    "zero heads": ([hw.AblateHeads([2])], [spec("heads", heads=[2])]),
+    "zero heads for a query": (
+        [hw.AblateHeads([0, 3], queries=-1)],
+        [spec("heads", heads=[0, 3], queries=[-1])],
+    ),
+    "low rank": ([hw.LowRankOV(2, heads=[0, 1, 3])], [spec("low_rank", rank=2, heads=[0, 1, 3])]),
+    "route": ([hw.RouteHeads(MATRIX, layers=0)], [spec("route", matrix=MATRIX, layers=[0])]),
+    "stacked against the order of sites": (
+        [
+            hw.AblateHeads([1], layers=1),
+            hw.RouteHeads(MATRIX),
+            hw.LowRankOV(3),
+            hw.AblateSink(1),
+            hw.Temperature(2.0),
+            hw.Knockout(None, 0),
+        ],
+        [
+            spec("heads", heads=[1], layers=[1]),
+            spec("route", matrix=MATRIX),
+            spec("low_rank", rank=3),
+            spec("drop", keys=[1]),
+            spec("temperature", t=2.0),
+            spec("renormalize", keys=[0]),
+        ],
+    ),
+}
+
+
+def random_routing(model, strength=0.7, size=0.2):
+    routing, generator = hw.CrossHeadRouting(model, strength=strength), torch.Generator().manual_seed(2)
+    with torch.no_grad():
+        for parameter in routing.parameters():
+            parameter.copy_(torch.randn(parameter.shape, generator=generator) * size)
+    gates = routing.gates.items()
+    return routing, [
+        spec("routing", layers=[int(n)], gate=(g.weight, g.bias), strength=strength) for n, g in gates
+    ]
+
+
+def assert_edits_match(model, hosted, edits, specs, side="left"):
+    batch = padded(INPUTS, side)
+    with torch.no_grad():
+        with hw.intervene(hosted, *edits):
+            logits = logits_of(hosted, batch)
+        for row, ids in enumerate(INPUTS):
+            assert_close(logits[row, batch["attention_mask"][row] == 1], edited_run(model, ids, specs)[0])

@@ -1,0 +1,132 @@
+"""Every edit in dense float64, on one unpadded input. Imports nothing from headwalk.
+
+An edit here is a dict: its `kind`, its settings, and optionally `layers`, `heads` and `queries`.
+"""
+
+import torch
+from reference import DenseLayer, head_weights, in_float64, projections
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import eager_mask
+
+
+def _attention(module, q, k, v, mask, **options):
+    return module.dense_attention(q[0], k[0], v[0], mask, options)[None], None
+
+
+AttentionInterface.register("dense_edits", _attention)
+AttentionMaskInterface.register("dense_edits", eager_mask)
+
+
+def _edges(edit, A):
+    heads, n, _ = A.shape
+    rows = torch.zeros(heads, n, 1, dtype=torch.bool)
+    for head in edit.get("heads", range(heads)):
+        rows[head, edit.get("queries", slice(None))] = True
+    keys = edit.get("keys", [])
+    columns = torch.zeros(n, dtype=torch.bool)
+    columns[[int(A.mean((0, 1)).argmax())] if keys == "sink" else keys] = True
+    return rows, rows & columns
+
+
+def _softmax(scores, sinks):
+    if sinks is None:
+        return scores.softmax(-1)
+    return torch.cat([scores, sinks[:, None, None].expand(-1, scores.shape[1], 1)], -1).softmax(-1)[..., :-1]
+
+
+class _Layer:
+    def __init__(self, edits, value, columns, out, heads):
+        self.edits = edits
+        self.V, self.U, self.b_V = head_weights(value, columns, out, heads)
+        value.register_forward_hook(lambda m, args, _: setattr(self, "x", args[0][0]))
+        out.register_forward_hook(lambda m, _, result: setattr(self, "output", result[0]))
+
+    def each(self, *kinds):
+        return [edit for edit in self.edits if edit["kind"] in kinds]
+
+    def scale(self, kind, args, kwargs):
+        state = (args[0] if args else kwargs["hidden_states"]).clone()
+        for edit in self.each(kind):
+            state[0, edit["token"]] *= edit["factor"]
+        return ((state, *args[1:]), kwargs) if args else (args, {**kwargs, "hidden_states": state})
+
+    def __call__(self, q, k, v, mask, options):
+        k, v = (t.repeat_interleave(len(q) // len(t), 0) for t in (k, v))
+        products = scores = q @ k.mT * (options.get("scaling") or q.shape[-1] ** -0.5)
+        if cap := options.get("softcap"):
+            scores = cap * torch.tanh(scores / cap)
+        if mask is not None:
+            scores = scores.masked_fill(mask[0] < -1e4, -torch.inf)
+        sinks = options.get("s_aux")
+        for edit in self.each("temperature", "renormalize"):
+            rows, edges = _edges(edit, _softmax(scores, sinks))
+            if edit["kind"] == "temperature":
+                scores = torch.where(rows, scores / edit["t"], scores)
+            else:
+                narrowed = scores.masked_fill(edges, -torch.inf)
+                scores = torch.where(narrowed.isfinite().any(-1, keepdim=True), narrowed, scores)
+        A = _softmax(scores, sinks)
+        for edit in self.each("drop"):
+            A = A.masked_fill(_edges(edit, A)[1], 0)
+        off_diagonal = 1 - torch.eye(len(q), dtype=q.dtype)
+        for edit in self.each("low_rank", "route"):
+            if edit["kind"] == "route":
+                mixing = torch.eye(len(q)) + edit["matrix"].double() * off_diagonal
+                v, self.V, self.b_V = (
+                    torch.einsum("rs,s...->r...", mixing, t) for t in (v, self.V, self.b_V)
+                )
+                continue
+            left, sigma, right = torch.linalg.svd(self.V @ self.U)
+            rank, chosen = edit["rank"], _edges(edit, A)[0][:, :1]
+            truncated = (left[..., :rank] * sigma[:, None, :rank]) @ right[:, :rank]
+            self.V = torch.where(chosen, truncated @ torch.linalg.pinv(self.U), self.V)
+            v = self.x @ self.V + self.b_V[:, None]
+        z = A @ v
+        for edit in self.each("heads", "routing"):
+            if edit["kind"] == "heads":
+                z = torch.where(_edges(edit, A)[0], edit.get("mean", torch.zeros(1, 1))[:, None], z)
+                self.V = self.V * ~_edges(edit, A)[0][:, :1]
+                continue
+            n, (W, b) = len(self.x), edit["gate"]
+            parts = [
+                products.permute(1, 2, 0),
+                self.x[:, None].expand(n, n, -1),
+                v.transpose(0, 1).flatten(1).expand(n, n, -1),
+            ]
+            self.omega = (
+                torch.tanh(torch.cat(parts, -1) @ W.double().T + b).view(n, n, len(q), -1) * off_diagonal
+            )
+            z = z + edit["strength"] * torch.einsum("rij,ijrs,sjk->rik", A, self.omega, v)
+        self.A, self.z = A, z
+        return z.transpose(0, 1)
+
+    def dense(self):
+        return DenseLayer(self.A, self.x, self.V, self.U, self.b_V, self.output)
+
+
+def edited_run(model, ids, edits):
+    """The logits, and each layer's attention, z and weights."""
+    model = in_float64(model)
+    model.set_attn_implementation("dense_edits")
+    names = {module: name for name, module in model.named_modules()}
+    layers = []
+    for number, (value, columns, out) in enumerate(projections(model)):
+        mine = [edit for edit in edits if number in edit.get("layers", [number])]
+        layer = _Layer(mine, value, columns, out, model.config.num_attention_heads)
+        attention = model.get_submodule(names[value].rpartition(".")[0])
+        block = model.get_submodule(names[value].partition(f".{number}.")[0])[number]
+        attention.dense_attention = layer
+        for module, kind in ((block, "residual"), (attention, "attention_input")):
+            module.register_forward_pre_hook(
+                lambda m, a, k, at=(layer, kind): at[0].scale(at[1], a, k), with_kwargs=True
+            )
+        layers.append(layer)
+    return model(torch.tensor([ids]), use_cache=False).logits[0], layers
+
+
+def assert_close(actual, expected, rtol=1e-4):
+    """Relative to the largest entry, since logits pass through zero."""
+    expected = torch.as_tensor(expected).detach().double()
+    torch.testing.assert_close(
+        actual.detach().double(), expected, rtol=0, atol=rtol * float(expected.abs().max())
+    )
