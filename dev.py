@@ -10,6 +10,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 ENVIRONMENT = ROOT / ".venv"
 PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+LENS3_PYTHON = ENVIRONMENT / "lens3" / PYTHON.relative_to(ENVIRONMENT)
+LENS3 = ("transformer-lens==3.9.0", "better-abc==0.0.3")
 REQUIREMENTS = ROOT / "requirements-dev.txt"
 
 
@@ -31,7 +33,21 @@ def setup() -> None:
     torch = next(line for line in REQUIREMENTS.read_text().splitlines() if line.startswith("torch=="))
     run("pip", "install", "--quiet", torch)
     run("pip", "install", "--quiet", "--requirement", REQUIREMENTS, "--editable", ".")
+    setup_lens3()
     stamp.write_text(wanted)
+
+
+def site_packages(python: Path) -> Path:
+    script = "import sysconfig; print(sysconfig.get_path('purelib'))"
+    return Path(subprocess.check_output([python, "-c", script], text=True).strip())
+
+
+def setup_lens3() -> None:
+    """A second environment with TransformerLens 3, which borrows every other package from the first."""
+    venv.create(ENVIRONMENT / "lens3", symlinks=os.name != "nt")
+    run("pip", "--python", LENS3_PYTHON, "install", "--quiet", "--no-deps", "--ignore-installed", *LENS3)
+    borrow = f"import site; site.addsitedir({str(site_packages(PYTHON))!r})\n"
+    (site_packages(LENS3_PYTHON) / "first-environment.pth").write_text(borrow)
 
 
 def demo(*options: str) -> None:
@@ -40,6 +56,8 @@ def demo(*options: str) -> None:
 
 def test(*options: str) -> None:
     run("pytest", "--quiet", "--numprocesses=2", "--dist=worksteal", *options, OMP_NUM_THREADS="1")
+    if not options:
+        run("pytest", "--quiet", "tests/lens3", python=LENS3_PYTHON)
 
 
 def lint() -> None:

@@ -101,6 +101,40 @@ def bridge(model, compatibility=False, tokenizer=None, **options):
     return wrapped.eval()
 
 
+def hooked(model, tokenizer=None):
+    """The same weights in TransformerLens 3's HookedTransformer, unprocessed."""
+    from transformer_lens import HookedTransformer, HookedTransformerConfig
+    from transformer_lens.pretrained import weight_conversions
+
+    config = model.config
+    rotary = dict(positional_embedding_type="rotary", rotary_adjacent_pairs=False)
+    llama = dict(
+        rotary,
+        d_head=6,
+        rotary_dim=6,
+        n_key_value_heads=2,
+        normalization_type="RMS",
+        act_fn="silu",
+        gated_mlp=True,
+        final_rms=True,
+        eps=1e-6,
+    )
+    name, options = {
+        "gpt2": ("gpt2", dict(d_mlp=128, act_fn="gelu_new")),
+        "gpt_neox": ("neox", dict(rotary, rotary_dim=2, parallel_attn_mlp=True, act_fn="gelu")),
+        "llama": ("llama", llama),
+        "mistral": ("mistral", dict(llama, use_local_attn=True, window_size=4, attn_types=["local"] * 2)),
+    }[config.model_type]
+    sizes = dict(n_layers=2, d_model=32, n_heads=4, d_head=8, d_mlp=40, n_ctx=64, d_vocab=VOCAB, device="cpu")
+    wrapped = HookedTransformer(HookedTransformerConfig(**{**sizes, **options}))
+    if tokenizer is not None:
+        wrapped.tokenizer, wrapped.cfg.tokenizer_prepends_bos = tokenizer, False
+    wrapped.load_state_dict(
+        getattr(weight_conversions, f"convert_{name}_weights")(model, wrapped.cfg), strict=False
+    )
+    return wrapped.eval()
+
+
 def token_lists(*lengths, seed=0):
     generator = torch.Generator().manual_seed(seed)
     return [torch.randint(3, VOCAB, (n,), generator=generator).tolist() for n in lengths]
@@ -161,6 +195,8 @@ def logits_of(model, batch):
         with model.trace(**batch):
             logits = model.output.logits.save()
         return logits
+    if type(model).__name__ == "HookedTransformer":
+        return model(batch["input_ids"], attention_mask=batch["attention_mask"])
     if hasattr(model, "run_with_cache"):
         rest = dict(batch)
         return model(rest.pop("input_ids", None) if "input_ids" in rest else rest.pop("pixel_values"), **rest)

@@ -1,5 +1,6 @@
 import copy
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from models import HOSTS, TEXT_FAMILIES, attachments, in_host, logits_of, padded, tiny, token_lists
 from reference import SINKS, WALK, assert_matches, stack_statistics
+from torch.utils.checkpoint import checkpoint
 
 import headwalk as hw
 
@@ -171,22 +173,38 @@ def test_output_attentions_shows_the_edit():
         assert_close(patterns[1][0], edited_run(model, INPUTS[0], specs)[1][1].A)
 
 
-def test_checkpointed_training_gives_the_same_gradients():
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointed_training_gives_the_same_gradients(reentrant):
     gradients = []
+    edits = [
+        hw.AblateSink("sink"),
+        hw.ScaleToken("random", 2),
+        hw.Knockout(-1, 2, mode="drop"),
+        hw.LowRankOV(3),
+    ]
     for checkpointing in (False, True):
         model = tiny("llama").train()
         if checkpointing:
-            model.gradient_checkpointing_enable()
-        with hw.intervene(
-            model, hw.AblateSink("sink"), hw.ScaleToken("random", 2), hw.Knockout(-1, 2, mode="drop")
-        ):
-            model(IDS, labels=IDS).loss.backward()
+            model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        with hw.intervene(model, *edits), hw.watch(model) as probe:
+            torch.autograd.backward(sum(model(ids, labels=ids).loss for ids in (IDS, IDS[:, 2:])))
+        assert probe.report().protocol["inputs"] == 2
         gradients.append(model.model.embed_tokens.weight.grad)
     assert_close(*gradients)
     with hw.intervene(model, hw.AblateSink()):
         loss = model(IDS, labels=IDS).loss
     with pytest.raises(hw.UnsupportedModelError, match="backward"):
-        loss.backward()
+        torch.autograd.backward(loss)
+
+
+def test_the_users_own_checkpoint_round_the_model_is_edited_too():
+    model, gradients = tiny("llama"), []
+    for run in (model, partial(checkpoint, model, use_reentrant=False)):
+        with hw.intervene(model, hw.Temperature(0.5)):
+            gradients += torch.autograd.grad(
+                run(IDS, use_cache=False).logits.sum(), model.model.embed_tokens.weight
+            )
+    assert_close(*gradients)
 
 
 def test_a_recomputed_z_gets_attention_dropout():

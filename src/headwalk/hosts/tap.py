@@ -7,9 +7,8 @@ shows the edited call to all the observers.
 import sys
 import threading
 from abc import ABC, abstractmethod
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -21,13 +20,13 @@ from torch._guards import detect_fake_mode
 from headwalk.errors import UnsupportedModelError
 from headwalk.hosts.forward import Forward, ForwardInputs, Histories
 from headwalk.hosts.generation import running_generation
-from headwalk.hosts.hooks import Hooks, current_scope, hidden_state, with_hidden_state
+from headwalk.hosts.hooks import Hooks, current_scope, hidden_state, shadow, shared, with_hidden_state
 from headwalk.hosts.query_key import fixed_qk
 from headwalk.hosts.visit import Visit
 from headwalk.record import AttentionCall
 from headwalk.record.edit_step import EditStep
 
-_REPLAYS_KEPT = 4096
+_CHECKPOINT = "_gradient_checkpointing_func"
 
 
 class ForwardStopped(Exception):
@@ -112,6 +111,15 @@ class _Running:
     editors: list[Editor]
     waiting: dict[Observer, set[nn.Module]]
     seen: set[nn.Module] = field(default_factory=set)
+    patches: ExitStack = field(default_factory=ExitStack)
+
+    def steps(self, module: nn.Module) -> list[EditStep]:
+        editors = (editor for editor in self.editors if module in editor.sites)
+        return [step for editor in editors for step in editor.steps(self.forward, editor.sites[module])]
+
+
+def _in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 class _ThreadState(threading.local):
@@ -133,15 +141,12 @@ class Tap:
         self._bracket = bracket
         self._histories = Histories()
         self._state = _ThreadState()
-        # Gradient checkpointing runs a block again during backward, on the same input tensor.
-        self._replays: OrderedDict[tuple[int, int], tuple[Forward, list[EditStep]]] = OrderedDict()
 
     @contextmanager
     def attached(self) -> Iterator["Tap"]:
         with Hooks() as hooks:
             self._bracket(self.stack, hooks, self._begin, self._end)
             hooks.callback(self._histories.clear)
-            hooks.callback(self._replays.clear)
             yield self
 
     @contextmanager
@@ -169,6 +174,8 @@ class Tap:
     def _begin(self, read_inputs: Callable[[], ForwardInputs]) -> None:
         self._abandon()
         clients = [client for client in self.clients if client.scope == current_scope()]
+        if _in_backward():
+            clients = [client for client in clients if isinstance(client, Editor)]
         # nnsight's scan runs the model on fake tensors, which hold no values.
         if not clients or detect_fake_mode() is not None:
             return
@@ -180,13 +187,21 @@ class Tap:
             for client in clients
             if isinstance(client, Observer)
         }
-        self._state.running = _Running(forward, [c for c in clients if isinstance(c, Editor)], waiting)
+        running = self._state.running = _Running(
+            forward, [c for c in clients if isinstance(c, Editor)], waiting
+        )
+        for site in (site for editor in running.editors for site in editor.sites.values()):
+            block = getattr(site.block, "original_component", site.block)
+            if site.stack is self.stack and block.training and _CHECKPOINT in vars(block):
+                patch = partial(shadow, block, _CHECKPOINT, partial(self._checkpoint, site))
+                running.patches.enter_context(shared((id(block), _CHECKPOINT), patch))
 
     def _abandon(self) -> list[int]:
         running, self._state.running = self._state.running, None
         self._state.visits.clear()
         missed: set[int] = set()
         if running is not None:
+            running.patches.close()
             for observer, modules in running.waiting.items():
                 layers = sorted(observer.sites[module].layer for module in modules)
                 observer.abandon(running.forward, layers)
@@ -203,41 +218,34 @@ class Tap:
                 f"The model ran, but the attention of layers {missed} did not: it was skipped, or it took a "
                 "fused path that headwalk cannot see. Pass layers= to choose the ones that run."
             )
-        if running.editors and self._checkpoints():
-            self._guard_backward(output, running.editors)
 
-    def _checkpoints(self) -> bool:
-        return self.stack.training and getattr(self.stack, "is_gradient_checkpointing", False)
+    def _checkpoint(self, site: Site, checkpoint: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Gradient checkpointing runs `layer` again during backward, when it needs the same edits."""
+        running = self._state.running
 
-    def _guard_backward(self, output: Any, editors: list[Editor]) -> None:
-        def check(gradient: Tensor) -> None:
-            if not all(editor in self.clients for editor in editors):
+        def replayable(*args: Any, **kwargs: Any) -> Any:
+            if running is None or self._state.running is running:
+                return layer(*args, **kwargs)
+            if not all(editor in self.clients for editor in running.editors):
                 raise UnsupportedModelError(
                     "Gradient checkpointing runs the layers again during backward, and the edits are no "
                     "longer attached. Call backward() inside the hw.intervene block."
                 )
+            steps = running.steps(site.module)
+            self._state.visits[site.module] = Visit(running.forward, site.module, site.layer, steps, None)
+            try:
+                return layer(*args, **kwargs)
+            finally:
+                self._state.visits.pop(site.module, None)
 
-        state = output if isinstance(output, Tensor) else output[0]
-        if state.requires_grad:
-            state.register_hook(check)
+        return checkpoint(replayable, *args, **kwargs)
 
     def _enter(self, site: Site, hooks: Hooks, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
-        self._state.visits.pop(site.module, None)
+        replayed = self._state.visits.pop(site.module, None) if self._state.running is None else None
         state = hidden_state(args, kwargs)
         if state is None or not site.is_live() or detect_fake_mode() is not None:
             return None
-        replay_key = (id(site.module), state.data_ptr())
-        if torch._C._current_graph_task_id() != -1:
-            replay = self._replays.get(replay_key)
-            visit = None if replay is None else Visit(replay[0], site.module, site.layer, replay[1], None)
-        else:
-            visit = self._plan_visit(site)
-            if self._checkpoints():
-                self._replays.pop(replay_key, None)
-                if visit is not None and visit.steps:
-                    self._replays[replay_key] = visit.forward, visit.steps
-                if len(self._replays) > _REPLAYS_KEPT:
-                    self._replays.popitem(last=False)
+        visit = replayed or self._plan_visit(site)
         if visit is None:
             return None
         hooks.move_last()
@@ -248,16 +256,19 @@ class Tap:
     def _plan_visit(self, site: Site) -> Visit | None:
         running, module = self._state.running, site.module
         if running is None:
-            mine = (c for c in self.clients if c.scope == current_scope() and module in c.sites)
+            # A GPU's backward pass has a thread of its own.
+            mine = (
+                c
+                for c in self.clients
+                if module in c.sites and (_in_backward() or c.scope == current_scope())
+            )
             if any(isinstance(client, Editor) for client in mine):
                 raise UnsupportedModelError(
-                    f"Layer {site.layer} was called on its own, so its padding and positions are unknown "
-                    "and it cannot be edited. Call the model itself, as model(...)."
+                    f"Layer {site.layer} was called on its own, so its padding and positions are unknown and it "
+                    "cannot be edited. Call the model itself, and checkpoint with gradient_checkpointing_enable()."
                 )
             return None
-        forward = running.forward
-        editors = [editor for editor in running.editors if module in editor.sites]
-        steps = [step for editor in editors for step in editor.steps(forward, editor.sites[module])]
+        forward, steps = running.forward, running.steps(module)
         observers = [
             observer for observer in self.clients if observer in running.waiting and module in observer.sites
         ]

@@ -1,0 +1,13 @@
+"""Scale the ninth token's state in one GPT-2 layer, and see whether it becomes a sink."""
+
+from common import GPT2, arguments, load, wikitext
+
+import headwalk as hw
+
+options = arguments(__doc__, sequences=16)
+model, tokenizer = load(GPT2)
+windows = wikitext(tokenizer, options.sequences, 64)
+for site in ("residual", "attention_input"):
+    print(
+        hw.norm_sweep(model, windows, target=8, layers=[2, 6], factors=[1, 2, 4, 16], site=site), end="\n\n"
+    )

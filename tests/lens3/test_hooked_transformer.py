@@ -1,0 +1,129 @@
+"""Runs in the environment that has TransformerLens 3."""
+
+import numpy as np
+import pytest
+import torch
+import transformer_lens
+from edit_cases import CASES, INPUTS, assert_edits_match, random_routing, spec
+from edit_reference import assert_close, edited_run
+from models import attachments, hooked, padded, tiny, tiny_tokenizer, token_lists, words
+from reference import SINKS, WALK, assert_matches, assert_same, statistics
+
+import headwalk as hw
+
+FAMILIES = ["gpt2", "neox", "llama", "mistral"]
+IDS = torch.tensor(INPUTS[:1])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_statistics_match_and_watching_leaves_no_trace(family):
+    model = tiny(family)
+    hosted, expected, batch = hooked(model), statistics(model, INPUTS), padded(INPUTS, "left")
+    assert_matches(hw.profile(hosted, INPUTS, per_input=True, progress=False), expected)
+    before, logits = attachments(hosted), hosted(batch["input_ids"], attention_mask=batch["attention_mask"])
+    with hw.watch(hosted) as probe:
+        watched, _ = hosted.run_with_cache(batch["input_ids"], attention_mask=batch["attention_mask"])
+    assert_matches(probe.report(), expected)
+    assert torch.equal(watched, logits) and attachments(hosted) == before
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_strings_are_padded_by_the_model(side):
+    model = tiny("gpt2")
+    hosted = hooked(model, tokenizer=tiny_tokenizer())
+    with hw.watch(hosted) as probe:
+        hosted.run_with_hooks([words(ids) for ids in INPUTS], padding_side=side, fwd_hooks=[])
+    assert_matches(probe.report(), statistics(model, [[1, *ids] for ids in INPUTS]))
+
+
+@pytest.mark.parametrize("flag", ["use_attn_result", "use_split_qkv_input", "use_attn_in"])
+def test_circuit_analysis_flags(flag):
+    model = tiny("gpt2")
+    hosted = hooked(model)
+    getattr(hosted, f"set_{flag}")(True)
+    assert_matches(hw.profile(hosted, INPUTS, progress=False), statistics(model, INPUTS))
+
+
+def test_processed_weights_are_labelled_and_warned_of():
+    model = tiny("gpt2")
+    hosted = hooked(model)
+    hosted.process_weights_()
+    report = hw.profile(hosted, INPUTS, progress=False)
+    assert report.protocol["convention"] == "norms folded, outputs centred, value biases folded"
+    assert_matches(report, statistics(model, INPUTS), SINKS + WALK)
+    with pytest.warns(hw.HeadwalkWarning, match="value biases folded"):
+        hw.intervene(hosted, hw.AblateSink())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_edit_matches_and_shows_in_the_cache(family):
+    model = tiny(family)
+    hosted = hooked(model)
+    routing, routed = random_routing(hosted)
+    for edits, specs in [*CASES.values(), ([routing], routed)]:
+        assert_edits_match(model, hosted, edits, specs)
+        with hw.intervene(hosted, *edits), hw.capture(hosted) as run:
+            _, cache = hosted.run_with_cache(IDS)
+        dense = edited_run(model, INPUTS[0], specs)[1][1]
+        assert_close(cache["pattern", 1][0], dense.A)
+        assert_close(run[1].pattern()[0], dense.A)
+        assert_close(cache["z", 1][0], dense.z.transpose(0, 1))
+
+
+@pytest.mark.parametrize("family", ["gpt2", "mistral"])
+def test_generation_is_counted_once_and_edited(family):
+    model, prompt = tiny(family), torch.tensor(token_lists(6))
+    hosted, options = hooked(model), dict(max_new_tokens=4, do_sample=False, stop_at_eos=False, verbose=False)
+    edits = [hw.Knockout(7, 5, heads=[2]), hw.AblateSink("random")]
+    with hw.watch(hosted) as probe:
+        tokens = hosted.generate(prompt, **options)
+    assert_matches(probe.report(), statistics(model, [tokens[0, :-1].tolist()]))
+    with hw.intervene(hosted, *edits):
+        cached, uncached = (
+            hosted.generate(prompt, use_past_kv_cache=use, output_logits=True, **options)
+            for use in (True, False)
+        )
+    assert_close(torch.cat(cached.logits), torch.cat(uncached.logits))
+    with hw.intervene(hosted, edits[0]):
+        result = hosted.generate(prompt, output_logits=True, **options)
+    expected = edited_run(
+        model, result.sequences[0, :-1].tolist(), [spec("renormalize", queries=[7], keys=[5], heads=[2])]
+    )[0]
+    assert_close(torch.cat(result.logits), expected[-4:])
+
+
+def test_a_row_stops_counting_at_its_eos():
+    hosted, prompts = hooked(tiny("gpt2")), torch.tensor(token_lists(6, 6))
+    options = dict(max_new_tokens=4, do_sample=False, verbose=False)
+    eos = int(hosted.generate(prompts, stop_at_eos=False, **options)[0, 6])
+    with hw.watch(hosted) as probe:
+        hosted.generate(prompts, eos_token_id=eos, **options)
+    assert probe.report().protocol["lengths"]["min"] == 6
+
+
+def test_patching_factored_matrices_and_experiments():
+    model, corrupted = tiny("gpt2"), IDS.clone()
+    hosted, corrupted[0, 3] = hooked(model), 9
+    with hw.intervene(hosted, hw.AblateSink()):
+        with hw.capture(hosted) as run:
+            _, cache = hosted.run_with_cache(IDS)
+        effects = transformer_lens.patching.get_act_patch_resid_pre(
+            hosted, corrupted, cache, lambda logits: logits[0, -1, 5]
+        )
+    assert_close(effects[0, 3], edited_run(model, INPUTS[0], [spec("drop", keys=[0])])[0][-1, 5])
+    assert_close(run[1].ov.to_transformer_lens().AB, hosted.OV[1].AB)
+    assert_close(run[1].qk.to_transformer_lens().AB, hosted.QK[1].AB)
+    assert_same(*(hw.norm_sweep(m, INPUTS, progress=False) for m in (model, hosted)))
+    np.testing.assert_allclose(
+        *(hw.sink_ablation(m, INPUTS, progress=False)["random"] for m in (model, hosted)), rtol=1e-4
+    )
+
+
+def test_errors_leave_the_model_clean():
+    hosted = hooked(tiny("gpt2"))
+    before = attachments(hosted)
+    with pytest.raises(hw.InputError, match="context"), hw.watch(hosted):
+        hosted(torch.ones(1, 65, dtype=torch.long))
+    with pytest.raises(hw.UnsupportedModelError, match=r"layers \[1\]"), hw.watch(hosted):
+        hosted(IDS, stop_at_layer=1)
+    assert attachments(hosted) == before
