@@ -73,7 +73,9 @@ def test_every_edit_matches_and_shows_in_the_cache(family):
 @pytest.mark.parametrize("family", ["gpt2", "mistral"])
 def test_generation_is_counted_once_and_edited(family):
     model, prompt = tiny(family), torch.tensor(token_lists(6))
-    hosted, options = hooked(model), dict(max_new_tokens=4, do_sample=False, stop_at_eos=False, verbose=False)
+    # Without a tokenizer, TransformerLens itself misplaces GPT-2's positions when it decodes.
+    hosted = hooked(model, tiny_tokenizer())
+    options = dict(max_new_tokens=4, do_sample=False, stop_at_eos=False, verbose=False)
     edits = [hw.Knockout(7, 5, heads=[2]), hw.AblateSink("random")]
     with hw.watch(hosted) as probe:
         tokens = hosted.generate(prompt, **options)
