@@ -1,12 +1,23 @@
 import json
 import os
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import settings
 from jaxtyping import install_import_hook
 
-install_import_hook("headwalk", "typechecker.check")
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+# Triton compiles the kernels' own source, so they cannot be wrapped.
+_PACKAGE = Path(find_spec("headwalk").origin).parent
+_MODULES = [
+    ".".join(path.relative_to(_PACKAGE.parent).with_suffix("").parts) for path in _PACKAGE.rglob("[!_]*.py")
+]
+install_import_hook(
+    [name for name in _MODULES if name != "headwalk.engine.cuda.kernels"], "typechecker.check"
+)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 

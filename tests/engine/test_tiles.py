@@ -24,7 +24,7 @@ def test_tile_size_changes_nothing(monkeypatch, family, rows, keeps_walk, length
     monkeypatch.setattr(tiles, "CPU_TILE_ELEMENTS", 4 * 16 * rows)
     monkeypatch.setattr(reductions, "KEPT_WALK_ELEMENTS", 2**20 * keeps_walk)
     model, inputs = tiny(family), token_lists(*lengths)
-    with hw.watch(model, per_input=True) as probe:
+    with hw.watch(model, per_input=True, backend="torch") as probe:
         model(**padded(inputs, "left"))
     reference.assert_matches(probe.report(), reference.statistics(model, inputs))
 
@@ -100,6 +100,6 @@ def test_no_tensor_grows_with_the_square_of_the_length(monkeypatch):
     model, sizes = tiny("llama", max_position_embeddings=2048), []
     for length in (512, 1024):
         with LargestTensor() as largest:
-            hw.profile(model, token_lists(length), progress=False)
+            hw.profile(model, token_lists(length), progress=False, backend="torch")
         sizes.append(largest.size)
     assert sizes[1] <= 2 * sizes[0] and sizes[1] < 1024 * 1024

@@ -1,14 +1,16 @@
 """Edge means of the transport forms: over every edge of a short input, over a sample of a long one."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int, UInt64
 from torch import Tensor
 
-from headwalk.engine.reductions import Reduction, zeros
+from headwalk.engine.reductions import Reduction, nearly_equal, zeros
 from headwalk.engine.tiles import Tile
 from headwalk.geometry.forms import TransportForms
 from headwalk.record import Attention
@@ -50,6 +52,8 @@ def draws_per_row(
 class EdgeMeans(Reduction):
     """Per row: the total edge weight, the weighted sums of the forms, and those sums' sampling variances."""
 
+    outputs = ("weight", "sums", "variances")
+
     def __init__(self, attention: Attention, forms: TransportForms, plan: EdgePlan) -> None:
         batch, _, queries, _ = attention.shape
         self.forms = forms
@@ -57,6 +61,18 @@ class EdgeMeans(Reduction):
         self.weight = zeros(attention, batch, queries)
         self.sums = zeros(attention, batch, queries, 4)
         self.variances = zeros(attention, batch, queries, 4)
+
+    def variant(self) -> Hashable:
+        return type(self), bool(self.plan.exact_rows.any()), bool(self.plan.draws.any())
+
+    def agrees_with(self, twin: Any) -> bool:
+        # Rounding can tip a draw on to the next key, so sampled rows need agree only within their error.
+        rows = self.plan.rows.to(self.sums.device)[..., None]
+        mine, theirs, variances = (
+            torch.where(rows, part, 0).sum(1) for part in (self.sums, twin.sums, twin.variances)
+        )
+        close = (mine - theirs).abs() <= 1e-4 * theirs.abs() + 2 * variances.sqrt() + 1e-12
+        return nearly_equal(self.weight, twin.weight) and bool(close.all())
 
     def add(self, tile: Tile) -> None:
         plan = self.plan

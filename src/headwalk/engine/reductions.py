@@ -1,6 +1,10 @@
 """What one pass over the tiles can collect. Each result is linear in the number of tokens."""
 
+import copy
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from typing import Any, ClassVar
 
 import torch
 from jaxtyping import Bool, Float
@@ -14,8 +18,36 @@ KEPT_WALK_ELEMENTS = 2**23
 
 
 class Reduction(ABC):
+    """`add` is the PyTorch path. A fused kernel writes the same `outputs` directly."""
+
+    outputs: ClassVar[tuple[str, ...]] = ()
+
     @abstractmethod
     def add(self, tile: Tile) -> None: ...
+
+    def variant(self) -> Hashable:
+        """What a kernel must be checked for separately."""
+        return type(self)
+
+    def clear(self) -> None:
+        vars(self).update({name: torch.zeros_like(getattr(self, name)) for name in self.outputs})
+
+    def twin(self) -> "Reduction":
+        twin = copy.copy(self)
+        twin.clear()
+        return twin
+
+    def is_finite(self) -> bool:
+        return all(getattr(self, name).isfinite().all() for name in self.outputs)
+
+    def agrees_with(self, twin: Any) -> bool:
+        return all(nearly_equal(getattr(self, name), getattr(twin, name)) for name in self.outputs)
+
+
+def nearly_equal(a: Tensor, b: Tensor) -> bool:
+    """To 1e-4 on average, and to 1e-2 of the largest entry everywhere."""
+    error, size = (a - b).abs(), b.abs()
+    return bool((error.mean() <= 1e-4 * size.mean() + 1e-7) & (error.max() <= 1e-2 * size.max() + 1e-6))
 
 
 def zeros(attention: Attention, *shape: int) -> Float[Tensor, "..."]:
@@ -24,6 +56,8 @@ def zeros(attention: Attention, *shape: int) -> Float[Tensor, "..."]:
 
 class ColumnSums(Reduction):
     """The attention that each key receives from the chosen rows."""
+
+    outputs = ("sums",)
 
     def __init__(self, attention: Attention, rows: Bool[Tensor, "batch query"]) -> None:
         batch, heads, _, keys = attention.shape
@@ -39,6 +73,8 @@ class ColumnSums(Reduction):
 
 
 class RowEntropy(Reduction):
+    outputs = ("entropy",)
+
     def __init__(self, attention: Attention) -> None:
         self.entropy = zeros(attention, *attention.shape[:3])
 
@@ -47,6 +83,8 @@ class RowEntropy(Reduction):
 
 
 class RowMass(Reduction):
+    outputs = ("mass",)
+
     def __init__(self, attention: Attention) -> None:
         self.mass = zeros(attention, *attention.shape[:3])
 
@@ -57,27 +95,43 @@ class RowMass(Reduction):
 class WalkProducts(Reduction):
     """Per row, the walk's squared norm and its inner product with the previous layer's walk."""
 
+    outputs = ("square", "overlap")
+
     def __init__(self, attention: Attention, previous: "WalkProducts | None", keep: bool) -> None:
         batch, _, queries, self.key_count = attention.shape
         self.square = zeros(attention, batch, queries)
         self.overlap = zeros(attention, batch, queries)
         # Only what the next layer needs, so that no chain of layers stays alive.
         self.previous = None if previous is None else previous.kept
-        self.kept: Tensor | Attention | None = None
-        if keep:
-            fits = batch * queries * self.key_count <= KEPT_WALK_ELEMENTS or attention.is_given
-            self.kept = zeros(attention, batch, queries, self.key_count) if fits else widened(attention)
+        self.kept: Tensor | Attention | None = attention if keep else None
+
+    def variant(self) -> Hashable:
+        return type(self), type(self.previous)
+
+    def twin(self) -> Reduction:
+        twin: Any = super().twin()
+        twin.kept = None
+        return twin
+
+    def walk_to_keep(self) -> Float[Tensor, "batch query key"] | None:
+        """Where to store the walk for the next layer, if it is wanted there and fits the budget."""
+        if isinstance(attention := self.kept, Attention):
+            shape = *self.square.shape, self.key_count
+            if math.prod(shape) <= KEPT_WALK_ELEMENTS or attention.is_given:
+                self.kept = zeros(attention, *shape)
+        return self.kept if isinstance(self.kept, Tensor) else None
 
     def add(self, tile: Tile) -> None:
         self.square[tile.batch, tile.rows] = tile.walk.square().sum(-1)
-        if isinstance(self.kept, Tensor):
-            self.kept[tile.batch, tile.rows, tile.keys] = tile.walk
+        if (kept := self.walk_to_keep()) is not None:
+            kept[tile.batch, tile.rows, tile.keys] = tile.walk
         if self.previous is None:
             return
         if isinstance(self.previous, Tensor):
             other = self.previous[tile.batch, tile.rows]
             other_start = self.key_count - other.shape[-1]
         else:
+            self.previous = widened(self.previous)
             other_tile = Tile(self.previous, tile.batch, tile.rows)
             other = other_tile.walk
             other_start = other_tile.keys.start + self.key_count - self.previous.shape[-1]
@@ -90,6 +144,8 @@ class WalkProducts(Reduction):
 
 class MessageGain(Reduction):
     """Per row, sum_j A_ij norm(x_j O_ij)^2."""
+
+    outputs = ("gain",)
 
     def __init__(self, attention: Attention, grams: Float[Tensor, "batch key head head"]) -> None:
         batch, _, queries, _ = attention.shape
@@ -104,6 +160,8 @@ class MessageGain(Reduction):
 
 class Spread(Reduction):
     """Per row, sum_j A_ij norm(x_i - x_j)^2."""
+
+    outputs = ("spread",)
 
     def __init__(self, attention: Attention, x: Float[Tensor, "batch key d"]) -> None:
         batch, _, queries, _ = attention.shape

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from headwalk.engine.backends import Backend
 from headwalk.engine.reductions import Reduction
-from headwalk.engine.tiles import tiles
 from headwalk.record import Attention
 
 R = TypeVar("R", bound=Reduction)
@@ -13,8 +13,9 @@ R = TypeVar("R", bound=Reduction)
 class Sweep:
     """Collects the reductions that statistics ask for, then runs them together."""
 
-    def __init__(self, attention: Attention) -> None:
+    def __init__(self, attention: Attention, backend: Backend | None = None) -> None:
         self.attention = attention
+        self._backend = backend or Backend()
         self._reductions: dict[Any, Reduction] = {}
 
     def add(self, reduction: R) -> R:
@@ -29,8 +30,6 @@ class Sweep:
         assert isinstance(reduction, kind)
         return reduction
 
-    def run(self) -> None:
-        if self._reductions:
-            for tile in tiles(self.attention):
-                for reduction in self._reductions.values():
-                    reduction.add(tile)
+    def run(self) -> set[str]:
+        """Returns the names of the backends that ran."""
+        return self._backend.fill(self.attention, list(self._reductions.values()))

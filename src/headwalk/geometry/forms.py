@@ -22,9 +22,9 @@ class TransportForms:
 
     head_norms: Float[Tensor, "head"]
     trace: Float[Tensor, "pair"]
-    # norm(G - cI)^2 and the off-diagonal part's squared norm, side by side. The subtractions are done
-    # here in float64, so that a near-isometry loses no digits.
-    residuals: Float[Tensor, "pair two_pairs"]
+    # norm(G - cI)^2 and the off-diagonal part's squared norm, each folded into an upper triangle. The
+    # subtractions are done here in float64, so that a near-isometry loses no digits.
+    residuals: Float[Tensor, "2 pair pair"]
     width: int
 
     def evaluate(self, mixing: Float[Tensor, "head edge"]) -> Float[Tensor, "4 edge"]:
@@ -36,7 +36,12 @@ class TransportForms:
         scaled = scaled / size.clamp(min=tiny)
         products = torch.cat([scaled[a] * scaled[a:] for a in range(heads)])
         trace = (self.trace @ products).clamp(min=0)
-        norms = ((self.residuals.T @ products).view(2, -1, edges) * products).sum(1).clamp(min=0).sqrt()
+        norms = (
+            ((self.residuals.flatten(0, 1) @ products).view(2, -1, edges) * products)
+            .sum(1)
+            .clamp(min=0)
+            .sqrt()
+        )
         defined = trace > 0
         return torch.stack(
             [
@@ -67,7 +72,8 @@ def transport_forms(weights: OVWeights) -> TransportForms:
     square = fold @ _quartic_traces(S, R).reshape(heads**2, -1) @ fold.T
     diagonals = torch.cat([((S[a, a:].mT @ U[a]) * U[a:]).sum(1) for a in range(heads)])
     diagonals = diagonals * fold.sum(1, keepdim=True)
-    residuals = torch.cat([square - trace.outer(trace) / width, square - diagonals @ diagonals.T], dim=1)
+    residuals = torch.stack([square - trace.outer(trace) / width, square - diagonals @ diagonals.T])
+    residuals = residuals.triu() + residuals.triu(1)
     like = {"device": weights.W_O.device, "dtype": torch.promote_types(weights.W_O.dtype, torch.float32)}
     return TransportForms(norms.to(**like), trace.to(**like), residuals.to(**like), width)  # type: ignore[call-overload]
 

@@ -10,6 +10,7 @@ import torch
 from jaxtyping import Int
 from torch import Tensor, nn
 
+from headwalk.engine.backends import Backend
 from headwalk.engine.sweep import Sweep
 from headwalk.errors import InputError, NotApplicableError, UnsupportedModelError, warn
 from headwalk.geometry.precision import no_autocast
@@ -53,11 +54,12 @@ class _Measuring:
 
 class Meter(Observer):
     def __init__(
-        self, sites: list[Site], stats: Sequence[Statistic], optional: bool, per_input: bool
+        self, sites: list[Site], stats: Sequence[Statistic], optional: bool, per_input: bool, backend: Backend
     ) -> None:
         super().__init__(sites)
         self.stats, self.optional, self.per_input = list(stats), optional, per_input
         self.needs_weights = any(stat._needs_weights or not stat._is_streamed for stat in stats)
+        self.backend = backend
         self.totals = Totals()
         # Why a default statistic was left out, by (layer, index in stats).
         self.skipped: dict[tuple[int, int], str] = {}
@@ -105,7 +107,7 @@ class Meter(Observer):
         measuring.facts |= {f"dtype {str(call.v.dtype).removeprefix('torch.')}", f"edits {'; '.join(edits)}"}
         step = Step(
             call,
-            Sweep(call.attention),
+            Sweep(call.attention, self.backend),
             site.layer,
             site.name,
             call.tokens.counted,
@@ -118,7 +120,7 @@ class Meter(Observer):
         )
         with torch.no_grad(), no_autocast(call.attention.device):
             started = {index: self._start(index, step, measuring) for index in range(len(self.stats))}
-            step.sweep.run()
+            measuring.facts |= {f"backend {name}" for name in step.sweep.run()}
             measuring.sums.update({(site.layer, i): collect() for i, collect in started.items() if collect})
 
     def _batch_for(self, forward: Forward, site: Site, tokens: Tokens) -> _Batch:

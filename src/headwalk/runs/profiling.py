@@ -27,6 +27,7 @@ def profile(
     per_input: bool = False,
     forward: Callable[[Any, Any], Any] | None = None,
     progress: bool = True,
+    backend: str = "auto",
 ) -> Report:
     """Run the model over `inputs`, in eval mode and no further than the last chosen layer.
 
@@ -46,7 +47,7 @@ def profile(
         progress: Show a progress bar.
     """
     host = open_host(model)
-    probe = Probe(host, stats, layers, per_input)
+    probe = Probe(host, stats, layers, per_input, backend)
     batcher = Batcher(
         host, inputs, tokenizer, batch_size, max_length, bos, opaque_allowed=forward is not None
     )

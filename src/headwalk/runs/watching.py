@@ -5,6 +5,7 @@ from typing import Any
 
 from headwalk._typing import Indices, checked
 from headwalk._version import __version__
+from headwalk.engine.backends import Backend
 from headwalk.errors import InputError
 from headwalk.hosts import Host, find_host
 from headwalk.report import Report
@@ -31,9 +32,15 @@ def _statistics(stats: Stats) -> list[Statistic]:
 class Probe(Block):
     """What `watch` returns. It may be entered again to add more batches."""
 
-    def __init__(self, host: Host, stats: Stats, layers: Indices | None, per_input: bool) -> None:
+    def __init__(
+        self, host: Host, stats: Stats, layers: Indices | None, per_input: bool, backend: str
+    ) -> None:
         self._meter = Meter(
-            host.select(layers), _statistics(stats), optional=stats is None, per_input=per_input
+            host.select(layers),
+            _statistics(stats),
+            optional=stats is None,
+            per_input=per_input,
+            backend=Backend(backend),
         )
         self._convention = host.convention()
         super().__init__(host, self._meter)
@@ -76,6 +83,7 @@ class Probe(Block):
             "host": self._host.library,
             "convention": self._convention,
             "dtype": ", ".join(facts("dtype")),
+            "backend": ", ".join(facts("backend")) or "torch",
             "bos": "as given",
             "max_length": None,
             "inputs": totals.lengths.total(),
@@ -94,7 +102,12 @@ class Probe(Block):
 
 @checked
 def watch(
-    model: Any, *, stats: Stats = None, layers: Indices | None = None, per_input: bool = False
+    model: Any,
+    *,
+    stats: Stats = None,
+    layers: Indices | None = None,
+    per_input: bool = False,
+    backend: str = "auto",
 ) -> Probe:
     """Measure every forward call made inside the `with` block, in this thread. Logits are unchanged.
 
@@ -106,5 +119,7 @@ def watch(
             layer is skipped with a warning; one named here raises.
         layers: The model's own layer numbers. `None` is all.
         per_input: Keep each input's values as well as their means.
+        backend: `"auto"` uses a fused kernel where one applies and has agreed with PyTorch. `"torch"` never
+            does. `"triton"` uses the CUDA kernels unchecked. The report records which ran.
     """
-    return Probe(find_host(model), stats, layers, per_input)
+    return Probe(find_host(model), stats, layers, per_input, backend)

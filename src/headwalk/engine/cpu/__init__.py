@@ -1,0 +1,1 @@
+"""A fused loop in C, compiled on first use where Linux has a compiler."""

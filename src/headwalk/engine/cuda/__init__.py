@@ -1,0 +1,1 @@
+"""Triton kernels. As in flash attention, each recomputes its tiles from q, k and the rows' log-sum-exp."""
