@@ -1,4 +1,4 @@
-"""Sets up .venv on first use, then runs a task in it: python dev.py demo | test | lint | setup"""
+"""Sets up .venv on first use, then runs a task in it: python dev.py demo | test | lint | setup | gpu"""
 
 import hashlib
 import os
@@ -60,6 +60,23 @@ def test(*options: str) -> None:
         run("pytest", "--quiet", "tests/lens3", python=LENS3_PYTHON)
 
 
+def gpu() -> None:
+    """Installs nothing, so that it works offline: without .venv it uses the Python that runs it."""
+    python, path = PYTHON if PYTHON.exists() else Path(sys.executable), str(ROOT / "src")
+    probe = subprocess.run([python, "-c", "import sys, torch; sys.exit(not torch.cuda.is_available())"])
+    if probe.returncode:
+        sys.exit(f"{python} has no torch that sees a CUDA device.")
+    run(
+        "pytest",
+        "--quiet",
+        "tests/engine/test_triton.py",
+        "tests/hosts/test_gpu.py",
+        python=python,
+        PYTHONPATH=path,
+    )
+    run("gpu", python=python, PYTHONPATH=os.pathsep.join([path, str(ROOT / "benchmarks")]))
+
+
 def lint() -> None:
     run("ruff", "check", ".")
     run("ruff", "format", "--check", ".")
@@ -67,10 +84,11 @@ def lint() -> None:
 
 
 if __name__ == "__main__":
-    tasks = {task.__name__: task for task in (demo, test, lint, setup)}
+    tasks = {task.__name__: task for task in (demo, test, lint, setup, gpu)}
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit("headwalk needs Python 3.11 or later.")
     if len(sys.argv) < 2 or sys.argv[1] not in tasks:
         sys.exit(__doc__)
-    setup()
+    if sys.argv[1] != "gpu":
+        setup()
     tasks[sys.argv[1]](*sys.argv[2:])

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 
 import torch
-from harness import machine, peak_mib, time_ratios
+from harness import in_fresh_process, machine, peak_mib, time_ratios
 from transformers import AutoModel, LlamaConfig, LlamaModel
 
 import headwalk as hw
@@ -26,7 +26,7 @@ def runner(model: torch.nn.Module, ids: torch.Tensor, edit: object = None) -> Ca
     return run
 
 
-def routing_step(length: int) -> Callable[[], None]:
+def routing_memory(length: int) -> float:
     sizes = dict(hidden_size=256, intermediate_size=512, num_hidden_layers=2, num_attention_heads=8)
     model = LlamaModel(LlamaConfig(**sizes, vocab_size=1000, max_position_embeddings=4096)).requires_grad_(
         False
@@ -38,7 +38,7 @@ def routing_step(length: int) -> Callable[[], None]:
             model(torch.randint(1000, (1, length)), use_cache=False).last_hidden_state.sum().backward()
 
     step(16)
-    return lambda: step(length)
+    return peak_mib(lambda: step(length))
 
 
 def main() -> None:
@@ -52,7 +52,9 @@ def main() -> None:
     for name, ratio in ratios.items():
         print(f"  {name}: {ratio:.2f}x")
     for length in (512, 1024, 2048, 4096):
-        print(f"Routing, one training step at {length} tokens: {peak_mib(routing_step, length):.0f} MiB")
+        print(
+            f"Routing, one training step at {length} tokens: {in_fresh_process(routing_memory, length):.0f} MiB"
+        )
 
 
 if __name__ == "__main__":

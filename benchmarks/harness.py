@@ -1,12 +1,16 @@
 """Side-by-side timing and peak memory."""
 
+import ctypes
+import gc
 import multiprocessing
 import platform
 import re
 import statistics
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -48,13 +52,12 @@ def _status(field: str) -> int:
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
 
-def _peak(prepare: Callable[..., Callable[[], object]], arguments: tuple) -> float:
-    import ctypes
-
+def peak_mib(run: Callable[[], object]) -> float:
+    """How far `run()` raises resident memory. Linux only. It slows later allocations, so take times first."""
     libc = ctypes.CDLL(None)
     # With a fixed mmap threshold, freed tensors go back to the system and the peak is repeatable.
     libc.mallopt(-3, 2**17)
-    run = prepare(*arguments)
+    gc.collect()
     libc.malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     before = _status("VmRSS")
@@ -62,7 +65,6 @@ def _peak(prepare: Callable[..., Callable[[], object]], arguments: tuple) -> flo
     return (_status("VmHWM") - before) / MIB
 
 
-def peak_mib(prepare: Callable[..., Callable[[], object]], *arguments: object) -> float:
-    """How far `prepare(*arguments)()` raises the resident memory of a fresh process. Linux only."""
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(_peak, (prepare, arguments))
+def in_fresh_process(function: Callable[..., Any], *arguments: object) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()

@@ -1,48 +1,96 @@
-"""What watching costs, over the same model's plain sdpa forward without the unembedding."""
+"""What watching costs on a CPU, beside the alternatives, over a plain sdpa forward without the unembedding."""
 
-from collections.abc import Callable
+import argparse
+import time
+from functools import partial
 
 import torch
-from harness import machine, peak_mib, time_ratios
-from transformers import AutoModel, LlamaConfig, LlamaModel
+from contenders import contenders, floors, watched
+from harness import in_fresh_process, machine, peak_mib, time_ratios
+from transformers import AutoModelForCausalLM, LlamaConfig, LlamaModel
+from transformers.utils import logging
 
 import headwalk as hw
+from headwalk.geometry.forms import transport_forms
+from headwalk.geometry.ov import OVWeights
+
+GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"
+logging.set_verbosity_error()
+logging.disable_progress_bar()
+torch.set_grad_enabled(False)
 
 
-def runner(model: torch.nn.Module, ids: torch.Tensor, stats: str | None) -> Callable[[], object]:
-    @torch.no_grad()
-    def run() -> object:
-        if stats is None:
-            return model(ids, use_cache=False)
-        with hw.watch(model, stats=[hw.Sinks()] if stats == "Sinks" else None) as probe:
-            model(ids, use_cache=False)
-        return probe.report()
-
-    return run
+def random_ids(*shape: int) -> torch.Tensor:
+    return torch.randint(1000, shape, generator=torch.Generator().manual_seed(0))
 
 
-def small_llama(stats: str | None) -> Callable[[], object]:
-    sizes = dict(hidden_size=512, intermediate_size=1024, num_hidden_layers=4, num_attention_heads=8)
-    model = LlamaModel(LlamaConfig(**sizes, vocab_size=1000, max_position_embeddings=8192)).eval()
-    runner(model, torch.randint(1000, (1, 16)), None)()
-    return runner(model, torch.randint(1000, (1, 8192)), stats)
+def side_by_side(name: str, shape: tuple[int, int], rounds: int, overrides: dict) -> None:
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **overrides).eval()
+    plain, runs = contenders(model, random_ids(*shape), patterns_fit=shape[1] <= 1024)
+    seconds, ratios = time_ratios(plain, runs, rounds)
+    base = peak_mib(plain)
+    print(f"\n{name} {overrides or ''}, {shape[0]} x {shape[1]}: plain {seconds:.2f} s, {base:.0f} MiB")
+    print("  floor: Sinks {:.2f}x, defaults {:.2f}x".format(*floors(model, shape[1])))
+    for label, run in runs.items():
+        print(f"  {label:42} {ratios[label]:.2f}x {peak_mib(run) - base:+6.0f} MiB", flush=True)
 
 
-def main() -> None:
-    print(machine())
-    gpt2 = AutoModel.from_pretrained("openai-community/gpt2").eval()
-    for shape in ((16, 64), (1, 1024)):
-        ids = torch.randint(50257, shape, generator=torch.Generator().manual_seed(0))
-        seconds, ratios = time_ratios(
-            runner(gpt2, ids, None), {s: runner(gpt2, ids, s) for s in ("Sinks", "defaults")}, 3
+def llama(heads: int, width: int, layers: int, **sizes: int) -> LlamaModel:
+    shape = dict(num_attention_heads=heads, hidden_size=width, num_hidden_layers=layers, **sizes)
+    return LlamaModel(LlamaConfig(**shape, vocab_size=1000, max_position_embeddings=8192)).eval()
+
+
+def first_use(name: str, watch: bool) -> tuple[float, float]:
+    """Seconds and MiB at 8,192 tokens, with the first call's checks and forms."""
+    if name == SMOL:
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).base_model
+    else:
+        model = llama(8, 512, 4, intermediate_size=1024)
+    model(random_ids(1, 16))
+    plain, start = partial(model, random_ids(1, 8192), use_cache=False), time.perf_counter()
+    mib = peak_mib(partial(watched, model, plain) if watch else plain)
+    return time.perf_counter() - start, mib
+
+
+def long_memory() -> None:
+    for name in ("8-head Llama", SMOL):
+        (seconds, plain), (longer, watching) = (
+            in_fresh_process(first_use, name, watch) for watch in (False, True)
         )
         print(
-            f"GPT-2, {shape}: plain {seconds:.2f} s;",
-            *(f"{n} {r:.2f}x" for n, r in ratios.items()),
+            f"\n{name}, 1 x 8192, first use: plain {plain:.0f} MiB; defaults {watching - plain:+.0f} MiB, {longer / seconds:.2f}x"
         )
-    plain, watched = peak_mib(small_llama, None), peak_mib(small_llama, "defaults")
-    print(f"8-head Llama, 1 x 8192: plain peak {plain:.0f} MiB; defaults {watched - plain:+.0f} MiB")
 
+
+def wide_layer() -> None:
+    model = llama(32, 4096, 1, intermediate_size=14336, num_key_value_heads=8)
+    plain = partial(model, random_ids(1, 1024), use_cache=False)
+    runs = {"Sinks": partial(watched, model, plain, [hw.Sinks()]), "defaults": partial(watched, model, plain)}
+    seconds, ratios = time_ratios(plain, runs, 3)
+    base = peak_mib(plain)
+    print(f"\nOne layer of Llama-3-8B's shape, 1 x 1024: plain {seconds:.2f} s, {base:.0f} MiB")
+    for label, run in runs.items():
+        print(f"  {label} {ratios[label]:.2f}x {peak_mib(run) - base:+.0f} MiB")
+    weights = OVWeights(
+        torch.randn(8, 4096, 128), torch.zeros(8, 128), torch.randn(32, 128, 4096), torch.zeros(4096)
+    )
+    start = time.perf_counter()
+    mib = peak_mib(partial(transport_forms, weights))
+    print(f"  building its forms, once: {time.perf_counter() - start:.1f} s, {mib:.0f} MiB")
+
+
+PARTS = {
+    "64": (side_by_side, GPT2, (16, 64), 3, {}),
+    "1024": (side_by_side, GPT2, (1, 1024), 3, {}),
+    # Every layer costs the same, and all thirty would take hours here.
+    "8192": (side_by_side, SMOL, (1, 8192), 1, {"num_hidden_layers": 3}),
+    "memory": (long_memory,),
+    "wide": (wide_layer,),
+}
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    print(machine(), flush=True)
+    for part in parser.parse_args().parts:
+        in_fresh_process(*PARTS[part])

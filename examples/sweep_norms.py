@@ -9,5 +9,5 @@ model, tokenizer = load(GPT2)
 windows = wikitext(tokenizer, options.sequences, 64)
 for site in ("residual", "attention_input"):
     print(
-        hw.norm_sweep(model, windows, target=8, layers=[2, 6], factors=[1, 2, 4, 16], site=site), end="\n\n"
+        hw.norm_sweep(model, windows, target=8, layers=[2, 6], factors=[1, 2, 16, 128], site=site), end="\n\n"
     )

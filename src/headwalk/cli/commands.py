@@ -10,6 +10,8 @@ from headwalk._version import __version__
 from headwalk.cli import options as opt
 from headwalk.errors import HeadwalkError, HeadwalkWarning
 from headwalk.hosts.loading import load_model, silence_transformers
+from headwalk.runs.checkpoints import checkpoint_file
+from headwalk.runs.distributed import Group
 from headwalk.runs.profiling import profile as run_profile
 
 INTERRUPTED = 130
@@ -51,9 +53,15 @@ def profile(
     batch_size: opt.BatchSize = None,
     device: opt.Device = None,
     dtype: opt.DtypeOption = None,
+    backend: opt.BackendOption = opt.Backend.auto,
+    checkpoint_seconds: opt.CheckpointSeconds = 60,
 ) -> None:
-    """Print sink, transport and energy statistics for each layer. Ctrl-C keeps what has finished."""
-    opt.check_outputs(file, out)
+    """Print sink, transport and energy statistics for each layer. Ctrl-C keeps what has finished.
+
+    With --out, a run that was stopped resumes when you repeat the command. Under torchrun, processes share the inputs.
+    """
+    group, checkpoint = Group.launched(), None if out is None else out.with_name(f"{out.name}.checkpoint")
+    opt.check_outputs(file, out, checkpoint)
     chosen_layers, chosen_stats = opt.parse_layers(layers), opt.parse_stats(stats)
     texts = opt.load_texts(file, format, column, encoding)
     loaded = load_model(model, device, dtype)
@@ -69,6 +77,10 @@ def profile(
             bos=None if cutting else bos,
             per_input=per_input,
             progress=not quiet,
+            backend=backend.value,
+            distributed=True,
+            checkpoint=checkpoint,
+            checkpoint_seconds=checkpoint_seconds,
         )
     except HeadwalkError as error:
         if error.partial_report is not None:
@@ -77,9 +89,13 @@ def profile(
     _show(report, cutting, out)
     if report.protocol["interrupted"]:
         raise typer.Exit(INTERRUPTED)
+    if checkpoint is not None:
+        checkpoint_file(checkpoint, group).unlink(missing_ok=True)
 
 
 def _show(result: Any, cutting: dict[str, Any], out: opt.Out) -> None:
+    if Group.launched().rank:
+        return
     result.data.attrs.update(cutting)
     try:
         if out is not None:
@@ -89,7 +105,7 @@ def _show(result: Any, cutting: dict[str, Any], out: opt.Out) -> None:
 
 
 def _show_warning(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:
-    if issubclass(category, HeadwalkWarning):
+    if issubclass(category, HeadwalkWarning) and not Group.launched().rank:
         typer.echo(f"warning: {message}", err=True)
 
 

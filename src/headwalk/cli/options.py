@@ -31,6 +31,12 @@ class Dtype(StrEnum):
     float16 = "float16"
 
 
+class Backend(StrEnum):
+    auto = "auto"
+    torch = "torch"
+    triton = "triton"
+
+
 def _option(help: str, panel: str | None = None, *names: str, **more: Any) -> Any:
     return typer.Option(*names, help=help, rich_help_panel=panel, show_default=False, **more)
 
@@ -67,6 +73,10 @@ Device = Annotated[str | None, _option("Such as cpu or cuda:1. Default: a GPU if
 DtypeOption = Annotated[
     Dtype | None, _option("Default: float32 on a CPU, the saved dtype on a GPU.", _MODEL, "--dtype")
 ]
+BackendOption = Annotated[
+    Backend, _option("Which kernels compute the statistics. Default: auto.", _MODEL, "--backend")
+]
+CheckpointSeconds = Annotated[float, _option("How often to save progress beside --out. Default: 60.", min=0)]
 
 _MAX_LAYER = 10_000
 

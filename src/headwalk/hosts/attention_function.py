@@ -24,9 +24,10 @@ from headwalk.geometry.ov import OVWeights
 from headwalk.hosts.checks import reproduces_z, rounding
 from headwalk.hosts.hooks import Hooks, hidden_state, shadow, shared, with_hidden_state
 from headwalk.hosts.kernel_edits import KernelInputs, edited_inputs, whole_edges
-from headwalk.hosts.projections import Projections, affine_weights, find_projections, linears
+from headwalk.hosts.projections import Projections, find_projections, linears
 from headwalk.hosts.tap import Site, Tap
 from headwalk.hosts.visit import Visit
+from headwalk.hosts.weights import affine_weights
 from headwalk.record import Attention, AttentionCall
 
 _ATTACHED: dict[int, tuple["FunctionSite", Tap]] = {}

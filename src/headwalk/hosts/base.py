@@ -1,5 +1,6 @@
 """What the rest of headwalk knows of a model, whichever library it came from."""
 
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -11,8 +12,8 @@ from torch import nn
 
 from headwalk._typing import Indices
 from headwalk.errors import InputError
-from headwalk.hosts.hooks import Hooks, shared
-from headwalk.hosts.tap import Begin, Client, End, Site, Tap
+from headwalk.hosts.hooks import Hooks, current_scope, opened, shared
+from headwalk.hosts.tap import Begin, Client, Editor, End, Site, Tap
 from headwalk.record.selection import whole_numbers
 
 
@@ -29,6 +30,15 @@ def signature(module: nn.Module) -> list[float]:
         return []
     sample = max(matrices, key=len).detach().flatten()
     return sample[:: max(1, len(sample) // 127)][:127].tolist()
+
+
+def weights_checksum(module: nn.Module) -> int:
+    """Of a few entries of every parameter, so that a fine-tune or an adapter changes it."""
+    checksum = 0
+    for parameter in (p for p in module.parameters() if not p.is_meta and p.numel()):
+        flat = parameter.data.flatten()
+        checksum = zlib.crc32(repr(flat[:: max(1, len(flat) // 7)].tolist()).encode(), checksum)
+    return checksum
 
 
 class Host(ABC):
@@ -99,6 +109,16 @@ class Host(ABC):
             for tap in taps.values():
                 stack.enter_context(tap.serving(client))
             yield
+
+    def edits_in_force(self) -> list[str]:
+        taps = (opened((id(stack), "tap")) for stack in dict.fromkeys(site.stack for site in self.sites))
+        clients = (client for tap in taps if tap is not None for client in tap.clients)
+        return [
+            text
+            for c in clients
+            if isinstance(c, Editor) and c.scope == current_scope()
+            for text in c.describe()
+        ]
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

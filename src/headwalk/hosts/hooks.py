@@ -47,6 +47,11 @@ def shared(key: Hashable, open_resource: Callable[[], AbstractContextManager[Any
                 entry[1].close()
 
 
+def opened(key: Hashable) -> Any:
+    """The shared resource of this name, or None."""
+    return _SHARED.get(key, [None])[-1]
+
+
 @contextmanager
 def shadow(target: Any, name: str, around: Callable[..., Any]) -> Iterator[None]:
     """Route one object's method through `around(original, *args, **kwargs)`."""

@@ -1,5 +1,6 @@
 """Loads a transformers model or tokenizer from a hub name or a folder."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,8 @@ def load_model(source: str | Path, device: str | None = None, dtype: str | None 
     """On a GPU if there is one, in the saved dtype; otherwise on the CPU in fp32, which is faster there."""
     import transformers
 
-    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    gpus = torch.cuda.device_count()
+    device = device or (f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % gpus}" if gpus else "cpu")
     dtype = dtype or ("float32" if device == "cpu" else "auto")
     try:
         config = transformers.AutoConfig.from_pretrained(str(source))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from headwalk.errors import NotApplicableError
 from headwalk.geometry.ov import OVWeights
+from headwalk.hosts.weights import affine_weights
 
 # Where v sits in a projection's output: at its end (separate, GPT-2, Phi-3), or at the end of each KV
 # group's share (NeoX).
@@ -92,20 +93,3 @@ def find_projections(
 
 def _same(a: Tensor, b: Tensor) -> bool:
     return a.shape == b.shape and torch.equal(a.to(b).nan_to_num(), b.nan_to_num())
-
-
-def affine_weights(linear: nn.Module) -> tuple[Float[Tensor, "d_in d_out"], Float[Tensor, "d_out"]]:
-    """W and b such that the layer computes x W + b. Never packed integers or an adapter's bare base."""
-    name = type(linear).__name__
-    if hasattr(linear, "base_layer"):
-        raise NotApplicableError(
-            f"a projection carries a PEFT adapter ({name}); merge it with merge_and_unload()"
-        )
-    weight, bias = getattr(linear, "weight", None), getattr(linear, "bias", None)
-    is_plain = type(weight) in (Tensor, nn.Parameter) and (isinstance(linear, nn.Linear) or name == "Conv1D")
-    if weight is None or not is_plain or not weight.is_floating_point() or weight.element_size() < 2:
-        raise NotApplicableError(f"a projection is quantised or of an unknown kind ({name})")
-    if weight.is_meta:
-        raise NotApplicableError("its weights are offloaded")
-    weight = weight if name == "Conv1D" else weight.T
-    return weight, weight.new_zeros(weight.shape[1]) if bias is None else bias

@@ -18,9 +18,10 @@ from headwalk.hosts.hooks import Hooks, hidden_state, shadow, with_hidden_state
 from headwalk.hosts.huggingface import TransformersHost
 from headwalk.hosts.masks import is_pairwise
 from headwalk.hosts.pattern_site import Pairwise, PatternSite
-from headwalk.hosts.projections import Projections, affine_weights, unwrapped
+from headwalk.hosts.projections import Projections, unwrapped
 from headwalk.hosts.tap import Site, Tap
 from headwalk.hosts.visit import Visit
+from headwalk.hosts.weights import affine_weights
 from headwalk.record import Attention
 
 

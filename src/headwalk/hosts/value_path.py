@@ -54,13 +54,15 @@ class ValuePath:
         if len(memos) > _MEMOS_PER_LAYER:
             memos.popitem(last=False)
         self.weights = replace(weights, memo=memos[fingerprint])
+        # A quantised layer may compute in a coarser dtype than its input has.
+        self._weight_slack = tolerance(weights.W_V, weights.W_O)
         self._real = visibility.real_on(sketch.device)
         self._expected: tuple[Tensor, Tensor, float] | None = None
 
     def check_values(
         self, x: Float[Tensor, "batch pos d"], v: Float[Tensor, "batch group pos d_head"]
     ) -> None:
-        slack = tolerance(x, v)
+        slack = max(tolerance(x, v), self._weight_slack)
         with no_autocast(x.device):
             x, v = x.detach().to(self._W_V.dtype), v.detach().to(self._W_V.dtype).transpose(1, 2)
             error = vector_norm(x @ self._W_V.T + self._b_V - _project(v), dim=-1)
@@ -76,7 +78,7 @@ class ValuePath:
         with no_autocast(z.device):
             flat = z.detach().flatten(2).to(self._W_O.dtype)
             size = vector_norm(flat, dim=-1) * self._W_O.norm() / flat.shape[-1] ** 0.5 + self._b_O.abs()
-            self._expected = flat @ self._W_O + self._b_O, size, tolerance(z)
+            self._expected = flat @ self._W_O + self._b_O, size, max(tolerance(z), self._weight_slack)
 
     def check_output(self, output: Tensor | None) -> None:
         assert self._expected is not None

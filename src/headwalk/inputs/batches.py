@@ -1,5 +1,6 @@
 """Groups inputs into right-padded batches, in order, and refuses those that the model cannot take."""
 
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -33,10 +34,25 @@ class Batch:
     def size(self) -> int:
         return 1 if self.numbers is None else len(self.numbers)
 
+    def checksum(self, earlier: int) -> int:
+        for tensor in _tensors(self.payload):
+            earlier = zlib.crc32(
+                tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data, earlier
+            )
+        return zlib.crc32(repr(self.size).encode(), earlier)
+
     def on(self, device: torch.device) -> Any:
         if not isinstance(self.payload, Mapping):
             return self.payload
         return {name: v.to(device) if isinstance(v, Tensor) else v for name, v in self.payload.items()}
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for part in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors(part)
 
 
 class Batcher:

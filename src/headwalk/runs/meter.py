@@ -17,6 +17,7 @@ from headwalk.geometry.precision import no_autocast
 from headwalk.hosts.forward import Forward
 from headwalk.hosts.tap import Observer, Site
 from headwalk.record import AttentionCall, Tokens
+from headwalk.runs.progress import Progress
 from headwalk.runs.totals import Column, LayerValues, Totals, check_keys
 from headwalk.stats import Statistic
 from headwalk.stats.step import Step, Sums, add_sums
@@ -75,6 +76,15 @@ class Meter(Observer):
         self._measured: set[tuple[int, int]] = set()
         self._open: list[_Batch] = []
         self._measuring: WeakKeyDictionary[Forward, _Measuring] = WeakKeyDictionary()
+
+    def restore(self, progress: Progress) -> None:
+        self.totals, self.skipped, self.notes, self._open = (
+            progress.totals,
+            dict(progress.skipped),
+            list(progress.notes),
+            [],
+        )
+        self._counts = {site.stack: progress.totals.lengths.total() for site in self.sites.values()}
 
     def note(self, message: str) -> None:
         if message not in self.notes:

@@ -5,11 +5,14 @@ from contextlib import suppress
 from typing import Any
 
 from headwalk._typing import Indices, checked
-from headwalk.errors import HeadwalkError, InputError, warn
-from headwalk.hosts.tap import ForwardStopped
+from headwalk.errors import HeadwalkError, warn
 from headwalk.inputs.batches import Batcher
-from headwalk.inputs.running import inference, open_host, run_batch, with_progress
+from headwalk.inputs.running import inference, open_host, with_progress
 from headwalk.report import Report
+from headwalk.report.storage import PathLike
+from headwalk.runs.checkpoints import Checkpoint
+from headwalk.runs.distributed import Group
+from headwalk.runs.passes import Pass
 from headwalk.runs.watching import Probe, Stats
 
 
@@ -28,6 +31,9 @@ def profile(
     forward: Callable[[Any, Any], Any] | None = None,
     progress: bool = True,
     backend: str = "auto",
+    distributed: bool = False,
+    checkpoint: PathLike | None = None,
+    checkpoint_seconds: float = 60.0,
 ) -> Report:
     """Run the model over `inputs`, in eval mode and no further than the last chosen layer.
 
@@ -45,6 +51,11 @@ def profile(
         per_input: Keep each input's values as well as their means.
         forward: `forward(model, batch)` runs a model with an unusual signature. It runs to its end.
         progress: Show a progress bar.
+        backend: As for `watch`.
+        distributed: Split the inputs among the processes of torchrun or accelerate launch. Each must make
+            the same call with the same inputs, and each gets the whole report.
+        checkpoint: A file in which to keep the run's progress, every `checkpoint_seconds` and at the end.
+            If it exists, the run resumes from it.
     """
     host = open_host(model)
     probe = Probe(host, stats, layers, per_input, backend)
@@ -55,30 +66,33 @@ def profile(
     if forward is None:
         meter.stops_after = list(meter.sites.values())[-1].stack
 
-    def report(interrupted: bool) -> Report:
+    group = Group.launched() if distributed else Group()
+    work = Pass(
+        host, meter, group, None if checkpoint is None else Checkpoint(checkpoint, group, checkpoint_seconds)
+    )
+    stop: BaseException | None = None
+    with group.connected() as exchange:
+        try:
+            with inference(host), probe:
+                work.run(with_progress(batcher, progress and group.rank == 0), forward)
+        except (Exception, KeyboardInterrupt) as error:
+            # The other processes are waiting to hear from this one.
+            stop = error
+        stop = work.merge(exchange, stop)
+
+    def report() -> Report:
         for note in batcher.notes():
             meter.note(note)
-        return probe._report({"bos": batcher.bos_rule, "max_length": max_length, "interrupted": interrupted})
+        return probe._report(
+            {"bos": batcher.bos_rule, "max_length": max_length, "interrupted": stop is not None}
+        )
 
-    try:
-        with inference(host), probe:
-            for batch in with_progress(batcher, progress):
-                meter.next_numbers, unfinished = batch.numbers, meter.unfinished_calls
-                with suppress(ForwardStopped):
-                    run_batch(host, batch, forward)
-                if meter.unfinished_calls > unfinished:
-                    raise InputError(
-                        f"forward= ended before layers {meter.unfinished_layers} ran. Pass layers=."
-                    )
-    except KeyboardInterrupt:
-        if not meter.current_totals().tallies:
-            raise
-        partial = report(interrupted=True)
-        warn(f"Interrupted: the report covers the {partial.protocol['inputs']} inputs that had finished.")
-        return partial
-    except HeadwalkError as error:
-        if meter.current_totals().tallies:
-            with suppress(HeadwalkError):
-                error.partial_report = report(interrupted=True)
-        raise
-    return report(interrupted=False)
+    if stop is None:
+        return report()
+    if meter.totals.tallies and isinstance(stop, KeyboardInterrupt):
+        warn(f"Interrupted: the report covers the {meter.totals.lengths.total()} inputs that had finished.")
+        return report()
+    if meter.totals.tallies and isinstance(stop, HeadwalkError):
+        with suppress(HeadwalkError):
+            stop.partial_report = report()
+    raise stop

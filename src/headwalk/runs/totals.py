@@ -58,6 +58,22 @@ class Totals:
             per_input += ((input_numbers, {layer: new.values.cpu() for layer, new in layers.items()}),)
         return Totals(columns, tallies, self.lengths + Counter(lengths), self.facts | facts, per_input)
 
+    def __add__(self, other: "Totals") -> "Totals":
+        if any(self.columns.get(layer, columns) != columns for layer, columns in other.columns.items()):
+            raise InputError(
+                "The processes measured different keys or shapes, so their results cannot be merged."
+            )
+        tallies = {
+            n: self.tallies[n] + tally if n in self.tallies else tally for n, tally in other.tallies.items()
+        }
+        return Totals(
+            {**self.columns, **other.columns},
+            {**self.tallies, **tallies},
+            self.lengths + other.lengths,
+            self.facts | other.facts,
+            self.per_input + other.per_input,
+        )
+
     def dataset(self, modules: dict[int, str], coordinates: dict[str, list[Any]]) -> xr.Dataset:
         layers = list(modules)
         summaries = {

@@ -1,0 +1,44 @@
+"""Saves a long run's progress now and then, and finds it again."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from headwalk.errors import FileError
+from headwalk.report.storage import PathLike, require_writable, write_atomically
+from headwalk.runs.distributed import Group
+from headwalk.runs.progress import Progress
+
+
+def checkpoint_file(path: PathLike, group: Group) -> Path:
+    """Each process keeps its own share."""
+    path = Path(path).expanduser()
+    return path if group.size == 1 else path.with_name(f"{path.name}.{group.rank}-of-{group.size}")
+
+
+class Checkpoint:
+    def __init__(self, path: PathLike, group: Group, seconds: float) -> None:
+        self.path, self._seconds, self._saved_at = checkpoint_file(path, group), seconds, time.monotonic()
+        require_writable(self.path)
+
+    def read(self, run: dict[str, Any]) -> Progress | None:
+        if not self.path.exists():
+            return None
+        try:
+            progress = Progress.from_bytes(self.path.read_bytes(), str(self.path))
+        except OSError as error:
+            raise FileError(f"Cannot read {self.path}: {error.strerror}.") from error
+        if name := progress.difference(run):
+            raise self.foreign(name)
+        return progress
+
+    def foreign(self, what: str) -> FileError:
+        return FileError(
+            f"The checkpoint {self.path} is from another run: it differs in its {what}. Repeat that run exactly "
+            "to finish it, or remove the file to start afresh."
+        )
+
+    def write(self, progress: Progress, only_if_due: bool = False) -> None:
+        if not only_if_due or time.monotonic() - self._saved_at >= self._seconds:
+            write_atomically(self.path, progress.to_bytes())
+            self._saved_at = time.monotonic()

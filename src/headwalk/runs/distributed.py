@@ -1,0 +1,55 @@
+"""The processes that share a run, under torchrun or accelerate launch."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from headwalk.errors import InputError
+
+# One process may have far more left to do than another, as after a resume.
+_PATIENCE = timedelta(days=7)
+
+
+@dataclass(frozen=True)
+class Group:
+    rank: int = 0
+    size: int = 1
+
+    @classmethod
+    def launched(cls) -> "Group":
+        if dist.is_available() and dist.is_initialized():
+            return cls(dist.get_rank(), dist.get_world_size())
+        return cls(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
+
+    def owns(self, batch_number: int) -> bool:
+        return batch_number % self.size == self.rank
+
+    @contextmanager
+    def connected(self) -> Iterator[Any]:
+        """Yields a function that gives every process every other's value. Only CPU bytes travel, so gloo serves."""
+        if self.size == 1:
+            yield lambda value: [value]
+            return
+        if not dist.is_initialized():
+            try:
+                dist.init_process_group("gloo")
+            except (ValueError, RuntimeError) as error:
+                raise InputError(
+                    f"Cannot reach the other processes; start with torchrun. ({error})"
+                ) from error
+        channel = dist.new_group(backend="gloo", timeout=_PATIENCE)
+
+        def exchange(value: Any) -> list[Any]:
+            values: list[Any] = [None] * self.size
+            dist.all_gather_object(values, value, group=channel)
+            return values
+
+        try:
+            yield exchange
+        finally:
+            dist.destroy_process_group(channel)
