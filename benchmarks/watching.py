@@ -57,9 +57,8 @@ def long_memory() -> None:
         (seconds, plain), (longer, watching) = (
             in_fresh_process(first_use, name, watch) for watch in (False, True)
         )
-        print(
-            f"\n{name}, 1 x 8192, first use: plain {plain:.0f} MiB; defaults {watching - plain:+.0f} MiB, {longer / seconds:.2f}x"
-        )
+        print(f"\n{name}, 1 x 8192, first use: plain {seconds:.0f} s, {plain:.0f} MiB")
+        print(f"  defaults {longer / seconds:.2f}x {watching - plain:+.0f} MiB")
 
 
 def wide_layer() -> None:

@@ -191,7 +191,7 @@ class Connection:
         """Each token's part of the connection energy; an input's parts sum to its `connection_energy`."""
         call, sweep = self._call, Sweep(self._call.attention)
         energy_weights(call)
-        pending = PendingEnergy(call, sweep, energy_grams(call, call.v.shape[2]))
+        pending = PendingEnergy(call, sweep, energy_grams(call, sweep, call.v.shape[2]))
         sweep.run()
         terms = pending.terms()
         total = 2 * terms.square.sum(-1, keepdim=True)

@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
+from subprocess import SubprocessError
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
+from headwalk.engine.cpu import kernel as cpu_kernel
 from headwalk.engine.cpu.build import compiler
 from headwalk.engine.edges import EdgeMeans
 from headwalk.engine.reductions import (
@@ -20,9 +23,12 @@ from headwalk.engine.reductions import (
     RowMass,
     Spread,
     WalkProducts,
+    nearly_equal,
 )
 from headwalk.engine.tiles import tiles
 from headwalk.errors import InputError, UnsupportedModelError, warn
+from headwalk.geometry.messages import MAX_KEPT_GRAM_WIDTH, message_grams
+from headwalk.geometry.ov import OVWeights
 from headwalk.record import Attention
 
 _FUSED = (ColumnSums, RowEntropy, RowMass, WalkProducts, MessageGain, Spread, EdgeMeans)
@@ -131,6 +137,35 @@ class Backend:
             )
         kernels = {"torch": None, "triton": _TRITON}.get(self.choice, _automatic(attention.device.type))
         return kernels if kernels is not None and _is_plain(attention) and kernels.fits(attention) else None
+
+    def message_grams(
+        self, values: Float[Tensor, "batch group key d_head"], weights: OVWeights
+    ) -> Float[Tensor, "batch key head head"]:
+        way = "grams", values.shape[1], weights.W_O.shape
+        fits = (
+            values.dtype == torch.float32
+            and weights.heads * values.shape[3] <= MAX_KEPT_GRAM_WIDTH
+            and weights.W_O.is_cpu
+        )
+        if not (
+            self.choice == "auto"
+            and _automatic(values.device.type) is _C
+            and fits
+            and _VERDICTS.get(way, True)
+        ):
+            return message_grams(values, weights)
+        try:
+            grams = cpu_kernel.message_grams(values, weights)
+        except (OSError, MemoryError, SubprocessError):
+            # The sweep that follows meets the same failure, and reports it.
+            _VERDICTS[way] = False
+            return message_grams(values, weights)
+        if way not in _VERDICTS and (expected := message_grams(values, weights)).isfinite().all():
+            _VERDICTS[way] = nearly_equal(grams, expected)
+            if not _VERDICTS[way]:
+                warn("The c kernel for message Grams disagreed with PyTorch. Using the PyTorch path.")
+                return expected
+        return grams
 
     def fill(self, attention: Attention, reductions: list[Reduction]) -> set[str]:
         """Returns the names of the paths that gave the results."""

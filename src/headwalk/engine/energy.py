@@ -10,7 +10,6 @@ from headwalk.engine.dense import attend, real_values
 from headwalk.engine.reductions import MessageGain, RowMass
 from headwalk.engine.sweep import Sweep
 from headwalk.errors import NotApplicableError
-from headwalk.geometry.messages import message_grams
 from headwalk.geometry.ov import OVWeights
 from headwalk.geometry.precision import at_least_fp32
 from headwalk.record import AttentionCall
@@ -43,8 +42,8 @@ def unbiased_values(call: AttentionCall, newest: int) -> Float[Tensor, "batch gr
     return at_least_fp32(v) - call.transport_weights().b_V[:, None]
 
 
-def energy_grams(call: AttentionCall, newest: int) -> Float[Tensor, "batch newest head head"]:
-    return message_grams(unbiased_values(call, newest), call.transport_weights())
+def energy_grams(call: AttentionCall, sweep: Sweep, newest: int) -> Float[Tensor, "batch newest head head"]:
+    return sweep.backend.message_grams(unbiased_values(call, newest), call.transport_weights())
 
 
 @dataclass(frozen=True, eq=False)

@@ -106,7 +106,7 @@ class WalkProducts(Reduction):
         self.kept: Tensor | Attention | None = attention if keep else None
 
     def variant(self) -> Hashable:
-        return type(self), type(self.previous)
+        return "walks", type(self.previous).__name__
 
     def twin(self) -> Reduction:
         twin: Any = super().twin()

@@ -15,7 +15,7 @@ class Sweep:
 
     def __init__(self, attention: Attention, backend: Backend | None = None) -> None:
         self.attention = attention
-        self._backend = backend or Backend()
+        self.backend = backend or Backend()
         self._reductions: dict[Any, Reduction] = {}
 
     def add(self, reduction: R) -> R:
@@ -32,4 +32,4 @@ class Sweep:
 
     def run(self) -> set[str]:
         """Returns the names of the backends that ran."""
-        return self._backend.fill(self.attention, list(self._reductions.values()))
+        return self.backend.fill(self.attention, list(self._reductions.values()))

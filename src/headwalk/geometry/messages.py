@@ -12,10 +12,10 @@ _CHUNK_ELEMENTS = 2**20
 MAX_KEPT_GRAM_WIDTH = 1024
 
 
-def output_gram_rows(weights: OVWeights) -> list[Float[Tensor, "d_head _"]]:
-    """For each head a, the blocks W_O^a W_O^b.T for b >= a, side by side."""
-    W_O = at_least_fp32(weights.W_O)
-    return [W_O[a] @ W_O[a:].flatten(0, 1).T for a in range(weights.heads)]
+def output_gram_blocks(weights: OVWeights) -> Float[Tensor, "pair_rows d_head"]:
+    """W_O^b W_O^a.T for each head a and each b >= a, stacked."""
+    W_O = at_least_fp32(weights.W_O.detach())
+    return torch.cat([W_O[a:].flatten(0, 1) @ W_O[a].T for a in range(weights.heads)])
 
 
 def message_grams(
@@ -32,16 +32,16 @@ def message_grams(
     for chunk in flat.split(step):
         v = per_head(at_least_fp32(chunk), heads, dim=1)
         if keep_gram:
-            grams.append(_from_output_gram(v, weights.derived(output_gram_rows)))
+            grams.append(_from_output_gram(v, weights.derived(output_gram_blocks)))
         else:
             messages = (v.transpose(0, 1) @ W_O).transpose(0, 1)
             grams.append(messages @ messages.mT)
     return torch.cat(grams).view(batch, keys, heads, heads)
 
 
-def _from_output_gram(v: Float[Tensor, "n head d_head"], rows: list[Tensor]) -> Float[Tensor, "n head head"]:
+def _from_output_gram(v: Float[Tensor, "n head d_head"], blocks: Tensor) -> Float[Tensor, "n head head"]:
     count, heads, d_head = v.shape
     upper = v.new_zeros(count, heads, heads)
-    for a, row in enumerate(rows):
-        upper[:, a, a:] = ((v[:, a] @ row).view(count, -1, d_head) * v[:, a:]).sum(-1)
+    for a, block in enumerate(blocks.split([(heads - a) * d_head for a in range(heads)])):
+        upper[:, a, a:] = ((v[:, a] @ block.T).view(count, -1, d_head) * v[:, a:]).sum(-1)
     return upper + upper.triu(1).mT

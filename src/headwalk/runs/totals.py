@@ -1,5 +1,6 @@
 """Everything that finished batches have contributed, and the report that it makes."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
@@ -120,9 +121,12 @@ class Totals:
         for layer in sorted(rows):
             start = 0
             for key, dims, shape in self.columns[layer]:
-                empty = np.full((count, len(layers), *(sizes[dim] for dim in dims)), np.nan)
-                _, array = arrays.setdefault(key, (("layer", *dims), empty))
-                stop = start + int(np.prod(shape))
+                if key not in arrays:
+                    arrays[key] = (
+                        ("layer", *dims),
+                        np.full((count, len(layers), *(sizes[dim] for dim in dims)), np.nan),
+                    )
+                array, stop = arrays[key][1], start + math.prod(shape)
                 block = rows[layer][:, start:stop].reshape(count, *shape)
                 array[(slice(None), layers.index(layer), *map(slice, shape))] = block
                 start = stop

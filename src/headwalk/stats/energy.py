@@ -21,7 +21,7 @@ class Energy(StreamedStatistic):
         call = step.call
         energy_weights(call)
         if "energy" not in step.for_call:
-            grams = step.with_earlier_keys("grams", energy_grams(call, call.tokens.new))
+            grams = step.with_earlier_keys("grams", energy_grams(call, step.sweep, call.tokens.new))
             pending = PendingEnergy(call, step.sweep, grams)
             spread = step.sweep.add(Spread(call.attention, step.with_earlier_keys("x", pending.x)))
             step.for_call["energy"] = pending, spread

@@ -365,3 +365,28 @@ int sweep(const Attention *a, const Job *job, int threads) {
     free(memory);
     return 0;
 }
+
+/* geometry.messages.message_grams, with one key to a lane. `blocks` holds W_O^b W_O^a.T for each a and b >= a. */
+int message_grams(const float *values, const float *blocks, float *grams, int64_t count, int64_t heads, int64_t groups, int64_t size, int threads) {
+    int64_t total = (groups + heads) * size;
+    Column *memory = aligned_alloc(sizeof(Column), threads * total * sizeof(Column));
+    if (!memory) return 1;
+#pragma omp parallel for schedule(static) num_threads(threads)
+    for (int64_t row = 0; row < count; row += ROWS) {
+        Block block = {.rows = least(ROWS, count - row)};
+        for (int r = 0; r < block.rows; r++) block.real.row[r] = 1;
+        Column *v = memory + omp_get_thread_num() * total, *mapped = v + groups * size;
+        load_rows(v, values + row * groups * size, groups * size, groups * size, &block, 1);
+        const float *matrix = blocks;
+        for (int64_t a = 0; a < heads; matrix += (heads - a++) * size * size) {
+            multiply(mapped, matrix, (heads - a) * size, v + a / (heads / groups) * size, size, 0);
+            for (int64_t b = a; b < heads; b++) {
+                Column product = inner(mapped + (b - a) * size, v + b / (heads / groups) * size, size);
+                store_rows(grams + (row * heads + a) * heads + b, heads * heads, product, &block);
+                store_rows(grams + (row * heads + b) * heads + a, heads * heads, product, &block);
+            }
+        }
+    }
+    free(memory);
+    return 0;
+}

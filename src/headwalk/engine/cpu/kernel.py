@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
 from headwalk.engine.cpu.build import library
@@ -18,6 +19,8 @@ from headwalk.engine.reductions import (
     Spread,
     WalkProducts,
 )
+from headwalk.geometry.messages import output_gram_blocks
+from headwalk.geometry.ov import OVWeights
 from headwalk.record import Attention
 
 
@@ -134,3 +137,16 @@ def fill(attention: Attention, reductions: list[Reduction]) -> None:
         raise MemoryError("no memory for the kernel's scratch space")
     for finish in filter(None, finishers):
         finish()
+
+
+def message_grams(
+    values: Float[Tensor, "batch group key d_head"], weights: OVWeights
+) -> Float[Tensor, "batch key head head"]:
+    batch, groups, keys, size = values.shape
+    grams = values.new_empty(batch, keys, weights.heads, weights.heads)
+    arrays = values.transpose(1, 2).contiguous(), weights.derived(output_gram_blocks).float(), grams
+    pointers = (ctypes.c_void_p(array.data_ptr()) for array in arrays)
+    sizes = map(ctypes.c_int64, (batch * keys, weights.heads, groups, size))
+    if library().message_grams(*pointers, *sizes, torch.get_num_threads()):
+        raise MemoryError("no memory for the kernel's scratch space")
+    return grams
