@@ -65,9 +65,65 @@ FAMILIES = {
         ),
     ),
 }
+_BY_HAND = dict(vocab_size=VOCAB, bos_token_id=1, eos_token_id=None, pad_token_id=0)
+_FALCON = dict(_BY_HAND, hidden_size=32, num_hidden_layers=2, num_attention_heads=4, bias=True)
+OTHERS = {
+    "bloom": ("BloomForCausalLM", dict(_BY_HAND, hidden_size=32, n_layer=2, n_head=4)),
+    "falcon": ("FalconForCausalLM", _FALCON),
+    "falcon_alibi": ("FalconForCausalLM", dict(_FALCON, alibi=True, multi_query=False, parallel_attn=False)),
+    "falcon_grouped": ("FalconForCausalLM", dict(_FALCON, new_decoder_architecture=True, num_kv_heads=2)),
+    "gptj": ("GPTJForCausalLM", dict(_BY_HAND, n_embd=32, n_layer=2, n_head=4, rotary_dim=4, n_positions=64)),
+    "deepseek": (
+        "DeepseekV3ForCausalLM",
+        dict(
+            _COMMON,
+            num_key_value_heads=4,
+            kv_lora_rank=10,
+            q_lora_rank=12,
+            qk_rope_head_dim=4,
+            qk_nope_head_dim=3,
+            v_head_dim=5,
+            first_k_dense_replace=2,
+        ),
+    ),
+    "qwen3_5": (
+        "Qwen3_5ForCausalLM",
+        dict(
+            _GROUPED,
+            head_dim=16,
+            num_hidden_layers=4,
+            layer_types=["linear_attention", "full_attention"] * 2,
+            linear_key_head_dim=4,
+            linear_value_head_dim=4,
+            linear_num_key_heads=2,
+            linear_num_value_heads=2,
+        ),
+    ),
+    "t5": (
+        "T5ForConditionalGeneration",
+        dict(_BY_HAND, d_model=32, d_kv=6, d_ff=40, num_layers=2, num_heads=4, decoder_start_token_id=0),
+    ),
+    "whisper": (
+        "WhisperForConditionalGeneration",
+        dict(
+            _BY_HAND,
+            d_model=32,
+            num_mel_bins=5,
+            encoder_layers=2,
+            decoder_layers=2,
+            encoder_attention_heads=2,
+            decoder_attention_heads=4,
+            encoder_ffn_dim=40,
+            decoder_ffn_dim=40,
+            max_source_positions=7,
+            max_target_positions=32,
+            decoder_start_token_id=1,
+        ),
+    ),
+}
 TEXT_FAMILIES = [name for name in FAMILIES if name != "vit"]
 DECODERS = [name for name in TEXT_FAMILIES if name != "bert"]
-_EAGER_ONLY = {"gemma2", "gpt_oss"}
+_EAGER_ONLY = {"gemma2", "gpt_oss", "bloom", "gptj"}
 
 
 def build(class_name, attention=None, seed=0, **config):
@@ -83,7 +139,7 @@ def build(class_name, attention=None, seed=0, **config):
 
 
 def tiny(family, attention=None, seed=0, **overrides):
-    class_name, config = FAMILIES[family]
+    class_name, config = (FAMILIES | OTHERS)[family]
     attention = attention or ("eager" if family in _EAGER_ONLY else "sdpa")
     return build(class_name, attention, seed, **{**config, **overrides})
 

@@ -16,6 +16,7 @@ class DenseLayer:
     b_V: torch.Tensor  # [head, d_head]
     output: torch.Tensor
     residual: torch.Tensor | None = None
+    is_cross: bool = False
 
     @property
     def M(self):
@@ -38,9 +39,17 @@ def projections(model):
         if leaf == "c_attn":
             found.append((module, torch.arange(2 * config.n_embd, 3 * config.n_embd), parent.c_proj))
         elif leaf == "query_key_value":
-            found.append(
-                (module, torch.arange(module.out_features).view(heads, 3, -1)[:, 2].flatten(), parent.dense)
+            groups = (
+                1 if getattr(parent, "multi_query", False) and not parent.new_decoder_architecture else heads
             )
+            groups = config.num_kv_heads if getattr(config, "new_decoder_architecture", False) else groups
+            columns = torch.arange(module.out_features).view(groups, -1, config.hidden_size // heads)[:, -1]
+            found.append((module, columns.flatten(), parent.dense))
+        elif leaf == "kv_b_proj":
+            columns = torch.arange(module.out_features).view(heads, -1)[:, -config.v_head_dim :]
+            found.append((module, columns.flatten(), parent.o_proj))
+        elif leaf == "v":
+            found.append((module, torch.arange(module.out_features), parent.o))
         elif leaf == "qkv_proj":
             width = config.num_key_value_heads * parent.head_dim
             found.append((module, torch.arange(module.out_features)[-width:], parent.o_proj))
@@ -70,6 +79,7 @@ def matrix(linear):
 def in_float64(model):
     model = copy.deepcopy(model).double().eval()
     model.set_attn_implementation("eager")
+    model.config._attn_implementation = "eager"
     if hasattr(model.config, "num_local_experts"):
         model.set_experts_implementation("eager")
     return model
@@ -90,7 +100,9 @@ def dense_layers(model, one_input, converted=False):
     model = model if converted else in_float64(model)
     seen, handles = {}, []
     for value, _, out in projections(model):
-        handles.append(value.register_forward_hook(lambda m, args, _: seen.update({m: args[0][0]})))
+        handles.append(
+            value.register_forward_hook(lambda m, args, _: seen.update({m: args[0].flatten(0, -2)}))
+        )
         handles.append(out.register_forward_hook(lambda m, _, result: seen.update({m: result[0]})))
     batch = torch.tensor([one_input]) if isinstance(one_input, list) else one_input[None].double()
     result = model(batch, output_attentions=True, output_hidden_states=True)
@@ -126,7 +138,7 @@ def layer_statistics(layer, previous=None, rows=None, threshold=0.3, uniform=Fal
         "first_token_sink_rate": (s[:, 0] > threshold).double(),
         "sink_score": s.max(1).values,
         "sink_rate": (s > threshold).double().mean(0).max(),
-        "peak_share": n * s.mean(0).max(),
+        "peak_share": A.shape[2] * s.mean(0).max(),
         "entropy": -torch.xlogy(A, A)[:, rows].sum(-1).mean(-1),
         "row_mass": A[:, rows].sum(-1).mean(-1),
         "walk_norm": walk.norm(),
@@ -135,7 +147,7 @@ def layer_statistics(layer, previous=None, rows=None, threshold=0.3, uniform=Fal
         "gram_diagonal": (weight * c).sum() / weight.sum(),
         "gram_off_diagonal": (weight * off_diagonal).sum() / weight.sum(),
     }
-    if x.shape[1] == d:
+    if x.shape[1] == d and not layer.is_cross:
         moved = torch.einsum("jd,ijde->ije", x, O[rows])
         own = x[rows, None]
         square = x[rows].square().sum()

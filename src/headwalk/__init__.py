@@ -9,7 +9,7 @@ from headwalk.errors import (
     NotApplicableError,
     UnsupportedModelError,
 )
-from headwalk.experiments import norm_sweep, sink_ablation
+from headwalk.experiments import compare, length_sweep, norm_sweep, sink_ablation, sink_tokens
 from headwalk.interventions import (
     AblateHeads,
     AblateSink,
@@ -25,19 +25,35 @@ from headwalk.runs.capturing import capture
 from headwalk.runs.intervening import intervene
 from headwalk.runs.profiling import profile
 from headwalk.runs.watching import watch
-from headwalk.stats import Energy, Sinks, Statistic, Transport, Walk
+from headwalk.stats import (
+    Bounds,
+    Contribution,
+    Energy,
+    HeadRoles,
+    Laplacian,
+    Norms,
+    Sinks,
+    Statistic,
+    Transport,
+    Walk,
+)
 
 __all__ = [
     "AblateHeads",
     "AblateSink",
+    "Bounds",
     "Connection",
+    "Contribution",
     "CrossHeadRouting",
     "Energy",
+    "HeadRoles",
     "HeadwalkError",
     "HeadwalkWarning",
     "InputError",
     "Knockout",
+    "Laplacian",
     "LowRankOV",
+    "Norms",
     "NotApplicableError",
     "Report",
     "Result",
@@ -51,9 +67,12 @@ __all__ = [
     "Walk",
     "__version__",
     "capture",
+    "compare",
     "intervene",
+    "length_sweep",
     "norm_sweep",
     "profile",
     "sink_ablation",
+    "sink_tokens",
     "watch",
 ]

@@ -1,6 +1,7 @@
 """One attention layer on one batch, as a walk over tokens with a transport on each edge."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import wraps
 from typing import Any, SupportsIndex, TypeVar, cast
 
@@ -10,13 +11,20 @@ from torch import Tensor
 
 from headwalk._typing import checked
 from headwalk.engine.dense import assemble, full_pattern
-from headwalk.engine.energy import PendingEnergy, energy_grams, energy_weights, real_queries
+from headwalk.engine.energy import (
+    contributions,
+    energy_weights,
+    real_queries,
+    value_grams,
+)
+from headwalk.engine.penalties import energy_terms, row_entropy
 from headwalk.engine.routing import head_results, omega
 from headwalk.engine.sweep import Sweep
 from headwalk.engine.tiles import Tile
 from headwalk.errors import InputError, NotApplicableError
 from headwalk.geometry.factored import Factored
 from headwalk.geometry.precision import no_autocast
+from headwalk.operators import Operator
 from headwalk.record import AttentionCall
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -75,7 +83,7 @@ class Connection:
     @property
     def key_positions(self) -> Int[Tensor, "batch key"]:
         """Each key's position among its input's real tokens; -1 for padding."""
-        return self._call.tokens.positions[:, self._call.first_key_slot :].to(self._call.attention.device)
+        return self._call.key_tokens.positions[:, self._call.first_key_slot :].to(self._call.attention.device)
 
     @property
     def token_ids(self) -> Int[Tensor, "batch query"] | None:
@@ -189,13 +197,36 @@ class Connection:
     @_computed
     def energy(self) -> Float[Tensor, "batch query"]:
         """Each token's part of the connection energy; an input's parts sum to its `connection_energy`."""
-        call, sweep = self._call, Sweep(self._call.attention)
-        energy_weights(call)
-        pending = PendingEnergy(call, sweep, energy_grams(call, sweep, call.v.shape[2]))
-        sweep.run()
-        terms = pending.terms()
+        energy_weights(self._call)
+        terms = energy_terms(self._call)
         total = 2 * terms.square.sum(-1, keepdim=True)
         return terms.energy / total.clamp(min=torch.finfo(total.dtype).tiny)
+
+    @_computed
+    def entropy(self) -> Float[Tensor, "batch head query"]:
+        """Each row's entropy, in nats."""
+        return row_entropy(self._call.attention)
+
+    @_computed
+    def contributions(self) -> Float[Tensor, "batch query key"]:
+        """The norm of the vector that each edge adds to its query, value bias included."""
+        with torch.no_grad():
+            grams = value_grams(self._call, Sweep(self._call.attention), self._call.v.shape[2])
+            return assemble(self._call.attention, lambda tile: contributions(tile, grams))
+
+    @property
+    @_computed
+    def propagator(self) -> Operator:
+        """T, with (T f)_i = sum_j A_ij f_j O_ij. Apart from its biases, the sublayer's output is H T x."""
+        energy_weights(self._call)
+        if self._call.tokens.past:
+            raise NotApplicableError("a decoding step holds only the operator's last rows")
+        return Operator(self._call, 0.0, 1.0, 0.0)
+
+    @property
+    def generator(self) -> Operator:
+        """L = I - T."""
+        return replace(self.propagator, identity=1.0, forward=-1.0)
 
 
 def _known(tensor: Tensor | None, reason: str) -> Tensor:

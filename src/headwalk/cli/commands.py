@@ -2,19 +2,20 @@
 
 import sys
 import warnings
+from functools import partial
 from typing import Annotated, Any
 
 import typer
 
+import headwalk as hw
 from headwalk._version import __version__
 from headwalk.cli import options as opt
-from headwalk.errors import HeadwalkError, HeadwalkWarning
-from headwalk.hosts.loading import load_model, silence_transformers
+from headwalk.cli.job import Job, check_outputs, with_job
+from headwalk.errors import HeadwalkError, HeadwalkWarning, InputError
+from headwalk.hosts.loading import silence_transformers
 from headwalk.runs.checkpoints import checkpoint_file
 from headwalk.runs.distributed import Group
-from headwalk.runs.profiling import profile as run_profile
 
-INTERRUPTED = 130
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 
@@ -35,73 +36,64 @@ def headwalk(
 
 
 @app.command()
+@with_job
 def profile(
     model: opt.Model,
-    file: opt.File = None,
-    out: opt.Out = None,
-    layers: opt.Layers = None,
+    job: Job,
     stats: opt.Stats = None,
     per_input: opt.PerInput = False,
-    quiet: opt.Quiet = False,
-    format: opt.FileFormat = None,
-    column: opt.Column = None,
-    encoding: opt.Encoding = None,
-    max_length: opt.MaxLength = None,
-    window: opt.Window = None,
-    limit: opt.Limit = None,
-    bos: opt.Bos = None,
-    batch_size: opt.BatchSize = None,
-    device: opt.Device = None,
-    dtype: opt.DtypeOption = None,
     backend: opt.BackendOption = opt.Backend.auto,
     checkpoint_seconds: opt.CheckpointSeconds = 60,
 ) -> None:
-    """Print sink, transport and energy statistics for each layer. Ctrl-C keeps what has finished.
+    """Print sink, transport and energy statistics for each layer.
 
-    With --out, a run that was stopped resumes when you repeat the command. Under torchrun, processes share the inputs.
+    Ctrl-C keeps what has finished. With --out, repeating a stopped command resumes it.
+    Under torchrun, the processes share the inputs.
     """
-    group, checkpoint = Group.launched(), None if out is None else out.with_name(f"{out.name}.checkpoint")
-    opt.check_outputs(file, out, checkpoint)
-    chosen_layers, chosen_stats = opt.parse_layers(layers), opt.parse_stats(stats)
-    texts = opt.load_texts(file, format, column, encoding)
-    loaded = load_model(model, device, dtype)
-    inputs, cutting = opt.cut_inputs(loaded, texts, window, limit, bos)
-    try:
-        report = run_profile(
-            loaded,
-            inputs,
-            stats=chosen_stats,
-            layers=chosen_layers,
-            batch_size=batch_size,
-            max_length=max_length,
-            bos=None if cutting else bos,
-            per_input=per_input,
-            progress=not quiet,
-            backend=backend.value,
+    checkpoint = None if job.out is None else job.out.parent / f"{job.out.name}.checkpoint"
+    check_outputs(job.file, job.out, checkpoint)
+    options: dict[str, Any] = {
+        "stats": opt.parse_stats(stats),
+        "per_input": per_input,
+        "backend": backend.value,
+    }
+    job.run(
+        model,
+        partial(
+            hw.profile,
             distributed=True,
             checkpoint=checkpoint,
             checkpoint_seconds=checkpoint_seconds,
-        )
-    except HeadwalkError as error:
-        if error.partial_report is not None:
-            _show(error.partial_report, cutting, out)
-        raise
-    _show(report, cutting, out)
-    if report.protocol["interrupted"]:
-        raise typer.Exit(INTERRUPTED)
+            **options,
+        ),
+    )
     if checkpoint is not None:
-        checkpoint_file(checkpoint, group).unlink(missing_ok=True)
+        checkpoint_file(checkpoint, Group.launched()).unlink(missing_ok=True)
 
 
-def _show(result: Any, cutting: dict[str, Any], out: opt.Out) -> None:
-    if Group.launched().rank:
-        return
-    result.data.attrs.update(cutting)
-    try:
-        if out is not None:
-            result.save(out)
-    finally:
-        typer.echo(result)
+@app.command()
+@with_job
+def compare(model: opt.Model, other: opt.Other, job: Job) -> None:
+    """Print how far two models' walks and transports are apart in each layer, the largest first."""
+    job.run(model, lambda first, inputs, **options: hw.compare(first, job.load(other), inputs, **options))
+
+
+@app.command()
+@with_job
+def sweep(
+    model: opt.Model,
+    job: Job,
+    lengths: opt.Lengths = "16,32",
+    stats: opt.Stats = None,
+    per_input: opt.PerInput = False,
+) -> None:
+    """Profile the same inputs at several context lengths. Use --window to cut a corpus into long enough ones."""
+    if job.max_length is not None:
+        raise InputError("sweep cuts the inputs to --lengths, so it takes no --max-length.")
+    measure = partial(
+        hw.length_sweep, lengths=opt.parse_lengths(lengths), stats=opt.parse_stats(stats), per_input=per_input
+    )
+    job.run(model, lambda loaded, inputs, max_length, **options: measure(loaded, inputs, **options))
 
 
 def _show_warning(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:

@@ -7,15 +7,24 @@ from typing import Annotated, Any
 
 import typer
 
-from headwalk.errors import FileError, InputError
-from headwalk.hosts import find_host
-from headwalk.inputs.batches import Batcher
-from headwalk.inputs.files import read_inputs
-from headwalk.inputs.samples import SAMPLE_TEXTS
-from headwalk.report.storage import require_writable
-from headwalk.stats import Energy, Sinks, Statistic, Transport, Walk
+from headwalk.errors import InputError
+from headwalk.stats import (
+    Bounds,
+    Contribution,
+    Energy,
+    HeadRoles,
+    Laplacian,
+    Norms,
+    Sinks,
+    Statistic,
+    Transport,
+    Walk,
+)
 
-_STATS = {kind.__name__.lower(): kind for kind in (Sinks, Walk, Transport, Energy)}
+_STATS = {
+    kind.__name__.lower(): kind
+    for kind in (Sinks, Walk, Transport, Energy, Contribution, Norms, HeadRoles, Bounds, Laplacian)
+}
 _INPUT, _MODEL = "Reading inputs", "Running the model"
 
 
@@ -42,6 +51,8 @@ def _option(help: str, panel: str | None = None, *names: str, **more: Any) -> An
 
 
 Model = Annotated[str, typer.Argument(help="A Hugging Face model name, or a folder.", show_default=False)]
+Other = Annotated[str, typer.Argument(help="The model to compare it with.", show_default=False)]
+Lengths = Annotated[str, _option("Context lengths, such as 16,64,256. Default: 16,32.")]
 File = Annotated[
     Path | None,
     typer.Argument(
@@ -105,34 +116,7 @@ def parse_stats(text: str | None) -> list[Statistic] | None:
     return [_STATS[name]() for name in names]
 
 
-def check_outputs(file: Path | None, *outputs: Path | None) -> None:
-    seen = [] if file is None else [file.resolve()]
-    for path in filter(None, outputs):
-        if path.resolve() in seen:
-            raise FileError(
-                f"{path} is named twice; writing it would destroy the other file. Choose another name."
-            )
-        seen.append(path.resolve())
-        require_writable(path)
-
-
-def load_texts(
-    file: Path | None, format: Format | None, column: str | None, encoding: str | None
-) -> list[Any]:
-    return (
-        list(SAMPLE_TEXTS)
-        if file is None
-        else read_inputs(file, format=format, column=column, encoding=encoding)
-    )
-
-
-def cut_inputs(
-    model: Any, texts: list[Any], window: int | None, limit: int | None, bos: bool | None
-) -> tuple[list[Any], dict[str, Any]]:
-    """The inputs to run, and what the protocol should say of how they were cut."""
-    if window is None:
-        return texts[:limit], {}
-    if not all(isinstance(text, str) for text in texts):
-        raise InputError("--window cuts text, but this file holds token ids.")
-    encoder = Batcher(find_host(model), texts, bos=bos).encoder
-    return encoder.windows(texts, window)[:limit], {"bos": encoder.adds_bos, "window": window}
+def parse_lengths(text: str) -> list[int]:
+    if not re.fullmatch(r"\d{1,9}(,\d{1,9})*", text.replace(" ", "")):
+        raise InputError(f"--lengths takes numbers such as 16,64,256, not {text!r}.")
+    return [int(part) for part in text.replace(" ", "").split(",")]

@@ -1,12 +1,12 @@
 """Whole results assembled from tiles, for callers that ask for them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from headwalk.engine.tiles import Tile, tiles
+from headwalk.engine.tiles import Tile, mix_values, tiles
 from headwalk.record import Attention
 
 
@@ -23,16 +23,39 @@ def full_pattern(attention: Attention) -> Float[Tensor, "batch head query key"]:
     return assemble(attention, lambda tile: tile.pattern, attention.shape[1])
 
 
-def attend(
-    attention: Attention, values: Float[Tensor, "batch group key d"]
-) -> Float[Tensor, "batch query head d"]:
-    """z = pattern @ values, without holding the pattern."""
-    batch, heads, queries, _ = attention.shape
-    values = real_values(attention, values).to(attention.dtype)
-    z = values.new_zeros(batch, queries, heads, values.shape[-1])
+def _tiles_of(attention: Attention, row: int | None) -> Iterator[Tile]:
     for tile in tiles(attention):
-        z[tile.batch, tile.rows] = tile.mix(values).transpose(1, 2)
+        if row is None or tile.batch.start <= row < tile.batch.stop:
+            yield tile if row is None else Tile(tile.attention, slice(row, row + 1), tile.rows)
+
+
+def attend(
+    attention: Attention, values: Float[Tensor, "batch group key d"], row: int | None = None
+) -> Float[Tensor, "batch query head d"]:
+    """z = pattern @ values, without holding the pattern. With `row`, other inputs may be left at zero."""
+    batch, heads, queries, _ = attention.shape
+    values = (
+        real_values(attention, values).to(torch.promote_types(attention.dtype, values.dtype)).transpose(1, 2)
+    )
+    z = values.new_zeros(batch, queries, heads, values.shape[-1])
+    for tile in _tiles_of(attention, row):
+        tile.add_to_rows(
+            z, mix_values(tile.pattern.to(z.dtype), tile.of_keys(values).transpose(1, 2)).transpose(1, 2)
+        )
     return z
+
+
+def attend_back(
+    attention: Attention, fields: Float[Tensor, "batch query head d"], row: int | None = None
+) -> Float[Tensor, "batch head key d"]:
+    """The adjoint of `attend`: pattern.T @ fields."""
+    batch, heads, _, keys = attention.shape
+    sent = fields.new_zeros(batch, keys, heads, fields.shape[-1])
+    for tile in _tiles_of(attention, row):
+        tile.add_to_keys(
+            sent, (tile.pattern.to(sent.dtype).mT @ tile.of_rows(fields).transpose(1, 2)).transpose(1, 2)
+        )
+    return sent.transpose(1, 2)
 
 
 def real_values(

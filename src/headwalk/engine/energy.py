@@ -6,9 +6,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from headwalk.engine.dense import attend, real_values
-from headwalk.engine.reductions import MessageGain, RowMass
+from headwalk.engine.dense import real_values
+from headwalk.engine.reductions import MessageGain, RowMass, squared_messages
+from headwalk.engine.routing import head_results
 from headwalk.engine.sweep import Sweep
+from headwalk.engine.tiles import Tile
 from headwalk.errors import NotApplicableError
 from headwalk.geometry.ov import OVWeights
 from headwalk.geometry.precision import at_least_fp32
@@ -18,6 +20,7 @@ PerToken = Float[Tensor, "batch query"]
 
 
 def energy_weights(call: AttentionCall) -> OVWeights:
+    call.require_one_token_set()
     weights = call.transport_weights()
     if weights.W_V.shape[1] != weights.W_O.shape[2]:
         raise NotApplicableError("its input and output have different widths, so they cannot be subtracted")
@@ -44,6 +47,27 @@ def unbiased_values(call: AttentionCall, newest: int) -> Float[Tensor, "batch gr
 
 def energy_grams(call: AttentionCall, sweep: Sweep, newest: int) -> Float[Tensor, "batch newest head head"]:
     return sweep.backend.message_grams(unbiased_values(call, newest), call.transport_weights())
+
+
+def value_grams(call: AttentionCall, sweep: Sweep, newest: int) -> Float[Tensor, "batch newest head head"]:
+    """As `energy_grams`, with the value bias."""
+    v = at_least_fp32(real_values(call.attention, call.v)[:, :, -newest:])
+    return sweep.backend.message_grams(v, call.transport_weights())
+
+
+def contributions(tile: Tile, grams: Float[Tensor, "batch key head head"]) -> Float[Tensor, "b r c"]:
+    # Squaring the shares, rather than the attention, cannot underflow.
+    total = tile.pattern.sum(1)
+    shares = tile.pattern / total[:, None].clamp(min=torch.finfo(total.dtype).tiny)
+    return total * squared_messages(tile, grams, shares).clamp(min=0).sqrt()
+
+
+def sublayer_output(call: AttentionCall) -> Float[Tensor, "batch query d_out"]:
+    """The model's own, unless dropout has changed it."""
+    if call.output is not None:
+        return real_queries(call, call.output)
+    weights, z = call.transport_weights(with_routes=True), head_results(call)
+    return real_queries(call, z.flatten(2) @ weights.W_O.to(z.dtype).flatten(0, 1) + weights.b_O)
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,17 +98,21 @@ class PendingEnergy:
         self._mass = None if attention.has_full_rows else sweep.shared(RowMass, lambda: RowMass(attention))
 
     def terms(self) -> EnergyTerms:
-        call, x = self._call, self.x
-        weights = call.transport_weights()
-        if call.output is None:
-            z = attend(call.attention, call.v)
-            output = z.flatten(2) @ weights.W_O.to(z.dtype).flatten(0, 1) + weights.b_O
-        else:
-            output = real_queries(call, call.output)
-        value_bias = weights.value_bias_outputs()
-        if self._mass is None:
-            bias, mass = value_bias.sum(0), torch.ones_like(x[..., 0])
-        else:
-            bias, mass = self._mass.mass.mT @ value_bias, self._mass.mass.mean(1)
-        alignment = ((output - (bias + weights.b_O)) * x).sum(-1) / weights.heads
-        return EnergyTerms(torch.linalg.vector_norm(x, dim=-1).square(), alignment, self._gain.gain, mass)
+        x, mass = self.x, None if self._mass is None else self._mass.mass.mT
+        square = torch.linalg.vector_norm(x, dim=-1).square()
+        return EnergyTerms(
+            square,
+            alignment(self._call, x, mass),
+            self._gain.gain,
+            torch.ones_like(square) if mass is None else mass.mean(-1),
+        )
+
+
+def alignment(
+    call: AttentionCall, x: Float[Tensor, "batch query d"], mass: Float[Tensor, "batch query head"] | None
+) -> PerToken:
+    """From the layer's own output, less its biases. With no `mass`, the rows are full."""
+    weights = call.transport_weights()
+    value_bias = weights.value_bias_outputs()
+    bias = value_bias.sum(0) if mass is None else mass @ value_bias
+    return ((sublayer_output(call) - (bias + weights.b_O)) * x).sum(-1) / weights.heads

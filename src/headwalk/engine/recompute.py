@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from itertools import groupby
+from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -13,6 +14,13 @@ from headwalk.engine.dense import real_values
 from headwalk.engine.tiles import Tile, mix_values, tile_slices, widened
 from headwalk.geometry.precision import no_autocast
 from headwalk.record import Attention
+
+
+def recomputed(function: Callable[..., Tensor], *arguments: Any, random: bool = False) -> Tensor:
+    """Backward runs `function` again, rather than keeping what it built."""
+    if not torch.is_grad_enabled():
+        return function(*arguments)
+    return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=random)
 
 
 def by_tiles(
@@ -27,9 +35,7 @@ def by_tiles(
             return part(Tile(attention, batch, rows)).transpose(1, 2)
 
     def piece(batch: slice, rows: slice) -> Tensor:
-        if not torch.is_grad_enabled():
-            return run(attention.source, batch, rows)
-        return checkpoint(run, attention.source, batch, rows, use_reentrant=False, preserve_rng_state=random)
+        return recomputed(run, attention.source, batch, rows, random=random)
 
     bands = groupby(tile_slices(attention, cost), key=lambda slices: slices[0].start)
     return torch.cat([torch.cat([piece(*slices) for slices in band], 1) for _, band in bands])

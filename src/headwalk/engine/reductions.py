@@ -3,7 +3,7 @@
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, ClassVar
 
 import torch
@@ -68,8 +68,8 @@ class ColumnSums(Reduction):
     def add(self, tile: Tile) -> None:
         pattern = tile.pattern
         if not self.every_row:
-            pattern = pattern * self.rows[tile.batch, None, tile.rows, None]
-        self.sums[tile.batch, :, tile.keys] += pattern.sum(2)
+            pattern = pattern * tile.of_rows(self.rows)[:, None, :, None]
+        tile.add_to_keys(self.sums.mT, pattern.sum(2).mT)
 
 
 class RowEntropy(Reduction):
@@ -79,7 +79,7 @@ class RowEntropy(Reduction):
         self.entropy = zeros(attention, *attention.shape[:3])
 
     def add(self, tile: Tile) -> None:
-        self.entropy[tile.batch, :, tile.rows] = -(tile.pattern * tile.log_pattern).sum(-1)
+        tile.add_to_rows(self.entropy.mT, -(tile.pattern * tile.log_pattern).sum(-1).mT)
 
 
 class RowMass(Reduction):
@@ -89,7 +89,7 @@ class RowMass(Reduction):
         self.mass = zeros(attention, *attention.shape[:3])
 
     def add(self, tile: Tile) -> None:
-        self.mass[tile.batch, :, tile.rows] = tile.pattern.sum(-1)
+        tile.add_to_rows(self.mass.mT, tile.pattern.sum(-1).mT)
 
 
 class WalkProducts(Reduction):
@@ -122,7 +122,7 @@ class WalkProducts(Reduction):
         return self.kept if isinstance(self.kept, Tensor) else None
 
     def add(self, tile: Tile) -> None:
-        self.square[tile.batch, tile.rows] = tile.walk.square().sum(-1)
+        tile.add_to_rows(self.square, tile.walk.square().sum(-1))
         if (kept := self.walk_to_keep()) is not None:
             kept[tile.batch, tile.rows, tile.keys] = tile.walk
         if self.previous is None:
@@ -155,7 +155,7 @@ class MessageGain(Reduction):
     def add(self, tile: Tile) -> None:
         walk = tile.walk.clamp(min=torch.finfo(tile.walk.dtype).tiny)
         heads = tile.pattern.shape[1]
-        self.gain[tile.batch, tile.rows] = (squared_messages(tile, self.grams) / walk).sum(-1) / heads**2
+        tile.add_to_rows(self.gain, (squared_messages(tile, self.grams) / walk).sum(-1) / heads**2)
 
 
 class Spread(Reduction):
@@ -172,16 +172,49 @@ class Spread(Reduction):
         self.spread = zeros(attention, batch, queries)
 
     def add(self, tile: Tile) -> None:
-        batch, rows, keys = tile.batch, tile.rows, tile.keys
         offset = tile.attention.visibility.offset
-        own = slice(rows.start + offset, rows.stop + offset)
-        distance = self.square[batch, own, None] + self.square[batch, None, keys]
-        distance = distance.baddbmm(self.x[batch, own], self.x[batch, keys].mT, alpha=-2)
-        self.spread[batch, rows] = (tile.walk * distance.clamp(min=0)).sum(-1)
+        distance = tile.of_rows(self.square[:, offset:])[..., None] + tile.of_keys(self.square)[:, None]
+        distance = distance.baddbmm(tile.of_rows(self.x[:, offset:]), tile.of_keys(self.x).mT, alpha=-2)
+        tile.add_to_rows(self.spread, (tile.walk * distance.clamp(min=0)).sum(-1))
 
 
-def squared_messages(tile: Tile, grams: Float[Tensor, "batch key head head"]) -> Float[Tensor, "b r c"]:
-    """norm(sum_h A^h_ij m^h_j)^2, from the Gram matrices of each key's messages m."""
+def squared_messages(
+    tile: Tile,
+    grams: Float[Tensor, "batch key head head"],
+    weights: Float[Tensor, "b head r c"] | None = None,
+) -> Float[Tensor, "b r c"]:
+    """norm(sum_h A^h_ij m^h_j)^2, from the Gram matrices of each key's messages m; or with other `weights`."""
     batch, heads, rows, keys = tile.pattern.shape
-    by_key = tile.pattern.flatten(1, 2).mT.contiguous().view(batch, keys, heads, rows)
-    return ((grams[tile.batch, tile.keys] @ by_key) * by_key).sum(2).mT
+    by_key = (
+        (tile.pattern if weights is None else weights)
+        .flatten(1, 2)
+        .mT.contiguous()
+        .view(batch, keys, heads, rows)
+    )
+    return ((tile.of_keys(grams) @ by_key) * by_key).sum(2).mT
+
+
+class RowSums(Reduction):
+    """Per row, the sum of `terms(tile)`, which is `[b, r, *shape]`."""
+
+    def __init__(self, attention: Attention, terms: Callable[[Tile], Tensor], *shape: int) -> None:
+        batch, _, queries, _ = attention.shape
+        self.terms, self.sums = terms, zeros(attention, batch, queries, *shape)
+
+    def add(self, tile: Tile) -> None:
+        tile.add_to_rows(self.sums, self.terms(tile).to(self.sums.dtype))
+
+
+class LogitRange(Reduction):
+    """Per row and head: the highest log-attention, minus the lowest, and the number of keys."""
+
+    def __init__(self, attention: Attention) -> None:
+        batch, heads, queries, _ = attention.shape
+        self.ends = zeros(attention, batch, queries, 2, heads).fill_(torch.finfo(attention.dtype).min)
+        self.keys = zeros(attention, batch, queries, heads)
+
+    def add(self, tile: Tile) -> None:
+        lowest, allowed = torch.finfo(self.ends.dtype).min, tile.allowed.expand(tile.pattern.shape)
+        ends = [torch.where(allowed, sign * tile.log_pattern, lowest).amax(-1).mT for sign in (1, -1)]
+        tile.raise_rows(self.ends, torch.stack(ends, 2))
+        tile.add_to_rows(self.keys, allowed.sum(-1).mT.to(self.keys.dtype))

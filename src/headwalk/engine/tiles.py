@@ -19,11 +19,28 @@ MAX_CPU_TILE_ROWS = 128
 
 
 class Tile:
-    def __init__(self, attention: Attention, batch: slice, rows: slice) -> None:
+    def __init__(self, attention: Attention, batch: slice, rows: slice, keys: slice | None = None) -> None:
         self.attention = attention
         self.batch = batch
         self.rows = rows
-        self.keys = attention.visibility.key_span(rows)
+        self.keys = keys or attention.visibility.key_span(rows)
+        self._has_own_keys = keys is None
+
+    # Reductions reach per-token tables, `[batch, token, ...]`, only through these five methods.
+    def of_rows(self, table: Tensor) -> Tensor:
+        return table[self.batch, self.rows]
+
+    def of_keys(self, table: Tensor) -> Tensor:
+        return table[self.batch, self.keys]
+
+    def add_to_rows(self, table: Tensor, values: Tensor) -> None:
+        table[self.batch, self.rows] += values
+
+    def add_to_keys(self, table: Tensor, values: Tensor) -> None:
+        table[self.batch, self.keys] += values
+
+    def raise_rows(self, table: Tensor, values: Tensor) -> None:
+        table[self.batch, self.rows] = torch.maximum(self.of_rows(table), values)
 
     def _cut(self, whole: Float[Tensor, "batch head query key"]) -> Float[Tensor, "b head r c"]:
         return whole[self.batch, :, self.rows, self.keys].to(self.attention.dtype)
@@ -31,7 +48,8 @@ class Tile:
     @property
     def _is_plain_band(self) -> bool:
         visibility = self.attention.visibility
-        return not visibility.padded and visibility.irregular is None and not self.attention.masked
+        is_band = not visibility.padded and visibility.irregular is None and not self.attention.masked
+        return is_band and self._has_own_keys
 
     @cached_property
     def allowed(self) -> Bool[Tensor, "b h r c"]:
@@ -140,9 +158,10 @@ class Tile:
     def walk(self) -> Float[Tensor, "b r c"]:
         return self.pattern.mean(1)
 
-    def mix(self, values: Float[Tensor, "batch group key d"]) -> Float[Tensor, "b head r d"]:
-        """pattern @ values, each head reading its KV group."""
-        return mix_values(self.pattern, values[self.batch, :, self.keys])
+    @cached_property
+    def shares(self) -> Float[Tensor, "b head r c"]:
+        """Each head's share of an edge's attention, right even where that underflows."""
+        return self.head_logs.softmax(1)
 
 
 def mix_values(

@@ -16,7 +16,7 @@ from headwalk.interventions import ScaleToken
 from headwalk.report.kinds import NormSweep
 from headwalk.report.result import summarised
 from headwalk.runs.intervening import warn_of_convention
-from headwalk.stats import Sinks
+from headwalk.stats.sinks import checked_threshold
 
 
 @checked
@@ -50,7 +50,7 @@ def norm_sweep(
     host, scales = open_host(model), list(dict.fromkeys(map(float, factors)))
     if not scales:
         raise InputError("factors is empty.")
-    Sinks(threshold=threshold)
+    threshold = checked_threshold(threshold)
     scaled_layers = [chosen.layer for chosen in host.select(layers)]
     edits = [
         ScaleToken(target, f, layers=layer, site=site, seed=seed) for layer in scaled_layers for f in scales

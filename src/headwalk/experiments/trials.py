@@ -29,6 +29,10 @@ Values = dict[str, Tensor]
 Runner = Callable[[Any, Any], Any]
 
 
+def facts_of(call: AttentionCall, edits: tuple[str, ...]) -> dict[str, Any]:
+    return {"dtype": str(call.v.dtype).removeprefix("torch."), "edits": ["; ".join(edits)] if edits else []}
+
+
 class KeyScores(Observer):
     """Each key's score in each head, for one forward call."""
 
@@ -50,10 +54,7 @@ class KeyScores(Observer):
         self.forward, self.tokens = forward, call.tokens
         self.by_layer[site.layer] = key_scores(call.attention).cpu()
         self.causal &= call.attention.visibility.after == 0
-        self.facts = {
-            "dtype": str(call.v.dtype).removeprefix("torch."),
-            "edits": ["; ".join(edits)] if edits else [],
-        }
+        self.facts = facts_of(call, edits)
 
     def complete(self, forward: Forward) -> None:
         pass
@@ -65,17 +66,12 @@ class KeyScores(Observer):
 
 class Trials:
     def __init__(self, host: Host, batcher: Batcher, forward: Runner | None, max_length: int | None) -> None:
-        if len({site.stack for site in host.sites}) > 1:
-            raise UnsupportedModelError(
-                "This experiment follows one token through every layer, but the model has several sets of tokens. "
-                "Pass one of its parts, such as model.encoder, or use hw.intervene."
-            )
         self.host, self._batcher, self._forward = host, batcher, forward
         self._facts: dict[str, Any] = {"max_length": max_length}
         self._finished: list[tuple[Tensor, Tensor, Values]] = []
         self._lengths = torch.zeros(0)
 
-    def run(self, batch: Batch, edits: Iterable[Edit] = (), observer: KeyScores | None = None) -> Any:
+    def run(self, batch: Batch, edits: Iterable[Edit] = (), observer: Observer | None = None) -> Any:
         with ExitStack() as stack:
             if edits:
                 stack.enter_context(Intervention(self.host, list(edits), warns=False))
@@ -89,6 +85,11 @@ class Trials:
         self, batch: Batch, edits: Iterable[Edit] = (), to_the_end: bool = False
     ) -> tuple[KeyScores, Any]:
         """Every layer's key scores and, `to_the_end`, the model's output."""
+        if len({site.stack for site in self.host.sites}) > 1:
+            raise UnsupportedModelError(
+                "This experiment follows one token through every layer, but the model has several sets of tokens. "
+                "Pass one of its parts, such as model.encoder, or use hw.intervene."
+            )
         observer = KeyScores(self.host.sites)
         if not to_the_end and self._forward is None:
             observer.stops_after = self.host.sites[-1].stack
@@ -96,9 +97,12 @@ class Trials:
         if len(observer.by_layer) < len(self.host.sites):
             raise InputError("forward= must run every layer of the model.")
         if not edits:
-            self._facts.update(observer.facts)
-            self._lengths = observer.tokens.real.sum(-1)
+            self.note_clean_run(observer.tokens, observer.facts)
         return observer, output
+
+    def note_clean_run(self, tokens: Tokens, facts: dict[str, Any]) -> None:
+        self._facts.update(facts)
+        self._lengths = tokens.real.sum(-1)
 
     def over_batches(
         self,
@@ -143,7 +147,7 @@ class Trials:
             inputs=sum(map(len, lengths)),
             lengths=describe_lengths(Counter(torch.cat(lengths).tolist())),
             **self._facts,
-            skipped={},
+            skipped=data.attrs.get("skipped", {}),
             notes=notes,
             interrupted=interrupted,
             headwalk=__version__,

@@ -7,7 +7,6 @@ lookup leaves the model's config and kernel alone, and a module that is not atta
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any, no_type_check
 from weakref import WeakKeyDictionary
@@ -19,19 +18,16 @@ from torch.nn.functional import pad
 
 from headwalk.engine.dense import full_pattern
 from headwalk.engine.recompute import recomputed_z
-from headwalk.errors import NotApplicableError, UnsupportedModelError
-from headwalk.geometry.ov import OVWeights
+from headwalk.errors import UnsupportedModelError
 from headwalk.hosts.checks import reproduces_z, rounding
-from headwalk.hosts.hooks import Hooks, hidden_state, shadow, shared, with_hidden_state
+from headwalk.hosts.hooks import Hooks, shadow, shared
 from headwalk.hosts.kernel_edits import KernelInputs, edited_inputs, whole_edges
-from headwalk.hosts.projections import Projections, find_projections, linears
-from headwalk.hosts.tap import Site, Tap
+from headwalk.hosts.linear_site import LinearSite
+from headwalk.hosts.tap import Tap
 from headwalk.hosts.visit import Visit
-from headwalk.hosts.weights import affine_weights
 from headwalk.record import Attention, AttentionCall
 
 _ATTACHED: dict[int, tuple["FunctionSite", Tap]] = {}
-_PROJECTIONS: WeakKeyDictionary[nn.Module, Projections] = WeakKeyDictionary()
 # The ways of calling each layer that have passed the check on every row.
 _VERIFIED: WeakKeyDictionary[nn.Module, set[Any]] = WeakKeyDictionary()
 _UNDERSTOOD = {"scaling", "softcap", "s_aux", "sliding_window", "position_bias", "dropout", "is_causal"}
@@ -50,62 +46,6 @@ def _names_the_registry(kind: type) -> bool:
         if code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names:
             return True
     return False
-
-
-def find_cache(args: tuple, kwargs: dict) -> Any:
-    return next((value for value in (*args, *kwargs.values()) if hasattr(value, "get_seq_length")), None)
-
-
-@dataclass(eq=False)
-class LinearSite(Site):
-    """A site whose projections are linear modules, to be told apart on first use."""
-
-    # Where BERT-like models keep the output projection: after the attention module, in its parent.
-    parent: nn.Module | None = None
-    candidates: list[nn.Module] = field(default_factory=list)
-
-    def install(self, tap: Tap, hooks: Hooks) -> None:
-        own = list(linears(self.module))
-        nearby = list(linears(self.parent)) if self.parent is not None and own else []
-        self.candidates = own + (nearby[nearby.index(own[-1]) + 1 :][:1] if nearby else [])
-        hooks.before(self.module, partial(self._enter, tap))
-        for linear in self.candidates:
-            hooks.after(linear, partial(self._after_linear, tap, linear))
-
-    def _enter(self, tap: Tap, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
-        visit, x = tap.visit(self), hidden_state(args, kwargs)
-        if visit is None or x is None:
-            return None
-        visit.forward.saw_cache(find_cache(args, kwargs))
-        edited = visit.edit_state("attention_input", x)
-        return None if edited is x else with_hidden_state(args, kwargs, edited)
-
-    def _after_linear(self, tap: Tap, linear: nn.Module, args: tuple, output: Tensor) -> None:
-        if (visit := tap.visit(self)) is None:
-            return
-        if visit.call is None:
-            visit.scratch.setdefault("inputs", {})[linear] = args[0] if args else None
-            visit.scratch.setdefault("outputs", {})[linear] = output
-        elif linear is visit.scratch.get("output_projection", linear):
-            visit.finish(output)
-
-    def affine_maps(self) -> Iterator[tuple[Tensor, Tensor]]:
-        return (affine_weights(linear) for linear in linears(self.module))
-
-    def read_values(self, visit: Visit, v: Tensor, heads: int) -> tuple[Tensor, OVWeights]:
-        inputs, outputs = visit.scratch.pop("inputs", {}), visit.scratch.pop("outputs", {})
-        projections = _PROJECTIONS.get(self.module)
-        if (
-            projections is None
-            or projections.value not in outputs
-            or projections.output not in self.candidates
-        ):
-            projections = _PROJECTIONS[self.module] = find_projections(outputs, self.candidates, v, heads)
-        visit.scratch["output_projection"] = projections.output
-        x = inputs[projections.value]
-        if x is None or x.shape[:-1] != (v.shape[0], v.shape[2]):
-            raise NotApplicableError("the input of its value projection is not one vector per token")
-        return x, projections.read(v.shape[1], heads, v.shape[3])
 
 
 class FunctionSite(LinearSite):
@@ -151,14 +91,14 @@ class _Passage:
         visit = None if site is None or tap is None else tap.visit(site)
         if site is None or visit is None:
             return _Passage(module, args, kwargs)
-        return _RecordedPassage(function, site, visit, args, kwargs)
+        return RecordedPassage(function, site, visit, args, kwargs)
 
     def close(self, result: Any) -> Any:
         return result
 
 
-class _RecordedPassage(_Passage):
-    def __init__(self, function: Any, site: FunctionSite, visit: Visit, args: tuple, kwargs: dict) -> None:
+class RecordedPassage(_Passage):
+    def __init__(self, function: Any, site: LinearSite, visit: Visit, args: tuple, kwargs: dict) -> None:
         super().__init__(site.module, args, kwargs)
         if visit.call is not None:
             raise UnsupportedModelError(f"Layer {site.layer} calls its attention function more than once.")
@@ -185,17 +125,23 @@ class _RecordedPassage(_Passage):
         kwargs, forward = self.kwargs, self.visit.forward
         batch, heads, queries, size = q.shape
         tokens = forward.tokens(batch, queries, mask)
-        # A static cache hands over slots that are not filled yet.
-        keys = min(k.shape[2], tokens.slots)
-        if keys < queries or k.shape[1] != v.shape[1] or (k.shape[2] > keys and not forward.has_cache):
-            raise UnsupportedModelError(
-                f"Layer {self.site.layer} has {queries} queries and {k.shape[2]} keys that are not the same "
-                "tokens, as with cross-attention or a learned prefix."
+        if self.visit.scratch.get("source") is not None:
+            keys = k.shape[2]
+            source_tokens, visibility, bias = forward.across(mask, tokens, keys)
+        else:
+            # A static cache hands over slots that are not filled yet.
+            keys, source_tokens = min(k.shape[2], tokens.slots), None
+            if keys < queries or k.shape[1] != v.shape[1] or (k.shape[2] > keys and not forward.has_cache):
+                raise UnsupportedModelError(
+                    f"Layer {self.site.layer} has {queries} queries and {k.shape[2]} keys that are not the same "
+                    "tokens, as with a learned prefix."
+                )
+            causal = kwargs.get("is_causal")
+            causal = getattr(self.module, "is_causal", True) if causal is None else causal
+            window = None if self.is_eager else kwargs.get("sliding_window")
+            visibility, bias = forward.visibility(
+                mask, tokens, keys, bool(causal) and not self.is_eager, window
             )
-        causal = kwargs.get("is_causal")
-        causal = getattr(self.module, "is_causal", True) if causal is None else causal
-        window = None if self.is_eager else kwargs.get("sliding_window")
-        visibility, bias = forward.visibility(mask, tokens, keys, bool(causal) and not self.is_eager, window)
         if (position_bias := kwargs.get("position_bias")) is not None:
             bias = position_bias[..., :keys] if bias is None else bias + position_bias[..., :keys]
         scale, softcap = kwargs.get("scaling"), kwargs.get("softcap")
@@ -209,9 +155,8 @@ class _RecordedPassage(_Passage):
             sink_logits=kwargs.get("s_aux"),
         )
         v = v[:, :, :keys]
-        return self.visit.start(
-            attention, v, lambda: self.site.read_values(self.visit, v[:, :, -queries:], heads), self.dropout
-        )
+        read_values = partial(self.site.read_values, self.visit, v, heads, queries)
+        return self.visit.start(attention, v, read_values, self.dropout, source_tokens)
 
     def close(self, result: Any) -> Any:
         self._check(self._without_dropout() if self.dropout else result[0])

@@ -51,6 +51,8 @@ class Host(ABC):
     context_length: int | None = None
     vocabulary_size: int | None = None
     pad_id: int = 0
+    # An encoder-decoder, whose decoder has tokens of its own.
+    has_decoder = False
     # Whether the host puts BOS before a string; None leaves that to the tokenizer.
     adds_bos: bool | None = None
 

@@ -1,12 +1,12 @@
 """Walks a model to find its attention layers, and numbers them as the model does."""
 
+import re
 from collections.abc import Callable, Iterator
-from itertools import pairwise
+from typing import Any
 
 from torch import nn
 
-from headwalk.errors import UnsupportedModelError
-from headwalk.hosts.attention_function import LinearSite
+from headwalk.hosts.linear_site import LinearSite
 from headwalk.hosts.tap import Site
 
 Path = list[tuple[str, nn.Module]]
@@ -53,11 +53,13 @@ def find_sites(
 
 
 def number_sites(sites: list[Site]) -> list[Site]:
-    if len({site.layer for site in sites}) < len(sites):
-        raise UnsupportedModelError(
-            "This model has several attention sites with one layer number, as encoder-decoder and two-tower "
-            "models do. Pass one of its parts, such as model.encoder."
-        )
-    for earlier, site in pairwise(sites):
-        site.previous = earlier.layer
+    """Where the model's own layer numbers collide, as in an encoder-decoder, sites are numbered in order."""
+    collide = len({site.layer for site in sites}) < len(sites)
+    latest: dict[Any, int] = {}
+    for number, site in enumerate(sites):
+        site.layer = number if collide else site.layer
+        site.shares_block = number > 0 and sites[number - 1].block is site.block
+        # A walk is compared with the last one over the same queries and keys.
+        role = re.sub(r"\.\d+\.", ".", site.name, count=1) if collide else None
+        site.previous, latest[role] = latest.get(role), site.layer
     return sites

@@ -2,7 +2,7 @@
 
 import weakref
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -170,6 +170,24 @@ class Forward:
                 reach = None if window is None or window >= keys else window - 1
                 self._masks[key] = mask, Visibility(*real, reach, 0 if causal else reach), None
         return self._masks[key][1:]
+
+    def across(
+        self, mask: Any, tokens: Tokens, keys: int
+    ) -> tuple[Tokens, Visibility, Float[Tensor, "..."] | None]:
+        """For cross-attention: the keys' own tokens, and then as `visibility`."""
+        query_real, bias = tokens.real[:, tokens.past :], None
+        if masks.is_pairwise(mask):
+            real = masks.attended_keys(mask, query_real, keys)
+            visibility, bias = masks.read_pairwise(mask, query_real, real)
+            visibility = (
+                replace(visibility, before=None, after=None)
+                if visibility.after == 0 and tokens.new == 1
+                else visibility
+            )
+        else:
+            real = torch.ones(len(query_real), keys, dtype=torch.bool) if mask is None else mask.cpu() != 0
+            visibility = Visibility(query_real, real)
+        return Tokens(real, keys, keys), visibility, bias
 
     def input_hashes(self, tokens: Tokens) -> UInt64[np.ndarray, "batch"]:
         """A hash of each prompt, whatever batch it is in."""

@@ -9,14 +9,16 @@ from typing import Any
 from torch import Tensor, nn
 
 from headwalk.errors import UnsupportedModelError
-from headwalk.hosts.attention_function import FunctionSite, calls_attention_function, find_cache
+from headwalk.hosts.attention_function import FunctionSite, calls_attention_function
 from headwalk.hosts.base import Host, Sizes
 from headwalk.hosts.discovery import find_sites, number_sites
 from headwalk.hosts.forward import ForwardInputs
 from headwalk.hosts.generation import follow, token_ids, transformers_generation
 from headwalk.hosts.hooks import Hooks
+from headwalk.hosts.linear_site import find_cache
 from headwalk.hosts.loading import load_tokenizer
 from headwalk.hosts.projections import unwrapped
+from headwalk.hosts.softmax_site import SoftmaxSite, computes_softmax
 from headwalk.hosts.tap import Begin, End, Site
 
 _CONTENT = ("inputs_embeds", "pixel_values", "input_features", "input_values")
@@ -44,10 +46,11 @@ class TransformersHost(Host):
         self.model, self.module = model, module
         self._wholes: list[Any] = [part for part in module.modules() if is_pretrained_model(part)]
         sites = find_sites(module, self.classify, is_pretrained_model)
+        sites = sites or find_sites(module, self.classify_by_hand, is_pretrained_model)
         if not sites:
             raise UnsupportedModelError(
-                f"{type(module).__name__} is not supported: it has no attention layer that goes through "
-                "transformers' attention interface. See docs/models.md for the models that work."
+                f"{type(module).__name__} is not supported: no softmax attention layer was found in it. See "
+                "docs/models.md for the models that work."
             )
         self.sites = number_sites(self._language_model_sites(sites))
         self.config = getattr(self.sites[0].stack, "config", None)
@@ -57,9 +60,17 @@ class TransformersHost(Host):
         pad = getattr(self.config, "pad_token_id", None)
         self.pad_id = pad if isinstance(pad, int) and 0 <= pad < (self.vocabulary_size or 0) else 0
         self.context_length = self._context_length()
+        self.has_decoder = (
+            bool(getattr(getattr(outermost, "config", None), "is_encoder_decoder", False))
+            and hasattr(outermost, "get_encoder")
+            and len({site.stack for site in self.sites}) > 1
+        )
 
     def classify(self, module: nn.Module) -> type[Site] | None:
         return FunctionSite if calls_attention_function(module) else None
+
+    def classify_by_hand(self, module: nn.Module) -> type[Site] | None:
+        return SoftmaxSite if computes_softmax(module) else None
 
     def _language_model_sites(self, sites: list[Site]) -> list[Site]:
         """In a model that generates text from images or sound, the layers meant are the language model's."""
@@ -125,7 +136,8 @@ class TransformersHost(Host):
         return ForwardInputs(
             ids=ids,
             content=next((named[name] for name in _CONTENT if isinstance(named.get(name), Tensor)), None),
-            mask=named.get("attention_mask"),
+            # Whisper's encoder takes a mask over audio frames, and ignores it.
+            mask=None if type(stack).__name__ == "WhisperEncoder" else named.get("attention_mask"),
             cache=cache,
             past=past,
             asks_for_cache=named.get("use_cache") is True,
@@ -141,7 +153,7 @@ class TransformersHost(Host):
     def _padding_warning(self, ids: Tensor | None, named: dict) -> str | None:
         mask, pad = named.get("attention_mask"), getattr(self.config, "pad_token_id", None)
         if mask is None:
-            might_be_padded = ids is not None and len(ids) > 1 and self.trailing_pad() is None
+            might_be_padded = ids is not None and min(ids.shape) > 1 and self.trailing_pad() is None
             if might_be_padded and ids is not None and isinstance(pad, int) and (ids[:, -1] == pad).any():
                 return "Some rows end in the pad token but there is no attention_mask, so the pads count as tokens."
             return None
@@ -162,6 +174,24 @@ class TransformersHost(Host):
                 read = partial(transformers_generation, whole)
                 stack.enter_context(follow(whole, "generate", read, disable_compile=True))
 
+    def with_decoder_inputs(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """Teacher forcing: the decoder reads its start token and then the labels, all but the last."""
+        fields, config = dict(batch), self._wholes[0].config
+        labels = fields.pop("labels", None)
+        if labels is None or "decoder_input_ids" in fields:
+            return fields
+        real = labels != -100
+        if config.pad_token_id not in (None, *token_ids(config.eos_token_id)):
+            real &= labels != config.pad_token_id
+        ids = labels.masked_fill(~real, self.pad_id).roll(1, 1)
+        start = getattr(config, "decoder_start_token_id", None)
+        ids[:, 0] = self.pad_id if start is None else start
+        return {"decoder_attention_mask": real.long(), **fields, "decoder_input_ids": ids}
+
     def run(self, batch: Mapping[str, Any]) -> Any:
+        if self.has_decoder:
+            batch = self.with_decoder_inputs(batch)
+            if not any(name.startswith("decoder_input") for name in batch):
+                return self._wholes[0].get_encoder()(**batch)
         caches = "past_key_values" in _parameter_names(self.sites[-1].stack)
         return self.module(**{**batch, **({"use_cache": False} if caches else {})})

@@ -54,6 +54,13 @@ def attended_slots(mask: Any, batch: int, past: int, new: int) -> Bool[Tensor, "
     return seen
 
 
+def attended_keys(mask: Any, query_real: Bool[Tensor, "batch query"], keys: int) -> Bool[Tensor, "batch key"]:
+    seen = torch.zeros(len(query_real), keys, dtype=torch.bool)
+    for rows in _chunks(len(query_real), query_real.shape[1], keys):
+        seen |= (_visible(_rows(mask, rows, keys)).any(1).cpu() & query_real[:, rows, None]).any(1)
+    return seen
+
+
 def read_pairwise(
     mask: Any, query_real: Bool[Tensor, "batch query"], key_real: Bool[Tensor, "batch key"]
 ) -> tuple[Visibility, Float[Tensor, "..."] | None]:

@@ -70,7 +70,7 @@ class Projections:
 def find_projections(
     outputs: dict[nn.Module, Tensor],
     candidates: list[nn.Module],
-    v: Float[Tensor, "batch group new d_head"],
+    v: Float[Tensor, "batch group key d_head"],
     heads: int,
 ) -> Projections:
     """V is the linear layer whose output holds v; O is the first that has yet to run and could take z."""
@@ -84,7 +84,8 @@ def find_projections(
     for linear, output in reversed(outputs.items()):
         for layout in layouts:
             columns = _value_columns(output, layout, groups, size)
-            if columns is not None and _same(columns, v.transpose(1, 2)):
+            columns = None if columns is None or columns.ndim < 4 else columns.flatten(1, -3)
+            if columns is not None and _same(columns, v.transpose(1, 2)[:, -columns.shape[1] :]):
                 return Projections(linear, layout, waiting[0])
     raise NotApplicableError(
         "its values are not the output of a linear layer: a hook, a norm or a clamp changes them on the way"

@@ -39,6 +39,7 @@ def _weight_of(
 
 @torch.no_grad()
 def fixed_qk(affine_maps: Callable[[], Iterator[tuple[Tensor, Tensor]]], call: AttentionCall) -> Factored:
+    call.require_one_token_set()
     q, k, x = call.attention.q, call.attention.k, call.x
     if q is None or k is None or x is None:
         raise NotApplicableError("the host's scores are not a plain product of q and k")

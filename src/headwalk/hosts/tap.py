@@ -44,6 +44,8 @@ class Site(ABC):
     stack: nn.Module
     # The layer number of the attention layer before this one.
     previous: int | None = None
+    # Whether an earlier site, such as a decoder's self-attention, is in the same block.
+    shares_block: bool = False
 
     @abstractmethod
     def install(self, tap: "Tap", hooks: Hooks) -> None:
@@ -58,7 +60,7 @@ class Site(ABC):
         return True
 
     def edit_residual(self, visit: Visit, state: Tensor) -> Tensor:
-        return visit.edit_state("residual", state)
+        return state if self.shares_block else visit.edit_state("residual", state)
 
     def read_residual(self, tap: "Tap", hooks: Hooks) -> None:
         # The first part to run gets the stream after any edit to the block's input.

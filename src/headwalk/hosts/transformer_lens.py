@@ -11,14 +11,16 @@ from torch import Tensor, nn
 
 from headwalk.errors import NotApplicableError, UnsupportedModelError
 from headwalk.geometry.ov import OVWeights
-from headwalk.hosts.attention_function import FunctionSite, find_cache
+from headwalk.hosts.attention_function import FunctionSite
 from headwalk.hosts.forward import ForwardInputs
 from headwalk.hosts.generation import Generation, follow, token_ids
 from headwalk.hosts.hooks import Hooks, hidden_state, shadow, with_hidden_state
 from headwalk.hosts.huggingface import TransformersHost
+from headwalk.hosts.linear_site import find_cache
 from headwalk.hosts.masks import is_pairwise
 from headwalk.hosts.pattern_site import Pairwise, PatternSite
 from headwalk.hosts.projections import Projections, unwrapped
+from headwalk.hosts.softmax_site import SoftmaxSite
 from headwalk.hosts.tap import Site, Tap
 from headwalk.hosts.visit import Visit
 from headwalk.hosts.weights import affine_weights
@@ -53,6 +55,10 @@ class _Bridged(Site):
 
 class BridgedFunctionSite(_Bridged, FunctionSite):
     """BERT, ViT and OPT, where the bridge leaves attention to transformers."""
+
+
+class BridgedSoftmaxSite(_Bridged, SoftmaxSite):
+    """Families outside the attention interface that the bridge leaves to transformers."""
 
 
 class BridgeSite(_Bridged, PatternSite):
@@ -201,6 +207,9 @@ class BridgeHost(TransformersHost):
             return BridgeSite
         return BridgedFunctionSite if super().classify(module) else None
 
+    def classify_by_hand(self, module: nn.Module) -> type[Site] | None:
+        return BridgedSoftmaxSite if super().classify_by_hand(module) else None
+
     def tokenizer(self) -> Any:
         return self.model.tokenizer
 
@@ -235,9 +244,16 @@ class BridgeHost(TransformersHost):
             stack.enter_context(follow(self.model, method, partial(lens_generation, self.model)))
 
     def run(self, batch: Mapping[str, Any]) -> Any:
-        rest = dict(batch)
+        rest = self.with_decoder_inputs(batch) if self.has_decoder else dict(batch)
+        if self.has_decoder and "decoder_input_ids" not in rest:
+            return super().run(rest)
         first = next(
-            (name for name in ("input_ids", "tokens", "pixel_values", "input") if name in rest), None
+            (
+                name
+                for name in ("input_ids", "tokens", "pixel_values", "input_features", "input")
+                if name in rest
+            ),
+            None,
         )
         if first is None:
             raise UnsupportedModelError(

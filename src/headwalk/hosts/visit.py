@@ -4,16 +4,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Literal
 
-import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
 from headwalk.errors import NotApplicableError, UnsupportedModelError
 from headwalk.geometry.ov import OVWeights
-from headwalk.hosts.checks import require_finite
+from headwalk.hosts.checks import require_finite, tolerance
 from headwalk.hosts.forward import Forward
 from headwalk.hosts.value_path import ValuePath
-from headwalk.record import Attention, AttentionCall
+from headwalk.record import Attention, AttentionCall, Tokens
 from headwalk.record.edit_step import EditStep, HeadOutputs, State
 
 
@@ -60,10 +59,20 @@ class Visit:
         v: Float[Tensor, "batch group key d_head"],
         read_values: Callable[[], tuple[Tensor, OVWeights]],
         dropout: float = 0.0,
+        source_tokens: Tokens | None = None,
     ) -> AttentionCall:
         """Open the record. `read_values` gives x and the weights, or raises `NotApplicableError`."""
         tokens = self.forward.tokens(attention.shape[0], attention.shape[2])
-        call = AttentionCall(attention, tokens, v, self.attention_input, self.residual, dropout=dropout)
+        call = AttentionCall(
+            attention,
+            tokens,
+            v,
+            self.attention_input if source_tokens is None else None,
+            self.residual,
+            dropout=dropout,
+            query_state=self.attention_input,
+            source_tokens=source_tokens,
+        )
         self._check_cache_order(call)
         if self.needs_weights:
             try:
@@ -78,11 +87,11 @@ class Visit:
         return call
 
     def _check_cache_order(self, call: AttentionCall) -> None:
-        if self._deliver is None or not self.forward.has_cache:
+        if self._deliver is None or not self.forward.has_cache or call.source_tokens is not None:
             return
         newest = self.forward.history.newest_values
         earlier, index = newest.get(self.module), call.v.shape[2] - call.tokens.new - 1
-        if earlier is not None and index >= 0 and not torch.equal(earlier, call.v[:, :, index]):
+        if earlier is not None and index >= 0 and _differs(earlier, call.v[:, :, index]):
             raise UnsupportedModelError(
                 "The cache changed between two decoding steps: it was reordered (as in beam search), edited "
                 "or quantised. Its rows can no longer be matched to their inputs."
@@ -123,11 +132,15 @@ class Visit:
         if not self.awaits_output:
             return
         assert self.call is not None and self._deliver is not None
+        if (
+            output is not None
+            and output.shape[:-1] == self.call.tokens.counted.shape
+            and not self.call.dropout
+        ):
+            self.call = replace(self.call, output=output)
         if self._path is not None:
             try:
                 self._path.check_output(output)
-                if not self.call.dropout:
-                    self.call = replace(self.call, output=output)
             except NotApplicableError as reason:
                 if output is not None and output.ndim == 3:
                     require_finite(output[:, :, None], self.call.attention.visibility, self.layer)
@@ -144,3 +157,8 @@ class Visit:
                 "It was skipped, or it took a fused path that headwalk cannot see."
             )
         self.finish(None)
+
+
+def _differs(earlier: Tensor, now: Tensor) -> bool:
+    # Latent attention rebuilds its values at every step, with different rounding.
+    return bool(((earlier - now).abs() > tolerance(now) * earlier.abs().amax()).any())

@@ -65,6 +65,7 @@ class Batcher:
         max_length: int | None = None,
         bos: bool | None = None,
         opaque_allowed: bool = False,
+        also: Host | None = None,
     ) -> None:
         for name, value in (("batch_size", batch_size), ("max_length", max_length)):
             if value is not None and value < 1:
@@ -72,6 +73,8 @@ class Batcher:
         self._host, self._inputs, self._tokenizer = host, inputs, tokenizer
         self._batch_size, self._max_length, self._bos = batch_size, max_length, bos
         self._opaque_allowed = opaque_allowed
+        # Every model that will run these batches.
+        self._readers = [host, also or host]
         self._budget = _CPU_TOKENS if host.device.type == "cpu" else _ACCELERATOR_TOKENS
         self._empty = 0
         self._saw_strings = self._saw_ids = False
@@ -136,7 +139,8 @@ class Batcher:
         return tokens
 
     def _check_tokens(self, ids: Tensor, length: int, label: str) -> None:
-        limit, vocabulary = self._host.context_length, self._host.vocabulary_size
+        limit = min(filter(None, (host.context_length for host in self._readers)), default=None)
+        vocabulary = min(filter(None, (host.vocabulary_size for host in self._readers)), default=None)
         if limit is not None and length > limit:
             raise InputError(
                 f"{label} has {length} tokens, more than the model's context of {limit}. Set max_length to cut it."
@@ -177,10 +181,15 @@ class Batcher:
             )
             self._check_tokens(ids, length, f"The batch that starts at input {number}")
         unused = [
-            name for name, v in fields.items() if not isinstance(v, Tensor) or name in _NOT_FOR_THE_MODEL
+            name
+            for name, v in fields.items()
+            if not isinstance(v, Tensor) or (name in _NOT_FOR_THE_MODEL and not self._is_for_decoder(name))
         ]
         extras = {} if self._opaque_allowed else {name: fields.pop(name) for name in unused}
         return Batch(fields, torch.arange(number, number + max(sizes)), extras)
+
+    def _is_for_decoder(self, name: str) -> bool:
+        return self._host.has_decoder and (name == "labels" or name.startswith("decoder_"))
 
     def _padded_right(self, fields: dict[str, Any]) -> dict[str, Any]:
         """A plain forward numbers positions from the left edge, so left padding would shift them."""
@@ -194,7 +203,9 @@ class Batcher:
         per_token = {
             name: v
             for name, v in fields.items()
-            if isinstance(v, Tensor) and v.shape in (ids.shape, (1, ids.shape[1]))
+            if isinstance(v, Tensor)
+            and v.shape in (ids.shape, (1, ids.shape[1]))
+            and not self._is_for_decoder(name)
         }
         return {
             **fields,

@@ -100,11 +100,15 @@ class Target:
 
     def keys(self, forward: Forward, call: AttentionCall, seed: int, owner: Any) -> Bool[Tensor, "batch key"]:
         """The same among a call's keys. A sink chosen on the prompt stays, under the name `owner`."""
-        tokens = call.tokens
+        tokens = call.key_tokens
+        if self.choice == "random" and call.source_tokens is not None:
+            raise InputError(
+                "Cross-attention cannot find the encoder's random token. Pass a position or a mask."
+            )
         if self.choice != "sink":
             return self.slots(forward, tokens, seed)[:, call.first_key_slot :]
         if owner not in forward.memory:
-            if tokens.past:
+            if call.tokens.past:
                 raise UnsupportedModelError(
                     "The sink is chosen on the prompt, but this cache was filled outside the block. Run the "
                     "prompt inside it, or pass a position or a mask."

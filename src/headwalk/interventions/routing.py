@@ -113,12 +113,12 @@ class _RoutingStep(PlannedStep):
 
     def _routes(self, call: AttentionCall) -> Routes:
         attention, gate = call.attention, self.edit.gates[str(self.layer)]
-        if attention.q is None or call.x is None:
+        if attention.q is None or call.query_state is None:
             raise NotApplicableError(
                 f"CrossHeadRouting does not apply to layer {self.layer}: its q, k and x could not be read."
             )
         heads = attention.shape[1]
-        x = real_queries(call, call.x).to(attention.dtype)
+        x = real_queries(call, call.query_state).to(attention.dtype)
         v = per_head(real_values(attention, call.v), heads, dim=1).transpose(1, 2).flatten(2).to(x)
         widths = [heads, x.shape[2], v.shape[2]]
         if gate.weight.shape != (heads**2, sum(widths)):

@@ -93,8 +93,8 @@ class Knockout(_Removal):
     def _keys(self, step: PlannedStep, call: AttentionCall) -> Bool[Tensor, "batch key"]:
         if self.keys is None:
             return call.attention.visibility.key_real
-        self.keys.require_in_range(call.tokens)
-        return self.keys.resolve(call.tokens)[:, call.first_key_slot :]
+        self.keys.require_in_range(call.key_tokens)
+        return self.keys.resolve(call.key_tokens)[:, call.first_key_slot :]
 
 
 class _RemovalStep(PlannedStep):

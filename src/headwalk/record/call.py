@@ -21,7 +21,8 @@ class AttentionCall:
     attention: Attention
     tokens: Tokens
     v: Float[Tensor, "batch group key d_head"]
-    x: Float[Tensor, "batch query d_in"] | None = None
+    # What W_V read: for the new tokens or, in cross-attention, for the keys.
+    x: Float[Tensor, "batch pos d_in"] | None = None
     residual: Float[Tensor, "batch query d_model"] | None = None
     # The output projection's own result; None where dropout has made it differ from the pattern's.
     output: Float[Tensor, "batch query d_out"] | None = None
@@ -33,10 +34,22 @@ class AttentionCall:
     routes: Routes | None = None
     # Reads W_Q W_K^T, or raises `NotApplicableError`.
     read_qk: Callable[[], Factored] | None = None
+    # The state that the attention module was given.
+    query_state: Float[Tensor, "batch query d_model"] | None = None
+    # In cross-attention, the tokens that the keys come from.
+    source_tokens: Tokens | None = None
+
+    @property
+    def key_tokens(self) -> Tokens:
+        return self.source_tokens or self.tokens
 
     @property
     def first_key_slot(self) -> int:
-        return self.tokens.slots - self.v.shape[2]
+        return self.key_tokens.slots - self.v.shape[2]
+
+    def require_one_token_set(self) -> None:
+        if self.source_tokens is not None:
+            raise NotApplicableError("it is cross-attention, whose queries and keys are different tokens")
 
     def transport_weights(self, with_routes: bool = False) -> OVWeights:
         """The weights, for a quantity that rests on the transport identity."""

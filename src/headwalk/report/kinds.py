@@ -61,3 +61,31 @@ class NormSweep(Result, kind="norm-sweep"):
             f"Share of heads in which token {protocol['target']} is a sink once its {protocol['site']} is scaled: "
             "the highest of any layer from the scaled one on.",
         )
+
+
+class Comparison(Result, kind="comparison"):
+    """From `compare`: `walk_distance` and `transport_distance` by layer, paired by input."""
+
+    def ranked(self) -> pd.DataFrame:
+        """Both distances with their 95% intervals, a row for each layer, by the larger of the two."""
+        frame = pd.DataFrame({key: self[key].to_series() for key in self})
+        order = frame.max(axis=1).sort_values(ascending=False, kind="stable").index
+        for key in self:
+            frame[[f"{key}_low", f"{key}_high"]] = self.interval(key).values
+        return frame.loc[order]
+
+    def __repr__(self) -> str:
+        order, protocol = self.ranked().index, self.protocol
+        other = " with ".join([protocol["other_model"], *protocol["other_edits"]])
+        table = text_table("layer", list(order), {key: interval_cells(self, key)[order] for key in self})
+        return result_text(self.data, table, f"Distances from {other}, largest first, with 95% intervals.")
+
+
+class LengthSweep(Result, kind="length-sweep"):
+    """From `length_sweep`: a report's keys, with a dimension `length`."""
+
+    def __repr__(self) -> str:
+        shown = [key for key in self if set(self[key].dims) <= {"length", "layer", "head"}]
+        columns = {key: self[key].to_series().groupby("length").mean().to_numpy() for key in shown}
+        table = text_table("length", self.data["length"].values.tolist(), columns)
+        return result_text(self.data, table, "Means over inputs, layers and heads.")

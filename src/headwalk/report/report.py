@@ -14,6 +14,7 @@ from headwalk.report.names import COUNT, PER_INPUT, SAMPLING_ERROR, STDERR
 from headwalk.report.protocol import merged_protocol
 from headwalk.report.result import Result
 from headwalk.report.table import report_text
+from headwalk.report.verdicts import verdict_keys, verdicts
 from headwalk.stats.tally import Tally
 
 
@@ -23,6 +24,10 @@ class Report(Result, kind="report"):
     `report[key]` is an `xarray.DataArray`. `data` holds every array: each key, with `key_stderr`,
     `key_count`, and where they apply `key_sampling_error` and `key_per_input`.
     """
+
+    @checked
+    def __getitem__(self, key: str) -> xr.DataArray:
+        return verdicts(self.data, key) if key in verdict_keys(self.data) else super().__getitem__(key)
 
     @checked
     def sampling_error(self, key: str) -> xr.DataArray:

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from headwalk.report.verdicts import verdict_lines
+
 _LONG_HEADER = 9
 
 
@@ -67,7 +69,7 @@ def wrapped(lines: list[str]) -> str:
 def report_text(data: xr.Dataset, keys: list[str]) -> str:
     shown = [key for key in keys if set(data[key].dims) <= {"layer", "head"}]
     columns = {key: data[key].to_series().groupby("layer").mean().to_numpy() for key in shown}
-    footer = ["Means over inputs, and over heads where a key has them."]
+    footer = ["Means over inputs, and over heads where a key has them.", *verdict_lines(data)]
     if len(shown) < len(keys):
         footer.append(f"Not shown: {', '.join(key for key in keys if key not in shown)}.")
     return result_text(data, text_table("layer", data["layer"].values.tolist(), columns), *footer)

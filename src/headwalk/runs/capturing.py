@@ -3,10 +3,12 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields, replace
 from functools import partial
+from itertools import pairwise
 from typing import Any, SupportsIndex, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
 from headwalk._typing import Indices, checked
@@ -43,8 +45,8 @@ def _refuse(reason: str) -> Factored:
 class Layers(Mapping[int, Connection]):
     """One forward call's connections, by the model's own layer number."""
 
-    def __init__(self, connections: dict[int, Connection], count: int) -> None:
-        self._connections, self._count = connections, count
+    def __init__(self, connections: dict[int, Connection], count: int, is_unbroken: bool) -> None:
+        self._connections, self._count, self._is_unbroken = connections, count, is_unbroken
 
     def __getitem__(self, layer: SupportsIndex) -> Connection:
         number = layer.__index__()
@@ -59,13 +61,41 @@ class Layers(Mapping[int, Connection]):
     def __len__(self) -> int:
         return len(self._connections)
 
+    @checked
+    def rollout(self, *, on: str = "attention", residual: float = 0.5) -> Float[Tensor, "batch query key"]:
+        """How much of each token's state after the last captured layer traces back to each before the first.
+
+        After Abnar and Zuidema (2020). Each layer's walk, or with `on="contributions"` its contributions, is
+        normalised by row and mixed with `residual` of the identity. It ignores the MLPs, so it is a heuristic.
+        """
+        if on not in ("attention", "contributions"):
+            raise InputError(f"on is 'attention' or 'contributions', not {on!r}.")
+        if not 0 <= residual <= 1:
+            raise InputError(f"residual is a share between 0 and 1, not {residual}.")
+        calls = [connection._call for connection in self.values()]
+        if not self._is_unbroken or any(
+            c.source_tokens or c.tokens.past or c.tokens is not calls[0].tokens for c in calls
+        ):
+            raise InputError(
+                "A rollout needs consecutive self-attention layers, on a whole input. Choose layers=."
+            )
+        kept = torch.diag_embed(calls[0].tokens.real.to(calls[0].attention.device, calls[0].attention.dtype))
+        rolled = kept
+        for connection in self.values():
+            step = (connection.walk() if on == "attention" else connection.contributions()).to(kept)
+            total = step.sum(-1, keepdim=True)
+            rolled = (residual * kept + (1 - residual) * torch.where(total > 0, step / total, kept)) @ rolled
+        return rolled
+
     def __repr__(self) -> str:
         return f"Layers({list(self)})"
 
 
 class _Recorder(Observer):
-    def __init__(self, sites: list[Site], layer_count: int) -> None:
+    def __init__(self, sites: list[Site], layer_count: int, grad: bool) -> None:
         super().__init__(sites)
+        self._grad = grad
+        self._is_unbroken = all(later.previous == site.layer for site, later in pairwise(sites))
         self.calls: list[Layers] = []
         self.unfinished_layers: list[int] = []
         self._layer_count = layer_count
@@ -79,6 +109,14 @@ class _Recorder(Observer):
             warn(forward.inputs.warning)
 
     def observe(self, forward: Forward, site: Site, call: AttentionCall, edits: tuple[str, ...]) -> None:
+        if self._grad and not call.attention.source.requires_grad and not torch.is_grad_enabled():
+            raise InputError(
+                f"grad=True, but layer {site.layer} ran under no_grad or reentrant checkpointing."
+            )
+        kept = call if self._grad else self._detached(site, call)
+        self._partial.setdefault(forward, {})[site.layer] = Connection(kept, site.layer, site.name)
+
+    def _detached(self, site: Site, call: AttentionCall) -> AttentionCall:
         routes = None if call.routes is None else _copied(call.routes)
         call = replace(
             _copied(call), attention=_copied(call.attention), routes=routes, read_qk=self._kept_qk(site, call)
@@ -89,7 +127,7 @@ class _Recorder(Observer):
             if kept is None or kept.memo is not call.weights.memo:
                 kept = self._weights[site.layer] = _copied(call.weights)
             call = replace(call, weights=kept)
-        self._partial.setdefault(forward, {})[site.layer] = Connection(call, site.layer, site.name)
+        return call
 
     def _kept_qk(self, site: Site, call: AttentionCall) -> Callable[[], Factored]:
         assert call.read_qk is not None
@@ -103,7 +141,11 @@ class _Recorder(Observer):
         return partial(Factored, kept.A, kept.B)
 
     def complete(self, forward: Forward) -> None:
-        self.calls.append(Layers(self._partial.pop(forward), self._layer_count))
+        connections = self._partial.pop(forward)
+        # An encoder's call and its decoder's first one make one call of the model.
+        if self.calls and max(self.calls[-1]) < min(connections):
+            connections = {**self.calls.pop(), **connections}
+        self.calls.append(Layers(connections, self._layer_count, self._is_unbroken))
 
     def abandon(self, forward: Forward, missing: list[int]) -> None:
         self._partial.pop(forward, None)
@@ -113,8 +155,8 @@ class _Recorder(Observer):
 class Run(Block):
     """What `capture` returns: `run[layer]` after one forward call, `run.calls[i][layer]` after several."""
 
-    def __init__(self, host: Host, layers: Indices | None) -> None:
-        self._recorder = _Recorder(host.select(layers), host.sites[-1].layer + 1)
+    def __init__(self, host: Host, layers: Indices | None, grad: bool = False) -> None:
+        self._recorder = _Recorder(host.select(layers), host.sites[-1].layer + 1, grad)
         super().__init__(host, self._recorder)
 
     @property
@@ -130,24 +172,30 @@ class Run(Block):
     def __iter__(self) -> Iterator[int]:
         return iter(self.layers)
 
+    def _only_call(self, use: str) -> Layers:
+        if len(self.calls) > 1:
+            raise InputError(f"The model ran {len(self.calls)} times in the block. Use run.calls[i]{use}.")
+        return self.calls[0]
+
     @checked
     def __getitem__(self, layer: SupportsIndex) -> Connection:
-        if len(self.calls) > 1:
-            raise InputError(
-                f"The model ran {len(self.calls)} times in the block. Use run.calls[i][{layer}]."
-            )
-        return self.calls[0][layer]
+        return self._only_call(f"[{layer}]")[layer]
+
+    def rollout(self, *, on: str = "attention", residual: float = 0.5) -> Float[Tensor, "batch query key"]:
+        """`Layers.rollout` for the block's one forward call."""
+        return self._only_call(".rollout()").rollout(on=on, residual=residual)
 
     def __repr__(self) -> str:
         return f"Run(layers={self.layers}, calls={len(self._recorder.calls)})"
 
 
 @checked
-def capture(model: Any, *, layers: Indices | None = None) -> Run:
+def capture(model: Any, *, layers: Indices | None = None, grad: bool = False) -> Run:
     """Keep q, k, v and x for each forward call inside the `with` block, as `Connection` objects.
 
     Args:
         model: A transformers, nnsight or TransformerLens model.
         layers: The model's own layer numbers. `None` is all.
+        grad: Keep the model's own tensors, not copies, so that `entropy()` and `energy()` carry gradients.
     """
-    return Run(find_host(model), layers)
+    return Run(find_host(model), layers, grad)

@@ -86,6 +86,10 @@ class Meter(Observer):
         )
         self._counts = {site.stack: progress.totals.lengths.total() for site in self.sites.values()}
 
+    def stacks_run(self, totals: Totals) -> set[nn.Module]:
+        measured = totals.tallies.keys() | {layer for layer, _ in self.skipped}
+        return {site.stack for site in self.sites.values() if site.layer in measured}
+
     def note(self, message: str) -> None:
         if message not in self.notes:
             self.notes.append(message)

@@ -15,6 +15,7 @@ from headwalk.runs.meter import Meter
 from headwalk.stats import Energy, Sinks, Statistic, Transport, Walk
 
 Stats = Statistic | Iterable[Any] | None
+DECODER_HINT = "The decoder needs batches that hold labels or decoder_input_ids."
 
 
 def _statistics(stats: Stats) -> list[Statistic]:
@@ -57,7 +58,11 @@ class Probe(Block):
         meter = self._meter
         totals = meter.current_totals()
         if not totals.lengths and not totals.tallies:
-            raise never_ran(meter.unfinished_layers)
+            raise (
+                InputError(f"No chosen layer ran. {DECODER_HINT}")
+                if known and self._host.has_decoder
+                else never_ran(meter.unfinished_layers)
+            )
 
         def facts(kind: str) -> list[str]:
             return sorted(
@@ -68,6 +73,12 @@ class Probe(Block):
         if meter.unfinished_calls and not known:
             notes.append(
                 f"{meter.unfinished_calls} forward calls ended before all chosen layers ran, and are left out."
+            )
+        if idle := [
+            site.layer for site in meter.sites.values() if site.stack not in meter.stacks_run(totals)
+        ]:
+            notes.append(
+                f"Layers {idle} never ran, so they are NaN. {DECODER_HINT * self._host.has_decoder}".strip()
             )
         if len(facts("edits")) > 1:
             notes.append("The inputs did not all run under the same edits, and the means mix them.")

@@ -1,7 +1,7 @@
 """Which keys soak up attention."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, SupportsFloat
 
 import torch
 from torch import Tensor
@@ -13,28 +13,49 @@ from headwalk.stats.base import StreamedStatistic
 from headwalk.stats.step import Step, Sums
 
 
+def checked_threshold(threshold: SupportsFloat) -> float:
+    if not 0 < float(threshold) < 1:
+        raise InputError(f"threshold is a share of attention, between 0 and 1, not {threshold}.")
+    return float(threshold)
+
+
 class Sinks(StreamedStatistic):
     """A key's score in a head is the mean attention it receives; above `threshold`, it is a sink there.
 
     Keys: `first_token_score`, `first_token_sink_rate`, `sink_score`, `entropy` and `row_mass` per head;
     `sink_rate` and `peak_share` per layer. A causal mask alone favours early tokens, so on very short
-    inputs even uniform attention passes the threshold.
+    inputs even uniform attention passes the threshold. Several thresholds give the two rates a dimension `threshold`.
     """
 
     _needs_weights = False
 
     @checked
-    def __init__(self, *, threshold: float = 0.3, prefix: str = "", queries: Positions | None = None) -> None:
+    def __init__(
+        self,
+        *,
+        threshold: float | Iterable[SupportsFloat] = 0.3,
+        prefix: str = "",
+        queries: Positions | None = None,
+    ) -> None:
         super().__init__(prefix=prefix, queries=queries)
-        if not 0 < threshold < 1:
-            raise InputError(f"threshold is a share of attention, between 0 and 1, not {threshold}.")
-        self.threshold = float(threshold)
+        self.threshold: float | list[float]
+        if not isinstance(threshold, Iterable):
+            self.threshold = checked_threshold(threshold)
+            return
+        self.threshold = sorted({checked_threshold(value) for value in threshold})
+        if not self.threshold:
+            raise InputError("threshold is empty.")
+        swept = f"{prefix}threshold"
+        vars(self)["dims"] = {"first_token_sink_rate": ("head", swept), "sink_rate": (swept,)}
+
+    def _coordinates(self) -> dict[str, list[Any]]:
+        return {f"{self.prefix}threshold": self.threshold} if isinstance(self.threshold, list) else {}
 
     def _settings(self) -> dict[str, Any]:
         return {"threshold": self.threshold}
 
     def _plan(self, step: Step) -> Callable[[], Sums]:
-        attention, tokens = step.call.attention, step.call.tokens
+        attention, tokens = step.call.attention, step.call.key_tokens
         columns = step.sweep.add(ColumnSums(attention, step.rows))
         entropy = step.sweep.shared(RowEntropy, lambda: RowEntropy(attention))
         is_first = (tokens.positions == 0).to(step.row_count.device)
@@ -48,7 +69,8 @@ class Sinks(StreamedStatistic):
                 "first": (received * is_first[:, None]).sum(-1),
                 "entropy": step.total(entropy.entropy),
                 "rows": step.row_count,
-                "tokens": tokens.counted.sum(-1).to(received),
+                "tokens": tokens.counted.sum(-1).to(received)
+                * (step.call.source_tokens is None or not step.call.tokens.past),
             }
 
         return collect
@@ -57,12 +79,17 @@ class Sinks(StreamedStatistic):
         rows = sums["rows"][:, None]
         scores, first = sums["received"] / rows[..., None], sums["first"] / rows
         # 1, or NaN for an input with no rows, which a comparison would turn into a count of zero.
-        counts = rows / rows
+        counts, thresholds = (rows / rows)[..., None], scores.new_tensor(self.threshold)
+        first_rate = (first[..., None] > thresholds) * counts
+        rate = (
+            torch.stack([(scores > t).to(scores.dtype).mean(1).amax(-1) for t in thresholds.view(-1)], -1)
+            * counts[:, 0]
+        )
         return {
             "first_token_score": first,
-            "first_token_sink_rate": (first > self.threshold) * counts,
+            "first_token_sink_rate": first_rate if thresholds.ndim else first_rate[..., 0],
             "sink_score": scores.amax(-1),
-            "sink_rate": (scores > self.threshold).to(scores.dtype).mean(1).amax(-1) * counts[:, 0],
+            "sink_rate": rate if thresholds.ndim else rate[..., 0],
             "peak_share": sums["tokens"] * scores.mean(1).amax(-1),
             "entropy": sums["entropy"] / rows,
             "row_mass": scores.sum(-1),
@@ -72,10 +99,11 @@ class Sinks(StreamedStatistic):
         def uniform_score(n: int) -> float:
             return float((1 / torch.arange(1, n + 1)).mean()) if "causal" in facts else 1 / n
 
-        short = [n for n in lengths if n and uniform_score(n) > self.threshold]
+        threshold = min(self.threshold) if isinstance(self.threshold, list) else self.threshold
+        short = [n for n in lengths if n and uniform_score(n) > threshold]
         if not short or self.queries is not None:
             return []
         return [
             f"{sum(lengths[n] for n in short)} of {sum(lengths.values())} inputs are short ({max(short)} tokens or "
-            f"fewer): there, uniform attention already gives the first token a score above {self.threshold}."
+            f"fewer): there, uniform attention already gives the first token a score above {threshold}."
         ]

@@ -80,7 +80,7 @@ def _described(attention: Attention) -> _Attention:
     described.set(query_real=visibility.query_real, key_real=visibility.key_real)
     described.set(
         **{
-            side: keys if (reach := getattr(visibility, side)) is None else reach
+            side: keys + queries if (reach := getattr(visibility, side)) is None else reach
             for side in ("before", "after")
         }
     )

@@ -110,7 +110,9 @@ def _prepared(attention: Attention) -> _Prepared:
             None if t is None else t.to(mass).contiguous()
             for t in (attention.sink_logits, attention.row_scale)
         )
-        before, after = (keys if reach is None else reach for reach in (visibility.before, visibility.after))
+        before, after = (
+            keys + queries if reach is None else reach for reach in (visibility.before, visibility.after)
+        )
         layer = Layer(
             q, k, query_real, key_real, highest, log_total, sinks, row_scale,
             q.stride(0), q.stride(1), q.stride(2), k.stride(0), k.stride(1), k.stride(2),

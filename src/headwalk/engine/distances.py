@@ -1,0 +1,40 @@
+"""How far two layers' walks and transports are apart on the same tokens."""
+
+from collections.abc import Iterator
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from headwalk.engine.tiles import Tile, tile_slices, widened
+from headwalk.geometry.precision import fp64
+from headwalk.geometry.reversal_forms import bilinear
+from headwalk.record import Attention
+
+
+def _aligned(first: Attention, second: Attention) -> Iterator[tuple[Tile, Tile]]:
+    first, second = widened(first), widened(second)
+    for batch, rows in tile_slices(max(first, second, key=lambda attention: attention.shape[1]), cost=4):
+        spans = [attention.visibility.key_span(rows) for attention in (first, second)]
+        keys = (
+            None if spans[0] == spans[1] else slice(min(s.start for s in spans), max(s.stop for s in spans))
+        )
+        yield Tile(first, batch, rows, keys), Tile(second, batch, rows, keys)
+
+
+def distances(first: Attention, second: Attention, products: list[Tensor] | None) -> Float[Tensor, "2 batch"]:
+    """The walk distance and, given the heads' inner products within and across the layers, the transport's."""
+    batch, _, queries, _ = first.shape
+    sums = fp64(torch.zeros(batch, queries, 3, device=first.device))
+    for tile, other in _aligned(first, second):
+        walk, other_walk = fp64(tile.walk), fp64(other.walk).to(sums.device)
+        parts = [(walk - other_walk).abs() / 2, torch.zeros_like(walk), torch.zeros_like(walk)]
+        if products is not None:
+            own, across, theirs = products
+            shares, other_shares = tile.shares, other.shares.to(tile.shares.device)
+            weight = (walk + other_walk) / 2 * (tile.is_edge & other.is_edge.to(first.device)).to(walk)
+            sizes = bilinear(shares, own, shares) + bilinear(other_shares, theirs, other_shares)
+            parts[1:] = weight * (sizes - 2 * bilinear(shares, across, other_shares)), weight * sizes / 2
+        tile.add_to_rows(sums, torch.stack(parts, -1).sum(2))
+    moved, apart, size = sums.sum(1).cpu().T
+    return torch.stack([moved / first.visibility.query_real.sum(-1), (apart.clamp(min=0) / size).sqrt()])

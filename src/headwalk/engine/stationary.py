@@ -1,0 +1,97 @@
+"""The stationary measure of each input's walk, where it has a positive one."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from headwalk.engine.dense import attend_back
+from headwalk.engine.tiles import Tile, tile_slices
+from headwalk.geometry.precision import fp64
+from headwalk.record import Attention
+
+# Up to this many tokens, one input's head-averaged walk is solved directly; beyond it, by GMRES over tiles.
+MAX_DIRECT_TOKENS = 2048
+LEAKS = "its rows do not sum to 1, so it has no stationary measure"
+ONE_WAY = "some tokens cannot be reached back, so its walk has no positive stationary measure"
+UNSOLVED = "its stationary measure could not be found accurately"
+_FULL_ROW = 1e-5
+
+
+def _solved(walk: Any) -> np.ndarray | str:
+    from scipy import sparse
+    from scipy.sparse.csgraph import connected_components
+    from scipy.sparse.linalg import spsolve
+
+    walk = sparse.csr_array(walk)
+    walk.eliminate_zeros()
+    mass = walk.sum(1)
+    if np.abs(mass - 1).max() > _FULL_ROW:
+        return LEAKS
+    count, part = connected_components(walk, connection="strong")
+    if count != connected_components(walk, connection="weak")[0]:
+        return ONE_WAY
+    # Each component's first token is pinned to 1, and afterwards each component weighs as its size.
+    pinned = np.zeros(len(part))
+    pinned[np.unique(part, return_index=True)[1]] = 1
+    balance = sparse.eye_array(len(part)) - (sparse.diags_array(1 / mass) @ walk).T
+    system = (sparse.diags_array(1 - pinned) @ balance + sparse.diags_array(pinned)).tocsc()
+    measure = (
+        np.linalg.solve(system.toarray(), pinned)
+        if walk.nnz > len(part) ** 2 / 10
+        else spsolve(system, pinned)
+    )
+    return measure / np.bincount(part, measure)[part] * np.bincount(part)[part] / len(part)
+
+
+def _dense_walk(attention: Attention, row: int) -> np.ndarray:
+    walk = np.zeros(attention.shape[2:])
+    for batch, rows in tile_slices(attention):
+        if batch.start == 0:
+            tile = Tile(attention, slice(row, row + 1), rows)
+            # In float64, so that a weak edge does not underflow and cut the walk in two.
+            walk[rows, tile.keys] = fp64(tile.head_logs[0]).exp().mean(0).cpu().numpy()
+    real = attention.visibility.query_real[row].numpy()
+    return walk[real][:, real]
+
+
+def _iterated(attention: Attention, row: int) -> np.ndarray | str:
+    from scipy.sparse.linalg import LinearOperator, gmres
+
+    real = attention.visibility.query_real[row]
+    heads, count = attention.shape[1], int(real.sum())
+
+    def step(measure: np.ndarray) -> np.ndarray:
+        field = torch.zeros(*attention.visibility.query_real.shape, dtype=torch.float64)
+        field[row, real] = torch.from_numpy(measure)
+        sent = attend_back(
+            attention, field[..., None, None].expand(-1, -1, heads, 1).to(attention.device), row
+        )
+        return sent[row].mean(0)[:, 0].cpu()[real].numpy()
+
+    uniform = np.full(count, 1 / count)
+    if abs(step(uniform).sum() - 1) > _FULL_ROW:
+        return LEAKS
+    system = LinearOperator(
+        (count, count), lambda measure: measure - step(measure) + measure.mean(), dtype=np.float64
+    )
+    measure, failed = gmres(system, uniform, rtol=1e-8, restart=200, maxiter=2)
+    return UNSOLVED if failed or measure.min() <= 1e-6 / count else measure / measure.sum()
+
+
+def stationary_measures(attention: Attention) -> tuple[Float[Tensor, "batch token"], list[str | None]]:
+    """Zero for an input that has none, beside the reason."""
+    real = attention.visibility.query_real
+    measures, reasons = torch.zeros(real.shape, dtype=torch.float64), list[str | None]()
+    for row in range(len(real)):
+        found = (
+            _solved(_dense_walk(attention, row))
+            if real.shape[1] <= MAX_DIRECT_TOKENS
+            else _iterated(attention, row)
+        )
+        reasons.append(found if isinstance(found, str) else None)
+        if not isinstance(found, str):
+            measures[row, real[row]] = torch.from_numpy(found)
+    return measures.to(attention.device, attention.dtype), reasons

@@ -1,0 +1,170 @@
+"""What a fine-tune, a pruning, a quantisation or an edit did to each layer."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+from torch import Tensor
+
+from headwalk._typing import Indices, checked
+from headwalk.engine.distances import distances
+from headwalk.errors import InputError, NotApplicableError, warn
+from headwalk.experiments.trials import Runner, Trials, Values, facts_of
+from headwalk.geometry.ov import OVWeights
+from headwalk.geometry.precision import no_autocast
+from headwalk.geometry.reversal_forms import head_products, own_products
+from headwalk.hosts import Host
+from headwalk.hosts.forward import Forward
+from headwalk.hosts.tap import Observer, Site
+from headwalk.inputs.batches import Batch, Batcher
+from headwalk.inputs.running import inference, open_host
+from headwalk.interventions import Edit
+from headwalk.record import AttentionCall
+from headwalk.report.kinds import Comparison
+from headwalk.report.result import summarised
+from headwalk.runs.intervening import Intervention
+
+_KEYS = ("walk_distance", "transport_distance")
+_PROBE = "The 12 quick foxes didn't jump."
+
+
+class _Listener(Observer):
+    def __init__(
+        self, sites: list[Site], listen: Callable[[int, AttentionCall, tuple[str, ...]], None], stops: bool
+    ) -> None:
+        super().__init__(sites)
+        self._listen, self.stops_after = listen, sites[-1].stack if stops else None
+
+    def observe(self, forward: Forward, site: Site, call: AttentionCall, edits: tuple[str, ...]) -> None:
+        self._listen(site.layer, call, edits)
+
+    def complete(self, forward: Forward) -> None:
+        pass
+
+
+def _require_comparable(first: Host, second: Host) -> None:
+    layers = [[site.layer for site in host.sites] for host in (first, second)]
+    if layers[0] != layers[1]:
+        raise InputError(
+            f"The models' attention layers differ ({layers[0]} and {layers[1]}), so they cannot be paired."
+        )
+    if first.convention() != second.convention():
+        raise InputError(
+            f"The models' weight conventions differ ({first.convention()!r} and {second.convention()!r}), which "
+            "alone would change their transports. Load both in the same way."
+        )
+    tokenizers = [] if first is second else [host.tokenizer() for host in (first, second)]
+    if (
+        len({tuple(t(_PROBE, add_special_tokens=False)["input_ids"]) for t in tokenizers if t is not None})
+        > 1
+    ):
+        raise InputError("The models have different tokenizers, so the same ids would not be the same text.")
+
+
+class _Products:
+    """Inner products of two layers' OV maps, kept for as long as their weights stay the same."""
+
+    def __init__(self) -> None:
+        self._kept: dict[int, tuple[Any, Any, Tensor]] = {}
+
+    def of(self, layer: int, first: OVWeights, second: OVWeights) -> list[Tensor]:
+        if first.ov().shape[1:] != second.ov().shape[1:]:
+            raise NotApplicableError("the models' transports have different shapes")
+        kept = self._kept.get(layer)
+        if kept is None or kept[0] is not first.memo or kept[1] is not second.memo:
+            kept = self._kept[layer] = first.memo, second.memo, head_products(first, second)
+        return [first.derived(own_products), kept[2], second.derived(own_products)]
+
+
+@checked
+def compare(
+    a: Any,
+    b: Any,
+    inputs: Any,
+    *,
+    layers: Indices | None = None,
+    tokenizer: Any = None,
+    batch_size: int | None = None,
+    max_length: int | None = None,
+    bos: bool | None = None,
+    forward: Runner | None = None,
+    progress: bool = True,
+) -> Comparison:
+    """Per layer, the distance between two models' walks and, separately, between their transports.
+
+    Transports are compared in the residual stream's basis, so that distance means something only for models
+    that share an ancestor.
+
+    Args:
+        a: A model, a Hugging Face name or a folder. Its tokenizer reads the inputs for both.
+        b: Another model; or an edit, or a list of edits, to apply to `a`. The rest are as for `profile`.
+    """
+    edits = [b] if isinstance(b, Edit) else list(b) if isinstance(b, list | tuple) else []
+    if isinstance(b, list | tuple) and not (edits and all(isinstance(edit, Edit) for edit in edits)):
+        raise InputError("b is a model, an edit, or a list of at least one edit.")
+    first = open_host(a)
+    second = first if edits else open_host(b)
+    _require_comparable(first, second)
+    sites, editing = first.select(layers), Intervention(first, edits) if edits else None
+    batcher = Batcher(
+        first, inputs, tokenizer, batch_size, max_length, bos, opaque_allowed=forward is not None, also=second
+    )
+    trials, other_trials = (Trials(host, batcher, forward, max_length) for host in (first, second))
+    products, skipped, facts = _Products(), dict[str, list[int]](), dict[str, Any]()
+
+    def measure(batch: Batch) -> Values:
+        held: dict[int, AttentionCall] = {}
+        found: dict[int, Tensor] = {}
+
+        def hold(layer: int, call: AttentionCall, edits: tuple[str, ...]) -> None:
+            if not held:
+                trials.note_clean_run(call.tokens, facts_of(call, edits))
+            held[layer] = replace(call, x=None, residual=None, output=None, query_state=None, read_qk=None)
+
+        def against(layer: int, call: AttentionCall, edits: tuple[str, ...]) -> None:
+            mine, forms = held.pop(layer), None
+            if not all(
+                torch.equal(x.real, y.real)
+                for x, y in ((mine.tokens, call.tokens), (mine.key_tokens, call.key_tokens))
+            ):
+                raise InputError(
+                    f"The two models have different tokens at layer {layer}, so it cannot be compared."
+                )
+            facts.update({f"other_{name}": value for name, value in facts_of(call, edits).items()})
+            with no_autocast(call.v.device):
+                try:
+                    forms = products.of(layer, mine.transport_weights(), call.transport_weights())
+                except NotApplicableError as reason:
+                    skipped.setdefault(str(reason), []).append(layer)
+                found[layer] = distances(mine.attention, call.attention, forms)
+
+        trials.run(batch, observer=_Listener(sites, hold, forward is None))
+        with inference(second), editing or nullcontext():
+            other_trials.run(batch, observer=_Listener(second.select(layers), against, forward is None))
+        if len(found) < len(sites):
+            raise InputError(
+                f"Layers {[site.layer for site in sites if site.layer not in found]} did not run. Choose others with "
+                "layers=; a decoder needs batches that hold labels."
+            )
+        return dict(zip(_KEYS, torch.stack([found[site.layer] for site in sites], -1), strict=True))
+
+    def build(values: Values, numbers: np.ndarray) -> xr.Dataset:
+        labels: dict[str, Any] = {"input": numbers, "layer": [site.layer for site in sites]}
+        data = summarised(
+            {key: xr.DataArray(part.numpy(), labels, list(labels)) for key, part in values.items()}
+        )
+        reasons = " ".join(
+            f"Transports were not compared in layers {sorted(set(n))}: {why}." for why, n in skipped.items()
+        )
+        if reasons:
+            warn(reasons)
+        data = data.assign_coords(module=("layer", [site.name for site in sites]))
+        return data.assign_attrs(
+            other_model=second.name, **facts, skipped={"transport_distance": reasons} if reasons else {}
+        )
+
+    return trials.over_batches(measure, build, Comparison, progress)

@@ -1,0 +1,35 @@
+"""How much of what a layer writes comes from the first token."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from headwalk.engine.energy import contributions, value_grams
+from headwalk.engine.reductions import RowSums
+from headwalk.engine.tiles import Tile
+from headwalk.stats.base import StreamedStatistic
+from headwalk.stats.step import Step, Sums
+
+
+class Contribution(StreamedStatistic):
+    """Key: `first_token_contribution`, after Kobayashi et al. (2020).
+
+    An edge contributes the norm of the vector that it adds to its query. Beside `first_token_score`, this
+    tells an inert sink from one that carries something. The value bias counts, so folding it changes this.
+    """
+
+    def _plan(self, step: Step) -> Callable[[], Sums]:
+        call = step.call
+        grams = step.with_earlier_keys("value grams", value_grams(call, step.sweep, call.key_tokens.new))
+        is_first = (call.key_tokens.positions[:, call.first_key_slot :] == 0).to(grams.device)
+
+        def terms(tile: Tile) -> Tensor:
+            sizes = contributions(tile, grams)
+            return torch.stack([(sizes * tile.of_keys(is_first)[:, None]).sum(-1), sizes.sum(-1)], -1)
+
+        rows = step.sweep.add(RowSums(call.attention, terms, 2))
+        return lambda: {"sums": step.total(rows.sums.mT)}
+
+    def _values(self, sums: Sums) -> dict[str, Tensor]:
+        return {"first_token_contribution": sums["sums"][:, 0] / sums["sums"][:, 1]}
