@@ -161,7 +161,9 @@ def assert_sites_match(report, model, sources, targets):
 @pytest.mark.parametrize("family", ["t5", "whisper"])
 @pytest.mark.parametrize("host", HOSTS)
 def test_encoder_decoders(family, host):
-    model, sources = tiny(family), encoder_inputs(family)
+    # The bridge cannot wrap a Whisper whose two halves have different numbers of heads.
+    options = {"encoder_attention_heads": 4} if (family, host) == ("whisper", "bridge") else {}
+    model, sources = tiny(family, **options), encoder_inputs(family)
     report = hw.profile(in_host(model, host), [whole_batch(family, sources)], per_input=True, progress=False)
     assert "layers [3, 5]: it is cross-attention" in report.protocol["skipped"]["Energy"]
     assert len(set(report.data["module"].values)) == 6

@@ -83,6 +83,9 @@ class HookedSite(PatternSite):
         )
         return attention, v
 
+    def has_alibi(self) -> bool:
+        return self.module.cfg.positional_embedding_type == "alibi"
+
     def _weight(self, name: str, groups: int | None = None) -> Tensor:
         if self.module.cfg.load_in_4bit:
             raise NotApplicableError("a projection is quantised (load_in_4bit)")

@@ -37,6 +37,10 @@ class PatternSite(Site):
     @abstractmethod
     def read_values(self, visit: Visit) -> tuple[Tensor, OVWeights]: ...
 
+    def has_alibi(self) -> bool:
+        """Whether q and k are right even though their product is not the scores."""
+        return False
+
     def dropout(self) -> float:
         return 0.0
 
@@ -77,7 +81,8 @@ class PatternSite(Site):
         attention, v = self.describe(visit, scores)
         given = replace(attention, given_scores=scores[..., : v.shape[2]])
         factored = attention.q is not None and _same_pattern(attention, given)
-        attention = attention if factored else replace(given, q=None, k=None)
+        if not factored:
+            attention = given if self.has_alibi() else replace(given, q=None, k=None)
         visit.start(attention, v, lambda: self.read_values(visit), self.dropout())
         return visit.edit("scores").attention
 
@@ -110,22 +115,33 @@ class PatternSite(Site):
             visit.call = replace(visit.call, attention=attention)
         v, visibility = visit.call.v, visit.call.attention.visibility
         batch, heads, queries, keys = visit.call.attention.shape
-        z = edited = given_z.reshape(batch, queries, heads, -1)
-        pattern = visit.scratch["pattern"][..., :keys]
-        new_v = visit.edit("values").v
-        applied = Attention(visibility, given_pattern=pattern)
-        if (visit.needs_weights or new_v is not v) and not reproduces_z(applied, v, z, 0.0, every_row=False):
-            if new_v is not v:
+        z, pattern, gate = (
+            given_z.reshape(batch, queries, heads, -1),
+            visit.scratch["pattern"][..., :keys],
+            visit.scratch.get("gate"),
+        )
+        new_v, applied = visit.edit("values").v, Attention(visibility, given_pattern=pattern)
+
+        def mixed(values: Tensor) -> Tensor:
+            return mix_values(pattern, real_values(applied, values)).transpose(1, 2).to(given_z)
+
+        # A gated layer's hook_z comes after its gate, and edits belong before it.
+        z = z if gate is None else mixed(v)
+        edited = visit.attended(
+            z if new_v is v else z + mixed(per_head(new_v, heads, dim=1) - per_head(v, heads, dim=1))
+        )
+        if (visit.needs_weights or edited is not z) and not reproduces_z(applied, v, z, 0.0, every_row=False):
+            if edited is not z:
                 raise UnsupportedModelError(
                     f"Layer {self.layer}'s z is not pattern @ v, so its values cannot be edited here. "
                     "Pass the transformers model instead."
                 )
             visit.refuse_transport("its z is not pattern @ v: a gate or a norm acts on it")
-        if new_v is not v:
-            change = per_head(new_v, heads, dim=1) - per_head(v, heads, dim=1)
-            edited = z + mix_values(pattern, real_values(applied, change)).transpose(1, 2).to(z)
-        edited = visit.attended(edited)
-        return given_z if edited is z else edited.reshape(given_z.shape)
+        if edited is z:
+            return given_z
+        return (edited if gate is None else edited * gate.reshape(*z.shape[:3], -1).sigmoid()).reshape(
+            given_z.shape
+        )
 
     def _as_hooks_left_it(self, visit: Visit, pattern_is_hooked: bool) -> Attention:
         assert visit.call is not None

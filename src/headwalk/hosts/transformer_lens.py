@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,7 @@ from headwalk.hosts.huggingface import TransformersHost
 from headwalk.hosts.linear_site import find_cache
 from headwalk.hosts.masks import is_pairwise
 from headwalk.hosts.pattern_site import Pairwise, PatternSite
-from headwalk.hosts.projections import Projections, unwrapped
+from headwalk.hosts.projections import Layout, Projections, unwrapped
 from headwalk.hosts.softmax_site import SoftmaxSite
 from headwalk.hosts.tap import Site, Tap
 from headwalk.hosts.visit import Visit
@@ -63,6 +63,15 @@ class BridgedSoftmaxSite(_Bridged, SoftmaxSite):
 
 class BridgeSite(_Bridged, PatternSite):
     module: Any
+    # Where each tensor passes. Of several HookPoints, the last to fire has its final value.
+    _POINTS: ClassVar[dict[str, tuple[str, ...]]] = {
+        "x": ("v.hook_in",),
+        "q": ("q.hook_out", "hook_q_normed", "hook_rot_q"),
+        "k": ("k.hook_out",),
+        "v": ("v.hook_out",),
+        "gate": ("hook_q_gate", "hook_gate"),
+    }
+    _VALUE: ClassVar[tuple[str, Layout]] = "v", "last"
 
     @property
     def _is_native(self) -> bool:
@@ -70,17 +79,12 @@ class BridgeSite(_Bridged, PatternSite):
 
     def install(self, tap: Tap, hooks: Hooks) -> None:
         attn = self.module
-        if _part(attn, "o") is None or _part(attn, "v") is None:
+        if _part(attn, "o") is None or _part(attn, self._VALUE[0]) is None:
             raise UnsupportedModelError(
                 f"The bridge's {type(attn).__name__} has no v or o component. Pass the transformers model instead."
             )
         hooks.before(attn, partial(self._enter, tap))
-        for name, paths in {
-            "x": ("v.hook_in",),
-            "q": ("q.hook_out", "hook_q_normed", "hook_rot_q"),
-            "k": ("k.hook_out",),
-            "v": ("v.hook_out",),
-        }.items():
+        for name, paths in self._POINTS.items():
             for path in paths:
                 self.keep(tap, hooks, _part(attn, path), name)
         hooks.enter_context(shadow(attn, "_update_kv_cache", partial(self._update_cache, tap)))
@@ -95,7 +99,8 @@ class BridgeSite(_Bridged, PatternSite):
         visit, x = tap.visit(self), hidden_state(args, kwargs)
         if visit is None or x is None:
             return None
-        visit.forward.saw_cache(find_cache(args, kwargs))
+        visit.scratch["cache"] = find_cache(args, kwargs)
+        visit.forward.saw_cache(visit.scratch["cache"])
         visit.scratch["mask"] = kwargs.get("attention_mask")
         # With per-head inputs, v.hook_in does not fire and this stands.
         edited = visit.scratch["x"] = visit.edit_state("attention_input", x)
@@ -112,6 +117,9 @@ class BridgeSite(_Bridged, PatternSite):
         if (visit := tap.visit(self)) is not None:
             visit.scratch.update(k=k, v=v)
         return k, v
+
+    def has_alibi(self) -> bool:
+        return getattr(self.module.config, "positional_embedding_type", None) == "alibi"
 
     def dropout(self) -> float:
         inner = unwrapped(self.module)
@@ -152,8 +160,28 @@ class BridgeSite(_Bridged, PatternSite):
 
     def read_values(self, visit: Visit) -> tuple[Tensor, OVWeights]:
         _, groups, _, size = visit.scratch["v"].shape
-        projections = Projections(unwrapped(self.module.v), "last", unwrapped(self.module.o))
+        projections = Projections(
+            unwrapped(_part(self.module, self._VALUE[0])), self._VALUE[1], unwrapped(self.module.o)
+        )
         return visit.scratch["x"], projections.read(groups, visit.scratch["heads"], size)
+
+
+class LatentBridgeSite(BridgeSite):
+    """DeepSeek's attention, whose values come from a latent."""
+
+    _POINTS: ClassVar[dict[str, tuple[str, ...]]] = {
+        "x": ("kv_b_proj.hook_in",),
+        "q": ("hook_q",),
+        "k": ("hook_k",),
+        "v": ("hook_v",),
+    }
+    _VALUE = "kv_b_proj", "interleaved"
+
+    def describe(self, visit: Visit, scores: Pairwise) -> tuple[Attention, Tensor]:
+        if (cache := visit.scratch["cache"]) is not None:
+            kept = cache.layers[unwrapped(self.module).layer_idx]
+            visit.scratch.update(k=kept.keys, v=kept.values)
+        return super().describe(visit, scores)
 
 
 def lens_generation(model: Any, options: dict) -> Generation:
@@ -204,7 +232,7 @@ class BridgeHost(TransformersHost):
         if builds_pattern or (
             builds_pattern is False and getattr(unwrapped(module), "accepts_pattern_fn", False)
         ):
-            return BridgeSite
+            return BridgeSite if _part(module, "kv_b_proj") is None else LatentBridgeSite
         return BridgedFunctionSite if super().classify(module) else None
 
     def classify_by_hand(self, module: nn.Module) -> type[Site] | None:
