@@ -30,16 +30,13 @@ def _edges(edit, A):
 
 def _softmax(scores, sinks):
     if sinks is None:
-        return scores.softmax(-1)
+        return scores.softmax(-1).nan_to_num()
     return torch.cat([scores, sinks[:, None, None].expand(-1, scores.shape[1], 1)], -1).softmax(-1)[..., :-1]
 
 
-class _Layer:
-    def __init__(self, edits, value, columns, out, heads):
-        self.edits = edits
-        self.V, self.U, self.b_V = head_weights(value, columns, out, heads)
-        value.register_forward_hook(lambda m, args, _: setattr(self, "x", args[0][0]))
-        out.register_forward_hook(lambda m, _, result: setattr(self, "output", result[0]))
+class EditedLayer:
+    def __init__(self, edits, V, U, b_V):
+        self.edits, self.V, self.U, self.b_V = edits, V, U, b_V
 
     def each(self, *kinds):
         return [edit for edit in self.edits if edit["kind"] in kinds]
@@ -57,23 +54,36 @@ class _Layer:
             scores = cap * torch.tanh(scores / cap)
         if mask is not None:
             scores = scores.masked_fill(mask[0] < -1e4, -torch.inf)
-        sinks = options.get("s_aux")
-        for edit in self.each("temperature", "renormalize"):
+        n = len(self.x)
+        parts = [
+            products.permute(1, 2, 0),
+            self.x[:, None].expand(n, n, -1),
+            v.transpose(0, 1).flatten(1).expand(n, n, -1),
+        ]
+        return self.attend(scores, v, torch.cat(parts, -1), options.get("s_aux"))
+
+    def attend(self, scores, v, descriptor, sinks=None, edge_values=None):
+        """`edge_values` is [head, query, key, d_head]."""
+        heads, n, _ = scores.shape
+        extra = torch.zeros(heads, n, n, v.shape[-1]).to(v) if edge_values is None else edge_values
+        for edit in self.each("temperature", "renormalize", "kernel"):
             rows, edges = _edges(edit, _softmax(scores, sinks))
             if edit["kind"] == "temperature":
                 scores = torch.where(rows, scores / edit["t"], scores)
+            elif edit["kind"] == "kernel":
+                scores = torch.where(rows & scores.isfinite(), edit["scores"], scores)
             else:
                 narrowed = scores.masked_fill(edges, -torch.inf)
                 scores = torch.where(narrowed.isfinite().any(-1, keepdim=True), narrowed, scores)
         A = _softmax(scores, sinks)
         for edit in self.each("drop"):
             A = A.masked_fill(_edges(edit, A)[1], 0)
-        off_diagonal = 1 - torch.eye(len(q), dtype=q.dtype)
+        off_diagonal = 1 - torch.eye(heads, dtype=v.dtype)
         for edit in self.each("low_rank", "route"):
             if edit["kind"] == "route":
-                mixing = torch.eye(len(q)) + edit["matrix"].double() * off_diagonal
-                v, self.V, self.b_V = (
-                    torch.einsum("rs,s...->r...", mixing, t) for t in (v, self.V, self.b_V)
+                mixing = torch.eye(heads) + edit["matrix"].double() * off_diagonal
+                v, extra, self.V, self.b_V = (
+                    torch.einsum("rs,s...->r...", mixing, t) for t in (v, extra, self.V, self.b_V)
                 )
                 continue
             left, sigma, right = torch.linalg.svd(self.V @ self.U)
@@ -81,22 +91,16 @@ class _Layer:
             truncated = (left[..., :rank] * sigma[:, None, :rank]) @ right[:, :rank]
             self.V = torch.where(chosen, truncated @ torch.linalg.pinv(self.U), self.V)
             v = self.x @ self.V + self.b_V[:, None]
-        z = A @ v
+        sent = v[:, None] + extra
+        z = torch.einsum("hij,hijk->hik", A, sent)
         for edit in self.each("heads", "routing"):
             if edit["kind"] == "heads":
                 z = torch.where(_edges(edit, A)[0], edit.get("mean", torch.zeros(1, 1))[:, None], z)
                 self.V = self.V * ~_edges(edit, A)[0][:, :1]
                 continue
-            n, (W, b) = len(self.x), edit["gate"]
-            parts = [
-                products.permute(1, 2, 0),
-                self.x[:, None].expand(n, n, -1),
-                v.transpose(0, 1).flatten(1).expand(n, n, -1),
-            ]
-            self.omega = (
-                torch.tanh(torch.cat(parts, -1) @ W.double().T + b).view(n, n, len(q), -1) * off_diagonal
-            )
-            z = z + edit["strength"] * torch.einsum("rij,ijrs,sjk->rik", A, self.omega, v)
+            W, b = edit["gate"]
+            self.omega = torch.tanh(descriptor @ W.double().T + b).view(n, n, heads, -1) * off_diagonal
+            z = z + edit["strength"] * torch.einsum("rij,ijrs,sijk->rik", A, self.omega, sent)
         self.A, self.z = A, z
         return z.transpose(0, 1)
 
@@ -112,7 +116,9 @@ def edited_run(model, ids, edits):
     layers = []
     for number, (value, columns, out) in enumerate(projections(model)):
         mine = [edit for edit in edits if number in edit.get("layers", [number])]
-        layer = _Layer(mine, value, columns, out, model.config.num_attention_heads)
+        layer = EditedLayer(mine, *head_weights(value, columns, out, model.config.num_attention_heads))
+        value.register_forward_hook(lambda m, args, _, layer=layer: setattr(layer, "x", args[0][0]))
+        out.register_forward_hook(lambda m, _, result, layer=layer: setattr(layer, "output", result[0]))
         attention = model.get_submodule(names[value].rpartition(".")[0])
         block = model.get_submodule(names[value].partition(f".{number}.")[0])[number]
         attention.dense_attention = layer

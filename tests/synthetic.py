@@ -2,6 +2,7 @@
 
 import reference
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import headwalk as hw
 from headwalk.engine.backends import Backend
@@ -81,3 +82,13 @@ def assert_backend_matches(backend, expected_to_run, **options):
                 atol=1e-6,
                 msg=lambda text, key=key: f"{key}: {text}",
             )
+
+
+class LargestTensor(TorchDispatchMode):
+    size = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            self.size = max(self.size, result.untyped_storage().nbytes())
+        return result

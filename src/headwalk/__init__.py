@@ -1,6 +1,7 @@
 """Measure where attention reads from (the walk) and what it does on the way (the transport)."""
 
 from headwalk._version import __version__
+from headwalk.adapters import DenseAttention, EdgeAttention
 from headwalk.connection import Connection
 from headwalk.errors import (
     HeadwalkError,
@@ -10,10 +11,14 @@ from headwalk.errors import (
     UnsupportedModelError,
 )
 from headwalk.experiments import compare, length_sweep, norm_sweep, sink_ablation, sink_tokens
+from headwalk.experiments.graphon_fit import estimate_graphon
+from headwalk.experiments.graphons import graphons
+from headwalk.geometry.cut_norm import cut_norm
 from headwalk.interventions import (
     AblateHeads,
     AblateSink,
     CrossHeadRouting,
+    GraphonAttention,
     Knockout,
     LowRankOV,
     RouteHeads,
@@ -37,6 +42,7 @@ from headwalk.stats import (
     Transport,
     Walk,
 )
+from headwalk.stats.routes import route_asymmetry
 
 __all__ = [
     "AblateHeads",
@@ -45,7 +51,10 @@ __all__ = [
     "Connection",
     "Contribution",
     "CrossHeadRouting",
+    "DenseAttention",
+    "EdgeAttention",
     "Energy",
+    "GraphonAttention",
     "HeadRoles",
     "HeadwalkError",
     "HeadwalkWarning",
@@ -68,10 +77,14 @@ __all__ = [
     "__version__",
     "capture",
     "compare",
+    "cut_norm",
+    "estimate_graphon",
+    "graphons",
     "intervene",
     "length_sweep",
     "norm_sweep",
     "profile",
+    "route_asymmetry",
     "sink_ablation",
     "sink_tokens",
     "watch",

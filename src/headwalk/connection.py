@@ -18,9 +18,10 @@ from headwalk.engine.energy import (
     value_grams,
 )
 from headwalk.engine.penalties import energy_terms, row_entropy
-from headwalk.engine.routing import head_results, omega
+from headwalk.engine.routing import head_results, route_of
+from headwalk.engine.sparse import edge_weights, pair_weights
 from headwalk.engine.sweep import Sweep
-from headwalk.engine.tiles import Tile
+from headwalk.engine.tiles import Tile, edge_tile
 from headwalk.errors import InputError, NotApplicableError
 from headwalk.geometry.factored import Factored
 from headwalk.geometry.precision import no_autocast
@@ -131,6 +132,15 @@ class Connection:
         return full_pattern(self._call.attention)
 
     @_computed
+    def edges(self) -> tuple[Int[Tensor, "3 edge"], Float[Tensor, "edge head"]]:
+        """For a sparse layer, in its own order: each edge's input, query and key, and its attention."""
+        if (edges := self._call.attention.edges) is None:
+            raise NotApplicableError("it is dense, so use pattern()")
+        return torch.stack([edges.inputs, edges.receivers, edges.senders]), edge_weights(
+            self._call.attention
+        ).pattern
+
+    @_computed
     def walk(self) -> Float[Tensor, "batch query key"]:
         """The mean of the heads' patterns."""
         return assemble(self._call.attention, lambda tile: tile.walk)
@@ -138,9 +148,15 @@ class Connection:
     def _edge(self, query: SupportsIndex, key: SupportsIndex, batch: SupportsIndex) -> tuple[Tile, int]:
         inputs, _, queries, keys = self._call.attention.shape
         b, i, j = _index(batch, inputs, "batch"), _index(query, queries, "query"), _index(key, keys, "key")
-        tile = Tile(self._call.attention, slice(b, b + 1), slice(i, i + 1))
-        column = j - tile.keys.start
-        if not (tile.keys.start <= j < tile.keys.stop and tile.is_edge[0, 0, column]):
+        attention, column = self._call.attention, 0
+        if attention.edges is None:
+            tile = Tile(attention, slice(b, b + 1), slice(i, i + 1))
+            column = j - tile.keys.start
+        else:
+            tile = edge_tile(
+                attention, pair_weights(attention), *torch.tensor([[b], [i], [j]], device=attention.device)
+            )
+        if not (0 <= column < tile.is_edge.shape[2] and tile.is_edge[0, 0, column]):
             raise InputError(
                 f"There is no edge from query {i} to key {j} in row {b} of layer {self.layer}: it is masked, "
                 "removed or padding, so it has no transport."
@@ -178,7 +194,7 @@ class Connection:
         if self._call.routes is None:
             raise NotApplicableError("no CrossHeadRouting acted on it")
         tile, column = self._edge(query, key, batch)
-        return omega(tile, self._call.routes)[0, 0, column]
+        return route_of(tile, column, self._call.routes)
 
     @_computed
     def head_outputs(self) -> Float[Tensor, "batch query head d_out"]:

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from models import padded, tiny, token_lists
-from torch.utils._python_dispatch import TorchDispatchMode
+from synthetic import LargestTensor
 
 import headwalk as hw
 from headwalk.engine import reductions, tiles
@@ -82,16 +82,6 @@ def test_any_mask_gives_the_dense_softmax(queries, past, before, after, holes, s
         full_pattern(Attention(visibility, q, k)), dense * key_real[:, None, past:, None]
     )
     assert holes or visibility.irregular is None
-
-
-class LargestTensor(TorchDispatchMode):
-    size = 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-        if isinstance(result, torch.Tensor):
-            self.size = max(self.size, result.untyped_storage().nbytes())
-        return result
 
 
 def test_no_tensor_grows_with_the_square_of_the_length(monkeypatch):

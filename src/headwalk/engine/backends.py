@@ -43,8 +43,14 @@ def fill_by_tiles(attention: Attention, reductions: list[Reduction]) -> None:
 
 
 def _is_plain(attention: Attention) -> bool:
-    edited = attention.masked or attention.dropped or attention.bias is not None or attention.is_given
-    return not edited and attention.visibility.irregular is None and attention.dtype == torch.float32
+    edited = (
+        attention.masked
+        or attention.dropped
+        or attention.bias is not None
+        or attention.is_given
+        or attention.block_scores
+    )
+    return not edited and attention.visibility.irregular_counts is None and attention.dtype == torch.float32
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ def assemble(attention: Attention, part: Callable[[Tile], Tensor], *lead: int) -
     batch, _, queries, keys = attention.shape
     whole = torch.zeros(batch, *lead, queries, keys, dtype=attention.dtype, device=attention.device)
     for tile in tiles(attention):
-        whole[tile.batch, ..., tile.rows, tile.keys] = part(tile)
+        tile.put(whole, part(tile))
     return whole
 
 
@@ -25,8 +25,10 @@ def full_pattern(attention: Attention) -> Float[Tensor, "batch head query key"]:
 
 def _tiles_of(attention: Attention, row: int | None) -> Iterator[Tile]:
     for tile in tiles(attention):
-        if row is None or tile.batch.start <= row < tile.batch.stop:
-            yield tile if row is None else Tile(tile.attention, slice(row, row + 1), tile.rows)
+        if row is None or attention.edges is not None:
+            yield tile
+        elif tile.batch.start <= row < tile.batch.stop:
+            yield Tile(tile.attention, slice(row, row + 1), tile.rows)
 
 
 def attend(

@@ -1,18 +1,33 @@
 """How far two layers' walks and transports are apart on the same tokens."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from headwalk.engine.tiles import Tile, tile_slices, widened
+from headwalk.engine.sparse import pair_weights
+from headwalk.engine.tiles import Tile, edge_tile, tile_slices, widened
+from headwalk.errors import InputError
 from headwalk.geometry.precision import fp64
 from headwalk.geometry.reversal_forms import bilinear
 from headwalk.record import Attention
 
 
 def _aligned(first: Attention, second: Attention) -> Iterator[tuple[Tile, Tile]]:
+    if first.edges is not None and second.edges is not None:
+        if codes := [
+            edges.pairs.codes.to(first.device) for edges in (first.edges, second.edges) if len(edges)
+        ]:
+            triples = replace(first.edges.pairs, codes=torch.cat(codes).unique()).triples
+            yield (
+                edge_tile(first, pair_weights(first), *triples),
+                edge_tile(second, pair_weights(second), *triples),
+            )
+        return
+    if first.edges is not None or second.edges is not None:
+        raise InputError("One model's layer is sparse where the other's is dense, so they cannot be paired.")
     first, second = widened(first), widened(second)
     for batch, rows in tile_slices(max(first, second, key=lambda attention: attention.shape[1]), cost=4):
         spans = [attention.visibility.key_span(rows) for attention in (first, second)]

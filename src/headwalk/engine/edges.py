@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float, Int, UInt64
 from torch import Tensor
 
 from headwalk.engine.reductions import Reduction, nearly_equal, zeros
-from headwalk.engine.tiles import Tile
+from headwalk.engine.tiles import EdgeTile, Tile
 from headwalk.geometry.forms import TransportForms
 from headwalk.record import Attention
 from headwalk.record.hashing import uniform
@@ -77,7 +77,10 @@ class EdgeMeans(Reduction):
     def add(self, tile: Tile) -> None:
         plan = self.plan
         weight = tile.walk if plan.weighted else tile.is_edge.to(tile.attention.dtype)
-        self.weight[tile.batch, tile.rows] = weight.sum(-1)
+        tile.add_to_rows(self.weight, weight.sum(-1))
+        if isinstance(tile, EdgeTile):
+            tile.add_to_rows(self.sums, weight * self.evaluate(self._by_head(tile)[..., 0, 0].T).T[:, None])
+            return
         if plan.exact_rows[tile.batch, tile.rows].any():
             self._add_every_edge(tile, weight)
         sampled = (plan.draws[tile.batch] > 0) & plan.rows[tile.batch, tile.rows].any(-1)

@@ -6,7 +6,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from headwalk.engine.reductions import ColumnSums
+from headwalk.engine.reductions import ColumnSums, zeros
 from headwalk.engine.sweep import Sweep
 from headwalk.engine.tiles import tiles
 from headwalk.geometry.precision import no_autocast
@@ -26,11 +26,12 @@ def key_scores(attention: Attention) -> Float[Tensor, "batch head key"]:
 def sees_any(attention: Attention, keys: Bool[Tensor, "batch key"]) -> Bool[Tensor, "batch row_head query"]:
     """On the CPU: the rows whose softmax takes in at least one of these keys."""
     visibility = attention.visibility
-    if visibility.irregular is None and not attention.masked:
+    if visibility.irregular_counts is None and not attention.masked:
         return (replace(visibility, key_real=visibility.key_real & keys).edge_counts > 0)[:, None]
-    keys = keys.to(attention.device)
-    seen = torch.zeros(attention.shape[:3], dtype=torch.bool, device=attention.device)
+    batch, heads, queries, _ = attention.shape
+    keys, counts = keys.to(attention.device), zeros(attention, batch, queries, heads)
     for tile in tiles(attention):
-        seen[tile.batch, :, tile.rows] = (tile.allowed & keys[tile.batch, None, None, tile.keys]).any(-1)
-    seen = seen.cpu()
+        hits = (tile.allowed & tile.of_keys(keys)[:, None, None]).sum(-1)
+        tile.add_to_rows(counts, hits.mT.to(counts).expand(-1, -1, heads))
+    seen = counts.mT.cpu() > 0
     return seen[:, :1] if (seen == seen[:, :1]).all() else seen

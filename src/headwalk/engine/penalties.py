@@ -17,7 +17,7 @@ def row_entropy(attention: Attention) -> Float[Tensor, "batch head query"]:
     def part(tile: Tile) -> Tensor:
         return -(tile.pattern * torch.where(tile.pattern > 0, tile.log_pattern, 0)).sum(-1, keepdim=True)
 
-    return by_tiles(attention, part, random=False)[..., 0].mT
+    return by_tiles(attention, part, 1, random=False)[..., 0].mT
 
 
 def energy_terms(call: AttentionCall) -> EnergyTerms:
@@ -37,5 +37,5 @@ def energy_terms(call: AttentionCall) -> EnergyTerms:
         gain = (tile.walk * squared_messages(tile, grams, tile.shares)).sum(-1)
         return torch.stack([tile.pattern.sum(-1), gain[:, None].expand(-1, weights.heads, -1)], -1)
 
-    mass, gain = by_tiles(call.attention, part, random=False).unbind(-1)
+    mass, gain = by_tiles(call.attention, part, 2, random=False).unbind(-1)
     return EnergyTerms(x.square().sum(-1), alignment(call, x, mass), gain[..., 0], mass.mean(-1))

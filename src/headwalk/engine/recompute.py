@@ -11,7 +11,10 @@ from torch.nn.functional import dropout
 from torch.utils.checkpoint import checkpoint
 
 from headwalk.engine.dense import real_values
-from headwalk.engine.tiles import Tile, mix_values, tile_slices, widened
+from headwalk.engine.reductions import zeros
+from headwalk.engine.tiles import Tile, mix_values, tile_slices, tiles, widened
+from headwalk.geometry.graphons import attend_by_blocks
+from headwalk.geometry.ov import per_head
 from headwalk.geometry.precision import no_autocast
 from headwalk.record import Attention
 
@@ -24,9 +27,15 @@ def recomputed(function: Callable[..., Tensor], *arguments: Any, random: bool = 
 
 
 def by_tiles(
-    attention: Attention, part: Callable[[Tile], Tensor], random: bool, cost: int = 1
+    attention: Attention, part: Callable[[Tile], Tensor], size: int, random: bool, cost: int = 1
 ) -> Float[Tensor, "batch query head d"]:
-    """Join each tile's `[b, head, r, d]` part. Neither pass holds more than one tile."""
+    """Join each tile's `[b, head, r, size]` sums over its keys. Neither pass holds more than one dense tile."""
+    if attention.edges is not None:
+        batch, heads, queries, _ = attention.shape
+        whole = zeros(attention, batch, queries, heads, size)
+        for tile in tiles(attention):
+            tile.add_to_rows(whole, part(tile).transpose(1, 2))
+        return whole
     attention = widened(attention)
 
     # `source` tells checkpoint which device's random state to replay.
@@ -41,12 +50,36 @@ def by_tiles(
     return torch.cat([torch.cat([piece(*slices) for slices in band], 1) for _, band in bands])
 
 
+def _is_unmasked(attention: Attention) -> bool:
+    visibility = attention.visibility
+    limits = (
+        visibility.before,
+        visibility.after,
+        visibility.irregular,
+        attention.row_scale,
+        attention.sink_logits,
+    )
+    return all(limit is None for limit in limits) and not attention.masked and not attention.dropped
+
+
 def recomputed_z(
     attention: Attention, v: Float[Tensor, "batch group key d"], dropout_rate: float
 ) -> Float[Tensor, "batch query head d"]:
-    values = real_values(attention, v).to(attention.dtype)
+    values, blocks, visibility = (
+        real_values(attention, v).to(attention.dtype),
+        attention.block_scores,
+        attention.visibility,
+    )
+    if blocks is not None and blocks.heads.all() and not dropout_rate and _is_unmasked(attention):
+        z = attend_by_blocks(
+            blocks.logits.to(values),
+            blocks.block_of,
+            visibility.real_on(v.device)[1],
+            per_head(values, len(blocks.heads), dim=1),
+        )
+        return z.transpose(1, 2)
 
     def part(tile: Tile) -> Tensor:
         return mix_values(dropout(tile.pattern, dropout_rate), values[tile.batch, :, tile.keys])
 
-    return by_tiles(attention, part, random=dropout_rate > 0)
+    return by_tiles(attention, part, v.shape[3], random=dropout_rate > 0)

@@ -10,7 +10,8 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from headwalk.engine.tiles import Tile, widened
+from headwalk.engine.sparse import Weights, pair_weights
+from headwalk.engine.tiles import EdgeTile, Tile, edge_tile, widened
 from headwalk.record import Attention
 
 # A walk of up to this many entries is kept for the next layer; a larger one is recomputed there.
@@ -96,6 +97,7 @@ class WalkProducts(Reduction):
     """Per row, the walk's squared norm and its inner product with the previous layer's walk."""
 
     outputs = ("square", "overlap")
+    _previous_weights: Weights | None = None
 
     def __init__(self, attention: Attention, previous: "WalkProducts | None", keep: bool) -> None:
         batch, _, queries, self.key_count = attention.shape
@@ -115,7 +117,7 @@ class WalkProducts(Reduction):
 
     def walk_to_keep(self) -> Float[Tensor, "batch query key"] | None:
         """Where to store the walk for the next layer, if it is wanted there and fits the budget."""
-        if isinstance(attention := self.kept, Attention):
+        if isinstance(attention := self.kept, Attention) and attention.edges is None:
             shape = *self.square.shape, self.key_count
             if math.prod(shape) <= KEPT_WALK_ELEMENTS or attention.is_given:
                 self.kept = zeros(attention, *shape)
@@ -126,6 +128,12 @@ class WalkProducts(Reduction):
         if (kept := self.walk_to_keep()) is not None:
             kept[tile.batch, tile.rows, tile.keys] = tile.walk
         if self.previous is None:
+            return
+        if isinstance(tile, EdgeTile):
+            assert isinstance(self.previous, Attention)
+            self._previous_weights = self._previous_weights or pair_weights(self.previous)
+            other = edge_tile(self.previous, self._previous_weights, *tile.triples).walk
+            tile.add_to_rows(self.overlap, (tile.walk * other).sum(-1))
             return
         if isinstance(self.previous, Tensor):
             other = self.previous[tile.batch, tile.rows]

@@ -7,7 +7,8 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from headwalk.engine.reductions import zeros
-from headwalk.engine.tiles import Tile, tiles, widened
+from headwalk.engine.sparse import pair_weights
+from headwalk.engine.tiles import EdgeTile, Tile, edge_tile, tiles, widened
 from headwalk.record import Attention
 
 
@@ -33,12 +34,19 @@ class _PartialRows(Tile):
 class Reversal:
     def __init__(self, attention: Attention) -> None:
         self._attention, self._totals = widened(attention), zeros(attention, *attention.shape[:3], 2)
-        if attention.given_pattern is None or attention.given_scores is not None:
+        if attention.edges is not None:
+            self._weights = pair_weights(attention)
+        elif attention.given_pattern is None or attention.given_scores is not None:
             for tile in tiles(attention):
                 ends = tile.scores.amax(-1), -tile._normalise(log=True).amax(-1)
                 self._totals[tile.batch, :, tile.rows] = torch.stack(ends, -1)
 
     def of(self, tile: Tile) -> Reverse:
-        other = _PartialRows(self._attention, tile.batch, tile.keys, tile.rows)
-        other.totals = self._totals
+        other: Tile
+        if isinstance(tile, EdgeTile):
+            inputs, receivers, senders = tile.triples
+            other = edge_tile(self._attention, self._weights, inputs, senders, receivers)
+        else:
+            other = _PartialRows(self._attention, tile.batch, tile.keys, tile.rows)
+            other.totals = self._totals
         return Reverse(other.pattern.mT, other.shares.mT, other.is_edge.mT)

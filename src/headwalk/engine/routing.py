@@ -7,10 +7,11 @@ from torch.nn.functional import dropout
 
 from headwalk.engine.dense import attend, real_values
 from headwalk.engine.recompute import by_tiles
-from headwalk.engine.tiles import Tile, tiles
+from headwalk.engine.sparse import edge_weights, gathered, sent_values
+from headwalk.engine.tiles import EdgeTile, Tile, tiles
 from headwalk.geometry.ov import per_head
 from headwalk.record import Attention, AttentionCall
-from headwalk.record.routes import Routes
+from headwalk.record.routes import EdgeRoutes, Routes
 
 
 def _cost(attention: Attention) -> int:
@@ -27,9 +28,15 @@ def omega(tile: Tile, routes: Routes) -> Float[Tensor, "b r c receiver source"]:
 
 
 def routed_change(
-    attention: Attention, v: Float[Tensor, "batch group key d"], routes: Routes, dropout_rate: float = 0.0
+    call: AttentionCall, routes: Routes | EdgeRoutes, dropout_rate: float = 0.0
 ) -> Float[Tensor, "batch query head d"]:
     """strength * sum_j A^r_ij sum_s Omega_ij[r, s] v^s_j."""
+    attention, v = call.attention, call.v
+    if isinstance(routes, EdgeRoutes):
+        routed = routes.omega @ sent_values(attention, v, call.edge_values)
+        return routes.strength * gathered(
+            attention, dropout(edge_weights(attention).pattern, dropout_rate), routed
+        )
     heads = attention.shape[1]
     values = (
         per_head(real_values(attention, v).to(attention.dtype), heads, dim=1).transpose(1, 2).contiguous()
@@ -41,20 +48,34 @@ def routed_change(
         mixed = shares.reshape(batch, heads * rows, -1) @ values[tile.batch, tile.keys].flatten(1, 2)
         return mixed.view(batch, heads, rows, -1)
 
-    return routes.strength * by_tiles(attention, part, random=dropout_rate > 0, cost=_cost(attention))
+    return routes.strength * by_tiles(
+        attention, part, v.shape[3], random=dropout_rate > 0, cost=_cost(attention)
+    )
 
 
 def head_results(call: AttentionCall) -> Float[Tensor, "batch query head d"]:
     """The call's z, routes included."""
     z = attend(call.attention, call.v)
-    return z if call.routes is None else z + routed_change(call.attention, call.v, call.routes)
+    if call.edge_values is not None:
+        z = z + gathered(call.attention, edge_weights(call.attention).pattern, call.edge_values)
+    return z if call.routes is None else z + routed_change(call, call.routes)
 
 
 def route_moments(
-    attention: Attention, routes: Routes
+    attention: Attention, routes: Routes | EdgeRoutes
 ) -> tuple[Float[Tensor, "batch query receiver source"], Float[Tensor, "batch query receiver source"]]:
     """Omega's mean and variance over each row's edges, weighted by the receiver's attention."""
     batch, heads, queries, _ = attention.shape
+    if isinstance(routes, EdgeRoutes):
+        edges, weight = attention.edges, edge_weights(attention).pattern[..., None]
+        assert edges is not None
+        weight = weight / edges.summed(weight, batch)[edges.inputs, edges.receivers].clamp(
+            min=torch.finfo(weight.dtype).tiny
+        )
+        mean = edges.summed(weight * routes.omega, batch)
+        return mean, edges.summed(
+            weight * (routes.omega - mean[edges.inputs, edges.receivers]).square(), batch
+        )
     mean, variance = routes.by_query.new_zeros(2, batch, queries, heads, heads)
     for tile in tiles(attention, _cost(attention)):
         weight = tile.pattern.permute(0, 2, 3, 1)[..., None]
@@ -64,3 +85,15 @@ def route_moments(
         mean[tile.batch, tile.rows] = centre[:, :, 0]
         variance[tile.batch, tile.rows] = (weight * (values - centre).square()).sum(2)
     return mean, variance
+
+
+def route_of(tile: Tile, column: int, routes: Routes | EdgeRoutes) -> Float[Tensor, "receiver source"]:
+    """Omega for one key of a tile of one row. Parallel edges count by the receiver's attention."""
+    if isinstance(routes, Routes):
+        return omega(tile, routes)[0, 0, column]
+    edges = tile.attention.edges
+    assert edges is not None and isinstance(tile, EdgeTile)
+    parallel = edges.pairs.of_edge == edges.pairs.find(*tile.triples)[0]
+    return (
+        edge_weights(tile.attention).log_pattern[parallel].softmax(0)[..., None] * routes.omega[parallel]
+    ).sum(0)

@@ -1,5 +1,7 @@
 """The stationary measure of each input's walk, where it has a positive one."""
 
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,6 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from headwalk.engine.dense import attend_back
+from headwalk.engine.sparse import pair_weights
 from headwalk.engine.tiles import Tile, tile_slices
 from headwalk.geometry.precision import fp64
 from headwalk.record import Attention
@@ -57,6 +60,18 @@ def _dense_walk(attention: Attention, row: int) -> np.ndarray:
     return walk[real][:, real]
 
 
+def _sparse_walks(attention: Attention) -> Iterator[Any]:
+    from scipy import sparse
+
+    assert attention.edges is not None
+    weights, real = pair_weights(attention), attention.visibility.query_real
+    inputs, receivers, senders = (part.cpu().numpy() for part in attention.edges.pairs.triples)
+    walk, slots = (fp64(weights.log_pattern).exp() * weights.kept).mean(1).cpu().numpy(), real.shape[1]
+    whole = sparse.csr_array((walk, (inputs * slots + receivers, senders)), shape=(real.numel(), slots))
+    for row, own in enumerate(real.numpy()):
+        yield whole[row * slots : (row + 1) * slots][own][:, own]
+
+
 def _iterated(attention: Attention, row: int) -> np.ndarray | str:
     from scipy.sparse.linalg import LinearOperator, gmres
 
@@ -85,12 +100,13 @@ def stationary_measures(attention: Attention) -> tuple[Float[Tensor, "batch toke
     """Zero for an input that has none, beside the reason."""
     real = attention.visibility.query_real
     measures, reasons = torch.zeros(real.shape, dtype=torch.float64), list[str | None]()
-    for row in range(len(real)):
-        found = (
-            _solved(_dense_walk(attention, row))
-            if real.shape[1] <= MAX_DIRECT_TOKENS
-            else _iterated(attention, row)
-        )
+    if attention.edges is not None:
+        results = map(_solved, _sparse_walks(attention))
+    elif real.shape[1] <= MAX_DIRECT_TOKENS:
+        results = map(_solved, (_dense_walk(attention, row) for row in range(len(real))))
+    else:
+        results = map(partial(_iterated, attention), range(len(real)))
+    for row, found in enumerate(results):
         reasons.append(found if isinstance(found, str) else None)
         if not isinstance(found, str):
             measures[row, real[row]] = torch.from_numpy(found)

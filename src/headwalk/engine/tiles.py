@@ -8,6 +8,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from headwalk.engine.sparse import Weights, pair_weights, weights_at
 from headwalk.geometry.precision import at_least_fp32
 from headwalk.record import Attention
 
@@ -16,6 +17,7 @@ CPU_TILE_ELEMENTS = 2**20
 ACCELERATOR_TILE_ELEMENTS = 2**25
 # Short causal inputs still get several tiles, so that most of the masked half is skipped.
 MAX_CPU_TILE_ROWS = 128
+EDGES_PER_TILE = 2**15
 
 
 class Tile:
@@ -26,7 +28,7 @@ class Tile:
         self.keys = keys or attention.visibility.key_span(rows)
         self._has_own_keys = keys is None
 
-    # Reductions reach per-token tables, `[batch, token, ...]`, only through these five methods.
+    # Reductions reach per-token tables, `[batch, token, ...]`, only through these methods.
     def of_rows(self, table: Tensor) -> Tensor:
         return table[self.batch, self.rows]
 
@@ -41,6 +43,13 @@ class Tile:
 
     def raise_rows(self, table: Tensor, values: Tensor) -> None:
         table[self.batch, self.rows] = torch.maximum(self.of_rows(table), values)
+
+    def put(self, whole: Tensor, part: Tensor) -> None:
+        """Write into a `[batch, ..., query, key]` tensor."""
+        whole[self.batch, ..., self.rows, self.keys] = part
+
+    def of_pairs(self, whole: Tensor) -> Tensor:
+        return whole[self.batch, self.rows, self.keys]
 
     def _cut(self, whole: Float[Tensor, "batch head query key"]) -> Float[Tensor, "b head r c"]:
         return whole[self.batch, :, self.rows, self.keys].to(self.attention.dtype)
@@ -89,6 +98,8 @@ class Tile:
                 scores = torch.tanh(scores / attention.softcap) * attention.softcap
             if attention.bias is not None:
                 scores = scores + self._cut(attention.bias)
+        if attention.block_scores is not None:
+            scores = attention.block_scores.over(scores, self.batch, self.rows, self.keys)
         if attention.row_scale is not None:
             scores = (scores * attention.row_scale[self.batch, :, self.rows, None]).clamp(min=lowest)
         if not self._is_plain_band:
@@ -164,6 +175,45 @@ class Tile:
         return self.head_logs.softmax(1)
 
 
+class EdgeTile(Tile):
+    """Some of a sparse layer's edges, each laid out as an input with one row and one key."""
+
+    def __init__(
+        self, attention: Attention, weights: Weights, inputs: Tensor, receivers: Tensor, senders: Tensor
+    ) -> None:
+        self.attention, self.triples = attention, (inputs, receivers, senders)
+        self._rows, self._keys = (inputs, receivers), (inputs, senders)
+        vars(self).update({name: part[..., None, None] for name, part in weights._asdict().items()})
+
+    def of_rows(self, table: Tensor) -> Tensor:
+        return table[self._rows][:, None]
+
+    def of_keys(self, table: Tensor) -> Tensor:
+        return table[self._keys][:, None]
+
+    def add_to_rows(self, table: Tensor, values: Tensor) -> None:
+        table.index_put_(self._rows, values[:, 0], accumulate=True)
+
+    def add_to_keys(self, table: Tensor, values: Tensor) -> None:
+        table.index_put_(self._keys, values[:, 0], accumulate=True)
+
+    def raise_rows(self, table: Tensor, values: Tensor) -> None:
+        rows = self._rows[0] * table.shape[1] + self._rows[1]
+        flat = values.flatten(1)
+        table.view(-1, flat.shape[1]).scatter_reduce_(0, rows[:, None].expand_as(flat), flat, "amax")
+
+    def put(self, whole: Tensor, part: Tensor) -> None:
+        whole.movedim((-2, -1), (1, 2))[self.triples] = part[..., 0, 0]
+
+    def of_pairs(self, whole: Tensor) -> Tensor:
+        return whole[self.triples][:, None, None]
+
+
+def edge_tile(attention: Attention, weights: Weights, *triples: Tensor) -> EdgeTile:
+    """The tile of these inputs, receivers and senders, given the layer's `pair_weights`."""
+    return EdgeTile(attention, weights_at(attention, weights, *triples), *triples)
+
+
 def mix_values(
     pattern: Float[Tensor, "b head r c"], values: Float[Tensor, "b group c d"]
 ) -> Float[Tensor, "b head r d"]:
@@ -194,6 +244,13 @@ def widened(attention: Attention) -> Attention:
 
 def tiles(attention: Attention, cost: int = 1) -> Iterator[Tile]:
     """The tiles that hold at least one real row."""
+    if attention.edges is not None:
+        parts = (
+            part.split(EDGES_PER_TILE) for part in (*pair_weights(attention), *attention.edges.pairs.triples)
+        )
+        for pieces in zip(*parts, strict=True) if len(attention.edges) else ():
+            yield EdgeTile(attention, Weights(*pieces[:4]), *pieces[4:])
+        return
     attention = widened(attention)
     visibility = attention.visibility
     for batch, rows in tile_slices(attention, cost):

@@ -33,7 +33,7 @@ def _sink_and_control(scores: KeyScores, target: Target, seed: int) -> tuple[Ten
         raise InputError(
             "sink_ablation compares one token with one other, so target must pick one in each input."
         )
-    others = (tokens.positions > 0) & ~sink
+    others = (tokens.positions > 0 if tokens.graph is None else tokens.real) & ~sink
     return sink, random_slots(others, scores.forward.input_hashes(tokens), seed)
 
 
@@ -63,7 +63,7 @@ def sink_ablation(
     Args:
         metric: `metric(logits, batch)` gives one number for each input. `batch` holds the model's arguments,
             any labels, and `input_index`. The default is next-token loss.
-        target: `"sink"`, `"first"` or a position.
+        target: `"sink"`, `"first"`, `"virtual"` or a position.
         by: `None` ablates in all chosen layers at once; `"layer"` and `"head"` in one at a time.
         layers: Where to ablate. The other arguments are as for `profile`.
     """

@@ -1,6 +1,5 @@
 """What a fine-tune, a pruning, a quantisation or an edit did to each layer."""
 
-from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -13,13 +12,11 @@ from torch import Tensor
 from headwalk._typing import Indices, checked
 from headwalk.engine.distances import distances
 from headwalk.errors import InputError, NotApplicableError, warn
-from headwalk.experiments.trials import Runner, Trials, Values, facts_of
+from headwalk.experiments.trials import Listener, Runner, Trials, Values, facts_of
 from headwalk.geometry.ov import OVWeights
 from headwalk.geometry.precision import no_autocast
 from headwalk.geometry.reversal_forms import head_products, own_products
 from headwalk.hosts import Host
-from headwalk.hosts.forward import Forward
-from headwalk.hosts.tap import Observer, Site
 from headwalk.inputs.batches import Batch, Batcher
 from headwalk.inputs.running import inference, open_host
 from headwalk.interventions import Edit
@@ -30,20 +27,6 @@ from headwalk.runs.intervening import Intervention
 
 _KEYS = ("walk_distance", "transport_distance")
 _PROBE = "The 12 quick foxes didn't jump."
-
-
-class _Listener(Observer):
-    def __init__(
-        self, sites: list[Site], listen: Callable[[int, AttentionCall, tuple[str, ...]], None], stops: bool
-    ) -> None:
-        super().__init__(sites)
-        self._listen, self.stops_after = listen, sites[-1].stack if stops else None
-
-    def observe(self, forward: Forward, site: Site, call: AttentionCall, edits: tuple[str, ...]) -> None:
-        self._listen(site.layer, call, edits)
-
-    def complete(self, forward: Forward) -> None:
-        pass
 
 
 def _require_comparable(first: Host, second: Host) -> None:
@@ -142,9 +125,9 @@ def compare(
                     skipped.setdefault(str(reason), []).append(layer)
                 found[layer] = distances(mine.attention, call.attention, forms)
 
-        trials.run(batch, observer=_Listener(sites, hold, forward is None))
+        trials.run(batch, observer=Listener(sites, hold, forward is None))
         with inference(second), editing or nullcontext():
-            other_trials.run(batch, observer=_Listener(second.select(layers), against, forward is None))
+            other_trials.run(batch, observer=Listener(second.select(layers), against, forward is None))
         if len(found) < len(sites):
             raise InputError(
                 f"Layers {[site.layer for site in sites if site.layer not in found]} did not run. Choose others with "

@@ -72,9 +72,11 @@ def length_sweep(
         parts += [] if interrupted and parts else [data]
         if interrupted:
             break
-    whole = xr.concat(parts, xr.DataArray(cuts[: len(parts)], dims="length"), combine_attrs="drop").transpose(
-        "input", ..., missing_dims="ignore"
-    )
+    whole = xr.concat(
+        [part.drop_vars("input_size", errors="ignore") for part in parts],
+        xr.DataArray(cuts[: len(parts)], dims="length"),
+        combine_attrs="drop",
+    ).transpose("input", ..., missing_dims="ignore")
     protocol = parts[-1].attrs | {
         "bos": batcher.bos_rule,
         "lengths": {

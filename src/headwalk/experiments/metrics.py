@@ -22,6 +22,8 @@ def next_token_loss(
 ) -> Float[Tensor, "batch"]:
     """Each input's mean cross-entropy, in nats; NaN for an input of one token."""
     logits = getattr(output, "logits", output)
+    if tokens.graph is not None:
+        raise InputError(f"Graphs have no next token. {_OWN_METRIC}")
     if not causal:
         raise InputError(
             f"This model sees later tokens, so next-token loss means nothing for it. {_OWN_METRIC}"

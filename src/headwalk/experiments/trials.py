@@ -33,6 +33,25 @@ def facts_of(call: AttentionCall, edits: tuple[str, ...]) -> dict[str, Any]:
     return {"dtype": str(call.v.dtype).removeprefix("torch."), "edits": ["; ".join(edits)] if edits else []}
 
 
+class Listener(Observer):
+    def __init__(
+        self,
+        sites: list[Site],
+        listen: Callable[[int, AttentionCall, tuple[str, ...]], None],
+        stops: bool,
+        needs_weights: bool = True,
+    ) -> None:
+        super().__init__(sites)
+        self.needs_weights = needs_weights
+        self._listen, self.stops_after = listen, sites[-1].stack if stops else None
+
+    def observe(self, forward: Forward, site: Site, call: AttentionCall, edits: tuple[str, ...]) -> None:
+        self._listen(site.layer, call, edits)
+
+    def complete(self, forward: Forward) -> None:
+        pass
+
+
 class KeyScores(Observer):
     """Each key's score in each head, for one forward call."""
 
@@ -74,7 +93,7 @@ class Trials:
     def run(self, batch: Batch, edits: Iterable[Edit] = (), observer: Observer | None = None) -> Any:
         with ExitStack() as stack:
             if edits:
-                stack.enter_context(Intervention(self.host, list(edits), warns=False))
+                stack.enter_context(Intervention(self.host, list(edits), quiet=True))
             if observer is not None:
                 stack.enter_context(self.host.attached(observer))
             with suppress(ForwardStopped):

@@ -9,10 +9,12 @@ from typing import Any
 from torch import nn
 
 from headwalk.errors import UnsupportedModelError
+from headwalk.hosts.attention_function import calls_attention_function
 from headwalk.hosts.base import Host
 from headwalk.hosts.hooked_transformer import HookedHost
 from headwalk.hosts.huggingface import TransformersHost
 from headwalk.hosts.nnsight import NNsightHost, dispatched_module
+from headwalk.hosts.plain_torch import TorchHost, torch_sites
 from headwalk.hosts.transformer_lens import BridgeHost
 
 __all__ = ["Host", "find_host"]
@@ -38,9 +40,12 @@ def find_host(model: Any) -> Host:
     if not isinstance(module, nn.Module):
         raise UnsupportedModelError(
             f"A {type(model).__name__} is not a supported model. Pass a transformers model, an nnsight model "
-            "or a TransformerLens model."
+            "or a TransformerLens model, or a torch module."
         )
     _require_plain(module)
+    is_transformers = any(calls_attention_function(part) for part in module.modules())
+    if not is_transformers and (sites := torch_sites(module)):
+        return TorchHost(model, module, sites)
     return (NNsightHost if wrapped else TransformersHost)(model, module)
 
 

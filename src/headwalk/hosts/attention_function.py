@@ -156,7 +156,7 @@ class RecordedPassage(_Passage):
         )
         v = v[:, :, :keys]
         read_values = partial(self.site.read_values, self.visit, v, heads, queries)
-        return self.visit.start(attention, v, read_values, self.dropout, source_tokens)
+        return self.visit.start(attention, v, read_values, self.dropout, source_tokens=source_tokens)
 
     def close(self, result: Any) -> Any:
         self._check(self._without_dropout() if self.dropout else result[0])

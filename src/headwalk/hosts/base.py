@@ -21,6 +21,8 @@ class Sizes(NamedTuple):
     heads: int
     width: int
     d_head: int
+    # A sparse layer's routing descriptor, by name and width. Dense layers share one.
+    descriptor: tuple[str, int] | None = None
 
 
 def signature(module: nn.Module) -> list[float]:
@@ -66,6 +68,9 @@ class Host(ABC):
 
     @abstractmethod
     def sizes(self, site: Site) -> Sizes: ...
+
+    def collate(self, graphs: list[Any]) -> Any:
+        raise InputError(f"The inputs are graphs, but {self.name} is not a graph model.")
 
     def tokenizer(self) -> Any:
         return None

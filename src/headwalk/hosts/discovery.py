@@ -24,6 +24,10 @@ def _walk(path: Path, classify: Callable[[nn.Module], type[Site] | None], seen: 
         yield from _walk([*path, (name, child)], classify, seen)
 
 
+def paths_to(root: nn.Module, classify: Callable[[nn.Module], type[Site] | None]) -> Iterator[Path]:
+    return _walk([("", root)], classify, set())
+
+
 def find_sites(
     root: nn.Module,
     classify: Callable[[nn.Module], type[Site] | None],
@@ -31,7 +35,7 @@ def find_sites(
 ) -> list[Site]:
     """A site's stack is the innermost whole model round it, and its block the innermost list entry."""
     sites = []
-    for path in _walk([("", root)], classify, set()):
+    for path in paths_to(root, classify):
         modules = [module for _, module in path]
         top = max((depth for depth, module in enumerate(modules[:-1]) if is_stack(module)), default=0)
         entries = [
@@ -58,7 +62,6 @@ def number_sites(sites: list[Site]) -> list[Site]:
     latest: dict[Any, int] = {}
     for number, site in enumerate(sites):
         site.layer = number if collide else site.layer
-        site.shares_block = number > 0 and sites[number - 1].block is site.block
         # A walk is compared with the last one over the same queries and keys.
         role = re.sub(r"\.\d+\.", ".", site.name, count=1) if collide else None
         site.previous, latest[role] = latest.get(role), site.layer

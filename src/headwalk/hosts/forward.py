@@ -14,6 +14,7 @@ from headwalk.errors import InputError, UnsupportedModelError
 from headwalk.hosts import masks
 from headwalk.hosts.generation import Generation
 from headwalk.record import Tokens, Visibility
+from headwalk.record.edges import Graph
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +34,7 @@ class ForwardInputs:
     # Advice for whoever is measuring this call.
     warning: str | None = None
     context_length: int | None = None
+    graph: Graph | None = None
 
 
 @dataclass(eq=False)
@@ -77,6 +79,8 @@ class Forward:
         self.has_cache = inputs.cache is not None
         # Whatever must stay the same from the prompt to the end of its generation.
         self.memory = self.history.state if generation is None or generation.cached else generation.memory
+        # The stream that entered each block, for hosts that cannot read it later.
+        self.residuals: dict[Any, Tensor | None] = {}
         self._histories = histories
         self._tokens: Tokens | None = None
         self._masks: dict[Any, tuple[Any, Visibility, Tensor | None]] = {}
@@ -86,6 +90,16 @@ class Forward:
         if cache is not None and not self.has_cache:
             self.has_cache = True
             self._histories.link(cache, self.history)
+
+    def learn_padding(self, real: Bool[Tensor, "batch new"]) -> None:
+        """For hosts in which only a layer's own arguments say what is padding."""
+        if self._tokens is None and self.inputs.graph is None:
+            self.inputs = replace(self.inputs, mask=real)
+        if not torch.equal(self.tokens(*real.shape).real, real):
+            raise UnsupportedModelError(
+                "An attention layer's key_padding_mask does not match the batch's graphs or an earlier layer's. "
+                "Without the right mask, real tokens attend to padding."
+            )
 
     def tokens(self, batch: int, new: int, layer_mask: Any = None) -> Tokens:
         if self._tokens is None:
@@ -109,7 +123,7 @@ class Forward:
             if inputs.past:
                 real, ids = torch.cat([self._real_before(batch, new), real], 1), None
             prompt = self.memory.setdefault((self._histories, "prompt"), real.shape[1])
-            return Tokens(real, new, prompt, ids, open_ended=open_ended)
+            return Tokens(real, new, prompt, ids, open_ended=open_ended, graph=inputs.graph)
         if len(earlier.real) != batch:
             raise UnsupportedModelError("The cache's batch size changed between two decoding steps.")
         ended = earlier.ended

@@ -49,6 +49,8 @@ def edited_inputs(given: KernelInputs, kernel: str, call: AttentionCall) -> Kern
     """Inputs for which the kernel gives the edited call's z, or None if there are none."""
     module, q, k, _, mask = given
     attention, width = call.attention, k.shape[2]
+    if attention.block_scores is not None:
+        return None
     if (scale := attention.row_scale) is not None:
         overflows = q.dtype == torch.float16 and scale.max() > _MAX_HALF_SCALE
         if attention.softcap is not None or attention.bias is not None or overflows:

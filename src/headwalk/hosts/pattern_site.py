@@ -88,13 +88,19 @@ class PatternSite(Site):
 
     def _on_scores(self, visit: Visit, scores: Pairwise) -> Pairwise:
         attention, width = self._open(visit, scores), scores.shape[3]
-        if attention.row_scale is not None:
+        if attention.row_scale is not None or attention.block_scores is not None:
             batch, _, queries, keys = attention.shape
             allowed = attention.visibility.allowed(
                 slice(0, batch), slice(0, queries), slice(0, keys), scores.device
             )
             limits = torch.finfo(scores.dtype)
-            scaled = (scores * attention.row_scale[..., None]).clamp(limits.min / 4, limits.max).to(scores)
+            scaled = (
+                scores
+                if attention.block_scores is None
+                else attention.block_scores.over(scores, *[slice(None)] * 3)
+            )
+            scaled = scaled if attention.row_scale is None else scaled * attention.row_scale[..., None]
+            scaled = scaled.clamp(limits.min / 4, limits.max).to(scores)
             scores = torch.where(pad(allowed, (0, width - keys)), scaled, scores)
         if attention.masked:
             scores = scores.masked_fill(whole_edges(attention.masked, width), torch.finfo(scores.dtype).min)
@@ -103,7 +109,7 @@ class PatternSite(Site):
     def _on_pattern(self, visit: Visit, pattern: Pairwise) -> Pairwise:
         if visit.call is None:
             attention = self._open(visit, pattern.clamp(min=torch.finfo(pattern.dtype).tiny).log())
-            if attention.masked or attention.row_scale is not None:
+            if attention.masked or attention.row_scale is not None or attention.block_scores is not None:
                 pattern = full_pattern(attention).to(pattern)
         dropped = visit.edit("pattern").attention.dropped
         return pattern.masked_fill(whole_edges(dropped, pattern.shape[3]), 0) if dropped else pattern
@@ -148,7 +154,7 @@ class PatternSite(Site):
         known = visit.call.attention
         keys = known.shape[3]
         scores = visit.scratch["scores"][..., :keys] if "scores" in visit.scratch else None
-        attention = replace(known, given_scores=scores, row_scale=None, masked=())
+        attention = replace(known, given_scores=scores, row_scale=None, masked=(), block_scores=None)
         if not self.dropout():
             attention = replace(attention, given_pattern=visit.scratch["pattern"][..., :keys], dropped=())
         elif pattern_is_hooked:

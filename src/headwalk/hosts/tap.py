@@ -44,8 +44,6 @@ class Site(ABC):
     stack: nn.Module
     # The layer number of the attention layer before this one.
     previous: int | None = None
-    # Whether an earlier site, such as a decoder's self-attention, is in the same block.
-    shares_block: bool = False
 
     @abstractmethod
     def install(self, tap: "Tap", hooks: Hooks) -> None:
@@ -59,8 +57,11 @@ class Site(ABC):
         """False while the layer runs on a placeholder whose result is thrown away."""
         return True
 
-    def edit_residual(self, visit: Visit, state: Tensor) -> Tensor:
-        return state if self.shares_block else visit.edit_state("residual", state)
+    def enter_block(self, visit: Visit, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
+        """The block's arguments, if an edit to the residual stream has changed them."""
+        state = hidden_state(args, kwargs)
+        edited = visit.edit_state("residual", state)
+        return None if edited is state or edited is None else with_hidden_state(args, kwargs, edited)
 
     def read_residual(self, tap: "Tap", hooks: Hooks) -> None:
         # The first part to run gets the stream after any edit to the block's input.
@@ -211,9 +212,14 @@ class Tap:
         return sorted(missed)
 
     def _end(self, output: Any) -> None:
-        running = self._state.running
-        missed = self._abandon()
-        if running is None or (output is None and sys.exc_info()[0] is not None):
+        running, failed = self._state.running, output is None and sys.exc_info()[0] is not None
+        try:
+            # A model that is its own block ends here, before the block's own hook.
+            for visit in [] if failed else list(self._state.visits.values()):
+                visit.leave()
+        finally:
+            missed = self._abandon()
+        if running is None or failed:
             return
         if missed:
             raise UnsupportedModelError(
@@ -244,16 +250,14 @@ class Tap:
 
     def _enter(self, site: Site, hooks: Hooks, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
         replayed = self._state.visits.pop(site.module, None) if self._state.running is None else None
-        state = hidden_state(args, kwargs)
-        if state is None or not site.is_live() or detect_fake_mode() is not None:
+        if not site.is_live() or detect_fake_mode() is not None:
             return None
         visit = replayed or self._plan_visit(site)
         if visit is None:
             return None
         hooks.move_last()
         self._state.visits[site.module] = visit
-        edited = site.edit_residual(visit, state)
-        return None if edited is state else with_hidden_state(args, kwargs, edited)
+        return site.enter_block(visit, args, kwargs)
 
     def _plan_visit(self, site: Site) -> Visit | None:
         running, module = self._state.running, site.module

@@ -45,12 +45,12 @@ class _Bridged(Site):
         # With start_at_layer, the bridge still runs the earlier blocks, on a placeholder.
         return all(vars(block).get("_start_at_layer_idx") is None for block in self.later_blocks)
 
-    def edit_residual(self, visit: Visit, state: Tensor) -> Tensor:
+    def enter_block(self, visit: Visit, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
         # The block named by start_at_layer swaps its argument for this.
         if (start := vars(self.block).get("_start_residual")) is None:
-            return super().edit_residual(visit, state)
-        vars(self.block)["_start_residual"] = super().edit_residual(visit, start)
-        return state
+            return super().enter_block(visit, args, kwargs)
+        vars(self.block)["_start_residual"] = visit.edit_state("residual", start)
+        return None
 
 
 class BridgedFunctionSite(_Bridged, FunctionSite):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from jaxtyping import Float
 from torch import Tensor, nn
@@ -12,8 +12,10 @@ from headwalk.geometry.ov import OVWeights
 from headwalk.hosts.checks import require_finite, tolerance
 from headwalk.hosts.forward import Forward
 from headwalk.hosts.value_path import ValuePath
-from headwalk.record import Attention, AttentionCall, Tokens
-from headwalk.record.edit_step import EditStep, HeadOutputs, State
+from headwalk.record import Attention, AttentionCall
+from headwalk.record.edit_step import EditStep, HeadOutputs
+
+S = TypeVar("S", bound=Tensor | None)
 
 
 class Visit:
@@ -40,18 +42,19 @@ class Visit:
         self._path: ValuePath | None = None
         self._attended = False
 
-    def edit_state(self, site: Literal["residual", "attention_input"], state: State | Tensor) -> Tensor:
+    def edit_state(self, site: Literal["residual", "attention_input"], state: S) -> S:
+        edited: Any = state
         for step in self.steps:
             if getattr(type(step), site) is not getattr(EditStep, site):
-                if state.ndim != 3:
+                if edited is None or edited.ndim != 3:
                     raise UnsupportedModelError(
-                        f"Layer {self.layer}'s state has shape {list(state.shape)}, not [batch, pos, d_model], "
-                        "so one token's state cannot be edited."
+                        f"Layer {self.layer} is not given one state for each token as its first argument, so a "
+                        f"token's {site.replace('_', ' ')} cannot be edited."
                     )
-                state = getattr(step, site)(state, self.forward.tokens(*state.shape[:2]))
-        if site == "attention_input" and state.ndim == 3:
-            self.attention_input = state
-        return state
+                edited = getattr(step, site)(edited, self.forward.tokens(*edited.shape[:2]))
+        if site == "attention_input" and edited is not None and edited.ndim == 3:
+            self.attention_input = edited
+        return edited
 
     def start(
         self,
@@ -59,7 +62,7 @@ class Visit:
         v: Float[Tensor, "batch group key d_head"],
         read_values: Callable[[], tuple[Tensor, OVWeights]],
         dropout: float = 0.0,
-        source_tokens: Tokens | None = None,
+        **fields: Any,
     ) -> AttentionCall:
         """Open the record. `read_values` gives x and the weights, or raises `NotApplicableError`."""
         tokens = self.forward.tokens(attention.shape[0], attention.shape[2])
@@ -67,11 +70,11 @@ class Visit:
             attention,
             tokens,
             v,
-            self.attention_input if source_tokens is None else None,
+            self.attention_input if fields.get("source_tokens") is None else None,
             self.residual,
             dropout=dropout,
             query_state=self.attention_input,
-            source_tokens=source_tokens,
+            **fields,
         )
         self._check_cache_order(call)
         if self.needs_weights:

@@ -1,5 +1,6 @@
 """Groups inputs into right-padded batches, in order, and refuses those that the model cannot take."""
 
+import copy
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from headwalk.errors import InputError
 from headwalk.hosts import Host
+from headwalk.hosts.graph_inputs import is_graph
 from headwalk.inputs.encoding import Encoder
 from headwalk.inputs.items import as_ids, is_ids, items
 
@@ -19,6 +21,8 @@ from headwalk.inputs.items import as_ids, is_ids, items
 _CPU_TOKENS = 1024
 _ACCELERATOR_TOKENS = 8192
 _TOKENS_PER_IMAGE = 128
+# Graph models are narrow.
+_NODES_PER_TOKEN = 4
 _NOT_FOR_THE_MODEL = ("labels", "label", "offset_mapping", "special_tokens_mask", "length", "idx")
 
 
@@ -42,6 +46,9 @@ class Batch:
         return zlib.crc32(repr(self.size).encode(), earlier)
 
     def on(self, device: torch.device) -> Any:
+        if is_graph(self.payload):
+            # Many graph models write their states into the batch.
+            return copy.copy(self.payload).to(device)
         if not isinstance(self.payload, Mapping):
             return self.payload
         return {name: v.to(device) if isinstance(v, Tensor) else v for name, v in self.payload.items()}
@@ -50,9 +57,20 @@ class Batch:
 def _tensors(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
+    elif is_graph(value):
+        yield from _tensors(value.to_dict())
     elif isinstance(value, Mapping | list | tuple):
         for part in value.values() if isinstance(value, Mapping) else value:
             yield from _tensors(part)
+
+
+def _length(single: Any) -> int:
+    return single.num_nodes or 0 if is_graph(single) else single.numel()
+
+
+def _kind(single: Any) -> Any:
+    """Only inputs of one kind share a batch."""
+    return "graph" if is_graph(single) else single.shape if single.ndim > 1 else "tokens"
 
 
 class Batcher:
@@ -100,11 +118,11 @@ class Batcher:
         return list(stream) if isinstance(self._inputs, list | tuple | Tensor) else stream
 
     def _stream(self) -> Iterator[Batch]:
-        waiting: dict[int, Tensor] = {}
+        waiting: dict[int, Any] = {}
         number = self._empty = 0
         for item in items(self._inputs, self._opaque_allowed):
             single = self._single(item, number)
-            if single is not None and not single.numel():
+            if single is not None and not _length(single):
                 self._empty, number = self._empty + 1, number + 1
                 continue
             if waiting and (single is None or not self._has_room(list(waiting.values()), single)):
@@ -124,7 +142,10 @@ class Batcher:
         if number == self._empty:
             raise InputError(f"There are no inputs to run{': every one is empty' if number else ''}.")
 
-    def _single(self, item: Any, number: int) -> Tensor | None:
+    def _single(self, item: Any, number: int) -> Any:
+        """One input's tokens, pixels or graph; None for a ready batch."""
+        if is_graph(item):
+            return None if "ptr" in item else item
         if isinstance(item, str):
             self._saw_strings = True
             ids = self.encoder.encode(item, self._max_length)
@@ -151,14 +172,20 @@ class Batcher:
                 "Is the tokenizer the model's own?"
             )
 
-    def _has_room(self, waiting: list[Tensor], new: Tensor) -> bool:
-        if new.ndim != waiting[0].ndim or (new.ndim > 1 and new.shape != waiting[0].shape):
+    def _has_room(self, waiting: list[Any], new: Any) -> bool:
+        if _kind(new) != _kind(waiting[0]):
             return False
-        width = _TOKENS_PER_IMAGE if new.ndim > 1 else max(len(row) for row in [*waiting, new])
-        return self._batch_size is not None or (len(waiting) + 1) * width <= self._budget
+        width = (
+            _TOKENS_PER_IMAGE if isinstance(_kind(new), torch.Size) else max(map(_length, [*waiting, new]))
+        )
+        return self._batch_size is not None or (len(waiting) + 1) * width <= self._budget * (
+            _NODES_PER_TOKEN if is_graph(new) else 1
+        )
 
-    def _collate(self, waiting: dict[int, Tensor]) -> Batch:
+    def _collate(self, waiting: dict[int, Any]) -> Batch:
         rows, numbers = list(waiting.values()), torch.tensor(list(waiting))
+        if is_graph(rows[0]):
+            return Batch(self._host.collate(rows), numbers)
         if rows[0].ndim > 1:
             return Batch({"pixel_values": torch.stack(rows)}, numbers)
         ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=self._host.pad_id)
@@ -166,6 +193,8 @@ class Batcher:
         return Batch({"input_ids": ids, "attention_mask": mask.long()}, numbers)
 
     def _ready(self, item: Any, number: int) -> Batch:
+        if is_graph(item):
+            return Batch(item, torch.arange(number, number + item.num_graphs))
         if not isinstance(item, Mapping):
             return Batch(item, None)
         sizes = [len(value) for value in item.values() if isinstance(value, Tensor) and value.ndim > 1]

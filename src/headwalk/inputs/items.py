@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from headwalk.errors import InputError
+from headwalk.hosts.graph_inputs import is_graph
 
 TEXT_FIELDS = ("text", "prompt", "sentence", "content", "input", "texts", "prompts", "sentences")
 
@@ -42,12 +43,12 @@ def items(inputs: Any, opaque_allowed: bool) -> Iterator[Any]:
         )
     if isinstance(inputs, Mapping) and any(hasattr(split, "column_names") for split in inputs.values()):
         raise InputError(f"inputs holds several splits. Choose one of {list(inputs)}.")
-    is_one = isinstance(inputs, str | Mapping) or (is_ids(inputs) and len(inputs) > 0)
-    if not is_one and not isinstance(inputs, Iterable):
+    is_one = isinstance(inputs, str | Mapping) or is_graph(inputs) or (is_ids(inputs) and len(inputs) > 0)
+    if not is_one and not isinstance(inputs, Iterable) and not hasattr(inputs, "__getitem__"):
         raise InputError(
             f"inputs must be an iterable of strings, token ids or batches, not {type(inputs).__name__}."
         )
-    if hasattr(inputs, "columns") and not hasattr(inputs, "column_names"):
+    if not is_one and hasattr(inputs, "columns") and not hasattr(inputs, "column_names"):
         raise InputError(f"inputs is a table. Pass one of its columns: {list(inputs.columns)}.")
     for item in [inputs] if is_one else inputs:
         yield from _unpack(_as_tensor(item), opaque_allowed)
@@ -59,7 +60,7 @@ def _as_tensor(value: Any) -> Any:
 
 
 def _unpack(item: Any, opaque_allowed: bool) -> Iterator[Any]:
-    if isinstance(item, str) or is_ids(item):
+    if isinstance(item, str) or is_ids(item) or is_graph(item):
         yield item
     elif isinstance(item, Mapping):
         yield from _unpack_mapping(item, opaque_allowed)

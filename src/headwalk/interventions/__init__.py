@@ -1,6 +1,7 @@
 """Edits: small immutable values that say what to change. `intervene` applies them."""
 
 from headwalk.interventions.base import Edit
+from headwalk.interventions.graphons import GraphonAttention
 from headwalk.interventions.heads import AblateHeads
 from headwalk.interventions.routing import CrossHeadRouting
 from headwalk.interventions.states import ScaleToken
@@ -12,6 +13,7 @@ __all__ = [
     "AblateSink",
     "CrossHeadRouting",
     "Edit",
+    "GraphonAttention",
     "Knockout",
     "LowRankOV",
     "RouteHeads",

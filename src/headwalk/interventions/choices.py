@@ -18,7 +18,7 @@ from headwalk.record import AttentionCall, Selection, Tokens
 from headwalk.record.hashing import mix
 from headwalk.record.selection import whole_numbers
 
-_NAMED_TARGETS = ("first", "sink", "random")
+_NAMED_TARGETS = ("first", "sink", "random", "virtual")
 
 
 @dataclass(frozen=True, repr=False)
@@ -78,7 +78,7 @@ class Target:
             return cls(Selection.parse(value, "target"))
         if value not in _NAMED_TARGETS:
             raise InputError(
-                f"target is 'first', 'sink', 'random', a position or a [batch, pos] mask, not {value!r}."
+                f"target is 'first', 'sink', 'random', 'virtual', a position or a [batch, pos] mask, not {value!r}."
             )
         return cls(value)
 
@@ -92,6 +92,8 @@ class Target:
             return self.choice.resolve(tokens)
         if self.choice == "first":
             return tokens.positions == 0
+        if self.choice == "virtual":
+            return _virtual_nodes(tokens)
         later = tokens.real & (tokens.positions > 0)
         later[:, tokens.prompt :] = False
         if not later.any(-1).all():
@@ -123,3 +125,17 @@ def random_slots(
     """One eligible slot in each row, uniformly, as a function of that input's hash alone."""
     draw = mix(seed, hashes) % eligible.sum(-1).clamp(min=1).numpy().astype(np.uint64)
     return eligible & (eligible.cumsum(-1) - 1 == torch.from_numpy(draw.astype(np.int64))[:, None])
+
+
+def _virtual_nodes(tokens: Tokens) -> Bool[Tensor, "batch slot"]:
+    """PyG's VirtualNode transform puts the node last, and links it to every other."""
+    last, edges = (
+        tokens.positions == tokens.prompt_lengths[:, None] - 1,
+        None if tokens.graph is None else tokens.graph.edges,
+    )
+    inputs, others = (tokens.real & ~last).nonzero().T
+    if edges is None or not edges.pairs.find(inputs, others, tokens.prompt_lengths[inputs] - 1)[1].all():
+        raise InputError(
+            "target='virtual' needs graphs whose last node has an edge to every other, as T.VirtualNode gives."
+        )
+    return last

@@ -2,18 +2,16 @@
 
 import math
 import weakref
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from headwalk._typing import Indices, checked
-from headwalk.connection import Connection
 from headwalk.engine.dense import real_values
 from headwalk.engine.energy import real_queries
-from headwalk.engine.routing import route_moments, routed_change
+from headwalk.engine.routing import routed_change
 from headwalk.errors import InputError, NotApplicableError
 from headwalk.geometry.ov import per_head
 from headwalk.geometry.precision import no_autocast
@@ -24,17 +22,18 @@ from headwalk.interventions.base import Edit, Plan, PlannedStep
 from headwalk.interventions.routing_files import Origin, read_routing, write_routing
 from headwalk.record import AttentionCall
 from headwalk.record.edit_step import EditStep, HeadOutputs
-from headwalk.record.routes import Routes
+from headwalk.record.routes import EdgeRoutes, Routes
 from headwalk.report import Report
 from headwalk.report.storage import PathLike
-from headwalk.stats import Statistic
+from headwalk.stats.routes import RouteMoments
 
 
 class CrossHeadRouting(nn.Module, Edit):
     """Lets each head also carry the other heads' values, by an amount that depends on the edge.
 
     For receiver head r, z^r_i = sum_j A^r_ij (v^r_j + strength * sum_s Omega_ij[r, s] v^s_j), with
-    Omega_ij = tanh(W xi_ij + b) and a zero diagonal. xi joins the H scaled products q_i.k_j, x_i and v_j.
+    Omega_ij = tanh(W xi_ij + b) and a zero diagonal. xi joins the H scaled products q_i.k_j, x_i and v_j;
+    on a sparse layer it is the receiver's query with the sender's edge-adjusted key.
     W and b start at zero, where the model is unchanged. They are this module's only parameters, and
     `gates[str(layer)]` holds them. Pass the module to `intervene`.
     """
@@ -52,15 +51,17 @@ class CrossHeadRouting(nn.Module, Edit):
         self._origin = Origin.of(host, sites)
         self._model = weakref.ref(host.module)
         for site in sites:
-            heads, width, d_head = host.sizes(site)
+            heads, features = self._origin.sizes[site.layer]
+            if not features:
+                raise InputError(
+                    f"Layer {site.layer} has no routing descriptor. Give its EdgeAttention one, or leave it out of layers=."
+                )
             if heads < 2:
                 raise InputError(f"Layer {site.layer} has one head, so there is nothing to route between.")
-            like = next(site.module.parameters())
+            like = next(site.block.parameters())
             dtype = torch.float64 if like.dtype == torch.float64 else torch.float32
             device = host.device if like.is_meta else like.device
-            gate = nn.utils.skip_init(
-                nn.Linear, heads + width + heads * d_head, heads**2, device=device, dtype=dtype
-            )
+            gate = nn.utils.skip_init(nn.Linear, features, heads**2, device=device, dtype=dtype)
             nn.init.zeros_(gate.weight)
             nn.init.zeros_(gate.bias)
             self.gates[str(site.layer)] = gate
@@ -95,24 +96,35 @@ class CrossHeadRouting(nn.Module, Edit):
         routing.load_state_dict(tensors)
         return routing
 
-    def routes(self, model: Any, inputs: Any, **options: Any) -> Report:
+    def routes(self, model: Any, inputs: Any, *, edge_types: int | None = None, **options: Any) -> Report:
         """`mean_route` and `edge_specific`, by layer, receiver and source. `options` are `profile`'s.
 
         They are the mean and variance of Omega over a token's edges, weighted by the receiver's attention
         and averaged over tokens. For single edges, use `Connection.route`.
+
+        On sparse layers, `edge_types` is the number of values in the graphs' `edge_type`. It adds
+        `mean_route_by_type`, which `hw.route_asymmetry` compares.
         """
         from headwalk.runs.intervening import intervene
         from headwalk.runs.profiling import profile
 
         with intervene(model, self):
-            return profile(model, inputs, **{"layers": self.layers, **options}, stats=[RouteMoments()])
+            return profile(
+                model, inputs, **{"layers": self.layers, **options}, stats=[RouteMoments(edge_types)]
+            )
 
 
 class _RoutingStep(PlannedStep):
-    _added: tuple[Tensor, Routes] | None = None
+    _added: tuple[Tensor, Routes | EdgeRoutes] | None = None
 
-    def _routes(self, call: AttentionCall) -> Routes:
+    def _routes(self, call: AttentionCall) -> Routes | EdgeRoutes:
         attention, gate = call.attention, self.edit.gates[str(self.layer)]
+        if call.describe_edges is not None:
+            descriptor, heads = call.describe_edges().to(attention.dtype), attention.shape[1]
+            omega = torch.tanh(descriptor @ gate.weight.to(descriptor).T + gate.bias.to(descriptor)).view(
+                -1, heads, heads
+            )
+            return EdgeRoutes(omega * (1 - torch.eye(heads).to(omega)), self.edit.strength)
         if attention.q is None or call.query_state is None:
             raise NotApplicableError(
                 f"CrossHeadRouting does not apply to layer {self.layer}: its q, k and x could not be read."
@@ -133,7 +145,7 @@ class _RoutingStep(PlannedStep):
         with no_autocast(z.device):
             routes = self._routes(call)
             self._added = call.v, routes
-            return z + routed_change(call.attention, call.v, routes, call.dropout).to(z.dtype)
+            return z + routed_change(call, routes, call.dropout).to(z.dtype)
 
     def recorded(self, call: AttentionCall) -> AttentionCall:
         assert self._added is not None
@@ -141,17 +153,3 @@ class _RoutingStep(PlannedStep):
         if call.routes is not None or call.v is not v:
             call = call.without_transport("learned routing and another edit both change its z")
         return replace(call, routes=routes)
-
-
-class RouteMoments(Statistic):
-    dims: ClassVar[Mapping[str, tuple[str, ...]]] = dict.fromkeys(
-        ("mean_route", "edge_specific"), ("receiver", "source")
-    )
-    averages_rows = True
-
-    def update(self, connection: Connection) -> Mapping[str, Tensor]:
-        call, rows = connection._call, connection.query_mask[..., None, None]
-        if call.routes is None:
-            raise InputError(f"Layer {connection.layer} has no routing.")
-        moments = route_moments(call.attention, call.routes)
-        return {key: (part * rows).sum(1) / rows.sum(1) for key, part in zip(self.dims, moments, strict=True)}

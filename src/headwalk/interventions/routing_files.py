@@ -16,7 +16,7 @@ from headwalk.report.storage import PathLike, write_atomically
 
 FORMAT = "headwalk-routing"
 FORMAT_VERSION = 1
-DESCRIPTOR = "products, x, v"
+_DENSE_DESCRIPTOR = "products, x, v"
 # Above the rounding of a cast to bf16.
 _SAME_WEIGHTS = 0.01
 
@@ -26,15 +26,26 @@ class Origin:
     model: str
     layer_count: int
     convention: str
-    # Heads, width and head size, by layer.
+    # The number of heads and the descriptor's width, by layer.
     sizes: dict[int, tuple[int, ...]]
     signature: list[float]
-    descriptor: str = DESCRIPTOR
+    descriptor: str
 
     @classmethod
     def of(cls, host: Host, sites: list[Site]) -> "Origin":
-        sizes = {site.layer: tuple(host.sizes(site)) for site in sites}
-        return cls(host.name, len(host.sites), host.convention(), sizes, signature(host.module))
+        sizes, names = {}, {}
+        for site in sites:
+            heads, width, d_head, descriptor = host.sizes(site)
+            names[site.layer], features = descriptor or (_DENSE_DESCRIPTOR, heads + width + heads * d_head)
+            sizes[site.layer] = heads, features
+        return cls(
+            host.name,
+            len(host.sites),
+            host.convention(),
+            dict(sizes),
+            signature(host.module),
+            "; ".join(dict.fromkeys(names.values())),
+        )
 
     def require_match(self, host: Host, same_weights: bool) -> None:
         other = Origin.of(host, [site for site in host.sites if site.layer in self.sizes])
@@ -98,8 +109,8 @@ def read_routing(path: PathLike) -> tuple[dict[str, Tensor], Origin, float]:
 
 def _require_whole(tensors: dict[str, Tensor], origin: Origin) -> None:
     shapes = {}
-    for layer, (heads, width, d_head) in origin.sizes.items():
-        shapes[f"gates.{layer}.weight"] = [heads**2, heads + width + heads * d_head]
+    for layer, (heads, features) in origin.sizes.items():
+        shapes[f"gates.{layer}.weight"] = [heads**2, features]
         shapes[f"gates.{layer}.bias"] = [heads**2]
     if {name: list(tensor.shape) for name, tensor in tensors.items()} != shapes:
         raise ValueError("its tensors do not match its description")

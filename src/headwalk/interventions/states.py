@@ -6,6 +6,7 @@ import torch
 
 from headwalk._typing import Indices, Positions, checked
 from headwalk.errors import InputError
+from headwalk.hosts import Host
 from headwalk.hosts.forward import Forward
 from headwalk.interventions.base import NORMS, FixedEdit, Plan, PlannedStep, one_of
 from headwalk.interventions.choices import Target
@@ -49,6 +50,13 @@ class ScaleToken(FixedEdit):
             raise InputError(f"factor must be finite, not {factor}.")
         site = one_of(site, "site", "residual", "attention_input")
         self._freeze(layers, target=parsed, factor=float(factor), site=site, seed=seed)
+
+    def _plan(self, host: Host) -> Plan:
+        plan = super()._plan(host)
+        if self.site == "residual":
+            # Attention layers that share a block share the stream that enters it.
+            plan.sites = list({site.block: site for site in reversed(plan.sites)}.values())
+        return plan
 
     def _step(self, plan: Plan, forward: Forward, layer: int) -> EditStep:
         return (_ResidualStep if self.site == "residual" else _InputStep)(plan, forward, layer)

@@ -40,7 +40,12 @@ def with_mapped_values(
             weights = weights.with_values(
                 name, mapped(weights.W_V, False), mapped(weights.b_V[:, None], True)[:, 0]
             )
-        return replace(call, v=mapped(call.v, True).to(call.v.dtype), weights=weights)
+        extra = (
+            None
+            if call.edge_values is None
+            else mapped(call.edge_values.transpose(0, 1), False).transpose(0, 1)
+        )
+        return replace(call, v=mapped(call.v, True).to(call.v.dtype), weights=weights, edge_values=extra)
 
 
 class LowRankOV(FixedEdit):

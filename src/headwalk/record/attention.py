@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from headwalk.record.edges import EdgeList
 from headwalk.record.visibility import Visibility
 
 
@@ -21,11 +22,27 @@ class EdgeSet:
 
 
 @dataclass(frozen=True, eq=False)
+class BlockScores:
+    """In the chosen heads, a score that depends only on the blocks that its query and key are in."""
+
+    heads: Bool[Tensor, "head"]
+    logits: Float[Tensor, "head block block"]
+    block_of: Int[Tensor, "batch token"]
+
+    def over(
+        self, scores: Float[Tensor, "b head r c"], batch: slice, rows: slice, keys: slice
+    ) -> Float[Tensor, "b head r c"]:
+        own = self.logits[:, self.block_of[batch, rows, None], self.block_of[batch, None, keys]]
+        return torch.where(self.heads[:, None, None], own.transpose(0, 1).to(scores.dtype), scores)
+
+
+@dataclass(frozen=True, eq=False)
 class Attention:
     """scores = (softcap(q.k * scale) + bias) * row_scale, less `masked`; then softmax, less `dropped`.
 
     Where a host has built the scores or the pattern and they cannot be had from q and k,
-    `given_scores` stands in for the bracket and `given_pattern` for the whole recipe.
+    `given_scores` stands in for the bracket and `given_pattern` for the whole recipe. A sparse layer has
+    `edges` with their `edge_scores` instead, and `visibility` then gives only its padding and degrees.
     """
 
     visibility: Visibility
@@ -41,20 +58,26 @@ class Attention:
     row_scale: Float[Tensor, "batch head query"] | None = None
     masked: tuple[EdgeSet, ...] = ()
     dropped: tuple[EdgeSet, ...] = ()
+    block_scores: BlockScores | None = None
+    edges: EdgeList | None = None
+    edge_scores: Float[Tensor, "edge head"] | None = None
 
     @property
     def is_given(self) -> bool:
         return self.given_scores is not None or self.given_pattern is not None
 
     @property
-    def source(self) -> Float[Tensor, "batch head query last"]:
-        return next(t for t in (self.given_pattern, self.given_scores, self.q) if t is not None)
+    def source(self) -> Tensor:
+        """The tensor that the pattern comes from. Its second dimension is the heads."""
+        return next(
+            t for t in (self.given_pattern, self.given_scores, self.q, self.edge_scores) if t is not None
+        )
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
         """The pattern's shape: batch, head, query, key."""
-        batch, heads, queries = self.source.shape[:3]
-        return batch, heads, queries, self.visibility.key_real.shape[1]
+        batch, queries = self.visibility.query_real.shape
+        return batch, self.source.shape[1], queries, self.visibility.key_real.shape[1]
 
     @property
     def device(self) -> torch.device:
@@ -69,4 +92,4 @@ class Attention:
     def has_full_rows(self) -> bool:
         """Whether every real row is known to sum to 1."""
         may_leak = self.sink_logits is not None or self.given_pattern is not None or self.dropped
-        return not may_leak and self.visibility.irregular is None
+        return not may_leak and self.visibility.irregular_counts is None

@@ -10,7 +10,7 @@ from headwalk.errors import NotApplicableError
 from headwalk.geometry.factored import Factored
 from headwalk.geometry.ov import OVWeights
 from headwalk.record.attention import Attention
-from headwalk.record.routes import Routes
+from headwalk.record.routes import EdgeRoutes, Routes
 from headwalk.record.tokens import Tokens
 
 
@@ -31,13 +31,16 @@ class AttentionCall:
     no_transport: str | None = None
     # The attention dropout in force. The record describes attention before it.
     dropout: float = 0.0
-    routes: Routes | None = None
+    routes: Routes | EdgeRoutes | None = None
     # Reads W_Q W_K^T, or raises `NotApplicableError`.
     read_qk: Callable[[], Factored] | None = None
     # The state that the attention module was given.
     query_state: Float[Tensor, "batch query d_model"] | None = None
     # In cross-attention, the tokens that the keys come from.
     source_tokens: Tokens | None = None
+    # On a sparse layer: what each edge adds to its sender's v, and a way to get its routing descriptor.
+    edge_values: Float[Tensor, "edge head d_head"] | None = None
+    describe_edges: Callable[[], Tensor] | None = None
 
     @property
     def key_tokens(self) -> Tokens:

@@ -14,3 +14,11 @@ class Routes:
     by_query: Float[Tensor, "batch query pair"]
     by_key: Float[Tensor, "batch key pair"]
     strength: float
+
+
+@dataclass(frozen=True, eq=False)
+class EdgeRoutes:
+    """Omega on a sparse layer, with its diagonal zeroed."""
+
+    omega: Float[Tensor, "edge receiver source"]
+    strength: float

@@ -8,6 +8,7 @@ import torch
 from jaxtyping import Bool, Int, UInt64
 from torch import Tensor
 
+from headwalk.record.edges import Graph
 from headwalk.record.hashing import mix
 
 
@@ -23,6 +24,7 @@ class Tokens:
     ended: Bool[Tensor, "batch"] | None = None
     # Whether the caller has said that more tokens may follow.
     open_ended: bool = False
+    graph: Graph | None = None
 
     @property
     def slots(self) -> int:

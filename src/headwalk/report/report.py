@@ -1,5 +1,6 @@
 """`Report`: a thin wrapper round an `xarray.Dataset`."""
 
+from collections.abc import Iterable
 from functools import reduce
 from typing import Any
 
@@ -10,9 +11,10 @@ import xarray as xr
 
 from headwalk._typing import checked
 from headwalk.errors import InputError
+from headwalk.report.bins import size_bins
 from headwalk.report.names import COUNT, PER_INPUT, SAMPLING_ERROR, STDERR
 from headwalk.report.protocol import merged_protocol
-from headwalk.report.result import Result
+from headwalk.report.result import Result, summarised
 from headwalk.report.table import report_text
 from headwalk.report.verdicts import verdict_keys, verdicts
 from headwalk.stats.tally import Tally
@@ -40,6 +42,21 @@ class Report(Result, kind="report"):
         if "head" not in frame:
             frame.insert(3, "head", pd.NA)
         return frame
+
+    @checked
+    def by_size(self, key: str, bins: int | Iterable[int] = 4) -> xr.Dataset:
+        """A key's `mean`, `stderr` and `count` among inputs of like size. Needs `per_input=True`.
+
+        `bins` is a number of equally full bins, or the sizes at which each next bin starts.
+        """
+        values = self.per_input(key)
+        if "input_size" not in values.coords:
+            raise MissingKeyError("This report does not hold its inputs' sizes.")
+        labels, members = size_bins(values["input_size"].values, bins)
+        parts = [summarised({key: values.isel(input=chosen)}).drop_dims("input") for chosen in members]
+        return xr.concat(parts, xr.DataArray(labels, dims="size_bin")).rename(
+            {key: "mean", key + STDERR: "stderr", key + COUNT: "count"}
+        )
 
     def merge(self, *others: "Report") -> "Report":
         """The report that one run over all of their inputs would give. Unlike protocols are refused."""
@@ -87,4 +104,7 @@ def _merged(a: Report, b: Report) -> Report:
     if "input" in coords:
         first = a.data["input"].values
         coords["input"] = np.concatenate([first, b.data["input"].values + first.max() + 1])
+        coords.pop("input_size", None)
+        if all("input_size" in r.data.coords for r in (a, b)):
+            coords["input_size"] = "input", np.concatenate([a.data["input_size"], b.data["input_size"]])
     return Report(xr.Dataset(variables, coords, protocol))

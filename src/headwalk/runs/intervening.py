@@ -41,15 +41,17 @@ class _Applier(Editor):
 class Intervention(Block):
     """What `intervene` returns. It may be entered again."""
 
-    def __init__(self, host: Host, edits: list[Edit], warns: bool = True) -> None:
-        if warns:
+    def __init__(self, host: Host, edits: list[Edit], quiet: bool = False) -> None:
+        """An experiment is `quiet`: it warns once for all its runs, and one of its batches may lack an edge."""
+        self._quiet = quiet
+        if not quiet:
             warn_of_convention(host, edits)
         self._applier = _Applier([edit._plan(host) for edit in edits])
         super().__init__(host, self._applier)
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
-        if error[0] is not None:
+        if error[0] is not None or self._quiet:
             return
         if not self._applier.saw_forward:
             warn(

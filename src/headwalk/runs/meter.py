@@ -119,6 +119,10 @@ class Meter(Observer):
         measuring = self._measuring[forward]
         measuring.batch.heads[site.layer] = call.attention.shape[1]
         measuring.facts |= {f"dtype {str(call.v.dtype).removeprefix('torch.')}", f"edits {'; '.join(edits)}"}
+        if call.attention.edges is not None and not call.attention.visibility.edge_counts.any(-1).all():
+            self.note(
+                "A graph has no edge in some layer, so it is left out of that layer's edge means and drift."
+            )
         step = Step(
             call,
             Sweep(call.attention, self.backend),

@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 
 from headwalk.errors import FileError
-from headwalk.runs.totals import Totals
+from headwalk.runs.totals import SIZES, Totals
 from headwalk.stats.tally import Tally
 
 FORMAT = "headwalk-checkpoint"
@@ -33,7 +33,7 @@ class Progress:
             f"tally.{n}": torch.stack([t.count, t.mean, t.squared_deviations]).cpu()
             for n, t in totals.tallies.items()
         }
-        for layer in totals.tallies if totals.per_input else ():
+        for layer in {layer for _, values in totals.per_input for layer in values}:
             parts = [(numbers, values[layer]) for numbers, values in totals.per_input if layer in values]
             tensors[f"numbers.{layer}"], tensors[f"values.{layer}"] = (
                 torch.cat(part) for part in zip(*parts, strict=True)
@@ -70,7 +70,7 @@ class Progress:
                 frozenset(fields["facts"]),
                 tuple(
                     (tensors[f"numbers.{n}"], {n: tensors[f"values.{n}"]})
-                    for n in columns
+                    for n in (*columns, SIZES)
                     if f"values.{n}" in tensors
                 ),
             )

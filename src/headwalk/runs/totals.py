@@ -17,6 +17,7 @@ from headwalk.stats.tally import SAMPLING_VARIANCE, Tally
 
 # A key, and the names and sizes of its dimensions after the batch.
 Column = tuple[str, tuple[str, ...], tuple[int, ...]]
+SIZES = -1
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +36,7 @@ class Totals:
     tallies: dict[int, Tally] = field(default_factory=dict)
     lengths: Counter[int] = field(default_factory=Counter)
     facts: frozenset[str] = frozenset()
+    # Input numbers, with their values by layer and their lengths under SIZES.
     per_input: tuple[tuple[Tensor, dict[int, Tensor]], ...] = ()
 
     def plus(
@@ -56,7 +58,10 @@ class Totals:
             tallies[layer] = tallies[layer].to(new.values.device) + tally if layer in tallies else tally
         per_input = self.per_input
         if input_numbers is not None:
-            per_input += ((input_numbers, {layer: new.values.cpu() for layer, new in layers.items()}),)
+            sizes = {SIZES: torch.tensor(lengths)[:, None]} if lengths else {}
+            per_input += (
+                (input_numbers, {layer: new.values.cpu() for layer, new in layers.items()} | sizes),
+            )
         return Totals(columns, tallies, self.lengths + Counter(lengths), self.facts | facts, per_input)
 
     def __add__(self, other: "Totals") -> "Totals":
@@ -96,9 +101,11 @@ class Totals:
                 layer: np.full((len(numbers), len(tally.count)), np.nan)
                 for layer, tally in self.tallies.items()
             }
+            rows[SIZES] = np.zeros((len(numbers), 1), dtype=np.int64)
             for batch, values in self.per_input:
                 for layer, block in values.items():
                     rows[layer][np.searchsorted(numbers, batch.numpy())] = block.numpy()
+            coords["input_size"] = "input", rows.pop(SIZES)[:, 0]
             for key, (dims, array) in self._by_key(rows, layers, len(numbers)).items():
                 if not key.endswith(SAMPLING_VARIANCE):
                     variables[key + PER_INPUT] = ("input", *dims), array

@@ -103,7 +103,8 @@ class Probe(Block):
             "thresholds": {f"{s.prefix}sink_rate": s.threshold for s in meter.stats if isinstance(s, Sinks)},
             "edges": "sampled" if "sampled" in totals.facts else "exact",
             "edits": [edits or "none" for edits in facts("edits")] if any(facts("edits")) else [],
-            "skipped": meter.skip_reasons(meter.skipped),
+            "skipped": meter.skip_reasons(meter.skipped)
+            | {key: why for s in meter.stats for key, why in s._left_out(set(totals.facts)).items()},
             "notes": list(meter.notes),
             "interrupted": False,
             "headwalk": __version__,

@@ -63,6 +63,10 @@ class Statistic:
         """Warnings about the finished run, given how many inputs had each length."""
         return []
 
+    def _left_out(self, facts: set[str]) -> dict[str, str]:
+        """Keys that these inputs do not have, with the reason."""
+        return {}
+
     def _start(self, step: Step) -> Callable[[], Sums]:
         """Ask the step's sweep for what is needed. The result is called once the sweep has run."""
         name = type(self).__name__

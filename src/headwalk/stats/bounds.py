@@ -1,19 +1,25 @@
 """Upper bounds on any key's score, after Bismuth (arXiv 2610.19324)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
 from headwalk._typing import Positions, checked
-from headwalk.engine.reductions import LogitRange, RowMass
+from headwalk.engine.locality import locality_bounds
+from headwalk.engine.reductions import ColumnSums, LogitRange, RowMass
+from headwalk.geometry.graphs import orbits
 from headwalk.stats.base import StreamedStatistic
 from headwalk.stats.sinks import checked_threshold
 from headwalk.stats.step import Step, Sums
 
 # A hook that zeroes an entry makes the range infinite.
 _WIDEST = 1e4
+_NOT_EQUIVARIANT = (
+    "Some heads treat symmetric nodes differently, so their orbit_bound leaves those graphs out."
+)
 
 
 class Bounds(StreamedStatistic):
@@ -21,6 +27,9 @@ class Bounds(StreamedStatistic):
 
     The last is 1 where the bound is at most `threshold`, so that no key can be a sink. A high bound says
     nothing: it allows a sink without showing one.
+
+    On graphs there are also `locality_bound` and `orbit_bound`, each with its `_rules_out`, and
+    `any_rules_out`, which takes the best bound for each node.
     """
 
     _needs_weights = False
@@ -37,17 +46,60 @@ class Bounds(StreamedStatistic):
         attention = step.call.attention
         ranges = step.sweep.shared(LogitRange, lambda: LogitRange(attention))
         mass = step.sweep.shared(RowMass, lambda: RowMass(attention))
+        graph = step.call.tokens.graph
+        columns = (
+            None if graph is None or graph.edges is None else step.sweep.add(ColumnSums(attention, step.rows))
+        )
+        if graph is not None and graph.edges is not None and "orbits" not in graph.memo:
+            graph.memo["orbits"] = orbits(graph, step.call.tokens.real)
 
         def collect() -> Sums:
             keys = ranges.keys.mT
             spread = torch.where(keys > 0, ranges.ends.sum(2).mT, 0).clamp(max=_WIDEST)
             # A hook may leave a row with more than its full mass.
             bound = torch.where(keys > 0, mass.mass.clamp(min=1) / (1 + (keys - 1) * (-spread).exp()), 0)
-            return {"range": step.total(spread), "spread": step.total(bound), "rows": step.row_count}
+            sums = {"range": step.total(spread), "spread": step.total(bound), "rows": step.row_count}
+            return sums if columns is None else sums | _graph_bounds(step, columns.sums.cpu())
 
         return collect
 
     def _values(self, sums: Sums) -> dict[str, Tensor]:
         rows = sums["rows"][:, None]
         values = {"logit_range": sums["range"] / rows, "spread_bound": sums["spread"] / rows}
-        return values | {"spread_rules_out": (values["spread_bound"] <= self.threshold) * (rows / rows)}
+        if "locality" in sums:
+            by_node = {"locality": sums["locality"] / rows[..., None], "orbit": sums["orbit"]}
+            values["locality_bound"] = by_node["locality"].amax(-1).clamp(max=1)
+            values["orbit_bound"] = by_node["orbit"].amax(-1).where(sums["equivariant"] > 0, torch.nan)
+        bounds = {
+            key.removesuffix("_bound"): value for key, value in values.items() if key.endswith("_bound")
+        }
+        if "locality" in sums:
+            orbit = by_node["orbit"].where(sums["equivariant"][..., None] > 0, 1)
+            bounds["any"] = torch.minimum(
+                torch.minimum(by_node["locality"], orbit).amax(-1), bounds["spread"]
+            )
+        return values | {
+            f"{name}_rules_out": (bound <= self.threshold) * (rows / rows) for name, bound in bounds.items()
+        }
+
+    def _notes(self, lengths: Mapping[int, int], facts: set[str]) -> list[str]:
+        return [_NOT_EQUIVARIANT] if _NOT_EQUIVARIANT in facts else []
+
+
+def _graph_bounds(step: Step, received: Float[Tensor, "batch head key"]) -> Sums:
+    attention, tokens, graph = step.call.attention, step.call.tokens, step.call.tokens.graph
+    assert graph is not None
+    first = graph.memo["orbits"]
+    sizes = torch.zeros_like(first).scatter_add(1, first, torch.ones_like(first)).gather(1, first)
+    # The bound rests on equal scores within an orbit, so that is checked rather than assumed.
+    gaps = (received - received.gather(2, first[:, None].expand_as(received))).abs()
+    equivariant = (gaps <= 1e-3 * received + 1e-6).all(-1)
+    if not equivariant.all():
+        step.facts.add(_NOT_EQUIVARIANT)
+    real = tokens.real[:, None]
+    sums = {
+        "locality": locality_bounds(attention, graph, step.rows) * real,
+        "orbit": (real / sizes[:, None].double()).expand_as(received),
+        "equivariant": equivariant,
+    }
+    return {name: part.to(step.row_count) for name, part in sums.items()}

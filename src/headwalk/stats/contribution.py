@@ -8,6 +8,7 @@ from torch import Tensor
 from headwalk.engine.energy import contributions, value_grams
 from headwalk.engine.reductions import RowSums
 from headwalk.engine.tiles import Tile
+from headwalk.errors import NotApplicableError
 from headwalk.stats.base import StreamedStatistic
 from headwalk.stats.step import Step, Sums
 
@@ -21,6 +22,8 @@ class Contribution(StreamedStatistic):
 
     def _plan(self, step: Step) -> Callable[[], Sums]:
         call = step.call
+        if call.tokens.graph is not None:
+            raise NotApplicableError("a graph has no first node; use Connection.contributions()")
         grams = step.with_earlier_keys("value grams", value_grams(call, step.sweep, call.key_tokens.new))
         is_first = (call.key_tokens.positions[:, call.first_key_slot :] == 0).to(grams.device)
 

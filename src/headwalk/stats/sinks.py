@@ -61,12 +61,14 @@ class Sinks(StreamedStatistic):
         is_first = (tokens.positions == 0).to(step.row_count.device)
         if attention.visibility.after == 0:
             step.facts.add("causal")
+        if tokens.graph is not None:
+            step.facts.add("graphs")
 
         def collect() -> Sums:
             received = step.by_slot(columns.sums)
             return {
                 "received": received,
-                "first": (received * is_first[:, None]).sum(-1),
+                **({"first": (received * is_first[:, None]).sum(-1)} if tokens.graph is None else {}),
                 "entropy": step.total(entropy.entropy),
                 "rows": step.row_count,
                 "tokens": tokens.counted.sum(-1).to(received)
@@ -77,7 +79,7 @@ class Sinks(StreamedStatistic):
 
     def _values(self, sums: Sums) -> dict[str, Tensor]:
         rows = sums["rows"][:, None]
-        scores, first = sums["received"] / rows[..., None], sums["first"] / rows
+        scores, first = sums["received"] / rows[..., None], sums.get("first", sums["entropy"]) / rows
         # 1, or NaN for an input with no rows, which a comparison would turn into a count of zero.
         counts, thresholds = (rows / rows)[..., None], scores.new_tensor(self.threshold)
         first_rate = (first[..., None] > thresholds) * counts
@@ -85,15 +87,25 @@ class Sinks(StreamedStatistic):
             torch.stack([(scores > t).to(scores.dtype).mean(1).amax(-1) for t in thresholds.view(-1)], -1)
             * counts[:, 0]
         )
-        return {
+        of_first = {
             "first_token_score": first,
             "first_token_sink_rate": first_rate if thresholds.ndim else first_rate[..., 0],
+        }
+        return {
+            **(of_first if "first" in sums else {}),
             "sink_score": scores.amax(-1),
             "sink_rate": rate if thresholds.ndim else rate[..., 0],
             "peak_share": sums["tokens"] * scores.mean(1).amax(-1),
             "entropy": sums["entropy"] / rows,
             "row_mass": scores.sum(-1),
         }
+
+    def _left_out(self, facts: set[str]) -> dict[str, str]:
+        return (
+            {"first_token_score": "A graph has no first node, so there are no first-token keys."}
+            if "graphs" in facts
+            else {}
+        )
 
     def _notes(self, lengths: Mapping[int, int], facts: set[str]) -> list[str]:
         def uniform_score(n: int) -> float:
@@ -103,6 +115,10 @@ class Sinks(StreamedStatistic):
         short = [n for n in lengths if n and uniform_score(n) > threshold]
         if not short or self.queries is not None:
             return []
+        if "graphs" in facts:
+            return [
+                f"{sum(lengths[n] for n in short)} graphs are so small that even attention gives every node a score above {threshold}."
+            ]
         return [
             f"{sum(lengths[n] for n in short)} of {sum(lengths.values())} inputs are short ({max(short)} tokens or "
             f"fewer): there, uniform attention already gives the first token a score above {threshold}."

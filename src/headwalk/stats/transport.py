@@ -49,7 +49,9 @@ class Transport(StreamedStatistic):
     def _plan(self, step: Step) -> Callable[[], Sums]:
         attention = step.call.attention
         forms = step.call.transport_weights().derived(transport_forms)
-        draws = draws_per_row(attention.visibility.edge_counts, step.rows, self.max_edges)
+        draws = draws_per_row(
+            attention.visibility.edge_counts, step.rows, self.max_edges if attention.edges is None else None
+        )
         plan = EdgePlan(step.rows, draws, step.row_seeds(self.seed), weighted=self.edges == "attention")
         means = step.sweep.add(EdgeMeans(attention, forms, plan))
         step.facts.add("sampled" if draws.any() else "exact")

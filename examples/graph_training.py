@@ -1,0 +1,46 @@
+"""The training loop and the table of seeds that the graph examples share."""
+
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+
+import pandas as pd
+import torch
+from torch_geometric.data import Batch
+
+
+def train(
+    modules: list[torch.nn.Module], graphs: list, loss: Callable, epochs: int, size: int, rate: float
+) -> None:
+    # Collating is as slow as a step of these small models, so the batches are fixed and only their order changes.
+    shuffled = [graphs[place] for place in torch.randperm(len(graphs))]
+    batches = [Batch.from_data_list(shuffled[start : start + size]) for start in range(0, len(graphs), size)]
+    together = torch.nn.ModuleList(modules).train()
+    optimiser = torch.optim.AdamW(together.parameters(), rate, weight_decay=1e-5, fused=True)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(
+        optimiser, rate, total_steps=epochs * len(batches), pct_start=0.1
+    )
+    for _ in range(epochs):
+        for place in torch.randperm(len(batches)):
+            optimiser.zero_grad()
+            loss(batches[place]).backward()
+            torch.nn.utils.clip_grad_norm_(together.parameters(), 1.0)
+            optimiser.step()
+            schedule.step()
+    together.eval()
+
+
+def _seeded(trial: Callable, condition: str, seed: int) -> dict:
+    torch.set_num_threads(1)
+    torch.manual_seed(seed)
+    return {"condition": condition, **trial(condition, seed)}
+
+
+def over_seeds(trial: Callable[[str, int], dict], conditions: list[str], seeds: int) -> None:
+    """Run two trials at a time, and print each figure's mean and standard deviation over the seeds."""
+    with ProcessPoolExecutor(2, get_context("spawn")) as pool:
+        trials = [
+            pool.submit(_seeded, trial, condition, seed) for condition in conditions for seed in range(seeds)
+        ]
+        groups = pd.DataFrame([done.result() for done in trials]).groupby("condition", sort=False)
+    print((groups.mean().map("{:.3g}".format) + " ± " + groups.std().map("{:.2g}".format)).T.to_string())

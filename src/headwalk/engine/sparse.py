@@ -1,0 +1,94 @@
+"""Attention on an edge list. Everything here costs time and memory in proportion to the edges."""
+
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from headwalk.record import Attention, EdgeSet
+from headwalk.record.edges import EdgeList
+
+
+class Weights(NamedTuple):
+    """As a tile's parts of the same names, for each edge or each distinct pair."""
+
+    pattern: Float[Tensor, "n head"]
+    log_pattern: Float[Tensor, "n head"]
+    allowed: Bool[Tensor, "n head"]
+    kept: Bool[Tensor, "n head"]
+
+
+def _log_softmax(
+    scores: Float[Tensor, "n head"], group: Int[Tensor, "n"], groups: int
+) -> tuple[Tensor, Tensor]:
+    """Each score's log share of its group, and each group's log total."""
+    lowest = torch.finfo(scores.dtype).min
+    highest = scores.new_full((groups, scores.shape[1]), lowest)
+    highest = highest.scatter_reduce(0, group[:, None].expand_as(scores), scores.detach(), "amax")
+    shifted = (scores - highest[group]).clamp(min=lowest)
+    log_total = torch.zeros_like(highest).index_add(0, group, shifted.exp()).clamp(min=1).log()
+    return shifted - log_total[group], highest + log_total
+
+
+def _outside(
+    sets: tuple[EdgeSet, ...], edges: EdgeList, inside: Bool[Tensor, "edge head"]
+) -> Bool[Tensor, "edge head"]:
+    for chosen in sets:
+        inside = inside & ~(
+            chosen.rows[edges.inputs, :, edges.receivers] & chosen.keys[edges.inputs, edges.senders, None]
+        )
+    return inside
+
+
+def edge_weights(attention: Attention) -> Weights:
+    edges = attention.edges
+    assert edges is not None and attention.edge_scores is not None
+    scores, lowest = attention.edge_scores.to(attention.dtype), torch.finfo(attention.dtype).min
+    allowed = _outside(attention.masked, edges, scores != -torch.inf)
+    if attention.row_scale is not None:
+        scores = scores * attention.row_scale[edges.inputs, :, edges.receivers]
+    rows = edges.inputs * edges.slots + edges.receivers
+    logs = _log_softmax(torch.where(allowed, scores, lowest), rows, attention.shape[0] * edges.slots)[0]
+    kept = _outside(attention.dropped, edges, allowed)
+    return Weights(logs.exp() * kept, logs, allowed, kept)
+
+
+def pair_weights(attention: Attention) -> Weights:
+    """Parallel edges count as one, with their attention summed."""
+    assert attention.edges is not None
+    pairs, by_edge = attention.edges.pairs, edge_weights(attention)
+    logs = _log_softmax(by_edge.log_pattern, pairs.of_edge, len(pairs.codes))[1]
+    pattern, allowed, kept = (
+        torch.zeros_like(logs).index_add(0, pairs.of_edge, part.to(logs))
+        for part in (by_edge.pattern, by_edge.allowed, by_edge.kept)
+    )
+    return Weights(pattern, logs, allowed > 0, kept > 0)
+
+
+def weights_at(
+    attention: Attention, weights: Weights, inputs: Tensor, receivers: Tensor, senders: Tensor
+) -> Weights:
+    """`pair_weights` for these triples, with nothing where the layer has no such edge."""
+    assert attention.edges is not None
+    places = attention.edges.pairs.find(inputs, receivers, senders)[0]
+    return Weights(
+        *(torch.cat([part, part.new_zeros(1, part.shape[1])])[places].to(inputs.device) for part in weights)
+    )
+
+
+def sent_values(
+    attention: Attention,
+    v: Float[Tensor, "batch head key d"],
+    edge_values: Float[Tensor, "edge head d"] | None,
+) -> Float[Tensor, "edge head d"]:
+    assert attention.edges is not None
+    sent = v[attention.edges.inputs, :, attention.edges.senders].to(attention.dtype)
+    return sent if edge_values is None else sent + edge_values
+
+
+def gathered(
+    attention: Attention, pattern: Float[Tensor, "edge head"], values: Float[Tensor, "edge head d"]
+) -> Float[Tensor, "batch query head d"]:
+    assert attention.edges is not None
+    return attention.edges.summed(pattern[..., None] * values, attention.shape[0])

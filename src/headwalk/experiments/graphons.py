@@ -1,0 +1,145 @@
+"""Each head's attention graphon over a data set."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+from jaxtyping import Float
+from torch import Tensor
+
+from headwalk._typing import Indices, checked
+from headwalk.engine.tiles import Tile
+from headwalk.errors import InputError, NotApplicableError, warn
+from headwalk.experiments.graphon_fit import Fit
+from headwalk.experiments.trials import Listener, Runner, Trials, Values, facts_of
+from headwalk.geometry.graphons import block_means, symmetrised
+from headwalk.geometry.precision import no_autocast
+from headwalk.hosts.tap import Site
+from headwalk.inputs.batches import Batch, Batcher
+from headwalk.inputs.running import inference, open_host, with_progress
+from headwalk.interventions.graphons import sort_key
+from headwalk.record import AttentionCall
+from headwalk.report.graphon import Graphon
+
+
+def _score_matrices(call: AttentionCall) -> Iterator[Float[Tensor, "head n n"]]:
+    """One input's symmetrised scores at a time."""
+    attention, visibility = call.attention, call.attention.visibility
+    call.require_one_token_set()
+    is_whole = (
+        visibility.before is None and visibility.after in (0, None) and visibility.irregular_counts is None
+    )
+    if not is_whole or attention.masked or attention.given_pattern is not None or call.tokens.past:
+        raise NotApplicableError("it does not score every pair: it is sparse, windowed, masked or hooked")
+    for row, real in enumerate(visibility.query_real):
+        with no_autocast(attention.device):
+            scores = Tile(attention, slice(row, row + 1), slice(0, len(real))).scores[0].cpu()
+        scores = symmetrised(scores[:, real][:, :, real].double(), causal=visibility.after == 0)
+        if not scores.isfinite().all():
+            raise InputError("A layer has a non-finite score.")
+        yield scores
+
+
+@checked
+def graphons(
+    model: Any,
+    inputs: Any,
+    *,
+    layers: Indices | None = None,
+    resolution: int = 64,
+    order: str = "degree",
+    bins: int | Iterable[int] = 4,
+    seed: int = 0,
+    tokenizer: Any = None,
+    batch_size: int | None = None,
+    max_length: int | None = None,
+    bos: bool | None = None,
+    forward: Runner | None = None,
+    progress: bool = True,
+) -> Graphon:
+    """`estimate_graphon` for every head. It runs the inputs twice, and keeps r x r blocks for each.
+
+    Args:
+        layers: By default, every layer that scores all pairs.
+        order: `"degree"` or `"spectral"` as for `estimate_graphon`; or a key that is known before attention
+            runs, `"graph_degree"` or `"position"`, which lets `GraphonAttention` use the same order.
+    """
+    host, fit = open_host(model), Fit(resolution, order, bins, seed)
+    fit.check("degree", "spectral", "graph_degree", "position")
+    inputs = list(inputs) if isinstance(inputs, Iterator) else inputs
+    batcher = Batcher(
+        host, inputs, tokenizer, batch_size, max_length, bos, opaque_allowed=forward is not None
+    )
+    trials, sites = Trials(host, batcher, forward, max_length), host.select(layers)
+    totals: dict[int, Tensor] = {}
+    entries, skipped, largest = dict[int, int](), dict[int, str](), 0
+
+    def run(
+        batch: Batch, chosen: list[Site], listen: Callable[[int, AttentionCall, tuple[str, ...]], None]
+    ) -> None:
+        trials.run(batch, observer=Listener(chosen, listen, stops=forward is None, needs_weights=False))
+
+    def add_up(layer: int, call: AttentionCall, edits: tuple[str, ...]) -> None:
+        nonlocal largest
+        try:
+            for scores in _score_matrices(call):
+                totals[layer] = totals.get(layer, 0) + scores.sum((1, 2))
+                entries[layer], largest = (
+                    entries.get(layer, 0) + scores[0].numel(),
+                    max(largest, scores.shape[1]),
+                )
+        except NotApplicableError as reason:
+            skipped[layer] = f"Layer {layer} has no graphon: {reason}."
+
+    with inference(host):
+        for batch in with_progress(batcher, progress, "centring"):
+            run(batch, sites, add_up)
+    sites = [site for site in sites if site.layer in totals and site.layer not in skipped]
+    if not sites or (skipped and layers is not None):
+        raise NotApplicableError(next(iter(skipped.values()), "No chosen layer ran."))
+    if len({(site.stack, len(totals[site.layer])) for site in sites}) > 1:
+        raise InputError(
+            "The layers differ in their tokens or their numbers of heads. Choose like ones with layers=."
+        )
+    centres = {site.layer: totals[site.layer] / entries[site.layer] for site in sites}
+
+    def measure(batch: Batch) -> Values:
+        found: dict[int, Tensor] = {}
+
+        def average(layer: int, call: AttentionCall, edits: tuple[str, ...]) -> None:
+            trials.note_clean_run(call.tokens, facts_of(call, edits))
+            real = call.tokens.real
+            found[-1] = real.sum(-1)
+            keys: Any = (
+                [order] * len(real)
+                if order in ("degree", "spectral")
+                else [k[r] for k, r in zip(sort_key(order, call.tokens), real, strict=True)]
+            )
+            weights = ((scores - centres[layer][:, None, None]).sigmoid() for scores in _score_matrices(call))
+            found[layer] = torch.stack(
+                [
+                    block_means(w, min(resolution, largest), key).float()
+                    for w, key in zip(weights, keys, strict=True)
+                ]
+            )
+
+        run(batch, sites, average)
+        return {"sizes": found[-1], "blocks": torch.stack([found[site.layer] for site in sites], 1)}
+
+    def build(values: Values, numbers: np.ndarray) -> xr.Dataset:
+        coords = {"layer": list(centres), "head": list(range(values["blocks"].shape[2]))}
+        data = fit.dataset(
+            values["blocks"], values["sizes"].numpy(), numbers, torch.stack(list(centres.values())), coords
+        )
+        reasons = (
+            f"Layers {sorted(skipped)} have no graphon, since they do not score every pair."
+            if skipped
+            else ""
+        )
+        if reasons:
+            warn(reasons)
+        return data.assign_attrs(skipped={"kernel": reasons} if reasons else {})
+
+    return trials.over_batches(measure, build, Graphon, progress)

@@ -1,0 +1,68 @@
+"""The cut norm: the largest absolute sum over a set of rows and a set of columns, over the number of entries."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from headwalk.errors import InputError
+
+MAX_EXACT_SIDE = 12
+_STARTS = 64
+_CHUNK_ELEMENTS = 2**22
+
+
+def _best_from(matrices: Float[Tensor, "n rows columns"], rows: Tensor, improve: bool) -> Float[Tensor, "n"]:
+    """Given the rows, the best columns are those with a positive sum; and the other way round."""
+    best = (rows @ matrices).clamp(min=0).sum(-1)
+    while improve:
+        rows = (((rows @ matrices) > 0).to(matrices) @ matrices.mT > 0).to(matrices)
+        value = (rows @ matrices).clamp(min=0).sum(-1)
+        improve, best = bool((value > best * (1 + 1e-6)).any()), torch.maximum(best, value)
+    return best.amax(-1)
+
+
+def cut_norms(matrices: Float[Tensor, "*lead rows columns"], seed: int = 0) -> Float[Tensor, "*lead"]:
+    flat = matrices.reshape(-1, *matrices.shape[-2:])
+    flat = flat if flat.shape[1] <= flat.shape[2] else flat.mT
+    side, width = flat.shape[1:]
+    if side <= MAX_EXACT_SIDE:
+        starts = torch.arange(2**side)[:, None] >> torch.arange(side) & 1
+    else:
+        starts = torch.randint(2, (_STARTS, side), generator=torch.Generator().manual_seed(seed))
+    best = [
+        torch.maximum(
+            *(_best_from(sign * chunk, starts.to(chunk), side > MAX_EXACT_SIDE) for sign in (1, -1))
+        )
+        for chunk in flat.split(max(1, _CHUNK_ELEMENTS // (len(starts) * width)))
+    ]
+    return torch.cat(best).view(matrices.shape[:-2]) / (side * width)
+
+
+def as_matrix(value: Any, name: str) -> Float[Tensor, "rows columns"]:
+    try:
+        matrix = (
+            value.detach().cpu().double()
+            if isinstance(value, Tensor)
+            else torch.tensor(np.array(value, dtype=float))
+        )
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} is not a matrix of numbers: {error}") from error
+    if matrix.ndim != 2 or not matrix.numel():
+        raise InputError(
+            f"{name} must be a matrix with at least one entry, not of shape {list(matrix.shape)}."
+        )
+    return matrix
+
+
+def cut_norm(matrix: Any, *, seed: int = 0) -> float:
+    """Exact if the matrix has at most 12 rows or at most 12 columns.
+
+    Otherwise it is a lower bound, from alternating maximisation with 64 seeded starts for each sign.
+    """
+    values = as_matrix(matrix, "matrix")
+    if not values.isfinite().all():
+        raise InputError("matrix holds a NaN or an infinity.")
+    return float(cut_norms(values, seed))

@@ -1,0 +1,64 @@
+"""Hop distances and orbits of a batch's input graphs."""
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Int
+from torch import Tensor
+
+from headwalk.errors import NotApplicableError
+from headwalk.record.edges import Graph
+
+# Encodings that are equal in exact arithmetic, such as random-walk returns, differ in their last digits.
+_LABEL_DIGITS = 5
+
+
+def hop_distances(graph: Graph) -> Int[Tensor, "batch slot slot"]:
+    """Ignoring direction. Nodes with no path between them are one hop further apart than any others."""
+    from scipy import sparse
+    from scipy.sparse.csgraph import shortest_path
+
+    edges = graph.edges
+    assert edges is not None
+    hops = np.empty((len(graph.node_labels), edges.slots, edges.slots), dtype=np.float32)
+    for row in range(len(hops)):
+        ends = tuple(end[edges.inputs == row].numpy() for end in (edges.receivers, edges.senders))
+        hops[row] = shortest_path(
+            sparse.csr_array((np.ones(len(ends[0])), ends), shape=hops.shape[1:]),
+            directed=False,
+            unweighted=True,
+        )
+    return torch.from_numpy(np.nan_to_num(hops, posinf=hops[np.isfinite(hops)].max() + 1)).long()
+
+
+def _colours(labels: Tensor) -> list[int]:
+    if not labels.numel():
+        return [0] * len(labels)
+    return torch.unique(labels.round(decimals=_LABEL_DIGITS) + 0, dim=0, return_inverse=True)[1].tolist()
+
+
+def orbits(graph: Graph, real: Bool[Tensor, "batch slot"]) -> Int[Tensor, "batch slot"]:
+    """For each node, the first slot of its orbit under the automorphisms that keep every label."""
+    try:
+        import igraph
+    except ImportError:
+        raise NotApplicableError("the orbit bound needs igraph: pip install igraph") from None
+    edges, first = graph.edges, torch.arange(real.shape[1]).repeat(len(real), 1)
+    assert edges is not None and graph.edge_labels is not None
+    for row, count in enumerate(real.sum(1).tolist()):
+        own = edges.inputs == row
+        # The search takes neither edge labels nor parallel edges, so each edge becomes a node.
+        links = [
+            link
+            for n, (a, b) in enumerate(
+                zip(edges.senders[own].tolist(), edges.receivers[own].tolist(), strict=True), count
+            )
+            for link in ((a, n), (n, b))
+        ]
+        colours = _colours(graph.node_labels[row, :count]) + [
+            count + colour for colour in _colours(graph.edge_labels[own])
+        ]
+        generators = igraph.Graph(len(colours), links, directed=True).automorphism_group(color=colours)
+        moves = [(node, image) for generator in generators for node, image in enumerate(generator[:count])]
+        for orbit in igraph.Graph(count, moves).connected_components():
+            first[row, orbit] = min(orbit)
+    return first

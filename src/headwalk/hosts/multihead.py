@@ -1,0 +1,184 @@
+"""`nn.MultiheadAttention`, and so `GPSConv` and `nn.TransformerEncoder`. It shows no q, k or z, so they are rebuilt."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from headwalk.engine.dense import full_pattern
+from headwalk.engine.recompute import recomputed_z
+from headwalk.errors import UnsupportedModelError
+from headwalk.geometry.ov import OVWeights
+from headwalk.hosts.base import Sizes
+from headwalk.hosts.checks import rounding, tolerance
+from headwalk.hosts.graph_inputs import named_arguments
+from headwalk.hosts.hooks import Hooks, shadow
+from headwalk.hosts.masks import read_pairwise
+from headwalk.hosts.tap import Tap
+from headwalk.hosts.torch_site import TorchSite, real_tokens
+from headwalk.hosts.visit import Visit
+from headwalk.hosts.weights import affine_weights
+from headwalk.record import Attention, Tokens, Visibility
+
+_STATES = ("query", "key", "value")
+
+
+def _additive(mask: Tensor) -> Tensor:
+    return (
+        mask
+        if mask.is_floating_point()
+        else torch.zeros(mask.shape, device=mask.device).masked_fill(mask, -torch.inf)
+    )
+
+
+class MultiheadSite(TorchSite):
+    @property
+    def batch_first(self) -> bool:
+        return self.module.batch_first
+
+    def sizes(self) -> Sizes:
+        return Sizes(self.module.num_heads, self.module.embed_dim, self.module.head_dim)
+
+    def install(self, tap: Tap, hooks: Hooks) -> None:
+        if self.module.bias_k is not None or self.module.add_zero_attn:
+            raise UnsupportedModelError(
+                f"Layer {self.layer} has add_bias_kv or add_zero_attn: a key that is no token."
+            )
+        hooks.enter_context(shadow(self.module, "forward", partial(self._forward, tap)))
+
+    def affine_maps(self) -> Iterator[tuple[Tensor, Tensor]]:
+        module = self.module
+        separate = module.q_proj_weight, module.k_proj_weight, module.v_proj_weight
+        weights = separate if module.in_proj_weight is None else module.in_proj_weight.chunk(3)
+        biases = (
+            weights[0].new_zeros(3 * module.embed_dim) if module.in_proj_bias is None else module.in_proj_bias
+        )
+        return zip((weight.T for weight in weights), biases.chunk(3), strict=True)
+
+    def _forward(self, tap: Tap, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if (visit := self.arrive(tap)) is None:
+            return forward(*args, **kwargs)
+        named = named_arguments(self.module, args, kwargs)
+        (query, restore), (key, _), (value, _) = (self.lay_out(visit, named[name]) for name in _STATES)
+        is_cross = named["key"] is not named["query"] and not (
+            key.shape == query.shape and torch.equal(key, query)
+        )
+        if not is_cross:
+            self.learn_padding(visit, named["query"], named.get("key_padding_mask"))
+            if not named["query"].is_nested and named.get("key_padding_mask") is None:
+                visit.forward.learn_padding(torch.ones(query.shape[:2], dtype=torch.bool))
+        edited_value = value if is_cross else visit.edit_state("attention_input", value)
+        if (edited := visit.edit_state("attention_input", query)) is not query:
+            same = named["value"] is named["query"]
+            query, key, value = edited, key if is_cross else edited, edited_value
+            named["query"] = restore(query)
+            if not is_cross:
+                named["key"], named["value"] = named["query"], named["query"] if same else restore(value)
+        result, weights = forward(**named)
+        output, attention = self._attend(
+            visit, named, (query, key, value), self.lay_out(visit, result)[0], is_cross
+        )
+        if attention is not None and weights is not None:
+            pattern = full_pattern(attention)
+            weights = (
+                (pattern if pattern.numel() == weights.numel() else pattern.mean(1))
+                .view(weights.shape)
+                .to(weights)
+            )
+        return restore(output) if visit.steps else result, weights
+
+    def _attend(
+        self, visit: Visit, named: dict[str, Any], states: tuple[Tensor, ...], output: Tensor, is_cross: bool
+    ) -> tuple[Tensor, Attention | None]:
+        """The output that the edits ask for, and the attention if they changed it."""
+        module, maps = self.module, list(self.affine_maps())
+        heads, size, dropout = module.num_heads, module.head_dim, module.dropout * module.training
+        q, k, v = (
+            linear(state, W.T, b).unflatten(-1, (heads, size)).transpose(1, 2)
+            for state, (W, b) in zip(states, maps, strict=True)
+        )
+        tokens = visit.forward.tokens(*output.shape[:2])
+        visibility, bias, source = self._visibility(named, tokens, k.shape[2], is_cross)
+        attention = Attention(
+            visibility, q, k, size**-0.5, bias=None if bias is None else bias.expand(*q.shape[:3], -1)
+        )
+        (W_V, b_V), (W_O, b_O) = maps[2], affine_weights(module.out_proj)
+        weights = OVWeights(
+            W_V.unflatten(1, (heads, size)).transpose(0, 1),
+            b_V.view(heads, size),
+            W_O.unflatten(0, (heads, size)),
+            b_O,
+        )
+        plain = visit.start(attention, v, lambda: (states[2], weights), float(dropout), source_tokens=source)
+        real = visibility.real_on(output.device)[0][..., None]
+        with torch.set_grad_enabled(torch.is_grad_enabled() and bool(visit.steps)):
+            z = recomputed_z(attention, v, 0.0).to(v.dtype)
+            if not dropout:
+                self._require_reproduced(attention, linear(z.flatten(2), W_O.T, b_O), output, real)
+            wanted = visit.edit("scores", "pattern", "values")
+            if is_replaced := wanted is not plain or bool(dropout and visit.steps):
+                z = recomputed_z(wanted.attention, wanted.v, dropout).to(v.dtype)
+            final = visit.attended(z)
+            rebuilt = linear(final.flatten(2), W_O.T, b_O)
+        if is_replaced:
+            output = torch.where(real, rebuilt, output)
+        elif final is not z:
+            # As a change to the module's own output, so that an idle edit keeps it bit for bit.
+            output = output + torch.where(real, (final - z).flatten(2) @ W_O, 0)
+        visit.finish(rebuilt if dropout else output)
+        return output, None if wanted.attention is attention else wanted.attention
+
+    def _visibility(
+        self, named: dict[str, Any], tokens: Tokens, keys: int, is_cross: bool
+    ) -> tuple[Visibility, Tensor | None, Tokens | None]:
+        padding, mask, real, batch = (
+            named.get("key_padding_mask"),
+            named.get("attn_mask"),
+            tokens.real,
+            len(tokens.real),
+        )
+        key_real = (
+            real
+            if not is_cross
+            else torch.ones(batch, keys, dtype=torch.bool)
+            if padding is None
+            else real_tokens(padding)
+        )
+        source = Tokens(key_real, keys, keys) if is_cross else None
+        shifts = (
+            padding is not None
+            and padding.is_floating_point()
+            and bool(torch.atleast_2d(padding)[key_real].any())
+        )
+        if mask is None and not shifts:
+            return Visibility(real, key_real), None, source
+        pairwise = (
+            torch.zeros(())
+            if mask is None
+            else _additive(mask).view(batch if mask.ndim == 3 else 1, -1, *mask.shape[-2:])
+        )
+        if padding is not None:
+            pairwise = pairwise + _additive(padding).view(batch, 1, 1, keys)
+        return *read_pairwise(pairwise, real, key_real), source
+
+    @torch.no_grad()
+    def _require_reproduced(
+        self, attention: Attention, rebuilt: Tensor, output: Tensor, real: Tensor
+    ) -> None:
+        assert attention.q is not None and attention.k is not None
+        reach = (
+            attention.q.nan_to_num().norm(dim=-1).amax()
+            * attention.k.nan_to_num().norm(dim=-1).amax()
+            * attention.scale
+        )
+        slack = (
+            4 * (tolerance(output) + rounding(output) * reach) * torch.where(real, rebuilt, 0).abs().amax()
+        )
+        if (((rebuilt - output).abs() > slack) & real).any():
+            raise UnsupportedModelError(
+                f"Layer {self.layer} ({self.name}) does not compute what nn.MultiheadAttention would from its weights: "
+                "a subclass or an adapter changes it. Use hw.DenseAttention inside it instead."
+            )

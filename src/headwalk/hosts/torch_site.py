@@ -1,0 +1,123 @@
+"""What the sites of plain torch and PyG models share: their states come in several layouts."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from headwalk.errors import UnsupportedModelError
+from headwalk.hosts.base import Sizes
+from headwalk.hosts.graph_inputs import is_graph, named_arguments, padded
+from headwalk.hosts.hooks import Hooks, hidden_state, with_hidden_state
+from headwalk.hosts.tap import Site, Tap
+from headwalk.hosts.visit import Visit
+
+Restore = Callable[[Tensor], Tensor]
+
+
+def real_tokens(padding_mask: Tensor) -> Bool[Tensor, "batch slot"]:
+    hidden = padding_mask < -9984 if padding_mask.is_floating_point() else padding_mask.bool()
+    return ~torch.atleast_2d(hidden).cpu()
+
+
+@dataclass(eq=False)
+class TorchSite(Site):
+    module: Any
+    is_sparse = False
+
+    def sizes(self) -> Sizes:
+        raise NotImplementedError
+
+    @property
+    def batch_first(self) -> bool:
+        return True
+
+    def nodes(self, visit: Visit) -> Bool[Tensor, "batch slot"]:
+        if visit.forward.inputs.graph is None:
+            raise UnsupportedModelError(
+                f"Layer {self.layer} runs on a graph, but the model's arguments hold no Data object and no edge_index "
+                "beside node features. Use hw.profile with graphs, or name the parameters edge_index and batch."
+            )
+        return visit.forward.tokens(*visit.forward.inputs.mask.shape).real
+
+    def lay_out(self, visit: Visit, state: Tensor) -> tuple[Float[Tensor, "batch slot d"], Restore]:
+        """A state as `[batch, slot, d]`, and the way back."""
+        if state.is_nested:
+            lengths = [len(row) for row in state.unbind()]
+            return state.to_padded_tensor(0.0), lambda t: torch.nested.as_nested_tensor(
+                [row[:n] for row, n in zip(t, lengths, strict=True)]
+            )
+        if state.ndim == 3:
+            return (
+                (state, lambda t: t)
+                if self.batch_first
+                else (state.transpose(0, 1), lambda t: t.transpose(0, 1))
+            )
+        if not self.is_sparse and visit.forward.inputs.graph is None:
+            return state[None], lambda t: t[0]
+        real = self.nodes(visit)
+        if len(state) != int(real.sum()):
+            raise UnsupportedModelError(
+                f"Layer {self.layer} runs on {len(state)} nodes where the input has {int(real.sum())}. Pooling, "
+                "bipartite graphs and nodes added inside the model are not supported; add a virtual node to the data."
+            )
+        return padded(state, real), lambda t: t[real.to(t.device)]
+
+    def learn_padding(self, visit: Visit, state: Tensor, mask: Tensor | None) -> None:
+        if state.is_nested:
+            lengths = torch.tensor([len(row) for row in state.unbind()])
+            visit.forward.learn_padding(torch.arange(int(lengths.max())) < lengths[:, None])
+        elif mask is not None:
+            visit.forward.learn_padding(real_tokens(mask))
+
+    def edit_argument(
+        self, visit: Visit, site: Any, args: tuple, kwargs: dict
+    ) -> tuple[Tensor | None, tuple[tuple, dict]]:
+        """Apply a state edit to a call's first argument. Returns that state laid out, and the new arguments."""
+        data = args[0] if args and is_graph(args[0]) else None
+        state = hidden_state(args, kwargs) if data is None else data.x
+        if state is None or not state.is_floating_point() or state.ndim not in (2, 3):
+            return visit.edit_state(site, None), (args, kwargs)
+        laid_out, restore = self.lay_out(visit, state)
+        edited = visit.edit_state(site, laid_out)
+        if edited is laid_out:
+            return edited, (args, kwargs)
+        if data is None:
+            return edited, with_hidden_state(args, kwargs, restore(edited))
+        data = copy.copy(data)
+        data.x = restore(edited)
+        return edited, ((data, *args[1:]), kwargs)
+
+    def enter_block(self, visit: Visit, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
+        named = named_arguments(self.block, args, kwargs)
+        masks = (
+            mask
+            for name, mask in named.items()
+            if name.endswith("padding_mask") and not name.startswith("memory")
+        )
+        if (state := hidden_state(args, kwargs)) is not None and self.block is not self.module:
+            self.learn_padding(visit, state, next(masks, None))
+        elif state is not None and named.get("key") is state:
+            self.learn_padding(visit, state, named.get("key_padding_mask"))
+        visit.forward.residuals[self.block], (new_args, new_kwargs) = self.edit_argument(
+            visit, "residual", args, kwargs
+        )
+        # A bare self-attention module gets the stream as its query, key and value.
+        if state is None or self.block is not self.module:
+            return new_args, new_kwargs
+        edited = hidden_state(new_args, new_kwargs)
+        return tuple(edited if a is state else a for a in new_args), {
+            n: edited if a is state else a for n, a in new_kwargs.items()
+        }
+
+    def read_residual(self, tap: Tap, hooks: Hooks) -> None:
+        """Nothing to add: `arrive` takes the stream that `enter_block` left."""
+
+    def arrive(self, tap: Tap) -> Visit | None:
+        if (visit := tap.visit(self)) is not None:
+            visit.residual = visit.forward.residuals.get(self.block)
+        return visit

@@ -1,0 +1,77 @@
+"""The edges of a sparse attention call, and of the graphs that a batch holds."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Pairs:
+    """Distinct (input, receiver, sender) triples, sorted. Parallel edges share one."""
+
+    codes: Int[Tensor, "pair"]
+    of_edge: Int[Tensor, "edge"]
+    slots: int
+
+    @cached_property
+    def triples(self) -> tuple[Int[Tensor, "pair"], Int[Tensor, "pair"], Int[Tensor, "pair"]]:
+        return self.codes // self.slots**2, self.codes // self.slots % self.slots, self.codes % self.slots
+
+    def find(
+        self, inputs: Tensor, receivers: Tensor, senders: Tensor
+    ) -> tuple[Int[Tensor, "n"], Bool[Tensor, "n"]]:
+        """Each triple's place, or one past the last where it is absent; and whether it is present."""
+        wanted = ((inputs * self.slots + receivers) * self.slots + senders).to(self.codes.device)
+        places = torch.searchsorted(self.codes, wanted)
+        found = torch.cat([self.codes, self.codes.new_full((1,), -1)])[places] == wanted
+        return places.where(found, len(self.codes)), found
+
+
+@dataclass(frozen=True, eq=False)
+class EdgeList:
+    """In the layer's own order. Receivers are queries and senders are keys, both as slots of their input."""
+
+    inputs: Int[Tensor, "edge"]
+    receivers: Int[Tensor, "edge"]
+    senders: Int[Tensor, "edge"]
+    slots: int
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    @cached_property
+    def pairs(self) -> Pairs:
+        codes = (self.inputs * self.slots + self.receivers) * self.slots + self.senders
+        return Pairs(*torch.unique(codes, return_inverse=True), self.slots)
+
+    def degrees(self, batch: int) -> Int[Tensor, "batch slot"]:
+        """On the CPU: how many distinct senders each receiver has."""
+        return torch.bincount(self.pairs.codes.cpu() // self.slots, minlength=batch * self.slots).view(
+            batch, -1
+        )
+
+    def summed(self, per_edge: Float[Tensor, "edge *rest"], batch: int) -> Float[Tensor, "batch slot *rest"]:
+        total = per_edge.new_zeros(batch * self.slots, *per_edge.shape[1:])
+        return total.index_add(0, self.inputs * self.slots + self.receivers, per_edge).unflatten(
+            0, (batch, -1)
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """The input graphs of a batch, on the CPU. `edges` is None where the model was not given them."""
+
+    edges: EdgeList | None
+    # Everything that the model could tell nodes or edges apart by.
+    node_labels: Float[Tensor, "batch slot label"]
+    edge_labels: Float[Tensor, "edge edge_label"] | None = None
+    edge_types: Int[Tensor, "edge"] | None = None
+
+    @cached_property
+    def memo(self) -> dict[Any, Any]:
+        """Results that the layers of one forward call share."""
+        return {}

@@ -1,0 +1,93 @@
+"""`Graphon`: a kernel for each head, and how well the inputs agree on it."""
+
+from typing import ClassVar
+
+import torch
+import xarray as xr
+
+from headwalk.errors import InputError
+from headwalk.geometry.cut_norm import cut_norms
+from headwalk.report.result import Result
+from headwalk.report.table import describe_protocol, text_table, wrapped
+
+_SUMMARIES = (
+    "kernel_mass",
+    "effective_rank",
+    "top_five_share",
+    "spectral_gap",
+    "largest_gradient",
+    "slope",
+    "slope_p_value",
+)
+_CURVE = (
+    "bin_count",
+    "variance",
+    "variance_low",
+    "variance_high",
+    "variance_bound",
+    "null_variance",
+    "rejected",
+)
+
+
+class Graphon(Result, kind="graphon"):
+    """From `graphons` or `estimate_graphon`. docs/graphons.md lists the keys.
+
+    Not rejecting certifies nothing: near-uniform attention passes the variance test, and so does an even mix
+    of two kernels. Read `kernel_mass` and `squared_residual` beside it.
+    """
+
+    _plain_arrays: ClassVar[tuple[str, ...]] = ("kernel", "centre", "bin_size", *_SUMMARIES, *_CURVE)
+
+    @property
+    def kernel(self) -> xr.DataArray:
+        """`[row, column]`, after `layer` and `head` for a model's."""
+        return self["kernel"]
+
+    def distances(self) -> xr.DataArray:
+        """The cut norm of the difference between each two heads' kernels."""
+        if "head" not in self.kernel.dims:
+            raise InputError(
+                "This graphon has one kernel. Compare two with hw.cut_norm(a.kernel - b.kernel)."
+            )
+        layers, heads = self.kernel.shape[:2]
+        kernels = torch.tensor(self.kernel.values).flatten(0, 1)
+        upper = torch.zeros(len(kernels), len(kernels), dtype=kernels.dtype)
+        for n in range(len(kernels) - 1):
+            upper[n, n + 1 :] = cut_norms(kernels[n + 1 :] - kernels[n])
+        labels = {
+            prefix + dim: self.data[dim].values for prefix in ("", "other_") for dim in ("layer", "head")
+        }
+        return xr.DataArray(
+            (upper + upper.T).view(layers, heads, layers, heads).numpy(), labels, list(labels), "distance"
+        )
+
+    def __repr__(self) -> str:
+        data, protocol = self.data, self.protocol
+        by_head = {
+            key: data[key].mean("head") if "head" in data.dims else data[key].expand_dims("layer")
+            for key in ("squared_residual", *_SUMMARIES)
+        }
+        curve = {
+            key: data[key].mean([dim for dim in data[key].dims if dim != "size_bin"]).values for key in _CURVE
+        }
+        header = (
+            describe_protocol(protocol) if "model" in protocol else [f"{protocol['inputs']} score matrices"]
+        )
+        footer = f"Means over heads; {protocol['resolution']} blocks a side in {protocol['order']} order. Not rejecting certifies nothing."
+        return "\n\n".join(
+            [
+                wrapped(header),
+                text_table(
+                    "layer",
+                    data["layer"].values.tolist() if "layer" in data.dims else ["-"],
+                    {key: part.values for key, part in by_head.items()},
+                ),
+                text_table(
+                    "sizes",
+                    data["size_bin"].values.tolist(),
+                    {**curve, "bin_count": [str(n) for n in data["bin_count"].values]},
+                ),
+                wrapped([footer, *protocol["skipped"].values(), *protocol["notes"]]),
+            ]
+        )

@@ -1,0 +1,82 @@
+"""What learned routes do on average, and how that differs by the type of an edge."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+import xarray as xr
+from jaxtyping import Int
+from torch import Tensor
+
+from headwalk._typing import checked
+from headwalk.connection import Connection
+from headwalk.engine.routing import route_moments
+from headwalk.engine.sparse import edge_weights
+from headwalk.errors import InputError
+from headwalk.record import AttentionCall
+from headwalk.record.routes import EdgeRoutes
+from headwalk.stats.base import Statistic
+
+
+def _edge_types(call: AttentionCall, count: int) -> Int[Tensor, "edge"]:
+    """Each attention edge's type in the input graph. Self-loops that the layer added get `count`."""
+    graph, mine = call.tokens.graph, call.attention.edges
+    if mine is None or graph is None or graph.edges is None or graph.edge_types is None:
+        raise InputError("edge_types needs sparse layers, and graphs with one edge_type for each edge.")
+    given, types = graph.edges, graph.edge_types
+    if ((types < 0) | (types >= count)).any():
+        raise InputError(f"An edge_type is outside 0 to {count - 1}.")
+    ends = torch.stack([mine.inputs, mine.receivers, mine.senders]).cpu()
+    for kept in (slice(None), given.receivers != given.senders):
+        theirs = torch.stack([given.inputs, given.receivers, given.senders])[:, kept]
+        if torch.equal(ends[:, : theirs.shape[1]], theirs):
+            return torch.nn.functional.pad(types[kept], (0, len(mine) - theirs.shape[1]), value=count)
+    raise InputError("The layer's edges are not the input graph's, so their types are unknown.")
+
+
+class RouteMoments(Statistic):
+    dims: ClassVar[Mapping[str, tuple[str, ...]]] = {
+        "mean_route": ("receiver", "source"),
+        "edge_specific": ("receiver", "source"),
+        "mean_route_by_type": ("edge_type", "receiver", "source"),
+    }
+
+    def __init__(self, edge_types: int | None) -> None:
+        super().__init__()
+        self.edge_types = edge_types
+
+    def _settings(self) -> dict[str, Any]:
+        return {"edge_types": self.edge_types}
+
+    def update(self, connection: Connection) -> Mapping[str, Tensor]:
+        call, (batch, heads) = connection._call, connection._call.attention.shape[:2]
+        if call.routes is None:
+            raise InputError(f"Layer {connection.layer} has no routing.")
+        has_edges = call.attention.visibility.edge_counts.to(call.v.device) > 0
+        rows = (connection.query_mask & has_edges)[..., None, None]
+        values = {
+            key: (part * rows).sum(1) / rows.sum(1)
+            for key, part in zip(self.dims, route_moments(call.attention, call.routes), strict=False)
+        }
+        if (count := self.edge_types) is not None:
+            types, edges = _edge_types(call, count).to(call.v.device), call.attention.edges
+            assert edges is not None and isinstance(call.routes, EdgeRoutes)
+            weight = edge_weights(call.attention).pattern[..., None].expand(-1, -1, heads)
+            routed, total = (
+                part.new_zeros(batch, count + 1, heads, heads).index_put(
+                    (edges.inputs, types), part, accumulate=True
+                )[:, :count]
+                for part in (weight * call.routes.omega, weight)
+            )
+            values["mean_route_by_type"] = routed / total
+        return values
+
+
+@checked
+def route_asymmetry(a: xr.DataArray, b: xr.DataArray) -> xr.DataArray:
+    """|a - b| / (|a| + |b|) for two mean routes, such as a relation's and its inverse's.
+
+    It is 0 where they match or are both zero, and 1 where one is zero or their signs differ.
+    """
+    size = abs(a) + abs(b)
+    return (abs(a - b) / size.where(size != 0, 1)).rename("route_asymmetry")
