@@ -24,6 +24,22 @@ def random_ids(*shape: int) -> torch.Tensor:
     return torch.randint(1000, shape, generator=torch.Generator().manual_seed(0))
 
 
+def headline() -> None:
+    """The two settings that most runs use, over enough rounds to see past a shared machine's noise."""
+    model = AutoModelForCausalLM.from_pretrained(GPT2).base_model
+    for shape in ((16, 64), (1, 1024)):
+        plain = partial(model, random_ids(*shape), use_cache=False)
+        runs = {
+            "Sinks": partial(watched, model, plain, [hw.Sinks()]),
+            "defaults": partial(watched, model, plain),
+        }
+        seconds, ratios = time_ratios(plain, runs, 9)
+        print(
+            f"GPT-2, {shape}: plain {seconds:.2f} s;",
+            *(f"{name} {ratio:.2f}x" for name, ratio in ratios.items()),
+        )
+
+
 def side_by_side(name: str, shape: tuple[int, int], rounds: int, overrides: dict) -> None:
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **overrides).eval()
     plain, runs = contenders(model, random_ids(*shape), patterns_fit=shape[1] <= 1024)
@@ -79,6 +95,7 @@ def wide_layer() -> None:
 
 
 PARTS = {
+    "headline": (headline,),
     "64": (side_by_side, GPT2, (16, 64), 3, {}),
     "1024": (side_by_side, GPT2, (1, 1024), 3, {}),
     # Every layer costs the same, and all thirty would take hours here.

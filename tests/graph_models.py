@@ -157,7 +157,7 @@ def _dense_parts(kind, layer, x, linked, features):
 
 @torch.no_grad()
 def dense_run(net, graph, edits=()):
-    net, x, n = copy.deepcopy(net).double(), graph.x.double(), graph.num_nodes
+    net, x, n = copy.deepcopy(net).double().requires_grad_(False), graph.x.double(), graph.num_nodes
     senders, receivers = graph.edge_index
     linked = torch.zeros(n, n).bool().index_put((receivers, senders), torch.tensor(True))
     features, records = (

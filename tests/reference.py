@@ -132,7 +132,8 @@ def layer_statistics(layer, previous=None, rows=None, threshold=0.3, uniform=Fal
     weight = (walk > 0).double() if uniform else walk
     cosine = np.nan
     if previous is not None:
-        cosine = torch.cosine_similarity(walk.flatten(), previous.A.mean(0)[rows].flatten(), dim=0)
+        earlier = previous.A.mean(0)[rows]
+        cosine = (walk * earlier).sum() / (walk.norm() * earlier.norm())
     values = {
         "first_token_score": s[:, 0],
         "first_token_sink_rate": (s[:, 0] > threshold).double(),

@@ -22,6 +22,7 @@ from headwalk.record import Attention
 @pytest.mark.parametrize("lengths", [(16, 16), (16, 3, 9)])
 def test_tile_size_changes_nothing(monkeypatch, family, rows, keeps_walk, lengths):
     monkeypatch.setattr(tiles, "CPU_TILE_ELEMENTS", 4 * 16 * rows)
+    monkeypatch.setattr(tiles, "MAX_BUDGETS", 1)
     monkeypatch.setattr(reductions, "KEPT_WALK_ELEMENTS", 2**20 * keeps_walk)
     model, inputs = tiny(family), token_lists(*lengths)
     with hw.watch(model, per_input=True, backend="torch") as probe:
@@ -85,7 +86,7 @@ def test_any_mask_gives_the_dense_softmax(queries, past, before, after, holes, s
 
 
 def test_no_tensor_grows_with_the_square_of_the_length(monkeypatch):
-    monkeypatch.setattr(tiles, "CPU_TILE_ELEMENTS", 2**16)
+    monkeypatch.setattr(tiles, "CPU_TILE_ELEMENTS", 2**15)
     monkeypatch.setattr(reductions, "KEPT_WALK_ELEMENTS", 2**16)
     model, sizes = tiny("llama", max_position_embeddings=2048), []
     for length in (512, 1024):

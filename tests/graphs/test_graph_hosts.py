@@ -329,7 +329,7 @@ def test_what_cannot_be_described_is_refused_or_warned_of():
         with pytest.raises(hw.UnsupportedModelError, match=message), hw.watch(conv):
             conv(x, graph.edge_index)
     with pytest.warns(hw.HeadwalkWarning, match="no batch vector"), hw.watch(conv):
-        conv(batch.x, batch.edge_index)
+        conv(edge_index=batch.edge_index, x=batch.x)
     assert hw.profile(conv, GRAPHS, progress=False).protocol["inputs"] == 3
     with pytest.raises(hw.NotApplicableError, match="not token ids"):
         hw.profile(conv, GRAPHS, stats=[hw.HeadRoles()], progress=False)

@@ -17,6 +17,8 @@ CPU_TILE_ELEMENTS = 2**20
 ACCELERATOR_TILE_ELEMENTS = 2**25
 # Short causal inputs still get several tiles, so that most of the masked half is skipped.
 MAX_CPU_TILE_ROWS = 128
+MIN_TILE_ROWS = 32
+MAX_BUDGETS = 2
 EDGES_PER_TILE = 2**15
 
 
@@ -228,6 +230,8 @@ def tile_slices(attention: Attention, cost: int = 1) -> Iterator[tuple[slice, sl
     on_cpu = attention.device.type == "cpu"
     budget = CPU_TILE_ELEMENTS if on_cpu else ACCELERATOR_TILE_ELEMENTS
     row_size = heads * keys * cost
+    # Thinner tiles than this make poor matrix products.
+    budget = min(max(budget, MIN_TILE_ROWS * row_size), MAX_BUDGETS * budget)
     rows = max(1, min(budget // row_size, MAX_CPU_TILE_ROWS if on_cpu else queries, queries))
     inputs = max(1, budget // (row_size * rows))
     for first in range(0, batch, inputs):

@@ -54,18 +54,16 @@ class Fit:
         per_input = xr.DataArray(residuals, {"input": numbers, **coords}, ["input", *lead])
         data = summarised({"residual": per_input, "squared_residual": per_input**2})
         by_head = {"centre": centre, **kernel_summaries(kernel)}
-        data = data.assign(
-            {name: (lead, part.numpy()) for name, part in by_head.items()},
-            kernel=([*lead, "row", "column"], kernel.numpy()),
-        )
+        data = data.assign({name: (lead, part.numpy()) for name, part in by_head.items()})
+        data["kernel"] = [*lead, "row", "column"], kernel.numpy()
         data = data.assign_coords(size_bin=labels, input_size=("input", sizes))
         curve, slopes = self._curve(residuals, sizes, members)
         null = self._null(sizes, members, kernel.shape[-1])
         data = data.assign(
             {name: ([*lead, "size_bin"], np.moveaxis(part, 0, -1)) for name, part in curve.items()}
         )
-        data = data.assign(
-            {name: (lead, part) for name, part in slopes.items()}, null_variance=("size_bin", null)
+        data = data.assign({name: (lead, part) for name, part in slopes.items()}).assign(
+            null_variance=("size_bin", null)
         )
         data = data.assign(
             bin_size=("size_bin", [sizes[m].mean() for m in members]),
@@ -98,7 +96,7 @@ class Fit:
         usable = [chosen for chosen in members if len(chosen) > 1]
         logs = np.log([sizes[chosen].mean() for chosen in usable])
 
-        def slope(values: np.ndarray) -> np.ndarray:
+        def slope(values: np.ndarray) -> Any:
             if len(usable) < 2:
                 return blank
             curve = variances(values, usable)
@@ -115,7 +113,7 @@ class Fit:
         steeper = sum(slope(random.permutation(residuals)) <= observed for _ in range(_RESAMPLES))
         p_value = np.where(np.isnan(observed), np.nan, (steeper + 1) / (_RESAMPLES + 1))
         return {"variance": variances(residuals, members), "variance_low": low, "variance_high": high}, {
-            "slope": observed,
+            "slope": np.asarray(observed),
             "slope_p_value": p_value,
         }
 

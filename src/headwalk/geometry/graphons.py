@@ -26,7 +26,10 @@ def _spectral_key(weights: Matrices) -> Float[Tensor, "*lead n"]:
     degree = weights.sum(-1)
     if weights.shape[-1] < 2:
         return degree
-    vector = torch.linalg.eigh(torch.diag_embed(degree) - weights)[1][..., 1]
+    # Normalised, or the vector would sit on the few nodes of lowest degree.
+    scale = degree.clamp(min=1e-300).rsqrt()
+    vector = torch.linalg.eigh(scale[..., None] * weights * scale[..., None, :])[1][..., -2] * scale
+    vector = vector - vector.mean(-1, keepdim=True)
     return vector * torch.where((vector * degree).sum(-1, keepdim=True) < 0, -1, 1)
 
 

@@ -18,7 +18,7 @@ from headwalk.hosts.masks import read_pairwise
 from headwalk.hosts.projections import Projections
 from headwalk.hosts.sparse_site import EdgeCall, SparseSite
 from headwalk.hosts.tap import Tap
-from headwalk.hosts.torch_site import TorchSite
+from headwalk.hosts.torch_site import TorchSite, in_signature_order
 from headwalk.hosts.visit import Visit
 from headwalk.record import Attention
 
@@ -33,11 +33,15 @@ class AdaptedSite(TorchSite):
 
     def install(self, tap: Tap, hooks: Hooks) -> None:
         assert self.parent is not None
-        value, output = self.module.projections
+        parent, (value, output) = self.parent, self.module.projections
 
         def enter(args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
             visit = self.arrive(tap)
-            return None if visit is None else self.edit_argument(visit, "attention_input", args, kwargs)[1]
+            return (
+                None
+                if visit is None
+                else self.edit_argument(visit, "attention_input", args, in_signature_order(parent, kwargs))[1]
+            )
 
         def projected(args: tuple, result: Tensor) -> None:
             if (visit := tap.visit(self)) is not None:

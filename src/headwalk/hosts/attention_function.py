@@ -28,7 +28,7 @@ from headwalk.hosts.visit import Visit
 from headwalk.record import Attention, AttentionCall
 
 _ATTACHED: dict[int, tuple["FunctionSite", Tap]] = {}
-# The ways of calling each layer that have passed the check on every row.
+# The ways of calling each layer that have passed their first check.
 _VERIFIED: WeakKeyDictionary[nn.Module, set[Any]] = WeakKeyDictionary()
 _UNDERSTOOD = {"scaling", "softcap", "s_aux", "sliding_window", "position_bias", "dropout", "is_causal"}
 _HARMLESS = {"position_ids", "use_cache", "output_attentions", "output_hidden_states", "output_router_logits"}
@@ -181,12 +181,18 @@ class RecordedPassage(_Passage):
         way = (self.function, tuple(unknown), z.dtype, attention.visibility.padded)
         verified = _VERIFIED.setdefault(self.site.module, set())
         # A keyword that holds a tensor could change any row of any call.
-        every_row = way not in verified or any(isinstance(self.kwargs[name], Tensor) for name in unknown)
+        rows: Any = (
+            "all"
+            if any(isinstance(self.kwargs[name], Tensor) for name in unknown)
+            else "few"
+            if way in verified
+            else "first use"
+        )
         batch, heads, queries, _ = attention.shape
         rounds_scores = self.is_eager or attention.row_scale is not None
         score_eps = rounding(attention.source, z) if rounds_scores else 0.0
         fits = z.shape == (batch, queries, heads, v.shape[3])
-        if not fits or not reproduces_z(attention, v, z, score_eps, every_row):
+        if not fits or not reproduces_z(attention, v, z, score_eps, rows):
             keywords = (
                 f" It was also given {', '.join(unknown)}, which headwalk does not know." if unknown else ""
             )

@@ -1,6 +1,8 @@
 """Confirms that a record reproduces what the model really computed."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Literal
 
 import torch
 from jaxtyping import Float
@@ -12,6 +14,8 @@ from headwalk.geometry.precision import no_autocast
 from headwalk.record import Attention, Visibility
 
 _SPOT_ROWS = 3
+# A first check of every row would cost a long input several forward passes.
+_FIRST_CHECK_EDGES = 2**22
 
 
 def rounding(*tensors: Tensor) -> float:
@@ -53,6 +57,13 @@ def spot_tiles(attention: Attention) -> Iterator[Tile]:
         yield Tile(attention, slice(row, row + 1), slice(max(0, stop - _SPOT_ROWS), stop))
 
 
+def _first_check_tiles(attention: Attention) -> Iterator[Tile]:
+    """Every row, or of a long input an even spread of them."""
+    _, _, queries, keys = attention.shape
+    yield from islice(tiles(attention), 0, None, max(1, queries * keys // _FIRST_CHECK_EDGES))
+    yield from spot_tiles(attention)
+
+
 def score_noise(tile: Tile, score_eps: float) -> Float[Tensor, "b head r"]:
     """How far rounding may have moved each row's scores, if the host kept them at precision `score_eps`."""
     attention = tile.attention
@@ -74,12 +85,17 @@ def reproduces_z(
     v: Float[Tensor, "batch group key d"],
     z: Float[Tensor, "batch query head d"],
     score_eps: float,
-    every_row: bool,
+    rows: Literal["few", "first use", "all"],
 ) -> bool:
     """Whether pattern @ v is z, to rounding. Non-finite rows pass: they have an error of their own."""
     failures = []
+    chosen: dict[str, Callable[[Attention], Iterator[Tile]]] = {
+        "few": spot_tiles,
+        "first use": _first_check_tiles,
+        "all": tiles,
+    }
     with no_autocast(z.device):
-        for tile in tiles(attention) if every_row else spot_tiles(attention):
+        for tile in chosen[rows](attention):
             values = v[tile.batch, :, tile.keys].to(attention.dtype)
             sizes = torch.linalg.vector_norm(values, dim=-1, keepdim=True).nan_to_num(0, 0)
             error = mix_values(tile.pattern, values) - z[tile.batch, tile.rows].transpose(1, 2)

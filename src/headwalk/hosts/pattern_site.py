@@ -136,7 +136,7 @@ class PatternSite(Site):
         edited = visit.attended(
             z if new_v is v else z + mixed(per_head(new_v, heads, dim=1) - per_head(v, heads, dim=1))
         )
-        if (visit.needs_weights or edited is not z) and not reproduces_z(applied, v, z, 0.0, every_row=False):
+        if (visit.needs_weights or edited is not z) and not reproduces_z(applied, v, z, 0.0, "few"):
             if edited is not z:
                 raise UnsupportedModelError(
                     f"Layer {self.layer}'s z is not pattern @ v, so its values cannot be edited here. "

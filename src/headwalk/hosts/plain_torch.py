@@ -19,7 +19,7 @@ from headwalk.hosts.multihead import MultiheadSite
 from headwalk.hosts.tap import Begin, End, Site
 from headwalk.hosts.torch_site import TorchSite
 
-_TORCH_SITES = {
+_TORCH_SITES: dict[type, type[TorchSite]] = {
     nn.MultiheadAttention: MultiheadSite,
     DenseAttention: DenseAdaptedSite,
     EdgeAttention: EdgeAdaptedSite,
@@ -60,7 +60,7 @@ def torch_sites(root: nn.Module) -> list[Site]:
             m for m in modules if has_decoder and isinstance(m, nn.TransformerEncoder | nn.TransformerDecoder)
         ]
         site = kind(
-            number, name, modules[-1], _block(modules, issubclass(kind, AdaptedSite)), (stacks or [root])[-1]
+            number, name, modules[-1], _block(modules, issubclass(kind, AdaptedSite)), [root, *stacks][-1]
         )
         if isinstance(site, AdaptedSite):
             site.parent = modules[max(0, len(modules) - 2)]
@@ -112,7 +112,7 @@ class TorchHost(Host):
         """A model of one argument gets the graphs whole; otherwise each parameter gets the field of its name."""
         parameters = [
             p
-            for p in inspect.signature(self.module.forward).parameters.values()
+            for p in list(inspect.signature(type(self.module).forward).parameters.values())[1:]
             if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
         ]
         required = [p.name for p in parameters if p.default is p.empty]
@@ -121,6 +121,7 @@ class TorchHost(Host):
         fields = batch if isinstance(batch, Mapping) else batch.to_dict()
         if missing := [name for name in required if name not in fields]:
             raise InputError(
-                f"{self.name} takes {missing[0]}, but the batch has {list(fields)}. Pass forward=lambda model, batch: ..."
+                f"{self.name} takes {missing[0]}, but the batch has {list(fields)}. Pass "
+                "forward=lambda model, batch: ... to say how to run it."
             )
         return self.module(**{p.name: fields[p.name] for p in parameters if p.name in fields})

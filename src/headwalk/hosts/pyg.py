@@ -14,6 +14,7 @@ from headwalk.hosts.base import Sizes
 from headwalk.hosts.hooks import Hooks, hidden_state, shadow
 from headwalk.hosts.sparse_site import EdgeCall, SparseSite
 from headwalk.hosts.tap import Tap
+from headwalk.hosts.torch_site import in_signature_order
 from headwalk.hosts.visit import Visit
 
 _QUERY_AND_KEY = "receiver's query, sender's edge-adjusted key"
@@ -46,7 +47,7 @@ class ConvSite(SparseSite):
     def _forward(self, tap: Tap, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if (visit := self.arrive(tap)) is None:
             return forward(*args, **kwargs)
-        if hidden_state(args, kwargs) is None:
+        if hidden_state(args, kwargs := in_signature_order(self.module, kwargs)) is None:
             raise UnsupportedModelError(
                 f"Layer {self.layer} runs on a bipartite graph, which is not supported."
             )
@@ -160,4 +161,8 @@ class TransformerConvSite(ConvSite):
         return scores, given["value"], edge, lambda: torch.cat([queries, keys], 1).flatten(1)
 
 
-SITES = {"GATConv": GATSite, "GATv2Conv": GATv2Site, "TransformerConv": TransformerConvSite}
+SITES: dict[str, type[ConvSite]] = {
+    "GATConv": GATSite,
+    "GATv2Conv": GATv2Site,
+    "TransformerConv": TransformerConvSite,
+}

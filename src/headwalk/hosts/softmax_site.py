@@ -152,7 +152,7 @@ class _Listener(TorchFunctionMode):
             q, k = by_head(self._factors[0]), site.grouped(by_head(self._factors[1]).mT)[:, :, :keys]
             attention = replace(attention, q=q, k=k, scale=q.shape[3] ** -0.5)
         if visit.scratch.get("source") is not None or not (
-            self._dropout or reproduces_z(attention, v, z, rounding(scores, z), False)
+            self._dropout or reproduces_z(attention, v, z, rounding(scores, z), "few")
         ):
             raise UnsupportedModelError(
                 f"Layer {site.layer} ({site.name}) is not softmax self-attention: its z is not its pattern times v."

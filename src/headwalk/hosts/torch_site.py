@@ -1,13 +1,14 @@
 """What the sites of plain torch and PyG models share: their states come in several layouts."""
 
 import copy
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from jaxtyping import Bool, Float
-from torch import Tensor
+from torch import Tensor, nn
 
 from headwalk.errors import UnsupportedModelError
 from headwalk.hosts.base import Sizes
@@ -17,6 +18,15 @@ from headwalk.hosts.tap import Site, Tap
 from headwalk.hosts.visit import Visit
 
 Restore = Callable[[Tensor], Tensor]
+
+
+def in_signature_order(module: nn.Module, kwargs: dict) -> dict:
+    """So that the state comes first, in whatever order the caller named the arguments."""
+    return {
+        name: kwargs[name]
+        for name in (*inspect.signature(type(module).forward).parameters, *kwargs)
+        if name in kwargs
+    }
 
 
 def real_tokens(padding_mask: Tensor) -> Bool[Tensor, "batch slot"]:
@@ -93,7 +103,7 @@ class TorchSite(Site):
         return edited, ((data, *args[1:]), kwargs)
 
     def enter_block(self, visit: Visit, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
-        named = named_arguments(self.block, args, kwargs)
+        named, kwargs = named_arguments(self.block, args, kwargs), in_signature_order(self.block, kwargs)
         masks = (
             mask
             for name, mask in named.items()
@@ -101,7 +111,7 @@ class TorchSite(Site):
         )
         if (state := hidden_state(args, kwargs)) is not None and self.block is not self.module:
             self.learn_padding(visit, state, next(masks, None))
-        elif state is not None and named.get("key") is state:
+        elif state is not None and id(named.get("key")) == id(state):
             self.learn_padding(visit, state, named.get("key_padding_mask"))
         visit.forward.residuals[self.block], (new_args, new_kwargs) = self.edit_argument(
             visit, "residual", args, kwargs

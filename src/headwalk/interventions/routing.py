@@ -54,7 +54,7 @@ class CrossHeadRouting(nn.Module, Edit):
             heads, features = self._origin.sizes[site.layer]
             if not features:
                 raise InputError(
-                    f"Layer {site.layer} has no routing descriptor. Give its EdgeAttention one, or leave it out of layers=."
+                    f"Layer {site.layer} has no routing descriptor. Give its EdgeAttention one, or leave it out."
                 )
             if heads < 2:
                 raise InputError(f"Layer {site.layer} has one head, so there is nothing to route between.")

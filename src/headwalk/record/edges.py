@@ -46,7 +46,8 @@ class EdgeList:
     @cached_property
     def pairs(self) -> Pairs:
         codes = (self.inputs * self.slots + self.receivers) * self.slots + self.senders
-        return Pairs(*torch.unique(codes, return_inverse=True), self.slots)
+        distinct, of_edge = torch.unique(codes, return_inverse=True)
+        return Pairs(distinct, of_edge, self.slots)
 
     def degrees(self, batch: int) -> Int[Tensor, "batch slot"]:
         """On the CPU: how many distinct senders each receiver has."""

@@ -10,7 +10,7 @@ import torch
 import xarray as xr
 
 from headwalk._typing import checked
-from headwalk.errors import InputError
+from headwalk.errors import InputError, MissingKeyError
 from headwalk.report.bins import size_bins
 from headwalk.report.names import COUNT, PER_INPUT, SAMPLING_ERROR, STDERR
 from headwalk.report.protocol import merged_protocol

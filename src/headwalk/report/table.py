@@ -18,7 +18,7 @@ def format_number(value: Any) -> str:
     if np.isnan(value):
         return "-"
     size = abs(value)
-    return f"{value:.3g}" if size >= 1e5 or 0 < size < 1e-3 else f"{value:.{3 if size < 100 else 0}f}"
+    return f"{value:.3g}" if size >= 1e5 or 0 < size < 1e-2 else f"{value:.{3 if size < 100 else 0}f}"
 
 
 def terminal_width() -> int:

@@ -117,7 +117,8 @@ class Sinks(StreamedStatistic):
             return []
         if "graphs" in facts:
             return [
-                f"{sum(lengths[n] for n in short)} graphs are so small that even attention gives every node a score above {threshold}."
+                f"{sum(lengths[n] for n in short)} graphs are so small that uniform attention gives every node a "
+                f"score above {threshold}."
             ]
         return [
             f"{sum(lengths[n] for n in short)} of {sum(lengths.values())} inputs are short ({max(short)} tokens or "
