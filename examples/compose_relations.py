@@ -100,7 +100,7 @@ def trial(options: argparse.Namespace, condition: str, seed: int) -> dict:
 
 
 if __name__ == "__main__":
-    options = arguments(__doc__, epochs=30, seeds=3)
+    options = arguments(__doc__, epochs=50, seeds=3)
     over_seeds(
         partial(trial, options),
         ["GATv2", "GATv2, routed", "TransformerConv", "TransformerConv, routed"],

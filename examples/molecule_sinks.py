@@ -89,5 +89,5 @@ def trial(options: argparse.Namespace, condition: str, seed: int) -> dict:
 
 
 if __name__ == "__main__":
-    options = arguments(__doc__, molecules=1000, epochs=12, seeds=3)
+    options = arguments(__doc__, molecules=1000, epochs=20, seeds=3)
     over_seeds(partial(trial, options), ["gated", "dot product"], options.seeds)

@@ -84,10 +84,10 @@ def drawn(family: str, nodes: int) -> Data:
 
 
 def transfer_trial(options: argparse.Namespace, family: str, seed: int) -> dict:
-    model, graphs = GPS(1, 3), [drawn(family, 64) for _ in range(160)]
+    model, graphs = GPS(1, 3), [drawn(family, nodes) for nodes in (48, 64) * 80]
     train([model], graphs, lambda batch: cross_entropy(model(batch), batch.y), options.epochs, 8, 3e-3)
     kernels = hw.GraphonAttention(
-        hw.graphons(model, graphs, resolution=16, order="graph_degree", bins=1, progress=False)
+        hw.graphons(model, graphs, resolution=16, order="graph_degree", progress=False)
     )
     figures = {}
     for nodes in (64, 512):
