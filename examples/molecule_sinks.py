@@ -32,6 +32,7 @@ def molecule(smiles: str, target: float) -> Data:
     return Data(
         parsed.x[:, 0],
         parsed.edge_index,
+        parsed.edge_attr[:, :1],
         y=torch.tensor([target]),
         returns=pairs.diagonal().T,
         pair_index=torch.ones(count, count).nonzero().T.flip(0),

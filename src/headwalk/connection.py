@@ -1,6 +1,6 @@
 """One attention layer on one batch, as a walk over tokens with a transport on each edge."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import wraps
 from typing import Any, SupportsIndex, TypeVar, cast
@@ -27,6 +27,7 @@ from headwalk.geometry.factored import Factored
 from headwalk.geometry.precision import no_autocast
 from headwalk.operators import Operator
 from headwalk.record import AttentionCall
+from headwalk.views.exports import to_networkx
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -56,8 +57,15 @@ class Connection:
     decoding step the queries are the new tokens, and the keys are those that the cache holds.
     """
 
-    def __init__(self, call: AttentionCall, layer: int, module: str, rows: Tensor | None = None) -> None:
-        self._call = call
+    def __init__(
+        self,
+        call: AttentionCall,
+        layer: int,
+        module: str,
+        rows: Tensor | None = None,
+        tokenizer: Callable[[], Any] = lambda: None,
+    ) -> None:
+        self._call, self._tokenizer = call, tokenizer
         self.layer = layer
         self.module = module
         self._rows = call.tokens.counted if rows is None else rows
@@ -243,6 +251,64 @@ class Connection:
     def generator(self) -> Operator:
         """L = I - T."""
         return replace(self.propagator, identity=1.0, forward=-1.0)
+
+    def _one_input(self, batch: SupportsIndex, tokens: Iterable[str] | None) -> tuple[int, list[str]]:
+        """A row of the batch, and a label for each of its real tokens."""
+        call = self._call
+        call.require_one_token_set()
+        if call.tokens.past:
+            raise NotApplicableError("a decoding step holds only the last rows; capture the finished text")
+        row = _index(batch, len(call.tokens.real), "batch")
+        real = call.tokens.real[row]
+        if tokens is not None:
+            if len(labels := list(map(str, tokens))) != real.sum():
+                raise InputError(
+                    f"tokens has {len(labels)} labels, but the input has {int(real.sum())} real tokens."
+                )
+            return row, labels
+        if call.tokens.ids is None:
+            return row, list(map(str, range(int(real.sum()))))
+        ids, tokenizer = call.tokens.ids[row, real].tolist(), self._tokenizer()
+        return row, [str(token) if tokenizer is None else tokenizer.decode([token]) for token in ids]
+
+    @checked
+    @_computed
+    def to_networkx(
+        self,
+        *,
+        batch: SupportsIndex = 0,
+        head: SupportsIndex | None = None,
+        threshold: float = 0.0,
+        top_k: int | None = None,
+        tokens: Iterable[str] | None = None,
+    ) -> Any:
+        """One input's walk, or one head's pattern, as a `DiGraph` whose edges run from key to query.
+
+        Nodes are positions among the real tokens. An edge is kept if its `weight` is at least `threshold` and
+        among its query's `top_k`. A causal layer's graph is acyclic apart from self-loops.
+        """
+        row, labels = self._one_input(batch, tokens)
+        return to_networkx(
+            self._call,
+            row,
+            labels,
+            None if head is None else _index(head, self.n_heads, "head"),
+            threshold,
+            top_k,
+        )
+
+    @checked
+    @_computed
+    def to_circuitsvis(
+        self, *, batch: SupportsIndex = 0, tokens: Iterable[str] | None = None
+    ) -> dict[str, Any]:
+        """`tokens` and `attention`, without padding, for `circuitsvis.attention.attention_patterns(**...)`."""
+        row, labels = self._one_input(batch, tokens)
+        real, pattern = (
+            self._call.tokens.real[row],
+            assemble(self._call.attention, lambda tile: tile.pattern, self.n_heads, row=row),
+        )
+        return {"tokens": labels, "attention": pattern[0].detach().cpu()[:, real][:, :, real].numpy()}
 
 
 def _known(tensor: Tensor | None, reason: str) -> Tensor:

@@ -1,3 +1,4 @@
+import json
 import sys
 
 import pytest
@@ -48,6 +49,30 @@ def test_windows_each_start_with_bos(headwalk):
     assert report.protocol["bos"] is True
 
 
+def test_compare_sweep_and_ablate_give_the_librarys_results_and_show_repeats_them(headwalk, tmp_path):
+    other = tiny("llama", seed=1)
+    other.save_pretrained(tmp_path / "other")
+    for command, expected in {
+        "compare model other texts.txt": hw.compare(MODEL, other, PROMPTS),
+        "sweep model texts.txt --lengths 4,10 --stats walk": hw.length_sweep(
+            MODEL, PROMPTS, lengths=[4, 10], stats=hw.Walk()
+        ),
+        "ablate model texts.txt --by layer --mode drop --target 1": hw.sink_ablation(
+            MODEL, PROMPTS, by="layer", modes="drop", target=1
+        ),
+    }.items():
+        code, out, _ = headwalk(f"{command} --out r.json --html r.html")
+        assert code == 0
+        reference.assert_same(hw.Result.load("r.json"), expected)
+        assert headwalk("show r.json --html again.html")[:2] == (0, out)
+        assert (tmp_path / "again.html").read_text() == (tmp_path / "r.html").read_text()
+
+
+def test_explore_writes_the_chosen_input(headwalk, tmp_path):
+    assert headwalk("explore model texts.txt --index 2 --layers 1")[0] == 0
+    assert json.dumps(words(PROMPTS[2]).split()) in (tmp_path / "explorer.html").read_text()
+
+
 @pytest.mark.parametrize(
     "command, cause",
     [
@@ -60,6 +85,13 @@ def test_windows_each_start_with_bos(headwalk):
         ("profile model texts.txt --layers a", "--layers"),
         ("profile model texts.txt --stats sink", "--stats"),
         ("profile model texts.txt --window 50", "too few"),
+        ("profile ./absent texts.txt --out r --html r", "destroy"),
+        ("compare model ./absent texts.txt", "Cannot load"),
+        ("sweep model texts.txt --lengths 4,x", "--lengths"),
+        ("ablate ./absent --target last", "target is"),
+        ("explore model texts.txt --index 3", "out of range"),
+        ("explore ./absent texts.txt --text a", "either"),
+        ("show texts.txt", "not valid JSON"),
     ],
 )
 def test_errors_are_one_line(headwalk, command, cause):

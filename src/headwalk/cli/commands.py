@@ -1,8 +1,10 @@
 """The commands. Each checks its paths first, then loads the model, then calls the public API."""
 
+import re
 import sys
 import warnings
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -12,9 +14,13 @@ from headwalk._version import __version__
 from headwalk.cli import options as opt
 from headwalk.cli.job import Job, check_outputs, with_job
 from headwalk.errors import HeadwalkError, HeadwalkWarning, InputError
+from headwalk.hosts import find_host
 from headwalk.hosts.loading import silence_transformers
+from headwalk.inputs.batches import Batcher
+from headwalk.inputs.running import inference, run_batch
 from headwalk.runs.checkpoints import checkpoint_file
 from headwalk.runs.distributed import Group
+from headwalk.views.explorer import require_short
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -51,7 +57,7 @@ def profile(
     Under torchrun, the processes share the inputs.
     """
     checkpoint = None if job.out is None else job.out.parent / f"{job.out.name}.checkpoint"
-    check_outputs(job.file, job.out, checkpoint)
+    check_outputs(job.file, job.out, job.html, checkpoint)
     options: dict[str, Any] = {
         "stats": opt.parse_stats(stats),
         "per_input": per_input,
@@ -94,6 +100,59 @@ def sweep(
         hw.length_sweep, lengths=opt.parse_lengths(lengths), stats=opt.parse_stats(stats), per_input=per_input
     )
     job.run(model, lambda loaded, inputs, max_length, **options: measure(loaded, inputs, **options))
+
+
+@app.command()
+@with_job
+def ablate(
+    model: opt.Model,
+    job: Job,
+    by: opt.ByOption = None,
+    mode: opt.ModeOption = None,
+    target: opt.Target = "sink",
+    seed: opt.Seed = 0,
+) -> None:
+    """Print how next-token loss changes when the sink is ablated, beside a random token."""
+    modes = [chosen.value for chosen in opt.Mode if mode in (None, chosen)]
+    aim = int(target) if re.fullmatch(r"-?\d{1,9}", target) else target
+    hw.AblateSink(aim)
+    job.run(model, partial(hw.sink_ablation, by=by and by.value, modes=modes, target=aim, seed=seed))
+
+
+@app.command()
+@with_job
+def explore(model: opt.Model, job: Job, text: opt.Text = None, index: opt.Index = 0) -> None:
+    """Write an interactive page for one input of up to 128 tokens, to --html or explorer.html."""
+    if text is not None and (job.file is not None or not text):
+        raise InputError("Give either a file or some --text.")
+    if job.out is not None:
+        raise InputError("explore writes a page, not JSON. Use --html in place of --out.")
+    job.html = job.html or Path("explorer.html")
+    loaded, inputs, cutting = job.prepare(model, None if text is None else [text])
+    if index >= len(inputs):
+        raise InputError(f"--index {index} is out of range: there are {len(inputs)} inputs.")
+    host = find_host(loaded)
+    (batch,) = Batcher(
+        host, [inputs[index]], max_length=job.max_length, bos=None if cutting else job.bos
+    ).batches()
+    require_short(batch.payload["input_ids"].shape[1])
+    layers = opt.parse_layers(job.layers) or [
+        site.layer for site in host.sites if site.stack is host.sites[0].stack
+    ]
+    with inference(host), hw.capture(loaded, layers=layers) as run:
+        run_batch(host, batch, None)
+    run.explore().save(job.html)
+    typer.echo(f"Wrote {job.html}. Open it in a browser.")
+
+
+@app.command()
+def show(result: opt.Saved, html: opt.Html = None) -> None:
+    """Print a saved report, or any other saved result."""
+    check_outputs(result, html)
+    loaded = hw.Result.load(result)
+    typer.echo(loaded)
+    if html is not None:
+        loaded.to_html(html)
 
 
 def _show_warning(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:

@@ -40,6 +40,7 @@ class Job:
 
     file: opt.File = None
     out: opt.Out = None
+    html: opt.Html = None
     layers: opt.Layers = None
     quiet: opt.Quiet = False
     format: opt.FileFormat = None
@@ -56,22 +57,28 @@ class Job:
     def load(self, name: str) -> Any:
         return load_model(name, self.device, self.dtype)
 
-    def run(self, name: str, measure: Callable[..., Result]) -> None:
-        """`measure(model, inputs, **options)` is called once everything that is cheap to check has been."""
-        check_outputs(self.file, self.out)
-        layers = opt.parse_layers(self.layers)
-        inputs: list[Any] = list(SAMPLE_TEXTS)
+    def prepare(self, name: str, texts: list[str] | None = None) -> tuple[Any, list[Any], dict[str, Any]]:
+        """The model, the inputs, and how they were cut. What is cheap to check comes before the model loads."""
+        check_outputs(self.file, self.out, self.html)
+        opt.parse_layers(self.layers)
+        inputs: list[Any] = texts or list(SAMPLE_TEXTS)
         if self.file is not None:
             inputs = read_inputs(self.file, format=self.format, column=self.column, encoding=self.encoding)
-        model, cutting = self.load(name), {}
-        if self.window is not None:
-            if not all(isinstance(text, str) for text in inputs):
-                raise InputError("--window cuts text, but this file holds token ids.")
-            encoder = Batcher(find_host(model), inputs, bos=self.bos).encoder
-            inputs, cutting = (
-                encoder.windows(inputs, self.window),
-                {"bos": encoder.adds_bos, "window": self.window},
-            )
+        model = self.load(name)
+        if self.window is None:
+            return model, inputs[: self.limit], {}
+        if not all(isinstance(text, str) for text in inputs):
+            raise InputError("--window cuts text, but this file holds token ids.")
+        encoder = Batcher(find_host(model), inputs, bos=self.bos).encoder
+        return (
+            model,
+            encoder.windows(inputs, self.window)[: self.limit],
+            {"bos": encoder.adds_bos, "window": self.window},
+        )
+
+    def run(self, name: str, measure: Callable[..., Result]) -> None:
+        """Call `measure(model, inputs, **options)`, and deliver what it gives, whole or in part."""
+        (model, inputs, cutting), layers = self.prepare(name), opt.parse_layers(self.layers)
         options = {
             "layers": layers,
             "batch_size": self.batch_size,
@@ -79,7 +86,7 @@ class Job:
             "progress": not self.quiet,
         }
         try:
-            result = measure(model, inputs[: self.limit], bos=None if cutting else self.bos, **options)
+            result = measure(model, inputs, bos=None if cutting else self.bos, **options)
         except HeadwalkError as error:
             if error.partial_report is not None:
                 self._deliver(error.partial_report, cutting)
@@ -95,6 +102,8 @@ class Job:
         try:
             if self.out is not None:
                 result.save(self.out)
+            if self.html is not None:
+                result.to_html(self.html)
         finally:
             typer.echo(result)
 

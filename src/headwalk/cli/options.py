@@ -46,6 +46,16 @@ class Backend(StrEnum):
     triton = "triton"
 
 
+class By(StrEnum):
+    layer = "layer"
+    head = "head"
+
+
+class Mode(StrEnum):
+    drop = "drop"
+    renormalize = "renormalize"
+
+
 def _option(help: str, panel: str | None = None, *names: str, **more: Any) -> Any:
     return typer.Option(*names, help=help, rich_help_panel=panel, show_default=False, **more)
 
@@ -61,6 +71,20 @@ File = Annotated[
     ),
 ]
 Out = Annotated[Path | None, _option("Save the result as JSON.")]
+Html = Annotated[Path | None, _option("Write the result as one page that works offline.")]
+Saved = Annotated[Path, typer.Argument(help="A file that --out or save() wrote.", show_default=False)]
+Text = Annotated[str | None, _option("The text to explore, in place of a file's input.", _INPUT)]
+Index = Annotated[
+    int, _option("Which of the file's inputs to explore, from 0. Default: the first.", _INPUT, min=0)
+]
+ByOption = Annotated[
+    By | None, _option("Ablate in one layer or head at a time. Default: all at once.", None, "--by")
+]
+ModeOption = Annotated[
+    Mode | None, _option("Zero the token's attention, or mask it. Default: each in turn.", None, "--mode")
+]
+Target = Annotated[str, _option("sink, first or a position. Default: sink.")]
+Seed = Annotated[int, _option("Seeds the random control. Default: 0.")]
 Layers = Annotated[str | None, _option("Layers, such as 0,5-7. Default: all.")]
 Stats = Annotated[str | None, _option(f"Some of {', '.join(_STATS)}. Default: sinks,walk,transport,energy.")]
 PerInput = Annotated[bool, _option("Keep each input's values in the saved report.", None, "--per-input")]

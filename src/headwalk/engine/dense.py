@@ -10,13 +10,24 @@ from headwalk.engine.tiles import Tile, mix_values, tiles
 from headwalk.record import Attention
 
 
-def assemble(attention: Attention, part: Callable[[Tile], Tensor], *lead: int) -> Float[Tensor, "..."]:
-    """A `[batch, *lead, query, key]` tensor from each tile's `part`, zero where no tile reaches."""
+def assemble(
+    attention: Attention, part: Callable[[Tile], Tensor], *lead: int, row: int | None = None
+) -> Float[Tensor, "..."]:
+    """A `[batch, *lead, query, key]` tensor from each tile's `part`, zero where no tile reaches.
+
+    With `row`, a batch of that input alone.
+    """
     batch, _, queries, keys = attention.shape
-    whole = torch.zeros(batch, *lead, queries, keys, dtype=attention.dtype, device=attention.device)
-    for tile in tiles(attention):
-        tile.put(whole, part(tile))
-    return whole
+    alone = row is not None and attention.edges is None
+    whole = torch.zeros(
+        1 if alone else batch, *lead, queries, keys, dtype=attention.dtype, device=attention.device
+    )
+    for tile in _tiles_of(attention, row):
+        if alone:
+            whole[..., tile.rows, tile.keys] = part(tile)
+        else:
+            tile.put(whole, part(tile))
+    return whole if alone or row is None else whole[row : row + 1]
 
 
 def full_pattern(attention: Attention) -> Float[Tensor, "batch head query key"]:

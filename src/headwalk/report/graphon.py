@@ -8,7 +8,7 @@ import xarray as xr
 from headwalk.errors import InputError
 from headwalk.geometry.cut_norm import cut_norms
 from headwalk.report.result import Result
-from headwalk.report.table import describe_protocol, text_table, wrapped
+from headwalk.report.table import Summary, Table, means_by
 
 _SUMMARIES = (
     "kernel_mass",
@@ -19,6 +19,7 @@ _SUMMARIES = (
     "slope",
     "slope_p_value",
 )
+_BY_HEAD = ("squared_residual", *_SUMMARIES)
 _CURVE = (
     "bin_count",
     "variance",
@@ -62,32 +63,24 @@ class Graphon(Result, kind="graphon"):
             (upper + upper.T).view(layers, heads, layers, heads).numpy(), labels, list(labels), "distance"
         )
 
-    def __repr__(self) -> str:
-        data, protocol = self.data, self.protocol
-        by_head = {
-            key: data[key].mean("head") if "head" in data.dims else data[key].expand_dims("layer")
-            for key in ("squared_residual", *_SUMMARIES)
-        }
+    def _summary(self) -> Summary:
+        data = (
+            self.data
+            if "layer" in self.data.dims
+            else self.data.assign({key: self[key].expand_dims(layer=["-"]) for key in _BY_HEAD})
+        )
         curve = {
             key: data[key].mean([dim for dim in data[key].dims if dim != "size_bin"]).values for key in _CURVE
         }
-        header = (
-            describe_protocol(protocol) if "model" in protocol else [f"{protocol['inputs']} score matrices"]
+        sizes = Table(
+            "sizes",
+            data["size_bin"].values.tolist(),
+            {**curve, "bin_count": list(map(str, data["bin_count"].values))},
         )
-        footer = f"Means over heads; {protocol['resolution']} blocks a side in {protocol['order']} order. Not rejecting certifies nothing."
-        return "\n\n".join(
-            [
-                wrapped(header),
-                text_table(
-                    "layer",
-                    data["layer"].values.tolist() if "layer" in data.dims else ["-"],
-                    {key: part.values for key, part in by_head.items()},
-                ),
-                text_table(
-                    "sizes",
-                    data["size_bin"].values.tolist(),
-                    {**curve, "bin_count": [str(n) for n in data["bin_count"].values]},
-                ),
-                wrapped([footer, *protocol["skipped"].values(), *protocol["notes"]]),
-            ]
+        footer = f"Means over heads; {data.attrs['resolution']} blocks a side in {data.attrs['order']} order."
+        return Summary.of(
+            data.attrs,
+            [means_by(data, list(_BY_HEAD), "layer"), sizes],
+            footer,
+            "Not rejecting certifies nothing.",
         )

@@ -6,7 +6,7 @@ import pandas as pd
 import xarray as xr
 
 from headwalk.report.result import Result
-from headwalk.report.table import format_number, result_text, text_table, with_interval
+from headwalk.report.table import Summary, Table, format_number, means_by, with_interval
 
 _LONGEST_TABLE = 32
 
@@ -29,7 +29,7 @@ class Ablation(Result, kind="ablation"):
 
     _plain_arrays: ClassVar[tuple[str, ...]] = ("sink_position", "random_position")
 
-    def __repr__(self) -> str:
+    def _summary(self) -> Summary:
         excess, clean = self["excess"].to_series().dropna(), format_number(self["clean"].item())
         footer = [f"Change in {self.protocol['metric']} from a clean {clean}, with paired 95% intervals."]
         if len(excess) > 2 * _LONGEST_TABLE:
@@ -41,7 +41,7 @@ class Ablation(Result, kind="ablation"):
             key: interval_cells(self, key)[excess.index] for key in ("sink_effect", "random_effect", "excess")
         }
         rows = [" ".join(map(str, row)) if isinstance(row, tuple) else row for row in excess.index]
-        return result_text(self.data, text_table(" ".join(excess.index.names), rows, columns), *footer)
+        return Summary.of(self.data.attrs, [Table(" ".join(excess.index.names), rows, columns)], *footer)
 
 
 class NormSweep(Result, kind="norm-sweep"):
@@ -50,14 +50,16 @@ class NormSweep(Result, kind="norm-sweep"):
     `sink_share` is the share of heads in which the token is a sink, and `token_score` its mean score.
     """
 
-    def __repr__(self) -> str:
-        share = self["sink_share"]
-        highest = share.where(share["layer"] >= share["scaled_layer"]).max("layer")
-        columns = {f"x{factor:g}": highest.sel(factor=factor).values for factor in share["factor"].values}
-        protocol = self.protocol
-        return result_text(
-            self.data,
-            text_table("scaled layer", share["scaled_layer"].values.tolist(), columns),
+    def highest(self, key: str) -> xr.DataArray:
+        """A key's largest value in any layer from the scaled one on."""
+        return self[key].where(self.data["layer"] >= self.data["scaled_layer"]).max("layer")
+
+    def _summary(self) -> Summary:
+        share, protocol = self.highest("sink_share"), self.protocol
+        columns = {f"x{factor:g}": share.sel(factor=factor).values for factor in share["factor"].values}
+        return Summary.of(
+            protocol,
+            [Table("scaled layer", share["scaled_layer"].values.tolist(), columns)],
             f"Share of heads in which token {protocol['target']} is a sink once its {protocol['site']} is scaled: "
             "the highest of any layer from the scaled one on.",
         )
@@ -74,18 +76,18 @@ class Comparison(Result, kind="comparison"):
             frame[[f"{key}_low", f"{key}_high"]] = self.interval(key).values
         return frame.loc[order]
 
-    def __repr__(self) -> str:
+    def _summary(self) -> Summary:
         order, protocol = self.ranked().index, self.protocol
         other = " with ".join([protocol["other_model"], *protocol["other_edits"]])
-        table = text_table("layer", list(order), {key: interval_cells(self, key)[order] for key in self})
-        return result_text(self.data, table, f"Distances from {other}, largest first, with 95% intervals.")
+        table = Table("layer", list(order), {key: interval_cells(self, key)[order] for key in self})
+        return Summary.of(protocol, [table], f"Distances from {other}, largest first, with 95% intervals.")
 
 
 class LengthSweep(Result, kind="length-sweep"):
     """From `length_sweep`: a report's keys, with a dimension `length`."""
 
-    def __repr__(self) -> str:
+    def _summary(self) -> Summary:
         shown = [key for key in self if set(self[key].dims) <= {"length", "layer", "head"}]
-        columns = {key: self[key].to_series().groupby("length").mean().to_numpy() for key in shown}
-        table = text_table("length", self.data["length"].values.tolist(), columns)
-        return result_text(self.data, table, "Means over inputs, layers and heads.")
+        return Summary.of(
+            self.data.attrs, [means_by(self.data, shown, "length")], "Means over inputs, layers and heads."
+        )

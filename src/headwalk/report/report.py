@@ -15,8 +15,8 @@ from headwalk.report.bins import size_bins
 from headwalk.report.names import COUNT, PER_INPUT, SAMPLING_ERROR, STDERR
 from headwalk.report.protocol import merged_protocol
 from headwalk.report.result import Result, summarised
-from headwalk.report.table import report_text
-from headwalk.report.verdicts import verdict_keys, verdicts
+from headwalk.report.table import Summary, means_by
+from headwalk.report.verdicts import verdict_keys, verdict_lines, verdicts
 from headwalk.stats.tally import Tally
 
 
@@ -69,8 +69,17 @@ class Report(Result, kind="report"):
         merged_protocol(self.protocol, self.protocol)
         super()._require_whole()
 
-    def __repr__(self) -> str:
-        return report_text(self.data, self.keys())
+    def _summary(self) -> Summary:
+        shown = [key for key in self if set(self[key].dims) <= {"layer", "head"}]
+        routes = [key for key in self if self[key].dims == ("layer", "receiver", "source")]
+        footer = ["Means over inputs, and over heads where a key has them.", *verdict_lines(self.data)]
+        footer += ["Routes are mean absolute values over pairs of heads."] * bool(routes)
+        if hidden := [key for key in self if key not in shown + routes]:
+            footer.append(f"Not shown: {', '.join(hidden)}.")
+        data = self.data.assign(
+            {key: abs(self[key]).where(self.data["receiver"] != self.data["source"]) for key in routes}
+        )
+        return Summary.of(self.data.attrs, [means_by(data, shown + routes, "layer")], *footer)
 
 
 def _merged(a: Report, b: Report) -> Report:

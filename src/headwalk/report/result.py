@@ -2,7 +2,7 @@
 
 import copy
 import difflib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -14,6 +14,7 @@ from headwalk._typing import checked
 from headwalk.errors import FileError, InputError, MissingKeyError
 from headwalk.report.names import COUNT, PER_INPUT, RESERVED, STDERR
 from headwalk.report.storage import PathLike, encode_dataset, load_dataset, write_atomically
+from headwalk.report.table import Summary
 from headwalk.stats.tally import Tally
 
 R = TypeVar("R", bound="Result")
@@ -125,6 +126,47 @@ class Result:
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise FileError(f"{path} is damaged: {type(error).__name__}: {error}") from error
         return result
+
+    def plot(
+        self,
+        key: str | None = None,
+        *,
+        ax: Any = None,
+        others: Iterable["Result"] = (),
+        labels: Iterable[str] | None = None,
+        **selection: Any,
+    ) -> Any:
+        """An overview, or one key. Returns the matplotlib Axes, or an array of them for several panels.
+
+        Args:
+            ax: Your own Axes, one for each panel.
+            others: Results of the same kind to overlay, and `labels` names for all of them, this one first.
+            selection: Narrows a dimension by its labels, as in `layer=5` or `mode="drop"`.
+        """
+        from headwalk.views.figures import plot
+
+        return plot([self, *others], key, ax, None if labels is None else list(labels), selection)
+
+    @checked
+    def to_html(self, path: PathLike | None = None) -> str:
+        """One self-contained page that works offline. With `path`, it is also written there."""
+        from headwalk.views.page import result_page
+
+        page = result_page(self)
+        if path is not None:
+            write_atomically(path, page)
+        return page
+
+    def _summary(self) -> Summary:
+        return Summary([f"{type(self).__name__} with {', '.join(self)}"], [], [])
+
+    def __repr__(self) -> str:
+        return self._summary().text()
+
+    def _repr_html_(self) -> str:
+        from headwalk.views.templates import render
+
+        return render("summary.html", summary=self._summary())
 
     def _require_whole(self) -> None:
         repr(self)

@@ -47,7 +47,7 @@ def write_atomically(path: PathLike, content: str | bytes) -> None:
         scratch = _scratch_file(target)
         try:
             with scratch.open("wb") as file:
-                file.write(content.encode() if isinstance(content, str) else content)
+                file.write(content.encode(errors="replace") if isinstance(content, str) else content)
                 file.flush()
                 os.fsync(file.fileno())
             if target.exists():

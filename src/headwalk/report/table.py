@@ -1,13 +1,11 @@
-"""A report as text."""
+"""A result's summary, and that summary as text."""
 
 import shutil
 import textwrap
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
-
-from headwalk.report.verdicts import verdict_lines
 
 _LONG_HEADER = 9
 
@@ -66,20 +64,41 @@ def wrapped(lines: list[str]) -> str:
     return "\n".join(textwrap.fill(line, terminal_width()) for line in lines)
 
 
-def report_text(data: xr.Dataset, keys: list[str]) -> str:
-    shown = [key for key in keys if set(data[key].dims) <= {"layer", "head"}]
-    columns = {key: data[key].to_series().groupby("layer").mean().to_numpy() for key in shown}
-    footer = ["Means over inputs, and over heads where a key has them.", *verdict_lines(data)]
-    if len(shown) < len(keys):
-        footer.append(f"Not shown: {', '.join(key for key in keys if key not in shown)}.")
-    return result_text(data, text_table("layer", data["layer"].values.tolist(), columns), *footer)
-
-
-def result_text(data: xr.Dataset, table: str, *footer: str) -> str:
-    lines = [*footer, *data.attrs["skipped"].values(), *data.attrs["notes"]]
-    return "\n\n".join([wrapped(describe_protocol(data.attrs)), table, wrapped(lines)])
-
-
 def with_interval(mean: float, low: float, high: float) -> str:
     bounds = "" if np.isnan(low) else f" [{format_number(low)}, {format_number(high)}]"
     return format_number(mean) + bounds
+
+
+class Table(NamedTuple):
+    label: str
+    rows: list[Any]
+    columns: dict[str, Any]
+
+
+class Summary(NamedTuple):
+    """What a result shows when printed, in a notebook, and at the top of its page."""
+
+    header: list[str]
+    tables: list[Table]
+    footer: list[str]
+
+    @classmethod
+    def of(cls, protocol: dict[str, Any], tables: list[Table], *footer: str) -> "Summary":
+        header = (
+            describe_protocol(protocol) if "model" in protocol else [f"{protocol['inputs']} score matrices"]
+        )
+        return cls(header, tables, [*footer, *protocol["skipped"].values(), *protocol["notes"]])
+
+    def text(self) -> str:
+        return "\n\n".join(
+            [wrapped(self.header), *(text_table(*table) for table in self.tables), wrapped(self.footer)]
+        )
+
+
+def means_by(data: xr.Dataset, keys: list[str], dim: str) -> Table:
+    """Each key's mean over its other dimensions, leaving out NaN."""
+    return Table(
+        dim,
+        data[dim].values.tolist(),
+        {key: data[key].to_series().groupby(dim).mean().to_numpy() for key in keys},
+    )

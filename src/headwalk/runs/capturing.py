@@ -1,8 +1,8 @@
 """`capture`: keep what is needed to look at a few calls in detail."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import fields, replace
-from functools import partial
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any, SupportsIndex, TypeVar
 from weakref import WeakKeyDictionary
@@ -21,6 +21,7 @@ from headwalk.hosts.forward import Forward
 from headwalk.hosts.tap import Observer, Site
 from headwalk.record import AttentionCall
 from headwalk.runs.block import Block, never_ran
+from headwalk.views.explorer import Explorer
 
 T = TypeVar("T")
 
@@ -87,14 +88,33 @@ class Layers(Mapping[int, Connection]):
             rolled = (residual * kept + (1 - residual) * torch.where(total > 0, step / total, kept)) @ rolled
         return rolled
 
+    @checked
+    def explore(
+        self,
+        *,
+        batch: SupportsIndex = 0,
+        tokens: Iterable[str] | None = None,
+        title: str = "headwalk explorer",
+    ) -> Explorer:
+        """An interactive view of one input of up to 128 tokens. `tokens` replaces the tokenizer's labels."""
+        connections = list(self.values())
+        if any(
+            c._call.source_tokens or c._call.tokens.past or c._call.tokens is not connections[0]._call.tokens
+            for c in connections
+        ):
+            raise InputError(
+                "The explorer needs self-attention layers over one whole input. Choose them with layers=."
+            )
+        return Explorer(connections, *connections[0]._one_input(batch, tokens), title)
+
     def __repr__(self) -> str:
         return f"Layers({list(self)})"
 
 
 class _Recorder(Observer):
-    def __init__(self, sites: list[Site], layer_count: int, grad: bool) -> None:
+    def __init__(self, sites: list[Site], layer_count: int, grad: bool, tokenizer: Callable[[], Any]) -> None:
         super().__init__(sites)
-        self._grad = grad
+        self._grad, self._tokenizer = grad, tokenizer
         self._is_unbroken = all(later.previous == site.layer for site, later in pairwise(sites))
         self.calls: list[Layers] = []
         self.unfinished_layers: list[int] = []
@@ -114,7 +134,9 @@ class _Recorder(Observer):
                 f"grad=True, but layer {site.layer} ran under no_grad or reentrant checkpointing."
             )
         kept = call if self._grad else self._detached(site, call)
-        self._partial.setdefault(forward, {})[site.layer] = Connection(kept, site.layer, site.name)
+        self._partial.setdefault(forward, {})[site.layer] = Connection(
+            kept, site.layer, site.name, tokenizer=self._tokenizer
+        )
 
     def _detached(self, site: Site, call: AttentionCall) -> AttentionCall:
         routes = None if call.routes is None else _copied(call.routes)
@@ -156,7 +178,7 @@ class Run(Block):
     """What `capture` returns: `run[layer]` after one forward call, `run.calls[i][layer]` after several."""
 
     def __init__(self, host: Host, layers: Indices | None, grad: bool = False) -> None:
-        self._recorder = _Recorder(host.select(layers), host.sites[-1].layer + 1, grad)
+        self._recorder = _Recorder(host.select(layers), host.sites[-1].layer + 1, grad, cache(host.tokenizer))
         super().__init__(host, self._recorder)
 
     @property
@@ -184,6 +206,10 @@ class Run(Block):
     def rollout(self, *, on: str = "attention", residual: float = 0.5) -> Float[Tensor, "batch query key"]:
         """`Layers.rollout` for the block's one forward call."""
         return self._only_call(".rollout()").rollout(on=on, residual=residual)
+
+    def explore(self, *, batch: SupportsIndex = 0, tokens: Iterable[str] | None = None) -> Explorer:
+        """`Layers.explore` for the block's one forward call."""
+        return self._only_call(".explore()").explore(batch=batch, tokens=tokens, title=self._host.name)
 
     def __repr__(self) -> str:
         return f"Run(layers={self.layers}, calls={len(self._recorder.calls)})"

@@ -1,0 +1,1 @@
+"""Plots, pages and exports. Nothing here computes a statistic."""

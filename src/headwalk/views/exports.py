@@ -1,0 +1,53 @@
+"""One input of a captured layer, in other libraries' forms."""
+
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from headwalk.engine.tiles import EdgeTile, tiles
+from headwalk.errors import InputError
+from headwalk.record import AttentionCall
+
+
+def _weighted_edges(
+    call: AttentionCall, row: int, head: int | None
+) -> tuple[Tensor, Tensor, Float[Tensor, "edge"]]:
+    """Receivers, senders and weights."""
+    parts: list[tuple[Tensor, ...]] = [(torch.zeros(0, dtype=torch.long),) * 2 + (torch.zeros(0),)]
+    for tile in tiles(call.attention):
+        weights = (tile.walk if head is None else tile.pattern[:, head]).detach().cpu()
+        b, r, c = weights.nonzero().T
+        if isinstance(tile, EdgeTile):
+            inputs, receivers, senders = (part.cpu()[b] for part in tile.triples)
+        else:
+            inputs, receivers, senders = b + tile.batch.start, r + tile.rows.start, c + tile.keys.start
+        parts.append(tuple(part[inputs == row] for part in (receivers, senders, weights[b, r, c])))
+    receivers, senders, weights = map(torch.cat, zip(*parts, strict=True))
+    return receivers, senders, weights
+
+
+def to_networkx(
+    call: AttentionCall, row: int, tokens: list[str], head: int | None, threshold: float, top_k: int | None
+) -> Any:
+    import networkx as nx
+
+    if not threshold >= 0 or (top_k is not None and top_k < 1):
+        raise InputError("threshold is at least 0, and top_k at least 1.")
+    receivers, senders, weights = _weighted_edges(call, row, head)
+    order = weights.argsort(descending=True, stable=True)
+    order = order[receivers[order].argsort(stable=True)]
+    ranks = torch.arange(len(order)) - torch.searchsorted(receivers[order], receivers[order])
+    kept = order[(weights[order] >= threshold) & (ranks < (top_k or len(order)))]
+    positions, graph = call.tokens.positions[row], nx.DiGraph()
+    graph.add_nodes_from((position, {"token": token}) for position, token in enumerate(tokens))
+    graph.add_weighted_edges_from(
+        zip(
+            positions[senders[kept]].tolist(),
+            positions[receivers[kept]].tolist(),
+            weights[kept].tolist(),
+            strict=True,
+        )
+    )
+    return graph

@@ -1,0 +1,67 @@
+"""A result as one page that needs no network."""
+
+import base64
+import io
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from headwalk.errors import InputError
+from headwalk.report import Result
+from headwalk.report.graphon import Graphon
+from headwalk.views.figures import laid_out
+from headwalk.views.glossary import entry
+from headwalk.views.panels import Panel, overview
+from headwalk.views.templates import render
+
+_DOTS_PER_INCH = 150
+
+
+def _image(panel: Panel) -> dict[str, Any]:
+    figure, buffer = Figure(), io.BytesIO()
+    laid_out([panel], figure)
+    figure.savefig(buffer, format="png", dpi=_DOTS_PER_INCH)
+    labels = filter(
+        None, (panel.title, *(ax.get_ylabel() for ax in reversed(figure.axes)), figure.axes[0].get_xlabel())
+    )
+    return {
+        "is_wide": panel.width > 1,
+        "png": base64.b64encode(buffer.getvalue()).decode(), "alt": "; ".join(labels).replace("\n", " ")}
+
+
+def _heads(result: Result) -> Any:
+    """A row for each layer and head, with every key that has them."""
+    keys = [
+        key
+        for key in (*result, *result._plain_arrays)
+        if {"layer", "head"} <= set(result[key].dims) <= {"mode", "length", "layer", "head"}
+    ]
+    return result.data[keys].reset_coords(drop=True).to_dataframe().dropna(how="all") if keys else None
+
+
+def _in_words(value: Any) -> str:
+    if isinstance(value, dict):
+        return "; ".join(f"{name}: {part}" for name, part in value.items())
+    return "; ".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
+def result_page(result: Result) -> str:
+    try:
+        images, no_plots = [_image(panel) for panel in overview([result], [""], everything=True)], ""
+    except InputError as reason:
+        images, no_plots = [], f"There are too many panels for one page; use plot(). {reason}"
+    keys = ["kernel", "variance"] * isinstance(result, Graphon) + result.keys()
+    return render(
+        "result.html",
+        title=f"headwalk {str(result.kind).replace('-', ' ')}",
+        summary=result._summary(),
+        protocol={
+            name.replace("_", " "): _in_words(value)
+            for name, value in result.protocol.items()
+            if value not in (None, [], {})
+        },
+        images=images,
+        no_plots=no_plots,
+        heads=_heads(result),
+        glossary={key: entry(key) for key in keys if entry(key).reading},
+    )

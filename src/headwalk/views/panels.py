@@ -1,0 +1,178 @@
+"""Which panels show a key, and which make a result's overview."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import product
+from typing import Any, NamedTuple
+
+import xarray as xr
+from matplotlib.axes import Axes
+
+from headwalk.errors import InputError
+from headwalk.report import Result
+from headwalk.report.graphon import Graphon
+from headwalk.report.kinds import Ablation, NormSweep
+from headwalk.report.names import PER_INPUT
+from headwalk.report.result import summarised
+from headwalk.views.drawing import Series, curves, heatmap, mosaic, value_range
+from headwalk.views.glossary import entry, in_words
+
+_MAPS = (("layer", "head"), ("receiver", "source"), ("row", "column"))
+_HEADLINES = (
+    "first_token_score",
+    "sink_rate",
+    "entropy",
+    "walk_drift",
+    "isometry_deviation",
+    "connection_energy",
+)
+MAX_PANELS = 64
+
+
+class Panel(NamedTuple):
+    draw: Callable[[Axes], None]
+    title: str = ""
+    # In ordinary panels' widths.
+    width: float = 1.0
+
+
+def _series(result: Result, key: str, name: str, over_heads: bool) -> Series:
+    if key not in result.keys():  # noqa: SIM118
+        return Series(
+            name, result[key].mean("head") if over_heads and "head" in result[key].dims else result[key]
+        )
+    if over_heads and "head" in result[key].dims:
+        if key + PER_INPUT in result:
+            result = Result(summarised({key: result.per_input(key).mean("head")}))
+        else:
+            # The mean of the heads' intervals holds whatever their correlation.
+            return Series(name, result[key].mean("head"), result.interval(key).mean("head"))
+    return Series(name, result[key], result.interval(key))
+
+
+def _at(series: Series, place: dict[Any, Any], name: str | None = None) -> Series:
+    return Series(
+        name or series.name,
+        series.mean.sel(place),
+        None if series.interval is None else series.interval.sel(place),
+    )
+
+
+def _facets(array: xr.DataArray, shown: tuple[Any, ...]) -> list[tuple[dict[Any, Any], str]]:
+    dims = [dim for dim in array.dims if dim not in shown]
+    places = [
+        dict(zip(dims, labels, strict=True))
+        for labels in product(*(array[dim].values.tolist() for dim in dims))
+    ]
+    if len(places) > MAX_PANELS:
+        raise InputError(
+            f"This would take {len(places)} panels. Narrow it, as in {dims[0]}={places[0][dims[0]]!r}."
+        )
+    return [
+        (place, ", ".join(f"{in_words(str(dim))} {label}" for dim, label in place.items()))
+        for place in places
+    ]
+
+
+def key_panels(results: list[Result], names: list[str], key: str) -> list[Panel]:
+    array, label = results[0][key], entry(key).label
+    if array.dtype.kind not in "iuf" or not array.ndim:
+        raise InputError(f"{key} is a single value or text, so there is nothing to plot.")
+    if isinstance(results[0], Graphon) and key == "variance":
+        return [Panel(partial(_variance_curves, results, names))]
+    if array.dims == ("layer", "head", "row", "column"):
+        return [
+            Panel(partial(mosaic, kernels=result[key]), name * (len(results) > 1), max(1, len(array) / 12))
+            for result, name in zip(results, names, strict=True)
+        ]
+    is_map = array.dims[-2:] in _MAPS and (
+        array.dims[-1] != "head" or (len(results) == 1 and "length" not in array.dims)
+    )
+    if is_map:
+        limits = value_range(xr.DataArray([end for result in results for end in value_range(result[key])]))
+        return [
+            Panel(
+                partial(heatmap, values=result[key].sel(place), label=label, limits=limits),
+                ", ".join(filter(None, (name * (len(results) > 1), title))),
+            )
+            for result, name in zip(results, names, strict=True)
+            for place, title in _facets(array, array.dims[-2:])
+        ]
+    over_heads = "head" in array.dims and array.ndim > 1
+    series = [_series(result, key, name, over_heads) for result, name in zip(results, names, strict=True)]
+    dims, label = series[0].mean.dims, label + ", mean of heads" * over_heads
+    along = next(
+        (dim for dim in dims if str(dim).endswith("threshold")), "layer" if "layer" in dims else dims[-1]
+    )
+    across = next((dim for dim in reversed(dims) if dim != along), None) if len(results) == 1 else None
+    panels = []
+    for place, title in _facets(series[0].mean, (along, across)):
+        lines = [_at(one, place) for one in series]
+        if across is not None:
+            lines = [
+                _at(lines[0], {across: value}, f"{value:g}" if isinstance(value, float) else str(value))
+                for value in array[across].values.tolist()
+            ]
+        panels.append(
+            Panel(
+                partial(curves, series=lines, label=label, shaded_by=None if across is None else str(across)),
+                title,
+            )
+        )
+    return panels
+
+
+def _variance_curves(results: list[Result], names: list[str], ax: Axes) -> None:
+    def by_size(result: Result, *keys: str) -> xr.DataArray:
+        parts = xr.concat(
+            [result[key].mean([dim for dim in result[key].dims if dim != "size_bin"]) for key in keys],
+            "bound",
+        )
+        return parts.assign_coords(bin_size=result["bin_size"]).swap_dims(size_bin="bin_size")
+
+    series = [
+        Series(
+            name if len(results) > 1 else "measured",
+            by_size(result, "variance")[0],
+            by_size(result, "variance_low", "variance_high"),
+        )
+        for result, name in zip(results, names, strict=True)
+    ]
+    series += [
+        Series(name, by_size(results[0], key)[0])
+        for name, key in (("rejection bound", "variance_bound"), ("random scores", "null_variance"))
+    ]
+    curves(ax, series, entry("variance").label + ", mean of heads" * ("head" in results[0].data.dims))
+
+
+def _ablation_panels(result: Result) -> list[Panel]:
+    if "head" in result["excess"].dims or not result["excess"].ndim:
+        return key_panels([result], [""], "excess")
+    series = [
+        _series(result, f"{key}_effect", name, False)
+        for key, name in (("sink", "sink"), ("random", "random token"))
+    ]
+    label, along = f"Change in {result.protocol['metric']}", result["excess"].dims[-1]
+    return [
+        Panel(partial(curves, series=[_at(one, place) for one in series], label=label), title)
+        for place, title in _facets(result["excess"], (along,))
+    ]
+
+
+def overview(results: list[Result], names: list[str], everything: bool = False) -> list[Panel]:
+    first = results[0]
+    if isinstance(first, Ablation):
+        return _ablation_panels(first) if len(results) == 1 else key_panels(results, names, "excess")
+    if isinstance(first, NormSweep) and len(results) == 1 and first["sink_share"].ndim == 3:
+        return [
+            Panel(partial(heatmap, values=first.highest(key), label=f"{entry(key).label}, highest layer"))
+            for key in first
+        ]
+    keys = [key for key in first if all(key in result for result in results) and key != "mean_route_by_type"]
+    if isinstance(first, Graphon):
+        keys = ["kernel", "variance"]
+    elif len(headlines := [key for key in _HEADLINES if key in keys]) > 3 and not everything:
+        keys = headlines
+    elif "mean_route" in keys and first.data.sizes.get("layer", 0) > 6:
+        keys = ["mean_route"]
+    return [panel for key in keys for panel in key_panels(results, names, key)]

@@ -1,0 +1,130 @@
+import networkx as nx
+import numpy as np
+import pytest
+import reference
+import torch
+from circuitsvis.attention import attention_patterns
+from edit_cases import random_routing
+from graph_models import Net, random_graphs
+from matplotlib import pyplot
+from models import padded, tiny, tiny_tokenizer, token_lists, traced
+
+import headwalk as hw
+from headwalk.views.glossary import entry
+
+INPUTS = token_lists(12, 10, 11, 12)
+EVERYTHING = [
+    hw.Sinks(),
+    hw.Walk(),
+    hw.Transport(),
+    hw.Energy(),
+    hw.Norms(),
+    hw.Bounds(),
+    hw.HeadRoles(),
+    hw.Contribution(),
+    hw.Laplacian(),
+]
+RESULTS = {
+    "report": lambda m: hw.profile(m, INPUTS, progress=False),
+    "one input, one layer": lambda m: hw.profile(
+        m, INPUTS[:1], layers=1, stats=[hw.Sinks(threshold=[0.1, 0.2]), hw.Walk()], progress=False
+    ),
+    "ablation": lambda m: hw.sink_ablation(m, INPUTS, progress=False),
+    "ablation by layer": lambda m: hw.sink_ablation(m, INPUTS, by="layer", progress=False),
+    "ablation by head": lambda m: hw.sink_ablation(m, INPUTS, by="head", modes="drop", progress=False),
+    "norm sweep": lambda m: hw.norm_sweep(m, INPUTS, progress=False),
+    "length sweep": lambda m: hw.length_sweep(m, INPUTS, lengths=[5, 10], stats=hw.Sinks(), progress=False),
+    "comparison": lambda m: hw.compare(m, hw.LowRankOV(2), INPUTS, progress=False),
+    "routes": lambda m: random_routing(m)[0].routes(m, INPUTS, progress=False),
+    "graphons": lambda m: hw.graphons(m, INPUTS, bins=[12], resolution=6, progress=False),
+    "graphon": lambda m: hw.estimate_graphon([torch.randn(n, n) for n in (4, 4, 9, 9)], bins=2),
+}
+
+
+@pytest.fixture(autouse=True)
+def close_figures():
+    yield
+    pyplot.close("all")
+
+
+@pytest.mark.parametrize("name", RESULTS)
+def test_every_result_plots_within_its_figure_and_displays(name):
+    result = RESULTS[name](tiny("gpt2"))
+    axes = np.ravel(result.plot())
+    figure = axes[0].figure
+    figure.draw_without_rendering()
+    drawn, (width, height) = figure.get_tightbbox(), figure.get_size_inches()
+    assert drawn.x0 >= 0 and drawn.y0 >= 0 and drawn.x1 <= width and drawn.y1 <= height
+    assert all(
+        ax.get_xlabel() and ax.get_ylabel() and "_" not in ax.get_xlabel() + ax.get_ylabel() for ax in axes
+    )
+    for key in (key for key in result.keys()[:3] if result[key].ndim):
+        assert all(ax.has_data() for ax in np.ravel(result.plot(key, others=[result])))
+    assert (
+        "<table>" in result._repr_html_() and "data:image/png" in result.to_html() and len(str(result)) > 100
+    )
+
+
+@pytest.mark.filterwarnings("ignore:.*NaN defect")
+def test_every_built_in_key_has_words():
+    text, graphs = (
+        hw.profile(tiny("gpt2"), INPUTS, stats=EVERYTHING, progress=False),
+        hw.profile(Net("gps"), random_graphs(9), stats=[hw.Norms(), hw.Bounds()], progress=False),
+    )
+    assert all(entry(key).reading and entry(key).caution for key in (*text, *graphs))
+
+
+def test_plots_hold_the_reports_numbers_on_the_users_axes():
+    first, second = (
+        hw.profile(tiny("gpt2", seed=seed), INPUTS, layers=[0, 1], per_input=True, progress=False)
+        for seed in (0, 1)
+    )
+    _, (left, right) = pyplot.subplots(1, 2)
+    assert first.plot("entropy", ax=left) is left
+    np.testing.assert_array_equal(left.images[0].get_array(), first["entropy"])
+    first.plot("connection_energy", ax=right, others=[second], labels=["before", "after"])
+    for line, band, report in zip(right.lines, right.collections, (first, second), strict=True):
+        np.testing.assert_array_equal(line.get_ydata(), report["connection_energy"])
+        assert set(band.get_paths()[0].vertices[:, 1]) == set(
+            report.interval("connection_energy").values.flat
+        )
+    assert [text.get_text() for text in right.get_legend().texts] == ["before", "after"]
+    np.testing.assert_array_equal(first.plot("entropy", head=2).lines[0].get_ydata(), first["entropy"][:, 2])
+    for options, message in (
+        ({"ax": left}, "6 panels"),
+        ({"layer": 9}, "nothing at"),
+        ({"mode": 1}, "no dimension"),
+        ({"labels": ["a", "b"]}, "2 labels"),
+    ):
+        with pytest.raises(hw.InputError, match=message):
+            first.plot(**options)
+
+
+def test_networkx_and_circuitsvis_exports():
+    model = tiny("gpt2")
+    hosted = traced(model, tiny_tokenizer())
+    with hw.capture(hosted) as run, hosted.trace(**padded(INPUTS, "left")):
+        pass
+    A = reference.dense_layers(model, INPUTS[1])[1].A
+    whole = run[1].to_networkx(batch=1)
+    np.testing.assert_allclose(nx.to_numpy_array(whole).T, A.mean(0), atol=1e-6)
+    whole.remove_edges_from(list(nx.selfloop_edges(whole)))
+    assert nx.is_directed_acyclic_graph(whole) and whole.nodes[2]["token"] == f"w{INPUTS[1][2]}"
+    expected = {
+        (key, query)
+        for query in range(10)
+        for key in A[3, query].topk(2).indices.tolist()
+        if A[3, query, key] >= 0.2
+    }
+    assert set(run[1].to_networkx(batch=1, head=3, top_k=2, threshold=0.2).edges) == expected
+    exported = run[1].to_circuitsvis(batch=1)
+    assert exported["tokens"] == [f"w{token}" for token in INPUTS[1]]
+    np.testing.assert_allclose(exported["attention"], A, atol=1e-6)
+    assert "AttentionPatterns" in attention_patterns(**exported).cdn_src
+
+
+def test_a_sparse_layer_exports_its_own_edges():
+    net, graph = Net("gat"), random_graphs(9)[0]
+    with hw.capture(net) as run:
+        net(graph.x, graph.edge_index, graph.edge_attr)
+    assert set(run[0].to_networkx().edges) == set(map(tuple, graph.edge_index.T.tolist()))
