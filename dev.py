@@ -1,4 +1,4 @@
-"""Sets up .venv on first use, then runs a task in it: python dev.py demo | test | lint | setup | gpu"""
+"""Sets up .venv on first use, then runs a task in it: python dev.py demo | test | lint | api | setup | gpu"""
 
 import hashlib
 import os
@@ -77,6 +77,10 @@ def gpu() -> None:
     run("gpu", python=python, PYTHONPATH=os.pathsep.join([path, str(ROOT / "benchmarks")]))
 
 
+def api() -> None:
+    run("docs.write_api")
+
+
 def lint() -> None:
     run("ruff", "check", ".")
     run("ruff", "format", "--check", ".")
@@ -84,7 +88,7 @@ def lint() -> None:
 
 
 if __name__ == "__main__":
-    tasks = {task.__name__: task for task in (demo, test, lint, setup, gpu)}
+    tasks = {task.__name__: task for task in (demo, test, lint, api, setup, gpu)}
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit("headwalk needs Python 3.11 or later.")
     if len(sys.argv) < 2 or sys.argv[1] not in tasks:

@@ -27,7 +27,7 @@ from headwalk.geometry.factored import Factored
 from headwalk.geometry.precision import no_autocast
 from headwalk.operators import Operator
 from headwalk.record import AttentionCall
-from headwalk.views.exports import to_networkx
+from headwalk.views.exports import to_networkx, token_labels
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -259,17 +259,7 @@ class Connection:
         if call.tokens.past:
             raise NotApplicableError("a decoding step holds only the last rows; capture the finished text")
         row = _index(batch, len(call.tokens.real), "batch")
-        real = call.tokens.real[row]
-        if tokens is not None:
-            if len(labels := list(map(str, tokens))) != real.sum():
-                raise InputError(
-                    f"tokens has {len(labels)} labels, but the input has {int(real.sum())} real tokens."
-                )
-            return row, labels
-        if call.tokens.ids is None:
-            return row, list(map(str, range(int(real.sum()))))
-        ids, tokenizer = call.tokens.ids[row, real].tolist(), self._tokenizer()
-        return row, [str(token) if tokenizer is None else tokenizer.decode([token]) for token in ids]
+        return row, token_labels(call.tokens, row, tokens, self._tokenizer)
 
     @checked
     @_computed

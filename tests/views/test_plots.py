@@ -128,3 +128,9 @@ def test_a_sparse_layer_exports_its_own_edges():
     with hw.capture(net) as run:
         net(graph.x, graph.edge_index, graph.edge_attr)
     assert set(run[0].to_networkx().edges) == set(map(tuple, graph.edge_index.T.tolist()))
+
+
+def test_a_character_split_over_tokens_is_shown_whole(gpt2, gpt2_tokenizer):
+    with hw.capture(gpt2, layers=0) as run:
+        gpt2(gpt2_tokenizer("an🦉!", return_tensors="pt").input_ids)
+    assert run[0].to_circuitsvis()["tokens"] == ["an", "🦉 (1/3)", "🦉 (2/3)", "🦉 (3/3)", "!"]

@@ -53,7 +53,8 @@ def describe_protocol(protocol: dict[str, Any]) -> list[str]:
     count = f"{protocol['inputs']} input{'s' * (protocol['inputs'] != 1)}"
     lines = [
         f"{protocol['model']} ({protocol['host']}, {protocol['dtype']}, weights: {protocol['convention']})",
-        f"{count} of {span} tokens; BOS {bos}"
+        f"{count} of {span} "
+        + ("nodes or tokens" if protocol["host"] == "torch" else f"tokens; BOS {bos}")
         + (f"; edges {protocol['edges']}" if "edges" in protocol else ""),
     ]
     lines += [f"Edits: {edits}" for edits in protocol["edits"]]

@@ -1,5 +1,6 @@
 """One input of a captured layer, in other libraries' forms."""
 
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -8,7 +9,40 @@ from torch import Tensor
 
 from headwalk.engine.tiles import EdgeTile, tiles
 from headwalk.errors import InputError
-from headwalk.record import AttentionCall
+from headwalk.record import AttentionCall, Tokens
+
+_MOST_PARTS = 8
+
+
+def _decoded(ids: list[int], tokenizer: Any) -> Iterator[str]:
+    """Tokens that are only some of a character's bytes are numbered parts of the text that they make up."""
+    start = 0
+    while start < len(ids):
+        pieces = (
+            (count, tokenizer.decode(ids[start : start + count])) for count in range(1, _MOST_PARTS + 1)
+        )
+        count, text = next(
+            (piece for piece in pieces if "\ufffd" not in piece[1]),
+            (1, tokenizer.decode(ids[start : start + 1])),
+        )
+        yield from [text] if count == 1 else (f"{text} ({part + 1}/{count})" for part in range(count))
+        start += count
+
+
+def token_labels(
+    tokens: Tokens, row: int, given: Iterable[str] | None, find_tokenizer: Callable[[], Any]
+) -> list[str]:
+    real = tokens.real[row]
+    if given is not None:
+        if len(labels := list(map(str, given))) != real.sum():
+            raise InputError(
+                f"tokens has {len(labels)} labels, but the input has {int(real.sum())} real tokens."
+            )
+        return labels
+    if tokens.ids is None:
+        return list(map(str, range(int(real.sum()))))
+    ids, tokenizer = tokens.ids[row, real].tolist(), find_tokenizer()
+    return list(map(str, ids) if tokenizer is None else _decoded(ids, tokenizer))
 
 
 def _weighted_edges(

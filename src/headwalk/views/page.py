@@ -26,7 +26,9 @@ def _image(panel: Panel) -> dict[str, Any]:
     )
     return {
         "is_wide": panel.width > 1,
-        "png": base64.b64encode(buffer.getvalue()).decode(), "alt": "; ".join(labels).replace("\n", " ")}
+        "png": base64.b64encode(buffer.getvalue()).decode(),
+        "alt": "; ".join(labels).replace("\n", " "),
+    }
 
 
 def _heads(result: Result) -> Any:

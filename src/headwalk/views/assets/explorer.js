@@ -3,6 +3,8 @@ const data = JSON.parse(document.getElementById("data").textContent);
 const byId = (id) => document.getElementById(id);
 const n = data.tokens.length;
 const CELL = Math.max(12, Math.min(28, Math.floor(600 / n)));
+// A long input gets narrow columns, with no labels, so that its whole map fits the page.
+const COLUMN = Math.min(CELL, Math.floor(640 / n));
 const GRAPH_WIDTH = 170;
 // What an entry of a layer's `states` says of its edge.
 const MASKED = 0, DROPPED = 1, KEPT = 2;
@@ -132,7 +134,7 @@ function drawChoice() {
   [...byId("queries").children].forEach((button, token) => button.setAttribute("aria-pressed", token === query));
   for (const list of ["queries", "keys"]) [...byId(list).children].forEach((button, token) => button.classList.toggle("key", token === key));
   byId("chosen-row").style.cssText = `top: ${query * CELL}px; height: ${CELL}px`;
-  byId("chosen-cell").style.cssText = `top: ${query * CELL}px; left: ${key * CELL}px; width: ${CELL}px; height: ${CELL}px`;
+  byId("chosen-cell").style.cssText = `top: ${query * CELL}px; left: ${key * COLUMN}px; width: ${COLUMN}px; height: ${CELL}px`;
   for (const [role, token] of Object.entries(chosen)) {
     byId(`${role}-place`).textContent = token;
     byId(`${role}-text`).textContent = data.tokens[token];
@@ -162,8 +164,9 @@ function openLayer() {
 }
 
 function start() {
-  const canvas = Object.assign(document.querySelector("canvas"), { width: n, height: n, style: `width: ${n * CELL}px` });
+  const canvas = Object.assign(document.querySelector("canvas"), { width: n, height: n, style: `width: ${n * COLUMN}px; height: ${n * CELL}px` });
   byId("grid").style.setProperty("--cell", `${CELL}px`);
+  byId("keys").classList.toggle("unlabelled", COLUMN < CELL);
   byId("graph").style.cssText = `width: ${GRAPH_WIDTH}px; height: ${n * CELL}px`;
   byId("scale").style.background = `linear-gradient(to right, ${data.colours})`;
   byId("layer").append(...data.layers.map((layer) => new Option(layer.number)));
@@ -174,8 +177,8 @@ function start() {
       return button;
     }));
   }
-  const cellAt = (offset) => Math.max(0, Math.min(n - 1, Math.floor(offset / CELL)));
-  canvas.addEventListener("click", (event) => choose({ query: cellAt(event.offsetY), key: cellAt(event.offsetX) }));
+  const cellAt = (offset, size) => Math.max(0, Math.min(n - 1, Math.floor(offset / size)));
+  canvas.addEventListener("click", (event) => choose({ query: cellAt(event.offsetY, CELL), key: cellAt(event.offsetX, COLUMN) }));
   byId("layer").addEventListener("input", openLayer);
   for (const id of ["head", "quantity", "temperature", "causal"]) byId(id).addEventListener("input", compute);
   byId("reset").addEventListener("click", () => {

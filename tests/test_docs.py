@@ -1,0 +1,78 @@
+"""The manual's code runs as written, and its links and reference are current."""
+
+import os
+import re
+import runpy
+import shlex
+import sys
+from pathlib import Path
+
+import matplotlib
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+import headwalk as hw
+from headwalk.cli import main
+
+ROOT = Path(__file__).parents[1]
+PAGES = {
+    str(path.relative_to(ROOT)): path.read_text(encoding="utf-8")
+    for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+}
+
+
+def blocks(page, language):
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", PAGES[page])
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+def test_python_blocks_run_in_order(page, tmp_path, monkeypatch):
+    matplotlib.use("Agg")
+    monkeypatch.chdir(tmp_path)
+    # In a file, since nnsight reads the source of a trace.
+    (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")), encoding="utf-8")
+    assert runpy.run_path(str(tmp_path / "page.py"))["hw"] is hw
+
+
+def test_commands_run_in_order(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    commands = [
+        line
+        for page in PAGES
+        for block in blocks(page, "sh")
+        for line in block.splitlines()
+        if line.startswith("headwalk ")
+    ]
+    for command in commands:
+        monkeypatch.setattr(sys, "argv", shlex.split(command, comments=True))
+        with pytest.raises(SystemExit) as stop:
+            main()
+        assert stop.value.code == 0, command
+    assert {path.name for path in tmp_path.iterdir()} == {"report.json", "report.html", "explorer.html"}
+
+
+def test_the_tutorial_runs(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.delenv("MPLBACKEND", raising=False)
+    notebook = nbformat.read(ROOT / "examples" / "tutorial.ipynb", 4)
+    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
+    shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert sum("image/png" in data for data in shown) >= 3
+    assert any("<iframe" in data.get("text/html", "") for data in shown)
+
+
+def test_links_lead_somewhere():
+    for page, text in PAGES.items():
+        for target, anchor in re.findall(r"\]\(([^)#:]+)(?:#([^)]+))?\)", text):
+            path = (ROOT / page).parent / target
+            assert path.exists(), (page, target)
+            assert not anchor or re.search(
+                rf"(?im)^#+ {anchor.replace('-', '[ -]')}$", path.read_text(encoding="utf-8")
+            ), (page, anchor)
+
+
+def test_the_api_reference_is_current_and_whole():
+    writer = runpy.run_path(str(ROOT / "docs" / "write_api.py"))
+    assert writer["page"]() == PAGES["docs/api.md"], "run: python dev.py api"
+    assert set(" ".join(writer["SECTIONS"].values()).split()) == set(hw.__all__) - {"__version__"}
