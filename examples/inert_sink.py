@@ -23,7 +23,7 @@ figure.get_layout_engine().set(w_pad=0.15)
 report.plot("first_token_score", ax=left)
 for (name, share), colour, marker in zip(shares.items(), ("#0072B2", "#D55E00"), "os", strict=True):
     middle.plot(share["layer"], share, color=colour, marker=marker, markersize=3, label=f"of the {name}")
-middle.set(xlabel="Layer", ylabel="The first token's share", ylim=(0, 1))
+middle.set(xlabel="Layer", ylabel="The first token's share", ylim=(0, 1), xticks=range(0, 12, 2))
 middle.spines[["top", "right"]].set_visible(False)
 middle.legend(frameon=False, loc="upper left")
 report.plot("isometry_deviation", ax=right)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import dropout
 
 from headwalk._typing import checked
+from headwalk.engine.sparse import grouped_log_softmax
 from headwalk.errors import InputError
 
 
@@ -112,14 +113,7 @@ class EdgeAttention(Adapter):
             if tensor is not None:
                 self._require(name, tensor, *shape)
         senders, receivers = edge_index
-        highest = scores.new_full((len(values), self.heads), torch.finfo(scores.dtype).min)
-        terms = (
-            scores
-            - highest.scatter_reduce(0, receivers[:, None].expand_as(scores), scores.detach(), "amax")[
-                receivers
-            ]
-        ).exp()
-        pattern = terms / torch.zeros_like(highest).index_add(0, receivers, terms).clamp(min=1)[receivers]
+        pattern = grouped_log_softmax(scores, receivers, len(values))[0].exp()
         sent = values[senders] if edge_values is None else values[senders] + edge_values
         messages = dropout(pattern, self.dropout, self.training)[..., None] * sent
         return messages.new_zeros(values.shape).index_add(0, receivers, messages)

@@ -1,7 +1,19 @@
 """What headwalk raises when it cannot give a right number."""
 
+import inspect
 import warnings
 from typing import Any
+
+_LIBRARIES = {
+    "",
+    "headwalk",
+    "contextlib",
+    "torch",
+    "torch_geometric",
+    "transformers",
+    "transformer_lens",
+    "nnsight",
+}
 
 
 class HeadwalkError(Exception):
@@ -46,4 +58,8 @@ class HeadwalkWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, HeadwalkWarning, stacklevel=2)
+    """Point at the user's own line, above headwalk's frames and the host's."""
+    level, frame = 1, inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, HeadwalkWarning, stacklevel=level)

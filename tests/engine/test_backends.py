@@ -51,6 +51,16 @@ def test_the_fused_loop_draws_pytorchs_sample():
     )
 
 
+@needs_compiler
+@pytest.mark.parametrize("lanes", [4, 16])
+def test_other_processors_vector_widths(monkeypatch, tmp_path, lanes):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(build, "FLAGS", (*build.FLAGS, "-O1", f"-DLANES={lanes}"))
+    built = build.library.__wrapped__()
+    monkeypatch.setattr(kernel, "library", lambda: built)
+    assert_backend_matches("auto", "c", lengths=(70, 9), before=40, softcap=3.0, left=True)
+
+
 def wrong(fill, attention, wanted):
     fill(attention, wanted)
     for reduction in wanted:

@@ -7,6 +7,7 @@ import torch
 from edit_cases import spec
 from edit_reference import edited_run
 from models import HOSTS, attachments, in_host, padded, tiny, token_lists
+from reference import assert_same
 
 import headwalk as hw
 
@@ -129,3 +130,22 @@ def test_results_save_and_old_files_open(experiment, tmp_path):
         np.testing.assert_allclose(old[key], result[key], atol=1e-4)
     with pytest.raises(hw.HeadwalkError, match="not a report"):
         hw.Report.load(tmp_path / "result.json")
+
+
+def test_masks_and_labels_follow_a_left_padded_batch():
+    model, batch = tiny("llama"), padded(INPUTS, "left")
+    mask = (batch["position_ids"] == 2) & (batch["attention_mask"] == 1)
+    for measure in (
+        lambda chosen: hw.profile(model, [batch], stats=[hw.Sinks(queries=chosen)]),
+        lambda chosen: hw.compare(model, hw.AblateSink(chosen), [batch], max_length=8),
+        lambda chosen: hw.sink_ablation(model, [batch], target=chosen),
+    ):
+        assert_same(measure(mask), measure(2))
+    labels = batch["input_ids"].masked_fill(batch["position_ids"] < 3, -100)
+    own = [
+        model(ids, labels=ids.index_fill(1, torch.arange(3), -100)).loss.item()
+        for ids in (torch.tensor([one]) for one in INPUTS)
+    ]
+    np.testing.assert_allclose(
+        hw.sink_ablation(model, [{**batch, "labels": labels}]).per_input("clean"), own, rtol=1e-4
+    )

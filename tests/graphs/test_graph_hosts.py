@@ -14,7 +14,7 @@ from models import attachments
 from synthetic import LargestTensor
 from torch_geometric.data import Batch, Data
 from torch_geometric.loader import DataLoader
-from torch_geometric.nn import GATConv, GPSConv, TransformerConv
+from torch_geometric.nn import GAE, GATConv, GPSConv, TransformerConv
 
 import headwalk as hw
 from headwalk.engine import tiles
@@ -328,8 +328,15 @@ def test_what_cannot_be_described_is_refused_or_warned_of():
     ):
         with pytest.raises(hw.UnsupportedModelError, match=message), hw.watch(conv):
             conv(x, graph.edge_index)
-    with pytest.warns(hw.HeadwalkWarning, match="no batch vector"), hw.watch(conv):
-        conv(edge_index=batch.edge_index, x=batch.x)
+    for block in (hw.watch(conv), hw.intervene(conv, hw.AblateSink())):
+        with pytest.warns(hw.HeadwalkWarning, match="no batch vector"), block:
+            conv(edge_index=batch.edge_index, x=batch.x)
+    for options, message in (
+        ({}, "Pass forward="),
+        ({"forward": lambda m, b: m.encode(b.x, b.edge_index)}, r"model\.encoder"),
+    ):
+        with pytest.raises(hw.InputError, match=message):
+            hw.profile(GAE(conv), GRAPHS, **options)
     assert hw.profile(conv, GRAPHS, progress=False).protocol["inputs"] == 3
     with pytest.raises(hw.NotApplicableError, match="not token ids"):
         hw.profile(conv, GRAPHS, stats=[hw.HeadRoles()], progress=False)

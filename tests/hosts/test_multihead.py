@@ -1,11 +1,13 @@
 """nn.MultiheadAttention in torch's own transformers."""
 
 import copy
+from functools import partial
 
 import pytest
 import reference
 import torch
 from edit_reference import assert_close
+from models import padded, tiny, token_lists
 from torch import nn
 
 import headwalk as hw
@@ -110,3 +112,58 @@ def test_a_module_that_computes_something_else_is_refused():
     ):
         with pytest.raises(hw.UnsupportedModelError, match=message), hw.watch(attn):
             attn(x, x, x)
+
+
+class LanguageModel(nn.Module):
+    def __init__(self, batch_first=True):
+        super().__init__()
+        self.body, self.embed, self.head = (
+            encoder(batch_first=batch_first)[0],
+            nn.Embedding(61, 16),
+            nn.Linear(16, 61),
+        )
+        self.position_axis = int(batch_first)
+
+    def forward(self, input_ids):
+        length = input_ids.shape[self.position_axis]
+        return self.head(self.body(self.embed(input_ids), torch.ones(length, length).triu(1).bool()))
+
+
+def test_a_model_that_takes_no_mask_is_never_shown_padding():
+    model, inputs = LanguageModel().eval(), token_lists(14, 4, 4, 10)
+    expected = reference.stack_statistics(
+        [
+            dense_layers(model, model.embed.weight[ids], torch.ones(len(ids), len(ids)).triu(1).bool())
+            for ids in inputs
+        ]
+    )
+    reference.assert_matches(hw.profile(model, inputs, progress=False), expected)
+    result = hw.sink_ablation(model, inputs, progress=False)
+    losses = [
+        nn.functional.cross_entropy(model(torch.tensor([ids]))[0, :-1], torch.tensor(ids[1:])).item()
+        for ids in inputs
+    ]
+    assert result.per_input("clean").values == pytest.approx(losses, rel=1e-4)
+    assert (result.per_input("random_position") < list(map(len, inputs))).all()
+    for unmasked in (model, tiny("llama")):
+        with pytest.raises(hw.InputError, match="not given its attention_mask"):
+            hw.profile(
+                unmasked, [padded(inputs)], forward=lambda m, batch: m(batch["input_ids"]), progress=False
+            )
+
+
+def test_a_sequence_first_model_needs_its_batch_transposed():
+    model, inputs = LanguageModel(batch_first=False).eval(), token_lists(14, 14)
+    with pytest.raises(hw.InputError, match=r"as \[pos, batch\]"):
+        hw.profile(model, inputs, progress=False)
+
+    def transposed(model, batch):
+        return model(batch["input_ids"].T).transpose(0, 1)
+
+    for experiment in (hw.sink_ablation, partial(hw.length_sweep, lengths=[12])):
+        reference.assert_same(
+            experiment(model, inputs, forward=transposed), experiment(LanguageModel().eval(), inputs)
+        )
+    assert hw.sink_tokens(model, inputs, forward=transposed).equals(
+        hw.sink_tokens(LanguageModel().eval(), inputs)
+    )

@@ -121,6 +121,14 @@ def test_patching_factored_matrices_and_experiments():
     )
 
 
+@pytest.mark.filterwarnings("ignore:.*NaN defect")
+def test_further_statistics_and_comparison_equal_those_in_transformers():
+    model, stats = tiny("llama"), [hw.Contribution(), hw.Norms(), hw.HeadRoles(), hw.Bounds(), hw.Laplacian()]
+    assert_same(*(hw.profile(m, INPUTS, stats=stats, progress=False) for m in (model, hooked(model))))
+    result = hw.compare(model, hooked(model), INPUTS, progress=False)
+    assert all((result[key] < 1e-4).all() for key in result)
+
+
 def test_errors_leave_the_model_clean():
     hosted = hooked(tiny("gpt2"))
     before = attachments(hosted)

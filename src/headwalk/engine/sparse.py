@@ -19,7 +19,7 @@ class Weights(NamedTuple):
     kept: Bool[Tensor, "n head"]
 
 
-def _log_softmax(
+def grouped_log_softmax(
     scores: Float[Tensor, "n head"], group: Int[Tensor, "n"], groups: int
 ) -> tuple[Tensor, Tensor]:
     """Each score's log share of its group, and each group's log total."""
@@ -49,7 +49,9 @@ def edge_weights(attention: Attention) -> Weights:
     if attention.row_scale is not None:
         scores = scores * attention.row_scale[edges.inputs, :, edges.receivers]
     rows = edges.inputs * edges.slots + edges.receivers
-    logs = _log_softmax(torch.where(allowed, scores, lowest), rows, attention.shape[0] * edges.slots)[0]
+    logs = grouped_log_softmax(torch.where(allowed, scores, lowest), rows, attention.shape[0] * edges.slots)[
+        0
+    ]
     kept = _outside(attention.dropped, edges, allowed)
     return Weights(logs.exp() * kept, logs, allowed, kept)
 
@@ -58,7 +60,7 @@ def pair_weights(attention: Attention) -> Weights:
     """Parallel edges count as one, with their attention summed."""
     assert attention.edges is not None
     pairs, by_edge = attention.edges.pairs, edge_weights(attention)
-    logs = _log_softmax(by_edge.log_pattern, pairs.of_edge, len(pairs.codes))[1]
+    logs = grouped_log_softmax(by_edge.log_pattern, pairs.of_edge, len(pairs.codes))[1]
     pattern, allowed, kept = (
         torch.zeros_like(logs).index_add(0, pairs.of_edge, part.to(logs))
         for part in (by_edge.pattern, by_edge.allowed, by_edge.kept)

@@ -1,6 +1,7 @@
 """Does the sink matter more than any other token? After Bismuth (arXiv 2610.19324)."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from headwalk.inputs.running import open_host
 from headwalk.interventions import AblateSink
 from headwalk.interventions.base import one_of
 from headwalk.interventions.choices import Target, random_slots
+from headwalk.record import Selection
 from headwalk.report.kinds import Ablation
 from headwalk.report.result import summarised
 from headwalk.runs.intervening import warn_of_convention
@@ -96,19 +98,20 @@ def sink_ablation(
 
         def evaluate(output: Any) -> Tensor:
             if metric is None:
-                values = next_token_loss(output, scores.tokens, scores.causal, host.vocabulary_size)
+                values = next_token_loss(output, batch, scores.tokens, scores.causal, host.vocabulary_size)
             else:
                 values = users_metric(metric, output, batch, size, host.device)
             if not values[usable].isfinite().all():
                 raise InputError(
-                    "The metric is NaN or infinite for an input. Check the metric and the model's dtype."
+                    "The metric is NaN or infinite for an input. Check the metric, the labels and the dtype."
                 )
             return values.where(usable, torch.nan)
 
         def ablated(mask: Tensor, mode: str, place: dict[str, Any] | None) -> Tensor:
             if place is None or not usable.any():
                 return torch.full((size,), torch.nan, dtype=torch.float64)
-            return evaluate(trials.run(batch, [AblateSink(mask, mode=mode, **place)]))
+            chosen = replace(Selection.parse(mask, "target"), as_run=True)
+            return evaluate(trials.run(batch, [AblateSink(chosen, mode=mode, **place)]))
 
         values = {"clean": evaluate(output)}
         del output

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from headwalk._typing import Indices, checked
 from headwalk.errors import InputError, warn
+from headwalk.experiments.trials import Runner
 from headwalk.inputs.batches import Batcher
 from headwalk.inputs.running import open_host
 from headwalk.record.selection import whole_numbers
@@ -37,6 +38,7 @@ def length_sweep(
     batch_size: int | None = None,
     bos: bool | None = None,
     per_input: bool = False,
+    forward: Runner | None = None,
     progress: bool = True,
 ) -> LengthSweep:
     """`profile` on the first n tokens of each input, for each n in `lengths`.
@@ -62,6 +64,7 @@ def length_sweep(
         "layers": layers,
         "batch_size": batch_size,
         "per_input": per_input,
+        "forward": forward,
     }
     parts: list[xr.Dataset] = []
     for cut in cuts:

@@ -18,9 +18,9 @@ _OWN_METRIC = "Pass metric=lambda logits, batch: ..., giving one number for each
 
 
 def next_token_loss(
-    output: Any, tokens: Tokens, causal: bool, vocabulary: int | None
+    output: Any, batch: Batch, tokens: Tokens, causal: bool, vocabulary: int | None
 ) -> Float[Tensor, "batch"]:
-    """Each input's mean cross-entropy, in nats; NaN for an input of one token."""
+    """Each input's mean cross-entropy, in nats, on its labels if it has any; NaN where there is nothing to predict."""
     logits = getattr(output, "logits", output)
     if tokens.graph is not None:
         raise InputError(f"Graphs have no next token. {_OWN_METRIC}")
@@ -28,14 +28,20 @@ def next_token_loss(
         raise InputError(
             f"This model sees later tokens, so next-token loss means nothing for it. {_OWN_METRIC}"
         )
-    fits = isinstance(logits, Tensor) and logits.shape[:-1] == tokens.real.shape
-    if tokens.ids is None or not fits or logits.shape[-1] < (vocabulary or 0):
-        raise InputError(f"Next-token loss needs token ids and a language-model head. {_OWN_METRIC}")
+    if not isinstance(logits, Tensor) or logits.shape[-1] < (vocabulary or 0):
+        raise InputError(f"Next-token loss needs a language-model head. {_OWN_METRIC}")
+    labels = {**batch.extras, **(batch.payload if isinstance(batch.payload, Mapping) else {})}.get("labels")
+    targets = labels.cpu() if isinstance(labels, Tensor) and labels.shape == tokens.real.shape else tokens.ids
+    if targets is None or logits.shape[:-1] != targets.shape:
+        raise InputError(
+            f"Next-token loss needs [batch, pos, vocabulary] logits that line up with the token ids. These are "
+            f"{list(logits.shape)}, or the model ran on embeddings, as with prompt tuning. {_OWN_METRIC}"
+        )
     losses = []
-    for row, ids, real in zip(logits, tokens.ids, tokens.real, strict=True):
+    for row, wanted, real in zip(logits, targets, tokens.real, strict=True):
         slots = real.nonzero()[:, 0]
         losses.append(
-            cross_entropy(at_least_fp32(row[slots[:-1].to(row.device)]), ids[slots[1:]].to(row.device))
+            cross_entropy(at_least_fp32(row[slots[:-1].to(row.device)]), wanted[slots[1:]].to(row.device))
         )
     return torch.stack(losses).cpu().double()
 

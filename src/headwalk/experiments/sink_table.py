@@ -8,7 +8,7 @@ import torch
 
 from headwalk._typing import Indices, checked
 from headwalk.errors import InputError
-from headwalk.experiments.trials import Trials
+from headwalk.experiments.trials import Runner, Trials
 from headwalk.inputs.batches import Batcher
 from headwalk.inputs.running import inference, open_host, with_progress
 from headwalk.stats.sinks import checked_threshold
@@ -27,6 +27,7 @@ def sink_tokens(
     batch_size: int | None = None,
     max_length: int | None = None,
     bos: bool | None = None,
+    forward: Runner | None = None,
     progress: bool = True,
 ) -> pd.DataFrame:
     """One row for each token that was ever a sink, counted apart when it comes first. The strongest lead.
@@ -37,7 +38,7 @@ def sink_tokens(
     host, threshold = open_host(model), checked_threshold(threshold)
     chosen = [site.layer for site in host.select(layers)]
     batcher = Batcher(host, inputs, tokenizer, batch_size, max_length, bos)
-    trials = Trials(host, batcher, None, max_length)
+    trials = Trials(host, batcher, forward, max_length)
     seen, sinks, heads = (Counter[tuple[int, bool]]() for _ in range(3))
     with inference(host):
         for batch in with_progress(batcher, progress):

@@ -55,6 +55,8 @@ class Host(ABC):
     pad_id: int = 0
     # An encoder-decoder, whose decoder has tokens of its own.
     has_decoder = False
+    # Whether the model can be told which tokens are padding.
+    takes_padding = True
     # Whether the host puts BOS before a string; None leaves that to the tokenizer.
     adds_bos: bool | None = None
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from headwalk.errors import InputError, UnsupportedModelError
 from headwalk.hosts import masks
+from headwalk.hosts.expected import expected
 from headwalk.hosts.generation import Generation
 from headwalk.record import Tokens, Visibility
 from headwalk.record.edges import Graph
@@ -122,8 +123,17 @@ class Forward:
         if earlier is None:
             if inputs.past:
                 real, ids = torch.cat([self._real_before(batch, new), real], 1), None
+            expected().require_understood(None if inputs.ids is None else inputs.ids.cpu(), real)
             prompt = self.memory.setdefault((self._histories, "prompt"), real.shape[1])
-            return Tokens(real, new, prompt, ids, open_ended=open_ended, graph=inputs.graph)
+            return Tokens(
+                real,
+                new,
+                prompt,
+                ids,
+                open_ended=open_ended,
+                graph=inputs.graph,
+                given=expected().layout_of(real),
+            )
         if len(earlier.real) != batch:
             raise UnsupportedModelError("The cache's batch size changed between two decoding steps.")
         ended = earlier.ended
@@ -201,7 +211,7 @@ class Forward:
         else:
             real = torch.ones(len(query_real), keys, dtype=torch.bool) if mask is None else mask.cpu() != 0
             visibility = Visibility(query_real, real)
-        return Tokens(real, keys, keys), visibility, bias
+        return Tokens(real, keys, keys, given=expected().layout_of(real)), visibility, bias
 
     def input_hashes(self, tokens: Tokens) -> UInt64[np.ndarray, "batch"]:
         """A hash of each prompt, whatever batch it is in."""

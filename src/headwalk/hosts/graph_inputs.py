@@ -1,9 +1,6 @@
 """Finds the graphs among a model's arguments, and lays their nodes out as a padded batch."""
 
 import inspect
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +9,10 @@ from jaxtyping import Bool, Int
 from torch import Tensor, nn
 
 from headwalk.errors import InputError, UnsupportedModelError
+from headwalk.hosts.expected import expected
 from headwalk.hosts.forward import ForwardInputs
 from headwalk.record.edges import EdgeList, Graph
 
-_EXPECTED = threading.local()
 _NOT_LABELS = ("batch", "ptr", "edge_index", "y", "n_id", "e_id")
 
 
@@ -24,16 +21,6 @@ def is_graph(value: Any) -> bool:
         base.__name__ == "BaseData" and base.__module__.startswith("torch_geometric")
         for base in type(value).__mro__
     )
-
-
-@contextmanager
-def expecting(payload: Any) -> Iterator[None]:
-    """The next forward call is on these graphs, whichever parts of them the model is handed."""
-    _EXPECTED.graphs = payload if is_graph(payload) else None
-    try:
-        yield
-    finally:
-        _EXPECTED.graphs = None
 
 
 def padded(nodes: Tensor, real: Bool[Tensor, "batch slot"]) -> Tensor:
@@ -128,9 +115,7 @@ def named_arguments(module: nn.Module, args: tuple, kwargs: dict) -> dict[str, A
 
 def graph_inputs(named: dict[str, Any]) -> ForwardInputs | None:
     """None if the call is not on graphs."""
-    data = next(
-        (value for value in (*named.values(), getattr(_EXPECTED, "graphs", None)) if is_graph(value)), None
-    )
+    data = next((value for value in (*named.values(), expected().payload) if is_graph(value)), None)
     if data is not None and hasattr(type(data), "node_types"):
         raise UnsupportedModelError(
             "Heterogeneous graphs are not supported. Convert them with to_homogeneous()."

@@ -155,7 +155,12 @@ class TransformersHost(Host):
         if mask is None:
             might_be_padded = ids is not None and min(ids.shape) > 1 and self.trailing_pad() is None
             if might_be_padded and ids is not None and isinstance(pad, int) and (ids[:, -1] == pad).any():
-                return "Some rows end in the pad token but there is no attention_mask, so the pads count as tokens."
+                name = (
+                    "decoder_attention_mask"
+                    if "encoder_hidden_states" in named and self.has_decoder
+                    else "attention_mask"
+                )
+                return f"Some rows end in the pad token but there is no {name}, so the pads count as tokens."
             return None
         table = self._position_table
         absolute = table is not None and getattr(table, "padding_idx", None) is None

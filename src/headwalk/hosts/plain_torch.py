@@ -12,6 +12,7 @@ from headwalk.hosts import pyg
 from headwalk.hosts.adapted import AdaptedSite, DenseAdaptedSite, EdgeAdaptedSite
 from headwalk.hosts.base import Host, Sizes
 from headwalk.hosts.discovery import paths_to
+from headwalk.hosts.expected import expected
 from headwalk.hosts.forward import ForwardInputs
 from headwalk.hosts.graph_inputs import graph_inputs, is_graph, named_arguments
 from headwalk.hosts.hooks import Hooks
@@ -75,6 +76,7 @@ class TorchHost(Host):
 
     def __init__(self, model: Any, module: nn.Module, sites: list[Site]) -> None:
         self.model, self.module, self.sites, self.name = model, module, sites, type(module).__name__
+        self.takes_padding = "attention_mask" in inspect.signature(type(module).forward).parameters
         self._batch_first = all(site.batch_first for site in sites if isinstance(site, TorchSite))
 
     def sizes(self, site: Site) -> Sizes:
@@ -90,6 +92,8 @@ class TorchHost(Host):
     def _inputs(self, named: dict[str, Any]) -> ForwardInputs:
         if (inputs := graph_inputs(named)) is not None:
             return inputs
+        if (ids := expected().field("input_ids")) is not None:
+            return ForwardInputs(ids=ids)
         first = next((value for value in named.values() if isinstance(value, Tensor)), None)
         if first is None or first.ndim < 2 or first.is_nested:
             return ForwardInputs()
@@ -119,7 +123,9 @@ class TorchHost(Host):
         if is_graph(batch) and len(required) == 1 and required != ["x"]:
             return self.module(batch)
         fields = batch if isinstance(batch, Mapping) else batch.to_dict()
-        if missing := [name for name in required if name not in fields]:
+        if missing := [name for name in required if name not in fields] or ["unnamed arguments"] * (
+            not parameters
+        ):
             raise InputError(
                 f"{self.name} takes {missing[0]}, but the batch has {list(fields)}. Pass "
                 "forward=lambda model, batch: ... to say how to run it."

@@ -271,7 +271,8 @@ class Tap:
             if any(isinstance(client, Editor) for client in mine):
                 raise UnsupportedModelError(
                     f"Layer {site.layer} was called on its own, so its padding and positions are unknown and it "
-                    "cannot be edited. Call the model itself, and checkpoint with gradient_checkpointing_enable()."
+                    "cannot be edited. Call the model as model(...), or attach to the part that you call, such as "
+                    "model.encoder. To checkpoint layers, use gradient_checkpointing_enable()."
                 )
             return None
         forward, steps = running.forward, running.steps(module)

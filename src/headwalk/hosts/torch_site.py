@@ -113,9 +113,12 @@ class TorchSite(Site):
             self.learn_padding(visit, state, next(masks, None))
         elif state is not None and id(named.get("key")) == id(state):
             self.learn_padding(visit, state, named.get("key_padding_mask"))
-        visit.forward.residuals[self.block], (new_args, new_kwargs) = self.edit_argument(
-            visit, "residual", args, kwargs
-        )
+        try:
+            residual, (new_args, new_kwargs) = self.edit_argument(visit, "residual", args, kwargs)
+        except UnsupportedModelError:
+            # A block's first argument need not be the tokens' states, unless they are to be edited.
+            residual, new_args, new_kwargs = visit.edit_state("residual", None), args, kwargs
+        visit.forward.residuals[self.block] = residual
         # A bare self-attention module gets the stream as its query, key and value.
         if state is None or self.block is not self.module:
             return new_args, new_kwargs

@@ -16,6 +16,7 @@ from headwalk.hosts import Host
 from headwalk.hosts.graph_inputs import is_graph
 from headwalk.inputs.encoding import Encoder
 from headwalk.inputs.items import as_ids, is_ids, items
+from headwalk.record.tokens import GivenLayout
 
 # Padded tokens in a batch when no batch_size is given. A CPU gains nothing from more.
 _CPU_TOKENS = 1024
@@ -33,6 +34,7 @@ class Batch:
     numbers: Int[Tensor, "batch"] | None
     # Fields that the model does not take, such as labels.
     extras: dict[str, Any] = field(default_factory=dict)
+    layout: GivenLayout | None = None
 
     @property
     def size(self) -> int:
@@ -175,6 +177,8 @@ class Batcher:
     def _has_room(self, waiting: list[Any], new: Any) -> bool:
         if _kind(new) != _kind(waiting[0]):
             return False
+        if _kind(new) == "tokens" and not self._host.takes_padding and len(new) != len(waiting[0]):
+            return False
         width = (
             _TOKENS_PER_IMAGE if isinstance(_kind(new), torch.Size) else max(map(_length, [*waiting, new]))
         )
@@ -200,10 +204,10 @@ class Batcher:
         sizes = [len(value) for value in item.values() if isinstance(value, Tensor) and value.ndim > 1]
         if not sizes:
             return Batch(item, None)
-        fields = dict(item)
+        fields, layout = dict(item), None
         if isinstance(fields.get("input_ids"), Tensor):
             self._saw_ids = True
-            fields = self._padded_right(fields)
+            fields, layout = self._padded_right(fields)
             ids, mask = fields["input_ids"], fields.get("attention_mask")
             length = (
                 int(mask.count_nonzero(-1).max()) if mask is not None and mask.ndim == 2 else ids.shape[1]
@@ -215,12 +219,12 @@ class Batcher:
             if not isinstance(v, Tensor) or (name in _NOT_FOR_THE_MODEL and not self._is_for_decoder(name))
         ]
         extras = {} if self._opaque_allowed else {name: fields.pop(name) for name in unused}
-        return Batch(fields, torch.arange(number, number + max(sizes)), extras)
+        return Batch(fields, torch.arange(number, number + max(sizes)), extras, layout)
 
     def _is_for_decoder(self, name: str) -> bool:
         return self._host.has_decoder and (name == "labels" or name.startswith("decoder_"))
 
-    def _padded_right(self, fields: dict[str, Any]) -> dict[str, Any]:
+    def _padded_right(self, fields: dict[str, Any]) -> tuple[dict[str, Any], GivenLayout]:
         """A plain forward numbers positions from the left edge, so left padding would shift them."""
         ids, mask = fields["input_ids"], fields.get("attention_mask")
         if mask is not None and not isinstance(mask, Tensor):
@@ -236,7 +240,5 @@ class Batcher:
             and v.shape in (ids.shape, (1, ids.shape[1]))
             and not self._is_for_decoder(name)
         }
-        return {
-            **fields,
-            **{name: v.expand(ids.shape).gather(1, order.to(v.device)) for name, v in per_token.items()},
-        }
+        moved = {name: v.expand(ids.shape).gather(1, order.to(v.device)) for name, v in per_token.items()}
+        return fields | moved, GivenLayout(order.cpu(), ids.shape[1])

@@ -9,7 +9,7 @@ import torch
 from tqdm.auto import tqdm
 
 from headwalk.hosts import Host, find_host
-from headwalk.hosts.graph_inputs import expecting
+from headwalk.hosts.expected import expecting
 from headwalk.hosts.loading import load_model
 from headwalk.inputs.batches import Batch, Batcher
 
@@ -20,7 +20,7 @@ def open_host(model: Any) -> Host:
 
 def run_batch(host: Host, batch: Batch, forward: Callable[[Any, Any], Any] | None) -> Any:
     payload = batch.on(host.device)
-    with expecting(payload):
+    with expecting(payload, batch.layout):
         return host.run(payload) if forward is None else forward(host.model, payload)
 
 

@@ -41,6 +41,8 @@ class Selection:
     positions: tuple[int, ...] | None = None
     span: tuple[int | None, int | None, int] | None = None
     mask: tuple[tuple[bool, ...], ...] | None = None
+    # Whether the mask is of the batch as it runs, rather than as the user gave it.
+    as_run: bool = False
 
     @classmethod
     def parse(cls, value: Any, name: str) -> "Selection":
@@ -69,12 +71,6 @@ class Selection:
             return repr(slice(*self.span))
         assert self.positions is not None
         return repr(self.positions[0] if len(self.positions) == 1 else list(self.positions))
-
-    @property
-    def needs_prompt(self) -> bool:
-        """Whether the choice would move if the same input were run again with more tokens."""
-        bounds = self.positions or self.span or ()
-        return self.mask is not None or any(bound is not None and bound < 0 for bound in bounds)
 
     def resolve(self, tokens: Tokens) -> Bool[Tensor, "batch slot"]:
         """The chosen real slots. Positions that an input lacks choose nothing."""
@@ -108,13 +104,20 @@ class Selection:
     def _fit_mask(self, tokens: Tokens) -> Bool[Tensor, "batch slot"]:
         mask = self._mask_tensor
         batch, width = mask.shape
+        if tokens.given is not None and not self.as_run:
+            if (batch, width) != (len(tokens.real), tokens.given.width):
+                raise self._misfit(mask, len(tokens.real), tokens.given.width)
+            return mask.gather(1, tokens.given.slots)
         covers_later_tokens = width > tokens.prompt and (tokens.open_ended or tokens.past > 0)
         if batch != len(tokens.real) or not (width == tokens.prompt or covers_later_tokens):
-            raise InputError(
-                f"The {self.name} mask has shape {[batch, width]}, but the batch is "
-                f"{[len(tokens.real), tokens.prompt]}. A mask covers one whole batch, padding included."
-            )
+            raise self._misfit(mask, len(tokens.real), tokens.prompt)
         return torch.nn.functional.pad(mask, (0, tokens.slots - width))
+
+    def _misfit(self, mask: Tensor, *shape: int) -> InputError:
+        return InputError(
+            f"The {self.name} mask has shape {list(mask.shape)}, but the batch is {list(shape)}. A mask covers one "
+            "whole batch, padding included."
+        )
 
 
 def _mask_rows(array: Tensor, name: str) -> tuple[tuple[bool, ...], ...]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,6 +11,13 @@ from torch import Tensor
 
 from headwalk.record.edges import Graph
 from headwalk.record.hashing import mix
+
+
+class GivenLayout(NamedTuple):
+    """Where each slot was in the batch as the user gave it, before its padding was moved or it was cut."""
+
+    slots: Int[Tensor, "batch slot"]
+    width: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +33,7 @@ class Tokens:
     # Whether the caller has said that more tokens may follow.
     open_ended: bool = False
     graph: Graph | None = None
+    given: GivenLayout | None = None
 
     @property
     def slots(self) -> int:

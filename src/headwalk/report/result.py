@@ -85,7 +85,9 @@ class Result:
     @checked
     def per_input(self, key: str) -> xr.DataArray:
         """Each input's own value. The `input` coordinate is its place in the order given."""
-        if f"{self[key].name}{PER_INPUT}" not in self.data:
+        if "input" in self[key].dims:
+            return self[key]
+        if key + PER_INPUT not in self.data:
             raise MissingKeyError("Per-input values were not kept. Run again with per_input=True.")
         return self.data[key + PER_INPUT]
 

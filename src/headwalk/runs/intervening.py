@@ -28,6 +28,8 @@ class _Applier(Editor):
                 "followed. Decode greedily, by sampling or with beams."
             )
         self.saw_forward = True
+        if forward.inputs.warning:
+            warn(forward.inputs.warning)
 
     def steps(self, forward: Forward, site: Site) -> list[EditStep]:
         plans = [plan for plan in self.plans if any(mine.module is site.module for mine in plan.sites)]

@@ -70,7 +70,6 @@ class Meter(Observer):
         # Numbers for the next batch's inputs, where the caller knows better than a running count.
         self.next_numbers: Tensor | None = None
         self._first_stack = sites[0].stack
-        self._layers = {site.layer for site in sites}
         self._followed = {site.previous for site in sites}
         self._counts: dict[nn.Module, int] = {}
         self._measured: set[tuple[int, int]] = set()
@@ -106,7 +105,7 @@ class Meter(Observer):
         if inputs.past and (batch is None or batch.slots != inputs.past or batch not in self._open):
             raise UnsupportedModelError(
                 f"The cache holds {inputs.past} tokens that this block did not measure: it was filled outside the "
-                "block, or copied or cropped since. Run the prompt inside the block."
+                "block, or copied or cropped since. Run the prompt inside the block. Prefix tuning is not supported."
             )
         forward.require_within_context()
         if inputs.warning:

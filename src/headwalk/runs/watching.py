@@ -16,6 +16,9 @@ from headwalk.stats import Energy, Sinks, Statistic, Transport, Walk
 
 Stats = Statistic | Iterable[Any] | None
 DECODER_HINT = "The decoder needs batches that hold labels or decoder_input_ids."
+_FORWARD_HINT = (
+    "forward= must call the model itself. To run only a part, pass that part, such as model.encoder."
+)
 
 
 def _statistics(stats: Stats) -> list[Statistic]:
@@ -58,11 +61,11 @@ class Probe(Block):
         meter = self._meter
         totals = meter.current_totals()
         if not totals.lengths and not totals.tallies:
-            raise (
-                InputError(f"No chosen layer ran. {DECODER_HINT}")
-                if known and self._host.has_decoder
-                else never_ran(meter.unfinished_layers)
-            )
+            if known and not meter.unfinished_layers:
+                raise InputError(
+                    f"No chosen layer ran. {DECODER_HINT if self._host.has_decoder else _FORWARD_HINT}"
+                )
+            raise never_ran(meter.unfinished_layers)
 
         def facts(kind: str) -> list[str]:
             return sorted(

@@ -10,7 +10,9 @@
 #include <xmmintrin.h>
 #endif
 
-#if defined(__AVX512F__)
+#if defined(LANES)
+/* Set by the tests, to try every width on one processor. */
+#elif defined(__AVX512F__)
 #define LANES 16
 #elif defined(__AVX2__)
 #define LANES 8
@@ -70,8 +72,7 @@ INLINE float lane_sum(Vector x) {
     union { Vector whole; Quad part[LANES / 4]; } split = {x};
     Quad sum = split.part[0];
     for (int i = 1; i < LANES / 4; i++) sum += split.part[i];
-    sum += __builtin_shufflevector(sum, sum, 2, 3, 0, 1);
-    return sum[0] + sum[1];
+    return (sum[0] + sum[2]) + (sum[1] + sum[3]);
 }
 
 /* For x in [-87, 0]: 2^n times the Taylor series of the remainder. */

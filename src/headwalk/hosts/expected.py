@@ -1,0 +1,57 @@
+"""What `profile` or an experiment knows of the batch that it is about to run, and the model may not be told."""
+
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from jaxtyping import Bool
+from torch import Tensor
+
+from headwalk.errors import InputError
+from headwalk.record.tokens import GivenLayout
+
+_LOCAL = threading.local()
+
+
+class Expected(NamedTuple):
+    payload: Any = None
+    layout: GivenLayout | None = None
+
+    def field(self, name: str) -> Tensor | None:
+        value = self.payload.get(name) if isinstance(self.payload, Mapping) else None
+        return value.cpu() if isinstance(value, Tensor) and value.ndim == 2 else None
+
+    def layout_of(self, real: Bool[Tensor, "batch slot"]) -> GivenLayout | None:
+        mask = self.field("attention_mask")
+        fits = self.layout is not None and self.layout.slots.shape == real.shape
+        return self.layout if fits and (mask is None or torch.equal(mask != 0, real)) else None
+
+    def require_understood(self, ids: Tensor | None, real: Bool[Tensor, "batch slot"]) -> None:
+        """Refuse a model that took this batch's padding for tokens, or its rows for positions."""
+        own, mask = self.field("input_ids"), self.field("attention_mask")
+        if own is None or ids is None or not torch.equal(own, ids):
+            return
+        if real.shape == own.T.shape != own.shape:
+            raise InputError(
+                "The model read the [batch, pos] token ids as [pos, batch]. Pass a forward= that transposes them."
+            )
+        if mask is not None and real.shape == mask.shape and real.all() and not mask.all():
+            raise InputError(
+                "The batch is padded, but the model was not given its attention_mask, so the pads would count as "
+                "tokens. Pass the mask on, or use batch_size=1 with unpadded inputs."
+            )
+
+
+def expected() -> Expected:
+    return getattr(_LOCAL, "expected", Expected())
+
+
+@contextmanager
+def expecting(payload: Any, layout: GivenLayout | None) -> Iterator[None]:
+    outer, _LOCAL.expected = expected(), Expected(payload, layout)
+    try:
+        yield
+    finally:
+        _LOCAL.expected = outer
