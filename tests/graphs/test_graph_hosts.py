@@ -340,3 +340,23 @@ def test_what_cannot_be_described_is_refused_or_warned_of():
     assert hw.profile(conv, GRAPHS, progress=False).protocol["inputs"] == 3
     with pytest.raises(hw.NotApplicableError, match="not token ids"):
         hw.profile(conv, GRAPHS, stats=[hw.HeadRoles()], progress=False)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_block_that_takes_the_data_object_is_edited_and_the_data_kept(in_place):
+    class Block(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = GATConv(WIDTH, 3, HEADS)
+
+        def forward(self, data):
+            x = self.conv(data.x, data.edge_index)
+            data.x = x if in_place else data.x
+            return x
+
+    model, data, scaled = torch.nn.Sequential(Block()), GRAPHS[0].clone(), GRAPHS[0].clone()
+    scaled.x[2] *= 3
+    with hw.intervene(model, hw.ScaleToken(2, 3.0)):
+        output = model(data)
+    assert_close(output, model(scaled))
+    assert torch.equal(data.x, output if in_place else GRAPHS[0].x)

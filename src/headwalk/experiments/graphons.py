@@ -16,7 +16,7 @@ from headwalk.experiments.graphon_fit import Fit
 from headwalk.experiments.trials import Listener, Runner, Trials, Values, facts_of
 from headwalk.geometry.graphons import block_means, symmetrised
 from headwalk.geometry.precision import no_autocast
-from headwalk.hosts.tap import Site
+from headwalk.hosts.site import Site
 from headwalk.inputs.batches import Batch, Batcher
 from headwalk.inputs.running import inference, open_host, with_progress
 from headwalk.interventions.graphons import sort_key

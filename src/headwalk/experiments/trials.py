@@ -15,8 +15,9 @@ from headwalk._version import __version__
 from headwalk.engine.keys import key_scores
 from headwalk.errors import HeadwalkError, InputError, UnsupportedModelError, warn
 from headwalk.hosts import Host
+from headwalk.hosts.clients import ForwardStopped, Observer
 from headwalk.hosts.forward import Forward
-from headwalk.hosts.tap import ForwardStopped, Observer, Site
+from headwalk.hosts.site import Site
 from headwalk.inputs.batches import Batch, Batcher
 from headwalk.inputs.running import inference, run_batch, with_progress
 from headwalk.interventions import Edit

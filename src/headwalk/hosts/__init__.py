@@ -11,11 +11,11 @@ from torch import nn
 from headwalk.errors import UnsupportedModelError
 from headwalk.hosts.attention_function import calls_attention_function
 from headwalk.hosts.base import Host
+from headwalk.hosts.bridge import BridgeHost
 from headwalk.hosts.hooked_transformer import HookedHost
 from headwalk.hosts.huggingface import TransformersHost
 from headwalk.hosts.nnsight import NNsightHost, dispatched_module
 from headwalk.hosts.plain_torch import TorchHost, torch_sites
-from headwalk.hosts.transformer_lens import BridgeHost
 
 __all__ = ["Host", "find_host"]
 

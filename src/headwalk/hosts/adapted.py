@@ -16,8 +16,8 @@ from headwalk.hosts.graph_inputs import named_arguments
 from headwalk.hosts.hooks import Hooks, shadow
 from headwalk.hosts.masks import read_pairwise
 from headwalk.hosts.projections import Projections
+from headwalk.hosts.site import Visits
 from headwalk.hosts.sparse_site import EdgeCall, SparseSite
-from headwalk.hosts.tap import Tap
 from headwalk.hosts.torch_site import TorchSite, in_signature_order
 from headwalk.hosts.visit import Visit
 from headwalk.record import Attention
@@ -31,7 +31,7 @@ class AdaptedSite(TorchSite):
     def _attend(self, visit: Visit, named: dict[str, Any], z: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def install(self, tap: Tap, hooks: Hooks) -> None:
+    def install(self, tap: Visits, hooks: Hooks) -> None:
         assert self.parent is not None
         parent, (value, output) = self.parent, self.module.projections
 
@@ -57,7 +57,7 @@ class AdaptedSite(TorchSite):
             if layer is not None:
                 hooks.after(layer, hook)
 
-    def _forward(self, tap: Tap, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+    def _forward(self, tap: Visits, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
         z, visit = forward(*args, **kwargs), tap.visit(self)
         return z if visit is None else self._attend(visit, named_arguments(self.module, args, kwargs), z)
 

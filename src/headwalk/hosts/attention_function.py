@@ -23,11 +23,11 @@ from headwalk.hosts.checks import reproduces_z, rounding
 from headwalk.hosts.hooks import Hooks, shadow, shared
 from headwalk.hosts.kernel_edits import KernelInputs, edited_inputs, whole_edges
 from headwalk.hosts.linear_site import LinearSite
-from headwalk.hosts.tap import Tap
+from headwalk.hosts.site import Visits
 from headwalk.hosts.visit import Visit
 from headwalk.record import Attention, AttentionCall
 
-_ATTACHED: dict[int, tuple["FunctionSite", Tap]] = {}
+_ATTACHED: dict[int, tuple["FunctionSite", Visits]] = {}
 # The ways of calling each layer that have passed their first check.
 _VERIFIED: WeakKeyDictionary[nn.Module, set[Any]] = WeakKeyDictionary()
 _UNDERSTOOD = {"scaling", "softcap", "s_aux", "sliding_window", "position_bias", "dropout", "is_causal"}
@@ -49,7 +49,7 @@ def _names_the_registry(kind: type) -> bool:
 
 
 class FunctionSite(LinearSite):
-    def install(self, tap: Tap, hooks: Hooks) -> None:
+    def install(self, tap: Visits, hooks: Hooks) -> None:
         super().install(tap, hooks)
         hooks.enter_context(shared("attention functions", _intercepting))
         _ATTACHED[id(self.module)] = self, tap
@@ -105,6 +105,8 @@ class RecordedPassage(_Passage):
         self.function, self.site, self.visit = function, site, visit
         self.is_eager = getattr(function, "__name__", "").startswith("eager")
         self.dropout = float(kwargs.get("dropout") or 0.0)
+        # Set where the kernel is given more features than the layer has.
+        self.size: int | None = None
         self.mask = args[3] if len(args) > 3 else kwargs.get("attention_mask")
         # What the kernel is about to compute, and what the edits ask for.
         self.computed = plain = self._record(args[0], args[1], args[2], self.mask)
@@ -120,6 +122,8 @@ class RecordedPassage(_Passage):
             self.computed, self.module = self.wanted, edited.module
             self.args = (*edited[1:], *self.args[4:])
             self.kwargs = {name: value for name, value in self.kwargs.items() if name != "attention_mask"}
+            if edited.q.shape[3] > q.shape[3]:
+                self.kwargs["scaling"], self.size = self.wanted.attention.scale, v.shape[3]
 
     def _record(self, q: Tensor, k: Tensor, v: Tensor, mask: Any) -> AttentionCall:
         kwargs, forward = self.kwargs, self.visit.forward
@@ -159,8 +163,9 @@ class RecordedPassage(_Passage):
         return self.visit.start(attention, v, read_values, self.dropout, source_tokens=source_tokens)
 
     def close(self, result: Any) -> Any:
-        self._check(self._without_dropout() if self.dropout else result[0])
-        (z, weights), attention = result[:2], self.wanted.attention
+        z, weights, attention = result[0], result[1], self.wanted.attention
+        z = z if self.size is None else z[..., : self.size].contiguous()
+        self._check(self._without_dropout()[..., : self.size] if self.dropout else z)
         has_pattern = isinstance(weights, Tensor) and weights.ndim == 4
         if self.computed is not self.wanted:
             z = recomputed_z(attention, self.wanted.v, self.dropout).to(z.dtype)

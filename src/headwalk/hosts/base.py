@@ -12,8 +12,10 @@ from torch import nn
 
 from headwalk._typing import Indices
 from headwalk.errors import InputError
+from headwalk.hosts.clients import Client, Editor
 from headwalk.hosts.hooks import Hooks, current_scope, opened, shared
-from headwalk.hosts.tap import Begin, Client, Editor, End, Site, Tap
+from headwalk.hosts.site import Site
+from headwalk.hosts.tap import Begin, End, Tap
 from headwalk.record.selection import whole_numbers
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from headwalk.hosts.linear_site import LinearSite
-from headwalk.hosts.tap import Site
+from headwalk.hosts.site import Site
 
 Path = list[tuple[str, nn.Module]]
 

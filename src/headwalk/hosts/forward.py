@@ -2,6 +2,7 @@
 
 import weakref
 import zlib
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -82,6 +83,8 @@ class Forward:
         self.memory = self.history.state if generation is None or generation.cached else generation.memory
         # The stream that entered each block, for hosts that cannot read it later.
         self.residuals: dict[Any, Tensor | None] = {}
+        # Changes to the caller's own objects, undone when the block ends.
+        self.undo = ExitStack()
         self._histories = histories
         self._tokens: Tokens | None = None
         self._masks: dict[Any, tuple[Any, Visibility, Tensor | None]] = {}

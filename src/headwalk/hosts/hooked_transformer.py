@@ -18,7 +18,8 @@ from headwalk.hosts.forward import ForwardInputs
 from headwalk.hosts.generation import follow, running_generation, token_ids
 from headwalk.hosts.hooks import Hooks, shadow
 from headwalk.hosts.pattern_site import Pairwise, PatternSite
-from headwalk.hosts.tap import Begin, End, Site, Tap
+from headwalk.hosts.site import Site, Visits
+from headwalk.hosts.tap import Begin, End
 from headwalk.hosts.transformer_lens import lens_generation, name_convention
 from headwalk.hosts.visit import Visit
 from headwalk.record import Attention
@@ -30,7 +31,7 @@ class HookedSite(PatternSite):
     module: Any
     block: Any
 
-    def install(self, tap: Tap, hooks: Hooks) -> None:
+    def install(self, tap: Visits, hooks: Hooks) -> None:
         attn = self.module
         hooks.before(attn, partial(self._enter, tap))
         self.keep(tap, hooks, attn.hook_v, "v")
@@ -38,14 +39,14 @@ class HookedSite(PatternSite):
         self.wire(tap, hooks, attn.hook_attn_scores, attn.hook_pattern, attn.hook_z)
         hooks.after(attn, lambda args, output: self.finish(tap, output))
 
-    def read_residual(self, tap: Tap, hooks: Hooks) -> None:
+    def read_residual(self, tap: Visits, hooks: Hooks) -> None:
         def read(args: tuple, output: Tensor) -> None:
             if (visit := tap.visit(self)) is not None:
                 visit.residual = output
 
         hooks.after(self.block.hook_resid_pre, read)
 
-    def _enter(self, tap: Tap, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
+    def _enter(self, tap: Visits, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
         if (visit := tap.visit(self)) is None:
             return None
         edited = {name: visit.edit_state("attention_input", kwargs[name]) for name in _INPUTS}
@@ -56,7 +57,7 @@ class HookedSite(PatternSite):
         )
         return args, {**kwargs, **edited}
 
-    def _scores(self, tap: Tap, calculate: Callable[..., Tensor], q: Tensor, k: Tensor) -> Tensor:
+    def _scores(self, tap: Visits, calculate: Callable[..., Tensor], q: Tensor, k: Tensor) -> Tensor:
         if (visit := tap.visit(self)) is not None:
             visit.scratch.update(q=q.transpose(1, 2), k=k.transpose(1, 2))
         return calculate(q, k)

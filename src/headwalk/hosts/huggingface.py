@@ -18,8 +18,9 @@ from headwalk.hosts.hooks import Hooks
 from headwalk.hosts.linear_site import find_cache
 from headwalk.hosts.loading import load_tokenizer
 from headwalk.hosts.projections import unwrapped
+from headwalk.hosts.site import Site
 from headwalk.hosts.softmax_site import SoftmaxSite, computes_softmax
-from headwalk.hosts.tap import Begin, End, Site
+from headwalk.hosts.tap import Begin, End
 
 _CONTENT = ("inputs_embeds", "pixel_values", "input_features", "input_values")
 _HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads")

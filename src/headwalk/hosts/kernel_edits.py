@@ -1,4 +1,4 @@
-"""Expresses score, pattern and value edits as changes to q, v and the mask, so that a fused kernel can run them."""
+"""Expresses score, pattern and value edits as changes to q, k, v and the mask, so that a fused kernel runs them."""
 
 from typing import Any, NamedTuple
 
@@ -14,6 +14,10 @@ from headwalk.record import Attention, AttentionCall, EdgeSet
 MAX_MASK_ELEMENTS = 2**26
 # Scaling q by more could overflow fp16.
 _MAX_HALF_SCALE = 16
+# Fused kernels take head sizes in steps of this, up to the next.
+_SIZE_STEP, _MAX_SIZE = 8, 256
+# Fits fp16, and its square outweighs any score in the kernel's fp32 sums.
+_LARGE = 6e4
 
 
 class KernelInputs(NamedTuple):
@@ -59,7 +63,9 @@ def edited_inputs(given: KernelInputs, kernel: str, call: AttentionCall) -> Kern
     v = _without_dropped_keys(attention, call.v)
     if v is None:
         return None
-    if attention.masked and (mask := _narrowed_mask(attention, mask, kernel, width)) is None:
+    if attention.masked and kernel == "sdpa" and mask is None and _has_room_for_masks(attention, v):
+        q, k, v = _with_masking_features(attention.masked, q, k, v)
+    elif attention.masked and (mask := _narrowed_mask(attention, mask, kernel, width)) is None:
         return None
     if v.shape[1] != k.shape[1]:
         module, k = _Ungrouped(module), per_head(k, v.shape[1], dim=1)
@@ -79,6 +85,30 @@ def _without_dropped_keys(attention: Attention, v: Float[Tensor, "batch group ke
             v = per_head(v, in_head.shape[1], dim=1)
         v = v.masked_fill((in_head & edges.keys[:, None])[..., None], 0)
     return v
+
+
+def _has_room_for_masks(attention: Attention, v: Tensor) -> bool:
+    size = attention.source.shape[3]
+    return (
+        len(attention.masked) <= _SIZE_STEP
+        and v.shape[3] == size <= _MAX_SIZE - _SIZE_STEP
+        and attention.scale > 1e-3
+    )
+
+
+def _with_masking_features(
+    sets: tuple[EdgeSet, ...], q: Tensor, k: Tensor, v: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """One more feature for each edge set, whose product buries its scores.
+
+    An explicit mask would be n x n, and would stop the kernel from skipping a causal layer's upper half.
+    """
+    size = q.shape[3]
+    q, k, v = (pad(part, (0, _SIZE_STEP)) for part in (q, k, v))
+    for feature, edges in enumerate(sets, size):
+        q[..., feature] = edges.rows * _LARGE
+        k[:, :, : edges.keys.shape[1], feature] = edges.keys[:, None] * -_LARGE
+    return q, k, v
 
 
 def _narrowed_mask(attention: Attention, mask: Any, kernel: str, width: int) -> Tensor | None:

@@ -12,7 +12,7 @@ from headwalk.errors import NotApplicableError
 from headwalk.geometry.ov import OVWeights
 from headwalk.hosts.hooks import Hooks, hidden_state, with_hidden_state
 from headwalk.hosts.projections import Projections, find_projections, input_width, linears
-from headwalk.hosts.tap import Site, Tap
+from headwalk.hosts.site import Site, Visits
 from headwalk.hosts.visit import Visit
 from headwalk.hosts.weights import affine_weights
 
@@ -29,7 +29,7 @@ class LinearSite(Site):
     parent: nn.Module | None = None
     candidates: list[nn.Module] = field(default_factory=list)
 
-    def install(self, tap: Tap, hooks: Hooks) -> None:
+    def install(self, tap: Visits, hooks: Hooks) -> None:
         own = list(linears(self.module))
         nearby = list(linears(self.parent)) if self.parent is not None and own else []
         self.candidates = own + (nearby[nearby.index(own[-1]) + 1 :][:1] if nearby else [])
@@ -37,7 +37,7 @@ class LinearSite(Site):
         for linear in self.candidates:
             hooks.after(linear, partial(self._after_linear, tap, linear))
 
-    def _enter(self, tap: Tap, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
+    def _enter(self, tap: Visits, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
         visit, x = tap.visit(self), hidden_state(args, kwargs)
         if visit is None or x is None:
             return None
@@ -47,7 +47,7 @@ class LinearSite(Site):
         edited = visit.edit_state("attention_input", x)
         return None if edited is x else with_hidden_state(args, kwargs, edited)
 
-    def _after_linear(self, tap: Tap, linear: nn.Module, args: tuple, output: Tensor) -> None:
+    def _after_linear(self, tap: Visits, linear: nn.Module, args: tuple, output: Tensor) -> None:
         if (visit := tap.visit(self)) is None:
             return
         if visit.call is None:

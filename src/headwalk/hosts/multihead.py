@@ -17,7 +17,7 @@ from headwalk.hosts.checks import rounding, tolerance
 from headwalk.hosts.graph_inputs import named_arguments
 from headwalk.hosts.hooks import Hooks, shadow
 from headwalk.hosts.masks import read_pairwise
-from headwalk.hosts.tap import Tap
+from headwalk.hosts.site import Visits
 from headwalk.hosts.torch_site import TorchSite, real_tokens
 from headwalk.hosts.visit import Visit
 from headwalk.hosts.weights import affine_weights
@@ -42,7 +42,7 @@ class MultiheadSite(TorchSite):
     def sizes(self) -> Sizes:
         return Sizes(self.module.num_heads, self.module.embed_dim, self.module.head_dim)
 
-    def install(self, tap: Tap, hooks: Hooks) -> None:
+    def install(self, tap: Visits, hooks: Hooks) -> None:
         if self.module.bias_k is not None or self.module.add_zero_attn:
             raise UnsupportedModelError(
                 f"Layer {self.layer} has add_bias_kv or add_zero_attn: a key that is no token."
@@ -58,7 +58,7 @@ class MultiheadSite(TorchSite):
         )
         return zip((weight.T for weight in weights), biases.chunk(3), strict=True)
 
-    def _forward(self, tap: Tap, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _forward(self, tap: Visits, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if (visit := self.arrive(tap)) is None:
             return forward(*args, **kwargs)
         named = named_arguments(self.module, args, kwargs)

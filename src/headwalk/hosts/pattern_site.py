@@ -22,7 +22,7 @@ from headwalk.geometry.precision import no_autocast
 from headwalk.hosts.checks import reproduces_z, rounding, score_noise, spot_tiles, tolerance
 from headwalk.hosts.hooks import Hooks
 from headwalk.hosts.kernel_edits import whole_edges
-from headwalk.hosts.tap import Site, Tap
+from headwalk.hosts.site import Site, Visits
 from headwalk.hosts.visit import Visit
 from headwalk.record import Attention
 
@@ -44,7 +44,7 @@ class PatternSite(Site):
     def dropout(self) -> float:
         return 0.0
 
-    def keep(self, tap: Tap, hooks: Hooks, point: nn.Module | None, name: str) -> None:
+    def keep(self, tap: Visits, hooks: Hooks, point: nn.Module | None, name: str) -> None:
         """Note a HookPoint's final value under `name`. The last one to fire wins."""
 
         def note(args: tuple, output: Any) -> None:
@@ -55,7 +55,7 @@ class PatternSite(Site):
             hooks.after(point, note)
 
     def wire(
-        self, tap: Tap, hooks: Hooks, scores: nn.Module | None, pattern: nn.Module, z: nn.Module
+        self, tap: Visits, hooks: Hooks, scores: nn.Module | None, pattern: nn.Module, z: nn.Module
     ) -> None:
         points = [pattern] if scores is None else [scores, pattern]
         if scores is not None:
@@ -65,11 +65,11 @@ class PatternSite(Site):
         self.keep(tap, hooks, scores, "scores")
         self.keep(tap, hooks, pattern, "pattern")
 
-    def finish(self, tap: Tap, output: Tensor) -> None:
+    def finish(self, tap: Visits, output: Tensor) -> None:
         if (visit := tap.visit(self)) is not None:
             visit.finish(output)
 
-    def _at(self, tap: Tap, handle: Any, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
+    def _at(self, tap: Visits, handle: Any, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
         visit = tap.visit(self)
         if visit is None:
             return None

@@ -17,7 +17,8 @@ from headwalk.hosts.forward import ForwardInputs
 from headwalk.hosts.graph_inputs import graph_inputs, is_graph, named_arguments
 from headwalk.hosts.hooks import Hooks
 from headwalk.hosts.multihead import MultiheadSite
-from headwalk.hosts.tap import Begin, End, Site
+from headwalk.hosts.site import Site
+from headwalk.hosts.tap import Begin, End
 from headwalk.hosts.torch_site import TorchSite
 
 _TORCH_SITES: dict[type, type[TorchSite]] = {

@@ -12,8 +12,8 @@ from headwalk.errors import UnsupportedModelError
 from headwalk.geometry.ov import OVWeights
 from headwalk.hosts.base import Sizes
 from headwalk.hosts.hooks import Hooks, hidden_state, shadow
+from headwalk.hosts.site import Visits
 from headwalk.hosts.sparse_site import EdgeCall, SparseSite
-from headwalk.hosts.tap import Tap
 from headwalk.hosts.torch_site import in_signature_order
 from headwalk.hosts.visit import Visit
 
@@ -36,7 +36,7 @@ class ConvSite(SparseSite):
         heads, size = self.module.heads, self.module.out_channels
         return Sizes(heads, 0, size, (_QUERY_AND_KEY, 2 * heads * size))
 
-    def install(self, tap: Tap, hooks: Hooks) -> None:
+    def install(self, tap: Visits, hooks: Hooks) -> None:
         for name, around in (
             ("forward", self._forward),
             ("edge_updater", self._edge_updater),
@@ -44,7 +44,7 @@ class ConvSite(SparseSite):
         ):
             hooks.enter_context(shadow(self.module, name, partial(around, tap)))
 
-    def _forward(self, tap: Tap, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _forward(self, tap: Visits, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if (visit := self.arrive(tap)) is None:
             return forward(*args, **kwargs)
         if hidden_state(args, kwargs := in_signature_order(self.module, kwargs)) is None:
@@ -60,13 +60,13 @@ class ConvSite(SparseSite):
             visit.finish(visit.scratch["z"].flatten(2) @ W_O.flatten(0, 1) + b_O)
         return result
 
-    def _edge_updater(self, tap: Tap, update: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _edge_updater(self, tap: Visits, update: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if (visit := tap.visit(self)) is not None:
             visit.scratch["edge_attr"] = kwargs.get("edge_attr")
         return update(*args, **kwargs)
 
     def _propagate(
-        self, tap: Tap, propagate: Callable[..., Any], edge_index: Any, /, *args: Any, **kwargs: Any
+        self, tap: Visits, propagate: Callable[..., Any], edge_index: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
         z = propagate(edge_index, *args, **kwargs)
         if (visit := tap.visit(self)) is None:

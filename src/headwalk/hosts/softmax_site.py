@@ -23,7 +23,7 @@ from headwalk.hosts.hooks import Hooks, shadow
 from headwalk.hosts.linear_site import LinearSite
 from headwalk.hosts.masks import read_pairwise
 from headwalk.hosts.projections import unwrapped
-from headwalk.hosts.tap import Tap
+from headwalk.hosts.site import Visits
 from headwalk.hosts.visit import Visit
 from headwalk.record import Attention
 
@@ -51,11 +51,11 @@ def computes_softmax(module: nn.Module) -> bool:
 
 
 class SoftmaxSite(LinearSite):
-    def install(self, tap: Tap, hooks: Hooks) -> None:
+    def install(self, tap: Visits, hooks: Hooks) -> None:
         super().install(tap, hooks)
         hooks.enter_context(shadow(self.module, "forward", partial(self._forward, tap)))
 
-    def _forward(self, tap: Tap, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _forward(self, tap: Visits, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if (visit := tap.visit(self)) is None:
             return forward(*args, **kwargs)
         with _Listener(self, visit) as listener:

@@ -6,7 +6,6 @@ shows the edited call to all the observers.
 
 import sys
 import threading
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
@@ -14,98 +13,21 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch._guards import detect_fake_mode
 
 from headwalk.errors import UnsupportedModelError
+from headwalk.hosts.clients import Client, Editor, ForwardStopped, Observer
 from headwalk.hosts.forward import Forward, ForwardInputs, Histories
 from headwalk.hosts.generation import running_generation
-from headwalk.hosts.hooks import Hooks, current_scope, hidden_state, shadow, shared, with_hidden_state
+from headwalk.hosts.hooks import Hooks, current_scope, shadow, shared
 from headwalk.hosts.query_key import fixed_qk
+from headwalk.hosts.site import Site
 from headwalk.hosts.visit import Visit
 from headwalk.record import AttentionCall
 from headwalk.record.edit_step import EditStep
 
 _CHECKPOINT = "_gradient_checkpointing_func"
-
-
-class ForwardStopped(Exception):
-    """Ends a forward call whose remaining layers nobody needs."""
-
-
-@dataclass(eq=False)
-class Site(ABC):
-    """One attention layer of a model."""
-
-    layer: int
-    name: str
-    module: nn.Module
-    block: nn.Module
-    stack: nn.Module
-    # The layer number of the attention layer before this one.
-    previous: int | None = None
-
-    @abstractmethod
-    def install(self, tap: "Tap", hooks: Hooks) -> None:
-        """Add the hooks that fill in `tap.visit(self)`."""
-
-    def affine_maps(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """The weight and bias of each linear layer that might compute q or k."""
-        return iter(())
-
-    def is_live(self) -> bool:
-        """False while the layer runs on a placeholder whose result is thrown away."""
-        return True
-
-    def enter_block(self, visit: Visit, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
-        """The block's arguments, if an edit to the residual stream has changed them."""
-        state = hidden_state(args, kwargs)
-        edited = visit.edit_state("residual", state)
-        return None if edited is state or edited is None else with_hidden_state(args, kwargs, edited)
-
-    def read_residual(self, tap: "Tap", hooks: Hooks) -> None:
-        # The first part to run gets the stream after any edit to the block's input.
-        def read(args: tuple, kwargs: dict) -> None:
-            if (visit := tap.visit(self)) is not None and visit.residual is None:
-                visit.residual = hidden_state(args, kwargs)
-
-        for part in getattr(self.block, "original_component", self.block).children():
-            hooks.before(part, read, first=True)
-
-
-class Client:
-    """A `with` block. It acts on its own sites, in the thread that opened it."""
-
-    def __init__(self, sites: list[Site]) -> None:
-        self.sites = {site.module: site for site in sites}
-        self.scope = current_scope()
-
-    def begin(self, forward: Forward) -> None:
-        """Called before the first layer. May refuse the call."""
-
-
-class Observer(Client, ABC):
-    needs_weights = True
-    # Whether to end the forward call once this stack's chosen layers have run.
-    stops_after: nn.Module | None = None
-
-    @abstractmethod
-    def observe(self, forward: Forward, site: Site, call: AttentionCall, edits: tuple[str, ...]) -> None: ...
-
-    @abstractmethod
-    def complete(self, forward: Forward) -> None:
-        """All of this observer's layers in the stack have run."""
-
-    def abandon(self, forward: Forward, missing: list[int]) -> None:
-        """The call ended early, before the layers in `missing`."""
-
-
-class Editor(Client, ABC):
-    @abstractmethod
-    def steps(self, forward: Forward, site: Site) -> list[EditStep]: ...
-
-    @abstractmethod
-    def describe(self) -> tuple[str, ...]: ...
 
 
 @dataclass(eq=False)
@@ -171,7 +93,6 @@ class Tap:
             yield
 
     def visit(self, site: Site) -> Visit | None:
-        """The call of this layer that is under way in this thread, if anyone here cares about it."""
         return self._state.visits.get(site.module)
 
     def _begin(self, read_inputs: Callable[[], ForwardInputs]) -> None:
@@ -205,6 +126,7 @@ class Tap:
         missed: set[int] = set()
         if running is not None:
             running.patches.close()
+            running.forward.undo.close()
             for observer, modules in running.waiting.items():
                 layers = sorted(observer.sites[module].layer for module in modules)
                 observer.abandon(running.forward, layers)
@@ -308,5 +230,7 @@ class Tap:
             raise ForwardStopped
 
     def _leave(self, site: Site) -> None:
+        if self._state.running is not None:
+            self._state.running.forward.undo.close()
         if (visit := self._state.visits.pop(site.module, None)) is not None:
             visit.leave()

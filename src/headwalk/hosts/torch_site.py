@@ -1,6 +1,5 @@
 """What the sites of plain torch and PyG models share: their states come in several layouts."""
 
-import copy
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from headwalk.errors import UnsupportedModelError
 from headwalk.hosts.base import Sizes
 from headwalk.hosts.graph_inputs import is_graph, named_arguments, padded
 from headwalk.hosts.hooks import Hooks, hidden_state, with_hidden_state
-from headwalk.hosts.tap import Site, Tap
+from headwalk.hosts.site import Site, Visits
 from headwalk.hosts.visit import Visit
 
 Restore = Callable[[Tensor], Tensor]
@@ -27,6 +26,11 @@ def in_signature_order(module: nn.Module, kwargs: dict) -> dict:
         for name in (*inspect.signature(type(module).forward).parameters, *kwargs)
         if name in kwargs
     }
+
+
+def _put_back(data: Any, edited: Tensor, original: Tensor) -> None:
+    if data.x is edited:
+        data.x = original
 
 
 def real_tokens(padding_mask: Tensor) -> Bool[Tensor, "batch slot"]:
@@ -98,9 +102,10 @@ class TorchSite(Site):
             return edited, (args, kwargs)
         if data is None:
             return edited, with_hidden_state(args, kwargs, restore(edited))
-        data = copy.copy(data)
+        # In place, since the caller may read the block's result from this same object.
         data.x = restore(edited)
-        return edited, ((data, *args[1:]), kwargs)
+        visit.forward.undo.callback(_put_back, data, data.x, state)
+        return edited, (args, kwargs)
 
     def enter_block(self, visit: Visit, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
         named, kwargs = named_arguments(self.block, args, kwargs), in_signature_order(self.block, kwargs)
@@ -127,10 +132,10 @@ class TorchSite(Site):
             n: edited if a is state else a for n, a in new_kwargs.items()
         }
 
-    def read_residual(self, tap: Tap, hooks: Hooks) -> None:
+    def read_residual(self, tap: Visits, hooks: Hooks) -> None:
         """Nothing to add: `arrive` takes the stream that `enter_block` left."""
 
-    def arrive(self, tap: Tap) -> Visit | None:
+    def arrive(self, tap: Visits) -> Visit | None:
         if (visit := tap.visit(self)) is not None:
             visit.residual = visit.forward.residuals.get(self.block)
         return visit

@@ -13,7 +13,7 @@ from headwalk._typing import Indices
 from headwalk.errors import InputError
 from headwalk.hosts import Host
 from headwalk.hosts.forward import Forward
-from headwalk.hosts.tap import Site
+from headwalk.hosts.site import Site
 from headwalk.interventions.choices import Heads
 from headwalk.record import AttentionCall, Selection
 from headwalk.record.edit_step import EditStep

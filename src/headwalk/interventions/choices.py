@@ -13,7 +13,7 @@ from headwalk.engine.keys import key_scores
 from headwalk.errors import InputError, UnsupportedModelError
 from headwalk.hosts import Host
 from headwalk.hosts.forward import Forward
-from headwalk.hosts.tap import Site
+from headwalk.hosts.site import Site
 from headwalk.record import AttentionCall, Selection, Tokens
 from headwalk.record.hashing import mix
 from headwalk.record.selection import whole_numbers

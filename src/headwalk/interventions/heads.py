@@ -16,9 +16,10 @@ from headwalk.errors import InputError
 from headwalk.geometry.precision import fp64
 from headwalk.hosts import Host
 from headwalk.hosts.checks import require_finite
+from headwalk.hosts.clients import Editor
 from headwalk.hosts.forward import Forward
 from headwalk.hosts.hooks import isolated
-from headwalk.hosts.tap import Editor, Site
+from headwalk.hosts.site import Site
 from headwalk.inputs.batches import Batcher
 from headwalk.inputs.running import inference, run_batch
 from headwalk.interventions.base import VALUE_BIASES, FixedEdit, Plan, PlannedStep, one_of

@@ -11,7 +11,7 @@ from torch import Tensor
 from headwalk.errors import FileError, InputError
 from headwalk.hosts import Host
 from headwalk.hosts.base import signature
-from headwalk.hosts.tap import Site
+from headwalk.hosts.site import Site
 from headwalk.report.storage import PathLike, write_atomically
 
 FORMAT = "headwalk-routing"

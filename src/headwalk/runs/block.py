@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 from headwalk.errors import InputError
 from headwalk.hosts import Host
+from headwalk.hosts.clients import Client
 from headwalk.hosts.hooks import current_scope
-from headwalk.hosts.tap import Client
 
 B = TypeVar("B", bound="Block")
 

@@ -17,8 +17,9 @@ from headwalk.errors import InputError, MissingKeyError, NotApplicableError, war
 from headwalk.geometry.factored import Factored
 from headwalk.geometry.ov import OVWeights
 from headwalk.hosts import Host, find_host
+from headwalk.hosts.clients import Observer
 from headwalk.hosts.forward import Forward
-from headwalk.hosts.tap import Observer, Site
+from headwalk.hosts.site import Site
 from headwalk.record import AttentionCall
 from headwalk.runs.block import Block, never_ran
 from headwalk.views.explorer import Explorer
@@ -220,7 +221,7 @@ def capture(model: Any, *, layers: Indices | None = None, grad: bool = False) ->
     """Keep q, k, v and x for each forward call inside the `with` block, as `Connection` objects.
 
     Args:
-        model: A transformers, nnsight or TransformerLens model.
+        model: A transformers, nnsight, TransformerLens, PyG or plain torch model.
         layers: The model's own layer numbers. `None` is all.
         grad: Keep the model's own tensors, not copies, so that `entropy()` and `energy()` carry gradients.
     """

@@ -5,8 +5,9 @@ from typing import Any
 
 from headwalk.errors import InputError, UnsupportedModelError, warn
 from headwalk.hosts import Host, find_host
+from headwalk.hosts.clients import Editor
 from headwalk.hosts.forward import Forward
-from headwalk.hosts.tap import Editor, Site
+from headwalk.hosts.site import Site
 from headwalk.interventions.base import Edit, Plan
 from headwalk.record.edit_step import EditStep
 from headwalk.runs.block import Block

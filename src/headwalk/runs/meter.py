@@ -14,8 +14,9 @@ from headwalk.engine.backends import Backend
 from headwalk.engine.sweep import Sweep
 from headwalk.errors import InputError, NotApplicableError, UnsupportedModelError, warn
 from headwalk.geometry.precision import no_autocast
+from headwalk.hosts.clients import Observer
 from headwalk.hosts.forward import Forward
-from headwalk.hosts.tap import Observer, Site
+from headwalk.hosts.site import Site
 from headwalk.record import AttentionCall, Tokens
 from headwalk.runs.progress import Progress
 from headwalk.runs.totals import Column, LayerValues, Totals, check_keys

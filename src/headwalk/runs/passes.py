@@ -10,7 +10,7 @@ from typing import Any
 from headwalk.errors import HeadwalkError, InputError
 from headwalk.hosts import Host
 from headwalk.hosts.base import weights_checksum
-from headwalk.hosts.tap import ForwardStopped
+from headwalk.hosts.clients import ForwardStopped
 from headwalk.inputs.batches import Batch
 from headwalk.inputs.running import run_batch
 from headwalk.runs.checkpoints import Checkpoint

@@ -129,7 +129,7 @@ def watch(
     An input is one row of one call; cached decoding continues it up to its EOS.
 
     Args:
-        model: A transformers, nnsight or TransformerLens model.
+        model: A transformers, nnsight, TransformerLens, PyG or plain torch model.
         stats: Defaults to `Sinks`, `Walk`, `Transport` and `Energy`. A default that does not apply to a
             layer is skipped with a warning; one named here raises.
         layers: The model's own layer numbers. `None` is all.

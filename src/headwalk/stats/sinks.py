@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, SupportsFloat
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,7 +25,9 @@ class Sinks(StreamedStatistic):
 
     Keys: `first_token_score`, `first_token_sink_rate`, `sink_score`, `entropy` and `row_mass` per head;
     `sink_rate` and `peak_share` per layer. A causal mask alone favours early tokens, so on very short
-    inputs even uniform attention passes the threshold. Several thresholds give the two rates a dimension `threshold`.
+    inputs even uniform attention passes the threshold.
+
+    Several thresholds give the two rates a dimension `threshold`.
     """
 
     _needs_weights = False
@@ -59,6 +62,8 @@ class Sinks(StreamedStatistic):
         columns = step.sweep.add(ColumnSums(attention, step.rows))
         entropy = step.sweep.shared(RowEntropy, lambda: RowEntropy(attention))
         is_first = (tokens.positions == 0).to(step.row_count.device)
+        # Cross-attention sees the same keys at every decoding step.
+        new_keys = tokens.counted.sum(-1) * (step.call.source_tokens is None or not step.call.tokens.past)
         if attention.visibility.after == 0:
             step.facts.add("causal")
         if tokens.graph is not None:
@@ -71,30 +76,31 @@ class Sinks(StreamedStatistic):
                 **({"first": (received * is_first[:, None]).sum(-1)} if tokens.graph is None else {}),
                 "entropy": step.total(entropy.entropy),
                 "rows": step.row_count,
-                "tokens": tokens.counted.sum(-1).to(received)
-                * (step.call.source_tokens is None or not step.call.tokens.past),
+                "tokens": new_keys.to(received),
             }
 
         return collect
 
     def _values(self, sums: Sums) -> dict[str, Tensor]:
         rows = sums["rows"][:, None]
-        scores, first = sums["received"] / rows[..., None], sums.get("first", sums["entropy"]) / rows
-        # 1, or NaN for an input with no rows, which a comparison would turn into a count of zero.
-        counts, thresholds = (rows / rows)[..., None], scores.new_tensor(self.threshold)
-        first_rate = (first[..., None] > thresholds) * counts
-        rate = (
-            torch.stack([(scores > t).to(scores.dtype).mean(1).amax(-1) for t in thresholds.view(-1)], -1)
-            * counts[:, 0]
-        )
-        of_first = {
-            "first_token_score": first,
-            "first_token_sink_rate": first_rate if thresholds.ndim else first_rate[..., 0],
-        }
-        return {
-            **(of_first if "first" in sums else {}),
+        scores = sums["received"] / rows[..., None]
+
+        def passing(values: Tensor, reduce: Callable[[Tensor], Tensor]) -> Tensor:
+            """A rate at each threshold. An input with no rows stays NaN, which a comparison would make 0."""
+            several = isinstance(self.threshold, list)
+            rates = [
+                reduce(torch.where(values.isnan(), values, values > t))
+                for t in np.atleast_1d(self.threshold).tolist()
+            ]
+            return torch.stack(rates, -1) if several else rates[0]
+
+        values = {}
+        if "first" in sums:
+            values["first_token_score"] = sums["first"] / rows
+            values["first_token_sink_rate"] = passing(values["first_token_score"], lambda passed: passed)
+        return values | {
             "sink_score": scores.amax(-1),
-            "sink_rate": rate if thresholds.ndim else rate[..., 0],
+            "sink_rate": passing(scores, lambda passed: passed.mean(1).amax(-1)),
             "peak_share": sums["tokens"] * scores.mean(1).amax(-1),
             "entropy": sums["entropy"] / rows,
             "row_mass": scores.sum(-1),
