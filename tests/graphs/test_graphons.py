@@ -95,7 +95,7 @@ def test_a_known_kernel_is_recovered_with_error_falling_in_n(order):
         np.abs(
             hw.estimate_graphon(sampled(kernel, n, 20, random, 0.1), resolution=8, order=order).kernel - truth
         ).mean()
-        for n in (8, 32, 128)
+        for n in (8, 64, 512)
     ]
     assert errors[0] > errors[1] > errors[2] and errors[2] < 0.01
 

@@ -28,7 +28,7 @@ def encoder(**options):
 def dense_layers(model, x, mask):
     """From the module's own returned weights, in float64, on one unbatched input."""
     x, layers = x.double(), []
-    for layer in copy.deepcopy(model).double().layers:
+    for layer in copy.deepcopy(model).double().requires_grad_(False).layers:
         attn, state = layer.self_attn, layer.norm1(x) if layer.norm_first else x
         output, A = attn(state, state, state, attn_mask=mask, average_attn_weights=False)
         V = attn.in_proj_weight[32:].view(4, 4, 16).mT
@@ -133,7 +133,7 @@ def test_a_model_that_takes_no_mask_is_never_shown_padding():
     model, inputs = LanguageModel().eval(), token_lists(14, 4, 4, 10)
     expected = reference.stack_statistics(
         [
-            dense_layers(model, model.embed.weight[ids], torch.ones(len(ids), len(ids)).triu(1).bool())
+            dense_layers(model.body, model.embed.weight[ids], torch.ones(len(ids), len(ids)).triu(1).bool())
             for ids in inputs
         ]
     )
