@@ -167,3 +167,18 @@ def test_a_sequence_first_model_needs_its_batch_transposed():
     assert hw.sink_tokens(model, inputs, forward=transposed).equals(
         hw.sink_tokens(LanguageModel().eval(), inputs)
     )
+
+
+def test_no_drift_between_self_and_cross_attention():
+    class Reader(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.own, self.other = nn.MultiheadAttention(16, 4), nn.MultiheadAttention(16, 4)
+
+        def forward(self, x, memory):
+            return self.other(self.own(x, x, x)[0], memory, memory)
+
+    model = Reader()
+    with hw.watch(model, stats=hw.Walk()) as probe:
+        model(torch.randn(7, 16), torch.randn(7, 16))
+    assert probe.report()["walk_drift"].isnull().all() and (probe.report()["walk_norm"] > 0).all()

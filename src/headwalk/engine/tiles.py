@@ -230,8 +230,9 @@ def tile_slices(attention: Attention, cost: int = 1) -> Iterator[tuple[slice, sl
     on_cpu = attention.device.type == "cpu"
     budget = CPU_TILE_ELEMENTS if on_cpu else ACCELERATOR_TILE_ELEMENTS
     row_size = heads * keys * cost
-    # Thinner tiles than this make poor matrix products.
-    budget = min(max(budget, MIN_TILE_ROWS * row_size), MAX_BUDGETS * budget)
+    if cost == 1:
+        # Thinner tiles than this make poor matrix products.
+        budget = min(max(budget, MIN_TILE_ROWS * row_size), MAX_BUDGETS * budget)
     rows = max(1, min(budget // row_size, MAX_CPU_TILE_ROWS if on_cpu else queries, queries))
     inputs = max(1, budget // (row_size * rows))
     for first in range(0, batch, inputs):

@@ -22,11 +22,13 @@ class Walk(StreamedStatistic):
     def _plan(self, step: Step) -> Callable[[], Sums]:
         attention = step.call.attention
         if "walks" not in step.for_call:
-            previous = step.for_forward.pop(("walk", step.previous), None)
+            # Self- and cross-attention walk over different tokens, even where there are equally many.
+            kind = None if step.call.source_tokens is None else attention.shape[3]
+            previous = step.for_forward.pop(("walk", step.previous, kind), None)
             products = step.sweep.add(WalkProducts(attention, previous, keep=step.has_next))
             step.for_call["walks"] = products, None if previous is None else previous.square
             if step.has_next:
-                step.for_forward["walk", step.layer] = products
+                step.for_forward["walk", step.layer, kind] = products
         products, previous_square = step.for_call["walks"]
 
         def collect() -> Sums:
