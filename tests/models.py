@@ -1,6 +1,7 @@
 """Tiny random models of every supported family, wrapped in each host."""
 
 import copy
+from importlib import import_module
 
 import torch
 import transformers as tf
@@ -235,11 +236,9 @@ def traced(model, tokenizer=None):
 
 
 def in_host(model, host):
-    from nnsight import NNsight
-
     wrappers = {
         "transformers": lambda: model,
-        "nnsight": lambda: NNsight(copy.deepcopy(model)),
+        "nnsight": lambda: import_module("nnsight").NNsight(copy.deepcopy(model)),
         "bridge": lambda: bridge(model),
     }
     return wrappers[host]()
