@@ -23,7 +23,7 @@ SECTIONS = {
     "Plain maths": "cut_norm estimate_graphon route_asymmetry",
     "Adapters": "DenseAttention EdgeAttention",
     "Results": "Result Report Connection",
-    "Errors": "HeadwalkError UnsupportedModelError NotApplicableError InputError HeadwalkWarning",
+    "Errors": "HeadwalkError UnsupportedModelError NotApplicableError InputError FileError HeadwalkWarning",
 }
 RETURNED = (
     Probe,

@@ -4,6 +4,7 @@ from headwalk._version import __version__
 from headwalk.adapters import DenseAttention, EdgeAttention
 from headwalk.connection import Connection
 from headwalk.errors import (
+    FileError,
     HeadwalkError,
     HeadwalkWarning,
     InputError,
@@ -54,6 +55,7 @@ __all__ = [
     "DenseAttention",
     "EdgeAttention",
     "Energy",
+    "FileError",
     "GraphonAttention",
     "HeadRoles",
     "HeadwalkError",

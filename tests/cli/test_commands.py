@@ -97,3 +97,19 @@ def test_explore_writes_the_chosen_input(headwalk, tmp_path):
 def test_errors_are_one_line(headwalk, command, cause):
     code, _, err = headwalk(command)
     assert code == 1 and cause in err and err.count("\n") == 1
+
+
+def test_a_misused_option_is_one_line_too_and_help_works(headwalk):
+    for command in ("explore model --index -1", "sweep model --max-length 4", "profile"):
+        code, _, err = headwalk(command)
+        assert code == 2 and err.startswith("error: ") and err.count("\n") == 1
+    code, out, _ = headwalk("ablate --help")
+    assert code == 0 and "--window" in out and "--by" in out
+
+
+def test_an_encoder_decoder_is_measured_on_its_encoder(headwalk, tmp_path):
+    tiny("t5").save_pretrained(tmp_path / "model")
+    for command in ("compare model model texts.txt", "sweep model texts.txt --lengths 10"):
+        code, _, err = headwalk(f"{command} --out r.json")
+        assert code == 0 and "only the encoder" in err
+        assert hw.Result.load("r.json").data["layer"].values.tolist() == [0, 1]

@@ -6,7 +6,7 @@ import pytest
 import reference
 import torch
 import transformers
-from models import attachments, build, padded, tiny, token_lists
+from models import attachments, bridge, build, padded, tiny, token_lists
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
@@ -246,3 +246,36 @@ def test_bad_calls_name_their_cause():
         watched(model, torch.ones(1, 65, dtype=torch.long))
     with pytest.raises(hw.InputError, match="all padding"):
         watched(model, IDS, attention_mask=torch.tensor([[1] * 10, [0] * 10]))
+
+
+def with_huge_scores(attention):
+    """As in Pythia's later layers, where large biases put every score near 1e5."""
+    model = tiny("gpt2", attention)
+    for block in model.transformer.h:
+        block.attn.c_attn.bias.data[[0, 32]] = 500
+        block.attn.c_attn.weight.data[:, [0, 32]] *= 0.01
+    return model
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, bridge])
+def test_scores_that_the_host_rounds_away_are_described_as_it_left_them(wrap):
+    model, ids = with_huge_scores("eager").bfloat16(), torch.tensor(token_lists(14))
+    hosted = wrap(model)
+    with hw.capture(hosted) as run:
+        own = (
+            model(ids, output_attentions=True).attentions[0]
+            if hosted is model
+            else hosted.run_with_cache(ids)[1]["blocks.0.attn.hook_pattern"]
+        )
+    torch.testing.assert_close(run[0].pattern(), own.float(), rtol=0, atol=0.01)
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_dropping_a_sink_among_huge_scores_is_not_refused(attention):
+    model, ids = with_huge_scores(attention), torch.tensor(token_lists(14, 14, 14))
+    with (
+        hw.intervene(model, hw.AblateSink("sink"), hw.Temperature(0.3)),
+        hw.watch(model, stats=hw.Sinks()) as probe,
+    ):
+        model(ids)
+    assert (probe.report()["row_mass"] < 1).all()

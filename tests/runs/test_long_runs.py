@@ -173,3 +173,14 @@ def test_the_command_resumes_after_a_kill_and_runs_under_torchrun(tmp_path):
         assert hw.Report.load(out).protocol == whole.protocol
         assert not list(tmp_path.glob("*.checkpoint*"))
         out.unlink()
+
+
+def test_a_checkpoint_notices_one_changed_weight_in_the_model_or_its_routing(tmp_path):
+    model = tiny("llama")
+    routing = hw.CrossHeadRouting(model)
+    with hw.intervene(model, routing):
+        run(tmp_path / "kept", model=model)
+        for weight, what in ((routing.gates["1"].weight, "its edits"), (model.lm_head.weight, "its model")):
+            weight.data[1, 2] += 0.5
+            with pytest.raises(hw.HeadwalkError, match=what):
+                run(tmp_path / "kept", model=model)

@@ -42,7 +42,7 @@ def headwalk(
 
 
 @app.command()
-@with_job
+@with_job()
 def profile(
     model: opt.Model,
     job: Job,
@@ -78,14 +78,14 @@ def profile(
 
 
 @app.command()
-@with_job
+@with_job()
 def compare(model: opt.Model, other: opt.Other, job: Job) -> None:
     """Print how far two models' walks and transports are apart in each layer, the largest first."""
     job.run(model, lambda first, inputs, **options: hw.compare(first, job.load(other), inputs, **options))
 
 
 @app.command()
-@with_job
+@with_job("max_length")
 def sweep(
     model: opt.Model,
     job: Job,
@@ -94,8 +94,6 @@ def sweep(
     per_input: opt.PerInput = False,
 ) -> None:
     """Profile the same inputs at several context lengths. Use --window to cut a corpus into long enough ones."""
-    if job.max_length is not None:
-        raise InputError("sweep cuts the inputs to --lengths, so it takes no --max-length.")
     measure = partial(
         hw.length_sweep, lengths=opt.parse_lengths(lengths), stats=opt.parse_stats(stats), per_input=per_input
     )
@@ -103,7 +101,7 @@ def sweep(
 
 
 @app.command()
-@with_job
+@with_job()
 def ablate(
     model: opt.Model,
     job: Job,
@@ -120,13 +118,11 @@ def ablate(
 
 
 @app.command()
-@with_job
+@with_job("out", "quiet", "batch_size", "limit")
 def explore(model: opt.Model, job: Job, text: opt.Text = None, index: opt.Index = 0) -> None:
     """Write an interactive page for one input of up to 128 tokens, to --html or explorer.html."""
     if text is not None and (job.file is not None or not text):
         raise InputError("Give either a file or some --text.")
-    if job.out is not None:
-        raise InputError("explore writes a page, not JSON. Use --html in place of --out.")
     job.html = job.html or Path("explorer.html")
     loaded, inputs, cutting = job.prepare(model, None if text is None else [text])
     if index >= len(inputs):
@@ -136,9 +132,7 @@ def explore(model: opt.Model, job: Job, text: opt.Text = None, index: opt.Index 
         host, [inputs[index]], max_length=job.max_length, bos=None if cutting else job.bos
     ).batches()
     require_short(batch.payload["input_ids"].shape[1])
-    layers = opt.parse_layers(job.layers) or [
-        site.layer for site in host.sites if site.stack is host.sites[0].stack
-    ]
+    layers = opt.parse_layers(job.layers) or host.text_layers
     with inference(host), hw.capture(loaded, layers=layers) as run:
         run_batch(host, batch, None)
     run.explore().save(job.html)
@@ -165,7 +159,12 @@ def main() -> None:
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         try:
-            app(prog_name="headwalk")
+            sys.exit(app(prog_name="headwalk", standalone_mode=False) or 0)
+        except typer.TyperException as error:
+            # With no arguments, the "error" is the help page, which has already been shown.
+            if message := error.format_message().strip():
+                typer.echo(f"error: {message}", err=True)
+            sys.exit(2)
         except HeadwalkError as error:
             typer.echo(f"error: {error}", err=True)
             sys.exit(1)

@@ -10,7 +10,7 @@ from typing import Any
 import typer
 
 from headwalk.cli import options as opt
-from headwalk.errors import FileError, HeadwalkError, InputError
+from headwalk.errors import FileError, HeadwalkError, InputError, warn
 from headwalk.hosts import find_host
 from headwalk.hosts.loading import load_model
 from headwalk.inputs.batches import Batcher
@@ -21,6 +21,7 @@ from headwalk.report.storage import require_writable
 from headwalk.runs.distributed import Group
 
 INTERRUPTED = 130
+Command = Callable[..., None]
 
 
 def check_outputs(file: Path | None, *outputs: Path | None) -> None:
@@ -79,6 +80,9 @@ class Job:
     def run(self, name: str, measure: Callable[..., Result]) -> None:
         """Call `measure(model, inputs, **options)`, and deliver what it gives, whole or in part."""
         (model, inputs, cutting), layers = self.prepare(name), opt.parse_layers(self.layers)
+        if layers is None and (host := find_host(model)).has_decoder:
+            warn("The inputs are text alone, so only the encoder is measured.")
+            layers = host.text_layers
         options = {
             "layers": layers,
             "batch_size": self.batch_size,
@@ -108,17 +112,21 @@ class Job:
             typer.echo(result)
 
 
-def with_job(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command `Job`'s options in place of its parameter `job`."""
-    shared, own = inspect.signature(Job).parameters, inspect.signature(command)
+def with_job(*left_out: str) -> Callable[[Command], Command]:
+    """Give a command `Job`'s options, less those that mean nothing to it, in place of its parameter `job`."""
+    shared = [option for name, option in inspect.signature(Job).parameters.items() if name not in left_out]
 
-    @wraps(command)
-    def with_options(**values: Any) -> None:
-        command(job=Job(**{name: values.pop(name) for name in shared}), **values)
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def with_options(**values: Any) -> None:
+            command(job=Job(**{option.name: values.pop(option.name) for option in shared}), **values)
 
-    parameters = [
-        new for old in own.parameters.values() for new in (shared.values() if old.name == "job" else [old])
-    ]
-    vars(with_options)["__signature__"] = own.replace(parameters=parameters)
-    with_options.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return with_options
+        own = inspect.signature(command)
+        parameters = [
+            new for old in own.parameters.values() for new in (shared if old.name == "job" else [old])
+        ]
+        vars(with_options)["__signature__"] = own.replace(parameters=parameters)
+        with_options.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return with_options
+
+    return decorate

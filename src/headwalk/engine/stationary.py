@@ -20,10 +20,14 @@ MAX_DIRECT_TOKENS = 2048
 LEAKS = "its rows do not sum to 1, so it has no stationary measure"
 ONE_WAY = "some tokens cannot be reached back, so its walk has no positive stationary measure"
 UNSOLVED = "its stationary measure could not be found accurately"
-_FULL_ROW = 1e-5
 
 
-def _solved(walk: Any) -> np.ndarray | str:
+def _slack(attention: Attention) -> float:
+    """How far from 1 a full row may sum. A host's own pattern carries the host's rounding."""
+    return max(1e-5, 0 if attention.given_pattern is None else torch.finfo(attention.given_pattern.dtype).eps)
+
+
+def _solved(slack: float, walk: Any) -> np.ndarray | str:
     from scipy import sparse
     from scipy.sparse.csgraph import connected_components
     from scipy.sparse.linalg import spsolve
@@ -31,7 +35,7 @@ def _solved(walk: Any) -> np.ndarray | str:
     walk = sparse.csr_array(walk)
     walk.eliminate_zeros()
     mass = walk.sum(1)
-    if np.abs(mass - 1).max() > _FULL_ROW:
+    if np.abs(mass - 1).max() > slack:
         return LEAKS
     count, part = connected_components(walk, connection="strong")
     if count != connected_components(walk, connection="weak")[0]:
@@ -87,7 +91,7 @@ def _iterated(attention: Attention, row: int) -> np.ndarray | str:
         return sent[row].mean(0)[:, 0].cpu()[real].numpy()
 
     uniform = np.full(count, 1 / count)
-    if abs(step(uniform).sum() - 1) > _FULL_ROW:
+    if abs(step(uniform).sum() - 1) > _slack(attention):
         return LEAKS
     system = LinearOperator(
         (count, count), lambda measure: measure - step(measure) + measure.mean(), dtype=np.float64
@@ -101,9 +105,11 @@ def stationary_measures(attention: Attention) -> tuple[Float[Tensor, "batch toke
     real = attention.visibility.query_real
     measures, reasons = torch.zeros(real.shape, dtype=torch.float64), list[str | None]()
     if attention.edges is not None:
-        results = map(_solved, _sparse_walks(attention))
+        results = map(partial(_solved, _slack(attention)), _sparse_walks(attention))
     elif real.shape[1] <= MAX_DIRECT_TOKENS:
-        results = map(_solved, (_dense_walk(attention, row) for row in range(len(real))))
+        results = map(
+            partial(_solved, _slack(attention)), (_dense_walk(attention, row) for row in range(len(real)))
+        )
     else:
         results = map(partial(_iterated, attention), range(len(real)))
     for row, found in enumerate(results):

@@ -31,8 +31,8 @@ def _score_matrices(call: AttentionCall) -> Iterator[Float[Tensor, "head n n"]]:
     is_whole = (
         visibility.before is None and visibility.after in (0, None) and visibility.irregular_counts is None
     )
-    if not is_whole or attention.masked or attention.given_pattern is not None or call.tokens.past:
-        raise NotApplicableError("it does not score every pair: it is sparse, windowed, masked or hooked")
+    if not is_whole or attention.masked or call.tokens.past:
+        raise NotApplicableError("it does not score every pair: it is sparse, windowed or masked")
     for row, real in enumerate(visibility.query_real):
         with no_autocast(attention.device):
             scores = Tile(attention, slice(row, row + 1), slice(0, len(real))).scores[0].cpu()

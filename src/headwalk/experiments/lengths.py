@@ -48,6 +48,11 @@ def length_sweep(
     host, cuts = open_host(model), sorted(whole_numbers(lengths, "lengths"))
     if cuts[0] < 1:
         raise InputError(f"A length is at least 1, not {cuts[0]}.")
+    if host.context_length is not None and cuts[-1] > host.context_length:
+        raise InputError(f"A length of {cuts[-1]} is more than the model's context of {host.context_length}.")
+    layers = [site.layer for site in host.select(host.text_layers if layers is None else layers)]
+    if not set(layers) <= set(host.text_layers):
+        raise InputError(f"length_sweep covers only an encoder-decoder's encoder: layers {host.text_layers}.")
     batcher = Batcher(host, inputs, tokenizer, max_length=cuts[-1], bos=bos)
     sequences = list(_sequences(batcher))
     places = [place for place, ids in enumerate(sequences) if len(ids) == cuts[-1]]

@@ -7,6 +7,7 @@ lookup leaves the model's config and kernel alone, and a module that is not atta
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any, no_type_check
 from weakref import WeakKeyDictionary
@@ -19,7 +20,7 @@ from torch.nn.functional import pad
 from headwalk.engine.dense import full_pattern
 from headwalk.engine.recompute import recomputed_z
 from headwalk.errors import UnsupportedModelError
-from headwalk.hosts.checks import reproduces_z, rounding
+from headwalk.hosts.checks import reproduces_z, rounding, rounding_matters
 from headwalk.hosts.hooks import Hooks, shadow, shared
 from headwalk.hosts.kernel_edits import KernelInputs, edited_inputs, whole_edges
 from headwalk.hosts.linear_site import LinearSite
@@ -173,6 +174,10 @@ class RecordedPassage(_Passage):
                 weights = pad(full_pattern(attention), (0, weights.shape[3] - attention.shape[3])).to(weights)
         elif attention.dropped and has_pattern:
             weights = weights.masked_fill(whole_edges(attention.dropped, weights.shape[3]), 0)
+        if has_pattern and self.is_eager and self.computed is self.wanted and not self.dropout:
+            own = replace(attention, given_pattern=weights[..., : attention.shape[3]])
+            if rounding_matters(attention, own):
+                self.visit.call = replace(self.wanted, attention=own)
         return self.visit.attended(z), weights, *result[2:]
 
     @torch.no_grad()

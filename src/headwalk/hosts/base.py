@@ -37,11 +37,15 @@ def signature(module: nn.Module) -> list[float]:
 
 
 def weights_checksum(module: nn.Module) -> int:
-    """Of a few entries of every parameter, so that a fine-tune or an adapter changes it."""
+    """Integer sums of the parameters' bits, which are the same on any device, and a few of their entries."""
     checksum = 0
     for parameter in (p for p in module.parameters() if not p.is_meta and p.numel()):
-        flat = parameter.data.flatten()
-        checksum = zlib.crc32(repr(flat[:: max(1, len(flat) // 7)].tolist()).encode(), checksum)
+        raw = parameter.data.flatten().view(torch.uint8)
+        words = raw if len(raw) % 4 or raw.storage_offset() % 4 else raw.view(torch.int32)
+        sums = torch.stack([part.sum() for part in words.split(2**22)])
+        checksum = zlib.crc32(
+            repr((sums.tolist(), words[:: max(1, len(words) // 61)].tolist())).encode(), checksum
+        )
     return checksum
 
 
@@ -90,6 +94,11 @@ class Host(ABC):
     def device(self) -> torch.device:
         real = (parameter.device for parameter in self.module.parameters() if not parameter.is_meta)
         return next(real, torch.device("cpu"))
+
+    @property
+    def text_layers(self) -> list[int]:
+        """The layers that run on the input's own tokens: all of them, or an encoder-decoder's encoder."""
+        return [site.layer for site in self.sites if site.stack is self.sites[0].stack]
 
     def select(self, layers: Indices | None) -> list[Site]:
         """The chosen sites, in the model's order. Negative numbers count from the last layer."""

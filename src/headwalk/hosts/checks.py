@@ -14,6 +14,8 @@ from headwalk.geometry.precision import no_autocast
 from headwalk.record import Attention, Visibility
 
 _SPOT_ROWS = 3
+# In a row's attention, and in its scores.
+_VISIBLE_ERROR, _COARSE_SCORES = 0.03, 0.5
 # A first check of every row would cost a long input several forward passes.
 _FIRST_CHECK_EDGES = 2**22
 
@@ -67,16 +69,31 @@ def _first_check_tiles(attention: Attention) -> Iterator[Tile]:
 def score_noise(tile: Tile, score_eps: float) -> Float[Tensor, "b head r"]:
     """How far rounding may have moved each row's scores, if the host kept them at precision `score_eps`."""
     attention = tile.attention
-    noise = 2 * score_eps * (tile.pattern * tile.scores.abs()).sum(-1)
+    # A dropped key still sets the scale of its row's scores.
+    pattern = torch.where(tile.allowed, tile.log_pattern.exp(), 0) if attention.dropped else tile.pattern
+    noise = 2 * score_eps * (pattern * tile.scores.abs()).sum(-1)
     if attention.q is not None and attention.k is not None:
         # Large q and k that cancel lose digits even where the score is small.
         q = torch.linalg.vector_norm(attention.q[tile.batch, :, tile.rows], dim=-1, dtype=attention.dtype)
         k = torch.linalg.vector_norm(attention.k[tile.batch, :, tile.keys], dim=-1, dtype=attention.dtype)
-        reach = q * mix_values(tile.pattern, k[..., None].nan_to_num(0, 0))[..., 0] * attention.scale
+        reach = q * mix_values(pattern, k[..., None].nan_to_num(0, 0))[..., 0] * attention.scale
         if attention.row_scale is not None:
             reach = reach * attention.row_scale[tile.batch, :, tile.rows]
         noise = noise + 4 * rounding(q) * reach
     return noise
+
+
+@torch.no_grad()
+def rounding_matters(attention: Attention, own: Attention) -> bool:
+    """Whether a host that rounds its scores has a pattern, `own`, that q and k would not give."""
+    with no_autocast(own.device):
+        for tile in spot_tiles(attention):
+            error = (tile.pattern - Tile(own, tile.batch, tile.rows).pattern).abs().sum(-1)
+            if (error > _VISIBLE_ERROR).any() or (
+                score_noise(tile, rounding(own.source)) > _COARSE_SCORES
+            ).any():
+                return True
+    return False
 
 
 @torch.no_grad()

@@ -19,7 +19,7 @@ from headwalk.engine.tiles import Tile, mix_values, tiles
 from headwalk.errors import UnsupportedModelError
 from headwalk.geometry.ov import OVWeights, per_head
 from headwalk.geometry.precision import no_autocast
-from headwalk.hosts.checks import reproduces_z, rounding, score_noise, spot_tiles, tolerance
+from headwalk.hosts.checks import reproduces_z, rounding, rounding_matters, score_noise, spot_tiles, tolerance
 from headwalk.hosts.hooks import Hooks
 from headwalk.hosts.kernel_edits import whole_edges
 from headwalk.hosts.site import Site, Visits
@@ -83,6 +83,8 @@ class PatternSite(Site):
         factored = attention.q is not None and _same_pattern(attention, given)
         if not factored:
             attention = given if self.has_alibi() else replace(given, q=None, k=None)
+        elif rounding_matters(attention, given):
+            attention = given
         visit.start(attention, v, lambda: self.read_values(visit), self.dropout())
         return visit.edit("scores").attention
 

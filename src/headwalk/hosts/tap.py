@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -37,6 +37,10 @@ class _Running:
     waiting: dict[Observer, set[nn.Module]]
     seen: set[nn.Module] = field(default_factory=set)
     patches: ExitStack = field(default_factory=ExitStack)
+
+    @cached_property
+    def edits(self) -> tuple[str, ...]:
+        return tuple(text for editor in self.editors for text in editor.describe())
 
     def steps(self, module: nn.Module) -> list[EditStep]:
         editors = (editor for editor in self.editors if module in editor.sites)
@@ -214,13 +218,12 @@ class Tap:
 
     def _deliver(self, running: _Running, module: nn.Module, call: AttentionCall) -> None:
         self._state.visits.pop(module, None)
-        edits = tuple(text for editor in running.editors for text in editor.describe())
         site = next(o.sites[module] for o in running.waiting if module in o.sites)
         call = replace(call, read_qk=partial(fixed_qk, site.affine_maps, call))
         stop = False
         for observer, modules in list(running.waiting.items()):
             if module in modules:
-                observer.observe(running.forward, observer.sites[module], call, edits)
+                observer.observe(running.forward, observer.sites[module], call, running.edits)
                 modules.remove(module)
                 if not modules:
                     observer.complete(running.forward)

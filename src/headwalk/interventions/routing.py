@@ -16,7 +16,7 @@ from headwalk.errors import InputError, NotApplicableError
 from headwalk.geometry.ov import per_head
 from headwalk.geometry.precision import no_autocast
 from headwalk.hosts import Host, find_host
-from headwalk.hosts.base import signature
+from headwalk.hosts.base import signature, weights_checksum
 from headwalk.hosts.forward import Forward
 from headwalk.interventions.base import Edit, Plan, PlannedStep
 from headwalk.interventions.routing_files import Origin, read_routing, write_routing
@@ -67,7 +67,8 @@ class CrossHeadRouting(nn.Module, Edit):
             self.gates[str(site.layer)] = gate
 
     def __repr__(self) -> str:
-        return f"CrossHeadRouting(layers={list(self.layers)}, strength={self.strength})"
+        weights = f"<weights {weights_checksum(self):08x}>"
+        return f"CrossHeadRouting(layers={list(self.layers)}, strength={self.strength}, {weights})"
 
     def _current_origin(self) -> Origin:
         """The base model may have been trained since this module was made."""

@@ -19,7 +19,6 @@ class _Applier(Editor):
         self.plans = plans
         self.ran: set[Plan] = set()
         self.saw_forward = False
-        self._descriptions = tuple(repr(plan.edit) for plan in plans)
 
     def begin(self, forward: Forward) -> None:
         method = None if forward.generation is None else forward.generation.uncountable
@@ -38,7 +37,7 @@ class _Applier(Editor):
         return [plan.edit._step(plan, forward, site.layer) for plan in plans]
 
     def describe(self) -> tuple[str, ...]:
-        return self._descriptions
+        return tuple(repr(plan.edit) for plan in self.plans)
 
 
 class Intervention(Block):
