@@ -14,7 +14,7 @@ from headwalk.engine.dense import assemble, full_pattern
 from headwalk.engine.energy import (
     contributions,
     energy_weights,
-    real_queries,
+    rebuilt_output,
     value_grams,
 )
 from headwalk.engine.penalties import energy_terms, row_entropy
@@ -214,9 +214,7 @@ class Connection:
     @_computed
     def output(self) -> Float[Tensor, "batch query d_out"]:
         """The sublayer's output, H sum_j A_ij x_j O_ij plus its biases."""
-        weights = self._call.transport_weights(with_routes=True)
-        z = head_results(self._call)
-        return real_queries(self._call, z.flatten(2) @ weights.W_O.to(z.dtype).flatten(0, 1) + weights.b_O)
+        return rebuilt_output(self._call)
 
     @_computed
     def energy(self) -> Float[Tensor, "batch query"]:

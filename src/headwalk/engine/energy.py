@@ -62,12 +62,14 @@ def contributions(tile: Tile, grams: Float[Tensor, "batch key head head"]) -> Fl
     return total * squared_messages(tile, grams, shares).clamp(min=0).sqrt()
 
 
-def sublayer_output(call: AttentionCall) -> Float[Tensor, "batch query d_out"]:
-    """The model's own, unless dropout has changed it."""
-    if call.output is not None:
-        return real_queries(call, call.output)
+def rebuilt_output(call: AttentionCall) -> Float[Tensor, "batch query d_out"]:
     weights, z = call.transport_weights(with_routes=True), head_results(call)
     return real_queries(call, z.flatten(2) @ weights.W_O.to(z.dtype).flatten(0, 1) + weights.b_O)
+
+
+def sublayer_output(call: AttentionCall) -> Float[Tensor, "batch query d_out"]:
+    """The model's own, unless dropout has changed it."""
+    return rebuilt_output(call) if call.output is None else real_queries(call, call.output)
 
 
 @dataclass(frozen=True, eq=False)

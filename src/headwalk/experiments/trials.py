@@ -132,13 +132,14 @@ class Trials:
         progress: bool,
     ) -> R:
         """Ctrl-C gives the finished batches' result. An error carries it as `partial_report`."""
+        done = 0
         try:
             with inference(self.host):
                 for batch in with_progress(self._batcher, progress):
-                    values, done = measure(batch), sum(len(lengths) for _, lengths, _ in self._finished)
-                    numbers = (
-                        torch.arange(len(self._lengths)) + done if batch.numbers is None else batch.numbers
-                    )
+                    values, numbers = measure(batch), batch.numbers
+                    if numbers is None:
+                        numbers = torch.arange(done, done + len(self._lengths))
+                    done += len(self._lengths)
                     self._finished.append((numbers, self._lengths, values))
         except KeyboardInterrupt:
             if not self._finished:

@@ -14,14 +14,11 @@ from headwalk.hosts.base import Host
 from headwalk.hosts.bridge import BridgeHost
 from headwalk.hosts.hooked_transformer import HookedHost
 from headwalk.hosts.huggingface import TransformersHost
+from headwalk.hosts.introspection import is_a
 from headwalk.hosts.nnsight import NNsightHost, dispatched_module
 from headwalk.hosts.plain_torch import TorchHost, torch_sites
 
 __all__ = ["Host", "find_host"]
-
-
-def _is_a(value: Any, package: str, name: str) -> bool:
-    return any(base.__name__ == name and base.__module__.startswith(package) for base in type(value).__mro__)
 
 
 def find_host(model: Any) -> Host:
@@ -29,13 +26,13 @@ def find_host(model: Any) -> Host:
         raise UnsupportedModelError(
             f"Load {str(model)!r} first: a `with` block needs the model that you will run."
         )
-    wrapped = _is_a(model, "nnsight", "Envoy")
+    wrapped = is_a(model, "nnsight", "Envoy")
     module = dispatched_module(model) if wrapped else model
-    if _is_a(module, "transformer_lens", "BridgeCore") or _is_a(
+    if is_a(module, "transformer_lens", "BridgeCore") or is_a(
         module, "transformer_lens", "TransformerBridge"
     ):
         return BridgeHost(module)
-    if _is_a(module, "transformer_lens", "HookedTransformer"):
+    if is_a(module, "transformer_lens", "HookedTransformer"):
         return HookedHost(module)
     if not isinstance(module, nn.Module):
         raise UnsupportedModelError(

@@ -12,8 +12,8 @@ from headwalk.engine.recompute import recomputed_z
 from headwalk.errors import NotApplicableError
 from headwalk.geometry.ov import OVWeights
 from headwalk.hosts.base import Sizes
-from headwalk.hosts.graph_inputs import named_arguments
 from headwalk.hosts.hooks import Hooks, shadow
+from headwalk.hosts.introspection import named_arguments
 from headwalk.hosts.masks import read_pairwise
 from headwalk.hosts.projections import Projections
 from headwalk.hosts.site import Visits

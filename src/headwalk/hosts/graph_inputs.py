@@ -1,26 +1,23 @@
 """Finds the graphs among a model's arguments, and lays their nodes out as a padded batch."""
 
-import inspect
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from jaxtyping import Bool, Int
-from torch import Tensor, nn
+from torch import Tensor
 
 from headwalk.errors import InputError, UnsupportedModelError
 from headwalk.hosts.expected import expected
 from headwalk.hosts.forward import ForwardInputs
+from headwalk.hosts.introspection import is_a
 from headwalk.record.edges import EdgeList, Graph
 
 _NOT_LABELS = ("batch", "ptr", "edge_index", "y", "n_id", "e_id")
 
 
 def is_graph(value: Any) -> bool:
-    return any(
-        base.__name__ == "BaseData" and base.__module__.startswith("torch_geometric")
-        for base in type(value).__mro__
-    )
+    return is_a(value, "torch_geometric", "BaseData")
 
 
 def padded(nodes: Tensor, real: Bool[Tensor, "batch slot"]) -> Tensor:
@@ -106,11 +103,6 @@ def _components(edge_index: Tensor, nodes: int) -> int:
     return connected_components(
         sparse.coo_array((ends[0] * 0 + 1, ends), shape=(nodes, nodes)), directed=False
     )[0]
-
-
-def named_arguments(module: nn.Module, args: tuple, kwargs: dict) -> dict[str, Any]:
-    names = list(inspect.signature(type(module).forward).parameters)[1:]
-    return {**dict(zip(names + [f"argument{n}" for n in range(len(args))], args, strict=False)), **kwargs}
 
 
 def graph_inputs(named: dict[str, Any]) -> ForwardInputs | None:

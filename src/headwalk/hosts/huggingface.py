@@ -1,6 +1,5 @@
 """transformers models. nnsight and TransformerLens build on this host."""
 
-import inspect
 from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import cached_property, partial
@@ -15,6 +14,7 @@ from headwalk.hosts.discovery import find_sites, number_sites
 from headwalk.hosts.forward import ForwardInputs
 from headwalk.hosts.generation import follow, token_ids, transformers_generation
 from headwalk.hosts.hooks import Hooks
+from headwalk.hosts.introspection import named_arguments, parameter_names
 from headwalk.hosts.linear_site import find_cache
 from headwalk.hosts.loading import load_tokenizer
 from headwalk.hosts.projections import unwrapped
@@ -34,10 +34,6 @@ def _first_number(sources: tuple[Any, ...], names: tuple[str, ...]) -> int | Non
 
 def is_pretrained_model(module: nn.Module) -> bool:
     return any(base.__name__ == "PreTrainedModel" for base in type(module).__mro__)
-
-
-def _parameter_names(module: nn.Module) -> tuple[str, ...]:
-    return tuple(inspect.signature(type(module).forward).parameters)[1:]
 
 
 class TransformersHost(Host):
@@ -128,7 +124,7 @@ class TransformersHost(Host):
         hooks.after(stack, lambda args, output: end(output), always=True)
 
     def read_inputs(self, stack: nn.Module, args: tuple, kwargs: dict) -> ForwardInputs:
-        named = {**dict(zip(_parameter_names(stack), args, strict=False)), **kwargs}
+        named = named_arguments(stack, args, kwargs)
         cache, ids = find_cache(args, kwargs), named.get("input_ids")
         ids = ids if isinstance(ids, Tensor) and ids.ndim == 2 and not ids.is_floating_point() else None
         past = 0 if cache is None else int(cache.get_seq_length())
@@ -199,5 +195,5 @@ class TransformersHost(Host):
             batch = self.with_decoder_inputs(batch)
             if not any(name.startswith("decoder_input") for name in batch):
                 return self._wholes[0].get_encoder()(**batch)
-        caches = "past_key_values" in _parameter_names(self.sites[-1].stack)
+        caches = "past_key_values" in parameter_names(self.sites[-1].stack)
         return self.module(**{**batch, **({"use_cache": False} if caches else {})})

@@ -14,8 +14,8 @@ from headwalk.errors import UnsupportedModelError
 from headwalk.geometry.ov import OVWeights
 from headwalk.hosts.base import Sizes
 from headwalk.hosts.checks import rounding, tolerance
-from headwalk.hosts.graph_inputs import named_arguments
 from headwalk.hosts.hooks import Hooks, shadow
+from headwalk.hosts.introspection import named_arguments
 from headwalk.hosts.masks import read_pairwise
 from headwalk.hosts.site import Visits
 from headwalk.hosts.torch_site import TorchSite, real_tokens

@@ -14,8 +14,9 @@ from headwalk.hosts.base import Host, Sizes
 from headwalk.hosts.discovery import paths_to
 from headwalk.hosts.expected import expected
 from headwalk.hosts.forward import ForwardInputs
-from headwalk.hosts.graph_inputs import graph_inputs, is_graph, named_arguments
+from headwalk.hosts.graph_inputs import graph_inputs, is_graph
 from headwalk.hosts.hooks import Hooks
+from headwalk.hosts.introspection import named_arguments, parameter_names
 from headwalk.hosts.multihead import MultiheadSite
 from headwalk.hosts.site import Site
 from headwalk.hosts.tap import Begin, End
@@ -77,7 +78,7 @@ class TorchHost(Host):
 
     def __init__(self, model: Any, module: nn.Module, sites: list[Site]) -> None:
         self.model, self.module, self.sites, self.name = model, module, sites, type(module).__name__
-        self.takes_padding = "attention_mask" in inspect.signature(type(module).forward).parameters
+        self.takes_padding = "attention_mask" in parameter_names(module)
         self._batch_first = all(site.batch_first for site in sites if isinstance(site, TorchSite))
 
     def sizes(self, site: Site) -> Sizes:

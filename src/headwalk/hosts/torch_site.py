@@ -1,6 +1,5 @@
 """What the sites of plain torch and PyG models share: their states come in several layouts."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,8 +10,9 @@ from torch import Tensor, nn
 
 from headwalk.errors import UnsupportedModelError
 from headwalk.hosts.base import Sizes
-from headwalk.hosts.graph_inputs import is_graph, named_arguments, padded
+from headwalk.hosts.graph_inputs import is_graph, padded
 from headwalk.hosts.hooks import Hooks, hidden_state, with_hidden_state
+from headwalk.hosts.introspection import named_arguments, parameter_names
 from headwalk.hosts.site import Site, Visits
 from headwalk.hosts.visit import Visit
 
@@ -21,11 +21,7 @@ Restore = Callable[[Tensor], Tensor]
 
 def in_signature_order(module: nn.Module, kwargs: dict) -> dict:
     """So that the state comes first, in whatever order the caller named the arguments."""
-    return {
-        name: kwargs[name]
-        for name in (*inspect.signature(type(module).forward).parameters, *kwargs)
-        if name in kwargs
-    }
+    return {name: kwargs[name] for name in (*parameter_names(module), *kwargs) if name in kwargs}
 
 
 def _put_back(data: Any, edited: Tensor, original: Tensor) -> None:

@@ -63,6 +63,10 @@ class Layers(Mapping[int, Connection]):
     def __len__(self) -> int:
         return len(self._connections)
 
+    def _cover_one_whole_input(self) -> bool:
+        calls = [connection._call for connection in self.values()]
+        return not any(c.source_tokens or c.tokens.past or c.tokens is not calls[0].tokens for c in calls)
+
     @checked
     def rollout(self, *, on: str = "attention", residual: float = 0.5) -> Float[Tensor, "batch query key"]:
         """How much of each token's state after the last captured layer traces back to each before the first.
@@ -75,9 +79,7 @@ class Layers(Mapping[int, Connection]):
         if not 0 <= residual <= 1:
             raise InputError(f"residual is a share between 0 and 1, not {residual}.")
         calls = [connection._call for connection in self.values()]
-        if not self._is_unbroken or any(
-            c.source_tokens or c.tokens.past or c.tokens is not calls[0].tokens for c in calls
-        ):
+        if not (self._is_unbroken and self._cover_one_whole_input()):
             raise InputError(
                 "A rollout needs consecutive self-attention layers, on a whole input. Choose layers=."
             )
@@ -99,10 +101,7 @@ class Layers(Mapping[int, Connection]):
     ) -> Explorer:
         """An interactive view of one input of up to 128 tokens. `tokens` replaces the tokenizer's labels."""
         connections = list(self.values())
-        if any(
-            c._call.source_tokens or c._call.tokens.past or c._call.tokens is not connections[0]._call.tokens
-            for c in connections
-        ):
+        if not self._cover_one_whole_input():
             raise InputError(
                 "The explorer needs self-attention layers over one whole input. Choose them with layers=."
             )

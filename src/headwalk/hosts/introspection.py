@@ -1,0 +1,19 @@
+"""Questions about someone else's classes, answered without importing their library."""
+
+import inspect
+from typing import Any
+
+from torch import nn
+
+
+def is_a(value: Any, package: str, name: str) -> bool:
+    return any(base.__name__ == name and base.__module__.startswith(package) for base in type(value).__mro__)
+
+
+def parameter_names(module: nn.Module) -> tuple[str, ...]:
+    return tuple(inspect.signature(type(module).forward).parameters)[1:]
+
+
+def named_arguments(module: nn.Module, args: tuple, kwargs: dict) -> dict[str, Any]:
+    names = (*parameter_names(module), *(f"argument{n}" for n in range(len(args))))
+    return {**dict(zip(names, args, strict=False)), **kwargs}
