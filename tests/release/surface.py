@@ -1,0 +1,121 @@
+"""Everything that a program can rely on, as JSON. Run it against a release to record that release."""
+
+import inspect
+import json
+import warnings
+from enum import Enum
+
+import torch
+import typer
+from graph_models import Net, random_graphs
+from models import tiny, token_lists
+
+import headwalk as hw
+from headwalk.cli.commands import app
+
+PROTOCOL_METHODS = (
+    *("__call__", "__contains__", "__enter__", "__exit__", "__getitem__", "__iter__", "__len__"),
+    "_repr_html_",
+)
+
+
+def _parameters(function):
+    return [
+        [p.name, p.kind.name, None if p.default is p.empty else repr(p.default)]
+        for p in inspect.signature(function).parameters.values()
+    ]
+
+
+def _members(kind, instance=None):
+    found = {name: None for name in vars(instance or object) if not name.startswith("_")}
+    for base in reversed([base for base in kind.__mro__ if base.__module__.startswith("headwalk")]):
+        for name, member in vars(base).items():
+            if not name.startswith("_") or name in PROTOCOL_METHODS:
+                is_method = inspect.isfunction(member) or isinstance(member, classmethod)
+                found[name] = _parameters(getattr(kind, name)) if is_method else None
+    return found
+
+
+def _results():
+    model, inputs, quiet = tiny("llama"), token_lists(12, 14, 13), {"progress": False}
+    others = [hw.Contribution(), hw.Norms(), hw.HeadRoles(), hw.Bounds(), hw.Laplacian()]
+    on_graphs = [hw.Sinks(), hw.Walk(), hw.Transport(), hw.Energy(), hw.Norms(), hw.Bounds()]
+    return {
+        "defaults": hw.profile(model, inputs, per_input=True, **quiet),
+        "other statistics": hw.profile(model, inputs, stats=others, **quiet),
+        "thresholds": hw.profile(model, inputs, stats=hw.Sinks(threshold=[0.2, 0.4]), **quiet),
+        "graphs": hw.profile(Net("gat"), random_graphs(6, 7), stats=on_graphs, **quiet),
+        "routes": hw.CrossHeadRouting(model).routes(model, inputs, **quiet),
+        "sink_ablation": hw.sink_ablation(model, inputs, by="head", modes="drop", **quiet),
+        "norm_sweep": hw.norm_sweep(model, inputs, factors=[2], **quiet),
+        "compare": hw.compare(model, hw.Temperature(2.0), inputs, **quiet),
+        "length_sweep": hw.length_sweep(model, inputs, lengths=[10, 12], per_input=True, **quiet),
+        "graphons": hw.graphons(model, inputs, resolution=4, **quiet),
+        "estimate_graphon": hw.estimate_graphon([torch.eye(4), torch.eye(5)]),
+    }
+
+
+def _returned(results):
+    """Objects of the classes that users get without importing them."""
+    model = tiny("gpt2")
+    edit = hw.intervene(model, hw.Temperature(2.0))
+    with hw.watch(model) as probe, hw.capture(model) as run, edit:
+        model(torch.tensor(token_lists(12)))
+    parts = [probe, run, edit, run.calls[0], run[0], run[0].ov, run[0].propagator, run.explore()]
+    return [*parts, hw.CrossHeadRouting(model), *results.values()]
+
+
+def _option(option):
+    default = option.default.value if isinstance(option.default, Enum) else option.default
+    return {
+        "flags": dict.fromkeys([*option.opts, *option.secondary_opts]),
+        "choices": dict.fromkeys(getattr(option.type_descriptor.annotation, "__members__", ())),
+        "default": repr(default),
+        "required": option.required,
+    }
+
+
+def _command(command):
+    arguments = [p.name for p in command.params if p.param_type_name == "argument"]
+    return {"arguments": " ".join(arguments), "options": {p.name: _option(p) for p in command.params}}
+
+
+def surface():
+    with warnings.catch_warnings(action="ignore"):
+        results = _results()
+        returned = _returned(results)
+        sinks = hw.sink_tokens(tiny("llama"), token_lists(12), progress=False)
+    exported = {name: getattr(hw, name) for name in hw.__all__ if name != "__version__"}
+    classes = {name: kind for name, kind in exported.items() if inspect.isclass(kind)}
+    root = typer.main.get_command(app)
+    return {
+        "names": dict.fromkeys(hw.__all__),
+        "calls": {
+            name: _parameters(thing)
+            for name, thing in exported.items()
+            if not (name in classes and issubclass(thing, BaseException))
+        },
+        "bases": {
+            name: {
+                b.__name__: None for b in kind.__mro__ if b.__name__ in classes or b.__module__ == "builtins"
+            }
+            for name, kind in classes.items()
+        },
+        "members": {name: _members(kind) for name, kind in classes.items()}
+        | {type(part).__name__: _members(type(part), part) for part in returned},
+        "results": {
+            name: {
+                "keys": dict.fromkeys(result.keys()),
+                "arrays": {str(key): " ".join(array.dims) for key, array in result.data.variables.items()},
+                "protocol": {key: type(value).__name__ for key, value in result.protocol.items()},
+                "columns": dict.fromkeys(result.to_frame().columns),
+            }
+            for name, result in results.items()
+        }
+        | {"sink_tokens": dict.fromkeys(sinks.columns)},
+        "commands": {name: _command(command) for name, command in {"": root, **root.commands}.items()},
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps(surface(), sort_keys=True, separators=(",", ":")))
