@@ -82,8 +82,8 @@ class Operator:
         def times(operator: "Operator", vector: np.ndarray) -> np.ndarray:
             if np.iscomplexobj(vector):
                 return times(operator, vector.real) + 1j * times(operator, vector.imag)
-            field = torch.zeros(*real.shape, width, dtype=torch.float64)
-            field[row, real[row]] = torch.tensor(vector, dtype=torch.float64).view(-1, width)
+            field = torch.zeros(*real.shape, width, dtype=torch.float64, device="cpu")
+            field[row, real[row]] = torch.tensor(vector, dtype=torch.float64, device="cpu").view(-1, width)
             return operator._apply(field, row)[row].cpu()[real[row]].flatten().numpy()
 
         return LinearOperator(

@@ -43,7 +43,7 @@ def draws_per_row(
     edge_counts: Int[Tensor, "batch query"], rows: Bool[Tensor, "batch query"], max_edges: int | None
 ) -> Int[Tensor, "batch"]:
     if max_edges is None:
-        return torch.zeros(len(rows), dtype=torch.long)
+        return torch.zeros(len(rows), dtype=torch.long, device="cpu")
     # Two draws a row are the fewest that can estimate their own error.
     draws = (max_edges // rows.sum(-1).clamp(min=1)).clamp(min=2)
     return torch.where((edge_counts * rows).sum(-1) > max_edges, draws, 0)

@@ -83,7 +83,7 @@ def _iterated(attention: Attention, row: int) -> np.ndarray | str:
     heads, count = attention.shape[1], int(real.sum())
 
     def step(measure: np.ndarray) -> np.ndarray:
-        field = torch.zeros(*attention.visibility.query_real.shape, dtype=torch.float64)
+        field = torch.zeros(*attention.visibility.query_real.shape, dtype=torch.float64, device="cpu")
         field[row, real] = torch.from_numpy(measure)
         sent = attend_back(
             attention, field[..., None, None].expand(-1, -1, heads, 1).to(attention.device), row
@@ -103,7 +103,7 @@ def _iterated(attention: Attention, row: int) -> np.ndarray | str:
 def stationary_measures(attention: Attention) -> tuple[Float[Tensor, "batch token"], list[str | None]]:
     """Zero for an input that has none, beside the reason."""
     real = attention.visibility.query_real
-    measures, reasons = torch.zeros(real.shape, dtype=torch.float64), list[str | None]()
+    measures, reasons = torch.zeros(real.shape, dtype=torch.float64, device="cpu"), list[str | None]()
     if attention.edges is not None:
         results = map(partial(_solved, _slack(attention)), _sparse_walks(attention))
     elif real.shape[1] <= MAX_DIRECT_TOKENS:

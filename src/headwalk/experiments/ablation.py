@@ -28,7 +28,7 @@ def _sink_and_control(scores: KeyScores, target: Target, seed: int) -> tuple[Ten
     tokens = scores.tokens
     if target.choice == "sink":
         highest = torch.stack([layer.amax(1) for layer in scores.by_layer.values()]).amax(0)
-        sink = torch.arange(tokens.slots) == highest.argmax(-1, keepdim=True)
+        sink = torch.arange(tokens.slots, device="cpu") == highest.argmax(-1, keepdim=True)
     else:
         sink = target.slots(scores.forward, tokens, seed)
     if (sink.sum(-1) != 1).any():
@@ -109,7 +109,7 @@ def sink_ablation(
 
         def ablated(mask: Tensor, mode: str, place: dict[str, Any] | None) -> Tensor:
             if place is None or not usable.any():
-                return torch.full((size,), torch.nan, dtype=torch.float64)
+                return torch.full((size,), torch.nan, dtype=torch.float64, device="cpu")
             chosen = replace(Selection.parse(mask, "target"), as_run=True)
             return evaluate(trials.run(batch, [AblateSink(chosen, mode=mode, **place)]))
 

@@ -123,12 +123,14 @@ class Fit:
 
         def drawn(size: int) -> Float[Tensor, "r r"]:
             weights = (
-                symmetrised(torch.randn(size, size, generator=generator), causal=True).sigmoid().double()
+                symmetrised(torch.randn(size, size, generator=generator, device="cpu"), causal=True)
+                .sigmoid()
+                .double()
             )
             return block_means(
                 weights,
                 resolution,
-                self.order if self.order in ("degree", "spectral") else torch.arange(size),
+                self.order if self.order in ("degree", "spectral") else torch.arange(size, device="cpu"),
             ).float()
 
         groups = [
@@ -182,7 +184,9 @@ def estimate_graphon(
         min(resolution, int(sizes.max())),
     )
     means = torch.stack([block_means((scores - centre).sigmoid(), blocks, order) for scores in matrices()])
-    data = fit.dataset(means, sizes, np.arange(len(sizes)), torch.tensor(centre, dtype=torch.float64), {})
+    data = fit.dataset(
+        means, sizes, np.arange(len(sizes)), torch.tensor(centre, dtype=torch.float64, device="cpu"), {}
+    )
     for note in data.attrs["notes"]:
         warn(note)
     return Graphon(data.assign_attrs(inputs=len(sizes), skipped={}, interrupted=False, headwalk=__version__))

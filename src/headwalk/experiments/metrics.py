@@ -54,7 +54,7 @@ def users_metric(
         given = {"input_index": batch.numbers, **Batch(batch.extras, None).on(device), **given}
     result = metric(getattr(output, "logits", output), given)
     try:
-        values = torch.as_tensor(result).detach().cpu().double()
+        values = torch.as_tensor(result, device="cpu").detach().cpu().double()
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"metric must return a tensor, not {type(result).__name__}.") from error
     if values.numel() != size:

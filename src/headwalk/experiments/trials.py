@@ -89,7 +89,7 @@ class Trials:
         self.host, self._batcher, self._forward = host, batcher, forward
         self._facts: dict[str, Any] = {"max_length": max_length}
         self._finished: list[tuple[Tensor, Tensor, Values]] = []
-        self._lengths = torch.zeros(0)
+        self._lengths = torch.zeros(0, device="cpu")
 
     def run(self, batch: Batch, edits: Iterable[Edit] = (), observer: Observer | None = None) -> Any:
         with ExitStack() as stack:
@@ -138,7 +138,7 @@ class Trials:
                 for batch in with_progress(self._batcher, progress):
                     values, numbers = measure(batch), batch.numbers
                     if numbers is None:
-                        numbers = torch.arange(done, done + len(self._lengths))
+                        numbers = torch.arange(done, done + len(self._lengths), device="cpu")
                     done += len(self._lengths)
                     self._finished.append((numbers, self._lengths, values))
         except KeyboardInterrupt:

@@ -29,9 +29,11 @@ def cut_norms(matrices: Float[Tensor, "*lead rows columns"], seed: int = 0) -> F
     flat = flat if flat.shape[1] <= flat.shape[2] else flat.mT
     side, width = flat.shape[1:]
     if side <= MAX_EXACT_SIDE:
-        starts = torch.arange(2**side)[:, None] >> torch.arange(side) & 1
+        starts = torch.arange(2**side, device="cpu")[:, None] >> torch.arange(side, device="cpu") & 1
     else:
-        starts = torch.randint(2, (_STARTS, side), generator=torch.Generator().manual_seed(seed))
+        starts = torch.randint(
+            2, (_STARTS, side), generator=torch.Generator().manual_seed(seed), device="cpu"
+        )
     best = [
         torch.maximum(
             *(_best_from(sign * chunk, starts.to(chunk), side > MAX_EXACT_SIDE) for sign in (1, -1))
@@ -46,7 +48,7 @@ def as_matrix(value: Any, name: str) -> Float[Tensor, "rows columns"]:
         matrix = (
             value.detach().cpu().double()
             if isinstance(value, Tensor)
-            else torch.tensor(np.array(value, dtype=float))
+            else torch.tensor(np.array(value, dtype=float), device="cpu")
         )
     except (TypeError, ValueError) as error:
         raise InputError(f"{name} is not a matrix of numbers: {error}") from error

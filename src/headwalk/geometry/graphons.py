@@ -15,7 +15,10 @@ def symmetrised(scores: Matrices, causal: bool) -> Matrices:
 
 def _overlaps(blocks: int, size: int) -> Float[Tensor, "blocks size"]:
     """The share of each block that each node covers."""
-    starts, nodes = torch.arange(blocks)[:, None] * size, torch.arange(size) * blocks
+    starts, nodes = (
+        torch.arange(blocks, device="cpu")[:, None] * size,
+        torch.arange(size, device="cpu") * blocks,
+    )
     return (torch.minimum(starts + size, nodes + blocks) - torch.maximum(starts, nodes)).clamp(
         min=0
     ).double() / size

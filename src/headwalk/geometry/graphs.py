@@ -42,7 +42,7 @@ def orbits(graph: Graph, real: Bool[Tensor, "batch slot"]) -> Int[Tensor, "batch
         import igraph
     except ImportError:
         raise NotApplicableError("the orbit bound needs igraph: pip install igraph") from None
-    edges, first = graph.edges, torch.arange(real.shape[1]).repeat(len(real), 1)
+    edges, first = graph.edges, torch.arange(real.shape[1], device="cpu").repeat(len(real), 1)
     assert edges is not None and graph.edge_labels is not None
     for row, count in enumerate(real.sum(1).tolist()):
         own = edges.inputs == row

@@ -80,7 +80,7 @@ class DenseAdaptedSite(AdaptedSite):
             named.get("mask"),
             float(self.module.dropout * self.module.training),
         )
-        real = torch.ones(z.shape[:2], dtype=torch.bool) if mask is None else mask.cpu()
+        real = torch.ones(z.shape[:2], dtype=torch.bool, device="cpu") if mask is None else mask.cpu()
         visit.forward.learn_padding(real)
         visibility = read_pairwise(
             (scores != -torch.inf) & real.to(scores.device)[:, None, None], real, real

@@ -142,7 +142,7 @@ class Forward:
         ended = earlier.ended
         eos = inputs.eos if self.generation is None else self.generation.eos
         if eos and new == 1 and ids is not None:
-            is_eos = torch.isin(ids[:, 0], torch.tensor(eos))
+            is_eos = torch.isin(ids[:, 0], torch.tensor(eos, device="cpu"))
             ended = is_eos if ended is None else ended | is_eos
         all_ids = None if ids is None or earlier.ids is None else torch.cat([earlier.ids, ids], 1)
         return Tokens(torch.cat([earlier.real, real], 1), new, earlier.prompt, all_ids, ended, open_ended)
@@ -158,14 +158,14 @@ class Forward:
                 trailing = (ids == pad).flip(1).cumprod(1).flip(1).bool()
                 trailing[:, 0] = False
                 return ~trailing
-            return torch.ones(batch, new, dtype=torch.bool)
+            return torch.ones(batch, new, dtype=torch.bool, device="cpu")
         if isinstance(mask, Tensor) and mask.shape in ((batch, past + new), (batch, new)):
             return mask[:, -new:].cpu() != 0
         for pairwise in (mask, layer_mask):
             if masks.is_pairwise(pairwise):
                 return masks.attended_slots(pairwise, batch, past, new)
         if isinstance(mask, Tensor) and mask.all():
-            return torch.ones(batch, new, dtype=torch.bool)
+            return torch.ones(batch, new, dtype=torch.bool, device="cpu")
         raise UnsupportedModelError(
             f"Cannot tell which of {batch} x {new} tokens are padding from an attention_mask of shape "
             f"{list(getattr(mask, 'shape', ()))}. Pass one of shape [batch, pos]."
@@ -174,7 +174,7 @@ class Forward:
     def _real_before(self, batch: int, new: int) -> Bool[Tensor, "batch past"]:
         mask, past = self.inputs.mask, self.inputs.past
         if mask is None:
-            return torch.ones(batch, past, dtype=torch.bool)
+            return torch.ones(batch, past, dtype=torch.bool, device="cpu")
         if isinstance(mask, Tensor) and mask.shape == (batch, past + new):
             return mask[:, :past].cpu() != 0
         raise UnsupportedModelError(
@@ -212,7 +212,11 @@ class Forward:
                 else visibility
             )
         else:
-            real = torch.ones(len(query_real), keys, dtype=torch.bool) if mask is None else mask.cpu() != 0
+            real = (
+                torch.ones(len(query_real), keys, dtype=torch.bool, device="cpu")
+                if mask is None
+                else mask.cpu() != 0
+            )
             visibility = Visibility(query_real, real)
         return Tokens(real, keys, keys, given=expected().layout_of(real)), visibility, bias
 

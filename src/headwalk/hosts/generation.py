@@ -32,7 +32,7 @@ def running_generation() -> Generation | None:
 
 
 def token_ids(value: Any) -> tuple[int, ...]:
-    return () if value is None else tuple(torch.as_tensor(value).flatten().tolist())
+    return () if value is None else tuple(torch.as_tensor(value, device="cpu").flatten().tolist())
 
 
 @contextmanager

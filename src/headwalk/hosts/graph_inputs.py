@@ -92,7 +92,7 @@ def _parts(named: dict[str, Any], nodes: int | None, is_whole: bool) -> _Parts |
 
 def _labels(parts: list[Tensor], count: int) -> Tensor:
     columns = (part.detach().cpu().double().reshape(count, part.shape[1:].numel()) for part in parts)
-    return torch.cat([torch.zeros(count, 0, dtype=torch.float64), *columns], 1)
+    return torch.cat([torch.zeros(count, 0, dtype=torch.float64, device="cpu"), *columns], 1)
 
 
 def _components(edge_index: Tensor, nodes: int) -> int:
@@ -115,10 +115,12 @@ def graph_inputs(named: dict[str, Any]) -> ForwardInputs | None:
     parts = _parts(named, None, False) if data is None else _parts(data.to_dict(), data.num_nodes, True)
     if parts is None:
         return None
-    batch = torch.zeros(parts.nodes, dtype=torch.long) if parts.batch is None else parts.batch.cpu()
+    batch = (
+        torch.zeros(parts.nodes, dtype=torch.long, device="cpu") if parts.batch is None else parts.batch.cpu()
+    )
     if not parts.nodes or (batch.diff() < 0).any() or batch[0] < 0 or not (sizes := batch.bincount()).all():
         raise InputError("Every graph needs at least one node, and the batch vector must be sorted.")
-    real = torch.arange(int(sizes.max())) < sizes[:, None]
+    real = torch.arange(int(sizes.max()), device="cpu") < sizes[:, None]
     node_labels, graph, warning = padded(_labels(parts.node_parts, parts.nodes), real), None, None
     if parts.edge_index is None:
         graph = Graph(None, node_labels)

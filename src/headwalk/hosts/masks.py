@@ -48,14 +48,14 @@ def _chunks(batch: int, queries: int, keys: int) -> list[slice]:
 def attended_slots(mask: Any, batch: int, past: int, new: int) -> Bool[Tensor, "batch new"]:
     """The new tokens that some query can see, which is all that a pairwise mask says about padding."""
     keys = min(mask.shape[-1], past + new)
-    seen = torch.zeros(batch, new, dtype=torch.bool)
+    seen = torch.zeros(batch, new, dtype=torch.bool, device="cpu")
     for rows in _chunks(batch, new, keys):
         seen |= _visible(_rows(mask, rows, keys))[..., -new:].flatten(1, 2).any(1).cpu()
     return seen
 
 
 def attended_keys(mask: Any, query_real: Bool[Tensor, "batch query"], keys: int) -> Bool[Tensor, "batch key"]:
-    seen = torch.zeros(len(query_real), keys, dtype=torch.bool)
+    seen = torch.zeros(len(query_real), keys, dtype=torch.bool, device="cpu")
     for rows in _chunks(len(query_real), query_real.shape[1], keys):
         seen |= (_visible(_rows(mask, rows, keys)).any(1).cpu() & query_real[:, rows, None]).any(1)
     return seen

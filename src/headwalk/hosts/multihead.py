@@ -69,7 +69,7 @@ class MultiheadSite(TorchSite):
         if not is_cross:
             self.learn_padding(visit, named["query"], named.get("key_padding_mask"))
             if not named["query"].is_nested and named.get("key_padding_mask") is None:
-                visit.forward.learn_padding(torch.ones(query.shape[:2], dtype=torch.bool))
+                visit.forward.learn_padding(torch.ones(query.shape[:2], dtype=torch.bool, device="cpu"))
         edited_value = value if is_cross else visit.edit_state("attention_input", value)
         if (edited := visit.edit_state("attention_input", query)) is not query:
             same = named["value"] is named["query"]
@@ -143,7 +143,7 @@ class MultiheadSite(TorchSite):
         key_real = (
             real
             if not is_cross
-            else torch.ones(batch, keys, dtype=torch.bool)
+            else torch.ones(batch, keys, dtype=torch.bool, device="cpu")
             if padding is None
             else real_tokens(padding)
         )
@@ -156,7 +156,7 @@ class MultiheadSite(TorchSite):
         if mask is None and not shifts:
             return Visibility(real, key_real), None, source
         pairwise = (
-            torch.zeros(())
+            torch.zeros((), device="cpu")
             if mask is None
             else _additive(mask).view(batch if mask.ndim == 3 else 1, -1, *mask.shape[-2:])
         )

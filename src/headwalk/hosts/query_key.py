@@ -16,7 +16,7 @@ from headwalk.record import AttentionCall
 
 def _column_choices(width: int, heads: int, size: int) -> Iterator[Tensor]:
     """Where q or k may sit in a projection's output: in one block, or interleaved head by head."""
-    columns = torch.arange(width)
+    columns = torch.arange(width, device="cpu")
     for start in range(0, width - heads * size + 1, heads * size):
         yield columns[start : start + heads * size].view(heads, size)
     if width == 3 * heads * size:

@@ -79,8 +79,8 @@ class TorchSite(Site):
 
     def learn_padding(self, visit: Visit, state: Tensor, mask: Tensor | None) -> None:
         if state.is_nested:
-            lengths = torch.tensor([len(row) for row in state.unbind()])
-            visit.forward.learn_padding(torch.arange(int(lengths.max())) < lengths[:, None])
+            lengths = torch.tensor([len(row) for row in state.unbind()], device="cpu")
+            visit.forward.learn_padding(torch.arange(int(lengths.max()), device="cpu") < lengths[:, None])
         elif mask is not None:
             visit.forward.learn_padding(real_tokens(mask))
 

@@ -157,7 +157,7 @@ class Batcher:
         else:
             is_image = isinstance(item, Tensor) and item.ndim == 3 and not self._opaque_allowed
             return item if is_image else None
-        tokens = torch.tensor(ids, dtype=torch.long)
+        tokens = torch.tensor(ids, dtype=torch.long, device="cpu")
         self._check_tokens(tokens, len(ids), f"Input {number}")
         return tokens
 
@@ -187,18 +187,21 @@ class Batcher:
         )
 
     def _collate(self, waiting: dict[int, Any]) -> Batch:
-        rows, numbers = list(waiting.values()), torch.tensor(list(waiting))
+        rows, numbers = list(waiting.values()), torch.tensor(list(waiting), device="cpu")
         if is_graph(rows[0]):
             return Batch(self._host.collate(rows), numbers)
         if rows[0].ndim > 1:
             return Batch({"pixel_values": torch.stack(rows)}, numbers)
         ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=self._host.pad_id)
-        mask = torch.arange(ids.shape[1]) < torch.tensor([len(row) for row in rows])[:, None]
+        mask = (
+            torch.arange(ids.shape[1], device="cpu")
+            < torch.tensor([len(row) for row in rows], device="cpu")[:, None]
+        )
         return Batch({"input_ids": ids, "attention_mask": mask.long()}, numbers)
 
     def _ready(self, item: Any, number: int) -> Batch:
         if is_graph(item):
-            return Batch(item, torch.arange(number, number + item.num_graphs))
+            return Batch(item, torch.arange(number, number + item.num_graphs, device="cpu"))
         if not isinstance(item, Mapping):
             return Batch(item, None)
         sizes = [len(value) for value in item.values() if isinstance(value, Tensor) and value.ndim > 1]
@@ -219,7 +222,7 @@ class Batcher:
             if not isinstance(v, Tensor) or (name in _NOT_FOR_THE_MODEL and not self._is_for_decoder(name))
         ]
         extras = {} if self._opaque_allowed else {name: fields.pop(name) for name in unused}
-        return Batch(fields, torch.arange(number, number + max(sizes)), extras, layout)
+        return Batch(fields, torch.arange(number, number + max(sizes), device="cpu"), extras, layout)
 
     def _is_for_decoder(self, name: str) -> bool:
         return self._host.has_decoder and (name == "labels" or name.startswith("decoder_"))
@@ -228,8 +231,8 @@ class Batcher:
         """A plain forward numbers positions from the left edge, so left padding would shift them."""
         ids, mask = fields["input_ids"], fields.get("attention_mask")
         if mask is not None and not isinstance(mask, Tensor):
-            mask = fields["attention_mask"] = torch.as_tensor(mask)
-        order = torch.arange(ids.shape[1]).expand(ids.shape)
+            mask = fields["attention_mask"] = torch.as_tensor(mask, device="cpu")
+        order = torch.arange(ids.shape[1], device="cpu").expand(ids.shape)
         if mask is not None and mask.shape == ids.shape:
             order = (mask == 0).argsort(dim=-1, stable=True)[:, : max(1, int(mask.count_nonzero(-1).max()))]
         order = order[:, : self._max_length]

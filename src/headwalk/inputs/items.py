@@ -56,7 +56,11 @@ def items(inputs: Any, opaque_allowed: bool) -> Iterator[Any]:
 
 def _as_tensor(value: Any) -> Any:
     is_numbers = isinstance(value, np.ndarray) and value.dtype.kind in "iuf"
-    return torch.tensor(value.astype(np.int64) if value.dtype.kind == "u" else value) if is_numbers else value
+    return (
+        torch.tensor(value.astype(np.int64) if value.dtype.kind == "u" else value, device="cpu")
+        if is_numbers
+        else value
+    )
 
 
 def _unpack(item: Any, opaque_allowed: bool) -> Iterator[Any]:

@@ -104,7 +104,7 @@ class PlannedStep(EditStep):
         self.plan, self.forward, self.layer = plan, forward, layer
 
     def head_mask(self, call: AttentionCall) -> Bool[Tensor, "row_head"]:
-        heads = self.plan.heads.get(self.layer, torch.ones(1, dtype=torch.bool))
+        heads = self.plan.heads.get(self.layer, torch.ones(1, dtype=torch.bool, device="cpu"))
         if len(heads) not in (1, call.attention.shape[1]):
             raise InputError(
                 f"Layer {self.layer} runs {call.attention.shape[1]} heads, where its config gives {len(heads)}."

@@ -60,7 +60,7 @@ class Heads:
                     f"Head {head} is out of range: layer {site.layer} has heads 0 to {count - 1}."
                 )
             if site in sites:
-                masks.setdefault(site.layer, torch.zeros(count, dtype=torch.bool))[head] = True
+                masks.setdefault(site.layer, torch.zeros(count, dtype=torch.bool, device="cpu"))[head] = True
         return masks
 
 
@@ -116,7 +116,7 @@ class Target:
                     "prompt inside it, or pass a position or a mask."
                 )
             forward.memory[owner] = key_scores(call.attention).mean(1).argmax(-1).cpu() + call.first_key_slot
-        return torch.arange(call.first_key_slot, tokens.slots) == forward.memory[owner][:, None]
+        return torch.arange(call.first_key_slot, tokens.slots, device="cpu") == forward.memory[owner][:, None]
 
 
 def random_slots(

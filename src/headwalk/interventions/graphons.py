@@ -23,7 +23,9 @@ from headwalk.report.graphon import Graphon
 def sort_key(order: str | Tensor, tokens: Tokens) -> Float[Tensor, "batch slot"]:
     if isinstance(order, Tensor):
         if order.shape == (int(tokens.real.sum()),):
-            return torch.zeros(tokens.real.shape, dtype=torch.float64).index_put((tokens.real,), order)
+            return torch.zeros(tokens.real.shape, dtype=torch.float64, device="cpu").index_put(
+                (tokens.real,), order
+            )
         if order.shape != tokens.real.shape:
             raise InputError(
                 f"order has shape {list(order.shape)}, but needs one key for each token of {list(tokens.real.shape)}."
@@ -84,14 +86,14 @@ class GraphonAttention(FixedEdit):
         key = (
             one_of(order, "order", "graph_degree", "position")
             if isinstance(order, str)
-            else _Array.of("order", torch.as_tensor(order))
+            else _Array.of("order", torch.as_tensor(order, device="cpu"))
         )
         if isinstance(key, _Array) and not key.values.isfinite().all():
             raise InputError("order holds a NaN or an infinity.")
         own = tuple(graphon.data["layer"].values.tolist()) if "layer" in graphon.data.dims else None
         self._freeze(
             own if layers is None else layers,
-            graphon=_Array.of("kernel", torch.tensor(graphon.kernel.values)),
+            graphon=_Array.of("kernel", torch.tensor(graphon.kernel.values, device="cpu")),
             order=key,
             heads=heads,
             kernel_layers=own,

@@ -154,4 +154,7 @@ def _mean_outputs(
         with host.attached(totaller):
             for batch in Batcher(host, reference.inputs, reference.tokenizer).batches():
                 run_batch(host, batch, None)
-    return {layer: torch.as_tensor(step.total) / step.count for layer, step in totaller.by_layer.items()}
+    return {
+        layer: torch.as_tensor(step.total, device="cpu") / step.count
+        for layer, step in totaller.by_layer.items()
+    }

@@ -125,7 +125,7 @@ class _RoutingStep(PlannedStep):
             omega = torch.tanh(descriptor @ gate.weight.to(descriptor).T + gate.bias.to(descriptor)).view(
                 -1, heads, heads
             )
-            return EdgeRoutes(omega * (1 - torch.eye(heads).to(omega)), self.edit.strength)
+            return EdgeRoutes(omega * (1 - torch.eye(heads, device="cpu").to(omega)), self.edit.strength)
         if attention.q is None or call.query_state is None:
             raise NotApplicableError(
                 f"CrossHeadRouting does not apply to layer {self.layer}: its q, k and x could not be read."

@@ -116,7 +116,9 @@ class RouteHeads(FixedEdit):
     ) -> None:
         try:
             tensor = (
-                matrix.clone() if isinstance(matrix, Tensor) else torch.tensor(np.array(matrix, dtype=float))
+                matrix.clone()
+                if isinstance(matrix, Tensor)
+                else torch.tensor(np.array(matrix, dtype=float), device="cpu")
             )
         except (TypeError, ValueError) as error:
             raise InputError(f"matrix must be an H x H array of numbers: {error}") from error

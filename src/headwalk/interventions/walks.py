@@ -146,6 +146,8 @@ class _TemperatureStep(PlannedStep):
         attention, rows = call.attention, self.rows(call)
         if not self.note(rows) or self.edit.t == 1:
             return call
-        scale = torch.ones(attention.shape[:3], dtype=attention.dtype).masked_fill(rows, 1 / self.edit.t)
+        scale = torch.ones(attention.shape[:3], dtype=attention.dtype, device="cpu").masked_fill(
+            rows, 1 / self.edit.t
+        )
         scale = scale.to(attention.device) * (1 if attention.row_scale is None else attention.row_scale)
         return replace(call, attention=replace(attention, row_scale=scale))

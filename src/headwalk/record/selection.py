@@ -58,7 +58,7 @@ class Selection:
                 raise InputError(f"The rows of the {name} mask differ in length; it must be [batch, pos].")
             value = np.asarray(value)
         if isinstance(value, Tensor | np.ndarray):
-            array = torch.as_tensor(value)
+            array = torch.as_tensor(value, device="cpu")
             if array.dtype == torch.bool or array.ndim > 1:
                 return cls(name, mask=_mask_rows(array, name))
         return cls(name, positions=whole_numbers(value, name))
@@ -84,7 +84,7 @@ class Selection:
             if stop is not None:
                 chosen &= position < (length + stop if stop < 0 else stop)
             return chosen & tokens.real
-        wanted = torch.tensor(self.positions)
+        wanted = torch.tensor(self.positions, device="cpu")
         forward = torch.isin(position, wanted[wanted >= 0])
         return (forward | torch.isin(position - length, wanted[wanted < 0])) & tokens.real
 
@@ -99,7 +99,7 @@ class Selection:
 
     @cached_property
     def _mask_tensor(self) -> Bool[Tensor, "batch pos"]:
-        return torch.tensor(self.mask)
+        return torch.tensor(self.mask, device="cpu")
 
     def _fit_mask(self, tokens: Tokens) -> Bool[Tensor, "batch slot"]:
         mask = self._mask_tensor

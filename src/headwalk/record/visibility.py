@@ -36,7 +36,7 @@ class Visibility:
     def key_ranges(self) -> tuple[Int[Tensor, "query"], Int[Tensor, "query"]]:
         """Each row's first key, and one past its last."""
         keys = self.key_real.shape[1]
-        own = torch.arange(self.query_real.shape[1]) + self.offset
+        own = torch.arange(self.query_real.shape[1], device="cpu") + self.offset
         start = torch.zeros_like(own) if self.before is None else (own - self.before).clamp(0, keys)
         stop = torch.full_like(own, keys) if self.after is None else (own + self.after + 1).clamp(0, keys)
         return start, stop

@@ -52,8 +52,8 @@ class Graphon(Result, kind="graphon"):
                 "This graphon has one kernel. Compare two with hw.cut_norm(a.kernel - b.kernel)."
             )
         layers, heads = self.kernel.shape[:2]
-        kernels = torch.tensor(self.kernel.values).flatten(0, 1)
-        upper = torch.zeros(len(kernels), len(kernels), dtype=kernels.dtype)
+        kernels = torch.tensor(self.kernel.values, device="cpu").flatten(0, 1)
+        upper = torch.zeros(len(kernels), len(kernels), dtype=kernels.dtype, device="cpu")
         for n in range(len(kernels) - 1):
             upper[n, n + 1 :] = cut_norms(kernels[n + 1 :] - kernels[n])
         labels = {

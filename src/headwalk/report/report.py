@@ -94,7 +94,9 @@ def _merged(a: Report, b: Report) -> Report:
     coords: dict[Any, Any] = dict(a.data.coords)
     for key in a:
         tallies = [
-            Tally.from_summary(*(torch.tensor(part.values) for part in (r.count(key), r[key], r.stderr(key))))
+            Tally.from_summary(
+                *(torch.tensor(part.values, device="cpu") for part in (r.count(key), r[key], r.stderr(key)))
+            )
             for r in (a, b)
         ]
         count, mean, stderr = (part.numpy() for part in (tallies[0] + tallies[1]).summary())

@@ -184,7 +184,9 @@ def summarised(per_input: Mapping[str, xr.DataArray]) -> xr.Dataset:
     """Each array with its mean, count and standard error over `input`, which is its first dimension."""
     arrays: dict[str, Any] = {}
     for key, values in per_input.items():
-        count, mean, stderr = Tally.of(torch.tensor(values.values, dtype=torch.float64)).summary()
+        count, mean, stderr = Tally.of(
+            torch.tensor(values.values, dtype=torch.float64, device="cpu")
+        ).summary()
         for suffix, part in (("", mean), (STDERR, stderr), (COUNT, count.long())):
             arrays[key + suffix] = values.dims[1:], part.numpy()
         arrays[key + PER_INPUT] = values.astype(np.float64)

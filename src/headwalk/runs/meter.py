@@ -156,8 +156,17 @@ class Meter(Observer):
         if not tokens.real.any(-1).all():
             raise InputError("A row of the batch is all padding: its attention_mask has no 1. Leave it out.")
         count, given = self._counts.get(site.stack, 0), self.next_numbers
-        numbers = given if given is not None and len(given) == size else torch.arange(count, count + size)
-        return _Batch(site.stack, numbers, torch.zeros(size, dtype=torch.long), weakref.ref(forward.history))
+        numbers = (
+            given
+            if given is not None and len(given) == size
+            else torch.arange(count, count + size, device="cpu")
+        )
+        return _Batch(
+            site.stack,
+            numbers,
+            torch.zeros(size, dtype=torch.long, device="cpu"),
+            weakref.ref(forward.history),
+        )
 
     def _decoding_memory(self, forward: Forward, site: Site, call: AttentionCall) -> dict[Any, Any] | None:
         size = 0 if call.x is None else call.x.numel() * 4 * len(self.sites)

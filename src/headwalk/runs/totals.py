@@ -58,7 +58,7 @@ class Totals:
             tallies[layer] = tallies[layer].to(new.values.device) + tally if layer in tallies else tally
         per_input = self.per_input
         if input_numbers is not None:
-            sizes = {SIZES: torch.tensor(lengths)[:, None]} if lengths else {}
+            sizes = {SIZES: torch.tensor(lengths, device="cpu")[:, None]} if lengths else {}
             per_input += (
                 (input_numbers, {layer: new.values.cpu() for layer, new in layers.items()} | sizes),
             )

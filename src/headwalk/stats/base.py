@@ -120,7 +120,12 @@ class StreamedStatistic(Statistic):
     def update(self, connection: Connection) -> Mapping[str, Tensor]:
         call, rows = connection._call, connection.query_mask.cpu()
         step = Step(
-            call, Sweep(call.attention), connection.layer, connection.module, rows, torch.arange(len(rows))
+            call,
+            Sweep(call.attention),
+            connection.layer,
+            connection.module,
+            rows,
+            torch.arange(len(rows), device="cpu"),
         )
         collect = self._plan(step.narrowed(self.queries))
         step.sweep.run()

@@ -85,7 +85,9 @@ class Laplacian(StreamedStatistic):
             )
 
         rows = step.sweep.add(RowSums(attention, terms, len(_TERMS)))
-        solved = step.row_count * torch.tensor([reason is None for reason in reasons]).to(step.row_count)
+        solved = step.row_count * torch.tensor([reason is None for reason in reasons], device="cpu").to(
+            step.row_count
+        )
         return lambda: {
             "solved": solved,
             "rows": step.row_count,

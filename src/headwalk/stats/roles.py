@@ -28,7 +28,7 @@ class HeadRoles(StreamedStatistic):
         call.require_one_token_set()
         if tokens.ids is None:
             raise NotApplicableError("its inputs are not token ids")
-        last_real = torch.where(tokens.real, torch.arange(tokens.slots), 0).cummax(1).values
+        last_real = torch.where(tokens.real, torch.arange(tokens.slots, device="cpu"), 0).cummax(1).values
         preceding = tokens.ids.gather(1, last_real.roll(1, 1)).masked_fill(tokens.positions < 1, -1)
         table = torch.stack([tokens.positions, tokens.ids, preceding], -1).to(call.attention.device)
 

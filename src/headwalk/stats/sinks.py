@@ -115,7 +115,7 @@ class Sinks(StreamedStatistic):
 
     def _notes(self, lengths: Mapping[int, int], facts: set[str]) -> list[str]:
         def uniform_score(n: int) -> float:
-            return float((1 / torch.arange(1, n + 1)).mean()) if "causal" in facts else 1 / n
+            return float((1 / torch.arange(1, n + 1, device="cpu")).mean()) if "causal" in facts else 1 / n
 
         threshold = min(self.threshold) if isinstance(self.threshold, list) else self.threshold
         short = [n for n in lengths if n and uniform_score(n) > threshold]

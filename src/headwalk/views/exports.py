@@ -49,7 +49,9 @@ def _weighted_edges(
     call: AttentionCall, row: int, head: int | None
 ) -> tuple[Tensor, Tensor, Float[Tensor, "edge"]]:
     """Receivers, senders and weights."""
-    parts: list[tuple[Tensor, ...]] = [(torch.zeros(0, dtype=torch.long),) * 2 + (torch.zeros(0),)]
+    parts: list[tuple[Tensor, ...]] = [
+        (torch.zeros(0, dtype=torch.long, device="cpu"),) * 2 + (torch.zeros(0, device="cpu"),)
+    ]
     for tile in tiles(call.attention):
         weights = (tile.walk if head is None else tile.pattern[:, head]).detach().cpu()
         b, r, c = weights.nonzero().T
@@ -72,7 +74,7 @@ def to_networkx(
     receivers, senders, weights = _weighted_edges(call, row, head)
     order = weights.argsort(descending=True, stable=True)
     order = order[receivers[order].argsort(stable=True)]
-    ranks = torch.arange(len(order)) - torch.searchsorted(receivers[order], receivers[order])
+    ranks = torch.arange(len(order), device="cpu") - torch.searchsorted(receivers[order], receivers[order])
     kept = order[(weights[order] >= threshold) & (ranks < (top_k or len(order)))]
     positions, graph = call.tokens.positions[row], nx.DiGraph()
     graph.add_nodes_from((position, {"token": token}) for position, token in enumerate(tokens))

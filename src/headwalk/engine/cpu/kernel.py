@@ -122,7 +122,7 @@ def _request(job: _Job, reduction: Reduction, threads: int) -> Callable[[], Any]
                 edge_rows=plan.rows, draws=plan.draws, edge_weight=reduction.weight, edge_sums=reduction.sums
             )
             if plan.draws.any():
-                quantiles = plan.quantiles(torch.arange(len(plan.draws)), slice(None))
+                quantiles = plan.quantiles(torch.arange(len(plan.draws), device="cpu"), slice(None))
                 drawn, sampled = quantiles.new_zeros(4, *quantiles.shape), plan.draws.nonzero()[:, 0]
                 job.set(quantiles=quantiles, drawn=drawn, most_draws=quantiles.shape[-1])
                 return lambda: reduction.add_draws(sampled, slice(None), drawn[:, sampled])

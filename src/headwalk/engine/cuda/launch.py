@@ -201,7 +201,8 @@ def fill(attention: Attention, reductions: list[Reduction]) -> None:
             means.weight.copy_(mass.mean(1))
             if means.plan.draws.any():
                 goals = (
-                    means.plan.quantiles(torch.arange(batch), slice(None)).to(mass) * means.weight[..., None]
+                    means.plan.quantiles(torch.arange(batch, device="cpu"), slice(None)).to(mass)
+                    * means.weight[..., None]
                 )
         walks, spread = wanted.get(WalkProducts), wanted.get(Spread)
         drawn = _walk_sums(layer, walks, spread, goals) if walks or spread or goals is not None else None
