@@ -275,3 +275,25 @@ def attachments(model):
 
 
 HOSTS = ["transformers", "nnsight", "bridge"]
+
+
+def packed(rows, by="positions"):
+    """Keyword arguments for one forward on rows that each hold several documents, and where each document is."""
+    width = max(sum(map(len, row)) for row in rows)
+    ids, positions, numbers = torch.zeros(3, len(rows), width, dtype=torch.long)
+    places = []
+    for index, row in enumerate(rows):
+        start = 0
+        for number, document in enumerate(row, 1):
+            places.append(place := (index, slice(start, start := start + len(document))))
+            ids[place], positions[place], numbers[place] = (
+                torch.tensor(document),
+                torch.arange(len(document)),
+                number,
+            )
+    batch = {"input_ids": ids, "position_ids": positions, "use_cache": False}
+    together = (numbers[:, :, None] == numbers[:, None]) & (numbers > 0)[:, None]
+    if by.endswith("mask"):
+        seen = (together if by == "bidirectional mask" else together.tril())[:, None]
+        batch["attention_mask"] = torch.zeros(seen.shape).masked_fill(~seen, torch.finfo(torch.float32).min)
+    return batch, places

@@ -1,14 +1,33 @@
 """Run-time type checks for the public boundary."""
 
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import SupportsIndex
 
 import numpy as np
-from beartype import BeartypeConf, beartype
 from torch import Tensor
 
 from headwalk.errors import ArgumentTypeError
 from headwalk.record import Selection
+
+
+@contextmanager
+def _without_nnsights_save() -> Iterator[None]:
+    """nnsight mounts an unhashable `save` on `object`, and beartype hashes all of `object` as it loads."""
+    mounts, save = sys.modules.get("nnsight._c.py_mount"), vars(object).get("save")
+    if mounts is None or save is None or "beartype" in sys.modules:
+        yield
+        return
+    mounts.unmount("save")
+    try:
+        yield
+    finally:
+        mounts.mount(save.__func__, "save")
+
+
+with _without_nnsights_save():
+    from beartype import BeartypeConf, beartype
 
 checked = beartype(conf=BeartypeConf(is_pep484_tower=True, is_color=False, violation_type=ArgumentTypeError))
 

@@ -97,7 +97,7 @@ class Connection:
     @property
     def token_ids(self) -> Int[Tensor, "batch query"] | None:
         tokens = self._call.tokens
-        return None if tokens.ids is None else tokens.ids[:, tokens.past :]
+        return None if tokens.ids is None else tokens.ids[:, tokens.past :].to(self._call.attention.device)
 
     @property
     @_computed

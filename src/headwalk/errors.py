@@ -4,7 +4,7 @@ import inspect
 import warnings
 from typing import Any
 
-_LIBRARIES = {
+LIBRARIES = {
     "",
     "headwalk",
     "contextlib",
@@ -19,7 +19,7 @@ _LIBRARIES = {
 class HeadwalkError(Exception):
     """Base of every error that headwalk raises.
 
-    When `profile` fails part of the way through, `partial_report` holds the finished batches.
+    When `profile` or an experiment fails part of the way through, `partial_report` holds the finished batches.
     """
 
     partial_report: Any = None
@@ -60,6 +60,6 @@ class HeadwalkWarning(UserWarning):
 def warn(message: str) -> None:
     """Point at the user's own line, above headwalk's frames and the host's."""
     level, frame = 1, inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in LIBRARIES:
         level, frame = level + 1, frame.f_back
     warnings.warn(message, HeadwalkWarning, stacklevel=level)

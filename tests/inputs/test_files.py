@@ -14,7 +14,7 @@ CLEAN = {"a.txt": "\n".join(TEXTS) + "\n", "a.csv": CSV, "a.jsonl": JSONL}
 
 def read(tmp_path, name, content, **options):
     (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return read_inputs(tmp_path / name, **options)
+    return list(read_inputs(tmp_path / name, **options))
 
 
 @pytest.mark.parametrize("name", CLEAN)
@@ -63,7 +63,7 @@ def test_text_is_kept_as_it_is(tmp_path):
     assert read(tmp_path, "a.csv", 'x,y\n007,"two\r\nlines"\nNA,b', column="x") == ["007", "NA"]
     assert read(tmp_path, "a.csv", '007,"two\r\nlines"\nNA,b', column="2") == ["two\nlines", "b"]
     assert read(tmp_path, "a.jsonl", '{"input_ids": [5, 6, 0], "attention_mask": [1, 1, 0]}\n[7]') == [
-        [5, 6],
+        {"input_ids": [5, 6, 0], "attention_mask": [1, 1, 0]},
         [7],
     ]
 

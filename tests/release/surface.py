@@ -21,7 +21,7 @@ PROTOCOL_METHODS = (
 
 def _parameters(function):
     return [
-        [p.name, p.kind.name, None if p.default is p.empty else repr(p.default)]
+        [p.name, p.kind.name, None if p.default is p.empty else repr(p.default).partition(" at 0x")[0]]
         for p in inspect.signature(function).parameters.values()
     ]
 

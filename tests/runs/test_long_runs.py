@@ -1,6 +1,7 @@
 """Several processes, and runs that are killed."""
 
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -12,9 +13,11 @@ import reference
 from models import tiny, token_lists
 
 import headwalk as hw
+from headwalk.hosts.base import weights_checksum
+from headwalk.runs.progress import Progress
 
 INPUTS = token_lists(12, 30, 11, 25, 14, 10, 13)
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "checkpoint-v1.safetensors"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 TORCHRUN = [
     sys.executable,
     "-m",
@@ -97,18 +100,24 @@ def run(checkpoint, inputs=INPUTS, model=None, **options):
 def test_a_resumed_run_does_only_what_was_left(tmp_path):
     with pytest.raises(MemoryError):
         run(tmp_path / "kept", forward=stopping_after(3, MemoryError))
-    assert_equal_reports(run(tmp_path / "kept", iter(INPUTS), forward=stopping_after(1)), run(None))
+    # The one batch that was left, and one finished batch to see that the model is the same.
+    assert_equal_reports(run(tmp_path / "kept", iter(INPUTS), forward=stopping_after(2)), run(None))
 
 
-def test_a_version_1_checkpoint_opens():
-    from headwalk.runs.progress import Progress
-
-    progress = Progress.from_bytes(FIXTURE.read_bytes(), "fixture")
-    data = progress.totals.dataset({0: "", 1: ""}, {})
-    assert progress.batches == 2
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_checkpoint_of_each_version_resumes(tmp_path, version):
+    saved = Progress.from_bytes((FIXTURES / f"checkpoint-v{version}.safetensors").read_bytes(), "fixture")
+    assert saved.batches == 2
     np.testing.assert_allclose(
-        data["entropy_per_input"], reference.statistics(tiny("llama"), INPUTS[:4])["entropy"], rtol=1e-4
+        saved.totals.dataset({0: "", 1: ""}, {})["entropy_per_input"],
+        reference.statistics(tiny("llama"), INPUTS[:4])["entropy"],
+        rtol=1e-4,
     )
+    if weights_checksum(tiny("llama")) != saved.run["model"][2]:
+        pytest.skip("this build of torch draws other random weights than the fixture's")
+    shutil.copy(FIXTURES / f"checkpoint-v{version}.safetensors", tmp_path / "kept")
+    resumed = run(tmp_path / "kept", forward=stopping_after(1 + version))
+    reference.assert_matches(resumed, reference.statistics(tiny("llama"), INPUTS))
 
 
 def test_another_runs_checkpoint_is_refused_and_kept(tmp_path):
@@ -134,7 +143,7 @@ def test_another_runs_checkpoint_is_refused_and_kept(tmp_path):
     for damaged, message in (
         (content[:-20], "damaged"),
         (b"notes", "damaged"),
-        (content.replace(b'"version":"1"', b'"version":"2"'), "newer"),
+        (content.replace(b'"version":"2"', b'"version":"3"'), "newer"),
     ):
         path.write_bytes(damaged)
         with pytest.raises(hw.HeadwalkError, match=message):

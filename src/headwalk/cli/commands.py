@@ -3,10 +3,14 @@
 import re
 import sys
 import warnings
+from collections import deque
+from contextlib import suppress
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
 
+import torch
 import typer
 
 import headwalk as hw
@@ -20,6 +24,7 @@ from headwalk.inputs.batches import Batcher
 from headwalk.inputs.running import inference, run_batch
 from headwalk.runs.checkpoints import checkpoint_file
 from headwalk.runs.distributed import Group
+from headwalk.signals import Guarded, stopping_like_ctrl_c
 from headwalk.views.explorer import require_short
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -53,7 +58,7 @@ def profile(
 ) -> None:
     """Print sink, transport and energy statistics for each layer.
 
-    Ctrl-C keeps what has finished. With --out, repeating a stopped command resumes it.
+    Ctrl-C or SIGTERM keeps what has finished. With --out, repeating a stopped command resumes it.
     Under torchrun, the processes share the inputs.
     """
     checkpoint = None if job.out is None else job.out.parent / f"{job.out.name}.checkpoint"
@@ -114,7 +119,11 @@ def ablate(
     modes = [chosen.value for chosen in opt.Mode if mode in (None, chosen)]
     aim = int(target) if re.fullmatch(r"-?\d{1,9}", target) else target
     hw.AblateSink(aim)
-    job.run(model, partial(hw.sink_ablation, by=by and by.value, modes=modes, target=aim, seed=seed))
+    job.run(
+        model,
+        partial(hw.sink_ablation, by=by and by.value, modes=modes, target=aim, seed=seed),
+        needs_head=True,
+    )
 
 
 @app.command()
@@ -125,11 +134,12 @@ def explore(model: opt.Model, job: Job, text: opt.Text = None, index: opt.Index 
         raise InputError("Give either a file or some --text.")
     job.html = job.html or Path("explorer.html")
     loaded, inputs, cutting = job.prepare(model, None if text is None else [text])
-    if index >= len(inputs):
-        raise InputError(f"--index {index} is out of range: there are {len(inputs)} inputs.")
+    ((count, chosen),) = deque(enumerate(islice(inputs, index + 1), 1), maxlen=1)
+    if count <= index:
+        raise InputError(f"--index {index} is out of range: there are {count} inputs.")
     host = find_host(loaded)
-    (batch,) = Batcher(
-        host, [inputs[index]], max_length=job.max_length, bos=None if cutting else job.bos
+    batch, *_ = Batcher(
+        host, [chosen], batch_size=1, max_length=job.max_length, bos=None if cutting else job.bos
     ).batches()
     require_short(batch.payload["input_ids"].shape[1])
     layers = opt.parse_layers(job.layers) or host.text_layers
@@ -151,20 +161,36 @@ def show(result: opt.Saved, html: opt.Html = None) -> None:
 
 def _show_warning(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:
     if issubclass(category, HeadwalkWarning) and not Group.launched().rank:
-        typer.echo(f"warning: {message}", err=True)
+        # The terminal may be gone, and the result has yet to be saved.
+        with suppress(OSError):
+            typer.echo(f"warning: {message}", err=True)
+
+
+def _exit_status() -> int:
+    try:
+        return app(prog_name="headwalk", standalone_mode=False) or 0
+    except typer.TyperException as error:
+        # With no arguments, the "error" is the help page, which has already been shown.
+        if message := error.format_message().strip():
+            typer.echo(f"error: {message}", err=True)
+        return 2
+    except HeadwalkError as error:
+        typer.echo(f"error: {error}", err=True)
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(
+            error
+        ):
+            raise
+        typer.echo(
+            "error: Out of memory. Lower --batch-size, or shorten the inputs with --max-length.", err=True
+        )
+    return 1
 
 
 def main() -> None:
     silence_transformers()
-    with warnings.catch_warnings():
+    received: list[int] = []
+    with warnings.catch_warnings(), Guarded(partial(stopping_like_ctrl_c, received.append)):
         warnings.showwarning = _show_warning
-        try:
-            sys.exit(app(prog_name="headwalk", standalone_mode=False) or 0)
-        except typer.TyperException as error:
-            # With no arguments, the "error" is the help page, which has already been shown.
-            if message := error.format_message().strip():
-                typer.echo(f"error: {message}", err=True)
-            sys.exit(2)
-        except HeadwalkError as error:
-            typer.echo(f"error: {error}", err=True)
-            sys.exit(1)
+        status = _exit_status()
+    sys.exit(128 + received[0] if received else status)

@@ -1,16 +1,18 @@
 """What every command that runs a model does: check its paths, read its inputs, and deliver its result."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import wraps
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 import typer
 
 from headwalk.cli import options as opt
-from headwalk.errors import FileError, HeadwalkError, InputError, warn
+from headwalk.errors import FileError, InputError, warn
 from headwalk.hosts import find_host
 from headwalk.hosts.loading import load_model
 from headwalk.inputs.batches import Batcher
@@ -19,8 +21,11 @@ from headwalk.inputs.samples import SAMPLE_TEXTS
 from headwalk.report import Result
 from headwalk.report.storage import require_writable
 from headwalk.runs.distributed import Group
+from headwalk.signals import shielded
 
 INTERRUPTED = 130
+# In characters or tokens.
+_READ_AHEAD = 2**19
 Command = Callable[..., None]
 
 
@@ -35,6 +40,24 @@ def check_outputs(file: Path | None, *outputs: Path | None) -> None:
         require_writable(path)
 
 
+def _read_ahead(inputs: Iterator[Any]) -> Iterable[Any]:
+    """A list if the inputs are few, so that a bad one fails before the run and the progress bar has an end."""
+    start, size = [], 0
+    for value in inputs:
+        start.append(value)
+        if (size := size + len(value if isinstance(value, str | list) else str(value)) + 16) > _READ_AHEAD:
+            return chain(start, inputs)
+    return start
+
+
+def _plain_text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise InputError(
+            "--window cuts plain text, but this file holds token ids or conversations. Use --max-length."
+        )
+    return value
+
+
 @dataclass
 class Job:
     """Each field is a command-line option."""
@@ -47,6 +70,7 @@ class Job:
     format: opt.FileFormat = None
     column: opt.Column = None
     encoding: opt.Encoding = None
+    quotes: opt.Quotes = None
     max_length: opt.MaxLength = None
     window: opt.Window = None
     limit: opt.Limit = None
@@ -55,31 +79,30 @@ class Job:
     device: opt.Device = None
     dtype: opt.DtypeOption = None
 
-    def load(self, name: str) -> Any:
-        return load_model(name, self.device, self.dtype)
+    def load(self, name: str, needs_head: bool = False) -> Any:
+        return load_model(name, self.device, self.dtype, needs_head)
 
-    def prepare(self, name: str, texts: list[str] | None = None) -> tuple[Any, list[Any], dict[str, Any]]:
+    def prepare(
+        self, name: str, texts: list[str] | None = None, needs_head: bool = False
+    ) -> tuple[Any, Iterable[Any], dict[str, Any]]:
         """The model, the inputs, and how they were cut. What is cheap to check comes before the model loads."""
         check_outputs(self.file, self.out, self.html)
         opt.parse_layers(self.layers)
-        inputs: list[Any] = texts or list(SAMPLE_TEXTS)
+        inputs: Iterable[Any] = texts or list(SAMPLE_TEXTS)
         if self.file is not None:
-            inputs = read_inputs(self.file, format=self.format, column=self.column, encoding=self.encoding)
-        model = self.load(name)
+            options = {name: getattr(self, name) for name in ("format", "column", "encoding", "quotes")}
+            inputs = read_inputs(self.file, **options)
+        inputs = _read_ahead(islice(inputs, self.limit if self.window is None else None))
+        model = self.load(name, needs_head)
         if self.window is None:
-            return model, inputs[: self.limit], {}
-        if not all(isinstance(text, str) for text in inputs):
-            raise InputError("--window cuts text, but this file holds token ids.")
-        encoder = Batcher(find_host(model), inputs, bos=self.bos).encoder
-        return (
-            model,
-            encoder.windows(inputs, self.window)[: self.limit],
-            {"bos": encoder.adds_bos, "window": self.window},
-        )
+            return model, inputs, {}
+        encoder = Batcher(find_host(model), [], bos=self.bos).encoder
+        windows = islice(encoder.windows(map(_plain_text, inputs), self.window), self.limit)
+        return model, _read_ahead(windows), {"bos": encoder.adds_bos, "window": self.window}
 
-    def run(self, name: str, measure: Callable[..., Result]) -> None:
+    def run(self, name: str, measure: Callable[..., Result], needs_head: bool = False) -> None:
         """Call `measure(model, inputs, **options)`, and deliver what it gives, whole or in part."""
-        (model, inputs, cutting), layers = self.prepare(name), opt.parse_layers(self.layers)
+        (model, inputs, cutting), layers = self.prepare(name, None, needs_head), opt.parse_layers(self.layers)
         if layers is None and (host := find_host(model)).has_decoder:
             warn("The inputs are text alone, so only the encoder is measured.")
             layers = host.text_layers
@@ -89,27 +112,29 @@ class Job:
             "max_length": self.max_length,
             "progress": not self.quiet,
         }
+        result = None
         try:
             result = measure(model, inputs, bos=None if cutting else self.bos, **options)
-        except HeadwalkError as error:
-            if error.partial_report is not None:
-                self._deliver(error.partial_report, cutting)
+        except BaseException as error:
+            result = getattr(error, "partial_report", None)
             raise
-        self._deliver(result, cutting)
+        finally:
+            if result is not None:
+                self._deliver(result, cutting)
         if result.protocol["interrupted"]:
             raise typer.Exit(INTERRUPTED)
 
+    @shielded
     def _deliver(self, result: Result, cutting: dict[str, Any]) -> None:
         if Group.launched().rank:
             return
         result.data.attrs.update(cutting)
-        try:
-            if self.out is not None:
-                result.save(self.out)
-            if self.html is not None:
-                result.to_html(self.html)
-        finally:
-            typer.echo(result)
+        # Each of these is tried, whatever becomes of the ones before.
+        with ExitStack() as outputs:
+            outputs.callback(typer.echo, result)
+            for path, write in ((self.html, result.to_html), (self.out, result.save)):
+                if path is not None:
+                    outputs.callback(write, path)
 
 
 def with_job(*left_out: str) -> Callable[[Command], Command]:

@@ -32,6 +32,7 @@ class Format(StrEnum):
     text = "text"
     jsonl = "jsonl"
     csv = "csv"
+    parquet = "parquet"
 
 
 class Dtype(StrEnum):
@@ -66,7 +67,7 @@ Lengths = Annotated[str, _option("Context lengths, such as 16,64,256. Default: 1
 File = Annotated[
     Path | None,
     typer.Argument(
-        help="Text (one input a line), JSON Lines or CSV; - for stdin. Default: built-in texts.",
+        help="Text (one input a line), JSON Lines, CSV or Parquet; - for stdin. Default: built-in texts.",
         show_default=False,
     ),
 ]
@@ -92,8 +93,14 @@ Quiet = Annotated[bool, _option("No progress bar.", None, "--quiet", "-q")]
 FileFormat = Annotated[
     Format | None, _option("The file's format. Default: by its extension.", _INPUT, "--format")
 ]
-Column = Annotated[str | None, _option("The CSV column or JSON field that holds the text.", _INPUT)]
-Encoding = Annotated[str | None, _option("The file's encoding. Default: UTF-8, or as its BOM says.", _INPUT)]
+Column = Annotated[str | None, _option("The column or JSON field that holds the inputs.", _INPUT)]
+Encoding = Annotated[str | None, _option("The file's encoding. Default: detected.", _INPUT)]
+Quotes = Annotated[
+    bool | None,
+    _option(
+        "Whether quotes enclose CSV cells. Default: yes, where that is clear.", _INPUT, "--quotes/--no-quotes"
+    ),
+]
 MaxLength = Annotated[int | None, _option("Cut each input to this many tokens.", _INPUT, min=1)]
 Window = Annotated[
     int | None, _option("Join the texts, then cut them into inputs of this many tokens.", _INPUT, min=1)

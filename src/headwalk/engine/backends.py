@@ -50,7 +50,8 @@ def _is_plain(attention: Attention) -> bool:
         or attention.is_given
         or attention.block_scores
     )
-    return not edited and attention.visibility.irregular_counts is None and attention.dtype == torch.float32
+    is_band = attention.visibility.irregular_counts is None and attention.visibility.packing is None
+    return not edited and is_band and attention.dtype == torch.float32
 
 
 @dataclass(frozen=True)

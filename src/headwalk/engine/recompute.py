@@ -1,7 +1,6 @@
 """z for an edit that the model's own kernel cannot express. Backward recomputes each tile."""
 
 from collections.abc import Callable
-from itertools import groupby
 from typing import Any
 
 import torch
@@ -30,9 +29,10 @@ def by_tiles(
     attention: Attention, part: Callable[[Tile], Tensor], size: int, random: bool, cost: int = 1
 ) -> Float[Tensor, "batch query head d"]:
     """Join each tile's `[b, head, r, size]` sums over its keys. Neither pass holds more than one dense tile."""
+    # Made first: small results kept between the large tiles would stop the heap from reusing those tiles' memory.
+    inputs, heads, queries, _ = attention.shape
+    whole = zeros(attention, inputs, queries, heads, size)
     if attention.edges is not None:
-        batch, heads, queries, _ = attention.shape
-        whole = zeros(attention, batch, queries, heads, size)
         for tile in tiles(attention):
             tile.add_to_rows(whole, part(tile).transpose(1, 2))
         return whole
@@ -43,11 +43,9 @@ def by_tiles(
         with no_autocast(source.device):
             return part(Tile(attention, batch, rows)).transpose(1, 2)
 
-    def piece(batch: slice, rows: slice) -> Tensor:
-        return recomputed(run, attention.source, batch, rows, random=random)
-
-    bands = groupby(tile_slices(attention, cost), key=lambda slices: slices[0].start)
-    return torch.cat([torch.cat([piece(*slices) for slices in band], 1) for _, band in bands])
+    for batch, rows in tile_slices(attention, cost):
+        whole[batch, rows] = recomputed(run, attention.source, batch, rows, random=random)
+    return whole
 
 
 def _is_unmasked(attention: Attention) -> bool:
@@ -56,6 +54,7 @@ def _is_unmasked(attention: Attention) -> bool:
         visibility.before,
         visibility.after,
         visibility.irregular,
+        visibility.packing,
         attention.row_scale,
         attention.sink_logits,
     )

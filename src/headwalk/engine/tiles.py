@@ -60,7 +60,7 @@ class Tile:
     def _is_plain_band(self) -> bool:
         visibility = self.attention.visibility
         is_band = not visibility.padded and visibility.irregular is None and not self.attention.masked
-        return is_band and self._has_own_keys
+        return is_band and visibility.packing is None and self._has_own_keys
 
     @cached_property
     def allowed(self) -> Bool[Tensor, "b h r c"]:

@@ -69,7 +69,7 @@ def sink_ablation(
         by: `None` ablates in all chosen layers at once; `"layer"` and `"head"` in one at a time.
         layers: Where to ablate. The other arguments are as for `profile`.
     """
-    host, aim = open_host(model), Target.parse(target)
+    host, aim = open_host(model, needs_head=True), Target.parse(target)
     if aim.choice == "random":
         raise InputError("The random token is sink_ablation's control, so it cannot be the target too.")
     names = [modes] if isinstance(modes, str) else list(dict.fromkeys(modes))
@@ -89,7 +89,7 @@ def sink_ablation(
     batcher = Batcher(
         host, inputs, tokenizer, batch_size, max_length, bos, opaque_allowed=forward is not None
     )
-    trials = Trials(host, batcher, forward, max_length)
+    trials = Trials(host, batcher, forward)
 
     def measure(batch: Batch) -> Values:
         scores, output = trials.scores(batch, to_the_end=True)
@@ -98,7 +98,7 @@ def sink_ablation(
 
         def evaluate(output: Any) -> Tensor:
             if metric is None:
-                values = next_token_loss(output, batch, scores.tokens, scores.causal, host.vocabulary_size)
+                values = next_token_loss(output, batch, scores, host.vocabulary_size)
             else:
                 values = users_metric(metric, output, batch, size, host.device)
             if not values[usable].isfinite().all():

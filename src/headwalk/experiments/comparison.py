@@ -96,7 +96,7 @@ def compare(
     batcher = Batcher(
         first, inputs, tokenizer, batch_size, max_length, bos, opaque_allowed=forward is not None, also=second
     )
-    trials, other_trials = (Trials(host, batcher, forward, max_length) for host in (first, second))
+    trials, other_trials = (Trials(host, batcher, forward) for host in (first, second))
     products, skipped, facts = _Products(), dict[str, list[int]](), dict[str, Any]()
 
     def measure(batch: Batch) -> Values:

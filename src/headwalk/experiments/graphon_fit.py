@@ -15,12 +15,14 @@ from headwalk._version import __version__
 from headwalk.errors import InputError, warn
 from headwalk.geometry.cut_norm import as_matrix, cut_norms
 from headwalk.geometry.graphons import block_means, kernel_summaries, symmetrised
+from headwalk.geometry.symmetric import Symmetric
 from headwalk.report.bins import size_bins
 from headwalk.report.graphon import Graphon
 from headwalk.report.result import summarised
 
 _RESAMPLES = 999
 _NULL_INPUTS = 64
+_WHOLE_NULL, _NULL_SIDE = 1024, 512
 MAX_RESOLUTION = 1024
 
 
@@ -122,13 +124,23 @@ class Fit:
         generator, random = torch.Generator().manual_seed(self.seed), np.random.default_rng(self.seed)
 
         def drawn(size: int) -> Float[Tensor, "r r"]:
-            weights = (
-                symmetrised(torch.randn(size, size, generator=generator, device="cpu"), causal=True)
-                .sigmoid()
-                .double()
-            )
+            side = size if size <= _WHOLE_NULL else _NULL_SIDE
+            # A block that is asked for again must come out the same.
+            seed = None if side == size else int(torch.randint(2**31, (), generator=generator, device="cpu"))
+
+            def block(rows: slice, columns: slice) -> Tensor:
+                own = (
+                    generator
+                    if seed is None
+                    else torch.Generator().manual_seed(seed + rows.start * size + columns.start)
+                )
+                scores = torch.randn(
+                    rows.stop - rows.start, columns.stop - columns.start, generator=own, device="cpu"
+                )
+                return (symmetrised(scores, causal=True) if rows == columns else scores).sigmoid().double()
+
             return block_means(
-                weights,
+                Symmetric(size, side, block),
                 resolution,
                 self.order if self.order in ("degree", "spectral") else torch.arange(size, device="cpu"),
             ).float()
@@ -183,7 +195,9 @@ def estimate_graphon(
         sum(total for _, total in totals) / float(np.square(sizes).sum()),
         min(resolution, int(sizes.max())),
     )
-    means = torch.stack([block_means((scores - centre).sigmoid(), blocks, order) for scores in matrices()])
+    means = torch.stack(
+        [block_means(Symmetric.of((scores - centre).sigmoid()), blocks, order) for scores in matrices()]
+    )
     data = fit.dataset(
         means, sizes, np.arange(len(sizes)), torch.tensor(centre, dtype=torch.float64, device="cpu"), {}
     )

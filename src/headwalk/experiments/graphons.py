@@ -1,12 +1,13 @@
 """Each head's attention graphon over a data set."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 import xarray as xr
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from headwalk._typing import Indices, checked
@@ -16,15 +17,18 @@ from headwalk.experiments.graphon_fit import Fit
 from headwalk.experiments.trials import Listener, Runner, Trials, Values, facts_of
 from headwalk.geometry.graphons import block_means, symmetrised
 from headwalk.geometry.precision import no_autocast
+from headwalk.geometry.symmetric import Symmetric
 from headwalk.hosts.site import Site
 from headwalk.inputs.batches import Batch, Batcher
 from headwalk.inputs.running import inference, open_host, with_progress
 from headwalk.interventions.graphons import sort_key
-from headwalk.record import AttentionCall
+from headwalk.record import Attention, AttentionCall
 from headwalk.report.graphon import Graphon
 
+_BLOCK_SIDE = 256
 
-def _score_matrices(call: AttentionCall) -> Iterator[Float[Tensor, "head n n"]]:
+
+def _score_matrices(call: AttentionCall) -> Iterator[Symmetric]:
     """One input's symmetrised scores at a time."""
     attention, visibility = call.attention, call.attention.visibility
     call.require_one_token_set()
@@ -34,12 +38,29 @@ def _score_matrices(call: AttentionCall) -> Iterator[Float[Tensor, "head n n"]]:
     if not is_whole or attention.masked or call.tokens.past:
         raise NotApplicableError("it does not score every pair: it is sparse, windowed or masked")
     for row, real in enumerate(visibility.query_real):
+        slots = real.nonzero()[:, 0]
+        yield Symmetric(len(slots), _BLOCK_SIDE, partial(_score_block, attention, row, slots))
+
+
+def _score_block(
+    attention: Attention, row: int, slots: Int[Tensor, "n"], rows: slice, columns: slice
+) -> Float[Tensor, "head r c"]:
+    def directed(queries: Tensor, keys: Tensor) -> Tensor:
+        spans = (slice(int(chosen[0]), int(chosen[-1]) + 1) for chosen in (queries, keys))
         with no_autocast(attention.device):
-            scores = Tile(attention, slice(row, row + 1), slice(0, len(real))).scores[0].cpu()
-        scores = symmetrised(scores[:, real][:, :, real].double(), causal=visibility.after == 0)
-        if not scores.isfinite().all():
-            raise InputError("A layer has a non-finite score.")
-        yield scores
+            scores = Tile(attention, slice(row, row + 1), *spans).scores[0].cpu()
+        if scores.shape[1:] != (len(queries), len(keys)):
+            scores = scores[:, queries - queries[0]][:, :, keys - keys[0]]
+        return scores.double()
+
+    scores, causal = directed(slots[rows], slots[columns]), attention.visibility.after == 0
+    if rows == columns:
+        scores = symmetrised(scores, causal)
+    elif not causal:
+        scores = (scores + directed(slots[columns], slots[rows]).mT) / 2
+    if not scores.sum().isfinite():
+        raise InputError("A layer has a non-finite score.")
+    return scores
 
 
 @checked
@@ -72,7 +93,7 @@ def graphons(
     batcher = Batcher(
         host, inputs, tokenizer, batch_size, max_length, bos, opaque_allowed=forward is not None
     )
-    trials, sites = Trials(host, batcher, forward, max_length), host.select(layers)
+    trials, sites = Trials(host, batcher, forward), host.select(layers)
     totals: dict[int, Tensor] = {}
     entries, skipped, largest = dict[int, int](), dict[int, str](), 0
 
@@ -85,10 +106,10 @@ def graphons(
         nonlocal largest
         try:
             for scores in _score_matrices(call):
-                totals[layer] = totals.get(layer, 0) + scores.sum((1, 2))
+                totals[layer] = totals.get(layer, 0) + scores.row_sums().sum(1)
                 entries[layer], largest = (
-                    entries.get(layer, 0) + scores[0].numel(),
-                    max(largest, scores.shape[1]),
+                    entries.get(layer, 0) + scores.size**2,
+                    max(largest, scores.size),
                 )
         except NotApplicableError as reason:
             skipped[layer] = f"Layer {layer} has no graphon: {reason}."
@@ -117,7 +138,10 @@ def graphons(
                 if order in ("degree", "spectral")
                 else [k[r] for k, r in zip(sort_key(order, call.tokens), real, strict=True)]
             )
-            weights = ((scores - centres[layer][:, None, None]).sigmoid() for scores in _score_matrices(call))
+            centre = centres[layer][:, None, None]
+            weights = (
+                scores.mapped(lambda part: (part - centre).sigmoid_()) for scores in _score_matrices(call)
+            )
             found[layer] = torch.stack(
                 [
                     block_means(w, min(resolution, largest), key).float()

@@ -1,29 +1,85 @@
 """The same inputs, cut to several lengths."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
+import torch
 import xarray as xr
 from torch import Tensor
+from tqdm.auto import tqdm
 
 from headwalk._typing import Indices, checked
 from headwalk.errors import InputError, warn
 from headwalk.experiments.trials import Runner
-from headwalk.inputs.batches import Batcher
+from headwalk.inputs.batches import Batch, Batcher
+from headwalk.inputs.ready import real_slots
 from headwalk.inputs.running import open_host
 from headwalk.record.selection import whole_numbers
 from headwalk.report.kinds import LengthSweep
-from headwalk.runs.profiling import profile
-from headwalk.runs.watching import Stats
+from headwalk.runs.finishing import keeping_finished_work
+from headwalk.runs.passes import Pass
+from headwalk.runs.progress import Progress
+from headwalk.runs.watching import Probe, Stats
 from headwalk.stats import Statistic
 
+# A stream is swept this many tokens at a time, at every length, so that it is never held whole.
+_CHUNK_TOKENS = 2**16
 
-def _sequences(batcher: Batcher) -> Iterable[Tensor]:
-    for batch in batcher.batches():
-        if not isinstance(batch.payload, dict) or "input_ids" not in batch.payload:
-            raise InputError("length_sweep cuts sequences of tokens, so it takes strings or token ids.")
-        ids, mask = batch.payload["input_ids"], batch.payload.get("attention_mask")
-        yield from ids if mask is None else (row[real != 0] for row, real in zip(ids, mask, strict=True))
+
+class _LongEnough:
+    """The inputs that have `length` tokens, by their own numbers, and a count of the rest."""
+
+    def __init__(self, batcher: Batcher, length: int) -> None:
+        self._batcher, self._length = batcher, length
+        self.short = self.longest = 0
+
+    def _sequences(self) -> Iterator[tuple[int, Tensor]]:
+        for batch in self._batcher.batches():
+            if (
+                not isinstance(batch.payload, dict)
+                or "input_ids" not in batch.payload
+                or batch.numbers is None
+            ):
+                raise InputError("length_sweep cuts sequences of tokens, so it takes strings or token ids.")
+            ids = batch.payload["input_ids"].cpu()
+            real = real_slots(ids, batch.payload.get("attention_mask"))
+            for number, row, kept in zip(batch.numbers.tolist(), ids, real, strict=True):
+                yield number, row[kept]
+
+    def chunks(self) -> Iterator[dict[int, Tensor]]:
+        chunk: dict[int, Tensor] = {}
+        try:
+            for number, ids in self._sequences():
+                self.short, self.longest = self.short + (len(ids) < self._length), max(self.longest, len(ids))
+                if len(ids) == self._length:
+                    chunk[number] = ids
+                if not self._batcher.is_in_memory and len(chunk) * self._length >= _CHUNK_TOKENS:
+                    yield chunk
+                    chunk = {}
+        except Exception:
+            # What was read before a stream broke still counts.
+            yield from [chunk] * bool(chunk)
+            raise
+        yield from [chunk] * bool(chunk)
+        if self.longest < self._length:
+            raise InputError(f"No input has {self._length} tokens; the longest has {self.longest}.")
+
+
+def _joined(parts: dict[int, xr.Dataset], notes: list[str]) -> LengthSweep:
+    whole = xr.concat(
+        [part.drop_vars("input_size", errors="ignore") for part in parts.values()],
+        xr.DataArray(list(parts), dims="length"),
+        combine_attrs="drop",
+    ).transpose("input", ..., missing_dims="ignore")
+    protocols = [part.attrs for part in parts.values()]
+    lengths = {
+        "min": min(parts),
+        "max": max(parts),
+        "total": sum(each["lengths"]["total"] for each in protocols),
+    }
+    notes = list(dict.fromkeys([*notes, *(note for each in protocols for note in each["notes"])]))
+    return LengthSweep(whole.assign_attrs(protocols[-1] | {"lengths": lengths, "notes": notes}))
 
 
 @checked
@@ -53,46 +109,43 @@ def length_sweep(
     layers = [site.layer for site in host.select(host.text_layers if layers is None else layers)]
     if not set(layers) <= set(host.text_layers):
         raise InputError(f"length_sweep covers only an encoder-decoder's encoder: layers {host.text_layers}.")
-    batcher = Batcher(host, inputs, tokenizer, max_length=cuts[-1], bos=bos)
-    sequences = list(_sequences(batcher))
-    places = [place for place, ids in enumerate(sequences) if len(ids) == cuts[-1]]
-    if not places:
-        raise InputError(f"No input has {cuts[-1]} tokens; the longest has {max(map(len, sequences))}.")
-    notes = batcher.notes()
-    if short := len(sequences) - len(places):
-        notes.append(f"{short} inputs have fewer than {cuts[-1]} tokens, and are left out at every length.")
-    for note in notes:
-        warn(note)
+    batcher = Batcher(host, inputs, tokenizer, batch_size, cuts[-1], bos)
+    sequences = _LongEnough(batcher, cuts[-1])
     stats = stats if stats is None or isinstance(stats, Statistic) else list(stats)
-    options: dict[str, Any] = {
-        "stats": stats,
-        "layers": layers,
-        "batch_size": batch_size,
-        "per_input": per_input,
-        "forward": forward,
-    }
-    parts: list[xr.Dataset] = []
-    for cut in cuts:
-        data = profile(
-            host.model, [sequences[place][:cut] for place in places], progress=progress, **options
-        ).data
-        interrupted = data.attrs["interrupted"]
-        parts += [] if interrupted and parts else [data]
-        if interrupted:
-            break
-    whole = xr.concat(
-        [part.drop_vars("input_size", errors="ignore") for part in parts],
-        xr.DataArray(cuts[: len(parts)], dims="length"),
-        combine_attrs="drop",
-    ).transpose("input", ..., missing_dims="ignore")
-    protocol = parts[-1].attrs | {
-        "bos": batcher.bos_rule,
-        "lengths": {
-            "min": cuts[0],
-            "max": cuts[len(parts) - 1],
-            "total": sum(part.attrs["lengths"]["total"] for part in parts),
-        },
-        "notes": list(dict.fromkeys([*notes, *(note for part in parts for note in part.attrs["notes"])])),
-        "interrupted": interrupted,
-    }
-    return LengthSweep(whole.assign_attrs(protocol))
+    passes = {cut: Pass(Probe(host, stats, layers, per_input, "auto"), forward) for cut in cuts}
+    # The lengths that have been run on the same inputs.
+    finished: dict[int, Progress] = {}
+
+    def cut_to(length: int, chunk: dict[int, Tensor], bar: Any) -> Iterator[Batch]:
+        numbers, rows = torch.tensor(list(chunk), device="cpu"), [ids[:length] for ids in chunk.values()]
+        for batch in Batcher(host, rows, batch_size=batch_size, opaque_allowed=forward is not None).batches():
+            yield replace(batch, numbers=numbers[batch.numbers])
+            bar.update(batch.size)
+
+    def work() -> None:
+        nonlocal finished
+        with tqdm(desc="headwalk", unit="input", disable=not progress) as bar:
+            for number, chunk in enumerate(sequences.chunks()):
+                bar.total = len(chunk) * len(cuts) if batcher.is_in_memory else None
+                for cut in cuts:
+                    passes[cut].run(cut_to(cut, chunk, bar))
+                    if number == 0 or cut == cuts[-1]:
+                        finished = {done: passes[done].progress for done in cuts if done <= cut}
+
+    def result(interrupted: bool) -> LengthSweep | None:
+        kept = finished or {cuts[0]: passes[cuts[0]].progress}
+        if interrupted and not kept[cuts[0]].totals.tallies:
+            return None
+        notes = batcher.notes()
+        if sequences.short:
+            notes.append(
+                f"{sequences.short} inputs have fewer than {cuts[-1]} tokens, and are left out at every length."
+            )
+        for note in notes:
+            warn(note)
+        known = {**batcher.protocol(), "max_length": None, "interrupted": interrupted}
+        return _joined(
+            {cut: passes[cut].report(known, progress=part).data for cut, part in kept.items()}, notes
+        )
+
+    return keeping_finished_work(work, result)

@@ -1,16 +1,22 @@
 """Which tokens act as sinks."""
 
-from collections import Counter
+from collections import defaultdict
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
+from jaxtyping import Bool
+from torch import Tensor
 
 from headwalk._typing import Indices, checked
 from headwalk.errors import InputError
 from headwalk.experiments.trials import Runner, Trials
 from headwalk.inputs.batches import Batcher
 from headwalk.inputs.running import inference, open_host, with_progress
+from headwalk.record import Tokens
+from headwalk.runs.finishing import keeping_finished_work
+from headwalk.signals import shielded
 from headwalk.stats.sinks import checked_threshold
 
 _COLUMNS = ["token", "id", "is_first", "occurrences", "as_sink", "head_share"]
@@ -34,37 +40,50 @@ def sink_tokens(
 
     `as_sink` counts the `occurrences` at which some head of the chosen layers gave it a score above
     `threshold`, and `head_share` is the mean share of heads that did. Other arguments are as for `profile`.
+    The table's `attrs` say how many `inputs` it covers, and whether it was `interrupted`.
     """
     host, threshold = open_host(model), checked_threshold(threshold)
     chosen = [site.layer for site in host.select(layers)]
     batcher = Batcher(host, inputs, tokenizer, batch_size, max_length, bos)
-    trials = Trials(host, batcher, forward, max_length)
-    seen, sinks, heads = (Counter[tuple[int, bool]]() for _ in range(3))
-    with inference(host):
-        for batch in with_progress(batcher, progress):
-            scores, _ = trials.scores(batch)
-            tokens, passed = (
-                scores.tokens,
-                torch.cat([scores.by_layer[layer] for layer in chosen], 1) > threshold,
+    trials = Trials(host, batcher, forward)
+    # By token and whether it is first: its occurrences, those as a sink, and the shares of heads summed.
+    totals: dict[tuple[int, bool], np.ndarray] = defaultdict(lambda: np.zeros(3))
+    inputs_done = 0
+
+    @shielded
+    def count(tokens: Tokens, ids: Tensor, passed: Bool[Tensor, "batch head slot"]) -> None:
+        nonlocal inputs_done
+        columns = (column[tokens.real].tolist() for column in (ids, tokens.positions == 0, passed.sum(1)))
+        for token, is_first, heads in zip(*columns, strict=True):
+            totals[token, is_first] += 1, heads > 0, heads / passed.shape[1]
+        inputs_done += len(ids)
+
+    def work() -> None:
+        with inference(host):
+            for batch in with_progress(batcher, progress):
+                scores, _ = trials.scores(batch)
+                if scores.tokens.ids is None:
+                    raise InputError("sink_tokens needs strings or token ids.")
+                passed = torch.cat([scores.by_layer[layer] for layer in chosen], 1) > threshold
+                count(scores.tokens, scores.tokens.ids, passed)
+
+    def table(interrupted: bool) -> pd.DataFrame | None:
+        if not inputs_done:
+            return None
+        decoder = host.tokenizer() if tokenizer is None else tokenizer
+        rows = [
+            (
+                None if decoder is None else decoder.decode([key[0]]),
+                *key,
+                int(seen),
+                int(as_sink),
+                shares / seen,
             )
-            if tokens.ids is None:
-                raise InputError("sink_tokens needs strings or token ids.")
-            columns = (
-                column[tokens.real].tolist() for column in (tokens.ids, tokens.positions == 0, passed.sum(1))
-            )
-            for token, is_first, count in zip(*columns, strict=True):
-                for counter, amount in ((seen, 1), (sinks, count > 0), (heads, count)):
-                    counter[token, is_first] += amount
-    tokenizer = host.tokenizer() if tokenizer is None else tokenizer
-    rows = [
-        (
-            None if tokenizer is None else tokenizer.decode([key[0]]),
-            *key,
-            seen[key],
-            sinks[key],
-            count / passed.shape[1] / seen[key],
-        )
-        for key, count in heads.most_common()
-        if count
-    ]
-    return pd.DataFrame(rows, columns=_COLUMNS)
+            for key, (seen, as_sink, shares) in sorted(totals.items(), key=lambda item: -round(item[1][2], 9))
+            if as_sink
+        ]
+        frame = pd.DataFrame(rows, columns=_COLUMNS)
+        frame.attrs = {**batcher.protocol(), "inputs": inputs_done, "interrupted": interrupted}
+        return frame
+
+    return keeping_finished_work(work, table)

@@ -59,7 +59,7 @@ def norm_sweep(
     batcher = Batcher(
         host, inputs, tokenizer, batch_size, max_length, bos, opaque_allowed=forward is not None
     )
-    trials = Trials(host, batcher, forward, max_length)
+    trials = Trials(host, batcher, forward)
 
     def measure(batch: Batch) -> Values:
         clean, _ = trials.scores(batch)

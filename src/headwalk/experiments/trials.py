@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from headwalk._version import __version__
 from headwalk.engine.keys import key_scores
-from headwalk.errors import HeadwalkError, InputError, UnsupportedModelError, warn
+from headwalk.errors import InputError, UnsupportedModelError, warn
 from headwalk.hosts import Host
 from headwalk.hosts.clients import ForwardStopped, Observer
 from headwalk.hosts.forward import Forward
@@ -24,6 +24,8 @@ from headwalk.interventions import Edit
 from headwalk.record import AttentionCall, Tokens
 from headwalk.report.protocol import describe_lengths
 from headwalk.report.result import R
+from headwalk.runs.block import Block
+from headwalk.runs.finishing import keeping_finished_work
 from headwalk.runs.intervening import Intervention
 
 Values = dict[str, Tensor]
@@ -85,20 +87,20 @@ class KeyScores(Observer):
 
 
 class Trials:
-    def __init__(self, host: Host, batcher: Batcher, forward: Runner | None, max_length: int | None) -> None:
+    def __init__(self, host: Host, batcher: Batcher, forward: Runner | None) -> None:
         self.host, self._batcher, self._forward = host, batcher, forward
-        self._facts: dict[str, Any] = {"max_length": max_length}
+        self._facts: dict[str, Any] = {}
         self._finished: list[tuple[Tensor, Tensor, Values]] = []
         self._lengths = torch.zeros(0, device="cpu")
 
     def run(self, batch: Batch, edits: Iterable[Edit] = (), observer: Observer | None = None) -> Any:
-        with ExitStack() as stack:
-            if edits:
-                stack.enter_context(Intervention(self.host, list(edits), quiet=True))
-            if observer is not None:
-                stack.enter_context(self.host.attached(observer))
-            with suppress(ForwardStopped):
-                return run_batch(self.host, batch, self._forward)
+        editing = Intervention(self.host, list(edits), quiet=True) if edits else nullcontext()
+        with (
+            editing,
+            nullcontext() if observer is None else Block(self.host, observer),
+            suppress(ForwardStopped),
+        ):
+            return run_batch(self.host, batch, self._forward)
         return None
 
     def scores(
@@ -131,26 +133,19 @@ class Trials:
         kind: type[R],
         progress: bool,
     ) -> R:
-        """Ctrl-C gives the finished batches' result. An error carries it as `partial_report`."""
-        done = 0
-        try:
+        def work() -> None:
+            following = 0
             with inference(self.host):
                 for batch in with_progress(self._batcher, progress):
-                    values, numbers = measure(batch), batch.numbers
-                    if numbers is None:
-                        numbers = torch.arange(done, done + len(self._lengths), device="cpu")
-                    done += len(self._lengths)
+                    values, numbers, size = measure(batch), batch.numbers, len(self._lengths)
+                    if numbers is None or len(numbers) != size or numbers[0] < following:
+                        numbers = torch.arange(following, following + size, device="cpu")
+                    following = int(numbers[-1]) + 1
                     self._finished.append((numbers, self._lengths, values))
-        except KeyboardInterrupt:
-            if not self._finished:
-                raise
-            warn("Interrupted: the result covers the inputs that had finished.")
-            return kind(self._dataset(build, interrupted=True))
-        except HeadwalkError as error:
-            if self._finished:
-                error.partial_report = kind(self._dataset(build, interrupted=True))
-            raise
-        return kind(self._dataset(build, interrupted=False))
+
+        return keeping_finished_work(
+            work, lambda interrupted: kind(self._dataset(build, interrupted)) if self._finished else None
+        )
 
     def _dataset(self, build: Callable[[Values, np.ndarray], xr.Dataset], interrupted: bool) -> xr.Dataset:
         numbers, lengths, values = zip(*self._finished, strict=True)
@@ -164,7 +159,7 @@ class Trials:
             model=self.host.name,
             host=self.host.library,
             convention=self.host.convention(),
-            bos=self._batcher.bos_rule,
+            **self._batcher.protocol(),
             inputs=sum(map(len, lengths)),
             lengths=describe_lengths(Counter(torch.cat(lengths).tolist())),
             **self._facts,

@@ -1,9 +1,14 @@
 """Score matrices as step functions on the unit square, after Netto, Eliasof and Ruiz (arXiv 2609.35620)."""
 
+from functools import reduce
+from operator import add
+
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn.functional import interpolate
+
+from headwalk.geometry.symmetric import Symmetric, top_eigenvector
 
 Matrices = Float[Tensor, "*lead n n"]
 _GRID = 200
@@ -24,33 +29,43 @@ def _overlaps(blocks: int, size: int) -> Float[Tensor, "blocks size"]:
     ).double() / size
 
 
-def _spectral_key(weights: Matrices) -> Float[Tensor, "*lead n"]:
+def _spectral_key(weights: Symmetric) -> Float[Tensor, "*lead n"]:
     """The Fiedler vector, signed so that it rises with the degree."""
-    degree = weights.sum(-1)
-    if weights.shape[-1] < 2:
+    degree = weights.row_sums()
+    if weights.size < 2:
         return degree
     # Normalised, or the vector would sit on the few nodes of lowest degree.
-    scale = degree.clamp(min=1e-300).rsqrt()
-    vector = torch.linalg.eigh(scale[..., None] * weights * scale[..., None, :])[1][..., -2] * scale
+    scale = degree.clamp(min=1e-300).rsqrt()[..., None]
+    if weights.whole is not None:
+        vector = torch.linalg.eigh(scale * weights.whole * scale.mT)[1][..., -2]
+    else:
+        # The first eigenvector is known, and this sends it to the other end of the spectrum.
+        first = (degree / degree.sum(-1, keepdim=True)).sqrt()[..., None]
+        vector = top_eigenvector(
+            lambda v: scale * weights.times(scale * v) - 2 * first * (first.mT @ v), degree
+        )
+    vector = vector * scale[..., 0]
     vector = vector - vector.mean(-1, keepdim=True)
     return vector * torch.where((vector * degree).sum(-1, keepdim=True) < 0, -1, 1)
 
 
-def block_means(weights: Matrices, resolution: int, order: str | Tensor) -> Float[Tensor, "*lead r r"]:
+def block_means(weights: Symmetric, resolution: int, order: str | Tensor) -> Float[Tensor, "*lead r r"]:
     """Sort the nodes, ascending, and average into equal blocks. Nodes that tie share their places equally."""
-    size = weights.shape[-1]
     if isinstance(order, str):
-        key = weights.sum(-1) if order == "degree" else _spectral_key(weights)
+        key = weights.row_sums() if order == "degree" else _spectral_key(weights)
     else:
-        key = order.to(weights).expand(weights.shape[:-1])
+        key = order.double()
     ordered, slack = key.sort(-1).values, 1e-9 * key.abs().amax(-1, keepdim=True)
     first, last = (
         torch.searchsorted(ordered.contiguous(), (key + sign * slack).contiguous(), side=side)
         for sign, side in ((-1, "left"), (1, "right"))
     )
-    running = torch.nn.functional.pad(_overlaps(resolution, size).to(weights).cumsum(1), (1, 0)).T
-    shares = (running[last] - running[first]) / (last - first)[..., None]
-    return shares.mT @ weights @ shares
+    running = torch.nn.functional.pad(_overlaps(resolution, weights.size).cumsum(1), (1, 0)).T.contiguous()
+
+    def shares(nodes: slice) -> Tensor:
+        return (running[last[..., nodes]] - running[first[..., nodes]]) / (last - first)[..., nodes, None]
+
+    return reduce(add, (shares(rows).mT @ part @ shares(columns) for rows, columns, part in weights.blocks()))
 
 
 def kernel_summaries(kernel: Float[Tensor, "*lead r r"]) -> dict[str, Float[Tensor, "*lead"]]:

@@ -10,8 +10,16 @@ def at_least_fp32(tensor: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
 
 
 def fp64(tensor: Shaped[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
-    """In float64 on the same device; on the CPU for Apple GPUs, which lack it."""
-    return (tensor.cpu() if tensor.device.type == "mps" else tensor).double()
+    """In float64 on the same device; on the CPU where the device lacks it, as Apple's GPUs do."""
+    return tensor.to(float64_device(tensor.device)).double()
+
+
+def float64_device(device: torch.device) -> torch.device:
+    try:
+        torch.empty(0, dtype=torch.float64, device=device)
+    except TypeError:
+        return torch.device("cpu")
+    return device
 
 
 def no_autocast(device: torch.device) -> torch.autocast:

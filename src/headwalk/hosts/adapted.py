@@ -81,10 +81,11 @@ class DenseAdaptedSite(AdaptedSite):
             float(self.module.dropout * self.module.training),
         )
         real = torch.ones(z.shape[:2], dtype=torch.bool, device="cpu") if mask is None else mask.cpu()
+        allowed = (scores != -torch.inf) & real.to(scores.device)[:, None, None]
+        visit.forward.saw_masks(allowed)
         visit.forward.learn_padding(real)
-        visibility = read_pairwise(
-            (scores != -torch.inf) & real.to(scores.device)[:, None, None], real, real
-        )[0]
+        visibility = read_pairwise(allowed, real, real, visit.forward.packing)[0]
+        visit.forward.note_unexplained_blocks(visibility, allowed)
         plain = visit.start(
             Attention(visibility, given_scores=scores),
             named["values"].transpose(1, 2),

@@ -20,9 +20,11 @@ from torch.nn.functional import pad
 from headwalk.engine.dense import full_pattern
 from headwalk.engine.recompute import recomputed_z
 from headwalk.errors import UnsupportedModelError
-from headwalk.hosts.checks import reproduces_z, rounding, rounding_matters
+from headwalk.hosts.checks import layout, reproduces_z, rounding, rounding_matters
+from headwalk.hosts.documents import PACKING_ARGUMENTS
 from headwalk.hosts.hooks import Hooks, shadow, shared
 from headwalk.hosts.kernel_edits import KernelInputs, edited_inputs, whole_edges
+from headwalk.hosts.kernels import autocast_inputs, ignored_keywords, kernel_name
 from headwalk.hosts.linear_site import LinearSite
 from headwalk.hosts.site import Visits
 from headwalk.hosts.visit import Visit
@@ -32,6 +34,7 @@ _ATTACHED: dict[int, tuple["FunctionSite", Visits]] = {}
 # The ways of calling each layer that have passed their first check.
 _VERIFIED: WeakKeyDictionary[nn.Module, set[Any]] = WeakKeyDictionary()
 _UNDERSTOOD = {"scaling", "softcap", "s_aux", "sliding_window", "position_bias", "dropout", "is_causal"}
+_FUSED = ("sdpa", "flash", "flex")
 _HARMLESS = {"position_ids", "use_cache", "output_attentions", "output_hidden_states", "output_router_logits"}
 
 
@@ -104,21 +107,26 @@ class RecordedPassage(_Passage):
         if visit.call is not None:
             raise UnsupportedModelError(f"Layer {site.layer} calls its attention function more than once.")
         self.function, self.site, self.visit = function, site, visit
-        self.is_eager = getattr(function, "__name__", "").startswith("eager")
+        self.kernel = kernel_name(function)
+        self.is_eager = self.kernel.startswith("eager")
         self.dropout = float(kwargs.get("dropout") or 0.0)
         # Set where the kernel is given more features than the layer has.
         self.size: int | None = None
         self.mask = args[3] if len(args) > 3 else kwargs.get("attention_mask")
         # What the kernel is about to compute, and what the edits ask for.
-        self.computed = plain = self._record(args[0], args[1], args[2], self.mask)
+        q, k, v = args[:3] if self.is_eager else autocast_inputs(*args[:3])
+        # A function of the user's own may round them or not, so it gets them as they were.
+        self.may_not_round = self.kernel not in _FUSED and q is not args[0]
+        if not self.may_not_round:
+            self.args = (q, k, v, *args[3:])
+        self.computed = plain = self._record(q, k, v, self.mask)
         self.wanted = visit.edit("scores", "pattern", "values")
         if self.wanted is not plain:
             self._edit_inputs()
 
     def _edit_inputs(self) -> None:
-        kernel = getattr(self.function, "__name__", "").partition("_")[0]
         q, k, v = self.args[:3]
-        edited = edited_inputs(KernelInputs(self.module, q, k, v, self.mask), kernel, self.wanted)
+        edited = edited_inputs(KernelInputs(self.module, q, k, v, self.mask), self.kernel, self.wanted)
         if edited is not None:
             self.computed, self.module = self.wanted, edited.module
             self.args = (*edited[1:], *self.args[4:])
@@ -127,7 +135,8 @@ class RecordedPassage(_Passage):
                 self.kwargs["scaling"], self.size = self.wanted.attention.scale, v.shape[3]
 
     def _record(self, q: Tensor, k: Tensor, v: Tensor, mask: Any) -> AttentionCall:
-        kwargs, forward = self.kwargs, self.visit.forward
+        ignored = ignored_keywords(self.function, (self.module, *self.args[:3]), self.kwargs)
+        kwargs, forward = {**self.kwargs, **dict.fromkeys(ignored)}, self.visit.forward
         batch, heads, queries, size = q.shape
         tokens = forward.tokens(batch, queries, mask)
         if self.visit.scratch.get("source") is not None:
@@ -150,16 +159,17 @@ class RecordedPassage(_Passage):
         if (position_bias := kwargs.get("position_bias")) is not None:
             bias = position_bias[..., :keys] if bias is None else bias + position_bias[..., :keys]
         scale, softcap = kwargs.get("scaling"), kwargs.get("softcap")
+        if keys < k.shape[2]:
+            k, v = k[:, :, :keys], v[:, :, :keys]
         attention = Attention(
             visibility,
             q,
-            k[:, :, :keys],
+            k,
             scale=size**-0.5 if scale is None else float(scale),
             softcap=None if softcap is None else float(softcap),
             bias=None if bias is None else bias.expand(batch, heads, queries, keys),
             sink_logits=kwargs.get("s_aux"),
         )
-        v = v[:, :, :keys]
         read_values = partial(self.site.read_values, self.visit, v, heads, queries)
         return self.visit.start(attention, v, read_values, self.dropout, source_tokens=source_tokens)
 
@@ -187,8 +197,12 @@ class RecordedPassage(_Passage):
     def _check(self, z: Tensor) -> None:
         attention, v = self.computed.attention, self.computed.v
         unknown = sorted(name for name, value in self.kwargs.items() if value is not None)
-        unknown = [name for name in unknown if name not in _UNDERSTOOD | _HARMLESS | {"attention_mask"}]
-        way = (self.function, tuple(unknown), z.dtype, attention.visibility.padded)
+        unknown = [
+            name
+            for name in unknown
+            if name not in _UNDERSTOOD | _HARMLESS | {"attention_mask", *PACKING_ARGUMENTS}
+        ]
+        way = (self.function, tuple(unknown), z.dtype, layout(attention.visibility))
         verified = _VERIFIED.setdefault(self.site.module, set())
         # A keyword that holds a tensor could change any row of any call.
         rows: Any = (
@@ -199,13 +213,20 @@ class RecordedPassage(_Passage):
             else "first use"
         )
         batch, heads, queries, _ = attention.shape
-        rounds_scores = self.is_eager or attention.row_scale is not None
+        rounds_scores = self.is_eager or self.may_not_round or attention.row_scale is not None
         score_eps = rounding(attention.source, z) if rounds_scores else 0.0
         fits = z.shape == (batch, queries, heads, v.shape[3])
         if not fits or not reproduces_z(attention, v, z, score_eps, rows):
             keywords = (
                 f" It was also given {', '.join(unknown)}, which headwalk does not know." if unknown else ""
             )
+            if self.mask is None and (
+                attention.visibility.padded or attention.visibility.packing is not None
+            ):
+                keywords += (
+                    " It was given no mask, though the batch is padded or packed: a function registered with "
+                    "AttentionInterface needs an entry in AttentionMaskInterface too."
+                )
             raise UnsupportedModelError(
                 f"Layer {self.site.layer} ({self.site.name}) does not compute softmax attention from its q, k "
                 f"and mask: {getattr(self.function, '__name__', 'its attention function')} or a hook inside "

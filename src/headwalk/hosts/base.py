@@ -83,6 +83,10 @@ class Host(ABC):
     def tokenizer(self) -> Any:
         return None
 
+    def settings(self) -> dict[str, Any]:
+        """The entries of the model's configuration that might change what it computes."""
+        return {}
+
     def convention(self) -> str:
         """How the weights are parametrised. Transports and energies compare only under one convention."""
         return "raw"
@@ -139,15 +143,3 @@ class Host(ABC):
             if isinstance(c, Editor) and c.scope == current_scope()
             for text in c.describe()
         ]
-
-    @contextmanager
-    def evaluating(self) -> Iterator[None]:
-        """Dropout off, and afterwards each module's own mode back."""
-        training = [module for module in self.module.modules() if module.training]
-        try:
-            for module in training:
-                module.training = False
-            yield
-        finally:
-            for module in training:
-                module.training = True

@@ -23,6 +23,7 @@ from headwalk.hosts.huggingface import TransformersHost
 from headwalk.hosts.projections import unwrapped
 from headwalk.hosts.site import Site
 from headwalk.hosts.transformer_lens import lens_generation, name_convention
+from headwalk.hosts.versions import require_version
 from headwalk.hosts.weights import affine_weights
 
 
@@ -30,6 +31,12 @@ class BridgeHost(TransformersHost):
     library = "transformer_lens"
 
     def __init__(self, bridge: Any) -> None:
+        require_version(
+            "transformer-lens",
+            "4.5",
+            "A TransformerBridge",
+            ", or pass a HookedTransformer or the transformers model",
+        )
         try:
             module = bridge.original_model
         except AttributeError as error:

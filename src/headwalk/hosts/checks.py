@@ -51,12 +51,27 @@ def require_finite(z: Float[Tensor, "batch query head d"], visibility: Visibilit
 
 
 def spot_tiles(attention: Attention) -> Iterator[Tile]:
-    """The last real rows of the longest input: between them they see the most keys."""
-    real = attention.visibility.query_real
-    row = int(real.sum(-1).argmax())
-    if real[row].any():
-        stop = int(real[row].nonzero()[-1]) + 1
+    """The last real rows of the longest input, which see the most keys; and both ends of the most padded one."""
+    visibility = attention.visibility
+    real, sizes = visibility.query_real, visibility.key_real.sum(-1) + visibility.query_real.sum(-1)
+    rows = real.any(-1).nonzero()[:, 0]
+    if not len(rows):
+        return
+    for row in dict.fromkeys(int(rows[pick(sizes[rows])]) for pick in (torch.argmax, torch.argmin)):
+        slots = real[row].nonzero()[:, 0]
+        start, stop = int(slots[0]), int(slots[-1]) + 1
         yield Tile(attention, slice(row, row + 1), slice(max(0, stop - _SPOT_ROWS), stop))
+        # Under a window, only the first rows could reach padding on the left.
+        if 0 < start < stop - _SPOT_ROWS:
+            yield Tile(attention, slice(row, row + 1), slice(start, start + _SPOT_ROWS))
+
+
+def layout(visibility: Visibility) -> tuple[bool, ...]:
+    """The features of a mask that an attention function could each get wrong on its own."""
+    real = visibility.key_real
+    rises, falls = (real[:, 1:] > real[:, :-1]).any(), (real[:, 1:] < real[:, :-1]).any()
+    limits = visibility.before, visibility.irregular, visibility.packing
+    return bool(rises), bool(falls), visibility.offset > 0, *(limit is None for limit in limits)
 
 
 def _first_check_tiles(attention: Attention) -> Iterator[Tile]:

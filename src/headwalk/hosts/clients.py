@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 
 from torch import nn
 
+from headwalk.errors import warn
 from headwalk.hosts.forward import Forward
 from headwalk.hosts.hooks import current_scope
 from headwalk.hosts.site import Site
@@ -21,6 +22,10 @@ class Client:
     def __init__(self, sites: list[Site]) -> None:
         self.sites = {site.module: site for site in sites}
         self.scope = current_scope()
+        self.missed_other_thread = False
+
+    def note(self, message: str) -> None:
+        warn(message)
 
     def begin(self, forward: Forward) -> None:
         """Called before the first layer. May refuse the call."""
@@ -28,6 +33,10 @@ class Client:
 
 class Observer(Client, ABC):
     needs_weights = True
+    # Whether the record's q, k, v and x must receive the gradients of a later backward pass.
+    keeps_gradients = False
+    # Others are shown packed rows as a padded batch, with one document in each row.
+    takes_packed_rows = False
     # Whether to end the forward call once this stack's chosen layers have run.
     stops_after: nn.Module | None = None
 

@@ -66,3 +66,9 @@ def number_sites(sites: list[Site]) -> list[Site]:
         role = re.sub(r"\.\d+\.", ".", site.name, count=1) if collide else None
         site.previous, latest[role] = latest.get(role), site.layer
     return sites
+
+
+def with_loop_ends(sites: list[Site]) -> list[Site]:
+    for site in {site.stack: site for site in sites}.values():
+        site.may_loop_back = True
+    return sites

@@ -28,6 +28,15 @@ class Expected(NamedTuple):
         fits = self.layout is not None and self.layout.slots.shape == real.shape
         return self.layout if fits and (mask is None or torch.equal(mask != 0, real)) else None
 
+    def added_tokens(self, ids: Tensor | None, real: Bool[Tensor, "batch slot"]) -> int:
+        """How many more slots the layers got than the batch has, where the model embedded the ids itself."""
+        own = self.field("input_ids")
+        return (
+            max(0, real.shape[1] - own.shape[1])
+            if own is not None and ids is None and len(own) == len(real)
+            else 0
+        )
+
     def require_understood(self, ids: Tensor | None, real: Bool[Tensor, "batch slot"]) -> None:
         """Refuse a model that took this batch's padding for tokens, or its rows for positions."""
         own, mask = self.field("input_ids"), self.field("attention_mask")

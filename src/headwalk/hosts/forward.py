@@ -2,6 +2,7 @@
 
 import weakref
 import zlib
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,10 +14,12 @@ from torch import Tensor
 
 from headwalk.errors import InputError, UnsupportedModelError
 from headwalk.hosts import masks
+from headwalk.hosts.documents import NOT_KEPT_APART, UNEXPLAINED_BLOCKS, Boundaries, without_lone_tokens
 from headwalk.hosts.expected import expected
 from headwalk.hosts.generation import Generation
 from headwalk.record import Tokens, Visibility
 from headwalk.record.edges import Graph
+from headwalk.record.packing import Packing
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +40,7 @@ class ForwardInputs:
     warning: str | None = None
     context_length: int | None = None
     graph: Graph | None = None
+    boundaries: Boundaries = field(default_factory=Boundaries)
 
 
 @dataclass(eq=False)
@@ -74,10 +78,25 @@ class Histories:
 
 
 class Forward:
-    def __init__(self, inputs: ForwardInputs, histories: Histories, generation: Generation | None) -> None:
+    def __init__(
+        self,
+        inputs: ForwardInputs,
+        histories: Histories,
+        generation: Generation | None,
+        note: Callable[[str], None],
+    ) -> None:
         self.inputs = inputs
+        # Gives a warning to every block that is open on this call.
+        self.note = note
+        # The first pairwise mask that a block or layer was seen to get, until the tokens are known.
+        self.layer_mask: Any = None
         self.generation = generation
         self.history = histories.find(inputs.cache, inputs.past)
+        if self.history.tokens is not None and self.history.tokens.packing is not None:
+            raise UnsupportedModelError(
+                "The cache holds packed documents, and a new token could belong to any of them. Decode from a "
+                "padded batch."
+            )
         self.has_cache = inputs.cache is not None
         # Whatever must stay the same from the prompt to the end of its generation.
         self.memory = self.history.state if generation is None or generation.cached else generation.memory
@@ -105,8 +124,33 @@ class Forward:
                 "Without the right mask, real tokens attend to padding."
             )
 
+    @property
+    def packing(self) -> Packing | None:
+        return None if self._tokens is None else self._tokens.packing
+
+    def saw_masks(self, *candidates: Any) -> None:
+        """An edit to the residual stream needs the documents before any attention function has shown its mask."""
+        if self._tokens is None:
+            self.layer_mask = next(filter(masks.is_pairwise, candidates), self.layer_mask)
+
+    def _documents(self, real: Bool[Tensor, "batch slot"], layer_mask: Any) -> Packing | None:
+        if self.inputs.past or self.inputs.graph is not None:
+            return None
+        packing, has_others = self.inputs.boundaries.kept_apart(real, layer_mask)
+        if has_others:
+            self.note(NOT_KEPT_APART)
+        return packing
+
+    def note_unexplained_blocks(self, visibility: Visibility, mask: Any) -> None:
+        """For hosts in which a mask made inside the model might mean documents, or might mean windows."""
+        if visibility.packing is None and visibility.irregular is not None and self.inputs.graph is None:
+            real = visibility.key_real
+            if without_lone_tokens(masks.cuts(mask, real), real).any():
+                self.note(UNEXPLAINED_BLOCKS)
+
     def tokens(self, batch: int, new: int, layer_mask: Any = None) -> Tokens:
         if self._tokens is None:
+            layer_mask, self.layer_mask = self.layer_mask if layer_mask is None else layer_mask, None
             self._tokens = self.history.tokens = self._extend_history(batch, new, layer_mask)
         if (len(self._tokens.real), self._tokens.new) != (batch, new):
             raise UnsupportedModelError(
@@ -127,6 +171,11 @@ class Forward:
             if inputs.past:
                 real, ids = torch.cat([self._real_before(batch, new), real], 1), None
             expected().require_understood(None if inputs.ids is None else inputs.ids.cpu(), real)
+            if added := expected().added_tokens(inputs.ids, real):
+                self.note(
+                    f"The model adds {added} tokens of its own to each input, such as a soft prompt or an image. "
+                    "Lengths and positions count them."
+                )
             prompt = self.memory.setdefault((self._histories, "prompt"), real.shape[1])
             return Tokens(
                 real,
@@ -136,6 +185,7 @@ class Forward:
                 open_ended=open_ended,
                 graph=inputs.graph,
                 given=expected().layout_of(real),
+                packing=self._documents(real, layer_mask),
             )
         if len(earlier.real) != batch:
             raise UnsupportedModelError("The cache's batch size changed between two decoding steps.")
@@ -192,10 +242,14 @@ class Forward:
         if key not in self._masks:
             real = tokens.real[:, tokens.past :], tokens.real[:, tokens.slots - keys :]
             if masks.is_pairwise(mask):
-                self._masks[key] = mask, *masks.read_pairwise(mask, *real)
+                self._masks[key] = mask, *masks.read_pairwise(mask, *real, tokens.packing)
             else:
                 reach = None if window is None or window >= keys else window - 1
-                self._masks[key] = mask, Visibility(*real, reach, 0 if causal else reach), None
+                self._masks[key] = (
+                    mask,
+                    Visibility(*real, reach, 0 if causal else reach, packing=tokens.packing),
+                    None,
+                )
         return self._masks[key][1:]
 
     def across(
@@ -225,10 +279,15 @@ class Forward:
         content = self.inputs.content
         if tokens.content_hash is not None:
             return tokens.content_hash
+        if content is not None and self.packing is not None and content.shape[:2] == self.packing.shape:
+            content = self.packing.apart(content)
         if content is None or tokens.past or len(content) != len(tokens.real):
             raise UnsupportedModelError(
                 "A random token is seeded by the prompt, which this block has not seen. Run the prompt inside "
                 "the block, or pass a position or a mask."
+                if tokens.past
+                else "A random token is seeded by its input, but the model's arguments hold no tensor with a row "
+                "for each input. Pass a position or a mask."
             )
         rows = content.detach().float().cpu()
         by_token = rows.ndim == 3 and rows.shape[1] == tokens.slots
@@ -241,6 +300,13 @@ class Forward:
             return
         is_flat = isinstance(mask, Tensor) and mask.ndim == 2
         length = int(mask.count_nonzero(-1).max()) if is_flat else self.inputs.past + ids.shape[1]
+        real = (
+            mask.cpu() != 0
+            if is_flat and mask.shape == ids.shape
+            else torch.ones_like(ids, device="cpu").bool()
+        )
+        if not self.inputs.past and (packing := self.inputs.boundaries.intended(real)) is not None:
+            length = int(packing.widths.max())
         if length > limit:
             raise InputError(
                 f"An input of {length} tokens is longer than the model's context of {limit}. Shorten it."

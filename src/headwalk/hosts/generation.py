@@ -84,7 +84,8 @@ def transformers_generation(model: Any, options: dict) -> Generation:
     methods = {
         "beam search": (option("num_beams") or 1) > 1,
         "assisted decoding": any(
-            option(name) for name in ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit")
+            option(name)
+            for name in ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp")
         ),
         "classifier-free guidance": option("guidance_scale") not in (None, 1),
         "contrastive search": bool(option("penalty_alpha")),

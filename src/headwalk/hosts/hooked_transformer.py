@@ -186,6 +186,11 @@ class HookedHost(Host):
     def sizes(self, site: Site) -> Sizes:
         return Sizes(self.model.cfg.n_heads, self.model.cfg.d_model, self.model.cfg.d_head)
 
+    def settings(self) -> dict[str, Any]:
+        return {
+            name: value for name, value in vars(self.model.cfg).items() if name not in ("device", "n_devices")
+        }
+
     def tokenizer(self) -> Any:
         return self.model.tokenizer
 

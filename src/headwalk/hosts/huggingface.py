@@ -1,5 +1,6 @@
 """transformers models. nnsight and TransformerLens build on this host."""
 
+import threading
 from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import cached_property, partial
@@ -10,19 +11,26 @@ from torch import Tensor, nn
 from headwalk.errors import UnsupportedModelError
 from headwalk.hosts.attention_function import FunctionSite, calls_attention_function
 from headwalk.hosts.base import Host, Sizes
-from headwalk.hosts.discovery import find_sites, number_sites
+from headwalk.hosts.discovery import find_sites, number_sites, with_loop_ends
+from headwalk.hosts.documents import Boundaries
 from headwalk.hosts.forward import ForwardInputs
 from headwalk.hosts.generation import follow, token_ids, transformers_generation
 from headwalk.hosts.hooks import Hooks
-from headwalk.hosts.introspection import named_arguments, parameter_names
+from headwalk.hosts.introspection import is_a, named_arguments, parameter_names
 from headwalk.hosts.linear_site import find_cache
 from headwalk.hosts.loading import load_tokenizer
 from headwalk.hosts.projections import unwrapped
 from headwalk.hosts.site import Site
 from headwalk.hosts.softmax_site import SoftmaxSite, computes_softmax
 from headwalk.hosts.tap import Begin, End
+from headwalk.hosts.versions import require_transformers
 
 _CONTENT = ("inputs_embeds", "pixel_values", "input_features", "input_values")
+# Entries of a config that change no number.
+_IDLE_SETTINGS = {
+    *("_name_or_path", "architectures", "dtype", "transformers_version"),
+    *("output_attentions", "output_hidden_states", "return_dict", "use_cache"),
+}
 _HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads")
 _HEAD_SIZES = ("v_head_dim", "head_dim", "head_size", "attention_head_size", "key_value_proj_dim", "d_head")
 
@@ -30,6 +38,12 @@ _HEAD_SIZES = ("v_head_dim", "head_dim", "head_size", "attention_head_size", "ke
 def _first_number(sources: tuple[Any, ...], names: tuple[str, ...]) -> int | None:
     values = (getattr(source, name, None) for source in sources for name in names)
     return next((value for value in values if isinstance(value, int)), None)
+
+
+def _content(named: dict[str, Any], outer: Tensor | None = None) -> Tensor | None:
+    """What a call with no token ids was given. States come last, since their rounding depends on the batch."""
+    found = (*(named.get(name) for name in _CONTENT), outer, named.get("hidden_states"))
+    return next((value for value in found if isinstance(value, Tensor)), None)
 
 
 def is_pretrained_model(module: nn.Module) -> bool:
@@ -41,7 +55,10 @@ class TransformersHost(Host):
 
     def __init__(self, model: Any, module: nn.Module) -> None:
         self.model, self.module = model, module
+        self._outer = threading.local()
         self._wholes: list[Any] = [part for part in module.modules() if is_pretrained_model(part)]
+        if self._wholes:
+            require_transformers()
         sites = find_sites(module, self.classify, is_pretrained_model)
         sites = sites or find_sites(module, self.classify_by_hand, is_pretrained_model)
         if not sites:
@@ -49,7 +66,7 @@ class TransformersHost(Host):
                 f"{type(module).__name__} is not supported: no softmax attention layer was found in it. See "
                 "docs/models.md for the models that work."
             )
-        self.sites = number_sites(self._language_model_sites(sites))
+        self.sites = with_loop_ends(number_sites(self._language_model_sites(sites)))
         self.config = getattr(self.sites[0].stack, "config", None)
         outermost = self._wholes[0] if self._wholes else module
         self.name = getattr(outermost, "name_or_path", None) or type(outermost).__name__
@@ -115,6 +132,10 @@ class TransformersHost(Host):
             )
         return Sizes(heads, width, _first_number(sources, _HEAD_SIZES) or width // heads)
 
+    def settings(self) -> dict[str, Any]:
+        config = self._wholes[0].config.to_dict() if self._wholes else {}
+        return {name: value for name, value in config.items() if name not in _IDLE_SETTINGS}
+
     def tokenizer(self) -> Any:
         source = getattr(self._wholes[0], "name_or_path", "") if self._wholes else ""
         return load_tokenizer(source) if source else None
@@ -122,17 +143,27 @@ class TransformersHost(Host):
     def bracket(self, stack: nn.Module, hooks: Hooks, begin: Begin, end: End) -> None:
         hooks.before(stack, lambda args, kwargs: begin(partial(self.read_inputs, stack, args, kwargs)))
         hooks.after(stack, lambda args, output: end(output), always=True)
+        # DINOv2's layers are a model of their own that is given only states; the pixels go to the one round it.
+        takers = [whole for whole in self._wholes if {"input_ids", *_CONTENT} & set(parameter_names(whole))]
+        if stack not in takers and (outer := [whole for whole in takers if stack in set(whole.modules())]):
+            seen = self._outer
+            hooks.before(
+                outer[-1], lambda *call: setattr(seen, "content", _content(named_arguments(outer[-1], *call)))
+            )
+            hooks.after(outer[-1], lambda *_: setattr(seen, "content", None), always=True)
 
     def read_inputs(self, stack: nn.Module, args: tuple, kwargs: dict) -> ForwardInputs:
         named = named_arguments(stack, args, kwargs)
         cache, ids = find_cache(args, kwargs), named.get("input_ids")
         ids = ids if isinstance(ids, Tensor) and ids.ndim == 2 and not ids.is_floating_point() else None
         past = 0 if cache is None else int(cache.get_seq_length())
+        if ids is None:
+            self._require_no_virtual_tokens()
         configs = [getattr(whole, "generation_config", None) for whole in self._wholes]
         config = next((config for config in configs if config is not None), self.config)
         return ForwardInputs(
             ids=ids,
-            content=next((named[name] for name in _CONTENT if isinstance(named.get(name), Tensor)), None),
+            content=_content(named, getattr(self._outer, "content", None)),
             # Whisper's encoder takes a mask over audio frames, and ignores it.
             mask=None if type(stack).__name__ == "WhisperEncoder" else named.get("attention_mask"),
             cache=cache,
@@ -142,7 +173,29 @@ class TransformersHost(Host):
             trailing_pad=self.trailing_pad(),
             warning=None if past else self._padding_warning(ids, named),
             context_length=self.context_length,
+            boundaries=Boundaries.among(named, reach_the_kernel=self._kernel_reads_boundaries(stack, named)),
         )
+
+    def _kernel_reads_boundaries(self, stack: nn.Module, named: dict) -> bool:
+        kernel = str(getattr(getattr(stack, "config", None), "_attn_implementation", None) or "eager")
+        if "flash" not in kernel:
+            return kernel not in ("eager", "sdpa", "flex_attention")
+        positions = named.get("position_ids")
+        is_one_row = isinstance(positions, Tensor) and positions.shape[-2] == 1
+        return is_one_row or named.get("cu_seq_lens_q") is not None
+
+    def _require_no_virtual_tokens(self) -> None:
+        config = (
+            getattr(self.module, "active_peft_config", None)
+            if is_a(self.module, "peft", "PeftModel")
+            else None
+        )
+        if getattr(config, "is_prompt_learning", False):
+            raise UnsupportedModelError(
+                f"PEFT's prompt tuning puts {getattr(config, 'num_virtual_tokens', '')} virtual tokens before each "
+                "input, so positions and lengths would not be those of your text. To count them as its first "
+                "tokens, attach to model.get_base_model(), and run the PEFT model inside the block."
+            )
 
     def trailing_pad(self) -> int | None:
         return None

@@ -71,5 +71,6 @@ class LinearSite(Site):
         if x is None or len(x) != len(v) or x.shape[1:-2].numel() != 1 or x.shape[-2] > v.shape[2]:
             raise NotApplicableError("the input of its value projection is not one vector per token")
         # Latent attention projects every cached token again.
-        x = x.flatten(1, -2)[:, 0 if source is not None else -queries :]
+        x = x.flatten(1, -2)
+        x = x[:, -queries:] if source is None and x.shape[1] > queries else x
         return x, projections.read(v.shape[1], heads, v.shape[3])

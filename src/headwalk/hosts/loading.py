@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from headwalk.errors import FileError
+from headwalk.hosts.versions import require_transformers
 
 # With no vocabulary file to read, transformers returns a tokenizer that knows only its special tokens.
 _SMALLEST_VOCABULARY = 8
@@ -16,8 +17,11 @@ def _first_line(error: Exception) -> str:
     return str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
 
 
-def load_model(source: str | Path, device: str | None = None, dtype: str | None = None) -> torch.nn.Module:
+def load_model(
+    source: str | Path, device: str | None = None, dtype: str | None = None, needs_head: bool = False
+) -> torch.nn.Module:
     """On a GPU if there is one, in the saved dtype; otherwise on the CPU in fp32, which is faster there."""
+    require_transformers()
     import transformers
 
     gpus = torch.cuda.device_count()
@@ -27,12 +31,38 @@ def load_model(source: str | Path, device: str | None = None, dtype: str | None 
         config = transformers.AutoConfig.from_pretrained(str(source))
         saved_as = (config.architectures or [""])[0]
         loader = getattr(transformers, saved_as, None) or transformers.AutoModel
-        return loader.from_pretrained(str(source), dtype=dtype).to(device).eval()
-    except (OSError, ValueError, RuntimeError, AssertionError) as error:
+        model, loading = loader.from_pretrained(str(source), dtype=dtype, output_loading_info=True)
+        model = model.to(device).eval()
+    except Exception as error:
+        # Each library under from_pretrained has errors of its own for a damaged file.
         raise FileError(
             f"Cannot load the model {str(source)!r} on {device}. It must be a Hugging Face name or a folder "
-            f"with config.json and weights. ({_first_line(error)})"
+            f"with config.json and whole weights. ({_first_line(error)})"
         ) from error
+    _require_weights(model, loading, str(source), needs_head)
+    return model
+
+
+def _require_weights(model: Any, loading: dict[str, Any], source: str, needs_head: bool) -> None:
+    """transformers fills a weight that the files lack with random numbers."""
+    has_head, missing = model.base_model is not model, sorted(loading["missing_keys"])
+    if not (needs_head and has_head):
+        body = f"{model.base_model_prefix}." * has_head
+        heads = ("lm_head.", "pooler.", "mask_token")
+        missing = [
+            name for name in missing if name.startswith(body) and not any(part in name for part in heads)
+        ]
+    if missing:
+        unused = sorted(loading["unexpected_keys"])
+        raise FileError(
+            f"{source!r} lacks {len(missing)} of the model's weights, which would be random: "
+            f"{', '.join(missing[:3])}{', ...' * (len(missing) > 3)}."
+            + (
+                f" It holds others under names such as {unused[0]}; rename them and save it again."
+                if unused
+                else ""
+            )
+        )
 
 
 def load_tokenizer(source: str) -> Any:
@@ -41,7 +71,7 @@ def load_tokenizer(source: str) -> Any:
 
     try:
         tokenizer = AutoTokenizer.from_pretrained(source)
-    except (OSError, ValueError, TypeError):
+    except Exception:
         return None
     return tokenizer if len(tokenizer) >= _SMALLEST_VOCABULARY else None
 

@@ -6,13 +6,19 @@ from typing import Any
 import torch
 from jaxtyping import Bool, Float, Shaped
 from torch import Tensor
+from torch.nn.functional import pad
 
 from headwalk.errors import UnsupportedModelError
 from headwalk.record import Visibility
+from headwalk.record.packing import Packing
 
 # Additive masks use the dtype's minimum, -inf, -1e9 or -1e4, which bf16 rounds to this.
 _MASKED = -9984.0
 _CHUNK_ELEMENTS = 2**22
+ACROSS_DOCUMENTS = (
+    "A row is packed with several documents, but in one layer they attend to each other, so they are neither "
+    "separate inputs nor one. Run them as rows of their own."
+)
 
 
 def is_pairwise(mask: Any) -> bool:
@@ -40,6 +46,10 @@ def _visible(block: Shaped[Tensor, "*shape"]) -> Bool[Tensor, "*shape"]:
     return block > _MASKED if block.is_floating_point() else block.bool()
 
 
+def hides(additive: Float[Tensor, "*shape"]) -> Bool[Tensor, "*shape"]:
+    return ~_visible(additive)
+
+
 def _chunks(batch: int, queries: int, keys: int) -> list[slice]:
     step = max(1, _CHUNK_ELEMENTS // (batch * keys))
     return [slice(start, min(start + step, queries)) for start in range(0, queries, step)]
@@ -61,11 +71,32 @@ def attended_keys(mask: Any, query_real: Bool[Tensor, "batch query"], keys: int)
     return seen
 
 
+def cuts(mask: Any, real: Bool[Tensor, "batch slot"]) -> Bool[Tensor, "batch slot"]:
+    """The slots that no edge between real tokens passes in front of, in either direction."""
+    batch, slots = real.shape
+    own, lowest, highest = torch.arange(slots, device="cpu"), [], []
+    for rows in _chunks(batch, slots, slots):
+        seen = _visible(_rows(mask, rows, slots)).any(1)
+        there = real.to(seen.device)
+        seen = (seen & there[:, rows, None] & there[:, None]).to(torch.uint8)
+        is_empty = seen.amax(-1).cpu() == 0
+        lowest.append(seen.argmax(-1).cpu().masked_fill(is_empty, slots))
+        highest.append((slots - 1 - seen.flip(-1).argmax(-1).cpu()).masked_fill(is_empty, -1))
+    reach_back = torch.cat(lowest, 1).flip(1).cummin(1).values.flip(1)
+    reach_ahead = pad(torch.cat(highest, 1).cummax(1).values, (1, -1), value=-1)
+    return (reach_back >= own) & (reach_ahead < own)
+
+
 def read_pairwise(
-    mask: Any, query_real: Bool[Tensor, "batch query"], key_real: Bool[Tensor, "batch key"]
+    mask: Any,
+    query_real: Bool[Tensor, "batch query"],
+    key_real: Bool[Tensor, "batch key"],
+    packing: Packing | None = None,
 ) -> tuple[Visibility, Float[Tensor, "..."] | None]:
     """The tightest band that holds the mask, and the mask again if it also shifts the scores."""
     (batch, queries), keys = query_real.shape, key_real.shape[1]
+    if packing is not None and not cuts(mask, key_real)[packing.rows, packing.starts].all():
+        raise UnsupportedModelError(ACROSS_DOCUMENTS)
     counts, before, after = [], 0, 0
     has_bias = differs_by_head = False
     for rows in _chunks(batch, queries, keys):
@@ -89,8 +120,8 @@ def read_pairwise(
 
     edge_counts = torch.cat(counts, 1)
     # Padding can make the band look narrower than it is; prefer the simplest one that fits.
-    for reach in ((None, 0 if after == 0 else None), (before, after)):
-        visibility = Visibility(query_real, key_real, *reach)
+    for back, ahead in ((None, 0 if after == 0 else None), (before, after)):
+        visibility = Visibility(query_real, key_real, back, ahead, packing=packing)
         if not differs_by_head and torch.equal(visibility.edge_counts, edge_counts):
             break
     else:

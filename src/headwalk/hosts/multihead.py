@@ -58,6 +58,21 @@ class MultiheadSite(TorchSite):
         )
         return zip((weight.T for weight in weights), biases.chunk(3), strict=True)
 
+    def _pairwise(self, mask: Tensor) -> Tensor:
+        return _additive(mask).view(-1, self.module.num_heads if mask.ndim == 3 else 1, *mask.shape[-2:])
+
+    def show_mask(self, visit: Visit, named: dict[str, Any]) -> None:
+        for mask in (named.get(name) for name in ("attn_mask", "src_mask", "tgt_mask")):
+            is_by_head = (
+                isinstance(mask, Tensor) and mask.ndim == 3 and len(mask) % self.module.num_heads == 0
+            )
+            if (
+                isinstance(mask, Tensor)
+                and (mask.ndim == 2 or is_by_head)
+                and mask.shape[-1] == mask.shape[-2]
+            ):
+                visit.forward.saw_masks(self._pairwise(mask))
+
     def _forward(self, tap: Visits, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if (visit := self.arrive(tap)) is None:
             return forward(*args, **kwargs)
@@ -67,6 +82,11 @@ class MultiheadSite(TorchSite):
             key.shape == query.shape and torch.equal(key, query)
         )
         if not is_cross:
+            key, value = (
+                query if named[name] is named["query"] else own
+                for name, own in (("key", key), ("value", value))
+            )
+            self.show_mask(visit, named)
             self.learn_padding(visit, named["query"], named.get("key_padding_mask"))
             if not named["query"].is_nested and named.get("key_padding_mask") is None:
                 visit.forward.learn_padding(torch.ones(query.shape[:2], dtype=torch.bool, device="cpu"))
@@ -88,7 +108,7 @@ class MultiheadSite(TorchSite):
                 .view(weights.shape)
                 .to(weights)
             )
-        return restore(output) if visit.steps else result, weights
+        return restore(output) if visit.steps or visit.keeps_gradients else result, weights
 
     def _attend(
         self, visit: Visit, named: dict[str, Any], states: tuple[Tensor, ...], output: Tensor, is_cross: bool
@@ -101,7 +121,7 @@ class MultiheadSite(TorchSite):
             for state, (W, b) in zip(states, maps, strict=True)
         )
         tokens = visit.forward.tokens(*output.shape[:2])
-        visibility, bias, source = self._visibility(named, tokens, k.shape[2], is_cross)
+        visibility, bias, source = self._visibility(visit, named, tokens, k.shape[2], is_cross)
         attention = Attention(
             visibility, q, k, size**-0.5, bias=None if bias is None else bias.expand(*q.shape[:3], -1)
         )
@@ -114,17 +134,21 @@ class MultiheadSite(TorchSite):
         )
         plain = visit.start(attention, v, lambda: (states[2], weights), float(dropout), source_tokens=source)
         real = visibility.real_on(output.device)[0][..., None]
-        with torch.set_grad_enabled(torch.is_grad_enabled() and bool(visit.steps)):
+        takes_part = bool(visit.steps) or visit.keeps_gradients
+        with torch.set_grad_enabled(torch.is_grad_enabled() and takes_part):
             z = recomputed_z(attention, v, 0.0).to(v.dtype)
             if not dropout:
                 self._require_reproduced(attention, linear(z.flatten(2), W_O.T, b_O), output, real)
             wanted = visit.edit("scores", "pattern", "values")
-            if is_replaced := wanted is not plain or bool(dropout and visit.steps):
+            if is_replaced := wanted is not plain or bool(dropout and takes_part):
                 z = recomputed_z(wanted.attention, wanted.v, dropout).to(v.dtype)
             final = visit.attended(z)
             rebuilt = linear(final.flatten(2), W_O.T, b_O)
         if is_replaced:
             output = torch.where(real, rebuilt, output)
+        elif visit.keeps_gradients and final is z:
+            # The module's own values, with the gradient led through the record's q, k and v.
+            output = torch.where(real, output.detach() + (rebuilt - rebuilt.detach()), output)
         elif final is not z:
             # As a change to the module's own output, so that an idle edit keeps it bit for bit.
             output = output + torch.where(real, (final - z).flatten(2) @ W_O, 0)
@@ -132,7 +156,7 @@ class MultiheadSite(TorchSite):
         return output, None if wanted.attention is attention else wanted.attention
 
     def _visibility(
-        self, named: dict[str, Any], tokens: Tokens, keys: int, is_cross: bool
+        self, visit: Visit, named: dict[str, Any], tokens: Tokens, keys: int, is_cross: bool
     ) -> tuple[Visibility, Tensor | None, Tokens | None]:
         padding, mask, real, batch = (
             named.get("key_padding_mask"),
@@ -153,16 +177,19 @@ class MultiheadSite(TorchSite):
             and padding.is_floating_point()
             and bool(torch.atleast_2d(padding)[key_real].any())
         )
-        if mask is None and not shifts:
+        if mask is None and not shifts and tokens.packing is None:
             return Visibility(real, key_real), None, source
         pairwise = (
-            torch.zeros((), device="cpu")
+            torch.zeros(1, 1, 1, keys, device=self.module.out_proj.weight.device)
             if mask is None
-            else _additive(mask).view(batch if mask.ndim == 3 else 1, -1, *mask.shape[-2:])
+            else self._pairwise(mask)
         )
         if padding is not None:
             pairwise = pairwise + _additive(padding).view(batch, 1, 1, keys)
-        return *read_pairwise(pairwise, real, key_real), source
+        visibility, bias = read_pairwise(pairwise, real, key_real, None if is_cross else tokens.packing)
+        if not is_cross:
+            visit.forward.note_unexplained_blocks(visibility, pairwise)
+        return visibility, bias, source
 
     @torch.no_grad()
     def _require_reproduced(

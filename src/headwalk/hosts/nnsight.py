@@ -6,10 +6,14 @@ from typing import Any
 from headwalk.errors import UnsupportedModelError
 from headwalk.hosts.hooks import shadow, shared
 from headwalk.hosts.huggingface import TransformersHost
+from headwalk.hosts.versions import require_version
 
 
 def dispatched_module(model: Any) -> Any:
     """The real torch module. Dispatch swaps out a lazy model's modules, so it must come before any hook."""
+    if any(base.__name__.startswith("Remot") for base in type(model).__mro__):
+        # Older releases give no sign of a remote run, which would come back unedited.
+        require_version("nnsight", "0.8", f"A {type(model).__name__}", ", or pass NNsight(torch_module)")
     if not getattr(model, "dispatched", True):
         model.dispatch()
     return model._module

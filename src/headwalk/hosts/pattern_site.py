@@ -22,6 +22,7 @@ from headwalk.geometry.precision import no_autocast
 from headwalk.hosts.checks import reproduces_z, rounding, rounding_matters, score_noise, spot_tiles, tolerance
 from headwalk.hosts.hooks import Hooks
 from headwalk.hosts.kernel_edits import whole_edges
+from headwalk.hosts.masks import ACROSS_DOCUMENTS, cuts
 from headwalk.hosts.site import Site, Visits
 from headwalk.hosts.visit import Visit
 from headwalk.record import Attention
@@ -195,6 +196,10 @@ def _widened_to_fit(attention: Attention, pattern: Pairwise, layer: int) -> Atte
         raise UnsupportedModelError(
             f"A hook makes real tokens attend to padding in layer {layer}. Zero those columns, or run unpadded."
         )
+    if (packing := visibility.packing) is not None and not cuts(used, visibility.key_real)[
+        packing.rows, packing.starts
+    ].all():
+        raise UnsupportedModelError(ACROSS_DOCUMENTS)
     batch, _, queries, keys = attention.shape
     used |= visibility.allowed(slice(0, batch), slice(0, queries), slice(0, keys), pattern.device)
     counts = used.any(1).sum(-1).cpu()

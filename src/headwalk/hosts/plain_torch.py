@@ -11,7 +11,8 @@ from headwalk.errors import InputError
 from headwalk.hosts import pyg
 from headwalk.hosts.adapted import AdaptedSite, DenseAdaptedSite, EdgeAdaptedSite
 from headwalk.hosts.base import Host, Sizes
-from headwalk.hosts.discovery import paths_to
+from headwalk.hosts.discovery import paths_to, with_loop_ends
+from headwalk.hosts.documents import Boundaries
 from headwalk.hosts.expected import expected
 from headwalk.hosts.forward import ForwardInputs
 from headwalk.hosts.graph_inputs import graph_inputs, is_graph
@@ -70,7 +71,11 @@ def torch_sites(root: nn.Module) -> list[Site]:
         role = site.stack, site.is_sparse, name.endswith("multihead_attn")
         site.previous, latest[role] = latest.get(role), number
         sites.append(site)
-    return sites
+    return with_loop_ends(sites)
+
+
+def _is_square(mask: Any) -> bool:
+    return isinstance(mask, Tensor) and mask.ndim > 1 and mask.shape[-1] == mask.shape[-2]
 
 
 class TorchHost(Host):
@@ -94,14 +99,20 @@ class TorchHost(Host):
     def _inputs(self, named: dict[str, Any]) -> ForwardInputs:
         if (inputs := graph_inputs(named)) is not None:
             return inputs
+        pairwise = any(
+            "mask" in name and _is_square(mask) for name, mask in named.items() if "padding" not in name
+        )
+        boundaries = Boundaries.among({**named, "attention_mask": None}, mask_is_callers=pairwise)
         if (ids := expected().field("input_ids")) is not None:
-            return ForwardInputs(ids=ids)
+            return ForwardInputs(ids=ids, boundaries=boundaries)
         first = next((value for value in named.values() if isinstance(value, Tensor)), None)
         if first is None or first.ndim < 2 or first.is_nested:
-            return ForwardInputs()
+            return ForwardInputs(boundaries=boundaries)
         first = first if self._batch_first else first.transpose(0, 1)
         return ForwardInputs(
-            ids=first if first.ndim == 2 and not first.is_floating_point() else None, content=first
+            ids=first if first.ndim == 2 and not first.is_floating_point() else None,
+            content=first,
+            boundaries=boundaries,
         )
 
     def collate(self, graphs: list[Any]) -> Any:

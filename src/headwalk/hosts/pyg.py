@@ -11,6 +11,7 @@ from torch.nn.functional import leaky_relu
 from headwalk.errors import UnsupportedModelError
 from headwalk.geometry.ov import OVWeights
 from headwalk.hosts.base import Sizes
+from headwalk.hosts.checks import tolerance
 from headwalk.hosts.hooks import Hooks, hidden_state, shadow
 from headwalk.hosts.site import Visits
 from headwalk.hosts.sparse_site import EdgeCall, SparseSite
@@ -43,6 +44,9 @@ class ConvSite(SparseSite):
             ("propagate", self._propagate),
         ):
             hooks.enter_context(shadow(self.module, name, partial(around, tap)))
+        for name in self.module._modules.keys() & {"lin_skip", "res"}:
+            if (skip := getattr(self.module, name)) is not None:
+                hooks.after(skip, partial(self._after_skip, tap))
 
     def _forward(self, tap: Visits, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if (visit := self.arrive(tap)) is None:
@@ -56,9 +60,27 @@ class ConvSite(SparseSite):
         if isinstance(result, tuple) and (pattern := visit.scratch.get("edited pattern")) is not None:
             result = result[0], (result[1][0], pattern.to(result[1][1]))
         if visit.awaits_output:
-            W_O, b_O = self._output_map(visit.scratch["z"])
-            visit.finish(visit.scratch["z"].flatten(2) @ W_O.flatten(0, 1) + b_O)
+            visit.finish(self._checked_output(visit, result[0] if isinstance(result, tuple) else result))
         return result
+
+    def _checked_output(self, visit: Visit, result: Tensor) -> Tensor | None:
+        """The heads' part of the layer's result, if the root or skip term is all the rest."""
+        W_O, b_O = self._output_map(visit.scratch["z"])
+        output = visit.scratch["z"].flatten(2) @ W_O.flatten(0, 1) + b_O
+        with torch.no_grad():
+            own, skip = output[self.nodes(visit).to(output.device)], visit.scratch.get("skip", 0)
+            if own.shape == result.shape:
+                size = (result.abs() + abs(skip) + b_O.abs()).amax(-1, keepdim=True)
+                if not ((result - skip - own).abs() > 4 * tolerance(own, result) * size).any():
+                    return output
+        visit.refuse_transport(
+            "its result is not its heads' output plus a skip term: a gate (beta=True) or a subclass changes it"
+        )
+        return None
+
+    def _after_skip(self, tap: Visits, args: tuple, output: Tensor) -> None:
+        if (visit := tap.visit(self)) is not None:
+            visit.scratch["skip"] = output.detach()
 
     def _edge_updater(self, tap: Visits, update: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if (visit := tap.visit(self)) is not None:

@@ -28,6 +28,8 @@ class Site(ABC):
     stack: nn.Module
     # The layer number of the attention layer before this one.
     previous: int | None = None
+    # Whether it is the last of a stack that might then run its layers again.
+    may_loop_back: bool = False
 
     @abstractmethod
     def install(self, tap: Visits, hooks: Hooks) -> None:

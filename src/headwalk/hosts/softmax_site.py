@@ -143,7 +143,9 @@ class _Listener(TorchFunctionMode):
         # Only the scores show every mask that the layer has applied.
         tokens = visit.forward.tokens(batch, queries, scores)
         keys = min(width, tokens.slots)
-        visibility = read_pairwise(scores.detach(), tokens.real[:, tokens.past :], tokens.real[:, -keys:])[0]
+        visibility = read_pairwise(
+            scores.detach(), tokens.real[:, tokens.past :], tokens.real[:, -keys:], tokens.packing
+        )[0]
         attention, v = (
             Attention(visibility, given_scores=scores[..., :keys]),
             site.grouped(by_head(values))[:, :, :keys],

@@ -12,7 +12,7 @@ from headwalk.engine.sparse import edge_weights, gathered, sent_values
 from headwalk.errors import NotApplicableError, UnsupportedModelError
 from headwalk.geometry.ov import OVWeights
 from headwalk.hosts.checks import rounding, tolerance
-from headwalk.hosts.graph_inputs import edge_list
+from headwalk.hosts.graph_inputs import edge_list, padded
 from headwalk.hosts.torch_site import TorchSite
 from headwalk.hosts.visit import Visit
 from headwalk.record import Attention, Visibility
@@ -40,11 +40,9 @@ class SparseSite(TorchSite):
     ) -> Float[Tensor, "node head d_head"]:
         """Record the call, check it against the layer's own z, and return the z that the edits ask for."""
         real = self.nodes(visit)
-        v, z = (
-            self.lay_out(visit, part.flatten(1))[0].unflatten(2, part.shape[1:])
-            for part in (given.values, own_z)
-        )
-        edges, v = edge_list(given.edge_index, real), v.transpose(1, 2)
+        z = self.lay_out(visit, own_z.flatten(1))[0].unflatten(2, own_z.shape[1:])
+        v = visit.relaid(given.values, lambda values: padded(values, real).transpose(1, 2))
+        edges = edge_list(given.edge_index, real)
         attention = Attention(
             Visibility(real, real, irregular_counts=edges.degrees(len(real))),
             edges=edges,

@@ -26,6 +26,7 @@ from headwalk.hosts.site import Site
 from headwalk.hosts.visit import Visit
 from headwalk.record import AttentionCall
 from headwalk.record.edit_step import EditStep
+from headwalk.record.unpacking import unpacked
 
 _CHECKPOINT = "_gradient_checkpointing_func"
 
@@ -36,6 +37,7 @@ class _Running:
     editors: list[Editor]
     waiting: dict[Observer, set[nn.Module]]
     seen: set[nn.Module] = field(default_factory=set)
+    stops_at_end: bool = False
     patches: ExitStack = field(default_factory=ExitStack)
 
     @cached_property
@@ -49,6 +51,15 @@ class _Running:
 
 def _in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def _require_plain_autograd(clients: list[Client]) -> None:
+    transform = torch._C._functorch.peek_interpreter_stack()
+    if transform is not None and any(isinstance(client, Observer) for client in clients):
+        raise UnsupportedModelError(
+            "The model is running under torch.func (grad, jvp, vmap or the like), whose tensors cannot leave the "
+            "transformed function. Measure a plain call of the model, and take gradients with backward()."
+        )
 
 
 class _ThreadState(threading.local):
@@ -102,12 +113,21 @@ class Tap:
     def _begin(self, read_inputs: Callable[[], ForwardInputs]) -> None:
         self._abandon()
         clients = [client for client in self.clients if client.scope == current_scope()]
+        for client in self.clients:
+            # A side run of headwalk's own has a scope that is no thread.
+            client.missed_other_thread |= client not in clients and isinstance(current_scope(), int)
         if _in_backward():
             clients = [client for client in clients if isinstance(client, Editor)]
         # nnsight's scan runs the model on fake tensors, which hold no values.
         if not clients or detect_fake_mode() is not None:
             return
-        forward = Forward(read_inputs(), self._histories, running_generation())
+        _require_plain_autograd(clients)
+
+        def note(message: str) -> None:
+            for client in clients:
+                client.note(message)
+
+        forward = Forward(read_inputs(), self._histories, running_generation(), note)
         for client in clients:
             client.begin(forward)
         waiting = {
@@ -152,6 +172,8 @@ class Tap:
                 f"The model ran, but the attention of layers {missed} did not: it was skipped, or it took a "
                 "fused path that headwalk cannot see. Pass layers= to choose the ones that run."
             )
+        if running.stops_at_end:
+            raise ForwardStopped
 
     def _checkpoint(self, site: Site, checkpoint: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Gradient checkpointing runs `layer` again during backward, when it needs the same edits."""
@@ -182,6 +204,7 @@ class Tap:
         if visit is None:
             return None
         hooks.move_last()
+        visit.forward.saw_masks(kwargs.get("attention_mask"), *args[1:], *kwargs.values())
         self._state.visits[site.module] = visit
         return site.enter_block(visit, args, kwargs)
 
@@ -207,14 +230,16 @@ class Tap:
         ]
         if module in running.seen:
             raise UnsupportedModelError(
-                f"Layer {site.layer} ran twice in one forward call. Models that reuse a layer are not supported."
+                f"Layer {site.layer} ran twice in one forward call. Models that reuse a layer, "
+                "such as ALBERT, are not supported."
             )
         if not steps and not observers:
             return None
         running.seen.add(module)
         deliver = (lambda call: self._deliver(running, module, call)) if observers else None
         needs_weights = any(isinstance(o, Observer) and o.needs_weights for o in observers)
-        return Visit(forward, module, site.layer, steps, deliver, needs_weights)
+        keeps_gradients = any(isinstance(o, Observer) and o.keeps_gradients for o in observers)
+        return Visit(forward, module, site.layer, steps, deliver, needs_weights, keeps_gradients)
 
     def _deliver(self, running: _Running, module: nn.Module, call: AttentionCall) -> None:
         self._state.visits.pop(module, None)
@@ -223,13 +248,16 @@ class Tap:
         stop = False
         for observer, modules in list(running.waiting.items()):
             if module in modules:
-                observer.observe(running.forward, observer.sites[module], call, running.edits)
+                shown = call if observer.takes_packed_rows else unpacked(call)
+                observer.observe(running.forward, observer.sites[module], shown, running.edits)
                 modules.remove(module)
                 if not modules:
                     observer.complete(running.forward)
                     del running.waiting[observer]
                     stop |= observer.stops_after is self.stack
-        if stop and not running.waiting:
+        running.stops_at_end = stop and not running.waiting
+        # What follows the last layer may be the first again, as in ALBERT, and only running on shows that.
+        if running.stops_at_end and not site.may_loop_back:
             raise ForwardStopped
 
     def _leave(self, site: Site) -> None:

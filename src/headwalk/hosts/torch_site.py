@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from headwalk.hosts.base import Sizes
 from headwalk.hosts.graph_inputs import is_graph, padded
 from headwalk.hosts.hooks import Hooks, hidden_state, with_hidden_state
 from headwalk.hosts.introspection import named_arguments, parameter_names
+from headwalk.hosts.masks import hides
 from headwalk.hosts.site import Site, Visits
 from headwalk.hosts.visit import Visit
 
@@ -30,7 +32,7 @@ def _put_back(data: Any, edited: Tensor, original: Tensor) -> None:
 
 
 def real_tokens(padding_mask: Tensor) -> Bool[Tensor, "batch slot"]:
-    hidden = padding_mask < -9984 if padding_mask.is_floating_point() else padding_mask.bool()
+    hidden = hides(padding_mask) if padding_mask.is_floating_point() else padding_mask.bool()
     return ~torch.atleast_2d(hidden).cpu()
 
 
@@ -75,7 +77,10 @@ class TorchSite(Site):
                 f"Layer {self.layer} runs on {len(state)} nodes where the input has {int(real.sum())}. Pooling, "
                 "bipartite graphs and nodes added inside the model are not supported; add a virtual node to the data."
             )
-        return padded(state, real), lambda t: t[real.to(t.device)]
+        return visit.relaid(state, partial(padded, real=real)), lambda t: t[real.to(t.device)]
+
+    def show_mask(self, visit: Visit, named: dict[str, Any]) -> None:
+        """Tell the forward call of a pairwise mask among the block's or the layer's arguments."""
 
     def learn_padding(self, visit: Visit, state: Tensor, mask: Tensor | None) -> None:
         if state.is_nested:
@@ -110,6 +115,7 @@ class TorchSite(Site):
             for name, mask in named.items()
             if name.endswith("padding_mask") and not name.startswith("memory")
         )
+        self.show_mask(visit, named)
         if (state := hidden_state(args, kwargs)) is not None and self.block is not self.module:
             self.learn_padding(visit, state, next(masks, None))
         elif state is not None and id(named.get("key")) == id(state):

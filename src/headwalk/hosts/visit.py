@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Literal, TypeVar
 
+import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
@@ -14,6 +15,7 @@ from headwalk.hosts.forward import Forward
 from headwalk.hosts.value_path import ValuePath
 from headwalk.record import Attention, AttentionCall
 from headwalk.record.edit_step import EditStep, HeadOutputs
+from headwalk.record.gradients import relaid
 
 S = TypeVar("S", bound=Tensor | None)
 
@@ -27,12 +29,14 @@ class Visit:
         steps: list[EditStep],
         deliver: Callable[[AttentionCall], None] | None,
         needs_weights: bool = False,
+        keeps_gradients: bool = False,
     ) -> None:
         self.forward = forward
         self.module = module
         self.layer = layer
         self.steps = steps
         self.needs_weights = needs_weights or any(step.needs_weights for step in steps)
+        self.keeps_gradients = keeps_gradients and torch.is_grad_enabled()
         self.residual: Tensor | None = None
         self.attention_input: Tensor | None = None
         self.call: AttentionCall | None = None
@@ -41,6 +45,10 @@ class Visit:
         self._deliver = deliver
         self._path: ValuePath | None = None
         self._attended = False
+
+    def relaid(self, source: Tensor, lay_out: Callable[[Tensor], Tensor]) -> Tensor:
+        """A copy of one of the model's tensors in the record's layout."""
+        return relaid(source, lay_out) if self.keeps_gradients else lay_out(source)
 
     def edit_state(self, site: Literal["residual", "attention_input"], state: S) -> S:
         edited: Any = state
@@ -66,6 +74,11 @@ class Visit:
     ) -> AttentionCall:
         """Open the record. `read_values` gives x and the weights, or raises `NotApplicableError`."""
         tokens = self.forward.tokens(attention.shape[0], attention.shape[2])
+        if tokens.packing is not None and fields.get("source_tokens") is not None:
+            raise UnsupportedModelError(
+                f"Layer {self.layer} is cross-attention from packed rows, so each document's keys are unknown. "
+                "Use a padded batch."
+            )
         call = AttentionCall(
             attention,
             tokens,

@@ -71,3 +71,10 @@ def _with_adapters(layer: Any) -> Affine:
             )
             bias = at_least_fp32(bias) + shift * layer.scaling[name]
     return weight, bias
+
+
+def adapter_states(model: nn.Module) -> list[Any]:
+    """For each PEFT layer, what switches or scales its adapters without changing a parameter."""
+    names = ("disable_adapters", "active_adapters", "merged", "scaling")
+    layers = (module for module in model.modules() if "base_layer" in module._modules)
+    return [[getattr(layer, name, None) for name in names] for layer in layers]

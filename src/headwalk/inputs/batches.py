@@ -13,15 +13,21 @@ from torch import Tensor
 
 from headwalk.errors import InputError
 from headwalk.hosts import Host
+from headwalk.hosts.documents import Boundaries
 from headwalk.hosts.graph_inputs import is_graph
+from headwalk.hosts.masks import is_pairwise
+from headwalk.inputs.conversations import Conversation
 from headwalk.inputs.encoding import Encoder
 from headwalk.inputs.items import as_ids, is_ids, items
+from headwalk.inputs.ready import Fields, can_be_split, documents_of, padded_right, real_slots
+from headwalk.record.fingerprints import digest, fingerprint
 from headwalk.record.tokens import GivenLayout
 
 # Padded tokens in a batch when no batch_size is given. A CPU gains nothing from more.
 _CPU_TOKENS = 1024
 _ACCELERATOR_TOKENS = 8192
 _TOKENS_PER_IMAGE = 128
+_HUGE_TEXT = 2**20
 # Graph models are narrow.
 _NODES_PER_TOKEN = 4
 _NOT_FOR_THE_MODEL = ("labels", "label", "offset_mapping", "special_tokens_mask", "length", "idx")
@@ -46,6 +52,22 @@ class Batch:
                 tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data, earlier
             )
         return zlib.crc32(repr(self.size).encode(), earlier)
+
+    def description(self) -> str:
+        """Equal only for equal batches, whatever they hold."""
+        return fingerprint(self.payload.to_dict() if is_graph(self.payload) else self.payload)
+
+    def content_hash(self) -> int:
+        """A sum over the inputs, so that it does not depend on their order, padding or batching."""
+        payload: Any = self.payload
+        if is_graph(payload):
+            rows = [graph.to_dict() for graph in (payload.to_data_list() if "ptr" in payload else [payload])]
+        elif "input_ids" in payload:
+            real = real_slots(payload["input_ids"], payload.get("attention_mask"))
+            rows = [ids[kept] for ids, kept in zip(payload["input_ids"].cpu().long(), real, strict=True)]
+        else:
+            rows = [row for value in _tensors(payload) if value.ndim for row in value]
+        return sum(int(digest(fingerprint(row)), 16) for row in rows)
 
     def on(self, device: torch.device) -> Any:
         if is_graph(self.payload):
@@ -95,18 +117,29 @@ class Batcher:
         self._opaque_allowed = opaque_allowed
         # Every model that will run these batches.
         self._readers = [host, also or host]
+        self._context = min(filter(None, (host.context_length for host in self._readers)), default=None)
         self._budget = _CPU_TOKENS if host.device.type == "cpu" else _ACCELERATOR_TOKENS
         self._empty = 0
         self._saw_strings = self._saw_ids = False
+        self._template: str | None = None
 
     @cached_property
     def encoder(self) -> Encoder:
         tokenizer = self._host.tokenizer() if self._tokenizer is None else self._tokenizer
         return Encoder(tokenizer, self._bos, self._host.adds_bos)
 
+    def protocol(self) -> dict[str, Any]:
+        """How the inputs so far became tokens."""
+        bos: bool | str = "as given"
+        if self._saw_strings:
+            bos = self.encoder.adds_bos
+        elif self._template is not None:
+            bos = "as in the template" if self._bos is None else self._bos
+        return {"bos": bos, "chat_template": self._template, "max_length": self._max_length}
+
     @property
-    def bos_rule(self) -> bool | str:
-        return self.encoder.adds_bos if self._saw_strings else "as given"
+    def is_in_memory(self) -> bool:
+        return isinstance(self._inputs, list | tuple | Tensor)
 
     def notes(self) -> list[str]:
         notes = [f"{self._empty} empty inputs were left out."] if self._empty else []
@@ -117,7 +150,7 @@ class Batcher:
     def batches(self) -> Iterable[Batch]:
         """A list where the inputs are in memory, so that a bad one fails before the model runs."""
         stream = self._stream()
-        return list(stream) if isinstance(self._inputs, list | tuple | Tensor) else stream
+        return list(stream) if self.is_in_memory else stream
 
     def _stream(self) -> Iterator[Batch]:
         waiting: dict[int, Any] = {}
@@ -131,9 +164,9 @@ class Batcher:
                 yield self._collate(waiting)
                 waiting = {}
             if single is None:
-                batch = self._ready(item, number)
-                number += batch.size
-                yield batch
+                for batch in self._ready(item, number):
+                    number += batch.size
+                    yield batch
             else:
                 waiting[number], number = single, number + 1
                 if len(waiting) == self._batch_size:
@@ -150,7 +183,17 @@ class Batcher:
             return None if "ptr" in item else item
         if isinstance(item, str):
             self._saw_strings = True
-            ids = self.encoder.encode(item, self._max_length)
+            # A huge text is refused as soon as it passes the context, rather than once it is all tokens.
+            is_huge = self._max_length is None and self._context is not None and len(item) > _HUGE_TEXT
+            ids = self.encoder.encode(item, (self._context or 0) + 1 if is_huge else self._max_length)
+            if is_huge and len(ids) > (self._context or 0):
+                raise InputError(
+                    f"Input {number} has {len(item):,} characters, far more than the model's context of "
+                    f"{self._context} tokens. Set max_length to cut it."
+                )
+        elif isinstance(item, Conversation):
+            ids = self.encoder.encode_conversation(item, number)[: self._max_length]
+            self._template = self.encoder.template
         elif is_ids(item):
             self._saw_ids = True
             ids = as_ids(item[: self._max_length], number)
@@ -162,7 +205,7 @@ class Batcher:
         return tokens
 
     def _check_tokens(self, ids: Tensor, length: int, label: str) -> None:
-        limit = min(filter(None, (host.context_length for host in self._readers)), default=None)
+        limit = self._context
         vocabulary = min(filter(None, (host.vocabulary_size for host in self._readers)), default=None)
         if limit is not None and length > limit:
             raise InputError(
@@ -199,49 +242,51 @@ class Batcher:
         )
         return Batch({"input_ids": ids, "attention_mask": mask.long()}, numbers)
 
-    def _ready(self, item: Any, number: int) -> Batch:
+    def _ready(self, item: Any, number: int) -> Iterator[Batch]:
         if is_graph(item):
-            return Batch(item, torch.arange(number, number + item.num_graphs, device="cpu"))
-        if not isinstance(item, Mapping):
-            return Batch(item, None)
-        sizes = [len(value) for value in item.values() if isinstance(value, Tensor) and value.ndim > 1]
-        if not sizes:
-            return Batch(item, None)
-        fields, layout = dict(item), None
-        if isinstance(fields.get("input_ids"), Tensor):
+            yield Batch(item, torch.arange(number, number + item.num_graphs, device="cpu"))
+        elif not isinstance(item, Mapping) or not any(
+            isinstance(v, Tensor) and v.ndim > 1 for v in item.values()
+        ):
+            yield Batch(item, None)
+        elif not isinstance(item.get("input_ids"), Tensor):
+            sizes = [len(value) for value in item.values() if isinstance(value, Tensor) and value.ndim > 1]
+            yield self._batch_of(dict(item), number, max(sizes), None)
+        else:
             self._saw_ids = True
-            fields, layout = self._padded_right(fields)
-            ids, mask = fields["input_ids"], fields.get("attention_mask")
-            length = (
-                int(mask.count_nonzero(-1).max()) if mask is not None and mask.ndim == 2 else ids.shape[1]
-            )
-            self._check_tokens(ids, length, f"The batch that starts at input {number}")
+            for fields, layout in self._unpacked(dict(item)):
+                fields, layout = padded_right(fields, layout, self._max_length, self._is_for_decoder)
+                ids = fields["input_ids"]
+                real = real_slots(ids, fields.get("attention_mask"))
+                packing = Boundaries.among(fields).intended(real)
+                lengths = real.sum(-1) if packing is None else packing.widths
+                self._check_tokens(ids, int(lengths.max()), f"The batch that starts at input {number}")
+                yield self._batch_of(fields, number, len(lengths), layout)
+                number += len(lengths)
+
+    def _unpacked(self, fields: Fields) -> Iterator[tuple[Fields, GivenLayout]]:
+        """Whether a model keeps packed documents apart depends on how it is called, so each gets its own row."""
+        ids = fields["input_ids"]
+        packing = Boundaries.among(fields).intended(real_slots(ids, fields.get("attention_mask")))
+        if packing is None or not can_be_split(fields):
+            yield fields, GivenLayout.whole(ids)
+            return
+        first, sizes = 0, [ids[0, :width] for width in packing.widths.tolist()]
+        for stop in range(1, len(sizes) + 1):
+            is_last = stop == len(sizes) or stop - first == self._batch_size
+            if is_last or not self._has_room(sizes[first:stop], sizes[stop]):
+                yield documents_of(fields, packing, slice(first, stop))
+                first = stop
+
+    def _batch_of(self, fields: Fields, number: int, size: int, layout: GivenLayout | None) -> Batch:
         unused = [
             name
             for name, v in fields.items()
-            if not isinstance(v, Tensor) or (name in _NOT_FOR_THE_MODEL and not self._is_for_decoder(name))
+            if not (isinstance(v, Tensor) or is_pairwise(v))
+            or (name in _NOT_FOR_THE_MODEL and not self._is_for_decoder(name))
         ]
         extras = {} if self._opaque_allowed else {name: fields.pop(name) for name in unused}
-        return Batch(fields, torch.arange(number, number + max(sizes), device="cpu"), extras, layout)
+        return Batch(fields, torch.arange(number, number + size, device="cpu"), extras, layout)
 
     def _is_for_decoder(self, name: str) -> bool:
         return self._host.has_decoder and (name == "labels" or name.startswith("decoder_"))
-
-    def _padded_right(self, fields: dict[str, Any]) -> tuple[dict[str, Any], GivenLayout]:
-        """A plain forward numbers positions from the left edge, so left padding would shift them."""
-        ids, mask = fields["input_ids"], fields.get("attention_mask")
-        if mask is not None and not isinstance(mask, Tensor):
-            mask = fields["attention_mask"] = torch.as_tensor(mask, device="cpu")
-        order = torch.arange(ids.shape[1], device="cpu").expand(ids.shape)
-        if mask is not None and mask.shape == ids.shape:
-            order = (mask == 0).argsort(dim=-1, stable=True)[:, : max(1, int(mask.count_nonzero(-1).max()))]
-        order = order[:, : self._max_length]
-        per_token = {
-            name: v
-            for name, v in fields.items()
-            if isinstance(v, Tensor)
-            and v.shape in (ids.shape, (1, ids.shape[1]))
-            and not self._is_for_decoder(name)
-        }
-        moved = {name: v.expand(ids.shape).gather(1, order.to(v.device)) for name, v in per_token.items()}
-        return fields | moved, GivenLayout(order.cpu(), ids.shape[1])

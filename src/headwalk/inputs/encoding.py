@@ -1,9 +1,14 @@
-"""Strings to token ids, under one explicit BOS rule."""
+"""Strings and conversations to token ids, under one explicit BOS rule."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from itertools import islice
 from typing import Any
 
 from headwalk.errors import InputError
+from headwalk.inputs.conversations import Conversation
+from headwalk.inputs.token_stream import token_stream
+from headwalk.record.fingerprints import digest
 
 
 class Encoder:
@@ -12,12 +17,12 @@ class Encoder:
     def __init__(self, tokenizer: Any, bos: bool | None, host_adds_bos: bool | None) -> None:
         if tokenizer is None:
             raise InputError(
-                "The inputs are strings, but the model has no tokenizer. Pass tokenizer=, or token ids."
+                "The inputs are text, but the model has no tokenizer. Pass tokenizer=, or token ids."
             )
-        self._tokenizer = tokenizer
+        self._tokenizer, self._bos = tokenizer, bos
         # BERT's [CLS] plays the part of BOS.
         starts = (getattr(tokenizer, name, None) for name in ("bos_token_id", "cls_token_id"))
-        self._bos_id = next((token for token in starts if token is not None), None)
+        self._bos_id: Any = next((token for token in starts if token is not None), None)
         plain, special = self._plain("a"), tokenizer("a")["input_ids"]
         start = next((i for i in range(len(special)) if special[i : i + len(plain)] == plain), 0)
         self._lead, self._tail = special[:start], special[start + len(plain) :]
@@ -36,8 +41,36 @@ class Encoder:
 
     def encode(self, text: str, max_length: int | None = None) -> list[int]:
         """No tokens for an empty string, not even special ones."""
-        body = self._plain(text)
+        if max_length is None:
+            body = self._plain(text)
+        else:
+            # A few more, since `_framed` drops a BOS that the text itself begins with.
+            body = list(islice(token_stream([text], self._plain), 2 * max_length + 8))
         return self._framed(body, max_length) if body else []
+
+    @cached_property
+    def template(self) -> str:
+        """A digest of the chat template, for the protocol."""
+        return digest(repr(self._tokenizer.chat_template))
+
+    def encode_conversation(self, conversation: Conversation, number: int) -> list[int]:
+        """The template decides on BOS and every other special token, unless `bos` was given."""
+        if not getattr(self._tokenizer, "chat_template", None):
+            raise InputError(
+                f"Input {number} is a conversation, but the tokenizer has no chat template. Use an instruction-tuned "
+                "model, set tokenizer.chat_template, or write the conversation out as one string."
+            )
+        try:
+            text = self._tokenizer.apply_chat_template(
+                conversation.messages, tools=conversation.tools, tokenize=False
+            )
+        except Exception as error:
+            # A template is a program, and may raise anything.
+            raise InputError(f"The chat template refuses input {number}: {error}") from error
+        ids = self._plain(text)
+        if self._bos is None:
+            return ids
+        return [self._bos_id] * self._bos + ids[ids[:1] == [self._bos_id] :]
 
     def _framed(self, body: list[int], max_length: int | None) -> list[int]:
         ids = self._lead + body
@@ -49,14 +82,16 @@ class Encoder:
             return ids + self._tail
         return (ids[: max(1, max_length - len(self._tail))] + self._tail)[:max_length]
 
-    def windows(self, texts: Iterable[str], length: int) -> list[list[int]]:
+    def windows(self, texts: Iterable[str], length: int) -> Iterator[list[int]]:
         """The texts, joined by newlines and cut into inputs of exactly `length` tokens."""
-        room = length - self.adds_bos - len(self._lead) - len(self._tail)
+        start: list[Any] = [self._bos_id] * bool(self.adds_bos) + self._lead
+        room = length - len(start) - len(self._tail)
         if room < 1:
             raise InputError(f"A window of {length} tokens has no room for text beside its special tokens.")
-        body = self._plain("\n".join(texts))
-        if len(body) < room:
+        joined = ("\n" + text if number else text for number, text in enumerate(texts))
+        tokens, is_first = token_stream(joined, self._plain), True
+        while len(body := list(islice(tokens, room))) == room:
+            yield [*start, *body, *self._tail]
+            is_first = False
+        if is_first:
             raise InputError(f"The text has {len(body)} tokens, too few for one window of {length}.")
-        start = [self._bos_id] if self.adds_bos else []
-        cuts = range(0, len(body) - room + 1, room)
-        return [[*start, *self._lead, *body[cut : cut + room], *self._tail] for cut in cuts]  # type: ignore[list-item]

@@ -9,10 +9,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headwalk.errors import InputError
+from headwalk.errors import InputError, warn
+from headwalk.hosts.documents import Boundaries
 from headwalk.hosts.graph_inputs import is_graph
+from headwalk.inputs.conversations import (
+    CONVERSATION_FIELDS,
+    Conversation,
+    conversation,
+    is_conversation,
+    with_messages_gathered,
+)
+from headwalk.inputs.ready import real_slots
 
 TEXT_FIELDS = ("text", "prompt", "sentence", "content", "input", "texts", "prompts", "sentences")
+# With the ways in which a data set marks the documents of a packed row.
+ROW_FIELDS = ("input_ids", "attention_mask", "position_ids", "seq_lengths")
 
 
 def _is_whole_number(value: Any) -> bool:
@@ -35,7 +46,7 @@ def as_ids(value: Any, number: int) -> list[int]:
 
 
 def items(inputs: Any, opaque_allowed: bool) -> Iterator[Any]:
-    """Yield strings, id sequences, images and dicts of tensors; with `opaque_allowed`, anything else too."""
+    """Yield strings, conversations, ids, images and dicts of tensors; with `opaque_allowed`, anything else too."""
     inputs = _as_tensor(inputs)
     if isinstance(inputs, Path):
         raise InputError(
@@ -43,14 +54,18 @@ def items(inputs: Any, opaque_allowed: bool) -> Iterator[Any]:
         )
     if isinstance(inputs, Mapping) and any(hasattr(split, "column_names") for split in inputs.values()):
         raise InputError(f"inputs holds several splits. Choose one of {list(inputs)}.")
-    is_one = isinstance(inputs, str | Mapping) or is_graph(inputs) or (is_ids(inputs) and len(inputs) > 0)
+    is_one = (
+        isinstance(inputs, str | Mapping | Conversation)
+        or is_graph(inputs)
+        or (is_ids(inputs) and len(inputs) > 0)
+    )
     if not is_one and not isinstance(inputs, Iterable) and not hasattr(inputs, "__getitem__"):
         raise InputError(
             f"inputs must be an iterable of strings, token ids or batches, not {type(inputs).__name__}."
         )
     if not is_one and hasattr(inputs, "columns") and not hasattr(inputs, "column_names"):
         raise InputError(f"inputs is a table. Pass one of its columns: {list(inputs.columns)}.")
-    for item in [inputs] if is_one else inputs:
+    for item in with_messages_gathered([inputs] if is_one else inputs):
         yield from _unpack(_as_tensor(item), opaque_allowed)
 
 
@@ -64,8 +79,17 @@ def _as_tensor(value: Any) -> Any:
 
 
 def _unpack(item: Any, opaque_allowed: bool) -> Iterator[Any]:
-    if isinstance(item, str) or is_ids(item) or is_graph(item):
+    if isinstance(item, str | Conversation) or is_ids(item) or is_graph(item):
         yield item
+    elif is_conversation(item):
+        yield conversation(item)
+    elif isinstance(item, list | tuple) and all(map(is_conversation, item)):
+        yield from map(conversation, item)
+    elif isinstance(item, list) and isinstance(item[0], Mapping) and "role" in item[0] and not opaque_allowed:
+        raise InputError(
+            "A conversation is a list of messages that each have a role and content. If a DataLoader has "
+            "transposed these, pass its data set, or give it collate_fn=list."
+        )
     elif isinstance(item, Mapping):
         yield from _unpack_mapping(item, opaque_allowed)
     elif isinstance(item, list | tuple) and all(isinstance(part, str) for part in item):
@@ -90,27 +114,45 @@ def _unpack(item: Any, opaque_allowed: bool) -> Iterator[Any]:
         )
 
 
+def _packed_row(fields: dict[str, Any]) -> dict[str, Tensor] | None:
+    """A data set's row as a batch of one, if it holds several documents."""
+    row = {n: torch.as_tensor(fields[n], device="cpu")[None] for n in ROW_FIELDS if fields.get(n) is not None}
+    if "seq_lengths" in row:
+        row["cu_seq_lens"] = row.pop("seq_lengths").cumsum(1)
+    ids = row["input_ids"]
+    return None if Boundaries.among(row).intended(real_slots(ids, row.get("attention_mask"))) is None else row
+
+
 def _unpack_mapping(item: Mapping, opaque_allowed: bool) -> Iterator[Any]:
     fields = {name: _as_tensor(value) for name, value in item.items()}
     ids, mask = fields.get("input_ids"), fields.get("attention_mask")
-    if ids is not None and is_ids(ids):
+    if ids is not None and is_ids(ids) and (row := _packed_row(fields)) is not None:
+        yield row
+    elif ids is not None and is_ids(ids):
         yield ids if mask is None else [token for token, real in zip(ids, mask, strict=True) if real]
     elif isinstance(ids, list) and not any(isinstance(row, Tensor) for row in ids):
-        for index, row in enumerate(ids):
-            yield from _unpack_mapping(
-                {"input_ids": row, "attention_mask": mask and mask[index]}, opaque_allowed
-            )
+        for index in range(len(ids)):
+            of_row = {name: fields[name][index] for name in ROW_FIELDS if fields.get(name) is not None}
+            yield from _unpack_mapping(of_row, opaque_allowed)
     elif isinstance(ids, list):
         raise InputError(
             "This DataLoader has transposed input_ids into a list of columns. Use set_format('torch')."
         )
     elif any(isinstance(value, Tensor) and value.ndim > 1 for value in fields.values()):
         yield fields
-    elif (name := next((name for name in TEXT_FIELDS if name in fields), None)) is not None:
-        yield from _unpack("" if fields[name] is None else fields[name], opaque_allowed)
+    elif names := [name for name in (*TEXT_FIELDS, *CONVERSATION_FIELDS) if name in fields]:
+        value = fields[names[0]]
+        if names[0] != names[-1] and is_conversation(fields[names[-1]]):
+            warn(
+                f"The inputs have both {names[0]!r} and {names[-1]!r}. Using {names[0]!r}; pass a column to choose."
+            )
+        if is_conversation(value):
+            yield conversation(value, fields)
+        else:
+            yield from _unpack("" if value is None else value, opaque_allowed)
     elif opaque_allowed:
         yield item
     else:
         raise InputError(
-            f"An input has the fields {list(fields)}, but no input_ids or text. Pass the column to use."
+            f"An input has the fields {list(fields)}, but no input_ids or text, nor messages. Pass the column to use."
         )

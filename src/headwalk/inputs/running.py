@@ -10,12 +10,14 @@ from tqdm.auto import tqdm
 
 from headwalk.hosts import Host, find_host
 from headwalk.hosts.expected import expecting
+from headwalk.hosts.hooks import evaluating
 from headwalk.hosts.loading import load_model
 from headwalk.inputs.batches import Batch, Batcher
+from headwalk.signals import Guarded
 
 
-def open_host(model: Any) -> Host:
-    return find_host(load_model(model) if isinstance(model, str | Path) else model)
+def open_host(model: Any, needs_head: bool = False) -> Host:
+    return find_host(load_model(model, needs_head=needs_head) if isinstance(model, str | Path) else model)
 
 
 def run_batch(host: Host, batch: Batch, forward: Callable[[Any, Any], Any] | None) -> Any:
@@ -24,10 +26,13 @@ def run_batch(host: Host, batch: Batch, forward: Callable[[Any, Any], Any] | Non
         return host.run(payload) if forward is None else forward(host.model, payload)
 
 
-@contextmanager
-def inference(host: Host) -> Iterator[None]:
-    with torch.no_grad(), host.evaluating():
-        yield
+def inference(host: Host) -> Guarded:
+    @contextmanager
+    def modes() -> Iterator[None]:
+        with torch.no_grad(), evaluating(host.module):
+            yield
+
+    return Guarded(modes)
 
 
 def with_progress(batcher: Batcher, show: bool, label: str = "headwalk") -> Iterator[Batch]:

@@ -34,6 +34,8 @@ class Plan:
     # Whatever else the edit worked out beforehand, by layer.
     prepared: dict[int, Any] = field(default_factory=dict)
     selected_something: bool = False
+    # For the protocol, where planning has shown more than the edit's own repr does.
+    description: str | None = None
 
 
 class Edit(ABC):

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Bool
+from jaxtyping import Bool, Float
 from torch import Tensor
+from torch.nn.functional import pad
 
 from headwalk.engine.keys import key_scores
 from headwalk.errors import InputError, UnsupportedModelError
@@ -94,6 +96,9 @@ class Target:
             return tokens.positions == 0
         if self.choice == "virtual":
             return _virtual_nodes(tokens)
+        return tokens.by_input(partial(self._random, forward, seed))
+
+    def _random(self, forward: Forward, seed: int, tokens: Tokens) -> Bool[Tensor, "batch slot"]:
         later = tokens.real & (tokens.positions > 0)
         later[:, tokens.prompt :] = False
         if not later.any(-1).all():
@@ -115,8 +120,14 @@ class Target:
                     "The sink is chosen on the prompt, but this cache was filled outside the block. Run the "
                     "prompt inside it, or pass a position or a mask."
                 )
-            forward.memory[owner] = key_scores(call.attention).mean(1).argmax(-1).cpu() + call.first_key_slot
-        return torch.arange(call.first_key_slot, tokens.slots, device="cpu") == forward.memory[owner][:, None]
+            scores = pad(key_scores(call.attention).mean(1).cpu(), (call.first_key_slot, 0))
+            forward.memory[owner] = tokens.by_input(_highest, scores)
+        sink = forward.memory[owner]
+        return pad(sink, (0, tokens.slots - sink.shape[1]))[:, call.first_key_slot :]
+
+
+def _highest(tokens: Tokens, scores: Float[Tensor, "batch slot"]) -> Bool[Tensor, "batch slot"]:
+    return torch.arange(tokens.slots, device="cpu") == scores.argmax(-1, keepdim=True)
 
 
 def random_slots(

@@ -133,9 +133,8 @@ class _GraphonStep(PlannedStep):
             self.plan.prepared[self.layer],
             self.head_mask(call).expand(attention.shape[1]).to(attention.device),
         )
-        block_of = blocks_of(
-            sort_key(order if isinstance(order, str) else order.values, tokens), tokens.real, logits.shape[-1]
-        )
+        keys = sort_key(order if isinstance(order, str) else order.values, tokens)
+        block_of = tokens.by_input(lambda each, key: blocks_of(key, each.real, logits.shape[-1]), keys)
         blocks = BlockScores(
             heads, logits.to(attention.device, attention.dtype), block_of.to(attention.device)
         )

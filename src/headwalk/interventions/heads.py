@@ -4,6 +4,8 @@ import copy
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -26,6 +28,7 @@ from headwalk.interventions.base import VALUE_BIASES, FixedEdit, Plan, PlannedSt
 from headwalk.interventions.values import with_mapped_values
 from headwalk.record import AttentionCall
 from headwalk.record.edit_step import EditStep, HeadOutputs
+from headwalk.signals import Guarded
 
 
 @dataclass(frozen=True, repr=False)
@@ -33,15 +36,17 @@ class _Reference:
     label: str
     inputs: Any = field(compare=False)
     tokenizer: Any = field(compare=False)
+    # Set for inputs that only running them can describe, such as a DataLoader.
+    identity: int | None = None
 
     @classmethod
     def of(cls, inputs: Any, tokenizer: Any) -> "_Reference":
         inputs = list(inputs) if isinstance(inputs, Iterator) else inputs
-        if not isinstance(inputs, str | list | tuple | dict | Tensor | np.ndarray):
-            return cls(f"{type(inputs).__name__} {id(inputs):x}", inputs, tokenizer)
-        return cls(
-            f"inputs {zlib.crc32(repr(_plain(inputs)).encode()):08x}", copy.deepcopy(inputs), tokenizer
-        )
+        try:
+            label = f"inputs {zlib.crc32(repr(_plain(inputs)).encode()):08x}"
+        except TypeError:
+            return cls(type(inputs).__name__, inputs, tokenizer, id(inputs))
+        return cls(label, copy.deepcopy(inputs), tokenizer)
 
     def __repr__(self) -> str:
         return f"<{self.label}>"
@@ -53,7 +58,11 @@ def _plain(value: Any) -> Any:
         return value.tolist()
     if isinstance(value, dict):
         return [(name, _plain(item)) for name, item in value.items()]
-    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if not isinstance(value, str | Number | range | None):
+        raise TypeError(f"the repr of a {type(value).__name__} may leave out its content")
+    return value
 
 
 class AblateHeads(FixedEdit):
@@ -90,7 +99,9 @@ class AblateHeads(FixedEdit):
     def _plan(self, host: Host) -> Plan:
         plan = super()._plan(host)
         if self.reference is not None:
-            plan.prepared = _mean_outputs(host, plan.sites, self.reference)
+            plan.prepared, content = _mean_outputs(host, plan.sites, self.reference)
+            if self.reference.identity is not None:
+                plan.description = repr(self).replace(repr(self.reference), f"<inputs {content:016x}>")
         return plan
 
     def _step(self, plan: Plan, forward: Forward, layer: int) -> EditStep:
@@ -148,13 +159,15 @@ class _Totaller(Editor):
 
 def _mean_outputs(
     host: Host, sites: list[Site], reference: _Reference
-) -> dict[int, Float[Tensor, "head d_head"]]:
+) -> tuple[dict[int, Float[Tensor, "head d_head"]], int]:
+    """The means by layer, and a hash of the inputs that does not depend on their order or batching."""
     with isolated(), inference(host):
-        totaller = _Totaller(sites)
-        with host.attached(totaller):
+        totaller, content = _Totaller(sites), 0
+        with Guarded(partial(host.attached, totaller)):
             for batch in Batcher(host, reference.inputs, reference.tokenizer).batches():
                 run_batch(host, batch, None)
-    return {
-        layer: torch.as_tensor(step.total, device="cpu") / step.count
-        for layer, step in totaller.by_layer.items()
+                content += batch.content_hash()
+    means = {
+        n: torch.as_tensor(step.total, device="cpu") / step.count for n, step in totaller.by_layer.items()
     }
+    return means, content % 2**64

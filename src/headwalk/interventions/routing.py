@@ -28,6 +28,22 @@ from headwalk.report.storage import PathLike
 from headwalk.stats.routes import RouteMoments
 
 
+class _ModelLink:
+    """A weak reference that a pickle drops, and that a deep copy points at the model's copy if there is one."""
+
+    def __init__(self, model: nn.Module | None = None) -> None:
+        self._reference = None if model is None else weakref.ref(model)
+
+    def get(self) -> nn.Module | None:
+        return None if self._reference is None else self._reference()
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        return _ModelLink, ()
+
+    def __deepcopy__(self, copies: dict[int, Any]) -> "_ModelLink":
+        return _ModelLink(copies.get(id(self.get()), self.get()))
+
+
 class CrossHeadRouting(nn.Module, Edit):
     """Lets each head also carry the other heads' values, by an amount that depends on the edge.
 
@@ -49,7 +65,7 @@ class CrossHeadRouting(nn.Module, Edit):
         self.layers = tuple(site.layer for site in sites)
         self.gates = nn.ModuleDict()
         self._origin = Origin.of(host, sites)
-        self._model = weakref.ref(host.module)
+        self._model = _ModelLink(host.module)
         for site in sites:
             heads, features = self._origin.sizes[site.layer]
             if not features:
@@ -72,8 +88,11 @@ class CrossHeadRouting(nn.Module, Edit):
 
     def _current_origin(self) -> Origin:
         """The base model may have been trained since this module was made."""
-        model = self._model()
+        model = self._model.get()
         return self._origin if model is None else replace(self._origin, signature=signature(model))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_origin": self._current_origin()}
 
     def _plan(self, host: Host) -> Plan:
         self._current_origin().require_match(host, same_weights=True)

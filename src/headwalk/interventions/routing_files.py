@@ -12,7 +12,7 @@ from headwalk.errors import FileError, InputError
 from headwalk.hosts import Host
 from headwalk.hosts.base import signature
 from headwalk.hosts.site import Site
-from headwalk.report.storage import PathLike, write_atomically
+from headwalk.report.storage import PathLike, require_unchanged, sealed, write_atomically
 
 FORMAT = "headwalk-routing"
 FORMAT_VERSION = 1
@@ -71,7 +71,7 @@ def write_routing(path: PathLike, tensors: dict[str, Tensor], origin: Origin, st
         name: value if isinstance(value, str) else json.dumps(value) for name, value in fields.items()
     }
     plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    write_atomically(path, safetensors.torch.save(plain, metadata))
+    write_atomically(path, sealed(plain, metadata))
 
 
 def read_routing(path: PathLike) -> tuple[dict[str, Tensor], Origin, float]:
@@ -102,6 +102,7 @@ def read_routing(path: PathLike) -> tuple[dict[str, Tensor], Origin, float]:
             metadata["descriptor"],
         )
         _require_whole(tensors, origin)
+        require_unchanged(tensors, metadata, must_be_sealed=False)
         return tensors, origin, float(metadata["strength"])
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise FileError(f"{path} is damaged: {type(error).__name__}: {error}") from error

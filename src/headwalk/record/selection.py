@@ -41,7 +41,7 @@ class Selection:
     positions: tuple[int, ...] | None = None
     span: tuple[int | None, int | None, int] | None = None
     mask: tuple[tuple[bool, ...], ...] | None = None
-    # Whether the mask is of the batch as it runs, rather than as the user gave it.
+    # Whether the mask is of the batch as it runs, with one input in each row, rather than as the user gave it.
     as_run: bool = False
 
     @classmethod
@@ -76,7 +76,7 @@ class Selection:
         """The chosen real slots. Positions that an input lacks choose nothing."""
         if self.mask is not None:
             return self._fit_mask(tokens) & tokens.real
-        position, length = tokens.positions, tokens.prompt_lengths[:, None]
+        position, length = tokens.positions, tokens.lengths_by_slot
         if self.span is not None:
             start, stop, step = self.span
             first = (length + start).clamp(min=0) if start is not None and start < 0 else start or 0
@@ -105,9 +105,11 @@ class Selection:
         mask = self._mask_tensor
         batch, width = mask.shape
         if tokens.given is not None and not self.as_run:
-            if (batch, width) != (len(tokens.real), tokens.given.width):
-                raise self._misfit(mask, len(tokens.real), tokens.given.width)
-            return mask.gather(1, tokens.given.slots)
+            if (batch, width) != tokens.given.shape:
+                raise self._misfit(mask, *tokens.given.shape)
+            return mask.flatten()[tokens.given.slots]
+        if self.as_run and tokens.packing is not None:
+            return tokens.packing.joined(mask)
         covers_later_tokens = width > tokens.prompt and (tokens.open_ended or tokens.past > 0)
         if batch != len(tokens.real) or not (width == tokens.prompt or covers_later_tokens):
             raise self._misfit(mask, len(tokens.real), tokens.prompt)

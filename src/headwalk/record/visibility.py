@@ -7,13 +7,16 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
+from headwalk.record.packing import Packing
+
 
 @dataclass(frozen=True, eq=False)
 class Visibility:
     """Query i sits at key i + offset, and sees the real keys from `before` back to `after` ahead.
 
     `None` is no limit, so a causal layer has `after=0`. `irregular` narrows the band where a mask has
-    no such form. The padding masks and `irregular_counts` are on the CPU.
+    no such form, and `packing` keeps each query to its own document.
+    The padding masks and `irregular_counts` are on the CPU.
     """
 
     query_real: Bool[Tensor, "batch query"]
@@ -22,6 +25,7 @@ class Visibility:
     after: int | None = None
     irregular: Bool[Tensor, "batch mask_head query key"] | None = None
     irregular_counts: Int[Tensor, "batch query"] | None = None
+    packing: Packing | None = None
     _copies: dict[torch.device, tuple[Tensor, Tensor]] = field(default_factory=dict, init=False, repr=False)
 
     @property
@@ -47,7 +51,10 @@ class Visibility:
             return self.irregular_counts
         start, stop = self.key_ranges
         running = torch.nn.functional.pad(self.key_real.cumsum(-1), (1, 0))
-        return (running[:, stop] - running[:, start]) * self.query_real
+        if self.packing is None:
+            return (running[:, stop] - running[:, start]) * self.query_real
+        start, stop = (ends.clamp(*self.packing.spans) for ends in (start, stop))
+        return (running.gather(1, stop) - running.gather(1, start)) * self.query_real
 
     def real_on(self, device: torch.device) -> tuple[Bool[Tensor, "batch query"], Bool[Tensor, "batch key"]]:
         if device not in self._copies:
@@ -59,6 +66,9 @@ class Visibility:
         keys = self.key_real.shape[1]
         start = 0 if self.before is None else max(0, rows.start + self.offset - self.before)
         stop = keys if self.after is None else min(keys, rows.stop + self.offset + self.after)
+        if self.packing is not None:
+            firsts, ends = self.packing.spans[:, :, rows]
+            start, stop = max(start, int(firsts.min())), min(stop, int(ends.max()))
         return slice(start, stop)
 
     def band(self, rows: slice, keys: slice, device: torch.device) -> Bool[Tensor, "row column"]:
@@ -72,7 +82,11 @@ class Visibility:
         self, batch: slice, rows: slice, keys: slice, device: torch.device
     ) -> Bool[Tensor, "b r c"]:
         query_real, key_real = self.real_on(device)
-        return self.band(rows, keys, device) & query_real[batch, rows, None] & key_real[batch, None, keys]
+        inside = self.band(rows, keys, device) & query_real[batch, rows, None] & key_real[batch, None, keys]
+        if self.packing is None:
+            return inside
+        document = self.packing.spans[0, batch].to(device)
+        return inside & (document[:, rows, None] == document[:, None, keys])
 
     def allowed(
         self, batch: slice, rows: slice, keys: slice, device: torch.device

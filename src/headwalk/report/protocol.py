@@ -3,15 +3,39 @@
 from collections import Counter
 from typing import Any
 
-from headwalk.errors import InputError
+from headwalk.errors import InputError, warn
 
 # Reports that differ in any of these measure different things.
-_MUST_MATCH = ("model", "convention", "dtype", "bos", "statistics", "edits", "skipped")
+_MUST_MATCH = ("model", "convention", "dtype", "bos", "chat_template", "statistics", "edits", "skipped")
 
 
 def describe_lengths(lengths: Counter[int]) -> dict[str, int]:
     tokens = sum(length * count for length, count in lengths.items())
     return {"min": min(lengths, default=0), "max": max(lengths, default=0), "total": tokens}
+
+
+def first_difference(a: Any, b: Any) -> str | None:
+    """Between two lists of settings, or two dicts of them. What only one of them records cannot differ."""
+    for mine, theirs in zip(
+        *([part] if isinstance(part, dict) else part or [] for part in (a, b)), strict=False
+    ):
+        for name in sorted(mine.keys() & theirs.keys()):
+            if mine[name] != theirs[name]:
+                return f"{name}: {mine[name]} and {theirs[name]}"
+    return None
+
+
+def _merged_fingerprints(a: dict[str, Any], b: dict[str, Any]) -> tuple[dict[str, str], list[str]]:
+    mine, theirs = a.get("fingerprint", {}), b.get("fingerprint", {})
+    # TransformerLens lays the same weights out in another way.
+    if ("transformer_lens" in a.get("host", "")) != ("transformer_lens" in b.get("host", "")):
+        return mine, []
+    differing = [name for name in mine if theirs.get(name, mine[name]) != mine[name]]
+    note = (
+        f"The merged reports are both of {a['model']}, but its {' and '.join(differing)} differed between them, so "
+        "the means may mix two models."
+    )
+    return {**theirs, **mine, **dict.fromkeys(differing, "mixed")}, [note] * bool(differing)
 
 
 def merged_protocol(a: dict[str, Any], b: dict[str, Any]) -> dict[str, Any]:
@@ -20,12 +44,19 @@ def merged_protocol(a: dict[str, Any], b: dict[str, Any]) -> dict[str, Any]:
             raise InputError(
                 f"These reports cannot be merged: their {name} differs ({a.get(name)!r} and {b.get(name)!r})."
             )
+    if difference := first_difference(a.get("settings"), b.get("settings")):
+        raise InputError(f"These reports cannot be merged: their statistics differ in {difference}.")
+    fingerprint, notes = _merged_fingerprints(a, b)
+    for note in notes:
+        warn(note)
     names = [name for name in ("host", "backend", "headwalk") if name in a and name in b]
     either: dict[str, Any] = {
         name: ", ".join(sorted({*a[name].split(", "), *b[name].split(", ")})) for name in names
     }
     return {
+        **b,
         **a,
+        **({"fingerprint": fingerprint} if fingerprint else {}),
         **either,
         "inputs": a["inputs"] + b["inputs"],
         "lengths": {
@@ -34,6 +65,6 @@ def merged_protocol(a: dict[str, Any], b: dict[str, Any]) -> dict[str, Any]:
         },
         "max_length": a["max_length"] if a["max_length"] == b["max_length"] else None,
         "edges": "sampled" if "sampled" in (a["edges"], b["edges"]) else "exact",
-        "notes": list(dict.fromkeys([*a["notes"], *b["notes"]])),
+        "notes": list(dict.fromkeys([*a["notes"], *b["notes"], *notes])),
         "interrupted": a["interrupted"] or b["interrupted"],
     }

@@ -2,7 +2,8 @@
 
 import copy
 import difflib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -11,10 +12,10 @@ import torch
 import xarray as xr
 
 from headwalk._typing import checked
-from headwalk.errors import FileError, InputError, MissingKeyError
+from headwalk.errors import FileError, InputError, MissingKeyError, warn
 from headwalk.report.names import COUNT, PER_INPUT, RESERVED, STDERR
 from headwalk.report.storage import PathLike, encode_dataset, load_dataset, write_atomically
-from headwalk.report.table import Summary
+from headwalk.report.table import INTERRUPTED, Summary
 from headwalk.stats.tally import Tally
 
 R = TypeVar("R", bound="Result")
@@ -110,8 +111,27 @@ class Result:
 
     @checked
     def save(self, path: PathLike) -> None:
-        """Write versioned JSON. An existing file is replaced only once the new one is whole."""
-        write_atomically(path, encode_dataset(self.data, str(self.kind)))
+        """Write versioned JSON. An existing file is replaced only once the new one is whole.
+
+        An interrupted result never replaces a finished or a larger one. It goes beside it, with a warning.
+        """
+        write_atomically(self._place(path, self._outdoes), encode_dataset(self.data, str(self.kind)))
+
+    def _outdoes(self, path: Path) -> bool:
+        try:
+            other = load_dataset(path, None)[0].attrs
+        except FileError:
+            return not path.stat().st_size
+        return bool(other.get("interrupted")) and other.get("inputs", 0) <= self.data.attrs["inputs"]
+
+    def _place(self, path: PathLike, may_replace: Callable[[Path], bool]) -> PathLike:
+        wanted = chosen = Path(path).expanduser()
+        while self.data.attrs.get("interrupted") and chosen.is_file() and not may_replace(chosen):
+            chosen = chosen.with_stem(f"{chosen.stem}.partial")
+        if chosen == wanted:
+            return path
+        warn(f"This result is partial, so {wanted} is left as it was. The partial result is in {chosen}.")
+        return chosen
 
     @classmethod
     @checked
@@ -156,7 +176,7 @@ class Result:
 
         page = result_page(self)
         if path is not None:
-            write_atomically(path, page)
+            write_atomically(self._place(path, lambda old: INTERRUPTED.encode() in old.read_bytes()), page)
         return page
 
     def _summary(self) -> Summary:

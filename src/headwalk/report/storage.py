@@ -4,17 +4,21 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.torch
 import xarray as xr
+from torch import Tensor
 
 from headwalk.errors import FileError
+from headwalk.record.fingerprints import digest, fingerprint
 
 FORMAT_VERSION = 1
+_DIGEST = "digest"
 PathLike = str | os.PathLike
 
 
@@ -112,3 +116,22 @@ def load_dataset(path: PathLike, kind: str | None) -> tuple[xr.Dataset, str]:
         return xr.Dataset(arrays[0], arrays[1], dict(document["protocol"])), found
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise FileError(f"{path} is damaged: {type(error).__name__}: {error}") from error
+
+
+def _content_digest(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> str:
+    fields = sorted((name, text) for name, text in metadata.items() if name != _DIGEST)
+    return digest(repr([fields, [(name, t.dtype, fingerprint(t)) for name, t in sorted(tensors.items())]]))
+
+
+def sealed(tensors: dict[str, Tensor], metadata: dict[str, str]) -> bytes:
+    """A safetensors file with a digest of its own content, since that format has none."""
+    return safetensors.torch.save(tensors, {**metadata, _DIGEST: _content_digest(tensors, metadata)})
+
+
+def require_unchanged(
+    tensors: Mapping[str, Tensor], metadata: Mapping[str, str], must_be_sealed: bool
+) -> None:
+    if (must_be_sealed or _DIGEST in metadata) and metadata.get(_DIGEST) != _content_digest(
+        tensors, metadata
+    ):
+        raise ValueError("its content does not match its digest")

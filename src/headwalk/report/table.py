@@ -8,6 +8,7 @@ import numpy as np
 import xarray as xr
 
 _LONG_HEADER = 9
+INTERRUPTED = "Interrupted: these are the inputs that had finished."
 
 
 def format_number(value: Any) -> str:
@@ -57,8 +58,11 @@ def describe_protocol(protocol: dict[str, Any]) -> list[str]:
         + ("nodes or tokens" if protocol["host"] == "torch" else f"tokens; BOS {bos}")
         + (f"; edges {protocol['edges']}" if "edges" in protocol else ""),
     ]
+    lines += ["Conversations went through the tokenizer's chat template."] * bool(
+        protocol.get("chat_template")
+    )
     lines += [f"Edits: {edits}" for edits in protocol["edits"]]
-    return lines + ["Interrupted: these are the inputs that had finished."] * protocol["interrupted"]
+    return lines + [INTERRUPTED] * protocol["interrupted"]
 
 
 def wrapped(lines: list[str]) -> str:

@@ -1,36 +1,38 @@
 """The life of a `with` block: attach on entry, and leave no trace on exit."""
 
-from contextlib import ExitStack
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TypeVar
 
 from headwalk.errors import InputError
 from headwalk.hosts import Host
 from headwalk.hosts.clients import Client
 from headwalk.hosts.hooks import current_scope
+from headwalk.signals import Guarded
 
 B = TypeVar("B", bound="Block")
 
 
-class Block:
+class Block(Guarded):
     def __init__(self, host: Host, client: Client) -> None:
-        self._host, self._client = host, client
-        self._attachment: ExitStack | None = None
+        super().__init__(self._attached)
+        self._host, self._client, self._is_open = host, client, False
 
     def __enter__(self: B) -> B:
-        if self._attachment is not None:
+        if self._is_open:
             raise InputError(
                 "This block is already open. Make a new one to nest it or to use another thread."
             )
-        self._client.scope = current_scope()
-        with ExitStack() as attachment:
-            attachment.enter_context(self._host.attached(self._client))
-            self._attachment = attachment.pop_all()
-        return self
+        return super().__enter__()
 
-    def __exit__(self, *error: Any) -> None:
-        attachment, self._attachment = self._attachment, None
-        if attachment is not None:
-            attachment.close()
+    @contextmanager
+    def _attached(self) -> Iterator[None]:
+        self._client.scope, self._is_open = current_scope(), True
+        try:
+            with self._host.attached(self._client):
+                yield
+        finally:
+            self._is_open = False
 
 
 def never_ran(unfinished_layers: list[int]) -> InputError:

@@ -21,6 +21,7 @@ from headwalk.hosts.clients import Observer
 from headwalk.hosts.forward import Forward
 from headwalk.hosts.site import Site
 from headwalk.record import AttentionCall
+from headwalk.record.gradients import relaid
 from headwalk.runs.block import Block, never_ran
 from headwalk.views.explorer import Explorer
 
@@ -38,6 +39,23 @@ def _copy(tensor: Tensor) -> Tensor:
     # A broadcast mask stays a broadcast.
     compact = tensor[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in tensor.stride())]
     return compact.detach().clone().expand(tensor.shape)
+
+
+def _with_gradients(call: AttentionCall) -> AttentionCall:
+    """Hosts hand over views of the model's tensors, and the loss's gradient passes those by."""
+
+    def followed(record: Any, *names: str) -> dict[str, Any]:
+        return {
+            name: relaid(part, lambda same: same)
+            for name in names
+            if (part := getattr(record, name)) is not None
+        }
+
+    return replace(
+        call,
+        attention=replace(call.attention, **followed(call.attention, "q", "k")),
+        **followed(call, "v", "x"),
+    )
 
 
 def _refuse(reason: str) -> Factored:
@@ -114,7 +132,7 @@ class Layers(Mapping[int, Connection]):
 class _Recorder(Observer):
     def __init__(self, sites: list[Site], layer_count: int, grad: bool, tokenizer: Callable[[], Any]) -> None:
         super().__init__(sites)
-        self._grad, self._tokenizer = grad, tokenizer
+        self.keeps_gradients, self._tokenizer = grad, tokenizer
         self._is_unbroken = all(later.previous == site.layer for site, later in pairwise(sites))
         self.calls: list[Layers] = []
         self.unfinished_layers: list[int] = []
@@ -129,11 +147,11 @@ class _Recorder(Observer):
             warn(forward.inputs.warning)
 
     def observe(self, forward: Forward, site: Site, call: AttentionCall, edits: tuple[str, ...]) -> None:
-        if self._grad and not call.attention.source.requires_grad and not torch.is_grad_enabled():
+        if self.keeps_gradients and not call.attention.source.requires_grad and not torch.is_grad_enabled():
             raise InputError(
                 f"grad=True, but layer {site.layer} ran under no_grad or reentrant checkpointing."
             )
-        kept = call if self._grad else self._detached(site, call)
+        kept = _with_gradients(call) if self.keeps_gradients else self._detached(site, call)
         self._partial.setdefault(forward, {})[site.layer] = Connection(
             kept, site.layer, site.name, tokenizer=self._tokenizer
         )

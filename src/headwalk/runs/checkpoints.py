@@ -38,7 +38,10 @@ class Checkpoint:
             "to finish it, or remove the file to start afresh."
         )
 
-    def write(self, progress: Progress, only_if_due: bool = False) -> None:
-        if not only_if_due or time.monotonic() - self._saved_at >= self._seconds:
-            write_atomically(self.path, progress.to_bytes())
-            self._saved_at = time.monotonic()
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() - self._saved_at >= self._seconds
+
+    def write(self, progress: Progress) -> None:
+        write_atomically(self.path, progress.to_bytes())
+        self._saved_at = time.monotonic()

@@ -11,6 +11,7 @@ from headwalk.hosts.site import Site
 from headwalk.interventions.base import Edit, Plan
 from headwalk.record.edit_step import EditStep
 from headwalk.runs.block import Block
+from headwalk.signals import shielded
 
 
 class _Applier(Editor):
@@ -37,7 +38,7 @@ class _Applier(Editor):
         return [plan.edit._step(plan, forward, site.layer) for plan in plans]
 
     def describe(self) -> tuple[str, ...]:
-        return tuple(repr(plan.edit) for plan in self.plans)
+        return tuple(plan.description or repr(plan.edit) for plan in self.plans)
 
 
 class Intervention(Block):
@@ -51,10 +52,16 @@ class Intervention(Block):
         self._applier = _Applier([edit._plan(host) for edit in edits])
         super().__init__(host, self._applier)
 
+    @shielded
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
         if error[0] is not None or self._quiet:
             return
+        if not self._applier.saw_forward and self._applier.missed_other_thread:
+            raise InputError(
+                f"{self._applier.plans[0].edit} selected nothing: the model ran only in another thread, unedited. "
+                "A block acts in the thread that opened it, so open hw.intervene in that thread."
+            )
         if not self._applier.saw_forward:
             warn(
                 "The model never ran inside hw.intervene, so nothing was edited. Call it in the same thread."

@@ -18,6 +18,8 @@ from headwalk.hosts.clients import Observer
 from headwalk.hosts.forward import Forward
 from headwalk.hosts.site import Site
 from headwalk.record import AttentionCall, Tokens
+from headwalk.record.packing import Packing
+from headwalk.record.unpacking import unpacked
 from headwalk.runs.progress import Progress
 from headwalk.runs.totals import Column, LayerValues, Totals, check_keys
 from headwalk.stats import Statistic
@@ -44,10 +46,12 @@ class _Batch:
 
 @dataclass(eq=False)
 class _Measuring:
-    """One forward call under way. It counts only if all of its layers run."""
+    """One forward call under way, or one part of it. It counts only if all of its layers run."""
 
     batch: _Batch
     tokens: Tokens
+    # Packed rows are measured in parts, each of some documents of like length.
+    documents: Packing | None = None
     sums: dict[tuple[int, int], Sums] = field(default_factory=dict)
     shared: dict[Any, Any] = field(default_factory=dict)
     facts: set[str] = field(default_factory=set)
@@ -55,6 +59,8 @@ class _Measuring:
 
 
 class Meter(Observer):
+    takes_packed_rows = True
+
     def __init__(
         self, sites: list[Site], stats: Sequence[Statistic], optional: bool, per_input: bool, backend: Backend
     ) -> None:
@@ -75,7 +81,7 @@ class Meter(Observer):
         self._counts: dict[nn.Module, int] = {}
         self._measured: set[tuple[int, int]] = set()
         self._open: list[_Batch] = []
-        self._measuring: WeakKeyDictionary[Forward, _Measuring] = WeakKeyDictionary()
+        self._measuring: WeakKeyDictionary[Forward, list[_Measuring]] = WeakKeyDictionary()
 
     def restore(self, progress: Progress) -> None:
         self.totals, self.skipped, self.notes, self._open = (
@@ -115,8 +121,28 @@ class Meter(Observer):
 
     def observe(self, forward: Forward, site: Site, call: AttentionCall, edits: tuple[str, ...]) -> None:
         if forward not in self._measuring:
-            self._measuring[forward] = _Measuring(self._batch_for(forward, site, call.tokens), call.tokens)
-        measuring = self._measuring[forward]
+            self._measuring[forward] = self._parts(forward, site, call.tokens)
+        for measuring in self._measuring[forward]:
+            with torch.no_grad():
+                part = unpacked(call, measuring.documents)
+            self._measure(forward, site, part, edits, measuring)
+
+    def _parts(self, forward: Forward, site: Site, tokens: Tokens) -> list[_Measuring]:
+        batch, packing = self._batch_for(forward, site, tokens), tokens.packing
+        if packing is None:
+            return [_Measuring(batch, tokens)]
+        return [
+            _Measuring(
+                _Batch(batch.stack, batch.numbers[chosen], batch.lengths[chosen], batch.history),
+                tokens.of_documents(packing.only(chosen)),
+                packing.only(chosen),
+            )
+            for chosen in packing.of_like_length()
+        ]
+
+    def _measure(
+        self, forward: Forward, site: Site, call: AttentionCall, edits: tuple[str, ...], measuring: _Measuring
+    ) -> None:
         measuring.batch.heads[site.layer] = call.attention.shape[1]
         measuring.facts |= {f"dtype {str(call.v.dtype).removeprefix('torch.')}", f"edits {'; '.join(edits)}"}
         if call.attention.edges is not None and not call.attention.visibility.edge_counts.any(-1).all():
@@ -133,7 +159,7 @@ class Meter(Observer):
             previous=site.previous,
             has_next=site.layer in self._followed,
             for_forward=measuring.shared,
-            for_decoding=self._decoding_memory(forward, site, call),
+            for_decoding=None if measuring.documents else self._decoding_memory(forward, site, call),
             facts=measuring.facts,
         )
         with torch.no_grad(), no_autocast(call.attention.device):
@@ -142,7 +168,7 @@ class Meter(Observer):
             measuring.sums.update({(site.layer, i): collect() for i, collect in started.items() if collect})
 
     def _batch_for(self, forward: Forward, site: Site, tokens: Tokens) -> _Batch:
-        generation, size = forward.generation, len(tokens.real)
+        generation, size = forward.generation, len(tokens.prompt_lengths)
         hidden_end = generation and (
             generation.custom_stopping or (generation.eos and forward.inputs.ids is None)
         )
@@ -156,9 +182,10 @@ class Meter(Observer):
         if not tokens.real.any(-1).all():
             raise InputError("A row of the batch is all padding: its attention_mask has no 1. Leave it out.")
         count, given = self._counts.get(site.stack, 0), self.next_numbers
+        # forward= may run more inputs than a batch has, and then the next batch's own numbers are taken.
         numbers = (
             given
-            if given is not None and len(given) == size
+            if given is not None and len(given) == size and given.min() >= count
             else torch.arange(count, count + size, device="cpu")
         )
         return _Batch(
@@ -193,9 +220,14 @@ class Meter(Observer):
             ) from None
 
     def complete(self, forward: Forward) -> None:
-        measuring = self._measuring.pop(forward)
+        parts = self._measuring.pop(forward)
+        for measuring in parts:
+            self._require_finite(measuring.sums)
+        for measuring in parts:
+            self._count(forward, measuring)
+
+    def _count(self, forward: Forward, measuring: _Measuring) -> None:
         batch, tokens = measuring.batch, measuring.tokens
-        self._require_finite(measuring.sums)
         sums = {
             at: add_sums(batch.sums[at], new) if at in batch.sums else new
             for at, new in measuring.sums.items()
@@ -208,13 +240,14 @@ class Meter(Observer):
             batch.facts | measuring.facts,
         )
         self._measured.update(sums)
-        self.skipped.update(measuring.skipped)
-        for message in self.skip_reasons(measuring.skipped).values():
+        new = {place: reason for place, reason in measuring.skipped.items() if place not in self.skipped}
+        self.skipped.update(new)
+        for message in self.skip_reasons(new).values():
             warn(message)
         if tokens.past:
             return
         self._counts[batch.stack] = max(self._counts.get(batch.stack, 0), int(batch.numbers.max()) + 1)
-        if forward.has_cache:
+        if forward.has_cache and measuring.documents is None:
             if not self.totals.tallies and not self._open:
                 self._with(self.totals, batch)  # A clash of keys should fail now, not at the report.
             forward.history.state[self, "batch"] = batch

@@ -1,76 +1,142 @@
 """One process's pass over the batches of a `profile` run, and the merging of all the processes' passes."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
+from itertools import islice
 from operator import add
 from typing import Any
 
 from headwalk.errors import HeadwalkError, InputError
-from headwalk.hosts import Host
 from headwalk.hosts.base import weights_checksum
 from headwalk.hosts.clients import ForwardStopped
 from headwalk.inputs.batches import Batch
-from headwalk.inputs.running import run_batch
+from headwalk.inputs.running import inference, run_batch
+from headwalk.record.fingerprints import digest
+from headwalk.report import Report
 from headwalk.runs.checkpoints import Checkpoint
 from headwalk.runs.distributed import Group
-from headwalk.runs.meter import Meter
+from headwalk.runs.identity import model_settings
 from headwalk.runs.progress import Progress
+from headwalk.runs.totals import Totals
+from headwalk.runs.watching import Probe
+from headwalk.runs.witness import Witness
+from headwalk.signals import shielded
+
+_STATISTICS_SETTINGS = "statistics' settings"
+
+
+def _passed(progress: Progress, batch: Batch) -> Progress:
+    contents = digest(f"{progress.contents} {batch.description()}")
+    return replace(
+        progress, batches=progress.batches + 1, checksum=batch.checksum(progress.checksum), contents=contents
+    )
 
 
 class Pass:
     """Every process forms the same batches, and runs every nth. So each input counts once."""
 
-    def __init__(self, host: Host, meter: Meter, group: Group, checkpoint: Checkpoint | None) -> None:
-        self._host, self._meter, self._group, self._checkpoint = host, meter, group, checkpoint
-        self._is_compared = checkpoint is not None or group.size > 1
+    def __init__(
+        self,
+        probe: Probe,
+        forward: Callable[[Any, Any], Any] | None,
+        group: Group | None = None,
+        checkpoint: Checkpoint | None = None,
+    ) -> None:
+        self._probe, self._host, self._meter, self._forward = probe, probe._host, probe._meter, forward
+        self._group, self._checkpoint = group or Group(), checkpoint
+        self._is_compared = checkpoint is not None or self._group.size > 1
         self.progress = Progress(run=self._describe() if self._is_compared else {})
+        if forward is None:
+            self._meter.stops_after = list(self._meter.sites.values())[-1].stack
 
     def _describe(self) -> dict[str, Any]:
         host, meter = self._host, self._meter
         return {
             "model": [host.name, host.convention(), weights_checksum(host.module)],
+            "model settings": model_settings(host),
             "layers": [site.layer for site in meter.sites.values()],
             "statistics": [repr(stat) for stat in meter.stats],
+            _STATISTICS_SETTINGS: self._probe._settings.current(),
             "per-input setting": meter.per_input,
             "edits": host.edits_in_force(),
         }
 
-    def run(self, batches: Iterable[Batch], forward: Callable[[Any, Any], Any] | None) -> None:
-        meter, checkpoint = self._meter, self._checkpoint
-        if checkpoint is not None and (saved := checkpoint.read(self.progress.run)) is not None:
-            meter.restore(saved)
-            batches = self._after(saved, iter(batches), checkpoint)
-        try:
-            for batch in batches:
-                if self._group.owns(self.progress.batches):
-                    self._measure(batch, forward)
-                # One assignment, so that Ctrl-C leaves either all of a batch or none of it.
-                self.progress = replace(
-                    self.progress,
-                    totals=meter.current_totals(),
-                    skipped=dict(meter.skipped),
-                    notes=tuple(meter.notes),
-                    batches=self.progress.batches + 1,
-                    checksum=batch.checksum(self.progress.checksum) if self._is_compared else 0,
-                )
-                if checkpoint is not None:
-                    checkpoint.write(self.progress, only_if_due=True)
-        finally:
-            if checkpoint is not None and self.progress.batches:
-                checkpoint.write(self.progress)
+    def run(self, batches: Iterable[Batch]) -> None:
+        checkpoint, remaining = self._checkpoint, iter(batches)
+        with inference(self._host), self._probe:
+            if checkpoint is not None and (saved := checkpoint.read(self.progress.run)) is not None:
+                self._resume(saved, remaining, checkpoint)
+            try:
+                for batch in remaining:
+                    if self._group.owns(self.progress.batches):
+                        self._measure(batch)
+                    # One assignment, so that Ctrl-C leaves either all of a batch or none of it.
+                    self.progress = self._after(batch)
+                    if checkpoint is not None and checkpoint.is_due:
+                        self._save()
+            finally:
+                self._save()
 
-    def _after(self, saved: Progress, batches: Any, checkpoint: Checkpoint) -> Iterable[Batch]:
-        checksum = 0
-        for _, batch in zip(range(saved.batches), batches, strict=False):
-            checksum = batch.checksum(checksum)
-        if checksum != saved.checksum:
+    def _after(self, batch: Batch) -> Progress:
+        meter, before, totals = self._meter, self.progress, self._meter.current_totals()
+        witness = before.witness
+        is_longest = witness is None or max(totals.lengths, default=0) > witness.length
+        if self._checkpoint is not None and self._group.owns(before.batches) and is_longest:
+            witness = Witness.between(before.totals, totals, before.batches, self._host.device)
+        passed = _passed(before, batch) if self._is_compared else replace(before, batches=before.batches + 1)
+        return replace(
+            passed, totals=totals, skipped=dict(meter.skipped), notes=tuple(meter.notes), witness=witness
+        )
+
+    @shielded
+    def _save(self) -> None:
+        if self._checkpoint is not None and self.progress.batches:
+            run = {**self.progress.run, _STATISTICS_SETTINGS: self._probe._settings.current()}
+            self._checkpoint.write(replace(self.progress, run=run))
+
+    def _resume(self, saved: Progress, batches: Iterator[Batch], checkpoint: Checkpoint) -> None:
+        seen, witnessed = Progress(), None
+        for batch in islice(batches, saved.batches):
+            witnessed = (
+                batch if saved.witness is not None and seen.batches == saved.witness.batch else witnessed
+            )
+            seen = _passed(seen, batch)
+        if seen.checksum != saved.checksum or saved.contents not in (None, seen.contents):
             raise checkpoint.foreign("inputs or their batching")
-        self.progress = saved
-        return batches
+        if witnessed is not None and (changed := self._changes(saved, witnessed)):
+            raise checkpoint.foreign(
+                f"numbers. A finished batch now gives another {min(changed)}, as after a change of hooks, "
+                "autocast, adapters or forward="
+            )
+        self._meter.restore(saved)
+        self.progress = replace(saved, run=self.progress.run, contents=seen.contents)
 
-    def _measure(self, batch: Batch, forward: Callable[[Any, Any], Any] | None) -> None:
+    def _changes(self, saved: Progress, batch: Batch) -> set[str]:
+        def again() -> Witness:
+            self._meter.restore(Progress())
+            self._measure(batch)
+            return Witness.between(Totals(), self._meter.current_totals(), 0, self._host.device)
+
+        assert saved.witness is not None
+        now = again()
+        facts = self._meter.current_totals().facts - saved.totals.facts
+        if dtypes := {fact for fact in facts if fact.startswith("dtype")}:
+            return {f"result, in {dtype}" for dtype in dtypes}
+        changed = saved.witness.differences(now, saved.totals)
+        # A key that differs from one run to the next, as under a random mask, shows nothing.
+        return changed and changed - now.differences(again(), self._meter.current_totals())
+
+    def report(
+        self, known: dict[str, Any], notes: Iterable[str] = (), progress: Progress | None = None
+    ) -> Report:
+        self._meter.restore(progress or self.progress)
+        for note in notes:
+            self._meter.note(note)
+        return self._probe._report(known)
+
+    def _measure(self, batch: Batch) -> None:
         meter = self._meter
         if batch.numbers is None and meter.per_input and self._group.size > 1:
             raise InputError(
@@ -78,14 +144,13 @@ class Pass:
             )
         meter.next_numbers, unfinished = batch.numbers, meter.unfinished_calls
         with suppress(ForwardStopped):
-            run_batch(self._host, batch, forward)
+            run_batch(self._host, batch, self._forward)
         if meter.unfinished_calls > unfinished:
             raise InputError(f"forward= ended before layers {meter.unfinished_layers} ran. Pass layers=.")
 
     def merge(self, exchange: Callable[[Any], list[Any]], stop: BaseException | None) -> BaseException | None:
-        """Give the meter every process's totals. Returns what ended the run early, here or elsewhere."""
+        """Take in every process's totals. Returns what ended the run early, here or elsewhere."""
         if self._group.size == 1:
-            self._meter.restore(self.progress)
             return stop
         reason = (
             None
@@ -96,12 +161,12 @@ class Pass:
         )
         contents, reasons = zip(*exchange((self.progress.to_bytes(), reason)), strict=True)
         parts = [Progress.from_bytes(content, "A process's result") for content in contents]
-        self._meter.restore(Progress())
+        self.progress = Progress()
         if name := next(filter(None, (part.difference(parts[0].run) for part in parts)), None):
             return InputError(f"The processes differ in their {name}. Each must make the same call.")
         if (
             all(reason is None for reason in reasons)
-            and len({(part.batches, part.checksum) for part in parts}) > 1
+            and len({(part.batches, part.checksum, part.contents) for part in parts}) > 1
         ):
             return InputError(
                 "The processes were given different inputs. Give each of them all the inputs, in the same order, "
@@ -109,7 +174,7 @@ class Pass:
             )
         skipped = {place: why for part in parts for place, why in part.skipped.items()}
         notes = tuple(dict.fromkeys(note for part in parts for note in part.notes))
-        self._meter.restore(Progress(reduce(add, (part.totals for part in parts)), skipped, notes))
+        self.progress = Progress(reduce(add, (part.totals for part in parts)), skipped, notes)
         failed = [
             HeadwalkError(f"Process {rank} stopped. {reason}")
             for rank, reason in enumerate(reasons)

@@ -1,17 +1,16 @@
 """`profile`: a data set in one call."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from headwalk._typing import Indices, checked
-from headwalk.errors import HeadwalkError, warn
 from headwalk.inputs.batches import Batcher
-from headwalk.inputs.running import inference, open_host, with_progress
+from headwalk.inputs.running import open_host, with_progress
 from headwalk.report import Report
 from headwalk.report.storage import PathLike
 from headwalk.runs.checkpoints import Checkpoint
 from headwalk.runs.distributed import Group
+from headwalk.runs.finishing import keeping_finished_work
 from headwalk.runs.passes import Pass
 from headwalk.runs.watching import Probe, Stats
 
@@ -37,11 +36,12 @@ def profile(
 ) -> Report:
     """Run the model over `inputs`, in eval mode and no further than the last chosen layer.
 
-    Ctrl-C returns the finished batches' report, with a warning and `protocol["interrupted"]` set.
+    Ctrl-C or SIGTERM returns the finished batches' report, with a warning and `protocol["interrupted"]` set.
+    Any error carries that report as `partial_report`.
 
     Args:
         model: A loaded model, a Hugging Face name or a folder.
-        inputs: Strings, lists or tensors of token ids, ready batches, or a `datasets` split.
+        inputs: Strings, conversations, token ids, ready batches (padded or packed), or a `datasets` split.
         stats: As for `watch`.
         layers: The model's own layer numbers. `None` is all.
         tokenizer: Needed for strings, unless the model has or names one.
@@ -62,37 +62,29 @@ def profile(
     batcher = Batcher(
         host, inputs, tokenizer, batch_size, max_length, bos, opaque_allowed=forward is not None
     )
-    meter = probe._meter
-    if forward is None:
-        meter.stops_after = list(meter.sites.values())[-1].stack
-
     group = Group.launched() if distributed else Group()
-    work = Pass(
-        host, meter, group, None if checkpoint is None else Checkpoint(checkpoint, group, checkpoint_seconds)
+    one_pass = Pass(
+        probe,
+        forward,
+        group,
+        None if checkpoint is None else Checkpoint(checkpoint, group, checkpoint_seconds),
     )
-    stop: BaseException | None = None
-    with group.connected() as exchange:
-        try:
-            with inference(host), probe:
-                work.run(with_progress(batcher, progress and group.rank == 0), forward)
-        except (Exception, KeyboardInterrupt) as error:
-            # The other processes are waiting to hear from this one.
-            stop = error
-        stop = work.merge(exchange, stop)
 
-    def report() -> Report:
-        for note in batcher.notes():
-            meter.note(note)
-        return probe._report(
-            {"bos": batcher.bos_rule, "max_length": max_length, "interrupted": stop is not None}
-        )
+    def work() -> None:
+        stop: BaseException | None = None
+        with group.connected() as exchange:
+            try:
+                one_pass.run(with_progress(batcher, progress and group.rank == 0))
+            except BaseException as error:
+                # The other processes are waiting to hear from this one.
+                stop = error
+            stop = one_pass.merge(exchange, stop)
+        if stop is not None:
+            raise stop
 
-    if stop is None:
-        return report()
-    if meter.totals.tallies and isinstance(stop, KeyboardInterrupt):
-        warn(f"Interrupted: the report covers the {meter.totals.lengths.total()} inputs that had finished.")
-        return report()
-    if meter.totals.tallies and isinstance(stop, HeadwalkError):
-        with suppress(HeadwalkError):
-            stop.partial_report = report()
-    raise stop
+    def report(interrupted: bool) -> Report | None:
+        if interrupted and not one_pass.progress.totals.tallies:
+            return None
+        return one_pass.report({**batcher.protocol(), "interrupted": interrupted}, batcher.notes())
+
+    return keeping_finished_work(work, report)

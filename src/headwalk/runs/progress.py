@@ -9,11 +9,14 @@ import safetensors.torch
 import torch
 
 from headwalk.errors import FileError
+from headwalk.report.protocol import first_difference
+from headwalk.report.storage import require_unchanged, sealed
 from headwalk.runs.totals import SIZES, Totals
+from headwalk.runs.witness import Witness
 from headwalk.stats.tally import Tally
 
 FORMAT = "headwalk-checkpoint"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +29,9 @@ class Progress:
     checksum: int = 0
     # What is being measured. Two parts of one run agree on this.
     run: dict[str, Any] = field(default_factory=dict)
+    # Version 1 has neither of these. `contents` follows what `checksum` misses: shapes, and all but tensors.
+    contents: str | None = ""
+    witness: Witness | None = None
 
     def to_bytes(self) -> bytes:
         totals = self.totals
@@ -43,9 +49,12 @@ class Progress:
             "lengths": totals.lengths,
             "facts": sorted(totals.facts),
             "skipped": [[*place, reason] for place, reason in self.skipped.items()],
-            **{name: getattr(self, name) for name in ("notes", "batches", "checksum", "run")},
+            **{name: getattr(self, name) for name in ("notes", "batches", "checksum", "run", "contents")},
         }
-        return safetensors.torch.save(
+        if (witness := self.witness) is not None:
+            tensors |= {f"witness.{layer}": sums for layer, sums in witness.sums.items()}
+            fields["witness"] = witness.batch, witness.length, witness.machine
+        return sealed(
             tensors, {"format": FORMAT, "version": str(FORMAT_VERSION), "fields": json.dumps(fields)}
         )
 
@@ -58,6 +67,7 @@ class Progress:
                 raise ValueError(f"its format is {metadata['format']}")
             if int(metadata["version"]) > FORMAT_VERSION:
                 raise FileError(f"{name} is a checkpoint from a newer headwalk. Upgrade headwalk.")
+            require_unchanged(tensors, metadata, must_be_sealed=metadata["version"] != "1")
             fields = json.loads(metadata["fields"])
             columns = {
                 int(n): tuple((key, tuple(dims), tuple(shape)) for key, dims, shape in c)
@@ -75,21 +85,24 @@ class Progress:
                 ),
             )
             skipped = {(layer, index): reason for layer, index, reason in fields["skipped"]}
-            return cls(
-                totals, skipped, tuple(fields["notes"]), fields["batches"], fields["checksum"], fields["run"]
-            )
-        except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+            witness = None
+            if "witness" in fields:
+                batch, length, machine = fields["witness"]
+                sums = {n: tensors[f"witness.{n}"] for n in columns if f"witness.{n}" in tensors}
+                witness = Witness(batch, length, machine, sums)
+            rest = fields["batches"], fields["checksum"], fields["run"], fields.get("contents"), witness
+            return cls(totals, skipped, tuple(fields["notes"]), *rest)
+        except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
             raise FileError(
                 f"{name} is damaged or is not a headwalk checkpoint ({error}). Remove it or choose another name."
             ) from error
 
     def difference(self, run: dict[str, Any]) -> str | None:
         """The first setting in which another run differs."""
-        return next(
-            (
-                name
-                for name, value in json.loads(json.dumps(run)).items()
-                if self.run.get(name, value) != value
-            ),
-            None,
-        )
+        for name, value in json.loads(json.dumps(run)).items():
+            if not name.endswith("settings"):
+                if self.run.get(name, value) != value:
+                    return name
+            elif detail := first_difference(self.run.get(name), value):
+                return f"{name} ({detail})"
+        return None

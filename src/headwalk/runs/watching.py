@@ -11,7 +11,9 @@ from headwalk.hosts import Host, find_host
 from headwalk.report import Report
 from headwalk.report.protocol import describe_lengths
 from headwalk.runs.block import Block, never_ran
+from headwalk.runs.identity import StatisticSettings, model_fingerprint
 from headwalk.runs.meter import Meter
+from headwalk.signals import shielded
 from headwalk.stats import Energy, Sinks, Statistic, Transport, Walk
 
 Stats = Statistic | Iterable[Any] | None
@@ -47,8 +49,15 @@ class Probe(Block):
             backend=Backend(backend),
         )
         self._convention = host.convention()
+        self._settings = StatisticSettings(self._meter.stats)
+        self._fingerprint: dict[str, str] = {}
         super().__init__(host, self._meter)
 
+    def __enter__(self) -> "Probe":
+        self._fingerprint = self._fingerprint or model_fingerprint(self._host)
+        return super().__enter__()
+
+    @shielded
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
         self._meter.close_batches()
@@ -99,10 +108,13 @@ class Probe(Block):
             "dtype": ", ".join(facts("dtype")),
             "backend": ", ".join(facts("backend")) or "torch",
             "bos": "as given",
+            "chat_template": None,
             "max_length": None,
             "inputs": totals.lengths.total(),
             "lengths": describe_lengths(totals.lengths),
             "statistics": [repr(stat) for stat in meter.stats],
+            "settings": self._settings.current(),
+            "fingerprint": self._fingerprint,
             "thresholds": {f"{s.prefix}sink_rate": s.threshold for s in meter.stats if isinstance(s, Sinks)},
             "edges": "sampled" if "sampled" in totals.facts else "exact",
             "edits": [edits or "none" for edits in facts("edits")] if any(facts("edits")) else [],
@@ -126,7 +138,7 @@ def watch(
 ) -> Probe:
     """Measure every forward call made inside the `with` block, in this thread. Logits are unchanged.
 
-    An input is one row of one call; cached decoding continues it up to its EOS.
+    An input is one row of one call, or one document of a packed row. Cached decoding continues it up to its EOS.
 
     Args:
         model: A transformers, nnsight, TransformerLens, PyG or plain torch model.

@@ -40,10 +40,15 @@ def laid_out(panels: list[Panel], figure: Figure) -> list[Any]:
     return axes
 
 
-def _selected(result: Result, selection: dict[str, Any]) -> Result:
+def _selected(result: Result, key: str | None, selection: dict[str, Any]) -> Result:
     if unknown := [dim for dim in selection if dim not in result.data.dims]:
         raise InputError(
             f"There is no dimension {unknown[0]!r} to select along; there are {list(result.data.dims)}."
+        )
+    if key is not None and (lacking := [dim for dim in selection if dim not in result[key].dims]):
+        raise InputError(
+            f"{key} has no {lacking[0]}s to choose from: it has one value for each "
+            f"{' and '.join(map(str, result[key].dims)) or 'result'}. Leave out {lacking[0]}=."
         )
     try:
         return type(result)(result.data.sel(selection))
@@ -65,8 +70,12 @@ def plot(
         )
     if len(labels) != len(results):
         raise InputError(f"There are {len(results)} results but {len(labels)} labels.")
-    results = [_selected(result, selection) for result in results]
-    panels = overview(results, labels) if key is None else key_panels(results, labels, key)
+    # A key that the selection does not narrow would show the whole layer beside one head.
+    narrowed = [name for name in results[0] if set(selection) <= set(results[0][name].dims)]
+    results = [_selected(result, key, selection) for result in results]
+    panels = (
+        overview(results, labels, among=narrowed or None) if key is None else key_panels(results, labels, key)
+    )
     if ax is None:
         from matplotlib import pyplot
 

@@ -1,6 +1,6 @@
 """Which panels show a key, and which make a result's overview."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
@@ -159,7 +159,9 @@ def _ablation_panels(result: Result) -> list[Panel]:
     ]
 
 
-def overview(results: list[Result], names: list[str], everything: bool = False) -> list[Panel]:
+def overview(
+    results: list[Result], names: list[str], everything: bool = False, among: Container[str] | None = None
+) -> list[Panel]:
     first = results[0]
     if isinstance(first, Ablation):
         return _ablation_panels(first) if len(results) == 1 else key_panels(results, names, "excess")
@@ -169,6 +171,7 @@ def overview(results: list[Result], names: list[str], everything: bool = False) 
             for key in first
         ]
     keys = [key for key in first if all(key in result for result in results) and key != "mean_route_by_type"]
+    keys = [key for key in keys if among is None or key in among]
     if isinstance(first, Graphon):
         keys = ["kernel", "variance"]
     elif len(headlines := [key for key in _HEADLINES if key in keys]) > 3 and not everything:

@@ -1,0 +1,77 @@
+"""Symmetric matrices that are too large to hold, worked on a block at a time."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from headwalk.errors import HeadwalkError
+
+Block = Float[Tensor, "*lead rows columns"]
+_KRYLOV_WIDTH, _KRYLOV_STEPS = 8, 40
+
+
+@dataclass(frozen=True, eq=False)
+class Symmetric:
+    """`block(rows, columns)` is asked only for blocks on or below the diagonal, in float64 on the CPU."""
+
+    size: int
+    side: int
+    block: Callable[[slice, slice], Block]
+
+    @classmethod
+    def of(cls, whole: Float[Tensor, "*lead n n"]) -> "Symmetric":
+        return cls(whole.shape[-1], whole.shape[-1], lambda rows, columns: whole)
+
+    @cached_property
+    def whole(self) -> Float[Tensor, "*lead n n"] | None:
+        """The matrices themselves, if they are one block."""
+        return self.block(slice(0, self.size), slice(0, self.size)) if self.size <= self.side else None
+
+    def mapped(self, function: Callable[[Block], Block]) -> "Symmetric":
+        return replace(self, block=lambda rows, columns: function(self.block(rows, columns)))
+
+    def blocks(self) -> Iterator[tuple[slice, slice, Block]]:
+        """Every block. One above the diagonal is its mirror's transpose, and is not computed again."""
+        spans = [slice(start, min(start + self.side, self.size)) for start in range(0, self.size, self.side)]
+        for index, rows in enumerate(spans):
+            for columns in spans[: index + 1]:
+                part = self.block(rows, columns) if self.whole is None else self.whole
+                yield rows, columns, part
+                if columns != rows:
+                    yield columns, rows, part.mT
+
+    def times(self, vectors: Float[Tensor, "*#lead n m"]) -> Float[Tensor, "..."]:
+        result = None
+        for rows, columns, part in self.blocks():
+            if result is None:
+                result = part.new_zeros(*part.shape[:-2], self.size, vectors.shape[-1])
+            result[..., rows, :] += part @ vectors[..., columns, :]
+        assert result is not None
+        return result
+
+    def row_sums(self) -> Float[Tensor, "*lead n"]:
+        return self.times(torch.ones(self.size, 1, dtype=torch.float64, device="cpu"))[..., 0]
+
+
+def top_eigenvector(
+    times: Callable[[Tensor], Tensor], like: Float[Tensor, "*lead n"]
+) -> Float[Tensor, "*lead n"]:
+    """Of a symmetric operator with eigenvalues up to 1 in size, by a block Krylov method: few, wide products."""
+    generator = torch.Generator().manual_seed(0)
+    new = torch.randn(*like.shape, _KRYLOV_WIDTH, generator=generator, dtype=like.dtype, device="cpu")
+    basis = images = new[..., :0]
+    for _ in range(_KRYLOV_STEPS):
+        # Twice, since a block that lies almost within the basis is mostly rounding after the first.
+        for _ in range(2):
+            new = torch.linalg.qr(new - basis @ (basis.mT @ new)).Q
+        basis, new = torch.cat([basis, new], -1), times(new)
+        images = torch.cat([images, new], -1)
+        values, mixtures = torch.linalg.eigh(basis.mT @ images)
+        vector = (basis @ mixtures[..., -1:])[..., 0]
+        if ((images @ mixtures[..., -1:])[..., 0] - values[..., -1:] * vector).norm(dim=-1).max() < 1e-9:
+            return vector
+    raise HeadwalkError("The spectral order of a long input did not converge. Use order='degree'.")

@@ -1,0 +1,35 @@
+"""Lets `retain_grad()` work on a tensor that headwalk has only laid out anew, and that no loss passes through."""
+
+import weakref
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+
+def relaid(source: Tensor, lay_out: Callable[[Tensor], Tensor]) -> Tensor:
+    """`lay_out(source)`. If it retains its gradient, it gets the gradient of the values that it shows."""
+    result = lay_out(source)
+    # Every path from the loss to a view's values runs through the tensor that owns them.
+    owner = source._base if source._base is not None and source._base.requires_grad else source
+    if not result.requires_grad or result is owner or vars(result).get("_is_relaid"):
+        return result
+    vars(result)["_is_relaid"], kept = True, weakref.ref(result)
+    layout = owner.shape, owner.stride()
+    view = source.shape, source.stride(), source.storage_offset() - owner.storage_offset()
+    # What reached the result itself in each backward pass, and so is in its `grad` already.
+    direct: dict[int, Tensor] = {}
+
+    def note(gradient: Tensor) -> None:
+        if (shown := kept()) is not None and shown.retains_grad:
+            direct[torch._C._current_graph_task_id()] = gradient
+
+    def pass_on(gradient: Tensor) -> None:
+        if (shown := kept()) is not None and shown.retains_grad:
+            whole = lay_out(gradient.new_empty_strided(*layout).copy_(gradient).as_strided(*view))
+            rest = whole - direct.pop(torch._C._current_graph_task_id(), 0)
+            shown.grad = rest if shown.grad is None else shown.grad + rest
+
+    result.register_hook(note)
+    owner.register_hook(pass_on)
+    return result

@@ -1,0 +1,59 @@
+"""The record of a call on packed rows, as the record of a padded batch with one document in each row."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from headwalk.record.attention import Attention, EdgeSet
+from headwalk.record.call import AttentionCall
+from headwalk.record.gradients import relaid
+from headwalk.record.packing import Packing
+from headwalk.record.routes import Routes
+from headwalk.record.tokens import Tokens
+from headwalk.record.visibility import Visibility
+
+
+def _moved(record: Any, lay_out: Any, *names: str) -> dict[str, Any]:
+    return {name: relaid(part, lay_out) for name in names if (part := getattr(record, name)) is not None}
+
+
+def _visibility(packed: Visibility, documents: Packing, tokens: Tokens) -> Visibility:
+    visibility = Visibility(tokens.real, tokens.real, packed.before, packed.after)
+    if packed.irregular is None:
+        return visibility
+    counts = documents.apart(packed.edge_counts) * tokens.real
+    return replace(visibility, irregular=documents.pairs_apart(packed.irregular), irregular_counts=counts)
+
+
+def _attention(packed: Attention, documents: Packing, tokens: Tokens) -> Attention:
+    def edge_sets(sets: tuple[EdgeSet, ...]) -> tuple[EdgeSet, ...]:
+        return tuple(EdgeSet(documents.apart(edges.rows, 2), documents.apart(edges.keys)) for edges in sets)
+
+    blocks = packed.block_scores
+    return replace(
+        packed,
+        visibility=_visibility(packed.visibility, documents, tokens),
+        masked=edge_sets(packed.masked),
+        dropped=edge_sets(packed.dropped),
+        block_scores=None if blocks is None else replace(blocks, block_of=documents.apart(blocks.block_of)),
+        **_moved(packed, partial(documents.apart, dim=2), "q", "k", "row_scale"),
+        **_moved(packed, documents.pairs_apart, "bias", "given_scores", "given_pattern"),
+    )
+
+
+def unpacked(call: AttentionCall, documents: Packing | None = None) -> AttentionCall:
+    """All of the call's documents, or just these."""
+    if call.tokens.packing is None:
+        return call
+    tokens = call.tokens.apart if documents is None else call.tokens.of_documents(documents)
+    documents, routes = documents or call.tokens.packing, call.routes
+    if isinstance(routes, Routes):
+        routes = replace(routes, **_moved(routes, documents.apart, "by_query", "by_key"))
+    return replace(
+        call,
+        attention=_attention(call.attention, documents, tokens),
+        tokens=tokens,
+        routes=routes,
+        **_moved(call, partial(documents.apart, dim=2), "v"),
+        **_moved(call, documents.apart, "x", "residual", "output", "query_state"),
+    )

@@ -1,0 +1,63 @@
+"""One finished batch's numbers. Running it again shows any change to the model that no description would."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from headwalk.runs.totals import Totals
+
+# Relative to a key's mean size: on the same machine, and on another, whose half precision rounds differently.
+_SAME_MACHINE, _OTHER_MACHINE, _OTHER_MACHINE_HALF = 1e-5, 2e-4, 2e-2
+
+
+def machine(device: torch.device) -> str:
+    name = (
+        torch.cuda.get_device_name(device)
+        if device.type == "cuda"
+        else torch.backends.cpu.get_cpu_capability()
+    )
+    return f"{device.type}, {name}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+
+
+def _sums(totals: Totals) -> dict[int, Float[Tensor, "column"]]:
+    return {layer: (tally.count * tally.mean).cpu() for layer, tally in totals.tallies.items()}
+
+
+@dataclass(frozen=True, eq=False)
+class Witness:
+    batch: int
+    # Of its longest input. The longest batch so far is kept, since a window or a rotary scale may show only there.
+    length: int
+    machine: str
+    sums: dict[int, Float[Tensor, "column"]]
+
+    @classmethod
+    def between(cls, before: Totals, after: Totals, batch: int, device: torch.device) -> "Witness":
+        earlier = _sums(before)
+        sums = {layer: total - earlier.get(layer, 0) for layer, total in _sums(after).items()}
+        return cls(batch, max(after.lengths, default=0), machine(device), sums)
+
+    def differences(self, other: "Witness", totals: Totals) -> set[str]:
+        """The keys, with their layers, in which two runs of the batch differ by more than rounding."""
+        is_half = any(fact.startswith("dtype") and fact.endswith("16") for fact in totals.facts)
+        slack = (
+            _SAME_MACHINE
+            if self.machine == other.machine
+            else _OTHER_MACHINE_HALF
+            if is_half
+            else _OTHER_MACHINE
+        )
+        found = set()
+        for layer, mine in self.sums.items():
+            keys, theirs = totals.columns[layer], other.sums.get(layer, torch.zeros_like(mine))
+            if theirs.shape != mine.shape:
+                found.add(f"the keys of layer {layer}")
+                continue
+            sizes = [math.prod(shape) for _, _, shape in keys]
+            for (key, _, _), a, b in zip(keys, mine.split(sizes), theirs.split(sizes), strict=True):
+                if (a - b).abs().mean() > slack * (a.abs().mean() + 0.1):
+                    found.add(f"{key} in layer {layer}")
+        return found
