@@ -1,7 +1,8 @@
-"""Sets up .venv on first use, then runs a task in it: python dev.py demo | test | lint | api | setup | gpu"""
+"""Sets up .venv on first use, then runs a task in it: python dev.py demo | test | versions | lint | api | setup | gpu"""
 
 import hashlib
 import os
+import re
 import subprocess
 import sys
 import venv
@@ -10,8 +11,24 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 ENVIRONMENT = ROOT / ".venv"
 PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
-LENS3_PYTHON = ENVIRONMENT / "lens3" / PYTHON.relative_to(ENVIRONMENT)
-LENS3 = ("transformer-lens==3.9.0", "better-abc==0.0.3")
+TRANSFORMERS = re.search(r'"(transformers>=[^"]+)"', (ROOT / "pyproject.toml").read_text())[1]
+# Each borrows from .venv whatever it does not install itself.
+SIDE_ENVIRONMENTS = {
+    "lens3": ("--no-deps", "--ignore-installed", "transformer-lens==3.9.0", "better-abc==0.0.3"),
+    "oldest": (TRANSFORMERS.replace(">=", "=="),),
+    "newest": ("--upgrade", TRANSFORMERS),
+}
+# The tests that need no host but transformers, and touch the most of it.
+QUICK = (
+    "tests/hosts/test_transformers.py",
+    "tests/hosts/test_generation.py",
+    "tests/hosts/test_packing.py",
+    "tests/hosts/test_as_really_run.py",
+    "tests/inputs/test_conversations.py",
+    "tests/hosts/test_families.py",
+    "-k",
+    "not bridge and not nnsight",
+)
 REQUIREMENTS = ROOT / "requirements-dev.txt"
 
 
@@ -33,7 +50,6 @@ def setup() -> None:
     torch = next(line for line in REQUIREMENTS.read_text().splitlines() if line.startswith("torch=="))
     run("pip", "install", "--quiet", torch)
     run("pip", "install", "--quiet", "--requirement", REQUIREMENTS, "--editable", ".")
-    setup_lens3()
     stamp.write_text(wanted)
 
 
@@ -42,22 +58,45 @@ def site_packages(python: Path) -> Path:
     return Path(subprocess.check_output([python, "-c", script], text=True).strip())
 
 
-def setup_lens3() -> None:
-    """A second environment with TransformerLens 3, which borrows every other package from the first."""
-    venv.create(ENVIRONMENT / "lens3", symlinks=os.name != "nt")
-    run("pip", "--python", LENS3_PYTHON, "install", "--quiet", "--no-deps", "--ignore-installed", *LENS3)
+def side_environment(name: str) -> Path:
+    """Its Python. It is made afresh, so that "newest" stays true."""
+    python = ENVIRONMENT / name / PYTHON.relative_to(ENVIRONMENT)
+    venv.create(ENVIRONMENT / name, symlinks=os.name != "nt", clear=True)
     borrow = f"import site; site.addsitedir({str(site_packages(PYTHON))!r})\n"
-    (site_packages(LENS3_PYTHON) / "first-environment.pth").write_text(borrow)
+    (site_packages(python) / "first-environment.pth").write_text(borrow)
+    run("pip", "--python", python, "install", "--quiet", "--no-warn-conflicts", *SIDE_ENVIRONMENTS[name])
+    return python
 
 
 def demo(*options: str) -> None:
     run("headwalk", "profile", "openai-community/gpt2", *options)
 
 
+def pytest(*options: str, python: Path = PYTHON) -> None:
+    run(
+        "pytest",
+        "--quiet",
+        "--numprocesses=2",
+        "--dist=worksteal",
+        *options,
+        python=python,
+        OMP_NUM_THREADS="1",
+    )
+
+
 def test(*options: str) -> None:
-    run("pytest", "--quiet", "--numprocesses=2", "--dist=worksteal", *options, OMP_NUM_THREADS="1")
+    pytest(*options)
     if not options:
-        run("pytest", "--quiet", "tests/lens3", python=LENS3_PYTHON)
+        pytest("tests/devices")
+        run("pytest", "--quiet", "tests/lens3", python=side_environment("lens3"))
+
+
+def versions() -> None:
+    """The quick tests, on the oldest and the newest transformers that pyproject.toml allows."""
+    for name in ("oldest", "newest"):
+        script = "import transformers; print('transformers', transformers.__version__)"
+        subprocess.run([python := side_environment(name), "-c", script], check=True)
+        pytest(*QUICK, python=python)
 
 
 def gpu() -> None:
@@ -88,7 +127,7 @@ def lint() -> None:
 
 
 if __name__ == "__main__":
-    tasks = {task.__name__: task for task in (demo, test, lint, api, setup, gpu)}
+    tasks = {task.__name__: task for task in (demo, test, versions, lint, api, setup, gpu)}
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit("headwalk needs Python 3.11 or later.")
     if len(sys.argv) < 2 or sys.argv[1] not in tasks:

@@ -52,11 +52,16 @@ def _status(field: str) -> int:
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
 
-def peak_mib(run: Callable[[], object]) -> float:
+def peak_so_far_mib() -> float:
+    return _status("VmHWM") / MIB
+
+
+def peak_mib(run: Callable[[], object], repeatable: bool = True) -> float:
     """How far `run()` raises resident memory. Linux only. It slows later allocations, so take times first."""
     libc = ctypes.CDLL(None)
     # With a fixed mmap threshold, freed tensors go back to the system and the peak is repeatable.
-    libc.mallopt(-3, 2**17)
+    if repeatable:
+        libc.mallopt(-3, 2**17)
     gc.collect()
     libc.malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")

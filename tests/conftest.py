@@ -10,14 +10,13 @@ from jaxtyping import install_import_hook
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
-# Triton compiles the kernels' own source, so they cannot be wrapped.
+# Triton compiles the kernels' own source, and the other two know their own functions by their code.
+_UNWRAPPED = ("headwalk.engine.cuda.kernels", "headwalk.signals", "headwalk.hosts.hooks")
 _PACKAGE = Path(find_spec("headwalk").origin).parent
 _MODULES = [
     ".".join(path.relative_to(_PACKAGE.parent).with_suffix("").parts) for path in _PACKAGE.rglob("[!_]*.py")
 ]
-install_import_hook(
-    [name for name in _MODULES if name != "headwalk.engine.cuda.kernels"], "typechecker.check"
-)
+install_import_hook([name for name in _MODULES if name not in _UNWRAPPED], "typechecker.check")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 

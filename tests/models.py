@@ -223,6 +223,12 @@ def tiny_tokenizer(adds_bos=False):
     )
 
 
+# BOS; then each message as w4 for the user or w5 for anyone else, its content, and EOS.
+TEMPLATE = (
+    "<s> {% for m in messages %}{{ 'w4' if m.role == 'user' else 'w5' }} {{ m.content }} </s> {% endfor %}"
+)
+
+
 def words(ids):
     return " ".join(f"w{token}" for token in ids)
 

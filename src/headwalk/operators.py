@@ -12,7 +12,7 @@ from headwalk._typing import checked
 from headwalk.engine.dense import attend, attend_back
 from headwalk.engine.energy import real_queries
 from headwalk.errors import HeadwalkError, InputError
-from headwalk.geometry.precision import no_autocast
+from headwalk.geometry.precision import float64_device, no_autocast, widest
 from headwalk.record import AttentionCall
 
 
@@ -57,7 +57,7 @@ class Operator:
     def _apply(self, field: Tensor, row: int | None) -> Tensor:
         attention, ov = self._call.attention, self._call.transport_weights().ov()
         with no_autocast(attention.device):
-            field = real_queries(self._call, field.to(attention.device))
+            field = real_queries(self._call, widest(field, attention.device))
             field = field.to(torch.promote_types(field.dtype, attention.dtype))
             V, U, result = ov.A.to(field), ov.B.to(field), self.identity * field
             if self.forward:
@@ -84,7 +84,7 @@ class Operator:
                 return times(operator, vector.real) + 1j * times(operator, vector.imag)
             field = torch.zeros(*real.shape, width, dtype=torch.float64, device="cpu")
             field[row, real[row]] = torch.tensor(vector, dtype=torch.float64, device="cpu").view(-1, width)
-            return operator._apply(field, row)[row].cpu()[real[row]].flatten().numpy()
+            return operator._apply(field, row)[row].cpu().double()[real[row]].flatten().numpy()
 
         return LinearOperator(
             (size, size), lambda v: times(self, v), lambda v: times(self.T, v), dtype=np.float64
@@ -115,9 +115,11 @@ class Operator:
             "v0": np.random.default_rng(0).standard_normal(size),
             "ncv": min(size, max(40, 2 * count + 1)),
         }
+        device = self._call.attention.device
+        accuracy = 1e-8 if float64_device(device) == device else 1e-5
         try:
             values = solve(
-                operator, count, which=end, tol=1e-8, maxiter=200, return_eigenvectors=False, **options
+                operator, count, which=end, tol=accuracy, maxiter=200, return_eigenvectors=False, **options
             )
         except ArpackError as error:
             raise HeadwalkError(

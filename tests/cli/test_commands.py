@@ -1,12 +1,14 @@
 import json
+import signal
 import sys
 
 import pytest
 import reference
-from models import tiny, tiny_tokenizer, token_lists, words
+import torch
+from models import TEMPLATE, tiny, tiny_tokenizer, token_lists, words
 
 import headwalk as hw
-from headwalk.cli import main
+from headwalk.cli import job, main
 
 MODEL, PROMPTS = tiny("llama"), token_lists(12, 14, 10)
 
@@ -113,3 +115,66 @@ def test_an_encoder_decoder_is_measured_on_its_encoder(headwalk, tmp_path):
         code, _, err = headwalk(f"{command} --out r.json")
         assert code == 0 and "only the encoder" in err
         assert hw.Result.load("r.json").data["layer"].values.tolist() == [0, 1]
+
+
+def test_conversations_from_a_file(headwalk, tmp_path):
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = TEMPLATE
+    tokenizer.save_pretrained(tmp_path / "model")
+    records = ({"messages": [{"role": "user", "content": words(ids)}]} for ids in PROMPTS)
+    (tmp_path / "talks.jsonl").write_text("\n".join(map(json.dumps, records)))
+    code, out, _ = headwalk("profile model talks.jsonl --out r.json")
+    assert code == 0 and "chat template" in out
+    reference.assert_matches(
+        hw.Report.load("r.json"), reference.statistics(MODEL, [[1, 4, *ids, 2] for ids in PROMPTS])
+    )
+    assert headwalk("explore model talks.jsonl --index 1")[0] == 0
+    assert "--max-length" in headwalk("profile model talks.jsonl --window 4")[2]
+
+
+def stopping_on_the_last_prompt(monkeypatch, stop):
+    def load(*args):
+        def check(module, args):
+            if args[0][0, :4].tolist() == PROMPTS[2][:4]:
+                stop()
+
+        model = tiny("llama")
+        model.name_or_path = "model"
+        model.model.embed_tokens.register_forward_pre_hook(check)
+        return model
+
+    monkeypatch.setattr(job, "load_model", load)
+
+
+@pytest.mark.parametrize(
+    "command", ["profile model", "ablate model", "compare model model", "sweep model --lengths 9"]
+)
+def test_a_stopped_command_saves_what_had_finished_beside_a_whole_result(
+    headwalk, monkeypatch, tmp_path, command
+):
+    def out_of_memory():
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    command += " texts.txt --batch-size 1 --quiet --out r.json"
+    assert headwalk(command)[0] == 0
+    whole = (tmp_path / "r.json").read_text()
+    for stop, status, message in (
+        (lambda: signal.raise_signal(signal.SIGINT), 130, "Interrupted"),
+        (lambda: signal.raise_signal(signal.SIGTERM), 143, "Interrupted"),
+        (out_of_memory, 1, "error: Out of memory"),
+    ):
+        stopping_on_the_last_prompt(monkeypatch, stop)
+        code, out, err = headwalk(command)
+        assert code == status and message in err and "r.partial.json" in err and "2 inputs" in out
+        assert (tmp_path / "r.json").read_text() == whole
+        assert hw.Result.load("r.partial.json").protocol["inputs"] == 2
+        (tmp_path / "r.partial.json").unlink()
+
+
+def test_a_long_file_streams_and_a_late_bad_line_loses_nothing(headwalk, monkeypatch, tmp_path):
+    monkeypatch.setattr(job, "_READ_AHEAD", 10)
+    (tmp_path / "ids.jsonl").write_text("\n".join([*map(str, PROMPTS), "[5, oops]"]))
+    code, _, err = headwalk("profile model ids.jsonl --batch-size 1 --out r.json")
+    assert code == 1 and "line 4: not valid JSON" in err
+    reference.assert_matches(hw.Report.load("r.json"), reference.statistics(MODEL, PROMPTS))
+    assert headwalk("profile model ids.jsonl --limit 3")[0] == 0

@@ -2,6 +2,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import reference
 import scipy.stats
 import torch
 from edit_cases import spec
@@ -149,3 +150,13 @@ def test_masks_and_labels_follow_a_left_padded_batch():
     np.testing.assert_allclose(
         hw.sink_ablation(model, [{**batch, "labels": labels}]).per_input("clean"), own, rtol=1e-4
     )
+
+
+def test_a_length_sweep_labels_inputs_by_their_place_in_the_order_given():
+    model, inputs = tiny("llama"), token_lists(5, 20, 5, 20, 20)
+    for given, numbers in ((inputs, [1, 3, 4]), (iter([[], *inputs]), [2, 4, 5])):
+        with pytest.warns(hw.HeadwalkWarning, match="2 inputs have fewer"):
+            sweep = hw.length_sweep(model, given, lengths=[10, 20], per_input=True, progress=False)
+        assert sweep.data["input"].values.tolist() == numbers
+        expected = reference.statistics(model, [inputs[n] for n in (1, 3, 4)])["entropy"]
+        np.testing.assert_allclose(sweep.per_input("entropy").sel(length=20), expected, rtol=1e-4)

@@ -1,4 +1,5 @@
 import itertools
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -243,3 +244,14 @@ def test_the_kernel_replaces_a_language_models_attention(host):
     assert_close(logits[0, 11:], edited_run(model, ids, specs)[0])
     with pytest.raises(hw.InputError, match="Pass order="):
         hw.GraphonAttention(graphon)
+
+
+@pytest.mark.parametrize("family", ["llama", "bert"])
+@pytest.mark.parametrize("order", ["degree", "spectral", "position"])
+def test_a_long_input_in_blocks_gives_the_kernel_of_its_dense_scores(family, order, monkeypatch):
+    model, inputs = tiny(family), token_lists(60, 37)
+    whole = hw.graphons(model, inputs, order=order, resolution=5, progress=False)
+    monkeypatch.setattr(import_module("headwalk.experiments.graphons"), "_BLOCK_SIDE", 16)
+    in_blocks = hw.graphons(model, inputs, order=order, resolution=5, progress=False)
+    for key in ("kernel", "centre", "residual"):
+        np.testing.assert_allclose(in_blocks[key], whole[key], rtol=1e-4, atol=1e-6)

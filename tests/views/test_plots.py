@@ -134,3 +134,10 @@ def test_a_character_split_over_tokens_is_shown_whole(gpt2, gpt2_tokenizer):
     with hw.capture(gpt2, layers=0) as run:
         gpt2(gpt2_tokenizer("an🦉!", return_tensors="pt").input_ids)
     assert run[0].to_circuitsvis()["tokens"] == ["an", "🦉 (1/3)", "🦉 (2/3)", "🦉 (3/3)", "!"]
+
+
+def test_a_key_with_no_heads_cannot_be_narrowed_to_one():
+    report = hw.profile(tiny("llama"), token_lists(12, 14), progress=False)
+    with pytest.raises(hw.InputError, match="isometry_deviation has no heads"):
+        report.plot("isometry_deviation", head=3)
+    assert len(report.plot(head=3)) == sum("head" in report[key].dims for key in report)

@@ -30,6 +30,7 @@ from headwalk.errors import InputError, UnsupportedModelError, warn
 from headwalk.geometry.messages import MAX_KEPT_GRAM_WIDTH, message_grams
 from headwalk.geometry.ov import OVWeights
 from headwalk.record import Attention
+from headwalk.record.transforms import transforms
 
 _FUSED = (ColumnSums, RowEntropy, RowMass, WalkProducts, MessageGain, Spread, EdgeMeans)
 # Whether a kernel agreed with PyTorch, for each way in which it has been used.
@@ -142,6 +143,8 @@ class Backend:
             raise UnsupportedModelError(
                 f"backend='triton' needs a CUDA device, and this layer is on {attention.device}."
             )
+        if transforms():
+            return None
         kernels = {"torch": None, "triton": _TRITON}.get(self.choice, _automatic(attention.device.type))
         return kernels if kernels is not None and _is_plain(attention) and kernels.fits(attention) else None
 

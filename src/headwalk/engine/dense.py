@@ -7,6 +7,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from headwalk.engine.tiles import Tile, mix_values, tiles
+from headwalk.geometry.precision import no_autocast
 from headwalk.record import Attention
 
 
@@ -22,11 +23,12 @@ def assemble(
     whole = torch.zeros(
         1 if alone else batch, *lead, queries, keys, dtype=attention.dtype, device=attention.device
     )
-    for tile in _tiles_of(attention, row):
-        if alone:
-            whole[..., tile.rows, tile.keys] = part(tile)
-        else:
-            tile.put(whole, part(tile))
+    with no_autocast(attention.device):
+        for tile in _tiles_of(attention, row):
+            if alone:
+                whole[..., tile.rows, tile.keys] = part(tile)
+            else:
+                tile.put(whole, part(tile))
     return whole if alone or row is None else whole[row : row + 1]
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from headwalk.engine.sparse import pair_weights
 from headwalk.engine.tiles import Tile, edge_tile, tile_slices, widened
 from headwalk.errors import InputError
-from headwalk.geometry.precision import fp64
+from headwalk.geometry.precision import float64_device, fp64, widest
 from headwalk.geometry.reversal_forms import bilinear
 from headwalk.record import Attention
 
@@ -40,9 +40,9 @@ def _aligned(first: Attention, second: Attention) -> Iterator[tuple[Tile, Tile]]
 def distances(first: Attention, second: Attention, products: list[Tensor] | None) -> Float[Tensor, "2 batch"]:
     """The walk distance and, given the heads' inner products within and across the layers, the transport's."""
     batch, _, queries, _ = first.shape
-    sums = fp64(torch.zeros(batch, queries, 3, device=first.device))
+    sums = widest(fp64(torch.zeros(batch, queries, 3, device=first.device)), first.device)
     for tile, other in _aligned(first, second):
-        walk, other_walk = fp64(tile.walk), fp64(other.walk).to(sums.device)
+        walk, other_walk = fp64(tile.walk), fp64(other.walk).to(float64_device(first.device))
         parts = [(walk - other_walk).abs() / 2, torch.zeros_like(walk), torch.zeros_like(walk)]
         if products is not None:
             own, across, theirs = products
@@ -50,6 +50,6 @@ def distances(first: Attention, second: Attention, products: list[Tensor] | None
             weight = (walk + other_walk) / 2 * (tile.is_edge & other.is_edge.to(first.device)).to(walk)
             sizes = bilinear(shares, own, shares) + bilinear(other_shares, theirs, other_shares)
             parts[1:] = weight * (sizes - 2 * bilinear(shares, across, other_shares)), weight * sizes / 2
-        tile.add_to_rows(sums, torch.stack(parts, -1).sum(2))
-    moved, apart, size = sums.sum(1).cpu().T
+        tile.add_to_rows(sums, widest(torch.stack(parts, -1).sum(2), first.device))
+    moved, apart, size = fp64(sums).sum(1).cpu().T
     return torch.stack([moved / first.visibility.query_real.sum(-1), (apart.clamp(min=0) / size).sqrt()])

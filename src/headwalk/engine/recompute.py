@@ -16,11 +16,12 @@ from headwalk.geometry.graphons import attend_by_blocks
 from headwalk.geometry.ov import per_head
 from headwalk.geometry.precision import no_autocast
 from headwalk.record import Attention
+from headwalk.record.transforms import transforms
 
 
 def recomputed(function: Callable[..., Tensor], *arguments: Any, random: bool = False) -> Tensor:
     """Backward runs `function` again, rather than keeping what it built."""
-    if not torch.is_grad_enabled():
+    if not torch.is_grad_enabled() or transforms():
         return function(*arguments)
     return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=random)
 

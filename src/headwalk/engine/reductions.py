@@ -210,7 +210,7 @@ class RowSums(Reduction):
         self.terms, self.sums = terms, zeros(attention, batch, queries, *shape)
 
     def add(self, tile: Tile) -> None:
-        tile.add_to_rows(self.sums, self.terms(tile).to(self.sums.dtype))
+        tile.add_to_rows(self.sums, self.terms(tile).to(self.sums.dtype).to(self.sums.device))
 
 
 class LogitRange(Reduction):

@@ -12,7 +12,7 @@ from torch import Tensor
 from headwalk.engine.dense import attend_back
 from headwalk.engine.sparse import pair_weights
 from headwalk.engine.tiles import Tile, tile_slices
-from headwalk.geometry.precision import fp64
+from headwalk.geometry.precision import float64_device, fp64, widest
 from headwalk.record import Attention
 
 # Up to this many tokens, one input's head-averaged walk is solved directly; beyond it, by GMRES over tiles.
@@ -70,7 +70,7 @@ def _sparse_walks(attention: Attention) -> Iterator[Any]:
     assert attention.edges is not None
     weights, real = pair_weights(attention), attention.visibility.query_real
     inputs, receivers, senders = (part.cpu().numpy() for part in attention.edges.pairs.triples)
-    walk, slots = (fp64(weights.log_pattern).exp() * weights.kept).mean(1).cpu().numpy(), real.shape[1]
+    walk, slots = (fp64(weights.log_pattern).exp() * fp64(weights.kept)).mean(1).cpu().numpy(), real.shape[1]
     whole = sparse.csr_array((walk, (inputs * slots + receivers, senders)), shape=(real.numel(), slots))
     for row, own in enumerate(real.numpy()):
         yield whole[row * slots : (row + 1) * slots][own][:, own]
@@ -86,9 +86,9 @@ def _iterated(attention: Attention, row: int) -> np.ndarray | str:
         field = torch.zeros(*attention.visibility.query_real.shape, dtype=torch.float64, device="cpu")
         field[row, real] = torch.from_numpy(measure)
         sent = attend_back(
-            attention, field[..., None, None].expand(-1, -1, heads, 1).to(attention.device), row
+            attention, widest(field, attention.device)[..., None, None].expand(-1, -1, heads, 1), row
         )
-        return sent[row].mean(0)[:, 0].cpu()[real].numpy()
+        return sent[row].mean(0)[:, 0].cpu().double()[real].numpy()
 
     uniform = np.full(count, 1 / count)
     if abs(step(uniform).sum() - 1) > _slack(attention):
@@ -96,7 +96,8 @@ def _iterated(attention: Attention, row: int) -> np.ndarray | str:
     system = LinearOperator(
         (count, count), lambda measure: measure - step(measure) + measure.mean(), dtype=np.float64
     )
-    measure, failed = gmres(system, uniform, rtol=1e-8, restart=200, maxiter=2)
+    accuracy = 1e-8 if float64_device(attention.device) == attention.device else 1e-5
+    measure, failed = gmres(system, uniform, rtol=accuracy, restart=200, maxiter=2)
     return UNSOLVED if failed or measure.min() <= 1e-6 / count else measure / measure.sum()
 
 
@@ -116,4 +117,4 @@ def stationary_measures(attention: Attention) -> tuple[Float[Tensor, "batch toke
         reasons.append(found if isinstance(found, str) else None)
         if not isinstance(found, str):
             measures[row, real[row]] = torch.from_numpy(found)
-    return measures.to(attention.device, attention.dtype), reasons
+    return measures.to(attention.dtype).to(attention.device), reasons

@@ -14,6 +14,12 @@ def fp64(tensor: Shaped[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
     return tensor.to(float64_device(tensor.device)).double()
 
 
+def widest(tensor: Float[Tensor, "*shape"], device: torch.device) -> Float[Tensor, "*shape"]:
+    """On `device`, and as precise as it was, unless that takes a float64 which the device lacks."""
+    lacks_it = tensor.dtype == torch.float64 and float64_device(device) != device
+    return (tensor.float() if lacks_it else tensor).to(device)
+
+
 def float64_device(device: torch.device) -> torch.device:
     try:
         torch.empty(0, dtype=torch.float64, device=device)

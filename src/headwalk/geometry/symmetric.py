@@ -65,6 +65,7 @@ def top_eigenvector(
     new = torch.randn(*like.shape, _KRYLOV_WIDTH, generator=generator, dtype=like.dtype, device="cpu")
     basis = images = new[..., :0]
     for _ in range(_KRYLOV_STEPS):
+        new = new[..., : like.shape[-1] - basis.shape[-1]]
         # Twice, since a block that lies almost within the basis is mostly rounding after the first.
         for _ in range(2):
             new = torch.linalg.qr(new - basis @ (basis.mT @ new)).Q

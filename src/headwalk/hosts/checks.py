@@ -18,6 +18,7 @@ _SPOT_ROWS = 3
 _VISIBLE_ERROR, _COARSE_SCORES = 0.03, 0.5
 # A first check of every row would cost a long input several forward passes.
 _FIRST_CHECK_EDGES = 2**22
+_LEFT_PADDING = " Padding on the left can cause this too, under eager attention: pad on the right."
 
 
 def rounding(*tensors: Tensor) -> float:
@@ -47,6 +48,8 @@ def require_finite(z: Float[Tensor, "batch query head d"], visibility: Visibilit
         raise InputError(
             f"Layer {layer} has a non-finite activation (NaN or inf) in row {int(broken.any(1).nonzero()[0])} "
             f"of the batch, in {z.dtype}. Check the weights and the input, or use bf16 or fp32 if fp16 overflowed."
+            + _LEFT_PADDING
+            * (not visibility.query_real[:, 0].all())
         )
 
 

@@ -98,9 +98,13 @@ class MultiheadSite(TorchSite):
             if not is_cross:
                 named["key"], named["value"] = named["query"], named["query"] if same else restore(value)
         result, weights = forward(**named)
-        output, attention = self._attend(
-            visit, named, (query, key, value), self.lay_out(visit, result)[0], is_cross
+        device = self.module.out_proj.weight.device
+        device = result.device if device.type == "meta" else device
+        states, output = (
+            tuple(state.to(device) for state in (query, key, value)),
+            self.lay_out(visit, result)[0],
         )
+        output, attention = self._attend(visit, named, states, output.to(device), is_cross)
         if attention is not None and weights is not None:
             pattern = full_pattern(attention)
             weights = (
@@ -108,7 +112,7 @@ class MultiheadSite(TorchSite):
                 .view(weights.shape)
                 .to(weights)
             )
-        return restore(output) if visit.steps or visit.keeps_gradients else result, weights
+        return restore(output.to(result.device)) if visit.steps or visit.keeps_gradients else result, weights
 
     def _attend(
         self, visit: Visit, named: dict[str, Any], states: tuple[Tensor, ...], output: Tensor, is_cross: bool

@@ -69,7 +69,7 @@ class ConvSite(SparseSite):
         output = visit.scratch["z"].flatten(2) @ W_O.flatten(0, 1) + b_O
         with torch.no_grad():
             own, skip = output[self.nodes(visit).to(output.device)], visit.scratch.get("skip", 0)
-            if own.shape == result.shape:
+            if own.shape == (result := result.to(own.device)).shape:
                 size = (result.abs() + abs(skip) + b_O.abs()).amax(-1, keepdim=True)
                 if not ((result - skip - own).abs() > 4 * tolerance(own, result) * size).any():
                     return output
@@ -90,19 +90,27 @@ class ConvSite(SparseSite):
     def _propagate(
         self, tap: Visits, propagate: Callable[..., Any], edge_index: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
-        z = propagate(edge_index, *args, **kwargs)
         if (visit := tap.visit(self)) is None:
-            return z
+            return propagate(edge_index, *args, **kwargs)
+        sent = kwargs
+        if visit.keeps_gradients and "x" in kwargs:
+            # GAT's keys and values are one tensor. A copy gets the values' gradient alone.
+            sent = {**kwargs, "x": (kwargs["x"][0].clone(), kwargs["x"][1])}
+        z = propagate(edge_index, *args, **sent)
         if not isinstance(edge_index, Tensor) or edge_index.layout != torch.strided:
             raise UnsupportedModelError(
                 f"Layer {self.layer} was given a sparse adjacency matrix. Pass edge_index."
             )
         ends = edge_index.as_tensor() if hasattr(edge_index, "as_tensor") else edge_index
         ends = ends if self.module.flow == "source_to_target" else ends.flip(0)
-        parts = self.edge_call(ends[0], ends[1], {"edge_attr": visit.scratch.get("edge_attr"), **kwargs})
-        return self.attend(
-            visit, EdgeCall(ends, *parts, float(self.module.dropout * self.module.training)), z
+        scores, values, edge_values, describe = self.edge_call(
+            ends[0], ends[1], {"edge_attr": visit.scratch.get("edge_attr"), **kwargs}
         )
+        values, dropout = (
+            values if sent is kwargs else sent["x"][0],
+            float(self.module.dropout * self.module.training),
+        )
+        return self.attend(visit, EdgeCall(ends, scores, values, edge_values, describe, dropout), z)
 
     def _edge_term(self, given: dict[str, Any]) -> Tensor | None:
         features, module = given["edge_attr"], self.module

@@ -26,6 +26,7 @@ from headwalk.hosts.site import Site
 from headwalk.hosts.visit import Visit
 from headwalk.record import AttentionCall
 from headwalk.record.edit_step import EditStep
+from headwalk.record.transforms import require_no_transform, transforms
 from headwalk.record.unpacking import unpacked
 
 _CHECKPOINT = "_gradient_checkpointing_func"
@@ -51,15 +52,6 @@ class _Running:
 
 def _in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
-
-
-def _require_plain_autograd(clients: list[Client]) -> None:
-    transform = torch._C._functorch.peek_interpreter_stack()
-    if transform is not None and any(isinstance(client, Observer) for client in clients):
-        raise UnsupportedModelError(
-            "The model is running under torch.func (grad, jvp, vmap or the like), whose tensors cannot leave the "
-            "transformed function. Measure a plain call of the model, and take gradients with backward()."
-        )
 
 
 class _ThreadState(threading.local):
@@ -121,7 +113,10 @@ class Tap:
         # nnsight's scan runs the model on fake tensors, which hold no values.
         if not clients or detect_fake_mode() is not None:
             return
-        _require_plain_autograd(clients)
+        if any(isinstance(client, Observer) for client in clients):
+            require_no_transform("Measuring")
+        elif "Vmap" in transforms():
+            require_no_transform("An edit")
 
         def note(message: str) -> None:
             for client in clients:

@@ -16,6 +16,7 @@ from headwalk.hosts.value_path import ValuePath
 from headwalk.record import Attention, AttentionCall
 from headwalk.record.edit_step import EditStep, HeadOutputs
 from headwalk.record.gradients import relaid
+from headwalk.record.transforms import require_no_transform
 
 S = TypeVar("S", bound=Tensor | None)
 
@@ -79,20 +80,26 @@ class Visit:
                 f"Layer {self.layer} is cross-attention from packed rows, so each document's keys are unknown. "
                 "Use a padded batch."
             )
+        # Under a device map, a hook sees a layer's arguments before they are moved to its device.
+        state, residual = (
+            None if part is None else part.to(v.device) for part in (self.attention_input, self.residual)
+        )
         call = AttentionCall(
             attention,
             tokens,
             v,
-            self.attention_input if fields.get("source_tokens") is None else None,
-            self.residual,
+            state if fields.get("source_tokens") is None else None,
+            residual,
             dropout=dropout,
-            query_state=self.attention_input,
+            query_state=state,
             **fields,
         )
         self._check_cache_order(call)
         if self.needs_weights:
+            require_no_transform("An edit that reads the weights")
             try:
                 x, weights = read_values()
+                x = x.to(v.device)
                 self._path = ValuePath(self.module, weights, attention.visibility)
                 call = replace(call, x=x, weights=self._path.weights)
                 self._path.check_values(x, v[:, :, -x.shape[1] :])
@@ -153,7 +160,7 @@ class Visit:
             and output.shape[:-1] == self.call.tokens.counted.shape
             and not self.call.dropout
         ):
-            self.call = replace(self.call, output=output)
+            self.call = replace(self.call, output=output.to(self.call.v.device))
         if self._path is not None:
             try:
                 self._path.check_output(output)

@@ -23,7 +23,10 @@ def affine_weights(linear: nn.Module) -> Affine:
         raise NotApplicableError(
             "8-bit bitsandbytes layers quantise their input too, so they are not linear maps"
         )
-    is_plain = type(weight) in (Tensor, nn.Parameter) and (isinstance(linear, nn.Linear) or name == "Conv1D")
+    # Quantised and sharded tensors report a float dtype, but are made of other tensors.
+    is_plain = not hasattr(weight, "__tensor_flatten__") and (
+        isinstance(linear, nn.Linear) or name == "Conv1D"
+    )
     if weight is None or not is_plain or not weight.is_floating_point() or weight.element_size() < 2:
         raise NotApplicableError(f"a projection is quantised or of an unknown kind ({name})")
     weight = weight if name == "Conv1D" else weight.T

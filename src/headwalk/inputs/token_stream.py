@@ -14,15 +14,18 @@ Encode = Callable[[str], list[int]]
 PIECE_CHARACTERS = 2**16
 MAX_UNBROKEN_CHARACTERS = 2**21
 _MARGIN = 1024
-_WORD_END = re.compile(r"(?<=\w)\s")
+# How a unigram tokenizer splits a word can depend on its far end, so words are cut only as a last resort.
+_LONGEST_WORD = 2**18
+_WORD_END = re.compile(r"(?<=\S)\s")
 
 
 def _cut(text: str, encode: Encode, done: int) -> tuple[list[int], int, int] | None:
     """The new tokens up to a safe place near the end, that place, and how many tokens the margin before it has."""
     last = len(text) - 2 * _MARGIN
     word_ends = (match.start() for match in _WORD_END.finditer(text, last, last + _MARGIN))
+    inside_words = range(last, last + 128) if len(text) > _LONGEST_WORD else ()
     whole = encode(text)
-    for place in chain(islice(word_ends, 8), range(last, last + 128)):
+    for place in chain(islice(word_ends, 8), inside_words):
         before, both = encode(text[place - _MARGIN : place]), encode(text[place - _MARGIN :])
         after = both[len(before) :]
         # Encoded from the margin on, the text must break there and go on as it does in the whole.

@@ -19,6 +19,7 @@ from headwalk.hosts.site import Site
 from headwalk.record import AttentionCall, Selection, Tokens
 from headwalk.record.hashing import mix
 from headwalk.record.selection import whole_numbers
+from headwalk.record.transforms import require_no_transform
 
 _NAMED_TARGETS = ("first", "sink", "random", "virtual")
 
@@ -99,6 +100,7 @@ class Target:
         return tokens.by_input(partial(self._random, forward, seed))
 
     def _random(self, forward: Forward, seed: int, tokens: Tokens) -> Bool[Tensor, "batch slot"]:
+        require_no_transform("A random target")
         later = tokens.real & (tokens.positions > 0)
         later[:, tokens.prompt :] = False
         if not later.any(-1).all():

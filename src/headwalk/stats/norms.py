@@ -42,7 +42,7 @@ class Norms(StreamedStatistic):
             jumps = (
                 (states[edges.inputs, edges.receivers] - states[edges.inputs, edges.senders]).square().sum(-1)
             )
-            sums["jumps"] = step.total(edges.summed(jumps, len(u)).to(step.row_mask.device))
+            sums["jumps"] = step.total(edges.summed(jumps, len(u)).to(u.device))
         return lambda: sums
 
     def _values(self, sums: Sums) -> dict[str, Tensor]:

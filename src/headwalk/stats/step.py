@@ -61,7 +61,7 @@ class Step:
 
     def total(self, per_row: Float[Tensor, "batch *middle query"]) -> Float[Tensor, "batch *middle"]:
         """The float64 sum over the chosen rows."""
-        mask = self.row_mask.view(len(per_row), *[1] * (per_row.ndim - 2), -1)
+        mask = self.row_mask.to(per_row.device).view(len(per_row), *[1] * (per_row.ndim - 2), -1)
         return fp64(torch.where(mask, per_row, 0)).sum(-1)
 
     def by_slot(self, per_key: Float[Tensor, "*lead key"]) -> Float[Tensor, "*lead slot"]:

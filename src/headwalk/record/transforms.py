@@ -1,0 +1,18 @@
+"""torch.func's transforms, inside which a tensor has no memory of its own to read, keep or hand to a kernel."""
+
+import torch
+
+from headwalk.errors import UnsupportedModelError
+
+
+def transforms() -> set[str]:
+    """Those under way in this thread: "Grad", "Jvp" or "Vmap"."""
+    return {level.key().name for level in torch._C._functorch.get_interpreter_stack() or ()}
+
+
+def require_no_transform(what: str) -> None:
+    if running := transforms():
+        raise UnsupportedModelError(
+            f"{what} cannot run under torch.func ({', '.join(sorted(running)).lower()}). Call the model plainly, on "
+            "a batch, and take gradients with backward() or torch.autograd.grad."
+        )
