@@ -1,4 +1,4 @@
-"""Sets up .venv on first use, then runs a task in it: python dev.py demo | test | versions | lint | api | setup | gpu"""
+"""Sets up .venv on first use, then runs a task: python dev.py demo | test | versions | lint | api | setup | gpu"""
 
 import hashlib
 import os

@@ -7,6 +7,7 @@ import json
 import random
 import sys
 import tempfile
+import warnings
 from contextlib import redirect_stdout
 from io import StringIO
 from pathlib import Path
@@ -64,6 +65,7 @@ def routed(model: torch.nn.Module, ids: torch.Tensor) -> None:
 @torch.no_grad()
 def task_peak(name: str, length: int) -> float:
     torch.manual_seed(0)
+    warnings.simplefilter("ignore", hw.HeadwalkWarning)
     sizes = dict(hidden_size=256, intermediate_size=512, num_hidden_layers=2, num_attention_heads=8)
     model = LlamaModel(LlamaConfig(**sizes, vocab_size=1000, max_position_embeddings=length)).eval()
     TASKS[name](model, torch.randint(1000, (1, 64)))

@@ -16,6 +16,7 @@ from scipy.special import expit, logit
 from torch_geometric.data import Batch
 
 import headwalk as hw
+from headwalk.geometry import symmetric
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "graphon-v1.json"
 pytestmark = pytest.mark.filterwarnings("ignore:.*(no variance|slope needs)")
@@ -252,6 +253,7 @@ def test_a_long_input_in_blocks_gives_the_kernel_of_its_dense_scores(family, ord
     model, inputs = tiny(family), token_lists(60, 37)
     whole = hw.graphons(model, inputs, order=order, resolution=5, progress=False)
     monkeypatch.setattr(import_module("headwalk.experiments.graphons"), "_BLOCK_SIDE", 16)
+    monkeypatch.setattr(symmetric, "DIRECT_ELEMENTS", 0)
     in_blocks = hw.graphons(model, inputs, order=order, resolution=5, progress=False)
     for key in ("kernel", "centre", "residual"):
         np.testing.assert_allclose(in_blocks[key], whole[key], rtol=1e-4, atol=1e-6)

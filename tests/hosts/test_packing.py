@@ -45,7 +45,7 @@ def assert_same_inputs(a, b):
         *(("llama", "sdpa", host, by) for host in HOSTS for by in ("positions", "mask")),
         ("gpt2", "eager", "transformers", "positions"),
         ("mistral", "sdpa", "transformers", "positions"),
-        ("gpt_oss", "eager", "transformers", "positions"),
+        ("gemma2", "eager", "transformers", "positions"),
         ("gptj", "eager", "transformers", "mask"),
         ("bert", "sdpa", "transformers", "bidirectional mask"),
     ],
@@ -54,10 +54,6 @@ def test_statistics_match_the_dense_reference(family, attention, host, by):
     model = tiny(family, attention)
     batch = packed(ROWS, by)[0]
     report = watched(in_host(model, host), batch)
-    if family == "gpt_oss" and report.protocol["inputs"] == 2:
-        # Its mask builder is not given the positions, so the documents do attend to each other.
-        assert "let them attend to each other" in report.protocol["notes"][0]
-        return
     reference.assert_matches(report, reference.statistics(model, DOCUMENTS))
 
 

@@ -71,6 +71,8 @@ def test_what_is_unclear_is_refused_or_announced():
         profile(TALKS, None)
     with pytest.raises(hw.InputError, match="refuses input 0: roles must alternate"):
         profile(TALKS, "{{ raise_exception('roles must alternate') }}")
+    with pytest.raises(hw.InputError, match="no content"):
+        profile([{"role": "user", "content": None}])
     for inputs in (TALKS, [talk[:1] for talk in TALKS], [{"messages": talk} for talk in TALKS]):
         with pytest.raises(hw.InputError, match="collate_fn=list"):
             profile(DataLoader(inputs, batch_size=2))

@@ -49,6 +49,7 @@ def test_encodings_and_line_ends(tmp_path, name, save):
     "name, content",
     [
         ("a.csv", 'sep=;\nid;Text \n1;"Café at 5; bring €3."\n2;He said "no", twice.\n;\n'),
+        ("a.csv", "# Exported: today\ntext\n" + CLEAN["a.txt"]),
         ("A.CSV", "My prompts,\n,\n" + CSV),
         ("a.csv", "text\n" + CLEAN["a.txt"]),
         ("a.tsv", f"prompt\tid\n{TEXTS[0]}\t1\nprompt\tid\n{TEXTS[1]}\t2\t\n"),
@@ -97,6 +98,8 @@ def test_text_is_kept_as_it_is(tmp_path):
             "id,kind,body\n1,photo,A lake\n2,text,Back at six\n",
             "no 'text' column.*'id', 'kind', 'body'",
         ),
+        ("a.csv", ",kind,body\n0,text,Back at six\n", "no 'text' column"),
+        ("a.csv", "kind\ntext\nphoto\n", "no 'text' column"),
         ("a.csv", "id,kind\n\n1,text\n\n2,photo\n", "no 'text' column"),
         ("a.tsv", 'id\ttext\n1\t"Wait, he said\n2\tNext\n3\tno" she said\n', "line 2.*--no-quotes"),
         ("a.tsv", 'id\ttext\n1\t"Wait, he said\n2\tNext\n3\tno"\n', "line 2.*--no-quotes.*--quotes"),

@@ -27,4 +27,4 @@ def test_packed_under_autocast_is_as_apart(name):
     np.testing.assert_allclose(
         probe.report()["first_token_score"][layers], apart["first_token_score"][layers], atol=0.03
     )
-    assert probe.report()["sink_rate"].mean() == pytest.approx(apart["sink_rate"].mean(), abs=0.02)
+    np.testing.assert_allclose(probe.report()["sink_rate"].mean(), apart["sink_rate"].mean(), atol=0.02)

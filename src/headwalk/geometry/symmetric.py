@@ -11,7 +11,8 @@ from torch import Tensor
 from headwalk.errors import HeadwalkError
 
 Block = Float[Tensor, "*lead rows columns"]
-_KRYLOV_WIDTH, _KRYLOV_STEPS = 8, 40
+DIRECT_ELEMENTS = 2**22
+_WIDTH, _LARGEST_BASIS, _MOST_PRODUCTS = 4, 32, 2000
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,19 +61,23 @@ class Symmetric:
 def top_eigenvector(
     times: Callable[[Tensor], Tensor], like: Float[Tensor, "*lead n"]
 ) -> Float[Tensor, "*lead n"]:
-    """Of a symmetric operator with eigenvalues up to 1 in size, by a block Krylov method: few, wide products."""
+    """Of a symmetric operator: directly if it is small, and otherwise by a restarted block Krylov method."""
+    size = like.shape[-1]
+    if like.numel() * size <= DIRECT_ELEMENTS or size <= _LARGEST_BASIS:
+        return torch.linalg.eigh(times(torch.eye(size, dtype=like.dtype, device="cpu")))[1][..., -1]
     generator = torch.Generator().manual_seed(0)
-    new = torch.randn(*like.shape, _KRYLOV_WIDTH, generator=generator, dtype=like.dtype, device="cpu")
+    new = torch.randn(*like.shape, _WIDTH, generator=generator, dtype=like.dtype, device="cpu")
     basis = images = new[..., :0]
-    for _ in range(_KRYLOV_STEPS):
-        new = new[..., : like.shape[-1] - basis.shape[-1]]
+    for _ in range(_MOST_PRODUCTS):
         # Twice, since a block that lies almost within the basis is mostly rounding after the first.
         for _ in range(2):
             new = torch.linalg.qr(new - basis @ (basis.mT @ new)).Q
-        basis, new = torch.cat([basis, new], -1), times(new)
-        images = torch.cat([images, new], -1)
+        basis, images = torch.cat([basis, new], -1), torch.cat([images, times(new)], -1)
         values, mixtures = torch.linalg.eigh(basis.mT @ images)
-        vector = (basis @ mixtures[..., -1:])[..., 0]
-        if ((images @ mixtures[..., -1:])[..., 0] - values[..., -1:] * vector).norm(dim=-1).max() < 1e-9:
-            return vector
+        best = basis @ mixtures[..., -_WIDTH:]
+        new = images @ mixtures[..., -_WIDTH:] - best * values[..., None, -_WIDTH:]
+        if (new[..., -1].norm(dim=-1) <= 1e-7 * values[..., -1].abs() + 1e-13).all():
+            return best[..., -1]
+        if basis.shape[-1] >= _LARGEST_BASIS:
+            basis, images = (part @ mixtures[..., -_LARGEST_BASIS // 2 :] for part in (basis, images))
     raise HeadwalkError("The spectral order of a long input did not converge. Use order='degree'.")

@@ -60,6 +60,13 @@ class Encoder:
                 f"Input {number} is a conversation, but the tokenizer has no chat template. Use an instruction-tuned "
                 "model, set tokenizer.chat_template, or write the conversation out as one string."
             )
+        if any(
+            message.get("content") is None and "tool_calls" not in message
+            for message in conversation.messages
+        ):
+            raise InputError(
+                f"Input {number} has a message with no content, which a template would print as 'None'."
+            )
         try:
             text = self._tokenizer.apply_chat_template(
                 conversation.messages, tools=conversation.tools, tokenize=False

@@ -15,6 +15,7 @@ from headwalk.inputs.items import TEXT_FIELDS
 
 _HEADER_SEARCH_LINES = 30
 _QUOTED = r' *"(?:[^"]++|"")*+" *'
+_NOTE = re.compile(r"[#`]|(?!Unnamed)[^:]+: ")
 _AS_TYPED = "If quotes in this file are just part of the text, pass --no-quotes."
 
 
@@ -69,18 +70,27 @@ def _rows(lines: Iterable[str], delimiter: str, quotes: bool | None, path: Path)
         yield row
 
 
+def _could_head(above: _Row, row: _Row) -> bool:
+    if not _filled(above) or _NOTE.match(above.cells[0]):
+        return False
+    # pandas leaves the first name blank.
+    return _filled(above) >= _filled(row) or (
+        len(above.cells) == len(row.cells) and bool(above.cells[-1].strip())
+    )
+
+
 def _header(rows: list[_Row], column: str | None) -> _Row | None:
-    """Titles and notes may stand above it. A row under one as full as itself is data, whatever words it holds."""
+    """Titles and notes may stand above it. A row under one that could be a header is data, whatever words it holds."""
     for number, row in enumerate(rows):
         is_a_number = column is not None and column.isdigit() and 0 < int(column) <= len(row.cells)
         if choose(row.cells, column, TEXT_FIELDS) is None or (
             is_a_number and not "".join(row.cells).isdigit()
         ):
             continue
-        above, below = [_filled(other) for other in rows[:number]], rows[number + 1 : number + 2]
-        is_set_off = above[-1:] == [0] and all(map(_filled, below))
-        is_full = any(count >= _filled(row) for count in above)
-        return None if is_full and not is_set_off else row
+        is_set_off = (
+            number and not _filled(rows[number - 1]) and all(map(_filled, rows[number + 1 : number + 2]))
+        )
+        return row if is_set_off or not any(_could_head(other, row) for other in rows[:number]) else None
     return None
 
 
