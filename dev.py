@@ -96,7 +96,8 @@ def versions() -> None:
     for name in ("oldest", "newest"):
         script = "import transformers; print('transformers', transformers.__version__)"
         subprocess.run([python := side_environment(name), "-c", script], check=True)
-        pytest(*QUICK, python=python)
+        # The newer hub client in .venv names a pytest plugin that an older one lacks.
+        pytest("-p", "no:huggingface_hub", *QUICK, python=python)
 
 
 def gpu() -> None:

@@ -25,7 +25,6 @@ TASKS = {
     "plain forward": lambda model, ids: model(ids, use_cache=False),
     "CrossHeadRouting": lambda model, ids: routed(model, ids),
     "graphons": lambda model, ids: hw.graphons(model, ids, progress=False),
-    "graphons, spectral order": lambda model, ids: hw.graphons(model, ids, order="spectral", progress=False),
 }
 
 

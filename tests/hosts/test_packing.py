@@ -8,7 +8,7 @@ import reference
 import torch
 from edit_cases import CASES, random_routing
 from edit_reference import assert_close, edited_run
-from models import HOSTS, in_host, logits_of, packed, padded, tiny, token_lists
+from models import FAMILIES, HOSTS, build, in_host, logits_of, packed, padded, tiny, token_lists
 from torch import nn
 from transformers import AttentionInterface, DataCollatorWithFlattening
 
@@ -136,6 +136,7 @@ def numbered():
         lambda: [flattened(row, return_position_ids=False, return_flash_attn_kwargs=True) for row in ROWS],
         lambda: {name: part for name, part in packed(ROWS, "mask")[0].items() if name != "position_ids"},
         numbered,
+        lambda: flattened(DOCUMENTS, return_position_ids=False, return_seq_idx=True),
         lambda: [{"input_ids": sum(row, []), "seq_lengths": list(map(len, row))} for row in ROWS],  # noqa: RUF017
     ],
 )
@@ -254,3 +255,34 @@ def test_a_torch_model_given_a_mask_of_documents():
     assert_close(*outputs)
     with pytest.warns(hw.HeadwalkWarning, match="pass that mask to the model"), hw.watch(model):
         model(x, document)
+
+
+@pytest.mark.parametrize("pad, pad_positions", [(0, [0] * 7), (9, [1] * 7), (0, range(7)), (9, [0] * 7)])
+def test_the_padding_of_packed_rows_never_counts(pad, pad_positions):
+    model, documents = tiny("gpt2"), token_lists(16, 16, 12, 13)
+    batch, expected = packed([documents[:2], documents[2:]])[0], reference.statistics(model, documents)
+    batch["input_ids"][1, 25:], batch["position_ids"][1, 25:] = pad, torch.tensor(pad_positions)
+    mask = packed([documents[:2], documents[2:]], "mask")[0]["attention_mask"]
+    mask.diagonal(dim1=2, dim2=3).zero_()
+    for given in (batch, {**batch, "attention_mask": mask}):
+        with warnings.catch_warnings(action="error"):
+            reference.assert_matches(watched(model, given), expected)
+            reference.assert_matches(hw.profile(model, given, per_input=True, **QUIET), expected)
+
+
+def test_padding_that_nothing_cuts_off_is_announced():
+    model, documents = tiny("gpt2"), token_lists(16, 16, 12, 13)
+    batch = packed([documents[:2], documents[2:]])[0]
+    batch["position_ids"][1, 25:] = torch.arange(13, 20)
+    with pytest.warns(hw.HeadwalkWarning, match="pads count as tokens"):
+        watched(model, batch)
+    with pytest.warns(hw.HeadwalkWarning, match="Add an attention_mask"):
+        hw.profile(model, batch, **QUIET)
+    marked = hw.profile(model, {**batch, "attention_mask": batch["input_ids"] != 0}, **QUIET)
+    reference.assert_matches(marked, reference.statistics(model, documents))
+
+
+def test_a_model_whose_positions_do_not_start_at_zero():
+    model = build("RobertaModel", **FAMILIES["bert"][1])
+    apart = hw.profile(model, DOCUMENTS, per_input=True, **QUIET)
+    assert_same_inputs(hw.profile(model, flattened(DOCUMENTS), per_input=True, **QUIET), apart)

@@ -1,5 +1,7 @@
 """Conversations go through the tokenizer's chat template."""
 
+import json
+
 import datasets
 import pytest
 import reference
@@ -35,6 +37,9 @@ def profile(inputs, template=TEMPLATE, **options):
         (lambda: datasets.Dataset.from_dict({"prompt": TALKS}), 2),
         (lambda: datasets.Dataset.from_dict({"messages": TALKS}).to_pandas()["messages"], 2),
         (lambda: DataLoader(TALKS, batch_size=2, collate_fn=list), 2),
+        (lambda: [{"prompt": talk[:1], "completion": talk[1:]} for talk in TALKS], 2),
+        (lambda: [{"messages": json.dumps(talk)} for talk in TALKS], 2),
+        (lambda: [{**message, "conversation_id": n} for n, talk in enumerate(TALKS) for message in talk], 2),
     ],
 )
 def test_a_conversation_is_one_templated_input(make, count):
@@ -71,6 +76,8 @@ def test_what_is_unclear_is_refused_or_announced():
         profile(TALKS, None)
     with pytest.raises(hw.InputError, match="refuses input 0: roles must alternate"):
         profile(TALKS, "{{ raise_exception('roles must alternate') }}")
+    with pytest.raises(hw.InputError, match="rename from and value"):
+        profile([{"conversations": [{"from": "human", "value": "w7"}]}])
     with pytest.raises(hw.InputError, match="no content"):
         profile([{"role": "user", "content": None}])
     for inputs in (TALKS, [talk[:1] for talk in TALKS], [{"messages": talk} for talk in TALKS]):

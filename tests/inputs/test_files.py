@@ -167,7 +167,9 @@ def test_conversations_in_every_layout(tmp_path):
         json.dumps(talks, indent=1),
     ):
         assert read(tmp_path, "a.jsonl", content) == expected
-    assert read(tmp_path, "a.parquet", parquet(messages=talks)) == expected
+    halves = {"prompt": [talk[:1] for talk in talks], "completion": [talk[1:] for talk in talks]}
+    for columns in ({"messages": talks}, {"messages": list(map(json.dumps, talks))}, halves):
+        assert read(tmp_path, "a.parquet", parquet(**columns)) == expected
     assert read(tmp_path, "a.json", json.dumps(talks[0])) == expected[:1]
     assert read(tmp_path, "a.json", json.dumps(talks[0]), column="content") == [TEXTS[0], "Yes."]
 

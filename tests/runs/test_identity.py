@@ -3,6 +3,7 @@
 import random
 import warnings
 from pathlib import Path
+from unittest.mock import patch
 
 import peft
 import pytest
@@ -45,12 +46,18 @@ def test_a_changed_model_is_refused_and_the_checkpoint_still_serves(tmp_path):
     inner = model.get_base_model()
     stop_early(model, path)
     content = path.read_bytes()
+    own = inner.model.layers[0].mlp.forward
+
+    def off_if_long(x):
+        return own(x) * (x.shape[1] < 20)
+
     changes = [
         ("adapters", model.disable_adapter),
         ("bfloat16", lambda: torch.autocast("cpu", torch.bfloat16)),
-        ("finished batch", lambda: hook(inner, lambda output: output + 0.002)),
+        ("hooks", lambda: hook(inner, lambda output: output + 0.002)),
+        ("finished batch", lambda: patch.object(inner.model.layers[1].self_attn, "scaling", 0.41)),
         # This one shows only in a long input.
-        ("finished batch", lambda: hook(inner, lambda output: output + (output.shape[1] > 20))),
+        ("finished batch", lambda: patch.object(inner.model.layers[0].mlp, "forward", off_if_long)),
     ]
     for cause, change in changes:
         with change(), pytest.raises(hw.FileError, match=cause):
@@ -60,8 +67,55 @@ def test_a_changed_model_is_refused_and_the_checkpoint_still_serves(tmp_path):
         run(model, path)
     inner.config.rms_norm_eps = eps
     assert path.read_bytes() == content
-    with hook(inner, lambda output: None):
-        reference.assert_same(run(model, path), run(model))
+    reference.assert_same(run(model, path), run(model))
+
+
+def test_a_run_resumes_at_another_batch_size_and_from_a_moved_folder(tmp_path):
+    model, sizes = tiny("llama"), []
+
+    def forward(model, batch):
+        sizes.append(len(batch["input_ids"]))
+        if len(sizes) in (2, 5):
+            raise MemoryError
+        return model(**batch)
+
+    options = dict(checkpoint=tmp_path / "kept", forward=forward, per_input=True, progress=False)
+    for size in (3, 1):
+        with pytest.raises(MemoryError):
+            hw.profile(model, INPUTS, batch_size=size, **options)
+    model.name_or_path = "./elsewhere"
+    reference.assert_matches(hw.profile(model, INPUTS, **options), reference.statistics(model, INPUTS))
+    assert sizes == [3, 3, 3, 1, 1, 3, 2]
+
+
+def test_a_hooks_strength_and_a_statistics_cast_or_shared_settings_are_noticed():
+    model, reports = tiny("llama"), []
+    for strength in (1.5, 3.0):
+        with model.model.layers[0].register_forward_hook(
+            lambda module, args, output, by=strength: output * by
+        ):
+            reports.append(run(model))
+    with pytest.warns(hw.HeadwalkWarning, match="hooks differed"):
+        reports[0].merge(reports[1])
+
+    class Along(hw.Statistic):
+        power = 1
+
+        def __init__(self, direction):
+            self.direction = direction
+
+        def update(self, connection):
+            self.direction = self.direction.to(connection.x)
+            return {"along": (connection.x @ self.direction).mean(1) ** self.power}
+
+    direction = torch.randn(32, dtype=torch.float64)
+    first = run(model, stats=(reused := Along(direction)))
+    assert first.merge(run(model, stats=reused)).protocol["inputs"] == 12
+    with pytest.raises(hw.InputError, match="direction"):
+        first.merge(run(model, stats=Along(-direction)))
+    Along.power = 2
+    with pytest.raises(hw.InputError, match="power: 1 and 2"):
+        first.merge(run(model, stats=reused))
 
 
 def test_batches_that_are_not_tensors_are_compared_too(tmp_path):

@@ -129,7 +129,6 @@ def test_another_runs_checkpoint_is_refused_and_kept(tmp_path):
     for options in (
         dict(inputs=INPUTS[::-1]),
         dict(inputs=INPUTS[:2]),
-        dict(batch_size=3),
         dict(layers=0),
         dict(model=tuned),
     ):

@@ -59,6 +59,8 @@ class Host(ABC):
     context_length: int | None = None
     vocabulary_size: int | None = None
     pad_id: int = 0
+    # The tokens that users pad with: the pad token, or EOS where there is none.
+    fillers: tuple[int, ...] = ()
     # An encoder-decoder, whose decoder has tokens of its own.
     has_decoder = False
     # Whether the model can be told which tokens are padding.

@@ -18,7 +18,8 @@ PACKING_ARGUMENTS = (*BOUNDS, "max_length_q", "max_length_k", "max_seqlen", "seq
 NOT_KEPT_APART = (
     "A row is packed with several documents, but the model let them attend to each other, so it counts as one "
     "input. transformers keeps them apart only when called with position_ids, use_cache=False and no "
-    "attention_mask, and only in some models. hw.profile runs each document on its own."
+    "attention_mask, and only in some models; nnsight's TransformersModel always adds a mask. A block-diagonal "
+    "[batch, 1, pos, pos] attention_mask works too, and hw.profile runs each document on its own."
 )
 UNEXPLAINED_BLOCKS = (
     "A layer's mask cuts a row into parts that cannot see each other, and the row counts as one input. If the parts "
@@ -51,6 +52,15 @@ def without_lone_tokens(cuts: Slots, real: Slots) -> Slots:
     return longer & (longer.cumsum(1) > 1)
 
 
+def _filler_at_end(ids: Int[Tensor, "batch slot"], breaks: Slots, fillers: tuple[int, ...]) -> Slots:
+    """A repeated token that closes a row, from where it breaks with the text: a pad token, or any that stands alone."""
+    run = (ids == ids[:, -1:]).flip(1).cumprod(1).flip(1).bool()
+    tail = run & ((breaks & run).cumsum(1) > 0)
+    stands_alone = (breaks | ~tail).all(1, keepdim=True) & (tail.sum(1, keepdim=True) > 1)
+    is_pad = torch.isin(ids[:, -1:], torch.tensor(fillers, dtype=ids.dtype, device="cpu"))
+    return tail & (stands_alone | is_pad) & ~run[:, :1]
+
+
 @dataclass(frozen=True, eq=False)
 class Boundaries:
     """What a call's arguments say about where its documents begin."""
@@ -58,6 +68,8 @@ class Boundaries:
     positions: Any = None
     bounds: Any = None
     mask: Any = None
+    # Each token's document, by number.
+    numbers: Any = None
     # Whether the attention kernel reads the positions or the bounds itself, as flash attention does.
     reach_the_kernel: bool = False
     # Whether the caller made the pairwise mask that the layers get, in a form that only they understand.
@@ -69,7 +81,7 @@ class Boundaries:
         mask = named.get("attention_mask")
         # Of one mask for each kind of layer, the one that sees furthest.
         mask = mask.get("full_attention") if isinstance(mask, dict) else mask
-        return cls(named.get("position_ids"), bounds, mask, **known)
+        return cls(named.get("position_ids"), bounds, mask, named.get("seq_idx"), **known)
 
     def _jumps(self, real: Slots) -> tuple[Slots, Slots]:
         """Where the positions do not go on by one; and those again, in the rows where each is a fresh start."""
@@ -82,19 +94,37 @@ class Boundaries:
         return jumps, jumps & restarts & (follows & ~jumps).any(1, keepdim=True)
 
     def _marked(self, real: Slots) -> Slots:
-        """By restarting positions, by cumulative lengths, or by a mask that numbers the documents."""
+        """By restarting positions, by cumulative lengths, or by numbers for the documents."""
         opens = self._jumps(real)[1]
         if self.bounds is not None:
             bounds = torch.as_tensor(self.bounds, device="cpu").flatten().long()
             slots = (real if bounds[-1] == real.sum() else torch.ones_like(real)).flatten().nonzero()[:, 0]
             opens.view(-1)[slots[bounds[bounds < len(slots)]]] = True
-        if (numbers := _per_slot(self.mask, real)) is not None and numbers.max() > 1:
-            opens |= _steps(numbers, real)[0] != 0
+        for numbers in (_per_slot(self.mask, real), _per_slot(self.numbers, real)):
+            if numbers is not None:
+                opens |= _steps(numbers, real)[0] != 0
         return opens & real & (real.cumsum(1) > 1)
 
     def _masked(self, mask: Any, real: Slots) -> Slots:
         cuts = masks.cuts(mask, real)
         return without_lone_tokens(cuts, real) | (cuts & self._marked(real))
+
+    def without_filler(
+        self, real: Slots, ids: Tensor | None, fillers: tuple[int, ...], layer_mask: Any = None
+    ) -> Slots:
+        """With no [batch, pos] mask, a packed batch's padding shows only as tokens cut off from the text."""
+        if ids is None or real.shape[1] < 3:
+            return real
+        if masks.is_pairwise(self.mask):
+            breaks = masks.cuts(self.mask, real)
+        elif self.mask is None and (breaks := self._jumps(real)[0] | self._marked(real)).any():
+            breaks = breaks if layer_mask is None else breaks & masks.cuts(layer_mask, real)
+        else:
+            return real
+        # At the start, a lone pad token may be a BOS that the mask is meant to hide.
+        at_start = _filler_at_end(ids.cpu().flip(1), pad(breaks, (-1, 1), value=True).flip(1), ()).flip(1)
+        text = real & ~_filler_at_end(ids.cpu(), breaks, fillers) & ~at_start
+        return torch.where(text.any(1, keepdim=True), text, real)
 
     def intended(self, real: Slots) -> Packing | None:
         """The documents that the caller means, whatever the model would make of them."""
@@ -104,7 +134,10 @@ class Boundaries:
 
     def kept_apart(self, real: Slots, layer_mask: Any) -> tuple[Packing | None, bool]:
         """The documents that the model keeps apart, and whether the caller marked others."""
-        if self.positions is None and self.bounds is None and self.mask is None and not self.mask_is_callers:
+        if (
+            all(mark is None for mark in (self.positions, self.bounds, self.mask, self.numbers))
+            and not self.mask_is_callers
+        ):
             return None, False
         marked, has_layer_mask = self._marked(real), masks.is_pairwise(layer_mask)
         if masks.is_pairwise(self.mask):
@@ -117,3 +150,13 @@ class Boundaries:
         else:
             opens = marked & (self.reach_the_kernel and not has_layer_mask)
         return Packing.of(real, opens), bool((marked & ~opens).any())
+
+
+def ends_in_padding(
+    ids: Int[Tensor, "batch slot"], named: Mapping[str, Any], pad: Any, fillers: tuple[int, ...]
+) -> bool:
+    """Whether a row with no mask ends in what looks like padding, and nothing cuts that off from its text."""
+    ids = ids.cpu()
+    real = Boundaries.among(named).without_filler(torch.ones_like(ids).bool(), ids, fillers)
+    is_filler = torch.isin(ids[:, -2:], torch.tensor(fillers, dtype=ids.dtype, device="cpu")).all(1)
+    return bool(((is_filler | (ids[:, -1] == (pad if isinstance(pad, int) else -1))) & real[:, -1]).any())

@@ -34,6 +34,8 @@ class ForwardInputs:
     past: int = 0
     asks_for_cache: bool = False
     eos: tuple[int, ...] = ()
+    # The tokens that a batch may be padded with.
+    fillers: tuple[int, ...] = ()
     # Set by hosts that pad on the right and then pass no mask.
     trailing_pad: int | None = None
     # Advice for whoever is measuring this call.
@@ -170,6 +172,10 @@ class Forward:
         if earlier is None:
             if inputs.past:
                 real, ids = torch.cat([self._real_before(batch, new), real], 1), None
+            elif (is_masked := masks.is_pairwise(layer_mask)) or inputs.boundaries.reach_the_kernel:
+                real = inputs.boundaries.without_filler(
+                    real, ids, inputs.fillers, layer_mask if is_masked else None
+                )
             expected().require_understood(None if inputs.ids is None else inputs.ids.cpu(), real)
             if added := expected().added_tokens(inputs.ids, real):
                 self.note(

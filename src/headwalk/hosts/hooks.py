@@ -11,8 +11,6 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from headwalk.errors import LIBRARIES
-
 _LOCK = threading.RLock()
 _SHARED: dict[Hashable, list[Any]] = {}
 _LOCAL = threading.local()
@@ -116,20 +114,6 @@ def _with_own_state(module: nn.Module) -> Iterator[None]:
         yield
     finally:
         vars(module).pop(_GET_STATE, None)
-
-
-def users_hooks(model: nn.Module) -> list[str]:
-    """The forward hooks in a model that neither headwalk nor a host library put there, by name."""
-    hooks = (
-        (name, getattr(hook, "func", hook))
-        for name, module in model.named_modules()
-        for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-    )
-    return [
-        f"{name} {getattr(hook, '__qualname__', type(hook).__name__)}"
-        for name, hook in hooks
-        if str(getattr(hook, "__module__", None)).partition(".")[0] not in LIBRARIES
-    ]
 
 
 @contextmanager

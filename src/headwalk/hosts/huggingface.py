@@ -12,7 +12,7 @@ from headwalk.errors import UnsupportedModelError
 from headwalk.hosts.attention_function import FunctionSite, calls_attention_function
 from headwalk.hosts.base import Host, Sizes
 from headwalk.hosts.discovery import find_sites, number_sites, with_loop_ends
-from headwalk.hosts.documents import Boundaries
+from headwalk.hosts.documents import Boundaries, ends_in_padding
 from headwalk.hosts.forward import ForwardInputs
 from headwalk.hosts.generation import follow, token_ids, transformers_generation
 from headwalk.hosts.hooks import Hooks
@@ -73,6 +73,7 @@ class TransformersHost(Host):
         self.vocabulary_size = getattr(self.config, "vocab_size", None)
         pad = getattr(self.config, "pad_token_id", None)
         self.pad_id = pad if isinstance(pad, int) and 0 <= pad < (self.vocabulary_size or 0) else 0
+        self.fillers = (*token_ids(pad), *token_ids(getattr(self.config, "eos_token_id", None)))
         self.context_length = self._context_length()
         self.has_decoder = (
             bool(getattr(getattr(outermost, "config", None), "is_encoder_decoder", False))
@@ -170,6 +171,7 @@ class TransformersHost(Host):
             past=past,
             asks_for_cache=named.get("use_cache") is True,
             eos=token_ids(getattr(config, "eos_token_id", None)),
+            fillers=self.fillers,
             trailing_pad=self.trailing_pad(),
             warning=None if past else self._padding_warning(ids, named),
             context_length=self.context_length,
@@ -204,7 +206,7 @@ class TransformersHost(Host):
         mask, pad = named.get("attention_mask"), getattr(self.config, "pad_token_id", None)
         if mask is None:
             might_be_padded = ids is not None and min(ids.shape) > 1 and self.trailing_pad() is None
-            if might_be_padded and ids is not None and isinstance(pad, int) and (ids[:, -1] == pad).any():
+            if might_be_padded and ids is not None and ends_in_padding(ids, named, pad, self.fillers):
                 name = (
                     "decoder_attention_mask"
                     if "encoder_hidden_states" in named and self.has_decoder

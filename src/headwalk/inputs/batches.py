@@ -13,7 +13,7 @@ from torch import Tensor
 
 from headwalk.errors import InputError
 from headwalk.hosts import Host
-from headwalk.hosts.documents import Boundaries
+from headwalk.hosts.documents import Boundaries, ends_in_padding
 from headwalk.hosts.graph_inputs import is_graph
 from headwalk.hosts.masks import is_pairwise
 from headwalk.inputs.conversations import Conversation
@@ -113,15 +113,21 @@ class Batcher:
             if value is not None and value < 1:
                 raise InputError(f"{name} must be at least 1, not {value}.")
         self._host, self._inputs, self._tokenizer = host, inputs, tokenizer
-        self._batch_size, self._max_length, self._bos = batch_size, max_length, bos
+        self._max_length, self._bos, self._made = max_length, bos, 0
+        # From which batch on each size holds. A resumed run begins with the sizes that it had before.
+        self.sizes: list[tuple[int, int | None]] = [(0, batch_size)]
         self._opaque_allowed = opaque_allowed
         # Every model that will run these batches.
         self._readers = [host, also or host]
         self._context = min(filter(None, (host.context_length for host in self._readers)), default=None)
         self._budget = _CPU_TOKENS if host.device.type == "cpu" else _ACCELERATOR_TOKENS
         self._empty = 0
-        self._saw_strings = self._saw_ids = False
+        self._saw_strings = self._saw_ids = self._saw_unmarked_padding = False
         self._template: str | None = None
+
+    @property
+    def _batch_size(self) -> int | None:
+        return next(size for first, size in reversed(self.sizes) if first <= self._made)
 
     @cached_property
     def encoder(self) -> Encoder:
@@ -142,15 +148,28 @@ class Batcher:
         return isinstance(self._inputs, list | tuple | Tensor)
 
     def notes(self) -> list[str]:
-        notes = [f"{self._empty} empty inputs were left out."] if self._empty else []
+        notes = [f"{self._empty} empty input{'s were' if self._empty > 1 else ' was'} left out."] * bool(
+            self._empty
+        )
+        if self._saw_unmarked_padding:
+            notes.append(
+                "Some packed rows end in pad tokens that nothing marks as padding, so they count as part of the last "
+                "document. Add an attention_mask that is 0 there."
+            )
         return notes + ["bos=True applies to strings only; token ids were used as given."] * bool(
             self._bos and self._saw_ids
         )
 
     def batches(self) -> Iterable[Batch]:
         """A list where the inputs are in memory, so that a bad one fails before the model runs."""
-        stream = self._stream()
+        stream = self._counted()
         return list(stream) if self.is_in_memory else stream
+
+    def _counted(self) -> Iterator[Batch]:
+        self._made = 0
+        for batch in self._stream():
+            self._made += 1
+            yield batch
 
     def _stream(self) -> Iterator[Batch]:
         waiting: dict[int, Any] = {}
@@ -267,10 +286,23 @@ class Batcher:
     def _unpacked(self, fields: Fields) -> Iterator[tuple[Fields, GivenLayout]]:
         """Whether a model keeps packed documents apart depends on how it is called, so each gets its own row."""
         ids = fields["input_ids"]
-        packing = Boundaries.among(fields).intended(real_slots(ids, fields.get("attention_mask")))
+        boundaries, given = Boundaries.among(fields), real_slots(ids, mask := fields.get("attention_mask"))
+        real = boundaries.without_filler(given, ids, self._host.fillers)
+        packing = boundaries.intended(real)
         if packing is None or not can_be_split(fields):
-            yield fields, GivenLayout.whole(ids)
+            is_newly_padded = packing is None and mask is None and not real.all()
+            yield (
+                fields | ({"attention_mask": real.long()} if is_newly_padded else {}),
+                GivenLayout.whole(ids),
+            )
             return
+        if mask is None and len(ids) > 1 and ends_in_padding(ids, fields, None, self._host.fillers):
+            self._saw_unmarked_padding = True
+        own = torch.arange(ids.shape[1], device="cpu") - packing.spans[0]
+        positions = None if self._opaque_allowed else fields.get("position_ids")
+        # Collators count from 0 whatever the model, and RoBERTa's own positions start at 2.
+        if isinstance(positions, Tensor) and ((positions.cpu() == own) | ~real).all():
+            fields = {name: value for name, value in fields.items() if name != "position_ids"}
         first, sizes = 0, [ids[0, :width] for width in packing.widths.tolist()]
         for stop in range(1, len(sizes) + 1):
             is_last = stop == len(sizes) or stop - first == self._batch_size

@@ -1,6 +1,8 @@
 """Recognises conversations: lists of messages, each a dict with a role and its content."""
 
+import json
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,10 +41,32 @@ def conversation(messages: Iterable[Mapping], record: Mapping | None = None) -> 
     return Conversation(kept, list(tools) if isinstance(tools, list | np.ndarray) and len(tools) else None)
 
 
+def conversation_in(record: Mapping, name: str) -> Conversation | None:
+    """The conversation in a record's field: as messages or as their JSON, and with a prompt's completion."""
+    value = record[name]
+    if name in CONVERSATION_FIELDS and isinstance(value, str) and value.startswith("["):
+        with suppress(ValueError):
+            value = json.loads(value)
+    if not is_conversation(value):
+        return None
+    completion = record.get("completion") if name == "prompt" else None
+    return conversation([*value, *(completion if is_conversation(completion) else ())], record)  # type: ignore[misc]
+
+
+def _thread(message: Mapping) -> list[Any]:
+    return [
+        message.get(f"{kind}_id")
+        for kind in ("conversation", "conv", "dialogue", "chat", "thread", "session")
+    ]
+
+
 def with_messages_gathered(items: Iterable[Any]) -> Iterator[Any]:
-    """Messages that follow one another are one conversation."""
+    """Messages that follow one another are one conversation, until its id changes."""
     messages: list[Mapping] = []
     for item in items:
+        if messages and not (is_message(item) and _thread(item) == _thread(messages[0])):
+            yield conversation(messages)
+            messages = []
         if is_message(item):
             messages.append(item)
             if len(messages) > MAX_MESSAGES:
@@ -50,10 +74,7 @@ def with_messages_gathered(items: Iterable[Any]) -> Iterator[Any]:
                     f"More than {MAX_MESSAGES:,} messages follow one another, too many for one conversation. Put each "
                     "conversation in a list, or choose the content column to read each message as plain text."
                 )
-            continue
-        if messages:
-            yield conversation(messages)
-            messages = []
-        yield item
+        else:
+            yield item
     if messages:
         yield conversation(messages)

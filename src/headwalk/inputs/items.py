@@ -16,6 +16,7 @@ from headwalk.inputs.conversations import (
     CONVERSATION_FIELDS,
     Conversation,
     conversation,
+    conversation_in,
     is_conversation,
     with_messages_gathered,
 )
@@ -23,7 +24,7 @@ from headwalk.inputs.ready import real_slots
 
 TEXT_FIELDS = ("text", "prompt", "sentence", "content", "input", "texts", "prompts", "sentences")
 # With the ways in which a data set marks the documents of a packed row.
-ROW_FIELDS = ("input_ids", "attention_mask", "position_ids", "seq_lengths")
+ROW_FIELDS = ("input_ids", "attention_mask", "position_ids", "seq_lengths", "seq_idx")
 
 
 def _is_whole_number(value: Any) -> bool:
@@ -85,10 +86,15 @@ def _unpack(item: Any, opaque_allowed: bool) -> Iterator[Any]:
         yield conversation(item)
     elif isinstance(item, list | tuple) and all(map(is_conversation, item)):
         yield from map(conversation, item)
-    elif isinstance(item, list) and isinstance(item[0], Mapping) and "role" in item[0] and not opaque_allowed:
+    elif (
+        isinstance(item, list)
+        and isinstance(item[0], Mapping)
+        and item[0].keys() & {"role", "from"}
+        and not opaque_allowed
+    ):
         raise InputError(
-            "A conversation is a list of messages that each have a role and content. If a DataLoader has "
-            "transposed these, pass its data set, or give it collate_fn=list."
+            "A conversation is a list of messages that each have a role and content; rename from and value to "
+            "those. If a DataLoader has transposed these, pass its data set, or give it collate_fn=list."
         )
     elif isinstance(item, Mapping):
         yield from _unpack_mapping(item, opaque_allowed)
@@ -146,10 +152,9 @@ def _unpack_mapping(item: Mapping, opaque_allowed: bool) -> Iterator[Any]:
             warn(
                 f"The inputs have both {names[0]!r} and {names[-1]!r}. Using {names[0]!r}; pass a column to choose."
             )
-        if is_conversation(value):
-            yield conversation(value, fields)
-        else:
-            yield from _unpack("" if value is None else value, opaque_allowed)
+        yield from _unpack(
+            conversation_in(fields, names[0]) or ("" if value is None else value), opaque_allowed
+        )
     elif opaque_allowed:
         yield item
     else:

@@ -28,6 +28,11 @@ def _bytes_of(tensor: Tensor) -> bytes:
     return tensor.detach().to_dense().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes()
 
 
+def closed_over(function: Any) -> list[Any]:
+    cells = getattr(function, "__closure__", None) or ()
+    return [cell.cell_contents for cell in cells if not repr(cell).endswith("empty>")]
+
+
 def _parts(value: Any) -> Any:
     """What an object is made of, or None for one that its repr describes."""
     if isinstance(value, Mapping):
@@ -43,13 +48,12 @@ def _parts(value: Any) -> Any:
     if isinstance(value, MethodType):
         return [value.__func__]
     if isinstance(value, FunctionType):
-        cells = [cell.cell_contents for cell in value.__closure__ or () if "empty" not in repr(cell)]
         return [
             value.__qualname__,
             value.__code__.co_names,
             value.__code__.co_consts,
             value.__defaults__,
-            cells,
+            closed_over(value),
         ]
     if type(value).__repr__ is object.__repr__:
         return [type(value).__name__, getattr(value, "__dict__", None)]

@@ -21,7 +21,8 @@ def first_difference(a: Any, b: Any) -> str | None:
     ):
         for name in sorted(mine.keys() & theirs.keys()):
             if mine[name] != theirs[name]:
-                return f"{name}: {mine[name]} and {theirs[name]}"
+                is_readable = "<" not in mine[name] + theirs[name]
+                return f"{name}: {mine[name]} and {theirs[name]}" if is_readable else name
     return None
 
 
@@ -42,7 +43,7 @@ def merged_protocol(a: dict[str, Any], b: dict[str, Any]) -> dict[str, Any]:
     for name in _MUST_MATCH:
         if a.get(name) != b.get(name):
             raise InputError(
-                f"These reports cannot be merged: their {name} differs ({a.get(name)!r} and {b.get(name)!r})."
+                f"These reports cannot be merged: they differ in their {name} ({a.get(name)!r} and {b.get(name)!r})."
             )
     if difference := first_difference(a.get("settings"), b.get("settings")):
         raise InputError(f"These reports cannot be merged: their statistics differ in {difference}.")

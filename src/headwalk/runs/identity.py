@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from numbers import Number
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from headwalk.errors import LIBRARIES
 from headwalk.hosts import Host
-from headwalk.hosts.hooks import users_hooks
 from headwalk.hosts.weights import adapter_states
-from headwalk.record.fingerprints import digest, fingerprint
+from headwalk.record.fingerprints import closed_over, digest, fingerprint
 from headwalk.stats import Statistic
 
 _SAMPLED_ENTRIES = 13
@@ -38,6 +39,27 @@ def _weights_sample(model: nn.Module) -> str:
     return digest(torch.tensor(values, device="cpu").sort().values.numpy().tobytes())
 
 
+def _described(hook: Any) -> str:
+    """By its name, and the numbers and tensors bound into it. What it collects in a list or dict is left out."""
+    function, bound = (
+        getattr(hook, "func", hook),
+        [*getattr(hook, "args", ()), *getattr(hook, "keywords", {}).values()],
+    )
+    bound += [*(getattr(function, "__defaults__", None) or ()), *closed_over(function)]
+    constants = [value for value in bound if isinstance(value, Number | str | Tensor)]
+    return f"{getattr(function, '__qualname__', type(function).__name__)} {fingerprint(constants)}"
+
+
+def users_hooks(model: nn.Module) -> list[str]:
+    """The forward hooks in a model that neither headwalk nor a host library put there."""
+    return [
+        f"{name} {_described(hook)}"
+        for name, module in model.named_modules()
+        for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+        if str(getattr(getattr(hook, "func", hook), "__module__", None)).partition(".")[0] not in LIBRARIES
+    ]
+
+
 def model_fingerprint(host: Host) -> dict[str, str]:
     return {
         "weights": _weights_sample(host.module),
@@ -46,25 +68,39 @@ def model_fingerprint(host: Host) -> dict[str, str]:
     }
 
 
+def _attributes(stat: Statistic) -> dict[str, Any]:
+    """Its own, and the plain values of the user's classes. None for a built-in one, whose repr says it all."""
+    classes = [
+        kind for kind in reversed(type(stat).__mro__[:-1]) if not kind.__module__.startswith("headwalk.")
+    ]
+    shared = {
+        n: v for kind in classes for n, v in vars(kind).items() if n[:2] != "__" and not hasattr(v, "__get__")
+    }
+    found = (shared | vars(stat)) if classes else {}
+    return {name: value for name, value in found.items() if name not in ("prefix", "queries")}
+
+
+def _setting(value: Any, like: Any = None) -> str:
+    """A tensor that `update` has only moved or cast is the same setting."""
+    if isinstance(value, Tensor) and value.is_floating_point():
+        value = value.detach().cpu().to(like.dtype if isinstance(like, Tensor) else value.dtype).float()
+    return fingerprint(value)
+
+
 class StatisticSettings:
     """The attributes of users' own statistics, less those that running has changed, which are its state."""
 
     def __init__(self, stats: Sequence[Statistic]) -> None:
         self._stats = stats
-        self._kept = [
-            {}
-            if type(stat).__module__.startswith("headwalk.")
-            else {
-                name: fingerprint(value)
-                for name, value in vars(stat).items()
-                if name not in ("prefix", "queries")
-            }
-            for stat in stats
+        self._first = [
+            {name: (value, _setting(value)) for name, value in _attributes(stat).items()} for stat in stats
         ]
 
-    def current(self) -> list[dict[str, Any]]:
-        self._kept = [
-            {name: text for name, text in kept.items() if fingerprint(vars(stat).get(name)) == text}
-            for stat, kept in zip(self._stats, self._kept, strict=True)
-        ]
-        return self._kept
+    def current(self) -> list[dict[str, str]]:
+        for stat, first in zip(self._stats, self._first, strict=True):
+            now = _attributes(stat)
+            for name, (value, text) in list(first.items()):
+                is_cast = now.get(name) is not value and isinstance(value, Tensor)
+                if _setting(now.get(name)) != (_setting(value, now.get(name)) if is_cast else text):
+                    del first[name]
+        return [{name: text for name, (_, text) in first.items()} for first in self._first]

@@ -11,13 +11,13 @@ from typing import Any
 from headwalk.errors import HeadwalkError, InputError
 from headwalk.hosts.base import weights_checksum
 from headwalk.hosts.clients import ForwardStopped
-from headwalk.inputs.batches import Batch
+from headwalk.inputs.batches import Batch, Batcher
 from headwalk.inputs.running import inference, run_batch
 from headwalk.record.fingerprints import digest
 from headwalk.report import Report
 from headwalk.runs.checkpoints import Checkpoint
 from headwalk.runs.distributed import Group
-from headwalk.runs.identity import model_settings
+from headwalk.runs.identity import model_settings, users_hooks
 from headwalk.runs.progress import Progress
 from headwalk.runs.totals import Totals
 from headwalk.runs.watching import Probe
@@ -56,6 +56,7 @@ class Pass:
         return {
             "model": [host.name, host.convention(), weights_checksum(host.module)],
             "model settings": model_settings(host),
+            "hooks": users_hooks(host.module),
             "layers": [site.layer for site in meter.sites.values()],
             "statistics": [repr(stat) for stat in meter.stats],
             _STATISTICS_SETTINGS: self._probe._settings.current(),
@@ -63,11 +64,15 @@ class Pass:
             "edits": host.edits_in_force(),
         }
 
-    def run(self, batches: Iterable[Batch]) -> None:
+    def run(self, batches: Iterable[Batch], batcher: Batcher | None = None) -> None:
+        """`batcher` is what will make the batches. A resumed run may go on at another batch size."""
         checkpoint, remaining = self._checkpoint, iter(batches)
         with inference(self._host), self._probe:
             if checkpoint is not None and (saved := checkpoint.read(self.progress.run)) is not None:
+                if batcher is not None and saved.sizes and self._group.size == 1:
+                    batcher.sizes = [*saved.sizes, (saved.batches, batcher.sizes[0][1])]
                 self._resume(saved, remaining, checkpoint)
+            self.progress = replace(self.progress, sizes=tuple(batcher.sizes if batcher else ()))
             try:
                 for batch in remaining:
                     if self._group.owns(self.progress.batches):
@@ -107,8 +112,8 @@ class Pass:
             raise checkpoint.foreign("inputs or their batching")
         if witnessed is not None and (changed := self._changes(saved, witnessed)):
             raise checkpoint.foreign(
-                f"numbers. A finished batch now gives another {min(changed)}, as after a change of hooks, "
-                "autocast, adapters or forward="
+                f"numbers. A finished batch now gives another {min(changed)}, as after a change of "
+                "autocast, of forward= or of what a hook does"
             )
         self._meter.restore(saved)
         self.progress = replace(saved, run=self.progress.run, contents=seen.contents)

@@ -74,7 +74,7 @@ def profile(
         stop: BaseException | None = None
         with group.connected() as exchange:
             try:
-                one_pass.run(with_progress(batcher, progress and group.rank == 0))
+                one_pass.run(with_progress(batcher, progress and group.rank == 0), batcher)
             except BaseException as error:
                 # The other processes are waiting to hear from this one.
                 stop = error

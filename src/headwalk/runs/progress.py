@@ -29,9 +29,11 @@ class Progress:
     checksum: int = 0
     # What is being measured. Two parts of one run agree on this.
     run: dict[str, Any] = field(default_factory=dict)
-    # Version 1 has neither of these. `contents` follows what `checksum` misses: shapes, and all but tensors.
+    # Version 1 has none of the rest. `contents` follows what `checksum` misses: shapes, and all but tensors.
     contents: str | None = ""
     witness: Witness | None = None
+    # As `Batcher.sizes`.
+    sizes: tuple[tuple[int, int | None], ...] = ()
 
     def to_bytes(self) -> bytes:
         totals = self.totals
@@ -49,7 +51,10 @@ class Progress:
             "lengths": totals.lengths,
             "facts": sorted(totals.facts),
             "skipped": [[*place, reason] for place, reason in self.skipped.items()],
-            **{name: getattr(self, name) for name in ("notes", "batches", "checksum", "run", "contents")},
+            **{
+                name: getattr(self, name)
+                for name in ("notes", "batches", "checksum", "run", "contents", "sizes")
+            },
         }
         if (witness := self.witness) is not None:
             tensors |= {f"witness.{layer}": sums for layer, sums in witness.sums.items()}
@@ -91,7 +96,9 @@ class Progress:
                 sums = {n: tensors[f"witness.{n}"] for n in columns if f"witness.{n}" in tensors}
                 witness = Witness(batch, length, machine, sums)
             rest = fields["batches"], fields["checksum"], fields["run"], fields.get("contents"), witness
-            return cls(totals, skipped, tuple(fields["notes"]), *rest)
+            return cls(
+                totals, skipped, tuple(fields["notes"]), *rest, tuple(map(tuple, fields.get("sizes", ())))
+            )
         except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
             raise FileError(
                 f"{name} is damaged or is not a headwalk checkpoint ({error}). Remove it or choose another name."
@@ -100,7 +107,11 @@ class Progress:
     def difference(self, run: dict[str, Any]) -> str | None:
         """The first setting in which another run differs."""
         for name, value in json.loads(json.dumps(run)).items():
-            if not name.endswith("settings"):
+            if name == "model":
+                # Its name comes first, and a folder may have moved.
+                if self.run.get(name, value)[1:] != value[1:]:
+                    return "model's weights or their dtype"
+            elif not name.endswith("settings"):
                 if self.run.get(name, value) != value:
                     return name
             elif detail := first_difference(self.run.get(name), value):

@@ -15,6 +15,7 @@ from headwalk.inputs.conversations import (
     CONVERSATION_FIELDS,
     Conversation,
     conversation,
+    conversation_in,
     is_conversation,
     with_messages_gathered,
 )
@@ -54,7 +55,10 @@ class _Field:
 
     def value(self, record: Any, place: str) -> Any:
         fields = record if isinstance(record, dict) else {}
-        value = record[self.among(list(record), place)] if isinstance(record, dict) else record
+        value = record
+        if isinstance(record, dict):
+            name = self.among(list(record), place)
+            value = conversation_in(record, name) or record[name]
         if value is None or isinstance(value, str | Conversation):
             return value
         if is_conversation(value):
@@ -159,7 +163,7 @@ def parquet_values(stream: Any, path: Path, column: str | None) -> Iterator[Any]
         file, field = ParquetFile(stream, buffer_size=2**20, pre_buffer=False), _Field(path, column)
         names = file.schema_arrow.names
         wanted = dict.fromkeys(
-            [field.among(names, ""), *(n for n in (*ROW_FIELDS[1:], "tools") if n in names)]
+            [field.among(names, ""), *(n for n in (*ROW_FIELDS[1:], "tools", "completion") if n in names)]
         )
         number = 0
         for group in range(file.num_row_groups):
