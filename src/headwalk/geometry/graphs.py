@@ -21,7 +21,8 @@ def hop_distances(graph: Graph) -> Int[Tensor, "batch slot slot"]:
     assert edges is not None
     hops = np.empty((len(graph.node_labels), edges.slots, edges.slots), dtype=np.float32)
     for row in range(len(hops)):
-        ends = tuple(end[edges.inputs == row].numpy() for end in (edges.receivers, edges.senders))
+        # Older SciPy searches only with 32-bit indices.
+        ends = tuple(end[edges.inputs == row].int().numpy() for end in (edges.receivers, edges.senders))
         hops[row] = shortest_path(
             sparse.csr_array((np.ones(len(ends[0])), ends), shape=hops.shape[1:]),
             directed=False,

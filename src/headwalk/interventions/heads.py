@@ -129,7 +129,7 @@ class _ReplaceStep(PlannedStep):
             return call.without_transport(f"{self.edit} replaces z in a way that no OV map describes")
         chosen = self.head_mask(call).to(call.v.device)[:, None]
         shift = None if mean is None else mean.to(call.v.device, call.attention.dtype) * chosen
-        name = ("without heads", tuple(chosen.flatten().tolist()))
+        name = None if call.weights is None else ("without heads", tuple(chosen.flatten().tolist()))
         return with_mapped_values(call, name, lambda v: v * ~chosen[..., None], shift)
 
 
