@@ -20,15 +20,17 @@ SIDE_ENVIRONMENTS = {
 }
 # The tests that need no host but transformers, and touch the most of it.
 QUICK = (
-    "tests/hosts/test_transformers.py",
-    "tests/hosts/test_generation.py",
-    "tests/hosts/test_packing.py",
-    "tests/hosts/test_as_really_run.py",
+    "tests/hosts/huggingface/test_transformers.py",
+    "tests/hosts/huggingface/test_generation.py",
+    "tests/hooks/test_packing.py",
+    "tests/hosts/huggingface/test_as_really_run.py",
     "tests/inputs/test_conversations.py",
-    "tests/hosts/test_families.py",
+    "tests/hosts/huggingface/test_families.py",
     "-k",
     "not bridge and not nnsight",
 )
+# Most of these packages' modules are never imported, and compiling them all takes minutes.
+INSTALL = ("install", "--quiet", "--no-compile")
 REQUIREMENTS = ROOT / "requirements-dev.txt"
 
 
@@ -48,8 +50,8 @@ def setup() -> None:
         venv.create(ENVIRONMENT, with_pip=True, symlinks=os.name != "nt")
     # torch goes first, so that no other package pulls in a different build of it.
     torch = next(line for line in REQUIREMENTS.read_text().splitlines() if line.startswith("torch=="))
-    run("pip", "install", "--quiet", torch)
-    run("pip", "install", "--quiet", "--requirement", REQUIREMENTS, "--editable", ".")
+    run("pip", *INSTALL, torch)
+    run("pip", *INSTALL, "--requirement", REQUIREMENTS, "--editable", ".")
     stamp.write_text(wanted)
 
 
@@ -64,7 +66,7 @@ def side_environment(name: str) -> Path:
     venv.create(ENVIRONMENT / name, symlinks=os.name != "nt", clear=True)
     borrow = f"import site; site.addsitedir({str(site_packages(PYTHON))!r})\n"
     (site_packages(python) / "first-environment.pth").write_text(borrow)
-    run("pip", "--python", python, "install", "--quiet", "--no-warn-conflicts", *SIDE_ENVIRONMENTS[name])
+    run("pip", "--python", python, *INSTALL, "--no-warn-conflicts", *SIDE_ENVIRONMENTS[name])
     return python
 
 
@@ -118,16 +120,19 @@ def gpu() -> None:
 
 
 def api() -> None:
-    run("docs.write_api")
+    run("docs.write_reference")
 
 
 def lint() -> None:
     run("ruff", "check", ".")
     run("ruff", "format", "--check", ".")
     run("mypy")
+    subprocess.run([PYTHON.with_name("lint-imports"), "--no-cache"], cwd=ROOT, check=True)
 
 
 if __name__ == "__main__":
+    # Packages are installed uncompiled, so the first import must be able to keep what it compiles.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     tasks = {task.__name__: task for task in (demo, test, versions, lint, api, setup, gpu)}
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit("headwalk needs Python 3.11 or later.")

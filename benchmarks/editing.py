@@ -5,6 +5,7 @@ from contextlib import nullcontext
 
 import torch
 from harness import in_fresh_process, machine, peak_mib, time_ratios
+from own_code import BoostSpan
 from transformers import AutoModel, LlamaConfig, LlamaModel
 
 import headwalk as hw
@@ -14,6 +15,7 @@ EDITS = {
     "scale a token": hw.ScaleToken(1, 2.0),
     "renormalise": hw.AblateSink(mode="renormalize"),
     "find and drop the sink": hw.AblateSink("sink"),
+    "a user's edit to the scores": BoostSpan(),
 }
 
 

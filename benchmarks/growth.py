@@ -14,6 +14,7 @@ from pathlib import Path
 
 import torch
 from harness import in_fresh_process, machine, peak_mib, peak_so_far_mib
+from own_code import BoostSpan, LookBack, WholePattern
 from transformers import LlamaConfig, LlamaModel
 
 import headwalk as hw
@@ -23,7 +24,12 @@ from headwalk.inputs.samples import SAMPLE_TEXTS
 WORDS = " ".join(SAMPLE_TEXTS).split()
 TASKS = {
     "plain forward": lambda model, ids: model(ids, use_cache=False),
-    "CrossHeadRouting": lambda model, ids: routed(model, ids),
+    "CrossHeadRouting": lambda model, ids: edited(model, ids, hw.CrossHeadRouting(model)),
+    "a user's edit": lambda model, ids: edited(model, ids, BoostSpan()),
+    "a statistic by tiles()": lambda model, ids: hw.profile(model, ids, stats=LookBack(), progress=False),
+    "a statistic by pattern()": lambda model, ids: hw.profile(
+        model, ids, stats=WholePattern(), progress=False
+    ),
     "graphons": lambda model, ids: hw.graphons(model, ids, progress=False),
 }
 
@@ -56,8 +62,8 @@ def command_peak(*arguments: str) -> float:
     return peak_so_far_mib()
 
 
-def routed(model: torch.nn.Module, ids: torch.Tensor) -> None:
-    with hw.intervene(model, hw.CrossHeadRouting(model)):
+def edited(model: torch.nn.Module, ids: torch.Tensor, edit: hw.Edit) -> None:
+    with hw.intervene(model, edit):
         model(ids, use_cache=False)
 
 

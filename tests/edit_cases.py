@@ -1,5 +1,7 @@
 """Each edit as a user writes it, beside its description for the dense reference."""
 
+from dataclasses import dataclass
+
 import torch
 from edit_reference import assert_close, edited_run
 from models import logits_of, padded, token_lists
@@ -14,7 +16,72 @@ def spec(kind, **settings):
     return dict(kind=kind, **settings)
 
 
+@dataclass(frozen=True, repr=False)
+class Boost(hw.Edit):
+    """Favours keys 1 and 2, and those near the query."""
+
+    amount: float
+
+    def scores(self, scores, tile):
+        keys = tile.key_positions[:, None, None]
+        gap = (tile.query_positions[:, None, :, None] - keys).abs()
+        return scores + self.amount * ((keys == 1) | (keys == 2)) - gap / 4
+
+
+def boosted(scores, amount=2.0):
+    own = torch.arange(scores.shape[-1])
+    return scores + amount * ((own == 1) | (own == 2)) - (own[:, None] - own).abs() / 4
+
+
+class Hide(hw.Edit):
+    def scores(self, scores, tile):
+        return scores.masked_fill_(tile.key_positions[:, None, None] == 0, -torch.inf)
+
+
+class Flatten(hw.Edit):
+    """Needs whole rows, and would fill masked edges if it could."""
+
+    def pattern(self, pattern, tile):
+        return (pattern + pattern.amax(-1, keepdim=True)) / 3
+
+
+def flattened(A):
+    return (A + A.max(-1, keepdim=True).values) / 3
+
+
+class Triple(hw.Edit):
+    def residual(self, residual, tile):
+        return 3 * residual
+
+    x = residual
+
+
 CASES = {
+    "own scores": (
+        [
+            hw.Temperature(0.5),
+            Boost(2.0, heads=[0, 2], queries=slice(2, None)),
+            Hide(layers=1),
+            hw.Temperature(3.0),
+            hw.Knockout(None, 1),
+        ],
+        [
+            spec("temperature", t=0.5),
+            spec("scores", function=boosted, heads=[0, 2], queries=slice(2, None)),
+            spec("renormalize", keys=[0], layers=[1]),
+            spec("temperature", t=3.0),
+            spec("renormalize", keys=[1]),
+        ],
+    ),
+    "own pattern and states": (
+        [hw.AblateSink(2), Flatten(heads=[1, 3]), hw.AblateSink(1), Triple(queries=3, layers=0)],
+        [
+            spec("drop", keys=[2]),
+            spec("pattern", function=flattened, heads=[1, 3]),
+            spec("drop", keys=[1]),
+            *(spec(kind, token=3, factor=3.0, layers=[0]) for kind in ("residual", "attention_input")),
+        ],
+    ),
     "drop first": ([hw.AblateSink()], [spec("drop", keys=[0])]),
     "renormalize first": ([hw.AblateSink(mode="renormalize")], [spec("renormalize", keys=[0])]),
     "drop sink in one head": ([hw.AblateSink("sink", heads=[1])], [spec("drop", keys="sink", heads=[1])]),

@@ -66,7 +66,7 @@ class EditedLayer:
         """`edge_values` is [head, query, key, d_head]."""
         heads, n, _ = scores.shape
         extra = torch.zeros(heads, n, n, v.shape[-1]).to(v) if edge_values is None else edge_values
-        for edit in self.each("temperature", "renormalize", "kernel"):
+        for edit in self.each("temperature", "renormalize", "kernel", "scores"):
             rows, edges = _edges(edit, _softmax(scores, sinks))
             if edit["kind"] == "temperature":
                 scores = torch.where(rows, scores / edit["t"], scores)
@@ -74,12 +74,22 @@ class EditedLayer:
                 scores = torch.where(rows & scores.isfinite(), edit["scores"], scores)
             else:
                 narrowed = scores.masked_fill(edges, -torch.inf)
+                if edit["kind"] == "scores":
+                    narrowed = torch.where(rows & scores.isfinite(), edit["function"](scores), scores)
                 scores = torch.where(narrowed.isfinite().any(-1, keepdim=True), narrowed, scores)
         A = _softmax(scores, sinks)
-        for edit in self.each("drop"):
-            A = A.masked_fill(_edges(edit, A)[1], 0)
+        for edit in self.each("drop", "pattern"):
+            rows, edges = _edges(edit, A)
+            A = (
+                torch.where(rows & (A > 0), edit["function"](A), A)
+                if "function" in edit
+                else A.masked_fill(edges, 0)
+            )
         off_diagonal = 1 - torch.eye(heads, dtype=v.dtype)
-        for edit in self.each("low_rank", "route"):
+        for edit in self.each("low_rank", "route", "values"):
+            if edit["kind"] == "values":
+                v = torch.where(_edges(edit, A)[0], edit["function"](v), v)
+                continue
             if edit["kind"] == "route":
                 mixing = torch.eye(heads) + edit["matrix"].double() * off_diagonal
                 v, extra, self.V, self.b_V = (
@@ -93,7 +103,10 @@ class EditedLayer:
             v = self.x @ self.V + self.b_V[:, None]
         sent = v[:, None] + extra
         z = torch.einsum("hij,hijk->hik", A, sent)
-        for edit in self.each("heads", "routing"):
+        for edit in self.each("heads", "routing", "z"):
+            if edit["kind"] == "z":
+                z = torch.where(_edges(edit, A)[0], edit["function"](z), z)
+                continue
             if edit["kind"] == "heads":
                 z = torch.where(_edges(edit, A)[0], edit.get("mean", torch.zeros(1, 1))[:, None], z)
                 self.V = self.V * ~_edges(edit, A)[0][:, :1]

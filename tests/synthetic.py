@@ -9,7 +9,7 @@ from headwalk.engine.backends import Backend
 from headwalk.engine.sweep import Sweep
 from headwalk.geometry.ov import OVWeights
 from headwalk.record import Attention, AttentionCall, Tokens, Visibility
-from headwalk.stats.step import Step
+from headwalk.stats.measurement import Measurement
 
 
 def random_call(
@@ -56,7 +56,7 @@ def streamed(calls, backend, stats=None):
     stats, shared, ran = stats or [hw.Sinks(), hw.Walk(), hw.Transport(), hw.Energy()], {}, set()
     for layer, call in enumerate(calls):
         sweep, rows = Sweep(call.attention, Backend(backend)), call.tokens.counted
-        step = Step(
+        step = Measurement(
             call, sweep, layer, "", rows, torch.arange(len(rows)), layer - 1, True, for_forward=shared
         )
         collectors = [stat._start(step.narrowed(stat.queries)) for stat in stats]

@@ -72,7 +72,8 @@ def test_links_lead_somewhere():
             ), (page, anchor)
 
 
-def test_the_api_reference_is_current_and_whole():
-    writer = runpy.run_path(str(ROOT / "docs" / "write_api.py"))
-    assert writer["page"]() == PAGES["docs/api.md"], "run: python dev.py api"
+def test_the_api_reference_and_the_key_tables_are_current_and_whole():
+    writer = runpy.run_path(str(ROOT / "docs" / "write_reference.py"))
+    for path, text in writer["pages"]().items():
+        assert text == PAGES[f"docs/{path.name}"], "run: python dev.py api"
     assert set(" ".join(writer["SECTIONS"].values()).split()) == set(hw.__all__) - {"__version__"}

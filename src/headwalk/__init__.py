@@ -18,7 +18,7 @@ from headwalk.geometry.cut_norm import cut_norm
 from headwalk.interventions import (
     AblateHeads,
     AblateSink,
-    CrossHeadRouting,
+    Edit,
     GraphonAttention,
     Knockout,
     LowRankOV,
@@ -28,22 +28,22 @@ from headwalk.interventions import (
 )
 from headwalk.report import Report, Result
 from headwalk.runs.capturing import capture
+from headwalk.runs.handles import attach, attached, detach
 from headwalk.runs.intervening import intervene
 from headwalk.runs.profiling import profile
+from headwalk.runs.routing import CrossHeadRouting
 from headwalk.runs.watching import watch
-from headwalk.stats import (
-    Bounds,
-    Contribution,
-    Energy,
-    HeadRoles,
-    Laplacian,
-    Norms,
-    Sinks,
-    Statistic,
-    Transport,
-    Walk,
-)
+from headwalk.stats import Statistic
+from headwalk.stats.bounds import Bounds
+from headwalk.stats.contribution import Contribution
+from headwalk.stats.energy import Energy
+from headwalk.stats.laplacian import Laplacian
+from headwalk.stats.norms import Norms
+from headwalk.stats.roles import HeadRoles
 from headwalk.stats.routes import route_asymmetry
+from headwalk.stats.sinks import Sinks
+from headwalk.stats.transport import Transport
+from headwalk.stats.walk import Walk
 
 __all__ = [
     "AblateHeads",
@@ -54,6 +54,7 @@ __all__ = [
     "CrossHeadRouting",
     "DenseAttention",
     "EdgeAttention",
+    "Edit",
     "Energy",
     "FileError",
     "GraphonAttention",
@@ -77,9 +78,12 @@ __all__ = [
     "UnsupportedModelError",
     "Walk",
     "__version__",
+    "attach",
+    "attached",
     "capture",
     "compare",
     "cut_norm",
+    "detach",
     "estimate_graphon",
     "graphons",
     "intervene",

@@ -10,7 +10,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import wraps
 from types import FrameType
 from typing import Any, TypeVar, cast
@@ -121,6 +121,11 @@ class Guarded:
             _guards.discard(self)
             if _in_main_thread():
                 _refresh_handlers()
+
+
+def uninterrupted(action: Callable[[], Any]) -> None:
+    with Guarded(nullcontext):
+        shielded(action)()
 
 
 @contextmanager

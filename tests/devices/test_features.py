@@ -82,6 +82,7 @@ def feature(*cases):
 class Own(hw.Statistic):
     def update(self, connection):
         is_odd = (connection.token_ids % 2 == 1) & connection.query_mask & connection.key_mask
+        assert sum(tile.pattern.sum() + tile.key_positions.sum() for tile in connection.tiles()) > 0
         return {
             "odd": (connection.entropy() * is_odd[:, None]).sum(-1)
             + connection.key_positions.amax(-1)[:, None]
@@ -140,6 +141,19 @@ def watching_packed_rows_and_decoding(rig):
         prompt = rig.put(padded_on_cpu([ids[:10] for ids in INPUTS]))
         tokens = model.generate(**prompt, max_new_tokens=3, do_sample=False, eos_token_id=7)
     return probe.report(), tokens
+
+
+@feature()
+def attaching(rig):
+    class Halved(hw.Edit):
+        def values(self, values, tile):
+            return values / (2 + tile.key_positions[:, None, :, None])
+
+    model = rig.model("llama")
+    hw.attach(model, Halved(heads=[1]), stats=hw.Sinks())
+    logits, report = model(**rig.put(BATCH)).logits, hw.attached(model)[0].report()
+    hw.detach(model)
+    return report, logits[:, -1]
 
 
 @feature()

@@ -31,7 +31,7 @@ def compile_only(kernel, programs, *arguments, **constants):
 
 
 launch.launch = compile_only
-backends.Backend._kernels = lambda self, attention: backends._TRITON
+backends.Backend._kernels = lambda self, attention: backends.TRITON_KERNELS
 for options in [
     dict(dtype=torch.bfloat16, size=128, heads=32),
     dict(dtype=torch.float16, size=64, heads=64, sinks=True, softcap=30.0, temperature=2.0),

@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 import reference
 import torch
@@ -9,6 +11,7 @@ from synthetic import assert_backend_matches, random_call, streamed
 import headwalk as hw
 from headwalk.engine import backends, reductions
 from headwalk.engine.cpu import build, kernel
+from headwalk.record import Attention
 
 needs_compiler = pytest.mark.skipif(
     not build.compiler(), reason="the fused loop needs Linux and a C compiler"
@@ -115,3 +118,27 @@ def test_the_engine_never_reads_a_value_back(monkeypatch, options):
     ]
     values, ran = streamed([call, call], "auto", stats)
     assert ran == {"torch"} and all(value.is_meta and len(value) == 2 for value in values.values())
+
+
+@pytest.mark.parametrize("backend", ["auto", "triton"])
+def test_what_a_backend_has_not_declared_goes_to_pytorch(backend, monkeypatch):
+    @dataclasses.dataclass(frozen=True, eq=False)
+    class Extended(Attention):
+        novelty: float | None = None
+
+    class Doubled(reductions.RowMass):
+        def add(self, tile):
+            tile.add_to_rows(self.mass.mT, 2 * tile.pattern.sum(-1).mT)
+
+    plain, fused = random_call(lengths=(5,))[0].attention, {"auto": "c", "triton": "triton"}[backend]
+    known = {field.name: getattr(plain, field.name) for field in dataclasses.fields(plain)}
+
+    def filled(attention, kind=reductions.RowMass):
+        reduction = kind(attention)
+        return backends.Backend(backend).fill(attention, [reduction]), round(float(reduction.mass.mean()), 4)
+
+    assert filled(Extended(**known)) == ({fused}, 1)
+    assert filled(Extended(**known, novelty=0.0)) == ({"torch"}, 1)
+    assert filled(plain, Doubled) == ({"torch"}, 2)
+    monkeypatch.setattr(reductions.RowMass, "features", lambda self: {"a new option"})
+    assert filled(plain) == ({"torch"}, 1)

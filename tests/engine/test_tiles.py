@@ -12,7 +12,7 @@ from synthetic import LargestTensor
 import headwalk as hw
 from headwalk.engine import reductions, tiles
 from headwalk.engine.dense import full_pattern
-from headwalk.hosts.masks import read_pairwise
+from headwalk.hooks.masks import read_pairwise
 from headwalk.record import Attention
 
 

@@ -227,7 +227,7 @@ def test_edits_are_values():
     assert edit == hw.AblateSink(3, layers=1, heads=torch.tensor([0, 2])) == pickle.loads(pickle.dumps(edit))
     assert len({edit, copy.deepcopy(edit), hw.AblateSink(2)}) == 2
     assert repr(edit) == "AblateSink(3, mode='drop', layers=[1], heads=[0, 2])"
-    with pytest.raises(AttributeError, match="immutable"):
+    with pytest.raises(AttributeError, match="cannot assign"):
         edit.mode = "renormalize"
 
 

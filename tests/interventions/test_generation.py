@@ -1,6 +1,6 @@
 import pytest
 import torch
-from edit_cases import MATRIX, random_routing, spec
+from edit_cases import MATRIX, Boost, Flatten, boosted, flattened, random_routing, spec
 from edit_reference import assert_close, edited_run
 from models import bridge, padded, tiny, token_lists
 
@@ -21,6 +21,10 @@ CASES = {
     "values": (
         [hw.LowRankOV(2), hw.RouteHeads(MATRIX)],
         [spec("low_rank", rank=2), spec("route", matrix=MATRIX)],
+    ),
+    "own": (
+        [Boost(2.0), Flatten(queries=slice(7, None))],
+        [spec("scores", function=boosted), spec("pattern", function=flattened, queries=slice(7, None))],
     ),
     "state": ([hw.ScaleToken(1, 3.0)], [spec("residual", token=1, factor=3.0)]),
 }

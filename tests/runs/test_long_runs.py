@@ -104,7 +104,7 @@ def test_a_resumed_run_does_only_what_was_left(tmp_path):
     assert_equal_reports(run(tmp_path / "kept", iter(INPUTS), forward=stopping_after(2)), run(None))
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_checkpoint_of_each_version_resumes(tmp_path, version):
     saved = Progress.from_bytes((FIXTURES / f"checkpoint-v{version}.safetensors").read_bytes(), "fixture")
     assert saved.batches == 2
@@ -116,7 +116,8 @@ def test_a_checkpoint_of_each_version_resumes(tmp_path, version):
     if weights_checksum(tiny("llama")) != saved.run["model"][2]:
         pytest.skip("this build of torch draws other random weights than the fixture's")
     shutil.copy(FIXTURES / f"checkpoint-v{version}.safetensors", tmp_path / "kept")
-    resumed = run(tmp_path / "kept", forward=stopping_after(1 + version))
+    # Two batches are left, and since version 2 a finished one is run again.
+    resumed = run(tmp_path / "kept", forward=stopping_after(2 if version == 1 else 3))
     reference.assert_matches(resumed, reference.statistics(tiny("llama"), INPUTS))
 
 

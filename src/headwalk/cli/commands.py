@@ -19,7 +19,7 @@ from headwalk.cli import options as opt
 from headwalk.cli.job import Job, check_outputs, with_job
 from headwalk.errors import HeadwalkError, HeadwalkWarning, InputError
 from headwalk.hosts import find_host
-from headwalk.hosts.loading import silence_transformers
+from headwalk.hosts.huggingface.loading import silence_transformers
 from headwalk.inputs.batches import Batcher
 from headwalk.inputs.running import inference, run_batch
 from headwalk.runs.checkpoints import checkpoint_file

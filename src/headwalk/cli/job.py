@@ -13,13 +13,13 @@ import typer
 
 from headwalk.cli import options as opt
 from headwalk.errors import FileError, InputError, warn
+from headwalk.files import require_writable
 from headwalk.hosts import find_host
-from headwalk.hosts.loading import load_model
+from headwalk.hosts.huggingface.loading import load_model
 from headwalk.inputs.batches import Batcher
 from headwalk.inputs.files import read_inputs
 from headwalk.inputs.samples import SAMPLE_TEXTS
 from headwalk.report import Result
-from headwalk.report.storage import require_writable
 from headwalk.runs.distributed import Group
 from headwalk.signals import shielded
 

@@ -8,23 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from headwalk.errors import InputError
-from headwalk.stats import (
-    Bounds,
-    Contribution,
-    Energy,
-    HeadRoles,
-    Laplacian,
-    Norms,
-    Sinks,
-    Statistic,
-    Transport,
-    Walk,
-)
+from headwalk.stats import BY_COMMAND_NAME, Statistic
 
-_STATS = {
-    kind.__name__.lower(): kind
-    for kind in (Sinks, Walk, Transport, Energy, Contribution, Norms, HeadRoles, Bounds, Laplacian)
-}
 _INPUT, _MODEL = "Reading inputs", "Running the model"
 
 
@@ -87,7 +72,9 @@ ModeOption = Annotated[
 Target = Annotated[str, _option("sink, first or a position. Default: sink.")]
 Seed = Annotated[int, _option("Seeds the random control. Default: 0.")]
 Layers = Annotated[str | None, _option("Layers, such as 0,5-7. Default: all.")]
-Stats = Annotated[str | None, _option(f"Some of {', '.join(_STATS)}. Default: sinks,walk,transport,energy.")]
+Stats = Annotated[
+    str | None, _option(f"Some of {', '.join(BY_COMMAND_NAME)}. Default: sinks,walk,transport,energy.")
+]
 PerInput = Annotated[bool, _option("Keep each input's values in the saved report.", None, "--per-input")]
 Quiet = Annotated[bool, _option("No progress bar.", None, "--quiet", "-q")]
 FileFormat = Annotated[
@@ -142,9 +129,9 @@ def parse_stats(text: str | None) -> list[Statistic] | None:
     if text is None:
         return None
     names = list(dict.fromkeys(name.strip().lower() for name in text.split(",")))
-    if unknown := [name for name in names if name not in _STATS]:
-        raise InputError(f"--stats has no {unknown[0]!r}. Choose from {', '.join(_STATS)}.")
-    return [_STATS[name]() for name in names]
+    if unknown := [name for name in names if name not in BY_COMMAND_NAME]:
+        raise InputError(f"--stats has no {unknown[0]!r}. Choose from {', '.join(BY_COMMAND_NAME)}.")
+    return [BY_COMMAND_NAME[name]() for name in names]
 
 
 def parse_lengths(text: str) -> list[int]:

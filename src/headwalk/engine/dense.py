@@ -6,7 +6,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from headwalk.engine.tiles import Tile, mix_values, tiles
+from headwalk.engine.sparse import pair_weights
+from headwalk.engine.tiles import Tile, mix_values, tile_slices, tiles
 from headwalk.geometry.precision import no_autocast
 from headwalk.record import Attention
 
@@ -34,6 +35,29 @@ def assemble(
 
 def full_pattern(attention: Attention) -> Float[Tensor, "batch head query key"]:
     return assemble(attention, lambda tile: tile.pattern, attention.shape[1])
+
+
+def pattern_pieces(attention: Attention) -> Iterator[tuple[slice, slice, slice, Float[Tensor, "b head r c"]]]:
+    """The inputs, rows and keys of each piece, and its pattern, which the caller may change."""
+    if attention.edges is None:
+        for tile in tiles(attention):
+            with no_autocast(attention.device):
+                pattern = tile.pattern.clone() if attention.is_given else tile.pattern
+            yield tile.batch, tile.rows, tile.keys, pattern
+        return
+    (inputs, receivers, senders), weights = attention.edges.pairs.triples, pair_weights(attention).pattern
+    for batch, rows in tile_slices(attention):
+        own = (
+            (batch.start <= inputs)
+            & (inputs < batch.stop)
+            & (rows.start <= receivers)
+            & (receivers < rows.stop)
+        )
+        empty = weights.new_zeros(
+            batch.stop - batch.start, rows.stop - rows.start, attention.shape[3], weights.shape[1]
+        )
+        places = inputs[own] - batch.start, receivers[own] - rows.start, senders[own]
+        yield batch, rows, slice(0, attention.shape[3]), empty.index_put(places, weights[own]).movedim(-1, 1)
 
 
 def _tiles_of(attention: Attention, row: int | None) -> Iterator[Tile]:

@@ -1,6 +1,5 @@
 """Edge means of the transport forms: over every edge of a short input, over a sample of a long one."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -62,8 +61,10 @@ class EdgeMeans(Reduction):
         self.sums = zeros(attention, batch, queries, 4)
         self.variances = zeros(attention, batch, queries, 4)
 
-    def variant(self) -> Hashable:
-        return type(self), bool(self.plan.exact_rows.any()), bool(self.plan.draws.any())
+    def features(self) -> set[str]:
+        plan = self.plan
+        used = {"exact rows": plan.exact_rows.any(), "draws": plan.draws.any(), "uniform": not plan.weighted}
+        return {name for name, is_used in used.items() if is_used}
 
     def agrees_with(self, twin: Any) -> bool:
         # Rounding can tip a draw on to the next key, so sampled rows need agree only within their error.

@@ -26,7 +26,7 @@ def key_scores(attention: Attention) -> Float[Tensor, "batch head key"]:
 def sees_any(attention: Attention, keys: Bool[Tensor, "batch key"]) -> Bool[Tensor, "batch row_head query"]:
     """On the CPU: the rows whose softmax takes in at least one of these keys."""
     visibility = attention.visibility
-    if visibility.irregular_counts is None and not attention.masked:
+    if not attention.features & {"irregular_counts", "masked", "score_rewrites"}:
         return (replace(visibility, key_real=visibility.key_real & keys).edge_counts > 0)[:, None]
     batch, heads, queries, _ = attention.shape
     keys, counts = keys.to(attention.device), zeros(attention, batch, queries, heads)

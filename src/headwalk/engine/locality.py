@@ -4,9 +4,9 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from headwalk.engine.graphs import hop_distances
 from headwalk.engine.reductions import zeros
 from headwalk.engine.tiles import EdgeTile, tiles
-from headwalk.geometry.graphs import hop_distances
 from headwalk.record import Attention
 from headwalk.record.edges import EdgeList, Graph
 

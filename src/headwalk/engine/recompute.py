@@ -18,6 +18,9 @@ from headwalk.geometry.precision import no_autocast
 from headwalk.record import Attention
 from headwalk.record.transforms import transforms
 
+# Block scores replace all of these, and with nothing else z needs no tiles.
+_BY_BLOCKS = {"block_scores", "q", "k", "scale", "softcap", "bias", "given_scores"}
+
 
 def recomputed(function: Callable[..., Tensor], *arguments: Any, random: bool = False) -> Tensor:
     """Backward runs `function` again, rather than keeping what it built."""
@@ -37,7 +40,7 @@ def by_tiles(
         for tile in tiles(attention):
             tile.add_to_rows(whole, part(tile).transpose(1, 2))
         return whole
-    attention = widened(attention)
+    attention, random = widened(attention), random or bool(attention.rewrites)
 
     # `source` tells checkpoint which device's random state to replay.
     def run(source: Tensor, batch: slice, rows: slice) -> Tensor:
@@ -49,35 +52,13 @@ def by_tiles(
     return whole
 
 
-def _is_unmasked(attention: Attention) -> bool:
-    visibility = attention.visibility
-    limits = (
-        visibility.before,
-        visibility.after,
-        visibility.irregular,
-        visibility.packing,
-        attention.row_scale,
-        attention.sink_logits,
-    )
-    return all(limit is None for limit in limits) and not attention.masked and not attention.dropped
-
-
 def recomputed_z(
     attention: Attention, v: Float[Tensor, "batch group key d"], dropout_rate: float
 ) -> Float[Tensor, "batch query head d"]:
-    values, blocks, visibility = (
-        real_values(attention, v).to(attention.dtype),
-        attention.block_scores,
-        attention.visibility,
-    )
-    if blocks is not None and blocks.heads.all() and not dropout_rate and _is_unmasked(attention):
-        z = attend_by_blocks(
-            blocks.logits.to(values),
-            blocks.block_of,
-            visibility.real_on(v.device)[1],
-            per_head(values, len(blocks.heads), dim=1),
-        )
-        return z.transpose(1, 2)
+    values, blocks = real_values(attention, v).to(attention.dtype), attention.block_scores
+    if blocks is not None and blocks.heads.all() and not dropout_rate and attention.features <= _BY_BLOCKS:
+        real, values = attention.visibility.real_on(v.device)[1], per_head(values, len(blocks.heads), dim=1)
+        return attend_by_blocks(blocks.logits.to(values), blocks.block_of, real, values).transpose(1, 2)
 
     def part(tile: Tile) -> Tensor:
         return mix_values(dropout(tile.pattern, dropout_rate), values[tile.batch, :, tile.keys])

@@ -3,7 +3,7 @@
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -19,16 +19,24 @@ KEPT_WALK_ELEMENTS = 2**23
 
 
 class Reduction(ABC):
-    """`add` is the PyTorch path. A fused kernel writes the same `outputs` directly."""
+    """Something summed over a call's tiles, in memory linear in the tokens.
+
+    A statistic adds one to the `Sweep`, and reads its `outputs` once that has run. `add` is the PyTorch path.
+    A fused kernel that lists the class in its `Support` writes the same outputs directly.
+    """
 
     outputs: ClassVar[tuple[str, ...]] = ()
 
     @abstractmethod
     def add(self, tile: Tile) -> None: ...
 
-    def variant(self) -> Hashable:
-        """What a kernel must be checked for separately."""
-        return type(self)
+    def features(self) -> set[str]:
+        """The options in use. A kernel must list each, and is checked for each combination."""
+        return set()
+
+    def other_layers(self) -> list[Attention]:
+        """Those whose tiles it recomputes too."""
+        return []
 
     def clear(self) -> None:
         vars(self).update({name: torch.zeros_like(getattr(self, name)) for name in self.outputs})
@@ -107,8 +115,14 @@ class WalkProducts(Reduction):
         self.previous = None if previous is None else previous.kept
         self.kept: Tensor | Attention | None = attention if keep else None
 
-    def variant(self) -> Hashable:
-        return "walks", type(self.previous).__name__
+    def features(self) -> set[str]:
+        if isinstance(self.previous, Tensor):
+            is_here = (self.previous.device, self.previous.dtype) == (self.square.device, self.square.dtype)
+            return {"kept walk" if is_here else "kept walk elsewhere"}
+        return set() if self.previous is None else {"recomputed walk"}
+
+    def other_layers(self) -> list[Attention]:
+        return [self.previous] if isinstance(self.previous, Attention) else []
 
     def twin(self) -> Reduction:
         twin: Any = super().twin()

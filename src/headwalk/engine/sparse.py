@@ -31,6 +31,22 @@ def grouped_log_softmax(
     return shifted - log_total[group], highest + log_total
 
 
+def is_scored(scores: Float[Tensor, "*shape"]) -> Bool[Tensor, "*shape"]:
+    """A NaN counts, so that it reaches the check that names it."""
+    return ~(scores <= torch.finfo(scores.dtype).min / 2)
+
+
+def still_kept(kept: Tensor, old: Float[Tensor, "*shape"], new: Float[Tensor, "*shape"]) -> Tensor:
+    """An edit that zeroes an entry of the pattern removes that edge. An underflow does not."""
+    return kept & ((new > 0) | (old == 0))
+
+
+def edited_logs(logs: Tensor, old: Float[Tensor, "*shape"], new: Float[Tensor, "*shape"]) -> Tensor:
+    """The log of an edited pattern, which keeps the softmax's own where both have underflowed."""
+    tiny = torch.finfo(new.dtype).tiny
+    return torch.where((old < tiny) & (new < tiny), logs, new.clamp(min=tiny).log())
+
+
 def _outside(
     sets: tuple[EdgeSet, ...], edges: EdgeList, inside: Bool[Tensor, "edge head"]
 ) -> Bool[Tensor, "edge head"]:
@@ -49,11 +65,13 @@ def edge_weights(attention: Attention) -> Weights:
     if attention.row_scale is not None:
         scores = scores * attention.row_scale[edges.inputs, :, edges.receivers]
     rows = edges.inputs * edges.slots + edges.receivers
-    logs = grouped_log_softmax(torch.where(allowed, scores, lowest), rows, attention.shape[0] * edges.slots)[
-        0
-    ]
+    groups = attention.shape[0] * edges.slots
+    logs = grouped_log_softmax(torch.where(allowed, scores, lowest), rows, groups)[0]
     kept = _outside(attention.dropped, edges, allowed)
-    return Weights(logs.exp() * kept, logs, allowed, kept)
+    if (edited := attention.edge_pattern) is None:
+        return Weights(logs.exp() * kept, logs, allowed, kept)
+    kept = still_kept(kept, logs.exp(), edited)
+    return Weights(edited * kept, edited_logs(logs, logs.exp(), edited), allowed, kept)
 
 
 def pair_weights(attention: Attention) -> Weights:

@@ -1,16 +1,17 @@
 """A tile is a few whole rows of attention, for all heads. Its parts are computed once, on demand."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
 
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
+from torch.nn.functional import pad
 
-from headwalk.engine.sparse import Weights, pair_weights, weights_at
+from headwalk.engine.sparse import Weights, edited_logs, is_scored, pair_weights, still_kept, weights_at
 from headwalk.geometry.precision import at_least_fp32
-from headwalk.record import Attention
+from headwalk.record import Attention, EdgeSet
 
 # Entries in a tile: about a CPU's share of cache, and enough to keep an accelerator busy.
 CPU_TILE_ELEMENTS = 2**20
@@ -23,6 +24,11 @@ EDGES_PER_TILE = 2**15
 
 
 class Tile:
+    """Some rows of some inputs' attention, for all heads, computed from the recipe in `Attention`.
+
+    `tiles` makes them, and each reduction reads the parts that it needs. A part is computed once.
+    """
+
     def __init__(self, attention: Attention, batch: slice, rows: slice, keys: slice | None = None) -> None:
         self.attention = attention
         self.batch = batch
@@ -62,21 +68,39 @@ class Tile:
         is_band = not visibility.padded and visibility.irregular is None and not self.attention.masked
         return is_band and visibility.packing is None and self._has_own_keys
 
+    def _without(self, sets: tuple[EdgeSet, ...], edges: Bool[Tensor, "b h r c"]) -> Tensor:
+        for removed in sets:
+            edges = edges & ~removed.tile(self.batch, self.rows, self.keys, edges.device)
+        return edges
+
+    @cached_property
+    def _unmasked(self) -> Bool[Tensor, "b h r c"]:
+        visible = self.attention.visibility.allowed(self.batch, self.rows, self.keys, self.attention.device)
+        return self._without(self.attention.masked, visible)
+
     @cached_property
     def allowed(self) -> Bool[Tensor, "b h r c"]:
         """The edges that enter the softmax."""
-        allowed = self.attention.visibility.allowed(self.batch, self.rows, self.keys, self.attention.device)
-        for edges in self.attention.masked:
-            allowed = allowed & ~edges.tile(self.batch, self.rows, self.keys)
-        return allowed
+        return is_scored(self.scores) if self.attention.score_rewrites else self._unmasked
 
     @cached_property
     def kept(self) -> Bool[Tensor, "b h r c"]:
         """The edges that are still there after the softmax."""
-        kept = self.allowed
-        for edges in self.attention.dropped:
-            kept = kept & ~edges.tile(self.batch, self.rows, self.keys)
-        return kept
+        kept = self._without(self.attention.dropped, self.allowed)
+        return still_kept(kept, self._softmax, self.pattern) if self.attention.pattern_rewrites else kept
+
+    def _cut_from_whole_rows(
+        self, part: Callable[["Tile"], Tensor], fill: float
+    ) -> Float[Tensor, "b head r c"]:
+        """An edit's method is promised whole rows, whichever keys this tile was asked for."""
+        pieces = []
+        for start in range(self.rows.start, self.rows.stop, MAX_CPU_TILE_ROWS):
+            whole = Tile(
+                self.attention, self.batch, slice(start, min(start + MAX_CPU_TILE_ROWS, self.rows.stop))
+            )
+            margins = whole.keys.start, self.attention.shape[3] - whole.keys.stop
+            pieces.append(pad(part(whole), margins, value=fill)[..., self.keys].contiguous())
+        return torch.cat(pieces, 2)
 
     def products(self) -> Float[Tensor, "b head r c"]:
         """q.k times the scale."""
@@ -92,6 +116,8 @@ class Tile:
         """The final scores. Masked ones hold the lowest finite number, so that 0 * score is 0."""
         attention = self.attention
         lowest = torch.finfo(attention.dtype).min
+        if attention.score_rewrites and not self._has_own_keys:
+            return self._cut_from_whole_rows(lambda tile: tile.scores, lowest)
         if attention.given_scores is not None:
             scores = self._cut(attention.given_scores).clamp(min=lowest)
         else:
@@ -105,12 +131,13 @@ class Tile:
         if attention.row_scale is not None:
             scores = (scores * attention.row_scale[self.batch, :, self.rows, None]).clamp(min=lowest)
         if not self._is_plain_band:
-            return scores.masked_fill_(~self.allowed, lowest)
-        for edge in self._band_edges():
+            scores.masked_fill_(~self._unmasked, lowest)
+        for edge in self._band_edges() if self._is_plain_band else ():
             outside = ~attention.visibility.band(self.rows, edge, attention.device)
-            scores[..., edge.start - self.keys.start : edge.stop - self.keys.start].masked_fill_(
-                outside, lowest
-            )
+            columns = slice(edge.start - self.keys.start, edge.stop - self.keys.start)
+            scores[..., columns].masked_fill_(outside, lowest)
+        for rewrite in attention.score_rewrites:
+            scores = rewrite.of_tile(scores, is_scored(scores), self.batch, self.rows, self.keys)
         return scores
 
     def _band_edges(self) -> list[slice]:
@@ -133,27 +160,41 @@ class Tile:
         return softmax(torch.cat([self.scores, column], -1), -1)[..., :-1]
 
     @cached_property
-    def pattern(self) -> Float[Tensor, "b head r c"]:
-        """Attention before dropout. Padding rows and keys are zero."""
+    def _softmax(self) -> Float[Tensor, "b head r c"]:
         given = self.attention.given_pattern
         pattern = self._normalise(log=False) if given is None else self._cut(given)
         if self._is_plain_band and not self.attention.dropped:
             return pattern
-        return torch.where(self.kept, pattern, 0)
+        return torch.where(self._without(self.attention.dropped, self.allowed), pattern, 0)
+
+    @cached_property
+    def pattern(self) -> Float[Tensor, "b head r c"]:
+        """Attention before dropout. Padding rows and keys are zero."""
+        if self.attention.pattern_rewrites and not self._has_own_keys:
+            return self._cut_from_whole_rows(lambda tile: tile.pattern, 0)
+        pattern = self._softmax
+        for rewrite in self.attention.pattern_rewrites:
+            kept = still_kept(self._without(self.attention.dropped, self.allowed), self._softmax, pattern)
+            pattern = rewrite.of_tile(pattern, kept, self.batch, self.rows, self.keys)
+        return pattern
 
     @cached_property
     def log_pattern(self) -> Float[Tensor, "b head r c"]:
         """Finite everywhere, and right where the pattern underflows. Meaningless outside `kept`."""
+        logs = self._log_softmax()
+        return edited_logs(logs, self._softmax, self.pattern) if self.attention.pattern_rewrites else logs
+
+    def _log_softmax(self) -> Float[Tensor, "b head r c"]:
         attention = self.attention
         if attention.given_pattern is None:
             return self._normalise(log=True)
         tiny = torch.finfo(attention.given_pattern.dtype).tiny
-        direct = self.pattern.log().clamp(min=torch.finfo(attention.dtype).min)
+        direct = self._softmax.log().clamp(min=torch.finfo(attention.dtype).min)
         if attention.given_scores is None:
             return direct
         # A small entry is an underflow only if the scores make it small too; otherwise a hook set it.
         from_scores = self._normalise(log=True)
-        return torch.where((self.pattern < tiny) & (from_scores.exp() < tiny), from_scores, direct)
+        return torch.where((self._softmax < tiny) & (from_scores.exp() < tiny), from_scores, direct)
 
     @cached_property
     def head_logs(self) -> Float[Tensor, "b head r c"]:

@@ -16,8 +16,8 @@ from headwalk.experiments.trials import KeyScores, Runner, Trials, Values
 from headwalk.inputs.batches import Batch, Batcher
 from headwalk.inputs.running import open_host
 from headwalk.interventions import AblateSink
-from headwalk.interventions.base import one_of
 from headwalk.interventions.choices import Target, random_slots
+from headwalk.interventions.fields import one_of
 from headwalk.record import Selection
 from headwalk.report.kinds import Ablation
 from headwalk.report.result import summarised
@@ -76,14 +76,14 @@ def sink_ablation(
     if not names:
         raise InputError("modes is empty. Choose 'drop', 'renormalize' or both.")
     warn_of_convention(host, [AblateSink(mode=mode) for mode in names])
-    sites = host.select(layers)
+    sublayers = host.select(layers)
     coords: dict[str, list[Any]] = {"mode": names}
     places: list[dict[str, Any] | None] = [{"layers": layers}]
     if by is not None:
-        coords["layer"] = [site.layer for site in sites]
-        places = [{"layers": site.layer} for site in sites]
+        coords["layer"] = [sublayer.layer for sublayer in sublayers]
+        places = [{"layers": sublayer.layer} for sublayer in sublayers]
         if one_of(by, "by", "layer", "head") == "head":
-            counts = {site.layer: host.sizes(site).heads for site in sites}
+            counts = {sublayer.layer: host.sizes(sublayer).heads for sublayer in sublayers}
             coords["head"] = list(range(max(counts.values())))
             places = [{"heads": [(n, h)]} if h < counts[n] else None for n in counts for h in coords["head"]]
     batcher = Batcher(
@@ -141,11 +141,11 @@ def sink_ablation(
             if metric is None
             else getattr(metric, "__name__", type(metric).__name__),
             target=repr(aim),
-            layers=[site.layer for site in sites],
+            layers=[sublayer.layer for sublayer in sublayers],
             seed=seed,
             notes=[f"{short} inputs were too short to have a control token, and are left out."]
             if short
             else [],
         )
 
-    return trials.over_batches(measure, build, Ablation, progress)
+    return trials.result(measure, build, Ablation, progress)

@@ -12,7 +12,7 @@ from torch import Tensor
 from headwalk._typing import Indices, checked
 from headwalk.engine.distances import distances
 from headwalk.errors import InputError, NotApplicableError, warn
-from headwalk.experiments.trials import Listener, Runner, Trials, Values, facts_of
+from headwalk.experiments.trials import Listener, Runner, Trials, Values
 from headwalk.geometry.ov import OVWeights
 from headwalk.geometry.precision import no_autocast
 from headwalk.geometry.reversal_forms import head_products, own_products
@@ -24,13 +24,14 @@ from headwalk.record import AttentionCall
 from headwalk.report.kinds import Comparison
 from headwalk.report.result import summarised
 from headwalk.runs.intervening import Intervention
+from headwalk.runs.protocol import conditions, facts_of
 
 _KEYS = ("walk_distance", "transport_distance")
 _PROBE = "The 12 quick foxes didn't jump."
 
 
 def _require_comparable(first: Host, second: Host) -> None:
-    layers = [[site.layer for site in host.sites] for host in (first, second)]
+    layers = [[sublayer.layer for sublayer in host.sublayers] for host in (first, second)]
     if layers[0] != layers[1]:
         raise InputError(
             f"The models' attention layers differ ({layers[0]} and {layers[1]}), so they cannot be paired."
@@ -55,7 +56,7 @@ class _Products:
         self._kept: dict[int, tuple[Any, Any, Tensor]] = {}
 
     def of(self, layer: int, first: OVWeights, second: OVWeights) -> list[Tensor]:
-        if first.ov().shape[1:] != second.ov().shape[1:]:
+        if (first.W_V.shape[1], len(first.b_O)) != (second.W_V.shape[1], len(second.b_O)):
             raise NotApplicableError("the models' transports have different shapes")
         kept = self._kept.get(layer)
         if kept is None or kept[0] is not first.memo or kept[1] is not second.memo:
@@ -92,7 +93,7 @@ def compare(
     first = open_host(a)
     second = first if edits else open_host(b)
     _require_comparable(first, second)
-    sites, editing = first.select(layers), Intervention(first, edits) if edits else None
+    sublayers, editing = first.select(layers), Intervention(first, edits) if edits else None
     batcher = Batcher(
         first, inputs, tokenizer, batch_size, max_length, bos, opaque_allowed=forward is not None, also=second
     )
@@ -117,7 +118,7 @@ def compare(
                 raise InputError(
                     f"The two models have different tokens at layer {layer}, so it cannot be compared."
                 )
-            facts.update({f"other_{name}": value for name, value in facts_of(call, edits).items()})
+            facts.update({f"other_{n}": value for n, value in conditions(facts_of(call, edits)).items()})
             with no_autocast(call.v.device):
                 try:
                     forms = products.of(layer, mine.transport_weights(), call.transport_weights())
@@ -125,18 +126,19 @@ def compare(
                     skipped.setdefault(str(reason), []).append(layer)
                 found[layer] = distances(mine.attention, call.attention, forms)
 
-        trials.run(batch, observer=Listener(sites, hold, forward is None))
+        trials.run(batch, observer=Listener(sublayers, hold, forward is None))
         with inference(second), editing or nullcontext():
             other_trials.run(batch, observer=Listener(second.select(layers), against, forward is None))
-        if len(found) < len(sites):
+        if missing := [sublayer.layer for sublayer in sublayers if sublayer.layer not in found]:
             raise InputError(
-                f"Layers {[site.layer for site in sites if site.layer not in found]} did not run. Choose others with "
-                "layers=; a decoder needs batches that hold labels."
+                f"Layers {missing} did not run. Choose others with layers=; a decoder needs batches that hold labels."
             )
-        return dict(zip(_KEYS, torch.stack([found[site.layer] for site in sites], -1), strict=True))
+        return dict(
+            zip(_KEYS, torch.stack([found[sublayer.layer] for sublayer in sublayers], -1), strict=True)
+        )
 
     def build(values: Values, numbers: np.ndarray) -> xr.Dataset:
-        labels: dict[str, Any] = {"input": numbers, "layer": [site.layer for site in sites]}
+        labels: dict[str, Any] = {"input": numbers, "layer": [sublayer.layer for sublayer in sublayers]}
         data = summarised(
             {key: xr.DataArray(part.numpy(), labels, list(labels)) for key, part in values.items()}
         )
@@ -145,9 +147,9 @@ def compare(
         )
         if reasons:
             warn(reasons)
-        data = data.assign_coords(module=("layer", [site.name for site in sites]))
+        data = data.assign_coords(module=("layer", [sublayer.name for sublayer in sublayers]))
         return data.assign_attrs(
             other_model=second.name, **facts, skipped={"transport_distance": reasons} if reasons else {}
         )
 
-    return trials.over_batches(measure, build, Comparison, progress)
+    return trials.result(measure, build, Comparison, progress)

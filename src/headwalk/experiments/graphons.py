@@ -14,16 +14,17 @@ from headwalk._typing import Indices, checked
 from headwalk.engine.tiles import Tile
 from headwalk.errors import InputError, NotApplicableError, warn
 from headwalk.experiments.graphon_fit import Fit
-from headwalk.experiments.trials import Listener, Runner, Trials, Values, facts_of
+from headwalk.experiments.trials import Listener, Runner, Trials, Values
 from headwalk.geometry.graphons import block_means, symmetrised
 from headwalk.geometry.precision import no_autocast
 from headwalk.geometry.symmetric import Symmetric
-from headwalk.hosts.site import Site
+from headwalk.hooks import Sublayer
 from headwalk.inputs.batches import Batch, Batcher
 from headwalk.inputs.running import inference, open_host, with_progress
 from headwalk.interventions.graphons import sort_key
 from headwalk.record import Attention, AttentionCall
 from headwalk.report.graphon import Graphon
+from headwalk.runs.protocol import facts_of
 
 _BLOCK_SIDE = 256
 
@@ -32,11 +33,11 @@ def _score_matrices(call: AttentionCall) -> Iterator[Symmetric]:
     """One input's symmetrised scores at a time."""
     attention, visibility = call.attention, call.attention.visibility
     call.require_one_token_set()
-    is_whole = (
-        visibility.before is None and visibility.after in (0, None) and visibility.irregular_counts is None
-    )
-    if not is_whole or attention.masked or call.tokens.past:
-        raise NotApplicableError("it does not score every pair: it is sparse, windowed or masked")
+    has_gaps = attention.features & {"before", "irregular_counts", "masked", "score_rewrites"}
+    if has_gaps or visibility.after not in (0, None) or call.tokens.past:
+        raise NotApplicableError(
+            "it does not score every pair: it is sparse, windowed, masked or under your own edit"
+        )
     for row, real in enumerate(visibility.query_real):
         slots = real.nonzero()[:, 0]
         yield Symmetric(len(slots), _BLOCK_SIDE, partial(_score_block, attention, row, slots))
@@ -93,12 +94,12 @@ def graphons(
     batcher = Batcher(
         host, inputs, tokenizer, batch_size, max_length, bos, opaque_allowed=forward is not None
     )
-    trials, sites = Trials(host, batcher, forward), host.select(layers)
+    trials, sublayers = Trials(host, batcher, forward), host.select(layers)
     totals: dict[int, Tensor] = {}
     entries, skipped, largest = dict[int, int](), dict[int, str](), 0
 
     def run(
-        batch: Batch, chosen: list[Site], listen: Callable[[int, AttentionCall, tuple[str, ...]], None]
+        batch: Batch, chosen: list[Sublayer], listen: Callable[[int, AttentionCall, tuple[str, ...]], None]
     ) -> None:
         trials.run(batch, observer=Listener(chosen, listen, stops=forward is None, needs_weights=False))
 
@@ -116,15 +117,17 @@ def graphons(
 
     with inference(host):
         for batch in with_progress(batcher, progress, "centring"):
-            run(batch, sites, add_up)
-    sites = [site for site in sites if site.layer in totals and site.layer not in skipped]
-    if not sites or (skipped and layers is not None):
+            run(batch, sublayers, add_up)
+    sublayers = [
+        sublayer for sublayer in sublayers if sublayer.layer in totals and sublayer.layer not in skipped
+    ]
+    if not sublayers or (skipped and layers is not None):
         raise NotApplicableError(next(iter(skipped.values()), "No chosen layer ran."))
-    if len({(site.stack, len(totals[site.layer])) for site in sites}) > 1:
+    if len({(sublayer.stack, len(totals[sublayer.layer])) for sublayer in sublayers}) > 1:
         raise InputError(
             "The layers differ in their tokens or their numbers of heads. Choose like ones with layers=."
         )
-    centres = {site.layer: totals[site.layer] / entries[site.layer] for site in sites}
+    centres = {sublayer.layer: totals[sublayer.layer] / entries[sublayer.layer] for sublayer in sublayers}
 
     def measure(batch: Batch) -> Values:
         found: dict[int, Tensor] = {}
@@ -149,8 +152,11 @@ def graphons(
                 ]
             )
 
-        run(batch, sites, average)
-        return {"sizes": found[-1], "blocks": torch.stack([found[site.layer] for site in sites], 1)}
+        run(batch, sublayers, average)
+        return {
+            "sizes": found[-1],
+            "blocks": torch.stack([found[sublayer.layer] for sublayer in sublayers], 1),
+        }
 
     def build(values: Values, numbers: np.ndarray) -> xr.Dataset:
         coords = {"layer": list(centres), "head": list(range(values["blocks"].shape[2]))}
@@ -166,4 +172,4 @@ def graphons(
             warn(reasons)
         return data.assign_attrs(skipped={"kernel": reasons} if reasons else {})
 
-    return trials.over_batches(measure, build, Graphon, progress)
+    return trials.result(measure, build, Graphon, progress)

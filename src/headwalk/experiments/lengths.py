@@ -15,11 +15,11 @@ from headwalk.experiments.trials import Runner
 from headwalk.inputs.batches import Batch, Batcher
 from headwalk.inputs.ready import real_slots
 from headwalk.inputs.running import open_host
-from headwalk.record.selection import whole_numbers
+from headwalk.record import whole_numbers
 from headwalk.report.kinds import LengthSweep
-from headwalk.runs.finishing import keeping_finished_work
-from headwalk.runs.passes import Pass
+from headwalk.runs.loop import over_batches
 from headwalk.runs.progress import Progress
+from headwalk.runs.shard import Shard
 from headwalk.runs.watching import Probe, Stats
 from headwalk.stats import Statistic
 
@@ -106,34 +106,40 @@ def length_sweep(
         raise InputError(f"A length is at least 1, not {cuts[0]}.")
     if host.context_length is not None and cuts[-1] > host.context_length:
         raise InputError(f"A length of {cuts[-1]} is more than the model's context of {host.context_length}.")
-    layers = [site.layer for site in host.select(host.text_layers if layers is None else layers)]
+    layers = [sublayer.layer for sublayer in host.select(host.text_layers if layers is None else layers)]
     if not set(layers) <= set(host.text_layers):
         raise InputError(f"length_sweep covers only an encoder-decoder's encoder: layers {host.text_layers}.")
     batcher = Batcher(host, inputs, tokenizer, batch_size, cuts[-1], bos)
     sequences = _LongEnough(batcher, cuts[-1])
     stats = stats if stats is None or isinstance(stats, Statistic) else list(stats)
-    passes = {cut: Pass(Probe(host, stats, layers, per_input, "auto"), forward) for cut in cuts}
+    shards = {cut: Shard(Probe(host, stats, layers, per_input, "auto"), forward) for cut in cuts}
     # The lengths that have been run on the same inputs.
     finished: dict[int, Progress] = {}
 
-    def cut_to(length: int, chunk: dict[int, Tensor], bar: Any) -> Iterator[Batch]:
-        numbers, rows = torch.tensor(list(chunk), device="cpu"), [ids[:length] for ids in chunk.values()]
-        for batch in Batcher(host, rows, batch_size=batch_size, opaque_allowed=forward is not None).batches():
-            yield replace(batch, numbers=numbers[batch.numbers])
-            bar.update(batch.size)
-
-    def work() -> None:
+    def cut_batches() -> Iterator[tuple[int, Batch]]:
         nonlocal finished
         with tqdm(desc="headwalk", unit="input", disable=not progress) as bar:
             for number, chunk in enumerate(sequences.chunks()):
                 bar.total = len(chunk) * len(cuts) if batcher.is_in_memory else None
                 for cut in cuts:
-                    passes[cut].run(cut_to(cut, chunk, bar))
+                    numbers, rows = (
+                        torch.tensor(list(chunk), device="cpu"),
+                        [ids[:cut] for ids in chunk.values()],
+                    )
+                    for batch in Batcher(
+                        host, rows, None, batch_size, opaque_allowed=forward is not None
+                    ).batches():
+                        yield cut, replace(batch, numbers=numbers[batch.numbers])
+                        bar.update(batch.size)
                     if number == 0 or cut == cuts[-1]:
-                        finished = {done: passes[done].progress for done in cuts if done <= cut}
+                        finished = {done: shards[done].progress for done in cuts if done <= cut}
+
+    def add(item: tuple[int, Batch]) -> None:
+        with shards[item[0]].probe:
+            shards[item[0]].add(item[1])
 
     def result(interrupted: bool) -> LengthSweep | None:
-        kept = finished or {cuts[0]: passes[cuts[0]].progress}
+        kept = finished or {cuts[0]: shards[cuts[0]].progress}
         if interrupted and not kept[cuts[0]].totals.tallies:
             return None
         notes = batcher.notes()
@@ -145,7 +151,7 @@ def length_sweep(
             warn(note)
         known = {**batcher.protocol(), "max_length": None, "interrupted": interrupted}
         return _joined(
-            {cut: passes[cut].report(known, progress=part).data for cut, part in kept.items()}, notes
+            {cut: shards[cut].report(known, progress=part).data for cut, part in kept.items()}, notes
         )
 
-    return keeping_finished_work(work, result)
+    return over_batches(host, cut_batches(), add, result)

@@ -12,10 +12,10 @@ from torch import Tensor
 from headwalk._typing import Indices, checked
 from headwalk.errors import InputError
 from headwalk.experiments.trials import Runner, Trials
-from headwalk.inputs.batches import Batcher
-from headwalk.inputs.running import inference, open_host, with_progress
+from headwalk.inputs.batches import Batch, Batcher
+from headwalk.inputs.running import open_host, with_progress
 from headwalk.record import Tokens
-from headwalk.runs.finishing import keeping_finished_work
+from headwalk.runs.loop import over_batches
 from headwalk.signals import shielded
 from headwalk.stats.sinks import checked_threshold
 
@@ -43,7 +43,7 @@ def sink_tokens(
     The table's `attrs` say how many `inputs` it covers, and whether it was `interrupted`.
     """
     host, threshold = open_host(model), checked_threshold(threshold)
-    chosen = [site.layer for site in host.select(layers)]
+    chosen = [sublayer.layer for sublayer in host.select(layers)]
     batcher = Batcher(host, inputs, tokenizer, batch_size, max_length, bos)
     trials = Trials(host, batcher, forward)
     # By token and whether it is first: its occurrences, those as a sink, and the shares of heads summed.
@@ -58,14 +58,12 @@ def sink_tokens(
             totals[token, is_first] += 1, heads > 0, heads / passed.shape[1]
         inputs_done += len(ids)
 
-    def work() -> None:
-        with inference(host):
-            for batch in with_progress(batcher, progress):
-                scores, _ = trials.scores(batch)
-                if scores.tokens.ids is None:
-                    raise InputError("sink_tokens needs strings or token ids.")
-                passed = torch.cat([scores.by_layer[layer] for layer in chosen], 1) > threshold
-                count(scores.tokens, scores.tokens.ids, passed)
+    def add(batch: Batch) -> None:
+        scores, _ = trials.scores(batch)
+        if scores.tokens.ids is None:
+            raise InputError("sink_tokens needs strings or token ids.")
+        passed = torch.cat([scores.by_layer[layer] for layer in chosen], 1) > threshold
+        count(scores.tokens, scores.tokens.ids, passed)
 
     def table(interrupted: bool) -> pd.DataFrame | None:
         if not inputs_done:
@@ -86,4 +84,4 @@ def sink_tokens(
         frame.attrs = {**batcher.protocol(), "inputs": inputs_done, "interrupted": interrupted}
         return frame
 
-    return keeping_finished_work(work, table)
+    return over_batches(host, with_progress(batcher, progress), add, table)

@@ -13,6 +13,7 @@ from headwalk.experiments.trials import Runner, Trials, Values
 from headwalk.inputs.batches import Batch, Batcher
 from headwalk.inputs.running import open_host
 from headwalk.interventions import ScaleToken
+from headwalk.interventions.choices import Target
 from headwalk.report.kinds import NormSweep
 from headwalk.report.result import summarised
 from headwalk.runs.intervening import warn_of_convention
@@ -63,7 +64,7 @@ def norm_sweep(
 
     def measure(batch: Batch) -> Values:
         clean, _ = trials.scores(batch)
-        chosen = edits[0].target.slots(clean.forward, clean.tokens, seed)
+        chosen = Target.parse(target).slots(clean.forward, clean.tokens, seed)
         runs = (clean if edit.factor == 1 else trials.scores(batch, [edit])[0] for edit in edits)
         by_head = [scores.double() for run in runs for scores in run.of(chosen)]
         present = torch.where(chosen.any(-1, keepdim=True), 1, torch.nan)
@@ -74,7 +75,7 @@ def norm_sweep(
         }
 
     def build(values: Values, numbers: np.ndarray) -> xr.Dataset:
-        measured = [measured.layer for measured in host.sites]
+        measured = [measured.layer for measured in host.sublayers]
         labels: dict[str, Any] = {
             "input": numbers,
             "scaled_layer": scaled_layers,
@@ -89,4 +90,4 @@ def norm_sweep(
             target=repr(edits[0].target), site=site, threshold=threshold, seed=seed
         )
 
-    return trials.over_batches(measure, build, NormSweep, progress)
+    return trials.result(measure, build, NormSweep, progress)

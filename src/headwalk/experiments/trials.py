@@ -1,4 +1,4 @@
-"""The loop that experiments share: batches in, per-input values and a protocol out."""
+"""What the experiments share: runs of one batch under edits, and per-input values that become a result."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -11,45 +11,41 @@ import xarray as xr
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from headwalk._version import __version__
 from headwalk.engine.keys import key_scores
 from headwalk.errors import InputError, UnsupportedModelError, warn
+from headwalk.hooks import Forward, ForwardStopped, Observer, Sublayer
 from headwalk.hosts import Host
-from headwalk.hosts.clients import ForwardStopped, Observer
-from headwalk.hosts.forward import Forward
-from headwalk.hosts.site import Site
 from headwalk.inputs.batches import Batch, Batcher
-from headwalk.inputs.running import inference, run_batch, with_progress
+from headwalk.inputs.running import run_batch, with_progress
 from headwalk.interventions import Edit
 from headwalk.record import AttentionCall, Tokens
-from headwalk.report.protocol import describe_lengths
 from headwalk.report.result import R
-from headwalk.runs.block import Block
-from headwalk.runs.finishing import keeping_finished_work
+from headwalk.runs.attachment import Attachment
 from headwalk.runs.intervening import Intervention
+from headwalk.runs.loop import over_batches
+from headwalk.runs.protocol import facts_of, run_protocol
+from headwalk.stats.measurement import Fact
 
 Values = dict[str, Tensor]
 Runner = Callable[[Any, Any], Any]
 
 
-def facts_of(call: AttentionCall, edits: tuple[str, ...]) -> dict[str, Any]:
-    return {"dtype": str(call.v.dtype).removeprefix("torch."), "edits": ["; ".join(edits)] if edits else []}
-
-
 class Listener(Observer):
     def __init__(
         self,
-        sites: list[Site],
+        sublayers: list[Sublayer],
         listen: Callable[[int, AttentionCall, tuple[str, ...]], None],
         stops: bool,
         needs_weights: bool = True,
     ) -> None:
-        super().__init__(sites)
+        super().__init__(sublayers)
         self.needs_weights = needs_weights
-        self._listen, self.stops_after = listen, sites[-1].stack if stops else None
+        self._listen, self.stops_after = listen, sublayers[-1].stack if stops else None
 
-    def observe(self, forward: Forward, site: Site, call: AttentionCall, edits: tuple[str, ...]) -> None:
-        self._listen(site.layer, call, edits)
+    def observe(
+        self, forward: Forward, sublayer: Sublayer, call: AttentionCall, edits: tuple[str, ...]
+    ) -> None:
+        self._listen(sublayer.layer, call, edits)
 
     def complete(self, forward: Forward) -> None:
         pass
@@ -62,19 +58,21 @@ class KeyScores(Observer):
     forward: Forward
     tokens: Tokens
 
-    def __init__(self, sites: list[Site]) -> None:
-        super().__init__(sites)
+    def __init__(self, sublayers: list[Sublayer]) -> None:
+        super().__init__(sublayers)
         self.by_layer: dict[int, Float[Tensor, "batch head slot"]] = {}
         self.causal = True
-        self.facts: dict[str, Any] = {}
+        self.facts: set[Fact] = set()
 
-    def observe(self, forward: Forward, site: Site, call: AttentionCall, edits: tuple[str, ...]) -> None:
-        if call.tokens.past or site.layer in self.by_layer:
+    def observe(
+        self, forward: Forward, sublayer: Sublayer, call: AttentionCall, edits: tuple[str, ...]
+    ) -> None:
+        if call.tokens.past or sublayer.layer in self.by_layer:
             raise UnsupportedModelError(
                 "An experiment needs forward= to call the model once, with no filled cache."
             )
         self.forward, self.tokens = forward, call.tokens
-        self.by_layer[site.layer] = key_scores(call.attention).cpu()
+        self.by_layer[sublayer.layer] = key_scores(call.attention).cpu()
         self.causal &= call.attention.visibility.after == 0
         self.facts = facts_of(call, edits)
 
@@ -87,19 +85,20 @@ class KeyScores(Observer):
 
 
 class Trials:
+    """An experiment's runs. `result` calls the experiment's `measure` on each batch, which calls `run` or `scores`
+    as often as it needs, and then its `build` on the values.
+    """
+
     def __init__(self, host: Host, batcher: Batcher, forward: Runner | None) -> None:
         self.host, self._batcher, self._forward = host, batcher, forward
-        self._facts: dict[str, Any] = {}
+        self._facts: set[Fact] = set()
         self._finished: list[tuple[Tensor, Tensor, Values]] = []
         self._lengths = torch.zeros(0, device="cpu")
 
     def run(self, batch: Batch, edits: Iterable[Edit] = (), observer: Observer | None = None) -> Any:
         editing = Intervention(self.host, list(edits), quiet=True) if edits else nullcontext()
-        with (
-            editing,
-            nullcontext() if observer is None else Block(self.host, observer),
-            suppress(ForwardStopped),
-        ):
+        watching = nullcontext() if observer is None else Attachment(self.host, observer)
+        with editing, watching, suppress(ForwardStopped):
             return run_batch(self.host, batch, self._forward)
         return None
 
@@ -107,45 +106,43 @@ class Trials:
         self, batch: Batch, edits: Iterable[Edit] = (), to_the_end: bool = False
     ) -> tuple[KeyScores, Any]:
         """Every layer's key scores and, `to_the_end`, the model's output."""
-        if len({site.stack for site in self.host.sites}) > 1:
+        if len({sublayer.stack for sublayer in self.host.sublayers}) > 1:
             raise UnsupportedModelError(
                 "This experiment follows one token through every layer, but the model has several sets of tokens. "
                 "Pass one of its parts, such as model.encoder, or use hw.intervene."
             )
-        observer = KeyScores(self.host.sites)
+        observer = KeyScores(self.host.sublayers)
         if not to_the_end and self._forward is None:
-            observer.stops_after = self.host.sites[-1].stack
+            observer.stops_after = self.host.sublayers[-1].stack
         output = self.run(batch, edits, observer)
-        if len(observer.by_layer) < len(self.host.sites):
+        if len(observer.by_layer) < len(self.host.sublayers):
             raise InputError("forward= must run every layer of the model.")
         if not edits:
             self.note_clean_run(observer.tokens, observer.facts)
         return observer, output
 
-    def note_clean_run(self, tokens: Tokens, facts: dict[str, Any]) -> None:
+    def note_clean_run(self, tokens: Tokens, facts: set[Fact]) -> None:
         self._facts.update(facts)
         self._lengths = tokens.real.sum(-1)
 
-    def over_batches(
+    def result(
         self,
         measure: Callable[[Batch], Values],
         build: Callable[[Values, np.ndarray], xr.Dataset],
         kind: type[R],
         progress: bool,
     ) -> R:
-        def work() -> None:
-            following = 0
-            with inference(self.host):
-                for batch in with_progress(self._batcher, progress):
-                    values, numbers, size = measure(batch), batch.numbers, len(self._lengths)
-                    if numbers is None or len(numbers) != size or numbers[0] < following:
-                        numbers = torch.arange(following, following + size, device="cpu")
-                    following = int(numbers[-1]) + 1
-                    self._finished.append((numbers, self._lengths, values))
+        def add(batch: Batch) -> None:
+            values, numbers, size = measure(batch), batch.numbers, len(self._lengths)
+            following = int(self._finished[-1][0][-1]) + 1 if self._finished else 0
+            if numbers is None or len(numbers) != size or numbers[0] < following:
+                numbers = torch.arange(following, following + size, device="cpu")
+            self._finished.append((numbers, self._lengths, values))
 
-        return keeping_finished_work(
-            work, lambda interrupted: kind(self._dataset(build, interrupted)) if self._finished else None
-        )
+        def finished(interrupted: bool) -> R | None:
+            return kind(self._dataset(build, interrupted)) if self._finished else None
+
+        return over_batches(self.host, with_progress(self._batcher, progress), add, finished)
 
     def _dataset(self, build: Callable[[Values, np.ndarray], xr.Dataset], interrupted: bool) -> xr.Dataset:
         numbers, lengths, values = zip(*self._finished, strict=True)
@@ -156,15 +153,9 @@ class Trials:
         for note in notes:
             warn(note)
         return data.assign_attrs(
-            model=self.host.name,
-            host=self.host.library,
-            convention=self.host.convention(),
+            run_protocol(self.host, Counter(torch.cat(lengths).tolist()), self._facts),
             **self._batcher.protocol(),
-            inputs=sum(map(len, lengths)),
-            lengths=describe_lengths(Counter(torch.cat(lengths).tolist())),
-            **self._facts,
             skipped=data.attrs.get("skipped", {}),
             notes=notes,
             interrupted=interrupted,
-            headwalk=__version__,
         )

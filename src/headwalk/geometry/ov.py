@@ -2,16 +2,22 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from jaxtyping import Float
 from torch import Tensor
 
-from headwalk.geometry.factored import Factored
 from headwalk.geometry.precision import at_least_fp32
 
 T = TypeVar("T")
 _EDITS_REMEMBERED = 2
+
+
+class Factors(NamedTuple):
+    """The product `A @ B`, not yet taken."""
+
+    A: Float[Tensor, "head left rank"]
+    B: Float[Tensor, "head rank right"]
 
 
 def per_head(grouped: Tensor, heads: int, dim: int = 0) -> Tensor:
@@ -48,9 +54,9 @@ class OVWeights:
             del memos[next(iter(memos))]
         return OVWeights(W_V, b_V, self.W_O, self.b_O, memos[edit])
 
-    def ov(self) -> Factored:
+    def ov(self) -> Factors:
         """M_h = W_V W_O for each query head."""
-        return Factored(per_head(at_least_fp32(self.W_V), self.heads), at_least_fp32(self.W_O))
+        return Factors(per_head(at_least_fp32(self.W_V), self.heads), at_least_fp32(self.W_O))
 
     def value_bias_outputs(self) -> Float[Tensor, "head d_out"]:
         """What each head's value bias adds to the output when its row sums to 1."""

@@ -9,16 +9,16 @@ from typing import Any
 from torch import nn
 
 from headwalk.errors import UnsupportedModelError
-from headwalk.hosts.attention_function import calls_attention_function
-from headwalk.hosts.base import Host
-from headwalk.hosts.bridge import BridgeHost
-from headwalk.hosts.hooked_transformer import HookedHost
-from headwalk.hosts.huggingface import TransformersHost
-from headwalk.hosts.introspection import is_a
-from headwalk.hosts.nnsight import NNsightHost, dispatched_module
-from headwalk.hosts.plain_torch import TorchHost, torch_sites
+from headwalk.hooks.introspection import is_a
+from headwalk.hosts.base import Folding, Host, Sizes
+from headwalk.hosts.huggingface.attention_function import calls_attention_function
+from headwalk.hosts.huggingface.host import TransformersHost
+from headwalk.hosts.huggingface.nnsight import NNsightHost, dispatched_module
+from headwalk.hosts.lens.bridge import BridgeHost
+from headwalk.hosts.lens.hooked_transformer import HookedHost
+from headwalk.hosts.pytorch.host import TorchHost, torch_sublayers
 
-__all__ = ["Host", "find_host"]
+__all__ = ["Folding", "Host", "Sizes", "find_host"]
 
 
 def find_host(model: Any) -> Host:
@@ -28,9 +28,7 @@ def find_host(model: Any) -> Host:
         )
     wrapped = is_a(model, "nnsight", "Envoy")
     module = dispatched_module(model) if wrapped else model
-    if is_a(module, "transformer_lens", "BridgeCore") or is_a(
-        module, "transformer_lens", "TransformerBridge"
-    ):
+    if any(is_a(module, "transformer_lens", name) for name in ("BridgeCore", "TransformerBridge")):
         return BridgeHost(module)
     if is_a(module, "transformer_lens", "HookedTransformer"):
         return HookedHost(module)
@@ -41,8 +39,8 @@ def find_host(model: Any) -> Host:
         )
     _require_plain(module)
     is_transformers = any(calls_attention_function(part) for part in module.modules())
-    if not is_transformers and (sites := torch_sites(module)):
-        return TorchHost(model, module, sites)
+    if not is_transformers and (sublayers := torch_sublayers(module)):
+        return TorchHost(model, module, sublayers)
     return (NNsightHost if wrapped else TransformersHost)(model, module)
 
 

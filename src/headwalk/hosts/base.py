@@ -4,6 +4,7 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from enum import Flag, auto
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,11 +13,9 @@ from torch import nn
 
 from headwalk._typing import Indices
 from headwalk.errors import InputError
-from headwalk.hosts.clients import Client, Editor
-from headwalk.hosts.hooks import Hooks, current_scope, opened, shared
-from headwalk.hosts.site import Site
-from headwalk.hosts.tap import Begin, End, Tap
-from headwalk.record.selection import whole_numbers
+from headwalk.hooks import Begin, Client, Editor, End, Hooks, Sublayer, Tap, shared
+from headwalk.hooks.attaching import opened
+from headwalk.record import whole_numbers
 
 
 class Sizes(NamedTuple):
@@ -25,6 +24,20 @@ class Sizes(NamedTuple):
     d_head: int
     # A sparse layer's routing descriptor, by name and width. Dense layers share one.
     descriptor: tuple[str, int] | None = None
+
+
+class Folding(Flag):
+    """What TransformerLens's weight processing has done."""
+
+    NOTHING = 0
+    NORMS_FOLDED = auto()
+    OUTPUTS_CENTRED = auto()
+    VALUE_BIASES_FOLDED = auto()
+    # In a way that the weights do not show.
+    PROCESSED = auto()
+
+    def in_words(self, joint: str = ", ") -> str:
+        return joint.join(str(change.name).lower().replace("_", " ") for change in self) or "raw"
 
 
 def signature(module: nn.Module) -> list[float]:
@@ -50,11 +63,17 @@ def weights_checksum(module: nn.Module) -> int:
 
 
 class Host(ABC):
+    """One loaded model: its attention sublayers, and how to attach to it and run it.
+
+    `find_host` picks the subclass. A block asks `select` for its sublayers and then opens `attached`, which shares a
+    `Tap` for each stack. `profile` and the experiments also call `run` on each batch.
+    """
+
     library: str
     # The object that the user passed, and the torch module that holds its layers.
     model: Any
     module: nn.Module
-    sites: list[Site]
+    sublayers: list[Sublayer]
     name: str
     context_length: int | None = None
     vocabulary_size: int | None = None
@@ -77,7 +96,7 @@ class Host(ABC):
         """One forward call, with no cache."""
 
     @abstractmethod
-    def sizes(self, site: Site) -> Sizes: ...
+    def sizes(self, sublayer: Sublayer) -> Sizes: ...
 
     def collate(self, graphs: list[Any]) -> Any:
         raise InputError(f"The inputs are graphs, but {self.name} is not a graph model.")
@@ -89,9 +108,12 @@ class Host(ABC):
         """The entries of the model's configuration that might change what it computes."""
         return {}
 
+    def folding(self) -> Folding:
+        return Folding.NOTHING
+
     def convention(self) -> str:
         """How the weights are parametrised. Transports and energies compare only under one convention."""
-        return "raw"
+        return self.folding().in_words()
 
     def attach_extras(self, stack: ExitStack) -> None:
         """Anything else that must be in place for the length of a block."""
@@ -104,13 +126,13 @@ class Host(ABC):
     @property
     def text_layers(self) -> list[int]:
         """The layers that run on the input's own tokens: all of them, or an encoder-decoder's encoder."""
-        return [site.layer for site in self.sites if site.stack is self.sites[0].stack]
+        return [sublayer.layer for sublayer in self.sublayers if sublayer.stack is self.sublayers[0].stack]
 
-    def select(self, layers: Indices | None) -> list[Site]:
-        """The chosen sites, in the model's order. Negative numbers count from the last layer."""
+    def select(self, layers: Indices | None) -> list[Sublayer]:
+        """The chosen sublayers, in the model's order. Negative numbers count from the last layer."""
         if layers is None:
-            return self.sites
-        numbers = [site.layer for site in self.sites]
+            return self.sublayers
+        numbers = [sublayer.layer for sublayer in self.sublayers]
         chosen = set()
         for layer in whole_numbers(layers, "layers"):
             number = layer + max(numbers) + 1 if layer < 0 else layer
@@ -120,28 +142,32 @@ class Host(ABC):
                     f"Layer {layer} is out of range: the model's attention layers are {available}."
                 )
             chosen.add(number)
-        return [site for site in self.sites if site.layer in chosen]
+        return [sublayer for sublayer in self.sublayers if sublayer.layer in chosen]
 
     @contextmanager
     def attached(self, client: Client) -> Iterator[None]:
         with ExitStack() as stack:
             self.attach_extras(stack)
             taps: dict[nn.Module, Tap] = {}
-            for site in client.sites.values():
-                if site.stack not in taps:
-                    tap = Tap(site.stack, self.bracket)
-                    taps[site.stack] = stack.enter_context(shared((id(site.stack), "tap"), tap.attached))
-                stack.enter_context(shared((id(site.module), "site"), partial(taps[site.stack].hooked, site)))
+            for sublayer in client.sublayers.values():
+                if sublayer.stack not in taps:
+                    tap = Tap(sublayer.stack, self.bracket)
+                    taps[sublayer.stack] = stack.enter_context(
+                        shared((id(sublayer.stack), "tap"), tap.attached)
+                    )
+                stack.enter_context(
+                    shared((id(sublayer.module), "sublayer"), partial(taps[sublayer.stack].hooked, sublayer))
+                )
             for tap in taps.values():
                 stack.enter_context(tap.serving(client))
             yield
 
+    def clients(self) -> list[Client]:
+        """Everything that is attached to this model or a part of it."""
+        taps = (opened((id(module), "tap")) for module in self.module.modules())
+        return list(dict.fromkeys(client for tap in taps if tap is not None for client in tap.clients))
+
     def edits_in_force(self) -> list[str]:
-        taps = (opened((id(stack), "tap")) for stack in dict.fromkeys(site.stack for site in self.sites))
-        clients = (client for tap in taps if tap is not None for client in tap.clients)
         return [
-            text
-            for c in clients
-            if isinstance(c, Editor) and c.scope == current_scope()
-            for text in c.describe()
+            text for c in self.clients() if isinstance(c, Editor) and c.is_in_scope for text in c.describe()
         ]

@@ -12,16 +12,16 @@ from jaxtyping import Int
 from torch import Tensor
 
 from headwalk.errors import InputError
+from headwalk.hooks.documents import Boundaries, ends_in_padding
+from headwalk.hooks.masks import is_pairwise
 from headwalk.hosts import Host
-from headwalk.hosts.documents import Boundaries, ends_in_padding
-from headwalk.hosts.graph_inputs import is_graph
-from headwalk.hosts.masks import is_pairwise
+from headwalk.hosts.pytorch.graph_inputs import is_graph
 from headwalk.inputs.conversations import Conversation
 from headwalk.inputs.encoding import Encoder
 from headwalk.inputs.items import as_ids, is_ids, items
 from headwalk.inputs.ready import Fields, can_be_split, documents_of, padded_right, real_slots
+from headwalk.record import GivenLayout
 from headwalk.record.fingerprints import digest, fingerprint
-from headwalk.record.tokens import GivenLayout
 
 # Padded tokens in a batch when no batch_size is given. A CPU gains nothing from more.
 _CPU_TOKENS = 1024

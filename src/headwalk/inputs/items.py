@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from headwalk.errors import InputError, warn
-from headwalk.hosts.documents import Boundaries
-from headwalk.hosts.graph_inputs import is_graph
+from headwalk.hooks.documents import Boundaries
+from headwalk.hosts.pytorch.graph_inputs import is_graph
 from headwalk.inputs.conversations import (
     CONVERSATION_FIELDS,
     Conversation,

@@ -7,10 +7,9 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from headwalk.hosts import masks
-from headwalk.hosts.documents import PACKING_ARGUMENTS
-from headwalk.record.packing import Packing
-from headwalk.record.tokens import GivenLayout
+from headwalk.hooks import masks
+from headwalk.hooks.documents import PACKING_ARGUMENTS
+from headwalk.record import GivenLayout, Packing
 
 Fields = dict[str, Any]
 

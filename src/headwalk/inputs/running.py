@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
+from headwalk.hooks.attaching import evaluating
+from headwalk.hooks.expected import EXPECTED, Expected
 from headwalk.hosts import Host, find_host
-from headwalk.hosts.expected import expecting
-from headwalk.hosts.hooks import evaluating
-from headwalk.hosts.loading import load_model
+from headwalk.hosts.huggingface.loading import load_model
 from headwalk.inputs.batches import Batch, Batcher
 from headwalk.signals import Guarded
 
@@ -22,7 +22,7 @@ def open_host(model: Any, needs_head: bool = False) -> Host:
 
 def run_batch(host: Host, batch: Batch, forward: Callable[[Any, Any], Any] | None) -> Any:
     payload = batch.on(host.device)
-    with expecting(payload, batch.layout):
+    with EXPECTED.set_to(Expected(payload, batch.layout)):
         return host.run(payload) if forward is None else forward(host.model, payload)
 
 

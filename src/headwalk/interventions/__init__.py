@@ -1,9 +1,12 @@
-"""Edits: small immutable values that say what to change. `intervene` applies them."""
+"""Edits: frozen dataclasses that say what to change. An `Applier` runs them, for `intervene` and `attach`.
+
+An edit's public method, such as `scores`, defines it. A built-in edit may also have a closed form: a change to
+the record that the model's own kernel can run.
+"""
 
 from headwalk.interventions.base import Edit
 from headwalk.interventions.graphons import GraphonAttention
 from headwalk.interventions.heads import AblateHeads
-from headwalk.interventions.routing import CrossHeadRouting
 from headwalk.interventions.states import ScaleToken
 from headwalk.interventions.values import LowRankOV, RouteHeads
 from headwalk.interventions.walks import AblateSink, Knockout, Temperature
@@ -11,7 +14,6 @@ from headwalk.interventions.walks import AblateSink, Knockout, Temperature
 __all__ = [
     "AblateHeads",
     "AblateSink",
-    "CrossHeadRouting",
     "Edit",
     "GraphonAttention",
     "Knockout",

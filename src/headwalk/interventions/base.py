@@ -1,134 +1,194 @@
-"""What every edit has in common: it is planned once for a model, then asked for a step at each layer."""
+"""`Edit`, the base class of the built-in edits and of users' own."""
 
-import inspect
-from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, TypeVar
 
-import torch
-from jaxtyping import Bool
-from torch import Tensor
+from jaxtyping import Bool, Float
+from torch import Tensor, nn
 
-from headwalk._typing import Indices
-from headwalk.errors import InputError
-from headwalk.hosts import Host
-from headwalk.hosts.forward import Forward
-from headwalk.hosts.site import Site
+from headwalk._typing import HeadChoice, Indices, Positions
+from headwalk.errors import InputError, NotApplicableError
+from headwalk.geometry.ov import per_head
+from headwalk.hooks import Forward, LayerEdit, Sublayer
+from headwalk.hooks.builder import Amend, HeadOutputs, State
+from headwalk.hosts import Folding, Host
 from headwalk.interventions.choices import Heads
-from headwalk.record import AttentionCall, Selection
-from headwalk.record.edit_step import EditStep
-from headwalk.record.selection import whole_numbers
+from headwalk.interventions.methods import Method
+from headwalk.interventions.plan import Place, Plan
+from headwalk.record import AttentionCall, EdgeSet, EditTile, Selection, Tokens, whole_numbers
+from headwalk.record.fingerprints import fingerprint, users_attributes
 
-VALUE_BIASES = "value biases folded"
-NORMS = "norms folded"
-
-
-@dataclass(eq=False)
-class Plan:
-    """One edit, fitted to one model."""
-
-    edit: "Edit"
-    sites: list[Site]
-    # By layer; a layer that is absent has all of its heads chosen.
-    heads: dict[int, Bool[Tensor, "head"]] = field(default_factory=dict)
-    # Whatever else the edit worked out beforehand, by layer.
-    prepared: dict[int, Any] = field(default_factory=dict)
-    selected_something: bool = False
-    # For the protocol, where planning has shown more than the edit's own repr does.
-    description: str | None = None
+POINTS = ("residual", "x", "scores", "pattern", "values", "z")
+Pairwise = Float[Tensor, "batch head row key"]
+Values = Float[Tensor, "batch head key d_head"]
+E = TypeVar("E", bound="Edit")
 
 
-class Edit(ABC):
-    @abstractmethod
-    def _plan(self, host: Host) -> Plan: ...
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Edit:
+    """Subclass this and write the method for the point that you want to change, such as `scores`.
 
-    @abstractmethod
-    def _step(self, plan: Plan, forward: Forward, layer: int) -> EditStep: ...
+    Each method gets a tensor and an `EditTile`, and returns a tensor of the same shape. headwalk keeps the result
+    only in the chosen heads and rows, and masked edges stay masked. The protocol describes your edit by its
+    attributes, apart from those that start with an underscore.
 
-    def _changed_by(self) -> tuple[str, ...]:
-        """The kinds of weight processing that change what this edit means."""
+    Args:
+        layers: The model's own layer numbers. `None` is all, here and below.
+        heads: Head numbers, or (layer, head) pairs.
+        queries: Positions among the real tokens, a slice, or a `[batch, pos]` mask.
+    """
+
+    layers: Indices | None = None
+    heads: HeadChoice | None = None
+    queries: Positions | None = None
+
+    def __post_init__(self) -> None:
+        self._set(
+            layers=None if self.layers is None else whole_numbers(self.layers, "layers"),
+            heads=None if self.heads is None else Heads.parse(self.heads),
+            queries=None if self.queries is None else Selection.parse(self.queries, "queries"),
+        )
+
+    def residual(self, residual: State, tile: EditTile) -> State:
+        """The stream that enters the block, `[batch, row, d_model]`."""
+        return residual
+
+    def x(self, x: State, tile: EditTile) -> State:
+        """The state that q, k and v are computed from, `[batch, row, d_model]`."""
+        return x
+
+    def scores(self, scores: Pairwise, tile: EditTile) -> Pairwise:
+        """Some whole rows, `[batch, head, row, key]`. Masked ones hold -1e9. Return -inf to remove an edge."""
+        return scores
+
+    def pattern(self, pattern: Pairwise, tile: EditTile) -> Pairwise:
+        """The same rows after the softmax. Nothing renormalises the result."""
+        return pattern
+
+    def values(self, values: Values, tile: EditTile) -> Values:
+        """Each query head's v, `[batch, head, key, d_head]`, cached keys included."""
+        return values
+
+    def z(self, z: HeadOutputs, tile: EditTile) -> HeadOutputs:
+        """The heads' outputs before W_O, `[batch, row, head, d_head]`."""
+        return z
+
+    # The rest is for `Applier`, which calls `_plan` and `_fitted` once, then `_at` for each layer of each call.
+
+    def _set(self: E, **values: Any) -> E:
+        for name, value in values.items():
+            object.__setattr__(self, name, value)
+        return self
+
+    def _is_users(self, point: str) -> bool:
+        method = getattr(type(self), point)
+        return callable(method) and not str(getattr(method, "__module__", "")).startswith("headwalk.")
+
+    def _own_points(self) -> tuple[str, ...]:
+        """Where a built-in edit acts."""
         return ()
 
+    @cached_property
+    def _points(self) -> set[str]:
+        return {*self._own_points(), *filter(self._is_users, POINTS)}
 
-class FixedEdit(Edit):
-    """An edit that is a value: immutable, hashable, and printed as it would be written."""
+    def _needs_weights(self) -> bool:
+        return False
 
-    layers: tuple[int, ...] | None
-    heads: Heads | None = None
-    queries: Selection | None = None
-
-    def _freeze(self, layers: Indices | None, **fields: Any) -> None:
-        if fields.get("heads") is not None:
-            fields["heads"] = Heads.parse(fields["heads"])
-        if fields.get("queries") is not None:
-            fields["queries"] = Selection.parse(fields["queries"], "queries")
-        vars(self).update(fields, layers=None if layers is None else whole_numbers(layers, "layers"))
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        raise AttributeError(f"{type(self).__name__} is immutable. Make a new one.")
-
-    def __delattr__(self, name: str) -> None:
-        self.__setattr__(name, None)
-
-    def _fields(self) -> dict[str, Any]:
-        return vars(self)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, FixedEdit) and (type(self), self._fields()) == (type(other), other._fields())
-
-    def __hash__(self) -> int:
-        return hash((type(self), *self._fields().values()))
-
-    def __repr__(self) -> str:
-        shown = []
-        for name, parameter in inspect.signature(type(self)).parameters.items():
-            value = self._fields().get(name)
-            text = repr(list(value) if isinstance(value, tuple) else value)
-            if parameter.kind is not parameter.KEYWORD_ONLY:
-                shown.append(text)
-            elif value is not None and (value != parameter.default or name == "mode"):
-                shown.append(f"{name}={text}")
-        return f"{type(self).__name__}({', '.join(shown)})"
+    def _changed_by(self) -> Folding:
+        """The kinds of weight processing that change what this edit means."""
+        return Folding.NOTHING
 
     def _plan(self, host: Host) -> Plan:
-        sites = host.select(self.layers)
-        if self.heads is None:
-            return Plan(self, sites)
-        heads = self.heads.by_layer(host, sites)
-        if not heads:
-            raise InputError(f"{self} selects nothing: none of its (layer, head) pairs is in its layers.")
-        return Plan(self, [site for site in sites if site.layer in heads], heads)
-
-
-class PlannedStep(EditStep):
-    def __init__(self, plan: Plan, forward: Forward, layer: int) -> None:
-        self.edit: Any = plan.edit
-        self.plan, self.forward, self.layer = plan, forward, layer
-
-    def head_mask(self, call: AttentionCall) -> Bool[Tensor, "row_head"]:
-        heads = self.plan.heads.get(self.layer, torch.ones(1, dtype=torch.bool, device="cpu"))
-        if len(heads) not in (1, call.attention.shape[1]):
+        name, points, sublayers = type(self).__name__, self._points, host.select(self.layers)
+        if not points:
+            raise InputError(f"{name} edits nothing. Give the class one of the methods {', '.join(POINTS)}.")
+        if self.heads is not None and points & {"residual", "x"}:
+            raise InputError(f"{name} edits a state that all heads share, so heads= cannot narrow it.")
+        if self.queries is not None and "values" in points:
             raise InputError(
-                f"Layer {self.layer} runs {call.attention.shape[1]} heads, where its config gives {len(heads)}."
+                f"{name} edits values, which all rows share, so queries= cannot narrow it. Edit z instead."
             )
-        return heads
+        heads = {} if self.heads is None else Heads.parse(self.heads).by_layer(host, sublayers)
+        if self.heads is not None and not heads:
+            raise InputError(f"{self} selects nothing: none of its (layer, head) pairs is in its layers.")
+        queries = None if self.queries is None else Selection.parse(self.queries, "queries")
+        return Plan(
+            [sublayer for sublayer in sublayers if not heads or sublayer.layer in heads], heads, queries
+        )
 
-    def rows(self, call: AttentionCall) -> Bool[Tensor, "batch row_head query"]:
-        """On the CPU: the chosen queries of the chosen heads."""
-        tokens, queries = call.tokens, self.edit.queries
-        if queries is not None:
-            queries.require_in_range(tokens)
-        chosen = tokens.real if queries is None else queries.resolve(tokens)
-        return chosen[:, None, tokens.past :] & self.head_mask(call)[:, None]
+    def _fitted(self, host: Host, plan: Plan) -> "Edit":
+        """The edit to run on this model: itself, or a copy that holds what it has worked out beforehand."""
+        return self
 
-    def note(self, selected: bool | Tensor) -> bool:
-        """Whether this step has anything to do. An edit that never has is an error."""
-        selected = bool(selected.any() if isinstance(selected, Tensor) else selected)
-        self.plan.selected_something |= selected
-        return selected
+    def _at(self, plan: Plan, forward: Forward, sublayer: Sublayer) -> LayerEdit:
+        # Sublayers that share a block share the stream that enters it.
+        opens_block = sublayer.module is next(s.module for s in plan.sublayers if s.block is sublayer.block)
+        points, place = (
+            self._points - (set() if opens_block else {"residual"}),
+            Place(plan, forward, sublayer.layer),
+        )
+        return LayerEdit(
+            points,
+            self._needs_weights(),
+            partial(self._edit_state, place),
+            partial(self._edit_record, place),
+            partial(self._edit_z, place),
+        )
 
+    def _method(self, point: str, place: Place) -> Method:
+        function = partial(getattr(type(self), point), self)
+        return Method(type(self).__name__, point, function, place, self._is_users(point))
 
-def one_of(value: str, name: str, *choices: str) -> str:
-    if value not in choices:
-        raise InputError(f"{name} is {' or '.join(map(repr, choices))}, not {value!r}.")
-    return value
+    def _tokens(self, place: Place, tokens: Tokens) -> Bool[Tensor, "batch query"]:
+        return place.queries(tokens)
+
+    def _keys(self, place: Place, call: AttentionCall) -> Bool[Tensor, "batch key"]:
+        return call.attention.visibility.key_real
+
+    def _in_closed_form(self, place: Place, call: AttentionCall) -> AttentionCall | None:
+        """A built-in edit as a change to the record that keeps the fused kernels or the transports, if it has one."""
+        return None
+
+    def _described(self, place: Place, call: AttentionCall) -> AttentionCall:
+        """The record after an edit to z."""
+        return call.without_transport(f"{self} replaces z in a way that no OV map describes")
+
+    def _edit_state(self, place: Place, point: str, state: State, tokens: Tokens) -> State:
+        return self._method(point, place).at_rows(
+            state, self._tokens(place, tokens)[..., None], tokens, tokens.positions
+        )
+
+    def _edit_record(self, place: Place, point: str, call: AttentionCall) -> AttentionCall:
+        if not self._is_users(point) and (edited := self._in_closed_form(place, call)) is not None:
+            return edited
+        method, keys = self._method(point, place), self._keys(place, call)
+        if point != "values":
+            return method.at_edges(call, EdgeSet(place.rows(call), keys))
+        if call.edge_values is not None:
+            raise NotApplicableError(
+                f"{method.name} does not apply to layer {place.layer}: its values depend on the edge."
+            )
+        chosen = keys[:, None, :, None] & place.heads(call)[:, None, None]
+        v = method.at_rows(
+            per_head(call.v, call.attention.shape[1], dim=1), chosen, call.tokens, call.key_positions
+        )
+        return replace(call, v=v).without_transport(
+            f"{method.name} changes its values in a way that no OV map describes"
+        )
+
+    def _edit_z(self, place: Place, z: HeadOutputs, call: AttentionCall) -> tuple[HeadOutputs, Amend]:
+        edited = self._method("z", place).at_rows(
+            z, place.rows(call).mT[..., None], call.tokens, call.key_positions
+        )
+        return edited, partial((Edit if self._is_users("z") else type(self))._described, self, place)
+
+    def _description(self) -> str:
+        """For the protocol, and so that a resumed run notices another setting."""
+        found = {n: v for n, v in users_attributes(self).items() if n[0] != "_" and v is not None}
+        found |= {"weights": self} if isinstance(self, nn.Module) else {}
+        return f"{type(self).__name__}({', '.join(f'{name}={fingerprint(v)}' for name, v in found.items())})"
+
+    def __repr__(self) -> str:
+        return self._description()

@@ -1,6 +1,6 @@
 """Which heads an edit acts on, and which token it aims at."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -13,12 +13,10 @@ from torch.nn.functional import pad
 
 from headwalk.engine.keys import key_scores
 from headwalk.errors import InputError, UnsupportedModelError
+from headwalk.hooks import Forward, Sublayer
 from headwalk.hosts import Host
-from headwalk.hosts.forward import Forward
-from headwalk.hosts.site import Site
-from headwalk.record import AttentionCall, Selection, Tokens
+from headwalk.record import AttentionCall, Selection, Tokens, whole_numbers
 from headwalk.record.hashing import mix
-from headwalk.record.selection import whole_numbers
 from headwalk.record.transforms import require_no_transform
 
 _NAMED_TARGETS = ("first", "sink", "random", "virtual")
@@ -50,20 +48,25 @@ class Heads:
         return cls(pairs=tuple(dict.fromkeys(pairs)))
 
     def __repr__(self) -> str:
-        return repr(list(self.numbers or self.pairs))
+        return repr(list(self))
 
-    def by_layer(self, host: Host, sites: list[Site]) -> dict[int, Bool[Tensor, "head"]]:
-        wanted = [(site, head) for site in sites for head in self.numbers]
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.numbers or self.pairs)
+
+    def by_layer(self, host: Host, sublayers: list[Sublayer]) -> dict[int, Bool[Tensor, "head"]]:
+        wanted = [(sublayer, head) for sublayer in sublayers for head in self.numbers]
         wanted += [(host.select(layer)[0], head) for layer, head in self.pairs]
         masks: dict[int, Tensor] = {}
-        for site, head in wanted:
-            count = host.sizes(site).heads
+        for sublayer, head in wanted:
+            count = host.sizes(sublayer).heads
             if not -count <= head < count:
                 raise InputError(
-                    f"Head {head} is out of range: layer {site.layer} has heads 0 to {count - 1}."
+                    f"Head {head} is out of range: layer {sublayer.layer} has heads 0 to {count - 1}."
                 )
-            if site in sites:
-                masks.setdefault(site.layer, torch.zeros(count, dtype=torch.bool, device="cpu"))[head] = True
+            if sublayer in sublayers:
+                masks.setdefault(sublayer.layer, torch.zeros(count, dtype=torch.bool, device="cpu"))[head] = (
+                    True
+                )
         return masks
 
 
@@ -142,10 +145,8 @@ def random_slots(
 
 def _virtual_nodes(tokens: Tokens) -> Bool[Tensor, "batch slot"]:
     """PyG's VirtualNode transform puts the node last, and links it to every other."""
-    last, edges = (
-        tokens.positions == tokens.prompt_lengths[:, None] - 1,
-        None if tokens.graph is None else tokens.graph.edges,
-    )
+    last = tokens.positions == tokens.prompt_lengths[:, None] - 1
+    edges = None if tokens.graph is None else tokens.graph.edges
     inputs, others = (tokens.real & ~last).nonzero().T
     if edges is None or not edges.pairs.find(inputs, others, tokens.prompt_lengths[inputs] - 1)[1].all():
         raise InputError(

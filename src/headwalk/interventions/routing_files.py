@@ -9,10 +9,10 @@ import safetensors.torch
 from torch import Tensor
 
 from headwalk.errors import FileError, InputError
+from headwalk.files import PathLike, require_unchanged, sealed, write_atomically
+from headwalk.hooks import Sublayer
 from headwalk.hosts import Host
 from headwalk.hosts.base import signature
-from headwalk.hosts.site import Site
-from headwalk.report.storage import PathLike, require_unchanged, sealed, write_atomically
 
 FORMAT = "headwalk-routing"
 FORMAT_VERSION = 1
@@ -32,15 +32,18 @@ class Origin:
     descriptor: str
 
     @classmethod
-    def of(cls, host: Host, sites: list[Site]) -> "Origin":
+    def of(cls, host: Host, sublayers: list[Sublayer]) -> "Origin":
         sizes, names = {}, {}
-        for site in sites:
-            heads, width, d_head, descriptor = host.sizes(site)
-            names[site.layer], features = descriptor or (_DENSE_DESCRIPTOR, heads + width + heads * d_head)
-            sizes[site.layer] = heads, features
+        for sublayer in sublayers:
+            heads, width, d_head, descriptor = host.sizes(sublayer)
+            names[sublayer.layer], features = descriptor or (
+                _DENSE_DESCRIPTOR,
+                heads + width + heads * d_head,
+            )
+            sizes[sublayer.layer] = heads, features
         return cls(
             host.name,
-            len(host.sites),
+            len(host.sublayers),
             host.convention(),
             dict(sizes),
             signature(host.module),
@@ -48,7 +51,7 @@ class Origin:
         )
 
     def require_match(self, host: Host, same_weights: bool) -> None:
-        other = Origin.of(host, [site for site in host.sites if site.layer in self.sizes])
+        other = Origin.of(host, [sublayer for sublayer in host.sublayers if sublayer.layer in self.sizes])
         for name in ("layer_count", "sizes", "convention", "descriptor"):
             if getattr(self, name) != getattr(other, name):
                 raise InputError(

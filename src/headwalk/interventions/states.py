@@ -1,20 +1,24 @@
 """Edits to a token's state before attention reads it."""
 
 import math
+from dataclasses import KW_ONLY
 
-import torch
+from jaxtyping import Bool
+from torch import Tensor
 
-from headwalk._typing import Indices, Positions, checked
+from headwalk._typing import Positions
 from headwalk.errors import InputError
-from headwalk.hosts import Host
-from headwalk.hosts.forward import Forward
-from headwalk.interventions.base import NORMS, FixedEdit, Plan, PlannedStep, one_of
+from headwalk.hooks.builder import State
+from headwalk.hosts import Folding
+from headwalk.interventions.base import Edit
 from headwalk.interventions.choices import Target
-from headwalk.record import Tokens
-from headwalk.record.edit_step import EditStep, State
+from headwalk.interventions.fields import built_in, not_offered, one_of
+from headwalk.interventions.plan import Place
+from headwalk.record import EditTile, Tokens
 
 
-class ScaleToken(FixedEdit):
+@built_in
+class ScaleToken(Edit):
     """Multiply one token's state by `factor` in each chosen layer.
 
     A pre-norm model normalises a scaled residual away within that layer, so the effect shows only in
@@ -25,59 +29,37 @@ class ScaleToken(FixedEdit):
         site: `"residual"` is the stream entering the block. `"attention_input"` is x, for q, k and v.
     """
 
-    target: Target
+    target: str | Positions | Target
     factor: float
-    site: str
-    seed: int
+    _: KW_ONLY
+    site: str = "residual"
+    seed: int = 0
+    heads: None = not_offered()
+    queries: None = not_offered()
 
-    @checked
-    def __init__(
-        self,
-        target: str | Positions,
-        factor: float,
-        *,
-        layers: Indices | None = None,
-        site: str = "residual",
-        seed: int = 0,
-    ) -> None:
-        parsed = Target.parse(target)
-        if parsed.choice == "sink":
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (target := Target.parse(self.target)).choice == "sink":
             raise InputError(
                 "ScaleToken acts before attention, so it cannot aim at 'sink'. Find the sink in a clean run "
                 "with hw.capture, and pass it as a [batch, pos] mask."
             )
-        if not math.isfinite(factor):
-            raise InputError(f"factor must be finite, not {factor}.")
-        site = one_of(site, "site", "residual", "attention_input")
-        self._freeze(layers, target=parsed, factor=float(factor), site=site, seed=seed)
+        if not math.isfinite(self.factor):
+            raise InputError(f"factor must be finite, not {self.factor}.")
+        one_of(self.site, "site", "residual", "attention_input")
+        self._set(target=target, factor=float(self.factor))
 
-    def _plan(self, host: Host) -> Plan:
-        plan = super()._plan(host)
-        if self.site == "residual":
-            # Attention layers that share a block share the stream that enters it.
-            plan.sites = list({site.block: site for site in reversed(plan.sites)}.values())
-        return plan
+    def residual(self, residual: State, tile: EditTile) -> State:
+        return residual * self.factor
 
-    def _step(self, plan: Plan, forward: Forward, layer: int) -> EditStep:
-        return (_ResidualStep if self.site == "residual" else _InputStep)(plan, forward, layer)
+    def x(self, x: State, tile: EditTile) -> State:
+        return x * self.factor
 
-    def _changed_by(self) -> tuple[str, ...]:
-        return (NORMS,) if self.site == "attention_input" else ()
+    def _own_points(self) -> tuple[str, ...]:
+        return ("residual",) if self.site == "residual" else ("x",)
 
+    def _changed_by(self) -> Folding:
+        return Folding.NOTHING if self.site == "residual" else Folding.NORMS_FOLDED
 
-class _ScaleStep(PlannedStep):
-    def scaled(self, state: State, tokens: Tokens) -> State:
-        chosen = self.edit.target.slots(self.forward, tokens, self.edit.seed)[:, tokens.past :]
-        if not self.note(chosen):
-            return state
-        return torch.where(chosen[..., None].to(state.device), state * self.edit.factor, state)
-
-
-class _ResidualStep(_ScaleStep):
-    def residual(self, state: State, tokens: Tokens) -> State:
-        return self.scaled(state, tokens)
-
-
-class _InputStep(_ScaleStep):
-    def attention_input(self, state: State, tokens: Tokens) -> State:
-        return self.scaled(state, tokens)
+    def _tokens(self, place: Place, tokens: Tokens) -> Bool[Tensor, "batch query"]:
+        return Target.parse(self.target).slots(place.forward, tokens, self.seed)[:, tokens.past :]

@@ -1,35 +1,61 @@
 """Edits to where a layer reads from: its scores and its pattern."""
 
 import math
-from dataclasses import replace
+from dataclasses import KW_ONLY, field, replace
 
 import torch
 from jaxtyping import Bool
 from torch import Tensor
 
-from headwalk._typing import HeadChoice, Indices, Positions, checked
+from headwalk._typing import Positions
 from headwalk.engine.keys import sees_any
 from headwalk.errors import InputError
-from headwalk.hosts.forward import Forward
-from headwalk.interventions.base import VALUE_BIASES, FixedEdit, Plan, PlannedStep, one_of
+from headwalk.hosts import Folding
+from headwalk.interventions.base import Edit, Pairwise
 from headwalk.interventions.choices import Target
-from headwalk.record import AttentionCall, EdgeSet, Selection
-from headwalk.record.edit_step import EditStep
+from headwalk.interventions.fields import built_in, one_of
+from headwalk.interventions.plan import Place
+from headwalk.record import AttentionCall, EdgeSet, EditTile, Selection
 
 
-class _Removal(FixedEdit):
+class _Removal(Edit):
+    """Removes the edges from the chosen rows to `_keys`."""
+
     mode: str
 
-    def _keys(self, step: PlannedStep, call: AttentionCall) -> Bool[Tensor, "batch key"]:
-        raise NotImplementedError
+    def scores(self, scores: Pairwise, tile: EditTile) -> Pairwise:
+        return torch.full_like(scores, -torch.inf)
 
-    def _step(self, plan: Plan, forward: Forward, layer: int) -> EditStep:
-        return _RemovalStep(plan, forward, layer)
+    def pattern(self, pattern: Pairwise, tile: EditTile) -> Pairwise:
+        return torch.zeros_like(pattern)
 
-    def _changed_by(self) -> tuple[str, ...]:
-        return (VALUE_BIASES,) if self.mode == "drop" else ()
+    def _own_points(self) -> tuple[str, ...]:
+        return ("pattern",) if self.mode == "drop" else ("scores",)
+
+    def _changed_by(self) -> Folding:
+        return Folding.VALUE_BIASES_FOLDED if self.mode == "drop" else Folding.NOTHING
+
+    def _in_closed_form(self, place: Place, call: AttentionCall) -> AttentionCall | None:
+        attention, rows, keys, drops = (
+            call.attention,
+            place.rows(call),
+            self._keys(place, call),
+            self.mode == "drop",
+        )
+        if attention.pattern_rewrites if drops else attention.score_rewrites:
+            return None
+        unedited = replace(attention, masked=(), score_rewrites=())
+        rows = rows if drops else rows & sees_any(unedited, keys)
+        if not place.note(rows & sees_any(unedited, keys if drops else ~keys)):
+            return call
+        rows = rows if drops else rows & sees_any(attention, ~keys)
+        edges = EdgeSet(rows.to(attention.device), keys.to(attention.device))
+        if drops:
+            return replace(call, attention=replace(attention, dropped=(*attention.dropped, edges)))
+        return replace(call, attention=replace(attention, masked=(*attention.masked, edges)))
 
 
+@built_in
 class AblateSink(_Removal):
     """Stop queries from reading one token.
 
@@ -42,112 +68,69 @@ class AblateSink(_Removal):
             before the softmax; a row with no other key stays as it was.
     """
 
-    target: Target
-    seed: int
+    target: str | Positions | Target = "first"
+    _: KW_ONLY
+    mode: str = "drop"
+    seed: int = 0
 
-    @checked
-    def __init__(
-        self,
-        target: str | Positions = "first",
-        *,
-        mode: str = "drop",
-        layers: Indices | None = None,
-        heads: HeadChoice | None = None,
-        queries: Positions | None = None,
-        seed: int = 0,
-    ) -> None:
-        mode = one_of(mode, "mode", "drop", "renormalize")
-        self._freeze(layers, target=Target.parse(target), mode=mode, heads=heads, queries=queries, seed=seed)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set(mode=one_of(self.mode, "mode", "drop", "renormalize"), target=Target.parse(self.target))
 
-    def _keys(self, step: PlannedStep, call: AttentionCall) -> Bool[Tensor, "batch key"]:
-        return self.target.keys(step.forward, call, self.seed, owner=(step.plan, step.layer))
+    def _keys(self, place: Place, call: AttentionCall) -> Bool[Tensor, "batch key"]:
+        return Target.parse(self.target).keys(place.forward, call, self.seed, owner=(place.plan, place.layer))
 
 
+@built_in
 class Knockout(_Removal):
     """Remove the edges from `queries` to `keys`: positions, slices or masks, with `None` for all.
 
     A row that loses every key is zero under `"drop"`, and stays as it was under `"renormalize"`.
     """
 
-    keys: Selection | None
+    queries: Positions | None = field()
+    keys: Positions | None
+    _: KW_ONLY
+    mode: str = "renormalize"
 
-    @checked
-    def __init__(
-        self,
-        queries: Positions | None,
-        keys: Positions | None,
-        *,
-        mode: str = "renormalize",
-        layers: Indices | None = None,
-        heads: HeadChoice | None = None,
-    ) -> None:
-        chosen = None if keys is None else Selection.parse(keys, "keys")
-        self._freeze(
-            layers,
-            queries=queries,
-            keys=chosen,
-            mode=one_of(mode, "mode", "drop", "renormalize"),
-            heads=heads,
-        )
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        keys = None if self.keys is None else Selection.parse(self.keys, "keys")
+        self._set(mode=one_of(self.mode, "mode", "drop", "renormalize"), keys=keys)
 
-    def _keys(self, step: PlannedStep, call: AttentionCall) -> Bool[Tensor, "batch key"]:
-        if self.keys is None:
-            return call.attention.visibility.key_real
+    def _keys(self, place: Place, call: AttentionCall) -> Bool[Tensor, "batch key"]:
+        if not isinstance(self.keys, Selection):
+            return super()._keys(place, call)
         self.keys.require_in_range(call.key_tokens)
         return self.keys.resolve(call.key_tokens)[:, call.first_key_slot :]
 
 
-class _RemovalStep(PlannedStep):
-    def scores(self, call: AttentionCall) -> AttentionCall:
-        return self._remove(call) if self.edit.mode == "renormalize" else call
-
-    def pattern(self, call: AttentionCall) -> AttentionCall:
-        return self._remove(call) if self.edit.mode == "drop" else call
-
-    def _remove(self, call: AttentionCall) -> AttentionCall:
-        attention, rows, keys = call.attention, self.rows(call), self.edit._keys(self, call)
-        unedited = replace(attention, masked=())
-        rows = rows & sees_any(unedited, keys) if self.edit.mode == "renormalize" else rows
-        reaches = sees_any(unedited, ~keys if self.edit.mode == "renormalize" else keys)
-        if not self.note(rows & reaches):
-            return call
-        if self.edit.mode == "renormalize":
-            rows = rows & sees_any(attention, ~keys)
-        edges = EdgeSet(rows.to(attention.device), keys.to(attention.device))
-        if self.edit.mode == "drop":
-            return replace(call, attention=replace(attention, dropped=(*attention.dropped, edges)))
-        return replace(call, attention=replace(attention, masked=(*attention.masked, edges)))
-
-
-class Temperature(FixedEdit):
+@built_in
+class Temperature(Edit):
     """Divide the final scores by `t`, after any soft cap or bias. A learned sink's logit stays as it is."""
 
     t: float
 
-    @checked
-    def __init__(
-        self,
-        t: float,
-        *,
-        layers: Indices | None = None,
-        heads: HeadChoice | None = None,
-        queries: Positions | None = None,
-    ) -> None:
-        if not (math.isfinite(t) and t >= 1e-12):
-            raise InputError(f"A temperature is a finite number of at least 1e-12, not {t}.")
-        self._freeze(layers, t=float(t), heads=heads, queries=queries)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (math.isfinite(self.t) and self.t >= 1e-12):
+            raise InputError(f"A temperature is a finite number of at least 1e-12, not {self.t}.")
+        self._set(t=float(self.t))
 
-    def _step(self, plan: Plan, forward: Forward, layer: int) -> EditStep:
-        return _TemperatureStep(plan, forward, layer)
+    def scores(self, scores: Pairwise, tile: EditTile) -> Pairwise:
+        return scores / self.t
 
+    def _own_points(self) -> tuple[str, ...]:
+        return ("scores",)
 
-class _TemperatureStep(PlannedStep):
-    def scores(self, call: AttentionCall) -> AttentionCall:
-        attention, rows = call.attention, self.rows(call)
-        if not self.note(rows) or self.edit.t == 1:
+    def _in_closed_form(self, place: Place, call: AttentionCall) -> AttentionCall | None:
+        attention, rows = call.attention, place.rows(call)
+        if not place.note(rows) or self.t == 1:
             return call
+        if attention.score_rewrites:
+            return None
         scale = torch.ones(attention.shape[:3], dtype=attention.dtype, device="cpu").masked_fill(
-            rows, 1 / self.edit.t
+            rows, 1 / self.t
         )
         scale = scale.to(attention.device) * (1 if attention.row_scale is None else attention.row_scale)
         return replace(call, attention=replace(attention, row_scale=scale))

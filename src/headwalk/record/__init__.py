@@ -1,9 +1,22 @@
 """The one seam: every host turns a live attention call into an `AttentionCall`."""
 
-from headwalk.record.attention import Attention, EdgeSet
+from headwalk.record.attention import Attention, EdgeSet, EditTile, Rewrite
 from headwalk.record.call import AttentionCall
-from headwalk.record.selection import Selection
-from headwalk.record.tokens import Tokens
+from headwalk.record.packing import Packing
+from headwalk.record.selection import Selection, whole_numbers
+from headwalk.record.tokens import GivenLayout, Tokens
 from headwalk.record.visibility import Visibility
 
-__all__ = ["Attention", "AttentionCall", "EdgeSet", "Selection", "Tokens", "Visibility"]
+__all__ = [
+    "Attention",
+    "AttentionCall",
+    "EdgeSet",
+    "EditTile",
+    "GivenLayout",
+    "Packing",
+    "Rewrite",
+    "Selection",
+    "Tokens",
+    "Visibility",
+    "whole_numbers",
+]

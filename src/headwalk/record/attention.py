@@ -1,6 +1,8 @@
 """A recipe for one call's attention pattern, from which any tile of it can be computed."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from functools import cached_property
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -17,8 +19,8 @@ class EdgeSet:
     rows: Bool[Tensor, "batch row_head query"]
     keys: Bool[Tensor, "batch key"]
 
-    def tile(self, batch: slice, rows: slice, keys: slice) -> Bool[Tensor, "b h r c"]:
-        return self.rows[batch, :, rows, None] & self.keys[batch, None, None, keys]
+    def tile(self, batch: slice, rows: slice, keys: slice, device: torch.device) -> Bool[Tensor, "b h r c"]:
+        return self.rows[batch, :, rows, None].to(device) & self.keys[batch, None, None, keys].to(device)
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,8 +39,50 @@ class BlockScores:
 
 
 @dataclass(frozen=True, eq=False)
+class EditTile:
+    """Where the tensor that an `Edit`'s method is given comes from.
+
+    Attributes:
+        layer: The model's own layer number.
+        query_positions: `[batch, row]`. Each row's position among its input's real tokens; -1 for padding.
+        key_positions: `[batch, key]`. The same for the keys.
+        mask: For scores and patterns, `[batch, head, row, key]`: True where there is an edge.
+    """
+
+    layer: int
+    query_positions: Int[Tensor, "batch row"]
+    key_positions: Int[Tensor, "batch key"]
+    mask: Bool[Tensor, "batch head row key"] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Rewrite:
+    """An edit's `scores` or `pattern` method, kept so that it can be run on any tile. Its tables are on the CPU."""
+
+    name: str
+    layer: int
+    # Takes a tile's values and its chosen edges, and returns the edited values.
+    function: Callable[[Tensor, Tensor, EditTile], Tensor]
+    edges: EdgeSet
+    query_positions: Int[Tensor, "batch query"]
+    key_positions: Int[Tensor, "batch key"]
+
+    def of_tile(
+        self, old: Float[Tensor, "b h r c"], mask: Tensor, batch: slice, rows: slice, keys: slice
+    ) -> Float[Tensor, "b h r c"]:
+        if not self.edges.rows[batch, :, rows].any():
+            return old
+        tables = self.query_positions[batch, rows], self.key_positions[batch, keys]
+        tile = EditTile(self.layer, tables[0].to(old.device), tables[1].to(old.device), mask.expand_as(old))
+        return self.function(old, self.edges.tile(batch, rows, keys, old.device), tile)
+
+
+@dataclass(frozen=True, eq=False)
 class Attention:
-    """scores = (softcap(q.k * scale) + bias) * row_scale, less `masked`; then softmax, less `dropped`.
+    """The recipe for a call's pattern. A host writes it, edits add to it, and `Tile` follows it.
+
+    scores = (softcap(q.k * scale) + bias) * row_scale, less `masked`, through `score_rewrites`.
+    pattern = softmax(scores), less `dropped`, through `pattern_rewrites`.
 
     Where a host has built the scores or the pattern and they cannot be had from q and k,
     `given_scores` stands in for the bracket and `given_pattern` for the whole recipe. A sparse layer has
@@ -59,8 +103,23 @@ class Attention:
     masked: tuple[EdgeSet, ...] = ()
     dropped: tuple[EdgeSet, ...] = ()
     block_scores: BlockScores | None = None
+    score_rewrites: tuple[Rewrite, ...] = ()
+    pattern_rewrites: tuple[Rewrite, ...] = ()
     edges: EdgeList | None = None
     edge_scores: Float[Tensor, "edge head"] | None = None
+    edge_pattern: Float[Tensor, "edge head"] | None = None
+
+    @cached_property
+    def features(self) -> frozenset[str]:
+        """The fields in use, here and in `visibility`. A fast path lists those that it knows, and takes no others."""
+        parts = (self, self.visibility)
+        values = {f.name: getattr(part, f.name) for part in parts for f in fields(part) if f.init}
+        unset = {name for name, v in values.items() if v is None or (isinstance(v, tuple) and not v)}
+        return frozenset(values.keys() - unset - {"visibility", "query_real", "key_real"})
+
+    @property
+    def rewrites(self) -> tuple[Rewrite, ...]:
+        return *self.score_rewrites, *self.pattern_rewrites
 
     @property
     def is_given(self) -> bool:
@@ -91,5 +150,5 @@ class Attention:
     @property
     def has_full_rows(self) -> bool:
         """Whether every real row is known to sum to 1."""
-        may_leak = self.sink_logits is not None or self.given_pattern is not None or self.dropped
-        return not may_leak and self.visibility.irregular_counts is None
+        leaks = {"sink_logits", "given_pattern", "dropped", "pattern_rewrites", "irregular_counts"}
+        return not self.features & leaks

@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from headwalk.errors import NotApplicableError
-from headwalk.geometry.factored import Factored
-from headwalk.geometry.ov import OVWeights
+from headwalk.geometry.ov import Factors, OVWeights
 from headwalk.record.attention import Attention
 from headwalk.record.routes import EdgeRoutes, Routes
 from headwalk.record.tokens import Tokens
@@ -16,7 +15,11 @@ from headwalk.record.tokens import Tokens
 
 @dataclass(frozen=True, eq=False)
 class AttentionCall:
-    """The keys are the last slots of `tokens`: all of them, unless a sliding cache has dropped some."""
+    """The record of one sublayer in one forward call: its attention, values, states and weights.
+
+    A `CallBuilder` makes it, each edit returns a changed copy, and the observers read the last.
+    The keys are the last slots of `tokens`: all of them, unless a sliding cache has dropped some.
+    """
 
     attention: Attention
     tokens: Tokens
@@ -33,7 +36,7 @@ class AttentionCall:
     dropout: float = 0.0
     routes: Routes | EdgeRoutes | None = None
     # Reads W_Q W_K^T, or raises `NotApplicableError`.
-    read_qk: Callable[[], Factored] | None = None
+    read_qk: Callable[[], Factors] | None = None
     # The state that the attention module was given.
     query_state: Float[Tensor, "batch query d_model"] | None = None
     # In cross-attention, the tokens that the keys come from.
@@ -49,6 +52,10 @@ class AttentionCall:
     @property
     def first_key_slot(self) -> int:
         return self.key_tokens.slots - self.v.shape[2]
+
+    @property
+    def key_positions(self) -> Int[Tensor, "batch key"]:
+        return self.key_tokens.positions[:, self.first_key_slot :]
 
     def require_one_token_set(self) -> None:
         if self.source_tokens is not None:

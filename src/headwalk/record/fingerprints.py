@@ -73,3 +73,15 @@ def fingerprint(value: Any, depth: int = 0) -> str:
     else:
         text = repr(value) if isinstance(value, str) else re.sub(r" at 0x\w+.*?>", ">", repr(value))
     return text if len(text) <= _LONGEST else f"<{type(value).__name__} {digest(text)}>"
+
+
+def users_attributes(thing: object) -> dict[str, Any]:
+    """For an instance of a user's subclass, its attributes and its classes' plain values. Otherwise none."""
+    classes = [
+        k for k in type(thing).__mro__[-2::-1] if k.__module__.partition(".")[0] not in ("headwalk", "torch")
+    ]
+    shared = {
+        n: v for k in classes for n, v in vars(k).items() if n[:2] != "__" and not hasattr(v, "__get__")
+    }
+    slots = {name: getattr(thing, name, None) for kind in classes for name in vars(kind).get("__slots__", ())}
+    return (shared | slots | vars(thing)) if classes else {}

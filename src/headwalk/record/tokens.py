@@ -16,6 +16,10 @@ from headwalk.record.hashing import mix
 from headwalk.record.packing import Packing
 
 
+def all_real(batch: int, slots: int) -> Bool[Tensor, "batch slot"]:
+    return torch.ones(batch, slots, dtype=torch.bool, device="cpu")
+
+
 class GivenLayout(NamedTuple):
     """Where each slot was in the batch as the user gave it, before its padding was moved or it was cut."""
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from headwalk.record.attention import Attention, EdgeSet
+from headwalk.record.attention import Attention, EdgeSet, Rewrite
 from headwalk.record.call import AttentionCall
 from headwalk.record.gradients import relaid
 from headwalk.record.packing import Packing
@@ -26,15 +26,22 @@ def _visibility(packed: Visibility, documents: Packing, tokens: Tokens) -> Visib
 
 
 def _attention(packed: Attention, documents: Packing, tokens: Tokens) -> Attention:
-    def edge_sets(sets: tuple[EdgeSet, ...]) -> tuple[EdgeSet, ...]:
-        return tuple(EdgeSet(documents.apart(edges.rows, 2), documents.apart(edges.keys)) for edges in sets)
+    def edge_set(edges: EdgeSet) -> EdgeSet:
+        return EdgeSet(documents.apart(edges.rows, 2), documents.apart(edges.keys))
+
+    def rewrite(old: Rewrite) -> Rewrite:
+        edges, positions = edge_set(old.edges), tokens.positions
+        edges = replace(edges, rows=edges.rows & tokens.real[:, None])
+        return replace(old, edges=edges, query_positions=positions, key_positions=positions)
 
     blocks = packed.block_scores
     return replace(
         packed,
         visibility=_visibility(packed.visibility, documents, tokens),
-        masked=edge_sets(packed.masked),
-        dropped=edge_sets(packed.dropped),
+        masked=tuple(map(edge_set, packed.masked)),
+        dropped=tuple(map(edge_set, packed.dropped)),
+        score_rewrites=tuple(map(rewrite, packed.score_rewrites)),
+        pattern_rewrites=tuple(map(rewrite, packed.pattern_rewrites)),
         block_scores=None if blocks is None else replace(blocks, block_of=documents.apart(blocks.block_of)),
         **_moved(packed, partial(documents.apart, dim=2), "q", "k", "row_scale"),
         **_moved(packed, documents.pairs_apart, "bias", "given_scores", "given_pattern"),

@@ -1,17 +1,11 @@
 """The record of how a report was measured, and the rule for combining two."""
 
-from collections import Counter
 from typing import Any
 
 from headwalk.errors import InputError, warn
 
 # Reports that differ in any of these measure different things.
 _MUST_MATCH = ("model", "convention", "dtype", "bos", "chat_template", "statistics", "edits", "skipped")
-
-
-def describe_lengths(lengths: Counter[int]) -> dict[str, int]:
-    tokens = sum(length * count for length, count in lengths.items())
-    return {"min": min(lengths, default=0), "max": max(lengths, default=0), "total": tokens}
 
 
 def first_difference(a: Any, b: Any) -> str | None:

@@ -11,13 +11,13 @@ import xarray as xr
 
 from headwalk._typing import checked
 from headwalk.errors import InputError, MissingKeyError
+from headwalk.geometry.tally import Tally
 from headwalk.report.bins import size_bins
 from headwalk.report.names import COUNT, PER_INPUT, SAMPLING_ERROR, STDERR
 from headwalk.report.protocol import merged_protocol
 from headwalk.report.result import Result, summarised
 from headwalk.report.table import Summary, means_by
 from headwalk.report.verdicts import verdict_keys, verdict_lines, verdicts
-from headwalk.stats.tally import Tally
 
 
 class Report(Result, kind="report"):

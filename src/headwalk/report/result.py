@@ -13,10 +13,11 @@ import xarray as xr
 
 from headwalk._typing import checked
 from headwalk.errors import FileError, InputError, MissingKeyError, warn
+from headwalk.files import PathLike, write_atomically
+from headwalk.geometry.tally import Tally
 from headwalk.report.names import COUNT, PER_INPUT, RESERVED, STDERR
-from headwalk.report.storage import PathLike, encode_dataset, load_dataset, write_atomically
+from headwalk.report.storage import encode_dataset, load_dataset
 from headwalk.report.table import INTERRUPTED, Summary
-from headwalk.stats.tally import Tally
 
 R = TypeVar("R", bound="Result")
 _KINDS: dict[str, type["Result"]] = {}

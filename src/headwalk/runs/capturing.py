@@ -14,15 +14,12 @@ from torch import Tensor
 from headwalk._typing import Indices, checked
 from headwalk.connection import Connection
 from headwalk.errors import InputError, MissingKeyError, NotApplicableError, warn
-from headwalk.geometry.factored import Factored
-from headwalk.geometry.ov import OVWeights
+from headwalk.geometry.ov import Factors, OVWeights
+from headwalk.hooks import Forward, Observer, Sublayer
 from headwalk.hosts import Host, find_host
-from headwalk.hosts.clients import Observer
-from headwalk.hosts.forward import Forward
-from headwalk.hosts.site import Site
 from headwalk.record import AttentionCall
 from headwalk.record.gradients import relaid
-from headwalk.runs.block import Block, never_ran
+from headwalk.runs.attachment import Attachment, never_ran
 from headwalk.views.explorer import Explorer
 
 T = TypeVar("T")
@@ -58,7 +55,7 @@ def _with_gradients(call: AttentionCall) -> AttentionCall:
     )
 
 
-def _refuse(reason: str) -> Factored:
+def _refuse(reason: str) -> Factors:
     raise NotApplicableError(reason)
 
 
@@ -130,55 +127,62 @@ class Layers(Mapping[int, Connection]):
 
 
 class _Recorder(Observer):
-    def __init__(self, sites: list[Site], layer_count: int, grad: bool, tokenizer: Callable[[], Any]) -> None:
-        super().__init__(sites)
+    def __init__(
+        self, sublayers: list[Sublayer], layer_count: int, grad: bool, tokenizer: Callable[[], Any]
+    ) -> None:
+        super().__init__(sublayers)
         self.keeps_gradients, self._tokenizer = grad, tokenizer
-        self._is_unbroken = all(later.previous == site.layer for site, later in pairwise(sites))
+        self._is_unbroken = all(later.previous == sublayer.layer for sublayer, later in pairwise(sublayers))
         self.calls: list[Layers] = []
         self.unfinished_layers: list[int] = []
         self._layer_count = layer_count
         self._partial: WeakKeyDictionary[Forward, dict[int, Connection]] = WeakKeyDictionary()
         self._weights: dict[int, OVWeights] = {}
-        self._qk: dict[int, Factored] = {}
+        self._qk: dict[int, Factors] = {}
 
     def begin(self, forward: Forward) -> None:
         forward.require_within_context()
         if forward.inputs.warning:
             warn(forward.inputs.warning)
 
-    def observe(self, forward: Forward, site: Site, call: AttentionCall, edits: tuple[str, ...]) -> None:
+    def observe(
+        self, forward: Forward, sublayer: Sublayer, call: AttentionCall, edits: tuple[str, ...]
+    ) -> None:
         if self.keeps_gradients and not call.attention.source.requires_grad and not torch.is_grad_enabled():
             raise InputError(
-                f"grad=True, but layer {site.layer} ran under no_grad or reentrant checkpointing."
+                f"grad=True, but layer {sublayer.layer} ran under no_grad or reentrant checkpointing."
             )
-        kept = _with_gradients(call) if self.keeps_gradients else self._detached(site, call)
-        self._partial.setdefault(forward, {})[site.layer] = Connection(
-            kept, site.layer, site.name, tokenizer=self._tokenizer
+        kept = _with_gradients(call) if self.keeps_gradients else self._detached(sublayer, call)
+        self._partial.setdefault(forward, {})[sublayer.layer] = Connection(
+            kept, sublayer.layer, sublayer.name, tokenizer=self._tokenizer
         )
 
-    def _detached(self, site: Site, call: AttentionCall) -> AttentionCall:
+    def _detached(self, sublayer: Sublayer, call: AttentionCall) -> AttentionCall:
         routes = None if call.routes is None else _copied(call.routes)
         call = replace(
-            _copied(call), attention=_copied(call.attention), routes=routes, read_qk=self._kept_qk(site, call)
+            _copied(call),
+            attention=_copied(call.attention),
+            routes=routes,
+            read_qk=self._kept_qk(sublayer, call),
         )
         if call.weights is not None:
             # Weights that share a memo hold the same values, so one copy serves many calls.
-            kept = self._weights.get(site.layer)
+            kept = self._weights.get(sublayer.layer)
             if kept is None or kept.memo is not call.weights.memo:
-                kept = self._weights[site.layer] = _copied(call.weights)
+                kept = self._weights[sublayer.layer] = _copied(call.weights)
             call = replace(call, weights=kept)
         return call
 
-    def _kept_qk(self, site: Site, call: AttentionCall) -> Callable[[], Factored]:
+    def _kept_qk(self, sublayer: Sublayer, call: AttentionCall) -> Callable[[], Factors]:
         assert call.read_qk is not None
         try:
             new = call.read_qk()
         except NotApplicableError as reason:
             return partial(_refuse, str(reason))
-        kept = self._qk.get(site.layer)
+        kept = self._qk.get(sublayer.layer)
         if kept is None or not (torch.equal(kept.A, new.A) and torch.equal(kept.B, new.B)):
-            kept = self._qk[site.layer] = new
-        return partial(Factored, kept.A, kept.B)
+            kept = self._qk[sublayer.layer] = new
+        return partial(Factors, kept.A, kept.B)
 
     def complete(self, forward: Forward) -> None:
         connections = self._partial.pop(forward)
@@ -192,11 +196,13 @@ class _Recorder(Observer):
         self.unfinished_layers = missing
 
 
-class Run(Block):
+class Run(Attachment):
     """What `capture` returns: `run[layer]` after one forward call, `run.calls[i][layer]` after several."""
 
     def __init__(self, host: Host, layers: Indices | None, grad: bool = False) -> None:
-        self._recorder = _Recorder(host.select(layers), host.sites[-1].layer + 1, grad, cache(host.tokenizer))
+        self._recorder = _Recorder(
+            host.select(layers), host.sublayers[-1].layer + 1, grad, cache(host.tokenizer)
+        )
         super().__init__(host, self._recorder)
 
     @property
@@ -207,7 +213,7 @@ class Run(Block):
 
     @property
     def layers(self) -> list[int]:
-        return [site.layer for site in self._recorder.sites.values()]
+        return [sublayer.layer for sublayer in self._recorder.sublayers.values()]
 
     def __iter__(self) -> Iterator[int]:
         return iter(self.layers)

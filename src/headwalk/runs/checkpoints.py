@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from headwalk.errors import FileError
-from headwalk.report.storage import PathLike, require_writable, write_atomically
+from headwalk.files import PathLike, require_writable, write_atomically
 from headwalk.runs.distributed import Group
 from headwalk.runs.progress import Progress
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from headwalk.errors import LIBRARIES
 from headwalk.hosts import Host
 from headwalk.hosts.weights import adapter_states
-from headwalk.record.fingerprints import closed_over, digest, fingerprint
+from headwalk.record.fingerprints import closed_over, digest, fingerprint, users_attributes
 from headwalk.stats import Statistic
 
 _SAMPLED_ENTRIES = 13
@@ -69,15 +69,9 @@ def model_fingerprint(host: Host) -> dict[str, str]:
 
 
 def _attributes(stat: Statistic) -> dict[str, Any]:
-    """Its own, and the plain values of the user's classes. None for a built-in one, whose repr says it all."""
-    classes = [
-        kind for kind in reversed(type(stat).__mro__[:-1]) if not kind.__module__.startswith("headwalk.")
-    ]
-    shared = {
-        n: v for kind in classes for n, v in vars(kind).items() if n[:2] != "__" and not hasattr(v, "__get__")
+    return {
+        name: value for name, value in users_attributes(stat).items() if name not in ("prefix", "queries")
     }
-    found = (shared | vars(stat)) if classes else {}
-    return {name: value for name, value in found.items() if name not in ("prefix", "queries")}
 
 
 def _setting(value: Any, like: Any = None) -> str:

@@ -1,8 +1,10 @@
 """The observer behind `watch`: it turns each layer's calls into statistics and keeps the books."""
 
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,16 +16,14 @@ from headwalk.engine.backends import Backend
 from headwalk.engine.sweep import Sweep
 from headwalk.errors import InputError, NotApplicableError, UnsupportedModelError, warn
 from headwalk.geometry.precision import no_autocast
-from headwalk.hosts.clients import Observer
-from headwalk.hosts.forward import Forward
-from headwalk.hosts.site import Site
-from headwalk.record import AttentionCall, Tokens
-from headwalk.record.packing import Packing
+from headwalk.hooks import Forward, Observer, Sublayer
+from headwalk.record import AttentionCall, Packing, Tokens
 from headwalk.record.unpacking import unpacked
 from headwalk.runs.progress import Progress
+from headwalk.runs.protocol import facts_of
 from headwalk.runs.totals import Column, LayerValues, Totals, check_keys
 from headwalk.stats import Statistic
-from headwalk.stats.step import Step, Sums, add_sums
+from headwalk.stats.measurement import Fact, Measurement, Sums, add_sums
 
 # transformers returns a cache by default, used or not. States are kept for it only up to this size,
 # unless the caller has asked for the cache.
@@ -41,7 +41,7 @@ class _Batch:
     slots: int = 0
     sums: dict[tuple[int, int], Sums] = field(default_factory=dict)
     heads: dict[int, int] = field(default_factory=dict)
-    facts: set[str] = field(default_factory=set)
+    facts: set[Fact] = field(default_factory=set)
 
 
 @dataclass(eq=False)
@@ -54,17 +54,28 @@ class _Measuring:
     documents: Packing | None = None
     sums: dict[tuple[int, int], Sums] = field(default_factory=dict)
     shared: dict[Any, Any] = field(default_factory=dict)
-    facts: set[str] = field(default_factory=set)
+    facts: set[Fact] = field(default_factory=set)
     skipped: dict[tuple[int, int], str] = field(default_factory=dict)
 
 
 class Meter(Observer):
+    """The observer that runs the statistics. A `Probe` owns it and makes reports from its `totals`.
+
+    `observe` measures one layer into a `_Measuring`. `complete` adds that call to its `_Batch`, which joins the
+    totals once its cache is gone and so no more tokens can follow.
+    """
+
     takes_packed_rows = True
 
     def __init__(
-        self, sites: list[Site], stats: Sequence[Statistic], optional: bool, per_input: bool, backend: Backend
+        self,
+        sublayers: list[Sublayer],
+        stats: Sequence[Statistic],
+        optional: bool,
+        per_input: bool,
+        backend: Backend,
     ) -> None:
-        super().__init__(sites)
+        super().__init__(sublayers)
         self.stats, self.optional, self.per_input = list(stats), optional, per_input
         self.needs_weights = any(stat._needs_weights or not stat._is_streamed for stat in stats)
         self.backend = backend
@@ -76,25 +87,25 @@ class Meter(Observer):
         self.unfinished_layers: list[int] = []
         # Numbers for the next batch's inputs, where the caller knows better than a running count.
         self.next_numbers: Tensor | None = None
-        self._first_stack = sites[0].stack
-        self._followed = {site.previous for site in sites}
+        self._first_stack = sublayers[0].stack
+        self._followed = {sublayer.previous for sublayer in sublayers}
         self._counts: dict[nn.Module, int] = {}
         self._measured: set[tuple[int, int]] = set()
         self._open: list[_Batch] = []
+        # Under `attach`, several threads may run the model at once.
+        self._books = threading.RLock()
         self._measuring: WeakKeyDictionary[Forward, list[_Measuring]] = WeakKeyDictionary()
 
     def restore(self, progress: Progress) -> None:
-        self.totals, self.skipped, self.notes, self._open = (
-            progress.totals,
-            dict(progress.skipped),
-            list(progress.notes),
-            [],
-        )
-        self._counts = {site.stack: progress.totals.lengths.total() for site in self.sites.values()}
+        self.totals, self._open = progress.totals, []
+        self.skipped, self.notes = dict(progress.skipped), list(progress.notes)
+        self._counts = {
+            sublayer.stack: progress.totals.lengths.total() for sublayer in self.sublayers.values()
+        }
 
     def stacks_run(self, totals: Totals) -> set[nn.Module]:
         measured = totals.tallies.keys() | {layer for layer, _ in self.skipped}
-        return {site.stack for site in self.sites.values() if site.layer in measured}
+        return {sublayer.stack for sublayer in self.sublayers.values() if sublayer.layer in measured}
 
     def note(self, message: str) -> None:
         if message not in self.notes:
@@ -119,16 +130,18 @@ class Meter(Observer):
             self.note(inputs.warning)
         self.close_batches(finished_only=True)
 
-    def observe(self, forward: Forward, site: Site, call: AttentionCall, edits: tuple[str, ...]) -> None:
+    def observe(
+        self, forward: Forward, sublayer: Sublayer, call: AttentionCall, edits: tuple[str, ...]
+    ) -> None:
         if forward not in self._measuring:
-            self._measuring[forward] = self._parts(forward, site, call.tokens)
+            self._measuring[forward] = self._parts(forward, sublayer, call.tokens)
         for measuring in self._measuring[forward]:
             with torch.no_grad():
                 part = unpacked(call, measuring.documents)
-            self._measure(forward, site, part, edits, measuring)
+            self._measure(forward, sublayer, part, edits, measuring)
 
-    def _parts(self, forward: Forward, site: Site, tokens: Tokens) -> list[_Measuring]:
-        batch, packing = self._batch_for(forward, site, tokens), tokens.packing
+    def _parts(self, forward: Forward, sublayer: Sublayer, tokens: Tokens) -> list[_Measuring]:
+        batch, packing = self._batch_for(forward, sublayer, tokens), tokens.packing
         if packing is None:
             return [_Measuring(batch, tokens)]
         return [
@@ -141,33 +154,40 @@ class Meter(Observer):
         ]
 
     def _measure(
-        self, forward: Forward, site: Site, call: AttentionCall, edits: tuple[str, ...], measuring: _Measuring
+        self,
+        forward: Forward,
+        sublayer: Sublayer,
+        call: AttentionCall,
+        edits: tuple[str, ...],
+        measuring: _Measuring,
     ) -> None:
-        measuring.batch.heads[site.layer] = call.attention.shape[1]
-        measuring.facts |= {f"dtype {str(call.v.dtype).removeprefix('torch.')}", f"edits {'; '.join(edits)}"}
+        measuring.batch.heads[sublayer.layer] = call.attention.shape[1]
+        measuring.facts |= facts_of(call, edits)
         if call.attention.edges is not None and not call.attention.visibility.edge_counts.any(-1).all():
             self.note(
                 "A graph has no edge in some layer, so it is left out of that layer's edge means and drift."
             )
-        step = Step(
+        measurement = Measurement(
             call,
             Sweep(call.attention, self.backend),
-            site.layer,
-            site.name,
+            sublayer.layer,
+            sublayer.name,
             call.tokens.counted,
             measuring.batch.numbers,
-            previous=site.previous,
-            has_next=site.layer in self._followed,
+            previous=sublayer.previous,
+            has_next=sublayer.layer in self._followed,
             for_forward=measuring.shared,
-            for_decoding=None if measuring.documents else self._decoding_memory(forward, site, call),
+            for_decoding=None if measuring.documents else self._decoding_memory(forward, sublayer, call),
             facts=measuring.facts,
         )
         with torch.no_grad(), no_autocast(call.attention.device):
-            started = {index: self._start(index, step, measuring) for index in range(len(self.stats))}
-            measuring.facts |= {f"backend {name}" for name in step.sweep.run()}
-            measuring.sums.update({(site.layer, i): collect() for i, collect in started.items() if collect})
+            started = {index: self._start(index, measurement, measuring) for index in range(len(self.stats))}
+            measuring.facts |= {Fact("backend", name) for name in measurement.sweep.run()}
+            measuring.sums.update(
+                {(sublayer.layer, i): collect() for i, collect in started.items() if collect}
+            )
 
-    def _batch_for(self, forward: Forward, site: Site, tokens: Tokens) -> _Batch:
+    def _batch_for(self, forward: Forward, sublayer: Sublayer, tokens: Tokens) -> _Batch:
         generation, size = forward.generation, len(tokens.prompt_lengths)
         hidden_end = generation and (
             generation.custom_stopping or (generation.eos and forward.inputs.ids is None)
@@ -181,32 +201,28 @@ class Meter(Observer):
             return forward.history.state[self, "batch"]
         if not tokens.real.any(-1).all():
             raise InputError("A row of the batch is all padding: its attention_mask has no 1. Leave it out.")
-        count, given = self._counts.get(site.stack, 0), self.next_numbers
+        count, numbers = self._counts.get(sublayer.stack, 0), self.next_numbers
         # forward= may run more inputs than a batch has, and then the next batch's own numbers are taken.
-        numbers = (
-            given
-            if given is not None and len(given) == size and given.min() >= count
-            else torch.arange(count, count + size, device="cpu")
-        )
-        return _Batch(
-            site.stack,
-            numbers,
-            torch.zeros(size, dtype=torch.long, device="cpu"),
-            weakref.ref(forward.history),
-        )
+        if numbers is None or len(numbers) != size or numbers.min() < count:
+            numbers = torch.arange(count, count + size, device="cpu")
+        return _Batch(sublayer.stack, numbers, torch.zeros_like(numbers), weakref.ref(forward.history))
 
-    def _decoding_memory(self, forward: Forward, site: Site, call: AttentionCall) -> dict[Any, Any] | None:
-        size = 0 if call.x is None else call.x.numel() * 4 * len(self.sites)
+    def _decoding_memory(
+        self, forward: Forward, sublayer: Sublayer, call: AttentionCall
+    ) -> dict[Any, Any] | None:
+        size = 0 if call.x is None else call.x.numel() * 4 * len(self.sublayers)
         if not forward.has_cache or (not call.tokens.open_ended and size > _UNASKED_HISTORY_BYTES):
             return None
-        return forward.history.state.setdefault((self, site.layer), {})
+        return forward.history.state.setdefault((self, sublayer.layer), {})
 
-    def _start(self, index: int, step: Step, measuring: _Measuring) -> Callable[[], Sums] | None:
-        stat, place = self.stats[index], (step.layer, index)
+    def _start(
+        self, index: int, measurement: Measurement, measuring: _Measuring
+    ) -> Callable[[], Sums] | None:
+        stat, place = self.stats[index], (measurement.layer, index)
         if place in self.skipped:
             return None
         try:
-            return stat._start(step.narrowed(stat.queries))
+            return stat._start(measurement.narrowed(stat.queries))
         except NotApplicableError as reason:
             if self.optional and place not in self._measured:
                 measuring.skipped[place] = str(reason)
@@ -215,7 +231,7 @@ class Meter(Observer):
                 raise
             when = "no longer applies" if place in self._measured else "does not apply"
             raise NotApplicableError(
-                f"{type(stat).__name__} {when} to layer {step.layer}: {reason}. Leave it out of stats=, or the "
+                f"{type(stat).__name__} {when} to layer {measurement.layer}: {reason}. Leave it out of stats=, or the "
                 "layer out of layers=."
             ) from None
 
@@ -223,8 +239,9 @@ class Meter(Observer):
         parts = self._measuring.pop(forward)
         for measuring in parts:
             self._require_finite(measuring.sums)
-        for measuring in parts:
-            self._count(forward, measuring)
+        with self._books:
+            for measuring in parts:
+                self._count(forward, measuring)
 
     def _count(self, forward: Forward, measuring: _Measuring) -> None:
         batch, tokens = measuring.batch, measuring.tokens
@@ -233,12 +250,8 @@ class Meter(Observer):
             for at, new in measuring.sums.items()
         }
         lengths = batch.lengths + tokens.counted.sum(-1)
-        batch.sums, batch.lengths, batch.slots, batch.facts = (
-            sums,
-            lengths,
-            tokens.slots,
-            batch.facts | measuring.facts,
-        )
+        facts = batch.facts | measuring.facts
+        batch.sums, batch.lengths, batch.slots, batch.facts = sums, lengths, tokens.slots, facts
         self._measured.update(sums)
         new = {place: reason for place, reason in measuring.skipped.items() if place not in self.skipped}
         self.skipped.update(new)
@@ -290,21 +303,18 @@ class Meter(Observer):
         }
 
     def close_batches(self, finished_only: bool = False) -> None:
-        for batch in list(self._open):
-            history = batch.history()
-            if history is None or not finished_only:
-                self.totals, self._open = (
-                    self._with(self.totals, batch),
-                    [b for b in self._open if b is not batch],
-                )
-                for key in [key for key in (history.state if history else ()) if key[0] is self]:
-                    del history.state[key]  # type: ignore[union-attr]
+        with self._books:
+            for batch in list(self._open):
+                if (history := batch.history()) is None or not finished_only:
+                    still_open = [other for other in self._open if other is not batch]
+                    self.totals, self._open = self._with(self.totals, batch), still_open
+                    if history is not None:
+                        for key in [key for key in history.state if key[0] is self]:
+                            del history.state[key]
 
     def current_totals(self) -> Totals:
-        totals = self.totals
-        for batch in self._open:
-            totals = self._with(totals, batch)
-        return totals
+        with self._books:
+            return reduce(self._with, self._open, self.totals)
 
     def _with(self, totals: Totals, batch: _Batch) -> Totals:
         columns: dict[int, list[Column]] = {}

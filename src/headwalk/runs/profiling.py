@@ -1,17 +1,18 @@
 """`profile`: a data set in one call."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from headwalk._typing import Indices, checked
+from headwalk.files import PathLike
 from headwalk.inputs.batches import Batcher
 from headwalk.inputs.running import open_host, with_progress
 from headwalk.report import Report
-from headwalk.report.storage import PathLike
 from headwalk.runs.checkpoints import Checkpoint
 from headwalk.runs.distributed import Group
-from headwalk.runs.finishing import keeping_finished_work
-from headwalk.runs.passes import Pass
+from headwalk.runs.loop import over_batches
+from headwalk.runs.shard import Shard
 from headwalk.runs.watching import Probe, Stats
 
 
@@ -63,28 +64,15 @@ def profile(
         host, inputs, tokenizer, batch_size, max_length, bos, opaque_allowed=forward is not None
     )
     group = Group.launched() if distributed else Group()
-    one_pass = Pass(
-        probe,
-        forward,
-        group,
-        None if checkpoint is None else Checkpoint(checkpoint, group, checkpoint_seconds),
+    saving = None if checkpoint is None else Checkpoint(checkpoint, group, checkpoint_seconds)
+    shard, batches = (
+        Shard(probe, forward, group, saving),
+        with_progress(batcher, progress and group.rank == 0),
     )
 
-    def work() -> None:
-        stop: BaseException | None = None
-        with group.connected() as exchange:
-            try:
-                one_pass.run(with_progress(batcher, progress and group.rank == 0), batcher)
-            except BaseException as error:
-                # The other processes are waiting to hear from this one.
-                stop = error
-            stop = one_pass.merge(exchange, stop)
-        if stop is not None:
-            raise stop
-
     def report(interrupted: bool) -> Report | None:
-        if interrupted and not one_pass.progress.totals.tallies:
+        if interrupted and not shard.progress.totals.tallies:
             return None
-        return one_pass.report({**batcher.protocol(), "interrupted": interrupted}, batcher.notes())
+        return shard.report({**batcher.protocol(), "interrupted": interrupted}, batcher.notes())
 
-    return keeping_finished_work(work, report)
+    return over_batches(host, batches, shard.add, report, partial(shard.run, batches, batcher))

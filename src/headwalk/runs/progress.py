@@ -1,6 +1,7 @@
 """How far a `profile` run has got, in a form that can be saved or sent to another process."""
 
 import json
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,14 +10,23 @@ import safetensors.torch
 import torch
 
 from headwalk.errors import FileError
+from headwalk.files import require_unchanged, sealed
+from headwalk.geometry.tally import Tally
 from headwalk.report.protocol import first_difference
-from headwalk.report.storage import require_unchanged, sealed
 from headwalk.runs.totals import SIZES, Totals
 from headwalk.runs.witness import Witness
-from headwalk.stats.tally import Tally
+from headwalk.stats.measurement import Fact
 
 FORMAT = "headwalk-checkpoint"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+
+
+def _fact_in(text: str) -> Fact:
+    """Versions 1 and 2 hold each fact as text."""
+    if parts := re.fullmatch(r"(?s)(undefined Laplacian defect) (\d+) (.*)", text):
+        return Fact(parts[1], parts[3], int(parts[2]))
+    kind, _, value = text.partition(" ")
+    return Fact(kind, value) if kind.islower() else Fact("note", text)
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +92,7 @@ class Progress:
                 columns,
                 {layer: Tally(*tensors[f"tally.{layer}"]) for layer in columns},
                 Counter({int(length): count for length, count in fields["lengths"].items()}),
-                frozenset(fields["facts"]),
+                frozenset(_fact_in(f) if isinstance(f, str) else Fact(*f) for f in fields["facts"]),
                 tuple(
                     (tensors[f"numbers.{n}"], {n: tensors[f"values.{n}"]})
                     for n in (*columns, SIZES)

@@ -12,8 +12,9 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from headwalk.errors import InputError
+from headwalk.geometry.tally import SAMPLING_VARIANCE, Tally
 from headwalk.report.names import COUNT, PER_INPUT, RESERVED, SAMPLING_ERROR, STDERR
-from headwalk.stats.tally import SAMPLING_VARIANCE, Tally
+from headwalk.stats.measurement import Fact
 
 # A key, and the names and sizes of its dimensions after the batch.
 Column = tuple[str, tuple[str, ...], tuple[int, ...]]
@@ -35,7 +36,7 @@ class Totals:
     columns: dict[int, tuple[Column, ...]] = field(default_factory=dict)
     tallies: dict[int, Tally] = field(default_factory=dict)
     lengths: Counter[int] = field(default_factory=Counter)
-    facts: frozenset[str] = frozenset()
+    facts: frozenset[Fact] = frozenset()
     # Input numbers, with their values by layer and their lengths under SIZES.
     per_input: tuple[tuple[Tensor, dict[int, Tensor]], ...] = ()
 
@@ -43,7 +44,7 @@ class Totals:
         self,
         layers: dict[int, LayerValues],
         lengths: list[int],
-        facts: set[str],
+        facts: set[Fact],
         input_numbers: Int[Tensor, "batch"] | None,
     ) -> "Totals":
         columns, tallies = dict(self.columns), dict(self.tallies)

@@ -4,17 +4,21 @@ from collections.abc import Iterable
 from typing import Any
 
 from headwalk._typing import Indices, checked
-from headwalk._version import __version__
 from headwalk.engine.backends import Backend
 from headwalk.errors import InputError
 from headwalk.hosts import Host, find_host
 from headwalk.report import Report
-from headwalk.report.protocol import describe_lengths
-from headwalk.runs.block import Block, never_ran
+from headwalk.runs.attachment import Attachment, never_ran
 from headwalk.runs.identity import StatisticSettings, model_fingerprint
 from headwalk.runs.meter import Meter
+from headwalk.runs.protocol import run_protocol
 from headwalk.signals import shielded
-from headwalk.stats import Energy, Sinks, Statistic, Transport, Walk
+from headwalk.stats import Statistic
+from headwalk.stats.energy import Energy
+from headwalk.stats.measurement import Fact, values_of
+from headwalk.stats.sinks import Sinks
+from headwalk.stats.transport import Transport
+from headwalk.stats.walk import Walk
 
 Stats = Statistic | Iterable[Any] | None
 DECODER_HINT = "The decoder needs batches that hold labels or decoder_input_ids."
@@ -35,26 +39,26 @@ def _statistics(stats: Stats) -> list[Statistic]:
     return chosen
 
 
-class Probe(Block):
+class Probe(Attachment):
     """What `watch` returns. It may be entered again to add more batches."""
 
     def __init__(
         self, host: Host, stats: Stats, layers: Indices | None, per_input: bool, backend: str
     ) -> None:
         self._meter = Meter(
-            host.select(layers),
-            _statistics(stats),
-            optional=stats is None,
-            per_input=per_input,
-            backend=Backend(backend),
+            host.select(layers), _statistics(stats), stats is None, per_input, Backend(backend)
         )
         self._convention = host.convention()
         self._settings = StatisticSettings(self._meter.stats)
         self._fingerprint: dict[str, str] = {}
         super().__init__(host, self._meter)
 
-    def __enter__(self) -> "Probe":
+    def _fingerprinted(self) -> "Probe":
         self._fingerprint = self._fingerprint or model_fingerprint(self._host)
+        return self
+
+    def __enter__(self) -> "Probe":
+        self._fingerprinted()
         return super().__enter__()
 
     @shielded
@@ -76,53 +80,46 @@ class Probe(Block):
                 )
             raise never_ran(meter.unfinished_layers)
 
-        def facts(kind: str) -> list[str]:
-            return sorted(
-                fact.removeprefix(f"{kind} ") for fact in totals.facts if fact.startswith(f"{kind} ")
-            )
-
-        notes = [note for stat in meter.stats for note in stat._notes(totals.lengths, set(totals.facts))]
+        notes = [note for stat in meter.stats for note in stat._notes(totals.lengths, totals.facts)]
         if meter.unfinished_calls and not known:
             notes.append(
                 f"{meter.unfinished_calls} forward calls ended before all chosen layers ran, and are left out."
             )
         if idle := [
-            site.layer for site in meter.sites.values() if site.stack not in meter.stacks_run(totals)
+            sublayer.layer
+            for sublayer in meter.sublayers.values()
+            if sublayer.stack not in meter.stacks_run(totals)
         ]:
             notes.append(
                 f"Layers {idle} never ran, so they are NaN. {DECODER_HINT * self._host.has_decoder}".strip()
             )
-        if len(facts("edits")) > 1:
+        if len(values_of("edits", totals.facts)) > 1:
             notes.append("The inputs did not all run under the same edits, and the means mix them.")
         for note in notes:
             meter.note(note)
         coordinates = {dim: labels for stat in meter.stats for dim, labels in stat._coordinates().items()}
-        data = totals.dataset({site.layer: site.name for site in meter.sites.values()}, coordinates)
+        data = totals.dataset(
+            {sublayer.layer: sublayer.name for sublayer in meter.sublayers.values()}, coordinates
+        )
         counts = [array for name, array in data.items() if str(name).endswith("_count")]
         if not any(array.any() for array in counts) and any(stat.queries for stat in meter.stats):
             raise InputError("queries= selected no row of any input: its positions are out of range.")
         protocol = {
-            "model": self._host.name,
-            "host": self._host.library,
+            **run_protocol(self._host, totals.lengths, totals.facts),
             "convention": self._convention,
-            "dtype": ", ".join(facts("dtype")),
-            "backend": ", ".join(facts("backend")) or "torch",
+            "backend": ", ".join(values_of("backend", totals.facts)) or "torch",
             "bos": "as given",
             "chat_template": None,
             "max_length": None,
-            "inputs": totals.lengths.total(),
-            "lengths": describe_lengths(totals.lengths),
             "statistics": [repr(stat) for stat in meter.stats],
             "settings": self._settings.current(),
             "fingerprint": self._fingerprint,
             "thresholds": {f"{s.prefix}sink_rate": s.threshold for s in meter.stats if isinstance(s, Sinks)},
-            "edges": "sampled" if "sampled" in totals.facts else "exact",
-            "edits": [edits or "none" for edits in facts("edits")] if any(facts("edits")) else [],
+            "edges": "sampled" if Fact("sampled") in totals.facts else "exact",
             "skipped": meter.skip_reasons(meter.skipped)
-            | {key: why for s in meter.stats for key, why in s._left_out(set(totals.facts)).items()},
+            | {key: why for s in meter.stats for key, why in s._left_out(totals.facts).items()},
             "notes": list(meter.notes),
             "interrupted": False,
-            "headwalk": __version__,
         }
         return Report(data.assign_attrs({**protocol, **known}))
 

@@ -8,6 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from headwalk.runs.totals import Totals
+from headwalk.stats.measurement import values_of
 
 # Relative to a key's mean size: on the same machine, and on another, whose half precision rounds differently.
 _SAME_MACHINE, _OTHER_MACHINE, _OTHER_MACHINE_HALF = 1e-5, 2e-4, 2e-2
@@ -42,14 +43,9 @@ class Witness:
 
     def differences(self, other: "Witness", totals: Totals) -> set[str]:
         """The keys, with their layers, in which two runs of the batch differ by more than rounding."""
-        is_half = any(fact.startswith("dtype") and fact.endswith("16") for fact in totals.facts)
-        slack = (
-            _SAME_MACHINE
-            if self.machine == other.machine
-            else _OTHER_MACHINE_HALF
-            if is_half
-            else _OTHER_MACHINE
-        )
+        is_half = not {"float16", "bfloat16"}.isdisjoint(values_of("dtype", totals.facts))
+        elsewhere = _OTHER_MACHINE_HALF if is_half else _OTHER_MACHINE
+        slack = _SAME_MACHINE if self.machine == other.machine else elsewhere
         found = set()
         for layer, mine in self.sums.items():
             keys, theirs = totals.columns[layer], other.sums.get(layer, torch.zeros_like(mine))

@@ -1,25 +1,8 @@
-"""Statistics: each turns a layer's calls into per-input values, which a tally then averages."""
+"""Statistics, one in each file. Each turns a layer's calls into per-input values, which a tally then averages.
 
-from headwalk.stats.base import Statistic
-from headwalk.stats.bounds import Bounds
-from headwalk.stats.contribution import Contribution
-from headwalk.stats.energy import Energy
-from headwalk.stats.laplacian import Laplacian
-from headwalk.stats.norms import Norms
-from headwalk.stats.roles import HeadRoles
-from headwalk.stats.sinks import Sinks
-from headwalk.stats.transport import Transport
-from headwalk.stats.walk import Walk
+Exporting one from `headwalk` imports its file, which puts it in the glossary and on the command line.
+"""
 
-__all__ = [
-    "Bounds",
-    "Contribution",
-    "Energy",
-    "HeadRoles",
-    "Laplacian",
-    "Norms",
-    "Sinks",
-    "Statistic",
-    "Transport",
-    "Walk",
-]
+from headwalk.stats.base import BY_COMMAND_NAME, KEYS, Statistic
+
+__all__ = ["BY_COMMAND_NAME", "KEYS", "Statistic"]

@@ -1,7 +1,7 @@
 """The base class of statistics, users' own included."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,9 +12,28 @@ from headwalk.engine.sweep import Sweep
 from headwalk.errors import InputError, UnsupportedModelError
 from headwalk.geometry.precision import fp64
 from headwalk.record import Selection
-from headwalk.stats.step import Step, Sums
+from headwalk.stats.measurement import Fact, Measurement, Sums
 
 _ROWS = "\0rows"
+
+
+class Key(NamedTuple):
+    """One result of a built-in statistic. The manual's tables, the plots and the pages are made from these."""
+
+    per: str
+    # In the notation of docs/statistics.md.
+    formula: str
+    label: str
+    reading: str
+    # What it does not show.
+    caution: str
+
+
+Keys = Mapping[str, Key]
+ONE_CONVENTION = "It changes when weights are folded or rescaled, so it compares only under one convention."
+# Filled in as each built-in statistic is defined.
+KEYS: dict[str, Key] = {}
+BY_COMMAND_NAME: dict[str, type["Statistic"]] = {}
 
 
 class Statistic:
@@ -34,6 +53,15 @@ class Statistic:
     prefix: str = ""
     queries: Selection | None = None
     _needs_weights: ClassVar[bool] = True
+    # A built-in statistic's name in `--stats`, and its results.
+    _command: ClassVar[str]
+    _keys: ClassVar[Keys]
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if cls.__module__.startswith("headwalk."):
+            KEYS.update(vars(cls).get("_keys", {}))
+            BY_COMMAND_NAME.update({cls._command: cls} if "_command" in vars(cls) else {})
 
     @checked
     def __init__(self, *, prefix: str = "", queries: Positions | None = None) -> None:
@@ -59,41 +87,38 @@ class Statistic:
     def _coordinates(self) -> dict[str, list[Any]]:
         return {}
 
-    def _notes(self, lengths: Mapping[int, int], facts: set[str]) -> list[str]:
+    def _notes(self, lengths: Mapping[int, int], facts: Collection[Fact]) -> list[str]:
         """Warnings about the finished run, given how many inputs had each length."""
         return []
 
-    def _left_out(self, facts: set[str]) -> dict[str, str]:
+    def _left_out(self, facts: Collection[Fact]) -> dict[str, str]:
         """Keys that these inputs do not have, with the reason."""
         return {}
 
-    def _start(self, step: Step) -> Callable[[], Sums]:
-        """Ask the step's sweep for what is needed. The result is called once the sweep has run."""
+    def _start(self, at: Measurement) -> Callable[[], Sums]:
+        """Ask the sweep for what is needed. The result is called once the sweep has run."""
         name = type(self).__name__
-        if step.call.tokens.past and not self.averages_rows:
+        if at.call.tokens.past and not self.averages_rows:
             raise UnsupportedModelError(
                 f"Cached decoding shows {name} a few rows at a time. If each of its values is a mean over "
                 "connection.query_mask, set `averages_rows = True` on the class; otherwise run the finished "
                 "text in one forward call."
             )
-        connection = Connection(step.call, step.layer, step.module, step.rows)
+        connection = Connection(at.call, at.layer, at.module, at.rows)
         values = self.update(connection)
         if self.queries is not None and not connection._rows_were_read:
             raise InputError(f"{name} was given queries=, but its update never reads connection.query_mask.")
         if not isinstance(values, Mapping) or not values:
             raise InputError(f"{name}.update must return a dict of tensors, not {type(values).__name__}.")
-        sums = {_ROWS: step.row_count}
+        sums = {_ROWS: at.row_count}
         for key, value in values.items():
-            if (
-                not isinstance(key, str)
-                or not isinstance(value, Tensor)
-                or value.shape[:1] != step.rows.shape[:1]
-            ):
+            is_per_input = isinstance(value, Tensor) and value.shape[:1] == at.rows.shape[:1]
+            if not isinstance(key, str) or not is_per_input:
                 raise InputError(
                     f"{name}.update must return one value per input: {key!r} should be a tensor whose first "
-                    f"dimension is {len(step.rows)}, not {list(getattr(value, 'shape', [])) or type(value).__name__}."
+                    f"dimension is {len(at.rows)}, not {list(getattr(value, 'shape', [])) or type(value).__name__}."
                 )
-            rows = _along_batch(step.row_count, value)
+            rows = _along_batch(at.row_count, value)
             sums[key] = torch.where(rows > 0, fp64(value.detach()).to(rows.device) * rows, 0)
         return lambda: sums
 
@@ -107,11 +132,16 @@ def _along_batch(per_input: Tensor, like: Tensor) -> Tensor:
 
 
 class StreamedStatistic(Statistic):
-    """A built-in statistic, fed from the shared pass over the tiles."""
+    """A built-in statistic, fed from the one pass over the tiles that all of them share.
+
+    For each layer of each call, the `Meter` calls `_plan`, which asks the sweep for reductions. It runs the sweep, and
+    calls what `_plan` returned, which gives each input's sums. Those add up over decoding steps. Once the inputs have
+    ended, `_values` turns the sums into `_keys`.
+    """
 
     averages_rows = True
 
-    def _plan(self, step: Step) -> Callable[[], Sums]:
+    def _plan(self, at: Measurement) -> Callable[[], Sums]:
         raise NotImplementedError
 
     def _values(self, sums: Sums) -> dict[str, Tensor]:
@@ -119,30 +149,24 @@ class StreamedStatistic(Statistic):
 
     def update(self, connection: Connection) -> Mapping[str, Tensor]:
         call, rows = connection._call, connection.query_mask.cpu()
-        step = Step(
-            call,
-            Sweep(call.attention),
-            connection.layer,
-            connection.module,
-            rows,
-            torch.arange(len(rows), device="cpu"),
-        )
-        collect = self._plan(step.narrowed(self.queries))
-        step.sweep.run()
+        place, numbers = (connection.layer, connection.module), torch.arange(len(rows), device="cpu")
+        at = Measurement(call, Sweep(call.attention), *place, rows, numbers)
+        collect = self._plan(at.narrowed(self.queries))
+        at.sweep.run()
         return self._values(collect())
 
     @property
     def _is_streamed(self) -> bool:
         return type(self).update is StreamedStatistic.update
 
-    def _start(self, step: Step) -> Callable[[], Sums]:
+    def _start(self, at: Measurement) -> Callable[[], Sums]:
         if self._is_streamed:
-            return self._plan(step)
-        if step.call.tokens.past:
+            return self._plan(at)
+        if at.call.tokens.past:
             raise UnsupportedModelError(
                 f"{type(self).__name__} overrides update, so it cannot follow cached decoding."
             )
-        return super()._start(step)
+        return super()._start(at)
 
     def _finish(self, sums: Sums) -> dict[str, Tensor]:
         return self._values(sums) if self._is_streamed else super()._finish(sums)

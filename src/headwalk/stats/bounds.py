@@ -1,25 +1,30 @@
 """Upper bounds on any key's score, after Bismuth (arXiv 2610.19324)."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, ClassVar
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from headwalk._typing import Positions, checked
+from headwalk.engine.graphs import orbits
 from headwalk.engine.locality import locality_bounds
 from headwalk.engine.reductions import ColumnSums, LogitRange, RowMass
-from headwalk.geometry.graphs import orbits
-from headwalk.stats.base import StreamedStatistic
+from headwalk.stats.base import Key, Keys, StreamedStatistic
+from headwalk.stats.measurement import Fact, Measurement, Sums
 from headwalk.stats.sinks import checked_threshold
-from headwalk.stats.step import Step, Sums
 
 # A hook that zeroes an entry makes the range infinite.
 _WIDEST = 1e4
 _NOT_EQUIVARIANT = (
     "Some heads treat symmetric nodes differently, so their orbit_bound leaves those graphs out."
 )
+
+
+_ALLOWS = "A high bound allows a sink without showing one."
+_RULES = (("spread", "the spread bound", "spread"), ("locality", "the locality bound", "locality"),
+    ("orbit", "the orbit bound", "symmetry"), ("any", "each node's best bound", "any bound"))  # fmt: skip
 
 
 class Bounds(StreamedStatistic):
@@ -32,6 +37,23 @@ class Bounds(StreamedStatistic):
     `any_rules_out`, which takes the best bound for each node.
     """
 
+    _command = "bounds"
+    _keys: ClassVar[Keys] = {
+        "logit_range": Key("head", "The mean range D_i of a row's scores", "Range of the scores",
+            "The mean gap between a row's highest and lowest score.",
+            "One very low score widens it as much as one very high."),
+        "spread_bound": Key("head", "mean_i 1 / (1 + (n_i - 1) exp(-D_i)), where row i sees n_i keys",
+            "Spread bound on a score", "No token can get more attention than this, given the scores' range.", _ALLOWS),
+        "locality_bound": Key("head",
+            "On graphs: max over nodes, min over r, of (r-hop ball's size + mass sent beyond r) / n",
+            "Locality bound on a score", "No node can get more than this, given how far attention reaches.", _ALLOWS),
+        "orbit_bound": Key("head", "On graphs: 1 / the smallest orbit of the automorphisms that keep every attribute",
+            "Orbit bound on a score", "No node can get more than this, given the graph's symmetries.",
+            "One node with no twin makes it 1."),
+        **{f"{name}_rules_out": Key("head", f"1 if {bound} is at most `threshold`", f"Sink ruled out by {words}",
+            "The share of inputs in which the bound is within the threshold.", _ALLOWS)
+            for name, bound, words in _RULES},
+    }  # fmt: skip
     _needs_weights = False
 
     @checked
@@ -42,24 +64,24 @@ class Bounds(StreamedStatistic):
     def _settings(self) -> dict[str, Any]:
         return {"threshold": self.threshold}
 
-    def _plan(self, step: Step) -> Callable[[], Sums]:
-        attention = step.call.attention
-        ranges = step.sweep.shared(LogitRange, lambda: LogitRange(attention))
-        mass = step.sweep.shared(RowMass, lambda: RowMass(attention))
-        graph = step.call.tokens.graph
+    def _plan(self, at: Measurement) -> Callable[[], Sums]:
+        attention = at.call.attention
+        ranges = at.sweep.shared(LogitRange, lambda: LogitRange(attention))
+        mass = at.sweep.shared(RowMass, lambda: RowMass(attention))
+        graph = at.call.tokens.graph
         columns = (
-            None if graph is None or graph.edges is None else step.sweep.add(ColumnSums(attention, step.rows))
+            None if graph is None or graph.edges is None else at.sweep.add(ColumnSums(attention, at.rows))
         )
         if graph is not None and graph.edges is not None and "orbits" not in graph.memo:
-            graph.memo["orbits"] = orbits(graph, step.call.tokens.real)
+            graph.memo["orbits"] = orbits(graph, at.call.tokens.real)
 
         def collect() -> Sums:
             keys = ranges.keys.mT
             spread = torch.where(keys > 0, ranges.ends.sum(2).mT, 0).clamp(max=_WIDEST)
             # A hook may leave a row with more than its full mass.
             bound = torch.where(keys > 0, mass.mass.clamp(min=1) / (1 + (keys - 1) * (-spread).exp()), 0)
-            sums = {"range": step.total(spread), "spread": step.total(bound), "rows": step.row_count}
-            return sums if columns is None else sums | _graph_bounds(step, columns.sums.cpu())
+            sums = {"range": at.total(spread), "spread": at.total(bound), "rows": at.row_count}
+            return sums if columns is None else sums | _graph_bounds(at, columns.sums.cpu())
 
         return collect
 
@@ -82,12 +104,12 @@ class Bounds(StreamedStatistic):
             f"{name}_rules_out": (bound <= self.threshold) * (rows / rows) for name, bound in bounds.items()
         }
 
-    def _notes(self, lengths: Mapping[int, int], facts: set[str]) -> list[str]:
-        return [_NOT_EQUIVARIANT] if _NOT_EQUIVARIANT in facts else []
+    def _notes(self, lengths: Mapping[int, int], facts: Collection[Fact]) -> list[str]:
+        return [_NOT_EQUIVARIANT] if Fact("note", _NOT_EQUIVARIANT) in facts else []
 
 
-def _graph_bounds(step: Step, received: Float[Tensor, "batch head key"]) -> Sums:
-    attention, tokens, graph = step.call.attention, step.call.tokens, step.call.tokens.graph
+def _graph_bounds(at: Measurement, received: Float[Tensor, "batch head key"]) -> Sums:
+    attention, tokens, graph = at.call.attention, at.call.tokens, at.call.tokens.graph
     assert graph is not None
     first = graph.memo["orbits"]
     sizes = torch.zeros_like(first).scatter_add(1, first, torch.ones_like(first)).gather(1, first)
@@ -95,11 +117,11 @@ def _graph_bounds(step: Step, received: Float[Tensor, "batch head key"]) -> Sums
     gaps = (received - received.gather(2, first[:, None].expand_as(received))).abs()
     equivariant = (gaps <= 1e-3 * received + 1e-6).all(-1)
     if not equivariant.all():
-        step.facts.add(_NOT_EQUIVARIANT)
+        at.facts.add(Fact("note", _NOT_EQUIVARIANT))
     real = tokens.real[:, None]
     sums = {
-        "locality": locality_bounds(attention, graph, step.rows) * real,
+        "locality": locality_bounds(attention, graph, at.rows) * real,
         "orbit": (real / sizes[:, None].double()).expand_as(received),
         "equivariant": equivariant,
     }
-    return {name: part.to(step.row_count) for name, part in sums.items()}
+    return {name: part.to(at.row_count) for name, part in sums.items()}

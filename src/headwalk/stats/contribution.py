@@ -1,6 +1,7 @@
 """How much of what a layer writes comes from the first token."""
 
 from collections.abc import Callable
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -9,8 +10,8 @@ from headwalk.engine.energy import contributions, value_grams
 from headwalk.engine.reductions import RowSums
 from headwalk.engine.tiles import Tile
 from headwalk.errors import NotApplicableError
-from headwalk.stats.base import StreamedStatistic
-from headwalk.stats.step import Step, Sums
+from headwalk.stats.base import Key, Keys, StreamedStatistic
+from headwalk.stats.measurement import Measurement, Sums
 
 
 class Contribution(StreamedStatistic):
@@ -20,19 +21,27 @@ class Contribution(StreamedStatistic):
     tells an inert sink from one that carries something. The value bias counts, so folding it changes this.
     """
 
-    def _plan(self, step: Step) -> Callable[[], Sums]:
-        call = step.call
+    _command = "contribution"
+    _keys: ClassVar[Keys] = {
+        "first_token_contribution": Key("layer", "The first token's share of all the edges' contributions",
+            "Output from the first token",
+            "The first token's share of what the layer writes; far below its attention for an inert sink.",
+            "It adds up sizes, so it does not show messages that cancel."),
+    }  # fmt: skip
+
+    def _plan(self, at: Measurement) -> Callable[[], Sums]:
+        call = at.call
         if call.tokens.graph is not None:
             raise NotApplicableError("a graph has no first node; use Connection.contributions()")
-        grams = step.with_earlier_keys("value grams", value_grams(call, step.sweep, call.key_tokens.new))
-        is_first = (call.key_tokens.positions[:, call.first_key_slot :] == 0).to(grams.device)
+        grams = at.with_earlier_keys("value grams", value_grams(call, at.sweep, call.key_tokens.new))
+        is_first = (call.key_positions == 0).to(grams.device)
 
         def terms(tile: Tile) -> Tensor:
             sizes = contributions(tile, grams)
             return torch.stack([(sizes * tile.of_keys(is_first)[:, None]).sum(-1), sizes.sum(-1)], -1)
 
-        rows = step.sweep.add(RowSums(call.attention, terms, 2))
-        return lambda: {"sums": step.total(rows.sums.mT)}
+        rows = at.sweep.add(RowSums(call.attention, terms, 2))
+        return lambda: {"sums": at.total(rows.sums.mT)}
 
     def _values(self, sums: Sums) -> dict[str, Tensor]:
         return {"first_token_contribution": sums["sums"][:, 0] / sums["sums"][:, 1]}

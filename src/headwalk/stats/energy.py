@@ -1,13 +1,14 @@
 """How well a layer's transported messages agree with the tokens that receive them."""
 
 from collections.abc import Callable
+from typing import ClassVar
 
 from torch import Tensor
 
 from headwalk.engine.energy import PendingEnergy, energy_grams, energy_weights
 from headwalk.engine.reductions import Spread
-from headwalk.stats.base import StreamedStatistic
-from headwalk.stats.step import Step, Sums
+from headwalk.stats.base import ONE_CONVENTION, Key, Keys, StreamedStatistic
+from headwalk.stats.measurement import Measurement, Sums
 
 
 class Energy(StreamedStatistic):
@@ -17,26 +18,33 @@ class Energy(StreamedStatistic):
     norms are folded, so compare them only under one convention.
     """
 
-    def _plan(self, step: Step) -> Callable[[], Sums]:
-        call = step.call
+    _command = "energy"
+    _keys: ClassVar[Keys] = {
+        "connection_energy": Key("layer", "Σ_ij A_ij ‖x_i - x_j O_ij‖² / 2N †", "Connection energy",
+            "Low where transported messages agree with the token that receives them; near 0.5 untrained.",
+            ONE_CONVENTION),
+        "dirichlet_energy": Key("layer", "The same with O = I †", "Dirichlet energy",
+            "Low where tokens attend to states like their own.", "It ignores what the layer does to those states."),
+        "transport_gain": Key("layer", "Σ_ij A_ij ‖x_j O_ij‖² / N †", "Transport gain",
+            "The squared size of the transported messages, relative to the states.", ONE_CONVENTION),
+        "transport_alignment": Key("layer", "Σ_i ⟨x_i, y_i⟩ / HN †", "Transport alignment",
+            "Positive where the layer's output points along its input.", ONE_CONVENTION),
+    }  # fmt: skip
+
+    def _plan(self, at: Measurement) -> Callable[[], Sums]:
+        call = at.call
         energy_weights(call)
-        if "energy" not in step.for_call:
-            grams = step.with_earlier_keys("grams", energy_grams(call, step.sweep, call.tokens.new))
-            pending = PendingEnergy(call, step.sweep, grams)
-            spread = step.sweep.add(Spread(call.attention, step.with_earlier_keys("x", pending.x)))
-            step.for_call["energy"] = pending, spread
-        pending, spread = step.for_call["energy"]
+        if "energy" not in at.for_call:
+            grams = at.with_earlier_keys("grams", energy_grams(call, at.sweep, call.tokens.new))
+            pending = PendingEnergy(call, at.sweep, grams)
+            spread = at.sweep.add(Spread(call.attention, at.with_earlier_keys("x", pending.x)))
+            at.for_call["energy"] = pending, spread
+        pending, spread = at.for_call["energy"]
 
         def collect() -> Sums:
             terms = pending.terms()
-            parts = {
-                "square": terms.square,
-                "energy": terms.energy,
-                "spread": spread.spread,
-                "gain": terms.gain,
-                "alignment": terms.alignment,
-            }
-            return {name: step.total(part) for name, part in parts.items()}
+            parts = {name: getattr(terms, name) for name in ("square", "energy", "gain", "alignment")}
+            return {name: at.total(part) for name, part in (parts | {"spread": spread.spread}).items()}
 
         return collect
 

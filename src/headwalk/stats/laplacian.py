@@ -1,7 +1,7 @@
 """Which conditions of a classical connection Laplacian a layer meets."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -14,12 +14,16 @@ from headwalk.engine.stationary import stationary_measures
 from headwalk.engine.tiles import Tile
 from headwalk.errors import InputError, UnsupportedModelError
 from headwalk.geometry.reversal_forms import bilinear, own_products, round_trip_form, round_trip_traces
-from headwalk.stats.base import StreamedStatistic
-from headwalk.stats.step import Step, Sums
+from headwalk.stats.base import Key, Keys, StreamedStatistic
+from headwalk.stats.measurement import Fact, Measurement, Sums
 
 _TERMS = ("norm", "crossed", "imbalance", "two_way", "transpose", "inverse")
 _CAUSAL = "its walk is causal, so it has no reverse edges and no positive stationary measure"
-_UNDEFINED = "undefined Laplacian defect "
+_UNDEFINED = "undefined Laplacian defect"
+
+
+_NOT_CAUSAL = "It is NaN on causal layers, which have no reverse edges."
+_PASSING = "It counts inputs within the tolerance, and does not show how near the others come."
 
 
 class Laplacian(StreamedStatistic):
@@ -29,6 +33,28 @@ class Laplacian(StreamedStatistic):
     inputs within `tol`, and `report["laplacian_verdict"]` puts them in words. A causal walk has no reverse
     edges, so its defects are NaN and it passes nothing. `skew_share` can be positive for a true Laplacian.
     """
+
+    _command = "laplacian"
+    _keys: ClassVar[Keys] = {
+        "reversibility_defect": Key("layer", "½ Σ_ij abs(π_i A_ij - π_j A_ji)", "Reversibility defect",
+            "Zero where the walk's flow is the same in both directions.", _NOT_CAUSAL),
+        "transpose_defect": Key("layer", "The mean of ‖O_ij - O_jiᵀ‖² / (‖O_ij‖² + ‖O_ji‖²)", "Transpose defect",
+            "Zero where each reverse edge carries the transposed transport.", _NOT_CAUSAL),
+        "inverse_defect": Key("layer", "The mean of ‖O_ij O_ji - I‖² / d", "Inverse defect",
+            "Zero where going along an edge and back changes nothing.",
+            "It sits near 1 for any small transport, and is NaN on causal layers."),
+        "skew_share": Key("layer", "‖(T - Tᵀ) / 2‖² / ‖T‖²", "Skew share of the operator",
+            "Zero for a symmetric operator and near 0.5 for a one-way one.",
+            "A true Laplacian can have a positive share."),
+        "is_reversible": Key("layer", "1 if the reversibility defect is within `tol`", "Inputs with a reversible walk",
+            "1 where every input's walk is reversible.", _PASSING),
+        "is_transpose_consistent": Key("layer", "The same for the transpose defect",
+            "Inputs passing the transpose test", "1 where reverse edges carry transposes.", _PASSING),
+        "is_inverse_consistent": Key("layer", "The same for the inverse defect", "Inputs passing the inverse test",
+            "1 where reverse edges carry inverses.", _PASSING),
+        "is_laplacian": Key("layer", "1 if all three are", "Inputs passing all three tests",
+            "1 where the layer is a connection Laplacian.", _PASSING),
+    }  # fmt: skip
 
     @checked
     def __init__(self, *, tol: float = 1e-3, prefix: str = "", queries: Positions | None = None) -> None:
@@ -40,37 +66,31 @@ class Laplacian(StreamedStatistic):
     def _settings(self) -> dict[str, Any]:
         return {"tol": self.tol}
 
-    def _plan(self, step: Step) -> Callable[[], Sums]:
-        attention, weights = step.call.attention, energy_weights(step.call)
+    def _plan(self, at: Measurement) -> Callable[[], Sums]:
+        attention, weights = at.call.attention, energy_weights(at.call)
         causal = attention.visibility.after == 0
-        if step.call.tokens.past and not causal:
+        if at.call.tokens.past and not causal:
             raise UnsupportedModelError(
                 "Laplacian needs a bidirectional layer's whole input in one forward call."
             )
         K, J, width = weights.derived(own_products), weights.derived(round_trip_traces), weights.W_O.shape[2]
-        measure, reasons = (None, [_CAUSAL] * len(step.rows)) if causal else stationary_measures(attention)
-        step.facts.update(f"{_UNDEFINED}{step.layer} {reason}" for reason in reasons if reason)
+        measure, reasons = (None, [_CAUSAL] * len(at.rows)) if causal else stationary_measures(attention)
+        at.facts.update(Fact(_UNDEFINED, reason, at.layer) for reason in reasons if reason)
         reversal = None if causal else Reversal(attention)
-        slots = torch.arange(attention.shape[3], device=attention.device).expand(len(step.rows), -1)
+        slots = torch.arange(attention.shape[3], device=attention.device).expand(len(at.rows), -1)
 
         def terms(tile: Tile) -> Tensor:
             norm = bilinear(tile.pattern, K, tile.pattern)
             if reversal is None or measure is None:
-                own = (
-                    tile.of_rows(slots[:, attention.visibility.offset :])[..., None]
-                    == tile.of_keys(slots)[:, None]
-                )
-                loops = (tile.pattern * own[:, None]).sum(-1, keepdim=True)
+                own = tile.of_rows(slots[:, attention.visibility.offset :])[..., None]
+                loops = (tile.pattern * (own == tile.of_keys(slots)[:, None])[:, None]).sum(-1, keepdim=True)
                 parts = torch.stack([norm.sum(-1), bilinear(loops, J, loops)[..., 0]], -1)
                 return torch.nn.functional.pad(parts, (0, len(_TERMS) - 2))
             back = reversal.of(tile)
-            flow = tile.of_rows(measure)[..., None] * tile.walk - tile.of_keys(measure)[
-                :, None
-            ] * back.pattern.mean(1)
-            sizes, trace = (
-                bilinear(tile.shares, K, tile.shares) + bilinear(back.shares, K, back.shares),
-                bilinear(tile.shares, J, back.shares),
-            )
+            flow_back = tile.of_keys(measure)[:, None] * back.pattern.mean(1)
+            flow = tile.of_rows(measure)[..., None] * tile.walk - flow_back
+            sizes = bilinear(tile.shares, K, tile.shares) + bilinear(back.shares, K, back.shares)
+            trace = bilinear(tile.shares, J, back.shares)
             trip = weights.derived(round_trip_form).evaluate(
                 *(w.permute(0, 2, 3, 1).flatten(0, 2) for w in (tile.shares, back.shares))
             )
@@ -84,14 +104,14 @@ class Laplacian(StreamedStatistic):
                 [part.sum(-1) for part in (*plain, *(two_way * d.clamp(min=0) for d in defects))], -1
             )
 
-        rows = step.sweep.add(RowSums(attention, terms, len(_TERMS)))
-        solved = step.row_count * torch.tensor([reason is None for reason in reasons], device="cpu").to(
-            step.row_count
+        rows = at.sweep.add(RowSums(attention, terms, len(_TERMS)))
+        solved = at.row_count * torch.tensor([reason is None for reason in reasons], device="cpu").to(
+            at.row_count
         )
         return lambda: {
             "solved": solved,
-            "rows": step.row_count,
-            **dict(zip(_TERMS, step.total(rows.sums.mT).T, strict=True)),
+            "rows": at.row_count,
+            **dict(zip(_TERMS, at.total(rows.sums.mT).T, strict=True)),
         }
 
     def _values(self, sums: Sums) -> dict[str, Tensor]:
@@ -109,12 +129,11 @@ class Laplacian(StreamedStatistic):
             **{name: passed * counts for name, passed in zip(names, (*passes, passes.all(0)), strict=True)},
         }
 
-    def _notes(self, lengths: Mapping[int, int], facts: set[str]) -> list[str]:
+    def _notes(self, lengths: Mapping[int, int], facts: Collection[Fact]) -> list[str]:
         layers: dict[str, list[int]] = {}
-        for fact in sorted(fact for fact in facts if fact.startswith(_UNDEFINED)):
-            layer, reason = fact.removeprefix(_UNDEFINED).split(" ", 1)
-            layers.setdefault(reason, []).append(int(layer))
+        for fact in sorted((fact for fact in facts if fact.kind == _UNDEFINED), key=lambda fact: fact.layer):
+            layers.setdefault(fact.value, []).append(fact.layer)
         return [
-            f"In layers {sorted(numbers)}, an input has a NaN defect and counts as not reversible: {reason}."
+            f"In layers {numbers}, an input has a NaN defect and counts as not reversible: {reason}."
             for reason, numbers in layers.items()
         ]

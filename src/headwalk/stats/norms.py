@@ -1,6 +1,7 @@
 """The residual stream that enters a block, and how the layer's output lines up with it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -9,8 +10,8 @@ from torch.nn.functional import pad
 from headwalk.engine.energy import real_queries, sublayer_output
 from headwalk.errors import NotApplicableError
 from headwalk.geometry.precision import fp64
-from headwalk.stats.base import StreamedStatistic
-from headwalk.stats.step import Step, Sums
+from headwalk.stats.base import Key, Keys, StreamedStatistic
+from headwalk.stats.measurement import Fact, Measurement, Sums
 
 _NO_COSINE = "A layer has no update_cosine where its output is unknown or has another width than its input."
 
@@ -21,28 +22,42 @@ class Norms(StreamedStatistic):
     No rescaling of the weights changes `update_cosine`, so it compares across models where energies do not.
     """
 
-    def _plan(self, step: Step) -> Callable[[], Sums]:
-        call = step.call
-        if call.residual is None or call.residual.shape[:2] != step.rows.shape:
+    _command = "norms"
+    _keys: ClassVar[Keys] = {
+        "max_norm_ratio": Key("layer", "max ‖u_j‖² / (mean ‖u_j‖)²", "Largest squared norm ratio",
+            "Large where one token's state dwarfs the rest.", "It does not show that this token is the sink."),
+        "consensus_distance": Key("layer", "‖u - mean u‖_F / ‖u‖_F †", "Distance from consensus",
+            "Zero where every token has the same state.", "One huge state can keep it high while the rest collapse."),
+        "update_cosine": Key("layer", "The mean cosine between u_i and the sublayer's output †",
+            "Cosine of state and update", "Negative where attention writes against the stream.",
+            "It does not show the update's size."),
+        "graph_dirichlet_energy": Key("layer", "On graphs: Σ ‖u_i - u_j‖² over `edge_index`, over 2 Σ ‖u_i‖²",
+            "Energy over the graph's edges", "Low where neighbouring nodes have like states.",
+            "It grows with the mean degree."),
+    }  # fmt: skip
+
+    def _plan(self, at: Measurement) -> Callable[[], Sums]:
+        call = at.call
+        if call.residual is None or call.residual.shape[:2] != at.rows.shape:
             raise NotApplicableError("the residual stream entering its block could not be read")
         u = fp64(real_queries(call, call.residual))
-        chosen = u * step.row_mask.to(u.device)[..., None]
+        chosen = u * at.row_mask.to(u.device)[..., None]
         sums = {
             "norms": pad(chosen.norm(dim=-1), (call.tokens.past, 0)),
             "total": chosen.sum(1),
-            "rows": step.row_count,
+            "rows": at.row_count,
         }
         output = None if call.output is None and call.no_transport else fp64(sublayer_output(call))
         if output is not None and output.shape == u.shape:
-            sums["cosine"] = step.total(torch.cosine_similarity(u, output, dim=-1, eps=1e-150))
+            sums["cosine"] = at.total(torch.cosine_similarity(u, output, dim=-1, eps=1e-150))
         else:
-            step.facts.add(_NO_COSINE)
+            at.facts.add(Fact("note", _NO_COSINE))
         if call.tokens.graph is not None and (edges := call.tokens.graph.edges) is not None:
             states = u.cpu()
             jumps = (
                 (states[edges.inputs, edges.receivers] - states[edges.inputs, edges.senders]).square().sum(-1)
             )
-            sums["jumps"] = step.total(edges.summed(jumps, len(u)).to(u.device))
+            sums["jumps"] = at.total(edges.summed(jumps, len(u)).to(u.device))
         return lambda: sums
 
     def _values(self, sums: Sums) -> dict[str, Tensor]:
@@ -58,5 +73,5 @@ class Norms(StreamedStatistic):
             values["graph_dirichlet_energy"] = sums["jumps"] / (2 * norms.square().sum(-1))
         return values
 
-    def _left_out(self, facts: set[str]) -> dict[str, str]:
-        return {"update_cosine": _NO_COSINE} if _NO_COSINE in facts else {}
+    def _left_out(self, facts: Collection[Fact]) -> dict[str, str]:
+        return {"update_cosine": _NO_COSINE} if Fact("note", _NO_COSINE) in facts else {}

@@ -1,6 +1,7 @@
 """Heads that attend to the previous token, to earlier copies of their own, or to what followed those."""
 
 from collections.abc import Callable
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -8,10 +9,13 @@ from torch import Tensor
 from headwalk.engine.reductions import RowSums
 from headwalk.engine.tiles import Tile
 from headwalk.errors import NotApplicableError
-from headwalk.stats.base import StreamedStatistic
-from headwalk.stats.step import Step, Sums
+from headwalk.stats.base import Key, Keys, StreamedStatistic
+from headwalk.stats.measurement import Measurement, Sums
 
 _KEYS = ("previous_token_score", "duplicate_token_score", "induction_score")
+
+
+_REPEATS = "It is zero on text with no repeated token, whatever the head could do."
 
 
 class HeadRoles(StreamedStatistic):
@@ -21,10 +25,19 @@ class HeadRoles(StreamedStatistic):
     a text with no repeated token, whatever the head could do.
     """
 
+    _command = "headroles"
+    _keys: ClassVar[Keys] = {
+        "previous_token_score": Key("head", "The share of A^h where j = i - 1", "Previous-token score",
+            "The share of a head's attention on the token just before.", "It does not show what the head copies."),
+        "duplicate_token_score": Key("head", "The share where j < i holds the same token as i", "Duplicate-token score",
+            "The share on earlier copies of the query's own token.", _REPEATS),
+        "induction_score": Key("head", "The share where j ≤ i, and j - 1 holds the same token as i", "Induction score",
+            "The share on the tokens that followed those copies.", _REPEATS),
+    }  # fmt: skip
     _needs_weights = False
 
-    def _plan(self, step: Step) -> Callable[[], Sums]:
-        call, tokens = step.call, step.call.tokens
+    def _plan(self, at: Measurement) -> Callable[[], Sums]:
+        call, tokens = at.call, at.call.tokens
         call.require_one_token_set()
         if tokens.ids is None:
             raise NotApplicableError("its inputs are not token ids")
@@ -34,9 +47,8 @@ class HeadRoles(StreamedStatistic):
 
         def terms(tile: Tile) -> Tensor:
             position, token, _ = tile.of_rows(table[:, tokens.past :])[:, :, None].unbind(-1)
-            key_position, key_token, before_key = tile.of_keys(table[:, call.first_key_slot :])[
-                :, None
-            ].unbind(-1)
+            keys = tile.of_keys(table[:, call.first_key_slot :])
+            key_position, key_token, before_key = keys[:, None].unbind(-1)
             roles = [
                 key_position == position - 1,
                 (key_token == token) & (key_position < position),
@@ -45,8 +57,8 @@ class HeadRoles(StreamedStatistic):
             wanted = torch.stack([*roles, torch.ones_like(roles[0])], -1).to(tile.pattern.dtype)
             return tile.pattern.transpose(1, 2) @ wanted
 
-        rows = step.sweep.add(RowSums(call.attention, terms, call.attention.shape[1], 4))
-        return lambda: {"sums": step.total(rows.sums.movedim(1, -1))}
+        rows = at.sweep.add(RowSums(call.attention, terms, call.attention.shape[1], 4))
+        return lambda: {"sums": at.total(rows.sums.movedim(1, -1))}
 
     def _values(self, sums: Sums) -> dict[str, Tensor]:
         return {key: sums["sums"][..., column] / sums["sums"][..., 3] for column, key in enumerate(_KEYS)}

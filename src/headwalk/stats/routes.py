@@ -15,7 +15,7 @@ from headwalk.engine.sparse import edge_weights
 from headwalk.errors import InputError
 from headwalk.record import AttentionCall
 from headwalk.record.routes import EdgeRoutes
-from headwalk.stats.base import Statistic
+from headwalk.stats.base import Key, Keys, Statistic
 
 
 def _edge_types(call: AttentionCall, count: int) -> Int[Tensor, "edge"]:
@@ -35,6 +35,16 @@ def _edge_types(call: AttentionCall, count: int) -> Int[Tensor, "edge"]:
 
 
 class RouteMoments(Statistic):
+    _keys: ClassVar[Keys] = {
+        "mean_route": Key("receiver, source", "The mean of Omega", "Mean route",
+            "How much of a source head's values a receiver takes.",
+            "Heads have unrelated bases, so its sign means nothing alone."),
+        "mean_route_by_type": Key("edge type, receiver, source", "The same by edge type", "Mean route by edge type",
+            "The same, over the edges of one type.", "It hides variation within a type."),
+        "edge_specific": Key("receiver, source", "Its variance over a row's edges", "Variance of a route over edges",
+            "Zero where a fixed mixing of heads would do the same.", "It does not show that the variation helps."),
+    }  # fmt: skip
+
     dims: ClassVar[Mapping[str, tuple[str, ...]]] = {
         "mean_route": ("receiver", "source"),
         "edge_specific": ("receiver", "source"),

@@ -1,7 +1,7 @@
 """Which keys soak up attention."""
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, SupportsFloat
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, ClassVar, SupportsFloat
 
 import numpy as np
 import torch
@@ -10,8 +10,10 @@ from torch import Tensor
 from headwalk._typing import Positions, checked
 from headwalk.engine.reductions import ColumnSums, RowEntropy
 from headwalk.errors import InputError
-from headwalk.stats.base import StreamedStatistic
-from headwalk.stats.step import Step, Sums
+from headwalk.stats.base import Key, Keys, StreamedStatistic
+from headwalk.stats.measurement import Fact, Measurement, Sums
+
+_CAUSAL, _GRAPHS = Fact("causal"), Fact("graphs")
 
 
 def checked_threshold(threshold: SupportsFloat) -> float:
@@ -30,6 +32,28 @@ class Sinks(StreamedStatistic):
     Several thresholds give the two rates a dimension `threshold`.
     """
 
+    _command = "sinks"
+    _keys: ClassVar[Keys] = {
+        "first_token_score": Key("head", "s^h_0", "Attention on the first token",
+            "The mean attention that the first token gets.", "It does not show whether that token carries anything."),
+        "first_token_sink_rate": Key("head", "1 if s^h_0 exceeds the threshold", "Inputs with a first-token sink",
+            "The share of inputs in which the first token passes the threshold.",
+            "On short causal inputs even uniform attention passes."),
+        "sink_score": Key("head", "The largest s^h_j", "Attention on the top token",
+            "The mean attention that a head's most-attended token gets.", "It does not say which token that is."),
+        "sink_rate": Key("layer", "The largest share of heads that one key is a sink in", "Heads sharing one sink",
+            "The largest share of heads in which one token passes the threshold.",
+            "It does not show that the sink matters; ablate it to find out."),
+        "peak_share": Key("layer", "n times the largest head-averaged score", "Top token over an even share",
+            "How many times an even share the most-attended token gets.",
+            "It grows with length, so compare like lengths."),
+        "entropy": Key("head", "The mean row entropy, in nats", "Attention entropy (nats)",
+            "Low for sharp heads and high for diffuse ones.",
+            "Its ceiling grows with length, and it does not say where a head looks."),
+        "row_mass": Key("head", "The mean row sum", "Attention row sum",
+            "Below 1 where a learned sink or a dropped edge takes attention away.",
+            "It is exactly 1 for an ordinary softmax, sink or no sink."),
+    }  # fmt: skip
     _needs_weights = False
 
     @checked
@@ -57,25 +81,25 @@ class Sinks(StreamedStatistic):
     def _settings(self) -> dict[str, Any]:
         return {"threshold": self.threshold}
 
-    def _plan(self, step: Step) -> Callable[[], Sums]:
-        attention, tokens = step.call.attention, step.call.key_tokens
-        columns = step.sweep.add(ColumnSums(attention, step.rows))
-        entropy = step.sweep.shared(RowEntropy, lambda: RowEntropy(attention))
-        is_first = (tokens.positions == 0).to(step.row_count.device)
+    def _plan(self, at: Measurement) -> Callable[[], Sums]:
+        attention, tokens = at.call.attention, at.call.key_tokens
+        columns = at.sweep.add(ColumnSums(attention, at.rows))
+        entropy = at.sweep.shared(RowEntropy, lambda: RowEntropy(attention))
+        is_first = (tokens.positions == 0).to(at.row_count.device)
         # Cross-attention sees the same keys at every decoding step.
-        new_keys = tokens.counted.sum(-1) * (step.call.source_tokens is None or not step.call.tokens.past)
+        new_keys = tokens.counted.sum(-1) * (at.call.source_tokens is None or not at.call.tokens.past)
         if attention.visibility.after == 0:
-            step.facts.add("causal")
+            at.facts.add(_CAUSAL)
         if tokens.graph is not None:
-            step.facts.add("graphs")
+            at.facts.add(_GRAPHS)
 
         def collect() -> Sums:
-            received = step.by_slot(columns.sums)
+            received = at.by_slot(columns.sums)
             return {
                 "received": received,
                 **({"first": (received * is_first[:, None]).sum(-1)} if tokens.graph is None else {}),
-                "entropy": step.total(entropy.entropy),
-                "rows": step.row_count,
+                "entropy": at.total(entropy.entropy),
+                "rows": at.row_count,
                 "tokens": new_keys.to(received),
             }
 
@@ -106,22 +130,19 @@ class Sinks(StreamedStatistic):
             "row_mass": scores.sum(-1),
         }
 
-    def _left_out(self, facts: set[str]) -> dict[str, str]:
-        return (
-            {"first_token_score": "A graph has no first node, so there are no first-token keys."}
-            if "graphs" in facts
-            else {}
-        )
+    def _left_out(self, facts: Collection[Fact]) -> dict[str, str]:
+        reason = "A graph has no first node, so there are no first-token keys."
+        return {"first_token_score": reason} if _GRAPHS in facts else {}
 
-    def _notes(self, lengths: Mapping[int, int], facts: set[str]) -> list[str]:
+    def _notes(self, lengths: Mapping[int, int], facts: Collection[Fact]) -> list[str]:
         def uniform_score(n: int) -> float:
-            return float((1 / torch.arange(1, n + 1, device="cpu")).mean()) if "causal" in facts else 1 / n
+            return float((1 / torch.arange(1, n + 1, device="cpu")).mean()) if _CAUSAL in facts else 1 / n
 
         threshold = min(self.threshold) if isinstance(self.threshold, list) else self.threshold
         short = [n for n in lengths if n and uniform_score(n) > threshold]
         if not short or self.queries is not None:
             return []
-        if "graphs" in facts:
+        if _GRAPHS in facts:
             return [
                 f"{sum(lengths[n] for n in short)} graphs are so small that uniform attention gives every node a "
                 f"score above {threshold}."

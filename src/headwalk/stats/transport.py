@@ -1,7 +1,7 @@
 """How far each edge's transport is from a scaled rotation."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -9,9 +9,9 @@ from headwalk._typing import Positions, checked
 from headwalk.engine.edges import EdgeMeans, EdgePlan, draws_per_row
 from headwalk.errors import InputError
 from headwalk.geometry.forms import transport_forms
-from headwalk.stats.base import StreamedStatistic
-from headwalk.stats.step import Step, Sums
-from headwalk.stats.tally import SAMPLING_VARIANCE
+from headwalk.geometry.tally import SAMPLING_VARIANCE
+from headwalk.stats.base import ONE_CONVENTION, Key, Keys, StreamedStatistic
+from headwalk.stats.measurement import Fact, Measurement, Sums
 
 
 class Transport(StreamedStatistic):
@@ -25,6 +25,17 @@ class Transport(StreamedStatistic):
             gives the sampling error. `None` is always exact.
         seed: Seeds the sample, which does not depend on batching.
     """
+
+    _command = "transport"
+    _keys: ClassVar[Keys] = {
+        "isometry_deviation": Key("layer", "‖G / c - I‖_F / d, over the edges where O is not 0",
+            "Deviation from an isometry", "Zero where every edge's transport is a scaled rotation.",
+            "A low value need not be learned: untrained models score low."),
+        "gram_diagonal": Key("layer", "c", "Mean squared transport scale",
+            "How much a transport stretches a typical direction, squared.", ONE_CONVENTION),
+        "gram_off_diagonal": Key("layer", "The root mean square of G's off-diagonal entries †",
+            "Off-diagonal transport mixing", "How far a transport's columns are from orthogonal.", ONE_CONVENTION),
+    }  # fmt: skip
 
     @checked
     def __init__(
@@ -46,19 +57,19 @@ class Transport(StreamedStatistic):
     def _settings(self) -> dict[str, Any]:
         return {"edges": self.edges, "max_edges": self.max_edges, "seed": self.seed}
 
-    def _plan(self, step: Step) -> Callable[[], Sums]:
-        attention = step.call.attention
-        forms = step.call.transport_weights().derived(transport_forms)
+    def _plan(self, at: Measurement) -> Callable[[], Sums]:
+        attention = at.call.attention
+        forms = at.call.transport_weights().derived(transport_forms)
         draws = draws_per_row(
-            attention.visibility.edge_counts, step.rows, self.max_edges if attention.edges is None else None
+            attention.visibility.edge_counts, at.rows, self.max_edges if attention.edges is None else None
         )
-        plan = EdgePlan(step.rows, draws, step.row_seeds(self.seed), weighted=self.edges == "attention")
-        means = step.sweep.add(EdgeMeans(attention, forms, plan))
-        step.facts.add("sampled" if draws.any() else "exact")
+        plan = EdgePlan(at.rows, draws, at.row_seeds(self.seed), weighted=self.edges == "attention")
+        means = at.sweep.add(EdgeMeans(attention, forms, plan))
+        at.facts.add(Fact("sampled" if draws.any() else "exact"))
         return lambda: {
-            "weight": step.total(means.weight),
-            "sums": step.total(means.sums.mT),
-            "variances": step.total(means.variances.mT),
+            "weight": at.total(means.weight),
+            "sums": at.total(means.sums.mT),
+            "variances": at.total(means.variances.mT),
         }
 
     def _values(self, sums: Sums) -> dict[str, Tensor]:

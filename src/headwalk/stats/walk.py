@@ -1,13 +1,14 @@
 """The head-averaged walk over tokens, and how it changes with depth."""
 
 from collections.abc import Callable
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from headwalk.engine.reductions import WalkProducts
-from headwalk.stats.base import StreamedStatistic
-from headwalk.stats.step import Step, Sums
+from headwalk.stats.base import Key, Keys, StreamedStatistic
+from headwalk.stats.measurement import Measurement, Sums
 
 
 class Walk(StreamedStatistic):
@@ -17,33 +18,37 @@ class Walk(StreamedStatistic):
     whatever else they do.
     """
 
+    _command = "walk"
+    _keys: ClassVar[Keys] = {
+        "walk_norm": Key("layer", "The Frobenius norm of A", "Norm of the walk",
+            "Large where the head-averaged attention is concentrated.", "It grows with length."),
+        "walk_drift": Key("layer", "1 - cosine between A and the previous attention layer's walk",
+            "Drift from the layer before", "One minus the cosine between consecutive layers' walks.",
+            "A shared sink makes two walks alike whatever else they do."),
+    }  # fmt: skip
     _needs_weights = False
 
-    def _plan(self, step: Step) -> Callable[[], Sums]:
-        attention = step.call.attention
-        if "walks" not in step.for_call:
+    def _plan(self, at: Measurement) -> Callable[[], Sums]:
+        attention = at.call.attention
+        if "walks" not in at.for_call:
             # Self- and cross-attention walk over different tokens, even where there are equally many.
-            kind = None if step.call.source_tokens is None else attention.shape[3]
-            previous = step.for_forward.pop(("walk", step.previous, kind), None)
-            products = step.sweep.add(WalkProducts(attention, previous, keep=step.has_next))
-            step.for_call["walks"] = products, None if previous is None else previous.square
-            if step.has_next:
-                step.for_forward["walk", step.layer, kind] = products
-        products, previous_square = step.for_call["walks"]
+            kind = None if at.call.source_tokens is None else attention.shape[3]
+            previous = at.for_forward.pop(("walk", at.previous, kind), None)
+            products = at.sweep.add(WalkProducts(attention, previous, keep=at.has_next))
+            at.for_call["walks"] = products, None if previous is None else previous.square
+            if at.has_next:
+                at.for_forward["walk", at.layer, kind] = products
+        products, previous_square = at.for_call["walks"]
 
         def collect() -> Sums:
             products.previous = None
-            square = step.total(products.square)
-            other = (
-                torch.zeros_like(square)
-                if previous_square is None
-                else step.total(previous_square.to(attention.device))
-            )
+            square = at.total(products.square)
+            other = square * 0 if previous_square is None else at.total(previous_square.to(attention.device))
             return {
                 "square": square,
                 "other": other,
-                "overlap": step.total(products.overlap),
-                "rows": step.row_count,
+                "overlap": at.total(products.overlap),
+                "rows": at.row_count,
             }
 
         return collect

@@ -14,11 +14,12 @@ from headwalk._typing import checked
 from headwalk.connection import Connection
 from headwalk.engine.dense import assemble
 from headwalk.engine.energy import value_grams
+from headwalk.engine.rewrites import require_repeatable
 from headwalk.engine.sweep import Sweep
 from headwalk.engine.tiles import Tile
 from headwalk.errors import InputError, NotApplicableError
+from headwalk.files import PathLike, write_atomically
 from headwalk.geometry.precision import no_autocast
-from headwalk.report.storage import PathLike, write_atomically
 from headwalk.views.templates import render
 
 MAX_TOKENS = 128
@@ -47,10 +48,11 @@ def _visible(token: str) -> str:
 
 def _layer_data(connection: Connection, row: int) -> dict[str, Any]:
     call, attention = connection._call, connection._call.attention
+    require_repeatable(attention, connection._samples)
     visibility, heads, real = attention.visibility, attention.shape[1], call.tokens.real[row]
-    causal, hooked = visibility.after == 0, attention.given_pattern is not None
-    knows_later = (
-        causal and not attention.is_given and attention.bias is None and visibility.irregular is None
+    causal, hooked = visibility.after == 0, bool(attention.features & {"given_pattern", "pattern_rewrites"})
+    knows_later = causal and not (
+        attention.is_given or attention.rewrites or attention.features & {"bias", "irregular"}
     )
     if knows_later:
         attention = replace(attention, visibility=replace(visibility, after=visibility.before))

@@ -1,0 +1,127 @@
+"""Writes api.md from the public signatures and docstrings, and the other pages' key tables from the statistics."""
+
+import inspect
+import re
+from pathlib import Path
+
+import headwalk as hw
+from headwalk.connection.connection import PatternTile
+from headwalk.connection.factored import Factored
+from headwalk.connection.operators import Operator
+from headwalk.record import EditTile
+from headwalk.report.graphon import Graphon
+from headwalk.report.kinds import Ablation, Comparison, LengthSweep, NormSweep
+from headwalk.runs.capturing import Layers, Run
+from headwalk.runs.handles import Handle
+from headwalk.runs.watching import Probe
+from headwalk.stats import BY_COMMAND_NAME
+from headwalk.views.explorer import Explorer
+
+DOCS = Path(__file__).parent
+STATISTICS = sorted(kind.__name__ for kind in BY_COMMAND_NAME.values())
+KEY_TABLE = re.compile(r"(?m)^<!-- keys: (.+) -->\n(?:\n?\|.*\n)*")
+SECTIONS = {
+    "Running": "profile watch capture intervene attach attached detach",
+    "Statistics": " ".join([*STATISTICS, "Statistic"]),
+    "Edits": "AblateSink Knockout Temperature ScaleToken AblateHeads LowRankOV RouteHeads "
+    "CrossHeadRouting GraphonAttention Edit",
+    "Experiments": "sink_ablation norm_sweep compare length_sweep sink_tokens graphons",
+    "Plain maths": "cut_norm estimate_graphon route_asymmetry",
+    "Adapters": "DenseAttention EdgeAttention",
+    "Results": "Result Report Connection",
+    "Errors": "HeadwalkError UnsupportedModelError NotApplicableError InputError FileError HeadwalkWarning",
+}
+RETURNED = (
+    Probe,
+    Handle,
+    PatternTile,
+    EditTile,
+    Run,
+    Layers,
+    Operator,
+    Factored,
+    Explorer,
+    Ablation,
+    NormSweep,
+    Comparison,
+    LengthSweep,
+    Graphon,
+)
+
+
+def signature(function: object) -> str:
+    bare = [
+        p.replace(annotation=p.empty)
+        for p in inspect.signature(function).parameters.values()
+        if p.name != "self"
+    ]
+    return str(inspect.Signature(bare))
+
+
+def description(thing: object) -> str:
+    text, _, rest = inspect.cleandoc(thing.__doc__ or "").replace("Attributes:", "Args:").partition("Args:\n")
+    arguments, _, after = rest.partition("\n\n")
+    listed = re.sub(r"(?m)^    (\w[\w, ]*): ", r"- `\1`: ", re.sub(r"\n {8}", " ", arguments))
+    return "\n\n".join(filter(None, (text.strip(), listed, after)))
+
+
+def members(kind: type) -> list[str]:
+    lines = []
+    # Its private base class holds `save`.
+    bases = kind.__bases__ if kind is hw.CrossHeadRouting else ()
+    for name, member in (item for each in (*bases, kind) for item in vars(each).items()):
+        if not name.startswith("_") and isinstance(member, property | classmethod | type(signature)):
+            shown = name if isinstance(member, property) else name + signature(getattr(kind, name))
+            lines.append(f"- `{shown}` {' '.join(description(getattr(kind, name)).split())}".rstrip())
+    return lines
+
+
+def section(thing: object, prefix: str) -> list[str]:
+    is_made_by_users = (
+        prefix
+        and thing not in (hw.Result, hw.Report, hw.Connection)
+        and not (inspect.isclass(thing) and issubclass(thing, Exception))
+    )
+    call = f"`{prefix}{thing.__name__}{signature(thing)}`" if is_made_by_users else ""
+    return [
+        f"### {thing.__name__}",
+        call,
+        description(thing),
+        "\n".join(members(thing)) if inspect.isclass(thing) else "",
+    ]
+
+
+def api_page() -> str:
+    parts = ["# API reference", "`python dev.py api` writes this page from the docstrings."]
+    for title, names in SECTIONS.items():
+        parts += [
+            f"## {title}",
+            *(part for name in names.split() for part in section(getattr(hw, name), "hw.")),
+        ]
+    parts += ["## Returned objects", *(part for kind in RETURNED for part in section(kind, ""))]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def key_table(marker: re.Match[str]) -> str:
+    """`<!-- keys: Sinks -->` stands above a table of that statistic's keys. `others` is those with no table yet."""
+    named = {
+        name for path in DOCS.glob("*.md") for name in KEY_TABLE.findall(path.read_text(encoding="utf-8"))
+    }
+    names = [name for name in STATISTICS if name not in named] if marker[1] == "others" else [marker[1]]
+    rows = [["Statistic", "Key", "Per", "Definition"], ["---"] * 4]
+    for name in names:
+        keys = enumerate(getattr(hw, name)._keys.items())
+        rows += [["" if index else f"`{name}`", f"`{key}`", k.per, k.formula] for index, (key, k) in keys]
+    lines = (f"| {' | '.join(row if len(names) > 1 else row[1:])} |\n" for row in rows)
+    return f"<!-- keys: {marker[1]} -->\n\n{''.join(lines)}"
+
+
+def pages() -> dict[Path, str]:
+    """Every page as it should be."""
+    written = {path: KEY_TABLE.sub(key_table, path.read_text(encoding="utf-8")) for path in DOCS.glob("*.md")}
+    return written | {DOCS / "api.md": api_page()}
+
+
+if __name__ == "__main__":
+    for path, text in pages().items():
+        path.write_text(text, encoding="utf-8")

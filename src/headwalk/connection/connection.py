@@ -1,0 +1,328 @@
+"""One attention layer on one batch, as a walk over tokens with a transport on each edge."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import wraps
+from typing import Any, SupportsIndex, TypeVar, cast
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from headwalk._typing import checked
+from headwalk.connection.exports import to_networkx, token_labels
+from headwalk.connection.factored import Factored
+from headwalk.connection.operators import Operator
+from headwalk.engine.dense import assemble, full_pattern, pattern_pieces
+from headwalk.engine.energy import contributions, energy_weights, rebuilt_output, value_grams
+from headwalk.engine.penalties import energy_terms, row_entropy
+from headwalk.engine.rewrites import edited_samples, require_repeatable
+from headwalk.engine.routing import head_results, route_of
+from headwalk.engine.sparse import edge_weights, pair_weights
+from headwalk.engine.sweep import Sweep
+from headwalk.engine.tiles import Tile, edge_tile
+from headwalk.errors import InputError, NotApplicableError
+from headwalk.geometry.precision import no_autocast
+from headwalk.record import AttentionCall
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _computed(method: F) -> F:
+    """Run outside autocast, and say which layer a refusal is about."""
+
+    @wraps(method)
+    def wrapper(self: "Connection", *args: Any, **kwargs: Any) -> Any:
+        require_repeatable(self._call.attention, self._samples)
+        try:
+            with no_autocast(self._call.attention.device):
+                return method(self, *args, **kwargs)
+        except NotApplicableError as reason:
+            if str(reason).startswith("Connection."):
+                raise
+            raise NotApplicableError(
+                f"Connection.{method.__name__} does not apply to layer {self.layer}: {reason}."
+            ) from None
+
+    return cast(F, wrapper)
+
+
+@dataclass(frozen=True, eq=False)
+class PatternTile:
+    """Some whole rows of a layer's attention, from `Connection.tiles`.
+
+    Attributes:
+        batch, rows, keys: Slices. `pattern` equals `connection.pattern()[batch, :, rows, keys]`.
+        pattern: `[batch, head, row, key]`. These rows are zero at all other keys.
+        query_positions: `[batch, row]`. Each row's position among its input's real tokens; -1 for padding.
+        key_positions: `[batch, key]`. The same for the keys.
+    """
+
+    batch: slice
+    rows: slice
+    keys: slice
+    pattern: Float[Tensor, "b head r c"]
+    query_positions: Int[Tensor, "b r"]
+    key_positions: Int[Tensor, "b c"]
+
+
+class Connection:
+    """Holds q, k, v and x, and builds anything larger only when asked.
+
+    Indices are the batch's own, padding included; padding rows and columns are zero. In a cached
+    decoding step the queries are the new tokens, and the keys are those that the cache holds.
+    """
+
+    def __init__(
+        self,
+        call: AttentionCall,
+        layer: int,
+        module: str,
+        rows: Tensor | None = None,
+        tokenizer: Callable[[], Any] = lambda: None,
+    ) -> None:
+        self._call, self._tokenizer = call, tokenizer
+        self.layer = layer
+        self.module = module
+        self._rows = call.tokens.counted if rows is None else rows
+        self._rows_were_read = False
+        self._samples = edited_samples(call.attention)
+
+    def __repr__(self) -> str:
+        batch, heads, queries, keys = self._call.attention.shape
+        return f"Connection(layer={self.layer}, batch={batch}, heads={heads}, queries={queries}, keys={keys})"
+
+    @property
+    def n_heads(self) -> int:
+        return self._call.attention.shape[1]
+
+    @property
+    def query_mask(self) -> Bool[Tensor, "batch query"]:
+        """The rows to average over: real tokens, narrowed by a statistic's `queries=`."""
+        self._rows_were_read = True
+        return self._rows.to(self._call.attention.device)
+
+    @property
+    def key_mask(self) -> Bool[Tensor, "batch key"]:
+        return self._call.attention.visibility.real_on(self._call.attention.device)[1]
+
+    @property
+    def key_positions(self) -> Int[Tensor, "batch key"]:
+        """Each key's position among its input's real tokens; -1 for padding."""
+        return self._call.key_positions.to(self._call.attention.device)
+
+    @property
+    def token_ids(self) -> Int[Tensor, "batch query"] | None:
+        tokens = self._call.tokens
+        return None if tokens.ids is None else tokens.ids[:, tokens.past :].to(self._call.attention.device)
+
+    @property
+    @_computed
+    def q(self) -> Float[Tensor, "batch head query d_key"]:
+        """Queries as the softmax saw them, after any norm and rotation."""
+        return _known(self._call.attention.q, "the host's scores are not a plain product of q and k")
+
+    @property
+    @_computed
+    def k(self) -> Float[Tensor, "batch group key d_key"]:
+        return _known(self._call.attention.k, "the host's scores are not a plain product of q and k")
+
+    @property
+    def v(self) -> Float[Tensor, "batch group key d_head"]:
+        return self._call.v
+
+    @property
+    @_computed
+    def x(self) -> Float[Tensor, "batch pos d_in"]:
+        """What W_V reads: the state after the pre-norm."""
+        return _known(self._call.x, self._call.no_transport or "its value projection was not found")
+
+    @property
+    @_computed
+    def ov(self) -> Factored:
+        """M_h = W_V W_O, factored, `[head, d_model, d_model]`."""
+        return Factored(*self._call.transport_weights().ov())
+
+    @property
+    @_computed
+    def qk(self) -> Factored:
+        """W_Q W_K^T, factored, without biases or the scale. Only for a layer with no rotation or QK norm."""
+        if self._call.read_qk is None:
+            raise NotApplicableError("its query and key weights were not read")
+        return Factored(*self._call.read_qk())
+
+    @_computed
+    def pattern(self) -> Float[Tensor, "batch head query key"]:
+        """Attention before dropout."""
+        return full_pattern(self._call.attention)
+
+    def tiles(self) -> Iterator[PatternTile]:
+        """The pattern in pieces of bounded size. Every real row is in exactly one."""
+        attention, tokens = self._call.attention, self._call.tokens
+        require_repeatable(attention, self._samples)
+        queries, keys = tokens.positions[:, tokens.past :].to(attention.device), self.key_positions
+        for batch, rows, columns, pattern in pattern_pieces(attention):
+            yield PatternTile(batch, rows, columns, pattern, queries[batch, rows], keys[batch, columns])
+
+    @_computed
+    def edges(self) -> tuple[Int[Tensor, "3 edge"], Float[Tensor, "edge head"]]:
+        """For a sparse layer, in its own order: each edge's input, query and key, and its attention."""
+        if (edges := self._call.attention.edges) is None:
+            raise NotApplicableError("it is dense, so use pattern()")
+        ends = torch.stack([edges.inputs, edges.receivers, edges.senders])
+        return ends, edge_weights(self._call.attention).pattern
+
+    @_computed
+    def walk(self) -> Float[Tensor, "batch query key"]:
+        """The mean of the heads' patterns."""
+        return assemble(self._call.attention, lambda tile: tile.walk)
+
+    def _edge(self, query: SupportsIndex, key: SupportsIndex, batch: SupportsIndex) -> tuple[Tile, int]:
+        inputs, _, queries, keys = self._call.attention.shape
+        b, i, j = _index(batch, inputs, "batch"), _index(query, queries, "query"), _index(key, keys, "key")
+        attention, column = self._call.attention, 0
+        if attention.edges is None:
+            tile = Tile(attention, slice(b, b + 1), slice(i, i + 1))
+            column = j - tile.keys.start
+        else:
+            tile = edge_tile(
+                attention, pair_weights(attention), *torch.tensor([[b], [i], [j]], device=attention.device)
+            )
+        if not (0 <= column < tile.is_edge.shape[2] and tile.is_edge[0, 0, column]):
+            raise InputError(
+                f"There is no edge from query {i} to key {j} in row {b} of layer {self.layer}: it is masked, "
+                "removed or padding, so it has no transport."
+            )
+        return tile, column
+
+    @checked
+    @_computed
+    def mixing_weights(
+        self, query: SupportsIndex, key: SupportsIndex, *, batch: SupportsIndex = 0
+    ) -> Float[Tensor, "head"]:
+        """Each head's share of one edge's attention. Right even where that attention underflows."""
+        tile, column = self._edge(query, key, batch)
+        return tile.head_logs[0, :, 0, column].softmax(0)
+
+    @checked
+    @_computed
+    def transport(self, query: SupportsIndex, key: SupportsIndex, *, batch: SupportsIndex = 0) -> Factored:
+        """O for one edge: the heads' OV maps, mixed by their shares of its attention."""
+        ov, routes = self._call.transport_weights(with_routes=True).ov(), self._call.routes
+        left = ov.A
+        if routes is not None:
+            left = left + routes.strength * torch.einsum(
+                "rs,sdk->rdk", self.route(query, key, batch=batch), left
+            )
+        left = left * self.mixing_weights(query, key, batch=batch).to(left)[:, None, None]
+        return Factored(left.transpose(0, 1).flatten(1), ov.B.flatten(0, 1))
+
+    @checked
+    @_computed
+    def route(
+        self, query: SupportsIndex, key: SupportsIndex, *, batch: SupportsIndex = 0
+    ) -> Float[Tensor, "receiver source"]:
+        """Omega for one edge, under `CrossHeadRouting`."""
+        if self._call.routes is None:
+            raise NotApplicableError("no CrossHeadRouting acted on it")
+        tile, column = self._edge(query, key, batch)
+        return route_of(tile, column, self._call.routes)
+
+    @_computed
+    def head_outputs(self) -> Float[Tensor, "batch query head d_out"]:
+        """What each head writes, value bias included. Their sum plus b_O is `output()`."""
+        W_O = self._call.transport_weights(with_routes=True).W_O
+        z = head_results(self._call)
+        return torch.einsum("bqhk,hkd->bqhd", z, W_O.to(z.dtype))
+
+    @_computed
+    def output(self) -> Float[Tensor, "batch query d_out"]:
+        """The sublayer's output, H sum_j A_ij x_j O_ij plus its biases."""
+        return rebuilt_output(self._call)
+
+    @_computed
+    def energy(self) -> Float[Tensor, "batch query"]:
+        """Each token's part of the connection energy; an input's parts sum to its `connection_energy`."""
+        energy_weights(self._call)
+        terms = energy_terms(self._call)
+        total = 2 * terms.square.sum(-1, keepdim=True)
+        return terms.energy / total.clamp(min=torch.finfo(total.dtype).tiny)
+
+    @_computed
+    def entropy(self) -> Float[Tensor, "batch head query"]:
+        """Each row's entropy, in nats."""
+        return row_entropy(self._call.attention)
+
+    @_computed
+    def contributions(self) -> Float[Tensor, "batch query key"]:
+        """The norm of the vector that each edge adds to its query, value bias included."""
+        with torch.no_grad():
+            grams = value_grams(self._call, Sweep(self._call.attention), self._call.v.shape[2])
+            return assemble(self._call.attention, lambda tile: contributions(tile, grams))
+
+    @property
+    @_computed
+    def propagator(self) -> Operator:
+        """T, with (T f)_i = sum_j A_ij f_j O_ij. Apart from its biases, the sublayer's output is H T x."""
+        energy_weights(self._call)
+        if self._call.tokens.past:
+            raise NotApplicableError("a decoding step holds only the operator's last rows")
+        return Operator(self._call, self._samples, 0.0, 1.0, 0.0)
+
+    @property
+    def generator(self) -> Operator:
+        """L = I - T."""
+        return replace(self.propagator, identity=1.0, forward=-1.0)
+
+    def _one_input(self, batch: SupportsIndex, tokens: Iterable[str] | None) -> tuple[int, list[str]]:
+        """A row of the batch, and a label for each of its real tokens."""
+        call = self._call
+        call.require_one_token_set()
+        if call.tokens.past:
+            raise NotApplicableError("a decoding step holds only the last rows; capture the finished text")
+        row = _index(batch, len(call.tokens.real), "batch")
+        return row, token_labels(call.tokens, row, tokens, self._tokenizer)
+
+    @checked
+    @_computed
+    def to_networkx(
+        self,
+        *,
+        batch: SupportsIndex = 0,
+        head: SupportsIndex | None = None,
+        threshold: float = 0.0,
+        top_k: int | None = None,
+        tokens: Iterable[str] | None = None,
+    ) -> Any:
+        """One input's walk, or one head's pattern, as a `DiGraph` whose edges run from key to query.
+
+        Nodes are positions among the real tokens. An edge is kept if its `weight` is at least `threshold` and
+        among its query's `top_k`. A causal layer's graph is acyclic apart from self-loops.
+        """
+        row, labels = self._one_input(batch, tokens)
+        chosen = None if head is None else _index(head, self.n_heads, "head")
+        return to_networkx(self._call, row, labels, chosen, threshold, top_k)
+
+    @checked
+    @_computed
+    def to_circuitsvis(
+        self, *, batch: SupportsIndex = 0, tokens: Iterable[str] | None = None
+    ) -> dict[str, Any]:
+        """`tokens` and `attention`, without padding, for `circuitsvis.attention.attention_patterns(**...)`."""
+        row, labels = self._one_input(batch, tokens)
+        real = self._call.tokens.real[row]
+        pattern = assemble(self._call.attention, lambda tile: tile.pattern, self.n_heads, row=row)
+        return {"tokens": labels, "attention": pattern[0].detach().cpu()[:, real][:, :, real].numpy()}
+
+
+def _known(tensor: Tensor | None, reason: str) -> Tensor:
+    if tensor is None:
+        raise NotApplicableError(reason)
+    return tensor
+
+
+def _index(value: SupportsIndex, size: int, name: str) -> int:
+    index = value.__index__()
+    if not -size <= index < size:
+        raise InputError(f"{name} {index} is out of range for a call with {size} of them.")
+    return index % size

@@ -1,0 +1,71 @@
+"""Runs an edit's `scores` or `pattern` method on sparse layers, and notices one that does not repeat itself."""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from headwalk.engine.sparse import edge_weights, is_scored
+from headwalk.engine.tiles import Tile
+from headwalk.errors import InputError
+from headwalk.geometry.precision import no_autocast
+from headwalk.record import Attention, EditTile, Rewrite
+
+
+def rewritten_edges(attention: Attention, rewrite: Rewrite, at_scores: bool) -> Attention:
+    """Each receiver is shown as an input of one row. Those of like degree share a tile, so cost follows the edges."""
+    edges, weights, device = attention.edges, edge_weights(attention), attention.device
+    assert edges is not None and attention.edge_scores is not None
+    values, mask, by_row = weights.pattern, weights.kept, (edges.inputs, slice(None), edges.receivers)
+    if at_scores:
+        scale = 1 if attention.row_scale is None else attention.row_scale[by_row]
+        values, mask = attention.edge_scores.to(attention.dtype) * scale, weights.allowed
+        values = values.masked_fill(~mask, torch.finfo(values.dtype).min)
+    chosen = (
+        rewrite.edges.rows.to(device)[by_row]
+        & rewrite.edges.keys.to(device)[edges.inputs, edges.senders, None]
+    )
+    positions = rewrite.query_positions.to(device)
+    receivers, order = (edges.inputs * edges.slots + edges.receivers).sort(stable=True)
+    rows, degrees = receivers.unique_consecutive(return_counts=True)
+    starts, levels = degrees.cumsum(0) - degrees, degrees.float().log2().ceil()
+    for level in levels.unique().tolist():
+        group = levels == level
+        columns = torch.arange(2 ** int(level), device=device)
+        inside = columns < degrees[group, None]
+        index = order[starts[group, None] + columns * inside]
+        old, present, wanted = (part[index].mT[:, :, None] for part in (values, mask, chosen))
+        senders = positions[edges.inputs[index], edges.senders[index]].where(inside, -1)
+        tile = EditTile(
+            rewrite.layer, positions.flatten()[rows[group], None], senders, present & inside[:, None, None]
+        )
+        old = old.masked_fill(~inside[:, None, None], torch.finfo(old.dtype).min if at_scores else 0)
+        values = values.index_put((index[inside],), rewrite.function(old, wanted, tile)[:, :, 0].mT[inside])
+    if at_scores:
+        return replace(attention, edge_scores=values.where(is_scored(values), -torch.inf), row_scale=None)
+    return replace(attention, edge_pattern=values)
+
+
+@torch.no_grad()
+def edited_samples(attention: Attention) -> list[Float[Tensor, "..."]]:
+    """For each rewrite, the last row of the pattern that it changes."""
+    places = [
+        place for rewrite in attention.rewrites for place in rewrite.edges.rows.any(1).nonzero()[-1:].tolist()
+    ]
+    with no_autocast(attention.device):
+        return [Tile(attention, slice(b, b + 1), slice(i, i + 1)).pattern for b, i in places]
+
+
+def require_repeatable(attention: Attention, samples: list[Tensor]) -> None:
+    """Tiles are computed again for every use, so a rewrite must go on giving what the model ran with."""
+    if attention.rewrites and not all(
+        map(partial(torch.allclose, equal_nan=True), edited_samples(attention), samples)
+    ):
+        names = " or ".join(rewrite.name for rewrite in attention.rewrites)
+        raise InputError(
+            f"{names} no longer gives what it gave the model in layer {attention.rewrites[0].layer}: it is random, "
+            "or it has changed since. To measure under it, derive any noise from the tile's positions, and make a "
+            "new edit for each setting."
+        )

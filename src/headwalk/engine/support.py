@@ -1,0 +1,66 @@
+"""What each set of fused kernels can do. Anything that is not listed here goes to PyTorch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+
+import torch
+
+from headwalk.engine.edges import EdgeMeans
+from headwalk.engine.reductions import (
+    ColumnSums,
+    MessageGain,
+    Reduction,
+    RowEntropy,
+    RowMass,
+    Spread,
+    WalkProducts,
+)
+from headwalk.record import Attention
+
+
+@dataclass(frozen=True)
+class Support:
+    """`Backend` asks this before it hands a reduction to the `fill` of `module`."""
+
+    name: str
+    module: str
+    # The `Attention.features` that the kernels read, and each exact class of reduction with its `features()`.
+    features: set[str]
+    reductions: dict[type[Reduction], set[str]]
+    fits: Callable[[Attention], bool] = lambda attention: True
+
+    def covers(self, attention: Attention) -> bool:
+        return (
+            attention.features <= self.features and attention.dtype == torch.float32 and self.fits(attention)
+        )
+
+    def takes(self, attention: Attention, reduction: Reduction) -> bool:
+        known, others = self.reductions.get(type(reduction)), reduction.other_layers()
+        are_covered = all(other.device == attention.device and self.covers(other) for other in others)
+        return known is not None and reduction.features() <= known and are_covered
+
+    def fill(self, attention: Attention, reductions: list[Reduction]) -> None:
+        while reductions:
+            one_of_each = list({type(reduction): reduction for reduction in reductions}.values())
+            import_module(self.module).fill(attention, one_of_each)
+            reductions = [reduction for reduction in reductions if reduction not in one_of_each]
+
+
+def _fits_triton(attention: Attention) -> bool:
+    q, k = attention.q, attention.k
+    return q is not None and k is not None and q.dtype == k.dtype and q.shape[3] <= 256 and q.shape[1] <= 64
+
+
+_BANDS = {"q", "k", "scale", "softcap", "sink_logits", "row_scale", "before", "after"}
+_SUMS: dict[type[Reduction], set[str]] = {
+    kind: set() for kind in (ColumnSums, RowEntropy, RowMass, MessageGain, Spread)
+}
+# Not "uniform", which needs the shares of attention that has underflowed.
+_SUMS[EdgeMeans] = {"exact rows", "draws"}
+C_KERNELS = Support(
+    "c", "headwalk.engine.cpu.kernel", _BANDS, _SUMS | {WalkProducts: {"kept walk", "recomputed walk"}}
+)
+TRITON_KERNELS = Support(
+    "triton", "headwalk.engine.cuda.launch", _BANDS, _SUMS | {WalkProducts: {"recomputed walk"}}, _fits_triton
+)

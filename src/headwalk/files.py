@@ -1,0 +1,77 @@
+"""Writes files so that a crash never leaves half of one, and damage is noticed."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import safetensors.torch
+from torch import Tensor
+
+from headwalk.errors import FileError
+from headwalk.record.fingerprints import digest, fingerprint
+
+_DIGEST = "digest"
+
+
+PathLike = str | os.PathLike
+
+
+def _scratch_file(path: Path) -> Path:
+    if path.is_dir():
+        raise FileError(f"Cannot write {path}: it is a folder. Give a file name.")
+    if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):
+        raise FileError(f"Cannot write {path}: it is read-only, or not a regular file.")
+    scratch = path.with_name(f".headwalk-{uuid.uuid4().hex}.tmp")
+    scratch.touch(exist_ok=False)
+    return scratch
+
+
+@contextmanager
+def _as_write_error(path: PathLike) -> Iterator[Path]:
+    try:
+        yield Path(path).expanduser().resolve()
+    except OSError as error:
+        reason = "its folder does not exist" if isinstance(error, FileNotFoundError) else error.strerror
+        raise FileError(f"Cannot write {path}: {reason}.") from error
+
+
+def require_writable(path: PathLike) -> None:
+    with _as_write_error(path) as target:
+        _scratch_file(target).unlink()
+
+
+def write_atomically(path: PathLike, content: str | bytes) -> None:
+    with _as_write_error(path) as target:
+        scratch = _scratch_file(target)
+        try:
+            with scratch.open("wb") as file:
+                file.write(content.encode(errors="replace") if isinstance(content, str) else content)
+                file.flush()
+                os.fsync(file.fileno())
+            if target.exists():
+                shutil.copymode(target, scratch)
+            scratch.replace(target)
+        finally:
+            scratch.unlink(missing_ok=True)
+
+
+def _content_digest(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> str:
+    fields = sorted((name, text) for name, text in metadata.items() if name != _DIGEST)
+    return digest(repr([fields, [(name, t.dtype, fingerprint(t)) for name, t in sorted(tensors.items())]]))
+
+
+def sealed(tensors: dict[str, Tensor], metadata: dict[str, str]) -> bytes:
+    """A safetensors file with a digest of its own content, since that format has none."""
+    return safetensors.torch.save(tensors, {**metadata, _DIGEST: _content_digest(tensors, metadata)})
+
+
+def require_unchanged(
+    tensors: Mapping[str, Tensor], metadata: Mapping[str, str], must_be_sealed: bool
+) -> None:
+    if (must_be_sealed or _DIGEST in metadata) and metadata.get(_DIGEST) != _content_digest(
+        tensors, metadata
+    ):
+        raise ValueError("its content does not match its digest")

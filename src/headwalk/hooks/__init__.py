@@ -1,0 +1,35 @@
+"""The machinery that every host shares. It knows no host library.
+
+All the blocks on a stack of layers are `Client`s of one `Tap`. For each forward call the tap makes a `Forward`,
+and at each attention `Sublayer` a `CallBuilder`. A host's hooks feed that builder, which builds the
+`AttentionCall`, applies the editors' edits, checks it against the model, and hands it to the observers.
+"""
+
+from headwalk.hooks.attaching import Hooks, hidden_state, shadow, shared, with_hidden_state
+from headwalk.hooks.builder import CallBuilder, LayerEdit
+from headwalk.hooks.clients import Client, Editor, ForwardStopped, Observer
+from headwalk.hooks.forward import Forward, ForwardInputs
+from headwalk.hooks.sublayer import Arguments, Sublayer, Wiring
+from headwalk.hooks.tap import Begin, End, Tap
+
+__all__ = [
+    "Arguments",
+    "Begin",
+    "CallBuilder",
+    "Client",
+    "Editor",
+    "End",
+    "Forward",
+    "ForwardInputs",
+    "ForwardStopped",
+    "Hooks",
+    "LayerEdit",
+    "Observer",
+    "Sublayer",
+    "Tap",
+    "Wiring",
+    "hidden_state",
+    "shadow",
+    "shared",
+    "with_hidden_state",
+]

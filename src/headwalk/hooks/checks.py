@@ -1,0 +1,140 @@
+"""Confirms that a record reproduces what the model really computed."""
+
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Literal
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from headwalk.engine.tiles import Tile, mix_values, tiles
+from headwalk.errors import InputError
+from headwalk.geometry.precision import no_autocast
+from headwalk.record import Attention, Visibility
+
+_SPOT_ROWS = 3
+# In a row's attention, and in its scores.
+_VISIBLE_ERROR, _COARSE_SCORES = 0.03, 0.5
+# A first check of every row would cost a long input several forward passes.
+_FIRST_CHECK_EDGES = 2**22
+_LEFT_PADDING = " Padding on the left can cause this too, under eager attention: pad on the right."
+
+
+def rounding(*tensors: Tensor) -> float:
+    """The machine epsilon of the coarsest arithmetic that these tensors went through."""
+    eps = max(torch.finfo(tensor.dtype).eps for tensor in tensors)
+    kind = tensors[0].device.type
+    if kind != "meta" and torch.is_autocast_enabled(kind):
+        eps = max(eps, torch.finfo(torch.get_autocast_dtype(kind)).eps)
+    # TF32 and bf16 matmuls round fp32 operands without changing their dtype.
+    backend = torch.backends.cuda if tensors[0].is_cuda else torch.backends.mkldnn
+    mode = getattr(getattr(backend, "matmul", None), "fp32_precision", None)
+    if mode is None:
+        mode = {"high": "tf32", "medium": "bf16"}.get(torch.get_float32_matmul_precision())
+    # Even float64 models take their softmax in fp32.
+    return max(eps, {"tf32": 2.0**-10, "bf16": 2.0**-7}.get(mode or "", 2.0**-23))
+
+
+def tolerance(*tensors: Tensor) -> float:
+    """The relative error that rounding alone can explain in a sum of products."""
+    return max(2e-5, 3 * rounding(*tensors))
+
+
+def require_finite(z: Float[Tensor, "batch query head d"], visibility: Visibility, layer: int) -> None:
+    sums = z.detach().sum(-1, dtype=torch.promote_types(z.dtype, torch.float32)).sum(-1)
+    broken = (~sums.isfinite()).cpu() & visibility.query_real
+    if broken.any():
+        raise InputError(
+            f"Layer {layer} has a non-finite activation (NaN or inf) in row {int(broken.any(1).nonzero()[0])} "
+            f"of the batch, in {z.dtype}. Check the weights and the input, or use bf16 or fp32 if fp16 overflowed."
+            + _LEFT_PADDING
+            * (not visibility.query_real[:, 0].all())
+        )
+
+
+def spot_tiles(attention: Attention) -> Iterator[Tile]:
+    """The last real rows of the longest input, which see the most keys; and both ends of the most padded one."""
+    visibility = attention.visibility
+    real, sizes = visibility.query_real, visibility.key_real.sum(-1) + visibility.query_real.sum(-1)
+    rows = real.any(-1).nonzero()[:, 0]
+    if not len(rows):
+        return
+    for row in dict.fromkeys(int(rows[pick(sizes[rows])]) for pick in (torch.argmax, torch.argmin)):
+        slots = real[row].nonzero()[:, 0]
+        start, stop = int(slots[0]), int(slots[-1]) + 1
+        yield Tile(attention, slice(row, row + 1), slice(max(0, stop - _SPOT_ROWS), stop))
+        # Under a window, only the first rows could reach padding on the left.
+        if 0 < start < stop - _SPOT_ROWS:
+            yield Tile(attention, slice(row, row + 1), slice(start, start + _SPOT_ROWS))
+
+
+def layout(visibility: Visibility) -> tuple[bool, ...]:
+    """The features of a mask that an attention function could each get wrong on its own."""
+    real = visibility.key_real
+    rises, falls = (real[:, 1:] > real[:, :-1]).any(), (real[:, 1:] < real[:, :-1]).any()
+    limits = visibility.before, visibility.irregular, visibility.packing
+    return bool(rises), bool(falls), visibility.offset > 0, *(limit is None for limit in limits)
+
+
+def _first_check_tiles(attention: Attention) -> Iterator[Tile]:
+    """Every row, or of a long input an even spread of them."""
+    _, _, queries, keys = attention.shape
+    yield from islice(tiles(attention), 0, None, max(1, queries * keys // _FIRST_CHECK_EDGES))
+    yield from spot_tiles(attention)
+
+
+def score_noise(tile: Tile, score_eps: float) -> Float[Tensor, "b head r"]:
+    """How far rounding may have moved each row's scores, if the host kept them at precision `score_eps`."""
+    attention = tile.attention
+    # A dropped key still sets the scale of its row's scores.
+    pattern = torch.where(tile.allowed, tile.log_pattern.exp(), 0) if attention.dropped else tile.pattern
+    noise = 2 * score_eps * (pattern * tile.scores.abs()).sum(-1)
+    if attention.q is not None and attention.k is not None:
+        # Large q and k that cancel lose digits even where the score is small.
+        q = torch.linalg.vector_norm(attention.q[tile.batch, :, tile.rows], dim=-1, dtype=attention.dtype)
+        k = torch.linalg.vector_norm(attention.k[tile.batch, :, tile.keys], dim=-1, dtype=attention.dtype)
+        reach = q * mix_values(pattern, k[..., None].nan_to_num(0, 0))[..., 0] * attention.scale
+        if attention.row_scale is not None:
+            reach = reach * attention.row_scale[tile.batch, :, tile.rows]
+        noise = noise + 4 * rounding(q) * reach
+    return noise
+
+
+@torch.no_grad()
+def rounding_matters(attention: Attention, own: Attention) -> bool:
+    """Whether a host that rounds its scores has a pattern, `own`, that q and k would not give."""
+    with no_autocast(own.device):
+        for tile in spot_tiles(attention):
+            error = (tile.pattern - Tile(own, tile.batch, tile.rows).pattern).abs().sum(-1)
+            noise = score_noise(tile, rounding(own.source))
+            if (error > _VISIBLE_ERROR).any() or (noise > _COARSE_SCORES).any():
+                return True
+    return False
+
+
+@torch.no_grad()
+def reproduces_z(
+    attention: Attention,
+    v: Float[Tensor, "batch group key d"],
+    z: Float[Tensor, "batch query head d"],
+    score_eps: float,
+    rows: Literal["few", "first use", "all"],
+) -> bool:
+    """Whether pattern @ v is z, to rounding. Non-finite rows pass: they have an error of their own."""
+    failures = []
+    chosen: dict[str, Callable[[Attention], Iterator[Tile]]] = {
+        "few": spot_tiles,
+        "first use": _first_check_tiles,
+        "all": tiles,
+    }
+    with no_autocast(z.device):
+        for tile in chosen[rows](attention):
+            values = v[tile.batch, :, tile.keys].to(attention.dtype)
+            sizes = torch.linalg.vector_norm(values, dim=-1, keepdim=True).nan_to_num(0, 0)
+            error = mix_values(tile.pattern, values) - z[tile.batch, tile.rows].transpose(1, 2)
+            size = mix_values(tile.pattern, sizes)[..., 0] + 1e-3 * sizes.amax((1, 2, 3))[:, None, None]
+            slack = tolerance(v, z) + (score_noise(tile, score_eps) if attention.given_pattern is None else 0)
+            real = attention.visibility.real_on(z.device)[0][tile.batch, None, tile.rows]
+            failures.append(((torch.linalg.vector_norm(error, dim=-1) > slack * size) & real).any())
+    return not (failures and torch.stack(failures).any())

@@ -1,0 +1,75 @@
+"""What a tap serves: observers, which read records, and editors, which change them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+
+from torch import nn
+
+from headwalk.errors import warn
+from headwalk.hooks.builder import LayerEdit
+from headwalk.hooks.forward import Forward
+from headwalk.hooks.sublayer import Sublayer
+from headwalk.hooks.threads import current_scope, in_side_run
+from headwalk.record import AttentionCall
+
+
+class ForwardStopped(Exception):
+    """Ends a forward call whose remaining layers nobody needs."""
+
+
+class Client:
+    """A `with` block or an attached handle, as the `Tap` sees it. It acts on its own sublayers, within its scope."""
+
+    def __init__(self, sublayers: list[Sublayer]) -> None:
+        self.sublayers = {sublayer.module: sublayer for sublayer in sublayers}
+        # None is every thread.
+        self.scope: Hashable = current_scope()
+        self.missed_other_thread = False
+        # Kept alive for as long as this client is attached.
+        self.owner: object = None
+
+    @property
+    def is_in_scope(self) -> bool:
+        return not in_side_run() if self.scope is None else self.scope == current_scope()
+
+    def note(self, message: str) -> None:
+        warn(message)
+
+    def begin(self, forward: Forward) -> None:
+        """Called before the first layer. May refuse the call."""
+
+
+class Observer(Client, ABC):
+    """A client that reads records. In each forward call the tap calls `begin`, `observe` at each of its sublayers,
+    and then `complete`, or `abandon` if some did not run.
+    """
+
+    needs_weights = True
+    # Whether the record's q, k, v and x must receive the gradients of a later backward pass.
+    keeps_gradients = False
+    # Others are shown packed rows as a padded batch, with one document in each row.
+    takes_packed_rows = False
+    # Whether to end the forward call once this stack's chosen layers have run.
+    stops_after: nn.Module | None = None
+
+    @abstractmethod
+    def observe(
+        self, forward: Forward, sublayer: Sublayer, call: AttentionCall, edits: tuple[str, ...]
+    ) -> None: ...
+
+    @abstractmethod
+    def complete(self, forward: Forward) -> None:
+        """All of this observer's layers in the stack have run."""
+
+    def abandon(self, forward: Forward, missing: list[int]) -> None:
+        """The call ended early, before the layers in `missing`."""
+
+
+class Editor(Client, ABC):
+    """A client that changes the run. In each forward call the tap calls `begin`, then `edits` at each sublayer."""
+
+    @abstractmethod
+    def edits(self, forward: Forward, sublayer: Sublayer) -> list[LayerEdit]: ...
+
+    @abstractmethod
+    def describe(self) -> tuple[str, ...]: ...

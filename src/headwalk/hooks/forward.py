@@ -1,0 +1,274 @@
+"""One forward call of a stack of layers: its tokens, padding, documents and masks."""
+
+import zlib
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float, Int, UInt64
+from torch import Tensor
+
+from headwalk.errors import InputError, UnsupportedModelError
+from headwalk.hooks import masks
+from headwalk.hooks.documents import NOT_KEPT_APART, UNEXPLAINED_BLOCKS, Boundaries, without_lone_tokens
+from headwalk.hooks.expected import EXPECTED
+from headwalk.hooks.generation import Generation
+from headwalk.hooks.history import Histories
+from headwalk.record import Packing, Tokens, Visibility
+from headwalk.record.edges import Graph
+from headwalk.record.tokens import all_real
+
+
+@dataclass(frozen=True, eq=False)
+class ForwardInputs:
+    """What a host could read from the stack's arguments."""
+
+    ids: Int[Tensor, "batch query"] | None = None
+    # The embeddings or pixels, for a call that has no ids.
+    content: Tensor | None = None
+    mask: Any = None
+    cache: Any = None
+    past: int = 0
+    asks_for_cache: bool = False
+    eos: tuple[int, ...] = ()
+    # The tokens that a batch may be padded with.
+    fillers: tuple[int, ...] = ()
+    # Set by hosts that pad on the right and then pass no mask.
+    trailing_pad: int | None = None
+    # Advice for whoever is measuring this call.
+    warning: str | None = None
+    context_length: int | None = None
+    graph: Graph | None = None
+    boundaries: Boundaries = field(default_factory=Boundaries)
+
+
+class Forward:
+    """What the sublayers of one forward call share.
+
+    The `Tap` makes it from the host's `ForwardInputs`. The first sublayer to ask for `tokens` settles which slots are
+    real and where the documents are. Each then reads its mask with `visibility`, or `across` for cross-attention.
+    """
+
+    def __init__(
+        self,
+        inputs: ForwardInputs,
+        histories: Histories,
+        generation: Generation | None,
+        note: Callable[[str], None],
+    ) -> None:
+        self.inputs = inputs
+        # Gives a warning to every block that is open on this call.
+        self.note = note
+        # The first pairwise mask that a block or layer was seen to get, until the tokens are known.
+        self.layer_mask: Any = None
+        self.generation = generation
+        self.history = histories.find(inputs.cache, inputs.past)
+        if self.history.tokens is not None and self.history.tokens.packing is not None:
+            raise UnsupportedModelError(
+                "The cache holds packed documents, and a new token could belong to any of them. Decode from a "
+                "padded batch."
+            )
+        self.has_cache = inputs.cache is not None
+        # Whatever must stay the same from the prompt to the end of its generation.
+        self.memory = self.history.state if generation is None or generation.cached else generation.memory
+        # The stream that entered each block, for hosts that cannot read it later.
+        self.residuals: dict[Any, Tensor | None] = {}
+        # Changes to the caller's own objects, undone when the block ends.
+        self.undo = ExitStack()
+        self._histories = histories
+        self._tokens: Tokens | None = None
+        self._masks: dict[Any, tuple[Any, Visibility, Tensor | None]] = {}
+
+    def saw_cache(self, cache: Any) -> None:
+        """A model makes its own cache when given none; only its layers' arguments show it."""
+        if cache is not None and not self.has_cache:
+            self.has_cache = True
+            self._histories.link(cache, self.history)
+
+    def learn_padding(self, real: Bool[Tensor, "batch new"]) -> None:
+        """For hosts in which only a layer's own arguments say what is padding."""
+        if self._tokens is None and self.inputs.graph is None:
+            self.inputs = replace(self.inputs, mask=real)
+        if not torch.equal(self.tokens(*real.shape).real, real):
+            raise UnsupportedModelError(
+                "An attention layer's key_padding_mask does not match the batch's graphs or an earlier layer's. "
+                "Without the right mask, real tokens attend to padding."
+            )
+
+    @property
+    def packing(self) -> Packing | None:
+        return None if self._tokens is None else self._tokens.packing
+
+    def saw_masks(self, *candidates: Any) -> None:
+        """An edit to the residual stream needs the documents before any attention function has shown its mask."""
+        if self._tokens is None:
+            self.layer_mask = next(filter(masks.is_pairwise, candidates), self.layer_mask)
+
+    def _documents(self, real: Bool[Tensor, "batch slot"], layer_mask: Any) -> Packing | None:
+        if self.inputs.past or self.inputs.graph is not None:
+            return None
+        packing, has_others = self.inputs.boundaries.kept_apart(real, layer_mask)
+        if has_others:
+            self.note(NOT_KEPT_APART)
+        return packing
+
+    def note_unexplained_blocks(self, visibility: Visibility, mask: Any) -> None:
+        """For hosts in which a mask made inside the model might mean documents, or might mean windows."""
+        if visibility.packing is None and visibility.irregular is not None and self.inputs.graph is None:
+            real = visibility.key_real
+            if without_lone_tokens(masks.cuts(mask, real), real).any():
+                self.note(UNEXPLAINED_BLOCKS)
+
+    def tokens(self, batch: int, new: int, layer_mask: Any = None) -> Tokens:
+        if self._tokens is None:
+            layer_mask, self.layer_mask = self.layer_mask if layer_mask is None else layer_mask, None
+            self._tokens = self.history.tokens = self._extend_history(batch, new, layer_mask)
+        if (len(self._tokens.real), self._tokens.new) != (batch, new):
+            raise UnsupportedModelError(
+                f"A layer attends over {batch} x {new} tokens where an earlier one had "
+                f"{len(self._tokens.real)} x {self._tokens.new}. Windowed, pooled and pruned token sets "
+                "are not supported."
+            )
+        return self._tokens
+
+    def _extend_history(self, batch: int, new: int, layer_mask: Any) -> Tokens:
+        inputs, earlier = self.inputs, self.history.tokens
+        ids = None if inputs.ids is None or inputs.ids.shape != (batch, new) else inputs.ids.cpu().clone()
+        real = self._real_slots(batch, new, ids, layer_mask)
+        open_ended = inputs.asks_for_cache or inputs.cache is not None or self.generation is not None
+        if earlier is None:
+            if inputs.past:
+                real, ids = torch.cat([self._real_before(batch, new), real], 1), None
+            elif (is_masked := masks.is_pairwise(layer_mask)) or inputs.boundaries.reach_the_kernel:
+                pairwise = layer_mask if is_masked else None
+                real = inputs.boundaries.without_filler(real, ids, inputs.fillers, pairwise)
+            EXPECTED.value.require_understood(None if inputs.ids is None else inputs.ids.cpu(), real)
+            if added := EXPECTED.value.added_tokens(inputs.ids, real):
+                self.note(
+                    f"The model adds {added} tokens of its own to each input, such as a soft prompt or an image. "
+                    "Lengths and positions count them."
+                )
+            prompt = self.memory.setdefault((self._histories, "prompt"), real.shape[1])
+            return Tokens(
+                real,
+                new,
+                prompt,
+                ids,
+                open_ended=open_ended,
+                graph=inputs.graph,
+                given=EXPECTED.value.layout_of(real),
+                packing=self._documents(real, layer_mask),
+            )
+        if len(earlier.real) != batch:
+            raise UnsupportedModelError("The cache's batch size changed between two decoding steps.")
+        ended = earlier.ended
+        eos = inputs.eos if self.generation is None else self.generation.eos
+        if eos and new == 1 and ids is not None:
+            is_eos = torch.isin(ids[:, 0], torch.tensor(eos, device="cpu"))
+            ended = is_eos if ended is None else ended | is_eos
+        all_ids = None if ids is None or earlier.ids is None else torch.cat([earlier.ids, ids], 1)
+        return Tokens(torch.cat([earlier.real, real], 1), new, earlier.prompt, all_ids, ended, open_ended)
+
+    def _real_slots(
+        self, batch: int, new: int, ids: Tensor | None, layer_mask: Any
+    ) -> Bool[Tensor, "batch new"]:
+        mask, past, pad = self.inputs.mask, self.inputs.past, self.inputs.trailing_pad
+        if isinstance(mask, dict):
+            mask = next((entry for entry in mask.values() if entry is not None), None)
+        if mask is None:
+            if pad is not None and ids is not None and not past and (ids[:, -1] != pad).any():
+                trailing = (ids == pad).flip(1).cumprod(1).flip(1).bool()
+                trailing[:, 0] = False
+                return ~trailing
+            return all_real(batch, new)
+        if isinstance(mask, Tensor) and mask.shape in ((batch, past + new), (batch, new)):
+            return mask[:, -new:].cpu() != 0
+        for pairwise in (mask, layer_mask):
+            if masks.is_pairwise(pairwise):
+                return masks.attended_slots(pairwise, batch, past, new)
+        if isinstance(mask, Tensor) and mask.all():
+            return all_real(batch, new)
+        raise UnsupportedModelError(
+            f"Cannot tell which of {batch} x {new} tokens are padding from an attention_mask of shape "
+            f"{list(getattr(mask, 'shape', ()))}. Pass one of shape [batch, pos]."
+        )
+
+    def _real_before(self, batch: int, new: int) -> Bool[Tensor, "batch past"]:
+        mask, past = self.inputs.mask, self.inputs.past
+        if mask is None:
+            return all_real(batch, past)
+        if isinstance(mask, Tensor) and mask.shape == (batch, past + new):
+            return mask[:, :past].cpu() != 0
+        raise UnsupportedModelError(
+            "The cache was filled outside this block, and attention_mask does not say which of its tokens "
+            "are padding. Run the prompt inside the block."
+        )
+
+    def visibility(
+        self, mask: Any, tokens: Tokens, keys: int, causal: bool, window: int | None = None
+    ) -> tuple[Visibility, Float[Tensor, "..."] | None]:
+        """Read a layer's mask. `causal` and `window` speak only where it is not pairwise."""
+        # Layers share a few masks. The version tells one that a hook has changed in place.
+        version = mask._version if isinstance(mask, Tensor) and not mask.is_inference() else None
+        key = (id(mask), version, keys, causal, window)
+        if key not in self._masks:
+            real = tokens.real[:, tokens.past :], tokens.real[:, tokens.slots - keys :]
+            if masks.is_pairwise(mask):
+                self._masks[key] = mask, *masks.read_pairwise(mask, *real, tokens.packing)
+            else:
+                reach = None if window is None or window >= keys else window - 1
+                band = Visibility(*real, reach, 0 if causal else reach, packing=tokens.packing)
+                self._masks[key] = mask, band, None
+        return self._masks[key][1:]
+
+    def across(
+        self, mask: Any, tokens: Tokens, keys: int
+    ) -> tuple[Tokens, Visibility, Float[Tensor, "..."] | None]:
+        """For cross-attention: the keys' own tokens, and then as `visibility`."""
+        query_real, bias = tokens.real[:, tokens.past :], None
+        if masks.is_pairwise(mask):
+            real = masks.attended_keys(mask, query_real, keys)
+            visibility, bias = masks.read_pairwise(mask, query_real, real)
+            if visibility.after == 0 and tokens.new == 1:
+                visibility = replace(visibility, before=None, after=None)
+        else:
+            real = all_real(len(query_real), keys) if mask is None else mask.cpu() != 0
+            visibility = Visibility(query_real, real)
+        return Tokens(real, keys, keys, given=EXPECTED.value.layout_of(real)), visibility, bias
+
+    def input_hashes(self, tokens: Tokens) -> UInt64[np.ndarray, "batch"]:
+        """A hash of each prompt, whatever batch it is in."""
+        content = self.inputs.content
+        if tokens.content_hash is not None:
+            return tokens.content_hash
+        if content is not None and self.packing is not None and content.shape[:2] == self.packing.shape:
+            content = self.packing.apart(content)
+        if content is None or tokens.past or len(content) != len(tokens.real):
+            raise UnsupportedModelError(
+                "A random token is seeded by the prompt, which this block has not seen. Run the prompt inside "
+                "the block, or pass a position or a mask."
+                if tokens.past
+                else "A random token is seeded by its input, but the model's arguments hold no tensor with a row "
+                "for each input. Pass a position or a mask."
+            )
+        rows = content.detach().float().cpu()
+        by_token = rows.ndim == 3 and rows.shape[1] == tokens.slots
+        parts = (row[real] if by_token else row for row, real in zip(rows, tokens.real, strict=True))
+        return np.array([zlib.crc32(part.numpy().tobytes()) for part in parts], dtype=np.uint64)
+
+    def require_within_context(self) -> None:
+        ids, mask, limit = self.inputs.ids, self.inputs.mask, self.inputs.context_length
+        if ids is None or limit is None or self.inputs.past + ids.shape[1] <= limit:
+            return
+        is_flat = isinstance(mask, Tensor) and mask.ndim == 2
+        length = int(mask.count_nonzero(-1).max()) if is_flat else self.inputs.past + ids.shape[1]
+        real = mask.cpu() != 0 if is_flat and mask.shape == ids.shape else all_real(*ids.shape)
+        if not self.inputs.past and (packing := self.inputs.boundaries.intended(real)) is not None:
+            length = int(packing.widths.max())
+        if length > limit:
+            raise InputError(
+                f"An input of {length} tokens is longer than the model's context of {limit}. Shorten it."
+            )

@@ -1,0 +1,62 @@
+"""What a running `generate` call has been told, which its forward calls do not show."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+
+from headwalk.hooks.attaching import shadow, shared
+from headwalk.hooks.threads import PerThread
+
+
+@dataclass(frozen=True)
+class Generation:
+    """One `generate` call, as its host read it from the options."""
+
+    eos: tuple[int, ...]
+    cached: bool = True
+    # A decoding method whose forward calls are not one row per input, by name.
+    uncountable: str | None = None
+    # Whether a row can end in a way that its tokens do not show.
+    custom_stopping: bool = False
+    # Without a cache, what must outlast one forward call is kept here.
+    memory: dict[Any, Any] = field(default_factory=dict)
+
+
+GENERATION = PerThread[Generation | None](None)
+
+
+def token_ids(value: Any) -> tuple[int, ...]:
+    return () if value is None else tuple(torch.as_tensor(value, device="cpu").flatten().tolist())
+
+
+def _stream(generation: Generation, steps: Iterator[Any]) -> Iterator[Any]:
+    finished = object()
+    while True:
+        with GENERATION.set_to(generation):
+            step = next(steps, finished)
+        if step is finished:
+            return
+        yield step
+
+
+def _run(read: Callable[[dict], Generation], extra: dict, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        named = inspect.signature(original).bind_partial(*args).arguments
+    except TypeError:
+        named = {}
+    generation = read({**named, **kwargs})
+    with GENERATION.set_to(generation):
+        result = original(*args, **{**kwargs, **extra})
+    return _stream(generation, result) if inspect.isgenerator(result) else result
+
+
+def follow(
+    model: Any, method: str, read: Callable[[dict], Generation], **extra: Any
+) -> AbstractContextManager[None]:
+    """While open, `GENERATION` describes any call of `model.method` in this thread."""
+    return shared((id(model), method), lambda: shadow(model, method, partial(_run, read, extra)))

@@ -1,0 +1,92 @@
+"""One attention sublayer of a model, and the hooks through which its host reports on it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from headwalk.hooks.attaching import Hooks, hidden_state, shadow, with_hidden_state
+from headwalk.hooks.builder import CallBuilder
+
+Arguments = tuple[tuple, dict]
+
+
+@dataclass(frozen=True, eq=False)
+class Wiring:
+    """Adds a sublayer's hooks. Each handler runs only in calls that a block cares about, and gets the builder first."""
+
+    hooks: Hooks
+    builder: Callable[[], CallBuilder | None]
+
+    def _handling(self, handle: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *given: None if (builder := self.builder()) is None else handle(builder, *given)
+
+    def before(self, module: nn.Module, handle: Callable[..., Arguments | None], first: bool = False) -> None:
+        """`handle(builder, args, kwargs)` may return new arguments."""
+        self.hooks.before(module, self._handling(handle), first)
+
+    def after(self, module: nn.Module, handle: Callable[..., None]) -> None:
+        """`handle(builder, args, output)`."""
+        self.hooks.after(module, self._handling(handle))
+
+    def around(self, target: Any, method: str, handle: Callable[..., Any]) -> None:
+        """`handle(builder, original, *args, **kwargs)` stands in for the method."""
+
+        def call(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            builder = self.builder()
+            return (
+                original(*args, **kwargs) if builder is None else handle(builder, original, *args, **kwargs)
+            )
+
+        self.hooks.enter_context(shadow(target, method, call))
+
+
+@dataclass(eq=False)
+class Sublayer(ABC):
+    """One attention module, with the block round it and the stack of blocks that it runs in.
+
+    A `Host` finds them, and each host has its own kinds. The `Tap` calls `install` and `read_residual` once, when
+    the first block attaches, and `enter_block` in every forward call.
+    """
+
+    # The number that users know it by.
+    layer: int
+    name: str
+    module: nn.Module
+    block: nn.Module
+    stack: nn.Module
+    # The number of the sublayer before this one.
+    previous: int | None = None
+    # Whether it is the last of a stack that might then run its layers again.
+    may_loop_back: bool = False
+    # A subclass with fields for whatever this kind of sublayer must remember between its hooks.
+    builder_type: ClassVar[type[CallBuilder]] = CallBuilder
+
+    @abstractmethod
+    def install(self, wiring: Wiring) -> None:
+        """Add the hooks that take each call's builder from `start` to `finish`."""
+
+    def affine_maps(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """The weight and bias of each linear layer that might compute q or k."""
+        return iter(())
+
+    def is_live(self) -> bool:
+        """False while the layer runs on a placeholder whose result is thrown away."""
+        return True
+
+    def enter_block(self, builder: CallBuilder, args: tuple, kwargs: dict) -> Arguments | None:
+        """The block's arguments, if an edit to the residual stream has changed them."""
+        state = hidden_state(args, kwargs)
+        edited = builder.edit_state("residual", state)
+        return None if edited is state or edited is None else with_hidden_state(args, kwargs, edited)
+
+    def read_residual(self, wiring: Wiring) -> None:
+        # The first part to run gets the stream after any edit to the block's input.
+        def read(builder: CallBuilder, args: tuple, kwargs: dict) -> None:
+            if builder.residual is None:
+                builder.residual = hidden_state(args, kwargs)
+
+        for part in getattr(self.block, "original_component", self.block).children():
+            wiring.before(part, read, first=True)

@@ -1,0 +1,1 @@
+"""transformers models, and nnsight's wrapper round them."""

@@ -1,0 +1,233 @@
+"""Sublayers that call one of transformers' attention functions: eager, sdpa, flash or flex.
+
+The function is looked up on every call through `ALL_ATTENTION_FUNCTIONS.get_interface`. Shadowing that
+lookup leaves the model's config and kernel alone, and a module that is not attached passes straight through.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any, no_type_check
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from headwalk.engine.dense import full_pattern
+from headwalk.engine.recompute import recomputed_z
+from headwalk.errors import UnsupportedModelError
+from headwalk.hooks import Wiring, shadow, shared
+from headwalk.hooks.checks import layout, reproduces_z, rounding, rounding_matters
+from headwalk.hooks.documents import PACKING_ARGUMENTS
+from headwalk.hooks.kernel_edits import KernelInputs, edited_inputs, whole_edges
+from headwalk.hosts.huggingface.kernels import autocast_inputs, ignored_keywords, kernel_name
+from headwalk.hosts.huggingface.sublayer import LinearBuilder, LinearSublayer
+from headwalk.record import Attention, AttentionCall
+
+_ATTACHED: WeakValueDictionary[int, "FunctionSublayer"] = WeakValueDictionary()
+# The ways of calling each layer that have passed their first check.
+_VERIFIED: WeakKeyDictionary[nn.Module, set[Any]] = WeakKeyDictionary()
+_UNDERSTOOD = {"scaling", "softcap", "s_aux", "sliding_window", "position_bias", "dropout", "is_causal"}
+_FUSED = ("sdpa", "flash", "flex")
+_HARMLESS = {"position_ids", "use_cache", "output_attentions", "output_hidden_states", "output_router_logits"}
+
+
+def calls_attention_function(module: nn.Module) -> bool:
+    kind: type = type(module)
+    return _names_the_registry(kind)
+
+
+@cache
+def _names_the_registry(kind: type) -> bool:
+    for base in kind.__mro__:
+        code = getattr(inspect.unwrap(vars(base).get("forward", len)), "__code__", None)
+        if code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names:
+            return True
+    return False
+
+
+class FunctionSublayer(LinearSublayer):
+    builder: Callable[[], Any]
+
+    def install(self, wiring: Wiring) -> None:
+        super().install(wiring)
+        wiring.hooks.enter_context(shared("attention functions", _intercepting))
+        _ATTACHED[id(self.module)], self.builder = self, wiring.builder
+        wiring.hooks.callback(_ATTACHED.pop, id(self.module), None)
+
+
+@contextmanager
+def _intercepting() -> Iterator[None]:
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    def look_up(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return _wrapped(original(*args, **kwargs))
+
+    with shadow(ALL_ATTENTION_FUNCTIONS, "get_interface", look_up):
+        yield
+
+
+@no_type_check
+def _wrapped(function):
+    # nnsight's `.source` looks through a wrapper only if it calls one closed-over function by name.
+    @no_type_check
+    def attention(module, *args, **kwargs):
+        kernel_call = _KernelCall.open(function, module, args, kwargs)
+        result = function(kernel_call.module, *kernel_call.args, **kernel_call.kwargs)
+        return kernel_call.close(result)
+
+    return attention
+
+
+class _KernelCall:
+    """One call of an attention function. This base class changes nothing."""
+
+    def __init__(self, module: Any, args: tuple, kwargs: dict) -> None:
+        self.module, self.args, self.kwargs = module, args, kwargs
+
+    @staticmethod
+    def open(function: Callable[..., Any], module: Any, args: tuple, kwargs: dict) -> "_KernelCall":
+        if (sublayer := _ATTACHED.get(id(module))) is None or (builder := sublayer.builder()) is None:
+            return _KernelCall(module, args, kwargs)
+        return RecordedKernelCall(function, sublayer, builder, args, kwargs)
+
+    def close(self, result: Any) -> Any:
+        return result
+
+
+class RecordedKernelCall(_KernelCall):
+    """One call of an attention function that a block cares about.
+
+    Making it opens the record and puts the edits into the kernel's inputs. The caller then runs the kernel on
+    `module`, `args` and `kwargs`. `close` checks the result, and recomputes z for edits that did not fit.
+    """
+
+    def __init__(
+        self, function: Any, sublayer: LinearSublayer, builder: LinearBuilder, args: tuple, kwargs: dict
+    ) -> None:
+        super().__init__(sublayer.module, args, kwargs)
+        if builder.call is not None:
+            raise UnsupportedModelError(
+                f"Layer {sublayer.layer} calls its attention function more than once."
+            )
+        self.function, self.sublayer, self.builder = function, sublayer, builder
+        self.kernel = kernel_name(function)
+        self.is_eager = self.kernel.startswith("eager")
+        self.dropout = float(kwargs.get("dropout") or 0.0)
+        # Set where the kernel is given more features than the layer has.
+        self.size: int | None = None
+        self.mask = args[3] if len(args) > 3 else kwargs.get("attention_mask")
+        # What the kernel is about to compute, and what the edits ask for.
+        q, k, v = args[:3] if self.is_eager else autocast_inputs(*args[:3])
+        # A function of the user's own may round them or not, so it gets them as they were.
+        self.may_not_round = self.kernel not in _FUSED and q is not args[0]
+        if not self.may_not_round:
+            self.args = (q, k, v, *args[3:])
+        self.computed = plain = self._record(q, k, v, self.mask)
+        self.wanted = builder.edit("scores", "pattern", "values")
+        if self.wanted is not plain:
+            self._edit_inputs()
+
+    def _edit_inputs(self) -> None:
+        q, k, v = self.args[:3]
+        given = KernelInputs(self.module, q, k, v, self.mask)
+        edited = edited_inputs(given, self.kernel, self.computed.attention, self.wanted)
+        if edited is not None:
+            self.computed, self.module = self.wanted, edited.module
+            self.args = (*edited[1:], *self.args[4:])
+            self.kwargs = {name: value for name, value in self.kwargs.items() if name != "attention_mask"}
+            if edited.q.shape[3] > q.shape[3]:
+                self.kwargs["scaling"], self.size = self.wanted.attention.scale, v.shape[3]
+
+    def _record(self, q: Tensor, k: Tensor, v: Tensor, mask: Any) -> AttentionCall:
+        ignored = ignored_keywords(self.function, (self.module, *self.args[:3]), self.kwargs)
+        kwargs, forward = {**self.kwargs, **dict.fromkeys(ignored)}, self.builder.forward
+        batch, heads, queries, size = q.shape
+        tokens = forward.tokens(batch, queries, mask)
+        if self.builder.source is not None:
+            keys = k.shape[2]
+            source_tokens, visibility, bias = forward.across(mask, tokens, keys)
+        else:
+            # A static cache hands over slots that are not filled yet.
+            keys, source_tokens = min(k.shape[2], tokens.slots), None
+            if keys < queries or k.shape[1] != v.shape[1] or (k.shape[2] > keys and not forward.has_cache):
+                raise UnsupportedModelError(
+                    f"Layer {self.sublayer.layer} has {queries} queries and {k.shape[2]} keys that are not the same "
+                    "tokens, as with a learned prefix."
+                )
+            causal = kwargs.get("is_causal")
+            causal = getattr(self.module, "is_causal", True) if causal is None else causal
+            window = None if self.is_eager else kwargs.get("sliding_window")
+            causal = bool(causal) and not self.is_eager
+            visibility, bias = forward.visibility(mask, tokens, keys, causal, window)
+        if (position_bias := kwargs.get("position_bias")) is not None:
+            bias = position_bias[..., :keys] if bias is None else bias + position_bias[..., :keys]
+        scale, softcap = kwargs.get("scaling"), kwargs.get("softcap")
+        if keys < k.shape[2]:
+            k, v = k[:, :, :keys], v[:, :, :keys]
+        attention = Attention(
+            visibility,
+            q,
+            k,
+            scale=size**-0.5 if scale is None else float(scale),
+            softcap=None if softcap is None else float(softcap),
+            bias=None if bias is None else bias.expand(batch, heads, queries, keys),
+            sink_logits=kwargs.get("s_aux"),
+        )
+        read_values = partial(self.sublayer.read_values, self.builder, v, heads, queries)
+        return self.builder.start(attention, v, read_values, self.dropout, source_tokens=source_tokens)
+
+    def close(self, result: Any) -> Any:
+        z, weights, attention = result[0], result[1], self.wanted.attention
+        z = z if self.size is None else z[..., : self.size].contiguous()
+        self._check(self._without_dropout()[..., : self.size] if self.dropout else z)
+        has_pattern = isinstance(weights, Tensor) and weights.ndim == 4
+        if self.computed is not self.wanted:
+            z = recomputed_z(attention, self.wanted.v, self.dropout).to(z.dtype)
+            if has_pattern:
+                weights = pad(full_pattern(attention), (0, weights.shape[3] - attention.shape[3])).to(weights)
+        elif attention.dropped and has_pattern:
+            weights = weights.masked_fill(whole_edges(attention.dropped, weights.shape[3]), 0)
+        if has_pattern and self.is_eager and self.computed is self.wanted and not self.dropout:
+            own = replace(attention, given_pattern=weights[..., : attention.shape[3]])
+            if rounding_matters(attention, own):
+                self.builder.call = replace(self.wanted, attention=own)
+        return self.builder.attended(z), weights, *result[2:]
+
+    @torch.no_grad()
+    def _without_dropout(self) -> Float[Tensor, "batch query head d"]:
+        return self.function(self.module, *self.args, **{**self.kwargs, "dropout": 0.0})[0]
+
+    def _check(self, z: Tensor) -> None:
+        attention, v = self.computed.attention, self.computed.v
+        given = {name for name, value in self.kwargs.items() if value is not None}
+        unknown = sorted(given - _UNDERSTOOD - _HARMLESS - {"attention_mask", *PACKING_ARGUMENTS})
+        way = (self.function, tuple(unknown), z.dtype, layout(attention.visibility))
+        verified = _VERIFIED.setdefault(self.sublayer.module, set())
+        # A keyword that holds a tensor could change any row of any call.
+        has_tensor = any(isinstance(self.kwargs[name], Tensor) for name in unknown)
+        rows: Any = "all" if has_tensor else "few" if way in verified else "first use"
+        batch, heads, queries, _ = attention.shape
+        rounds_scores = self.is_eager or self.may_not_round or attention.row_scale is not None
+        score_eps = rounding(attention.source, z) if rounds_scores else 0.0
+        fits = z.shape == (batch, queries, heads, v.shape[3])
+        if not fits or not reproduces_z(attention, v, z, score_eps, rows):
+            keywords = (
+                f" It was also given {', '.join(unknown)}, which headwalk does not know." if unknown else ""
+            )
+            if self.mask is None and (attention.visibility.padded or "packing" in attention.features):
+                keywords += (
+                    " It was given no mask, though the batch is padded or packed: a function registered with "
+                    "AttentionInterface needs an entry in AttentionMaskInterface too."
+                )
+            raise UnsupportedModelError(
+                f"Layer {self.sublayer.layer} ({self.sublayer.name}) does not compute softmax attention from its q, k "
+                f"and mask: {getattr(self.function, '__name__', 'its attention function')} or a hook inside "
+                f"it changes the scores or the pattern.{keywords}"
+            )
+        if queries > 1:
+            verified.add(way)

@@ -1,0 +1,239 @@
+"""transformers models. nnsight and TransformerLens build on this host."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from functools import cached_property, partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from headwalk.errors import UnsupportedModelError
+from headwalk.hooks import Begin, End, ForwardInputs, Hooks, Sublayer
+from headwalk.hooks.documents import Boundaries, ends_in_padding
+from headwalk.hooks.generation import follow, token_ids
+from headwalk.hooks.introspection import is_a, named_arguments, parameter_names
+from headwalk.hooks.threads import PerThread
+from headwalk.hosts.base import Host, Sizes
+from headwalk.hosts.discovery import number_sublayers, with_loop_ends
+from headwalk.hosts.huggingface.attention_function import FunctionSublayer, calls_attention_function
+from headwalk.hosts.huggingface.by_hand import SoftmaxSublayer, computes_softmax
+from headwalk.hosts.huggingface.generation import transformers_generation
+from headwalk.hosts.huggingface.loading import load_tokenizer
+from headwalk.hosts.huggingface.sublayer import find_cache, find_sublayers
+from headwalk.hosts.projections import unwrapped
+from headwalk.hosts.versions import require_transformers
+
+_CONTENT = ("inputs_embeds", "pixel_values", "input_features", "input_values")
+# Entries of a config that change no number.
+_IDLE_SETTINGS = {
+    *("_name_or_path", "architectures", "dtype", "transformers_version"),
+    *("output_attentions", "output_hidden_states", "return_dict", "use_cache"),
+}
+_HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads")
+_HEAD_SIZES = ("v_head_dim", "head_dim", "head_size", "attention_head_size", "key_value_proj_dim", "d_head")
+
+
+def _first_number(sources: tuple[Any, ...], names: tuple[str, ...]) -> int | None:
+    values = (getattr(source, name, None) for source in sources for name in names)
+    return next((value for value in values if isinstance(value, int)), None)
+
+
+def _content(named: dict[str, Any], outer: Tensor | None = None) -> Tensor | None:
+    """What a call with no token ids was given. States come last, since their rounding depends on the batch."""
+    found = (*(named.get(name) for name in _CONTENT), outer, named.get("hidden_states"))
+    return next((value for value in found if isinstance(value, Tensor)), None)
+
+
+def is_pretrained_model(module: nn.Module) -> bool:
+    return any(base.__name__ == "PreTrainedModel" for base in type(module).__mro__)
+
+
+class TransformersHost(Host):
+    library = "transformers"
+
+    def __init__(self, model: Any, module: nn.Module) -> None:
+        self.model, self.module = model, module
+        self._outer = PerThread[Tensor | None](None)
+        self._wholes: list[Any] = [part for part in module.modules() if is_pretrained_model(part)]
+        if self._wholes:
+            require_transformers()
+        sublayers = find_sublayers(module, self.classify, is_pretrained_model)
+        sublayers = sublayers or find_sublayers(module, self.classify_by_hand, is_pretrained_model)
+        if not sublayers:
+            raise UnsupportedModelError(
+                f"{type(module).__name__} is not supported: no softmax attention layer was found in it. See "
+                "docs/models.md for the models that work."
+            )
+        self.sublayers = with_loop_ends(number_sublayers(self._language_model_sublayers(sublayers)))
+        self.config = getattr(self.sublayers[0].stack, "config", None)
+        outermost = self._wholes[0] if self._wholes else module
+        self.name = getattr(outermost, "name_or_path", None) or type(outermost).__name__
+        self.vocabulary_size = getattr(self.config, "vocab_size", None)
+        pad = getattr(self.config, "pad_token_id", None)
+        self.pad_id = pad if isinstance(pad, int) and 0 <= pad < (self.vocabulary_size or 0) else 0
+        self.fillers = (*token_ids(pad), *token_ids(getattr(self.config, "eos_token_id", None)))
+        self.context_length = self._context_length()
+        self.has_decoder = (
+            bool(getattr(getattr(outermost, "config", None), "is_encoder_decoder", False))
+            and hasattr(outermost, "get_encoder")
+            and len({sublayer.stack for sublayer in self.sublayers}) > 1
+        )
+
+    def classify(self, module: nn.Module) -> type[Sublayer] | None:
+        return FunctionSublayer if calls_attention_function(module) else None
+
+    def classify_by_hand(self, module: nn.Module) -> type[Sublayer] | None:
+        return SoftmaxSublayer if computes_softmax(module) else None
+
+    def _language_model_sublayers(self, sublayers: list[Sublayer]) -> list[Sublayer]:
+        """In a model that generates text from images or sound, the layers meant are the language model's."""
+        if len({sublayer.stack for sublayer in sublayers}) == 1:
+            return sublayers
+        whole = self._wholes[0]
+        if whole.config.is_encoder_decoder or whole.config.get_text_config() is whole.config:
+            return sublayers
+        decoder = set(whole.get_decoder().modules())
+        return [sublayer for sublayer in sublayers if sublayer.module in decoder] or sublayers
+
+    @cached_property
+    def _position_table(self) -> Any:
+        named = self.sublayers[0].stack.named_modules(remove_duplicate=False)
+        tables = (
+            m for name, m in named if name.endswith(("wpe", "position_embeddings")) and hasattr(m, "weight")
+        )
+        return next(tables, None)
+
+    def _context_length(self) -> int | None:
+        length = getattr(self.config, "max_position_embeddings", None)
+        if not isinstance(length, int):
+            return None
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        if rope.get("rope_type") in ("linear", "dynamic", "yarn"):
+            stretched = rope.get("original_max_position_embeddings", length) * (rope.get("factor") or 1)
+            return max(length, int(stretched))
+        # RoBERTa's positions start after its padding index.
+        reserved = getattr(self._position_table, "padding_idx", None)
+        return length if reserved is None else length - reserved - 1
+
+    def sizes(self, sublayer: Sublayer) -> Sizes:
+        configs = getattr(sublayer.stack, "config", None), getattr(self.model, "cfg", None)
+        sources = unwrapped(sublayer.module), *configs
+        heads, width = (_first_number(sources, names) for names in (_HEAD_COUNTS, ("hidden_size", "d_model")))
+        if heads is None or width is None:
+            raise UnsupportedModelError(
+                f"Cannot tell how many heads layer {sublayer.layer} has, or how wide it is."
+            )
+        return Sizes(heads, width, _first_number(sources, _HEAD_SIZES) or width // heads)
+
+    def settings(self) -> dict[str, Any]:
+        config = self._wholes[0].config.to_dict() if self._wholes else {}
+        return {name: value for name, value in config.items() if name not in _IDLE_SETTINGS}
+
+    def tokenizer(self) -> Any:
+        source = getattr(self._wholes[0], "name_or_path", "") if self._wholes else ""
+        return load_tokenizer(source) if source else None
+
+    def bracket(self, stack: nn.Module, hooks: Hooks, begin: Begin, end: End) -> None:
+        hooks.before(stack, lambda args, kwargs: begin(partial(self.read_inputs, stack, args, kwargs)))
+        hooks.after(stack, lambda args, output: end(output), always=True)
+        # DINOv2's layers are a model of their own that is given only states; the pixels go to the one round it.
+        takers = [whole for whole in self._wholes if {"input_ids", *_CONTENT} & set(parameter_names(whole))]
+        if stack not in takers and (outer := [whole for whole in takers if stack in set(whole.modules())]):
+            seen = self._outer
+            hooks.before(
+                outer[-1], lambda *call: setattr(seen, "value", _content(named_arguments(outer[-1], *call)))
+            )
+            hooks.after(outer[-1], lambda *_: setattr(seen, "value", None), always=True)
+
+    def read_inputs(self, stack: nn.Module, args: tuple, kwargs: dict) -> ForwardInputs:
+        named = named_arguments(stack, args, kwargs)
+        cache, ids = find_cache(args, kwargs), named.get("input_ids")
+        ids = ids if isinstance(ids, Tensor) and ids.ndim == 2 and not ids.is_floating_point() else None
+        past = 0 if cache is None else int(cache.get_seq_length())
+        if ids is None:
+            self._require_no_virtual_tokens()
+        configs = [getattr(whole, "generation_config", None) for whole in self._wholes]
+        config = next((config for config in configs if config is not None), self.config)
+        return ForwardInputs(
+            ids=ids,
+            content=_content(named, self._outer.value),
+            # Whisper's encoder takes a mask over audio frames, and ignores it.
+            mask=None if type(stack).__name__ == "WhisperEncoder" else named.get("attention_mask"),
+            cache=cache,
+            past=past,
+            asks_for_cache=named.get("use_cache") is True,
+            eos=token_ids(getattr(config, "eos_token_id", None)),
+            fillers=self.fillers,
+            trailing_pad=self.trailing_pad(),
+            warning=None if past else self._padding_warning(ids, named),
+            context_length=self.context_length,
+            boundaries=Boundaries.among(named, reach_the_kernel=self._kernel_reads_boundaries(stack, named)),
+        )
+
+    def _kernel_reads_boundaries(self, stack: nn.Module, named: dict) -> bool:
+        kernel = str(getattr(getattr(stack, "config", None), "_attn_implementation", None) or "eager")
+        if "flash" not in kernel:
+            return kernel not in ("eager", "sdpa", "flex_attention")
+        positions = named.get("position_ids")
+        is_one_row = isinstance(positions, Tensor) and positions.shape[-2] == 1
+        return is_one_row or named.get("cu_seq_lens_q") is not None
+
+    def _require_no_virtual_tokens(self) -> None:
+        is_peft = is_a(self.module, "peft", "PeftModel")
+        config = getattr(self.module, "active_peft_config", None) if is_peft else None
+        if getattr(config, "is_prompt_learning", False):
+            raise UnsupportedModelError(
+                f"PEFT's prompt tuning puts {getattr(config, 'num_virtual_tokens', '')} virtual tokens before each "
+                "input, so positions and lengths would not be those of your text. To count them as its first "
+                "tokens, attach to model.get_base_model(), and run the PEFT model inside the block."
+            )
+
+    def trailing_pad(self) -> int | None:
+        return None
+
+    def _padding_warning(self, ids: Tensor | None, named: dict) -> str | None:
+        mask, pad = named.get("attention_mask"), getattr(self.config, "pad_token_id", None)
+        if mask is None:
+            might_be_padded = ids is not None and min(ids.shape) > 1 and self.trailing_pad() is None
+            if might_be_padded and ids is not None and ends_in_padding(ids, named, pad, self.fillers):
+                name = "decoder_" * ("encoder_hidden_states" in named and self.has_decoder) + "attention_mask"
+                return f"Some rows end in the pad token but there is no {name}, so the pads count as tokens."
+            return None
+        table = self._position_table
+        absolute = table is not None and getattr(table, "padding_idx", None) is None
+        flat = isinstance(mask, Tensor) and mask.ndim == 2
+        if absolute and flat and named.get("position_ids") is None and not mask[:, 0].all():
+            return (
+                "The batch is padded on the left with no position_ids, so the model sees shifted positions and "
+                "its attention differs from the same text run alone. Pass position_ids, or pad on the right."
+            )
+        return None
+
+    def attach_extras(self, stack: ExitStack) -> None:
+        for whole in self._wholes:
+            if hasattr(type(whole), "generate"):
+                # With a static cache, generate would compile the forward call and skip its hooks.
+                read = partial(transformers_generation, whole)
+                stack.enter_context(follow(whole, "generate", read, disable_compile=True))
+
+    def with_decoder_inputs(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """Teacher forcing: the decoder reads its start token and then the labels, all but the last."""
+        fields, config = dict(batch), self._wholes[0].config
+        labels = fields.pop("labels", None)
+        if labels is None or "decoder_input_ids" in fields:
+            return fields
+        real = labels != -100
+        if config.pad_token_id not in (None, *token_ids(config.eos_token_id)):
+            real &= labels != config.pad_token_id
+        ids = labels.masked_fill(~real, self.pad_id).roll(1, 1)
+        start = getattr(config, "decoder_start_token_id", None)
+        ids[:, 0] = self.pad_id if start is None else start
+        return {"decoder_attention_mask": real.long(), **fields, "decoder_input_ids": ids}
+
+    def run(self, batch: Mapping[str, Any]) -> Any:
+        if self.has_decoder:
+            batch = self.with_decoder_inputs(batch)
+            if not any(name.startswith("decoder_input") for name in batch):
+                return self._wholes[0].get_encoder()(**batch)
+        caches = "past_key_values" in parameter_names(self.sublayers[-1].stack)
+        return self.module(**{**batch, **({"use_cache": False} if caches else {})})

@@ -1,0 +1,38 @@
+"""nnsight wraps a torch module and runs it as usual, so the wrapped model's own host serves."""
+
+from contextlib import ExitStack
+from typing import Any
+
+from headwalk.errors import UnsupportedModelError
+from headwalk.hooks import shadow, shared
+from headwalk.hosts.huggingface.host import TransformersHost
+from headwalk.hosts.versions import require_version
+
+
+def dispatched_module(model: Any) -> Any:
+    """The real torch module. Dispatch swaps out a lazy model's modules, so it must come before any hook."""
+    if any(base.__name__.startswith("Remot") for base in type(model).__mro__):
+        # Older releases give no sign of a remote run, which would come back unedited.
+        require_version("nnsight", "0.8", f"A {type(model).__name__}", ", or pass NNsight(torch_module)")
+    if not getattr(model, "dispatched", True):
+        model.dispatch()
+    return model._module
+
+
+def _refuse_remote(original: Any, remote: Any, *args: Any, **kwargs: Any) -> None:
+    raise UnsupportedModelError(
+        "A remote nnsight run happens on another machine, where headwalk's hooks do not exist. Run it locally."
+    )
+
+
+class NNsightHost(TransformersHost):
+    library = "nnsight"
+
+    def tokenizer(self) -> Any:
+        return getattr(self.model, "tokenizer", None) or super().tokenizer()
+
+    def attach_extras(self, stack: ExitStack) -> None:
+        super().attach_extras(stack)
+        if hasattr(type(self.model), "_remote_backend"):
+            key = (id(self.model), "remote")
+            stack.enter_context(shared(key, lambda: shadow(self.model, "_remote_backend", _refuse_remote)))

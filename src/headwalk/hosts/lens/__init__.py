@@ -1,0 +1,1 @@
+"""TransformerLens's `TransformerBridge` and `HookedTransformer`."""

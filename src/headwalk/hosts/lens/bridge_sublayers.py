@@ -1,0 +1,174 @@
+"""The attention layers of TransformerLens's `TransformerBridge`."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from headwalk.errors import UnsupportedModelError
+from headwalk.geometry.ov import OVWeights
+from headwalk.hooks import Arguments, CallBuilder, Sublayer, Wiring, hidden_state, with_hidden_state
+from headwalk.hooks.masks import is_pairwise
+from headwalk.hosts.huggingface.attention_function import FunctionSublayer
+from headwalk.hosts.huggingface.by_hand import SoftmaxSublayer
+from headwalk.hosts.huggingface.sublayer import find_cache
+from headwalk.hosts.lens.sublayer import LensBuilder, Pairwise, PatternSublayer
+from headwalk.hosts.projections import Layout, Projections, unwrapped
+from headwalk.hosts.weights import affine_weights
+from headwalk.record import Attention
+
+
+def part_of(module: Any, path: str) -> Any:
+    """A registered submodule or None, without falling through to the wrapped module's attributes."""
+    for name in path.split("."):
+        module = None if module is None else module._modules.get(name)
+    return module
+
+
+def _split_heads(tensor: Tensor, size: int) -> Tensor:
+    return tensor if tensor.ndim == 4 else tensor.unflatten(-1, (-1, size)).transpose(1, 2)
+
+
+class Bridged(Sublayer):
+    later_blocks: tuple[nn.Module, ...] = ()
+
+    def is_live(self) -> bool:
+        # With start_at_layer, the bridge still runs the earlier blocks, on a placeholder.
+        return all(vars(block).get("_start_at_layer_idx") is None for block in self.later_blocks)
+
+    def enter_block(self, builder: CallBuilder, args: tuple, kwargs: dict) -> Arguments | None:
+        # The block named by start_at_layer swaps its argument for this.
+        if (start := vars(self.block).get("_start_residual")) is None:
+            return super().enter_block(builder, args, kwargs)
+        vars(self.block)["_start_residual"] = builder.edit_state("residual", start)
+        return None
+
+
+class BridgedFunctionSublayer(Bridged, FunctionSublayer):
+    """BERT, ViT and OPT, where the bridge leaves attention to transformers."""
+
+
+class BridgedSoftmaxSublayer(Bridged, SoftmaxSublayer):
+    """Families outside the attention interface that the bridge leaves to transformers."""
+
+
+class BridgeSublayer(Bridged, PatternSublayer):
+    module: Any
+    # Where each tensor passes. Of several HookPoints, the last to fire has its final value.
+    _POINTS: ClassVar[dict[str, tuple[str, ...]]] = {
+        "x": ("v.hook_in",),
+        "q": ("q.hook_out", "hook_q_normed", "hook_rot_q"),
+        "k": ("k.hook_out",),
+        "v": ("v.hook_out",),
+        "gate": ("hook_q_gate", "hook_gate"),
+    }
+    _VALUE: ClassVar[tuple[str, Layout]] = "v", "last"
+
+    @property
+    def _is_native(self) -> bool:
+        return not self.module.computes_attention_itself
+
+    def install(self, wiring: Wiring) -> None:
+        attn = self.module
+        if part_of(attn, "o") is None or part_of(attn, self._VALUE[0]) is None:
+            raise UnsupportedModelError(
+                f"The bridge's {type(attn).__name__} has no v or o component. Pass the transformers model instead."
+            )
+        wiring.before(attn, self._enter)
+        for name, paths in self._POINTS.items():
+            for path in paths:
+                self.keep(wiring, part_of(attn, path), name)
+        wiring.around(attn, "_update_kv_cache", self._update_cache)
+        self.wire(
+            wiring, None if self._is_native else attn.hook_attn_scores, attn.hook_pattern, attn.o.hook_in
+        )
+        wiring.after(unwrapped(attn.o), lambda builder, args, output: builder.finish(output))
+        # use_attn_result skips the projection module.
+        wiring.before(attn.hook_out, lambda builder, args, kwargs: builder.finish(args[0]))
+
+    def _enter(self, builder: LensBuilder, args: tuple, kwargs: dict) -> Arguments | None:
+        if (x := hidden_state(args, kwargs)) is None:
+            return None
+        builder.cache = find_cache(args, kwargs)
+        builder.forward.saw_cache(builder.cache)
+        builder.mask = kwargs.get("attention_mask")
+        # With per-head inputs, v.hook_in does not fire and this stands.
+        edited = builder.x = builder.edit_state("x", x)
+        if edited is x:
+            return None
+        if any(getattr(self.module.config, flag, False) for flag in ("use_split_qkv_input", "use_attn_in")):
+            raise UnsupportedModelError(
+                "use_split_qkv_input and use_attn_in bypass the attention input. Turn them off to edit it."
+            )
+        return with_hidden_state(args, kwargs, edited)
+
+    def _update_cache(
+        self, builder: LensBuilder, update: Any, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        builder.k, builder.v = update(*args, **kwargs)
+        return builder.k, builder.v
+
+    def has_alibi(self) -> bool:
+        return getattr(self.module.config, "positional_embedding_type", None) == "alibi"
+
+    def dropout(self) -> float:
+        inner = unwrapped(self.module)
+        rate = getattr(inner, "attn_dropout", getattr(inner, "attention_dropout", 0.0))
+        if isinstance(rate, nn.Dropout):
+            return rate.p if rate.training else 0.0
+        return float(rate) if self.module.training else 0.0
+
+    def describe(self, builder: LensBuilder, scores: Pairwise) -> tuple[Attention, Tensor]:
+        inner, mask = unwrapped(self.module), builder.mask
+        batch, heads, queries, width = scores.shape
+        if self._is_native and is_pairwise(mask):
+            raise UnsupportedModelError("A boot_native model takes only a [batch, pos] attention_mask here.")
+        tokens = builder.forward.tokens(batch, queries, mask)
+        keys = min(width, tokens.slots)
+        causal = bool(getattr(inner, "causal", True) if self._is_native else self.module.is_causal)
+        padding_only = is_pairwise(mask) and mask.shape[2] == 1 < queries
+        visibility, bias = builder.forward.visibility(None if padding_only else mask, tokens, keys, causal)
+        size = builder.k.shape[-1] if builder.k.ndim == 4 else self.module.config.d_head
+        q, k, v = (_split_heads(part, size) for part in (builder.q, builder.k, builder.v))
+        builder.v = v = v[:, :, :keys]
+        builder.heads = heads
+        attention = Attention(
+            visibility,
+            scale=float(getattr(inner, "scaling", size**-0.5)),
+            softcap=getattr(inner, "attn_logit_softcapping", None),
+            bias=None if bias is None else bias.expand(batch, heads, queries, keys),
+            sink_logits=getattr(inner, "sinks", None),
+        )
+        if q.shape == (batch, heads, queries, size) and k.shape[2:] == (width, size):
+            attention = replace(attention, q=q, k=k[:, :, :keys])
+        return attention, v
+
+    def affine_maps(self) -> Iterator[tuple[Tensor, Tensor]]:
+        parts = (part_of(self.module, name) for name in "qk")
+        return (affine_weights(unwrapped(part)) for part in parts if part is not None)
+
+    def read_values(self, builder: LensBuilder) -> tuple[Tensor, OVWeights]:
+        _, groups, _, size = builder.v.shape
+        projections = Projections(
+            unwrapped(part_of(self.module, self._VALUE[0])), self._VALUE[1], unwrapped(self.module.o)
+        )
+        return builder.x, projections.read(groups, builder.heads, size)
+
+
+class LatentBridgeSublayer(BridgeSublayer):
+    """DeepSeek's attention, whose values come from a latent."""
+
+    _POINTS: ClassVar[dict[str, tuple[str, ...]]] = {
+        "x": ("kv_b_proj.hook_in",),
+        "q": ("hook_q",),
+        "k": ("hook_k",),
+        "v": ("hook_v",),
+    }
+    _VALUE = "kv_b_proj", "interleaved"
+
+    def describe(self, builder: LensBuilder, scores: Pairwise) -> tuple[Attention, Tensor]:
+        if (cache := builder.cache) is not None:
+            kept = cache.layers[unwrapped(self.module).layer_idx]
+            builder.k, builder.v = kept.keys, kept.values
+        return super().describe(builder, scores)

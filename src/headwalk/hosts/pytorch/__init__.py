@@ -1,0 +1,1 @@
+"""Plain torch modules: `nn.MultiheadAttention`, PyG's layers, and users' own through the adapters."""

@@ -1,0 +1,94 @@
+"""Sublayers for a user's own layer, which calls `DenseAttention` or `EdgeAttention`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from headwalk.engine.recompute import recomputed_z
+from headwalk.errors import NotApplicableError
+from headwalk.geometry.ov import OVWeights
+from headwalk.hooks import Arguments, Wiring
+from headwalk.hooks.introspection import named_arguments
+from headwalk.hooks.masks import read_pairwise
+from headwalk.hosts.base import Sizes
+from headwalk.hosts.projections import Projections
+from headwalk.hosts.pytorch.sparse import EdgeCall, SparseSublayer
+from headwalk.hosts.pytorch.sublayer import TorchBuilder, TorchSublayer, in_signature_order
+from headwalk.record import Attention
+from headwalk.record.tokens import all_real
+
+
+@dataclass(eq=False)
+class AdaptedSublayer(TorchSublayer):
+    # The user's layer, whose first argument is the attention input.
+    parent: nn.Module | None = None
+
+    def _attend(self, builder: TorchBuilder, named: dict[str, Any], z: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def install(self, wiring: Wiring) -> None:
+        assert self.parent is not None
+        parent, (value, output) = self.parent, self.module.projections
+
+        def enter(builder: TorchBuilder, args: tuple, kwargs: dict) -> Arguments:
+            self.arrive(builder)
+            return self.edit_argument(builder, "x", args, in_signature_order(parent, kwargs))[1]
+
+        wiring.before(parent, enter)
+        wiring.around(self.module, "forward", self._forward)
+        if value is not None:
+            wiring.after(
+                value, lambda builder, args, v: setattr(builder, "x", self.lay_out(builder, args[0])[0])
+            )
+        if output is not None:
+            wiring.after(
+                output, lambda builder, args, result: builder.finish(self.lay_out(builder, result)[0])
+            )
+
+    def _forward(
+        self, builder: TorchBuilder, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        return self._attend(builder, named_arguments(self.module, args, kwargs), forward(*args, **kwargs))
+
+    def read_values(self, builder: TorchBuilder) -> tuple[Tensor, OVWeights]:
+        module, (value, output) = self.module, self.module.projections
+        if output is None or builder.x is None:
+            raise NotApplicableError(f"its {type(module).__name__} was not given value= and output=")
+        return builder.x, Projections(value, "last", output).read(module.heads, module.heads, module.d_head)
+
+
+class DenseAdaptedSublayer(AdaptedSublayer):
+    def sizes(self) -> Sizes:
+        return Sizes(self.module.heads, 0, self.module.d_head, ("", 0))
+
+    def _attend(self, builder: TorchBuilder, named: dict[str, Any], z: Tensor) -> Tensor:
+        scores, mask, dropout = named["scores"], named.get("mask"), self.dropout
+        real = all_real(*z.shape[:2]) if mask is None else mask.cpu()
+        allowed = (scores != -torch.inf) & real.to(scores.device)[:, None, None]
+        builder.forward.saw_masks(allowed)
+        builder.forward.learn_padding(real)
+        visibility = read_pairwise(allowed, real, real, builder.forward.packing)[0]
+        builder.forward.note_unexplained_blocks(visibility, allowed)
+        attention, v = Attention(visibility, given_scores=scores), named["values"].transpose(1, 2)
+        plain = builder.start(attention, v, partial(self.read_values, builder), dropout)
+        if (wanted := builder.edit("scores", "pattern", "values")) is not plain:
+            z = recomputed_z(wanted.attention, wanted.v, dropout).to(z.dtype)
+        return builder.attended(z)
+
+
+class EdgeAdaptedSublayer(AdaptedSublayer, SparseSublayer):
+    def sizes(self) -> Sizes:
+        return Sizes(
+            self.module.heads, 0, self.module.d_head, ("the layer's own", self.module.descriptor_size)
+        )
+
+    def _attend(self, builder: TorchBuilder, named: dict[str, Any], z: Tensor) -> Tensor:
+        describe = None if named.get("descriptor") is None else lambda: named["descriptor"]
+        given = EdgeCall(
+            named["edge_index"], named["scores"], named["values"], named.get("edge_values"), describe
+        )
+        return self.attend(builder, given, z)

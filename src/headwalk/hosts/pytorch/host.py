@@ -1,0 +1,145 @@
+"""Any torch module that holds `nn.MultiheadAttention`, PyG attention layers or headwalk's adapters."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from headwalk.adapters import DenseAttention, EdgeAttention
+from headwalk.errors import InputError
+from headwalk.hooks import Begin, End, ForwardInputs, Hooks, Sublayer
+from headwalk.hooks.documents import Boundaries
+from headwalk.hooks.expected import EXPECTED
+from headwalk.hooks.introspection import named_arguments, parameter_names
+from headwalk.hosts.base import Host, Sizes
+from headwalk.hosts.discovery import paths_to, with_loop_ends
+from headwalk.hosts.pytorch import pyg
+from headwalk.hosts.pytorch.adapted import AdaptedSublayer, DenseAdaptedSublayer, EdgeAdaptedSublayer
+from headwalk.hosts.pytorch.graph_inputs import graph_inputs, is_graph
+from headwalk.hosts.pytorch.multihead import MultiheadSublayer
+from headwalk.hosts.pytorch.sublayer import TorchSublayer
+
+_TORCH_SUBLAYERS: dict[type, type[TorchSublayer]] = {
+    nn.MultiheadAttention: MultiheadSublayer,
+    DenseAttention: DenseAdaptedSublayer,
+    EdgeAttention: EdgeAdaptedSublayer,
+}
+_KNOWN_BLOCKS = ("GPSConv", "TransformerEncoderLayer", "TransformerDecoderLayer")
+
+
+def classify(module: nn.Module) -> type[TorchSublayer] | None:
+    for base in type(module).__mro__:
+        if base in _TORCH_SUBLAYERS or (
+            base.__module__.startswith("torch_geometric") and base.__name__ in pyg.SUBLAYERS
+        ):
+            return _TORCH_SUBLAYERS.get(base) or pyg.SUBLAYERS[base.__name__]
+    return None
+
+
+def _block(modules: list[nn.Module], is_adapted: bool) -> nn.Module:
+    """The innermost known block or list entry round a sublayer; failing those, its own layer."""
+    for parent, module in reversed(list(zip([None, *modules], modules, strict=False))):
+        is_entry = isinstance(parent, nn.ModuleList | nn.Sequential) and not isinstance(
+            module, nn.ModuleList | nn.ModuleDict
+        )
+        if is_entry or any(base.__name__ in _KNOWN_BLOCKS for base in type(module).__mro__):
+            return module
+    return modules[-2] if is_adapted and len(modules) > 1 else modules[-1]
+
+
+def torch_sublayers(root: nn.Module) -> list[Sublayer]:
+    """Numbered in order. A walk is compared with the last one of its kind."""
+    has_decoder = any(isinstance(module, nn.TransformerDecoder) for module in root.modules())
+    sublayers: list[Sublayer] = []
+    latest: dict[Any, int] = {}
+    for number, path in enumerate(paths_to(root, classify)):
+        modules, name = [module for _, module in path], ".".join(name for name, _ in path[1:])
+        kind = classify(modules[-1])
+        assert kind is not None
+        stacks = [
+            m for m in modules if has_decoder and isinstance(m, nn.TransformerEncoder | nn.TransformerDecoder)
+        ]
+        sublayer = kind(
+            number, name, modules[-1], _block(modules, issubclass(kind, AdaptedSublayer)), [root, *stacks][-1]
+        )
+        if isinstance(sublayer, AdaptedSublayer):
+            sublayer.parent = modules[max(0, len(modules) - 2)]
+        role = sublayer.stack, sublayer.is_sparse, name.endswith("multihead_attn")
+        sublayer.previous, latest[role] = latest.get(role), number
+        sublayers.append(sublayer)
+    return with_loop_ends(sublayers)
+
+
+def _is_square(mask: Any) -> bool:
+    return isinstance(mask, Tensor) and mask.ndim > 1 and mask.shape[-1] == mask.shape[-2]
+
+
+class TorchHost(Host):
+    library = "torch"
+
+    def __init__(self, model: Any, module: nn.Module, sublayers: list[Sublayer]) -> None:
+        self.model, self.module, self.sublayers, self.name = model, module, sublayers, type(module).__name__
+        self.takes_padding = "attention_mask" in parameter_names(module)
+        self._batch_first = all(
+            sublayer.batch_first for sublayer in sublayers if isinstance(sublayer, TorchSublayer)
+        )
+
+    def sizes(self, sublayer: Sublayer) -> Sizes:
+        assert isinstance(sublayer, TorchSublayer)
+        return sublayer.sizes()
+
+    def bracket(self, stack: nn.Module, hooks: Hooks, begin: Begin, end: End) -> None:
+        hooks.before(
+            stack, lambda args, kwargs: begin(lambda: self._inputs(named_arguments(stack, args, kwargs)))
+        )
+        hooks.after(stack, lambda args, output: end(output), always=True)
+
+    def _inputs(self, named: dict[str, Any]) -> ForwardInputs:
+        if (inputs := graph_inputs(named)) is not None:
+            return inputs
+        pairwise = any(
+            "mask" in name and _is_square(mask) for name, mask in named.items() if "padding" not in name
+        )
+        boundaries = Boundaries.among({**named, "attention_mask": None}, mask_is_callers=pairwise)
+        if (ids := EXPECTED.value.field("input_ids")) is not None:
+            return ForwardInputs(ids=ids, boundaries=boundaries)
+        first = next((value for value in named.values() if isinstance(value, Tensor)), None)
+        if first is None or first.ndim < 2 or first.is_nested:
+            return ForwardInputs(boundaries=boundaries)
+        first = first if self._batch_first else first.transpose(0, 1)
+        return ForwardInputs(
+            ids=first if first.ndim == 2 and not first.is_floating_point() else None,
+            content=first,
+            boundaries=boundaries,
+        )
+
+    def collate(self, graphs: list[Any]) -> Any:
+        from torch_geometric.data import Batch
+
+        try:
+            return Batch.from_data_list(graphs)
+        except (KeyError, RuntimeError) as error:
+            raise InputError(
+                f"These graphs cannot be batched, since their attributes differ: {error}"
+            ) from error
+
+    def run(self, batch: Any) -> Any:
+        """A model of one argument gets the graphs whole; otherwise each parameter gets the field of its name."""
+        parameters = [
+            p
+            for p in list(inspect.signature(type(self.module).forward).parameters.values())[1:]
+            if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+        ]
+        required = [p.name for p in parameters if p.default is p.empty]
+        if is_graph(batch) and len(required) == 1 and required != ["x"]:
+            return self.module(batch)
+        fields = batch if isinstance(batch, Mapping) else batch.to_dict()
+        if missing := [name for name in required if name not in fields] or ["unnamed arguments"] * (
+            not parameters
+        ):
+            raise InputError(
+                f"{self.name} takes {missing[0]}, but the batch has {list(fields)}. Pass "
+                "forward=lambda model, batch: ... to say how to run it."
+            )
+        return self.module(**{p.name: fields[p.name] for p in parameters if p.name in fields})

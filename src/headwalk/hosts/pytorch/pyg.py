@@ -1,0 +1,175 @@
+"""PyG's `GATConv`, `GATv2Conv` and `TransformerConv`. None shows its scores, so they are rebuilt and checked."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from jaxtyping import Int
+from torch import Tensor
+from torch.nn.functional import leaky_relu
+
+from headwalk.errors import UnsupportedModelError
+from headwalk.geometry.ov import OVWeights
+from headwalk.hooks import Wiring, hidden_state
+from headwalk.hooks.checks import tolerance
+from headwalk.hosts.base import Sizes
+from headwalk.hosts.pytorch.sparse import EdgeCall, SparseSublayer
+from headwalk.hosts.pytorch.sublayer import TorchBuilder, in_signature_order
+
+_QUERY_AND_KEY = "receiver's query, sender's edge-adjusted key"
+
+
+class ConvSublayer(SparseSublayer):
+    """These layers have no W_O: their heads are concatenated or averaged. Root and skip terms are left out."""
+
+    def value_layer(self) -> Any:
+        raise NotImplementedError
+
+    def edge_call(self, ends: Int[Tensor, "2 edge"], given: dict[str, Any]) -> EdgeCall:
+        """What the layer computed along these edges, from the arguments of its `propagate`."""
+        raise NotImplementedError
+
+    def sizes(self) -> Sizes:
+        heads, size = self.module.heads, self.module.out_channels
+        return Sizes(heads, 0, size, (_QUERY_AND_KEY, 2 * heads * size))
+
+    def install(self, wiring: Wiring) -> None:
+        wiring.around(self.module, "forward", self._forward)
+        wiring.around(self.module, "edge_updater", self._edge_updater)
+        wiring.around(self.module, "propagate", self._propagate)
+        for name in self.module._modules.keys() & {"lin_skip", "res"}:
+            if (skip := getattr(self.module, name)) is not None:
+                wiring.after(skip, lambda builder, args, output: setattr(builder, "skip", output.detach()))
+
+    def _forward(
+        self, builder: TorchBuilder, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        self.arrive(builder)
+        if hidden_state(args, kwargs := in_signature_order(self.module, kwargs)) is None:
+            raise UnsupportedModelError(
+                f"Layer {self.layer} runs on a bipartite graph, which is not supported."
+            )
+        args, kwargs = self.edit_argument(builder, "x", args, kwargs)[1]
+        result = forward(*args, **kwargs)
+        if isinstance(result, tuple) and (pattern := builder.edited_pattern) is not None:
+            result = result[0], (result[1][0], pattern.to(result[1][1]))
+        if builder.awaits_output:
+            builder.finish(self._checked_output(builder, result[0] if isinstance(result, tuple) else result))
+        return result
+
+    def _checked_output(self, builder: TorchBuilder, result: Tensor) -> Tensor | None:
+        """The heads' part of the layer's result, if the root or skip term is all the rest."""
+        W_O, b_O = self._output_map(builder.z)
+        output = builder.z.flatten(2) @ W_O.flatten(0, 1) + b_O
+        with torch.no_grad():
+            own, skip = output[self.nodes(builder).to(output.device)], builder.skip
+            if own.shape == (result := result.to(own.device)).shape:
+                size = (result.abs() + abs(skip) + b_O.abs()).amax(-1, keepdim=True)
+                if not ((result - skip - own).abs() > 4 * tolerance(own, result) * size).any():
+                    return output
+        builder.refuse_transport(
+            "its result is not its heads' output plus a skip term: a gate (beta=True) or a subclass changes it"
+        )
+        return None
+
+    def _edge_updater(
+        self, builder: TorchBuilder, update: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        builder.edge_attr = kwargs.get("edge_attr")
+        return update(*args, **kwargs)
+
+    def _propagate(
+        self,
+        builder: TorchBuilder,
+        propagate: Callable[..., Any],
+        edge_index: Any,
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        sent = kwargs
+        if builder.keeps_gradients and "x" in kwargs:
+            # GAT's keys and values are one tensor. A copy gets the values' gradient alone.
+            sent = {**kwargs, "x": (kwargs["x"][0].clone(), kwargs["x"][1])}
+        z = propagate(edge_index, *args, **sent)
+        if not isinstance(edge_index, Tensor) or edge_index.layout != torch.strided:
+            raise UnsupportedModelError(
+                f"Layer {self.layer} was given a sparse adjacency matrix. Pass edge_index."
+            )
+        ends = edge_index.as_tensor() if hasattr(edge_index, "as_tensor") else edge_index
+        ends = ends if self.module.flow == "source_to_target" else ends.flip(0)
+        given = self.edge_call(ends, {"edge_attr": builder.edge_attr, **kwargs})
+        return self.attend(builder, given if sent is kwargs else given._replace(values=sent["x"][0]), z)
+
+    def _edge_term(self, given: dict[str, Any]) -> Tensor | None:
+        features, module = given["edge_attr"], self.module
+        if features is None or module.lin_edge is None:
+            return None
+        features = features[:, None] if features.ndim == 1 else features
+        return module.lin_edge(features).view(-1, module.heads, module.out_channels)
+
+    def _output_map(self, like: Tensor) -> tuple[Tensor, Tensor]:
+        heads, size, concat = self.module.heads, self.module.out_channels, self.module.concat
+        identity = torch.eye(heads * size if concat else size, dtype=like.dtype, device=like.device)
+        W_O = identity.view(heads, size, -1) if concat else identity.expand(heads, -1, -1) / heads
+        bias = getattr(self.module, "bias", None)
+        return W_O, bias.to(like) if isinstance(bias, Tensor) else like.new_zeros(W_O.shape[2])
+
+    def read_values(self, builder: TorchBuilder) -> tuple[Tensor, OVWeights]:
+        assert builder.attention_input is not None
+        layer, heads = self.value_layer(), self.module.heads
+        W_V = layer.weight.unflatten(0, (heads, -1)).mT
+        b_V = W_V.new_zeros(heads, W_V.shape[2]) if layer.bias is None else layer.bias.view(heads, -1)
+        return builder.attention_input, OVWeights(W_V, b_V, *self._output_map(W_V))
+
+
+class GATSublayer(ConvSublayer):
+    def value_layer(self) -> Any:
+        return self.module.lin_src if self.module.lin is None else self.module.lin
+
+    def edge_call(self, ends: Int[Tensor, "2 edge"], given: dict[str, Any]) -> EdgeCall:
+        senders, receivers = ends
+        module, (keys, queries), edge = self.module, given["x"], self._edge_term(given)
+        scores = (keys * module.att_src).sum(-1)[senders] + (queries * module.att_dst).sum(-1)[receivers]
+        scores = scores if edge is None else scores + (edge * module.att_edge).sum(-1)
+
+        def describe() -> Tensor:
+            sent = keys[senders] + (0 if edge is None else edge)
+            return torch.cat([queries[receivers], sent], 1).flatten(1)
+
+        return EdgeCall(ends, leaky_relu(scores, module.negative_slope), keys, None, describe)
+
+
+class GATv2Sublayer(ConvSublayer):
+    def sizes(self) -> Sizes:
+        heads, size = self.module.heads, self.module.out_channels
+        return Sizes(heads, 0, size, ("pre-activation sum", heads * size))
+
+    def value_layer(self) -> Any:
+        return self.module.lin_l
+
+    def edge_call(self, ends: Int[Tensor, "2 edge"], given: dict[str, Any]) -> EdgeCall:
+        (left, right), edge = given["x"], self._edge_term(given)
+        total = right[ends[1]] + left[ends[0]]
+        total = total if edge is None else total + edge
+        scores = (leaky_relu(total, self.module.negative_slope) * self.module.att).sum(-1)
+        return EdgeCall(ends, scores, left, None, partial(total.flatten, 1))
+
+
+class TransformerConvSublayer(ConvSublayer):
+    def value_layer(self) -> Any:
+        return self.module.lin_value
+
+    def edge_call(self, ends: Int[Tensor, "2 edge"], given: dict[str, Any]) -> EdgeCall:
+        queries, keys, edge = given["query"][ends[1]], given["key"][ends[0]], self._edge_term(given)
+        keys = keys if edge is None else keys + edge
+        scores = (queries * keys).sum(-1) / self.module.out_channels**0.5
+        return EdgeCall(ends, scores, given["value"], edge, lambda: torch.cat([queries, keys], 1).flatten(1))
+
+
+SUBLAYERS: dict[str, type[ConvSublayer]] = {
+    "GATConv": GATSublayer,
+    "GATv2Conv": GATv2Sublayer,
+    "TransformerConv": TransformerConvSublayer,
+}

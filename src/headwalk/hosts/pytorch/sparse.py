@@ -1,0 +1,74 @@
+"""Sublayers that attend along an edge list: PyG's attention layers, and a user's own."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+from torch.nn.functional import dropout
+
+from headwalk.engine.sparse import edge_weights, gathered, sent_values
+from headwalk.errors import NotApplicableError, UnsupportedModelError
+from headwalk.geometry.ov import OVWeights
+from headwalk.hooks.checks import rounding, tolerance
+from headwalk.hosts.pytorch.graph_inputs import edge_list, padded
+from headwalk.hosts.pytorch.sublayer import TorchBuilder, TorchSublayer
+from headwalk.record import Attention, Visibility
+
+
+class EdgeCall(NamedTuple):
+    """In PyG's layout: senders, then receivers, numbered through the batch."""
+
+    edge_index: Int[Tensor, "2 edge"]
+    scores: Float[Tensor, "edge head"]
+    values: Float[Tensor, "node head d_head"]
+    edge_values: Float[Tensor, "edge head d_head"] | None
+    describe_edges: Callable[[], Tensor] | None
+
+
+class SparseSublayer(TorchSublayer):
+    is_sparse = True
+
+    def read_values(self, builder: TorchBuilder) -> tuple[Tensor, OVWeights]:
+        raise NotImplementedError
+
+    def attend(
+        self, builder: TorchBuilder, given: EdgeCall, own_z: Float[Tensor, "node head d_head"]
+    ) -> Float[Tensor, "node head d_head"]:
+        """Record the call, check it against the layer's own z, and return the z that the edits ask for."""
+        real = self.nodes(builder)
+        z = self.lay_out(builder, own_z.flatten(1))[0].unflatten(2, own_z.shape[1:])
+        v = builder.relaid(given.values, lambda values: padded(values, real).transpose(1, 2))
+        edges = edge_list(given.edge_index, real)
+        visibility = Visibility(real, real, irregular_counts=edges.degrees(len(real)))
+        attention = Attention(visibility, edges=edges, edge_scores=given.scores)
+
+        def read_values() -> tuple[Tensor, OVWeights]:
+            if given.edge_values is not None:
+                raise NotApplicableError("its values depend on the edge, so they are not x W_V")
+            return self.read_values(builder)
+
+        of_edges = {"edge_values": given.edge_values, "describe_edges": given.describe_edges}
+        plain = builder.start(attention, v, read_values, self.dropout, **of_edges)
+        if not self.dropout:
+            self._require_reproduced(attention, sent_values(attention, v, given.edge_values), z)
+        wanted = builder.edit("scores", "pattern", "values")
+        if wanted is not plain:
+            pattern = builder.edited_pattern = edge_weights(wanted.attention).pattern
+            sent = sent_values(attention, wanted.v, wanted.edge_values)
+            z = gathered(attention, dropout(pattern, self.dropout), sent).to(z.dtype)
+        builder.z = final = builder.attended(z)
+        return own_z if wanted is plain and final is z else final[real.to(z.device)]
+
+    @torch.no_grad()
+    def _require_reproduced(self, attention: Attention, sent: Tensor, z: Tensor) -> None:
+        pattern, scores = edge_weights(attention).pattern, attention.source
+        size = gathered(attention, pattern, sent.abs().amax(-1, keepdim=True))
+        reach = scores.nan_to_num(0, 0, 0).abs().amax() if scores.numel() else 0
+        slack = 4 * (tolerance(z) + rounding(z) * reach) * size + 1e-3 * tolerance(z) * size.amax()
+        if ((gathered(attention, pattern, sent) - z).abs() > slack).any():
+            raise UnsupportedModelError(
+                f"Layer {self.layer} ({self.name}) does not sum its neighbours' values under a softmax: another aggr, "
+                "a subclass, an explainer or a hook changes it. Use hw.EdgeAttention inside it instead."
+            )

@@ -1,0 +1,148 @@
+"""What the sublayers of plain torch and PyG models share: their states come in several layouts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor, nn
+
+from headwalk.errors import UnsupportedModelError
+from headwalk.hooks import Arguments, CallBuilder, Sublayer, Wiring, hidden_state, with_hidden_state
+from headwalk.hooks.introspection import named_arguments, parameter_names
+from headwalk.hooks.masks import hides
+from headwalk.hosts.base import Sizes
+from headwalk.hosts.pytorch.graph_inputs import is_graph, padded
+
+Restore = Callable[[Tensor], Tensor]
+
+
+def in_signature_order(module: nn.Module, kwargs: dict) -> dict:
+    """So that the state comes first, in whatever order the caller named the arguments."""
+    return {name: kwargs[name] for name in (*parameter_names(module), *kwargs) if name in kwargs}
+
+
+def _put_back(data: Any, edited: Tensor, original: Tensor) -> None:
+    if data.x is edited:
+        data.x = original
+
+
+def real_tokens(padding_mask: Tensor) -> Bool[Tensor, "batch slot"]:
+    hidden = hides(padding_mask) if padding_mask.is_floating_point() else padding_mask.bool()
+    return ~torch.atleast_2d(hidden).cpu()
+
+
+class TorchBuilder(CallBuilder):
+    # What the value projection read; the heads' outputs; and a graph layer's skip term, edge features and pattern.
+    x: Tensor | None = None
+    z: Tensor
+    skip: Any = 0
+    edge_attr: Tensor | None = None
+    edited_pattern: Tensor | None = None
+
+
+@dataclass(eq=False)
+class TorchSublayer(Sublayer):
+    builder_type = TorchBuilder
+    module: Any
+    is_sparse = False
+
+    def sizes(self) -> Sizes:
+        raise NotImplementedError
+
+    @property
+    def dropout(self) -> float:
+        return float(self.module.dropout * self.module.training)
+
+    @property
+    def batch_first(self) -> bool:
+        return True
+
+    def nodes(self, builder: CallBuilder) -> Bool[Tensor, "batch slot"]:
+        if builder.forward.inputs.graph is None:
+            raise UnsupportedModelError(
+                f"Layer {self.layer} runs on a graph, but the model's arguments hold no Data object and no edge_index "
+                "beside node features. Use hw.profile with graphs, or name the parameters edge_index and batch."
+            )
+        return builder.forward.tokens(*builder.forward.inputs.mask.shape).real
+
+    def lay_out(self, builder: CallBuilder, state: Tensor) -> tuple[Float[Tensor, "batch slot d"], Restore]:
+        """A state as `[batch, slot, d]`, and the way back."""
+        if state.is_nested:
+            lengths = [len(row) for row in state.unbind()]
+            return state.to_padded_tensor(0.0), lambda t: torch.nested.as_nested_tensor(
+                [row[:n] for row, n in zip(t, lengths, strict=True)]
+            )
+        if state.ndim == 3:
+            swap: Restore = (lambda t: t) if self.batch_first else (lambda t: t.transpose(0, 1))
+            return swap(state), swap
+        if not self.is_sparse and builder.forward.inputs.graph is None:
+            return state[None], lambda t: t[0]
+        real = self.nodes(builder)
+        if len(state) != int(real.sum()):
+            raise UnsupportedModelError(
+                f"Layer {self.layer} runs on {len(state)} nodes where the input has {int(real.sum())}. Pooling, "
+                "bipartite graphs and nodes added inside the model are not supported; add a virtual node to the data."
+            )
+        return builder.relaid(state, partial(padded, real=real)), lambda t: t[real.to(t.device)]
+
+    def show_mask(self, builder: CallBuilder, named: dict[str, Any]) -> None:
+        """Tell the forward call of a pairwise mask among the block's or the layer's arguments."""
+
+    def learn_padding(self, builder: CallBuilder, state: Tensor, mask: Tensor | None) -> None:
+        if state.is_nested:
+            lengths = torch.tensor([len(row) for row in state.unbind()], device="cpu")
+            builder.forward.learn_padding(torch.arange(int(lengths.max()), device="cpu") < lengths[:, None])
+        elif mask is not None:
+            builder.forward.learn_padding(real_tokens(mask))
+
+    def edit_argument(
+        self, builder: CallBuilder, point: Literal["residual", "x"], args: tuple, kwargs: dict
+    ) -> tuple[Tensor | None, Arguments]:
+        """Apply a state edit to a call's first argument. Returns that state laid out, and the new arguments."""
+        data = args[0] if args and is_graph(args[0]) else None
+        state = hidden_state(args, kwargs) if data is None else data.x
+        if state is None or not state.is_floating_point() or state.ndim not in (2, 3):
+            return builder.edit_state(point, None), (args, kwargs)
+        laid_out, restore = self.lay_out(builder, state)
+        edited = builder.edit_state(point, laid_out)
+        if edited is laid_out:
+            return edited, (args, kwargs)
+        if data is None:
+            return edited, with_hidden_state(args, kwargs, restore(edited))
+        # In place, since the caller may read the block's result from this same object.
+        data.x = restore(edited)
+        builder.forward.undo.callback(_put_back, data, data.x, state)
+        return edited, (args, kwargs)
+
+    def enter_block(self, builder: CallBuilder, args: tuple, kwargs: dict) -> Arguments | None:
+        named, kwargs = named_arguments(self.block, args, kwargs), in_signature_order(self.block, kwargs)
+        masks = (
+            m for name, m in named.items() if name.endswith("padding_mask") and not name.startswith("memory")
+        )
+        self.show_mask(builder, named)
+        if (state := hidden_state(args, kwargs)) is not None and self.block is not self.module:
+            self.learn_padding(builder, state, next(masks, None))
+        elif state is not None and id(named.get("key")) == id(state):
+            self.learn_padding(builder, state, named.get("key_padding_mask"))
+        try:
+            residual, (new_args, new_kwargs) = self.edit_argument(builder, "residual", args, kwargs)
+        except UnsupportedModelError:
+            # A block's first argument need not be the tokens' states, unless they are to be edited.
+            residual, new_args, new_kwargs = builder.edit_state("residual", None), args, kwargs
+        builder.forward.residuals[self.block] = residual
+        # A bare self-attention module gets the stream as its query, key and value.
+        if state is None or self.block is not self.module:
+            return new_args, new_kwargs
+        edited = hidden_state(new_args, new_kwargs)
+        return tuple(edited if a is state else a for a in new_args), {
+            n: edited if a is state else a for n, a in new_kwargs.items()
+        }
+
+    def read_residual(self, wiring: Wiring) -> None:
+        """Nothing to add: `arrive` takes the stream that `enter_block` left."""
+
+    def arrive(self, builder: CallBuilder) -> None:
+        builder.residual = builder.forward.residuals.get(self.block)

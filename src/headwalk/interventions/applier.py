@@ -1,0 +1,53 @@
+"""The client that applies a list of edits to a model."""
+
+from collections.abc import Iterable
+
+from headwalk.errors import UnsupportedModelError, warn
+from headwalk.hooks import Editor, Forward, LayerEdit, Sublayer
+from headwalk.hosts import Host
+from headwalk.interventions.base import Edit
+
+
+class Applier(Editor):
+    """Fits each edit to the model when it is made, and hands the `Tap` their `LayerEdit`s in the order given."""
+
+    def __init__(self, host: Host, edits: Iterable[Edit]) -> None:
+        self.plans = {(plan := edit._plan(host)): edit._fitted(host, plan) for edit in edits}
+        super().__init__([sublayer for plan in self.plans for sublayer in plan.sublayers])
+        self.saw_forward = False
+
+    def begin(self, forward: Forward) -> None:
+        method = None if forward.generation is None else forward.generation.uncountable
+        if method not in (None, "beam search"):
+            raise UnsupportedModelError(
+                f"Under {method} a forward call is not the prompt or its next token, so positions cannot be "
+                "followed. Decode greedily, by sampling or with beams."
+            )
+        self.saw_forward = True
+        if forward.inputs.warning:
+            warn(forward.inputs.warning)
+
+    def edits(self, forward: Forward, sublayer: Sublayer) -> list[LayerEdit]:
+        plans = [
+            plan for plan in self.plans if any(mine.module is sublayer.module for mine in plan.sublayers)
+        ]
+        for plan in plans:
+            plan.ran = True
+        return [self.plans[plan]._at(plan, forward, sublayer) for plan in plans]
+
+    def describe(self) -> tuple[str, ...]:
+        return tuple(edit._description() for edit in self.plans.values())
+
+    def idle_edit(self) -> str | None:
+        """What to tell the user of an edit whose layers ran, but that never found anything to change."""
+        idle = next(
+            (edit for plan, edit in self.plans.items() if plan.ran and not plan.selected_something), None
+        )
+        return (
+            None
+            if idle is None
+            else (
+                f"{idle} selected nothing in any call of the block: its tokens are padding, out of range, cached "
+                "before the block or hidden by the mask, or its rows have no other key to renormalise over."
+            )
+        )

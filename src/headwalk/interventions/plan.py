@@ -1,0 +1,57 @@
+"""Where an edit acts: in one model, and at one layer of one forward call."""
+
+from dataclasses import dataclass, field
+
+import torch
+from jaxtyping import Bool
+from torch import Tensor
+
+from headwalk.errors import InputError
+from headwalk.hooks import Forward, Sublayer
+from headwalk.record import AttentionCall, Selection, Tokens
+
+
+@dataclass(eq=False)
+class Plan:
+    """An edit's choices, fitted to one model, and what has come of them so far."""
+
+    sublayers: list[Sublayer]
+    # By layer; a layer that is absent has all of its heads chosen.
+    heads: dict[int, Bool[Tensor, "head"]]
+    queries: Selection | None
+    ran: bool = False
+    selected_something: bool = False
+    # The layers and points at which the edit has been seen not to depend on the tiling.
+    checked: set[tuple[int, str]] = field(default_factory=set)
+
+
+@dataclass(frozen=True, eq=False)
+class Place:
+    """One layer of one forward call, under one plan. An edit's private methods ask it what to change."""
+
+    plan: Plan
+    forward: Forward
+    layer: int
+
+    def heads(self, call: AttentionCall) -> Bool[Tensor, "row_head"]:
+        heads = self.plan.heads.get(self.layer, torch.ones(1, dtype=torch.bool, device="cpu"))
+        if len(heads) not in (1, call.attention.shape[1]):
+            raise InputError(
+                f"Layer {self.layer} runs {call.attention.shape[1]} heads, where its config gives {len(heads)}."
+            )
+        return heads
+
+    def queries(self, tokens: Tokens) -> Bool[Tensor, "batch query"]:
+        if (queries := self.plan.queries) is not None:
+            queries.require_in_range(tokens)
+        return (tokens.real if queries is None else queries.resolve(tokens))[:, tokens.past :]
+
+    def rows(self, call: AttentionCall) -> Bool[Tensor, "batch row_head query"]:
+        """On the CPU: the chosen queries of the chosen heads."""
+        return self.queries(call.tokens)[:, None] & self.heads(call)[:, None]
+
+    def note(self, selected: bool | Tensor) -> bool:
+        """Whether there is anything to do here. An edit that never has is an error."""
+        selected = bool(selected.any() if isinstance(selected, Tensor) else selected)
+        self.plan.selected_something |= selected
+        return selected

@@ -1,0 +1,49 @@
+"""The life of a `with` block: attach on entry, and leave no trace on exit."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from headwalk.errors import InputError
+from headwalk.hooks import Client
+from headwalk.hooks.threads import current_scope
+from headwalk.hosts import Host
+from headwalk.signals import Guarded
+
+B = TypeVar("B", bound="Attachment")
+
+
+class Attachment(Guarded):
+    """A `with` block. While it is open, its one client is attached to the model, for the thread that opened it."""
+
+    def __init__(self, host: Host, client: Client) -> None:
+        super().__init__(self._attached)
+        self._host, self._client, self._is_open = host, client, False
+
+    def __enter__(self: B) -> B:
+        if self._is_open:
+            raise InputError(
+                "This block is already open. Make a new one to nest it or to use another thread."
+            )
+        return super().__enter__()
+
+    @contextmanager
+    def _attached(self) -> Iterator[None]:
+        self._client.scope, self._is_open = current_scope(), True
+        try:
+            with self._host.attached(self._client):
+                yield
+        finally:
+            self._is_open = False
+
+
+def never_ran(unfinished_layers: list[int]) -> InputError:
+    if unfinished_layers:
+        return InputError(
+            f"No forward call in the block reached layers {unfinished_layers}: it was stopped early or it failed. "
+            "Pass layers= to choose the ones that run."
+        )
+    return InputError(
+        "The model never ran inside the block. Call it as model(...) between entering and leaving the `with`, "
+        "in the same thread."
+    )

@@ -1,0 +1,35 @@
+"""The part of a result's protocol that every kind of run shares."""
+
+from collections import Counter
+from collections.abc import Collection
+from typing import Any
+
+from headwalk._version import __version__
+from headwalk.hosts import Host
+from headwalk.record import AttentionCall
+from headwalk.stats.measurement import Fact, values_of
+
+
+def facts_of(call: AttentionCall, edits: tuple[str, ...]) -> set[Fact]:
+    return {Fact("dtype", str(call.v.dtype).removeprefix("torch.")), Fact("edits", "; ".join(edits))}
+
+
+def conditions(facts: Collection[Fact]) -> dict[str, Any]:
+    edits = values_of("edits", facts)
+    return {
+        "dtype": ", ".join(values_of("dtype", facts)),
+        "edits": [e or "none" for e in edits] if any(edits) else [],
+    }
+
+
+def run_protocol(host: Host, lengths: Counter[int], facts: Collection[Fact]) -> dict[str, Any]:
+    tokens = sum(length * count for length, count in lengths.items())
+    return {
+        "model": host.name,
+        "host": host.library,
+        "convention": host.convention(),
+        **conditions(facts),
+        "inputs": lengths.total(),
+        "lengths": {"min": min(lengths, default=0), "max": max(lengths, default=0), "total": tokens},
+        "headwalk": __version__,
+    }
