@@ -143,7 +143,7 @@ def test_another_runs_checkpoint_is_refused_and_kept(tmp_path):
     for damaged, message in (
         (content[:-20], "damaged"),
         (b"notes", "damaged"),
-        (content.replace(b'"version":"2"', b'"version":"3"'), "newer"),
+        (content.replace(b'"version":"3"', b'"version":"4"'), "newer"),
     ):
         path.write_bytes(damaged)
         with pytest.raises(hw.HeadwalkError, match=message):

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -19,13 +19,14 @@ from headwalk.inputs.batches import Batch, Batcher
 from headwalk.inputs.running import run_batch, with_progress
 from headwalk.interventions import Edit
 from headwalk.record import AttentionCall, Tokens
-from headwalk.report.result import R
+from headwalk.report.result import Result
 from headwalk.runs.attachment import Attachment
 from headwalk.runs.intervening import Intervention
 from headwalk.runs.loop import over_batches
 from headwalk.runs.protocol import facts_of, run_protocol
 from headwalk.stats.measurement import Fact
 
+R = TypeVar("R", bound=Result)
 Values = dict[str, Tensor]
 Runner = Callable[[Any, Any], Any]
 
