@@ -27,7 +27,7 @@ def test_brute_force_values(gpt2, gpt2_tokenizer, expected, host):
         )
 
 
-@pytest.mark.parametrize("length", [23, 269])
+@pytest.mark.parametrize("length", [23, pytest.param(269, marks=pytest.mark.slow)])
 def test_published_sink_rates(gpt2, gpt2_tokenizer, expected, data_folder, length):
     published = expected("gpt2-published-sinks.json")[str(length)]
     with (data_folder / "wikitext-2-raw" / "wiki.test.raw").open(encoding="utf-8") as lines:
