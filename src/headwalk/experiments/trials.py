@@ -32,6 +32,8 @@ Runner = Callable[[Any, Any], Any]
 
 
 class Listener(Observer):
+    """An observer that hands each layer's record to a function."""
+
     def __init__(
         self,
         sublayers: list[Sublayer],

@@ -13,6 +13,8 @@ from headwalk.record import GivenLayout
 
 
 class Expected(NamedTuple):
+    """`run_batch` sets this just before it runs a batch, and the `Forward` reads it."""
+
     payload: Any = None
     layout: GivenLayout | None = None
 

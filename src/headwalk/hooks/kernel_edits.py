@@ -22,6 +22,8 @@ _LARGE = 6e4
 
 
 class KernelInputs(NamedTuple):
+    """The arguments of the model's own attention function, before or after the edits go into them."""
+
     module: Any
     q: Tensor
     k: Tensor

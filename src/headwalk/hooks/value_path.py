@@ -43,6 +43,8 @@ def _project(tensor: Float[Tensor, "*lead d"]) -> Float[Tensor, "*lead"]:
 
 
 class ValuePath:
+    """One call's check of its weights. The `CallBuilder` calls `check_values`, `expect_output`, then `check_output`."""
+
     def __init__(self, module: nn.Module, weights: OVWeights, visibility: Visibility) -> None:
         with no_autocast(weights.W_O.device):
             self._W_V, self._b_V = _project(weights.W_V), _project(weights.b_V)

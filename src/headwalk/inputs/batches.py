@@ -35,6 +35,8 @@ _NOT_FOR_THE_MODEL = ("labels", "label", "offset_mapping", "special_tokens_mask"
 
 @dataclass(frozen=True, eq=False)
 class Batch:
+    """What one forward call is given, with its inputs' numbers. A `Batcher` makes it, and `run_batch` runs it."""
+
     payload: Any
     # Each row's place in `inputs`. None for a batch that only `forward=` understands.
     numbers: Int[Tensor, "batch"] | None
@@ -98,6 +100,8 @@ def _kind(single: Any) -> Any:
 
 
 class Batcher:
+    """A run's inputs. The batch loop reads `batches`, and the result then takes its `protocol` and `notes`."""
+
     def __init__(
         self,
         host: Host,

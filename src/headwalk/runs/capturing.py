@@ -127,6 +127,8 @@ class Layers(Mapping[int, Connection]):
 
 
 class _Recorder(Observer):
+    """The observer behind `capture`. `observe` keeps each layer's record, and `complete` adds the call to the run."""
+
     def __init__(
         self, sublayers: list[Sublayer], layer_count: int, grad: bool, tokenizer: Callable[[], Any]
     ) -> None:

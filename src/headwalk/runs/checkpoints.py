@@ -17,6 +17,8 @@ def checkpoint_file(path: PathLike, group: Group) -> Path:
 
 
 class Checkpoint:
+    """One process's file. A run calls `read` once, and then `write` whenever `is_due`."""
+
     def __init__(self, path: PathLike, group: Group, seconds: float) -> None:
         self.path, self._seconds, self._saved_at = checkpoint_file(path, group), seconds, time.monotonic()
         require_writable(self.path)

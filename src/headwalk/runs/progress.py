@@ -31,6 +31,8 @@ def _fact_in(text: str) -> Fact:
 
 @dataclass(frozen=True, eq=False)
 class Progress:
+    """The totals so far, and what shows that a later run is the same one. A `Meter` can `restore` it."""
+
     totals: Totals = field(default_factory=Totals)
     skipped: dict[tuple[int, int], str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()

@@ -43,6 +43,8 @@ class LinearBuilder(CallBuilder):
 
 @dataclass(eq=False)
 class LinearSublayer(Sublayer):
+    """Notes what each linear module takes and gives. A subclass sees the attention itself, and opens the record."""
+
     builder_type = LinearBuilder
     # Where BERT-like models keep the output projection: after the attention module, in its parent.
     parent: nn.Module | None = None

@@ -61,6 +61,8 @@ class LensBuilder(CallBuilder):
 
 
 class PatternSublayer(Sublayer):
+    """A subclass hands `wire` its HookPoints. The scores open the record, through `describe`, and z follows."""
+
     builder_type = LensBuilder
 
     @abstractmethod

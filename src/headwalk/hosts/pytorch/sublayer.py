@@ -45,6 +45,8 @@ class TorchBuilder(CallBuilder):
 
 @dataclass(eq=False)
 class TorchSublayer(Sublayer):
+    """Lays a layer's states out as `[batch, token]` for the record, whichever way the model holds them."""
+
     builder_type = TorchBuilder
     module: Any
     is_sparse = False
