@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import pickle
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pytest
@@ -23,7 +24,7 @@ from edit_cases import (
 )
 from edit_reference import assert_close, edited_run
 from graph_models import Net, dense_run, random_graphs
-from models import HOSTS, attachments, in_host, logits_of, padded, tiny, token_lists
+from models import HOSTS, attachments, in_host, logits_of, packed, padded, tiny, token_lists
 from synthetic import LargestTensor
 from torch_geometric.data import Batch
 
@@ -207,6 +208,128 @@ def test_a_method_that_depends_on_the_tiling_is_refused(index):
         [own("scores", lambda s, _: 2 * s, queries=-1)],
         [spec("temperature", t=0.5, queries=[-1])],
     )
+
+
+def last_two(scores, tile):
+    keys = tile.key_positions
+    return scores + 2 * (keys > keys.amax(-1, keepdim=True) - 2)[:, None, None]
+
+
+@pytest.mark.parametrize("host", HOSTS)
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_method_is_shown_the_keys_that_its_rows_cannot_see(host, family, side, thin_tiles):
+    model = tiny(family)
+    dense = spec("scores", function=lambda s: s + 2 * (torch.arange(s.shape[-1]) >= s.shape[-1] - 2))
+    assert_edits_match(model, in_host(copy.deepcopy(model), host), [own("scores", last_two)], [dense], side)
+
+
+def at_keys(index):
+    def function(scores, tile):
+        scores[..., index] += 2
+        return scores
+
+    return function
+
+
+@pytest.mark.parametrize("host", ["transformers", "bridge"])
+@pytest.mark.parametrize(
+    "function, batch",
+    [
+        (at_keys(slice(1, 3)), padded(INPUTS, "left")),
+        (at_keys(-1), padded(INPUTS, "right")),
+        (at_keys(0), packed([INPUTS])[0]),
+        (last_two, packed([INPUTS[::-1]])[0]),
+        (lambda s, _: s * s.shape[-1] / 9, padded(INPUTS, "right")),
+    ],
+)
+def test_a_method_that_depends_on_padding_or_packing_is_refused(host, function, batch, thin_tiles):
+    model = in_host(tiny("llama"), host)
+    with hw.intervene(model, own("scores", function)):
+        logits_of(model, padded(INPUTS[:1]))
+        with pytest.raises(hw.InputError, match="padding or another document"):
+            logits_of(model, batch)
+
+
+def test_a_method_that_needs_more_keys_than_a_short_input_has_still_runs_in_a_batch():
+    model = tiny("llama")
+    edit = own("pattern", lambda A, _: A * (A.topk(7).values[..., -1:] <= A))
+    with hw.intervene(model, edit):
+        logits = model(**padded(INPUTS, "right")).logits
+    assert_close(logits[1, :5], model(torch.tensor(INPUTS[1:])).logits[0])
+
+
+def test_each_input_can_have_an_edit_of_its_own():
+    model, batch, amounts = tiny("llama"), padded(INPUTS, "right"), torch.tensor([1.0, 3.0])
+    with (
+        pytest.raises(hw.InputError, match="make an edit for each, with queries="),
+        hw.intervene(model, own("scores", lambda s, _: s * amounts[:, None, None, None])),
+    ):
+        model(**batch)
+    rows = torch.eye(2, dtype=torch.bool)[:, :, None].expand(-1, -1, 9)
+    with hw.intervene(model, [Boost(a, queries=row) for a, row in zip(amounts.tolist(), rows, strict=True)]):
+        logits = model(**batch).logits
+    for n, ids in enumerate(INPUTS):
+        dense = spec("scores", function=partial(boosted, amount=amounts[n].item()))
+        assert_close(logits[n, : len(ids)], edited_run(model, ids, [dense])[0])
+
+
+@pytest.mark.parametrize("host", ["transformers", "bridge"])
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_renormalising_has_the_right_gradient_beside_padding(host, side):
+    model, gradients = tiny("llama"), []
+
+    def renormalised(A, is_chosen):
+        A = (A * (1 + amount * is_chosen)) ** 1.5
+        return A / A.sum(-1, keepdim=True)
+
+    amount, batch = torch.tensor(0.5, requires_grad=True), padded(INPUTS, side)
+    dense = spec("pattern", function=lambda A: renormalised(A, torch.arange(A.shape[-1]) == 2))
+    gradients += torch.autograd.grad(
+        sum(edited_run(model, i, [dense])[0].square().sum() for i in INPUTS), amount
+    )
+    hosted = in_host(model, host)
+    edit = own("pattern", lambda A, tile: renormalised(A, (tile.key_positions == 2)[:, None, None]))
+    with hw.intervene(hosted, edit):
+        loss = logits_of(hosted, batch)[batch["attention_mask"] == 1].square().sum()
+    gradients += torch.autograd.grad(loss, amount)
+    assert_close(gradients[1], gradients[0], 1e-3)
+
+
+class AtKey(hw.Edit):
+    def __init__(self, key, amount):
+        super().__init__()
+        self.key, self.amount = key, amount
+
+    def scores(self, scores, tile):
+        return scores + self.amount * (tile.key_positions == self.key)[:, None, None]
+
+
+def test_an_edit_that_changes_before_backward_is_refused():
+    # At an amount of 0 the key changes the gradient, but nothing that the model computes.
+    model, amount, place = tiny("llama"), torch.tensor(0.0, requires_grad=True), [2]
+
+    def loss(edit):
+        with hw.intervene(model, edit):
+            return model(IDS).logits.square().sum()
+
+    for key, change in (
+        (2, lambda edit: setattr(edit, "key", 5)),
+        (torch.tensor(2), lambda edit: edit.key.fill_(5)),
+    ):
+        earlier = loss(edit := AtKey(key, amount))
+        change(edit)
+        with pytest.raises(hw.InputError, match=r"AtKey\.scores runs again.*'key' has changed"):
+            earlier.backward()
+    earlier = loss(own("scores", lambda s, tile: s + (tile.key_positions == place[0])[:, None, None]))
+    place[0] = 5
+    with pytest.raises(hw.InputError, match="what it returns has changed"):
+        earlier.backward()
+
+    specs = [spec("scores", function=lambda s, k=k: s + amount * (torch.arange(9) == k)) for k in (2, 5)]
+    expected = sum(edited_run(model, INPUTS[0], [each])[0].square().sum() for each in specs)
+    found = loss(AtKey(2, amount)) + loss(AtKey(5, amount))
+    assert_close(*(torch.autograd.grad(total, amount)[0] for total in (found, expected)), 1e-3)
 
 
 def test_a_random_edit_runs_with_the_right_gradient_but_cannot_be_measured(thin_tiles):

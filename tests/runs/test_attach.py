@@ -84,8 +84,8 @@ def test_it_composes_with_blocks_and_stays_out_of_side_runs_and_copies():
 def test_running_the_cell_again_warns_and_detach_removes_all():
     model = tiny("llama")
     before, first = attachments(model), hw.attach(model.model, hw.Temperature(2.0))
-    with pytest.warns(hw.HeadwalkWarning, match="acts twice"):
-        second = hw.attach(model, hw.Temperature(2.0))
+    with pytest.warns(hw.HeadwalkWarning, match=r"Temperature\(2.0\) is on this model already"):
+        second = hw.attach(model, hw.Temperature(3.0))
     assert hw.attached(model) == [first, second]
     hw.detach(model)
     assert attachments(model) == before
@@ -112,7 +112,7 @@ def test_mistakes_are_named_and_leave_nothing_behind():
         ([hw.AblateSink()], dict(layers=0), "give layers= to the edit"),
         ([hw.AblateSink()], dict(stats=hw.Sinks(), layers=7), "Layer 7"),
         ([hw.AblateSink], {}, "attach takes edits"),
-        ([hw.Sinks()], {}, "attach takes edits"),
+        ([hw.Sinks()], {}, "Statistics go in stats="),
     ):
         with pytest.raises(hw.InputError, match=words):
             hw.attach(model, *edits, **options)
@@ -123,3 +123,12 @@ def test_mistakes_are_named_and_leave_nothing_behind():
     model(**BATCH)
     with pytest.warns(hw.HeadwalkWarning, match="selected nothing"):
         handle.remove()
+
+
+def test_a_forgotten_handle_is_named_when_it_refuses_a_call():
+    model = tiny("llama")
+    hw.attach(model, stats=hw.Sinks())
+    with pytest.raises(hw.UnsupportedModelError, match=r"(?s)beam search.*Sinks.*hw\.detach\(model\)"):
+        model.generate(**BATCH, num_beams=2, max_new_tokens=2)
+    hw.detach(model)
+    assert model.generate(**BATCH, num_beams=2, max_new_tokens=2).shape == (1, 11)

@@ -158,9 +158,9 @@ class Connection:
 
     def tiles(self) -> Iterator[PatternTile]:
         """The pattern in pieces of bounded size. Every real row is in exactly one."""
-        attention, tokens = self._call.attention, self._call.tokens
+        attention = self._call.attention
         require_repeatable(attention, self._samples)
-        queries, keys = tokens.positions[:, tokens.past :].to(attention.device), self.key_positions
+        queries, keys = self._call.query_positions.to(attention.device), self.key_positions
         for batch, rows, columns, pattern in pattern_pieces(attention):
             yield PatternTile(batch, rows, columns, pattern, queries[batch, rows], keys[batch, columns])
 

@@ -1,16 +1,18 @@
 """z for an edit that the model's own kernel cannot express. Backward recomputes each tile."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import dropout
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from headwalk.engine.dense import real_values
 from headwalk.engine.reductions import zeros
+from headwalk.engine.rewrites import changed_before_backward
 from headwalk.engine.tiles import Tile, mix_values, tile_slices, tiles, widened
 from headwalk.geometry.graphons import attend_by_blocks
 from headwalk.geometry.ov import per_head
@@ -41,14 +43,24 @@ def by_tiles(
             tile.add_to_rows(whole, part(tile).transpose(1, 2))
         return whole
     attention, random = widened(attention), random or bool(attention.rewrites)
+    first_pass: Tensor | None = None
 
     # `source` tells checkpoint which device's random state to replay.
     def run(source: Tensor, batch: slice, rows: slice) -> Tensor:
         with no_autocast(source.device):
-            return part(Tile(attention, batch, rows)).transpose(1, 2)
+            sums = part(Tile(attention, batch, rows)).transpose(1, 2)
+        if first_pass is not None and not torch.allclose(
+            sums.detach(), first_pass[batch, rows], rtol=1e-4, atol=1e-6, equal_nan=True
+        ):
+            raise changed_before_backward(" or ".join(r.name for r in attention.rewrites), "what it returns")
+        return sums
 
-    for batch, rows in tile_slices(attention, cost):
-        whole[batch, rows] = recomputed(run, attention.source, batch, rows, random=random)
+    # Backward would otherwise stop `run` short of its comparison.
+    with set_checkpoint_early_stop(False) if attention.rewrites else nullcontext():
+        for batch, rows in tile_slices(attention, cost):
+            whole[batch, rows] = recomputed(run, attention.source, batch, rows, random=random)
+    if attention.rewrites and whole.requires_grad:
+        first_pass = whole.detach().clone()
     return whole
 
 

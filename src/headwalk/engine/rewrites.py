@@ -69,3 +69,10 @@ def require_repeatable(attention: Attention, samples: list[Tensor]) -> None:
             "or it has changed since. To measure under it, derive any noise from the tile's positions, and make a "
             "new edit for each setting."
         )
+
+
+def changed_before_backward(name: str, what: str) -> InputError:
+    return InputError(
+        f"{name} runs again in the backward pass, but {what} has changed since the forward pass, so the gradient "
+        "would be wrong. Make a new edit for each setting, or call backward() before you change it."
+    )

@@ -38,6 +38,10 @@ class Tile:
 
     # Reductions reach per-token tables, `[batch, token, ...]`, only through these methods.
     def of_rows(self, table: Tensor) -> Tensor:
+        # With a cache, a table of all tokens would give the wrong rows.
+        assert table.shape[1] == self.attention.visibility.query_real.shape[1], (
+            "of_rows takes [batch, query, ...]"
+        )
         return table[self.batch, self.rows]
 
     def of_keys(self, table: Tensor) -> Tensor:

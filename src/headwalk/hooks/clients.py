@@ -1,11 +1,12 @@
 """What a tap serves: observers, which read records, and editors, which change them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 
 from torch import nn
 
-from headwalk.errors import warn
+from headwalk.errors import HeadwalkError, warn
 from headwalk.hooks.builder import LayerEdit
 from headwalk.hooks.forward import Forward
 from headwalk.hooks.sublayer import Sublayer
@@ -31,6 +32,18 @@ class Client:
     @property
     def is_in_scope(self) -> bool:
         return not in_side_run() if self.scope is None else self.scope == current_scope()
+
+    @contextmanager
+    def named_in_errors(self) -> Iterator[None]:
+        """The user may have forgotten a handle, and would not know why a plain call of the model fails."""
+        try:
+            yield
+        except HeadwalkError as error:
+            if self.owner is not None:
+                error.add_note(
+                    f"This comes from {self.owner}, left by hw.attach. hw.detach(model) removes it."
+                )
+            raise
 
     def note(self, message: str) -> None:
         warn(message)

@@ -42,7 +42,7 @@ def fixed_qk(affine_maps: Callable[[], Iterator[tuple[Tensor, Tensor]]], call: A
     q, k, x = call.attention.q, call.attention.k, call.x
     if q is None or k is None or x is None:
         raise NotApplicableError("the host's scores are not a plain product of q and k")
-    positions = call.tokens.positions[:, call.tokens.past :]
+    positions = call.query_positions
     if positions.max() < 1:
         raise NotApplicableError("one token cannot show whether q and k depend on position")
     row, query = divmod(int(positions.argmax()), positions.shape[1])

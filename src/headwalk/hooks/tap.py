@@ -27,7 +27,7 @@ from headwalk.hooks.query_key import fixed_qk
 from headwalk.hooks.sublayer import Arguments, Sublayer, Wiring
 from headwalk.hooks.threads import in_side_run
 from headwalk.record import AttentionCall
-from headwalk.record.transforms import require_no_transform, transforms
+from headwalk.record.transforms import in_backward, require_no_transform, transforms
 from headwalk.record.unpacking import unpacked
 
 _CHECKPOINT = "_gradient_checkpointing_func"
@@ -51,10 +51,6 @@ class _Running:
     def edits_of(self, module: nn.Module) -> list[LayerEdit]:
         editors = (editor for editor in self.editors if module in editor.sublayers)
         return [edit for editor in editors for edit in editor.edits(self.forward, editor.sublayers[module])]
-
-
-def _in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
 
 
 class _ThreadState(threading.local):
@@ -114,7 +110,7 @@ class Tap:
         clients = [client for client in self.clients if client.is_in_scope]
         for client in self.clients:
             client.missed_other_thread |= client not in clients and not in_side_run()
-        if _in_backward():
+        if in_backward():
             clients = [client for client in clients if isinstance(client, Editor)]
         # nnsight's scan runs the model on fake tensors, which hold no values.
         if not clients or detect_fake_mode() is not None:
@@ -130,7 +126,8 @@ class Tap:
 
         forward = Forward(read_inputs(), self._histories, GENERATION.value, note)
         for client in clients:
-            client.begin(forward)
+            with client.named_in_errors():
+                client.begin(forward)
         waiting = {
             client: {module for module, sublayer in client.sublayers.items() if sublayer.stack is self.stack}
             for client in clients
@@ -217,7 +214,7 @@ class Tap:
         if running is None:
             # A GPU's backward pass has a thread of its own.
             editors = (c for c in self.clients if isinstance(c, Editor) and module in c.sublayers)
-            if any(_in_backward() or editor.is_in_scope for editor in editors):
+            if any(in_backward() or editor.is_in_scope for editor in editors):
                 raise UnsupportedModelError(
                     f"Layer {sublayer.layer} was called on its own, so its padding and positions are unknown and it "
                     "cannot be edited. Call the model as model(...), or attach to the part that you call, such as "
@@ -249,7 +246,8 @@ class Tap:
         for observer, modules in list(running.waiting.items()):
             if module in modules:
                 shown = call if observer.takes_packed_rows else unpacked(call)
-                observer.observe(running.forward, observer.sublayers[module], shown, running.descriptions)
+                with observer.named_in_errors():
+                    observer.observe(running.forward, observer.sublayers[module], shown, running.descriptions)
                 modules.remove(module)
                 if not modules:
                     observer.complete(running.forward)

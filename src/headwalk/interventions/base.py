@@ -16,11 +16,11 @@ from headwalk.hosts import Folding, Host
 from headwalk.interventions.choices import Heads
 from headwalk.interventions.methods import Method
 from headwalk.interventions.plan import Place, Plan
+from headwalk.interventions.tiling import Pairwise
 from headwalk.record import AttentionCall, EdgeSet, EditTile, Selection, Tokens, whole_numbers
-from headwalk.record.fingerprints import fingerprint, users_attributes
+from headwalk.record.fingerprints import attribute_marks, fingerprint, users_attributes
 
 POINTS = ("residual", "x", "scores", "pattern", "values", "z")
-Pairwise = Float[Tensor, "batch head row key"]
 Values = Float[Tensor, "batch head key d_head"]
 E = TypeVar("E", bound="Edit")
 
@@ -59,7 +59,7 @@ class Edit:
         return x
 
     def scores(self, scores: Pairwise, tile: EditTile) -> Pairwise:
-        """Some whole rows, `[batch, head, row, key]`. Masked ones hold -1e9. Return -inf to remove an edge."""
+        """Some rows with all keys, `[batch, head, row, key]`. Masked ones hold -1e9. Return -inf to remove an edge."""
         return scores
 
     def pattern(self, pattern: Pairwise, tile: EditTile) -> Pairwise:
@@ -139,7 +139,9 @@ class Edit:
 
     def _method(self, point: str, place: Place) -> Method:
         function = partial(getattr(type(self), point), self)
-        return Method(type(self).__name__, point, function, place, self._is_users(point))
+        return Method(
+            type(self).__name__, point, function, place, self._is_users(point), partial(attribute_marks, self)
+        )
 
     def _tokens(self, place: Place, tokens: Tokens) -> Bool[Tensor, "batch query"]:
         return place.queries(tokens)

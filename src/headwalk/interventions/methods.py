@@ -1,23 +1,29 @@
 """Calls an edit's public methods, keeps their results to what was chosen, and checks what a user's return."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from headwalk.engine.rewrites import rewritten_edges
+from headwalk.engine.rewrites import changed_before_backward, rewritten_edges
 from headwalk.engine.sparse import is_scored
 from headwalk.errors import InputError
 from headwalk.geometry.precision import no_autocast
 from headwalk.interventions.plan import Place
+from headwalk.interventions.tiling import has_foreign_keys, require_any_tiling
 from headwalk.record import AttentionCall, EdgeSet, EditTile, Rewrite, Tokens
+from headwalk.record.transforms import in_backward
 
 # What a masked score holds. With -inf, the gradient of `scores * weight` would be NaN.
 MASKED_SCORE = -1e9
-_FAULTS = {"scores": "NaN or +inf", "pattern": "NaN, inf or a negative weight"}
+_ONLY_SOME = (
+    " A tile holds only some inputs. To treat them differently, make an edit for each, with queries=."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +35,8 @@ class Method:
     function: Callable[[Tensor, EditTile], Any]
     place: Place
     is_users: bool
+    # Reads the edit's attributes, which must not change before backward has run the method again.
+    settings: Callable[[], dict[str, Any]]
 
     @property
     def name(self) -> str:
@@ -49,47 +57,34 @@ class Method:
             )
             raise InputError(
                 f"{self.name} returned {found} in layer {tile.layer}. It must return a float tensor of the shape "
-                f"that it was given, {list(given.shape)}."
+                f"that it was given, {list(given.shape)}.{_ONLY_SOME * (tile.mask is not None)}"
             )
         return new.to(given)
 
     def _applied(self, old: Tensor, chosen: Tensor, tile: EditTile) -> Tensor:
         new = self._result(old, tile)
         if self.is_users:
-            valid = new < torch.inf if self.point == "scores" else new.isfinite()
-            valid = valid & (new >= 0) if self.point == "pattern" else valid
-            # What was broken already has an error of its own.
-            if (chosen & ~valid).any() and old.isfinite()[chosen.expand_as(old)].all():
-                raise InputError(
-                    f"{self.name} returned {_FAULTS.get(self.point, 'NaN or inf')} in layer {tile.layer}."
-                )
-            if tile.mask is not None and (tile.layer, self.point) not in self.place.plan.checked:
-                self._require_any_tiling(old, new, chosen, tile)
+            self._require_valid(old, new, chosen)
+            place, checked = (tile.layer, self.point), self.place.plan.checked
+            if tile.mask is not None and (place not in checked or has_foreign_keys(tile)):
+                require_any_tiling(self.name, self._result, old, new, chosen, tile)
+                checked.add(place)
         return torch.where(chosen, new, old)
 
-    @torch.no_grad()
-    def _require_any_tiling(self, old: Tensor, new: Tensor, chosen: Tensor, tile: EditTile) -> None:
-        """Refuse a method that indexes its tile as if it were the whole layer, as `scores[:, :, -1]` does."""
-        assert tile.mask is not None
-        places = chosen.any(3).any(1).nonzero()
-        if not len(places) or len(old) * old.shape[2] == 1:
-            return
-        with torch.random.fork_rng([old.device] * old.is_cuda):
-            is_random = _differ(self._result(old, tile), new, chosen)
-            for b, i in () if is_random else places[[0, -1]].tolist():
-                row = slice(b, b + 1), slice(None), slice(i, i + 1)
-                alone = EditTile(
-                    tile.layer,
-                    tile.query_positions[row[0], row[2]],
-                    tile.key_positions[row[0]],
-                    tile.mask[row],
-                )
-                if _differ(self._result(old[row], alone), new[row], chosen[row]):
-                    raise InputError(
-                        f"{self.name} edits a row differently when it is given that row alone. A tile holds only some "
-                        "rows of some inputs, so choose them with queries= or tile.query_positions, not by index."
-                    )
-        self.place.plan.checked.add((tile.layer, self.point))
+    def _require_valid(self, old: Tensor, new: Tensor, chosen: Tensor) -> None:
+        valid = new < torch.inf if self.point == "scores" else new.isfinite()
+        invalid = chosen & ~(valid & (new >= 0) if self.point == "pattern" else valid)
+        # What was broken already has an error of its own.
+        if invalid.any() and old.isfinite()[chosen.expand_as(old)].all():
+            value = new[invalid][0].item()
+            found = (
+                "NaN"
+                if math.isnan(value)
+                else value
+                if math.isinf(value)
+                else f"a negative weight, {value:.3g},"
+            )
+            raise InputError(f"{self.name} returned {found} in layer {self.place.layer}.")
 
     def at_rows(self, old: Tensor, chosen: Tensor, tokens: Tokens, keys: Tensor) -> Tensor:
         """For states, values and z, which are edited whole."""
@@ -99,11 +94,16 @@ class Method:
         return self._applied(old, chosen.to(old.device), EditTile(self.place.layer, *positions))
 
     def _at_tile(
-        self, old: Float[Tensor, "b h r c"], chosen: Tensor, tile: EditTile
+        self, settings: dict[str, Any], old: Float[Tensor, "b h r c"], chosen: Tensor, tile: EditTile
     ) -> Float[Tensor, "b h r c"]:
         assert tile.mask is not None
+        if in_backward() and (changed := [n for n, v in self.settings().items() if v != settings.get(n, v)]):
+            raise changed_before_backward(self.name, f"its attribute {changed[0]!r}")
         if self.point == "pattern":
-            return self._applied(old, chosen & tile.mask, tile)
+            # A padding row is shown as uniform. Renormalising its zeros would make every gradient NaN.
+            filler = ~tile.mask.any(-1, keepdim=True) / old.shape[3]
+            chosen = chosen & tile.mask
+            return torch.where(chosen, self._applied(old.where(tile.mask, filler.to(old)), chosen, tile), old)
         new = self._applied(old.masked_fill(~tile.mask, MASKED_SCORE), chosen & tile.mask, tile)
         # A row that would have no key left stays as it was.
         has_key = (is_scored(new) & tile.mask).any(-1, keepdim=True)
@@ -111,11 +111,13 @@ class Method:
 
     def at_edges(self, call: AttentionCall, edges: EdgeSet) -> AttentionCall:
         """For scores and patterns. On a dense layer the method joins the recipe, and runs for each tile."""
-        attention, tokens = call.attention, call.tokens
+        attention = call.attention
         if not self.place.note(edges.rows):
             return call
-        positions = tokens.positions[:, tokens.past :], call.key_positions
-        rewrite = Rewrite(self.name, self.place.layer, self._at_tile, edges, *positions)
+        function = partial(self._at_tile, self.settings() if torch.is_grad_enabled() else {})
+        rewrite = Rewrite(
+            self.name, self.place.layer, function, edges, call.query_positions, call.key_positions
+        )
         if attention.edges is not None:
             with no_autocast(attention.device):
                 attention = rewritten_edges(attention, rewrite, self.point == "scores")
@@ -124,7 +126,3 @@ class Method:
         else:
             attention = replace(attention, pattern_rewrites=(*attention.pattern_rewrites, rewrite))
         return replace(call, attention=attention)
-
-
-def _differ(a: Tensor, b: Tensor, chosen: Tensor) -> bool:
-    return bool((chosen & ~torch.isclose(a, b, rtol=1e-3, atol=1e-4, equal_nan=True)).any())

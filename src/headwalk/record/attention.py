@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
+from torch.nn.functional import pad
 
 from headwalk.record.edges import EdgeList
 from headwalk.record.visibility import Visibility
@@ -72,9 +73,12 @@ class Rewrite:
     ) -> Float[Tensor, "b h r c"]:
         if not self.edges.rows[batch, :, rows].any():
             return old
-        tables = self.query_positions[batch, rows], self.key_positions[batch, keys]
-        tile = EditTile(self.layer, tables[0].to(old.device), tables[1].to(old.device), mask.expand_as(old))
-        return self.function(old, self.edges.tile(batch, rows, keys, old.device), tile)
+        # A tile leaves out keys that its rows cannot see, but the method is shown all of them.
+        margins, device = (keys.start, self.key_positions.shape[1] - keys.stop), old.device
+        wide, mask = pad(old, margins), pad(mask.expand(-1, -1, *old.shape[2:]), margins)
+        tables = self.query_positions[batch, rows].to(device), self.key_positions[batch].to(device)
+        tile = EditTile(self.layer, *tables, mask.expand_as(wide))
+        return self.function(wide, self.edges.tile(batch, rows, slice(None), device), tile)[..., keys]
 
 
 @dataclass(frozen=True, eq=False)

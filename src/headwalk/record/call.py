@@ -54,6 +54,10 @@ class AttentionCall:
         return self.key_tokens.slots - self.v.shape[2]
 
     @property
+    def query_positions(self) -> Int[Tensor, "batch query"]:
+        return self.tokens.positions[:, self.tokens.past :]
+
+    @property
     def key_positions(self) -> Int[Tensor, "batch key"]:
         return self.key_tokens.positions[:, self.first_key_slot :]
 

@@ -85,3 +85,16 @@ def users_attributes(thing: object) -> dict[str, Any]:
     }
     slots = {name: getattr(thing, name, None) for kind in classes for name in vars(kind).get("__slots__", ())}
     return (shared | slots | vars(thing)) if classes else {}
+
+
+def attribute_marks(thing: object) -> dict[str, tuple]:
+    """Equal until a public attribute is set anew, or a tensor among them is written to. No contents are read."""
+
+    def mark(value: Any) -> tuple:
+        if isinstance(value, int | float | str):
+            return (value,)
+        # Holding the value stops another from taking its id.
+        return id(value), isinstance(value, Tensor) and not value.is_inference() and value._version, value
+
+    found = users_attributes(thing).items()
+    return {name: mark(value) for name, value in found if name[0] != "_" and name != "training"}

@@ -10,6 +10,10 @@ def transforms() -> set[str]:
     return {level.key().name for level in torch._C._functorch.get_interpreter_stack() or ()}
 
 
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def require_no_transform(what: str) -> None:
     if running := transforms():
         raise UnsupportedModelError(

@@ -103,8 +103,12 @@ def attach(model: Any, *edits: Any, stats: Stats = None, layers: Indices | None 
     if layers is not None and not measures:
         raise InputError("layers= chooses what stats= measures. To narrow an edit, give layers= to the edit.")
     warn_of_convention(host, flat)
-    if repeated := set(host.edits_in_force()) & {edit._description() for edit in flat}:
-        warn(f"{min(repeated)} is on this model already, and now acts twice. hw.detach(model) removes both.")
+    kinds = {type(edit).__name__ for edit in flat}
+    if earlier := [text for text in host.edits_in_force() if text.partition("(")[0] in kinds]:
+        warn(
+            f"{earlier[0]} is on this model already, so the old and the new edit both act. To start afresh, call "
+            "hw.detach(model) before hw.attach."
+        )
     stats = stats if stats is None or isinstance(stats, Statistic) else list(stats)
     layers = None if layers is None else whole_numbers(layers, "layers")
     return Handle(host, flat, partial(Probe, host, stats, layers, False, "auto") if measures else None)

@@ -9,6 +9,7 @@ from headwalk.interventions import Edit
 from headwalk.interventions.applier import Applier
 from headwalk.runs.attachment import Attachment
 from headwalk.signals import shielded
+from headwalk.stats import Statistic
 
 
 class Intervention(Attachment):
@@ -56,7 +57,8 @@ def flat_edits(edits: Iterable[Any], caller: str) -> list[Edit]:
     flat = [edit for item in edits for edit in (item if isinstance(item, list | tuple) else [item])]
     for edit in flat:
         if not isinstance(edit, Edit):
-            raise InputError(f"{caller} takes edits such as hw.AblateSink(), not {edit!r}.")
+            hint = " Statistics go in stats=, of hw.attach or hw.watch." * isinstance(edit, Statistic)
+            raise InputError(f"{caller} takes edits such as hw.AblateSink(), not {edit!r}.{hint}")
     return flat
 
 

@@ -83,7 +83,7 @@ class Probe(Attachment):
         notes = [note for stat in meter.stats for note in stat._notes(totals.lengths, totals.facts)]
         if meter.unfinished_calls and not known:
             notes.append(
-                f"{meter.unfinished_calls} forward calls ended before all chosen layers ran, and are left out."
+                f"Forward calls that ended before all chosen layers ran are left out: {meter.unfinished_calls}."
             )
         if idle := [
             sublayer.layer

@@ -114,9 +114,10 @@ class Statistic:
         for key, value in values.items():
             is_per_input = isinstance(value, Tensor) and value.shape[:1] == at.rows.shape[:1]
             if not isinstance(key, str) or not is_per_input:
+                found = f"of shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
                 raise InputError(
                     f"{name}.update must return one value per input: {key!r} should be a tensor whose first "
-                    f"dimension is {len(at.rows)}, not {list(getattr(value, 'shape', [])) or type(value).__name__}."
+                    f"dimension is {len(at.rows)}, not {found}."
                 )
             rows = _along_batch(at.row_count, value)
             sums[key] = torch.where(rows > 0, fp64(value.detach()).to(rows.device) * rows, 0)

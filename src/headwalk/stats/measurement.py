@@ -86,7 +86,7 @@ class Measurement:
     def row_seeds(self, seed: int) -> UInt64[np.ndarray, "batch query"]:
         tokens = self.call.tokens
         inputs = self.input_numbers.numpy() if tokens.content_hash is None else tokens.content_hash
-        return mix(seed, self.layer, inputs[:, None], tokens.positions[:, tokens.past :].numpy())
+        return mix(seed, self.layer, inputs[:, None], self.call.query_positions.numpy())
 
     def with_earlier_keys(self, name: str, new: Tensor) -> Tensor:
         """A per-token tensor for all of the call's keys, from this decoding step's part and the earlier ones'."""
