@@ -74,16 +74,8 @@ def demo(*options: str) -> None:
     run("headwalk", "profile", "openai-community/gpt2", *options)
 
 
-def pytest(*options: str, python: Path = PYTHON) -> None:
-    run(
-        "pytest",
-        "--quiet",
-        "--numprocesses=2",
-        "--dist=worksteal",
-        *options,
-        python=python,
-        OMP_NUM_THREADS="1",
-    )
+def pytest(*options: str) -> None:
+    run("pytest", "--quiet", "--numprocesses=2", "--dist=worksteal", *options, OMP_NUM_THREADS="1")
 
 
 def test(*options: str) -> None:
@@ -99,7 +91,7 @@ def versions() -> None:
         script = "import transformers; print('transformers', transformers.__version__)"
         subprocess.run([python := side_environment(name), "-c", script], check=True)
         # The newer hub client in .venv names a pytest plugin that an older one lacks.
-        pytest("-p", "no:huggingface_hub", *QUICK, python=python)
+        run("pytest", "--quiet", "-p", "no:huggingface_hub", *QUICK, python=python, OMP_NUM_THREADS="1")
 
 
 def gpu() -> None:

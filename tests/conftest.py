@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import signal
@@ -19,11 +20,15 @@ _PACKAGE = Path(find_spec("headwalk").origin).parent
 _MODULES = [
     ".".join(path.relative_to(_PACKAGE.parent).with_suffix("").parts) for path in _PACKAGE.rglob("[!_]*.py")
 ]
-# The main run checks every annotation. The runs that repeat it on other devices and versions need not.
-if not os.environ.get("HEADWALK_SKIP_SHAPE_CHECKS"):
-    install_import_hook([name for name in _MODULES if name not in _UNWRAPPED], "typechecker.check")
+install_import_hook([name for name in _MODULES if name not in _UNWRAPPED], "typechecker.check")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    # The host libraries' millions of objects would make every later collection slow.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -60,7 +60,9 @@ def test_what_no_kernel_covers_takes_the_pytorch_path():
 
 
 # The most that one block may use. sm_86 and sm_89 have 99 KiB, which the tiles are sized for.
-@pytest.mark.parametrize(("architecture", "limit"), [(80, 99 * 1024), (90, 227 * 1024)])
+@pytest.mark.parametrize(
+    ("architecture", "limit"), [(80, 99 * 1024), pytest.param(90, 227 * 1024, marks=pytest.mark.slow)]
+)
 def test_every_kernel_compiles_within_shared_memory(architecture, limit):
     script = Path(__file__).with_name("compile_kernels.py")
     environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": str(script.parents[1])}
