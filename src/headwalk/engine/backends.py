@@ -18,6 +18,7 @@ from headwalk.engine.tiles import tiles
 from headwalk.errors import InputError, UnsupportedModelError, warn
 from headwalk.geometry.messages import MAX_KEPT_GRAM_WIDTH, message_grams
 from headwalk.geometry.ov import OVWeights
+from headwalk.geometry.precision import at_least_fp32
 from headwalk.record import Attention
 from headwalk.record.transforms import transforms
 
@@ -41,7 +42,7 @@ def _automatic(device_type: str) -> Support | None:
 def _way(kernels: Support, attention: Attention, reduction: Reduction) -> Hashable:
     """Everything that selects a different kernel, or a different path through one."""
     visibility, (_, heads, rows, size) = attention.visibility, attention.source.shape
-    shape = heads, size, visibility.padded, visibility.offset > 0, rows > 128
+    shape = heads, size, visibility.padded, attention.shape[3] > rows, rows > 128
     work = attention.features, type(reduction), frozenset(reduction.features())
     return kernels.name, attention.device, attention.source.dtype, shape, work
 
@@ -70,8 +71,13 @@ class Backend:
         return kernels if kernels is not None and kernels.covers(attention) else None
 
     def message_grams(
-        self, values: Float[Tensor, "batch group key d_head"], weights: OVWeights
+        self,
+        values: Float[Tensor, "batch group key d_head"],
+        bias: Float[Tensor, "group d_head"] | None,
+        weights: OVWeights,
     ) -> Float[Tensor, "batch key head head"]:
+        """Of the messages (values - bias) W_O. The values are in the model's own dtype."""
+        values = at_least_fp32(values) if bias is None else at_least_fp32(values) - bias[:, None]
         way = "grams", values.shape[1], weights.W_O.shape
         fits = values.dtype == torch.float32 and weights.heads * values.shape[3] <= MAX_KEPT_GRAM_WIDTH
         uses_c = self.choice == "auto" and weights.W_O.is_cpu and _automatic(values.device.type) is C_KERNELS

@@ -12,7 +12,7 @@ from torch import Tensor
 from headwalk.engine.reductions import Reduction, nearly_equal, zeros
 from headwalk.engine.tiles import EdgeTile, Tile
 from headwalk.geometry.forms import TransportForms
-from headwalk.record import Attention
+from headwalk.record import Attention, upload
 from headwalk.record.hashing import uniform
 
 _CHUNK_ELEMENTS = 2**19
@@ -91,7 +91,7 @@ class EdgeMeans(Reduction):
     def _add_every_edge(self, tile: Tile, weight: Float[Tensor, "b r c"]) -> None:
         wanted = tile.attention.visibility.real_band(tile.batch, tile.rows, tile.keys, _CPU)
         wanted = wanted & self.plan.exact_rows[tile.batch, tile.rows, None]
-        b, r, c = wanted.nonzero().to(weight.device).unbind(1)
+        b, r, c = upload(wanted.nonzero(), weight.device).unbind(1)
         values = weight.new_zeros(*weight.shape, 4)
         values[b, r, c] = self.evaluate(self._by_head(tile).transpose(0, 1)[:, b, r, c]).T
         self.sums[tile.batch, tile.rows] += (weight[:, :, None] @ values)[:, :, 0]
@@ -100,9 +100,10 @@ class EdgeMeans(Reduction):
         inputs = local + tile.batch.start
         by_head = self._by_head(tile)
         if len(local) < len(weight):
-            weight, by_head = weight[local.to(weight.device)], by_head[local.to(weight.device)]
+            local = upload(local, weight.device)
+            weight, by_head = weight[local], by_head[local]
         running = weight.cumsum(-1)
-        quantiles = self.plan.quantiles(inputs, tile.rows).to(running)
+        quantiles = upload(self.plan.quantiles(inputs, tile.rows), running.device)
         keys = torch.searchsorted(running, quantiles * running[..., -1:]).clamp(max=running.shape[-1] - 1)
         drawn = by_head.gather(3, keys[:, None].expand(-1, by_head.shape[1], -1, -1))
         values = self.evaluate(drawn.transpose(0, 1).flatten(1)).view(4, *keys.shape)
@@ -110,11 +111,11 @@ class EdgeMeans(Reduction):
 
     def add_draws(self, inputs: Int[Tensor, "n"], rows: slice, values: Float[Tensor, "4 n r draw"]) -> None:
         """Estimate rows' sums from their draws. An input uses only as many as its plan gives it."""
-        draws = self.plan.draws[inputs].to(values)[:, None]
+        draws = upload(self.plan.draws[inputs], values.device)[:, None]
         used = torch.arange(values.shape[-1], device=values.device) < draws[..., None]
         mean = (values * used).sum(-1) / draws
         variance = ((values - mean[..., None]) * used).square().sum(-1) / (draws * (draws - 1))
-        inputs = inputs.to(values.device)
+        inputs = upload(inputs, values.device)
         total = self.weight[inputs, rows]
         self.sums[inputs, rows] = (mean * total).permute(1, 2, 0)
         self.variances[inputs, rows] = (variance * total**2).permute(1, 2, 0)

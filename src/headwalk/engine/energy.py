@@ -6,7 +6,6 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from headwalk.engine.dense import real_values
 from headwalk.engine.reductions import MessageGain, RowMass, squared_messages
 from headwalk.engine.routing import head_results
 from headwalk.engine.sweep import Sweep
@@ -41,18 +40,30 @@ def real_queries(
 
 def unbiased_values(call: AttentionCall, newest: int) -> Float[Tensor, "batch group newest d_head"]:
     """x W_V for the newest keys."""
-    v = real_values(call.attention, call.v)[:, :, -newest:]
-    return at_least_fp32(v) - call.transport_weights().b_V[:, None]
+    return at_least_fp32(_newest_values(call, newest)) - call.transport_weights().b_V[:, None]
+
+
+def _newest_values(call: AttentionCall, newest: int) -> Float[Tensor, "batch group newest d_head"]:
+    return real_keys(call, call.v[:, :, -newest:].transpose(1, 2)).transpose(1, 2)
+
+
+def real_keys(call: AttentionCall, table: Tensor) -> Tensor:
+    """A `[batch, key, ...]` table of the newest keys, zero at padding."""
+    visibility = call.attention.visibility
+    if visibility.key_real.all():
+        return table
+    real = visibility.real_on(table.device)[1][:, -table.shape[1] :]
+    return torch.where(real.view(*real.shape, *[1] * (table.ndim - 2)), table, 0)
 
 
 def energy_grams(call: AttentionCall, sweep: Sweep, newest: int) -> Float[Tensor, "batch newest head head"]:
-    return sweep.backend.message_grams(unbiased_values(call, newest), call.transport_weights())
+    weights = call.transport_weights()
+    return sweep.backend.message_grams(_newest_values(call, newest), weights.b_V, weights)
 
 
 def value_grams(call: AttentionCall, sweep: Sweep, newest: int) -> Float[Tensor, "batch newest head head"]:
     """As `energy_grams`, with the value bias."""
-    v = at_least_fp32(real_values(call.attention, call.v)[:, :, -newest:])
-    return sweep.backend.message_grams(v, call.transport_weights())
+    return sweep.backend.message_grams(_newest_values(call, newest), None, call.transport_weights())
 
 
 def contributions(tile: Tile, grams: Float[Tensor, "batch key head head"]) -> Float[Tensor, "b r c"]:
@@ -95,7 +106,7 @@ class PendingEnergy:
         assert call.x is not None
         attention = call.attention
         self._call = call
-        self.x = real_queries(call, call.x)
+        self.x = real_queries(call, call.of_queries(call.x))
         self._gain = sweep.shared(MessageGain, lambda: MessageGain(attention, grams))
         self._mass = None if attention.has_full_rows else sweep.shared(RowMass, lambda: RowMass(attention))
 

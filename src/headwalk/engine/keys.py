@@ -10,7 +10,7 @@ from headwalk.engine.reductions import ColumnSums, zeros
 from headwalk.engine.sweep import Sweep
 from headwalk.engine.tiles import tiles
 from headwalk.geometry.precision import no_autocast
-from headwalk.record import Attention
+from headwalk.record import Attention, upload
 
 
 @torch.no_grad()
@@ -18,9 +18,9 @@ def key_scores(attention: Attention) -> Float[Tensor, "batch head key"]:
     """The mean attention that each key receives from the real rows."""
     rows, sweep = attention.visibility.query_real, Sweep(attention)
     with no_autocast(attention.device):
-        columns = sweep.add(ColumnSums(attention, rows))
+        columns = sweep.add(ColumnSums(attention, rows[:, None].float()))
         sweep.run()
-    return columns.sums / rows.sum(-1).clamp(min=1).to(columns.sums)[:, None, None]
+    return columns.sums[:, 0] / upload(rows.sum(-1).clamp(min=1), attention.device)[:, None, None]
 
 
 def sees_any(attention: Attention, keys: Bool[Tensor, "batch key"]) -> Bool[Tensor, "batch row_head query"]:

@@ -4,15 +4,16 @@ import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor
 
 from headwalk.engine.sparse import Weights, pair_weights
 from headwalk.engine.tiles import EdgeTile, Tile, edge_tile, widened
-from headwalk.record import Attention
+from headwalk.record import Attention, upload
 
 # A walk of up to this many entries is kept for the next layer; a larger one is recomputed there.
 KEPT_WALK_ELEMENTS = 2**23
@@ -64,21 +65,21 @@ def zeros(attention: Attention, *shape: int) -> Float[Tensor, "..."]:
 
 
 class ColumnSums(Reduction):
-    """The attention that each key receives from the chosen rows."""
+    """The attention that each key receives, under each of several sets of weights on the rows."""
 
     outputs = ("sums",)
 
-    def __init__(self, attention: Attention, rows: Bool[Tensor, "batch query"]) -> None:
+    def __init__(self, attention: Attention, weights: Float[Tensor, "batch set query"]) -> None:
         batch, heads, _, keys = attention.shape
-        self.every_row = torch.equal(rows, attention.visibility.query_real)
-        self.rows = rows.to(attention.device, attention.dtype)
-        self.sums = zeros(attention, batch, heads, keys)
+        self.weights = upload(weights, attention.device).to(attention.dtype)
+        self.sums = zeros(attention, batch, weights.shape[1], heads, keys)
+
+    def features(self) -> set[str]:
+        return {"several sets"} if self.weights.shape[1] > 1 else set()
 
     def add(self, tile: Tile) -> None:
-        pattern = tile.pattern
-        if not self.every_row:
-            pattern = pattern * tile.of_rows(self.rows)[:, None, :, None]
-        tile.add_to_keys(self.sums.mT, pattern.sum(2).mT)
+        by_head = tile.of_rows(self.weights.mT).mT[:, None] @ tile.pattern
+        tile.add_to_keys(self.sums.movedim(3, 1), by_head.permute(0, 3, 2, 1))
 
 
 class RowEntropy(Reduction):
@@ -181,22 +182,36 @@ class MessageGain(Reduction):
 
 
 class Spread(Reduction):
-    """Per row, sum_j A_ij norm(x_i - x_j)^2."""
+    """Per row, sum_j A_ij norm(x_i - x_j)^2. `x` is in the model's own dtype, and zero at padding."""
 
     outputs = ("spread",)
 
     def __init__(self, attention: Attention, x: Float[Tensor, "batch key d"]) -> None:
         batch, _, queries, _ = attention.shape
-        key_real = attention.visibility.real_on(x.device)[1]
-        # Differences ignore a shift, and centring keeps their digits when tokens are nearly alike.
-        self.x = x - x.sum(1, keepdim=True) / key_real.sum(1).clamp(min=1)[:, None, None]
-        self.square = torch.linalg.vector_norm(self.x, dim=-1).square()
+        self.x, self._visibility = x, attention.visibility
         self.spread = zeros(attention, batch, queries)
 
+    @cached_property
+    def centred(self) -> tuple[Float[Tensor, "batch key d"], Float[Tensor, "batch key"]]:
+        """x less its mean, and the squared norms of that. It keeps the digits of differences between like tokens."""
+        counts = self._visibility.real_on(self.x.device)[1].sum(1).clamp(min=1)[:, None, None]
+        x = self.x - self.x.sum(1, keepdim=True, dtype=self.spread.dtype) / counts
+        return x, torch.linalg.vector_norm(x, dim=-1).square()
+
+    def _of_queries(self, table: Tensor) -> Tensor:
+        if self._visibility.own_keys is None:
+            return table[:, self._visibility.offset :]
+        inputs = torch.arange(len(table), device=table.device)[:, None]
+        return table[inputs, self._visibility.on(table.device, "own")]
+
+    @cached_property
+    def _queries(self) -> list[Tensor]:
+        return [self._of_queries(table) for table in self.centred]
+
     def add(self, tile: Tile) -> None:
-        offset = tile.attention.visibility.offset
-        distance = tile.of_rows(self.square[:, offset:])[..., None] + tile.of_keys(self.square)[:, None]
-        distance = distance.baddbmm(tile.of_rows(self.x[:, offset:]), tile.of_keys(self.x).mT, alpha=-2)
+        (x, square), (own_x, own_square) = self.centred, self._queries
+        distance = tile.of_rows(own_square)[..., None] + tile.of_keys(square)[:, None]
+        distance = distance.baddbmm(tile.of_rows(own_x), tile.of_keys(x).mT, alpha=-2)
         tile.add_to_rows(self.spread, (tile.walk * distance.clamp(min=0)).sum(-1))
 
 

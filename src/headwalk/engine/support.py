@@ -6,6 +6,7 @@ from importlib import import_module
 
 import torch
 
+from headwalk.engine.edge_bits import fits_in_bits
 from headwalk.engine.edges import EdgeMeans
 from headwalk.engine.reductions import (
     ColumnSums,
@@ -59,7 +60,11 @@ _SUMS: dict[type[Reduction], set[str]] = {
 # Not "uniform", which needs the shares of attention that has underflowed.
 _SUMS[EdgeMeans] = {"exact rows", "draws"}
 C_KERNELS = Support(
-    "c", "headwalk.engine.cpu.kernel", _BANDS, _SUMS | {WalkProducts: {"kept walk", "recomputed walk"}}
+    "c",
+    "headwalk.engine.cpu.kernel",
+    _BANDS | {"own_keys", "masked", "dropped"},
+    _SUMS | {WalkProducts: {"kept walk", "recomputed walk"}, ColumnSums: {"several sets"}},
+    fits_in_bits,
 )
 TRITON_KERNELS = Support(
     "triton", "headwalk.engine.cuda.launch", _BANDS, _SUMS | {WalkProducts: {"recomputed walk"}}, _fits_triton

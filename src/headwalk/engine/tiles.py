@@ -33,7 +33,7 @@ class Tile:
         self.attention = attention
         self.batch = batch
         self.rows = rows
-        self.keys = keys or attention.visibility.key_span(rows)
+        self.keys = keys or attention.visibility.key_span(rows, batch)
         self._has_own_keys = keys is None
 
     # Reductions reach per-token tables, `[batch, token, ...]`, only through these methods.
@@ -70,7 +70,7 @@ class Tile:
     def _is_plain_band(self) -> bool:
         visibility = self.attention.visibility
         is_band = not visibility.padded and visibility.irregular is None and not self.attention.masked
-        return is_band and visibility.packing is None and self._has_own_keys
+        return is_band and visibility.packing is None and visibility.own_keys is None and self._has_own_keys
 
     def _without(self, sets: tuple[EdgeSet, ...], edges: Bool[Tensor, "b h r c"]) -> Tensor:
         for removed in sets:
@@ -194,7 +194,7 @@ class Tile:
             return self._normalise(log=True)
         tiny = torch.finfo(attention.given_pattern.dtype).tiny
         direct = self._softmax.log().clamp(min=torch.finfo(attention.dtype).min)
-        if attention.given_scores is None:
+        if attention.given_scores is None and attention.q is None:
             return direct
         # A small entry is an underflow only if the scores make it small too; otherwise a hook set it.
         from_scores = self._normalise(log=True)

@@ -5,6 +5,7 @@ from headwalk.record.call import AttentionCall
 from headwalk.record.packing import Packing
 from headwalk.record.selection import Selection, whole_numbers
 from headwalk.record.tokens import GivenLayout, Tokens
+from headwalk.record.uploads import upload
 from headwalk.record.visibility import Visibility
 
 __all__ = [
@@ -18,5 +19,6 @@ __all__ = [
     "Selection",
     "Tokens",
     "Visibility",
+    "upload",
     "whole_numbers",
 ]

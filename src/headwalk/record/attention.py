@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from headwalk.record.edges import EdgeList
+from headwalk.record.uploads import upload
 from headwalk.record.visibility import Visibility
 
 
@@ -21,7 +22,9 @@ class EdgeSet:
     keys: Bool[Tensor, "batch key"]
 
     def tile(self, batch: slice, rows: slice, keys: slice, device: torch.device) -> Bool[Tensor, "b h r c"]:
-        return self.rows[batch, :, rows, None].to(device) & self.keys[batch, None, None, keys].to(device)
+        return upload(self.rows[batch, :, rows, None], device) & upload(
+            self.keys[batch, None, None, keys], device
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,11 +34,14 @@ class BlockScores:
     heads: Bool[Tensor, "head"]
     logits: Float[Tensor, "head block block"]
     block_of: Int[Tensor, "batch token"]
+    # The queries' blocks, where they are a choice of the tokens.
+    of_rows: Int[Tensor, "batch query"] | None = None
 
     def over(
         self, scores: Float[Tensor, "b head r c"], batch: slice, rows: slice, keys: slice
     ) -> Float[Tensor, "b head r c"]:
-        own = self.logits[:, self.block_of[batch, rows, None], self.block_of[batch, None, keys]]
+        of_rows = self.block_of if self.of_rows is None else self.of_rows
+        own = self.logits[:, of_rows[batch, rows, None], self.block_of[batch, None, keys]]
         return torch.where(self.heads[:, None, None], own.transpose(0, 1).to(scores.dtype), scores)
 
 
@@ -76,7 +82,7 @@ class Rewrite:
         # A tile leaves out keys that its rows cannot see, but the method is shown all of them.
         margins, device = (keys.start, self.key_positions.shape[1] - keys.stop), old.device
         wide, mask = pad(old, margins), pad(mask.expand(-1, -1, *old.shape[2:]), margins)
-        tables = self.query_positions[batch, rows].to(device), self.key_positions[batch].to(device)
+        tables = upload(self.query_positions[batch, rows], device), upload(self.key_positions[batch], device)
         tile = EditTile(self.layer, *tables, mask.expand_as(wide))
         return self.function(wide, self.edges.tile(batch, rows, slice(None), device), tile)[..., keys]
 

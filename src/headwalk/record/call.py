@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Protocol, runtime_checkable
 
 from jaxtyping import Float, Int
 from torch import Tensor
@@ -11,6 +12,11 @@ from headwalk.geometry.ov import Factors, OVWeights
 from headwalk.record.attention import Attention
 from headwalk.record.routes import EdgeRoutes, Routes
 from headwalk.record.tokens import Tokens
+
+
+@runtime_checkable
+class Rows(Protocol):
+    def of(self, table: Tensor, dim: int = 1) -> Tensor: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +50,12 @@ class AttentionCall:
     # On a sparse layer: what each edge adds to its sender's v, and a way to get its routing descriptor.
     edge_values: Float[Tensor, "edge head d_head"] | None = None
     describe_edges: Callable[[], Tensor] | None = None
+    # Set where `attention` and `output` hold only some of the new tokens' rows.
+    rows: Rows | None = None
+
+    def of_queries(self, table: Tensor) -> Tensor:
+        """The rows of `attention`, from a `[batch, new token, ...]` table."""
+        return table if self.rows is None else self.rows.of(table)
 
     @property
     def key_tokens(self) -> Tokens:
@@ -55,7 +67,7 @@ class AttentionCall:
 
     @property
     def query_positions(self) -> Int[Tensor, "batch query"]:
-        return self.tokens.positions[:, self.tokens.past :]
+        return self.of_queries(self.tokens.positions[:, self.tokens.past :])
 
     @property
     def key_positions(self) -> Int[Tensor, "batch key"]:

@@ -8,6 +8,7 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from headwalk.record.packing import Packing
+from headwalk.record.uploads import upload
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,8 +16,8 @@ class Visibility:
     """Query i sits at key i + offset, and sees the real keys from `before` back to `after` ahead.
 
     `None` is no limit, so a causal layer has `after=0`. `irregular` narrows the band where a mask has
-    no such form, and `packing` keeps each query to its own document.
-    The padding masks and `irregular_counts` are on the CPU.
+    no such form, and `packing` keeps each query to its own document. Where the queries are a choice of
+    rows, `own_keys` says where each sits. All but `irregular` are on the CPU.
     """
 
     query_real: Bool[Tensor, "batch query"]
@@ -26,10 +27,12 @@ class Visibility:
     irregular: Bool[Tensor, "batch mask_head query key"] | None = None
     irregular_counts: Int[Tensor, "batch query"] | None = None
     packing: Packing | None = None
-    _copies: dict[torch.device, tuple[Tensor, Tensor]] = field(default_factory=dict, init=False, repr=False)
+    own_keys: Int[Tensor, "batch query"] | None = None
+    _copies: dict[tuple[str, torch.device], Tensor] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def offset(self) -> int:
+        assert self.own_keys is None, "chosen rows have no one offset"
         return self.key_real.shape[1] - self.query_real.shape[1]
 
     @cached_property
@@ -37,35 +40,42 @@ class Visibility:
         return not bool(self.query_real.all() and self.key_real.all())
 
     @cached_property
-    def key_ranges(self) -> tuple[Int[Tensor, "query"], Int[Tensor, "query"]]:
-        """Each row's first key, and one past its last."""
-        keys = self.key_real.shape[1]
-        own = torch.arange(self.query_real.shape[1], device="cpu") + self.offset
-        start = torch.zeros_like(own) if self.before is None else (own - self.before).clamp(0, keys)
-        stop = torch.full_like(own, keys) if self.after is None else (own + self.after + 1).clamp(0, keys)
-        return start, stop
+    def own(self) -> Int[Tensor, "batch query"]:
+        """The key that each query sits at. It never falls along a row."""
+        if self.own_keys is not None:
+            return self.own_keys
+        return torch.arange(self.offset, self.key_real.shape[1], device="cpu").expand(self.query_real.shape)
 
     @cached_property
     def edge_counts(self) -> Int[Tensor, "batch query"]:
         if self.irregular_counts is not None:
             return self.irregular_counts
-        start, stop = self.key_ranges
+        own, keys = self.own, self.key_real.shape[1]
+        start = torch.zeros_like(own) if self.before is None else (own - self.before).clamp(0, keys)
+        stop = torch.full_like(own, keys) if self.after is None else (own + self.after + 1).clamp(0, keys)
+        if self.packing is not None:
+            start, stop = (ends.clamp(*self.packing.spans) for ends in (start, stop))
         running = torch.nn.functional.pad(self.key_real.cumsum(-1), (1, 0))
-        if self.packing is None:
-            return (running[:, stop] - running[:, start]) * self.query_real
-        start, stop = (ends.clamp(*self.packing.spans) for ends in (start, stop))
         return (running.gather(1, stop) - running.gather(1, start)) * self.query_real
 
-    def real_on(self, device: torch.device) -> tuple[Bool[Tensor, "batch query"], Bool[Tensor, "batch key"]]:
-        if device not in self._copies:
-            self._copies[device] = self.query_real.to(device), self.key_real.to(device)
-        return self._copies[device]
+    def on(self, device: torch.device, table: str) -> Tensor:
+        """One of this object's tables, contiguous and sent only once."""
+        if (table, device) not in self._copies:
+            self._copies[table, device] = upload(getattr(self, table).contiguous(), device)
+        return self._copies[table, device]
 
-    def key_span(self, rows: slice) -> slice:
+    def real_on(self, device: torch.device) -> tuple[Bool[Tensor, "batch query"], Bool[Tensor, "batch key"]]:
+        return self.on(device, "query_real"), self.on(device, "key_real")
+
+    def key_span(self, rows: slice, batch: slice = slice(None)) -> slice:
         """The keys that any of these rows may see."""
         keys = self.key_real.shape[1]
-        start = 0 if self.before is None else max(0, rows.start + self.offset - self.before)
-        stop = keys if self.after is None else min(keys, rows.stop + self.offset + self.after)
+        if self.own_keys is None:
+            first, last = rows.start + self.offset, rows.stop - 1 + self.offset
+        else:
+            first, last = map(int, self.own_keys[batch, rows].aminmax())
+        start = 0 if self.before is None else max(0, first - self.before)
+        stop = keys if self.after is None else min(keys, last + 1 + self.after)
         if self.packing is not None:
             firsts, ends = self.packing.spans[:, :, rows]
             start, stop = max(start, int(firsts.min())), min(stop, int(ends.max()))
@@ -82,10 +92,18 @@ class Visibility:
         self, batch: slice, rows: slice, keys: slice, device: torch.device
     ) -> Bool[Tensor, "b r c"]:
         query_real, key_real = self.real_on(device)
-        inside = self.band(rows, keys, device) & query_real[batch, rows, None] & key_real[batch, None, keys]
+        inside = query_real[batch, rows, None] & key_real[batch, None, keys]
+        if self.own_keys is None:
+            inside &= self.band(rows, keys, device)
+        else:
+            own = self.on(device, "own")[batch, rows, None]
+            ahead = torch.arange(keys.start, keys.stop, device=device) - own
+            lowest = None if self.before is None else -self.before
+            if (lowest, self.after) != (None, None):
+                inside &= ahead == ahead.clamp(lowest, self.after)
         if self.packing is None:
             return inside
-        document = self.packing.spans[0, batch].to(device)
+        document = upload(self.packing.spans[0, batch], device)
         return inside & (document[:, rows, None] == document[:, None, keys])
 
     def allowed(
@@ -93,5 +111,5 @@ class Visibility:
     ) -> Bool[Tensor, "b h r c"]:
         allowed = self.real_band(batch, rows, keys, device)[:, None]
         if self.irregular is not None:
-            allowed = allowed & self.irregular[batch, :, rows, keys].to(device)
+            allowed = allowed & upload(self.irregular[batch, :, rows, keys], device)
         return allowed

@@ -70,7 +70,9 @@ class Bounds(StreamedStatistic):
         mass = at.sweep.shared(RowMass, lambda: RowMass(attention))
         graph = at.call.tokens.graph
         columns = (
-            None if graph is None or graph.edges is None else at.sweep.add(ColumnSums(attention, at.rows))
+            None
+            if graph is None or graph.edges is None
+            else at.sweep.add(ColumnSums(attention, at.rows[:, None].float()))
         )
         if graph is not None and graph.edges is not None and "orbits" not in graph.memo:
             graph.memo["orbits"] = orbits(graph, at.call.tokens.real)
@@ -81,7 +83,7 @@ class Bounds(StreamedStatistic):
             # A hook may leave a row with more than its full mass.
             bound = torch.where(keys > 0, mass.mass.clamp(min=1) / (1 + (keys - 1) * (-spread).exp()), 0)
             sums = {"range": at.total(spread), "spread": at.total(bound), "rows": at.row_count}
-            return sums if columns is None else sums | _graph_bounds(at, columns.sums.cpu())
+            return sums if columns is None else sums | _graph_bounds(at, columns.sums[:, 0].cpu())
 
         return collect
 

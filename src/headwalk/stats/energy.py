@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from headwalk.engine.energy import PendingEnergy, energy_grams, energy_weights
+from headwalk.engine.energy import PendingEnergy, energy_grams, energy_weights, real_keys
 from headwalk.engine.reductions import Spread
 from headwalk.stats.base import ONE_CONVENTION, Key, Keys, StreamedStatistic
 from headwalk.stats.measurement import Measurement, Sums
@@ -34,10 +34,11 @@ class Energy(StreamedStatistic):
     def _plan(self, at: Measurement) -> Callable[[], Sums]:
         call = at.call
         energy_weights(call)
+        assert call.x is not None
         if "energy" not in at.for_call:
             grams = at.with_earlier_keys("grams", energy_grams(call, at.sweep, call.tokens.new))
             pending = PendingEnergy(call, at.sweep, grams)
-            spread = at.sweep.add(Spread(call.attention, at.with_earlier_keys("x", pending.x)))
+            spread = at.sweep.add(Spread(call.attention, at.with_earlier_keys("x", real_keys(call, call.x))))
             at.for_call["energy"] = pending, spread
         pending, spread = at.for_call["energy"]
 

@@ -83,7 +83,7 @@ class Sinks(StreamedStatistic):
 
     def _plan(self, at: Measurement) -> Callable[[], Sums]:
         attention, tokens = at.call.attention, at.call.key_tokens
-        columns = at.sweep.add(ColumnSums(attention, at.rows))
+        columns = at.sweep.add(ColumnSums(attention, at.rows[:, None].float()))
         entropy = at.sweep.shared(RowEntropy, lambda: RowEntropy(attention))
         is_first = (tokens.positions == 0).to(at.row_count.device)
         # Cross-attention sees the same keys at every decoding step.
@@ -94,7 +94,7 @@ class Sinks(StreamedStatistic):
             at.facts.add(_GRAPHS)
 
         def collect() -> Sums:
-            received = at.by_slot(columns.sums)
+            received = at.by_slot(columns.sums[:, 0])
             return {
                 "received": received,
                 **({"first": (received * is_first[:, None]).sum(-1)} if tokens.graph is None else {}),

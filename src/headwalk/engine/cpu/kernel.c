@@ -25,6 +25,8 @@
 /* Sums along a row go a chunk at a time, so that small terms are not lost beside a sink's. */
 #define CHUNK 48
 #define MASKED -3e38f
+/* As in edge_bits.py. */
+#define MASKED_BITS 0x7fff
 #define TINY 1.17549435e-38f
 
 typedef float Vector __attribute__((vector_size(4 * LANES)));
@@ -38,6 +40,8 @@ typedef union { Vector half[2]; float row[ROWS]; } Column;
 typedef struct {
     const float *q, *k, *sinks, *row_scale;
     const uint8_t *query_real, *key_real;
+    const int64_t *own;
+    const int32_t *row_bits, *key_bits;
     int64_t batch, heads, groups, queries, keys, size, before, after, q_batch, q_head, q_row;
     float scale, softcap;
 } Attention;
@@ -50,10 +54,12 @@ typedef struct {
     const float *x, *x_square; float *spread;
     const float *head_norms, *trace, *residuals, *quantiles; const uint8_t *edge_rows; const int64_t *draws;
     float *edge_weight, *edge_sums, *drawn;
-    int64_t previous_keys, x_width, most_draws, width;
+    int64_t column_sets, previous_keys, x_width, most_draws, width;
 } Job;
 
-typedef struct { int64_t input, row, rows, first, last; Column real; } Block;
+typedef union { Integers half[2]; int32_t row[ROWS]; } Whole;
+/* Its rows sit at the keys `own`, from `top` to `bottom`, and see keys from `first` up to `last`. */
+typedef struct { int64_t input, row, rows, top, bottom, first, last; Column real; Whole own; } Block;
 typedef struct { Column *pattern, *walk, *other_walk, *operand, *mixing, *products, *folded; } Scratch;
 
 INLINE Vector splat(float x) { return x - (Vector){0}; }
@@ -118,24 +124,30 @@ static void store_rows(float *out, int64_t stride, Column values, const Block *b
 
 static Block block_at(const Attention *a, int64_t input, int64_t row) {
     Block block = {.input = input, .row = row, .rows = least(ROWS, a->queries - row)};
-    int64_t own = row + a->keys - a->queries, top = -1, bottom = -1;
+    int seen = 0;
     for (int r = 0; r < block.rows; r++)
         if ((block.real.row[r] = a->query_real[input * a->queries + row + r])) {
-            if (top < 0) top = r;
-            bottom = r;
+            block.bottom = block.own.row[r] = a->own[input * a->queries + row + r];
+            if (!seen++) block.top = block.bottom;
         }
-    if (top < 0) return block;
+    if (!seen) return block;
     const uint8_t *real = a->key_real + input * a->keys;
-    block.first = own + top - least(own + top, a->before);
-    block.last = least(a->keys, own + bottom + a->after + 1);
+    block.first = block.top - least(block.top, a->before);
+    block.last = least(a->keys, block.bottom + a->after + 1);
     while (block.first < block.last && !real[block.first]) block.first++;
     while (block.first < block.last && !real[block.last - 1]) block.last--;
     return block;
 }
 
+static Whole row_bits(const Attention *a, const Block *block, int64_t head, int32_t kind) {
+    Whole bits = {0};
+    for (int r = 0; r < block->rows; r++) bits.row[r] = a->row_bits[(block->input * a->heads + head) * a->queries + block->row + r] & kind;
+    return bits;
+}
+
 /* One head's final scores for the block, and each row's highest. */
 static Column score(const Attention *a, const Block *block, int64_t head, Column *scores, Column *operand) {
-    int64_t input = block->input, own = block->row + a->keys - a->queries, count = block->last - block->first;
+    int64_t input = block->input, count = block->last - block->first;
     int64_t group = input * a->groups + head / (a->heads / a->groups);
     load_rows(operand, a->q + input * a->q_batch + head * a->q_head + block->row * a->q_row, a->q_row, a->size, block, a->scale);
     multiply(scores, a->k + (group * a->keys + block->first) * a->size, count, operand, a->size, 0);
@@ -145,14 +157,17 @@ static Column score(const Attention *a, const Block *block, int64_t head, Column
         load_rows(operand, a->row_scale + (input * a->heads + head) * a->queries + block->row, 1, 1, block, 1);
         for (int64_t j = 0; j < count; j++) HALVES scores[j].half[u] *= operand->half[u];
     }
-    Column lanes, highest;
-    for (int r = 0; r < ROWS; r++) lanes.row[r] = r;
+    Column highest;
+    Whole masked = a->row_bits ? row_bits(a, block, head, MASKED_BITS) : (Whole){0};
     HALVES highest.half[u] = splat(a->sinks ? a->sinks[head] : MASKED);
     for (int64_t j = 0; j < count; j++) {
-        int64_t key = block->first + j, top = key - own - a->after, bottom = key - own + a->before;
-        if (!a->key_real[input * a->keys + key]) top = ROWS;
-        if (top > 0 || bottom < ROWS - 1)
-            HALVES scores[j].half[u] = choose((lanes.half[u] >= (float)top) & (lanes.half[u] <= (float)bottom), scores[j].half[u], splat(MASKED));
+        int64_t key = block->first + j;
+        int32_t top = key - a->after, bottom = key + a->before, bits = a->key_bits ? a->key_bits[input * a->keys + key] : 0;
+        if (!a->key_real[input * a->keys + key]) top = a->keys;
+        if (top > block->top || bottom < block->bottom || bits) HALVES {
+            Integers inside = (block->own.half[u] >= top) & (block->own.half[u] <= bottom);
+            scores[j].half[u] = choose(inside & ((masked.half[u] & bits) == 0), scores[j].half[u], splat(MASKED));
+        }
         HALVES highest.half[u] = larger(scores[j].half[u], highest.half[u]);
     }
     return highest;
@@ -162,24 +177,36 @@ static Column score(const Attention *a, const Block *block, int64_t head, Column
 static void attend(const Attention *a, const Job *job, const Block *block, Column *pattern, int64_t stride, Column *walk, Column *operand) {
     int64_t count = block->last - block->first;
     memset(walk, 0, count * sizeof(Column));
-    Column chosen;
-    if (job->column_sums) load_rows(&chosen, job->column_rows + block->input * a->queries + block->row, 1, 1, block, 1);
+    Column chosen[job->column_sets + 1];
+    for (int64_t set = 0; set < job->column_sets; set++)
+        load_rows(chosen + set, job->column_rows + (block->input * job->column_sets + set) * a->queries + block->row, 1, 1, block, 1);
+    const int32_t *key_bits = a->key_bits ? a->key_bits + block->input * a->keys + block->first : NULL;
     for (int64_t head = 0; head < a->heads; head++, pattern += stride) {
-        Column highest = score(a, block, head, pattern, operand), total = {0}, weighted = {0}, scale, entropy, mass;
+        Column highest = score(a, block, head, pattern, operand), total = {0}, lost = {0}, weighted = {0}, scale, entropy, mass;
+        Whole dropped = key_bits ? row_bits(a, block, head, ~MASKED_BITS) : (Whole){0};
+        /* A row with no key left has nothing to share out. */
+        HALVES highest.half[u] = larger(highest.half[u], splat(MASKED / 2));
         for (int64_t start = 0; start < count; start += CHUNK) {
             Vector sum[2] = {0}, moment[2] = {0};
             for (int64_t j = start, stop = least(count, start + CHUNK); j < stop; j++) HALVES {
                 Vector x = pattern[j].half[u] - highest.half[u];
                 Integers underflows = x < -87;
                 x = (Vector)((Integers)x & ~underflows);
-                Vector e = pattern[j].half[u] = (Vector)((Integers)exponential(x) & ~underflows);
+                Vector e = (Vector)((Integers)exponential(x) & ~underflows);
+                if (key_bits && key_bits[j]) {
+                    Integers goes = (dropped.half[u] & key_bits[j]) != 0;
+                    lost.half[u] += choose(goes, e, splat(0));
+                    e = choose(goes, splat(0), e);
+                }
+                pattern[j].half[u] = e;
                 sum[u] += e;
                 moment[u] += e * x;
             }
             HALVES total.half[u] += sum[u], weighted.half[u] += moment[u];
         }
         for (int r = 0; r < ROWS; r++) {
-            float whole = total.row[r] + (a->sinks ? expf(a->sinks[head] - highest.row[r]) : 0);
+            float whole = total.row[r] + lost.row[r] + (a->sinks ? expf(a->sinks[head] - highest.row[r]) : 0);
+            if (whole < 1) whole = 1;
             scale.row[r] = block->real.row[r] / whole;
             mass.row[r] = total.row[r] * scale.row[r];
             entropy.row[r] = job->entropy ? logf(whole) * mass.row[r] - weighted.row[r] * scale.row[r] : 0;
@@ -187,13 +214,14 @@ static void attend(const Attention *a, const Job *job, const Block *block, Colum
         int64_t line = block->input * a->heads + head;
         if (job->entropy) store_rows(job->entropy + line * a->queries + block->row, 1, entropy, block);
         if (job->mass) store_rows(job->mass + line * a->queries + block->row, 1, mass, block);
-        /* Each thread has its own column sums. */
-        float *sums = job->column_sums ? job->column_sums + (omp_get_thread_num() * a->batch * a->heads + line) * a->keys + block->first : NULL;
         float share = 1.f / a->heads;
-        for (int64_t j = 0; j < count; j++) {
-            Vector p[2];
-            HALVES p[u] = pattern[j].half[u] *= scale.half[u], walk[j].half[u] += p[u] * share;
-            if (sums) sums[j] += lane_sum(p[0] * chosen.half[0] + p[1] * chosen.half[1]);
+        for (int64_t j = 0; j < count; j++) HALVES walk[j].half[u] += (pattern[j].half[u] *= scale.half[u]) * share;
+        for (int64_t set = 0; set < job->column_sets; set++) {
+            /* Each thread has its own column sums. */
+            int64_t table = (omp_get_thread_num() * a->batch + block->input) * job->column_sets + set;
+            float *sums = job->column_sums + (table * a->heads + head) * a->keys + block->first;
+            Column weight = chosen[set];
+            for (int64_t j = 0; j < count; j++) sums[j] += lane_sum(pattern[j].half[0] * weight.half[0] + pattern[j].half[1] * weight.half[1]);
         }
     }
 }
@@ -251,10 +279,12 @@ static void add_gain(const Attention *a, const Job *job, const Block *block, con
 
 static void add_spread(const Attention *a, const Job *job, const Block *block, const Scratch *s) {
     int64_t count = block->last - block->first, width = job->x_width, start = block->input * a->keys;
-    int64_t own = start + block->row + a->keys - a->queries;
     Column square;
-    load_rows(&square, job->x_square + own, 1, 1, block, 1);
-    load_rows(s->operand, job->x + own * width, width, width, block, -2);
+    for (int r = 0; r < ROWS; r++) {
+        int64_t own = start + block->own.row[r];
+        square.row[r] = job->x_square[own];
+        for (int64_t d = 0; d < width; d++) s->operand[d].row[r] = -2 * job->x[own * width + d];
+    }
     multiply(s->other_walk, job->x + (start + block->first) * width, count, s->operand, width, 0);
     for (int64_t j = 0; j < count; j++)
         HALVES s->other_walk[j].half[u] = larger(s->other_walk[j].half[u] + square.half[u] + job->x_square[start + block->first + j], splat(0));

@@ -9,6 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from headwalk.engine.cpu.build import library
+from headwalk.engine.edge_bits import edge_bits
 from headwalk.engine.edges import EdgeMeans
 from headwalk.engine.reductions import (
     ColumnSums,
@@ -41,7 +42,7 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 
 class _Attention(_Structure):
     _fields_ = (
-        *_fields(ctypes.c_void_p, "q k sinks row_scale query_real key_real"),
+        *_fields(ctypes.c_void_p, "q k sinks row_scale query_real key_real own row_bits key_bits"),
         *_fields(ctypes.c_int64, "batch heads groups queries keys size before after q_batch q_head q_row"),
         *_fields(ctypes.c_float, "scale softcap"),
     )
@@ -58,7 +59,7 @@ class _Job(_Structure):
             "grams gain x x_square spread head_norms trace residuals quantiles edge_rows draws",
         ),
         *_fields(ctypes.c_void_p, "edge_weight edge_sums drawn"),
-        *_fields(ctypes.c_int64, "previous_keys x_width most_draws width"),
+        *_fields(ctypes.c_int64, "column_sets previous_keys x_width most_draws width"),
     )
 
 
@@ -77,7 +78,9 @@ def _described(attention: Attention) -> _Attention:
         sinks=attention.sink_logits,
         row_scale=attention.row_scale,
     )
-    described.set(query_real=visibility.query_real, key_real=visibility.key_real)
+    described.set(query_real=visibility.query_real, key_real=visibility.key_real, own=visibility.own)
+    if attention.masked or attention.dropped:
+        described.set(**dict(zip(("row_bits", "key_bits"), edge_bits(attention), strict=True)))
     described.set(
         **{
             side: keys + queries if (reach := getattr(visibility, side)) is None else reach
@@ -92,7 +95,7 @@ def _request(job: _Job, reduction: Reduction, threads: int) -> Callable[[], Any]
     match reduction:
         case ColumnSums():
             by_thread = reduction.sums.new_zeros(threads, *reduction.sums.shape)
-            job.set(column_rows=reduction.rows, column_sums=by_thread)
+            job.set(column_rows=reduction.weights, column_sums=by_thread, column_sets=by_thread.shape[2])
             return lambda: torch.sum(by_thread, 0, out=reduction.sums)
         case RowEntropy():
             job.set(entropy=reduction.entropy)
@@ -107,12 +110,8 @@ def _request(job: _Job, reduction: Reduction, threads: int) -> Callable[[], Any]
         case MessageGain():
             job.set(grams=reduction.grams, gain=reduction.gain)
         case Spread():
-            job.set(
-                x=reduction.x,
-                x_square=reduction.square,
-                x_width=reduction.x.shape[-1],
-                spread=reduction.spread,
-            )
+            x, square = reduction.centred
+            job.set(x=x, x_square=square, x_width=x.shape[-1], spread=reduction.spread)
         case EdgeMeans():
             forms, plan = reduction.forms, reduction.plan
             job.set(

@@ -147,7 +147,12 @@ def _walk_sums(
         *(
             (None,) * 4
             if spread is None
-            else (spread.x.contiguous(), spread.square.contiguous(), spread.x.shape[2], spread.spread)
+            else (
+                spread.centred[0].contiguous(),
+                spread.centred[1].contiguous(),
+                spread.x.shape[2],
+                spread.spread,
+            )
         ),
         *((None,) * 3 if goals is None else (goals, drawn, goals.shape[2])),
         **blocks,
@@ -186,7 +191,7 @@ def fill(attention: Attention, reductions: list[Reduction]) -> None:
             rows.mass.copy_(mass)
         if columns := wanted.get(ColumnSums):
             programs = batch * layer.heads * triton.cdiv(layer.keys, blocks["N"])
-            launch(kernels.column_sums, programs, layer, columns.rows.contiguous(), columns.sums, **blocks)
+            launch(kernels.column_sums, programs, layer, columns.weights.contiguous(), columns.sums, **blocks)
         if gain := wanted.get(MessageGain):
             small = {**blocks, "M": 16, "N": 16, "H": triton.next_power_of_2(layer.heads), "num_warps": 8}
             launch(
