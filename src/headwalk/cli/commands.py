@@ -54,6 +54,7 @@ def profile(
     stats: opt.Stats = None,
     per_input: opt.PerInput = False,
     backend: opt.BackendOption = opt.Backend.auto,
+    max_rows: opt.MaxRows = None,
     checkpoint_seconds: opt.CheckpointSeconds = 60,
 ) -> None:
     """Print sink, transport and energy statistics for each layer.
@@ -67,6 +68,7 @@ def profile(
         "stats": opt.parse_stats(stats),
         "per_input": per_input,
         "backend": backend.value,
+        "max_rows": max_rows,
     }
     job.run(
         model,

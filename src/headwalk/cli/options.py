@@ -105,6 +105,10 @@ DtypeOption = Annotated[
 BackendOption = Annotated[
     Backend, _option("Which kernels compute the statistics. Default: auto.", _MODEL, "--backend")
 ]
+MaxRows = Annotated[
+    int | None,
+    _option("Estimate from this many query rows of each input. Default: all, which is exact.", min=2),
+]
 CheckpointSeconds = Annotated[float, _option("How often to save progress beside --out. Default: 60.", min=0)]
 
 _MAX_LAYER = 10_000

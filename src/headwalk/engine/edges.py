@@ -12,8 +12,10 @@ from torch import Tensor
 from headwalk.engine.reductions import Reduction, nearly_equal, zeros
 from headwalk.engine.tiles import EdgeTile, Tile
 from headwalk.geometry.forms import TransportForms
+from headwalk.geometry.ov import OVWeights
+from headwalk.geometry.probes import PROBES, edges_at_once, probed
 from headwalk.record import Attention, upload
-from headwalk.record.hashing import uniform
+from headwalk.record.hashing import bits, mix, uniform
 
 _CHUNK_ELEMENTS = 2**19
 _CPU = torch.device("cpu")
@@ -54,8 +56,11 @@ class EdgeMeans(Reduction):
     outputs = ("weight", "sums", "variances")
 
     def __init__(self, attention: Attention, forms: TransportForms, plan: EdgePlan) -> None:
-        batch, _, queries, _ = attention.shape
         self.forms = forms
+        self._start(attention, plan)
+
+    def _start(self, attention: Attention, plan: EdgePlan) -> None:
+        batch, _, queries, _ = attention.shape
         self.plan = plan
         self.weight = zeros(attention, batch, queries)
         self.sums = zeros(attention, batch, queries, 4)
@@ -106,8 +111,13 @@ class EdgeMeans(Reduction):
         quantiles = upload(self.plan.quantiles(inputs, tile.rows), running.device)
         keys = torch.searchsorted(running, quantiles * running[..., -1:]).clamp(max=running.shape[-1] - 1)
         drawn = by_head.gather(3, keys[:, None].expand(-1, by_head.shape[1], -1, -1))
-        values = self.evaluate(drawn.transpose(0, 1).flatten(1)).view(4, *keys.shape)
-        self.add_draws(inputs, tile.rows, values)
+        self._take(inputs, tile.rows, drawn.transpose(0, 1))
+
+    def _take(self, inputs: Int[Tensor, "n"], rows: slice, drawn: Float[Tensor, "head n r draw"]) -> None:
+        self.add_draws(inputs, rows, self.evaluate(drawn.flatten(1)).view(4, *drawn.shape[1:]))
+
+    def finish(self) -> None:
+        """Call this once the sweep has run."""
 
     def add_draws(self, inputs: Int[Tensor, "n"], rows: slice, values: Float[Tensor, "4 n r draw"]) -> None:
         """Estimate rows' sums from their draws. An input uses only as many as its plan gives it."""
@@ -124,10 +134,41 @@ class EdgeMeans(Reduction):
         # Under uniform weights an edge counts even where all of its attention underflows.
         return tile.pattern if self.plan.weighted else tile.head_logs
 
+    def _shares(self, by_head: Float[Tensor, "head edge"]) -> Float[Tensor, "head edge"]:
+        if not self.plan.weighted:
+            return by_head.softmax(0)
+        return by_head / by_head.sum(0).clamp(min=torch.finfo(by_head.dtype).tiny)
+
     def evaluate(self, by_head: Float[Tensor, "head edge"]) -> Float[Tensor, "4 edge"]:
-        if self.plan.weighted:
-            mixing = by_head / by_head.sum(0).clamp(min=torch.finfo(by_head.dtype).tiny)
-        else:
-            mixing = by_head.softmax(0)
-        step = max(1, _CHUNK_ELEMENTS // len(self.forms.trace)) * (1 if mixing.is_cpu else 64)
+        mixing = self._shares(by_head)
+        step = max(1, _CHUNK_ELEMENTS // len(self.forms.trace)) * (1 if mixing.is_cpu else 16)
         return torch.cat([self.forms.evaluate(chunk) for chunk in mixing.split(step, dim=1)], dim=1)
+
+
+class ProbedMeans(EdgeMeans):
+    """For a layer with no forms. Every row is drawn from, and each draw has probes of its own, so that the spread
+    of a row's draws takes in the probes' error too.
+    """
+
+    def __init__(self, attention: Attention, weights: OVWeights, plan: EdgePlan) -> None:
+        self._start(attention, plan)
+        self._weights = weights
+        self._drawn = zeros(attention, attention.shape[1], *plan.rows.shape, int(plan.draws.max()))
+
+    def _take(self, inputs: Int[Tensor, "n"], rows: slice, drawn: Float[Tensor, "head n r draw"]) -> None:
+        # Probing reads all the weights, so it waits for every tile's draws.
+        self._drawn[:, upload(inputs, drawn.device), rows, : drawn.shape[3]] = drawn
+
+    def finish(self) -> None:
+        plan, drawn, width = self.plan, self._drawn, self._weights.W_O.shape[2]
+        is_used = torch.arange(drawn.shape[3], device="cpu") < plan.draws[:, None, None]
+        values = drawn.new_zeros(4, *drawn.shape[1:])
+        for edges in (is_used & plan.rows[..., None]).nonzero().split(edges_at_once(self._weights)):
+            inputs, rows, draws = edges.numpy().T
+            signs = upload(
+                torch.from_numpy(bits(mix(plan.row_seeds[inputs, rows], draws), PROBES * width)), drawn.device
+            )
+            signs = 2 * signs.view(-1, PROBES, width).to(drawn.dtype) - 1
+            places = (slice(None), *upload(edges, drawn.device).T)
+            values[places] = probed(self._weights, self._shares(drawn[places]), signs)
+        self.add_draws(torch.arange(len(plan.draws), device="cpu"), slice(None), values)

@@ -17,6 +17,12 @@ class Sweep:
         self.attention = attention
         self.backend = backend or Backend()
         self._reductions: dict[Any, Reduction] = {}
+        self._others: list[Sweep] = []
+
+    def beside(self, attention: Attention) -> "Sweep":
+        """A sweep over some of the same call's rows, which runs when this one does."""
+        self._others.append(Sweep(attention, self.backend))
+        return self._others[-1]
 
     def add(self, reduction: R) -> R:
         self._reductions[reduction] = reduction
@@ -32,4 +38,7 @@ class Sweep:
 
     def run(self) -> set[str]:
         """Returns the names of the backends that ran."""
-        return self.backend.fill(self.attention, list(self._reductions.values()))
+        own = (
+            self.backend.fill(self.attention, list(self._reductions.values())) if self._reductions else set()
+        )
+        return own.union(*(other.run() for other in self._others))

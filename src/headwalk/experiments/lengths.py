@@ -113,6 +113,8 @@ def length_sweep(
     sequences = _LongEnough(batcher, cuts[-1])
     stats = stats if stats is None or isinstance(stats, Statistic) else list(stats)
     shards = {cut: Shard(Probe(host, stats, layers, per_input, "auto"), forward) for cut in cuts}
+    for shard in shards.values():
+        shard.probe._meter.suggests_max_rows = False
     # The lengths that have been run on the same inputs.
     finished: dict[int, Progress] = {}
 

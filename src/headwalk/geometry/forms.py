@@ -4,16 +4,20 @@ With O = sum_h w_h M_h, the Gram matrix G = O^T O is linear in the H(H+1)/2 prod
 trace is a linear form in those products, and any squared norm of a part of G is a quadratic one.
 """
 
+import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from headwalk.geometry.ov import OVWeights, per_head
-from headwalk.geometry.precision import fp64
+from headwalk.geometry.precision import float64_device, fp64
 
-_SLICE_ELEMENTS = 2**21
+_SLICE_ELEMENTS, _MOST_DOUBLES = 2**21, 2**24
+# The forms grow as the fourth power of the number of heads.
+MAX_FORM_HEADS = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,49 +57,80 @@ class TransportForms:
         )
 
 
-def transport_forms(weights: OVWeights) -> TransportForms:
-    heads, _, width = weights.W_O.shape
-    U = fp64(weights.W_O)
-    group = per_head(torch.arange(len(weights.W_V), device=U.device), heads)
-    S = block_gram(fp64(weights.W_V).mT)[group][:, group]
-    R = block_gram(U)
-    K = torch.stack([(S[a] * R[a]).sum((-1, -2)) for a in range(heads)])
-    norms = K.diagonal().clamp(min=0).sqrt()
-
-    # fold[p] spreads the product of pair p over its (a, b) and (b, a) terms.
-    first, second = torch.triu_indices(heads, heads, device=U.device)
-    unit = torch.diag(torch.where(norms > 0, 1 / norms, 0))
-    outer = unit[first, :, None] * unit[second, None, :]
-    fold = (outer + outer.mT * (first != second)[:, None, None]).flatten(1)
-
-    trace = fold @ K.flatten()
-    square = fold @ _quartic_traces(S, R).reshape(heads**2, -1) @ fold.T
-    diagonals = torch.cat([((S[a, a:].mT @ U[a]) * U[a:]).sum(1) for a in range(heads)])
-    diagonals = diagonals * fold.sum(1, keepdim=True)
-    residuals = torch.stack([square - trace.outer(trace) / width, square - diagonals @ diagonals.T])
-    residuals = residuals.triu() + residuals.triu(1)
-    like = {"device": weights.W_O.device, "dtype": torch.promote_types(weights.W_O.dtype, torch.float32)}
-    return TransportForms(norms.to(**like), trace.to(**like), residuals.to(**like), width)  # type: ignore[call-overload]
+def _pair_numbers(count: int, device: torch.device) -> Int[Tensor, "n n"]:
+    """Where (a, b) and (b, a) come among the pairs with a <= b."""
+    own = torch.arange(count, device=device)
+    low, high = torch.minimum(own[:, None], own), torch.maximum(own[:, None], own)
+    return low * count - low * (low + 1) // 2 + high
 
 
-def block_gram(blocks: Float[Tensor, "n k d"]) -> Float[Tensor, "n n k k"]:
-    """blocks[a] @ blocks[b].T for every a and b."""
-    count, size, _ = blocks.shape
-    flat = blocks.reshape(count * size, -1)
-    return (flat @ flat.T).view(count, size, count, size).transpose(1, 2).contiguous()
+class _BlockGram:
+    """blocks[a] @ blocks[b].T. Only the pairs with a <= b are kept, and no whole weight is converted."""
+
+    def __init__(self, blocks: Float[Tensor, "n k d"], heads: int) -> None:
+        (count, size, width), device = blocks.shape, float64_device(blocks.device)
+        self._repeats, self._numbers = heads // count, _pair_numbers(count, device)
+        shape = count * (count + 1) // 2, size, size
+        # Rounding these moves the results far less than the forms' own fp32 entries do.
+        dtype = torch.float64 if math.prod(shape) <= _MOST_DOUBLES else torch.float32
+        self._pairs, step = (
+            torch.empty(shape, dtype=dtype, device=device),
+            max(1, _SLICE_ELEMENTS // (size * width)),
+        )
+        for top in range(0, count, step):
+            left = fp64(blocks[top : top + step])
+            for start in range(top, count, step):
+                right = fp64(blocks[start : start + step])
+                products = (left.flatten(0, 1) @ right.flatten(0, 1).T).view(len(left), size, -1, size)
+                for a, row in enumerate(products.transpose(1, 2), top):
+                    first = max(a, start)
+                    place = a * count - a * (a + 1) // 2 + first
+                    self._pairs[place : place + start + len(right) - first] = row[first - start :]
+
+    def row(self, head: int) -> Float[Tensor, "head k k"]:
+        a = head // self._repeats
+        row = self._pairs[self._numbers[a]].double()
+        row[:a] = row[:a].mT.clone()
+        return per_head(row, len(row) * self._repeats)
 
 
-def _quartic_traces(S: Float[Tensor, "h h k k"], R: Float[Tensor, "h h k k"]) -> Float[Tensor, "h h h h"]:
-    """T[a, b, c, d] = tr(S_ab R_bc S_cd R_da), a few (a, c) at a time: whole, it needs H^3 k^2 numbers."""
-    heads, _, size, _ = S.shape
-    T = S.new_empty(heads, heads, heads, heads)
-    step = max(1, _SLICE_ELEMENTS // (heads * size * size))
+def _quartic_traces(S: _BlockGram, R: _BlockGram, pair: Int[Tensor, "h h"]) -> Float[Tensor, "pair pair"]:
+    """tr(S_ab R_bc S_cd R_da), summed into the pairs (a, b) and (c, d)."""
+    heads = len(pair)
+    half = torch.zeros([heads * (heads + 1) // 2] * 2, dtype=torch.float64, device=pair.device)
     for a in range(heads):
-        for start in range(a, heads, step):
-            c = slice(start, start + step)
-            left = S[a] @ R[c].mT
-            right = R[a] @ S[c].mT
-            block = left.flatten(2) @ right.flatten(2).mT
-            T[a, :, c] = block.transpose(0, 1)
-            T[c, :, a] = block.mT
-    return T
+        S_a, R_a = S.row(a), R.row(a)
+        for c in range(a, heads):
+            block = (S_a @ R.row(c).mT).flatten(1) @ (R_a @ S.row(c).mT).flatten(1).T
+            half[pair[a, :, None], pair[c]] += block / 2 if a == c else block
+    return half + half.T
+
+
+def transport_forms(weights: OVWeights) -> TransportForms:
+    heads, size, width = weights.W_O.shape
+    S, R = _BlockGram(weights.W_V.mT, heads), _BlockGram(weights.W_O, heads)
+    K = torch.stack([(S.row(a) * R.row(a)).sum((-1, -2)) for a in range(heads)])
+    norms = K.diagonal().clamp(min=0).sqrt()
+    unit = torch.where(norms > 0, 1 / norms, 0)
+    first, second = torch.triu_indices(heads, heads, device=K.device)
+    scale = unit[first] * unit[second]
+    # A pair of two heads stands for both (a, b) and (b, a).
+    both = scale * (1 + (first != second))
+    trace = K[first, second] * both
+    square = _quartic_traces(S, R, _pair_numbers(heads, K.device)).mul_(scale).mul_(scale[:, None])
+    del R
+    like: Any = {"device": weights.W_O.device, "dtype": torch.promote_types(weights.W_O.dtype, torch.float32)}
+    deviation = _folded(square.addr(trace, trace, alpha=-1 / width)).to(**like)
+    for columns in weights.W_O.split(max(1, _SLICE_ELEMENTS // (heads * size)), 2):
+        U = fp64(columns)
+        diagonals = (
+            torch.cat([((S.row(a)[a:].mT @ U[a]) * U[a:]).sum(1) for a in range(heads)]) * both[:, None]
+        )
+        square.addmm_(diagonals, diagonals.T, alpha=-1)
+    residuals = torch.stack([deviation, _folded(square).to(**like)])
+    return TransportForms(norms.to(**like), trace.to(**like), residuals, width)
+
+
+def _folded(form: Float[Tensor, "pair pair"]) -> Float[Tensor, "pair pair"]:
+    form.diagonal().div_(2)
+    return form.triu_().mul_(2)

@@ -21,6 +21,8 @@ def widest(tensor: Float[Tensor, "*shape"], device: torch.device) -> Float[Tenso
 
 
 def float64_device(device: torch.device) -> torch.device:
+    if device.type in ("cpu", "cuda"):
+        return device
     try:
         torch.empty(0, dtype=torch.float64, device=device)
     except TypeError:

@@ -6,7 +6,6 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from headwalk.geometry.forms import block_gram
 from headwalk.geometry.ov import OVWeights, per_head
 from headwalk.geometry.precision import fp64
 
@@ -68,7 +67,7 @@ class RoundTripForm:
 
 def round_trip_form(weights: OVWeights) -> RoundTripForm:
     V, U = _factors(weights)
-    S, R, C, heads = block_gram(V), block_gram(U), _round_trips(weights), weights.heads
+    S, R, C, heads = _block_gram(V), _block_gram(U), _round_trips(weights), weights.heads
     form = S.new_empty(heads, heads, heads, heads)
     for c in range(heads):
         for b in range(heads):
@@ -85,3 +84,10 @@ def bilinear(
     """In float64, since these forms are subtracted from each other."""
     left, right = fp64(left), fp64(right)
     return ((form.to(left) @ right.flatten(2)).view(left.shape) * left).sum(1)
+
+
+def _block_gram(blocks: Float[Tensor, "n k d"]) -> Float[Tensor, "n n k k"]:
+    """blocks[a] @ blocks[b].T for every a and b."""
+    count, size, _ = blocks.shape
+    flat = blocks.reshape(count * size, -1)
+    return (flat @ flat.T).view(count, size, count, size).transpose(1, 2).contiguous()

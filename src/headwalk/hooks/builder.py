@@ -1,18 +1,21 @@
 """Builds, edits and checks the record of one layer's call. Every host goes through these steps."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from jaxtyping import Float
+import torch
+from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from headwalk.engine.rewrites import edited_samples, require_repeatable
 from headwalk.errors import NotApplicableError, UnsupportedModelError
 from headwalk.geometry.ov import OVWeights
-from headwalk.hooks.checks import require_finite, tolerance
+from headwalk.hooks.checks import require_finite, require_finite_z, tolerance
 from headwalk.hooks.forward import Forward
-from headwalk.hooks.value_path import ValuePath
+from headwalk.hooks.sketches import sketch_of
+from headwalk.hooks.value_path import NOT_AFFINE_OUTPUT, NOT_AFFINE_VALUES, ValuePath
 from headwalk.record import Attention, AttentionCall, Tokens
 from headwalk.record.gradients import relaid
 from headwalk.record.transforms import require_no_transform
@@ -24,6 +27,15 @@ State = Float[Tensor, "batch query d"]
 HeadOutputs = Float[Tensor, "batch query head d_head"]
 # Changes a record so that it describes what an edit did to z.
 Amend = Callable[[AttentionCall], AttentionCall]
+# Gives x and a way to read the weights. Either step may raise `NotApplicableError`.
+ReadValues = Callable[[], tuple[Tensor, Callable[[], OVWeights]]]
+# A host's own check of a builder's record, given the z and any pattern that the model computed.
+Check = Callable[["CallBuilder", Tensor, Tensor | None], None]
+_CHANGED_CACHE = (
+    "The cache changed between two decoding steps: it was reordered (as in beam search), edited or quantised. Its "
+    "rows can no longer be matched to their inputs."
+)
+_CHANGED_WEIGHTS = ", or its weights changed between decoding steps (call report() just before such a change)"
 
 
 class LayerEdit(NamedTuple):
@@ -37,12 +49,25 @@ class LayerEdit(NamedTuple):
 
 
 @dataclass(eq=False)
+class Held:
+    """What a decoding step's builder notes in place of checking, for its `Block` to check later."""
+
+    read_weights: Callable[[], OVWeights] | None = None
+    check: Check | None = None
+    checked_z: Tensor | None = None
+    pattern: Tensor | None = None
+    output: Tensor | None = None
+    # Of tensors that the model might change before the layer ends.
+    copies: dict[str, Tensor] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
 class CallBuilder:
     """Builds, edits and checks the record of one sublayer in one forward call.
 
     The `Tap` makes one as the block is entered. The host's hooks then call, in order: `edit_state` for the residual
-    and for x, `start` with the attention, `edit` for scores, pattern and values, `attended` with z, and `finish`
-    with the output, which hands the record to the observers.
+    and for x, `start` with the attention, `edit` for scores, pattern and values, `verify` and `attended` with z,
+    and `finish` with the output, which hands the record to the observers. Checks leave flags with the `Forward`.
     """
 
     forward: Forward
@@ -50,17 +75,29 @@ class CallBuilder:
     layer: int
     edits: list[LayerEdit]
     # None where no observer wants this layer.
-    _deliver: Callable[[AttentionCall], None] | None
+    deliver: Callable[["CallBuilder", AttentionCall], None] | None
     needs_weights: bool = False
     keeps_gradients: bool = False
+    # As the observers' attributes of the same names.
+    takes_late_checks: bool = True
+    streams: bool = False
+    held: Held | None = None
     residual: Tensor | None = None
     attention_input: Tensor | None = None
     call: AttentionCall | None = None
     _path: ValuePath | None = None
     _attended: bool = False
+    # Set once the observers have the record. The host's later hooks then leave this builder alone.
+    is_finished: bool = False
 
     def __post_init__(self) -> None:
-        self.needs_weights |= any(edit.needs_weights for edit in self.edits)
+        self.keeps_gradients &= torch.is_grad_enabled()
+        if any(edit.needs_weights for edit in self.edits):
+            self.needs_weights, self.takes_late_checks, self.streams = True, False, False
+
+    def takes_hosts_pattern(self, device: torch.device) -> bool:
+        """Whether to describe the call by the host's own scores or pattern, rather than wait to learn if q and k do."""
+        return self.streams and (self.held is not None or device.type != "cpu")
 
     def edits_at(self, point: str) -> list[LayerEdit]:
         return [edit for edit in self.edits if point in edit.points]
@@ -86,11 +123,11 @@ class CallBuilder:
         self,
         attention: Attention,
         v: Float[Tensor, "batch group key d_head"],
-        read_values: Callable[[], tuple[Tensor, OVWeights]],
+        read_values: ReadValues,
         dropout: float = 0.0,
         **fields: Any,
     ) -> AttentionCall:
-        """Open the record. `read_values` gives x and the weights, or raises `NotApplicableError`."""
+        """Open the record."""
         tokens = self.forward.tokens(attention.shape[0], attention.shape[2])
         if tokens.packing is not None and fields.get("source_tokens") is not None:
             raise UnsupportedModelError(
@@ -106,30 +143,40 @@ class CallBuilder:
             attention, tokens, v, own_x, residual, dropout=dropout, query_state=state, **fields
         )
         self._check_cache_order(call)
+        self.call = call
         if self.needs_weights:
             require_no_transform("An edit that reads the weights")
             try:
-                x, weights = read_values()
-                x = x.to(v.device)
-                self._path = ValuePath(self.module, weights, attention.visibility)
-                call = replace(call, x=x, weights=self._path.weights)
-                self._path.check_values(x, v[:, :, -x.shape[1] :])
+                self._read_values(call, *read_values())
             except NotApplicableError as reason:
-                self._path = None
-                call = replace(call, no_transport=str(reason))
-        self.call = call
-        return call
+                self.refuse_transport(str(reason))
+            if not self.takes_late_checks and self.edits:
+                self._wait_for_checks()
+        return self.call
+
+    def _read_values(self, call: AttentionCall, x: Tensor, read_weights: Callable[[], OVWeights]) -> None:
+        x = x.to(call.v.device)
+        if self.held is not None:
+            self.call, self.held.read_weights = call if x is call.x else replace(call, x=x), read_weights
+            return
+        weights = read_weights()
+        sketch = sketch_of(self.module, weights, self.forward.sketches)
+        self._path = ValuePath(weights, sketch, call.attention.visibility)
+        self.call = replace(call, x=x, weights=self._path.weights)
+        self.refuse_transport_if(self._path.wrong_values(x, call.v[:, :, -x.shape[1] :]), NOT_AFFINE_VALUES)
+
+    def _wait_for_checks(self) -> None:
+        self.forward.flags.read()
+        if (reason := self.forward.no_transport.get(self.module)) is not None:
+            self.refuse_transport(reason)
 
     def _check_cache_order(self, call: AttentionCall) -> None:
-        if self._deliver is None or not self.forward.has_cache or call.source_tokens is not None:
+        if self.deliver is None or self.held or not self.forward.has_cache or call.source_tokens is not None:
             return
         newest = self.forward.history.newest_values
         earlier, index = newest.get(self.module), call.v.shape[2] - call.tokens.new - 1
-        if earlier is not None and index >= 0 and _differs(earlier, call.v[:, :, index]):
-            raise UnsupportedModelError(
-                "The cache changed between two decoding steps: it was reordered (as in beam search), edited "
-                "or quantised. Its rows can no longer be matched to their inputs."
-            )
+        if earlier is not None and index >= 0:
+            self.refuse_if(_differs(earlier, call.v[:, :, index]), _CHANGED_CACHE)
         newest[self.module] = call.v[:, :, -1].detach().clone()
 
     def edit(self, *points: Literal["scores", "pattern", "values"]) -> AttentionCall:
@@ -143,44 +190,73 @@ class CallBuilder:
         assert self.call is not None
         self.call = self.call.without_transport(reason)
 
+    def refuse_transport_if(self, failed: Bool[Tensor, "..."], reason: str) -> None:
+        assert self.call is not None
+        reason += _CHANGED_WEIGHTS * self.call.tokens.by_step
+        self.forward.flags.add(failed, partial(self.forward.no_transport.setdefault, self.module, reason))
+
+    def refuse_if(self, failed: Bool[Tensor, "..."], message: str) -> None:
+        self.forward.flags.add(failed, partial(_refuse, message))
+
+    def verify(self, check: Check, z: Tensor, pattern: Tensor | None = None) -> None:
+        """Run a host's check now, or for a decoding step on its whole block."""
+        if self.held is None:
+            check(self, z, pattern)
+        else:
+            self.held.check, self.held.checked_z, self.held.pattern = check, z, pattern
+
     def attended(self, z: HeadOutputs) -> HeadOutputs:
         """Take the heads' outputs, and give back what the output projection should get."""
         assert self.call is not None
-        if self._deliver is not None:
-            require_finite(z, self.call.attention.visibility, self.layer)
+        if (held := self.held) is not None:
+            held.copies["z"] = z.clone()
+            if held.checked_z is not None and held.checked_z is not z:
+                held.copies["checked z"] = held.checked_z.clone()
+        elif self.deliver is not None:
+            require_finite_z(self.forward.flags, z, self.call.attention.visibility, self.layer)
             if (attention := self.call.attention).rewrites:
                 require_repeatable(attention, edited_samples(attention))
         given = self.call
         for edit in self.edits_at("z"):
             z, amend = edit.z(z, given)
             self.call = amend(self.call)
-        if self._path is not None and self._deliver is not None:
+        if self._path is not None and self.deliver is not None:
             self._path.expect_output(z)
         self._attended = True
         return z
 
     @property
     def awaits_output(self) -> bool:
-        return self._attended and self._deliver is not None
+        return self._attended and self.deliver is not None
 
     def finish(self, output: Tensor | None) -> None:
         """Close the record with the output projection's result, and hand it to the observers."""
         if not self.awaits_output:
             return
-        assert self.call is not None and self._deliver is not None
-        shape = self.call.tokens.counted.shape
-        if output is not None and output.shape[:-1] == shape and not self.call.dropout:
+        assert self.call is not None and self.deliver is not None
+        fits = output is not None and output.shape[:-1] == self.call.attention.visibility.query_real.shape
+        if self.held is not None:
+            self.held.output = output if fits else None
+        else:
+            self._take_output(output if fits else None)
+        call, deliver = self.call, self.deliver
+        self.call = self.deliver = self._path = None
+        self.is_finished = True
+        deliver(self, call)
+
+    def _take_output(self, output: Tensor | None) -> None:
+        assert self.call is not None
+        if output is not None and not self.call.dropout:
             self.call = replace(self.call, output=output.to(self.call.v.device))
-        if self._path is not None:
-            try:
-                self._path.check_output(output)
-            except NotApplicableError as reason:
-                if output is not None and output.ndim == 3:
-                    require_finite(output[:, :, None], self.call.attention.visibility, self.layer)
-                self.refuse_transport(str(reason))
-        call, deliver = self.call, self._deliver
-        self.call = self._deliver = self._path = None
-        deliver(call)
+        if self._path is not None and output is None:
+            self.refuse_transport("its output projection was not found")
+        elif self._path is not None and output is not None:
+            wrong, sums = self._path.wrong_output(output)
+            require_finite(self.forward.flags, sums, output.dtype, self.call.attention.visibility, self.layer)
+            self.refuse_transport_if(wrong, NOT_AFFINE_OUTPUT)
+        # Under dropout the output is rebuilt from the weights, which must be right.
+        if not self.takes_late_checks or (self.call.dropout and self._path is not None):
+            self._wait_for_checks()
 
     def leave(self) -> None:
         if self.edits and not self._attended:
@@ -191,6 +267,10 @@ class CallBuilder:
         self.finish(None)
 
 
-def _differs(earlier: Tensor, now: Tensor) -> bool:
+def _refuse(message: str) -> None:
+    raise UnsupportedModelError(message)
+
+
+def _differs(earlier: Tensor, now: Tensor) -> Bool[Tensor, "..."]:
     # Latent attention rebuilds its values at every step, with different rounding.
-    return bool(((earlier - now).abs() > tolerance(now) * earlier.abs().amax()).any())
+    return ((earlier - now).abs() > tolerance(now) * earlier.abs().amax()).any()

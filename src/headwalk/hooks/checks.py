@@ -1,17 +1,22 @@
 """Confirms that a record reproduces what the model really computed."""
 
 from collections.abc import Callable, Iterator
+from functools import wraps
 from itertools import islice
-from typing import Literal
+from typing import Any, Literal, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from headwalk.engine.tiles import Tile, mix_values, tiles
 from headwalk.errors import InputError
 from headwalk.geometry.precision import no_autocast
+from headwalk.hooks.flags import Flags
 from headwalk.record import Attention, Visibility
+
+T = TypeVar("T")
 
 _SPOT_ROWS = 3
 # In a row's attention, and in its scores.
@@ -41,34 +46,59 @@ def tolerance(*tensors: Tensor) -> float:
     return max(2e-5, 3 * rounding(*tensors))
 
 
-def require_finite(z: Float[Tensor, "batch query head d"], visibility: Visibility, layer: int) -> None:
-    sums = z.detach().sum(-1, dtype=torch.promote_types(z.dtype, torch.float32)).sum(-1)
-    broken = (~sums.isfinite()).cpu() & visibility.query_real
-    if broken.any():
+def require_finite(
+    flags: Flags, sums: Float[Tensor, "batch query"], dtype: torch.dtype, visibility: Visibility, layer: int
+) -> None:
+    """`sums` holds a sum over each token's activations."""
+    # Zero, unless it is NaN or infinite.
+    broken = sums * 0 != 0
+    broken = broken & visibility.on(broken.device, "query_real") if visibility.padded else broken
+    is_left_padded = not visibility.query_real[:, 0].all()
+
+    def refuse() -> None:
         raise InputError(
-            f"Layer {layer} has a non-finite activation (NaN or inf) in row {int(broken.any(1).nonzero()[0])} "
-            f"of the batch, in {z.dtype}. Check the weights and the input, or use bf16 or fp32 if fp16 overflowed."
+            f"Layer {layer} has a non-finite activation (NaN or inf) in row {int(broken.cpu().any(1).nonzero()[0])} "
+            f"of the batch, in {dtype}. Check the weights and the input, or use bf16 or fp32 if fp16 overflowed."
             + _LEFT_PADDING
-            * (not visibility.query_real[:, 0].all())
+            * is_left_padded
         )
+
+    flags.add(broken, refuse)
+
+
+def require_finite_z(
+    flags: Flags, z: Float[Tensor, "batch query head d"], visibility: Visibility, layer: int
+) -> None:
+    sums = z.detach().sum((-2, -1), dtype=torch.promote_types(z.dtype, torch.float32))
+    require_finite(flags, sums, z.dtype, visibility, layer)
+
+
+def _once_for_each_mask(work: Callable[[Visibility], T]) -> Callable[[Visibility], T]:
+    known: WeakKeyDictionary[Visibility, T] = WeakKeyDictionary()
+    return wraps(work)(lambda mask: known[mask] if mask in known else known.setdefault(mask, work(mask)))
+
+
+@_once_for_each_mask
+def _spots(visibility: Visibility) -> list[tuple[slice, slice]]:
+    real, sizes = visibility.query_real, visibility.key_real.sum(-1) + visibility.query_real.sum(-1)
+    rows, spots = real.any(-1).nonzero()[:, 0], []
+    picks = (torch.argmax, torch.argmin) if len(rows) else ()
+    for row in dict.fromkeys(int(rows[pick(sizes[rows])]) for pick in picks):
+        slots = real[row].nonzero()[:, 0]
+        start, stop = int(slots[0]), int(slots[-1]) + 1
+        spots.append((slice(row, row + 1), slice(max(0, stop - _SPOT_ROWS), stop)))
+        # Under a window, only the first rows could reach padding on the left.
+        if 0 < start < stop - _SPOT_ROWS:
+            spots.append((slice(row, row + 1), slice(start, start + _SPOT_ROWS)))
+    return spots
 
 
 def spot_tiles(attention: Attention) -> Iterator[Tile]:
     """The last real rows of the longest input, which see the most keys; and both ends of the most padded one."""
-    visibility = attention.visibility
-    real, sizes = visibility.query_real, visibility.key_real.sum(-1) + visibility.query_real.sum(-1)
-    rows = real.any(-1).nonzero()[:, 0]
-    if not len(rows):
-        return
-    for row in dict.fromkeys(int(rows[pick(sizes[rows])]) for pick in (torch.argmax, torch.argmin)):
-        slots = real[row].nonzero()[:, 0]
-        start, stop = int(slots[0]), int(slots[-1]) + 1
-        yield Tile(attention, slice(row, row + 1), slice(max(0, stop - _SPOT_ROWS), stop))
-        # Under a window, only the first rows could reach padding on the left.
-        if 0 < start < stop - _SPOT_ROWS:
-            yield Tile(attention, slice(row, row + 1), slice(start, start + _SPOT_ROWS))
+    return (Tile(attention, *spot) for spot in _spots(attention.visibility))
 
 
+@_once_for_each_mask
 def layout(visibility: Visibility) -> tuple[bool, ...]:
     """The features of a mask that an attention function could each get wrong on its own."""
     real = visibility.key_real
@@ -89,16 +119,16 @@ def score_noise(tile: Tile, score_eps: float) -> Float[Tensor, "b head r"]:
     attention = tile.attention
     # A dropped key still sets the scale of its row's scores.
     pattern = torch.where(tile.allowed, tile.log_pattern.exp(), 0) if attention.dropped else tile.pattern
-    noise = 2 * score_eps * (pattern * tile.scores.abs()).sum(-1)
+    noise: Any = 2 * score_eps * (pattern * tile.scores.abs()).sum(-1) if score_eps else 0
     if attention.q is not None and attention.k is not None:
         # Large q and k that cancel lose digits even where the score is small.
         q = torch.linalg.vector_norm(attention.q[tile.batch, :, tile.rows], dim=-1, dtype=attention.dtype)
         k = torch.linalg.vector_norm(attention.k[tile.batch, :, tile.keys], dim=-1, dtype=attention.dtype)
-        reach = q * mix_values(pattern, k[..., None].nan_to_num(0, 0))[..., 0] * attention.scale
+        reach = q * mix_values(pattern, k[..., None].nan_to_num(0, 0))[..., 0]
         if attention.row_scale is not None:
             reach = reach * attention.row_scale[tile.batch, :, tile.rows]
-        noise = noise + 4 * rounding(q) * reach
-    return noise
+        return noise + 4 * rounding(q) * attention.scale * reach
+    return noise if score_eps else pattern.new_zeros(pattern.shape[:3])
 
 
 @torch.no_grad()
@@ -114,15 +144,15 @@ def rounding_matters(attention: Attention, own: Attention) -> bool:
 
 
 @torch.no_grad()
-def reproduces_z(
+def differs_from_z(
     attention: Attention,
     v: Float[Tensor, "batch group key d"],
     z: Float[Tensor, "batch query head d"],
     score_eps: float,
     rows: Literal["few", "first use", "all"],
-) -> bool:
-    """Whether pattern @ v is z, to rounding. Non-finite rows pass: they have an error of their own."""
-    failures = []
+) -> Bool[Tensor, "..."]:
+    """Flags for where pattern @ v is not z, to rounding. Non-finite rows pass: they have an error of their own."""
+    failures, allowed = [], tolerance(v, z)
     chosen: dict[str, Callable[[Attention], Iterator[Tile]]] = {
         "few": spot_tiles,
         "first use": _first_check_tiles,
@@ -133,8 +163,12 @@ def reproduces_z(
             values = v[tile.batch, :, tile.keys].to(attention.dtype)
             sizes = torch.linalg.vector_norm(values, dim=-1, keepdim=True).nan_to_num(0, 0)
             error = mix_values(tile.pattern, values) - z[tile.batch, tile.rows].transpose(1, 2)
-            size = mix_values(tile.pattern, sizes)[..., 0] + 1e-3 * sizes.amax((1, 2, 3))[:, None, None]
-            slack = tolerance(v, z) + (score_noise(tile, score_eps) if attention.given_pattern is None else 0)
-            real = attention.visibility.real_on(z.device)[0][tile.batch, None, tile.rows]
-            failures.append(((torch.linalg.vector_norm(error, dim=-1) > slack * size) & real).any())
-    return not (failures and torch.stack(failures).any())
+            size = mix_values(tile.pattern, sizes)[..., 0].add(
+                sizes.amax((1, 2, 3))[:, None, None], alpha=1e-3
+            )
+            slack = allowed + score_noise(tile, score_eps) if attention.given_pattern is None else allowed
+            wrong = torch.linalg.vector_norm(error, dim=-1) > slack * size
+            if attention.visibility.padded:
+                wrong &= attention.visibility.on(z.device, "query_real")[tile.batch, None, tile.rows]
+            failures.append(wrong.any())
+    return failures[0] if len(failures) == 1 else torch.stack(failures or [torch.tensor(False, device="cpu")])

@@ -1,7 +1,7 @@
 """What a tap serves: observers, which read records, and editors, which change them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 
 from torch import nn
@@ -28,6 +28,15 @@ class Client:
         self.missed_other_thread = False
         # Kept alive for as long as this client is attached.
         self.owner: object = None
+        # Work that the tap has put off, so as not to wait for the device.
+        self.unfinished: dict[Hashable, Callable[[], None]] = {}
+        # From a check that could be read only after its forward call had been stopped.
+        self.late_error: HeadwalkError | None = None
+
+    def catch_up(self) -> None:
+        """Call this before reading any result."""
+        for work in list(self.unfinished.values()):
+            work()
 
     @property
     def is_in_scope(self) -> bool:
@@ -54,7 +63,7 @@ class Client:
 
 class Observer(Client, ABC):
     """A client that reads records. In each forward call the tap calls `begin`, `observe` at each of its sublayers,
-    and then `complete`, or `abandon` if some did not run.
+    and then `complete` once the checks have passed, or `abandon` if they failed or some layers did not run.
     """
 
     needs_weights = True
@@ -62,6 +71,11 @@ class Observer(Client, ABC):
     keeps_gradients = False
     # Others are shown packed rows as a padded batch, with one document in each row.
     takes_packed_rows = False
+    # Whether it shows nobody a record before `complete`, and there heeds `Forward.no_transport`. Others make each
+    # layer wait for its checks.
+    takes_late_checks = False
+    # Whether it only adds up rows, so that it may be shown many decoding steps as one call, or the host's own pattern.
+    streams = False
     # Whether to end the forward call once this stack's chosen layers have run.
     stops_after: nn.Module | None = None
 

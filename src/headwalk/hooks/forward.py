@@ -1,7 +1,8 @@
 """One forward call of a stack of layers: its tokens, padding, documents and masks."""
 
+import copy
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,14 +10,16 @@ from typing import Any
 import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int, UInt64
-from torch import Tensor
+from torch import Tensor, nn
 
 from headwalk.errors import InputError, UnsupportedModelError
 from headwalk.hooks import masks
 from headwalk.hooks.documents import NOT_KEPT_APART, UNEXPLAINED_BLOCKS, Boundaries, without_lone_tokens
 from headwalk.hooks.expected import EXPECTED
+from headwalk.hooks.flags import Flags
 from headwalk.hooks.generation import Generation
 from headwalk.hooks.history import Histories
+from headwalk.hooks.sketches import Sketches
 from headwalk.record import Packing, Tokens, Visibility
 from headwalk.record.edges import Graph
 from headwalk.record.tokens import all_real
@@ -33,6 +36,10 @@ class ForwardInputs:
     cache: Any = None
     past: int = 0
     asks_for_cache: bool = False
+    # Whether later steps write over the cache's tensors, as in a static cache.
+    cache_is_overwritten: bool = False
+    # Gives something that changes if the cache does, where the host can tell.
+    cache_marks: Callable[[], Hashable] | None = None
     eos: tuple[int, ...] = ()
     # The tokens that a batch may be padded with.
     fillers: tuple[int, ...] = ()
@@ -43,6 +50,11 @@ class ForwardInputs:
     context_length: int | None = None
     graph: Graph | None = None
     boundaries: Boundaries = field(default_factory=Boundaries)
+
+
+def _version(mask: Any) -> int | None:
+    """Tells a mask that a hook has changed in place."""
+    return mask._version if isinstance(mask, Tensor) and not mask.is_inference() else None
 
 
 class Forward:
@@ -78,9 +90,20 @@ class Forward:
         self.residuals: dict[Any, Tensor | None] = {}
         # Changes to the caller's own objects, undone when the block ends.
         self.undo = ExitStack()
+        self.flags = Flags()
+        # Why a layer has no transport, where only its flags showed that.
+        self.no_transport: dict[nn.Module, str] = {}
+        self.sketches: Sketches = {} if generation is None else generation.memory.setdefault("sketches", {})
         self._histories = histories
         self._tokens: Tokens | None = None
         self._masks: dict[Any, tuple[Any, Visibility, Tensor | None]] = {}
+        self._crossings: dict[Any, tuple[Any, tuple[Tokens, Visibility, Tensor | None]]] = {}
+
+    def over(self, tokens: Tokens) -> "Forward":
+        """A call that stands for several decoding steps, of which this is the last."""
+        block = copy.copy(self)
+        block._tokens, block.flags, block.no_transport = tokens, Flags(), {}
+        return block
 
     def saw_cache(self, cache: Any) -> None:
         """A model makes its own cache when given none; only its layers' arguments show it."""
@@ -164,10 +187,10 @@ class Forward:
             )
         if len(earlier.real) != batch:
             raise UnsupportedModelError("The cache's batch size changed between two decoding steps.")
-        ended = earlier.ended
+        ended = None if earlier.ended is None else earlier.ended[:, -1:].expand(-1, new)
         eos = inputs.eos if self.generation is None else self.generation.eos
         if eos and new == 1 and ids is not None:
-            is_eos = torch.isin(ids[:, 0], torch.tensor(eos, device="cpu"))
+            is_eos = torch.isin(ids, torch.tensor(eos, device="cpu"))
             ended = is_eos if ended is None else ended | is_eos
         all_ids = None if ids is None or earlier.ids is None else torch.cat([earlier.ids, ids], 1)
         return Tokens(torch.cat([earlier.real, real], 1), new, earlier.prompt, all_ids, ended, open_ended)
@@ -211,9 +234,8 @@ class Forward:
         self, mask: Any, tokens: Tokens, keys: int, causal: bool, window: int | None = None
     ) -> tuple[Visibility, Float[Tensor, "..."] | None]:
         """Read a layer's mask. `causal` and `window` speak only where it is not pairwise."""
-        # Layers share a few masks. The version tells one that a hook has changed in place.
-        version = mask._version if isinstance(mask, Tensor) and not mask.is_inference() else None
-        key = (id(mask), version, keys, causal, window)
+        # Layers share a few masks.
+        key = (id(mask), _version(mask), keys, None if masks.is_pairwise(mask) else (causal, window))
         if key not in self._masks:
             real = tokens.real[:, tokens.past :], tokens.real[:, tokens.slots - keys :]
             if masks.is_pairwise(mask):
@@ -228,6 +250,14 @@ class Forward:
         self, mask: Any, tokens: Tokens, keys: int
     ) -> tuple[Tokens, Visibility, Float[Tensor, "..."] | None]:
         """For cross-attention: the keys' own tokens, and then as `visibility`."""
+        key = (id(mask), _version(mask), keys)
+        if key not in self._crossings:
+            self._crossings[key] = mask, self._read_across(mask, tokens, keys)
+        return self._crossings[key][1]
+
+    def _read_across(
+        self, mask: Any, tokens: Tokens, keys: int
+    ) -> tuple[Tokens, Visibility, Float[Tensor, "..."] | None]:
         query_real, bias = tokens.real[:, tokens.past :], None
         if masks.is_pairwise(mask):
             real = masks.attended_keys(mask, query_real, keys)

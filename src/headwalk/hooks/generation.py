@@ -25,6 +25,12 @@ class Generation:
     custom_stopping: bool = False
     # Without a cache, what must outlast one forward call is kept here.
     memory: dict[Any, Any] = field(default_factory=dict)
+    # Work on its steps that has been put off, and must be done before it returns.
+    unfinished: dict[Any, Callable[[], None]] = field(default_factory=dict)
+
+    def finish(self) -> None:
+        for work in list(self.unfinished.values()):
+            work()
 
 
 GENERATION = PerThread[Generation | None](None)
@@ -40,7 +46,7 @@ def _stream(generation: Generation, steps: Iterator[Any]) -> Iterator[Any]:
         with GENERATION.set_to(generation):
             step = next(steps, finished)
         if step is finished:
-            return
+            return generation.finish()
         yield step
 
 
@@ -52,6 +58,7 @@ def _run(read: Callable[[dict], Generation], extra: dict, original: Any, /, *arg
     generation = read({**named, **kwargs})
     with GENERATION.set_to(generation):
         result = original(*args, **{**kwargs, **extra})
+    generation.finish()
     return _stream(generation, result) if inspect.isgenerator(result) else result
 
 

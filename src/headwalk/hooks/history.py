@@ -16,6 +16,8 @@ class History:
     tokens: Tokens | None = None
     # Each layer's newest value vectors, to notice a cache that was reordered between calls.
     newest_values: dict[Any, Tensor] = field(default_factory=dict)
+    # The decoding steps that are not measured yet: a `Block`.
+    block: Any = None
     # Whatever a `with` block wants to keep for as long as the cache lives.
     state: dict[Any, Any] = field(default_factory=dict)
 

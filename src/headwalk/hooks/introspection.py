@@ -1,6 +1,7 @@
 """Questions about someone else's classes, answered without importing their library."""
 
 import inspect
+from functools import lru_cache
 from typing import Any
 
 from torch import nn
@@ -11,7 +12,12 @@ def is_a(value: Any, package: str, name: str) -> bool:
 
 
 def parameter_names(module: nn.Module) -> tuple[str, ...]:
-    return tuple(inspect.signature(type(module).forward).parameters)[1:]
+    return _names_of(type(module).forward)
+
+
+@lru_cache(maxsize=256)
+def _names_of(method: Any) -> tuple[str, ...]:
+    return tuple(inspect.signature(method).parameters)[1:]
 
 
 def named_arguments(module: nn.Module, args: tuple, kwargs: dict) -> dict[str, Any]:

@@ -6,29 +6,28 @@ shows the edited call to all the observers.
 
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
-from torch._guards import detect_fake_mode
 
-from headwalk.errors import UnsupportedModelError
+from headwalk.errors import HeadwalkError, UnsupportedModelError, warn
 from headwalk.hooks.attaching import Hooks, shadow, shared
-from headwalk.hooks.builder import CallBuilder, LayerEdit
+from headwalk.hooks.blocks import Block
+from headwalk.hooks.builder import CallBuilder, Held, LayerEdit
 from headwalk.hooks.clients import Client, Editor, ForwardStopped, Observer
+from headwalk.hooks.delivery import Delivery
 from headwalk.hooks.forward import Forward, ForwardInputs
 from headwalk.hooks.generation import GENERATION
 from headwalk.hooks.history import Histories
-from headwalk.hooks.query_key import fixed_qk
+from headwalk.hooks.sketches import sketch_ahead, weight_marks
 from headwalk.hooks.sublayer import Arguments, Sublayer, Wiring
 from headwalk.hooks.threads import in_side_run
-from headwalk.record import AttentionCall
-from headwalk.record.transforms import in_backward, require_no_transform, transforms
-from headwalk.record.unpacking import unpacked
+from headwalk.record.transforms import in_backward, on_fake_tensors, require_no_transform, transforms
 
 _CHECKPOINT = "_gradient_checkpointing_func"
 
@@ -38,19 +37,25 @@ class _Running:
     """The forward call under way in one thread, and the clients that it concerns."""
 
     forward: Forward
+    clients: list[Client]
     editors: list[Editor]
-    waiting: dict[Observer, set[nn.Module]]
+    delivery: Delivery
+    # Set for a decoding step that is only kept, to be measured with its block.
+    block: Block | None
     seen: set[nn.Module] = field(default_factory=set)
-    stops_at_end: bool = False
     patches: ExitStack = field(default_factory=ExitStack)
-
-    @cached_property
-    def descriptions(self) -> tuple[str, ...]:
-        return tuple(text for editor in self.editors for text in editor.describe())
 
     def edits_of(self, module: nn.Module) -> list[LayerEdit]:
         editors = (editor for editor in self.editors if module in editor.sublayers)
         return [edit for editor in editors for edit in editor.edits(self.forward, editor.sublayers[module])]
+
+
+def _marks(forward: Forward, observers: list[Observer]) -> Hashable:
+    """Equal unless the user's own loop has changed the cache or the weights."""
+    if forward.generation is not None or forward.inputs.cache_marks is None:
+        return id(forward.generation)
+    weighed = (module for observer in observers if observer.needs_weights for module in observer.sublayers)
+    return forward.inputs.cache_marks(), tuple(map(weight_marks, weighed))
 
 
 class _ThreadState(threading.local):
@@ -68,8 +73,8 @@ Bracket = Callable[[nn.Module, Hooks, Begin, End], None]
 class Tap:
     """The hooks on one stack of layers, and the clients that they serve.
 
-    `Host.attached` opens it. In each forward call it runs `_begin`, then at each sublayer `_enter`, `_deliver` and
-    `_leave`, and last `_end`.
+    `Host.attached` opens it. In each forward call it runs `_begin`, then at each sublayer `_enter` and
+    `_leave`, and last `_end`, which reads the checks' flags.
     """
 
     def __init__(self, stack: nn.Module, bracket: Bracket) -> None:
@@ -91,19 +96,34 @@ class Tap:
         self.clients.append(client)
         try:
             yield
-        finally:
-            self.clients.remove(client)
-            self._abandon()
+        except BaseException:
+            # The error on its way out says more than one about the work that it cut short.
+            with suppress(HeadwalkError):
+                self._dismiss(client)
+            raise
+        self._dismiss(client)
+
+    def _dismiss(self, client: Client) -> None:
+        self.clients.remove(client)
+        self._abandon()
+        client.catch_up()
+        error, client.late_error = client.late_error, None
+        if error is not None:
+            raise error
 
     @contextmanager
     def hooked(self, sublayer: Sublayer) -> Iterator[None]:
         with Hooks() as hooks:
             hooks.before(sublayer.block, lambda args, kwargs: self._enter(sublayer, hooks, args, kwargs))
-            wiring = Wiring(hooks, lambda: self._state.builders.get(sublayer.module))
+            wiring = Wiring(hooks, partial(self._builder_of, sublayer.module))
             sublayer.install(wiring)
             sublayer.read_residual(wiring)
             hooks.after(sublayer.block, lambda args, output: self._leave(sublayer))
             yield
+
+    def _builder_of(self, module: nn.Module) -> CallBuilder | None:
+        builder = self._state.builders.get(module)
+        return None if builder is None or builder.is_finished else builder
 
     def _begin(self, read_inputs: Callable[[], ForwardInputs]) -> None:
         self._abandon()
@@ -112,8 +132,7 @@ class Tap:
             client.missed_other_thread |= client not in clients and not in_side_run()
         if in_backward():
             clients = [client for client in clients if isinstance(client, Editor)]
-        # nnsight's scan runs the model on fake tensors, which hold no values.
-        if not clients or detect_fake_mode() is not None:
+        if not clients or on_fake_tensors():
             return
         if any(isinstance(client, Observer) for client in clients):
             require_no_transform("Measuring")
@@ -125,51 +144,88 @@ class Tap:
                 client.note(message)
 
         forward = Forward(read_inputs(), self._histories, GENERATION.value, note)
+        observers = [client for client in clients if isinstance(client, Observer)]
+        editors = [client for client in clients if isinstance(client, Editor)]
+        block = self._block_for(forward, observers, editors)
         for client in clients:
             with client.named_in_errors():
                 client.begin(forward)
-        waiting = {
-            client: {module for module, sublayer in client.sublayers.items() if sublayer.stack is self.stack}
-            for client in clients
-            if isinstance(client, Observer)
-        }
-        editors = [client for client in clients if isinstance(client, Editor)]
-        running = self._state.running = _Running(forward, editors, waiting)
+        if block is None:
+            weighed = (s for o in observers if o.needs_weights for s in o.sublayers.values())
+            sketch_ahead(dict.fromkeys(s.module for s in weighed if s.stack is self.stack), forward.sketches)
+        edits = tuple(text for editor in editors for text in editor.describe()) if observers else ()
+        delivery = Delivery(forward, observers, self.stack, edits)
+        running = self._state.running = _Running(forward, clients, editors, delivery, block)
         for sublayer in (sublayer for editor in running.editors for sublayer in editor.sublayers.values()):
-            block = getattr(sublayer.block, "original_component", sublayer.block)
-            if sublayer.stack is self.stack and block.training and _CHECKPOINT in vars(block):
-                patch = partial(shadow, block, _CHECKPOINT, partial(self._checkpoint, sublayer))
-                running.patches.enter_context(shared((id(block), _CHECKPOINT), patch))
+            inner = getattr(sublayer.block, "original_component", sublayer.block)
+            if sublayer.stack is self.stack and inner.training and _CHECKPOINT in vars(inner):
+                patch = partial(shadow, inner, _CHECKPOINT, partial(self._checkpoint, sublayer))
+                running.patches.enter_context(shared((id(inner), _CHECKPOINT), patch))
 
-    def _abandon(self) -> list[int]:
+    def _block_for(self, forward: Forward, observers: list[Observer], editors: list[Editor]) -> Block | None:
+        """The block that this call joins, if it is a decoding step that can wait. Otherwise earlier steps go first."""
+        inputs, block = forward.inputs, forward.history.block
+        given = inputs.content if inputs.ids is None else inputs.ids
+        is_step = forward.history.tokens is not None and given is not None and given.shape[1] == 1
+        is_followed = forward.generation is not None or inputs.cache_marks is not None
+        can_wait = all(observer.streams for observer in observers) and not (
+            editors or torch.is_grad_enabled()
+        )
+        if not (is_step and is_followed and can_wait):
+            for observer in observers:
+                observer.catch_up()
+        elif block is not None and (block.observers, block.marks) == (observers, _marks(forward, observers)):
+            return block
+        if block is not None:
+            block.finish()
+        return Block(observers, self.stack) if is_step and is_followed and can_wait else None
+
+    def _stop(self) -> _Running | None:
         running, self._state.running = self._state.running, None
         self._state.builders.clear()
-        missed: set[int] = set()
         if running is not None:
             running.patches.close()
             running.forward.undo.close()
-            for observer, modules in running.waiting.items():
-                layers = sorted(observer.sublayers[module].layer for module in modules)
-                observer.abandon(running.forward, layers)
-                missed.update(layers)
-        return sorted(missed)
+        return running
+
+    def _abandon(self) -> None:
+        """End a call that failed or was stopped. An observer whose layers had all run still counts it."""
+        if (running := self._stop()) is None:
+            return
+        try:
+            if running.block is not None and not running.block.lacks(running.delivery):
+                return running.block.add(running.forward)
+            running.delivery.finish()
+        except HeadwalkError as error:
+            # torch drops an error that a hook raises while another is on its way out.
+            for client in running.clients:
+                if client.owner is None:
+                    client.late_error = error
+                else:
+                    warn(str(error))
+        running.delivery.abandon()
 
     def _end(self, output: Any) -> None:
-        running, failed = self._state.running, output is None and sys.exc_info()[0] is not None
+        if (running := self._state.running) is None or (output is None and sys.exc_info()[0] is not None):
+            return self._abandon()
         try:
             # A model that is its own block ends here, before the block's own hook.
-            for builder in [] if failed else list(self._state.builders.values()):
+            for builder in list(self._state.builders.values()):
                 builder.leave()
-        finally:
-            missed = self._abandon()
-        if running is None or failed:
-            return
-        if missed:
+        except BaseException:
+            self._abandon()
+            raise
+        self._stop()
+        if (block := running.block) is not None and not block.lacks(running.delivery):
+            block.marks = _marks(running.forward, block.observers)
+            return block.add(running.forward)
+        running.delivery.finish()
+        if missed := running.delivery.abandon():
             raise UnsupportedModelError(
                 f"The model ran, but the attention of layers {missed} did not: it was skipped, or it took a "
                 "fused path that headwalk cannot see. Pass layers= to choose the ones that run."
             )
-        if running.stops_at_end:
+        if running.delivery.stops_at_end:
             raise ForwardStopped
 
     def _checkpoint(
@@ -199,7 +255,7 @@ class Tap:
 
     def _enter(self, sublayer: Sublayer, hooks: Hooks, args: tuple, kwargs: dict) -> Arguments | None:
         replayed = self._state.builders.pop(sublayer.module, None) if self._state.running is None else None
-        if not sublayer.is_live() or detect_fake_mode() is not None:
+        if not sublayer.is_live() or on_fake_tensors():
             return None
         builder = replayed or self._new_builder(sublayer)
         if builder is None:
@@ -221,42 +277,19 @@ class Tap:
                     "model.encoder. To checkpoint layers, use gradient_checkpointing_enable()."
                 )
             return None
-        forward, edits = running.forward, running.edits_of(module)
-        observers = [o for o in running.waiting if module in o.sublayers]
+        edits = running.edits_of(module)
         if module in running.seen:
             raise UnsupportedModelError(
                 f"Layer {sublayer.layer} ran twice in one forward call. Models that reuse a layer, "
                 "such as ALBERT, are not supported."
             )
-        if not edits and not observers:
+        if not edits and not running.delivery.observers_of(module):
             return None
         running.seen.add(module)
-        deliver = (lambda call: self._deliver(running, module, call)) if observers else None
-        needs_weights = any(observer.needs_weights for observer in observers)
-        keeps_gradients = any(observer.keeps_gradients for observer in observers) and torch.is_grad_enabled()
-        return sublayer.builder_type(
-            forward, module, sublayer.layer, edits, deliver, needs_weights, keeps_gradients
-        )
-
-    def _deliver(self, running: _Running, module: nn.Module, call: AttentionCall) -> None:
-        self._state.builders.pop(module, None)
-        sublayer = next(o.sublayers[module] for o in running.waiting if module in o.sublayers)
-        call = replace(call, read_qk=partial(fixed_qk, sublayer.affine_maps, call))
-        stop = False
-        for observer, modules in list(running.waiting.items()):
-            if module in modules:
-                shown = call if observer.takes_packed_rows else unpacked(call)
-                with observer.named_in_errors():
-                    observer.observe(running.forward, observer.sublayers[module], shown, running.descriptions)
-                modules.remove(module)
-                if not modules:
-                    observer.complete(running.forward)
-                    del running.waiting[observer]
-                    stop |= observer.stops_after is self.stack
-        running.stops_at_end = stop and not running.waiting
-        # What follows the last layer may be the first again, as in ALBERT, and only running on shows that.
-        if running.stops_at_end and not sublayer.may_loop_back:
-            raise ForwardStopped
+        builder = running.delivery.builder(sublayer.builder_type, module, sublayer.layer, edits)
+        if running.block is not None:
+            builder.held, builder.deliver = Held(), running.block.hold
+        return builder
 
     def _leave(self, sublayer: Sublayer) -> None:
         if self._state.running is not None:

@@ -15,7 +15,7 @@ from headwalk._typing import HeadChoice
 from headwalk.errors import InputError
 from headwalk.geometry.precision import fp64
 from headwalk.hooks.builder import Amend, HeadOutputs
-from headwalk.hooks.checks import require_finite
+from headwalk.hooks.checks import require_finite_z
 from headwalk.hooks.threads import isolated
 from headwalk.hosts import Folding, Host
 from headwalk.inputs.batches import Batcher
@@ -131,7 +131,7 @@ class _Totals(Edit):
         return ("z",)
 
     def _edit_z(self, place: Place, z: HeadOutputs, call: AttentionCall) -> tuple[HeadOutputs, Amend]:
-        require_finite(z, call.attention.visibility, place.layer)
+        require_finite_z(place.forward.flags, z, call.attention.visibility, place.layer)
         real = call.tokens.counted
         self.sums[place.layer] = self.sums.get(place.layer, 0) + fp64(z[real.to(z.device)]).sum(0)
         self.counts[place.layer] += int(real.sum())

@@ -1,7 +1,7 @@
 """Counter-based random numbers: a draw depends on its labels alone, never on the batch it is in."""
 
 import numpy as np
-from jaxtyping import Float32, UInt64
+from jaxtyping import Float32, UInt8, UInt64
 
 
 def mix(*labels: np.ndarray | int) -> UInt64[np.ndarray, "..."]:
@@ -19,3 +19,8 @@ def mix(*labels: np.ndarray | int) -> UInt64[np.ndarray, "..."]:
 def uniform(*labels: np.ndarray | int) -> Float32[np.ndarray, "..."]:
     """Numbers strictly between 0 and 1, one for each combination of labels."""
     return ((mix(*labels) >> np.uint64(41)).astype(np.float32) + 0.5) * np.float32(2.0**-23)
+
+
+def bits(seeds: UInt64[np.ndarray, "n"], count: int) -> UInt8[np.ndarray, "n count"]:
+    words = mix(seeds[:, None], np.arange(-(-count // 64)))
+    return np.unpackbits(words.view(np.uint8), axis=1, count=count)

@@ -40,14 +40,16 @@ class Tokens:
     new: int
     prompt: int
     ids: Int[Tensor, "batch slot"] | None = None
-    # Inputs that have reached their EOS. The model goes on running them, but they no longer count.
-    ended: Bool[Tensor, "batch"] | None = None
+    # Queries that come after their input's EOS. The model goes on running them, but they no longer count.
+    ended: Bool[Tensor, "batch query"] | None = None
     # Whether the caller has said that more tokens may follow.
     open_ended: bool = False
     graph: Graph | None = None
     given: GivenLayout | None = None
     # Set where a row holds several inputs. Such a batch is never continued from a cache.
     packing: Packing | None = None
+    # Whether the new tokens are decoding steps that ran one at a time.
+    by_step: bool = False
 
     @property
     def slots(self) -> int:
@@ -56,6 +58,10 @@ class Tokens:
     @property
     def past(self) -> int:
         return self.slots - self.new
+
+    @property
+    def is_one_step(self) -> bool:
+        return self.new == 1 < self.slots
 
     @cached_property
     def positions(self) -> Int[Tensor, "batch slot"]:
@@ -100,7 +106,7 @@ class Tokens:
     def counted(self) -> Bool[Tensor, "batch query"]:
         """The queries that statistics average over."""
         real = self.real[:, self.past :]
-        return real if self.ended is None else real & ~self.ended[:, None]
+        return real if self.ended is None else real & ~self.ended
 
     @cached_property
     def content_hash(self) -> UInt64[np.ndarray, "batch"] | None:

@@ -10,6 +10,11 @@ def transforms() -> set[str]:
     return {level.key().name for level in torch._C._functorch.get_interpreter_stack() or ()}
 
 
+def on_fake_tensors() -> bool:
+    """nnsight's scan runs the model on tensors that hold no values."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

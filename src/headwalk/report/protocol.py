@@ -5,7 +5,17 @@ from typing import Any
 from headwalk.errors import InputError, warn
 
 # Reports that differ in any of these measure different things.
-_MUST_MATCH = ("model", "convention", "dtype", "bos", "chat_template", "statistics", "edits", "skipped")
+_MUST_MATCH = (
+    "model",
+    "convention",
+    "dtype",
+    "bos",
+    "chat_template",
+    "statistics",
+    "edits",
+    "skipped",
+    "max_rows",
+)
 
 
 def first_difference(a: Any, b: Any) -> str | None:
@@ -60,6 +70,7 @@ def merged_protocol(a: dict[str, Any], b: dict[str, Any]) -> dict[str, Any]:
         },
         "max_length": a["max_length"] if a["max_length"] == b["max_length"] else None,
         "edges": "sampled" if "sampled" in (a["edges"], b["edges"]) else "exact",
+        "rows": "sampled" if "sampled" in (a.get("rows"), b.get("rows")) else "exact",
         "notes": list(dict.fromkeys([*a["notes"], *b["notes"], *notes])),
         "interrupted": a["interrupted"] or b["interrupted"],
     }

@@ -56,7 +56,9 @@ def describe_protocol(protocol: dict[str, Any]) -> list[str]:
         f"{protocol['model']} ({protocol['host']}, {protocol['dtype']}, weights: {protocol['convention']})",
         f"{count} of {span} "
         + ("nodes or tokens" if protocol["host"] == "torch" else f"tokens; BOS {bos}")
-        + (f"; edges {protocol['edges']}" if "edges" in protocol else ""),
+        + (f"; edges {protocol['edges']}" if "edges" in protocol else "")
+        + "; rows sampled" * (protocol.get("rows") == "sampled")
+        + (f" (max_rows={protocol['max_rows']})" if protocol.get("max_rows") else ""),
     ]
     lines += ["Conversations went through the tokenizer's chat template."] * bool(
         protocol.get("chat_template")

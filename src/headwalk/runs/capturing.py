@@ -1,11 +1,9 @@
 """`capture`: keep what is needed to look at a few calls in detail."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import fields, replace
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache, partial
 from itertools import pairwise
-from typing import Any, SupportsIndex, TypeVar
-from weakref import WeakKeyDictionary
+from typing import Any, SupportsIndex
 
 import torch
 from jaxtyping import Float
@@ -13,50 +11,11 @@ from torch import Tensor
 
 from headwalk._typing import Indices, checked
 from headwalk.connection import Connection
-from headwalk.errors import InputError, MissingKeyError, NotApplicableError, warn
-from headwalk.geometry.ov import Factors, OVWeights
-from headwalk.hooks import Forward, Observer, Sublayer
+from headwalk.errors import InputError, MissingKeyError
 from headwalk.hosts import Host, find_host
-from headwalk.record import AttentionCall
-from headwalk.record.gradients import relaid
 from headwalk.runs.attachment import Attachment, never_ran
+from headwalk.runs.recorder import Recorder
 from headwalk.views.explorer import Explorer
-
-T = TypeVar("T")
-
-
-def _copied(record: T) -> T:
-    """The model, a cache or an optimiser may go on to overwrite the tensors that a record points to."""
-    tensors = {f.name: getattr(record, f.name) for f in fields(record)}  # type: ignore[arg-type]
-    copies = {name: _copy(value) for name, value in tensors.items() if isinstance(value, Tensor)}
-    return replace(record, **copies)  # type: ignore[type-var]
-
-
-def _copy(tensor: Tensor) -> Tensor:
-    # A broadcast mask stays a broadcast.
-    compact = tensor[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in tensor.stride())]
-    return compact.detach().clone().expand(tensor.shape)
-
-
-def _with_gradients(call: AttentionCall) -> AttentionCall:
-    """Hosts hand over views of the model's tensors, and the loss's gradient passes those by."""
-
-    def followed(record: Any, *names: str) -> dict[str, Any]:
-        return {
-            name: relaid(part, lambda same: same)
-            for name in names
-            if (part := getattr(record, name)) is not None
-        }
-
-    return replace(
-        call,
-        attention=replace(call.attention, **followed(call.attention, "q", "k")),
-        **followed(call, "v", "x"),
-    )
-
-
-def _refuse(reason: str) -> Factors:
-    raise NotApplicableError(reason)
 
 
 class Layers(Mapping[int, Connection]):
@@ -126,92 +85,30 @@ class Layers(Mapping[int, Connection]):
         return f"Layers({list(self)})"
 
 
-class _Recorder(Observer):
-    """The observer behind `capture`. `observe` keeps each layer's record, and `complete` adds the call to the run."""
-
-    def __init__(
-        self, sublayers: list[Sublayer], layer_count: int, grad: bool, tokenizer: Callable[[], Any]
-    ) -> None:
-        super().__init__(sublayers)
-        self.keeps_gradients, self._tokenizer = grad, tokenizer
-        self._is_unbroken = all(later.previous == sublayer.layer for sublayer, later in pairwise(sublayers))
-        self.calls: list[Layers] = []
-        self.unfinished_layers: list[int] = []
-        self._layer_count = layer_count
-        self._partial: WeakKeyDictionary[Forward, dict[int, Connection]] = WeakKeyDictionary()
-        self._weights: dict[int, OVWeights] = {}
-        self._qk: dict[int, Factors] = {}
-
-    def begin(self, forward: Forward) -> None:
-        forward.require_within_context()
-        if forward.inputs.warning:
-            warn(forward.inputs.warning)
-
-    def observe(
-        self, forward: Forward, sublayer: Sublayer, call: AttentionCall, edits: tuple[str, ...]
-    ) -> None:
-        if self.keeps_gradients and not call.attention.source.requires_grad and not torch.is_grad_enabled():
-            raise InputError(
-                f"grad=True, but layer {sublayer.layer} ran under no_grad or reentrant checkpointing."
-            )
-        kept = _with_gradients(call) if self.keeps_gradients else self._detached(sublayer, call)
-        self._partial.setdefault(forward, {})[sublayer.layer] = Connection(
-            kept, sublayer.layer, sublayer.name, tokenizer=self._tokenizer
-        )
-
-    def _detached(self, sublayer: Sublayer, call: AttentionCall) -> AttentionCall:
-        routes = None if call.routes is None else _copied(call.routes)
-        call = replace(
-            _copied(call),
-            attention=_copied(call.attention),
-            routes=routes,
-            read_qk=self._kept_qk(sublayer, call),
-        )
-        if call.weights is not None:
-            # Weights that share a memo hold the same values, so one copy serves many calls.
-            kept = self._weights.get(sublayer.layer)
-            if kept is None or kept.memo is not call.weights.memo:
-                kept = self._weights[sublayer.layer] = _copied(call.weights)
-            call = replace(call, weights=kept)
-        return call
-
-    def _kept_qk(self, sublayer: Sublayer, call: AttentionCall) -> Callable[[], Factors]:
-        assert call.read_qk is not None
-        try:
-            new = call.read_qk()
-        except NotApplicableError as reason:
-            return partial(_refuse, str(reason))
-        kept = self._qk.get(sublayer.layer)
-        if kept is None or not (torch.equal(kept.A, new.A) and torch.equal(kept.B, new.B)):
-            kept = self._qk[sublayer.layer] = new
-        return partial(Factors, kept.A, kept.B)
-
-    def complete(self, forward: Forward) -> None:
-        connections = self._partial.pop(forward)
-        # An encoder's call and its decoder's first one make one call of the model.
-        if self.calls and max(self.calls[-1]) < min(connections):
-            connections = {**self.calls.pop(), **connections}
-        self.calls.append(Layers(connections, self._layer_count, self._is_unbroken))
-
-    def abandon(self, forward: Forward, missing: list[int]) -> None:
-        self._partial.pop(forward, None)
-        self.unfinished_layers = missing
+def _add_call(calls: list[Layers], count: int, is_unbroken: bool, connections: dict[int, Connection]) -> None:
+    # An encoder's call and its decoder's first one make one call of the model.
+    if calls and max(calls[-1]) < min(connections):
+        connections = {**calls.pop(), **connections}
+    calls.append(Layers(connections, count, is_unbroken))
 
 
 class Run(Attachment):
     """What `capture` returns: `run[layer]` after one forward call, `run.calls[i][layer]` after several."""
 
     def __init__(self, host: Host, layers: Indices | None, grad: bool = False) -> None:
-        self._recorder = _Recorder(
-            host.select(layers), host.sublayers[-1].layer + 1, grad, cache(host.tokenizer)
-        )
+        sublayers = host.select(layers)
+        is_unbroken = all(later.previous == sublayer.layer for sublayer, later in pairwise(sublayers))
+        self._calls: list[Layers] = []
+        add_call = partial(_add_call, self._calls, host.sublayers[-1].layer + 1, is_unbroken)
+        self._recorder = Recorder(sublayers, grad, cache(host.tokenizer), add_call)
         super().__init__(host, self._recorder)
 
     @property
     def calls(self) -> list[Layers]:
-        if not self._recorder.calls:
+        self._recorder.catch_up()
+        if not self._calls:
             raise never_ran(self._recorder.unfinished_layers)
-        return list(self._recorder.calls)
+        return list(self._calls)
 
     @property
     def layers(self) -> list[int]:
@@ -238,7 +135,7 @@ class Run(Attachment):
         return self._only_call(".explore()").explore(batch=batch, tokens=tokens, title=self._host.name)
 
     def __repr__(self) -> str:
-        return f"Run(layers={self.layers}, calls={len(self._recorder.calls)})"
+        return f"Run(layers={self.layers}, calls={len(self._calls)})"
 
 
 @checked

@@ -63,6 +63,7 @@ class Handle:
         uninterrupted(self._watching.close)
         self._probe = self._new_probe()
         if self._is_on:
+            self._probe._meter.suggests_max_rows = False
             self._keep(self._watching, self._probe._fingerprinted()._meter)
 
     def remove(self) -> None:

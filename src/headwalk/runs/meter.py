@@ -4,7 +4,7 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -19,15 +19,19 @@ from headwalk.geometry.precision import no_autocast
 from headwalk.hooks import Forward, Observer, Sublayer
 from headwalk.record import AttentionCall, Packing, Tokens
 from headwalk.record.unpacking import unpacked
+from headwalk.runs.finishing import layer_values
 from headwalk.runs.progress import Progress
 from headwalk.runs.protocol import facts_of
-from headwalk.runs.totals import Column, LayerValues, Totals, check_keys
+from headwalk.runs.totals import Totals, check_keys
 from headwalk.stats import Statistic
 from headwalk.stats.measurement import Fact, Measurement, Sums, add_sums
+from headwalk.stats.sampling import with_shifts
 
 # transformers returns a cache by default, used or not. States are kept for it only up to this size,
 # unless the caller has asked for the cache.
 _UNASKED_HISTORY_BYTES = 2**26
+# From this length on, exact statistics cost a good part of the forward call.
+_LONG_INPUT = 4096
 
 
 @dataclass(eq=False)
@@ -56,6 +60,8 @@ class _Measuring:
     shared: dict[Any, Any] = field(default_factory=dict)
     facts: set[Fact] = field(default_factory=set)
     skipped: dict[tuple[int, int], str] = field(default_factory=dict)
+    # The layers whose sums are not all finite.
+    suspects: list[int] = field(default_factory=list)
 
 
 class Meter(Observer):
@@ -74,11 +80,15 @@ class Meter(Observer):
         optional: bool,
         per_input: bool,
         backend: Backend,
+        max_rows: int | None = None,
     ) -> None:
         super().__init__(sublayers)
         self.stats, self.optional, self.per_input = list(stats), optional, per_input
         self.needs_weights = any(stat._needs_weights or not stat._is_streamed for stat in stats)
-        self.backend = backend
+        self.backend, self.max_rows = backend, max_rows
+        self.streams = self.takes_late_checks = all(stat._is_streamed for stat in stats)
+        # Cleared once it has been said, and by callers that have no such option.
+        self.suggests_max_rows = max_rows is None
         self.totals = Totals()
         # Why a default statistic was left out, by (layer, index in stats).
         self.skipped: dict[tuple[int, int], str] = {}
@@ -119,11 +129,18 @@ class Meter(Observer):
                 f"hw.watch cannot count each token once under {generation.uncountable or 'uncached generate'}. "
                 "Use greedy or sampled decoding with the cache on, or profile the finished text."
             )
-        batch = forward.history.state.get((self, "batch"))
-        if inputs.past and (batch is None or batch.slots != inputs.past or batch not in self._open):
+        batch: Any = forward.history.state.get((self, "batch"))
+        measured = inputs.past - len(forward.history.block or ())
+        if inputs.past and (batch is None or batch.slots != measured or batch not in self._open):
             raise UnsupportedModelError(
                 f"The cache holds {inputs.past} tokens that this block did not measure: it was filled outside the "
                 "block, or copied or cropped since. Run the prompt inside the block. Prefix tuning is not supported."
+            )
+        hides_end = generation and (generation.custom_stopping or (generation.eos and inputs.ids is None))
+        if hides_end and inputs.past and len(batch.numbers) > 1:
+            raise UnsupportedModelError(
+                "hw.watch cannot see where each row of this batch ends, because generate has custom stopping "
+                "criteria or runs on embeddings. Generate one input at a time."
             )
         forward.require_within_context()
         if inputs.warning:
@@ -183,20 +200,14 @@ class Meter(Observer):
         with torch.no_grad(), no_autocast(call.attention.device):
             started = {index: self._start(index, measurement, measuring) for index in range(len(self.stats))}
             measuring.facts |= {Fact("backend", name) for name in measurement.sweep.run()}
-            measuring.sums.update(
-                {(sublayer.layer, i): collect() for i, collect in started.items() if collect}
-            )
+            sums = {(sublayer.layer, i): collect() for i, collect in started.items() if collect}
+            if parts := [part.flatten() for own in sums.values() for part in own.values()]:
+                total = torch.cat(parts).sum()
+                forward.flags.add(total * 0 != 0, partial(measuring.suspects.append, sublayer.layer))
+        measuring.sums.update(sums)
 
     def _batch_for(self, forward: Forward, sublayer: Sublayer, tokens: Tokens) -> _Batch:
-        generation, size = forward.generation, len(tokens.prompt_lengths)
-        hidden_end = generation and (
-            generation.custom_stopping or (generation.eos and forward.inputs.ids is None)
-        )
-        if hidden_end and size > 1 and tokens.past:
-            raise UnsupportedModelError(
-                "hw.watch cannot see where each row of this batch ends, because generate has custom stopping "
-                "criteria or runs on embeddings. Generate one input at a time."
-            )
+        size = len(tokens.prompt_lengths)
         if tokens.past:
             return forward.history.state[self, "batch"]
         if not tokens.real.any(-1).all():
@@ -218,27 +229,47 @@ class Meter(Observer):
     def _start(
         self, index: int, measurement: Measurement, measuring: _Measuring
     ) -> Callable[[], Sums] | None:
-        stat, place = self.stats[index], (measurement.layer, index)
+        stat, place, call = self.stats[index], (measurement.layer, index), measurement.call
         if place in self.skipped:
             return None
+        skips_rows = stat._skips_rows(call)
+        at = measurement.narrowed(stat.queries, skips_rows, stat._max_rows(call, self.max_rows))
         try:
-            return stat._start(measurement.narrowed(stat.queries))
+            collect = stat._start(at)
         except NotApplicableError as reason:
-            if self.optional and place not in self._measured:
-                measuring.skipped[place] = str(reason)
-                return None
             if not stat._is_streamed:
                 raise
+            self._skip(measuring, place, str(reason))
+            return None
+        is_long = call.tokens.new >= _LONG_INPUT and skips_rows and call.attention.edges is None
+        if is_long and self.suggests_max_rows and (rows := int(at.rows.sum(-1).max())) >= _LONG_INPUT:
+            self.suggests_max_rows = False
+            warn(
+                f"Exact statistics over {rows} rows take time that grows with the square of the length. "
+                "max_rows=256 (--max-rows 256) estimates them in linear time, and reports its sampling error."
+            )
+        return collect if at.weighting.sets == 1 else lambda: with_shifts(collect())
+
+    def _skip(self, measuring: _Measuring, place: tuple[int, int], reason: str) -> None:
+        if not self.optional or place in self._measured:
             when = "no longer applies" if place in self._measured else "does not apply"
             raise NotApplicableError(
-                f"{type(stat).__name__} {when} to layer {measurement.layer}: {reason}. Leave it out of stats=, or the "
-                "layer out of layers=."
+                f"{type(self.stats[place[1]]).__name__} {when} to layer {place[0]}: {reason}. Leave it out of "
+                "stats=, or the layer out of layers=."
             ) from None
+        measuring.skipped[place] = reason
 
     def complete(self, forward: Forward) -> None:
         parts = self._measuring.pop(forward)
+        void = {
+            self.sublayers[m].layer: why for m, why in forward.no_transport.items() if m in self.sublayers
+        }
         for measuring in parts:
-            self._require_finite(measuring.sums)
+            for layer, index in list(measuring.sums) if void else ():
+                if layer in void and self.stats[index]._rests_on_transport:
+                    self._skip(measuring, (layer, index), void[layer])
+                    del measuring.sums[layer, index]
+            self._require_finite(measuring)
         with self._books:
             for measuring in parts:
                 self._count(forward, measuring)
@@ -268,23 +299,15 @@ class Meter(Observer):
         else:
             self.totals = self._with(self.totals, batch)
 
-    def _require_finite(self, sums: dict[tuple[int, int], Sums]) -> None:
-        by_device: dict[torch.device, list[tuple[int, int]]] = {}
-        for place, parts in sums.items():
-            by_device.setdefault(next(iter(parts.values())).device, []).append(place)
-        for places in by_device.values():
-            totals = torch.stack(
-                [torch.cat([part.flatten() for part in sums[at].values()]).sum() for at in places]
-            )
-            for (layer, index), finite in zip(places, totals.isfinite().tolist(), strict=True):
-                stat = self.stats[index]
-                # A user's statistic may return NaN to leave an input out.
-                if not finite and (
-                    stat._is_streamed or any(p.isinf().any() for p in sums[layer, index].values())
-                ):
-                    raise InputError(
-                        f"{type(stat).__name__} met a non-finite activation or result (NaN or inf) at layer {layer}."
-                    )
+    def _require_finite(self, measuring: _Measuring) -> None:
+        for (layer, index), sums in measuring.sums.items() if measuring.suspects else ():
+            stat = self.stats[index]
+            # A user's statistic may return NaN to leave an input out.
+            broken = (~part.isfinite() if stat._is_streamed else part.isinf() for part in sums.values())
+            if layer in measuring.suspects and any(part.any() for part in broken):
+                raise InputError(
+                    f"{type(stat).__name__} met a non-finite activation or result (NaN or inf) at layer {layer}."
+                )
 
     def abandon(self, forward: Forward, missing: list[int]) -> None:
         self._measuring.pop(forward, None)
@@ -313,33 +336,13 @@ class Meter(Observer):
                             del history.state[key]
 
     def current_totals(self) -> Totals:
+        self.catch_up()
         with self._books:
             return reduce(self._with, self._open, self.totals)
 
     def _with(self, totals: Totals, batch: _Batch) -> Totals:
-        columns: dict[int, list[Column]] = {}
-        values: dict[int, list[Tensor]] = {}
-        for (layer, index), sums in batch.sums.items():
-            stat = self.stats[index]
-            for key, value in stat._finish(sums).items():
-                shape = tuple(value.shape[1:])
-                dims = _dimension_names(stat, key, shape, batch.heads[layer])
-                columns.setdefault(layer, []).append((stat.prefix + key, dims, shape))
-                values.setdefault(layer, []).append(value.reshape(len(value), -1))
-        for layer in columns.keys() - totals.columns.keys():
-            check_keys([column[0] for column in columns[layer]])
-        layers = {layer: LayerValues(tuple(columns[layer]), torch.cat(values[layer], 1)) for layer in columns}
+        layers = layer_values(self.stats, batch.sums, batch.heads, self.max_rows is not None)
+        for columns in {layers[layer].columns for layer in layers.keys() - totals.columns.keys()}:
+            check_keys([column[0] for column in columns])
         lengths = batch.lengths.tolist() if batch.stack is self._first_stack else []
         return totals.plus(layers, lengths, batch.facts, batch.numbers if self.per_input else None)
-
-
-def _dimension_names(stat: Statistic, key: str, shape: tuple[int, ...], heads: int) -> tuple[str, ...]:
-    if key not in stat.dims:
-        return (
-            ("head",) if shape == (heads,) else tuple(f"{stat.prefix}{key}_dim{i}" for i in range(len(shape)))
-        )
-    if len(stat.dims[key]) != len(shape):
-        raise InputError(
-            f"{type(stat).__name__}.dims names {stat.dims[key]} for {key!r}, whose shape is {shape}."
-        )
-    return tuple(stat.dims[key])

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, SupportsIndex
 
 from headwalk._typing import Indices, checked
 from headwalk.files import PathLike
@@ -31,6 +31,7 @@ def profile(
     forward: Callable[[Any, Any], Any] | None = None,
     progress: bool = True,
     backend: str = "auto",
+    max_rows: SupportsIndex | None = None,
     distributed: bool = False,
     checkpoint: PathLike | None = None,
     checkpoint_seconds: float = 60.0,
@@ -53,13 +54,14 @@ def profile(
         forward: `forward(model, batch)` runs a model with an unusual signature. It runs to its end.
         progress: Show a progress bar.
         backend: As for `watch`.
+        max_rows: As for `watch`.
         distributed: Split the inputs among the processes of torchrun or accelerate launch. Each must make
             the same call with the same inputs, and each gets the whole report.
         checkpoint: A file in which to keep the run's progress, every `checkpoint_seconds` and at the end.
             If it exists, the run resumes from it.
     """
     host = open_host(model)
-    probe = Probe(host, stats, layers, per_input, backend)
+    probe = Probe(host, stats, layers, per_input, backend, max_rows)
     batcher = Batcher(
         host, inputs, tokenizer, batch_size, max_length, bos, opaque_allowed=forward is not None
     )

@@ -124,7 +124,8 @@ class Progress:
                 if self.run.get(name, value)[1:] != value[1:]:
                     return "model's weights or their dtype"
             elif not name.endswith("settings"):
-                if self.run.get(name, value) != value:
+                # A checkpoint that does not name max_rows is of an exact run.
+                if self.run.get(name, None if name == "max_rows" else value) != value:
                     return name
             elif detail := first_difference(self.run.get(name), value):
                 return f"{name} ({detail})"

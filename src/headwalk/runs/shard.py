@@ -66,6 +66,7 @@ class Shard:
             "statistics": [repr(stat) for stat in meter.stats],
             _STATISTICS_SETTINGS: self.probe._settings.current(),
             "per-input setting": meter.per_input,
+            "max_rows": meter.max_rows,
             "edits": host.edits_in_force(),
         }
 

@@ -1,7 +1,7 @@
 """`watch`: statistics for whatever the user's own code runs."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, SupportsIndex
 
 from headwalk._typing import Indices, checked
 from headwalk.engine.backends import Backend
@@ -15,7 +15,7 @@ from headwalk.runs.protocol import run_protocol
 from headwalk.signals import shielded
 from headwalk.stats import Statistic
 from headwalk.stats.energy import Energy
-from headwalk.stats.measurement import Fact, values_of
+from headwalk.stats.measurement import SAMPLED_ROWS, Fact, values_of
 from headwalk.stats.sinks import Sinks
 from headwalk.stats.transport import Transport
 from headwalk.stats.walk import Walk
@@ -39,14 +39,33 @@ def _statistics(stats: Stats) -> list[Statistic]:
     return chosen
 
 
+def _row_limit(max_rows: SupportsIndex | None) -> int | None:
+    if max_rows is not None and max_rows.__index__() < 2:
+        raise InputError(
+            f"max_rows is at least 2, the fewest rows that can show their own error, or None for all; not {max_rows}."
+        )
+    return None if max_rows is None else max_rows.__index__()
+
+
 class Probe(Attachment):
     """What `watch` returns. It may be entered again to add more batches."""
 
     def __init__(
-        self, host: Host, stats: Stats, layers: Indices | None, per_input: bool, backend: str
+        self,
+        host: Host,
+        stats: Stats,
+        layers: Indices | None,
+        per_input: bool,
+        backend: str,
+        max_rows: SupportsIndex | None = None,
     ) -> None:
         self._meter = Meter(
-            host.select(layers), _statistics(stats), stats is None, per_input, Backend(backend)
+            host.select(layers),
+            _statistics(stats),
+            stats is None,
+            per_input,
+            Backend(backend),
+            _row_limit(max_rows),
         )
         self._convention = host.convention()
         self._settings = StatisticSettings(self._meter.stats)
@@ -63,8 +82,10 @@ class Probe(Attachment):
 
     @shielded
     def __exit__(self, *error: Any) -> None:
-        super().__exit__(*error)
-        self._meter.close_batches()
+        try:
+            super().__exit__(*error)
+        finally:
+            self._meter.close_batches()
 
     def report(self) -> Report:
         """The statistics so far, inside the block or after it."""
@@ -116,6 +137,8 @@ class Probe(Attachment):
             "fingerprint": self._fingerprint,
             "thresholds": {f"{s.prefix}sink_rate": s.threshold for s in meter.stats if isinstance(s, Sinks)},
             "edges": "sampled" if Fact("sampled") in totals.facts else "exact",
+            "rows": "sampled" if SAMPLED_ROWS in totals.facts else "exact",
+            "max_rows": meter.max_rows,
             "skipped": meter.skip_reasons(meter.skipped)
             | {key: why for s in meter.stats for key, why in s._left_out(totals.facts).items()},
             "notes": list(meter.notes),
@@ -132,6 +155,7 @@ def watch(
     layers: Indices | None = None,
     per_input: bool = False,
     backend: str = "auto",
+    max_rows: SupportsIndex | None = None,
 ) -> Probe:
     """Measure every forward call made inside the `with` block, in this thread. Logits are unchanged.
 
@@ -145,5 +169,7 @@ def watch(
         per_input: Keep each input's values as well as their means.
         backend: `"auto"` uses a fused kernel where one applies and has agreed with PyTorch. `"torch"` never
             does. `"triton"` uses the CUDA kernels unchecked. The report records which ran.
+        max_rows: Estimate the built-in statistics from this many query rows of each longer input, in time linear
+            in its length. `report.sampling_error(key)` gives the error. `None` is exact.
     """
-    return Probe(find_host(model), stats, layers, per_input, backend)
+    return Probe(find_host(model), stats, layers, per_input, backend, max_rows)

@@ -11,7 +11,7 @@ from headwalk.connection import Connection
 from headwalk.engine.sweep import Sweep
 from headwalk.errors import InputError, UnsupportedModelError
 from headwalk.geometry.precision import fp64
-from headwalk.record import Selection
+from headwalk.record import AttentionCall, Selection
 from headwalk.stats.measurement import Fact, Measurement, Sums
 
 _ROWS = "\0rows"
@@ -94,6 +94,18 @@ class Statistic:
     def _left_out(self, facts: Collection[Fact]) -> dict[str, str]:
         """Keys that these inputs do not have, with the reason."""
         return {}
+
+    @property
+    def _rests_on_transport(self) -> bool:
+        """Whether its sums are void if the layer's checks then show that it has no transport."""
+        return self._is_streamed and self._needs_weights
+
+    def _skips_rows(self, call: AttentionCall) -> bool:
+        """Whether it can be given a call that holds only some rows, each with a weight."""
+        return self._is_streamed
+
+    def _max_rows(self, call: AttentionCall, asked: int | None) -> int | None:
+        return asked
 
     def _start(self, at: Measurement) -> Callable[[], Sums]:
         """Ask the sweep for what is needed. The result is called once the sweep has run."""

@@ -11,6 +11,7 @@ from headwalk._typing import Positions, checked
 from headwalk.engine.graphs import orbits
 from headwalk.engine.locality import locality_bounds
 from headwalk.engine.reductions import ColumnSums, LogitRange, RowMass
+from headwalk.record import AttentionCall
 from headwalk.stats.base import Key, Keys, StreamedStatistic
 from headwalk.stats.measurement import Fact, Measurement, Sums
 from headwalk.stats.sinks import checked_threshold
@@ -63,6 +64,10 @@ class Bounds(StreamedStatistic):
 
     def _settings(self) -> dict[str, Any]:
         return {"threshold": self.threshold}
+
+    def _skips_rows(self, call: AttentionCall) -> bool:
+        # The graph's bounds compare every node with its twins and neighbours.
+        return super()._skips_rows(call) and (call.tokens.graph is None or call.tokens.graph.edges is None)
 
     def _plan(self, at: Measurement) -> Callable[[], Sums]:
         attention = at.call.attention

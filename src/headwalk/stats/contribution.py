@@ -10,6 +10,7 @@ from headwalk.engine.energy import contributions, value_grams
 from headwalk.engine.reductions import RowSums
 from headwalk.engine.tiles import Tile
 from headwalk.errors import NotApplicableError
+from headwalk.record import upload
 from headwalk.stats.base import Key, Keys, StreamedStatistic
 from headwalk.stats.measurement import Measurement, Sums
 
@@ -33,8 +34,8 @@ class Contribution(StreamedStatistic):
         call = at.call
         if call.tokens.graph is not None:
             raise NotApplicableError("a graph has no first node; use Connection.contributions()")
-        grams = at.with_earlier_keys("value grams", value_grams(call, at.sweep, call.key_tokens.new))
-        is_first = (call.key_positions == 0).to(grams.device)
+        grams = at.with_earlier_keys("value grams", lambda: value_grams(call, at.sweep, call.key_tokens.new))
+        is_first = upload(call.key_positions == 0, grams.device)
 
         def terms(tile: Tile) -> Tensor:
             sizes = contributions(tile, grams)

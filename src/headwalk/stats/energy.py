@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
 from headwalk.engine.energy import PendingEnergy, energy_grams, energy_weights, real_keys
@@ -34,26 +35,27 @@ class Energy(StreamedStatistic):
     def _plan(self, at: Measurement) -> Callable[[], Sums]:
         call = at.call
         energy_weights(call)
-        assert call.x is not None
-        if "energy" not in at.for_call:
-            grams = at.with_earlier_keys("grams", energy_grams(call, at.sweep, call.tokens.new))
-            pending = PendingEnergy(call, at.sweep, grams)
-            spread = at.sweep.add(Spread(call.attention, at.with_earlier_keys("x", real_keys(call, call.x))))
-            at.for_call["energy"] = pending, spread
-        pending, spread = at.for_call["energy"]
+        x = call.x
+        assert x is not None
+        if (place := ("energy", at.sweep)) not in at.for_call:
+            grams = at.with_earlier_keys("grams", lambda: energy_grams(call, at.sweep, call.tokens.new))
+            spread = Spread(call.attention, at.with_earlier_keys("x", lambda: real_keys(call, x)))
+            at.for_call[place] = PendingEnergy(call, at.sweep, grams), at.sweep.add(spread)
+        pending, spread = at.for_call[place]
 
         def collect() -> Sums:
             terms = pending.terms()
-            parts = {name: getattr(terms, name) for name in ("square", "energy", "gain", "alignment")}
-            return {name: at.total(part) for name, part in (parts | {"spread": spread.spread}).items()}
+            parts = terms.square, terms.energy, spread.spread, terms.gain, terms.alignment
+            return {"terms": at.total(torch.stack([part.to(terms.square.dtype) for part in parts], 1))}
 
         return collect
 
     def _values(self, sums: Sums) -> dict[str, Tensor]:
-        square = sums["square"].where(sums["square"] > 0, float("nan"))
+        square, terms = sums["terms"][:, :1], sums["terms"][:, 1:]
+        energy, spread, gain, alignment = (terms / square.where(square > 0, torch.nan)).unbind(1)
         return {
-            "connection_energy": sums["energy"] / (2 * square),
-            "dirichlet_energy": sums["spread"] / (2 * square),
-            "transport_gain": sums["gain"] / square,
-            "transport_alignment": sums["alignment"] / square,
+            "connection_energy": energy / 2,
+            "dirichlet_energy": spread / 2,
+            "transport_gain": gain,
+            "transport_alignment": alignment,
         }

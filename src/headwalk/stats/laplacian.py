@@ -14,6 +14,7 @@ from headwalk.engine.stationary import stationary_measures
 from headwalk.engine.tiles import Tile
 from headwalk.errors import InputError, UnsupportedModelError
 from headwalk.geometry.reversal_forms import bilinear, own_products, round_trip_form, round_trip_traces
+from headwalk.record import AttentionCall
 from headwalk.stats.base import Key, Keys, StreamedStatistic
 from headwalk.stats.measurement import Fact, Measurement, Sums
 
@@ -66,6 +67,10 @@ class Laplacian(StreamedStatistic):
     def _settings(self) -> dict[str, Any]:
         return {"tol": self.tol}
 
+    def _skips_rows(self, call: AttentionCall) -> bool:
+        # Reverse edges and the stationary measure need every row.
+        return super()._skips_rows(call) and call.attention.visibility.after == 0
+
     def _plan(self, at: Measurement) -> Callable[[], Sums]:
         attention, weights = at.call.attention, energy_weights(at.call)
         causal = attention.visibility.after == 0
@@ -82,7 +87,7 @@ class Laplacian(StreamedStatistic):
         def terms(tile: Tile) -> Tensor:
             norm = bilinear(tile.pattern, K, tile.pattern)
             if reversal is None or measure is None:
-                own = tile.of_rows(slots[:, attention.visibility.offset :])[..., None]
+                own = tile.of_rows(attention.visibility.on(attention.device, "own"))[..., None]
                 loops = (tile.pattern * (own == tile.of_keys(slots)[:, None])[:, None]).sum(-1, keepdim=True)
                 parts = torch.stack([norm.sum(-1), bilinear(loops, J, loops)[..., 0]], -1)
                 return torch.nn.functional.pad(parts, (0, len(_TERMS) - 2))
@@ -105,8 +110,8 @@ class Laplacian(StreamedStatistic):
             )
 
         rows = at.sweep.add(RowSums(attention, terms, len(_TERMS)))
-        solved = at.row_count * torch.tensor([reason is None for reason in reasons], device="cpu").to(
-            at.row_count
+        solved = at.row_count * at.per_input(
+            ("solved", *reasons), lambda: torch.tensor([reason is None for reason in reasons], device="cpu")
         )
         return lambda: {
             "solved": solved,

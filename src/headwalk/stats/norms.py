@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 from headwalk.engine.energy import real_queries, sublayer_output
 from headwalk.errors import NotApplicableError
 from headwalk.geometry.precision import fp64
+from headwalk.record import AttentionCall
 from headwalk.stats.base import Key, Keys, StreamedStatistic
 from headwalk.stats.measurement import Fact, Measurement, Sums
 
@@ -35,6 +36,12 @@ class Norms(StreamedStatistic):
             "Energy over the graph's edges", "Low where neighbouring nodes have like states.",
             "It grows with the mean degree."),
     }  # fmt: skip
+
+    # It reads the weights only to rebuild an output that dropout has changed, and the layer waits for that check.
+    _rests_on_transport = False
+
+    def _skips_rows(self, call: AttentionCall) -> bool:
+        return False
 
     def _plan(self, at: Measurement) -> Callable[[], Sums]:
         call = at.call

@@ -9,6 +9,7 @@ from torch import Tensor
 from headwalk.engine.reductions import RowSums
 from headwalk.engine.tiles import Tile
 from headwalk.errors import NotApplicableError
+from headwalk.record import upload
 from headwalk.stats.base import Key, Keys, StreamedStatistic
 from headwalk.stats.measurement import Measurement, Sums
 
@@ -43,10 +44,11 @@ class HeadRoles(StreamedStatistic):
             raise NotApplicableError("its inputs are not token ids")
         last_real = torch.where(tokens.real, torch.arange(tokens.slots, device="cpu"), 0).cummax(1).values
         preceding = tokens.ids.gather(1, last_real.roll(1, 1)).masked_fill(tokens.positions < 1, -1)
-        table = torch.stack([tokens.positions, tokens.ids, preceding], -1).to(call.attention.device)
+        table = upload(torch.stack([tokens.positions, tokens.ids, preceding], -1), call.attention.device)
+        queries = call.of_queries(table[:, tokens.past :])
 
         def terms(tile: Tile) -> Tensor:
-            position, token, _ = tile.of_rows(table[:, tokens.past :])[:, :, None].unbind(-1)
+            position, token, _ = tile.of_rows(queries)[:, :, None].unbind(-1)
             keys = tile.of_keys(table[:, call.first_key_slot :])
             key_position, key_token, before_key = keys[:, None].unbind(-1)
             roles = [

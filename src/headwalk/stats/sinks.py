@@ -83,24 +83,25 @@ class Sinks(StreamedStatistic):
 
     def _plan(self, at: Measurement) -> Callable[[], Sums]:
         attention, tokens = at.call.attention, at.call.key_tokens
-        columns = at.sweep.add(ColumnSums(attention, at.rows[:, None].float()))
+        columns = at.sweep.add(ColumnSums(attention, at.weighting.on(attention.device)))
         entropy = at.sweep.shared(RowEntropy, lambda: RowEntropy(attention))
-        is_first = (tokens.positions == 0).to(at.row_count.device)
+        is_first = at.per_input(("first", tokens), lambda: (tokens.positions == 0)[..., None])
         # Cross-attention sees the same keys at every decoding step.
-        new_keys = tokens.counted.sum(-1) * (at.call.source_tokens is None or not at.call.tokens.past)
+        are_new = at.call.source_tokens is None or not at.call.tokens.past
+        new_keys = at.per_input(("new keys", tokens), lambda: tokens.counted.sum(-1) * are_new)
         if attention.visibility.after == 0:
             at.facts.add(_CAUSAL)
         if tokens.graph is not None:
             at.facts.add(_GRAPHS)
 
         def collect() -> Sums:
-            received = at.by_slot(columns.sums[:, 0])
+            received = at.by_slot(columns.sums.flatten(0, 1))
             return {
                 "received": received,
-                **({"first": (received * is_first[:, None]).sum(-1)} if tokens.graph is None else {}),
+                **({"first": (received @ is_first)[..., 0]} if tokens.graph is None else {}),
                 "entropy": at.total(entropy.entropy),
                 "rows": at.row_count,
-                "tokens": new_keys.to(received),
+                "tokens": new_keys,
             }
 
         return collect

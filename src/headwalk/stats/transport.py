@@ -3,15 +3,21 @@
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+import torch
+from jaxtyping import Bool, Int
 from torch import Tensor
 
 from headwalk._typing import Positions, checked
-from headwalk.engine.edges import EdgeMeans, EdgePlan, draws_per_row
+from headwalk.engine.edges import EdgeMeans, EdgePlan, ProbedMeans, draws_per_row
 from headwalk.errors import InputError
-from headwalk.geometry.forms import transport_forms
+from headwalk.geometry.forms import MAX_FORM_HEADS, transport_forms
 from headwalk.geometry.tally import SAMPLING_VARIANCE
+from headwalk.record import AttentionCall, upload
 from headwalk.stats.base import ONE_CONVENTION, Key, Keys, StreamedStatistic
 from headwalk.stats.measurement import Fact, Measurement, Sums
+
+# The edges drawn from an input on a layer that has no forms, and from a decoding step with more keys than `max_edges`.
+_PROBED_EDGES = _STEP_DRAWS = 256
 
 
 class Transport(StreamedStatistic):
@@ -22,7 +28,8 @@ class Transport(StreamedStatistic):
     Args:
         edges: `"attention"` weights an edge by the walk; `"uniform"` counts every unmasked edge alike.
         max_edges: An input with more unmasked edges than this is sampled, without bias, and the report
-            gives the sampling error. `None` is always exact.
+            gives the sampling error. `None` is always exact. Otherwise a layer of more than 64 heads is always
+            sampled, at 256 edges of each input.
         seed: Seeds the sample, which does not depend on batching.
     """
 
@@ -57,30 +64,59 @@ class Transport(StreamedStatistic):
     def _settings(self) -> dict[str, Any]:
         return {"edges": self.edges, "max_edges": self.max_edges, "seed": self.seed}
 
-    def _plan(self, at: Measurement) -> Callable[[], Sums]:
-        attention = at.call.attention
-        forms = at.call.transport_weights().derived(transport_forms)
-        draws = draws_per_row(
-            attention.visibility.edge_counts, at.rows, self.max_edges if attention.edges is None else None
+    def _is_probed(self, call: AttentionCall) -> bool:
+        attention = call.attention
+        return attention.shape[1] > MAX_FORM_HEADS and self.max_edges is not None and attention.edges is None
+
+    def _max_rows(self, call: AttentionCall, asked: int | None) -> int | None:
+        return min(asked or _PROBED_EDGES, _PROBED_EDGES // 2) if self._is_probed(call) else asked
+
+    def _plans(self, at: Measurement) -> list[tuple[Bool[Tensor, "batch query"], Int[Tensor, "batch"]]]:
+        """Rows, and how many keys each of them draws. A decoding step counts as a call of its own."""
+        call, rows, most = at.call, at.rows, self.max_edges
+        counts, is_step = (
+            call.attention.visibility.edge_counts,
+            call.tokens.by_step or call.tokens.is_one_step,
         )
-        plan = EdgePlan(at.rows, draws, at.row_seeds(self.seed), weighted=self.edges == "attention")
-        means = at.sweep.add(EdgeMeans(attention, forms, plan))
-        at.facts.add(Fact("sampled" if draws.any() else "exact"))
-        return lambda: {
-            "weight": at.total(means.weight),
-            "sums": at.total(means.sums.mT),
-            "variances": at.total(means.variances.mT),
-        }
+        if self._is_probed(call):
+            draws = (_PROBED_EDGES // rows.sum(-1).clamp(min=1)).clamp(min=2)
+            return [(rows, torch.full_like(draws, 2) if is_step else draws)]
+        if most is None or call.attention.edges is not None or not is_step:
+            return [(rows, draws_per_row(counts, rows, most if call.attention.edges is None else None))]
+        long = rows & (counts > most)
+        short, drawing = rows & ~long, long.any(-1) * max(2, min(most, _STEP_DRAWS))
+        if (short.any(-1) & long.any(-1)).any():
+            return [(short, drawing * 0), (long, drawing)]
+        return [(rows, drawing)]
+
+    def _plan(self, at: Measurement) -> Callable[[], Sums]:
+        attention, weights, seeds = at.call.attention, at.call.transport_weights(), at.row_seeds(self.seed)
+        is_probed = self._is_probed(at.call)
+        parts: list[EdgeMeans] = []
+        for rows, draws in (plans := self._plans(at)):
+            plan = EdgePlan(rows, draws, seeds, weighted=self.edges == "attention")
+            if is_probed:
+                parts.append(at.sweep.add(ProbedMeans(attention, weights, plan)))
+            else:
+                parts.append(at.sweep.add(EdgeMeans(attention, weights.derived(transport_forms), plan)))
+            at.facts.add(Fact("sampled" if draws.any() else "exact"))
+
+        def collect() -> Sums:
+            tables = []
+            for means in parts:
+                means.finish()
+                tables.append(torch.cat([means.sums, means.variances, means.weight[..., None]], -1))
+            if len(tables) > 1:
+                tables[0] = tables[0].where(upload(plans[0][0], attention.device)[..., None], tables[1])
+            return {"terms": at.total(tables[0].mT)}
+
+        return collect
 
     def _values(self, sums: Sums) -> dict[str, Tensor]:
+        terms, variances, weight = sums["terms"].split(4, 1)
         # An edge whose transport is zero has no deviation, so that mean has its own total weight.
-        totals = {
-            "isometry_deviation": sums["sums"][:, 3],
-            "gram_diagonal": sums["weight"],
-            "gram_off_diagonal": sums["weight"],
-        }
-        values = {}
-        for column, (key, total) in enumerate(totals.items()):
-            values[key] = sums["sums"][:, column] / total
-            values[key + SAMPLING_VARIANCE] = sums["variances"][:, column] / total**2
+        totals = torch.cat([terms[:, 3:], weight, weight], 1)
+        means, variances, values = terms[:, :3] / totals, variances[:, :3] / totals**2, {}
+        for column, key in enumerate(Transport._keys):
+            values[key], values[key + SAMPLING_VARIANCE] = means[:, column], variances[:, column]
         return values

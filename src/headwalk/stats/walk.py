@@ -30,32 +30,28 @@ class Walk(StreamedStatistic):
 
     def _plan(self, at: Measurement) -> Callable[[], Sums]:
         attention = at.call.attention
-        if "walks" not in at.for_call:
+        if (place := ("walks", at.sweep)) not in at.for_call:
             # Self- and cross-attention walk over different tokens, even where there are equally many.
-            kind = None if at.call.source_tokens is None else attention.shape[3]
+            kind = at.weighting.only, None if at.call.source_tokens is None else attention.shape[3]
             previous = at.for_forward.pop(("walk", at.previous, kind), None)
             products = at.sweep.add(WalkProducts(attention, previous, keep=at.has_next))
-            at.for_call["walks"] = products, None if previous is None else previous.square
+            at.for_call[place] = products, None if previous is None else previous.square
             if at.has_next:
                 at.for_forward["walk", at.layer, kind] = products
-        products, previous_square = at.for_call["walks"]
+        products, previous_square = at.for_call[place]
 
         def collect() -> Sums:
             products.previous = None
-            square = at.total(products.square)
-            other = square * 0 if previous_square is None else at.total(previous_square.to(attention.device))
-            return {
-                "square": square,
-                "other": other,
-                "overlap": at.total(products.overlap),
-                "rows": at.row_count,
-            }
+            other = products.square * 0 if previous_square is None else previous_square.to(attention.device)
+            parts = torch.stack([products.square, other.to(products.square.dtype), products.overlap], 1)
+            return {"products": at.total(parts), "rows": at.row_count}
 
         return collect
 
     def _values(self, sums: Sums) -> dict[str, Tensor]:
-        cosine = sums["overlap"] / (sums["square"] * sums["other"]).sqrt()
+        square, other, overlap = sums["products"].unbind(1)
+        cosine = overlap / (square * other).sqrt()
         return {
-            "walk_norm": torch.where(sums["rows"] > 0, sums["square"].sqrt(), torch.nan),
+            "walk_norm": torch.where(sums["rows"] > 0, square.sqrt(), torch.nan),
             "walk_drift": (1 - cosine).clamp(min=0),
         }

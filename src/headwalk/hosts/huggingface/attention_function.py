@@ -20,8 +20,8 @@ from torch.nn.functional import pad
 from headwalk.engine.dense import full_pattern
 from headwalk.engine.recompute import recomputed_z
 from headwalk.errors import UnsupportedModelError
-from headwalk.hooks import Wiring, shadow, shared
-from headwalk.hooks.checks import layout, reproduces_z, rounding, rounding_matters
+from headwalk.hooks import CallBuilder, Wiring, shadow, shared
+from headwalk.hooks.checks import differs_from_z, layout, rounding, rounding_matters
 from headwalk.hooks.documents import PACKING_ARGUMENTS
 from headwalk.hooks.kernel_edits import KernelInputs, edited_inputs, whole_edges
 from headwalk.hosts.huggingface.kernels import autocast_inputs, ignored_keywords, kernel_name
@@ -34,6 +34,10 @@ _VERIFIED: WeakKeyDictionary[nn.Module, set[Any]] = WeakKeyDictionary()
 _UNDERSTOOD = {"scaling", "softcap", "s_aux", "sliding_window", "position_bias", "dropout", "is_causal"}
 _FUSED = ("sdpa", "flash", "flex")
 _HARMLESS = {"position_ids", "use_cache", "output_attentions", "output_hidden_states", "output_router_logits"}
+_CHANGED_KEYS = (
+    " Or the cache was reordered or edited between decoding steps: call report() just before you edit its "
+    "earlier keys."
+)
 
 
 def calls_attention_function(module: nn.Module) -> bool:
@@ -184,50 +188,62 @@ class RecordedKernelCall(_KernelCall):
     def close(self, result: Any) -> Any:
         z, weights, attention = result[0], result[1], self.wanted.attention
         z = z if self.size is None else z[..., : self.size].contiguous()
-        self._check(self._without_dropout()[..., : self.size] if self.dropout else z)
         has_pattern = isinstance(weights, Tensor) and weights.ndim == 4
+        is_own = has_pattern and self.is_eager and self.computed is self.wanted and not self.dropout
+        self.builder.verify(
+            self._check,
+            self._without_dropout()[..., : self.size] if self.dropout else z,
+            weights[..., : self.wanted.v.shape[2]] if is_own else None,
+        )
         if self.computed is not self.wanted:
             z = recomputed_z(attention, self.wanted.v, self.dropout).to(z.dtype)
             if has_pattern:
                 weights = pad(full_pattern(attention), (0, weights.shape[3] - attention.shape[3])).to(weights)
         elif attention.dropped and has_pattern:
             weights = weights.masked_fill(whole_edges(attention.dropped, weights.shape[3]), 0)
-        if has_pattern and self.is_eager and self.computed is self.wanted and not self.dropout:
-            own = replace(attention, given_pattern=weights[..., : attention.shape[3]])
-            if rounding_matters(attention, own):
-                self.builder.call = replace(self.wanted, attention=own)
         return self.builder.attended(z), weights, *result[2:]
 
     @torch.no_grad()
     def _without_dropout(self) -> Float[Tensor, "batch query head d"]:
         return self.function(self.module, *self.args, **{**self.kwargs, "dropout": 0.0})[0]
 
-    def _check(self, z: Tensor) -> None:
-        attention, v = self.computed.attention, self.computed.v
+    def _check(self, builder: CallBuilder, z: Tensor, pattern: Tensor | None) -> None:
+        """`builder` is this call's own, or that of a block of decoding steps which ends with this call."""
+        assert builder.call is not None
+        call = self.computed if builder is self.builder else builder.call
+        attention, (batch, heads, queries, _) = call.attention, call.attention.shape
         given = {name for name, value in self.kwargs.items() if value is not None}
         unknown = sorted(given - _UNDERSTOOD - _HARMLESS - {"attention_mask", *PACKING_ARGUMENTS})
+        refusal = self._refusal(call, unknown)
+        if z.shape != (batch, queries, heads, call.v.shape[3]):
+            raise UnsupportedModelError(refusal)
         way = (self.function, tuple(unknown), z.dtype, layout(attention.visibility))
         verified = _VERIFIED.setdefault(self.sublayer.module, set())
-        # A keyword that holds a tensor could change any row of any call.
-        has_tensor = any(isinstance(self.kwargs[name], Tensor) for name in unknown)
-        rows: Any = "all" if has_tensor else "few" if way in verified else "first use"
-        batch, heads, queries, _ = attention.shape
+        # A keyword that holds a tensor could change any row of any call, and each decoding step is a call.
+        is_each = call.tokens.by_step or any(isinstance(self.kwargs[name], Tensor) for name in unknown)
+        rows: Any = "all" if is_each else "few" if way in verified else "first use"
         rounds_scores = self.is_eager or self.may_not_round or attention.row_scale is not None
         score_eps = rounding(attention.source, z) if rounds_scores else 0.0
-        fits = z.shape == (batch, queries, heads, v.shape[3])
-        if not fits or not reproduces_z(attention, v, z, score_eps, rows):
-            keywords = (
-                f" It was also given {', '.join(unknown)}, which headwalk does not know." if unknown else ""
+        builder.refuse_if(differs_from_z(attention, call.v, z, score_eps, rows), refusal)
+        if queries > 1 and way not in verified and not is_each:
+            builder.forward.flags.when_passed(partial(verified.add, way))
+        if pattern is not None and builder.deliver is not None:
+            own = replace(attention, given_pattern=pattern)
+            if builder.takes_hosts_pattern(z.device) or rounding_matters(attention, own):
+                builder.call = replace(builder.call, attention=own)
+
+    def _refusal(self, call: AttentionCall, unknown: list[str]) -> str:
+        visibility = call.attention.visibility
+        message = (
+            f"Layer {self.sublayer.layer} ({self.sublayer.name}) does not compute softmax attention from its q, k "
+            f"and mask: {getattr(self.function, '__name__', 'its attention function')} or a hook inside "
+            "it changes the scores or the pattern."
+        )
+        if unknown:
+            message += f" It was also given {', '.join(unknown)}, which headwalk does not know."
+        if self.mask is None and (visibility.padded or visibility.packing is not None):
+            message += (
+                " It was given no mask, though the batch is padded or packed: a function registered with "
+                "AttentionInterface needs an entry in AttentionMaskInterface too."
             )
-            if self.mask is None and (attention.visibility.padded or "packing" in attention.features):
-                keywords += (
-                    " It was given no mask, though the batch is padded or packed: a function registered with "
-                    "AttentionInterface needs an entry in AttentionMaskInterface too."
-                )
-            raise UnsupportedModelError(
-                f"Layer {self.sublayer.layer} ({self.sublayer.name}) does not compute softmax attention from its q, k "
-                f"and mask: {getattr(self.function, '__name__', 'its attention function')} or a hook inside "
-                f"it changes the scores or the pattern.{keywords}"
-            )
-        if queries > 1:
-            verified.add(way)
+        return message + _CHANGED_KEYS * call.tokens.by_step

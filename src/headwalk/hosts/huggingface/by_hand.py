@@ -17,8 +17,8 @@ from torch.overrides import TorchFunctionMode
 from headwalk.engine.dense import full_pattern
 from headwalk.engine.recompute import recomputed_z
 from headwalk.errors import UnsupportedModelError
-from headwalk.hooks import Wiring
-from headwalk.hooks.checks import reproduces_z, rounding
+from headwalk.hooks import CallBuilder, Wiring
+from headwalk.hooks.checks import differs_from_z, rounding
 from headwalk.hooks.masks import read_pairwise
 from headwalk.hosts.huggingface.attention_function import RecordedKernelCall
 from headwalk.hosts.huggingface.sublayer import LinearBuilder, LinearSublayer
@@ -59,6 +59,15 @@ class SoftmaxSublayer(LinearSublayer):
         with _Listener(self, builder) as listener:
             result = forward(*args, **kwargs)
         return listener.with_edited_pattern(result)
+
+    def not_softmax(self) -> str:
+        return f"Layer {self.layer} ({self.name}) is not softmax self-attention: its z is not its pattern times v."
+
+    def check(self, builder: CallBuilder, z: Tensor, pattern: Tensor | None) -> None:
+        assert builder.call is not None
+        attention, rows = builder.call.attention, "all" if builder.call.tokens.by_step else "few"
+        wrong = differs_from_z(attention, builder.call.v, z, rounding(attention.source, z), rows)  # type: ignore[arg-type]
+        builder.refuse_if(wrong, self.not_softmax())
 
     def grouped(self, tensor: Tensor) -> Tensor:
         """Falcon copies each KV group's k and v to all of its heads."""
@@ -143,16 +152,13 @@ class _Listener(TorchFunctionMode):
         if [factor.shape[-1 - (i == 0)] for i, factor in enumerate(self._factors)] == [queries, width]:
             q, k = by_head(self._factors[0]), sublayer.grouped(by_head(self._factors[1]).mT)[:, :, :keys]
             attention = replace(attention, q=q, k=k, scale=q.shape[3] ** -0.5)
-        if builder.source is not None or not (
-            self._dropout or reproduces_z(attention, v, z, rounding(scores, z), "few")
-        ):
-            raise UnsupportedModelError(
-                f"Layer {sublayer.layer} ({sublayer.name}) is not softmax self-attention: its z is not its "
-                "pattern times v."
-            )
+        if builder.source is not None:
+            raise UnsupportedModelError(sublayer.not_softmax())
         plain = builder.start(
             attention, v, partial(sublayer.read_values, builder, v, heads, queries), self._dropout
         )
+        if not self._dropout:
+            builder.verify(sublayer.check, z)
         if (wanted := builder.edit("scores", "pattern", "values")) is not plain:
             self._edited = wanted.attention
             z = recomputed_z(wanted.attention, wanted.v, self._dropout).to(z.dtype)

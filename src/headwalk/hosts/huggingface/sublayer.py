@@ -79,7 +79,7 @@ class LinearSublayer(Sublayer):
 
     def read_values(
         self, builder: LinearBuilder, v: Tensor, heads: int, queries: int
-    ) -> tuple[Tensor, OVWeights]:
+    ) -> tuple[Tensor, Callable[[], OVWeights]]:
         inputs, outputs, builder.inputs, builder.outputs = builder.inputs, builder.outputs, {}, {}
         projections, source = _remembered(self.module), builder.source
         # Cross-attention computes its values once, and then reads them from the cache.
@@ -93,7 +93,7 @@ class LinearSublayer(Sublayer):
         # Latent attention projects every cached token again.
         x = x.flatten(1, -2)
         x = x[:, -queries:] if source is None and x.shape[1] > queries else x
-        return x, projections.read(v.shape[1], heads, v.shape[3])
+        return x, partial(projections.read, v.shape[1], heads, v.shape[3])
 
 
 def find_sublayers(

@@ -1,7 +1,8 @@
 """The attention layers of TransformerLens's `TransformerBridge`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -148,12 +149,12 @@ class BridgeSublayer(Bridged, PatternSublayer):
         parts = (part_of(self.module, name) for name in "qk")
         return (affine_weights(unwrapped(part)) for part in parts if part is not None)
 
-    def read_values(self, builder: LensBuilder) -> tuple[Tensor, OVWeights]:
+    def read_values(self, builder: LensBuilder) -> tuple[Tensor, Callable[[], OVWeights]]:
         _, groups, _, size = builder.v.shape
         projections = Projections(
             unwrapped(part_of(self.module, self._VALUE[0])), self._VALUE[1], unwrapped(self.module.o)
         )
-        return builder.x, projections.read(groups, builder.heads, size)
+        return builder.x, partial(projections.read, groups, builder.heads, size)
 
 
 class LatentBridgeSublayer(BridgeSublayer):

@@ -83,10 +83,14 @@ class HookedSublayer(PatternSublayer):
             grouped if grouped is not None and groups in (None, len(grouped)) else getattr(self.module, name)
         )
 
-    def read_values(self, builder: LensBuilder) -> tuple[Tensor, OVWeights]:
+    def read_values(self, builder: LensBuilder) -> tuple[Tensor, Callable[[], OVWeights]]:
         groups = builder.v.shape[1]
-        W_V, b_V, W_O, b_O = (self._weight(name, groups) for name in ("W_V", "b_V", "W_O", "b_O"))
-        return builder.x, OVWeights(W_V, b_V, W_O, b_O)
+
+        def read() -> OVWeights:
+            W_V, b_V, W_O, b_O = (self._weight(name, groups) for name in ("W_V", "b_V", "W_O", "b_O"))
+            return OVWeights(W_V, b_V, W_O, b_O)
+
+        return builder.x, read
 
     def affine_maps(self) -> Iterator[tuple[Tensor, Tensor]]:
         for name in "QK":

@@ -21,13 +21,20 @@ from headwalk.errors import UnsupportedModelError
 from headwalk.geometry.ov import OVWeights, per_head
 from headwalk.geometry.precision import no_autocast
 from headwalk.hooks import Arguments, CallBuilder, Hooks, Sublayer, Wiring
-from headwalk.hooks.checks import reproduces_z, rounding, rounding_matters, score_noise, spot_tiles, tolerance
+from headwalk.hooks.checks import (
+    differs_from_z,
+    rounding,
+    rounding_matters,
+    score_noise,
+    spot_tiles,
+    tolerance,
+)
 from headwalk.hooks.kernel_edits import whole_edges
 from headwalk.hooks.masks import ACROSS_DOCUMENTS, cuts
 from headwalk.record import Attention
 
 Pairwise = Float[Tensor, "batch head query key"]
-
+_GATED = "its z is not pattern @ v: a gate or a norm acts on it"
 
 # With no other feature, masking is all that the edits have done to the host's scores.
 _ONLY_MASKED = {
@@ -70,7 +77,7 @@ class PatternSublayer(Sublayer):
         """The attention as q and k would give it (without them if they are unknown), and all of v."""
 
     @abstractmethod
-    def read_values(self, builder: LensBuilder) -> tuple[Tensor, OVWeights]: ...
+    def read_values(self, builder: LensBuilder) -> tuple[Tensor, Callable[[], OVWeights]]: ...
 
     def has_alibi(self) -> bool:
         """Whether q and k are right even though their product is not the scores."""
@@ -103,7 +110,8 @@ class PatternSublayer(Sublayer):
         """Start the record. Returns its attention after the score edits, or None if they changed nothing."""
         attention, v = self.describe(builder, scores)
         given = replace(attention, given_scores=scores[..., : v.shape[2]])
-        factored = attention.q is not None and _same_pattern(attention, given)
+        is_unasked = builder.takes_hosts_pattern(scores.device)
+        factored = attention.q is not None and not is_unasked and _same_pattern(attention, given)
         if not factored:
             attention = given if self.has_alibi() else replace(given, q=None, k=None)
         elif rounding_matters(attention, given):
@@ -167,16 +175,19 @@ class PatternSublayer(Sublayer):
 
         # A gated layer's hook_z comes after its gate, and edits belong before it.
         z = z if gate is None else mixed(v)
+        if builder.needs_weights and not builder.edits:
+            builder.verify(_check_z, z, pattern)
         edited = builder.attended(
             z if new_v is v else z + mixed(per_head(new_v, heads, dim=1) - per_head(v, heads, dim=1))
         )
-        if (builder.needs_weights or edited is not z) and not reproduces_z(applied, v, z, 0.0, "few"):
-            if edited is not z:
-                raise UnsupportedModelError(
-                    f"Layer {self.layer}'s z is not pattern @ v, so its values cannot be edited here. "
-                    "Pass the transformers model instead."
-                )
-            builder.refuse_transport("its z is not pattern @ v: a gate or a norm acts on it")
+        if edited is not z:
+            builder.refuse_if(
+                differs_from_z(applied, v, z, 0.0, "few"),
+                f"Layer {self.layer}'s z is not pattern @ v, so its values cannot be edited here. Pass the "
+                "transformers model instead.",
+            )
+        elif builder.needs_weights and builder.edits:
+            builder.refuse_transport_if(differs_from_z(applied, v, z, 0.0, "few"), _GATED)
         if edited is z:
             return given_z
         edited = edited if gate is None else edited * gate.reshape(*z.shape[:3], -1).sigmoid()
@@ -200,6 +211,13 @@ class PatternSublayer(Sublayer):
                 "before dropout is unknown. Call model.eval()."
             )
         return _widened_to_fit(attention, builder.pattern[..., :keys], self.layer)
+
+
+def _check_z(builder: CallBuilder, z: Tensor, pattern: Tensor | None) -> None:
+    assert builder.call is not None
+    applied = Attention(builder.call.attention.visibility, given_pattern=pattern)
+    rows: Any = "all" if builder.call.tokens.by_step else "few"
+    builder.refuse_transport_if(differs_from_z(applied, builder.call.v, z, 0.0, rows), _GATED)
 
 
 def _whole(attention: Attention) -> Tile:

@@ -54,11 +54,13 @@ class AdaptedSublayer(TorchSublayer):
     ) -> Tensor:
         return self._attend(builder, named_arguments(self.module, args, kwargs), forward(*args, **kwargs))
 
-    def read_values(self, builder: TorchBuilder) -> tuple[Tensor, OVWeights]:
+    def read_values(self, builder: TorchBuilder) -> tuple[Tensor, Callable[[], OVWeights]]:
         module, (value, output) = self.module, self.module.projections
         if output is None or builder.x is None:
             raise NotApplicableError(f"its {type(module).__name__} was not given value= and output=")
-        return builder.x, Projections(value, "last", output).read(module.heads, module.heads, module.d_head)
+        return builder.x, partial(
+            Projections(value, "last", output).read, module.heads, module.heads, module.d_head
+        )
 
 
 class DenseAdaptedSublayer(AdaptedSublayer):

@@ -123,7 +123,9 @@ class MultiheadSublayer(TorchSublayer):
         (W_V, b_V), (W_O, b_O) = maps[2], affine_weights(module.out_proj)
         by_head = W_V.unflatten(1, (heads, size)).transpose(0, 1), b_V.view(heads, size)
         weights = OVWeights(*by_head, W_O.unflatten(0, (heads, size)), b_O)
-        plain = builder.start(attention, v, lambda: (states[2], weights), dropout, source_tokens=source)
+        plain = builder.start(
+            attention, v, lambda: (states[2], lambda: weights), dropout, source_tokens=source
+        )
         real = visibility.real_on(output.device)[0][..., None]
         takes_part = bool(builder.edits) or builder.keeps_gradients
         with torch.set_grad_enabled(torch.is_grad_enabled() and takes_part):

@@ -116,12 +116,12 @@ class ConvSublayer(SparseSublayer):
         bias = getattr(self.module, "bias", None)
         return W_O, bias.to(like) if isinstance(bias, Tensor) else like.new_zeros(W_O.shape[2])
 
-    def read_values(self, builder: TorchBuilder) -> tuple[Tensor, OVWeights]:
+    def read_values(self, builder: TorchBuilder) -> tuple[Tensor, Callable[[], OVWeights]]:
         assert builder.attention_input is not None
         layer, heads = self.value_layer(), self.module.heads
         W_V = layer.weight.unflatten(0, (heads, -1)).mT
         b_V = W_V.new_zeros(heads, W_V.shape[2]) if layer.bias is None else layer.bias.view(heads, -1)
-        return builder.attention_input, OVWeights(W_V, b_V, *self._output_map(W_V))
+        return builder.attention_input, lambda: OVWeights(W_V, b_V, *self._output_map(W_V))
 
 
 class GATSublayer(ConvSublayer):

@@ -30,7 +30,7 @@ class EdgeCall(NamedTuple):
 class SparseSublayer(TorchSublayer):
     is_sparse = True
 
-    def read_values(self, builder: TorchBuilder) -> tuple[Tensor, OVWeights]:
+    def read_values(self, builder: TorchBuilder) -> tuple[Tensor, Callable[[], OVWeights]]:
         raise NotImplementedError
 
     def attend(
@@ -44,7 +44,7 @@ class SparseSublayer(TorchSublayer):
         visibility = Visibility(real, real, irregular_counts=edges.degrees(len(real)))
         attention = Attention(visibility, edges=edges, edge_scores=given.scores)
 
-        def read_values() -> tuple[Tensor, OVWeights]:
+        def read_values() -> tuple[Tensor, Callable[[], OVWeights]]:
             if given.edge_values is not None:
                 raise NotApplicableError("its values depend on the edge, so they are not x W_V")
             return self.read_values(builder)
