@@ -5,6 +5,7 @@ operation is first held to the rules for mixing devices. Importing this changes 
 It cannot show real kernels' rounding, branches on `is_cuda`, or a backward pass on gpu:1.
 """
 
+from collections import Counter
 from functools import partial
 
 import torch
@@ -14,6 +15,17 @@ from torch.utils.backend_registration import _DummyBackendModule, _setup_private
 aten = torch.ops.aten
 # Apple's GPUs have none.
 HAS_FLOAT64 = True
+# What CUDA would do: launch a kernel, or make the CPU wait for a read or for a blocking upload.
+COUNTS = Counter()
+_READS = {
+    "_local_scalar_dense",
+    "equal",
+    "nonzero",
+    "masked_select",
+    "_unique2",
+    "unique_consecutive",
+    "bincount",
+}
 
 _INDEXING = {
     aten.index.Tensor,
@@ -145,6 +157,19 @@ def _require_cudas_rules(operation, name, args, tensors):
         raise RuntimeError(f"{operation} is not implemented for {tensors[-1].dtype}")
 
 
+def _count(operation, name, args, kwargs, tensors, target):
+    is_there = [isinstance(tensor, DeviceTensor) for tensor in tensors]
+    indices = [index for index in args[1] if index is not None] if operation in _INDEXING else []
+    if name in _READS or target.type != "gpu" or any(index.dtype == torch.bool for index in indices):
+        COUNTS["reads"] += any(is_there)
+    elif not all(isinstance(index, DeviceTensor) for index in indices):
+        COUNTS["blocking uploads"] += 1
+    elif name in ("copy_", "_to_copy") and not is_there[-1] and tensors[-1].ndim:
+        COUNTS["blocking uploads"] += not (kwargs.get("non_blocking") or args[2:] == (True,))
+    if not (operation.is_view or name.startswith(("empty", "new_empty")) or name == "_unsafe_view"):
+        COUNTS["launches"] += 1
+
+
 def _on_cpu(value):
     if isinstance(value, DeviceTensor):
         return value.on_cpu
@@ -169,6 +194,7 @@ def _run(operation, *args, **kwargs):
     target = torch.device("gpu", target.index or 0) if target.type == "gpu" else target
     if target.type == "gpu" and any(isinstance(leaf, torch.Generator) for leaf in leaves):
         raise RuntimeError(f"{operation} on {target} was given a CPU generator")
+    _count(operation, name, args, kwargs, tensors, target)
     with torch._C._DisableAutocast(), torch.no_grad():
         result = operation(*tree_map(_on_cpu, args), **tree_map(_on_cpu, kwargs))
     written = {id(_on_cpu(tensor)): tensor for tensor in tensors if operation._schema.is_mutable}

@@ -28,14 +28,25 @@ class EdgePlan:
     rows: Bool[Tensor, "batch query"]
     # Keys to draw in each row, with probability in proportion to the edge's weight; 0 visits them all.
     draws: Int[Tensor, "batch"]
-    row_seeds: UInt64[np.ndarray, "batch query"]
+    # Needed only if some rows draw.
+    row_seeds: UInt64[np.ndarray, "batch query"] | None
     weighted: bool
+
+    @cached_property
+    def is_sampled(self) -> bool:
+        return bool(self.draws.any())
+
+    @cached_property
+    def features(self) -> set[str]:
+        used = {"exact rows": self.exact_rows.any(), "draws": self.is_sampled, "uniform": not self.weighted}
+        return {name for name, is_used in used.items() if is_used}
 
     @cached_property
     def exact_rows(self) -> Bool[Tensor, "batch query"]:
         return self.rows & (self.draws == 0)[:, None]
 
     def quantiles(self, inputs: Int[Tensor, "n"], rows: slice) -> Float[Tensor, "n row draw"]:
+        assert self.row_seeds is not None
         seeds = self.row_seeds[inputs.numpy(), rows, None]
         return torch.from_numpy(uniform(seeds, np.arange(int(self.draws[inputs].max()))))
 
@@ -67,9 +78,7 @@ class EdgeMeans(Reduction):
         self.variances = zeros(attention, batch, queries, 4)
 
     def features(self) -> set[str]:
-        plan = self.plan
-        used = {"exact rows": plan.exact_rows.any(), "draws": plan.draws.any(), "uniform": not plan.weighted}
-        return {name for name, is_used in used.items() if is_used}
+        return self.plan.features
 
     def agrees_with(self, twin: Any) -> bool:
         # Rounding can tip a draw on to the next key, so sampled rows need agree only within their error.
@@ -161,6 +170,7 @@ class ProbedMeans(EdgeMeans):
 
     def finish(self) -> None:
         plan, drawn, width = self.plan, self._drawn, self._weights.W_O.shape[2]
+        assert plan.row_seeds is not None
         is_used = torch.arange(drawn.shape[3], device="cpu") < plan.draws[:, None, None]
         values = drawn.new_zeros(4, *drawn.shape[1:])
         for edges in (is_used & plan.rows[..., None]).nonzero().split(edges_at_once(self._weights)):

@@ -11,7 +11,7 @@ from headwalk.engine.routing import head_results
 from headwalk.engine.sweep import Sweep
 from headwalk.engine.tiles import Tile
 from headwalk.errors import NotApplicableError
-from headwalk.geometry.ov import OVWeights
+from headwalk.geometry.ov import OVWeights, is_absent
 from headwalk.geometry.precision import at_least_fp32
 from headwalk.record import AttentionCall
 
@@ -44,13 +44,14 @@ def unbiased_values(call: AttentionCall, newest: int) -> Float[Tensor, "batch gr
 
 
 def _newest_values(call: AttentionCall, newest: int) -> Float[Tensor, "batch group newest d_head"]:
-    return real_keys(call, call.v[:, :, -newest:].transpose(1, 2)).transpose(1, 2)
+    v = call.v if newest == call.v.shape[2] else call.v[:, :, -newest:]
+    return real_keys(call, v.transpose(1, 2)).transpose(1, 2) if call.attention.visibility.padded else v
 
 
 def real_keys(call: AttentionCall, table: Tensor) -> Tensor:
     """A `[batch, key, ...]` table of the newest keys, zero at padding."""
     visibility = call.attention.visibility
-    if visibility.key_real.all():
+    if not visibility.padded:
         return table
     real = visibility.real_on(table.device)[1][:, -table.shape[1] :]
     return torch.where(real.view(*real.shape, *[1] * (table.ndim - 2)), table, 0)
@@ -58,7 +59,8 @@ def real_keys(call: AttentionCall, table: Tensor) -> Tensor:
 
 def energy_grams(call: AttentionCall, sweep: Sweep, newest: int) -> Float[Tensor, "batch newest head head"]:
     weights = call.transport_weights()
-    return sweep.backend.message_grams(_newest_values(call, newest), weights.b_V, weights)
+    bias = None if is_absent(weights.b_V) else weights.b_V
+    return sweep.backend.message_grams(_newest_values(call, newest), bias, weights)
 
 
 def value_grams(call: AttentionCall, sweep: Sweep, newest: int) -> Float[Tensor, "batch newest head head"]:
@@ -89,12 +91,14 @@ class EnergyTerms:
     # <x_i, y_i> / H
     alignment: PerToken
     gain: PerToken
-    mass: PerToken
+    # None where every row sums to 1.
+    mass: PerToken | None
 
     @property
     def energy(self) -> PerToken:
         """sum_j A_ij norm(x_i - x_j O_ij)^2"""
-        return self.mass * self.square - 2 * self.alignment + self.gain
+        own = self.square if self.mass is None else self.mass * self.square
+        return own.add(self.alignment, alpha=-2) + self.gain
 
 
 class PendingEnergy:
@@ -117,7 +121,7 @@ class PendingEnergy:
             square,
             alignment(self._call, x, mass),
             self._gain.gain,
-            torch.ones_like(square) if mass is None else mass.mean(-1),
+            None if mass is None else mass.mean(-1),
         )
 
 
@@ -126,6 +130,8 @@ def alignment(
 ) -> PerToken:
     """From the layer's own output, less its biases. With no `mass`, the rows are full."""
     weights = call.transport_weights()
-    value_bias = weights.value_bias_outputs()
-    bias = value_bias.sum(0) if mass is None else mass @ value_bias
-    return ((sublayer_output(call) - (bias + weights.b_O)) * x).sum(-1) / weights.heads
+    written, bias = sublayer_output(call), None if is_absent(weights.b_O) else weights.b_O
+    if not is_absent(weights.b_V):
+        by_head = weights.value_bias_outputs()
+        bias = weights.b_O + (by_head.sum(0) if mass is None else mass @ by_head)
+    return ((written if bias is None else written - bias) * x).sum(-1) / weights.heads

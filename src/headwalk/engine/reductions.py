@@ -194,8 +194,11 @@ class Spread(Reduction):
     @cached_property
     def centred(self) -> tuple[Float[Tensor, "batch key d"], Float[Tensor, "batch key"]]:
         """x less its mean, and the squared norms of that. It keeps the digits of differences between like tokens."""
-        counts = self._visibility.real_on(self.x.device)[1].sum(1).clamp(min=1)[:, None, None]
-        x = self.x - self.x.sum(1, keepdim=True, dtype=self.spread.dtype) / counts
+        mean = self.x.mean(1, keepdim=True, dtype=self.spread.dtype)
+        if self._visibility.padded:
+            real = self._visibility.on(self.x.device, "key_real")
+            mean *= real.shape[1] / real.sum(1).clamp(min=1)[:, None, None]
+        x = self.x - mean
         return x, torch.linalg.vector_norm(x, dim=-1).square()
 
     def _of_queries(self, table: Tensor) -> Tensor:

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
@@ -24,6 +26,19 @@ def per_head(grouped: Tensor, heads: int, dim: int = 0) -> Tensor:
     """Give each query head its KV group's entry along `dim`."""
     groups = grouped.shape[dim]
     return grouped if groups == heads else grouped.repeat_interleave(heads // groups, dim=dim)
+
+
+@lru_cache(maxsize=64)
+@torch.inference_mode(False)
+def no_bias(size: int, dtype: torch.dtype, device: torch.device) -> Float[Tensor, "size"]:
+    """Zeros that `is_absent` knows, however they are viewed, without reading the device."""
+    zeros = torch.zeros(size, dtype=dtype, device=device)
+    vars(zeros)["is_no_bias"] = True
+    return zeros
+
+
+def is_absent(bias: Tensor) -> bool:
+    return "is_no_bias" in vars(bias if bias._base is None else bias._base)
 
 
 @dataclass(frozen=True, eq=False)

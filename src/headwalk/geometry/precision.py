@@ -1,12 +1,19 @@
 """Which dtypes headwalk computes in."""
 
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
 import torch
 from jaxtyping import Float, Shaped
 from torch import Tensor
 
 
 def at_least_fp32(tensor: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    return (
+        tensor
+        if tensor.dtype is torch.float32
+        else tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    )
 
 
 def fp64(tensor: Shaped[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
@@ -30,6 +37,7 @@ def float64_device(device: torch.device) -> torch.device:
     return device
 
 
-def no_autocast(device: torch.device) -> torch.autocast:
+def no_autocast(device: torch.device) -> AbstractContextManager[Any]:
     """Keeps a training step's autocast from lowering headwalk's products."""
-    return torch.autocast("cpu" if device.type == "meta" else device.type, enabled=False)
+    is_on = device.type != "meta" and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if is_on else nullcontext()

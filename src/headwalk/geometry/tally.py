@@ -1,12 +1,13 @@
 """Running means and variances over inputs, in float64, that merge in any order."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-# A value under `key + SAMPLING_VARIANCE` is the variance that edge sampling adds to `key`.
+# A value under `key + SAMPLING_VARIANCE` is the variance that sampling adds to `key`.
 SAMPLING_VARIANCE = "_sampling_variance"
 
 
@@ -41,6 +42,17 @@ class Tally:
             self.count,
             torch.where(self.count > 0, self.mean, torch.nan),
             torch.where(self.count > 1, stderr, torch.nan),
+        )
+
+    @classmethod
+    def joined(cls, tallies: Iterable["Tally"]) -> "Tally":
+        """One-dimensional tallies, end to end. `split` parts them again."""
+        parts = zip(*((tally.count, tally.mean, tally.squared_deviations) for tally in tallies), strict=True)
+        return cls(*map(torch.cat, parts))
+
+    def split(self, sizes: list[int]) -> list["Tally"]:
+        return list(
+            map(Tally, *(part.split(sizes) for part in (self.count, self.mean, self.squared_deviations)))
         )
 
     def to(self, device: torch.device) -> "Tally":

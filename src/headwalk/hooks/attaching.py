@@ -3,7 +3,7 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from types import FunctionType, MethodType
@@ -12,6 +12,8 @@ from weakref import WeakValueDictionary
 
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
+
+from headwalk.hooks.introspection import named_parts
 
 _LOCK = threading.RLock()
 _GET_STATE = "__getstate__"
@@ -61,7 +63,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     """Dropout off. Each module gets its own mode back once the last run that uses it has ended."""
     with ExitStack() as stack:
         with _LOCK:
-            for module in model.modules():
+            for module in named_parts(model):
                 if module.training or (id(module), "mode") in _SHARED:
                     stack.enter_context(shared((id(module), "mode"), partial(_not_training, module)))
         yield
@@ -94,20 +96,30 @@ def _state_without_hooks(module: nn.Module) -> dict[str, Any]:
     return state
 
 
-def _left_out_of_copies(target: Any) -> AbstractContextManager[Any]:
+class _OwnState:
     """`copy.deepcopy` and `pickle` ask a module for its state, and get it without what headwalk has attached."""
-    if not isinstance(target, nn.Module):
-        return nullcontext()
-    return shared((id(target), _GET_STATE), partial(_with_own_state, target))
 
+    def __init__(self, module: nn.Module) -> None:
+        self._module, self._users = module, 0
 
-@contextmanager
-def _with_own_state(module: nn.Module) -> Iterator[None]:
-    vars(module)[_GET_STATE] = MethodType(_state_without_hooks, module)
-    try:
-        yield
-    finally:
-        vars(module).pop(_GET_STATE, None)
+    def __call__(self) -> dict[str, Any]:
+        return _state_without_hooks(self._module)
+
+    @classmethod
+    def install(cls, module: nn.Module) -> Callable[[], None]:
+        """Returns the way to remove it, which only its last user's call does."""
+        with _LOCK:
+            own = vars(module).get(_GET_STATE)
+            if not isinstance(own, cls) or own._module is not module:
+                own = vars(module)[_GET_STATE] = cls(module)
+            own._users += 1
+            return own._remove
+
+    def _remove(self) -> None:
+        with _LOCK:
+            self._users -= 1
+            if not self._users:
+                vars(self._module).pop(_GET_STATE, None)
 
 
 @contextmanager
@@ -122,7 +134,9 @@ def shadow(target: Any, name: str, around: Callable[..., Any]) -> Iterator[None]
         return around(original, *args, **kwargs) if is_open else original(*args, **kwargs)
 
     vars(method)["previous"] = previous
-    with _left_out_of_copies(target):
+    with ExitStack() as stack:
+        if isinstance(target, nn.Module):
+            stack.callback(_OwnState.install(target))
         own = vars(target)[name] = MethodType(method, target)
         try:
             yield
@@ -140,13 +154,17 @@ class Hooks(ExitStack):
     def __init__(self) -> None:
         super().__init__()
         self._afters: list[tuple[nn.Module, int]] = []
-        self._hooked: set[int] = set()
+        self._removals: list[Callable[[], None]] = []
+
+    def __exit__(self, *error: Any) -> Any:
+        try:
+            return super().__exit__(*error)
+        finally:
+            while self._removals:
+                self._removals.pop()()
 
     def _keep(self, module: nn.Module, handle: RemovableHandle) -> None:
-        self.callback(handle.remove)
-        if id(module) not in self._hooked:
-            self._hooked.add(id(module))
-            self.enter_context(_left_out_of_copies(module))
+        self._removals += handle.remove, _OwnState.install(module)
 
     def before(self, module: nn.Module, hook: Callable[[tuple, dict], Any], first: bool = False) -> None:
         handle = module.register_forward_pre_hook(

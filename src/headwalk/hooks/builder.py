@@ -252,7 +252,8 @@ class CallBuilder:
             self.refuse_transport("its output projection was not found")
         elif self._path is not None and output is not None:
             wrong, sums = self._path.wrong_output(output)
-            require_finite(self.forward.flags, sums, output.dtype, self.call.attention.visibility, self.layer)
+            visibility = self.call.attention.visibility
+            self.forward.flags.add(wrong, partial(require_finite, sums, output.dtype, visibility, self.layer))
             self.refuse_transport_if(wrong, NOT_AFFINE_OUTPUT)
         # Under dropout the output is rebuilt from the weights, which must be right.
         if not self.takes_late_checks or (self.call.dropout and self._path is not None):

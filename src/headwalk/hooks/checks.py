@@ -1,7 +1,7 @@
 """Confirms that a record reproduces what the model really computed."""
 
 from collections.abc import Callable, Iterator
-from functools import wraps
+from functools import cache, partial, wraps
 from itertools import islice
 from typing import Any, Literal, TypeVar
 from weakref import WeakKeyDictionary
@@ -13,32 +13,39 @@ from torch import Tensor
 from headwalk.engine.tiles import Tile, mix_values, tiles
 from headwalk.errors import InputError
 from headwalk.geometry.precision import no_autocast
-from headwalk.hooks.flags import Flags
+from headwalk.hooks.flags import Flags, joined
 from headwalk.record import Attention, Visibility
 
 T = TypeVar("T")
 
 _SPOT_ROWS = 3
+_PASSED = torch.tensor(False, device="cpu")
 # In a row's attention, and in its scores.
 _VISIBLE_ERROR, _COARSE_SCORES = 0.03, 0.5
 # A first check of every row would cost a long input several forward passes.
 _FIRST_CHECK_EDGES = 2**22
+_MATMUL_EPS = {"tf32": 2.0**-10, "high": 2.0**-10, "bf16": 2.0**-7, "medium": 2.0**-7}
+# Before torch 2.9 there is one setting for all devices.
+_matmul_precision = getattr(
+    torch._C, "_get_fp32_precision_getter", lambda *_: torch.get_float32_matmul_precision()
+)
 _LEFT_PADDING = " Padding on the left can cause this too, under eager attention: pad on the right."
+
+
+@cache
+def _eps(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).eps
 
 
 def rounding(*tensors: Tensor) -> float:
     """The machine epsilon of the coarsest arithmetic that these tensors went through."""
-    eps = max(torch.finfo(tensor.dtype).eps for tensor in tensors)
-    kind = tensors[0].device.type
+    dtypes, kind = [tensor.dtype for tensor in tensors], tensors[0].device.type
     if kind != "meta" and torch.is_autocast_enabled(kind):
-        eps = max(eps, torch.finfo(torch.get_autocast_dtype(kind)).eps)
+        dtypes.append(torch.get_autocast_dtype(kind))
     # TF32 and bf16 matmuls round fp32 operands without changing their dtype.
-    backend = torch.backends.cuda if tensors[0].is_cuda else torch.backends.mkldnn
-    mode = getattr(getattr(backend, "matmul", None), "fp32_precision", None)
-    if mode is None:
-        mode = {"high": "tf32", "medium": "bf16"}.get(torch.get_float32_matmul_precision())
+    mode = _matmul_precision("cuda" if kind == "cuda" else "mkldnn", "matmul")
     # Even float64 models take their softmax in fp32.
-    return max(eps, {"tf32": 2.0**-10, "bf16": 2.0**-7}.get(mode or "", 2.0**-23))
+    return max(_MATMUL_EPS.get(mode, 2.0**-23), *map(_eps, dtypes))
 
 
 def tolerance(*tensors: Tensor) -> float:
@@ -47,30 +54,28 @@ def tolerance(*tensors: Tensor) -> float:
 
 
 def require_finite(
-    flags: Flags, sums: Float[Tensor, "batch query"], dtype: torch.dtype, visibility: Visibility, layer: int
+    sums: Float[Tensor, "batch query"], dtype: torch.dtype, visibility: Visibility, layer: int
 ) -> None:
-    """`sums` holds a sum over each token's activations."""
-    # Zero, unless it is NaN or infinite.
-    broken = sums * 0 != 0
-    broken = broken & visibility.on(broken.device, "query_real") if visibility.padded else broken
-    is_left_padded = not visibility.query_real[:, 0].all()
-
-    def refuse() -> None:
+    """`sums` holds a sum over each token's activations. This waits for the device, so call it once a flag is set."""
+    if (broken := ~sums.cpu().isfinite() & visibility.query_real).any():
         raise InputError(
-            f"Layer {layer} has a non-finite activation (NaN or inf) in row {int(broken.cpu().any(1).nonzero()[0])} "
+            f"Layer {layer} has a non-finite activation (NaN or inf) in row {int(broken.any(1).nonzero()[0])} "
             f"of the batch, in {dtype}. Check the weights and the input, or use bf16 or fp32 if fp16 overflowed."
             + _LEFT_PADDING
-            * is_left_padded
+            * (not visibility.query_real[:, 0].all())
         )
-
-    flags.add(broken, refuse)
 
 
 def require_finite_z(
     flags: Flags, z: Float[Tensor, "batch query head d"], visibility: Visibility, layer: int
 ) -> None:
     sums = z.detach().sum((-2, -1), dtype=torch.promote_types(z.dtype, torch.float32))
-    require_finite(flags, sums, z.dtype, visibility, layer)
+    flags.add(not_finite(sums), partial(require_finite, sums, z.dtype, visibility, layer))
+
+
+def not_finite(tensor: Float[Tensor, "*shape"]) -> Bool[Tensor, "*shape"]:
+    """In two launches, where `isfinite` takes four."""
+    return (tensor - tensor).bool()
 
 
 def _once_for_each_mask(work: Callable[[Visibility], T]) -> Callable[[Visibility], T]:
@@ -166,9 +171,13 @@ def differs_from_z(
             size = mix_values(tile.pattern, sizes)[..., 0].add(
                 sizes.amax((1, 2, 3))[:, None, None], alpha=1e-3
             )
+            error = torch.linalg.vector_norm(error, dim=-1)
+            # On the CPU, where asking costs nothing, most tiles pass before the scores' rounding is allowed for.
+            if error.is_cpu and not (error > allowed * size).any():
+                continue
             slack = allowed + score_noise(tile, score_eps) if attention.given_pattern is None else allowed
-            wrong = torch.linalg.vector_norm(error, dim=-1) > slack * size
+            wrong = error > slack * size
             if attention.visibility.padded:
                 wrong &= attention.visibility.on(z.device, "query_real")[tile.batch, None, tile.rows]
-            failures.append(wrong.any())
-    return failures[0] if len(failures) == 1 else torch.stack(failures or [torch.tensor(False, device="cpu")])
+            failures.append(wrong)
+    return joined(failures) if failures else _PASSED

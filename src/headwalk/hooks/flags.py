@@ -5,18 +5,31 @@ from collections.abc import Callable, Sequence
 import torch
 from jaxtyping import Bool
 from torch import Tensor
+from torch._utils import _flatten_dense_tensors
+
+
+def joined(tensors: Sequence[Tensor]) -> Tensor:
+    """Flattened and laid end to end, in one call."""
+    return _flatten_dense_tensors(tensors)
+
+
+def _on_cpu(tensors: Sequence[Tensor]) -> list[tuple[list[int], Tensor]]:
+    groups: dict[tuple[torch.device, torch.dtype], list[int]] = {}
+    for index, tensor in enumerate(tensors):
+        groups.setdefault((tensor.device, tensor.dtype), []).append(index)
+    return [(group, joined([tensors[index] for index in group]).cpu()) for group in groups.values()]
+
+
+def _apart(tensors: Sequence[Tensor], copies: list[tuple[list[int], Tensor]]) -> list[Tensor]:
+    parts: dict[int, Tensor] = {}
+    for group, whole in copies:
+        parts.update(zip(group, whole.split([tensors[index].numel() for index in group]), strict=True))
+    return [parts[index] for index in range(len(tensors))]
 
 
 def read_together(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Flat copies on the CPU, with one wait for each device and dtype among them."""
-    groups: dict[tuple[torch.device, torch.dtype], list[int]] = {}
-    for index, tensor in enumerate(tensors):
-        groups.setdefault((tensor.device, tensor.dtype), []).append(index)
-    copies: dict[int, Tensor] = {}
-    for indices in groups.values():
-        parts = [tensors[index].flatten() for index in indices]
-        copies.update(zip(indices, torch.cat(parts).cpu().split([len(part) for part in parts]), strict=True))
-    return [copies[index] for index in range(len(tensors))]
+    return _apart(tensors, _on_cpu(tensors))
 
 
 class Flags:
@@ -36,8 +49,10 @@ class Flags:
 
     def read(self) -> None:
         unread, self._unread, notes, self._notes = self._unread, [], self._notes, []
-        for failed, (_, react) in zip(read_together([flag for flag, _ in unread]), unread, strict=True):
-            if failed.any():
-                react()
+        copies = _on_cpu(flags := [flag for flag, _ in unread])
+        if any(whole.any() for _, whole in copies):
+            for failed, (_, react) in zip(_apart(flags, copies), unread, strict=True):
+                if failed.any():
+                    react()
         for note in notes:
             note()

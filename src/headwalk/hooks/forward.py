@@ -24,6 +24,9 @@ from headwalk.record import Packing, Tokens, Visibility
 from headwalk.record.edges import Graph
 from headwalk.record.tokens import all_real
 
+# A larger mask is quicker to read where it is, at the cost of one wait in the first layer that uses it.
+_SMALL_MASK = 2**20
+
 
 @dataclass(frozen=True, eq=False)
 class ForwardInputs:
@@ -71,7 +74,9 @@ class Forward:
         generation: Generation | None,
         note: Callable[[str], None],
     ) -> None:
-        self.inputs = inputs
+        # The copies that `_read_ahead` has made, by the mask's id and version.
+        self._copies: dict[tuple[int, int | None], tuple[Any, Tensor]] = {}
+        self.inputs = inputs = self._with_copies(inputs)
         # Gives a warning to every block that is open on this call.
         self.note = note
         # The first pairwise mask that a block or layer was seen to get, until the tokens are known.
@@ -98,6 +103,30 @@ class Forward:
         self._tokens: Tokens | None = None
         self._masks: dict[Any, tuple[Any, Visibility, Tensor | None]] = {}
         self._crossings: dict[Any, tuple[Any, tuple[Tokens, Visibility, Tensor | None]]] = {}
+
+    def _read_ahead(self, table: Any) -> Any:
+        """Copy token ids, positions or a small mask to the CPU between layers, so that none need wait for them."""
+        if (
+            isinstance(table, Tensor)
+            and not table.is_cpu
+            and (table.ndim < 4 or table.numel() <= _SMALL_MASK)
+        ):
+            if (key := (id(table), _version(table))) not in self._copies:
+                self._copies[key] = table, table.detach().cpu()
+            return self._copies[key][1]
+        return table
+
+    def _copy_of(self, mask: Any) -> Tensor | None:
+        return self._copies.get((id(mask), _version(mask)), (None, None))[1] if self._copies else None
+
+    def _with_copies(self, inputs: ForwardInputs) -> ForwardInputs:
+        given, read = inputs.boundaries, self._read_ahead
+        # Only a prompt can hold documents.
+        names = () if inputs.past else ("positions", "bounds", "mask", "numbers")
+        boundaries = (
+            replace(given, **{name: read(getattr(given, name)) for name in names}) if names else given
+        )
+        return replace(inputs, ids=read(inputs.ids), mask=read(inputs.mask), boundaries=boundaries)
 
     def over(self, tokens: Tokens) -> "Forward":
         """A call that stands for several decoding steps, of which this is the last."""
@@ -129,6 +158,9 @@ class Forward:
         """An edit to the residual stream needs the documents before any attention function has shown its mask."""
         if self._tokens is None:
             self.layer_mask = next(filter(masks.is_pairwise, candidates), self.layer_mask)
+        for mask in candidates:
+            if isinstance(mask, Tensor) and not mask.is_cpu and mask.ndim == 4 and mask.shape[1] == 1:
+                self._read_ahead(mask)
 
     def _documents(self, real: Bool[Tensor, "batch slot"], layer_mask: Any) -> Packing | None:
         if self.inputs.past or self.inputs.graph is not None:
@@ -148,6 +180,7 @@ class Forward:
     def tokens(self, batch: int, new: int, layer_mask: Any = None) -> Tokens:
         if self._tokens is None:
             layer_mask, self.layer_mask = self.layer_mask if layer_mask is None else layer_mask, None
+            layer_mask = layer_mask if (copied := self._copy_of(layer_mask)) is None else copied
             self._tokens = self.history.tokens = self._extend_history(batch, new, layer_mask)
         if (len(self._tokens.real), self._tokens.new) != (batch, new):
             raise UnsupportedModelError(
@@ -239,7 +272,10 @@ class Forward:
         if key not in self._masks:
             real = tokens.real[:, tokens.past :], tokens.real[:, tokens.slots - keys :]
             if masks.is_pairwise(mask):
-                self._masks[key] = mask, *masks.read_pairwise(mask, *real, tokens.packing)
+                self._masks[key] = (
+                    mask,
+                    *masks.read_pairwise(mask, *real, tokens.packing, self._copy_of(mask)),
+                )
             else:
                 reach = None if window is None or window >= keys else window - 1
                 band = Visibility(*real, reach, 0 if causal else reach, packing=tokens.packing)
@@ -260,8 +296,9 @@ class Forward:
     ) -> tuple[Tokens, Visibility, Float[Tensor, "..."] | None]:
         query_real, bias = tokens.real[:, tokens.past :], None
         if masks.is_pairwise(mask):
-            real = masks.attended_keys(mask, query_real, keys)
-            visibility, bias = masks.read_pairwise(mask, query_real, real)
+            copied = self._copy_of(mask)
+            real = masks.attended_keys(mask if copied is None else copied, query_real, keys)
+            visibility, bias = masks.read_pairwise(mask, query_real, real, copy=copied)
             if visibility.after == 0 and tokens.new == 1:
                 visibility = replace(visibility, before=None, after=None)
         else:

@@ -23,3 +23,17 @@ def _names_of(method: Any) -> tuple[str, ...]:
 def named_arguments(module: nn.Module, args: tuple, kwargs: dict) -> dict[str, Any]:
     names = (*parameter_names(module), *(f"argument{n}" for n in range(len(args))))
     return {**dict(zip(names, args, strict=False)), **kwargs}
+
+
+def named_parts(root: nn.Module) -> dict[nn.Module, str]:
+    """As `named_modules`, several times faster. Opening a block walks the model often."""
+    found: dict[nn.Module, str] = {}
+
+    def visit(module: nn.Module, name: str) -> None:
+        found[module] = name
+        for own, child in module._modules.items():
+            if child is not None and child not in found:
+                visit(child, f"{name}.{own}" if name else own)
+
+    visit(root, "")
+    return found

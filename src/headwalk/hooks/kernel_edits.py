@@ -82,11 +82,10 @@ def edited_inputs(
 
 def _without_dropped_keys(attention: Attention, v: Float[Tensor, "batch group key d"]) -> Tensor | None:
     """Dropping a key from all of a head's rows is zeroing its value there."""
-    padding = ~attention.visibility.real_on(v.device)[0][:, None]
     for edges in attention.dropped:
-        in_head = edges.rows.any(-1, keepdim=True)
-        if not ((edges.rows == in_head) | padding).all():
+        if not edges.takes_whole_heads:
             return None
+        in_head = edges.rows.any(-1, keepdim=True)
         if in_head.shape[1] > 1:
             v = per_head(v, in_head.shape[1], dim=1)
         v = v.masked_fill((in_head & edges.keys[:, None])[..., None], 0)

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from headwalk.errors import UnsupportedModelError
-from headwalk.record import Packing, Visibility
+from headwalk.hooks.flags import read_together
+from headwalk.record import Packing, Visibility, upload
 
 # Additive masks use the dtype's minimum, -inf, -1e9 or -1e4, which bf16 rounds to this.
 _MASKED = -9984.0
@@ -91,33 +92,40 @@ def read_pairwise(
     query_real: Bool[Tensor, "batch query"],
     key_real: Bool[Tensor, "batch key"],
     packing: Packing | None = None,
+    copy: Tensor | None = None,
 ) -> tuple[Visibility, Float[Tensor, "..."] | None]:
-    """The tightest band that holds the mask, and the mask again if it also shifts the scores."""
-    (batch, queries), keys = query_real.shape, key_real.shape[1]
-    if packing is not None and not cuts(mask, key_real)[packing.rows, packing.starts].all():
+    """The tightest band that holds the mask, and the mask again if it also shifts the scores.
+
+    Given a `copy` of the mask on the CPU, it asks the device nothing.
+    """
+    (batch, queries), keys, read = query_real.shape, key_real.shape[1], mask if copy is None else copy
+    if packing is not None and not cuts(read, key_real)[packing.rows, packing.starts].all():
         raise UnsupportedModelError(ACROSS_DOCUMENTS)
-    counts, before, after = [], 0, 0
-    has_bias = differs_by_head = False
+    counts, findings = [], []
     for rows in _chunks(batch, queries, keys):
-        block = _rows(mask, rows, keys)
-        visible = _visible(block) & query_real[:, None, rows, None].to(block.device)
-        if block.is_floating_point():
-            has_bias |= bool(((block != 0) & visible).any())
+        block = _rows(read, rows, keys)
+        visible = _visible(block) & upload(query_real[:, None, rows, None], block.device)
         union = visible.any(1) if visible.shape[1] > 1 else visible[:, 0]
-        differs_by_head |= visible.shape[1] > 1 and bool((visible != union[:, None]).any())
-        if (union & ~key_real[:, None].to(block.device)).any():
-            raise UnsupportedModelError(
-                "A real token attends to one that attention_mask marks as padding, so its row cannot be "
-                "described without that token. Run such inputs one at a time, unpadded."
-            )
-        counts.append(union.sum(-1).cpu())
-        anywhere = union.any(0).to(torch.uint8)
+        counts.append(union.sum(-1))
+        anywhere, no = union.any(0).to(torch.uint8), union.new_zeros(())
         own = torch.arange(rows.start, rows.stop, device=block.device) + keys - queries
         occupied = anywhere.amax(-1)
-        before = max(before, int(((own - anywhere.argmax(-1)) * occupied).max()))
-        after = max(after, int(((keys - 1 - anywhere.flip(-1).argmax(-1) - own) * occupied).max()))
-
-    edge_counts = torch.cat(counts, 1)
+        found = (
+            ((block != 0) & visible).any() if block.is_floating_point() else no,
+            (visible != union[:, None]).any() if visible.shape[1] > 1 else no,
+            (union & upload(~key_real[:, None], block.device)).any(),
+            ((own - anywhere.argmax(-1)) * occupied).max(),
+            ((keys - 1 - anywhere.flip(-1).argmax(-1) - own) * occupied).max(),
+        )
+        findings.append(torch.stack(found))
+    edge_counts, worst = read_together([torch.cat(counts, 1), torch.stack(findings).amax(0).clamp(min=0)])
+    edge_counts = edge_counts.view(batch, queries)
+    has_bias, differs_by_head, sees_padding, before, after = worst.tolist()
+    if sees_padding:
+        raise UnsupportedModelError(
+            "A real token attends to one that attention_mask marks as padding, so its row cannot be "
+            "described without that token. Run such inputs one at a time, unpadded."
+        )
     # Padding can make the band look narrower than it is; prefer the simplest one that fits.
     for back, ahead in ((None, 0 if after == 0 else None), (before, after)):
         visibility = Visibility(query_real, key_real, back, ahead, packing=packing)

@@ -15,6 +15,7 @@ from weakref import WeakKeyDictionary, ref
 
 import torch
 from jaxtyping import Float
+from numpy.linalg import norm
 from torch import Tensor, nn
 
 from headwalk.geometry.ov import OVWeights
@@ -33,7 +34,7 @@ def _direction(size: int, device: torch.device, dtype: torch.dtype) -> Float[Ten
 
 
 def project(tensor: Float[Tensor, "*lead d"]) -> Float[Tensor, "*lead"]:
-    tensor = at_least_fp32(tensor.detach())
+    tensor = at_least_fp32(tensor)
     direction = _direction(tensor.shape[-1], tensor.device, tensor.dtype)
     if tensor.ndim == 3 and tensor.stride(-1) != 1:
         # Linear stores its weight transposed; from this side the product needs no copy.
@@ -87,6 +88,8 @@ _KNOWN: WeakKeyDictionary[nn.Module, _Known] = WeakKeyDictionary()
 class Sketch(NamedTuple):
     W_V: Float[Tensor, "group d_in"]
     W_O: Float[Tensor, "head_by_d_head"]
+    # Each projection's norm, over the root of its number of features.
+    sizes: tuple[float, float]
     memo: dict[Any, Any]
     # Of the parameters that it was taken from. None if it was taken from the very weights of the call.
     marks: Hashable
@@ -100,6 +103,7 @@ def weight_marks(module: nn.Module) -> Hashable:
     return tuple(view.mark() for view in _KNOWN[module].views) if module in _KNOWN else ()
 
 
+@torch.no_grad()
 def sketched(layers: Iterable[tuple[nn.Module, Tensor, Tensor, Hashable]]) -> Sketches:
     """From each layer's module, W_V, W_O and marks."""
     taken, sketches = [], {}
@@ -109,12 +113,14 @@ def sketched(layers: Iterable[tuple[nn.Module, Tensor, Tensor, Hashable]]) -> Sk
             taken.append((module, _project_weight(W_V), _project_weight(W_O).flatten(), marks, kind))
     copies = iter(read_together([part for _, *parts, _, _ in taken for part in parts]))
     for module, W_V, W_O, marks, kind in taken:
-        fingerprint = next(copies).numpy().tobytes(), next(copies).numpy().tobytes(), kind
+        values, outputs = next(copies).numpy(), next(copies).numpy()
+        sizes = float(norm(values)) / W_V.shape[1] ** 0.5, float(norm(outputs)) / len(W_O) ** 0.5
+        fingerprint = values.tobytes(), outputs.tobytes(), kind
         memos = _KNOWN.setdefault(module, _Known()).memos
         memos[fingerprint] = memo = memos.pop(fingerprint, {})
         if len(memos) > _MEMOS_PER_LAYER:
             memos.popitem(last=False)
-        sketches[module] = Sketch(W_V, W_O, memo, marks)
+        sketches[module] = Sketch(W_V, W_O, sizes, memo, marks)
     return sketches
 
 

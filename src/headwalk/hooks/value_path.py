@@ -6,8 +6,9 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 from torch.linalg import vector_norm
+from torch.nn.functional import linear
 
-from headwalk.geometry.ov import OVWeights
+from headwalk.geometry.ov import OVWeights, is_absent
 from headwalk.geometry.precision import at_least_fp32, no_autocast
 from headwalk.hooks.checks import tolerance
 from headwalk.hooks.sketches import Sketch, project
@@ -25,7 +26,7 @@ class ValuePath:
 
     def __init__(self, weights: OVWeights, sketch: Sketch, visibility: Visibility) -> None:
         self.weights = replace(weights, memo=sketch.memo)
-        self._W_V, self._W_O, self._visibility = sketch.W_V, sketch.W_O, visibility
+        self._sketch, self._visibility = sketch, visibility
         # A quantised layer may compute in a coarser dtype than its input has.
         self._weight_slack = tolerance(weights.W_V, weights.W_O)
         self._expected: tuple[Tensor, Tensor, float] | None = None
@@ -35,27 +36,32 @@ class ValuePath:
             return wrong
         return wrong & self._visibility.on(wrong.device, table)[:, -wrong.shape[1] :]
 
+    @torch.no_grad()
     def wrong_values(
         self, x: Float[Tensor, "batch pos d"], v: Float[Tensor, "batch group pos d_head"]
     ) -> Bool[Tensor, "batch pos"]:
-        slack, W_V = max(tolerance(x, v), self._weight_slack), self._W_V
+        slack, W_V = max(tolerance(x, v), self._weight_slack), self._sketch.W_V
         with no_autocast(x.device):
-            x, v = x.detach().to(W_V.dtype), v.detach().to(W_V.dtype).transpose(1, 2)
-            b_V = project(self.weights.b_V).to(W_V.dtype)
-            error = vector_norm(torch.nn.functional.linear(x, W_V, b_V) - project(v), dim=-1)
-            size = vector_norm(v, dim=(-1, -2)) + vector_norm(b_V)
-            size = size.addcmul(vector_norm(x, dim=-1), vector_norm(W_V), value=x.shape[-1] ** -0.5)
-        return self._among_real(error > slack * size, "key_real")
+            x, v = x.to(W_V.dtype), v.to(W_V.dtype).transpose(1, 2)
+            error = linear(x, W_V) - project(v)
+            size = vector_norm(v, dim=(-1, -2)).add_(vector_norm(x, dim=-1), alpha=self._sketch.sizes[0])
+            if not is_absent(self.weights.b_V):
+                b_V = project(self.weights.b_V)
+                error, size = error + b_V, size + vector_norm(b_V)
+        return self._among_real(vector_norm(error, dim=-1) > slack * size, "key_real")
 
+    @torch.no_grad()
     def expect_output(self, z: Float[Tensor, "batch query head d_head"]) -> None:
         """Call this before anything can change z in place."""
         with no_autocast(z.device):
-            flat, b_O = z.detach().flatten(2).to(self._W_O.dtype), project(self.weights.b_O)
-            size = b_O.abs().addcmul(
-                vector_norm(flat, dim=-1), vector_norm(self._W_O), value=flat.shape[-1] ** -0.5
-            )
-            self._expected = flat @ self._W_O + b_O, size, max(tolerance(z), self._weight_slack)
+            flat = z.flatten(2).to(self._sketch.W_O.dtype)
+            expected, size = flat @ self._sketch.W_O, vector_norm(flat, dim=-1) * self._sketch.sizes[1]
+            if not is_absent(self.weights.b_O):
+                b_O = project(self.weights.b_O)
+                expected, size = expected + b_O, size + b_O.abs()
+            self._expected = expected, size, max(tolerance(z), self._weight_slack)
 
+    @torch.no_grad()
     def wrong_output(
         self, output: Float[Tensor, "batch query d"]
     ) -> tuple[Bool[Tensor, "batch query"], Float[Tensor, "batch query"]]:
@@ -64,7 +70,8 @@ class ValuePath:
         expected, size, slack = self._expected
         slack = max(slack, tolerance(output))
         with no_autocast(output.device):
-            output = at_least_fp32(output.detach())
-            projected = project(output).to(expected.device)
-            size = size + vector_norm(output, dim=-1).to(expected.device)
-        return self._among_real(~((projected - expected).abs() <= slack * size), "query_real"), projected
+            output = at_least_fp32(output.to(expected.device))
+            projected, size = project(output), size + vector_norm(output, dim=-1)
+        # Anything that is not finite leaves a NaN, which is true.
+        excess = (projected - expected).abs_().sub_(size, alpha=slack)
+        return self._among_real(excess.relu_().bool(), "query_real"), projected

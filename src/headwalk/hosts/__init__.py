@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from headwalk.errors import UnsupportedModelError
-from headwalk.hooks.introspection import is_a
+from headwalk.hooks.introspection import is_a, named_parts
 from headwalk.hosts.base import Folding, Host, Sizes
 from headwalk.hosts.huggingface.attention_function import calls_attention_function
 from headwalk.hosts.huggingface.host import TransformersHost
@@ -37,15 +37,15 @@ def find_host(model: Any) -> Host:
             f"A {type(model).__name__} is not a supported model. Pass a transformers model, an nnsight model "
             "or a TransformerLens model, or a torch module."
         )
-    _require_plain(module)
-    is_transformers = any(calls_attention_function(part) for part in module.modules())
+    parts = list(named_parts(module))
+    _require_plain(parts)
+    is_transformers = any(calls_attention_function(part) for part in parts)
     if not is_transformers and (sublayers := torch_sublayers(module)):
         return TorchHost(model, module, sublayers)
     return (NNsightHost if wrapped else TransformersHost)(model, module)
 
 
-def _require_plain(root: nn.Module) -> None:
-    modules = list(root.modules())
+def _require_plain(modules: list[nn.Module]) -> None:
     if any("_orig_mod" in m._modules or getattr(m, "_compiled_call_impl", None) for m in modules):
         raise UnsupportedModelError(
             "torch.compile can skip hooks without a word. Pass and run the uncompiled model (model._orig_mod)."
@@ -54,7 +54,8 @@ def _require_plain(root: nn.Module) -> None:
         raise UnsupportedModelError(
             "TransformerLens has rewritten this model in place. Pass the bridge itself."
         )
-    if any(p.is_meta for p in root.parameters()) and not any(hasattr(m, "_hf_hook") for m in modules):
+    is_empty = any(p is not None and p.is_meta for module in modules for p in module._parameters.values())
+    if is_empty and not any(hasattr(m, "_hf_hook") for m in modules):
         raise UnsupportedModelError(
             "The model's weights are on the meta device, so they hold no values. Load them."
         )

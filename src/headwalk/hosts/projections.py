@@ -23,7 +23,11 @@ def unwrapped(module: nn.Module) -> nn.Module:
 
 
 def _is_linear(module: nn.Module) -> bool:
-    return hasattr(module, "nf") or (hasattr(module, "in_features") and hasattr(module, "out_features"))
+    return (
+        isinstance(module, nn.Linear)
+        or hasattr(module, "nf")
+        or (hasattr(module, "in_features") and hasattr(module, "out_features"))
+    )
 
 
 def input_width(linear: nn.Module) -> int:

@@ -7,7 +7,9 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from headwalk.errors import NotApplicableError
+from headwalk.geometry.ov import no_bias
 from headwalk.geometry.precision import at_least_fp32, no_autocast
+from headwalk.hooks.introspection import named_parts
 
 Affine = tuple[Float[Tensor, "d_in d_out"], Float[Tensor, "d_out"]]
 
@@ -30,7 +32,7 @@ def affine_weights(linear: nn.Module) -> Affine:
     if weight is None or not is_plain or not weight.is_floating_point() or weight.element_size() < 2:
         raise NotApplicableError(f"a projection is quantised or of an unknown kind ({name})")
     weight = weight if name == "Conv1D" else weight.T
-    return weight, weight.new_zeros(weight.shape[1]) if bias is None else bias
+    return weight, no_bias(weight.shape[1], weight.dtype, weight.device) if bias is None else bias
 
 
 def _parameter(linear: nn.Module, name: str) -> Tensor | None:
@@ -79,5 +81,5 @@ def _with_adapters(layer: Any) -> Affine:
 def adapter_states(model: nn.Module) -> list[Any]:
     """For each PEFT layer, what switches or scales its adapters without changing a parameter."""
     names = ("disable_adapters", "active_adapters", "merged", "scaling")
-    layers = (module for module in model.modules() if "base_layer" in module._modules)
+    layers = (module for module in named_parts(model) if "base_layer" in module._modules)
     return [[getattr(layer, name, None) for name in names] for layer in layers]

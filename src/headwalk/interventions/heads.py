@@ -25,7 +25,7 @@ from headwalk.interventions.base import Edit
 from headwalk.interventions.fields import Labelled, built_in, not_offered, one_of
 from headwalk.interventions.plan import Place, Plan
 from headwalk.interventions.values import with_mapped_values
-from headwalk.record import AttentionCall, EditTile
+from headwalk.record import AttentionCall, EditTile, upload
 from headwalk.signals import Guarded
 
 
@@ -79,7 +79,9 @@ class AblateHeads(Edit):
             self._set(reference=_labelled(self.reference, tokenizer))
 
     def z(self, z: HeadOutputs, tile: EditTile) -> HeadOutputs:
-        return (z.new_zeros(()) if self._means is None else self._means[tile.layer].to(z)).expand_as(z)
+        return (
+            z.new_zeros(()) if self._means is None else upload(self._means[tile.layer].to(z.dtype), z.device)
+        ).expand_as(z)
 
     def _own_points(self) -> tuple[str, ...]:
         return ("z",)
@@ -114,9 +116,9 @@ class AblateHeads(Edit):
             or not (mean is None or call.attention.has_full_rows)
         ):
             return super()._described(place, call)
-        chosen = place.heads(call).to(call.v.device)[:, None]
-        shift = None if mean is None else mean.to(call.v.device, call.attention.dtype) * chosen
-        name = None if call.weights is None else ("without heads", tuple(chosen.flatten().tolist()))
+        chosen = upload(place.heads(call), call.v.device)[:, None]
+        shift = None if mean is None else upload(mean.to(call.attention.dtype), call.v.device) * chosen
+        name = None if call.weights is None else ("without heads", tuple(place.heads(call).tolist()))
         return with_mapped_values(call, name, lambda v: v * ~chosen[..., None], shift)
 
 

@@ -16,7 +16,7 @@ from headwalk.errors import InputError
 from headwalk.geometry.precision import no_autocast
 from headwalk.interventions.plan import Place
 from headwalk.interventions.tiling import has_foreign_keys, require_any_tiling
-from headwalk.record import AttentionCall, EdgeSet, EditTile, Rewrite, Tokens
+from headwalk.record import AttentionCall, EdgeSet, EditTile, Rewrite, Tokens, upload
 from headwalk.record.transforms import in_backward
 
 # What a masked score holds. With -inf, the gradient of `scores * weight` would be NaN.
@@ -90,8 +90,8 @@ class Method:
         """For states, values and z, which are edited whole."""
         if not self.place.note(chosen):
             return old
-        positions = tokens.positions[:, tokens.past :].to(old.device), keys.to(old.device)
-        return self._applied(old, chosen.to(old.device), EditTile(self.place.layer, *positions))
+        positions = upload(tokens.positions[:, tokens.past :], old.device), upload(keys, old.device)
+        return self._applied(old, upload(chosen, old.device), EditTile(self.place.layer, *positions))
 
     def _at_tile(
         self, settings: dict[str, Any], old: Float[Tensor, "b h r c"], chosen: Tensor, tile: EditTile

@@ -15,7 +15,7 @@ from headwalk.interventions.base import Edit, Pairwise
 from headwalk.interventions.choices import Target
 from headwalk.interventions.fields import built_in, one_of
 from headwalk.interventions.plan import Place
-from headwalk.record import AttentionCall, EdgeSet, EditTile, Selection
+from headwalk.record import AttentionCall, EdgeSet, EditTile, Selection, upload
 
 
 class _Removal(Edit):
@@ -49,7 +49,8 @@ class _Removal(Edit):
         if not place.note(rows & sees_any(unedited, keys if drops else ~keys)):
             return call
         rows = rows if drops else rows & sees_any(attention, ~keys)
-        edges = EdgeSet(rows.to(attention.device), keys.to(attention.device))
+        is_whole = ((rows == rows.any(-1, keepdim=True)) | ~attention.visibility.query_real[:, None]).all()
+        edges = EdgeSet(upload(rows, attention.device), upload(keys, attention.device), bool(is_whole))
         if drops:
             return replace(call, attention=replace(attention, dropped=(*attention.dropped, edges)))
         return replace(call, attention=replace(attention, masked=(*attention.masked, edges)))
@@ -132,5 +133,5 @@ class Temperature(Edit):
         scale = torch.ones(attention.shape[:3], dtype=attention.dtype, device="cpu").masked_fill(
             rows, 1 / self.t
         )
-        scale = scale.to(attention.device) * (1 if attention.row_scale is None else attention.row_scale)
+        scale = upload(scale, attention.device) * (1 if attention.row_scale is None else attention.row_scale)
         return replace(call, attention=replace(attention, row_scale=scale))

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from functools import cached_property
+from functools import cache, cached_property
+from typing import Any
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -20,6 +21,8 @@ class EdgeSet:
 
     rows: Bool[Tensor, "batch row_head query"]
     keys: Bool[Tensor, "batch key"]
+    # Whether each head has all of its real rows chosen, or none.
+    takes_whole_heads: bool = False
 
     def tile(self, batch: slice, rows: slice, keys: slice, device: torch.device) -> Bool[Tensor, "b h r c"]:
         return upload(self.rows[batch, :, rows, None], device) & upload(
@@ -87,6 +90,11 @@ class Rewrite:
         return self.function(wide, self.edges.tile(batch, rows, slice(None), device), tile)[..., keys]
 
 
+@cache
+def _options(kind: type) -> list[str]:
+    return [f.name for f in fields(kind) if f.init and f.name not in ("visibility", "query_real", "key_real")]
+
+
 @dataclass(frozen=True, eq=False)
 class Attention:
     """The recipe for a call's pattern. A host writes it, edits add to it, and `Tile` follows it.
@@ -122,10 +130,9 @@ class Attention:
     @cached_property
     def features(self) -> frozenset[str]:
         """The fields in use, here and in `visibility`. A fast path lists those that it knows, and takes no others."""
-        parts = (self, self.visibility)
-        values = {f.name: getattr(part, f.name) for part in parts for f in fields(part) if f.init}
-        unset = {name for name, v in values.items() if v is None or (isinstance(v, tuple) and not v)}
-        return frozenset(values.keys() - unset - {"visibility", "query_real", "key_real"})
+        parts: Any = self, self.visibility
+        values = [(name, getattr(part, name)) for part in parts for name in _options(type(part))]
+        return frozenset(name for name, v in values if not (v is None or (isinstance(v, tuple) and not v)))
 
     @property
     def rewrites(self) -> tuple[Rewrite, ...]:
@@ -135,24 +142,24 @@ class Attention:
     def is_given(self) -> bool:
         return self.given_scores is not None or self.given_pattern is not None
 
-    @property
+    @cached_property
     def source(self) -> Tensor:
         """The tensor that the pattern comes from. Its second dimension is the heads."""
         return next(
             t for t in (self.given_pattern, self.given_scores, self.q, self.edge_scores) if t is not None
         )
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, int, int, int]:
         """The pattern's shape: batch, head, query, key."""
         batch, queries = self.visibility.query_real.shape
         return batch, self.source.shape[1], queries, self.visibility.key_real.shape[1]
 
-    @property
+    @cached_property
     def device(self) -> torch.device:
         return self.source.device
 
-    @property
+    @cached_property
     def dtype(self) -> torch.dtype:
         """The dtype of headwalk's own products: never below fp32."""
         return torch.promote_types(self.source.dtype, torch.float32)

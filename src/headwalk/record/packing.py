@@ -7,6 +7,8 @@ import torch
 from jaxtyping import Bool, Int, Shaped
 from torch import Tensor
 
+from headwalk.record.uploads import upload
+
 
 @dataclass(frozen=True, eq=False)
 class Packing:
@@ -63,13 +65,13 @@ class Packing:
 
     def apart(self, packed: Tensor, dim: int = 1) -> Tensor:
         """A row for each document, from a tensor whose slots run along `dim`."""
-        rows, slots = self.rows.to(packed.device), self.slots.to(packed.device)
+        rows, slots = upload(self.rows, packed.device), upload(self.slots, packed.device)
         return packed.movedim(dim, 1)[rows[:, None] % len(packed), slots].movedim(1, dim)
 
     def pairs_apart(
         self, packed: Shaped[Tensor, "b h query key"]
     ) -> Shaped[Tensor, "document h width width"]:
-        rows, slots = self.rows.to(packed.device) % len(packed), self.slots.to(packed.device)
+        rows, slots = upload(self.rows % len(packed), packed.device), upload(self.slots, packed.device)
         return packed.movedim(1, -1)[rows[:, None, None], slots[:, :, None], slots[:, None]].movedim(-1, 1)
 
     def joined(self, apart: Shaped[Tensor, "document width"]) -> Shaped[Tensor, "batch slot"]:

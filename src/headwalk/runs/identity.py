@@ -1,7 +1,6 @@
 """What makes a run the same run, so that resuming and merging can notice another."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from numbers import Number
 from typing import Any
 
@@ -9,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from headwalk.errors import LIBRARIES
+from headwalk.hooks.flags import read_together
+from headwalk.hooks.introspection import named_parts
 from headwalk.hosts import Host
 from headwalk.hosts.weights import adapter_states
 from headwalk.record.fingerprints import closed_over, digest, fingerprint, users_attributes
@@ -22,21 +23,24 @@ def model_settings(host: Host) -> dict[str, str]:
     return {name: fingerprint(value) for name, value in settings.items()}
 
 
+@torch.no_grad()
 def _weights_sample(model: nn.Module) -> str:
     """A few entries of every parameter: cheap, and changed by any training."""
-    samples: dict[torch.device, list[Tensor]] = {}
+    samples = []
     for parameter in model.parameters():
         # Lazy, sharded and quantised parameters may not be readable. The rest still tell models apart.
-        with suppress(RuntimeError, TypeError, ValueError):
+        try:
             if (
                 parameter.is_floating_point()
                 and not parameter.is_meta
                 and not hasattr(parameter, "device_mesh")
             ):
-                flat = parameter.detach().flatten()
-                samples.setdefault(flat.device, []).append(flat[:: len(flat) // _SAMPLED_ENTRIES | 1].float())
-    values = [value for parts in samples.values() for value in torch.cat(parts).tolist()]
-    return digest(torch.tensor(values, device="cpu").sort().values.numpy().tobytes())
+                sample = parameter.flatten()[:: parameter.numel() // _SAMPLED_ENTRIES | 1]
+                samples.append(sample.float())
+        except (RuntimeError, TypeError, ValueError):
+            continue
+    values = torch.cat([torch.empty(0, dtype=torch.float32, device="cpu"), *read_together(samples)])
+    return digest(values.sort().values.numpy().tobytes())
 
 
 def _described(hook: Any) -> str:
@@ -54,7 +58,7 @@ def users_hooks(model: nn.Module) -> list[str]:
     """The forward hooks in a model that neither headwalk nor a host library put there."""
     return [
         f"{name} {_described(hook)}"
-        for name, module in model.named_modules()
+        for module, name in named_parts(model).items()
         for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
         if str(getattr(getattr(hook, "func", hook), "__module__", None)).partition(".")[0] not in LIBRARIES
     ]

@@ -17,6 +17,8 @@ from headwalk.engine.sweep import Sweep
 from headwalk.errors import InputError, NotApplicableError, UnsupportedModelError, warn
 from headwalk.geometry.precision import no_autocast
 from headwalk.hooks import Forward, Observer, Sublayer
+from headwalk.hooks.checks import not_finite
+from headwalk.hooks.flags import joined
 from headwalk.record import AttentionCall, Packing, Tokens
 from headwalk.record.unpacking import unpacked
 from headwalk.runs.finishing import layer_values
@@ -153,9 +155,8 @@ class Meter(Observer):
         if forward not in self._measuring:
             self._measuring[forward] = self._parts(forward, sublayer, call.tokens)
         for measuring in self._measuring[forward]:
-            with torch.no_grad():
-                part = unpacked(call, measuring.documents)
-            self._measure(forward, sublayer, part, edits, measuring)
+            with torch.no_grad(), no_autocast(call.attention.device):
+                self._measure(forward, sublayer, unpacked(call, measuring.documents), edits, measuring)
 
     def _parts(self, forward: Forward, sublayer: Sublayer, tokens: Tokens) -> list[_Measuring]:
         batch, packing = self._batch_for(forward, sublayer, tokens), tokens.packing
@@ -197,13 +198,13 @@ class Meter(Observer):
             for_decoding=None if measuring.documents else self._decoding_memory(forward, sublayer, call),
             facts=measuring.facts,
         )
-        with torch.no_grad(), no_autocast(call.attention.device):
-            started = {index: self._start(index, measurement, measuring) for index in range(len(self.stats))}
-            measuring.facts |= {Fact("backend", name) for name in measurement.sweep.run()}
-            sums = {(sublayer.layer, i): collect() for i, collect in started.items() if collect}
-            if parts := [part.flatten() for own in sums.values() for part in own.values()]:
-                total = torch.cat(parts).sum()
-                forward.flags.add(total * 0 != 0, partial(measuring.suspects.append, sublayer.layer))
+        started = {index: self._start(index, measurement, measuring) for index in range(len(self.stats))}
+        measuring.facts |= {Fact("backend", name) for name in measurement.sweep.run()}
+        sums = {(sublayer.layer, index): collect() for index, collect in started.items() if collect}
+        if parts := [part for own in sums.values() for part in own.values()]:
+            forward.flags.add(
+                not_finite(joined(parts).sum()), partial(measuring.suspects.append, sublayer.layer)
+            )
         measuring.sums.update(sums)
 
     def _batch_for(self, forward: Forward, sublayer: Sublayer, tokens: Tokens) -> _Batch:
@@ -292,7 +293,9 @@ class Meter(Observer):
             return
         self._counts[batch.stack] = max(self._counts.get(batch.stack, 0), int(batch.numbers.max()) + 1)
         if forward.has_cache and measuring.documents is None:
-            if not self.totals.tallies and not self._open:
+            names = {(type(stat), stat.prefix) for stat in self.stats}
+            may_clash = not self.streams or len(names) < len(self.stats) or any(prefix for _, prefix in names)
+            if may_clash and not self.totals.tallies and not self._open:
                 self._with(self.totals, batch)  # A clash of keys should fail now, not at the report.
             forward.history.state[self, "batch"] = batch
             self._open.append(batch)

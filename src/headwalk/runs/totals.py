@@ -13,6 +13,7 @@ from torch import Tensor
 
 from headwalk.errors import InputError
 from headwalk.geometry.tally import SAMPLING_VARIANCE, Tally
+from headwalk.hooks.flags import read_together
 from headwalk.report.names import COUNT, PER_INPUT, RESERVED, SAMPLING_ERROR, STDERR
 from headwalk.stats.measurement import Fact
 
@@ -55,14 +56,30 @@ class Totals:
                     f"The keys or shapes of {changed} changed between batches at layer {layer}. A statistic "
                     "must return the same shapes for inputs of any length."
                 )
-            tally = Tally.of(new.values)
-            tallies[layer] = tallies[layer].to(new.values.device) + tally if layer in tallies else tally
+        # All the layers at once, side by side, on the CPU.
+        sizes, values = (
+            [new.values.shape[1] for new in layers.values()],
+            [new.values.T for new in layers.values()],
+        )
+        table = (
+            torch.cat(read_together(values)).view(sum(sizes), -1).T
+            if layers
+            else torch.empty(0, 0, device="cpu")
+        )
+        tally = Tally.of(table)
+        if tallies.keys() & layers.keys():
+            tally = (
+                Tally.joined(
+                    tallies.get(n) or Tally.of(table[:0, :size])
+                    for n, size in zip(layers, sizes, strict=True)
+                )
+                + tally
+            )
+        tallies.update(zip(layers, tally.split(sizes), strict=True))
         per_input = self.per_input
         if input_numbers is not None:
-            sizes = {SIZES: torch.tensor(lengths, device="cpu")[:, None]} if lengths else {}
-            per_input += (
-                (input_numbers, {layer: new.values.cpu() for layer, new in layers.items()} | sizes),
-            )
+            own = {SIZES: torch.tensor(lengths, device="cpu")[:, None]} if lengths else {}
+            per_input += ((input_numbers, dict(zip(layers, table.split(sizes, 1), strict=True)) | own),)
         return Totals(columns, tallies, self.lengths + Counter(lengths), self.facts | facts, per_input)
 
     def __add__(self, other: "Totals") -> "Totals":
@@ -83,9 +100,11 @@ class Totals:
 
     def dataset(self, modules: dict[int, str], coordinates: dict[str, list[Any]]) -> xr.Dataset:
         layers = list(modules)
-        summaries = {
-            layer: torch.stack(tally.summary()).cpu().numpy() for layer, tally in self.tallies.items()
-        }
+        summaries: dict[int, np.ndarray] = {}
+        if self.tallies:
+            sizes = [len(tally.count) for tally in self.tallies.values()]
+            parts = torch.stack(Tally.joined(self.tallies.values()).summary()).split(sizes, 1)
+            summaries = {layer: part.numpy() for layer, part in zip(self.tallies, parts, strict=True)}
         variables: dict[str, Any] = {}
         arrays = self._by_key(summaries, layers, 3)
         for key, (dims, (count, mean, stderr)) in arrays.items():
@@ -111,32 +130,31 @@ class Totals:
                 if not key.endswith(SAMPLING_VARIANCE):
                     variables[key + PER_INPUT] = ("input", *dims), array
             coords["input"] = numbers
-        data = xr.Dataset(variables, coords)
-        unlabelled = {
-            d: coordinates.get(str(d), np.arange(n)) for d, n in data.sizes.items() if d not in coords
-        }
-        return data.assign_coords(unlabelled)
+        for dims, array in variables.values():
+            for dim, size in zip(dims, array.shape, strict=True):
+                if dim not in coords:
+                    coords[dim] = coordinates.get(dim, np.arange(size))
+        return xr.Dataset(variables, coords)
 
     def _by_key(self, rows: dict[int, np.ndarray], layers: list[int], count: int) -> dict[str, Any]:
         """Split `[count, column]` blocks into `[count, layer, ...]` arrays; what a layer lacks is NaN."""
-        sizes: dict[str, int] = {}
-        for columns in self.columns.values():
-            for _, dims, shape in columns:
-                sizes.update(
-                    {dim: max(size, sizes.get(dim, 0)) for dim, size in zip(dims, shape, strict=True)}
-                )
-        arrays: dict[str, Any] = {}
+        alike: dict[tuple[Column, ...], list[int]] = {}
         for layer in sorted(rows):
-            start = 0
-            for key, dims, shape in self.columns[layer]:
+            alike.setdefault(self.columns[layer], []).append(layer)
+        sizes: dict[str, int] = {}
+        for _, dims, shape in (column for columns in set(self.columns.values()) for column in columns):
+            sizes.update({dim: max(size, sizes.get(dim, 0)) for dim, size in zip(dims, shape, strict=True)})
+        arrays: dict[str, Any] = {}
+        for columns, group in alike.items():
+            start, places = 0, [layers.index(layer) for layer in group]
+            table = np.stack([rows[layer] for layer in group], 1)
+            for key, dims, shape in columns:
                 if key not in arrays:
-                    arrays[key] = (
-                        ("layer", *dims),
-                        np.full((count, len(layers), *(sizes[dim] for dim in dims)), np.nan),
-                    )
-                array, stop = arrays[key][1], start + math.prod(shape)
-                block = rows[layer][:, start:stop].reshape(count, *shape)
-                array[(slice(None), layers.index(layer), *map(slice, shape))] = block
+                    whole = np.full((count, len(layers), *(sizes[dim] for dim in dims)), np.nan)
+                    arrays[key] = ("layer", *dims), whole
+                stop = start + math.prod(shape)
+                block = table[..., start:stop].reshape(count, len(group), *shape)
+                arrays[key][1][(slice(None), places, *map(slice, shape))] = block
                 start = stop
         return arrays
 

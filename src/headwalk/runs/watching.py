@@ -122,8 +122,8 @@ class Probe(Attachment):
         data = totals.dataset(
             {sublayer.layer: sublayer.name for sublayer in meter.sublayers.values()}, coordinates
         )
-        counts = [array for name, array in data.items() if str(name).endswith("_count")]
-        if not any(array.any() for array in counts) and any(stat.queries for stat in meter.stats):
+        counts = (array.values for name, array in data.variables.items() if str(name).endswith("_count"))
+        if any(stat.queries for stat in meter.stats) and not any(array.any() for array in counts):
             raise InputError("queries= selected no row of any input: its positions are out of range.")
         protocol = {
             **run_protocol(self._host, totals.lengths, totals.facts),
@@ -144,7 +144,8 @@ class Probe(Attachment):
             "notes": list(meter.notes),
             "interrupted": False,
         }
-        return Report(data.assign_attrs({**protocol, **known}))
+        data.attrs = {**protocol, **known}
+        return Report(data)
 
 
 @checked

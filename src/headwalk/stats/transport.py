@@ -1,6 +1,7 @@
 """How far each edge's transport is from a scaled rotation."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -71,7 +72,7 @@ class Transport(StreamedStatistic):
     def _max_rows(self, call: AttentionCall, asked: int | None) -> int | None:
         return min(asked or _PROBED_EDGES, _PROBED_EDGES // 2) if self._is_probed(call) else asked
 
-    def _plans(self, at: Measurement) -> list[tuple[Bool[Tensor, "batch query"], Int[Tensor, "batch"]]]:
+    def _draws(self, at: Measurement) -> list[tuple[Bool[Tensor, "batch query"], Int[Tensor, "batch"]]]:
         """Rows, and how many keys each of them draws. A decoding step counts as a call of its own."""
         call, rows, most = at.call, at.rows, self.max_edges
         counts, is_step = (
@@ -90,16 +91,24 @@ class Transport(StreamedStatistic):
         return [(rows, drawing)]
 
     def _plan(self, at: Measurement) -> Callable[[], Sums]:
-        attention, weights, seeds = at.call.attention, at.call.transport_weights(), at.row_seeds(self.seed)
-        is_probed = self._is_probed(at.call)
+        attention, weights, is_probed = (
+            at.call.attention,
+            at.call.transport_weights(),
+            self._is_probed(at.call),
+        )
+        # Layers with the same mask choose the same edges, and differ only in their seeds.
+        if (place := (id(self), at.weighting, attention.visibility, is_probed)) not in at.for_forward:
+            weighted = self.edges == "attention"
+            at.for_forward[place] = [EdgePlan(*choice, None, weighted) for choice in self._draws(at)]
+        plans: list[EdgePlan] = at.for_forward[place]
         parts: list[EdgeMeans] = []
-        for rows, draws in (plans := self._plans(at)):
-            plan = EdgePlan(rows, draws, seeds, weighted=self.edges == "attention")
+        for plan in plans:
+            at.facts.add(Fact("sampled" if plan.is_sampled else "exact"))
+            plan = replace(plan, row_seeds=at.row_seeds(self.seed)) if plan.is_sampled else plan
             if is_probed:
                 parts.append(at.sweep.add(ProbedMeans(attention, weights, plan)))
             else:
                 parts.append(at.sweep.add(EdgeMeans(attention, weights.derived(transport_forms), plan)))
-            at.facts.add(Fact("sampled" if draws.any() else "exact"))
 
         def collect() -> Sums:
             tables = []
@@ -107,7 +116,7 @@ class Transport(StreamedStatistic):
                 means.finish()
                 tables.append(torch.cat([means.sums, means.variances, means.weight[..., None]], -1))
             if len(tables) > 1:
-                tables[0] = tables[0].where(upload(plans[0][0], attention.device)[..., None], tables[1])
+                tables[0] = tables[0].where(upload(plans[0].rows, attention.device)[..., None], tables[1])
             return {"terms": at.total(tables[0].mT)}
 
         return collect

@@ -1,6 +1,8 @@
 """Which rows of a forward call a statistic adds up, and with what weights. All of its layers share one answer."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from jaxtyping import Bool, Float
@@ -9,6 +11,13 @@ from torch import Tensor
 from headwalk.geometry.precision import float64_device
 from headwalk.record import upload
 from headwalk.record.rows import ChosenRows
+
+_TABLES: dict[str, Callable[[Tensor], Tensor]] = {
+    "mask": lambda weights: weights[:, 0] > 0,
+    "single": Tensor.float,
+    "double": Tensor.double,
+    "count": lambda weights: weights.double().sum(-1).flatten(),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,15 +38,13 @@ class Weighting:
     def sets(self) -> int:
         return self.weights.shape[1]
 
+    @cached_property
+    def _has_every_row(self) -> bool:
+        return bool(self.weights[:, 0].all())
+
     def _table(self, name: str, device: torch.device) -> Tensor:
         if (name, device) not in self._tables:
-            make = {
-                "mask": lambda: self.weights[:, 0] > 0,
-                "single": self.weights.float,
-                "double": self.weights.double,
-                "count": lambda: self.weights.double().sum(-1).flatten(),
-            }
-            self._tables[name, device] = upload(make[name](), device)
+            self._tables[name, device] = upload(_TABLES[name](self.weights), device)
         return self._tables[name, device]
 
     def mask(self, device: torch.device) -> Bool[Tensor, "batch row"]:
@@ -52,7 +59,7 @@ class Weighting:
     def total(self, per_row: Float[Tensor, "batch *middle row"]) -> Float[Tensor, "batch_by_set *middle"]:
         device, shape = float64_device(per_row.device), per_row.shape
         # Padding may hold NaN, which a zero weight would not cancel.
-        if not self.mask(torch.device("cpu")).numpy().all():
+        if not self._has_every_row:
             per_row = per_row.where(self.mask(per_row.device).view(shape[0], *[1] * (len(shape) - 2), -1), 0)
         if self.sets == 1:
             return per_row.to(device).sum(-1, dtype=torch.float64)

@@ -30,10 +30,10 @@ class _Structure(ctypes.Structure):
         """Point at tensors, and keep them alive. They must be on the CPU, in the layout that C expects."""
         for name, value in fields.items():
             if isinstance(value, Tensor):
-                value = value.to(torch.float32) if value.is_floating_point() else value
-                value = value if name == "q" else value.contiguous()
-            vars(self)[f"_{name}"] = value
-            setattr(self, name, value.data_ptr() if isinstance(value, Tensor) else value)
+                value = value.float() if value.is_floating_point() else value
+                value = vars(self)[f"_{name}"] = value if name == "q" else value.contiguous()
+                value = value.data_ptr()
+            setattr(self, name, value)
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -78,7 +78,9 @@ def _described(attention: Attention) -> _Attention:
         sinks=attention.sink_logits,
         row_scale=attention.row_scale,
     )
-    described.set(query_real=visibility.query_real, key_real=visibility.key_real, own=visibility.own)
+    described.set(
+        query_real=visibility.query_real, key_real=visibility.key_real, own=visibility.on(q.device, "own")
+    )
     if attention.masked or attention.dropped:
         described.set(**dict(zip(("row_bits", "key_bits"), edge_bits(attention), strict=True)))
     described.set(
@@ -120,7 +122,7 @@ def _request(job: _Job, reduction: Reduction, threads: int) -> Callable[[], Any]
             job.set(
                 edge_rows=plan.rows, draws=plan.draws, edge_weight=reduction.weight, edge_sums=reduction.sums
             )
-            if plan.draws.any():
+            if plan.is_sampled:
                 quantiles = plan.quantiles(torch.arange(len(plan.draws), device="cpu"), slice(None))
                 drawn, sampled = quantiles.new_zeros(4, *quantiles.shape), plan.draws.nonzero()[:, 0]
                 job.set(quantiles=quantiles, drawn=drawn, most_draws=quantiles.shape[-1])

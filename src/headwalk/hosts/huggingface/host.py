@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 from contextlib import ExitStack
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ from headwalk.errors import UnsupportedModelError
 from headwalk.hooks import Begin, End, ForwardInputs, Hooks, Sublayer
 from headwalk.hooks.documents import Boundaries, ends_in_padding
 from headwalk.hooks.generation import follow, token_ids
-from headwalk.hooks.introspection import is_a, named_arguments, parameter_names
+from headwalk.hooks.introspection import is_a, named_arguments, named_parts, parameter_names
 from headwalk.hooks.threads import PerThread
 from headwalk.hosts.base import Host, Sizes
 from headwalk.hosts.discovery import number_sublayers, with_loop_ends
@@ -51,7 +51,13 @@ def _cache_marks(cache: Any) -> Hashable:
 
 
 def is_pretrained_model(module: nn.Module) -> bool:
-    return any(base.__name__ == "PreTrainedModel" for base in type(module).__mro__)
+    kind: type = type(module)
+    return _is_pretrained(kind)
+
+
+@cache
+def _is_pretrained(kind: type) -> bool:
+    return any(base.__name__ == "PreTrainedModel" for base in kind.__mro__)
 
 
 class TransformersHost(Host):
@@ -60,7 +66,7 @@ class TransformersHost(Host):
     def __init__(self, model: Any, module: nn.Module) -> None:
         self.model, self.module = model, module
         self._outer = PerThread[Tensor | None](None)
-        self._wholes: list[Any] = [part for part in module.modules() if is_pretrained_model(part)]
+        self._wholes: list[Any] = [part for part in named_parts(module) if is_pretrained_model(part)]
         if self._wholes:
             require_transformers()
         sublayers = find_sublayers(module, self.classify, is_pretrained_model)
@@ -103,7 +109,7 @@ class TransformersHost(Host):
 
     @cached_property
     def _position_table(self) -> Any:
-        named = self.sublayers[0].stack.named_modules(remove_duplicate=False)
+        named = (child for part in named_parts(self.sublayers[0].stack) for child in part._modules.items())
         tables = (
             m for name, m in named if name.endswith(("wpe", "position_embeddings")) and hasattr(m, "weight")
         )

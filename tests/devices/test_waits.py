@@ -1,0 +1,162 @@
+"""What watching would make a GPU wait for and launch, counted on the simulated device."""
+
+import copy
+from collections import Counter
+from contextlib import contextmanager, nullcontext
+from functools import partial
+
+import pytest
+import torch
+from devices import fake_device
+from models import bridge, packed, padded, tiny, token_lists
+
+import headwalk as hw
+
+LAYERS, STEPS = 2, 48
+
+
+def on_device(family, attention=None):
+    model = copy.deepcopy(tiny(family))
+    if attention:
+        model.set_attn_implementation(attention)
+    return fake_device.move(model, "gpu:0")
+
+
+def put(batch):
+    return {name: part.to("gpu:0") if torch.is_tensor(part) else part for name, part in batch.items()}
+
+
+def blocks_of(model):
+    lists = (
+        part for part in model.modules() if isinstance(part, torch.nn.ModuleList) and len(part) == LAYERS
+    )
+    return max(lists, key=lambda part: len(list(part.parameters())))
+
+
+@contextmanager
+def counting(model):
+    """The counts for everything, and for what happens while a block runs."""
+    whole, inside, start = Counter(), Counter(), fake_device.COUNTS.copy()
+
+    def counted(forward, *args, **kwargs):
+        inside.subtract(fake_device.COUNTS)
+        output = forward(*args, **kwargs)
+        inside.update(fake_device.COUNTS)
+        return output
+
+    with pytest.MonkeyPatch.context() as patch:
+        for block in blocks_of(model):
+            patch.setitem(vars(block), "forward", partial(counted, block.forward))
+        yield whole, inside
+    whole.update(fake_device.COUNTS - start)
+
+
+@torch.no_grad()
+def added(model, run, attach):
+    """What `attach()` adds to `run()`, once the model has been seen."""
+    counts = []
+    for block in (attach, nullcontext, attach):
+        with counting(model) as counted, block():
+            run()
+        counts.append(counted)
+    return [watched - plain for plain, watched in zip(counts[1], counts[2], strict=True)]
+
+
+def waits(counts):
+    return counts["reads"], counts["blocking uploads"]
+
+
+BATCHES = {
+    "plain": {"input_ids": torch.tensor(token_lists(14, 14))},
+    "padded": padded(token_lists(14, 9), "left"),
+    "packed": packed([token_lists(8, 6)])[0],
+}
+FURTHER = [hw.Contribution(), hw.Norms(), hw.HeadRoles(), hw.Bounds(), hw.Laplacian()]
+BLOCKS = {
+    "defaults": hw.watch,
+    "sampled": lambda model: hw.watch(
+        model, max_rows=4, stats=[hw.Sinks(), hw.Transport(max_edges=9), hw.Energy()]
+    ),
+    "queries": lambda model: hw.watch(model, stats=[hw.Walk(queries=-1), hw.Transport(edges="uniform")]),
+    "further": lambda model: hw.watch(model, stats=FURTHER),
+    "capture": hw.capture,
+}
+
+
+@pytest.mark.parametrize("block", BLOCKS)
+@pytest.mark.parametrize("batch", BATCHES)
+def test_no_layer_waits_for_the_device(block, batch):
+    model, given = on_device("llama", "sdpa"), put(BATCHES[batch])
+    assert waits(added(model, lambda: model(**given), lambda: BLOCKS[block](model))[1]) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    ("family", "attention"), [("gpt2", "sdpa"), ("gpt_oss", "eager"), ("gemma3", "sdpa"), ("bert", "sdpa")]
+)
+def test_no_layer_waits_in_other_families(family, attention):
+    model, given = on_device(family, attention), put(padded(token_lists(14, 9)))
+    assert waits(added(model, lambda: model(**given), lambda: hw.watch(model))[1]) == (0, 0)
+
+
+def test_no_layer_of_a_bridge_waits():
+    lens, ids = fake_device.move(bridge(tiny("llama")), "gpu:0"), put(BATCHES["plain"])["input_ids"]
+    assert waits(added(lens, lambda: lens(ids), lambda: hw.watch(lens))[1]) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    "edit", [hw.AblateSink(), hw.Knockout(-1, 2), hw.Temperature(2), hw.AblateHeads([0])], ids=repr
+)
+def test_no_layer_waits_under_a_built_in_edit(edit):
+    model, given = on_device("llama", "sdpa"), put(BATCHES["plain"])
+
+    @contextmanager
+    def both():
+        with hw.intervene(model, edit), hw.watch(model, stats=hw.Sinks()):
+            yield
+
+    assert waits(added(model, lambda: model(**given), both)[1]) == (0, 0)
+
+
+def generate(model, batch):
+    given = put({name: batch[name] for name in ("input_ids", "attention_mask") if name in batch})
+    return lambda steps: model.generate(**given, max_new_tokens=steps + 1, do_sample=False, eos_token_id=None)
+
+
+def by_hand(model, batch):
+    def run(steps):
+        ids = put(batch)["input_ids"]
+        cache = model(ids, use_cache=True).past_key_values
+        for _ in range(steps):
+            model(ids[:, :1], past_key_values=cache)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("family", "loop", "batch"),
+    [
+        ("llama", generate, "plain"),
+        ("llama", generate, "padded"),
+        ("mistral", generate, "plain"),
+        ("llama", by_hand, "plain"),
+    ],
+)
+def test_a_decoded_token_adds_at_most_twenty_launches_a_layer(family, loop, batch):
+    model = on_device(family, "sdpa")
+    run = loop(model, BATCHES[batch])
+    (prompt, _), (whole, inside) = (
+        added(model, lambda steps=steps: run(steps), lambda: hw.watch(model)) for steps in (0, STEPS)
+    )
+    each = (whole["launches"] - prompt["launches"]) / STEPS / LAYERS
+    print(f"{each:.1f} launches a layer for each token; {prompt['launches'] / LAYERS:.0f} for the prompt")
+    assert waits(inside) == (0, 0) and 0 < each <= 20
+
+
+def test_a_late_error_names_its_layer_and_leaves_no_numbers():
+    model, given = on_device("llama", "sdpa"), put(BATCHES["plain"])
+    with torch.no_grad(), hw.watch(model) as probe:
+        model(**given)
+        model.model.layers[1].self_attn.q_proj.register_forward_hook(lambda *call: call[2] * torch.nan)
+        with pytest.raises(hw.InputError, match="Layer 1 has a non-finite"):
+            model(**given)
+    assert probe.report().protocol["inputs"] == 2
