@@ -12,8 +12,10 @@ Run = Callable[[], object]
 SAMPLED_EDGES = 8
 
 
-def watched(model: object, run: Run, stats: list | None = None, backend: str = "auto") -> object:
-    with hw.watch(model, stats=stats, backend=backend) as probe:
+def watched(
+    model: object, run: Run, stats: list | None = None, backend: str = "auto", max_rows: int | None = None
+) -> hw.Report:
+    with hw.watch(model, stats=stats, backend=backend, max_rows=max_rows) as probe:
         run()
     return probe.report()
 
@@ -34,15 +36,29 @@ def explicit_transports(model: torch.nn.Module, run: Run, length: int) -> list[t
     return deviations
 
 
-def contenders(whole: torch.nn.Module, ids: torch.Tensor, patterns_fit: bool) -> tuple[Run, dict[str, Run]]:
-    from nnsight import NNsight
+def eager_and_bridge(whole: torch.nn.Module) -> tuple[torch.nn.Module, torch.nn.Module]:
     from transformer_lens.model_bridge.sources import build_bridge_from_module
 
-    model, eager = whole.base_model, copy.deepcopy(whole)
+    eager = copy.deepcopy(whole)
     eager.set_attn_implementation("eager")
-    bridge = build_bridge_from_module(
-        copy.deepcopy(eager), type(whole).__name__, hf_config=eager.config
-    ).eval()
+    bridge = build_bridge_from_module(copy.deepcopy(eager), type(whole).__name__, hf_config=eager.config)
+    return eager, bridge.eval()
+
+
+def is_pattern(name: str) -> bool:
+    return name.endswith("hook_pattern")
+
+
+def attention_modules(traced: object) -> list:
+    return (
+        [block.attn for block in traced.h] if hasattr(traced, "h") else [b.self_attn for b in traced.layers]
+    )
+
+
+def contenders(whole: torch.nn.Module, ids: torch.Tensor, patterns_fit: bool) -> tuple[Run, dict[str, Run]]:
+    from nnsight import NNsight
+
+    model, (eager, bridge) = whole.base_model, eager_and_bridge(whole)
     bridge.original_model.lm_head.forward = lambda state: state
     traced, traced_eager = NNsight(copy.deepcopy(model)), NNsight(copy.deepcopy(eager.base_model))
     plain, lens = partial(model, ids, use_cache=False), {"use_cache": False}
@@ -53,12 +69,8 @@ def contenders(whole: torch.nn.Module, ids: torch.Tensor, patterns_fit: bool) ->
 
     def trace_patterns() -> object:
         with traced_eager.trace(ids, use_cache=False):
-            blocks = traced_eager.h if hasattr(model, "h") else traced_eager.layers
-            patterns = [(b.attn if hasattr(model, "h") else b.self_attn).output[1] for b in blocks].save()
+            patterns = [module.output[1] for module in attention_modules(traced_eager)].save()
         return [sink_scores(pattern) for pattern in patterns]
-
-    def is_pattern(name: str) -> bool:
-        return name.endswith("hook_pattern")
 
     def reducing_hook() -> object:
         scores = []
@@ -70,6 +82,7 @@ def contenders(whole: torch.nn.Module, ids: torch.Tensor, patterns_fit: bool) ->
     runs = {
         "headwalk, Sinks": partial(watched, model, plain, [hw.Sinks()]),
         "headwalk, defaults": partial(watched, model, plain),
+        "headwalk, defaults, by profile": partial(hw.profile, model, ids.tolist(), progress=False),
         "headwalk, defaults, PyTorch path": partial(watched, model, plain, backend="torch"),
         "headwalk, defaults, in nnsight": partial(watched, traced, trace),
         "headwalk, defaults, in TransformerLens": partial(watched, bridge, partial(bridge, ids, **lens)),
@@ -87,7 +100,11 @@ def contenders(whole: torch.nn.Module, ids: torch.Tensor, patterns_fit: bool) ->
             explicit_transports, model, plain, ids.shape[1]
         ),
     }
-    return plain, runs | (storing if patterns_fit else {})
+    sampled = {
+        f"headwalk, defaults, max_rows=256, {backend}": partial(watched, model, plain, None, backend, 256)
+        for backend in ("auto", "torch")
+    }
+    return plain, runs | (storing if patterns_fit else sampled)
 
 
 def floors(model: torch.nn.Module, length: int) -> tuple[float, float]:

@@ -11,8 +11,6 @@ from transformers import AutoModelForCausalLM, LlamaConfig, LlamaModel
 from transformers.utils import logging
 
 import headwalk as hw
-from headwalk.geometry.forms import transport_forms
-from headwalk.geometry.ov import OVWeights
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"
 logging.set_verbosity_error()
@@ -51,9 +49,21 @@ def side_by_side(name: str, shape: tuple[int, int], rounds: int, overrides: dict
         print(f"  {label:42} {ratios[label]:.2f}x {peak_mib(run) - base:+6.0f} MiB", flush=True)
 
 
+def short_prompts() -> None:
+    for name in (GPT2, SMOL):
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+        plain, runs = contenders(model, random_ids(1, 64), patterns_fit=True)
+        seconds, ratios = time_ratios(
+            plain, {label: run for label, run in runs.items() if "explicit" not in label}, 15
+        )
+        print(f"\n{name}, 1 x 64: plain {seconds * 1000:.0f} ms")
+        for label, ratio in ratios.items():
+            print(f"  {label:42} {ratio:.2f}x", flush=True)
+
+
 def llama(heads: int, width: int, layers: int, **sizes: int) -> LlamaModel:
     shape = dict(num_attention_heads=heads, hidden_size=width, num_hidden_layers=layers, **sizes)
-    return LlamaModel(LlamaConfig(**shape, vocab_size=1000, max_position_embeddings=8192)).eval()
+    return LlamaModel(LlamaConfig(**shape, vocab_size=1000, max_position_embeddings=32768)).eval()
 
 
 def first_use(name: str, watch: bool) -> tuple[float, float]:
@@ -86,22 +96,33 @@ def wide_layer() -> None:
     print(f"\nOne layer of Llama-3-8B's shape, 1 x 1024: plain {seconds:.2f} s, {base:.0f} MiB")
     for label, run in runs.items():
         print(f"  {label} {ratios[label]:.2f}x {peak_mib(run) - base:+.0f} MiB")
-    weights = OVWeights(
-        torch.randn(8, 4096, 128), torch.zeros(8, 128), torch.randn(32, 128, 4096), torch.zeros(4096)
-    )
+
+
+def first_transport(heads: int, groups: int, size: int) -> str:
+    model = llama(heads, heads * size, 1, intermediate_size=64, num_key_value_heads=groups).bfloat16()
+    plain = partial(model, random_ids(1, 64), use_cache=False)
+    plain()
     start = time.perf_counter()
-    mib = peak_mib(partial(transport_forms, weights))
-    print(f"  building its forms, once: {time.perf_counter() - start:.1f} s, {mib:.0f} MiB")
+    mib = peak_mib(partial(watched, model, plain, [hw.Transport()]))
+    return f"{heads} heads of {size} in {groups} groups: {time.perf_counter() - start:.0f} s, {mib:.0f} MiB"
+
+
+def many_heads() -> None:
+    print("\nThe first call of Transport on one layer in bf16, 1 x 64")
+    for shape in ((32, 8, 128), (64, 8, 128), (64, 64, 128), (96, 96, 64), (128, 8, 64)):
+        print(" ", in_fresh_process(first_transport, *shape), flush=True)
 
 
 PARTS = {
     "headline": (headline,),
+    "prompt": (short_prompts,),
     "64": (side_by_side, GPT2, (16, 64), 3, {}),
     "1024": (side_by_side, GPT2, (1, 1024), 3, {}),
     # Every layer costs the same, and all thirty would take hours here.
     "8192": (side_by_side, SMOL, (1, 8192), 1, {"num_hidden_layers": 3}),
     "memory": (long_memory,),
     "wide": (wide_layer,),
+    "heads": (many_heads,),
 }
 
 if __name__ == "__main__":

@@ -36,6 +36,12 @@ def test_profile_prints_and_saves(headwalk):
     reference.assert_matches(hw.Report.load("r.json"), reference.statistics(MODEL, PROMPTS))
 
 
+def test_max_rows_samples_and_says_so(headwalk):
+    code, out, _ = headwalk("profile model texts.txt --max-rows 6 --out r.json")
+    assert code == 0 and "rows sampled (max_rows=6)" in out
+    reference.assert_same(hw.Report.load("r.json"), hw.profile(MODEL, PROMPTS, max_rows=6, progress=False))
+
+
 def test_windows_each_start_with_bos(headwalk):
     assert (
         headwalk(
