@@ -23,9 +23,8 @@ def on_text() -> None:
     text = next((Path(os.environ["HEADWALK_DATA"]) / "wikitext-2-raw").glob("*test*")).read_text()[:60000]
     ids = AutoTokenizer.from_pretrained(SMOL)(text, return_tensors="pt").input_ids[:, :8192]
     plain, reports = partial(model, ids, use_cache=False), []
-    seconds, ratios = time_ratios(
-        plain, {"sampled": lambda: reports.append(watched(model, plain, None, "torch", ROWS))}, 2
-    )
+    sampled = partial(watched, model, plain, None, "torch", ROWS)
+    seconds, ratios = time_ratios(plain, {"sampled": lambda: reports.append(sampled())}, 2)
     print(
         f"\nSmolLM2, 1 x {ids.shape[1]}: plain {seconds:.0f} s; max_rows on the PyTorch path {ratios['sampled']:.2f}x"
     )

@@ -64,9 +64,8 @@ def test_forms_built_in_small_slices_and_fp32_match_the_dense_transport(groups, 
     monkeypatch.setattr(forms, "_MOST_DOUBLES", 0)
     torch.manual_seed(0)
     V, U, mixing = torch.randn(groups, 11, 3), torch.randn(6, 3, 10), torch.rand(6, 5).softmax(0)
-    O = torch.einsum(
-        "he,hdk,hkf->edf", mixing.double(), V.repeat_interleave(6 // groups, 0).double(), U.double()
-    )
+    M = V.repeat_interleave(6 // groups, 0).double() @ U.double()
+    O = torch.einsum("he,hdf->edf", mixing.double(), M)  # noqa: E741
     G, eye = O.mT @ O, torch.eye(10)
     c = G.diagonal(0, 1, 2).mean(-1)
     expected = [

@@ -109,12 +109,20 @@ class Block:
         if (track := self._tracks.get(builder.module)) is None:
             track = self._tracks[builder.module] = _new_track(builder, call)
         track.keys.add(call)
-        tables = {name: getattr(attention, name) for name in _PAIRWISE} | {"pattern": held.pattern}
-        tables["q"] = attention.q if attention.given_scores is None else None
-        if builder.needs_weights:
-            own_x = call.x if call.source_tokens is None else None
-            tables |= {"x": own_x, "residual": call.residual, "output": held.output}
-        kept = {name: table.clone() for name, table in tables.items() if table is not None} | held.copies
+        tables = {
+            "q": attention.q if attention.given_scores is None else None,
+            "bias": attention.bias,
+            "given_scores": attention.given_scores,
+            "given_pattern": attention.given_pattern,
+            "pattern": held.pattern,
+            "x": call.x if builder.needs_weights and call.source_tokens is None else None,
+            "residual": call.residual,
+            "output": held.output,
+        }
+        kept = held.copies
+        for name, table in tables.items():
+            if table is not None:
+                kept[name] = table.clone()
         kind = tuple(kept), attention.scale, attention.softcap, call.dropout, call.no_transport
         track.latest[kind] = call, held
         slots = range(call.first_key_slot, call.key_tokens.slots)

@@ -92,7 +92,7 @@ class CallBuilder:
 
     def __post_init__(self) -> None:
         self.keeps_gradients &= torch.is_grad_enabled()
-        if any(edit.needs_weights for edit in self.edits):
+        if self.edits and any(edit.needs_weights for edit in self.edits):
             self.needs_weights, self.takes_late_checks, self.streams = True, False, False
 
     def takes_hosts_pattern(self, device: torch.device) -> bool:
@@ -100,7 +100,7 @@ class CallBuilder:
         return self.streams and (self.held is not None or device.type != "cpu")
 
     def edits_at(self, point: str) -> list[LayerEdit]:
-        return [edit for edit in self.edits if point in edit.points]
+        return [edit for edit in self.edits if point in edit.points] if self.edits else []
 
     def relaid(self, source: Tensor, lay_out: Callable[[Tensor], Tensor]) -> Tensor:
         """A copy of one of the model's tensors in the record's layout."""
@@ -128,16 +128,14 @@ class CallBuilder:
         **fields: Any,
     ) -> AttentionCall:
         """Open the record."""
-        tokens = self.forward.tokens(attention.shape[0], attention.shape[2])
+        tokens = self.forward.tokens(*attention.visibility.query_real.shape)
         if tokens.packing is not None and fields.get("source_tokens") is not None:
             raise UnsupportedModelError(
                 f"Layer {self.layer} is cross-attention from packed rows, so each document's keys are unknown. "
                 "Use a padded batch."
             )
         # Under a device map, a hook sees a layer's arguments before they are moved to its device.
-        state, residual = (
-            None if part is None else part.to(v.device) for part in (self.attention_input, self.residual)
-        )
+        state, residual = _beside(v, self.attention_input), _beside(v, self.residual)
         own_x = state if fields.get("source_tokens") is None else None
         call = AttentionCall(
             attention, tokens, v, own_x, residual, dropout=dropout, query_state=state, **fields
@@ -266,6 +264,10 @@ class CallBuilder:
                 "It was skipped, or it took a fused path that headwalk cannot see."
             )
         self.finish(None)
+
+
+def _beside(other: Tensor, tensor: Tensor | None) -> Tensor | None:
+    return tensor if tensor is None or (tensor.is_cpu and other.is_cpu) else tensor.to(other.device)
 
 
 def _refuse(message: str) -> None:

@@ -21,6 +21,9 @@ class ForwardStopped(Exception):
 class Client:
     """A `with` block or an attached handle, as the `Tap` sees it. It acts on its own sublayers, within its scope."""
 
+    # Whether its records need x, the weights and the output; and the residual stream. Each takes more hooks.
+    needs_weights = needs_residual = True
+
     def __init__(self, sublayers: list[Sublayer]) -> None:
         self.sublayers = {sublayer.module: sublayer for sublayer in sublayers}
         # None is every thread.
@@ -66,7 +69,6 @@ class Observer(Client, ABC):
     and then `complete` once the checks have passed, or `abandon` if they failed or some layers did not run.
     """
 
-    needs_weights = True
     # Whether the record's q, k, v and x must receive the gradients of a later backward pass.
     keeps_gradients = False
     # Others are shown packed rows as a padded batch, with one document in each row.

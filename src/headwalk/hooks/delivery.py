@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from torch import nn
 
@@ -29,6 +30,7 @@ class Delivery:
             for observer in observers
         }
         self.stops_at_end = False
+        self._needs: dict[tuple[Observer, ...], dict[str, Any]] = {}
 
     def observers_of(self, module: nn.Module) -> list[Observer]:
         return [observer for observer in self.waiting if module in observer.sublayers]
@@ -36,17 +38,20 @@ class Delivery:
     def builder(
         self, kind: type[CallBuilder], module: nn.Module, layer: int, edits: list[LayerEdit]
     ) -> CallBuilder:
-        observers = self.observers_of(module)
+        observers = tuple(self.observers_of(module))
+        if observers not in self._needs:
+            self._needs[observers] = {
+                **{
+                    name: any(getattr(o, name) for o in observers)
+                    for name in ("needs_weights", "keeps_gradients")
+                },
+                **{
+                    name: all(getattr(o, name) for o in observers)
+                    for name in ("takes_late_checks", "streams")
+                },
+            }
         return kind(
-            self.forward,
-            module,
-            layer,
-            edits,
-            self._deliver if observers else None,
-            needs_weights=any(observer.needs_weights for observer in observers),
-            keeps_gradients=any(observer.keeps_gradients for observer in observers),
-            takes_late_checks=all(observer.takes_late_checks for observer in observers),
-            streams=all(observer.streams for observer in observers),
+            self.forward, module, layer, edits, self._deliver if observers else None, **self._needs[observers]
         )
 
     def _deliver(self, builder: CallBuilder, call: AttentionCall) -> None:

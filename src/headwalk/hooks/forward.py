@@ -158,7 +158,7 @@ class Forward:
         """An edit to the residual stream needs the documents before any attention function has shown its mask."""
         if self._tokens is None:
             self.layer_mask = next(filter(masks.is_pairwise, candidates), self.layer_mask)
-        for mask in candidates:
+        for mask in candidates if self._copies else ():
             if isinstance(mask, Tensor) and not mask.is_cpu and mask.ndim == 4 and mask.shape[1] == 1:
                 self._read_ahead(mask)
 
@@ -182,7 +182,7 @@ class Forward:
             layer_mask, self.layer_mask = self.layer_mask if layer_mask is None else layer_mask, None
             layer_mask = layer_mask if (copied := self._copy_of(layer_mask)) is None else copied
             self._tokens = self.history.tokens = self._extend_history(batch, new, layer_mask)
-        if (len(self._tokens.real), self._tokens.new) != (batch, new):
+        if (self._tokens.size, self._tokens.new) != (batch, new):
             raise UnsupportedModelError(
                 f"A layer attends over {batch} x {new} tokens where an earlier one had "
                 f"{len(self._tokens.real)} x {self._tokens.new}. Windowed, pooled and pruned token sets "

@@ -47,8 +47,8 @@ class Wiring:
 class Sublayer(ABC):
     """One attention module, with the block round it and the stack of blocks that it runs in.
 
-    A `Host` finds them, and each host has its own kinds. The `Tap` calls `install` and `read_residual` once, when
-    the first block attaches, and `enter_block` in every forward call.
+    A `Host` finds them, and each host has its own kinds. The `Tap` calls `install` when the first block attaches,
+    `read_projections` and `read_residual` for the first that needs them, and `enter_block` in every forward call.
     """
 
     # The number that users know it by.
@@ -68,6 +68,9 @@ class Sublayer(ABC):
     def install(self, wiring: Wiring) -> None:
         """Add the hooks that take each call's builder from `start` to `finish`."""
 
+    def read_projections(self, wiring: Wiring) -> None:  # noqa: B027
+        """Add any hooks that are needed only for x and the output."""
+
     def affine_maps(self) -> Iterator[tuple[Tensor, Tensor]]:
         """The weight and bias of each linear layer that might compute q or k."""
         return iter(())
@@ -78,6 +81,8 @@ class Sublayer(ABC):
 
     def enter_block(self, builder: CallBuilder, args: tuple, kwargs: dict) -> Arguments | None:
         """The block's arguments, if an edit to the residual stream has changed them."""
+        if not builder.edits:
+            return None
         state = hidden_state(args, kwargs)
         edited = builder.edit_state("residual", state)
         return None if edited is state or edited is None else with_hidden_state(args, kwargs, edited)

@@ -46,6 +46,8 @@ class _Running:
     patches: ExitStack = field(default_factory=ExitStack)
 
     def edits_of(self, module: nn.Module) -> list[LayerEdit]:
+        if not self.editors:
+            return []
         editors = (editor for editor in self.editors if module in editor.sublayers)
         return [edit for editor in editors for edit in editor.edits(self.forward, editor.sublayers[module])]
 
@@ -112,14 +114,20 @@ class Tap:
             raise error
 
     @contextmanager
-    def hooked(self, sublayer: Sublayer) -> Iterator[None]:
+    def hooked(self, sublayer: Sublayer) -> Iterator[Callable[[Client], None]]:
+        """Gives a way to add the further hooks that a client needs."""
         with Hooks() as hooks:
-            hooks.before(sublayer.block, lambda args, kwargs: self._enter(sublayer, hooks, args, kwargs))
+            hooks.before(sublayer.block, partial(self._enter, sublayer, hooks))
             wiring = Wiring(hooks, partial(self._builder_of, sublayer.module))
             sublayer.install(wiring)
-            sublayer.read_residual(wiring)
             hooks.after(sublayer.block, lambda args, output: self._leave(sublayer))
-            yield
+            missing = {"needs_weights": sublayer.read_projections, "needs_residual": sublayer.read_residual}
+
+            def extend(client: Client) -> None:
+                for need in [need for need in missing if getattr(client, need)]:
+                    missing.pop(need)(wiring)
+
+            yield extend
 
     def _builder_of(self, module: nn.Module) -> CallBuilder | None:
         builder = self._state.builders.get(module)

@@ -155,9 +155,8 @@ class Host(ABC):
                     taps[sublayer.stack] = stack.enter_context(
                         shared((id(sublayer.stack), "tap"), tap.attached)
                     )
-                stack.enter_context(
-                    shared((id(sublayer.module), "sublayer"), partial(taps[sublayer.stack].hooked, sublayer))
-                )
+                hooked = partial(taps[sublayer.stack].hooked, sublayer)
+                stack.enter_context(shared((id(sublayer.module), "sublayer"), hooked))(client)
             for tap in taps.values():
                 stack.enter_context(tap.serving(client))
             yield

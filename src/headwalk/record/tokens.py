@@ -51,7 +51,11 @@ class Tokens:
     # Whether the new tokens are decoding steps that ran one at a time.
     by_step: bool = False
 
-    @property
+    @cached_property
+    def size(self) -> int:
+        return len(self.real)
+
+    @cached_property
     def slots(self) -> int:
         return self.real.shape[1]
 

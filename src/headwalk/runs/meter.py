@@ -87,6 +87,7 @@ class Meter(Observer):
         super().__init__(sublayers)
         self.stats, self.optional, self.per_input = list(stats), optional, per_input
         self.needs_weights = any(stat._needs_weights or not stat._is_streamed for stat in stats)
+        self.needs_residual = any(stat._needs_residual or not stat._is_streamed for stat in stats)
         self.backend, self.max_rows = backend, max_rows
         self.streams = self.takes_late_checks = all(stat._is_streamed for stat in stats)
         # Cleared once it has been said, and by callers that have no such option.

@@ -53,6 +53,7 @@ class Statistic:
     prefix: str = ""
     queries: Selection | None = None
     _needs_weights: ClassVar[bool] = True
+    _needs_residual: ClassVar[bool] = False
     # A built-in statistic's name in `--stats`, and its results.
     _command: ClassVar[str]
     _keys: ClassVar[Keys]

@@ -37,6 +37,7 @@ class Norms(StreamedStatistic):
             "It grows with the mean degree."),
     }  # fmt: skip
 
+    _needs_residual = True
     # It reads the weights only to rebuild an output that dropout has changed, and the layer waits for that check.
     _rests_on_transport = False
 

@@ -132,7 +132,7 @@ class RecordedKernelCall(_KernelCall):
         if not self.may_not_round:
             self.args = (q, k, v, *args[3:])
         self.computed = plain = self._record(q, k, v, self.mask)
-        self.wanted = builder.edit("scores", "pattern", "values")
+        self.wanted = builder.edit("scores", "pattern", "values") if builder.edits else plain
         if self.wanted is not plain:
             self._edit_inputs()
 
@@ -149,7 +149,8 @@ class RecordedKernelCall(_KernelCall):
 
     def _record(self, q: Tensor, k: Tensor, v: Tensor, mask: Any) -> AttentionCall:
         ignored = ignored_keywords(self.function, (self.module, *self.args[:3]), self.kwargs)
-        kwargs, forward = {**self.kwargs, **dict.fromkeys(ignored)}, self.builder.forward
+        kwargs = {**self.kwargs, **dict.fromkeys(ignored)} if ignored else self.kwargs
+        forward = self.builder.forward
         batch, heads, queries, size = q.shape
         tokens = forward.tokens(batch, queries, mask)
         if self.builder.source is not None:

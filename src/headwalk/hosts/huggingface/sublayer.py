@@ -51,25 +51,34 @@ class LinearSublayer(Sublayer):
     candidates: list[nn.Module] = field(default_factory=list)
 
     def install(self, wiring: Wiring) -> None:
+        wiring.before(self.module, self._enter)
+        wiring.after(self.module, self._exit)
+
+    def read_projections(self, wiring: Wiring) -> None:
         own = list(linears(self.module))
         nearby = list(linears(self.parent)) if self.parent is not None and own else []
         self.candidates = own + (nearby[nearby.index(own[-1]) + 1 :][:1] if nearby else [])
-        wiring.before(self.module, self._enter)
         for linear in self.candidates:
             wiring.after(linear, partial(self._after_linear, linear))
+
+    def _exit(self, builder: LinearBuilder, args: tuple, output: Any) -> None:
+        if not builder.needs_weights:
+            builder.finish(None)
 
     def _enter(self, builder: LinearBuilder, args: tuple, kwargs: dict) -> Arguments | None:
         if (x := hidden_state(args, kwargs)) is None:
             return None
-        builder.forward.saw_cache(find_cache(args, kwargs))
-        sources = (kwargs.get(name) for name in ("key_value_states", "encoder_hidden_states"))
-        builder.source = next((source for source in sources if isinstance(source, Tensor)), None)
+        if not builder.forward.has_cache:
+            builder.forward.saw_cache(find_cache(args, kwargs))
+        for name in ("encoder_hidden_states", "key_value_states"):
+            if isinstance(kwargs.get(name), Tensor):
+                builder.source = kwargs[name]
         edited = builder.edit_state("x", x)
         return None if edited is x else with_hidden_state(args, kwargs, edited)
 
     def _after_linear(self, linear: nn.Module, builder: LinearBuilder, args: tuple, output: Tensor) -> None:
         if builder.call is not None:
-            if input_width(linear) == builder.call.attention.shape[1] * builder.call.v.shape[3]:
+            if input_width(linear) == builder.call.attention.source.shape[1] * builder.call.v.shape[3]:
                 builder.finish(output)
         elif builder.needs_weights:
             builder.inputs[linear], builder.outputs[linear] = args[0] if args else None, output
