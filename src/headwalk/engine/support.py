@@ -50,22 +50,19 @@ class Support:
 
 def _fits_triton(attention: Attention) -> bool:
     q, k = attention.q, attention.k
-    return q is not None and k is not None and q.dtype == k.dtype and q.shape[3] <= 256 and q.shape[1] <= 64
+    if q is None or k is None or q.dtype != k.dtype:
+        return False
+    return q.shape[3] <= 256 and q.shape[1] <= 128 and fits_in_bits(attention)
 
 
-_BANDS = {"q", "k", "scale", "softcap", "sink_logits", "row_scale", "before", "after"}
+_RECORD = {"q", "k", "scale", "softcap", "sink_logits", "row_scale", "masked", "dropped"}
+_VISIBILITY = {"before", "after", "own_keys"}
 _SUMS: dict[type[Reduction], set[str]] = {
-    kind: set() for kind in (ColumnSums, RowEntropy, RowMass, MessageGain, Spread)
+    **{kind: set() for kind in (RowEntropy, RowMass, MessageGain, Spread)},
+    ColumnSums: {"several sets"},
+    WalkProducts: {"kept walk", "recomputed walk"},
+    # Not "uniform", which needs the shares of attention that has underflowed.
+    EdgeMeans: {"exact rows", "draws"},
 }
-# Not "uniform", which needs the shares of attention that has underflowed.
-_SUMS[EdgeMeans] = {"exact rows", "draws"}
-C_KERNELS = Support(
-    "c",
-    "headwalk.engine.cpu.kernel",
-    _BANDS | {"own_keys", "masked", "dropped"},
-    _SUMS | {WalkProducts: {"kept walk", "recomputed walk"}, ColumnSums: {"several sets"}},
-    fits_in_bits,
-)
-TRITON_KERNELS = Support(
-    "triton", "headwalk.engine.cuda.launch", _BANDS, _SUMS | {WalkProducts: {"recomputed walk"}}, _fits_triton
-)
+C_KERNELS = Support("c", "headwalk.engine.cpu.kernel", _RECORD | _VISIBILITY, _SUMS, fits_in_bits)
+TRITON_KERNELS = Support("triton", "headwalk.engine.cuda.launch", _RECORD | _VISIBILITY, _SUMS, _fits_triton)
