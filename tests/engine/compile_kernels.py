@@ -153,7 +153,10 @@ def variants():
     for case in ("bf16-128", "fp32-64-edited", "9-heads"):
         for name, _ in distinct([one for shape in shapes for one in sweeps(**shape, **CASES[case])], 80):
             counts[case][name] = counts[case].get(name, 0) + 1
-    launches = [len(sweeps(**shape)) / 2 for shape in ({}, dict(queries=64, keys=32768), shapes[37])]
+    launches = [
+        len(sweeps(**shape)) / 2
+        for shape in ({}, dict(queries=64, keys=32768), dict(queries=256, keys=32768, chosen=True))
+    ]
     return dict(variants=counts, launches=launches)
 
 

@@ -11,8 +11,10 @@ from synthetic import assert_backend_matches, random_call, streamed
 import headwalk as hw
 from headwalk.engine import backends, reductions
 from headwalk.engine.cpu import build, kernel
+from headwalk.engine.edges import EdgeMeans
 from headwalk.record import Attention
 
+FILL_BY_TILES = backends.fill_by_tiles
 needs_compiler = pytest.mark.skipif(
     not build.compiler(), reason="the fused loop needs Linux and a C compiler"
 )
@@ -85,6 +87,149 @@ def test_auto_falls_back_with_a_warning(monkeypatch, fault, message):
         report = hw.profile(model, inputs, progress=False)
     assert report.protocol["backend"] == "torch"
     reference.assert_matches(report, reference.statistics(model, inputs))
+
+
+KINDS = [
+    reductions.ColumnSums,
+    reductions.RowEntropy,
+    reductions.RowMass,
+    reductions.WalkProducts,
+    reductions.MessageGain,
+    reductions.Spread,
+    EdgeMeans,
+]
+
+
+@pytest.fixture
+def on_pytorch(monkeypatch):
+    """With no verdicts yet, the kinds of reduction that PyTorch fills, and the rows of each call that it is given."""
+    seen = []
+
+    def fill_by_tiles(attention, wanted, real=backends.fill_by_tiles):
+        seen.extend((type(reduction), attention.shape[2]) for reduction in wanted)
+        real(attention, wanted)
+
+    monkeypatch.setattr(backends, "_VERDICTS", {})
+    monkeypatch.setattr(backends, "fill_by_tiles", fill_by_tiles)
+    return seen
+
+
+def patch_fill(monkeypatch, after):
+    def fill(attention, wanted, real=kernel.fill):
+        real(attention, wanted)
+        after(wanted)
+
+    monkeypatch.setattr(kernel, "fill", fill)
+
+
+def assert_right(lengths=(21, 9)):
+    """Two layers give what PyTorch gives. Returns the paths that ran."""
+    calls = [random_call(lengths, sinks=True, left=True, seed=seed)[0] for seed in (0, 1)]
+    stats = [hw.Sinks(), hw.Walk(), hw.Energy(), hw.Transport(max_edges=2000)]
+    values, ran = streamed(calls, "auto", stats)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(backends, "fill_by_tiles", FILL_BY_TILES)
+        torch.testing.assert_close(values, streamed(calls, "torch", stats)[0], rtol=1e-4, atol=1e-6)
+    return ran
+
+
+@needs_compiler
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("fault", "length"), [("failed", 21), ("disagreed", 21), ("disagreed", 150)])
+def test_a_fault_bans_only_its_own_kernel(monkeypatch, on_pytorch, kind, fault, length):
+    def spoil(wanted):
+        for reduction in (r for r in wanted if type(r) is kind):
+            if fault == "failed":
+                raise RuntimeError("out of resources")
+            getattr(reduction, reduction.outputs[0]).mul_(1.001)
+
+    monkeypatch.setattr(backends, "COMPARED_ROWS", 16)
+    patch_fill(monkeypatch, spoil)
+    with pytest.warns(hw.HeadwalkWarning, match=f"kernel for {kind.__name__} {fault}"):
+        assert_right((length, 9))
+    on_pytorch.clear()
+    assert assert_right((length, 9)) == {"c", "torch"}
+    assert set(on_pytorch) == {(kind, length)}
+
+
+@needs_compiler
+def test_kernels_that_fail_only_together_run_apart(monkeypatch, on_pytorch):
+    failures = []
+
+    def spoil(wanted):
+        if len(wanted) > 1:
+            failures.append(wanted)
+            raise RuntimeError("out of resources")
+
+    patch_fill(monkeypatch, spoil)
+    assert assert_right() == {"c"} and failures
+    failures.clear()
+    assert assert_right() == {"c"} and not failures
+
+
+@needs_compiler
+@pytest.mark.parametrize("length", [21, 150])
+def test_a_wrong_kept_walk_is_caught(monkeypatch, on_pytorch, length):
+    def spoil(wanted):
+        for reduction in (r for r in wanted if isinstance(r, reductions.WalkProducts) and r.kept is not None):
+            reduction.kept.copy_(reduction.kept.roll(1, 2))
+
+    monkeypatch.setattr(backends, "COMPARED_ROWS", 16)
+    patch_fill(monkeypatch, spoil)
+    with pytest.warns(hw.HeadwalkWarning, match="WalkProducts disagreed"):
+        assert_right((length, 9))
+
+
+@needs_compiler
+@pytest.mark.parametrize("keeps_walk", [False, True])
+def test_a_long_input_is_compared_on_a_few_rows(monkeypatch, on_pytorch, keeps_walk):
+    monkeypatch.setattr(backends, "COMPARED_ROWS", 16)
+    monkeypatch.setattr(reductions, "KEPT_WALK_ELEMENTS", 2**20 * keeps_walk)
+    assert assert_right((150, 40, 9)) == {"c"}
+    assert {kind for kind, _ in on_pytorch} == set(KINDS)
+    assert max(rows for _, rows in on_pytorch) <= 18
+
+
+@needs_compiler
+@pytest.mark.parametrize("place", ["fill", "message_grams"])
+@pytest.mark.parametrize(
+    "error",
+    [torch.OutOfMemoryError(), MemoryError(), RuntimeError("Triton Error [CUDA]: out of memory")],
+    ids=repr,
+)
+def test_running_out_of_memory_bans_nothing(monkeypatch, on_pytorch, place, error):
+    calls, real = [], getattr(kernel, place)
+
+    def short_of_memory(*arguments):
+        calls.append(real(*arguments))
+        if is_short:
+            raise error
+        return calls[-1]
+
+    monkeypatch.setattr(kernel, place, short_of_memory)
+    is_short = True
+    assert assert_right() == {"torch" if place == "fill" else "c"}
+    is_short = False
+    calls.clear()
+    assert assert_right() == {"c"} and calls and all(backends._VERDICTS.values())
+
+
+@needs_compiler
+@pytest.mark.parametrize("fault", ["failed", "disagreed"])
+def test_a_fault_in_the_grams_bans_only_them(monkeypatch, on_pytorch, fault):
+    calls = []
+
+    def spoilt(*arguments, real=kernel.message_grams):
+        calls.append(arguments)
+        if fault == "failed":
+            raise RuntimeError("out of resources")
+        return real(*arguments) * 1.001
+
+    monkeypatch.setattr(backends, "COMPARED_ROWS", 4)
+    monkeypatch.setattr(kernel, "message_grams", spoilt)
+    with pytest.warns(hw.HeadwalkWarning, match=f"message Grams {fault}"):
+        assert assert_right() == {"c"}
+    assert len(calls) == 1
 
 
 @needs_compiler

@@ -14,13 +14,14 @@ import headwalk as hw
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 INPUTS = token_lists(40, 11)
+DEVICE, FUSED = "cuda", "triton" if find_spec("triton") else "torch"
 
 
 @pytest.mark.parametrize("family", TEXT_FAMILIES)
 @pytest.mark.parametrize("backend", ["auto", "torch"])
 def test_statistics_match_the_dense_reference(family, backend):
     report = hw.profile(tiny(family).cuda(), INPUTS, backend=backend, progress=False)
-    assert report.protocol["backend"] == ("triton" if backend == "auto" and find_spec("triton") else "torch")
+    assert report.protocol["backend"] == (FUSED if backend == "auto" else "torch")
     reference.assert_matches(report, reference.statistics(tiny(family), INPUTS))
 
 
@@ -43,6 +44,40 @@ def test_edits_match_the_dense_reference():
         with hw.intervene(model, *edits):
             logits = model(torch.tensor(INPUTS[:1]).cuda()).logits
         assert_close(logits[0].cpu(), edited_run(plain, INPUTS[0], specs)[0])
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_oss"])
+def test_decoding_matches_the_dense_reference(family):
+    plain = tiny(family, max_position_embeddings=128)
+    model = copy.deepcopy(plain).to(DEVICE)
+    with hw.watch(model) as probe:
+        tokens = model.generate(
+            torch.tensor(INPUTS[1:], device=DEVICE), min_new_tokens=70, max_new_tokens=70, do_sample=False
+        )
+    assert probe.report().protocol["backend"] == FUSED
+    reference.assert_matches(probe.report(), reference.statistics(plain, [tokens[0, :-1].tolist()]))
+
+
+def test_sampled_rows_agree_with_pytorch():
+    model = tiny("llama").to(DEVICE)
+    fused, plain = (
+        hw.profile(model, INPUTS, max_rows=16, backend=b, progress=False) for b in ("auto", "torch")
+    )
+    assert fused.protocol["backend"] == FUSED
+    reference.assert_same(fused, plain)
+
+
+def test_masked_and_dropped_keys_keep_the_kernels():
+    model = tiny("llama").to(DEVICE)
+    for edit in (
+        hw.AblateSink(),
+        hw.AblateSink("sink", mode="renormalize"),
+        hw.Knockout(3, None, mode="drop"),
+    ):
+        with hw.intervene(model, edit):
+            fused, plain = (hw.profile(model, INPUTS, backend=b, progress=False) for b in ("auto", "torch"))
+        assert fused.protocol["backend"] == FUSED
+        reference.assert_same(fused, plain)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")

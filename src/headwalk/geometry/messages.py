@@ -7,7 +7,9 @@ from torch import Tensor
 from headwalk.geometry.ov import OVWeights, per_head
 from headwalk.geometry.precision import at_least_fp32
 
-_CHUNK_ELEMENTS = 2**20
+# Entries in a chunk: about a CPU's share of cache, and enough to keep an accelerator busy.
+_CPU_CHUNK_ELEMENTS = 2**20
+_ACCELERATOR_CHUNK_ELEMENTS = 2**26
 # Up to this H * d_head, keeping W_O W_O^T halves the work for at most 2 MiB a layer.
 MAX_KEPT_GRAM_WIDTH = 1024
 
@@ -19,18 +21,21 @@ def output_gram_blocks(weights: OVWeights) -> Float[Tensor, "pair_rows d_head"]:
 
 
 def message_grams(
-    values: Float[Tensor, "batch group key d_head"], weights: OVWeights
+    values: Float[Tensor, "batch group key d_head"],
+    weights: OVWeights,
+    bias: Float[Tensor, "group d_head"] | None = None,
 ) -> Float[Tensor, "batch key head head"]:
-    """Q[j, a, b] = <v_j^a W_O^a, v_j^b W_O^b>."""
+    """Q[j, a, b] = <v_j^a W_O^a, v_j^b W_O^b>, where v is the values less their bias."""
     batch, _, keys, d_head = values.shape
     heads, _, width = weights.W_O.shape
     flat = values.transpose(1, 2).flatten(0, 1)
     keep_gram = heads * d_head <= MAX_KEPT_GRAM_WIDTH
-    step = max(64, _CHUNK_ELEMENTS // (heads * (d_head if keep_gram else width)))
+    budget = _CPU_CHUNK_ELEMENTS if values.is_cpu else _ACCELERATOR_CHUNK_ELEMENTS
+    step = max(64, budget // (heads * (d_head if keep_gram else width)))
     W_O = weights.W_O if keep_gram else at_least_fp32(weights.W_O)
     grams = []
     for chunk in flat.split(step):
-        v = per_head(at_least_fp32(chunk), heads, dim=1)
+        v = per_head(at_least_fp32(chunk) if bias is None else at_least_fp32(chunk) - bias, heads, dim=1)
         if keep_gram:
             grams.append(_from_output_gram(v, weights.derived(output_gram_blocks)))
         else:

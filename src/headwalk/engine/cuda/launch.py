@@ -31,7 +31,7 @@ def _fill_columns(call: Prepared, columns: ColumnSums) -> None:
     launch(
         column_sums, (batch * heads * cdiv(keys, COLUMNS), cdiv(sets, together)),
         call.layer, call.bands.row_spans, dense(columns.weights), columns.sums, batch, *call.lengths, sets,
-        SIZE=call.size, M=64 if sets == 1 else 32, SETS=together, num_stages=2,
+        SIZE=call.size, M=call.tile_side if sets == 1 else 32, SETS=together,
     )  # fmt: skip
 
 

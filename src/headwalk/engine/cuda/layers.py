@@ -60,6 +60,11 @@ class Prepared:
     def size(self) -> int:
         return self.layer.q.shape[3]
 
+    @property
+    def tile_side(self) -> int:
+        """For a kernel with one head in each program. fp32 takes more registers."""
+        return 32 if self.layer.q.dtype == torch.float32 else 64
+
     def empty(self, *shape: int) -> Float[Tensor, "..."]:
         return self.mass.new_empty(shape)
 
@@ -77,10 +82,11 @@ def prepared(attention: Attention) -> Prepared:
         parts = call.empty(count + bands.count, layer.heads, 4, ROWS)
         launch(
             row_parts, (count * layer.heads,), layer, bands.blocks, parts, queries, keys, bands.count, share,
-            SIZE=call.size, N=64, num_stages=2,
+            SIZE=call.size, N=call.tile_side,
         )  # fmt: skip
         launch(
-            row_totals, (bands.count * layer.heads,), layer, bands.blocks, parts, call.entropy, call.mass, queries, share
+            row_totals, (bands.count * layer.heads,), layer, bands.blocks, parts, call.entropy, call.mass,
+            queries, share,
         )  # fmt: skip
         _PREPARED[attention] = call
     return _PREPARED[attention]
@@ -107,8 +113,9 @@ def _described(attention: Attention) -> Prepared:
         for table, shape in ((attention.sink_logits, (heads,)), (attention.row_scale, q.shape[:3]))
     )
     (q_batch, q_head, q_row), (k_batch, k_head, k_row) = strides(q), strides(k)
+    row_bits, key_bits = _bits(attention)
     layer = Layer(
-        q, k, bands.first, bands.last, bands.key_ids, highest, log_total, sinks, row_scale, *_bits(attention),
+        q, k, bands.first, bands.last, bands.key_ids, highest, log_total, sinks, row_scale, row_bits, key_bits,
         q_batch, q_head, q_row, k_batch, k_head, k_row, heads, heads // k.shape[1],
         float(attention.scale), None if attention.softcap is None else float(attention.softcap),
     )  # fmt: skip

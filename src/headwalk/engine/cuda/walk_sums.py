@@ -1,4 +1,4 @@
-"""Fills the reductions that need the walk, and draws edges from it, in one pass over the tiles."""
+"""Fills the reductions that need the walk, and draws edges from it."""
 
 from typing import Any
 
@@ -8,12 +8,12 @@ from torch import Tensor
 from headwalk.engine.cuda.bands import KEYS, ROWS
 from headwalk.engine.cuda.device import by_key, cdiv, dense, launch, multipliable, processors
 from headwalk.engine.cuda.edge_means import EdgeList
-from headwalk.engine.cuda.kernels.walk import KEPT, RECOMPUTED, walk_parts, walk_totals
+from headwalk.engine.cuda.kernels.walk import KEPT, RECOMPUTED, walk_products, walk_tiles, walk_totals
 from headwalk.engine.cuda.layers import Prepared, prepared
 from headwalk.engine.reductions import MessageGain, Spread, WalkProducts
 from headwalk.record import Attention
 
-# The entries of the walk that are held at once to draw from. A longer call takes several passes.
+# The entries of the walk that are held at once. A longer call takes several passes.
 STORED_ELEMENTS = 2**24
 # As many as fit on a processor at once. Each has a scratch buffer, and those should stay in the L2 cache.
 _PROGRAMS_EACH = 2
@@ -51,9 +51,8 @@ def fill_walk_sums(
 ) -> None:
     layer, bands, (queries, keys) = call.layer, call.bands, call.lengths
     most, stride = _PROGRAMS_EACH * processors(layer.q.device), cdiv(keys, KEYS) * KEYS
-    step = min(bands.count, max(1, STORED_ELEMENTS // (ROWS * stride))) if sample else bands.count
-    parts = call.empty(most + step, 4, ROWS)
-    stored = call.empty(step * ROWS, stride) if sample else parts
+    step = min(bands.count, max(1, STORED_ELEMENTS // (ROWS * stride)))
+    parts, stored = call.empty(most + step, 4, ROWS), call.empty(step * ROWS, stride)
     (products, previous_size), states = _products(call, walks), _states(call, spread)
     grams: tuple[Any, ...] = None, None, 0
     if gain:
@@ -63,12 +62,13 @@ def fill_walk_sums(
     for low in range(0, bands.count, step):
         high = min(low + step, bands.count)
         count, share = bands.split(low, high, most)
-        launch(
-            walk_parts, (count,), layer, bands.blocks, parts, queries, keys, low, high, share,
-            stored, int(sample is not None), *products, *grams, *states,
-            SIZE=call.size, PREVIOUS_SIZE=previous_size, HEADS=layer.heads, WIDTH=spread.x.shape[2] if spread else 0,
-            num_stages=2,
-        )  # fmt: skip
+        common = bands.blocks, parts, stored, queries, keys, low, high, share
+        launch(walk_tiles, (count,), layer, *common, *grams, SIZE=call.size, HEADS=layer.heads)
+        if walks or spread:
+            width = spread.x.shape[2] if spread else 0
+            launch(
+                walk_products, (count,), *common, *products, *states, PREVIOUS_SIZE=previous_size, WIDTH=width
+            )
         if walks or gain or spread:
             launch(walk_totals, (high - low,), bands.blocks, parts, *outputs, queries, low, share)
         if sample:

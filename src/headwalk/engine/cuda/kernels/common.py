@@ -44,7 +44,7 @@ def vectors(starts, d, SIZE: tl.constexpr):
 def products(left, right, SIZE: tl.constexpr):
     """Every inner product between two lists of vectors, which are given by their addresses."""
     IS_HALF: tl.constexpr = left.dtype.element_ty != tl.float32
-    STEP: tl.constexpr = 64 if IS_HALF and SIZE > 32 else 32
+    STEP: tl.constexpr = 16 if not IS_HALF else 64 if SIZE > 32 else 32
     # Narrow steps share their addresses, which saves registers. Unrolled, they leave the caller's loop to be pipelined.
     UNROLLED: tl.constexpr = 2 if IS_HALF and SIZE > 64 and SIZE <= 128 else 1
     total = tl.zeros([left.shape[0], right.shape[0]], tl.float32)

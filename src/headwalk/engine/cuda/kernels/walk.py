@@ -88,65 +88,82 @@ def _distances(x, norms, own, columns, WIDTH: tl.constexpr):
     return tl.where(own[:, None] == columns[None, :], 0.0, distances)
 
 
-@kernel(
-    "queries", "keys", "low", "high", "share", "stores", "keeps", "previous_way", "previous_keys", "gram_batch", "x_batch"
-)  # fmt: skip
-def walk_parts(
-    layer, blocks, parts, queries, keys, low, high, share,
-    stored, stores,
-    kept, keeps, previous, previous_walk, previous_way, previous_keys,
-    scratch, grams, gram_batch,
-    x, x_batch, norms, own_keys,
-    SIZE: tl.constexpr, PREVIOUS_SIZE: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr,
+@triton.jit
+def _stored_tile(stored, place, key, keys):
+    """`stored` is `[row, key]` for the blocks of one launch, with the keys padded to whole tiles."""
+    stride = tl.cdiv(keys, KEYS) * KEYS
+    origin = stored + tl.cast(place, tl.int64) * ROWS * stride + key
+    return origin + (tl.arange(0, ROWS)[:, None] * stride + tl.arange(0, KEYS)[None, :])
+
+
+@triton.jit
+def _part(parts, place, line: tl.constexpr):
+    """`parts` is `[slot, 4, row]`: square, overlap, gain and spread."""
+    return parts + (tl.cast(tl.program_id(0) + place, tl.int64) * 4 + line) * ROWS + tl.arange(0, ROWS)
+
+
+@kernel("queries", "keys", "low", "high", "share", "gram_batch")
+def walk_tiles(
+    layer, blocks, parts, stored, queries, keys, low, high, share, scratch, grams, gram_batch,
+    SIZE: tl.constexpr, HEADS: tl.constexpr,
 ):  # fmt: skip
-    """`parts` is `[slot, 4, row]`: square, overlap, gain and spread. `stored` gets these blocks' walk, to draw from."""
+    """Stores the walk of blocks [low, high), and sums their gain."""
     start, stop, first_block, end_block = share_of(blocks, low, high, share, tl.program_id(0))
-    # Hoisting every part's addresses out of these two loops would spill registers.
+    # Hoisting the inner loops' addresses out of these two would spill registers.
+    for block in tl.range(first_block, end_block, disable_licm=True):
+        b, gain = block_rows(block, queries)[0], tl.zeros([ROWS], tl.float32)
+        first, end = key_span(blocks, block, start, stop)
+        for key in tl.range(first, end, KEYS, disable_licm=True):
+            total = _head_sum(layer, block, key + tl.arange(0, KEYS), queries, keys, scratch, SIZE)
+            tl.store(_stored_tile(stored, block - low, key, keys), total / HEADS)
+            if grams is not None:
+                own_grams = grams + (b * gram_batch + key) * HEADS * HEADS
+                gain += _gain(scratch, total, own_grams, tl.minimum(keys - key, KEYS), HEADS)
+        tl.store(_part(parts, block - low, 2), gain)
+
+
+@kernel("queries", "keys", "low", "high", "share", "keeps", "previous_way", "previous_keys", "x_batch")
+def walk_products(
+    blocks, parts, stored, queries, keys, low, high, share,
+    kept, keeps, previous, previous_walk, previous_way, previous_keys,
+    x, x_batch, norms, own_keys,
+    PREVIOUS_SIZE: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
+    """Multiplies the stored walk by itself, by the previous layer's, and by the distances between tokens."""
+    start, stop, first_block, end_block = share_of(blocks, low, high, share, tl.program_id(0))
     for block in tl.range(first_block, end_block, disable_licm=True):
         b, rows = block_rows(block, queries)
-        lanes = tl.arange(0, ROWS)
         square, overlap = tl.zeros([ROWS], tl.float32), tl.zeros([ROWS], tl.float32)
-        gain, spread = tl.zeros([ROWS], tl.float32), tl.zeros([ROWS], tl.float32)
+        spread = tl.zeros([ROWS], tl.float32)
         first, end = key_span(blocks, block, start, stop)
         for key in tl.range(first, end, KEYS, disable_licm=True):
             columns = key + tl.arange(0, KEYS)
-            total = _head_sum(layer, block, columns, queries, keys, scratch, SIZE)
-            walk = total / HEADS
-            if stores != 0:
-                stride = tl.cdiv(keys, KEYS) * KEYS
-                origin = stored + tl.cast(block - low, tl.int64) * ROWS * stride
-                tl.store(origin + (lanes[:, None] * stride + columns[None, :]), walk)
             if x is not None:
-                own = tl.load(own_keys + block * ROWS + lanes)
+                own = tl.load(own_keys + block * ROWS + tl.arange(0, ROWS))
                 near = tl.minimum(columns, keys - 1)
-                spread += tl.sum(
-                    walk * _distances(x + b * x_batch * WIDTH, norms + b * keys, own, near, WIDTH), 1
-                )
+                distances = _distances(x + b * x_batch * WIDTH, norms + b * keys, own, near, WIDTH)
+                spread += tl.sum(tl.load(_stored_tile(stored, block - low, key, keys)) * distances, 1)
             if kept is not None:
-                square += tl.sum(walk * walk, 1)
+                # Sliding and full layers hold different numbers of keys; both end at the newest token.
+                theirs, other = columns + previous_keys - keys, tl.zeros([ROWS, KEYS], tl.float32)
+                if previous_way == RECOMPUTED:
+                    other = _head_sum(previous, block, theirs, queries, previous_keys, None, PREVIOUS_SIZE)
+                    other /= previous.heads
                 # A kept walk is small, so its places fit in 32 bits.
                 line, inside = (b.to(tl.int32) * queries + rows)[:, None], rows[:, None] < queries
+                if previous_way == KEPT:
+                    held = inside & ((theirs >= 0) & (theirs < previous_keys))[None, :]
+                    other = tl.load(previous_walk + (line * previous_keys + theirs[None, :]), held, 0.0)
+                walk = tl.load(_stored_tile(stored, block - low, key, keys))
+                square += tl.sum(walk * walk, 1)
+                overlap += tl.sum(walk * other, 1)
                 if keeps != 0:
                     tl.store(
                         kept + (line * keys + columns[None, :]), walk, inside & (columns[None, :] < keys)
                     )
-                # Sliding and full layers hold different numbers of keys; both end at the newest token.
-                theirs = columns + previous_keys - keys
-                if previous_way == KEPT:
-                    held = inside & ((theirs >= 0) & (theirs < previous_keys))[None, :]
-                    other = tl.load(previous_walk + (line * previous_keys + theirs[None, :]), held, 0.0)
-                    overlap += tl.sum(walk * other, 1)
-                if previous_way == RECOMPUTED:
-                    summed = _head_sum(previous, block, theirs, queries, previous_keys, None, PREVIOUS_SIZE)
-                    overlap += tl.sum(walk * summed, 1) / previous.heads
-            if grams is not None:
-                own_grams = grams + (b * gram_batch + key) * HEADS * HEADS
-                gain += _gain(scratch, total, own_grams, tl.minimum(keys - key, KEYS), HEADS)
-        at = parts + tl.cast(tl.program_id(0) + block - low, tl.int64) * 4 * ROWS + lanes
-        tl.store(at, square)
-        tl.store(at + ROWS, overlap)
-        tl.store(at + 2 * ROWS, gain)
-        tl.store(at + 3 * ROWS, spread)
+        tl.store(_part(parts, block - low, 0), square)
+        tl.store(_part(parts, block - low, 1), overlap)
+        tl.store(_part(parts, block - low, 3), spread)
 
 
 @triton.jit
