@@ -142,7 +142,7 @@ def test_sums_over_rows_and_columns(shape):
     heads, walk = pattern.shape[1], pattern.mean(1)
     weights, messages = torch.rand(2, sets, queries), torch.randn(2, keys, heads, 5)
     # A slice of a longer history, as in decoding.
-    x = (torch.randn(2, keys + 2, 40) + 1).to(attention.q.dtype)
+    x = (torch.randn(2, keys + 2, 264 if queries == 3 else 40) + 1).to(attention.q.dtype)
     wanted = (
         columns := reductions.ColumnSums(attention, weights),
         entropy := reductions.RowEntropy(attention),

@@ -3,7 +3,16 @@
 
 import triton.language as tl
 
-from headwalk.engine.cuda.kernels.common import ROWS, dot, in_band, k_at, kernel, pattern, products, q_at
+from headwalk.engine.cuda.kernels.common import (
+    ROWS,
+    in_band,
+    k_at,
+    kernel,
+    minus_dot,
+    pattern,
+    products,
+    q_at,
+)
 
 COLUMNS = tl.constexpr(64)
 
@@ -40,9 +49,9 @@ def column_sums(
             layer, ((b * layer.heads + h) * queries + rows)[None, :], key_at[:, None], raw, visible
         )
         if SETS == 1:
-            total += tl.sum(tile * tl.load(weights + b * queries + rows)[None, :], 1)[:, None]
+            total -= tl.sum(tile * tl.load(weights + b * queries + rows)[None, :], 1)[:, None]
         else:
             at = weights + (b * sets + own_sets[None, :]) * queries + rows[:, None]
-            total += dot(tile, tl.load(at, own_sets[None, :] < sets, 0.0), tl.zeros_like(total))
+            total = minus_dot(tile, tl.load(at, own_sets[None, :] < sets, 0.0), total)
     at = sums + ((b * sets + own_sets[None, :]) * layer.heads + h) * keys + columns[:, None]
-    tl.store(at, total, (columns[:, None] < keys) & (own_sets[None, :] < sets))
+    tl.store(at, 0.0 - total, (columns[:, None] < keys) & (own_sets[None, :] < sets))

@@ -35,6 +35,12 @@ def dot(a, b, total):
 
 
 @triton.jit
+def minus_dot(a, b, total):
+    """For a long sum, which tensor cores would bias by truncating. The compiler folds an addition back into them."""
+    return total - dot(a, b, tl.zeros_like(total))
+
+
+@triton.jit
 def vectors(starts, d, SIZE: tl.constexpr):
     at = starts[:, None] + d[None, :]
     return tl.load(at) if SIZE // d.shape[0] * d.shape[0] == SIZE else tl.load(at, d[None, :] < SIZE, 0.0)
@@ -51,8 +57,9 @@ def products(left, right, SIZE: tl.constexpr):
     for start in range(0, SIZE, UNROLLED * STEP):
         for step in tl.static_range(UNROLLED):
             d = start + step * STEP + tl.arange(0, STEP)
-            total = dot(vectors(left, d, SIZE), tl.trans(vectors(right, d, SIZE)), total)
-    return total
+            a, b = vectors(left, d, SIZE), tl.trans(vectors(right, d, SIZE))
+            total = minus_dot(a, b, total) if SIZE > 256 else dot(a, b, total)
+    return -total if SIZE > 256 else total
 
 
 @triton.jit

@@ -133,37 +133,39 @@ def walk_products(
     start, stop, first_block, end_block = share_of(blocks, low, high, share, tl.program_id(0))
     for block in tl.range(first_block, end_block, disable_licm=True):
         b, rows = block_rows(block, queries)
-        square, overlap = tl.zeros([ROWS], tl.float32), tl.zeros([ROWS], tl.float32)
-        spread = tl.zeros([ROWS], tl.float32)
         first, end = key_span(blocks, block, start, stop)
-        for key in tl.range(first, end, KEYS, disable_licm=True):
-            columns = key + tl.arange(0, KEYS)
-            if x is not None:
-                own = tl.load(own_keys + block * ROWS + tl.arange(0, ROWS))
-                near = tl.minimum(columns, keys - 1)
+        # Each sum has a loop of its own, so that they need not share the registers.
+        if x is not None:
+            spread, own = tl.zeros([ROWS], tl.float32), tl.load(own_keys + block * ROWS + tl.arange(0, ROWS))
+            for key in tl.range(first, end, KEYS, disable_licm=True):
+                near = tl.minimum(key + tl.arange(0, KEYS), keys - 1)
                 distances = _distances(x + b * x_batch * WIDTH, norms + b * keys, own, near, WIDTH)
                 spread += tl.sum(tl.load(_stored_tile(stored, block - low, key, keys)) * distances, 1)
-            if kept is not None:
-                # Sliding and full layers hold different numbers of keys; both end at the newest token.
-                theirs, other = columns + previous_keys - keys, tl.zeros([ROWS, KEYS], tl.float32)
-                if previous_way == RECOMPUTED:
-                    other = _head_sum(previous, block, theirs, queries, previous_keys, None, PREVIOUS_SIZE)
-                    other /= previous.heads
-                # A kept walk is small, so its places fit in 32 bits.
-                line, inside = (b.to(tl.int32) * queries + rows)[:, None], rows[:, None] < queries
-                if previous_way == KEPT:
-                    held = inside & ((theirs >= 0) & (theirs < previous_keys))[None, :]
-                    other = tl.load(previous_walk + (line * previous_keys + theirs[None, :]), held, 0.0)
+            tl.store(_part(parts, block - low, 3), spread)
+        if kept is not None:
+            # Sliding and full layers hold different numbers of keys; both end at the newest token.
+            shift = previous_keys - keys
+            square, overlap = tl.zeros([ROWS], tl.float32), tl.zeros([ROWS], tl.float32)
+            if previous_way == RECOMPUTED:
+                for key in tl.range(first, end, KEYS, disable_licm=True):
+                    theirs = key + shift + tl.arange(0, KEYS)
+                    summed = _head_sum(previous, block, theirs, queries, previous_keys, None, PREVIOUS_SIZE)
+                    overlap += tl.sum(tl.load(_stored_tile(stored, block - low, key, keys)) * summed, 1)
+                overlap /= previous.heads
+            # A kept walk is small, so its places fit in 32 bits.
+            line, inside = (b.to(tl.int32) * queries + rows)[:, None], rows[:, None] < queries
+            for key in tl.range(first, end, KEYS, disable_licm=True):
                 walk = tl.load(_stored_tile(stored, block - low, key, keys))
+                columns = (key + tl.arange(0, KEYS))[None, :]
                 square += tl.sum(walk * walk, 1)
-                overlap += tl.sum(walk * other, 1)
                 if keeps != 0:
-                    tl.store(
-                        kept + (line * keys + columns[None, :]), walk, inside & (columns[None, :] < keys)
-                    )
-        tl.store(_part(parts, block - low, 0), square)
-        tl.store(_part(parts, block - low, 1), overlap)
-        tl.store(_part(parts, block - low, 3), spread)
+                    tl.store(kept + (line * keys + columns), walk, inside & (columns < keys))
+                if previous_way == KEPT:
+                    held = inside & (columns + shift >= 0) & (columns < keys)
+                    other = tl.load(previous_walk + (line * previous_keys + columns + shift), held, 0.0)
+                    overlap += tl.sum(walk * other, 1)
+            tl.store(_part(parts, block - low, 0), square)
+            tl.store(_part(parts, block - low, 1), overlap)
 
 
 @triton.jit
