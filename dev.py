@@ -94,8 +94,11 @@ def versions() -> None:
         run("pytest", "--quiet", "-p", "no:huggingface_hub", *QUICK, python=python, OMP_NUM_THREADS="1")
 
 
-def gpu() -> None:
-    """Installs nothing, so that it works offline: without .venv it uses the Python that runs it."""
+def gpu(*options: str) -> None:
+    """Installs nothing, so that it works offline: without .venv it uses the Python that runs it.
+
+    Options go to the benchmark.
+    """
     python, path = PYTHON if PYTHON.exists() else Path(sys.executable), str(ROOT / "src")
     probe = subprocess.run([python, "-c", "import sys, torch; sys.exit(not torch.cuda.is_available())"])
     if probe.returncode:
@@ -108,7 +111,7 @@ def gpu() -> None:
         python=python,
         PYTHONPATH=path,
     )
-    run("gpu", python=python, PYTHONPATH=os.pathsep.join([path, str(ROOT / "benchmarks")]))
+    run("gpu", *options, python=python, PYTHONPATH=os.pathsep.join([path, str(ROOT / "benchmarks")]))
 
 
 def api() -> None:

@@ -319,6 +319,8 @@ def _on_rows(
             result = Spread(part, filled.x)
         case RowEntropy() | RowMass():
             result = type(filled)(part)
+        case _:
+            raise NotImplementedError(f"{type(filled).__name__} cannot be compared on a choice of rows")
     dim = 2 if isinstance(filled, RowEntropy | RowMass) else 1
     vars(result).update({name: cut(getattr(filled, name), dim) for name in filled.outputs})
     return result

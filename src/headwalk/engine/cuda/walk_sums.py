@@ -15,7 +15,7 @@ from headwalk.record import Attention
 
 # The entries of the walk that are held at once. A longer call takes several passes.
 STORED_ELEMENTS = 2**24
-# As many as fit on a processor at once. Each has a scratch buffer, and those should stay in the L2 cache.
+# As many as fit on a processor at once. More would only add scratch buffers, which compete for the L2 cache.
 _PROGRAMS_EACH = 2
 
 
