@@ -275,7 +275,15 @@ def inspected(*arguments):
     return json.loads(done.stdout)
 
 
-PRODUCTS = {"row_parts", "column_sums", "walk_tiles", "walk_products", "edge_forms", "pair_grams"}
+PRODUCTS = {
+    "row_parts",
+    "column_sums",
+    "walk_tiles",
+    "walk_products",
+    "walk_spread",
+    "edge_forms",
+    "pair_grams",
+}
 KERNELS = PRODUCTS | {"row_totals", "walk_totals", "draw_keys", "edge_shares", "edge_totals"}
 # The most that one block may use. sm_86 and sm_89 have 99 KiB, which the tiles are sized for.
 SHARED_LIMITS = {"80": 99 * 1024, "90": 227 * 1024}
@@ -285,7 +293,8 @@ USUAL = [
     for size in (64, 128)
     for edits in ("", "-edited")
 ]
-OTHERS = ["bf16-256-edited", "fp32-256", "12-heads", "9-heads", "128-heads", "size-80"]
+USUAL += ["12-heads", "9-heads", "128-heads"]
+OTHERS = ["bf16-256-edited", "fp32-256", "size-80"]
 
 
 @pytest.mark.parametrize(

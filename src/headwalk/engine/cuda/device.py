@@ -14,9 +14,11 @@ from headwalk.record import upload
 
 # Triton compiles anew for an address or a stride that is not a multiple of this.
 ALIGNMENT = 16
+# Given no limit, ptxas sets a lower one of its own, and will spill a little to meet it.
+ALL_REGISTERS = 255
 
 
-def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: int) -> None:
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: int | None) -> None:
     if all(grid):
         kernel[grid](*arguments, enable_fp_fusion=True, **constants)
 

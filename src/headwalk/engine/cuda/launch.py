@@ -3,7 +3,7 @@
 from typing import Any
 
 from headwalk.engine.cuda.bands import COLUMNS
-from headwalk.engine.cuda.device import cdiv, dense, launch, selected
+from headwalk.engine.cuda.device import ALL_REGISTERS, cdiv, dense, launch, selected
 from headwalk.engine.cuda.edge_means import edge_lists
 from headwalk.engine.cuda.grams import message_grams
 from headwalk.engine.cuda.kernels.columns import column_sums
@@ -32,6 +32,7 @@ def _fill_columns(call: Prepared, columns: ColumnSums) -> None:
         column_sums, (batch * heads * cdiv(keys, COLUMNS), cdiv(sets, together)),
         call.layer, call.bands.row_spans, dense(columns.weights), columns.sums, batch, *call.lengths, sets,
         SIZE=call.size, M=call.tile_side if sets == 1 else 32, SETS=together,
+        maxnreg=None if call.is_half else ALL_REGISTERS,
     )  # fmt: skip
 
 

@@ -61,9 +61,13 @@ class Prepared:
         return self.layer.q.shape[3]
 
     @property
+    def is_half(self) -> bool:
+        return self.layer.q.element_size() == 2
+
+    @property
     def tile_side(self) -> int:
         """For a kernel with one head in each program. fp32 takes more registers."""
-        return 32 if self.layer.q.dtype == torch.float32 else 64
+        return 64 if self.is_half else 32
 
     def empty(self, *shape: int) -> Float[Tensor, "..."]:
         return self.mass.new_empty(shape)

@@ -47,14 +47,17 @@ def vectors(starts, d, SIZE: tl.constexpr):
 
 
 @triton.jit
-def products(left, right, SIZE: tl.constexpr):
-    """Every inner product between two lists of vectors, which are given by their addresses."""
+def products(left, right, SIZE: tl.constexpr, size=None):
+    """Every inner product between two lists of vectors, which are given by their addresses.
+
+    `size` is SIZE as a variable, for a long loop that ptxas would otherwise unroll until it spilled registers.
+    """
     IS_HALF: tl.constexpr = left.dtype.element_ty != tl.float32
     STEP: tl.constexpr = 16 if not IS_HALF else 64 if SIZE > 32 else 32
     # Narrow steps share their addresses, which saves registers. Unrolled, they leave the caller's loop to be pipelined.
     UNROLLED: tl.constexpr = 2 if IS_HALF and SIZE > 64 and SIZE <= 128 else 1
     total = tl.zeros([left.shape[0], right.shape[0]], tl.float32)
-    for start in range(0, SIZE, UNROLLED * STEP):
+    for start in range(0, SIZE if size is None else size, UNROLLED * STEP):
         for step in tl.static_range(UNROLLED):
             d = start + step * STEP + tl.arange(0, STEP)
             a, b = vectors(left, d, SIZE), tl.trans(vectors(right, d, SIZE))

@@ -24,6 +24,7 @@ from headwalk.engine.cuda.kernels.common import (
 
 # How the previous layer's walk is had. 0 is not at all.
 KEPT, RECOMPUTED = tl.constexpr(1), tl.constexpr(2)
+FEW = tl.constexpr(16)
 
 
 @triton.jit
@@ -80,8 +81,8 @@ def _gain(scratch, total, grams, count, HEADS: tl.constexpr):
 
 
 @triton.jit
-def _distances(x, norms, own, columns, WIDTH: tl.constexpr):
-    raw = products(x + own.to(tl.int64) * WIDTH, x + columns.to(tl.int64) * WIDTH, WIDTH)
+def _distances(x, norms, own, columns, width, WIDTH: tl.constexpr):
+    raw = products(x + own.to(tl.int64) * WIDTH, x + columns.to(tl.int64) * WIDTH, WIDTH, width)
     left, right = tl.load(norms + own)[:, None], tl.load(norms + columns)[None, :]
     distances = tl.maximum(left * left + right * right - 2 * raw, 0.0, tl.PropagateNan.ALL)
     # A token often attends most to itself, where the difference would be all rounding.
@@ -89,17 +90,21 @@ def _distances(x, norms, own, columns, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def _stored_tile(stored, place, key, keys):
+def _stored(stored, place, lanes, columns, keys):
     """`stored` is `[row, key]` for the blocks of one launch, with the keys padded to whole tiles."""
     stride = tl.cdiv(keys, KEYS) * KEYS
-    origin = stored + tl.cast(place, tl.int64) * ROWS * stride + key
-    return origin + (tl.arange(0, ROWS)[:, None] * stride + tl.arange(0, KEYS)[None, :])
+    return stored + tl.cast(place, tl.int64) * ROWS * stride + (lanes * stride + columns)
+
+
+@triton.jit
+def _stored_tile(stored, place, key, keys):
+    return _stored(stored + key, place, tl.arange(0, ROWS)[:, None], tl.arange(0, KEYS)[None, :], keys)
 
 
 @triton.jit
 def _part(parts, place, line: tl.constexpr):
     """`parts` is `[slot, 4, row]`: square, overlap, gain and spread."""
-    return parts + (tl.cast(tl.program_id(0) + place, tl.int64) * 4 + line) * ROWS + tl.arange(0, ROWS)
+    return parts + (tl.cast(tl.program_id(0) + place, tl.int64) * 4 + line) * ROWS
 
 
 @kernel("queries", "keys", "low", "high", "share", "gram_batch")
@@ -119,53 +124,70 @@ def walk_tiles(
             if grams is not None:
                 own_grams = grams + (b * gram_batch + key) * HEADS * HEADS
                 gain += _gain(scratch, total, own_grams, tl.minimum(keys - key, KEYS), HEADS)
-        tl.store(_part(parts, block - low, 2), gain)
+        tl.store(_part(parts, block - low, 2) + tl.arange(0, ROWS), gain)
 
 
-@kernel("queries", "keys", "low", "high", "share", "keeps", "previous_way", "previous_keys", "x_batch")
-def walk_products(
-    blocks, parts, stored, queries, keys, low, high, share,
-    kept, keeps, previous, previous_walk, previous_way, previous_keys,
-    x, x_batch, norms, own_keys,
-    PREVIOUS_SIZE: tl.constexpr, WIDTH: tl.constexpr,
+@kernel("queries", "keys", "low", "high", "share", "x_batch")
+def walk_spread(
+    blocks, parts, stored, queries, keys, low, high, share, x, x_batch, norms, own_keys, width, WIDTH: tl.constexpr
 ):  # fmt: skip
-    """Multiplies the stored walk by itself, by the previous layer's, and by the distances between tokens."""
+    """Multiplies the stored walk by the squared distances between tokens."""
     start, stop, first_block, end_block = share_of(blocks, low, high, share, tl.program_id(0))
     for block in tl.range(first_block, end_block, disable_licm=True):
-        b, rows = block_rows(block, queries)
+        b = block_rows(block, queries)[0]
         first, end = key_span(blocks, block, start, stop)
-        # Each sum has a loop of its own, so that they need not share the registers.
-        if x is not None:
-            spread, own = tl.zeros([ROWS], tl.float32), tl.load(own_keys + block * ROWS + tl.arange(0, ROWS))
+        spread, own = tl.zeros([ROWS], tl.float32), tl.load(own_keys + block * ROWS + tl.arange(0, ROWS))
+        for key in tl.range(first, end, KEYS, disable_licm=True):
+            near = tl.minimum(key + tl.arange(0, KEYS), keys - 1)
+            distances = _distances(x + b * x_batch * WIDTH, norms + b * keys, own, near, width, WIDTH)
+            spread += tl.sum(tl.load(_stored_tile(stored, block - low, key, keys)) * distances, 1)
+        tl.store(_part(parts, block - low, 3) + tl.arange(0, ROWS), spread)
+
+
+@kernel("queries", "keys", "low", "high", "share", "keeps", "previous_way", "previous_keys")
+def walk_products(
+    blocks, parts, stored, queries, keys, low, high, share,
+    kept, keeps, previous, previous_walk, previous_way, previous_keys, PREVIOUS_SIZE: tl.constexpr,
+):  # fmt: skip
+    """Multiplies the stored walk by itself and by the previous layer's, and may keep it for the next."""
+    start, stop, first_block, end_block = share_of(blocks, low, high, share, tl.program_id(0))
+    for block in tl.range(first_block, end_block, disable_licm=True):
+        b = block_rows(block, queries)[0]
+        first, end = key_span(blocks, block, start, stop)
+        # Sliding and full layers hold different numbers of keys; both end at the newest token.
+        shift = previous_keys - keys
+        if previous_way == RECOMPUTED:
+            overlap = tl.zeros([ROWS], tl.float32)
             for key in tl.range(first, end, KEYS, disable_licm=True):
-                near = tl.minimum(key + tl.arange(0, KEYS), keys - 1)
-                distances = _distances(x + b * x_batch * WIDTH, norms + b * keys, own, near, WIDTH)
-                spread += tl.sum(tl.load(_stored_tile(stored, block - low, key, keys)) * distances, 1)
-            tl.store(_part(parts, block - low, 3), spread)
-        if kept is not None:
-            # Sliding and full layers hold different numbers of keys; both end at the newest token.
-            shift = previous_keys - keys
-            square, overlap = tl.zeros([ROWS], tl.float32), tl.zeros([ROWS], tl.float32)
-            if previous_way == RECOMPUTED:
-                for key in tl.range(first, end, KEYS, disable_licm=True):
-                    theirs = key + shift + tl.arange(0, KEYS)
-                    summed = _head_sum(previous, block, theirs, queries, previous_keys, None, PREVIOUS_SIZE)
-                    overlap += tl.sum(tl.load(_stored_tile(stored, block - low, key, keys)) * summed, 1)
-                overlap /= previous.heads
+                theirs = key + shift + tl.arange(0, KEYS)
+                summed = _head_sum(previous, block, theirs, queries, previous_keys, None, PREVIOUS_SIZE)
+                overlap += tl.sum(tl.load(_stored_tile(stored, block - low, key, keys)) * summed, 1)
+            tl.store(_part(parts, block - low, 1) + tl.arange(0, ROWS), overlap / previous.heads)
+        # Rows of a kept walk are not aligned, so each takes registers for its address: a few at a time.
+        for lane in tl.range(0, ROWS, FEW, disable_licm=True):
+            lanes = lane + tl.arange(0, FEW)
+            own_rows = (block % tl.cdiv(queries, ROWS) * ROWS + lanes)[:, None]
             # A kept walk is small, so its places fit in 32 bits.
-            line, inside = (b.to(tl.int32) * queries + rows)[:, None], rows[:, None] < queries
-            for key in tl.range(first, end, KEYS, disable_licm=True):
-                walk = tl.load(_stored_tile(stored, block - low, key, keys))
-                columns = (key + tl.arange(0, KEYS))[None, :]
-                square += tl.sum(walk * walk, 1)
+            line = b.to(tl.int32) * queries + own_rows
+            squares, overlaps = (
+                tl.zeros([FEW, 2 * KEYS], tl.float32),
+                tl.zeros([FEW, 2 * KEYS], tl.float32),
+            )
+            for key in tl.range(first, end, 2 * KEYS, disable_licm=True):
+                columns = (key + tl.arange(0, 2 * KEYS))[None, :]
+                walk = tl.load(
+                    _stored(stored, block - low, lanes[:, None], columns, keys), columns < end, 0.0
+                )
+                inside = (own_rows < queries) & (columns < tl.minimum(end, keys))
+                squares += walk * walk
                 if keeps != 0:
-                    tl.store(kept + (line * keys + columns), walk, inside & (columns < keys))
+                    tl.store(kept + (line * keys + columns), walk, inside)
                 if previous_way == KEPT:
-                    held = inside & (columns + shift >= 0) & (columns < keys)
-                    other = tl.load(previous_walk + (line * previous_keys + columns + shift), held, 0.0)
-                    overlap += tl.sum(walk * other, 1)
-            tl.store(_part(parts, block - low, 0), square)
-            tl.store(_part(parts, block - low, 1), overlap)
+                    at = previous_walk + (line * previous_keys + columns + shift)
+                    overlaps += walk * tl.load(at, inside & (columns + shift >= 0), 0.0)
+            tl.store(_part(parts, block - low, 0) + lanes, tl.sum(squares, 1))
+            if previous_way != RECOMPUTED:
+                tl.store(_part(parts, block - low, 1) + lanes, tl.sum(overlaps, 1))
 
 
 @triton.jit
