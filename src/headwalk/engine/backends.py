@@ -306,7 +306,8 @@ def _on_rows(
                 plan, rows=fewer, draws=more.clamp(max=_MOST_DRAWS // fewer.numel()).maximum(plan.draws)
             )
             fill(filled := EdgeMeans(whole, filled.forms, plan))
-            seeds = np.take_along_axis(plan.row_seeds, rows.queries.numpy(), 1)
+            seeds = plan.row_seeds
+            seeds = None if seeds is None else np.take_along_axis(seeds, rows.queries.numpy(), 1)
             result = EdgeMeans(part, filled.forms, replace(plan, rows=cut(fewer), row_seeds=seeds))
         case WalkProducts():
             result, previous, kept = WalkProducts(part, None, keep=False), filled.previous, _kept_walk(filled)

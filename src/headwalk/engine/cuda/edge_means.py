@@ -58,6 +58,7 @@ class EdgeList:
         self.draws = int(counts.max(initial=0)) if is_sampled else 0
         self.drawn = call.mass.new_empty(max(1, len(counts) * self.draws), dtype=torch.int32)
         if self.draws:
+            assert plan.row_seeds is not None
             # As one input, so that no row outside the list is drawn for.
             flat = replace(
                 plan,
