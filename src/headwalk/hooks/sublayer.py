@@ -68,7 +68,7 @@ class Sublayer(ABC):
     def install(self, wiring: Wiring) -> None:
         """Add the hooks that take each call's builder from `start` to `finish`."""
 
-    def read_projections(self, wiring: Wiring) -> None:  # noqa: B027
+    def read_projections(self, wiring: Wiring) -> None:
         """Add any hooks that are needed only for x and the output."""
 
     def affine_maps(self) -> Iterator[tuple[Tensor, Tensor]]:

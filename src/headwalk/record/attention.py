@@ -91,7 +91,7 @@ class Rewrite:
 
 
 @cache
-def _options(kind: type) -> list[str]:
+def _options(kind: Any) -> list[str]:
     return [f.name for f in fields(kind) if f.init and f.name not in ("visibility", "query_real", "key_real")]
 
 
@@ -131,7 +131,7 @@ class Attention:
     def features(self) -> frozenset[str]:
         """The fields in use, here and in `visibility`. A fast path lists those that it knows, and takes no others."""
         parts: Any = self, self.visibility
-        values = [(name, getattr(part, name)) for part in parts for name in _options(type(part))]
+        values = [(name, getattr(part, name)) for part in parts for name in _options(part.__class__)]
         return frozenset(name for name, v in values if not (v is None or (isinstance(v, tuple) and not v)))
 
     @property

@@ -1,4 +1,3 @@
-# mypy: ignore-errors
 """The attention that each key receives. A program owns some keys of one head, and passes over the rows."""
 
 import triton.language as tl

@@ -1,4 +1,3 @@
-# mypy: ignore-errors
 """What the kernels share: a tile of one head's attention, and the split of a call's tiles between programs.
 
 `layer` is a `layers.Layer` and `blocks` a `bands.Blocks`. An index past the last query or key is clamped before it

@@ -1,4 +1,3 @@
-# mypy: ignore-errors
 """The transport forms over a flat list of edges: the drawn keys of some rows, or all of their keys.
 
 `listed` is an `edge_means.Listed`. A launch takes its rows [low, high), and counts edges from the first of those.

@@ -1,4 +1,3 @@
-# mypy: ignore-errors
 """The Gram matrices of each token's messages. A program takes one pair of heads, and streams the tokens past it."""
 
 import triton

@@ -1,4 +1,3 @@
-# mypy: ignore-errors
 """Each row's softmax statistics. As in flash decoding, programs split a row's keys and a second kernel joins them."""
 
 import triton.language as tl

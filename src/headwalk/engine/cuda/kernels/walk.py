@@ -1,4 +1,3 @@
-# mypy: ignore-errors
 """The sums that need all of an edge's heads at once: the walk's products, the gain and the spread."""
 
 import triton
