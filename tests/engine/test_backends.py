@@ -9,7 +9,7 @@ from models import tiny, token_lists
 from synthetic import assert_backend_matches, random_call, streamed
 
 import headwalk as hw
-from headwalk.engine import backends, reductions
+from headwalk.engine import backends, comparing, reductions
 from headwalk.engine.cpu import build, kernel
 from headwalk.engine.edges import EdgeMeans
 from headwalk.record import Attention
@@ -143,7 +143,7 @@ def test_a_fault_bans_only_its_own_kernel(monkeypatch, on_pytorch, kind, fault, 
                 raise RuntimeError("out of resources")
             getattr(reduction, reduction.outputs[0]).mul_(1.001)
 
-    monkeypatch.setattr(backends, "COMPARED_ROWS", 16)
+    monkeypatch.setattr(comparing, "COMPARED_ROWS", 16)
     patch_fill(monkeypatch, spoil)
     with pytest.warns(hw.HeadwalkWarning, match=f"kernel for {kind.__name__} {fault}"):
         assert_right((length, 9))
@@ -174,7 +174,7 @@ def test_a_wrong_kept_walk_is_caught(monkeypatch, on_pytorch, length):
         for reduction in (r for r in wanted if isinstance(r, reductions.WalkProducts) and r.kept is not None):
             reduction.kept.copy_(reduction.kept.roll(1, 2))
 
-    monkeypatch.setattr(backends, "COMPARED_ROWS", 16)
+    monkeypatch.setattr(comparing, "COMPARED_ROWS", 16)
     patch_fill(monkeypatch, spoil)
     with pytest.warns(hw.HeadwalkWarning, match="WalkProducts disagreed"):
         assert_right((length, 9))
@@ -183,7 +183,7 @@ def test_a_wrong_kept_walk_is_caught(monkeypatch, on_pytorch, length):
 @needs_compiler
 @pytest.mark.parametrize("keeps_walk", [False, True])
 def test_a_long_input_is_compared_on_a_few_rows(monkeypatch, on_pytorch, keeps_walk):
-    monkeypatch.setattr(backends, "COMPARED_ROWS", 16)
+    monkeypatch.setattr(comparing, "COMPARED_ROWS", 16)
     monkeypatch.setattr(reductions, "KEPT_WALK_ELEMENTS", 2**20 * keeps_walk)
     assert assert_right((150, 40, 9)) == {"c"}
     assert {kind for kind, _ in on_pytorch} == set(KINDS)
@@ -225,7 +225,7 @@ def test_a_fault_in_the_grams_bans_only_them(monkeypatch, on_pytorch, fault):
             raise RuntimeError("out of resources")
         return real(*arguments) * 1.001
 
-    monkeypatch.setattr(backends, "COMPARED_ROWS", 4)
+    monkeypatch.setattr(comparing, "COMPARED_ROWS", 4)
     monkeypatch.setattr(kernel, "message_grams", spoilt)
     with pytest.warns(hw.HeadwalkWarning, match=f"message Grams {fault}"):
         assert assert_right() == {"c"}

@@ -15,7 +15,7 @@ from models import padded, tiny, token_lists
 from synthetic import assert_backend_matches, random_call, streamed
 
 import headwalk as hw
-from headwalk.engine import backends, reductions
+from headwalk.engine import backends, comparing, reductions
 from headwalk.engine.edges import EdgeMeans, EdgePlan
 from headwalk.geometry.forms import transport_forms
 from headwalk.geometry.ov import OVWeights
@@ -248,7 +248,7 @@ def test_message_grams(dtype, weight_dtype, heads, groups, size, scale, biased):
 def test_auto_compares_each_kernel_once(monkeypatch):
     monkeypatch.setattr(backends, "_automatic", lambda kind: backends.TRITON_KERNELS)
     monkeypatch.setattr(backends, "_VERDICTS", {})
-    monkeypatch.setattr(backends, "COMPARED_ROWS", 4)
+    monkeypatch.setattr(comparing, "COMPARED_ROWS", 4)
     assert_backend_matches("auto", "triton", device=DEVICE, lengths=(13, 6), heads=2)
     assert len(backends._VERDICTS) >= 7 and all(backends._VERDICTS.values())
     monkeypatch.delattr(backends, "nearly_equal")

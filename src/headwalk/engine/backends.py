@@ -2,55 +2,33 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Hashable
-from dataclasses import replace
+from collections.abc import Hashable
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
 
-import numpy as np
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor
 
+from headwalk.engine.comparing import compare, fill_by_tiles, kept_walk, spread_over
 from headwalk.engine.cpu import kernel as cpu_kernel
 from headwalk.engine.cpu.build import compiler
-from headwalk.engine.edges import EdgeMeans
 from headwalk.engine.reductions import (
-    ColumnSums,
-    MessageGain,
     Reduction,
-    RowEntropy,
-    RowMass,
-    Spread,
-    WalkProducts,
     nearly_equal,
 )
 from headwalk.engine.support import C_KERNELS, TRITON_KERNELS, Support
-from headwalk.engine.tiles import tiles
 from headwalk.errors import InputError, UnsupportedModelError, warn
 from headwalk.geometry.messages import MAX_KEPT_GRAM_WIDTH, message_grams
 from headwalk.geometry.ov import OVWeights
 from headwalk.geometry.precision import at_least_fp32
 from headwalk.record import Attention, upload
-from headwalk.record.hashing import uniform
-from headwalk.record.rows import ChosenRows
 from headwalk.record.transforms import transforms
 
 # Whether a kernel agreed with PyTorch, for each way in which it has been used.
 _VERDICTS: dict[Hashable, bool] = {}
-# An input with more than twice this many rows is compared on this many, spread over its length.
-COMPARED_ROWS = 256
-# The C loop holds every row's draws, whether or not the row is compared.
-_MOST_DRAWS = 2**21
 _DISAGREED = "disagreed with PyTorch"
-
-
-def fill_by_tiles(attention: Attention, reductions: list[Reduction]) -> None:
-    for tile in tiles(attention) if reductions else ():
-        for reduction in reductions:
-            reduction.add(tile)
 
 
 @cache
@@ -60,15 +38,11 @@ def _automatic(device_type: str) -> Support | None:
     return C_KERNELS if device_type == "cpu" and compiler() else None
 
 
-def _kept_walk(reduction: Reduction) -> Tensor | None:
-    return reduction.walk_to_keep() if isinstance(reduction, WalkProducts) else None
-
-
 def _way(kernels: Support, attention: Attention, reduction: Reduction) -> Hashable:
     """Everything that selects a different kernel, or a different path through one."""
     visibility, (_, heads, rows, size) = attention.visibility, attention.source.shape
     shape = heads, size, visibility.padded, attention.shape[3] > rows, rows > 128
-    work = attention.features, type(reduction), frozenset(reduction.features()), _kept_walk(reduction) is None
+    work = attention.features, type(reduction), frozenset(reduction.features()), kept_walk(reduction) is None
     return kernels.name, attention.device, attention.source.dtype, shape, work
 
 
@@ -168,7 +142,7 @@ def _checked_grams(
         grams, reason = _fused_grams(kernels, values, bias, weights), _DISAGREED
         if way not in _VERDICTS:
             every = torch.ones(1, values.shape[2], dtype=torch.bool, device="cpu")
-            keys = upload(_spread_over(every)[0].nonzero()[:, 0], values.device)
+            keys = upload(spread_over(every)[0].nonzero()[:, 0], values.device)
             if (expected := message_grams(values[:, :, keys], weights, bias)).isfinite().all():
                 _VERDICTS[way] = nearly_equal(grams[:, keys], expected)
         if _VERDICTS.get(way, True):
@@ -206,7 +180,7 @@ def _faults(
         try:
             kernels.fill(attention, list(ways))
             unknown = [reduction for reduction, way in ways.items() if way not in _VERDICTS]
-            verdicts = _compare(kernels, attention, unknown) if unknown else {}
+            verdicts = compare(kernels, attention, unknown) if unknown else {}
         except Exception as error:
             reason = None if _is_out_of_memory(error) else _failed(error)
         else:
@@ -225,103 +199,5 @@ def _faults(
 
 def _blank(reduction: Reduction) -> None:
     reduction.clear()
-    if (kept := _kept_walk(reduction)) is not None:
+    if (kept := kept_walk(reduction)) is not None:
         kept.zero_()
-
-
-def _compare(kernels: Support, attention: Attention, filled: list[Reduction]) -> dict[Reduction, bool]:
-    """Whether each agrees with PyTorch. It is the only step that waits for the device."""
-    results = {reduction: reduction for reduction in filled}
-    layers = [attention, *(other for reduction in filled for other in reduction.other_layers())]
-    if attention.shape[2] > 2 * COMPARED_ROWS and all(layer.visibility.own_keys is None for layer in layers):
-        chosen = _spread_over(attention.visibility.query_real)
-        for means in (reduction for reduction in filled if isinstance(reduction, EdgeMeans)):
-            chosen |= _spread_over(means.plan.rows)
-        rows = ChosenRows.where(chosen)
-        part = rows._attention(attention)
-        results = {
-            reduction: _on_rows(
-                reduction, attention, part, rows, chosen, lambda new: kernels.fill(attention, [new])
-            )
-            for reduction in filled
-        }
-        attention = part
-    twins: dict[Reduction, Any] = {reduction: result.twin() for reduction, result in results.items()}
-    walks = {
-        reduction: walk for reduction, result in results.items() if (walk := _kept_walk(result)) is not None
-    }
-    for reduction, walk in walks.items():
-        twins[reduction].kept = torch.zeros_like(walk)
-    fill_by_tiles(attention, list(twins.values()))
-    # A non-finite activation says nothing about the kernel, and has an error of its own.
-    return {
-        reduction: results[reduction].agrees_with(twin)
-        and (reduction not in walks or nearly_equal(walks[reduction], twin.kept))
-        for reduction, twin in twins.items()
-        if twin.is_finite()
-    }
-
-
-def _spread_over(wanted: Bool[Tensor, "batch query"]) -> Bool[Tensor, "batch query"]:
-    """Of each input's wanted rows, both ends and one from each of equal strata, at no fixed place in a block."""
-    chosen, strata = np.zeros(wanted.shape, bool), np.arange(COMPARED_ROWS)
-    places = np.concatenate([(strata + uniform(strata).astype(float)) / COMPARED_ROWS, [0]])
-    for own, row in zip(chosen, wanted.numpy(), strict=True):
-        if len(rows := row.nonzero()[0]):
-            own[rows if len(rows) <= 2 * COMPARED_ROWS else rows[(places * len(rows)).astype(int)]] = True
-            own[rows[-1]] = True
-    return torch.from_numpy(chosen)
-
-
-def _on_rows(
-    filled: Reduction,
-    whole: Attention,
-    part: Attention,
-    rows: ChosenRows,
-    chosen: Bool[Tensor, "batch query"],
-    fill: Callable[[Reduction], None],
-) -> Reduction:
-    """What the kernels gave for the whole call, as a reduction over `part`, which holds only the chosen rows."""
-
-    def cut(table: Tensor, dim: int = 1) -> Tensor:
-        own = rows.of(table, dim).movedim(dim, 1)
-        real = upload(rows.real, table.device).view(*rows.real.shape, *[1] * (table.ndim - 2))
-        return torch.where(real, own, torch.zeros_like(own)).movedim(1, dim)
-
-    result: Reduction
-    match filled:
-        case ColumnSums():
-            # These mix all the rows, so the kernel runs again with weights on the chosen ones alone.
-            batch, sets, queries = filled.weights.shape
-            noise = torch.from_numpy(uniform(np.arange(batch * sets * queries))).view(batch, sets, queries)
-            fill(again := ColumnSums(whole, noise * chosen[:, None]))
-            result = ColumnSums(part, cut(again.weights, 2))
-            result.sums = again.sums
-            return result
-        case EdgeMeans():
-            # The tolerance rests on the number of draws, so the kernel runs again with all of them in the chosen rows.
-            plan, fewer = filled.plan, filled.plan.rows & chosen
-            more = plan.draws * plan.rows.sum(1) // fewer.sum(1).clamp(min=1)
-            plan = replace(
-                plan, rows=fewer, draws=more.clamp(max=_MOST_DRAWS // fewer.numel()).maximum(plan.draws)
-            )
-            fill(filled := EdgeMeans(whole, filled.forms, plan))
-            seeds = plan.row_seeds
-            seeds = None if seeds is None else np.take_along_axis(seeds, rows.queries.numpy(), 1)
-            result = EdgeMeans(part, filled.forms, replace(plan, rows=cut(fewer), row_seeds=seeds))
-        case WalkProducts():
-            result, previous, kept = WalkProducts(part, None, keep=False), filled.previous, _kept_walk(filled)
-            if previous is not None:
-                result.previous = cut(previous) if isinstance(previous, Tensor) else rows._attention(previous)
-            result.kept = None if kept is None else cut(kept)
-        case MessageGain():
-            result = MessageGain(part, filled.grams)
-        case Spread():
-            result = Spread(part, filled.x)
-        case RowEntropy() | RowMass():
-            result = type(filled)(part)
-        case _:
-            raise NotImplementedError(f"{type(filled).__name__} cannot be compared on a choice of rows")
-    dim = 2 if isinstance(filled, RowEntropy | RowMass) else 1
-    vars(result).update({name: cut(getattr(filled, name), dim) for name in filled.outputs})
-    return result

@@ -15,7 +15,7 @@ from headwalk.engine.sparse import Weights, pair_weights
 from headwalk.engine.tiles import EdgeTile, Tile, edge_tile, widened
 from headwalk.record import Attention, upload
 
-# A walk of up to this many entries is kept for the next layer; a larger one is recomputed there.
+# A walk of up to this many entries, or twice as many off the CPU, is kept for the next layer. A larger one is recomputed.
 KEPT_WALK_ELEMENTS = 2**23
 
 
@@ -134,7 +134,10 @@ class WalkProducts(Reduction):
         """Where to store the walk for the next layer, if it is wanted there and fits the budget."""
         if isinstance(attention := self.kept, Attention) and attention.edges is None:
             shape = *self.square.shape, self.key_count
-            if math.prod(shape) <= KEPT_WALK_ELEMENTS or attention.is_given:
+            if (
+                math.prod(shape) <= KEPT_WALK_ELEMENTS * (1 if self.square.is_cpu else 2)
+                or attention.is_given
+            ):
                 self.kept = zeros(attention, *shape)
         return self.kept if isinstance(self.kept, Tensor) else None
 

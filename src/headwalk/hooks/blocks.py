@@ -176,6 +176,7 @@ class Block:
                 if alike not in visibilities:
                     visibilities[alike] = joined_visibility(alike, [row.slots for row in rows])
                 builder = delivery.builder(CallBuilder, module, track.layer, [])
+                builder.postpones = False
                 with track.autocast():
                     _replay(builder, track, rows, visibilities[alike])
 

@@ -14,7 +14,7 @@ from headwalk.errors import NotApplicableError, UnsupportedModelError
 from headwalk.geometry.ov import OVWeights
 from headwalk.hooks.checks import require_finite, require_finite_z, tolerance
 from headwalk.hooks.forward import Forward
-from headwalk.hooks.sketches import sketch_of
+from headwalk.hooks.sketches import Sketch, sketch_of, weight_marks
 from headwalk.hooks.value_path import NOT_AFFINE_OUTPUT, NOT_AFFINE_VALUES, ValuePath
 from headwalk.record import Attention, AttentionCall, Tokens
 from headwalk.record.gradients import relaid
@@ -81,12 +81,15 @@ class CallBuilder:
     # As the observers' attributes of the same names.
     takes_late_checks: bool = True
     streams: bool = False
+    # Whether its checks and its delivery go to the `Backlog`. `start` clears it if they cannot.
+    postpones: bool = False
     held: Held | None = None
     residual: Tensor | None = None
     attention_input: Tensor | None = None
     call: AttentionCall | None = None
     _path: ValuePath | None = None
     _attended: bool = False
+    _copies: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
     # Set once the observers have the record. The host's later hooks then leave this builder alone.
     is_finished: bool = False
 
@@ -140,6 +143,11 @@ class CallBuilder:
         call = AttentionCall(
             attention, tokens, v, own_x, residual, dropout=dropout, query_state=state, **fields
         )
+        self._postpone_if(
+            self.postpones
+            and not (self.held or self.edits or dropout or attention.edges is not None)
+            and self.forward.backlog.has_room_for(attention)
+        )
         self._check_cache_order(call)
         self.call = call
         if self.needs_weights:
@@ -152,16 +160,43 @@ class CallBuilder:
                 self._wait_for_checks()
         return self.call
 
+    def _postpone_if(self, can: bool) -> None:
+        self.postpones &= can
+        if not self.postpones and self.held is None:
+            self.forward.backlog.clear()
+
+    def _soon(self, work: Callable[..., object], *tensors: Tensor | None) -> None:
+        """`work(*tensors)`, now or from the backlog. The model may change the tensors in the meantime."""
+        if self.postpones:
+            for tensor in tensors:
+                if tensor is not None and id(tensor) not in self._copies:
+                    self._copies[id(tensor)] = tensor, tensor.detach().clone()
+            self.forward.backlog.add(
+                partial(work, *(t if t is None else self._copies[id(t)][1] for t in tensors))
+            )
+        else:
+            work(*tensors)
+
     def _read_values(self, call: AttentionCall, x: Tensor, read_weights: Callable[[], OVWeights]) -> None:
         x = x.to(call.v.device)
         if self.held is not None:
             self.call, self.held.read_weights = call if x is call.x else replace(call, x=x), read_weights
             return
-        weights = read_weights()
+        weights, ahead = read_weights(), self.forward.sketches.get(self.module)
         sketch = sketch_of(self.module, weights, self.forward.sketches)
+        # Weights that were fetched or changed for this layer may be gone once it has run.
+        self._postpone_if(sketch is ahead and bool(sketch.marks))
         self._path = ValuePath(weights, sketch, call.attention.visibility)
         self.call = replace(call, x=x, weights=self._path.weights)
-        self.refuse_transport_if(self._path.wrong_values(x, call.v[:, :, -x.shape[1] :]), NOT_AFFINE_VALUES)
+        self._soon(partial(self._check_values, self._path, sketch), x)
+
+    def _check_values(self, path: ValuePath, sketch: Sketch, x: Tensor) -> None:
+        assert self.call is not None
+        if self.postpones:
+            self.call = replace(self.call, x=x)
+            if sketch.marks != weight_marks(self.module):
+                self.refuse_transport("a hook changed its weights later in the same forward call")
+        self.refuse_transport_if(path.wrong_values(x, self.call.v[:, :, -x.shape[1] :]), NOT_AFFINE_VALUES)
 
     def _wait_for_checks(self) -> None:
         self.forward.flags.read()
@@ -199,7 +234,7 @@ class CallBuilder:
     def verify(self, check: Check, z: Tensor, pattern: Tensor | None = None) -> None:
         """Run a host's check now, or for a decoding step on its whole block."""
         if self.held is None:
-            check(self, z, pattern)
+            self._soon(partial(check, self), z, pattern)
         else:
             self.held.check, self.held.checked_z, self.held.pattern = check, z, pattern
 
@@ -211,7 +246,7 @@ class CallBuilder:
             if held.checked_z is not None and held.checked_z is not z:
                 held.copies["checked z"] = held.checked_z.clone()
         elif self.deliver is not None:
-            require_finite_z(self.forward.flags, z, self.call.attention.visibility, self.layer)
+            self._soon(self._check_z, z)
             if (attention := self.call.attention).rewrites:
                 require_repeatable(attention, edited_samples(attention))
         given = self.call
@@ -219,13 +254,17 @@ class CallBuilder:
             z, amend = edit.z(z, given)
             self.call = amend(self.call)
         if self._path is not None and self.deliver is not None:
-            self._path.expect_output(z)
+            self._soon(self._path.expect_output, z)
         self._attended = True
         return z
 
+    def _check_z(self, z: HeadOutputs) -> None:
+        assert self.call is not None
+        require_finite_z(self.forward.flags, z, self.call.attention.visibility, self.layer)
+
     @property
     def awaits_output(self) -> bool:
-        return self._attended and self.deliver is not None
+        return self._attended and self.deliver is not None and not self.is_finished
 
     def finish(self, output: Tensor | None) -> None:
         """Close the record with the output projection's result, and hand it to the observers."""
@@ -233,13 +272,20 @@ class CallBuilder:
             return
         assert self.call is not None and self.deliver is not None
         fits = output is not None and output.shape[:-1] == self.call.attention.visibility.query_real.shape
+        self.is_finished = True
+        self._soon(self._close, output if fits else None, self.call.residual)
+        self._copies.clear()
+
+    def _close(self, output: Tensor | None, residual: Tensor | None) -> None:
+        assert self.call is not None and self.deliver is not None
+        if residual is not self.call.residual:
+            self.call = replace(self.call, residual=residual)
         if self.held is not None:
-            self.held.output = output if fits else None
+            self.held.output = output
         else:
-            self._take_output(output if fits else None)
+            self._take_output(output)
         call, deliver = self.call, self.deliver
         self.call = self.deliver = self._path = None
-        self.is_finished = True
         deliver(self, call)
 
     def _take_output(self, output: Tensor | None) -> None:

@@ -29,6 +29,7 @@ class Delivery:
             observer: {module for module, sublayer in observer.sublayers.items() if sublayer.stack is stack}
             for observer in observers
         }
+        self._last = {next(reversed(observer.sublayers)) for observer in observers}
         self.stops_at_end = False
         self._needs: dict[tuple[Observer, ...], dict[str, Any]] = {}
 
@@ -50,9 +51,10 @@ class Delivery:
                     for name in ("takes_late_checks", "streams")
                 },
             }
-        return kind(
-            self.forward, module, layer, edits, self._deliver if observers else None, **self._needs[observers]
-        )
+        needs, deliver = self._needs[observers], self._deliver if observers else None
+        # An observer's last layer clears the backlog, so that it can end the forward call there.
+        postpones = needs["streams"] and module not in self._last
+        return kind(self.forward, module, layer, edits, deliver, postpones=postpones, **needs)
 
     def _deliver(self, builder: CallBuilder, call: AttentionCall) -> None:
         module, observers = builder.module, self.observers_of(builder.module)
@@ -73,10 +75,11 @@ class Delivery:
             raise ForwardStopped
 
     def finish(self) -> None:
-        ready = [observer for observer, modules in self.waiting.items() if not modules]
-        for observer in ready:
-            observer.unfinished.pop(self, None)
         try:
+            self.forward.backlog.clear()
+            ready = [observer for observer, modules in self.waiting.items() if not modules]
+            for observer in ready:
+                observer.unfinished.pop(self, None)
             self.forward.flags.read()
             for observer in ready:
                 with observer.named_in_errors():

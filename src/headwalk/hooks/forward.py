@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from headwalk.errors import InputError, UnsupportedModelError
 from headwalk.hooks import masks
+from headwalk.hooks.backlog import Backlog
 from headwalk.hooks.documents import NOT_KEPT_APART, UNEXPLAINED_BLOCKS, Boundaries, without_lone_tokens
 from headwalk.hooks.expected import EXPECTED
 from headwalk.hooks.flags import Flags
@@ -95,7 +96,7 @@ class Forward:
         self.residuals: dict[Any, Tensor | None] = {}
         # Changes to the caller's own objects, undone when the block ends.
         self.undo = ExitStack()
-        self.flags = Flags()
+        self.flags, self.backlog = Flags(), Backlog()
         # Why a layer has no transport, where only its flags showed that.
         self.no_transport: dict[nn.Module, str] = {}
         self.sketches: Sketches = {} if generation is None else generation.memory.setdefault("sketches", {})

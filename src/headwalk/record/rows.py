@@ -58,7 +58,7 @@ class ChosenRows:
     def _cut(self, record: Any, dim: int, *names: str) -> dict[str, Any]:
         return {name: self.of(part, dim) for name in names if (part := getattr(record, name)) is not None}
 
-    def _attention(self, whole: Attention) -> Attention:
+    def attention(self, whole: Attention) -> Attention:
         def edges(old: EdgeSet) -> EdgeSet:
             return EdgeSet(self.of(old.rows, 2), old.keys)
 
@@ -84,7 +84,7 @@ class ChosenRows:
         """For a dense layer with one input in each row. `x` and `tokens` stay whole, since the keys need them."""
         return replace(
             whole,
-            attention=self._attention(whole.attention),
+            attention=self.attention(whole.attention),
             rows=self,
             **self._cut(whole, 1, "output"),
             residual=None,
