@@ -122,28 +122,21 @@ def generate(model, batch):
     return lambda steps: model.generate(**given, max_new_tokens=steps + 1, do_sample=False, eos_token_id=None)
 
 
-def by_hand(model, batch):
-    def run(steps):
-        ids = put(batch)["input_ids"]
+def test_no_layer_waits_in_a_loop_of_the_users_own():
+    model, ids = on_device("llama", "sdpa"), put(BATCHES["plain"])["input_ids"]
+
+    def run():
         cache = model(ids, use_cache=True).past_key_values
-        for _ in range(steps):
+        for _ in range(3):
             model(ids[:, :1], past_key_values=cache)
 
-    return run
+    assert waits(added(model, run, lambda: hw.watch(model))[1]) == (0, 0)
 
 
-@pytest.mark.parametrize(
-    ("family", "loop", "batch"),
-    [
-        ("llama", generate, "plain"),
-        ("llama", generate, "padded"),
-        ("mistral", generate, "plain"),
-        ("llama", by_hand, "plain"),
-    ],
-)
-def test_a_decoded_token_adds_at_most_twenty_launches_a_layer(family, loop, batch):
+@pytest.mark.parametrize(("family", "batch"), [("llama", "plain"), ("llama", "padded"), ("mistral", "plain")])
+def test_a_decoded_token_adds_at_most_twenty_launches_a_layer(family, batch):
     model = on_device(family, "sdpa")
-    run = loop(model, BATCHES[batch])
+    run = generate(model, BATCHES[batch])
     (prompt, _), (whole, inside) = (
         added(model, lambda steps=steps: run(steps), lambda: hw.watch(model)) for steps in (0, STEPS)
     )

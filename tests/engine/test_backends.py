@@ -110,7 +110,8 @@ def on_pytorch(monkeypatch):
         real(attention, wanted)
 
     monkeypatch.setattr(backends, "_VERDICTS", {})
-    monkeypatch.setattr(backends, "fill_by_tiles", fill_by_tiles)
+    for module in (backends, comparing):
+        monkeypatch.setattr(module, "fill_by_tiles", fill_by_tiles)
     return seen
 
 

@@ -1,6 +1,8 @@
 """Decoding steps are measured many at a time, and give what they gave one by one."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -103,51 +105,58 @@ def test_generate_reads_each_weight_for_the_prompt_and_for_the_block(host, monke
     assert len(reads) == 2 * 2
 
 
-def halve_outputs(model, cache):
-    model.model.layers[0].self_attn.o_proj.weight.mul_(0.5)
+def nudge_keys(model, cache):
+    cache.layers[1].keys.data[:, :, 0] *= 1.02
 
 
-def steer_first_key(model, cache):
-    cache.layers[1].keys[:, :, 0] += 1
+def nudge_weights(model, cache):
+    model.model.layers[0].self_attn.o_proj.weight.data.mul_(1.02)
 
 
-def steer_unseen(model, cache):
-    cache.layers[1].keys.data[:, :, 0] += 1
+@pytest.mark.parametrize("change", [nudge_keys, nudge_weights])
+@pytest.mark.parametrize("where", ["loop", "hook", "processor"])
+def test_the_users_code_may_change_the_cache_or_the_weights_between_steps(change, where):
+    """In bf16 a change this small would pass the checks, were the steps measured together."""
+    model, ids = tiny("llama").bfloat16(), torch.tensor(token_lists(12))
+    weights = copy.deepcopy(model.state_dict())
 
+    def between(cache):
+        if cache.get_seq_length() == 8:
+            change(model, cache)
 
-def halve_unseen(model, cache):
-    model.model.layers[0].self_attn.o_proj.weight.data.mul_(0.5)
-
-
-def loop(model, change, at, reports_first=False):
-    ids, weights = torch.tensor(token_lists(12)), copy.deepcopy(model.state_dict())
+    if where == "hook":
+        model.model.register_forward_pre_hook(
+            lambda _, a, named: between(named["past_key_values"]), with_kwargs=True
+        )
 
     def run(probe):
-        cache = model(ids[:, :5], use_cache=True).past_key_values
-        for slot in range(5, 12):
-            model(ids[:, slot : slot + 1], past_key_values=cache)
-            if slot == at:
-                if reports_first:
-                    probe.report()
-                change(model, cache)
+        cache, options = tf.DynamicCache(config=model.config), {"max_new_tokens": 8, "do_sample": False}
+        if where == "loop":
+            for part in (ids[:, :5], *ids[:, 5:].split(1, 1)):
+                model(part, past_key_values=cache)
+                between(cache)
+        elif where == "hook":
+            model.generate(ids[:, :5], **options)
+        else:
+            processors = [lambda _, scores: between(cache) or scores]
+            model.generate(ids[:, :5], past_key_values=cache, logits_processor=processors, **options)
         model.load_state_dict(weights)
 
-    return run
+    both_ways(model, run)
 
 
-@pytest.mark.parametrize("change", [halve_outputs, steer_first_key])
-@pytest.mark.parametrize("at", [8, 11])
-def test_a_hand_written_loop_may_change_the_weights_or_the_cache(change, at):
-    model = tiny("llama")
-    both_ways(model, loop(model, change, at))
-
-
-@pytest.mark.parametrize("change", [halve_unseen, steer_unseen])
-def test_a_change_that_no_counter_shows_is_refused_and_the_way_out_works(change):
-    model = tiny("llama")
-    with pytest.raises(hw.UnsupportedModelError, match=r"between decoding steps.*call report\(\)"):
-        both_ways(model, loop(model, change, 8))
-    both_ways(model, loop(model, change, 8, reports_first=True))
+def test_another_thread_may_ask_for_reports_while_generate_runs():
+    model, outputs = tiny("llama"), []
+    with hw.attach(model) as handle, ThreadPoolExecutor(1) as pool:
+        for _ in range(3):
+            work = pool.submit(
+                model.generate, torch.tensor(token_lists(10)), max_new_tokens=30, do_sample=False
+            )
+            while not wait([work], 0.005).done:
+                with suppress(hw.InputError):
+                    handle.report()
+            outputs += work.result()[:, :-1].tolist()
+    reference.assert_matches(handle.report(), reference.statistics(model, outputs))
 
 
 def test_a_static_cache_may_be_reset_for_the_next_prompt():
@@ -209,6 +218,6 @@ def test_capture_keeps_keys_as_each_step_saw_them():
         cache = model(ids[:, :5]).past_key_values
         model(ids[:, 5:6], past_key_values=cache)
         before = cache.layers[1].keys.clone()
-        steer_unseen(model, cache)
+        nudge_keys(model, cache)
         model(ids[:, 6:], past_key_values=cache)
     assert torch.equal(run.calls[1][1].k, before) and torch.equal(run.calls[2][1].k, cache.layers[1].keys)

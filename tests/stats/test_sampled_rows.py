@@ -147,6 +147,17 @@ def test_errors_survive_merging_saving_and_resuming(tmp_path):
         hw.profile(model, inputs, checkpoint=tmp_path / "run", **{**options, "max_rows": None})
 
 
+@pytest.mark.parametrize("batch_size", [1, 3])
+def test_repeating_an_input_does_not_shrink_its_error(batch_size):
+    model, inputs = tiny("llama"), token_lists(40)
+    options = {"max_rows": 16, "stats": [hw.Sinks(), hw.Transport(max_edges=50)]}
+    with hw.attach(model, **options) as handle:
+        model(torch.tensor(inputs))
+    once, often = handle.report(), hw.profile(model, inputs * 5, batch_size=batch_size, **options, **QUIET)
+    for key in once:
+        np.testing.assert_allclose(often.sampling_error(key), once.sampling_error(key), rtol=1e-3, atol=2e-6)
+
+
 def test_generated_rows_join_a_sampled_prompt():
     model = long_model()
     with hw.watch(model, max_rows=64) as probe:

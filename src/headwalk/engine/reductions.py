@@ -15,7 +15,7 @@ from headwalk.engine.sparse import Weights, pair_weights
 from headwalk.engine.tiles import EdgeTile, Tile, edge_tile, widened
 from headwalk.record import Attention, upload
 
-# A walk of up to this many entries, or twice as many off the CPU, is kept for the next layer. A larger one is recomputed.
+# A walk of up to this many entries, or twice that off the CPU, is kept for the next layer, not recomputed there.
 KEPT_WALK_ELEMENTS = 2**23
 
 

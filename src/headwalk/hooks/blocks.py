@@ -1,6 +1,5 @@
 """Decoding in blocks. A step only keeps its rows; many steps are then checked and measured at once, as a prompt is."""
 
-import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
@@ -82,23 +81,20 @@ class _Track:
 
 
 class Block:
-    """The steps of one batch that have run but are not yet measured.
+    """The steps of one `generate` that have run but are not yet measured.
 
     The `Tap` gives `hold` each layer's record, and calls `add` when the step has ended. `finish` runs when the block
     is full, when `generate` ends, and before anything reads the observers' results.
     """
 
-    def __init__(self, observers: list[Observer], stack: nn.Module) -> None:
-        self.observers, self._stack = observers, stack
-        # Of the weights and the cache as the last step left them, where the user's code runs between steps.
-        self.marks: Hashable = None
+    def __init__(self, observers: list[Observer], stack: nn.Module, first: Forward) -> None:
+        self.observers, self.generation, self._stack = observers, first.generation, stack
         self._tracks: dict[nn.Module, _Track] = {}
         self._steps: list[tuple[Tokens, dict[nn.Module, _Row]]] = []
         self._rows: dict[nn.Module, _Row] = {}
         self._last: Forward | None = None
         self._step_bytes = 0
-        # Under `attach`, another thread may ask for a report.
-        self._lock = threading.RLock()
+        self._lock = first.history.lock
 
     def __len__(self) -> int:
         return len(self._steps)
@@ -181,7 +177,7 @@ class Block:
                     _replay(builder, track, rows, visibilities[alike])
 
     def _unsketched(self, forward: Forward) -> Iterator[tuple[nn.Module, Tensor, Tensor, Hashable]]:
-        """Within `generate`, the prompt's sketch of plain parameters still stands."""
+        """The prompt's sketch of plain parameters still stands."""
         for module, track in self._tracks.items():
             if track.read_weights is not None and not getattr(forward.sketches.get(module), "marks", None):
                 with suppress(NotApplicableError):
@@ -192,16 +188,9 @@ class Block:
 def _new_track(builder: CallBuilder, call: AttentionCall) -> _Track:
     assert builder.held is not None
     forward, read_weights, kind = builder.forward, builder.held.read_weights, call.v.device.type
-    # Between the steps of a hand-written loop, and after them, the user may change the cache or the weights.
-    by_hand = forward.generation is None
-    if by_hand and read_weights is not None:
-        with suppress(NotApplicableError):
-            weights = read_weights()
-            copies = {name: getattr(weights, name).clone() for name in ("W_V", "b_V", "W_O", "b_O")}
-            read_weights = partial(OVWeights, **copies)
     is_cast = torch.is_autocast_enabled(kind)
     autocast = partial(torch.autocast, kind, torch.get_autocast_dtype(kind)) if is_cast else nullcontext
-    keys = _Keys(by_hand or forward.inputs.cache_is_overwritten)
+    keys = _Keys(forward.inputs.cache_is_overwritten)
     return _Track(builder.layer, keys, autocast, read_weights)
 
 

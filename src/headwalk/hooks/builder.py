@@ -35,7 +35,7 @@ _CHANGED_CACHE = (
     "The cache changed between two decoding steps: it was reordered (as in beam search), edited or quantised. Its "
     "rows can no longer be matched to their inputs."
 )
-_CHANGED_WEIGHTS = ", or its weights changed between decoding steps (call report() just before such a change)"
+_CHANGED_WEIGHTS = ", or its weights changed between decoding steps (which a loop of your own may do)"
 
 
 class LayerEdit(NamedTuple):

@@ -1,5 +1,6 @@
 """Hands one forward call's records to its observers, and tells them when the checks have passed."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -66,13 +67,18 @@ class Delivery:
                 observer.observe(self.forward, observer.sublayers[module], shown, self._edits)
             self.waiting[observer].remove(module)
             if not self.waiting[observer]:
-                observer.unfinished[self] = self.finish
+                observer.unfinished[self] = partial(self._finish_in, threading.get_ident())
                 stop |= observer.stops_after is self._stack
         self.stops_at_end = stop and not any(self.waiting.values())
         # What follows the last layer may be the first again, as in ALBERT, and only running on shows that.
         if self.stops_at_end and not sublayer.may_loop_back:
             self.finish()
             raise ForwardStopped
+
+    def _finish_in(self, thread: int) -> None:
+        """To another thread, a call that is still running does not count yet."""
+        if threading.get_ident() == thread:
+            self.finish()
 
     def finish(self) -> None:
         try:

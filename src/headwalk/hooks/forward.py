@@ -2,7 +2,7 @@
 
 import copy
 import zlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -42,8 +42,6 @@ class ForwardInputs:
     asks_for_cache: bool = False
     # Whether later steps write over the cache's tensors, as in a static cache.
     cache_is_overwritten: bool = False
-    # Gives something that changes if the cache does, where the host can tell.
-    cache_marks: Callable[[], Hashable] | None = None
     eos: tuple[int, ...] = ()
     # The tokens that a batch may be padded with.
     fillers: tuple[int, ...] = ()

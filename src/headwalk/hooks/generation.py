@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ from headwalk.hooks.attaching import shadow, shared
 from headwalk.hooks.threads import PerThread
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Generation:
     """One `generate` call, as its host read it from the options."""
 
@@ -23,6 +23,9 @@ class Generation:
     uncountable: str | None = None
     # Whether a row can end in a way that its tokens do not show.
     custom_stopping: bool = False
+    # Whether the caller holds the cache, and whether code of theirs runs between the steps.
+    was_given_cache: bool = False
+    calls_back: bool = False
     # Without a cache, what must outlast one forward call is kept here.
     memory: dict[Any, Any] = field(default_factory=dict)
     # Work on its steps that has been put off, and must be done before it returns.
@@ -56,8 +59,14 @@ def _run(read: Callable[[dict], Generation], extra: dict, original: Any, /, *arg
     except TypeError:
         named = {}
     generation = read({**named, **kwargs})
-    with GENERATION.set_to(generation):
-        result = original(*args, **{**kwargs, **extra})
+    try:
+        with GENERATION.set_to(generation):
+            result = original(*args, **{**kwargs, **extra})
+    except Exception:
+        # The steps that had run still count, and must not keep the cache alive.
+        with suppress(Exception):
+            generation.finish()
+        raise
     generation.finish()
     return _stream(generation, result) if inspect.isgenerator(result) else result
 

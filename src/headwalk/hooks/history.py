@@ -1,5 +1,6 @@
 """What cached decoding carries from one forward call to the next."""
 
+import threading
 import weakref
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +19,8 @@ class History:
     newest_values: dict[Any, Tensor] = field(default_factory=dict)
     # The decoding steps that are not measured yet: a `Block`.
     block: Any = None
+    # Under `attach`, another thread may ask for a report, which measures that block.
+    lock: Any = field(default_factory=threading.RLock)
     # Whatever a `with` block wants to keep for as long as the cache lives.
     state: dict[Any, Any] = field(default_factory=dict)
 

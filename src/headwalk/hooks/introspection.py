@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from headwalk.errors import LIBRARIES
+
 
 def is_a(value: Any, package: str, name: str) -> bool:
     return any(base.__name__ == name and base.__module__.startswith(package) for base in type(value).__mro__)
@@ -37,3 +39,13 @@ def named_parts(root: nn.Module) -> dict[nn.Module, str]:
 
     visit(root, "")
     return found
+
+
+def is_librarys(value: Any) -> bool:
+    """Whether a function or an object comes from headwalk or a host library, rather than from the user."""
+    return str(getattr(getattr(value, "func", value), "__module__", None)).partition(".")[0] in LIBRARIES
+
+
+def users_hooks_on(module: nn.Module) -> dict[int, Any]:
+    hooks = (*module._forward_pre_hooks.items(), *module._forward_hooks.items())
+    return {number: hook for number, hook in hooks if not is_librarys(hook)}

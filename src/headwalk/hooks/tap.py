@@ -6,7 +6,7 @@ shows the edited call to all the observers.
 
 import sys
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -24,7 +24,8 @@ from headwalk.hooks.delivery import Delivery
 from headwalk.hooks.forward import Forward, ForwardInputs
 from headwalk.hooks.generation import GENERATION
 from headwalk.hooks.history import Histories
-from headwalk.hooks.sketches import sketch_ahead, weight_marks
+from headwalk.hooks.introspection import is_librarys, named_parts, users_hooks_on
+from headwalk.hooks.sketches import sketch_ahead
 from headwalk.hooks.sublayer import Arguments, Sublayer, Wiring
 from headwalk.hooks.threads import in_side_run
 from headwalk.record.transforms import in_backward, on_fake_tensors, require_no_transform, transforms
@@ -52,12 +53,21 @@ class _Running:
         return [edit for editor in editors for edit in editor.edits(self.forward, editor.sublayers[module])]
 
 
-def _marks(forward: Forward, observers: list[Observer]) -> Hashable:
-    """Equal unless the user's own loop has changed the cache or the weights."""
-    if forward.generation is not None or forward.inputs.cache_marks is None:
-        return id(forward.generation)
-    weighed = (module for observer in observers if observer.needs_weights for module in observer.sublayers)
-    return forward.inputs.cache_marks(), tuple(map(weight_marks, weighed))
+def _steps_are_undisturbed(forward: Forward, stack: nn.Module) -> bool:
+    """Whether none of the user's code can change the cache between steps, as a loop or a hook of their own could."""
+    generation, cache = forward.generation, forward.inputs.cache
+    if generation is None:
+        return False
+    if (key := ("undisturbed", stack)) not in generation.memory:
+        hooks = [(module, number) for module in named_parts(stack) for number in users_hooks_on(module)]
+        sees_cache = any(
+            number in module._forward_pre_hooks_with_kwargs or number in module._forward_hooks_with_kwargs
+            for module, number in hooks
+        )
+        holds_cache = generation.was_given_cache and (bool(hooks) or generation.calls_back)
+        is_plain = all(is_librarys(part) for part in (cache, *getattr(cache, "layers", ())))
+        generation.memory[key] = is_plain and not (sees_cache or holds_cache)
+    return generation.memory[key]
 
 
 class _ThreadState(threading.local):
@@ -154,10 +164,11 @@ class Tap:
         forward = Forward(read_inputs(), self._histories, GENERATION.value, note)
         observers = [client for client in clients if isinstance(client, Observer)]
         editors = [client for client in clients if isinstance(client, Editor)]
-        block = self._block_for(forward, observers, editors)
-        for client in clients:
-            with client.named_in_errors():
-                client.begin(forward)
+        with forward.history.lock:
+            block = self._block_for(forward, observers, editors)
+            for client in clients:
+                with client.named_in_errors():
+                    client.begin(forward)
         if block is None:
             weighed = (s for o in observers if o.needs_weights for s in o.sublayers.values())
             sketch_ahead(dict.fromkeys(s.module for s in weighed if s.stack is self.stack), forward.sketches)
@@ -175,18 +186,19 @@ class Tap:
         inputs, block = forward.inputs, forward.history.block
         given = inputs.content if inputs.ids is None else inputs.ids
         is_step = forward.history.tokens is not None and given is not None and given.shape[1] == 1
-        is_followed = forward.generation is not None or inputs.cache_marks is not None
         can_wait = all(observer.streams for observer in observers) and not (
             editors or torch.is_grad_enabled()
         )
-        if not (is_step and is_followed and can_wait):
-            for observer in observers:
-                observer.catch_up()
-        elif block is not None and (block.observers, block.marks) == (observers, _marks(forward, observers)):
+        waits = is_step and can_wait and _steps_are_undisturbed(forward, self.stack)
+        if (
+            waits
+            and block is not None
+            and (block.observers, block.generation) == (observers, forward.generation)
+        ):
             return block
         if block is not None:
             block.finish()
-        return Block(observers, self.stack) if is_step and is_followed and can_wait else None
+        return Block(observers, self.stack, forward) if waits else None
 
     def _stop(self) -> _Running | None:
         running, self._state.running = self._state.running, None
@@ -225,7 +237,6 @@ class Tap:
             raise
         self._stop()
         if (block := running.block) is not None and not block.lacks(running.delivery):
-            block.marks = _marks(running.forward, block.observers)
             return block.add(running.forward)
         running.delivery.finish()
         if missed := running.delivery.abandon():

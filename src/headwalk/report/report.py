@@ -33,7 +33,7 @@ class Report(Result, kind="report"):
 
     @checked
     def sampling_error(self, key: str) -> xr.DataArray:
-        """The standard error that sampling rows or edges alone gives the mean. Zero where it is exact."""
+        """The standard error that sampling rows or edges alone gives the mean. Zero if nothing was sampled."""
         return self.data.get(key + SAMPLING_ERROR, self[key] * 0)
 
     def to_frame(self) -> pd.DataFrame:

@@ -11,6 +11,12 @@ _LONG_HEADER = 9
 INTERRUPTED = "Interrupted: these are the inputs that had finished."
 
 
+SAMPLED_ROWS = (
+    "These are estimates; sampling_error(key) gives their errors. A maximum over keys, such as sink_score, is too "
+    "high on average."
+)
+
+
 def format_number(value: Any) -> str:
     if isinstance(value, str):
         return value
@@ -63,6 +69,7 @@ def describe_protocol(protocol: dict[str, Any]) -> list[str]:
     lines += ["Conversations went through the tokenizer's chat template."] * bool(
         protocol.get("chat_template")
     )
+    lines += [SAMPLED_ROWS] * (protocol.get("rows") == "sampled")
     lines += [f"Edits: {edits}" for edits in protocol["edits"]]
     return lines + [INTERRUPTED] * protocol["interrupted"]
 

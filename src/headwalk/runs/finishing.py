@@ -7,6 +7,7 @@ from torch import Tensor
 
 from headwalk.errors import InputError
 from headwalk.geometry.tally import SAMPLING_VARIANCE
+from headwalk.record import upload
 from headwalk.runs.totals import Column, LayerValues
 from headwalk.stats import Statistic
 from headwalk.stats.measurement import Sums
@@ -28,7 +29,11 @@ def _alike(sums: dict[tuple[int, int], Sums], heads: dict[int, int]) -> Iterator
 
 
 def layer_values(
-    stats: Sequence[Statistic], sums: dict[tuple[int, int], Sums], heads: dict[int, int], may_sample: bool
+    stats: Sequence[Statistic],
+    sums: dict[tuple[int, int], Sums],
+    heads: dict[int, int],
+    may_sample: bool,
+    repeats: list[int] | None,
 ) -> dict[int, LayerValues]:
     columns: dict[int, tuple[Column, ...]] = {}
     tables: dict[int, list[Tensor]] = {}
@@ -37,6 +42,8 @@ def layer_values(
         joined = {name: torch.cat([sums[n, index][name] for n in layers]) for name in sums[layers[0], index]}
         has_errors = may_sample and stat._is_streamed
         values = with_errors(stat._finish, joined, has_errors)
+        if repeats is not None and any(repeats):
+            values = _with_repeats(values, repeats * len(layers))
         own = tuple(
             _column(stat, key, tuple(value.shape[1:]), heads[layers[0]]) for key, value in values.items()
         )
@@ -45,6 +52,16 @@ def layer_values(
             columns[layer] = columns.get(layer, ()) + own
             tables.setdefault(layer, []).append(part)
     return {layer: LayerValues(columns[layer], torch.cat(tables[layer], 1)) for layer in sorted(columns)}
+
+
+def _with_repeats(values: dict[str, Tensor], repeats: list[int]) -> dict[str, Tensor]:
+    """m copies of an error have m^2 times its variance, which is 1 + 3 + 5 + ... times."""
+    factors = 2 * torch.tensor(repeats, device="cpu") + 1
+    return values | {
+        key: (value.movedim(0, -1) * upload(factors, value.device)).movedim(-1, 0)
+        for key, value in values.items()
+        if key.endswith(SAMPLING_VARIANCE)
+    }
 
 
 def _column(stat: Statistic, key: str, shape: tuple[int, ...], heads: int) -> Column:

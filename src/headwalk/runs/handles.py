@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, SupportsIndex
 
 from headwalk._typing import Indices, checked
 from headwalk.errors import InputError, warn
@@ -63,7 +63,6 @@ class Handle:
         uninterrupted(self._watching.close)
         self._probe = self._new_probe()
         if self._is_on:
-            self._probe._meter.suggests_max_rows = False
             self._keep(self._watching, self._probe._fingerprinted()._meter)
 
     def remove(self) -> None:
@@ -91,18 +90,27 @@ class Handle:
 
 
 @checked
-def attach(model: Any, *edits: Any, stats: Stats = None, layers: Indices | None = None) -> Handle:
+def attach(
+    model: Any,
+    *edits: Any,
+    stats: Stats = None,
+    layers: Indices | None = None,
+    max_rows: SupportsIndex | None = None,
+) -> Handle:
     """Edit or measure every forward call of the model, in any thread, until `handle.remove()`.
 
     Args:
         edits: As for `intervene`.
         stats: As for `watch`. `None` measures nothing if there are edits, and the defaults if there are none.
         layers: The layers to measure. Each edit has `layers` of its own.
+        max_rows: As for `watch`.
     """
     host, flat = find_host(model), flat_edits(edits, "attach")
     measures = stats is not None or not flat
     if layers is not None and not measures:
         raise InputError("layers= chooses what stats= measures. To narrow an edit, give layers= to the edit.")
+    if max_rows is not None and not measures:
+        raise InputError("max_rows= limits what stats= measures, and there is no stats=.")
     warn_of_convention(host, flat)
     kinds = {type(edit).__name__ for edit in flat}
     if earlier := [text for text in host.edits_in_force() if text.partition("(")[0] in kinds]:
@@ -112,7 +120,9 @@ def attach(model: Any, *edits: Any, stats: Stats = None, layers: Indices | None 
         )
     stats = stats if stats is None or isinstance(stats, Statistic) else list(stats)
     layers = None if layers is None else whole_numbers(layers, "layers")
-    return Handle(host, flat, partial(Probe, host, stats, layers, False, "auto") if measures else None)
+    return Handle(
+        host, flat, partial(Probe, host, stats, layers, False, "auto", max_rows) if measures else None
+    )
 
 
 def attached(model: Any) -> list[Handle]:

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from headwalk.errors import LIBRARIES
 from headwalk.hooks.flags import read_together
-from headwalk.hooks.introspection import named_parts
+from headwalk.hooks.introspection import named_parts, users_hooks_on
 from headwalk.hosts import Host
 from headwalk.hosts.weights import adapter_states
 from headwalk.record.fingerprints import closed_over, digest, fingerprint, users_attributes
@@ -59,8 +58,7 @@ def users_hooks(model: nn.Module) -> list[str]:
     return [
         f"{name} {_described(hook)}"
         for module, name in named_parts(model).items()
-        for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-        if str(getattr(getattr(hook, "func", hook), "__module__", None)).partition(".")[0] not in LIBRARIES
+        for hook in users_hooks_on(module).values()
     ]
 
 

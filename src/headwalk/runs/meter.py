@@ -26,8 +26,8 @@ from headwalk.runs.progress import Progress
 from headwalk.runs.protocol import facts_of
 from headwalk.runs.totals import Totals, check_keys
 from headwalk.stats import Statistic
-from headwalk.stats.measurement import Fact, Measurement, Sums, add_sums
-from headwalk.stats.sampling import with_shifts
+from headwalk.stats.measurement import SAMPLED_ROWS, Fact, Measurement, Sums, add_sums
+from headwalk.stats.sampling import Repeats, with_shifts
 
 # transformers returns a cache by default, used or not. States are kept for it only up to this size,
 # unless the caller has asked for the cache.
@@ -48,6 +48,8 @@ class _Batch:
     sums: dict[tuple[int, int], Sums] = field(default_factory=dict)
     heads: dict[int, int] = field(default_factory=dict)
     facts: set[Fact] = field(default_factory=set)
+    # For each input, how many before it drew the same sample.
+    repeats: list[int] | None = None
 
 
 @dataclass(eq=False)
@@ -105,12 +107,13 @@ class Meter(Observer):
         self._counts: dict[nn.Module, int] = {}
         self._measured: set[tuple[int, int]] = set()
         self._open: list[_Batch] = []
+        self._repeats = Repeats()
         # Under `attach`, several threads may run the model at once.
         self._books = threading.RLock()
         self._measuring: WeakKeyDictionary[Forward, list[_Measuring]] = WeakKeyDictionary()
 
     def restore(self, progress: Progress) -> None:
-        self.totals, self._open = progress.totals, []
+        self.totals, self._open, self._repeats = progress.totals, [], Repeats()
         self.skipped, self.notes = dict(progress.skipped), list(progress.notes)
         self._counts = {
             sublayer.stack: progress.totals.lengths.total() for sublayer in self.sublayers.values()
@@ -285,6 +288,12 @@ class Meter(Observer):
         lengths = batch.lengths + tokens.counted.sum(-1)
         facts = batch.facts | measuring.facts
         batch.sums, batch.lengths, batch.slots, batch.facts = sums, lengths, tokens.slots, facts
+        if (
+            batch.repeats is None
+            and tokens.content_hash is not None
+            and facts & {SAMPLED_ROWS, Fact("sampled")}
+        ):
+            batch.repeats = self._repeats.count(batch.stack, tokens.content_hash)
         self._measured.update(sums)
         new = {place: reason for place, reason in measuring.skipped.items() if place not in self.skipped}
         self.skipped.update(new)
@@ -345,7 +354,7 @@ class Meter(Observer):
             return reduce(self._with, self._open, self.totals)
 
     def _with(self, totals: Totals, batch: _Batch) -> Totals:
-        layers = layer_values(self.stats, batch.sums, batch.heads, self.max_rows is not None)
+        layers = layer_values(self.stats, batch.sums, batch.heads, self.max_rows is not None, batch.repeats)
         for columns in {layers[layer].columns for layer in layers.keys() - totals.columns.keys()}:
             check_keys([column[0] for column in columns])
         lengths = batch.lengths.tolist() if batch.stack is self._first_stack else []

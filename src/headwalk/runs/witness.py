@@ -7,6 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from headwalk.geometry.tally import SAMPLING_VARIANCE
 from headwalk.runs.totals import Totals
 from headwalk.stats.measurement import values_of
 
@@ -54,6 +55,9 @@ class Witness:
                 continue
             sizes = [math.prod(shape) for _, _, shape in keys]
             for (key, _, _), a, b in zip(keys, mine.split(sizes), theirs.split(sizes), strict=True):
-                if (a - b).abs().mean() > slack * (a.abs().mean() + 0.1):
+                # A variance depends on how often the input had been seen before.
+                if not key.endswith(SAMPLING_VARIANCE) and (a - b).abs().mean() > slack * (
+                    a.abs().mean() + 0.1
+                ):
                     found.add(f"{key} in layer {layer}")
         return found

@@ -5,7 +5,8 @@ A statistic is worked out for every replicate as if it were another input, and t
 (balanced repeated replication). So ratios, roots and maxima need no formula of their own.
 """
 
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
 
 import numpy as np
 import torch
@@ -26,6 +27,25 @@ _EARLY_SHARE = 0.25
 _ROUNDING = 1e-6
 
 Sums = dict[str, Tensor]
+
+
+class Repeats:
+    """Inputs with the same tokens draw the same sample, so their errors add up rather than average out."""
+
+    _REMEMBERED = 2**16
+
+    def __init__(self) -> None:
+        self._seen: OrderedDict[Hashable, int] = OrderedDict()
+
+    def count(self, stack: Hashable, hashes: UInt64[np.ndarray, "batch"]) -> list[int]:
+        """How many earlier inputs each of these repeats."""
+        counts = []
+        for key in ((stack, content) for content in hashes.tolist()):
+            counts.append(self._seen.pop(key, 0))
+            self._seen[key] = counts[-1] + 1
+            if len(self._seen) > self._REMEMBERED:
+                self._seen.popitem(last=False)
+        return counts
 
 
 def _strata(rows: int, count: int) -> Int[np.ndarray, "bound"]:

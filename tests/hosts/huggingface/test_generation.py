@@ -94,15 +94,14 @@ def test_decoding_that_cannot_be_counted_is_refused(options, cause):
 def test_a_foreign_copied_or_reordered_cache_is_refused():
     model, ids = tiny("llama"), torch.tensor(token_lists(6, 6))
     outside = model(ids).past_key_values
-    with hw.watch(model) as probe:
+    with hw.watch(model):
         inside = model(ids).past_key_values
         for cache in (outside, copy.deepcopy(inside)):
             with pytest.raises(hw.UnsupportedModelError, match="outside the block"):
                 model(ids[:, :1], past_key_values=cache)
         inside.reorder_cache(torch.tensor([1, 0]))
-        model(ids[:, :1], past_key_values=inside)
         with pytest.raises(hw.UnsupportedModelError, match="reordered"):
-            probe.report()
+            model(ids[:, :1], past_key_values=inside)
 
 
 def test_states_for_an_unasked_cache_are_bounded(monkeypatch):

@@ -35,8 +35,8 @@ _UNDERSTOOD = {"scaling", "softcap", "s_aux", "sliding_window", "position_bias",
 _FUSED = ("sdpa", "flash", "flex")
 _HARMLESS = {"position_ids", "use_cache", "output_attentions", "output_hidden_states", "output_router_logits"}
 _CHANGED_KEYS = (
-    " Or the cache was reordered or edited between decoding steps: call report() just before you edit its "
-    "earlier keys."
+    " Or the cache was changed between decoding steps. To do that, call the model in a loop of your own, whose "
+    "steps are measured one at a time."
 )
 
 

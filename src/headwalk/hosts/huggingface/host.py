@@ -1,6 +1,6 @@
 """transformers models. nnsight and TransformerLens build on this host."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import cache, cached_property, partial
 from typing import Any
@@ -42,12 +42,6 @@ def _content(named: dict[str, Any], outer: Tensor | None = None) -> Tensor | Non
     """What a call with no token ids was given. States come last, since their rounding depends on the batch."""
     found = (*(named.get(name) for name in _CONTENT), outer, named.get("hidden_states"))
     return next((value for value in found if isinstance(value, Tensor)), None)
-
-
-def _cache_marks(cache: Any) -> Hashable:
-    """Equal until one of the cache's tensors is replaced or written to."""
-    parts = (getattr(layer, name, None) for layer in cache.layers for name in ("keys", "values"))
-    return tuple((id(p), p.is_inference() or p._version) for p in parts if isinstance(p, Tensor))
 
 
 def is_pretrained_model(module: nn.Module) -> bool:
@@ -175,7 +169,6 @@ class TransformersHost(Host):
             past=past,
             asks_for_cache=named.get("use_cache") is True,
             cache_is_overwritten=bool(getattr(cache, "is_compileable", False)),
-            cache_marks=partial(_cache_marks, cache) if hasattr(cache, "layers") else None,
             eos=token_ids(getattr(config, "eos_token_id", None)),
             fillers=self.fillers,
             trailing_pad=self.trailing_pad(),
