@@ -69,9 +69,11 @@ def side_by_side(name: str) -> None:
         assert len(patterns) == NEW * len(modules)
         return [sink_scores(pattern) for pattern in patterns]
 
-    runs = {
+    headline = {
         "headwalk, Sinks": partial(watched, model, plain, [hw.Sinks()]),
         "headwalk, defaults": partial(watched, model, plain),
+    }
+    others = {
         "headwalk, defaults, PyTorch path": partial(watched, model, plain, backend="torch"),
         "headwalk, defaults, a hand-written loop": partial(watched, model, by_hand),
         "headwalk, defaults, under an edit": edited,
@@ -80,7 +82,8 @@ def side_by_side(name: str) -> None:
         "output_attentions": attentions,
         "nnsight, saving patterns": in_nnsight,
     }
-    seconds, ratios = time_ratios(plain, runs, 5)
+    seconds, ratios = time_ratios(plain, headline, 7)
+    ratios |= time_ratios(plain, others, 2)[1]
     print(f"\n{name}, {PROMPT} + {NEW} tokens: plain {seconds:.2f} s")
     for label, ratio in ratios.items():
         print(f"  {label:42} {ratio:.2f}x", flush=True)

@@ -38,7 +38,7 @@ def test_profile_prints_and_saves(headwalk):
 
 def test_max_rows_samples_and_says_so(headwalk):
     code, out, _ = headwalk("profile model texts.txt --max-rows 6 --out r.json")
-    assert code == 0 and "rows sampled (max_rows=6)" in out
+    assert code == 0 and "Rows sampled (max_rows=6)" in out
     reference.assert_same(hw.Report.load("r.json"), hw.profile(MODEL, PROMPTS, max_rows=6, progress=False))
 
 

@@ -252,7 +252,7 @@ def test_auto_compares_each_kernel_once(monkeypatch):
     assert_backend_matches("auto", "triton", device=DEVICE, lengths=(13, 6), heads=2)
     assert len(backends._VERDICTS) >= 7 and all(backends._VERDICTS.values())
     monkeypatch.delattr(backends, "nearly_equal")
-    monkeypatch.delattr(backends, "_compare")
+    monkeypatch.delattr(backends, "compare")
     assert_backend_matches("auto", "triton", device=DEVICE, lengths=(12, 5), heads=2)
 
 

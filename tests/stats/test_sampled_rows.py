@@ -119,7 +119,7 @@ def test_short_inputs_stay_exact_and_the_protocol_says_which():
         11,
     )
     assert not whole.sampling_error("entropy").any() and sampled.sampling_error("entropy").all()
-    assert "rows sampled (max_rows=11)" in str(sampled)
+    assert "Rows sampled (max_rows=11)" in str(sampled)
     with pytest.raises(hw.InputError, match="max_rows"):
         whole.merge(sampled)
     for bad in (1, 0, -3):

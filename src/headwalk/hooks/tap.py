@@ -7,7 +7,7 @@ shows the edited call to all the observers.
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -31,6 +31,8 @@ from headwalk.hooks.threads import in_side_run
 from headwalk.record.transforms import in_backward, on_fake_tensors, require_no_transform, transforms
 
 _CHECKPOINT = "_gradient_checkpointing_func"
+# The attributes by which a client asks for more hooks.
+NEEDS = ("needs_weights", "needs_residual")
 
 
 @dataclass(eq=False)
@@ -124,20 +126,26 @@ class Tap:
             raise error
 
     @contextmanager
-    def hooked(self, sublayer: Sublayer) -> Iterator[Callable[[Client], None]]:
-        """Gives a way to add the further hooks that a client needs."""
-        with Hooks() as hooks:
-            hooks.before(sublayer.block, partial(self._enter, sublayer, hooks))
-            wiring = Wiring(hooks, partial(self._builder_of, sublayer.module))
+    def hooked(self, sublayer: Sublayer) -> Iterator[Callable[[str], AbstractContextManager[None]]]:
+        """Gives a way to add the further hooks that one of `NEEDS` takes."""
+        live: list[Hooks] = []
+        further = dict(zip(NEEDS, (sublayer.read_projections, sublayer.read_residual), strict=True))
+
+        @contextmanager
+        def wired(install: Callable[[Wiring], None]) -> Iterator[None]:
+            with Hooks() as hooks:
+                live.append(hooks)
+                hooks.callback(live.remove, hooks)
+                install(Wiring(hooks, partial(self._builder_of, sublayer.module)))
+                yield
+
+        def install(wiring: Wiring) -> None:
+            wiring.hooks.before(sublayer.block, partial(self._enter, sublayer, live))
             sublayer.install(wiring)
-            hooks.after(sublayer.block, lambda args, output: self._leave(sublayer))
-            missing = {"needs_weights": sublayer.read_projections, "needs_residual": sublayer.read_residual}
+            wiring.hooks.after(sublayer.block, lambda args, output: self._leave(sublayer))
 
-            def extend(client: Client) -> None:
-                for need in [need for need in missing if getattr(client, need)]:
-                    missing.pop(need)(wiring)
-
-            yield extend
+        with wired(install):
+            yield lambda need: wired(further[need])
 
     def _builder_of(self, module: nn.Module) -> CallBuilder | None:
         builder = self._state.builders.get(module)
@@ -272,14 +280,15 @@ class Tap:
 
         return checkpoint(replayable, *args, **kwargs)
 
-    def _enter(self, sublayer: Sublayer, hooks: Hooks, args: tuple, kwargs: dict) -> Arguments | None:
+    def _enter(self, sublayer: Sublayer, live: list[Hooks], args: tuple, kwargs: dict) -> Arguments | None:
         replayed = self._state.builders.pop(sublayer.module, None) if self._state.running is None else None
         if not sublayer.is_live() or on_fake_tensors():
             return None
         builder = replayed or self._new_builder(sublayer)
         if builder is None:
             return None
-        hooks.move_last()
+        for hooks in live:
+            hooks.move_last()
         builder.forward.saw_masks(kwargs.get("attention_mask"), *args[1:], *kwargs.values())
         self._state.builders[sublayer.module] = builder
         return sublayer.enter_block(builder, args, kwargs)

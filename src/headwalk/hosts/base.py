@@ -15,6 +15,7 @@ from headwalk._typing import Indices
 from headwalk.errors import InputError
 from headwalk.hooks import Begin, Client, Editor, End, Hooks, Sublayer, Tap, shared
 from headwalk.hooks.attaching import opened
+from headwalk.hooks.tap import NEEDS
 from headwalk.record import whole_numbers
 
 
@@ -156,7 +157,9 @@ class Host(ABC):
                         shared((id(sublayer.stack), "tap"), tap.attached)
                     )
                 hooked = partial(taps[sublayer.stack].hooked, sublayer)
-                stack.enter_context(shared((id(sublayer.module), "sublayer"), hooked))(client)
+                further = stack.enter_context(shared((id(sublayer.module), "sublayer"), hooked))
+                for need in (need for need in NEEDS if getattr(client, need)):
+                    stack.enter_context(shared((id(sublayer.module), need), partial(further, need)))
             for tap in taps.values():
                 stack.enter_context(tap.serving(client))
             yield

@@ -62,14 +62,14 @@ def describe_protocol(protocol: dict[str, Any]) -> list[str]:
         f"{protocol['model']} ({protocol['host']}, {protocol['dtype']}, weights: {protocol['convention']})",
         f"{count} of {span} "
         + ("nodes or tokens" if protocol["host"] == "torch" else f"tokens; BOS {bos}")
-        + (f"; edges {protocol['edges']}" if "edges" in protocol else "")
-        + "; rows sampled" * (protocol.get("rows") == "sampled")
-        + (f" (max_rows={protocol['max_rows']})" if protocol.get("max_rows") else ""),
+        + (f"; edges {protocol['edges']}" if "edges" in protocol else ""),
     ]
     lines += ["Conversations went through the tokenizer's chat template."] * bool(
         protocol.get("chat_template")
     )
-    lines += [SAMPLED_ROWS] * (protocol.get("rows") == "sampled")
+    if protocol.get("rows") == "sampled":
+        limit = f" (max_rows={protocol['max_rows']})" if protocol.get("max_rows") else ""
+        lines.append(f"Rows sampled{limit}. {SAMPLED_ROWS}")
     lines += [f"Edits: {edits}" for edits in protocol["edits"]]
     return lines + [INTERRUPTED] * protocol["interrupted"]
 
