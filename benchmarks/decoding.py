@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from contenders import attention_modules, eager_and_bridge, is_pattern, sink_scores, watched
 from harness import MIB, in_fresh_process, machine, peak_mib, time_ratios
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 from watching import GPT2, SMOL, random_ids
 
 import headwalk as hw
@@ -25,11 +25,13 @@ def options(ids: torch.Tensor, new: int) -> dict:
 
 
 def side_by_side(name: str) -> None:
-    from nnsight import NNsight
+    from nnsight import TransformersModel
 
     model, ids = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval(), random_ids(1, PROMPT)
     eager, bridge = eager_and_bridge(model)
-    traced = NNsight(copy.deepcopy(eager))
+    traced = TransformersModel(
+        copy.deepcopy(eager), tokenizer=AutoTokenizer.from_pretrained(name), task="text-generation"
+    )
 
     def plain() -> object:
         return model.generate(ids, **options(ids, NEW))
@@ -61,7 +63,7 @@ def side_by_side(name: str) -> None:
 
     def in_nnsight() -> object:
         modules = attention_modules(getattr(traced, model.base_model_prefix))
-        with traced.generate(ids, **options(ids, NEW)) as tracer:
+        with traced.generate(ids, max_new_tokens=NEW, min_new_tokens=NEW, do_sample=False) as tracer:
             patterns = [].save()
             for _ in tracer.iter[:NEW]:
                 for module in modules:

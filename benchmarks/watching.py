@@ -103,7 +103,7 @@ def first_transport(heads: int, groups: int, size: int) -> str:
     plain = partial(model, random_ids(1, 64), use_cache=False)
     plain()
     start = time.perf_counter()
-    mib = peak_mib(partial(watched, model, plain, [hw.Transport()]))
+    mib = peak_mib(partial(watched, model, plain, [hw.Transport()]), repeatable=False)
     return f"{heads} heads of {size} in {groups} groups: {time.perf_counter() - start:.0f} s, {mib:.0f} MiB"
 
 

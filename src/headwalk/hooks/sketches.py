@@ -43,6 +43,11 @@ def project(tensor: Float[Tensor, "*lead d"]) -> Float[Tensor, "*lead"]:
 
 
 def _project_weight(weight: Float[Tensor, "head left right"]) -> Float[Tensor, "head left"]:
+    heads, _, size = weight.shape
+    if weight.stride(0) == size and weight.stride(2) == 1:
+        # GPT-2's heads lie side by side in each row. This reads them in that order, which is twice as fast.
+        rows = at_least_fp32(weight.transpose(0, 1).flatten(1))
+        return (rows @ torch.block_diag(*[_direction(size, rows.device, rows.dtype)[:, None]] * heads)).T
     step = len(weight) if weight.element_size() >= 4 else max(1, 2**24 // weight[0].numel())
     return project(weight) if step >= len(weight) else torch.cat([project(p) for p in weight.split(step)])
 
