@@ -11,6 +11,7 @@ from headwalk.connection.operators import Operator
 from headwalk.record import EditTile
 from headwalk.report.graphon import Graphon
 from headwalk.report.kinds import Ablation, Comparison, LengthSweep, NormSweep
+from headwalk.report.series import Series
 from headwalk.runs.capturing import Layers, Run
 from headwalk.runs.handles import Handle
 from headwalk.runs.watching import Probe
@@ -21,14 +22,15 @@ DOCS = Path(__file__).parent
 STATISTICS = sorted(kind.__name__ for kind in BY_COMMAND_NAME.values())
 KEY_TABLE = re.compile(r"(?m)^<!-- keys: (.+) -->\n(?:\n?\|.*\n)*")
 SECTIONS = {
-    "Running": "profile watch capture intervene attach attached detach",
+    "Running": "profile watch capture intervene attach attached detach TrainingMonitor",
+    "Selectors": "each matching",
     "Statistics": " ".join([*STATISTICS, "Statistic"]),
-    "Edits": "AblateSink Knockout Temperature ScaleToken AblateHeads LowRankOV RouteHeads "
+    "Edits": "AblateSink Knockout ScaleAttention Temperature ScaleToken AblateHeads LowRankOV RouteHeads "
     "CrossHeadRouting GraphonAttention Edit",
-    "Experiments": "sink_ablation norm_sweep compare length_sweep sink_tokens graphons",
+    "Experiments": "sink_ablation norm_sweep compare length_sweep sink_tokens massive_activations graphons",
     "Plain maths": "cut_norm estimate_graphon route_asymmetry",
     "Adapters": "DenseAttention EdgeAttention",
-    "Results": "Result Report Connection",
+    "Results": "Result Report series Connection",
     "Errors": "HeadwalkError UnsupportedModelError NotApplicableError InputError FileError HeadwalkWarning",
 }
 RETURNED = (
@@ -45,6 +47,7 @@ RETURNED = (
     NormSweep,
     Comparison,
     LengthSweep,
+    Series,
     Graphon,
 )
 
@@ -70,7 +73,7 @@ def members(kind: type) -> list[str]:
     # Its private base class holds `save`.
     bases = kind.__bases__ if kind is hw.CrossHeadRouting else ()
     for name, member in (item for each in (*bases, kind) for item in vars(each).items()):
-        if not name.startswith("_") and isinstance(member, property | classmethod | type(signature)):
+        if not name.startswith(("_", "on_")) and isinstance(member, property | classmethod | type(signature)):
             shown = name if isinstance(member, property) else name + signature(getattr(kind, name))
             lines.append(f"- `{shown}` {' '.join(description(getattr(kind, name)).split())}".rstrip())
     return lines

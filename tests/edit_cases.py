@@ -110,6 +110,27 @@ CASES = {
         [hw.ScaleToken(-2, 2.5, site="attention_input")],
         [spec("attention_input", token=-2, factor=2.5)],
     ),
+    "scale some coordinates": (
+        [
+            hw.ScaleToken(0, 0.0, dims=[3, -1], layers=0),
+            hw.ScaleToken(2, 4.0, dims=5, site="attention_input"),
+        ],
+        [
+            spec("residual", token=0, factor=0.0, dims=[3, -1], layers=[0]),
+            spec("attention_input", token=2, factor=4.0, dims=[5]),
+        ],
+    ),
+    "scale attention": (
+        [
+            hw.ScaleAttention(4.0, [1, 3], heads=[0, 2], queries=slice(2, None)),
+            hw.ScaleAttention(0.25, 0, layers=1),
+        ],
+        [
+            spec("scale", factor=4.0, keys=[1, 3], heads=[0, 2], queries=slice(2, None)),
+            spec("scale", factor=0.25, keys=[0], layers=[1]),
+        ],
+    ),
+    "scale attention to nothing": ([hw.ScaleAttention(0, 0)], [spec("renormalize", keys=[0])]),
     "zero heads": ([hw.AblateHeads([2])], [spec("heads", heads=[2])]),
     "zero heads for a query": (
         [hw.AblateHeads([0, 3], queries=-1)],

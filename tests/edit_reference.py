@@ -44,12 +44,13 @@ class EditedLayer:
     def scale(self, kind, args, kwargs):
         state = (args[0] if args else kwargs["hidden_states"]).clone()
         for edit in self.each(kind):
-            state[0, edit["token"]] *= edit["factor"]
+            state[0, edit["token"], edit.get("dims", slice(None))] *= edit["factor"]
         return ((state, *args[1:]), kwargs) if args else (args, {**kwargs, "hidden_states": state})
 
     def __call__(self, q, k, v, mask, options):
         k, v = (t.repeat_interleave(len(q) // len(t), 0) for t in (k, v))
         products = scores = q @ k.mT * (options.get("scaling") or q.shape[-1] ** -0.5)
+        self.before_cap = products if options.get("softcap") else None
         if cap := options.get("softcap"):
             scores = cap * torch.tanh(scores / cap)
         if mask is not None:
@@ -66,10 +67,12 @@ class EditedLayer:
         """`edge_values` is [head, query, key, d_head]."""
         heads, n, _ = scores.shape
         extra = torch.zeros(heads, n, n, v.shape[-1]).to(v) if edge_values is None else edge_values
-        for edit in self.each("temperature", "renormalize", "kernel", "scores"):
+        for edit in self.each("temperature", "renormalize", "kernel", "scores", "scale"):
             rows, edges = _edges(edit, _softmax(scores, sinks))
             if edit["kind"] == "temperature":
                 scores = torch.where(rows, scores / edit["t"], scores)
+            elif edit["kind"] == "scale":
+                scores = (scores.exp() * torch.where(edges, edit["factor"], 1.0)).log()
             elif edit["kind"] == "kernel":
                 scores = torch.where(rows & scores.isfinite(), edit["scores"], scores)
             else:
@@ -77,6 +80,9 @@ class EditedLayer:
                 if edit["kind"] == "scores":
                     narrowed = torch.where(rows & scores.isfinite(), edit["function"](scores), scores)
                 scores = torch.where(narrowed.isfinite().any(-1, keepdim=True), narrowed, scores)
+        self.scores = scores
+        if getattr(self, "before_cap", None) is not None:
+            self.scores = self.before_cap.masked_fill(~scores.isfinite(), -torch.inf)
         A = _softmax(scores, sinks)
         for edit in self.each("drop", "pattern"):
             rows, edges = _edges(edit, A)

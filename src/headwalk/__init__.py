@@ -14,6 +14,7 @@ from headwalk.errors import (
 from headwalk.experiments import compare, length_sweep, norm_sweep, sink_ablation, sink_tokens
 from headwalk.experiments.graphon_fit import estimate_graphon
 from headwalk.experiments.graphons import graphons
+from headwalk.experiments.massive import massive_activations
 from headwalk.geometry.cut_norm import cut_norm
 from headwalk.interventions import (
     AblateHeads,
@@ -23,13 +24,17 @@ from headwalk.interventions import (
     Knockout,
     LowRankOV,
     RouteHeads,
+    ScaleAttention,
     ScaleToken,
     Temperature,
 )
+from headwalk.record.selectors import each, matching
 from headwalk.report import Report, Result
+from headwalk.report.series import series
 from headwalk.runs.capturing import capture
 from headwalk.runs.handles import attach, attached, detach
 from headwalk.runs.intervening import intervene
+from headwalk.runs.monitoring import TrainingMonitor
 from headwalk.runs.profiling import profile
 from headwalk.runs.routing import CrossHeadRouting
 from headwalk.runs.watching import watch
@@ -38,16 +43,21 @@ from headwalk.stats.bounds import Bounds
 from headwalk.stats.contribution import Contribution
 from headwalk.stats.energy import Energy
 from headwalk.stats.laplacian import Laplacian
+from headwalk.stats.logits import MaxLogit
 from headwalk.stats.norms import Norms
+from headwalk.stats.received import Received
 from headwalk.stats.roles import HeadRoles
 from headwalk.stats.routes import route_asymmetry
 from headwalk.stats.sinks import Sinks
+from headwalk.stats.spans import AttentionTo
 from headwalk.stats.transport import Transport
 from headwalk.stats.walk import Walk
+from headwalk.stats.writes import HeadWrites
 
 __all__ = [
     "AblateHeads",
     "AblateSink",
+    "AttentionTo",
     "Bounds",
     "Connection",
     "Contribution",
@@ -59,21 +69,26 @@ __all__ = [
     "FileError",
     "GraphonAttention",
     "HeadRoles",
+    "HeadWrites",
     "HeadwalkError",
     "HeadwalkWarning",
     "InputError",
     "Knockout",
     "Laplacian",
     "LowRankOV",
+    "MaxLogit",
     "Norms",
     "NotApplicableError",
+    "Received",
     "Report",
     "Result",
     "RouteHeads",
+    "ScaleAttention",
     "ScaleToken",
     "Sinks",
     "Statistic",
     "Temperature",
+    "TrainingMonitor",
     "Transport",
     "UnsupportedModelError",
     "Walk",
@@ -84,13 +99,17 @@ __all__ = [
     "compare",
     "cut_norm",
     "detach",
+    "each",
     "estimate_graphon",
     "graphons",
     "intervene",
     "length_sweep",
+    "massive_activations",
+    "matching",
     "norm_sweep",
     "profile",
     "route_asymmetry",
+    "series",
     "sink_ablation",
     "sink_tokens",
     "watch",

@@ -32,5 +32,5 @@ with _without_nnsights_save():
 checked = beartype(conf=BeartypeConf(is_pep484_tower=True, is_color=False, violation_type=ArgumentTypeError))
 
 Indices = SupportsIndex | Iterable[SupportsIndex]
-Positions = Indices | slice | Tensor | np.ndarray | Iterable[Iterable[bool]] | Selection
+Positions = Indices | slice | Tensor | np.ndarray | Iterable[Iterable[bool]] | Selection | str
 HeadChoice = Indices | Iterable[Iterable[SupportsIndex]]

@@ -1,6 +1,5 @@
 """The commands. Each checks its paths first, then loads the model, then calls the public API."""
 
-import re
 import sys
 import warnings
 from collections import deque
@@ -52,6 +51,8 @@ def profile(
     model: opt.Model,
     job: Job,
     stats: opt.Stats = None,
+    spans: opt.Spans = None,
+    queries: opt.Queries = None,
     per_input: opt.PerInput = False,
     backend: opt.BackendOption = opt.Backend.auto,
     max_rows: opt.MaxRows = None,
@@ -65,7 +66,7 @@ def profile(
     checkpoint = None if job.out is None else job.out.parent / f"{job.out.name}.checkpoint"
     check_outputs(job.file, job.out, job.html, checkpoint)
     options: dict[str, Any] = {
-        "stats": opt.parse_stats(stats),
+        "stats": opt.parse_stats(stats, spans, queries),
         "per_input": per_input,
         "backend": backend.value,
         "max_rows": max_rows,
@@ -98,11 +99,16 @@ def sweep(
     job: Job,
     lengths: opt.Lengths = "16,32",
     stats: opt.Stats = None,
+    spans: opt.Spans = None,
+    queries: opt.Queries = None,
     per_input: opt.PerInput = False,
 ) -> None:
     """Profile the same inputs at several context lengths. Use --window to cut a corpus into long enough ones."""
     measure = partial(
-        hw.length_sweep, lengths=opt.parse_lengths(lengths), stats=opt.parse_stats(stats), per_input=per_input
+        hw.length_sweep,
+        lengths=opt.parse_lengths(lengths),
+        stats=opt.parse_stats(stats, spans, queries),
+        per_input=per_input,
     )
     job.run(model, lambda loaded, inputs, max_length, **options: measure(loaded, inputs, **options))
 
@@ -119,7 +125,7 @@ def ablate(
 ) -> None:
     """Print how next-token loss changes when the sink is ablated, beside a random token."""
     modes = [chosen.value for chosen in opt.Mode if mode in (None, chosen)]
-    aim = int(target) if re.fullmatch(r"-?\d{1,9}", target) else target
+    aim = opt.position_or_text(target)
     hw.AblateSink(aim)
     job.run(
         model,

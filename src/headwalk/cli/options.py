@@ -8,7 +8,10 @@ from typing import Annotated, Any
 import typer
 
 from headwalk.errors import InputError
+from headwalk.record import Selection
+from headwalk.record.selectors import matching
 from headwalk.stats import BY_COMMAND_NAME, Statistic
+from headwalk.stats.spans import AttentionTo
 
 _INPUT, _MODEL = "Reading inputs", "Running the model"
 
@@ -75,6 +78,16 @@ Layers = Annotated[str | None, _option("Layers, such as 0,5-7. Default: all.")]
 Stats = Annotated[
     str | None, _option(f"Some of {', '.join(BY_COMMAND_NAME)}. Default: sinks,walk,transport,energy.")
 ]
+Spans = Annotated[
+    list[str] | None,
+    _option("Measure the attention on a text, as NAME=TEXT or just TEXT. May be repeated.", None, "--span"),
+]
+Queries = Annotated[
+    str | None,
+    _option(
+        "The rows that --span is read from: a position such as -1, or a text. Default: all.", None, "--from"
+    ),
+]
 PerInput = Annotated[bool, _option("Keep each input's values in the saved report.", None, "--per-input")]
 Quiet = Annotated[bool, _option("No progress bar.", None, "--quiet", "-q")]
 FileFormat = Annotated[
@@ -129,13 +142,32 @@ def parse_layers(text: str | None) -> list[int] | None:
     return layers
 
 
-def parse_stats(text: str | None) -> list[Statistic] | None:
-    if text is None:
-        return None
-    names = list(dict.fromkeys(name.strip().lower() for name in text.split(",")))
+def position_or_text(text: str) -> int | str:
+    return int(text) if re.fullmatch(r"-?\d{1,9}", text) else text
+
+
+def _attention_to(spans: list[str], queries: str | None) -> AttentionTo:
+    texts: dict[str, Selection] = {}
+    for span in spans:
+        name, is_named, text = span.partition("=")
+        if not (name := name.strip()) or name in texts or (is_named and not text):
+            raise InputError(f"--span takes NAME=TEXT or TEXT, each with a name of its own, not {span!r}.")
+        texts[name] = matching(text if is_named else span)
+    rows = None if queries is None else position_or_text(queries)
+    return AttentionTo(texts, queries=matching(rows) if isinstance(rows, str) else rows)
+
+
+def parse_stats(text: str | None, spans: list[str] | None, queries: str | None) -> list[Statistic] | None:
+    """With spans and no --stats, only the spans are measured."""
+    names = [] if text is None else list(dict.fromkeys(name.strip().lower() for name in text.split(",")))
+    if not spans and (queries is not None or AttentionTo._command in names):
+        raise InputError(
+            f"{'--from' if queries is not None else '--stats attentionto'} needs a --span NAME=TEXT."
+        )
     if unknown := [name for name in names if name not in BY_COMMAND_NAME]:
         raise InputError(f"--stats has no {unknown[0]!r}. Choose from {', '.join(BY_COMMAND_NAME)}.")
-    return [BY_COMMAND_NAME[name]() for name in names]
+    stats = [BY_COMMAND_NAME[name]() for name in names if name != AttentionTo._command]
+    return [*stats, _attention_to(spans, queries)] if spans else stats or None
 
 
 def parse_lengths(text: str) -> list[int]:

@@ -139,6 +139,14 @@ class Connection:
 
     @property
     @_computed
+    def residual(self) -> Float[Tensor, "batch query d_model"]:
+        """The stream that enters this layer's block, after any edit to it."""
+        residual = self._call.residual
+        fits = residual is not None and residual.shape[:2] == self._rows.shape
+        return _known(residual if fits else None, "the residual stream entering its block could not be read")
+
+    @property
+    @_computed
     def ov(self) -> Factored:
         """M_h = W_V W_O, factored, `[head, d_model, d_model]`."""
         return Factored(*self._call.transport_weights().ov())

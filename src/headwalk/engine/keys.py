@@ -10,7 +10,7 @@ from headwalk.engine.reductions import ColumnSums, zeros
 from headwalk.engine.sweep import Sweep
 from headwalk.engine.tiles import tiles
 from headwalk.geometry.precision import no_autocast
-from headwalk.record import Attention, upload
+from headwalk.record import Attention, AttentionCall, EdgeSet, Rewrite, upload
 
 
 @torch.no_grad()
@@ -21,6 +21,26 @@ def key_scores(attention: Attention) -> Float[Tensor, "batch head key"]:
         columns = sweep.add(ColumnSums(attention, rows[:, None].float()))
         sweep.run()
     return columns.sums[:, 0] / upload(rows.sum(-1).clamp(min=1), attention.device)[:, None, None]
+
+
+def only_keys(call: AttentionCall, keys: Bool[Tensor, "batch key"], layer: int) -> AttentionCall:
+    """The record of what these keys alone contribute. Nothing is renormalised."""
+    attention, rows = call.attention, call.attention.visibility.query_real[:, None]
+    if attention.pattern_rewrites:
+        # Those must go on seeing whole rows, and `dropped` would act before them.
+        last = Rewrite(
+            "keys=",
+            layer,
+            lambda pattern, chosen, tile: pattern.masked_fill(chosen, 0),
+            EdgeSet(rows, ~keys),
+            call.query_positions,
+            call.key_positions,
+        )
+        attention = replace(attention, pattern_rewrites=(*attention.pattern_rewrites, last))
+    else:
+        others = EdgeSet(upload(rows, attention.device), upload(~keys, attention.device))
+        attention = replace(attention, dropped=(*attention.dropped, others))
+    return replace(call, attention=attention, output=None)
 
 
 def sees_any(attention: Attention, keys: Bool[Tensor, "batch key"]) -> Bool[Tensor, "batch row_head query"]:

@@ -18,7 +18,7 @@ from headwalk.inputs.running import open_host
 from headwalk.interventions import AblateSink
 from headwalk.interventions.choices import Target, random_slots
 from headwalk.interventions.fields import one_of
-from headwalk.record import Selection
+from headwalk.record.selection import Places
 from headwalk.report.kinds import Ablation
 from headwalk.report.result import summarised
 from headwalk.runs.intervening import warn_of_convention
@@ -30,10 +30,12 @@ def _sink_and_control(scores: KeyScores, target: Target, seed: int) -> tuple[Ten
         highest = torch.stack([layer.amax(1) for layer in scores.by_layer.values()]).amax(0)
         sink = torch.arange(tokens.slots, device="cpu") == highest.argmax(-1, keepdim=True)
     else:
-        sink = target.slots(scores.forward, tokens, seed)
+        sink = target.slots(scores.forward, tokens, seed, set())
     if (sink.sum(-1) != 1).any():
+        row = int((sink.sum(-1) != 1).nonzero()[0])
         raise InputError(
-            "sink_ablation compares one token with one other, so target must pick one in each input."
+            "sink_ablation compares one token with one other, so target must pick one in each input. "
+            f"{target} picks {int(sink[row].sum())} in input {tokens.input_numbers[row]}."
         )
     others = (tokens.positions > 0 if tokens.graph is None else tokens.real) & ~sink
     return sink, random_slots(others, scores.forward.input_hashes(tokens), seed)
@@ -65,7 +67,7 @@ def sink_ablation(
     Args:
         metric: `metric(logits, batch)` gives one number for each input. `batch` holds the model's arguments,
             any labels, and `input_index`. The default is next-token loss.
-        target: `"sink"`, `"first"`, `"virtual"` or a position.
+        target: `"sink"`, `"first"`, `"virtual"`, a position, or a selector that picks one token in each input.
         by: `None` ablates in all chosen layers at once; `"layer"` and `"head"` in one at a time.
         layers: Where to ablate. The other arguments are as for `profile`.
     """
@@ -110,7 +112,7 @@ def sink_ablation(
         def ablated(mask: Tensor, mode: str, place: dict[str, Any] | None) -> Tensor:
             if place is None or not usable.any():
                 return torch.full((size,), torch.nan, dtype=torch.float64, device="cpu")
-            chosen = replace(Selection.parse(mask, "target"), as_run=True)
+            chosen = replace(Places.of(mask, "target"), as_run=True)
             return evaluate(trials.run(batch, [AblateSink(chosen, mode=mode, **place)]))
 
         values = {"clean": evaluate(output)}

@@ -23,7 +23,7 @@ from headwalk.interventions import Edit
 from headwalk.record import AttentionCall
 from headwalk.report.kinds import Comparison
 from headwalk.report.result import summarised
-from headwalk.runs.intervening import Intervention
+from headwalk.runs.intervening import Intervention, warn_of_convention
 from headwalk.runs.protocol import conditions, facts_of
 
 _KEYS = ("walk_distance", "transport_distance")
@@ -93,7 +93,8 @@ def compare(
     first = open_host(a)
     second = first if edits else open_host(b)
     _require_comparable(first, second)
-    sublayers, editing = first.select(layers), Intervention(first, edits) if edits else None
+    sublayers, editing = first.select(layers), Intervention(first, edits, quiet=True) if edits else None
+    warn_of_convention(first, edits)
     batcher = Batcher(
         first, inputs, tokenizer, batch_size, max_length, bos, opaque_allowed=forward is not None, also=second
     )
@@ -152,4 +153,6 @@ def compare(
             other_model=second.name, **facts, skipped={"transport_distance": reasons} if reasons else {}
         )
 
-    return trials.result(measure, build, Comparison, progress)
+    return trials.result(
+        measure, build, Comparison, progress, None if editing is None else editing.require_some_effect
+    )

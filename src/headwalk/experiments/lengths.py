@@ -17,6 +17,7 @@ from headwalk.inputs.ready import real_slots
 from headwalk.inputs.running import open_host
 from headwalk.record import whole_numbers
 from headwalk.report.kinds import LengthSweep
+from headwalk.report.result import aligned
 from headwalk.runs.loop import over_batches
 from headwalk.runs.progress import Progress
 from headwalk.runs.shard import Shard
@@ -68,7 +69,7 @@ class _LongEnough:
 
 def _joined(parts: dict[int, xr.Dataset], notes: list[str]) -> LengthSweep:
     whole = xr.concat(
-        [part.drop_vars("input_size", errors="ignore") for part in parts.values()],
+        aligned([part.drop_vars("input_size", errors="ignore") for part in parts.values()]),
         xr.DataArray(list(parts), dims="length"),
         combine_attrs="drop",
     ).transpose("input", ..., missing_dims="ignore")
@@ -131,7 +132,7 @@ def length_sweep(
                     for batch in Batcher(
                         host, rows, None, batch_size, opaque_allowed=forward is not None
                     ).batches():
-                        yield cut, replace(batch, numbers=numbers[batch.numbers])
+                        yield cut, replace(batch, numbers=numbers[batch.numbers], roster=batcher.roster)
                         bar.update(batch.size)
                     if number == 0 or cut == cuts[-1]:
                         finished = {done: shards[done].progress for done in cuts if done <= cut}

@@ -68,7 +68,7 @@ def sink_tokens(
     def table(interrupted: bool) -> pd.DataFrame | None:
         if not inputs_done:
             return None
-        decoder = host.tokenizer() if tokenizer is None else tokenizer
+        decoder = batcher.roster.tokenizer()
         rows = [
             (
                 None if decoder is None else decoder.decode([key[0]]),

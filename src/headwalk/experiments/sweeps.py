@@ -14,6 +14,7 @@ from headwalk.inputs.batches import Batch, Batcher
 from headwalk.inputs.running import open_host
 from headwalk.interventions import ScaleToken
 from headwalk.interventions.choices import Target
+from headwalk.record.selection import Finding, nothing_matched, sought
 from headwalk.report.kinds import NormSweep
 from headwalk.report.result import summarised
 from headwalk.runs.intervening import warn_of_convention
@@ -60,11 +61,12 @@ def norm_sweep(
     batcher = Batcher(
         host, inputs, tokenizer, batch_size, max_length, bos, opaque_allowed=forward is not None
     )
-    trials = Trials(host, batcher, forward)
+    trials, findings = Trials(host, batcher, forward), set[Finding]()
 
     def measure(batch: Batch) -> Values:
         clean, _ = trials.scores(batch)
-        chosen = Target.parse(target).slots(clean.forward, clean.tokens, seed)
+        chosen = Target.parse(target).slots(clean.forward, clean.tokens, seed, findings)
+        findings.update(sought(f"target={edits[0].target}", chosen))
         runs = (clean if edit.factor == 1 else trials.scores(batch, [edit])[0] for edit in edits)
         by_head = [scores.double() for run in runs for scores in run.of(chosen)]
         present = torch.where(chosen.any(-1, keepdim=True), 1, torch.nan)
@@ -90,4 +92,8 @@ def norm_sweep(
             target=repr(edits[0].target), site=site, threshold=threshold, seed=seed
         )
 
-    return trials.result(measure, build, NormSweep, progress)
+    def require_a_target() -> None:
+        if unmatched := nothing_matched(findings):
+            raise InputError(unmatched)
+
+    return trials.result(measure, build, NormSweep, progress, require_a_target)

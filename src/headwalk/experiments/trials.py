@@ -134,7 +134,10 @@ class Trials:
         build: Callable[[Values, np.ndarray], xr.Dataset],
         kind: type[R],
         progress: bool,
+        check: Callable[[], None] | None = None,
     ) -> R:
+        """`check` may refuse a run once all of its inputs have been seen."""
+
         def add(batch: Batch) -> None:
             values, numbers, size = measure(batch), batch.numbers, len(self._lengths)
             following = int(self._finished[-1][0][-1]) + 1 if self._finished else 0
@@ -143,6 +146,8 @@ class Trials:
             self._finished.append((numbers, self._lengths, values))
 
         def finished(interrupted: bool) -> R | None:
+            if check is not None and not interrupted:
+                check()
             return kind(self._dataset(build, interrupted)) if self._finished else None
 
         return over_batches(self.host, with_progress(self._batcher, progress), add, finished)

@@ -20,6 +20,19 @@ def output_gram_blocks(weights: OVWeights) -> Float[Tensor, "pair_rows d_head"]:
     return torch.cat([W_O[a:].flatten(0, 1) @ W_O[a].T for a in range(weights.heads)])
 
 
+def head_grams(weights: OVWeights) -> Float[Tensor, "head d_head d_head"]:
+    """W_O^h W_O^h.T for each head alone."""
+    W_O = at_least_fp32(weights.W_O.detach())
+    return W_O @ W_O.mT
+
+
+def head_squares(
+    z: Float[Tensor, "batch head n d_head"], grams: Float[Tensor, "head d_head d_head"]
+) -> Float[Tensor, "batch head n"]:
+    """norm(z W_O^h)^2, without leaving the head's own width."""
+    return (z @ grams.to(z.dtype)).mul_(z).sum(-1).clamp(min=0)
+
+
 def message_grams(
     values: Float[Tensor, "batch group key d_head"],
     weights: OVWeights,

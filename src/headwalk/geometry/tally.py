@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 # A value under `key + SAMPLING_VARIANCE` is the variance that sampling adds to `key`.
@@ -13,21 +13,35 @@ SAMPLING_VARIANCE = "_sampling_variance"
 
 @dataclass(frozen=True, eq=False)
 class Tally:
-    """Elementwise. A NaN is no observation, so each element has its own count."""
+    """Elementwise. A NaN is no observation, so each element has its own count.
+
+    Where a method's `maxima` is true, `mean` holds the largest value instead, and there is no error.
+    """
 
     count: Float[Tensor, "*shape"]
     mean: Float[Tensor, "*shape"]
     squared_deviations: Float[Tensor, "*shape"]
 
     @classmethod
-    def of(cls, values: Float[Tensor, "inputs *shape"]) -> "Tally":
+    def of(cls, values: Float[Tensor, "inputs *shape"], maxima: Bool[Tensor, "..."] | None = None) -> "Tally":
         count = (~values.isnan()).sum(0).to(values.dtype)
         mean = values.nansum(0) / count.clamp(min=1)
-        return cls(count, mean, (values - mean).square().nansum(0))
+        tally = cls(count, mean, (values - mean).square().nansum(0))
+        return tally if maxima is None else tally._holding(values.nan_to_num(-torch.inf).amax(0), maxima)
+
+    def _holding(self, highest: Tensor, maxima: Tensor) -> "Tally":
+        mean = torch.where(maxima & (self.count > 0), highest, self.mean)
+        return Tally(self.count, mean, self.squared_deviations.masked_fill(maxima, torch.nan))
 
     @classmethod
     def from_summary(cls, count: Tensor, mean: Tensor, stderr: Tensor) -> "Tally":
         return cls(count.double(), mean.nan_to_num(), stderr.nan_to_num().square() * count * (count - 1))
+
+    def plus(self, other: "Tally", maxima: Bool[Tensor, "..."] | None) -> "Tally":
+        if maxima is None:
+            return self + other
+        highest = torch.maximum(*(part.mean.where(part.count > 0, -torch.inf) for part in (self, other)))
+        return (self + other)._holding(highest, maxima)
 
     def __add__(self, other: "Tally") -> "Tally":
         count = self.count + other.count

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import groupby
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -19,11 +19,16 @@ from headwalk.hooks.clients import Observer
 from headwalk.hooks.delivery import Delivery
 from headwalk.hooks.forward import Forward
 from headwalk.hooks.sketches import sketched
-from headwalk.record import AttentionCall, Tokens, Visibility
+from headwalk.record import Attention, AttentionCall, Tokens, Visibility
 from headwalk.record.joining import joined_tokens, joined_visibility
 
 MAX_STEPS, MAX_BYTES = 64, 2**28
 _PAIRWISE = ("bias", "given_scores", "given_pattern")
+
+
+def _needs_q_and_k(attention: Attention) -> bool:
+    """The host's own scores serve instead, unless they have been capped."""
+    return attention.given_scores is None or attention.softcap is not None
 
 
 class _Keys:
@@ -39,7 +44,7 @@ class _Keys:
 
     def add(self, call: AttentionCall) -> None:
         k, is_cross = call.attention.k, call.source_tokens is not None
-        parts = [call.v] if k is None or call.attention.given_scores is not None else [call.v, k]
+        parts = [call.v] if k is None or not _needs_q_and_k(call.attention) else [call.v, k]
         if not self._pieces:
             self.first_slot = call.first_key_slot
             self._pieces = [[part.clone() if self._is_overwritten else part] for part in parts]
@@ -106,7 +111,7 @@ class Block:
             track = self._tracks[builder.module] = _new_track(builder, call)
         track.keys.add(call)
         tables = {
-            "q": attention.q if attention.given_scores is None else None,
+            "q": attention.q if _needs_q_and_k(attention) else None,
             "bias": attention.bias,
             "given_scores": attention.given_scores,
             "given_pattern": attention.given_pattern,
@@ -159,8 +164,15 @@ class Block:
                 if waiting is not None:
                     waiting.unfinished.pop(self, None)
             with torch.no_grad():
-                for _, alike in groupby(steps, lambda step: [row.kind for row in step[1].values()]):
-                    self._measure(last, *zip(*alike, strict=True))
+                cuts = [
+                    stop for stop in range(1, len(steps)) if not self._can_join(*steps[stop - 1 : stop + 1])
+                ]
+                for start, stop in pairwise([0, *cuts, len(steps)]):
+                    self._measure(last, *zip(*steps[start:stop], strict=True))
+
+    def _can_join(self, *pair: tuple[Tokens, dict[nn.Module, _Row]]) -> bool:
+        kinds = [[row.kind for row in rows.values()] for _, rows in pair]
+        return kinds[0] == kinds[1] and all(o.can_join(pair[0][0], pair[1][0]) for o in self.observers)
 
     def _measure(self, last: Forward, tokens: tuple[Tokens, ...], steps: tuple[dict, ...]) -> None:
         forward, visibilities = last.over(joined_tokens(tokens)), {}

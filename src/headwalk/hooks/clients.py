@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from torch import nn
 
@@ -11,7 +12,7 @@ from headwalk.hooks.builder import LayerEdit
 from headwalk.hooks.forward import Forward
 from headwalk.hooks.sublayer import Sublayer
 from headwalk.hooks.threads import current_scope, in_side_run
-from headwalk.record import AttentionCall
+from headwalk.record import AttentionCall, Tokens
 
 
 class ForwardStopped(Exception):
@@ -29,6 +30,8 @@ class Client:
         # None is every thread.
         self.scope: Hashable = current_scope()
         self.missed_other_thread = False
+        # Its host's, which may have to be loaded first.
+        self.tokenizer: Callable[[], Any] = lambda: None
         # Kept alive for as long as this client is attached.
         self.owner: object = None
         # Work that the tap has put off, so as not to wait for the device.
@@ -89,6 +92,14 @@ class Observer(Client, ABC):
     @abstractmethod
     def complete(self, forward: Forward) -> None:
         """All of this observer's layers in the stack have run."""
+
+    def can_join(self, step: Tokens, following: Tokens) -> bool:
+        """Whether two decoding steps may be shown to it as one call."""
+        return True
+
+    def outlives(self, error: HeadwalkError) -> bool:
+        """Whether it takes a failed check on itself, so that the model's call goes on without it."""
+        return False
 
     def abandon(self, forward: Forward, missing: list[int]) -> None:
         """The call ended early, before the layers in `missing`."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from headwalk.errors import HeadwalkError
 from headwalk.hooks.builder import CallBuilder, LayerEdit
 from headwalk.hooks.clients import ForwardStopped, Observer
 from headwalk.hooks.forward import Forward
@@ -91,9 +92,13 @@ class Delivery:
                 with observer.named_in_errors():
                     observer.complete(self.forward)
                 del self.waiting[observer]
-        except BaseException:
+        except BaseException as error:
+            is_excused = isinstance(error, HeadwalkError) and {o.outlives(error) for o in self.waiting} == {
+                True
+            }
             self.abandon(failed=True)
-            raise
+            if not is_excused:
+                raise
 
     def abandon(self, failed: bool = False) -> list[int]:
         """Returns the layers that did not run. If a check `failed`, none of an observer's layers count."""

@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
-from jaxtyping import Bool
+from jaxtyping import Bool, Int
 from torch import Tensor
 
 from headwalk.errors import InputError
 from headwalk.hooks.threads import PerThread
 from headwalk.record import GivenLayout
+from headwalk.record.roster import Roster
 
 
 class Expected(NamedTuple):
@@ -17,6 +18,15 @@ class Expected(NamedTuple):
 
     payload: Any = None
     layout: GivenLayout | None = None
+    numbers: Int[Tensor, "input"] | None = None
+    roster: Roster | None = None
+
+    def places(self, inputs: int, own: Roster) -> dict[str, Any]:
+        """`Tokens.numbers` and `Tokens.roster` for a call of so many inputs. `own` serves a call of the user's."""
+        if self.roster is None:
+            return {"numbers": torch.arange(inputs, device="cpu"), "roster": own}
+        fits = self.numbers is not None and len(self.numbers) == inputs
+        return {"numbers": self.numbers if fits else None, "roster": self.roster}
 
     def field(self, name: str) -> Tensor | None:
         value = self.payload.get(name) if isinstance(self.payload, Mapping) else None

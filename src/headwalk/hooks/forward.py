@@ -23,6 +23,7 @@ from headwalk.hooks.history import Histories
 from headwalk.hooks.sketches import Sketches
 from headwalk.record import Packing, Tokens, Visibility
 from headwalk.record.edges import Graph
+from headwalk.record.roster import Roster
 from headwalk.record.tokens import all_real
 
 # A larger mask is quicker to read where it is, at the cost of one wait in the first layer that uses it.
@@ -36,6 +37,9 @@ class ForwardInputs:
     ids: Int[Tensor, "batch query"] | None = None
     # The embeddings or pixels, for a call that has no ids.
     content: Tensor | None = None
+    # The ids that a model round this stack has embedded for it, and those that its encoder read.
+    outer_ids: Int[Tensor, "batch query"] | None = None
+    source_ids: Int[Tensor, "batch key"] | None = None
     mask: Any = None
     cache: Any = None
     past: int = 0
@@ -59,6 +63,14 @@ def _version(mask: Any) -> int | None:
     return mask._version if isinstance(mask, Tensor) and not mask.is_inference() else None
 
 
+def _fitting(ids: Tensor | None, *shape: int) -> Int[Tensor, "batch slot"] | None:
+    return None if ids is None or ids.shape != shape else ids.cpu().clone()
+
+
+def _continued(earlier: Tensor | None, new: Tensor | None) -> Int[Tensor, "batch slot"] | None:
+    return None if earlier is None or new is None else torch.cat([earlier, new], 1)
+
+
 class Forward:
     """What the sublayers of one forward call share.
 
@@ -72,7 +84,9 @@ class Forward:
         histories: Histories,
         generation: Generation | None,
         note: Callable[[str], None],
+        tokenizer: Callable[[], Any],
     ) -> None:
+        self._tokenizer = tokenizer
         # The copies that `_read_ahead` has made, by the mask's id and version.
         self._copies: dict[tuple[int, int | None], tuple[Any, Tensor]] = {}
         self.inputs = inputs = self._with_copies(inputs)
@@ -121,11 +135,12 @@ class Forward:
     def _with_copies(self, inputs: ForwardInputs) -> ForwardInputs:
         given, read = inputs.boundaries, self._read_ahead
         # Only a prompt can hold documents.
-        names = () if inputs.past else ("positions", "bounds", "mask", "numbers")
+        names: tuple[str, ...] = () if inputs.past else ("positions", "bounds", "mask", "numbers")
         boundaries = (
             replace(given, **{name: read(getattr(given, name)) for name in names}) if names else given
         )
-        return replace(inputs, ids=read(inputs.ids), mask=read(inputs.mask), boundaries=boundaries)
+        names = "ids", "outer_ids", "mask", *["source_ids"] * (not inputs.past)
+        return replace(inputs, **{name: read(getattr(inputs, name)) for name in names}, boundaries=boundaries)
 
     def over(self, tokens: Tokens) -> "Forward":
         """A call that stands for several decoding steps, of which this is the last."""
@@ -191,12 +206,12 @@ class Forward:
 
     def _extend_history(self, batch: int, new: int, layer_mask: Any) -> Tokens:
         inputs, earlier = self.inputs, self.history.tokens
-        ids = None if inputs.ids is None or inputs.ids.shape != (batch, new) else inputs.ids.cpu().clone()
+        ids, outer_ids = (_fitting(table, batch, new) for table in (inputs.ids, inputs.outer_ids))
         real = self._real_slots(batch, new, ids, layer_mask)
         open_ended = inputs.asks_for_cache or inputs.cache is not None or self.generation is not None
         if earlier is None:
             if inputs.past:
-                real, ids = torch.cat([self._real_before(batch, new), real], 1), None
+                real, ids, outer_ids = torch.cat([self._real_before(batch, new), real], 1), None, None
             elif (is_masked := masks.is_pairwise(layer_mask)) or inputs.boundaries.reach_the_kernel:
                 pairwise = layer_mask if is_masked else None
                 real = inputs.boundaries.without_filler(real, ids, inputs.fillers, pairwise)
@@ -207,6 +222,9 @@ class Forward:
                     "Lengths and positions count them."
                 )
             prompt = self.memory.setdefault((self._histories, "prompt"), real.shape[1])
+            packing = self._documents(real, layer_mask)
+            count = batch if packing is None else len(packing)
+            own = Roster(self._tokenizer, count, self._unit(packing))
             return Tokens(
                 real,
                 new,
@@ -215,7 +233,10 @@ class Forward:
                 open_ended=open_ended,
                 graph=inputs.graph,
                 given=EXPECTED.value.layout_of(real),
-                packing=self._documents(real, layer_mask),
+                packing=packing,
+                outer_ids=outer_ids,
+                prompt_is_known=not inputs.past or self.generation is not None,
+                **EXPECTED.value.places(count, own),
             )
         if len(earlier.real) != batch:
             raise UnsupportedModelError("The cache's batch size changed between two decoding steps.")
@@ -224,8 +245,29 @@ class Forward:
         if eos and new == 1 and ids is not None:
             is_eos = torch.isin(ids, torch.tensor(eos, device="cpu"))
             ended = is_eos if ended is None else ended | is_eos
-        all_ids = None if ids is None or earlier.ids is None else torch.cat([earlier.ids, ids], 1)
-        return Tokens(torch.cat([earlier.real, real], 1), new, earlier.prompt, all_ids, ended, open_ended)
+        return replace(
+            earlier,
+            real=torch.cat([earlier.real, real], 1),
+            new=new,
+            ids=_continued(earlier.ids, ids),
+            outer_ids=_continued(earlier.outer_ids, outer_ids),
+            ended=ended,
+            open_ended=open_ended,
+            graph=None,
+            given=None,
+            is_reordered=self._searches_beams,
+        )
+
+    @property
+    def _searches_beams(self) -> bool:
+        return self.generation is not None and self.generation.uncountable == "beam search"
+
+    def _unit(self, packing: Packing | None) -> str:
+        if packing is not None:
+            return "documents in the packed batch"
+        return "rows in the batch" + ", one for each beam or returned sequence" * (
+            self.generation is not None
+        )
 
     def _real_slots(
         self, batch: int, new: int, ids: Tensor | None, layer_mask: Any
@@ -303,7 +345,21 @@ class Forward:
         else:
             real = all_real(len(query_real), keys) if mask is None else mask.cpu() != 0
             visibility = Visibility(query_real, real)
-        return Tokens(real, keys, keys, given=EXPECTED.value.layout_of(real)), visibility, bias
+        return self.source_tokens(real, tokens), visibility, bias
+
+    def source_tokens(self, real: Bool[Tensor, "batch key"], queries: Tokens) -> Tokens:
+        """Those that cross-attention reads. They stay the same while the queries are decoded."""
+        if (source := queries.lasting.get("source")) is None or not torch.equal(source.real, real):
+            source = queries.lasting["source"] = Tokens(
+                real,
+                real.shape[1],
+                real.shape[1],
+                given=EXPECTED.value.layout_of(real),
+                numbers=queries.numbers,
+                roster=queries.roster,
+                outer_ids=_fitting(self.inputs.source_ids, *real.shape),
+            )
+        return source
 
     def input_hashes(self, tokens: Tokens) -> UInt64[np.ndarray, "batch"]:
         """A hash of each prompt, whatever batch it is in."""

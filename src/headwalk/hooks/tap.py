@@ -72,6 +72,10 @@ def _steps_are_undisturbed(forward: Forward, stack: nn.Module) -> bool:
     return generation.memory[key]
 
 
+def _first_known(sources: list[Callable[[], Any]]) -> Any:
+    return next((found for source in sources if (found := source()) is not None), None)
+
+
 class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.running: _Running | None = None
@@ -169,7 +173,8 @@ class Tap:
             for client in clients:
                 client.note(message)
 
-        forward = Forward(read_inputs(), self._histories, GENERATION.value, note)
+        tokenizer = partial(_first_known, [client.tokenizer for client in clients])
+        forward = Forward(read_inputs(), self._histories, GENERATION.value, note, tokenizer)
         observers = [client for client in clients if isinstance(client, Observer)]
         editors = [client for client in clients if isinstance(client, Editor)]
         with forward.history.lock:

@@ -149,6 +149,7 @@ class Host(ABC):
     def attached(self, client: Client) -> Iterator[None]:
         with ExitStack() as stack:
             self.attach_extras(stack)
+            client.tokenizer = self.tokenizer
             taps: dict[nn.Module, Tap] = {}
             for sublayer in client.sublayers.values():
                 if sublayer.stack not in taps:

@@ -3,7 +3,7 @@
 import copy
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -22,6 +22,7 @@ from headwalk.inputs.items import as_ids, is_ids, items
 from headwalk.inputs.ready import Fields, can_be_split, documents_of, padded_right, real_slots
 from headwalk.record import GivenLayout
 from headwalk.record.fingerprints import digest, fingerprint
+from headwalk.record.roster import Roster
 
 # Padded tokens in a batch when no batch_size is given. A CPU gains nothing from more.
 _CPU_TOKENS = 1024
@@ -43,6 +44,7 @@ class Batch:
     # Fields that the model does not take, such as labels.
     extras: dict[str, Any] = field(default_factory=dict)
     layout: GivenLayout | None = None
+    roster: Roster = field(default_factory=Roster)
 
     @property
     def size(self) -> int:
@@ -116,7 +118,8 @@ class Batcher:
         for name, value in (("batch_size", batch_size), ("max_length", max_length)):
             if value is not None and value < 1:
                 raise InputError(f"{name} must be at least 1, not {value}.")
-        self._host, self._inputs, self._tokenizer = host, inputs, tokenizer
+        self._host, self._inputs = host, inputs
+        self.roster = Roster(host.tokenizer if tokenizer is None else lambda: tokenizer)
         self._max_length, self._bos, self._made = max_length, bos, 0
         # From which batch on each size holds. A resumed run begins with the sizes that it had before.
         self.sizes: list[tuple[int, int | None]] = [(0, batch_size)]
@@ -135,8 +138,7 @@ class Batcher:
 
     @cached_property
     def encoder(self) -> Encoder:
-        tokenizer = self._host.tokenizer() if self._tokenizer is None else self._tokenizer
-        return Encoder(tokenizer, self._bos, self._host.adds_bos)
+        return Encoder(self.roster.tokenizer(), self._bos, self._host.adds_bos)
 
     def protocol(self) -> dict[str, Any]:
         """How the inputs so far became tokens."""
@@ -145,7 +147,8 @@ class Batcher:
             bos = self.encoder.adds_bos
         elif self._template is not None:
             bos = "as in the template" if self._bos is None else self._bos
-        return {"bos": bos, "chat_template": self._template, "max_length": self._max_length}
+        empty = {"empty_inputs": self._empty} if self._empty else {}
+        return {"bos": bos, "chat_template": self._template, "max_length": self._max_length, **empty}
 
     @property
     def is_in_memory(self) -> bool:
@@ -173,11 +176,12 @@ class Batcher:
         self._made = 0
         for batch in self._stream():
             self._made += 1
-            yield batch
+            yield replace(batch, roster=self.roster)
 
     def _stream(self) -> Iterator[Batch]:
         waiting: dict[int, Any] = {}
         number = self._empty = 0
+        is_counted = True
         for item in items(self._inputs, self._opaque_allowed):
             single = self._single(item, number)
             if single is not None and not _length(single):
@@ -188,7 +192,7 @@ class Batcher:
                 waiting = {}
             if single is None:
                 for batch in self._ready(item, number):
-                    number += batch.size
+                    number, is_counted = number + batch.size, is_counted and batch.numbers is not None
                     yield batch
             else:
                 waiting[number], number = single, number + 1
@@ -199,6 +203,8 @@ class Batcher:
             yield self._collate(waiting)
         if number == self._empty:
             raise InputError(f"There are no inputs to run{': every one is empty' if number else ''}.")
+        if is_counted:
+            self.roster.close(number)
 
     def _single(self, item: Any, number: int) -> Any:
         """One input's tokens, pixels or graph; None for a ready batch."""

@@ -22,7 +22,7 @@ def open_host(model: Any, needs_head: bool = False) -> Host:
 
 def run_batch(host: Host, batch: Batch, forward: Callable[[Any, Any], Any] | None) -> Any:
     payload = batch.on(host.device)
-    with EXPECTED.set_to(Expected(payload, batch.layout)):
+    with EXPECTED.set_to(Expected(payload, batch.layout, batch.numbers, batch.roster)):
         return host.run(payload) if forward is None else forward(host.model, payload)
 
 

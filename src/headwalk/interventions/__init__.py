@@ -9,7 +9,7 @@ from headwalk.interventions.graphons import GraphonAttention
 from headwalk.interventions.heads import AblateHeads
 from headwalk.interventions.states import ScaleToken
 from headwalk.interventions.values import LowRankOV, RouteHeads
-from headwalk.interventions.walks import AblateSink, Knockout, Temperature
+from headwalk.interventions.walks import AblateSink, Knockout, ScaleAttention, Temperature
 
 __all__ = [
     "AblateHeads",
@@ -19,6 +19,7 @@ __all__ = [
     "Knockout",
     "LowRankOV",
     "RouteHeads",
+    "ScaleAttention",
     "ScaleToken",
     "Temperature",
 ]

@@ -36,7 +36,7 @@ class Edit:
     Args:
         layers: The model's own layer numbers. `None` is all, here and below.
         heads: Head numbers, or (layer, head) pairs.
-        queries: Positions among the real tokens, a slice, or a `[batch, pos]` mask.
+        queries: Positions among the real tokens, a slice, a `[batch, pos]` mask, or a selector.
     """
 
     layers: Indices | None = None

@@ -1,7 +1,7 @@
 """Which heads an edit acts on, and which token it aims at."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -15,8 +15,10 @@ from headwalk.engine.keys import key_scores
 from headwalk.errors import InputError, UnsupportedModelError
 from headwalk.hooks import Forward, Sublayer
 from headwalk.hosts import Host
+from headwalk.interventions.plan import Place
 from headwalk.record import AttentionCall, Selection, Tokens, whole_numbers
 from headwalk.record.hashing import mix
+from headwalk.record.selection import PHASES, Finding
 from headwalk.record.transforms import require_no_transform
 
 _NAMED_TARGETS = ("first", "sink", "random", "virtual")
@@ -72,7 +74,7 @@ class Heads:
 
 @dataclass(frozen=True, repr=False)
 class Target:
-    """One of `_NAMED_TARGETS`, or tokens of the prompt given by position or by mask."""
+    """One of `_NAMED_TARGETS`, or a selection, whose listed positions must be in the prompt."""
 
     choice: str | Selection
 
@@ -80,22 +82,25 @@ class Target:
     def parse(cls, value: Any) -> "Target":
         if isinstance(value, cls):
             return value
-        if not isinstance(value, str):
+        if not isinstance(value, str) or value in PHASES:
             return cls(Selection.parse(value, "target"))
         if value not in _NAMED_TARGETS:
             raise InputError(
-                f"target is 'first', 'sink', 'random', 'virtual', a position or a [batch, pos] mask, not {value!r}."
+                f"target is 'first', 'sink', 'random', 'virtual', a position, a [batch, pos] mask or a selector "
+                f"such as hw.matching(text), not {value!r}."
             )
         return cls(value)
 
     def __repr__(self) -> str:
         return repr(self.choice)
 
-    def slots(self, forward: Forward, tokens: Tokens, seed: int) -> Bool[Tensor, "batch slot"]:
+    def slots(
+        self, forward: Forward, tokens: Tokens, seed: int, findings: set[Finding]
+    ) -> Bool[Tensor, "batch slot"]:
         """Where the target is. For any target but "sink", which needs the layer's attention."""
         if isinstance(self.choice, Selection):
-            self.choice.require_in_range(replace(tokens, open_ended=False))
-            return self.choice.resolve(tokens)
+            self.choice.require_in_range(tokens.as_finished)
+            return self.choice.within(tokens, findings)
         if self.choice == "first":
             return tokens.positions == 0
         if self.choice == "virtual":
@@ -110,15 +115,15 @@ class Target:
             raise InputError("A random target is never the first token, and an input has no other.")
         return random_slots(later, forward.input_hashes(tokens), seed)
 
-    def keys(self, forward: Forward, call: AttentionCall, seed: int, owner: Any) -> Bool[Tensor, "batch key"]:
-        """The same among a call's keys. A sink chosen on the prompt stays, under the name `owner`."""
-        tokens = call.key_tokens
+    def keys(self, place: Place, call: AttentionCall, seed: int) -> Bool[Tensor, "batch key"]:
+        """The same among a call's keys. A sink chosen on the prompt stays."""
+        tokens, forward, owner = call.key_tokens, place.forward, (place.plan, place.layer)
         if self.choice == "random" and call.source_tokens is not None:
             raise InputError(
                 "Cross-attention cannot find the encoder's random token. Pass a position or a mask."
             )
         if self.choice != "sink":
-            return self.slots(forward, tokens, seed)[:, call.first_key_slot :]
+            return self.slots(forward, tokens, seed, place.plan.findings)[:, call.first_key_slot :]
         if owner not in forward.memory:
             if call.tokens.past:
                 raise UnsupportedModelError(

@@ -9,6 +9,7 @@ from torch import Tensor
 from headwalk.errors import InputError
 from headwalk.hooks import Forward, Sublayer
 from headwalk.record import AttentionCall, Selection, Tokens
+from headwalk.record.selection import Finding
 
 
 @dataclass(eq=False)
@@ -21,6 +22,7 @@ class Plan:
     queries: Selection | None
     ran: bool = False
     selected_something: bool = False
+    findings: set[Finding] = field(default_factory=set)
     # The layers and points at which the edit has been seen not to depend on the tiling.
     checked: set[tuple[int, str]] = field(default_factory=set)
 
@@ -42,9 +44,13 @@ class Place:
         return heads
 
     def queries(self, tokens: Tokens) -> Bool[Tensor, "batch query"]:
-        if (queries := self.plan.queries) is not None:
-            queries.require_in_range(tokens)
-        return (tokens.real if queries is None else queries.resolve(tokens))[:, tokens.past :]
+        return self.choose(self.plan.queries, tokens)[:, tokens.past :]
+
+    def choose(self, selection: Selection | None, tokens: Tokens) -> Bool[Tensor, "batch slot"]:
+        if selection is None:
+            return tokens.real
+        selection.require_in_range(tokens)
+        return selection.within(tokens, self.plan.findings)
 
     def rows(self, call: AttentionCall) -> Bool[Tensor, "batch row_head query"]:
         """On the CPU: the chosen queries of the chosen heads."""

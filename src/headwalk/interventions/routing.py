@@ -22,8 +22,15 @@ from headwalk.hosts.base import signature, weights_checksum
 from headwalk.interventions.base import Edit
 from headwalk.interventions.plan import Place, Plan
 from headwalk.interventions.routing_files import Origin, write_routing
+from headwalk.interventions.untrained import warn_if_never_stepped
 from headwalk.record import AttentionCall
 from headwalk.record.routes import EdgeRoutes, Routes
+from headwalk.record.transforms import transforms
+
+_NOT_TRAINED = (
+    "CrossHeadRouting's gradients are piling up, but no optimiser step has changed it, so it is not being trained. "
+    "Give routing.parameters() to the optimiser. Under Trainer, set model.routing = routing before making the Trainer."
+)
 
 
 class _ModelLink:
@@ -129,6 +136,8 @@ class Routing(nn.Module, Edit):
         place.note(True)
         with no_autocast(z.device):
             routes = self._routes(place.layer, call)
+            if place.layer == place.plan.sublayers[0].layer and torch.is_grad_enabled() and not transforms():
+                warn_if_never_stepped(self, _NOT_TRAINED)
             return z + routed_change(call, routes, call.dropout).to(z.dtype), amend
 
     @checked

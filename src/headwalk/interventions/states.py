@@ -3,10 +3,11 @@
 import math
 from dataclasses import KW_ONLY
 
+import torch
 from jaxtyping import Bool
 from torch import Tensor
 
-from headwalk._typing import Positions
+from headwalk._typing import Indices, Positions
 from headwalk.errors import InputError
 from headwalk.hooks.builder import State
 from headwalk.hosts import Folding
@@ -14,7 +15,7 @@ from headwalk.interventions.base import Edit
 from headwalk.interventions.choices import Target
 from headwalk.interventions.fields import built_in, not_offered, one_of
 from headwalk.interventions.plan import Place
-from headwalk.record import EditTile, Tokens
+from headwalk.record import EditTile, Tokens, upload, whole_numbers
 
 
 @built_in
@@ -27,6 +28,7 @@ class ScaleToken(Edit):
     Args:
         target: As for `AblateSink`, but not `"sink"`: this edit acts before attention.
         site: `"residual"` is the stream entering the block. `"attention_input"` is x, for q, k and v.
+        dims: Scale only these coordinates, such as those that `massive_activations` finds. `None` is all.
     """
 
     target: str | Positions | Target
@@ -34,6 +36,7 @@ class ScaleToken(Edit):
     _: KW_ONLY
     site: str = "residual"
     seed: int = 0
+    dims: Indices | None = None
     heads: None = not_offered()
     queries: None = not_offered()
 
@@ -47,13 +50,26 @@ class ScaleToken(Edit):
         if not math.isfinite(self.factor):
             raise InputError(f"factor must be finite, not {self.factor}.")
         one_of(self.site, "site", "residual", "attention_input")
-        self._set(target=target, factor=float(self.factor))
+        dims = None if self.dims is None else whole_numbers(self.dims, "dims")
+        self._set(target=target, factor=float(self.factor), dims=dims)
+
+    def _scaled(self, state: State) -> State:
+        if self.dims is None:
+            return state * self.factor
+        dims, width = whole_numbers(self.dims, "dims"), state.shape[2]
+        if outside := [dim for dim in dims if not -width <= dim < width]:
+            raise InputError(
+                f"Coordinate {outside[0]} in dims is out of range: the state has 0 to {width - 1}."
+            )
+        chosen = torch.zeros(width, dtype=torch.bool, device="cpu")
+        chosen[list(dims)] = True
+        return torch.where(upload(chosen, state.device), state * self.factor, state)
 
     def residual(self, residual: State, tile: EditTile) -> State:
-        return residual * self.factor
+        return self._scaled(residual)
 
     def x(self, x: State, tile: EditTile) -> State:
-        return x * self.factor
+        return self._scaled(x)
 
     def _own_points(self) -> tuple[str, ...]:
         return ("residual",) if self.site == "residual" else ("x",)
@@ -62,4 +78,6 @@ class ScaleToken(Edit):
         return Folding.NOTHING if self.site == "residual" else Folding.NORMS_FOLDED
 
     def _tokens(self, place: Place, tokens: Tokens) -> Bool[Tensor, "batch query"]:
-        return Target.parse(self.target).slots(place.forward, tokens, self.seed)[:, tokens.past :]
+        return Target.parse(self.target).slots(place.forward, tokens, self.seed, place.plan.findings)[
+            :, tokens.past :
+        ]

@@ -18,6 +18,12 @@ from headwalk.interventions.plan import Place
 from headwalk.record import AttentionCall, EdgeSet, EditTile, Selection, upload
 
 
+def _chosen_keys(keys: Positions | None, place: Place, call: AttentionCall) -> Bool[Tensor, "batch key"]:
+    if not isinstance(keys, Selection):
+        return call.attention.visibility.key_real
+    return place.choose(keys, call.key_tokens)[:, call.first_key_slot :]
+
+
 class _Removal(Edit):
     """Removes the edges from the chosen rows to `_keys`."""
 
@@ -61,7 +67,7 @@ class AblateSink(_Removal):
     """Stop queries from reading one token.
 
     Args:
-        target: `"first"`, a position among the prompt's real tokens, a `[batch, pos]` mask, `"sink"` or
+        target: `"first"`, a position among the prompt's real tokens, a `[batch, pos]` mask, a selector, `"sink"` or
             `"random"`. `"sink"` is each layer's most-attended key, averaged over all heads; in a causal
             model it is chosen with later queries in view. `"random"` is a control: never the first
             token, the same in every layer, and independent of batching.
@@ -79,12 +85,12 @@ class AblateSink(_Removal):
         self._set(mode=one_of(self.mode, "mode", "drop", "renormalize"), target=Target.parse(self.target))
 
     def _keys(self, place: Place, call: AttentionCall) -> Bool[Tensor, "batch key"]:
-        return Target.parse(self.target).keys(place.forward, call, self.seed, owner=(place.plan, place.layer))
+        return Target.parse(self.target).keys(place, call, self.seed)
 
 
 @built_in
 class Knockout(_Removal):
-    """Remove the edges from `queries` to `keys`: positions, slices or masks, with `None` for all.
+    """Remove the edges from `queries` to `keys`: positions, slices, masks or selectors, with `None` for all.
 
     A row that loses every key is zero under `"drop"`, and stays as it was under `"renormalize"`.
     """
@@ -100,10 +106,38 @@ class Knockout(_Removal):
         self._set(mode=one_of(self.mode, "mode", "drop", "renormalize"), keys=keys)
 
     def _keys(self, place: Place, call: AttentionCall) -> Bool[Tensor, "batch key"]:
-        if not isinstance(self.keys, Selection):
-            return super()._keys(place, call)
-        self.keys.require_in_range(call.key_tokens)
-        return self.keys.resolve(call.key_tokens)[:, call.first_key_slot :]
+        return _chosen_keys(self.keys, place, call)
+
+
+@built_in
+class ScaleAttention(Edit):
+    """Multiply the attention on `keys` by `factor`, and renormalise each row. A factor of 0 is a `Knockout`.
+
+    It adds log(factor) to those scores, so a learned sink takes part in the renormalising.
+    """
+
+    factor: float
+    keys: Positions
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (math.isfinite(self.factor) and self.factor >= 0):
+            raise InputError(f"factor is a finite number of at least 0, not {self.factor}.")
+        self._set(factor=float(self.factor), keys=Selection.parse(self.keys, "keys"))
+
+    def scores(self, scores: Pairwise, tile: EditTile) -> Pairwise:
+        return scores + (math.log(self.factor) if self.factor else -math.inf)
+
+    def _own_points(self) -> tuple[str, ...]:
+        return ("scores",)
+
+    def _keys(self, place: Place, call: AttentionCall) -> Bool[Tensor, "batch key"]:
+        return _chosen_keys(self.keys, place, call)
+
+    def _in_closed_form(self, place: Place, call: AttentionCall) -> AttentionCall | None:
+        unedited = replace(call.attention, masked=(), score_rewrites=())
+        has_edges = place.note(place.rows(call) & sees_any(unedited, self._keys(place, call)))
+        return None if has_edges and self.factor != 1 else call
 
 
 @built_in

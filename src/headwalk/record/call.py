@@ -50,6 +50,8 @@ class AttentionCall:
     # On a sparse layer: what each edge adds to its sender's v, and a way to get its routing descriptor.
     edge_values: Float[Tensor, "edge head d_head"] | None = None
     describe_edges: Callable[[], Tensor] | None = None
+    # False where the scores are only the log of the host's pattern, and so are off by a constant in each row.
+    has_true_scores: bool = True
     # Set where `attention` and `output` hold only some of the new tokens' rows.
     rows: Rows | None = None
 

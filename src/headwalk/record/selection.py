@@ -1,37 +1,184 @@
-"""Users' choices of layers, heads and token positions, checked and made immutable."""
+"""`Selection`, a choice of tokens: by position, by mask, by phase of a generation, and combinations of those."""
 
-import operator
+from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from jaxtyping import Bool
 from torch import Tensor
+from torch.nn.functional import pad
 
-from headwalk.errors import InputError
+from headwalk.errors import InputError, UnsupportedModelError, warn
+from headwalk.record.numbers import whole_numbers
 from headwalk.record.tokens import Tokens
 
+Slots = Bool[Tensor, "batch slot"]
+# A kind and a label. Something that is sought and never found is an error, which only the end of a run can show.
+Finding = tuple[str, str]
+SOUGHT, FOUND, FOUND_LATE = "sought", "found", "found late"
+PHASES = ("prompt", "generated")
 
-def whole_numbers(value: Any, name: str) -> tuple[int, ...]:
-    """One integer or several, as a tuple that is never empty."""
-    if isinstance(value, Tensor | np.ndarray):
-        value = value.tolist()
-    items = list(value) if isinstance(value, Iterable) else [value]
-    if not items:
-        raise InputError(f"{name} is empty, so it selects nothing. Pass None to select all.")
-    try:
-        if not any(isinstance(item, bool | np.bool_) for item in items):
-            return tuple(dict.fromkeys(operator.index(item) for item in items))
-    except TypeError:
-        pass
-    raise InputError(f"{name} takes whole numbers, not {value!r}.")
+
+class Choice(NamedTuple):
+    slots: Slots
+    findings: frozenset[Finding]
+
+
+def sought(label: str, slots: Slots) -> set[Finding]:
+    return {(SOUGHT, label), *[(FOUND, label)] * bool(slots.any())}
+
+
+def never_found(findings: Iterable[Finding]) -> list[str]:
+    known = set(findings)
+    return sorted(label for kind, label in known if kind == SOUGHT and (FOUND, label) not in known)
+
+
+def nothing_matched(findings: Iterable[Finding]) -> str | None:
+    """The error, for the end of a run."""
+    if not (missing := never_found(findings)):
+        return None
+    return (
+        f"No token of any input was chosen by {', nor by '.join(missing[:4])}. A string must match in its spaces and "
+        "capitals, a position must be within the input, and 'generated' needs a generation inside the block."
+    )
+
+
+def found_late(findings: Iterable[Finding]) -> list[str]:
+    """Warnings."""
+    return [
+        f"{label} occurs in the generated text. Such an occurrence counts only from its last token on, since the "
+        'steps before could not know of it. To leave it out, add & "prompt".'
+        for kind, label in sorted(findings)
+        if kind == FOUND_LATE
+    ]
+
+
+class Selection(ABC):
+    """A choice of tokens. Combine it with `~`, `&` and `|`; the other side may be any form that `queries=` takes."""
+
+    # So that an array on the left of an operator leaves it to this class.
+    __array_ufunc__ = None
+
+    @staticmethod
+    def parse(value: Any, name: str) -> "Selection":
+        if isinstance(value, Selection):
+            return value
+        if not isinstance(value, str):
+            return Places.of(value, name)
+        if value not in PHASES:
+            raise InputError(
+                f"The only words that {name} takes are 'prompt' and 'generated'. To choose the tokens of a text, "
+                f"pass hw.matching({value[:40]!r})."
+            )
+        return Phase(value)
+
+    @abstractmethod
+    def _slots(self, tokens: Tokens, findings: set[Finding]) -> Slots: ...
+
+    def choose(self, tokens: Tokens) -> Choice:
+        """The chosen real slots, on the CPU. A call's layers share one answer, which must not be written to."""
+        if self not in tokens.choices:
+            findings: set[Finding] = set()
+            tokens.choices[self] = Choice(self._slots(tokens, findings) & tokens.real, frozenset(findings))
+        return tokens.choices[self]
+
+    def within(self, tokens: Tokens, findings: set[Finding]) -> Slots:
+        """`choose`, as a part of something that collects the findings."""
+        choice = self.choose(tokens)
+        findings |= choice.findings
+        return choice.slots
+
+    def require_in_range(self, tokens: Tokens) -> None:
+        """Refuse a listed position that an input lacks, unless decoding may yet reach it."""
+
+    @property
+    def may_change_its_mind(self) -> bool:
+        """Whether a generated token can change the choice among those before it."""
+        return False
+
+    def __invert__(self) -> "Selection":
+        return Combination("~", (self,))
+
+    def __and__(self, other: Any) -> "Selection":
+        return Combination.of("&", self, other)
+
+    def __or__(self, other: Any) -> "Selection":
+        return Combination.of("|", self, other)
+
+    def __rand__(self, other: Any) -> "Selection":
+        return Combination.of("&", other, self)
+
+    def __ror__(self, other: Any) -> "Selection":
+        return Combination.of("|", other, self)
+
+    def __bool__(self) -> bool:
+        raise InputError("Combine selectors with ~, & and |, not with Python's not, and, or.")
 
 
 @dataclass(frozen=True, repr=False)
-class Selection:
+class Phase(Selection):
+    word: str
+
+    def __repr__(self) -> str:
+        return repr(self.word)
+
+    def _slots(self, tokens: Tokens, findings: set[Finding]) -> Slots:
+        if not tokens.prompt_is_known:
+            raise UnsupportedModelError(
+                f"The cache was filled outside this block, so {self!r} cannot tell where the prompt ended. Run the "
+                "prompt inside the block, or pass positions."
+            )
+        is_prompt = torch.arange(tokens.slots, device="cpu").expand(tokens.real.shape) < tokens.prompt
+        return is_prompt if self.word == "prompt" else ~is_prompt
+
+
+_PROMPT = Phase("prompt")
+
+
+@dataclass(frozen=True, repr=False)
+class Combination(Selection):
+    sign: str
+    parts: tuple[Selection, ...]
+
+    @classmethod
+    def of(cls, sign: str, *sides: Any) -> "Combination":
+        parsed = (Selection.parse(side, f"each side of {sign}") for side in sides)
+        groups = (p.parts if isinstance(p, Combination) and p.sign == sign else (p,) for p in parsed)
+        return cls(sign, tuple(part for group in groups for part in group))
+
+    def __repr__(self) -> str:
+        shown = [f"({p!r})" if isinstance(p, Combination) and p.sign != "~" else repr(p) for p in self.parts]
+        return f"~{shown[0]}" if self.sign == "~" else f" {self.sign} ".join(shown)
+
+    @property
+    def _is_within_prompt(self) -> bool:
+        return self.sign == "&" and _PROMPT in self.parts
+
+    @property
+    def may_change_its_mind(self) -> bool:
+        return not self._is_within_prompt and any(part.may_change_its_mind for part in self.parts)
+
+    def _slots(self, tokens: Tokens, findings: set[Finding]) -> Slots:
+        if self._is_within_prompt and tokens.slots > tokens.prompt:
+            # The generated tokens are never read, so one answer serves every step.
+            if (key := (self, *tokens.input_numbers)) not in tokens.lasting:
+                tokens.lasting[key] = self.choose(tokens.of_prompt())
+            findings |= tokens.lasting[key].findings
+            return pad(tokens.lasting[key].slots, (0, tokens.slots - tokens.prompt))
+        parts = torch.stack([part.within(tokens, findings) for part in self.parts])
+        return ~parts[0] if self.sign == "~" else parts.all(0) if self.sign == "&" else parts.any(0)
+
+    def require_in_range(self, tokens: Tokens) -> None:
+        for part in self.parts:
+            part.require_in_range(tokens)
+
+
+@dataclass(frozen=True, repr=False)
+class Places(Selection):
     """Positions among the real tokens, a slice of them, or a `[batch, pos]` mask.
 
     Negative positions count back from the end of the prompt, so they stay put during decoding.
@@ -43,11 +190,11 @@ class Selection:
     mask: tuple[tuple[bool, ...], ...] | None = None
     # Whether the mask is of the batch as it runs, with one input in each row, rather than as the user gave it.
     as_run: bool = False
+    # Set for positions that came as a tensor.
+    tensor_length: int | None = field(default=None, compare=False)
 
     @classmethod
-    def parse(cls, value: Any, name: str) -> "Selection":
-        if isinstance(value, cls):
-            return value
+    def of(cls, value: Any, name: str) -> "Places":
         if isinstance(value, slice):
             step = 1 if value.step is None else value.step
             if step < 1:
@@ -55,12 +202,15 @@ class Selection:
             return cls(name, span=(value.start, value.stop, step))
         if isinstance(value, list | tuple) and value and isinstance(value[0], list | tuple):
             if len({len(row) for row in value}) > 1:
-                raise InputError(f"The rows of the {name} mask differ in length; it must be [batch, pos].")
+                raise InputError(
+                    f"The rows of the {name} mask differ in length; it must be [batch, pos]. {_USE_EACH}"
+                )
             value = np.asarray(value)
         if isinstance(value, Tensor | np.ndarray):
             array = torch.as_tensor(value, device="cpu")
             if array.dtype == torch.bool or array.ndim > 1:
                 return cls(name, mask=_mask_rows(array, name))
+            return cls(name, positions=whole_numbers(value, name), tensor_length=array.numel())
         return cls(name, positions=whole_numbers(value, name))
 
     def __repr__(self) -> str:
@@ -72,10 +222,10 @@ class Selection:
         assert self.positions is not None
         return repr(self.positions[0] if len(self.positions) == 1 else list(self.positions))
 
-    def resolve(self, tokens: Tokens) -> Bool[Tensor, "batch slot"]:
-        """The chosen real slots. Positions that an input lacks choose nothing."""
+    def _slots(self, tokens: Tokens, findings: set[Finding]) -> Slots:
+        """Positions that an input lacks choose nothing."""
         if self.mask is not None:
-            return self._fit_mask(tokens) & tokens.real
+            return self._fit_mask(tokens)
         position, length = tokens.positions, tokens.lengths_by_slot
         if self.span is not None:
             start, stop, step = self.span
@@ -83,25 +233,37 @@ class Selection:
             chosen = (position >= first) & ((position - first) % step == 0)
             if stop is not None:
                 chosen &= position < (length + stop if stop < 0 else stop)
-            return chosen & tokens.real
+            return chosen
         wanted = torch.tensor(self.positions, device="cpu")
+        self._warn_if_one_for_each(tokens)
         forward = torch.isin(position, wanted[wanted >= 0])
-        return (forward | torch.isin(position - length, wanted[wanted < 0])) & tokens.real
+        return forward | torch.isin(position - length, wanted[wanted < 0])
+
+    def _looks_like_one_for_each(self, tokens: Tokens) -> bool:
+        inputs = tokens.roster.size or len(tokens.input_numbers)
+        return self.tensor_length == inputs and len(self.positions or ()) > 1 and not tokens.past
+
+    def _warn_if_one_for_each(self, tokens: Tokens) -> None:
+        if self._looks_like_one_for_each(tokens):
+            warn(
+                f"{self.name} is a tensor of {self.tensor_length} positions, as many as there are inputs. All of them "
+                f"are chosen in every input. {_USE_EACH} To mean all of them, pass a list."
+            )
 
     def require_in_range(self, tokens: Tokens) -> None:
-        """Refuse a listed position that an input lacks, unless decoding may yet reach it."""
         shortest = int(tokens.prompt_lengths.min())
         for position in self.positions or ():
             if position < -shortest or (position >= shortest and not tokens.open_ended):
                 raise InputError(
                     f"Position {position} in {self.name} is out of range: an input has only {shortest} tokens."
+                    + f" {_USE_EACH}" * self._looks_like_one_for_each(tokens)
                 )
 
     @cached_property
     def _mask_tensor(self) -> Bool[Tensor, "batch pos"]:
         return torch.tensor(self.mask, device="cpu")
 
-    def _fit_mask(self, tokens: Tokens) -> Bool[Tensor, "batch slot"]:
+    def _fit_mask(self, tokens: Tokens) -> Slots:
         mask = self._mask_tensor
         batch, width = mask.shape
         if tokens.given is not None and not self.as_run:
@@ -113,20 +275,23 @@ class Selection:
         covers_later_tokens = width > tokens.prompt and (tokens.open_ended or tokens.past > 0)
         if batch != len(tokens.real) or not (width == tokens.prompt or covers_later_tokens):
             raise self._misfit(mask, len(tokens.real), tokens.prompt)
-        return torch.nn.functional.pad(mask, (0, tokens.slots - width))
+        return pad(mask, (0, tokens.slots - width))
 
     def _misfit(self, mask: Tensor, *shape: int) -> InputError:
         return InputError(
             f"The {self.name} mask has shape {list(mask.shape)}, but the batch is {list(shape)}. A mask covers one "
-            "whole batch, padding included."
+            f"whole batch, padding included. {_USE_EACH}"
         )
+
+
+_USE_EACH = "To give each input its own positions, however the inputs are batched, use hw.each."
 
 
 def _mask_rows(array: Tensor, name: str) -> tuple[tuple[bool, ...], ...]:
     if array.dtype != torch.bool or array.ndim != 2:
         raise InputError(
             f"A {name} mask must be boolean with shape [batch, pos], "
-            f"not {array.dtype} with shape {list(array.shape)}."
+            f"not {array.dtype} with shape {list(array.shape)}. {_USE_EACH}"
         )
     if not array.any():
         raise InputError(f"The {name} mask is all False, so it selects nothing.")

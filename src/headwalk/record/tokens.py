@@ -1,9 +1,10 @@
 """Which slots of a batch hold real tokens. Kept on the CPU, so the engine never has to ask the device."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from torch.nn.functional import pad
 from headwalk.record.edges import Graph
 from headwalk.record.hashing import mix
 from headwalk.record.packing import Packing
+from headwalk.record.roster import Roster
 
 
 def all_real(batch: int, slots: int) -> Bool[Tensor, "batch slot"]:
@@ -50,6 +52,52 @@ class Tokens:
     packing: Packing | None = None
     # Whether the new tokens are decoding steps that ran one at a time.
     by_step: bool = False
+    # The rest is for selectors. Each input's place in the roster, where that is known.
+    numbers: Int[Tensor, "input"] | None = None
+    roster: Roster = field(default_factory=Roster)
+    # The ids that another part of the model was given: an encoder, or a model that embeds images among them.
+    outer_ids: Int[Tensor, "batch slot"] | None = None
+    prompt_is_known: bool = True
+    # Whether beam search may have moved the rows since the prompt.
+    is_reordered: bool = False
+    # What selectors have worked out for these inputs. A prompt and its decoding steps share it.
+    lasting: dict[Any, Any] = field(default_factory=dict, repr=False)
+
+    @cached_property
+    def choices(self) -> dict[Any, Any]:
+        """The same for these slots alone."""
+        return {}
+
+    @property
+    def known_ids(self) -> Int[Tensor, "batch slot"] | None:
+        return self.outer_ids if self.ids is None else self.ids
+
+    @cached_property
+    def input_numbers(self) -> list[int]:
+        return list(range(len(self.prompt_lengths))) if self.numbers is None else self.numbers.tolist()
+
+    def _cut(self, cut: Callable[[Tensor], Tensor], **changes: Any) -> "Tokens":
+        tables = {
+            n: cut(table) for n in ("real", "ids", "outer_ids") if (table := getattr(self, n)) is not None
+        }
+        return replace(self, **{"ended": None, **tables, **changes})
+
+    @cached_property
+    def rows(self) -> list["Tokens"]:
+        """Each row as a batch of one."""
+        return [
+            self._cut(
+                itemgetter(slice(row, row + 1)), numbers=torch.tensor([number], device="cpu"), given=None
+            )
+            for row, number in enumerate(self.input_numbers)
+        ]
+
+    @cached_property
+    def as_finished(self) -> "Tokens":
+        return replace(self, open_ended=False)
+
+    def of_prompt(self) -> "Tokens":
+        return self._cut(lambda table: table[:, : self.prompt], new=self.prompt, is_reordered=False)
 
     @cached_property
     def size(self) -> int:
@@ -97,8 +145,22 @@ class Tokens:
             documents.apart(self.real) & documents.inside,
             self.given or GivenLayout.whole(self.real),
         )
-        ids, width = None if self.ids is None else documents.apart(self.ids), real.shape[1]
-        return Tokens(real, width, width, ids, given=given._replace(slots=documents.apart(given.slots)))
+        assert self.packing is not None
+        places = torch.searchsorted(
+            *(part.rows * self.slots + part.starts for part in (self.packing, documents))
+        )
+        return self._cut(
+            documents.apart,
+            real=real,
+            new=real.shape[1],
+            prompt=real.shape[1],
+            open_ended=False,
+            packing=None,
+            given=given._replace(slots=documents.apart(given.slots)),
+            numbers=None if self.numbers is None else self.numbers[places],
+            # Without numbers, one group's documents could not be told from another's.
+            lasting={} if self.numbers is None else self.lasting,
+        )
 
     def by_input(self, choose: Callable[..., Tensor], *per_slot: Tensor) -> Shaped[Tensor, "batch slot"]:
         """`choose(tokens, *per_slot)`, for a function that takes each row for one input."""

@@ -46,15 +46,21 @@ class Visibility:
             return self.own_keys
         return torch.arange(self.offset, self.key_real.shape[1], device="cpu").expand(self.query_real.shape)
 
-    @cached_property
-    def edge_counts(self) -> Int[Tensor, "batch query"]:
-        if self.irregular_counts is not None:
-            return self.irregular_counts
+    @property
+    def key_ranges(self) -> tuple[Int[Tensor, "batch query"], Int[Tensor, "batch query"]]:
+        """Each query's first key in the band, and one past its last."""
         own, keys = self.own, self.key_real.shape[1]
         start = torch.zeros_like(own) if self.before is None else (own - self.before).clamp(0, keys)
         stop = torch.full_like(own, keys) if self.after is None else (own + self.after + 1).clamp(0, keys)
         if self.packing is not None:
             start, stop = (ends.clamp(*self.packing.spans) for ends in (start, stop))
+        return start, stop
+
+    @cached_property
+    def edge_counts(self) -> Int[Tensor, "batch query"]:
+        if self.irregular_counts is not None:
+            return self.irregular_counts
+        start, stop = self.key_ranges
         running = torch.nn.functional.pad(self.key_real.cumsum(-1), (1, 0))
         return (running.gather(1, stop) - running.gather(1, start)) * self.query_real
 

@@ -6,7 +6,7 @@ import pandas as pd
 import xarray as xr
 
 from headwalk.report.result import Result
-from headwalk.report.table import Summary, Table, format_number, means_by, with_interval
+from headwalk.report.table import Summary, Table, format_number, means_by, overall_footer, with_interval
 
 _LONGEST_TABLE = 32
 
@@ -88,6 +88,4 @@ class LengthSweep(Result, kind="length-sweep"):
 
     def _summary(self) -> Summary:
         shown = [key for key in self if set(self[key].dims) <= {"length", "layer", "head"}]
-        return Summary.of(
-            self.data.attrs, [means_by(self.data, shown, "length")], "Means over inputs, layers and heads."
-        )
+        return Summary.of(self.data.attrs, [means_by(self.data, shown, "length")], *overall_footer(self.data))

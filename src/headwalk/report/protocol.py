@@ -64,6 +64,7 @@ def merged_protocol(a: dict[str, Any], b: dict[str, Any]) -> dict[str, Any]:
         **({"fingerprint": fingerprint} if fingerprint else {}),
         **either,
         "inputs": a["inputs"] + b["inputs"],
+        **({"empty_inputs": empty} if (empty := a.get("empty_inputs", 0) + b.get("empty_inputs", 0)) else {}),
         "lengths": {
             name: combine((a["lengths"][name], b["lengths"][name]))
             for name, combine in (("min", min), ("max", max), ("total", sum))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from functools import reduce
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 import pandas as pd
@@ -13,10 +13,11 @@ from headwalk._typing import checked
 from headwalk.errors import InputError, MissingKeyError
 from headwalk.geometry.tally import Tally
 from headwalk.report.bins import size_bins
+from headwalk.report.heads import by_head, ranked
 from headwalk.report.names import COUNT, PER_INPUT, SAMPLING_ERROR, STDERR
 from headwalk.report.protocol import merged_protocol
-from headwalk.report.result import Result, summarised
-from headwalk.report.table import Summary, means_by
+from headwalk.report.result import Result, aligned, summarised
+from headwalk.report.table import Summary, format_number, means_by
 from headwalk.report.verdicts import verdict_keys, verdict_lines, verdicts
 
 
@@ -53,10 +54,57 @@ class Report(Result, kind="report"):
         if "input_size" not in values.coords:
             raise MissingKeyError("This report does not hold its inputs' sizes.")
         labels, members = size_bins(values["input_size"].values, bins)
-        parts = [summarised({key: values.isel(input=chosen)}).drop_dims("input") for chosen in members]
+        is_maximum = key in self.data.attrs.get("maxima", ())
+        parts = [summarised({key: values.isel(input=own)}, is_maximum).drop_dims("input") for own in members]
         return xr.concat(parts, xr.DataArray(labels, dims="size_bin")).rename(
             {key: "mean", key + STDERR: "stderr", key + COUNT: "count"}
         )
+
+    @checked
+    def top_inputs(self, key: str, head: Iterable[SupportsIndex], **labels: Any) -> pd.DataFrame:
+        """The inputs on which one (layer, head) pair scored highest: `input`, `score` and `text`. Needs `examples=`.
+
+        A long input's text is its first and last 64 tokens. `labels` are as for `top`.
+        """
+        return self._best(key, head, labels, "input")[["input", "score", "text"]]
+
+    @checked
+    def top_tokens(self, key: str, head: Iterable[SupportsIndex], **labels: Any) -> pd.DataFrame:
+        """The same for single tokens: `input`, `position`, `score`, `token`, and `text` with the token in [[ ]].
+
+        The tokens are the queries whose rows scored highest, and for `sink_score` the keys.
+        """
+        return self._best(key, head, labels, "token")
+
+    def _best(
+        self, key: str, head: Iterable[SupportsIndex], labels: dict[str, Any], kind: str
+    ) -> pd.DataFrame:
+        array, pair = by_head(self[key], labels), [part.__index__() for part in head]
+        if self._examples is None:
+            raise MissingKeyError(
+                "Examples were not kept. Run again with examples=5, or as many as you want."
+            )
+        if len(pair) != 2 or pair[0] not in array["layer"] or pair[1] not in array["head"]:
+            raise InputError(
+                f"head is one of the report's (layer, head) pairs, as top() gives them, not {head}."
+            )
+        if (ranking := self._examples.rankings.get((pair[0], key, kind))) is None or pair[1] >= len(
+            ranking.texts
+        ):
+            known = dict.fromkeys(at[1] for at in self._examples.rankings if at[::2] == (pair[0], kind))
+            raise MissingKeyError(
+                f"Head {tuple(pair)} has no best {kind}s for {key}. "
+                f"Its layer has them for: {', '.join(known) or 'no key'}."
+            )
+        cell = pair[1], *(self.data.indexes[dim].get_loc(array[dim].item()) for dim in self[key].dims[2:])
+        rows = [
+            (int(number), int(position), score, *text)
+            for (score, number, position), text in zip(
+                ranking.entries[cell], ranking.texts[cell], strict=True
+            )
+            if np.isfinite(score)
+        ]
+        return pd.DataFrame(rows, columns=["input", "position", "score", "token", "text"])
 
     def merge(self, *others: "Report") -> "Report":
         """The report that one run over all of their inputs would give. Unlike protocols are refused."""
@@ -65,6 +113,13 @@ class Report(Result, kind="report"):
                 raise InputError(f"merge takes reports, as in a.merge(b, c), not {type(other).__name__}.")
         return reduce(_merged, others, self)
 
+    @property
+    def _next_number(self) -> int:
+        """The number that follows this report's inputs."""
+        if "input" in self.data.dims:
+            return int(self.data["input"].max()) + 1
+        return self.data.attrs["inputs"] + self.data.attrs.get("empty_inputs", 0)
+
     def _require_whole(self) -> None:
         merged_protocol(self.protocol, self.protocol)
         super()._require_whole()
@@ -72,20 +127,37 @@ class Report(Result, kind="report"):
     def _summary(self) -> Summary:
         shown = [key for key in self if set(self[key].dims) <= {"layer", "head"}]
         routes = [key for key in self if self[key].dims == ("layer", "receiver", "source")]
+        spans = [key for key in self if self[key].ndim == 3 and str(self[key].dims[2]).endswith("span")]
+        by_span = {
+            f"{key} {span}": self[key].isel({self[key].dims[2]: index}, drop=True)
+            for key in spans
+            for index, span in enumerate(self[key][self[key].dims[2]].values)
+        }
         footer = ["Means over inputs, and over heads where a key has them.", *verdict_lines(self.data)]
+        footer += [f"{key} is the maximum over both." for key in self.data.attrs.get("maxima", ())]
+        footer += [
+            f"Highest {name}: {', '.join(f'{n}.{h} ({format_number(array.loc[n, h].item())})' for n, h in heads)}."
+            for name, array in by_span.items()
+            if name.partition(" ")[0].endswith("attention_to") and (heads := ranked(array, 5))
+        ]
         footer += ["Routes are mean absolute values over pairs of heads."] * bool(routes)
-        if hidden := [key for key in self if key not in shown + routes]:
+        if hidden := [key for key in self if key not in shown + routes + spans]:
             footer.append(f"Not shown: {', '.join(hidden)}.")
         data = self.data.assign(
             {key: abs(self[key]).where(self.data["receiver"] != self.data["source"]) for key in routes}
+            | by_span
         )
-        return Summary.of(self.data.attrs, [means_by(data, shown + routes, "layer")], *footer)
+        return Summary.of(self.data.attrs, [means_by(data, [*shown, *routes, *by_span], "layer")], *footer)
 
 
 def _merged(a: Report, b: Report) -> Report:
     protocol = merged_protocol(a.protocol, b.protocol)
     if not np.array_equal(a.data["layer"], b.data["layer"]):
         raise InputError("These reports cannot be merged: they cover different layers.")
+    if (a._examples is None) != (b._examples is None):
+        raise InputError("These reports cannot be merged: only one of them has examples.")
+    examples = a._examples and b._examples and a._examples + b._examples.renumbered(a._next_number)
+    a, b = map(Report, aligned([a.data, b.data]))
     if a.keys() != b.keys() or any(a[key].shape != b[key].shape for key in a):
         raise InputError("These reports cannot be merged: their keys or shapes differ.")
     if ("input" in a.data.dims) != ("input" in b.data.dims):
@@ -99,7 +171,8 @@ def _merged(a: Report, b: Report) -> Report:
             )
             for r in (a, b)
         ]
-        count, mean, stderr = (part.numpy() for part in (tallies[0] + tallies[1]).summary())
+        maxima = torch.tensor(True, device="cpu") if key in protocol.get("maxima", ()) else None
+        count, mean, stderr = (part.numpy() for part in tallies[0].plus(tallies[1], maxima).summary())
         dims = a[key].dims
         variables.update(
             {key: (dims, mean), key + STDERR: (dims, stderr), key + COUNT: (dims, count.astype(np.int64))}
@@ -118,4 +191,6 @@ def _merged(a: Report, b: Report) -> Report:
         coords.pop("input_size", None)
         if all("input_size" in r.data.coords for r in (a, b)):
             coords["input_size"] = "input", np.concatenate([a.data["input_size"], b.data["input_size"]])
-    return Report(xr.Dataset(variables, coords, protocol))
+    merged = Report(xr.Dataset(variables, coords, protocol))
+    merged._examples = examples
+    return merged

@@ -2,9 +2,9 @@
 
 import copy
 import difflib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, SupportsIndex, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -15,6 +15,8 @@ from headwalk._typing import checked
 from headwalk.errors import FileError, InputError, MissingKeyError, warn
 from headwalk.files import PathLike, write_atomically
 from headwalk.geometry.tally import Tally
+from headwalk.report.examples import Examples
+from headwalk.report.heads import by_head, ranked
 from headwalk.report.names import COUNT, PER_INPUT, RESERVED, STDERR
 from headwalk.report.storage import encode_dataset, load_dataset
 from headwalk.report.table import INTERRUPTED, Summary
@@ -27,6 +29,7 @@ class Result:
     """Labelled means over inputs. `result[key]` is an `xarray.DataArray`, and `data` holds every array."""
 
     kind: ClassVar[str | None] = None
+    _examples: Examples | None = None
 
     def __init_subclass__(cls, kind: str | None = None) -> None:
         if kind is not None:
@@ -93,6 +96,18 @@ class Result:
             raise MissingKeyError("Per-input values were not kept. Run again with per_input=True.")
         return self.data[key + PER_INPUT]
 
+    @checked
+    def top(
+        self, key: str, n: SupportsIndex = 10, *, lowest: bool = False, **labels: Any
+    ) -> list[tuple[int, int]]:
+        """The `n` heads with the highest value, best first, as the (layer, head) pairs that edits take as `heads=`.
+
+        `labels` choose along the key's other dimensions, as in `span="needle"`. Heads that are NaN are left out.
+        """
+        if n.__index__() < 1:
+            raise InputError(f"n is a number of heads, at least 1, not {n}.")
+        return ranked(by_head(self[key], labels), n.__index__(), lowest)
+
     def to_frame(self) -> pd.DataFrame:
         """One row for each key and combination of labels, with `mean`, `stderr` and `count`."""
         frames = []
@@ -116,7 +131,9 @@ class Result:
 
         An interrupted result never replaces a finished or a larger one. It goes beside it, with a warning.
         """
-        write_atomically(self._place(path, self._outdoes), encode_dataset(self.data, str(self.kind)))
+        write_atomically(
+            self._place(path, self._outdoes), encode_dataset(self.data, str(self.kind), self._examples)
+        )
 
     def _outdoes(self, path: Path) -> bool:
         try:
@@ -138,12 +155,13 @@ class Result:
     @checked
     def load(cls: type[R], path: PathLike) -> R:
         """`Result.load` opens a result of any kind; `Report.load` only a report."""
-        data, kind = load_dataset(path, cls.kind)
+        data, kind, examples = load_dataset(path, cls.kind)
         if kind not in _KINDS:
             raise FileError(
                 f"{path} holds a headwalk {kind}, which this release does not know. Upgrade headwalk."
             )
         result: Any = _KINDS[kind](data)
+        result._examples = examples
         try:
             result._require_whole()
         except (KeyError, TypeError, ValueError, AttributeError) as error:
@@ -201,12 +219,29 @@ class Result:
     _plain_arrays: ClassVar[tuple[str, ...]] = ()
 
 
-def summarised(per_input: Mapping[str, xr.DataArray]) -> xr.Dataset:
+def aligned(parts: Sequence[xr.Dataset], labels: Mapping[str, list[Any]] | None = None) -> list[xr.Dataset]:
+    """With the same positions, or the given labels. Where a part lacks one it is NaN, with a count of 0."""
+    if labels is None:
+        dims = [dim for dim in ("position", "query") if all(dim in part.indexes for part in parts)]
+        labels = {
+            dim: sorted({label for part in parts for label in part[dim].values.tolist()}) for dim in dims
+        }
+    counts = {
+        name: 0
+        for part in parts
+        for name in part
+        if str(name).endswith(COUNT) and part[name].dtype.kind == "i"
+    }
+    return [part.reindex(labels, fill_value=counts) if labels else part for part in parts]
+
+
+def summarised(per_input: Mapping[str, xr.DataArray], are_maxima: bool = False) -> xr.Dataset:
     """Each array with its mean, count and standard error over `input`, which is its first dimension."""
     arrays: dict[str, Any] = {}
     for key, values in per_input.items():
         count, mean, stderr = Tally.of(
-            torch.tensor(values.values, dtype=torch.float64, device="cpu")
+            torch.tensor(values.values, dtype=torch.float64, device="cpu"),
+            torch.tensor(True, device="cpu") if are_maxima else None,
         ).summary()
         for suffix, part in (("", mean), (STDERR, stderr), (COUNT, count.long())):
             arrays[key + suffix] = values.dims[1:], part.numpy()

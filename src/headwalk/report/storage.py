@@ -9,8 +9,10 @@ import xarray as xr
 
 from headwalk.errors import FileError
 from headwalk.files import PathLike
+from headwalk.report.examples import Examples
 
-FORMAT_VERSION = 1
+# Version 2 adds `examples`. A result without them is still written as version 1.
+FORMAT_VERSION = 2
 
 
 def _encode(array: xr.DataArray) -> dict[str, Any]:
@@ -26,19 +28,20 @@ def _decode(entry: dict[str, Any]) -> tuple[list[str], np.ndarray]:
     return entry["dims"], np.array(entry["data"], dtype=kind)
 
 
-def encode_dataset(data: xr.Dataset, kind: str) -> str:
+def encode_dataset(data: xr.Dataset, kind: str, examples: Examples | None) -> str:
     document = {
         "format": f"headwalk-{kind}",
-        "version": FORMAT_VERSION,
+        "version": 1 if examples is None else FORMAT_VERSION,
         "protocol": data.attrs,
         "coordinates": {name: _encode(array) for name, array in data.coords.items()},
         "variables": {name: _encode(array) for name, array in data.items()},
+        **({} if examples is None else {"examples": examples.to_json()}),
     }
     return json.dumps(document, allow_nan=False) + "\n"
 
 
-def load_dataset(path: PathLike, kind: str | None) -> tuple[xr.Dataset, str]:
-    """The arrays and their kind. With `kind` given, a file of another kind is refused."""
+def load_dataset(path: PathLike, kind: str | None) -> tuple[xr.Dataset, str, Examples | None]:
+    """The arrays, their kind and any examples. With `kind` given, a file of another kind is refused."""
     try:
         document = json.loads(Path(path).expanduser().read_bytes())
     except OSError as error:
@@ -59,12 +62,13 @@ def load_dataset(path: PathLike, kind: str | None) -> tuple[xr.Dataset, str]:
     if kind is not None and found != kind:
         raise FileError(f"{path} holds a headwalk {found}, not a {kind}.")
     try:
-        if version != FORMAT_VERSION:
+        if version not in range(1, FORMAT_VERSION + 1):
             raise ValueError(f"unknown version {version!r}")
         arrays = [
             {name: _decode(entry) for name, entry in document[part].items()}
             for part in ("variables", "coordinates")
         ]
-        return xr.Dataset(arrays[0], arrays[1], dict(document["protocol"])), found
-    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        examples = Examples.from_json(document["examples"]) if "examples" in document else None
+        return xr.Dataset(arrays[0], arrays[1], dict(document["protocol"])), found, examples
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise FileError(f"{path} is damaged: {type(error).__name__}: {error}") from error

@@ -109,10 +109,21 @@ class Summary(NamedTuple):
         )
 
 
+def overall_footer(data: xr.Dataset) -> list[str]:
+    return [
+        "Means over inputs, layers and heads.",
+        *(f"{key} is the maximum." for key in data.attrs.get("maxima", ())),
+    ]
+
+
 def means_by(data: xr.Dataset, keys: list[str], dim: str) -> Table:
-    """Each key's mean over its other dimensions, leaving out NaN."""
+    """Each key's mean over its other dimensions, leaving out NaN; or for a key that is a maximum, the highest."""
+    maxima = data.attrs.get("maxima", ())
     return Table(
         dim,
         data[dim].values.tolist(),
-        {key: data[key].to_series().groupby(dim).mean().to_numpy() for key in keys},
+        {
+            key: data[key].to_series().groupby(dim).agg("max" if key in maxima else "mean").to_numpy()
+            for key in keys
+        },
     )

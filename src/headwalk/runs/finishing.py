@@ -8,10 +8,11 @@ from torch import Tensor
 from headwalk.errors import InputError
 from headwalk.geometry.tally import SAMPLING_VARIANCE
 from headwalk.record import upload
-from headwalk.runs.totals import Column, LayerValues
+from headwalk.runs.columns import Column
+from headwalk.runs.totals import LayerValues
 from headwalk.stats import Statistic
-from headwalk.stats.measurement import Sums
 from headwalk.stats.sampling import with_errors
+from headwalk.stats.sums import Sums
 
 _ELEMENTS_AT_ONCE = 2**20
 
@@ -44,10 +45,14 @@ def layer_values(
         values = with_errors(stat._finish, joined, has_errors)
         if repeats is not None and any(repeats):
             values = _with_repeats(values, repeats * len(layers))
+        labels = stat._labels(joined) if stat._is_streamed else None
         own = tuple(
-            _column(stat, key, tuple(value.shape[1:]), heads[layers[0]]) for key, value in values.items()
+            _column(stat, key, tuple(value.shape[1:]), heads[layers[0]])._replace(
+                labels=labels, is_maximum=key in stat._maxima()
+            )
+            for key, value in values.items()
         )
-        table = torch.cat([value.reshape(len(value), -1) for value in values.values()], 1)
+        table = torch.cat([value[..., None].flatten(1) for value in values.values()], 1)
         for layer, part in zip(layers, table.chunk(len(layers)), strict=True):
             columns[layer] = columns.get(layer, ()) + own
             tables.setdefault(layer, []).append(part)
@@ -68,9 +73,9 @@ def _column(stat: Statistic, key: str, shape: tuple[int, ...], heads: int) -> Co
     name = key.removesuffix(SAMPLING_VARIANCE)
     if name not in stat.dims:
         unnamed = tuple(f"{stat.prefix}{name}_dim{i}" for i in range(len(shape)))
-        return stat.prefix + key, ("head",) if shape == (heads,) else unnamed, shape
+        return Column(stat.prefix + key, ("head",) if shape == (heads,) else unnamed, shape)
     if len(stat.dims[name]) != len(shape):
         raise InputError(
             f"{type(stat).__name__}.dims names {stat.dims[name]} for {name!r}, whose shape is {shape}."
         )
-    return stat.prefix + key, tuple(stat.dims[name]), shape
+    return Column(stat.prefix + key, tuple(stat.dims[name]), shape)

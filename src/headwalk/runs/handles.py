@@ -72,8 +72,10 @@ class Handle:
         uninterrupted(self._editing.close)
         if self._probe is not None:
             self._probe._meter.close_batches()
-        if was_on and self._applier is not None and (idle := self._applier.idle_edit()):
-            warn(idle)
+        if was_on and self._applier is not None:
+            self._applier.warn_of_late_matches()
+            if idle := self._applier.idle_edit():
+                warn(idle)
 
     def __enter__(self) -> "Handle":
         return self

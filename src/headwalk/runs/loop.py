@@ -61,5 +61,6 @@ def over_batches(
             if not is_done:
                 with suppress(Exception, KeyboardInterrupt):
                     salvage()
-            vars(error)["partial_report"] = kept[0]
+            if not is_done or getattr(error, "partial_report", None) is None:
+                vars(error)["partial_report"] = kept[0]
             raise

@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -21,13 +21,16 @@ from headwalk.hooks.checks import not_finite
 from headwalk.hooks.flags import joined
 from headwalk.record import AttentionCall, Packing, Tokens
 from headwalk.record.unpacking import unpacked
+from headwalk.report.examples import Examples
+from headwalk.runs.examples import BatchExamples, BestTokens
 from headwalk.runs.finishing import layer_values
 from headwalk.runs.progress import Progress
 from headwalk.runs.protocol import facts_of
 from headwalk.runs.totals import Totals, check_keys
 from headwalk.stats import Statistic
-from headwalk.stats.measurement import SAMPLED_ROWS, Fact, Measurement, Sums, add_sums
+from headwalk.stats.measurement import LATEST, SAMPLED_ROWS, Fact, Measurement
 from headwalk.stats.sampling import Repeats, with_shifts
+from headwalk.stats.sums import Sums, add_sums
 
 # transformers returns a cache by default, used or not. States are kept for it only up to this size,
 # unless the caller has asked for the cache.
@@ -50,6 +53,9 @@ class _Batch:
     facts: set[Fact] = field(default_factory=set)
     # For each input, how many before it drew the same sample.
     repeats: list[int] | None = None
+    # For examples: each layer's queries and keys, and by layer and key the best tokens so far.
+    tokens: dict[int, tuple[Tokens, Tokens]] = field(default_factory=dict)
+    best: dict[tuple[int, str], BestTokens] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -66,6 +72,7 @@ class _Measuring:
     skipped: dict[tuple[int, int], str] = field(default_factory=dict)
     # The layers whose sums are not all finite.
     suspects: list[int] = field(default_factory=list)
+    best: dict[tuple[int, str], BestTokens] = field(default_factory=dict)
 
 
 class Meter(Observer):
@@ -85,12 +92,14 @@ class Meter(Observer):
         per_input: bool,
         backend: Backend,
         max_rows: int | None = None,
+        examples: int | None = None,
     ) -> None:
         super().__init__(sublayers)
         self.stats, self.optional, self.per_input = list(stats), optional, per_input
         self.needs_weights = any(stat._needs_weights or not stat._is_streamed for stat in stats)
         self.needs_residual = any(stat._needs_residual or not stat._is_streamed for stat in stats)
-        self.backend, self.max_rows = backend, max_rows
+        self.backend, self.max_rows, self.examples = backend, max_rows, examples
+        self._fickle = [s for stat in stats for s in stat._selections() if s.may_change_its_mind]
         self.streams = self.takes_late_checks = all(stat._is_streamed for stat in stats)
         # Cleared once it has been said, and by callers that have no such option.
         self.suggests_max_rows = max_rows is None
@@ -153,6 +162,12 @@ class Meter(Observer):
             self.note(inputs.warning)
         self.close_batches(finished_only=True)
 
+    def can_join(self, step: Tokens, following: Tokens) -> bool:
+        return all(
+            torch.equal(s.choose(step).slots, s.choose(following).slots[:, : step.slots])
+            for s in self._fickle
+        )
+
     def observe(
         self, forward: Forward, sublayer: Sublayer, call: AttentionCall, edits: tuple[str, ...]
     ) -> None:
@@ -184,6 +199,8 @@ class Meter(Observer):
         measuring: _Measuring,
     ) -> None:
         measuring.batch.heads[sublayer.layer] = call.attention.shape[1]
+        if self.examples:
+            measuring.batch.tokens[sublayer.layer] = call.tokens, call.key_tokens
         measuring.facts |= facts_of(call, edits)
         if call.attention.edges is not None and not call.attention.visibility.edge_counts.any(-1).all():
             self.note(
@@ -239,6 +256,8 @@ class Meter(Observer):
             return None
         skips_rows = stat._skips_rows(call)
         at = measurement.narrowed(stat.queries, skips_rows, stat._max_rows(call, self.max_rows))
+        if self.examples:
+            at = replace(at, takes_tokens=partial(_take_tokens, measuring, stat.prefix, self.examples))
         try:
             collect = stat._start(at)
         except NotApplicableError as reason:
@@ -274,6 +293,10 @@ class Meter(Observer):
                 if layer in void and self.stats[index]._rests_on_transport:
                     self._skip(measuring, (layer, index), void[layer])
                     del measuring.sums[layer, index]
+                elif layer in void:
+                    measuring.sums[layer, index] = self.stats[index]._without_transport(
+                        measuring.sums[layer, index], void[layer], layer, measuring.facts
+                    )
             self._require_finite(measuring)
         with self._books:
             for measuring in parts:
@@ -286,7 +309,11 @@ class Meter(Observer):
             for at, new in measuring.sums.items()
         }
         lengths = batch.lengths + tokens.counted.sum(-1)
-        facts = batch.facts | measuring.facts
+        facts = {fact for fact in batch.facts if not fact.kind.startswith(LATEST)} | measuring.facts
+        for at, new_best in measuring.best.items():
+            batch.best[at] = (
+                batch.best[at].then(new_best, self.examples or 0) if at in batch.best else new_best
+            )
         batch.sums, batch.lengths, batch.slots, batch.facts = sums, lengths, tokens.slots, facts
         if (
             batch.repeats is None
@@ -356,6 +383,23 @@ class Meter(Observer):
     def _with(self, totals: Totals, batch: _Batch) -> Totals:
         layers = layer_values(self.stats, batch.sums, batch.heads, self.max_rows is not None, batch.repeats)
         for columns in {layers[layer].columns for layer in layers.keys() - totals.columns.keys()}:
-            check_keys([column[0] for column in columns])
+            check_keys([column.key for column in columns])
         lengths = batch.lengths.tolist() if batch.stack is self._first_stack else []
-        return totals.plus(layers, lengths, batch.facts, batch.numbers if self.per_input else None)
+        totals = totals.plus(layers, lengths, batch.facts, batch.numbers if self.per_input else None)
+        if not self.examples:
+            return totals
+        best = batch.best | {
+            (layer, self.stats[index].prefix + key): BestTokens.of_keys(scores, self.examples)
+            for (layer, index), sums in batch.sums.items()
+            if self.stats[index]._is_streamed
+            for key, scores in self.stats[index]._by_key(sums).items()
+        }
+        found = BatchExamples(batch.numbers, batch.lengths, batch.tokens, layers, best)
+        return replace(totals, examples=found.added_to(totals.examples or Examples(self.examples)))
+
+
+def _take_tokens(
+    measuring: _Measuring, prefix: str, size: int, at: Measurement, per_row: dict[str, Tensor]
+) -> None:
+    for key, scores in per_row.items():
+        measuring.best[at.layer, prefix + key] = BestTokens.of_rows(at, scores, size)

@@ -32,6 +32,7 @@ def profile(
     progress: bool = True,
     backend: str = "auto",
     max_rows: SupportsIndex | None = None,
+    examples: SupportsIndex | None = None,
     distributed: bool = False,
     checkpoint: PathLike | None = None,
     checkpoint_seconds: float = 60.0,
@@ -54,14 +55,14 @@ def profile(
         forward: `forward(model, batch)` runs a model with an unusual signature. It runs to its end.
         progress: Show a progress bar.
         backend: As for `watch`.
-        max_rows: As for `watch`.
+        max_rows, examples: As for `watch`.
         distributed: Split the inputs among the processes of torchrun or accelerate launch. Each must make
             the same call with the same inputs, and each gets the whole report.
         checkpoint: A file in which to keep the run's progress, every `checkpoint_seconds` and at the end.
             If it exists, the run resumes from it.
     """
     host = open_host(model)
-    probe = Probe(host, stats, layers, per_input, backend, max_rows)
+    probe = Probe(host, stats, layers, per_input, backend, max_rows, examples)
     batcher = Batcher(
         host, inputs, tokenizer, batch_size, max_length, bos, opaque_allowed=forward is not None
     )

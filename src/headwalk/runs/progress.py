@@ -12,13 +12,15 @@ import torch
 from headwalk.errors import FileError
 from headwalk.files import require_unchanged, sealed
 from headwalk.geometry.tally import Tally
+from headwalk.report.examples import Examples
 from headwalk.report.protocol import first_difference
+from headwalk.runs.columns import Column
 from headwalk.runs.totals import SIZES, Totals
 from headwalk.runs.witness import Witness
 from headwalk.stats.measurement import Fact
 
 FORMAT = "headwalk-checkpoint"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 def _fact_in(text: str) -> Fact:
@@ -27,6 +29,13 @@ def _fact_in(text: str) -> Fact:
         return Fact(parts[1], parts[3], int(parts[2]))
     kind, _, value = text.partition(" ")
     return Fact(kind, value) if kind.islower() else Fact("note", text)
+
+
+def _column_in(saved: list[Any]) -> Column:
+    """Versions 1 to 3 hold only the first three fields."""
+    return Column._make(
+        [*(tuple(part) if isinstance(part, list) else part for part in saved), None, False][:5]
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +70,7 @@ class Progress:
         fields = {
             "columns": totals.columns,
             "lengths": totals.lengths,
+            "examples": totals.examples and totals.examples.to_json(),
             "facts": sorted(totals.facts),
             "skipped": [[*place, reason] for place, reason in self.skipped.items()],
             **{
@@ -86,10 +96,7 @@ class Progress:
                 raise FileError(f"{name} is a checkpoint from a newer headwalk. Upgrade headwalk.")
             require_unchanged(tensors, metadata, must_be_sealed=metadata["version"] != "1")
             fields = json.loads(metadata["fields"])
-            columns = {
-                int(n): tuple((key, tuple(dims), tuple(shape)) for key, dims, shape in c)
-                for n, c in fields["columns"].items()
-            }
+            columns = {int(n): tuple(map(_column_in, saved)) for n, saved in fields["columns"].items()}
             totals = Totals(
                 columns,
                 {layer: Tally(*tensors[f"tally.{layer}"]) for layer in columns},
@@ -100,6 +107,7 @@ class Progress:
                     for n in (*columns, SIZES)
                     if f"values.{n}" in tensors
                 ),
+                Examples.from_json(fields["examples"]) if fields.get("examples") else None,
             )
             skipped = {(layer, index): reason for layer, index, reason in fields["skipped"]}
             witness = None
@@ -111,7 +119,7 @@ class Progress:
             return cls(
                 totals, skipped, tuple(fields["notes"]), *rest, tuple(map(tuple, fields.get("sizes", ())))
             )
-        except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
+        except (safetensors.SafetensorError, LookupError, TypeError, ValueError, RuntimeError) as error:
             raise FileError(
                 f"{name} is damaged or is not a headwalk checkpoint ({error}). Remove it or choose another name."
             ) from error
@@ -124,8 +132,8 @@ class Progress:
                 if self.run.get(name, value)[1:] != value[1:]:
                     return "model's weights or their dtype"
             elif not name.endswith("settings"):
-                # A checkpoint that does not name max_rows is of an exact run.
-                if self.run.get(name, None if name == "max_rows" else value) != value:
+                # A checkpoint that does not name these options is of a run without them.
+                if self.run.get(name, None if name in ("max_rows", "examples") else value) != value:
                     return name
             elif detail := first_difference(self.run.get(name), value):
                 return f"{name} ({detail})"

@@ -67,6 +67,7 @@ class Shard:
             _STATISTICS_SETTINGS: self.probe._settings.current(),
             "per-input setting": meter.per_input,
             "max_rows": meter.max_rows,
+            "examples": meter.examples,
             "edits": host.edits_in_force(),
         }
 
@@ -162,9 +163,9 @@ class Shard:
 
     def _measure(self, batch: Batch) -> None:
         meter = self._meter
-        if batch.numbers is None and meter.per_input and self._group.size > 1:
+        if batch.numbers is None and (meter.per_input or meter.examples) and self._group.size > 1:
             raise InputError(
-                "Across processes, per_input needs batches whose size can be read: dicts of tensors."
+                "Across processes, per_input and examples need batches whose size can be read: dicts of tensors."
             )
         meter.next_numbers, unfinished = batch.numbers, meter.unfinished_calls
         with suppress(ForwardStopped):

@@ -1,9 +1,8 @@
 """Everything that finished batches have contributed, and the report that it makes."""
 
-import math
 from collections import Counter
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,19 +13,18 @@ from torch import Tensor
 from headwalk.errors import InputError
 from headwalk.geometry.tally import SAMPLING_VARIANCE, Tally
 from headwalk.hooks.flags import read_together
+from headwalk.report.examples import Examples
 from headwalk.report.names import COUNT, PER_INPUT, RESERVED, SAMPLING_ERROR, STDERR
+from headwalk.runs.columns import Columns, maxima, union, unlike, widened, widened_tally
 from headwalk.stats.measurement import Fact
 
-# A key, and the names and sizes of its dimensions after the batch.
-Column = tuple[str, tuple[str, ...], tuple[int, ...]]
 SIZES = -1
 
 
-@dataclass(frozen=True, eq=False)
-class LayerValues:
+class LayerValues(NamedTuple):
     """One batch's per-input values at one layer, side by side so that a single tally takes them."""
 
-    columns: tuple[Column, ...]
+    columns: Columns
     values: Float[Tensor, "batch column"]
 
 
@@ -34,12 +32,13 @@ class LayerValues:
 class Totals:
     """Immutable, so that Ctrl-C leaves it either with a whole batch or without it."""
 
-    columns: dict[int, tuple[Column, ...]] = field(default_factory=dict)
+    columns: dict[int, Columns] = field(default_factory=dict)
     tallies: dict[int, Tally] = field(default_factory=dict)
     lengths: Counter[int] = field(default_factory=Counter)
     facts: frozenset[Fact] = frozenset()
     # Input numbers, with their values by layer and their lengths under SIZES.
     per_input: tuple[tuple[Tensor, dict[int, Tensor]], ...] = ()
+    examples: Examples | None = None
 
     def plus(
         self,
@@ -48,58 +47,81 @@ class Totals:
         facts: set[Fact],
         input_numbers: Int[Tensor, "batch"] | None,
     ) -> "Totals":
-        columns, tallies = dict(self.columns), dict(self.tallies)
-        for layer, new in layers.items():
-            if columns.setdefault(layer, new.columns) != new.columns:
-                changed = sorted({column[0] for column in set(columns[layer]) ^ set(new.columns)})
-                raise InputError(
-                    f"The keys or shapes of {changed} changed between batches at layer {layer}. A statistic "
-                    "must return the same shapes for inputs of any length."
-                )
         # All the layers at once, side by side, on the CPU.
+        columns = {layer: new.columns for layer, new in layers.items()}
         sizes, values = (
             [new.values.shape[1] for new in layers.values()],
             [new.values.T for new in layers.values()],
         )
         table = (
-            torch.cat(read_together(values)).view(sum(sizes), -1).T
+            torch.cat(read_together(values)).view(sum(sizes), len(values[0].T)).T
             if layers
             else torch.empty(0, 0, device="cpu")
         )
-        tally = Tally.of(table)
-        if tallies.keys() & layers.keys():
-            tally = (
-                Tally.joined(
-                    tallies.get(n) or Tally.of(table[:0, :size])
-                    for n, size in zip(layers, sizes, strict=True)
-                )
-                + tally
-            )
-        tallies.update(zip(layers, tally.split(sizes), strict=True))
-        per_input = self.per_input
-        if input_numbers is not None:
-            own = {SIZES: torch.tensor(lengths, device="cpu")[:, None]} if lengths else {}
-            per_input += ((input_numbers, dict(zip(layers, table.split(sizes, 1), strict=True)) | own),)
-        return Totals(columns, tallies, self.lengths + Counter(lengths), self.facts | facts, per_input)
+        tallies = dict(zip(layers, Tally.of(table, maxima(*columns.values())).split(sizes), strict=True))
+        own = dict(zip(layers, table.split(sizes, 1), strict=True))
+        own |= {SIZES: torch.tensor(lengths, device="cpu")[:, None]} if lengths else {}
+        per_input = () if input_numbers is None else ((input_numbers, own),)
+        return self + Totals(columns, tallies, Counter(lengths), frozenset(facts), per_input)
 
     def __add__(self, other: "Totals") -> "Totals":
-        if any(self.columns.get(layer, columns) != columns for layer, columns in other.columns.items()):
-            raise InputError(
-                "The processes measured different keys or shapes, so their results cannot be merged."
+        columns, shared = (
+            self.columns | other.columns,
+            [layer for layer in other.columns if layer in self.columns],
+        )
+        for layer in (layer for layer in shared if self.columns[layer] != other.columns[layer]):
+            if changed := unlike(self.columns[layer], other.columns[layer]):
+                raise InputError(
+                    f"The keys or shapes of {changed} changed between batches at layer {layer}. A statistic "
+                    "must return the same shapes for inputs of any length."
+                )
+            columns[layer] = union(self.columns[layer], other.columns[layer])
+        a, b = self._laid_out(columns), other._laid_out(columns)
+        tallies = a.tallies | b.tallies
+        if shared:
+            mine, theirs = (Tally.joined(part.tallies[layer] for layer in shared) for part in (a, b))
+            merged = mine.plus(theirs, maxima(*(columns[layer] for layer in shared)))
+            tallies.update(
+                zip(shared, merged.split([len(tallies[layer].count) for layer in shared]), strict=True)
             )
-        tallies = {
-            n: self.tallies[n] + tally if n in self.tallies else tally for n, tally in other.tallies.items()
-        }
+        examples = a.examples + b.examples if a.examples and b.examples else a.examples or b.examples
         return Totals(
-            {**self.columns, **other.columns},
-            {**self.tallies, **tallies},
-            self.lengths + other.lengths,
-            self.facts | other.facts,
-            self.per_input + other.per_input,
+            columns, tallies, a.lengths + b.lengths, a.facts | b.facts, a.per_input + b.per_input, examples
         )
 
+    def _laid_out(self, columns: dict[int, Columns]) -> "Totals":
+        """With room for positions that its own inputs lack."""
+        growth = {n: (own, columns[n]) for n, own in self.columns.items() if own != columns[n]}
+        if not growth:
+            return self
+        return replace(
+            self,
+            tallies=self.tallies
+            | {n: widened_tally(self.tallies[n], *change) for n, change in growth.items()},
+            per_input=tuple(
+                (
+                    numbers,
+                    {n: widened(table, *growth[n]) if n in growth else table for n, table in tables.items()},
+                )
+                for numbers, tables in self.per_input
+            ),
+        )
+
+    @property
+    def _positions(self) -> dict[str, list[int]]:
+        """The labels of each dimension that runs over positions."""
+        every = {column for columns in set(self.columns.values()) for column in columns}
+        labels: dict[str, set[int]] = {
+            column.dims[-1]: set() for column in every if column.labels is not None
+        }
+        for column in every:
+            for dim, size in zip(column.dims, column.shape, strict=True):
+                if dim in labels:
+                    labels[dim].update(column.labels or range(size))
+        return {dim: sorted(own) for dim, own in labels.items()}
+
     def dataset(self, modules: dict[int, str], coordinates: dict[str, list[Any]]) -> xr.Dataset:
-        layers = list(modules)
+        layers, coordinates = list(modules), coordinates | self._positions
         summaries: dict[int, np.ndarray] = {}
         if self.tallies:
             sizes = [len(tally.count) for tally in self.tallies.values()]
@@ -133,28 +155,34 @@ class Totals:
         for dims, array in variables.values():
             for dim, size in zip(dims, array.shape, strict=True):
                 if dim not in coords:
-                    coords[dim] = coordinates.get(dim, np.arange(size))
+                    coords[dim] = coordinates.get(dim) or np.arange(size)
         return xr.Dataset(variables, coords)
 
     def _by_key(self, rows: dict[int, np.ndarray], layers: list[int], count: int) -> dict[str, Any]:
         """Split `[count, column]` blocks into `[count, layer, ...]` arrays; what a layer lacks is NaN."""
-        alike: dict[tuple[Column, ...], list[int]] = {}
+        alike: dict[Columns, list[int]] = {}
         for layer in sorted(rows):
             alike.setdefault(self.columns[layer], []).append(layer)
         sizes: dict[str, int] = {}
-        for _, dims, shape in (column for columns in set(self.columns.values()) for column in columns):
+        for _, dims, shape, *_ in (column for columns in set(self.columns.values()) for column in columns):
             sizes.update({dim: max(size, sizes.get(dim, 0)) for dim, size in zip(dims, shape, strict=True)})
-        arrays: dict[str, Any] = {}
+        positions, arrays = self._positions, dict[str, Any]()
+        sizes |= {dim: len(labels) for dim, labels in positions.items()}
         for columns, group in alike.items():
             start, places = 0, [layers.index(layer) for layer in group]
             table = np.stack([rows[layer] for layer in group], 1)
-            for key, dims, shape in columns:
+            for column in columns:
+                key, dims, shape, labels, _ = column
                 if key not in arrays:
                     whole = np.full((count, len(layers), *(sizes[dim] for dim in dims)), np.nan)
                     arrays[key] = ("layer", *dims), whole
-                stop = start + math.prod(shape)
+                stop = start + column.size
                 block = table[..., start:stop].reshape(count, len(group), *shape)
-                arrays[key][1][(slice(None), places, *map(slice, shape))] = block
+                indices = [np.arange(size) for size in block.shape]
+                indices[1] = np.array(places)
+                if labels is not None:
+                    indices[-1] = np.searchsorted(positions[dims[-1]], labels)
+                arrays[key][1][np.ix_(*indices)] = block
                 start = stop
         return arrays
 

@@ -1,12 +1,13 @@
 """`watch`: statistics for whatever the user's own code runs."""
 
 from collections.abc import Iterable
-from typing import Any, SupportsIndex
+from typing import Any, ClassVar, SupportsIndex
 
 from headwalk._typing import Indices, checked
 from headwalk.engine.backends import Backend
 from headwalk.errors import InputError
 from headwalk.hosts import Host, find_host
+from headwalk.record.selection import found_late, nothing_matched
 from headwalk.report import Report
 from headwalk.runs.attachment import Attachment, never_ran
 from headwalk.runs.identity import StatisticSettings, model_fingerprint
@@ -21,6 +22,7 @@ from headwalk.stats.transport import Transport
 from headwalk.stats.walk import Walk
 
 Stats = Statistic | Iterable[Any] | None
+_MOST_EXAMPLES = 100
 DECODER_HINT = "The decoder needs batches that hold labels or decoder_input_ids."
 _FORWARD_HINT = (
     "forward= must call the model itself. To run only a part, pass that part, such as model.encoder."
@@ -39,7 +41,7 @@ def _statistics(stats: Stats) -> list[Statistic]:
     return chosen
 
 
-def _row_limit(max_rows: SupportsIndex | None) -> int | None:
+def row_limit(max_rows: SupportsIndex | None) -> int | None:
     if max_rows is not None and max_rows.__index__() < 2:
         raise InputError(
             f"max_rows is at least 2, the fewest rows that can show their own error, or None for all; not {max_rows}."
@@ -50,6 +52,8 @@ def _row_limit(max_rows: SupportsIndex | None) -> int | None:
 class Probe(Attachment):
     """What `watch` returns. It may be entered again to add more batches."""
 
+    _meter_type: ClassVar[type[Meter]] = Meter
+
     def __init__(
         self,
         host: Host,
@@ -58,14 +62,20 @@ class Probe(Attachment):
         per_input: bool,
         backend: str,
         max_rows: SupportsIndex | None = None,
+        examples: SupportsIndex | None = None,
     ) -> None:
-        self._meter = Meter(
+        if examples is not None and not 1 <= examples.__index__() <= _MOST_EXAMPLES:
+            raise InputError(
+                f"examples is a number from 1 to {_MOST_EXAMPLES}, not {examples}. per_input=True keeps every input."
+            )
+        self._meter = self._meter_type(
             host.select(layers),
             _statistics(stats),
             stats is None,
             per_input,
             Backend(backend),
-            _row_limit(max_rows),
+            row_limit(max_rows),
+            None if examples is None else examples.__index__(),
         )
         self._convention = host.convention()
         self._settings = StatisticSettings(self._meter.stats)
@@ -116,15 +126,20 @@ class Probe(Attachment):
             )
         if len(values_of("edits", totals.facts)) > 1:
             notes.append("The inputs did not all run under the same edits, and the means mix them.")
-        for note in notes:
+        findings = {(fact.kind, fact.value) for fact in totals.facts}
+        unmatched, notes = nothing_matched(findings), notes + found_late(findings)
+        for note in () if unmatched else notes:
             meter.note(note)
         coordinates = {dim: labels for stat in meter.stats for dim, labels in stat._coordinates().items()}
         data = totals.dataset(
             {sublayer.layer: sublayer.name for sublayer in meter.sublayers.values()}, coordinates
         )
         counts = (array.values for name, array in data.variables.items() if str(name).endswith("_count"))
-        if any(stat.queries for stat in meter.stats) and not any(array.any() for array in counts):
-            raise InputError("queries= selected no row of any input: its positions are out of range.")
+        is_narrowed = any(stat.queries is not None for stat in meter.stats)
+        if is_narrowed and not unmatched and not any(array.any() for array in counts):
+            raise InputError(
+                "queries= selected no row of any input: its positions are out of range, or nothing was generated."
+            )
         protocol = {
             **run_protocol(self._host, totals.lengths, totals.facts),
             "convention": self._convention,
@@ -141,11 +156,19 @@ class Probe(Attachment):
             "max_rows": meter.max_rows,
             "skipped": meter.skip_reasons(meter.skipped)
             | {key: why for s in meter.stats for key, why in s._left_out(totals.facts).items()},
-            "notes": list(meter.notes),
+            "notes": [*meter.notes, *[unmatched] * bool(unmatched)],
             "interrupted": False,
         }
+        if maxima := [stat.prefix + key for stat in meter.stats for key in stat._maxima()]:
+            protocol["maxima"] = maxima
         data.attrs = {**protocol, **known}
-        return Report(data)
+        report = Report(data)
+        report._examples = totals.examples
+        if unmatched and not known.get("interrupted"):
+            error = InputError(unmatched)
+            error.partial_report = report
+            raise error
+        return report
 
 
 @checked
@@ -157,6 +180,7 @@ def watch(
     per_input: bool = False,
     backend: str = "auto",
     max_rows: SupportsIndex | None = None,
+    examples: SupportsIndex | None = None,
 ) -> Probe:
     """Measure every forward call made inside the `with` block, in this thread. Logits are unchanged.
 
@@ -172,5 +196,7 @@ def watch(
             does. `"triton"` uses the CUDA kernels unchecked. The report records which ran.
         max_rows: Estimate the built-in statistics from this many query rows of each longer input, in time linear
             in its length. `report.sampling_error(key)` gives the error. `None` is exact.
+        examples: Keep this many of the highest-scoring inputs and tokens for each head and key, with their text, for
+            `report.top_inputs` and `report.top_tokens`.
     """
-    return Probe(find_host(model), stats, layers, per_input, backend, max_rows)
+    return Probe(find_host(model), stats, layers, per_input, backend, max_rows, examples)

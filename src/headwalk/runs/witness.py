@@ -1,6 +1,5 @@
 """One finished batch's numbers. Running it again shows any change to the model that no description would."""
 
-import math
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +7,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from headwalk.geometry.tally import SAMPLING_VARIANCE
+from headwalk.runs.columns import Column
 from headwalk.runs.totals import Totals
 from headwalk.stats.measurement import values_of
 
@@ -24,8 +24,25 @@ def machine(device: torch.device) -> str:
     return f"{device.type}, {name}, {torch.get_num_threads()} threads, torch {torch.__version__}"
 
 
+def _size(column: Column) -> int:
+    return 0 if column.is_maximum else column.with_labels((0,)).size
+
+
 def _sums(totals: Totals) -> dict[int, Float[Tensor, "column"]]:
-    return {layer: (tally.count * tally.mean).cpu() for layer, tally in totals.tallies.items()}
+    """Summed over positions, which differ between batches; and without the maxima, which do not add up."""
+    sums = {}
+    for layer, tally in totals.tallies.items():
+        columns = totals.columns[layer]
+        parts = (tally.count * tally.mean).cpu().split([column.size for column in columns])
+        sums[layer] = torch.cat(
+            [
+                (part if column.labels is None else part.view(column.shape).sum(-1).flatten())[
+                    : _size(column)
+                ]
+                for column, part in zip(columns, parts, strict=True)
+            ]
+        )
+    return sums
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,8 +70,8 @@ class Witness:
             if theirs.shape != mine.shape:
                 found.add(f"the keys of layer {layer}")
                 continue
-            sizes = [math.prod(shape) for _, _, shape in keys]
-            for (key, _, _), a, b in zip(keys, mine.split(sizes), theirs.split(sizes), strict=True):
+            sizes = list(map(_size, keys))
+            for (key, *_), a, b in zip(keys, mine.split(sizes), theirs.split(sizes), strict=True):
                 # A variance depends on how often the input had been seen before.
                 if not key.endswith(SAMPLING_VARIANCE) and (a - b).abs().mean() > slack * (
                     a.abs().mean() + 0.1

@@ -12,7 +12,8 @@ from headwalk.engine.sweep import Sweep
 from headwalk.errors import InputError, UnsupportedModelError
 from headwalk.geometry.precision import fp64
 from headwalk.record import AttentionCall, Selection
-from headwalk.stats.measurement import Fact, Measurement, Sums
+from headwalk.stats.measurement import Fact, Measurement
+from headwalk.stats.sums import Sums
 
 _ROWS = "\0rows"
 
@@ -27,6 +28,8 @@ class Key(NamedTuple):
     reading: str
     # What it does not show.
     caution: str
+    # Whether a report holds the largest of the inputs' values, rather than their mean.
+    is_maximum: bool = False
 
 
 Keys = Mapping[str, Key]
@@ -41,8 +44,8 @@ class Statistic:
 
     Args:
         prefix: Put before each key, so that two settings of one statistic can share a run.
-        queries: The rows to average over: positions among the real tokens, a slice, or a
-            `[batch, pos]` mask. An input with none of them is left out.
+        queries: The rows to average over: positions among the real tokens, a slice, a `[batch, pos]` mask or a
+            selector. An input with none of them is left out.
     """
 
     # Names for the dimensions after the batch, by key. A lone one of length H defaults to "head".
@@ -87,6 +90,26 @@ class Statistic:
 
     def _coordinates(self) -> dict[str, list[Any]]:
         return {}
+
+    def _selections(self) -> list[Selection]:
+        return [] if self.queries is None else [self.queries]
+
+    def _maxima(self) -> list[str]:
+        return [
+            name for name, key in getattr(self, "_keys", {}).items() if key.is_maximum and self._is_streamed
+        ]
+
+    def _labels(self, sums: Sums) -> tuple[int, ...] | None:
+        """For a statistic whose last dimension runs over positions: those that these inputs have."""
+        return None
+
+    def _by_key(self, sums: Sums) -> dict[str, Tensor]:
+        """For the keys that are a maximum over key tokens: each token's own value, `[batch, ..., slot]`."""
+        return {}
+
+    def _without_transport(self, sums: Sums, reason: str, layer: int, facts: set[Fact]) -> Sums:
+        """What stands of its sums once the layer has proved to have no transport, if they do not rest on that."""
+        return sums
 
     def _notes(self, lengths: Mapping[int, int], facts: Collection[Fact]) -> list[str]:
         """Warnings about the finished run, given how many inputs had each length."""
@@ -184,3 +207,22 @@ class StreamedStatistic(Statistic):
 
     def _finish(self, sums: Sums) -> dict[str, Tensor]:
         return self._values(sums) if self._is_streamed else super()._finish(sums)
+
+
+class OverEdges(StreamedStatistic):
+    """A built-in statistic that sums over edges, and so can leave out those to some keys."""
+
+    keys: Selection | None = None
+
+    @checked
+    def __init__(
+        self, *, keys: Positions | None = None, prefix: str = "", queries: Positions | None = None
+    ) -> None:
+        super().__init__(prefix=prefix, queries=queries)
+        self.keys = None if keys is None else Selection.parse(keys, "keys")
+
+    def _settings(self) -> dict[str, Any]:
+        return {} if self.keys is None else {"keys": self.keys}
+
+    def _selections(self) -> list[Selection]:
+        return super()._selections() + ([] if self.keys is None else [self.keys])

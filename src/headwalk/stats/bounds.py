@@ -13,8 +13,9 @@ from headwalk.engine.locality import locality_bounds
 from headwalk.engine.reductions import ColumnSums, LogitRange, RowMass
 from headwalk.record import AttentionCall
 from headwalk.stats.base import Key, Keys, StreamedStatistic
-from headwalk.stats.measurement import Fact, Measurement, Sums
+from headwalk.stats.measurement import Fact, Measurement
 from headwalk.stats.sinks import checked_threshold
+from headwalk.stats.sums import Sums
 
 # A hook that zeroes an entry makes the range infinite.
 _WIDEST = 1e4

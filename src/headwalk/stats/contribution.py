@@ -12,7 +12,8 @@ from headwalk.engine.tiles import Tile
 from headwalk.errors import NotApplicableError
 from headwalk.record import upload
 from headwalk.stats.base import Key, Keys, StreamedStatistic
-from headwalk.stats.measurement import Measurement, Sums
+from headwalk.stats.measurement import Measurement
+from headwalk.stats.sums import Sums
 
 
 class Contribution(StreamedStatistic):

@@ -8,15 +8,20 @@ from torch import Tensor
 
 from headwalk.engine.energy import PendingEnergy, energy_grams, energy_weights, real_keys
 from headwalk.engine.reductions import Spread
-from headwalk.stats.base import ONE_CONVENTION, Key, Keys, StreamedStatistic
-from headwalk.stats.measurement import Measurement, Sums
+from headwalk.stats.base import ONE_CONVENTION, Key, Keys, OverEdges
+from headwalk.stats.measurement import Measurement
+from headwalk.stats.sums import Sums
 
 
-class Energy(StreamedStatistic):
+class Energy(OverEdges):
     """Keys: `connection_energy`, `dirichlet_energy`, `transport_gain` and `transport_alignment`.
 
     An untrained layer sits near 0.5. These depend on how the weights are parametrised, such as whether
     norms are folded, so compare them only under one convention.
+
+    Args:
+        keys: Sum only over the edges to these keys, such as `slice(1, None)` to leave out a first-token sink. Nothing
+            is renormalised, so a set of keys and its complement add up to the whole.
     """
 
     _command = "energy"
@@ -33,6 +38,7 @@ class Energy(StreamedStatistic):
     }  # fmt: skip
 
     def _plan(self, at: Measurement) -> Callable[[], Sums]:
+        at = at.of_keys(self.keys)
         call = at.call
         energy_weights(call)
         x = call.x

@@ -16,7 +16,8 @@ from headwalk.errors import InputError, UnsupportedModelError
 from headwalk.geometry.reversal_forms import bilinear, own_products, round_trip_form, round_trip_traces
 from headwalk.record import AttentionCall
 from headwalk.stats.base import Key, Keys, StreamedStatistic
-from headwalk.stats.measurement import Fact, Measurement, Sums
+from headwalk.stats.measurement import Fact, Measurement
+from headwalk.stats.sums import Sums
 
 _TERMS = ("norm", "crossed", "imbalance", "two_way", "transpose", "inverse")
 _CAUSAL = "its walk is causal, so it has no reverse edges and no positive stationary measure"

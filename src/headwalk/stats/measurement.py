@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -10,17 +10,20 @@ from jaxtyping import Bool, Float, Int, UInt64
 from torch import Tensor
 from torch.nn.functional import pad
 
+from headwalk.engine.keys import only_keys
 from headwalk.engine.sweep import Sweep
 from headwalk.errors import UnsupportedModelError
 from headwalk.geometry.precision import fp64
-from headwalk.record import AttentionCall, Selection, upload
+from headwalk.record import AttentionCall, Selection, Tokens, upload
 from headwalk.record.hashing import mix
+from headwalk.record.selection import sought
 from headwalk.stats.sampling import sampled_weights
 from headwalk.stats.weighting import Weighting
 
-# Per-input totals that add across decoding steps. A last dimension that runs over slots may grow.
-Sums = dict[str, Tensor]
+T = TypeVar("T")
 _CPU = torch.device("cpu")
+# A fact whose kind begins with this is dropped if the next decoding step does not repeat it.
+LATEST = "so far: "
 
 
 class Fact(NamedTuple):
@@ -36,15 +39,6 @@ SAMPLED_ROWS = Fact("sampled rows")
 
 def values_of(kind: str, facts: Iterable[Fact]) -> list[str]:
     return sorted({fact.value for fact in facts if fact.kind == kind})
-
-
-def add_sums(earlier: Sums, later: Sums) -> Sums:
-    def added(old: Tensor, new: Tensor) -> Tensor:
-        return (old if old.shape == new.shape else pad(old, (0, new.shape[-1] - old.shape[-1]))) + new
-
-    return earlier | {
-        name: added(earlier[name], new) if name in earlier else new for name, new in later.items()
-    }
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,8 +60,34 @@ class Measurement:
     for_decoding: dict[Any, Any] | None = None
     # What the report should say about how this batch was measured.
     facts: set[Fact] = field(default_factory=set)
+    # Set where examples are kept. It takes one statistic's values for each row, by key.
+    takes_tokens: Callable[["Measurement", dict[str, Tensor]], None] | None = None
 
     _weighting: Weighting | None = None
+
+    def choose(
+        self, selection: Selection, tokens: Tokens, label: str | None = None
+    ) -> Bool[Tensor, "batch slot"]:
+        """With a `label`, the selection as a whole must choose something before the run ends."""
+        slots, findings = selection.choose(tokens)
+        findings |= set() if label is None else sought(label, slots)
+        self.facts.update(Fact(*finding) for finding in findings)
+        return slots
+
+    def of_keys(self, keys: Selection | None) -> "Measurement":
+        """With the edges to all other keys left out, and the rest as they were."""
+        if keys is None:
+            return self
+        if (place := ("keys", keys, self.sweep)) not in self.for_call:
+            chosen = self.choose(keys, self.call.key_tokens, f"keys={keys}")
+            call = only_keys(self.call, chosen[:, self.call.first_key_slot :], self.layer)
+            self.for_call[place] = call, self.sweep.beside(call.attention)
+        return replace(self, call=self.for_call[place][0], sweep=self.for_call[place][1])
+
+    def show_tokens(self, per_row: dict[str, Tensor]) -> None:
+        """For the keys that are a mean or a maximum over rows: each row's own value, `[batch, ..., query]`."""
+        if self.takes_tokens is not None:
+            self.takes_tokens(self, per_row)
 
     def narrowed(
         self, queries: Selection | None, skips_rows: bool = False, max_rows: int | None = None
@@ -90,7 +110,7 @@ class Measurement:
 
     def _weigh(self, queries: Selection | None, skips_rows: bool, max_rows: int | None) -> Weighting:
         tokens = self.call.tokens
-        rows = self.rows if queries is None else self.rows & queries.resolve(tokens)[:, tokens.past :]
+        rows = self.rows if queries is None else self.rows & self.choose(queries, tokens)[:, tokens.past :]
         most = int(rows.sum(-1).max())
         if max_rows is not None and most > max_rows:
             return Weighting.of_only(sampled_weights(rows, max_rows, self._seeds()))
@@ -111,16 +131,26 @@ class Measurement:
     def row_count(self) -> Float[Tensor, "inputs"]:
         return self.weighting.count(self.call.v.device)
 
+    @property
+    def new_key_count(self) -> Float[Tensor, "inputs"]:
+        """It adds up to each input's number of keys. Cross-attention sees the same ones at every decoding step."""
+        tokens, are_new = self.call.key_tokens, self.call.source_tokens is None or not self.call.tokens.past
+        return self.per_input(("new keys", tokens), lambda: tokens.counted.sum(-1) * are_new)
+
     def total(self, per_row: Float[Tensor, "batch *middle query"]) -> Float[Tensor, "inputs *middle"]:
         """The float64 sum over the chosen rows. Under a sample, each input is followed by its replicates."""
         return self.weighting.total(per_row)
 
+    def once(self, name: Hashable, make: Callable[[], T]) -> T:
+        """Something that the layers of a forward call share, if they are on one device."""
+        if (key := (name, self.call.v.device)) not in self.for_forward:
+            self.for_forward[key] = make()
+        return self.for_forward[key]
+
     def per_input(self, name: Hashable, make: Callable[[], Tensor]) -> Tensor:
         """A `[batch, ...]` table from the CPU, laid out as `total`'s results. It is made once for a forward call."""
-        device = self.row_count.device
-        if (key := (name, self.weighting.sets, device)) not in self.for_forward:
-            self.for_forward[key] = upload(make().double().repeat_interleave(key[1], 0), device)
-        return self.for_forward[key]
+        device, sets = self.row_count.device, self.weighting.sets
+        return self.once((name, sets), lambda: upload(make().double().repeat_interleave(sets, 0), device))
 
     def by_slot(self, per_key: Float[Tensor, "*lead key"]) -> Float[Tensor, "*lead slot"]:
         """Put keys back at their own slots, which differ once a sliding cache has dropped some."""

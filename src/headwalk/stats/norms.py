@@ -12,7 +12,8 @@ from headwalk.errors import NotApplicableError
 from headwalk.geometry.precision import fp64
 from headwalk.record import AttentionCall
 from headwalk.stats.base import Key, Keys, StreamedStatistic
-from headwalk.stats.measurement import Fact, Measurement, Sums
+from headwalk.stats.measurement import Fact, Measurement
+from headwalk.stats.sums import Sums
 
 _NO_COSINE = "A layer has no update_cosine where its output is unknown or has another width than its input."
 

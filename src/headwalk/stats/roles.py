@@ -11,7 +11,8 @@ from headwalk.engine.tiles import Tile
 from headwalk.errors import NotApplicableError
 from headwalk.record import upload
 from headwalk.stats.base import Key, Keys, StreamedStatistic
-from headwalk.stats.measurement import Measurement, Sums
+from headwalk.stats.measurement import Measurement
+from headwalk.stats.sums import Sums
 
 _KEYS = ("previous_token_score", "duplicate_token_score", "induction_score")
 
@@ -60,7 +61,14 @@ class HeadRoles(StreamedStatistic):
             return tile.pattern.transpose(1, 2) @ wanted
 
         rows = at.sweep.add(RowSums(call.attention, terms, call.attention.shape[1], 4))
-        return lambda: {"sums": at.total(rows.sums.movedim(1, -1))}
+
+        def collect() -> Sums:
+            sums = rows.sums.movedim(1, -1)
+            if at.takes_tokens is not None:
+                at.show_tokens(dict(zip(_KEYS, (sums[:, :, :3] / sums[:, :, 3:]).unbind(2), strict=True)))
+            return {"sums": at.total(sums)}
+
+        return collect
 
     def _values(self, sums: Sums) -> dict[str, Tensor]:
         return {key: sums["sums"][..., column] / sums["sums"][..., 3] for column, key in enumerate(_KEYS)}

@@ -13,10 +13,10 @@ import torch
 from jaxtyping import Bool, Float, Int, UInt64
 from scipy.linalg import hadamard
 from torch import Tensor
-from torch.nn.functional import pad
 
 from headwalk.geometry.tally import SAMPLING_VARIANCE
 from headwalk.record.hashing import uniform
+from headwalk.stats.sums import Sums, widened
 
 REPLICATES = 8
 # Sums under a name with this ending are how far each replicate's differ from the estimate's.
@@ -25,8 +25,6 @@ SHIFT = "\0shift"
 _EARLY_SHARE = 0.25
 # Relative. No estimate is closer to the exact value than fp32 sums allow.
 _ROUNDING = 1e-6
-
-Sums = dict[str, Tensor]
 
 
 class Repeats:
@@ -110,5 +108,5 @@ def with_errors(finish: Callable[[Sums], dict[str, Tensor]], sums: Sums, always:
 
 def _replicated(estimate: Tensor, shifts: Tensor) -> Tensor:
     # Decoding may have added slots since the rows were drawn.
-    shifts = pad(shifts, (0, estimate.shape[-1] - shifts.shape[-1])) if estimate.ndim > 1 else shifts
+    shifts = widened(shifts, estimate.shape[-1]) if estimate.ndim > 1 else shifts
     return (estimate[:, None] + shifts).flatten(0, 1)

@@ -11,7 +11,8 @@ from headwalk._typing import Positions, checked
 from headwalk.engine.reductions import ColumnSums, RowEntropy
 from headwalk.errors import InputError
 from headwalk.stats.base import Key, Keys, StreamedStatistic
-from headwalk.stats.measurement import Fact, Measurement, Sums
+from headwalk.stats.measurement import Fact, Measurement
+from headwalk.stats.sums import Sums
 
 _CAUSAL, _GRAPHS = Fact("causal"), Fact("graphs")
 
@@ -86,22 +87,20 @@ class Sinks(StreamedStatistic):
         columns = at.sweep.add(ColumnSums(attention, at.weighting.on(attention.device)))
         entropy = at.sweep.shared(RowEntropy, lambda: RowEntropy(attention))
         is_first = at.per_input(("first", tokens), lambda: (tokens.positions == 0)[..., None])
-        # Cross-attention sees the same keys at every decoding step.
-        are_new = at.call.source_tokens is None or not at.call.tokens.past
-        new_keys = at.per_input(("new keys", tokens), lambda: tokens.counted.sum(-1) * are_new)
         if attention.visibility.after == 0:
             at.facts.add(_CAUSAL)
         if tokens.graph is not None:
             at.facts.add(_GRAPHS)
 
         def collect() -> Sums:
+            at.show_tokens({"entropy": entropy.entropy})
             received = at.by_slot(columns.sums.flatten(0, 1))
             return {
                 "received": received,
                 **({"first": (received @ is_first)[..., 0]} if tokens.graph is None else {}),
                 "entropy": at.total(entropy.entropy),
                 "rows": at.row_count,
-                "tokens": new_keys,
+                "tokens": at.new_key_count,
             }
 
         return collect
@@ -130,6 +129,9 @@ class Sinks(StreamedStatistic):
             "entropy": sums["entropy"] / rows,
             "row_mass": scores.sum(-1),
         }
+
+    def _by_key(self, sums: Sums) -> dict[str, Tensor]:
+        return {"sink_score": sums["received"] / sums["rows"][:, None, None]}
 
     def _left_out(self, facts: Collection[Fact]) -> dict[str, str]:
         reason = "A graph has no first node, so there are no first-token keys."

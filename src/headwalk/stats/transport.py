@@ -14,14 +14,15 @@ from headwalk.errors import InputError
 from headwalk.geometry.forms import MAX_FORM_HEADS, transport_forms
 from headwalk.geometry.tally import SAMPLING_VARIANCE
 from headwalk.record import AttentionCall, upload
-from headwalk.stats.base import ONE_CONVENTION, Key, Keys, StreamedStatistic
-from headwalk.stats.measurement import Fact, Measurement, Sums
+from headwalk.stats.base import ONE_CONVENTION, Key, Keys, OverEdges
+from headwalk.stats.measurement import Fact, Measurement
+from headwalk.stats.sums import Sums
 
 # The edges drawn from an input on a layer that has no forms, and from a decoding step with more keys than `max_edges`.
 _PROBED_EDGES = _STEP_DRAWS = 256
 
 
-class Transport(StreamedStatistic):
+class Transport(OverEdges):
     """Keys: `isometry_deviation`, `gram_diagonal` and `gram_off_diagonal`, each a mean over edges.
 
     A low deviation is not by itself learned: an untrained GPT-2 scores lower than a trained one.
@@ -32,6 +33,8 @@ class Transport(StreamedStatistic):
             gives the sampling error. `None` is always exact. Otherwise a layer of more than 64 heads is always
             sampled, at 256 edges of each input.
         seed: Seeds the sample, which does not depend on batching.
+        keys: Average only over the edges to these keys. `slice(1, None)` leaves out a first-token sink, which on GPT-2
+            carries most of the weight and writes little but the value bias that a transport omits.
     """
 
     _command = "transport"
@@ -52,10 +55,11 @@ class Transport(StreamedStatistic):
         edges: str = "attention",
         max_edges: int | None = 16384,
         seed: int = 0,
+        keys: Positions | None = None,
         prefix: str = "",
         queries: Positions | None = None,
     ) -> None:
-        super().__init__(prefix=prefix, queries=queries)
+        super().__init__(keys=keys, prefix=prefix, queries=queries)
         if edges not in ("attention", "uniform"):
             raise InputError(f"edges is 'attention' or 'uniform', not {edges!r}.")
         if max_edges is not None and max_edges < 1:
@@ -63,7 +67,7 @@ class Transport(StreamedStatistic):
         self.edges, self.max_edges, self.seed = edges, max_edges, seed
 
     def _settings(self) -> dict[str, Any]:
-        return {"edges": self.edges, "max_edges": self.max_edges, "seed": self.seed}
+        return {"edges": self.edges, "max_edges": self.max_edges, "seed": self.seed, **super()._settings()}
 
     def _is_probed(self, call: AttentionCall) -> bool:
         attention = call.attention
@@ -91,6 +95,7 @@ class Transport(StreamedStatistic):
         return [(rows, drawing)]
 
     def _plan(self, at: Measurement) -> Callable[[], Sums]:
+        at = at.of_keys(self.keys)
         attention, weights, is_probed = (
             at.call.attention,
             at.call.transport_weights(),

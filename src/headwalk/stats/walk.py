@@ -8,7 +8,8 @@ from torch import Tensor
 
 from headwalk.engine.reductions import WalkProducts
 from headwalk.stats.base import Key, Keys, StreamedStatistic
-from headwalk.stats.measurement import Measurement, Sums
+from headwalk.stats.measurement import Measurement
+from headwalk.stats.sums import Sums
 
 
 class Walk(StreamedStatistic):

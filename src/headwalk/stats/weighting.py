@@ -39,6 +39,11 @@ class Weighting:
         return self.weights.shape[1]
 
     @cached_property
+    def chosen(self) -> ChosenRows:
+        """The rows that count, among those that are visited."""
+        return ChosenRows.where(self.weights[:, 0] > 0)
+
+    @cached_property
     def _has_every_row(self) -> bool:
         return bool(self.weights[:, 0].all())
 

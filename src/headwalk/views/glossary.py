@@ -50,6 +50,8 @@ DIMENSIONS = {
     "scaled_layer": "Layer in which the token is scaled",
     "factor": "Scale factor",
     "length": "Tokens",
+    "query": "Position of the query",
+    "position": "Position of the key",
     "receiver": "Receiver head",
     "source": "Source head",
     "size_bin": "Input size",

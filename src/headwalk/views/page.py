@@ -36,7 +36,7 @@ def _heads(result: Result) -> Any:
     keys = [
         key
         for key in (*result, *result._plain_arrays)
-        if {"layer", "head"} <= set(result[key].dims) <= {"mode", "length", "layer", "head"}
+        if {"layer", "head"} <= set(result[key].dims) <= {"mode", "length", "span", "layer", "head"}
     ]
     return result.data[keys].reset_coords(drop=True).to_dataframe().dropna(how="all") if keys else None
 

@@ -26,6 +26,9 @@ _HEADLINES = (
     "isometry_deviation",
     "connection_energy",
 )
+# Dimensions that take the x axis before the layers do.
+_ALONG = ("threshold", "position", "query", "step")
+_OF_TRAINING = ("first_token_sink_rate", "entropy", "max_logit")
 MAX_PANELS = 64
 
 
@@ -41,6 +44,8 @@ def _series(result: Result, key: str, name: str, over_heads: bool) -> Series:
         return Series(
             name, result[key].mean("head") if over_heads and "head" in result[key].dims else result[key]
         )
+    if over_heads and key in result.data.attrs.get("maxima", ()):
+        return Series(name, result[key].max("head"))
     if over_heads and "head" in result[key].dims:
         if key + PER_INPUT in result:
             result = Result(summarised({key: result.per_input(key).mean("head")}))
@@ -80,13 +85,26 @@ def key_panels(results: list[Result], names: list[str], key: str) -> list[Panel]
         raise InputError(f"{key} is a single value or text, so there is nothing to plot.")
     if isinstance(results[0], Graphon) and key == "variance":
         return [Panel(partial(_variance_curves, results, names))]
+    if spans := [dim for dim in array.dims if str(dim).endswith("span")]:
+        # Each span gets panels of its own.
+        return (
+            [
+                panel._replace(title=", ".join(filter(None, (title, panel.title))))
+                for place, title in _facets(array, tuple(dim for dim in array.dims if dim != spans[0]))
+                for panel in key_panels(
+                    [type(result)(result.data.sel(place)) for result in results], names, key
+                )
+            ]
+            if array.ndim > 1
+            else _curves_of(results, names, key)
+        )
     if array.dims == ("layer", "head", "row", "column"):
         return [
             Panel(partial(mosaic, kernels=result[key]), name * (len(results) > 1), max(1, len(array) / 12))
             for result, name in zip(results, names, strict=True)
         ]
     is_map = array.dims[-2:] in _MAPS and (
-        array.dims[-1] != "head" or (len(results) == 1 and "length" not in array.dims)
+        array.dims[-1] != "head" or (len(results) == 1 and not {"length", "step"} & set(array.dims))
     )
     if is_map:
         limits = value_range(xr.DataArray([end for result in results for end in value_range(result[key])]))
@@ -98,11 +116,20 @@ def key_panels(results: list[Result], names: list[str], key: str) -> list[Panel]
             for result, name in zip(results, names, strict=True)
             for place, title in _facets(array, array.dims[-2:])
         ]
+    return _curves_of(results, names, key)
+
+
+def _curves_of(results: list[Result], names: list[str], key: str) -> list[Panel]:
+    array, label = results[0][key], entry(key).label
     over_heads = "head" in array.dims and array.ndim > 1
+    is_maximum = key in results[0].data.attrs.get("maxima", ())
     series = [_series(result, key, name, over_heads) for result, name in zip(results, names, strict=True)]
-    dims, label = series[0].mean.dims, label + ", mean of heads" * over_heads
+    dims, label = (
+        series[0].mean.dims,
+        label + (", highest head" if is_maximum else ", mean of heads") * over_heads,
+    )
     along = next(
-        (dim for dim in dims if str(dim).endswith("threshold")), "layer" if "layer" in dims else dims[-1]
+        (dim for dim in reversed(dims) if str(dim).endswith(_ALONG)), "layer" if "layer" in dims else dims[-1]
     )
     across = next((dim for dim in reversed(dims) if dim != along), None) if len(results) == 1 else None
     panels = []
@@ -174,8 +201,10 @@ def overview(
     keys = [key for key in keys if among is None or key in among]
     if isinstance(first, Graphon):
         keys = ["kernel", "variance"]
+    elif "step" in first.data.dims and set(_OF_TRAINING) <= set(keys) and not everything:
+        keys = list(_OF_TRAINING)
     elif len(headlines := [key for key in _HEADLINES if key in keys]) > 3 and not everything:
-        keys = headlines
+        keys = headlines + [key for key in keys if key.endswith("attention_to")]
     elif "mean_route" in keys and first.data.sizes.get("layer", 0) > 6:
         keys = ["mean_route"]
     return [panel for key in keys for panel in key_panels(results, names, key)]

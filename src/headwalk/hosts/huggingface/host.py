@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import cache, cached_property, partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 
@@ -12,13 +13,13 @@ from headwalk.hooks import Begin, End, ForwardInputs, Hooks, Sublayer
 from headwalk.hooks.documents import Boundaries, ends_in_padding
 from headwalk.hooks.generation import follow, token_ids
 from headwalk.hooks.introspection import is_a, named_arguments, named_parts, parameter_names
-from headwalk.hooks.threads import PerThread
 from headwalk.hosts.base import Host, Sizes
 from headwalk.hosts.discovery import number_sublayers, with_loop_ends
 from headwalk.hosts.huggingface.attention_function import FunctionSublayer, calls_attention_function
 from headwalk.hosts.huggingface.by_hand import SoftmaxSublayer, computes_softmax
 from headwalk.hosts.huggingface.generation import transformers_generation
 from headwalk.hosts.huggingface.loading import load_tokenizer
+from headwalk.hosts.huggingface.outer import EncoderCall, OuterCall, ids_in
 from headwalk.hosts.huggingface.sublayer import find_cache, find_sublayers
 from headwalk.hosts.projections import unwrapped
 from headwalk.hosts.versions import require_transformers
@@ -29,6 +30,8 @@ _IDLE_SETTINGS = {
     *("_name_or_path", "architectures", "dtype", "transformers_version"),
     *("output_attentions", "output_hidden_states", "return_dict", "use_cache"),
 }
+# Selectors ask at every call, and loading takes most of a second.
+_TOKENIZERS: WeakKeyDictionary[nn.Module, dict[str, Any]] = WeakKeyDictionary()
 _HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads")
 _HEAD_SIZES = ("v_head_dim", "head_dim", "head_size", "attention_head_size", "key_value_proj_dim", "d_head")
 
@@ -59,7 +62,7 @@ class TransformersHost(Host):
 
     def __init__(self, model: Any, module: nn.Module) -> None:
         self.model, self.module = model, module
-        self._outer = PerThread[Tensor | None](None)
+        self._outer, self._encoder = OuterCall(), EncoderCall()
         self._wholes: list[Any] = [part for part in named_parts(module) if is_pretrained_model(part)]
         if self._wholes:
             require_transformers()
@@ -137,24 +140,32 @@ class TransformersHost(Host):
 
     def tokenizer(self) -> Any:
         source = getattr(self._wholes[0], "name_or_path", "") if self._wholes else ""
-        return load_tokenizer(source) if source else None
+        if not source:
+            return None
+        loaded = _TOKENIZERS.setdefault(self._wholes[0], {})
+        if source not in loaded and (tokenizer := load_tokenizer(source)) is not None:
+            loaded[source] = tokenizer
+        return loaded.get(source)
 
     def bracket(self, stack: nn.Module, hooks: Hooks, begin: Begin, end: End) -> None:
         hooks.before(stack, lambda args, kwargs: begin(partial(self.read_inputs, stack, args, kwargs)))
         hooks.after(stack, lambda args, output: end(output), always=True)
-        # DINOv2's layers are a model of their own that is given only states; the pixels go to the one round it.
         takers = [whole for whole in self._wholes if {"input_ids", *_CONTENT} & set(parameter_names(whole))]
-        if stack not in takers and (outer := [whole for whole in takers if stack in set(whole.modules())]):
-            seen = self._outer
-            hooks.before(
-                outer[-1], lambda *call: setattr(seen, "value", _content(named_arguments(outer[-1], *call)))
-            )
-            hooks.after(outer[-1], lambda *_: setattr(seen, "value", None), always=True)
+        # DINOv2's layers are a model of their own that is given only states; the pixels go to the one round it.
+        # In the same way, a model of text and images embeds the ids for its language model.
+        outer = [
+            whole
+            for whole in takers
+            if stack not in takers or whole.config.get_text_config() is not whole.config
+        ]
+        if outer := [whole for whole in outer if whole is not stack and stack in set(whole.modules())]:
+            self._outer.follow(outer[-1], hooks)
+        if self.has_decoder and stack is not self.sublayers[0].stack:
+            self._encoder.follow(self.sublayers[0].stack, hooks)
 
     def read_inputs(self, stack: nn.Module, args: tuple, kwargs: dict) -> ForwardInputs:
         named = named_arguments(stack, args, kwargs)
-        cache, ids = find_cache(args, kwargs), named.get("input_ids")
-        ids = ids if isinstance(ids, Tensor) and ids.ndim == 2 and not ids.is_floating_point() else None
+        cache, ids = find_cache(args, kwargs), ids_in(named)
         past = 0 if cache is None else int(cache.get_seq_length())
         if ids is None:
             self._require_no_virtual_tokens()
@@ -162,7 +173,9 @@ class TransformersHost(Host):
         config = next((config for config in configs if config is not None), self.config)
         return ForwardInputs(
             ids=ids,
-            content=_content(named, self._outer.value),
+            content=_content(named, _content(self._outer.value)),
+            outer_ids=ids_in(self._outer.value) if ids is None and not self.has_decoder else None,
+            source_ids=self._encoder.ids_of(named.get("encoder_hidden_states")),
             # Whisper's encoder takes a mask over audio frames, and ignores it.
             mask=None if type(stack).__name__ == "WhisperEncoder" else named.get("attention_mask"),
             cache=cache,

@@ -106,17 +106,24 @@ class PatternSublayer(Sublayer):
         self.keep(wiring, scores, "scores")
         self.keep(wiring, pattern, "pattern")
 
-    def _open(self, builder: LensBuilder, scores: Pairwise) -> Attention | None:
+    def _open(self, builder: LensBuilder, scores: Pairwise, are_true: bool = True) -> Attention | None:
         """Start the record. Returns its attention after the score edits, or None if they changed nothing."""
         attention, v = self.describe(builder, scores)
         given = replace(attention, given_scores=scores[..., : v.shape[2]])
-        is_unasked = builder.takes_hosts_pattern(scores.device)
+        # Only q and k show what a capped score was before the cap.
+        is_unasked = builder.takes_hosts_pattern(scores.device) and attention.softcap is None
         factored = attention.q is not None and not is_unasked and _same_pattern(attention, given)
         if not factored:
             attention = given if self.has_alibi() else replace(given, q=None, k=None)
         elif rounding_matters(attention, given):
             attention = given
-        builder.start(attention, v, lambda: self.read_values(builder), self.dropout())
+        builder.start(
+            attention,
+            v,
+            lambda: self.read_values(builder),
+            self.dropout(),
+            has_true_scores=are_true or attention.given_scores is None,
+        )
         edited = builder.edit("scores").attention
         return None if edited is attention else edited
 
@@ -136,7 +143,9 @@ class PatternSublayer(Sublayer):
 
     def _on_pattern(self, builder: LensBuilder, pattern: Pairwise) -> Pairwise:
         if builder.call is None:
-            edited = self._open(builder, pattern.clamp(min=torch.finfo(pattern.dtype).tiny).log())
+            edited = self._open(
+                builder, pattern.clamp(min=torch.finfo(pattern.dtype).tiny).log(), are_true=False
+            )
             pattern = pattern if edited is None else full_pattern(edited).to(pattern)
         attention, width = builder.edit("pattern").attention, pattern.shape[3]
         if not attention.pattern_rewrites:

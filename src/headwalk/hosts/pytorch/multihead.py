@@ -156,7 +156,7 @@ class MultiheadSublayer(TorchSublayer):
         key_real = (
             real if not is_cross else all_real(batch, keys) if padding is None else real_tokens(padding)
         )
-        source = Tokens(key_real, keys, keys) if is_cross else None
+        source = builder.forward.source_tokens(key_real, tokens) if is_cross else None
         shifts = (
             padding is not None and padding.is_floating_point() and torch.atleast_2d(padding)[key_real].any()
         )

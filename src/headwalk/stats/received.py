@@ -1,0 +1,65 @@
+"""The attention that each position receives."""
+
+from collections.abc import Callable
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from headwalk.engine.reductions import ColumnSums
+from headwalk.engine.scores import rows_seeing
+from headwalk.record import AttentionCall
+from headwalk.stats.base import Key, Keys, StreamedStatistic
+from headwalk.stats.measurement import Measurement
+from headwalk.stats.sums import Sums
+
+
+class Received(StreamedStatistic):
+    """Keys: `received` and `received_per_query`, by layer, head and `position`.
+
+    An input that is too short for a position is left out there; `report.count(key)` says how many are in. It is
+    exact under `max_rows` too, since a sample would miss the few rows that see a late key.
+    """
+
+    _command = "received"
+    _keys: ClassVar[Keys] = {
+        "received": Key("head, position", "s^h_j", "Attention received",
+            "The mean attention that each position gets.", "A causal mask alone makes it fall with position."),
+        "received_per_query": Key("head, position", "Σ_i A^h_ij over the number of rows whose mask shows key j",
+            "Attention from rows that see it", "The mean attention on a position, among the rows that can see it.",
+            "The last positions are seen only by themselves and their neighbours."),
+    }  # fmt: skip
+    dims = dict.fromkeys(_keys, ("head", "position"))
+    _needs_weights = False
+
+    def _max_rows(self, call: AttentionCall, asked: int | None) -> int | None:
+        return None
+
+    def _plan(self, at: Measurement) -> Callable[[], Sums]:
+        attention, tokens = at.call.attention, at.call.key_tokens
+        columns = at.sweep.add(ColumnSums(attention, at.weighting.on(attention.device)))
+        mask = attention.visibility, attention.edges
+        seeing = at.once(("rows seeing", mask, at.weighting), lambda: rows_seeing(attention, at.rows))
+        order = at.per_input(("slots in order", tokens), lambda: (~tokens.real).argsort(dim=1, stable=True))
+
+        def by_position(per_key: Tensor) -> Tensor:
+            slots = at.by_slot(per_key)
+            return slots.gather(2, order.long()[:, None].expand_as(slots))
+
+        return lambda: {
+            "received": by_position(columns.sums[:, 0]),
+            "seeing": by_position(seeing.expand_as(columns.sums[:, 0])),
+            "rows": at.row_count,
+            "tokens": at.new_key_count,
+        }
+
+    def _labels(self, sums: Sums) -> tuple[int, ...]:
+        return tuple(range(int(sums["tokens"].max())))
+
+    def _values(self, sums: Sums) -> dict[str, Tensor]:
+        received, seeing = (sums[name][..., : len(self._labels(sums))] for name in ("received", "seeing"))
+        is_there = torch.arange(received.shape[2], device=received.device) < sums["tokens"][:, None, None]
+        return {
+            "received": (received / sums["rows"][:, None, None]).where(is_there, torch.nan),
+            "received_per_query": (received / seeing).where(is_there & (seeing > 0), torch.nan),
+        }

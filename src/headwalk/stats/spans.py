@@ -1,0 +1,147 @@
+"""How much each head reads from named sets of tokens."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from headwalk._typing import Positions, checked
+from headwalk.engine.spans import Span, SpanReads, TopKeys
+from headwalk.errors import InputError, NotApplicableError
+from headwalk.geometry.messages import head_grams
+from headwalk.geometry.precision import fp64
+from headwalk.record import AttentionCall, Selection
+from headwalk.stats.base import Key, Keys, StreamedStatistic
+from headwalk.stats.measurement import LATEST, Fact, Measurement, values_of
+from headwalk.stats.sums import JOINED, Sums
+
+_NO_WRITE, _ABSENT = "no write", LATEST + "absent span"
+
+
+class AttentionTo(StreamedStatistic):
+    """Keys: `attention_to`, `write_from` and `top_key_in`, by layer, head and `span`.
+
+    An input in which a span has no token counts as 0. A span that has none in any input is an error.
+
+    Args:
+        spans: Names for selections of keys, such as `{"name": hw.matching(" Mary"), "first": 0}`. They may overlap.
+        per_query: Keep the rows apart, along a dimension `query` of positions. `max_rows` then does not apply.
+    """
+
+    _command = "attentionto"
+    _keys: ClassVar[Keys] = {
+        "attention_to": Key("head, span", "mean_i Σ_{j in the span} A^h_ij", "Attention on the span",
+            "The mean attention that a head gives the span's tokens.",
+            "A longer span gets more, and attention does not show that anything is carried."),
+        "write_from": Key("head, span", "mean_i ‖Σ_{j in the span} A^h_ij m^h_j‖", "Write from the span",
+            "The size of what a head adds to the stream from the span, value bias included.",
+            "It does not show whether anything later reads it."),
+        "top_key_in": Key("head, span", "The share of rows whose most-attended key is in the span",
+            "Rows whose top key is in the span", "How often a head's strongest edge goes to the span.",
+            "A sink that is not in the span can win every row."),
+    }  # fmt: skip
+    _rests_on_transport = False
+
+    @checked
+    def __init__(
+        self,
+        spans: Mapping[str, Positions],
+        *,
+        per_query: bool = False,
+        prefix: str = "",
+        queries: Positions | None = None,
+    ) -> None:
+        super().__init__(prefix=prefix, queries=queries)
+        if not spans or not all(isinstance(name, str) for name in spans):
+            raise InputError(
+                "spans maps names to selections of keys, as in {'first': 0}, and needs at least one."
+            )
+        self.spans = {name: Selection.parse(keys, f"span {name!r}") for name, keys in spans.items()}
+        self.per_query = per_query
+        vars(self)["dims"] = dict.fromkeys(self._keys, ("head", f"{prefix}span", *["query"] * per_query))
+
+    def _settings(self) -> dict[str, Any]:
+        return {"spans": self.spans, "per_query": self.per_query}
+
+    def _selections(self) -> list[Selection]:
+        return [*super()._selections(), *self.spans.values()]
+
+    def _coordinates(self) -> dict[str, list[Any]]:
+        return {f"{self.prefix}span": list(self.spans)}
+
+    def _max_rows(self, call: AttentionCall, asked: int | None) -> int | None:
+        return None if self.per_query else asked
+
+    def _span(self, at: Measurement, name: str) -> Span:
+        call, label = at.call, self.prefix + name
+
+        def laid_out() -> Span:
+            slots = at.choose(self.spans[name], call.key_tokens, f"the span {label!r}")
+            at.facts.update([Fact(_ABSENT, label)] * (not slots.any(-1).all()))
+            return Span(slots[:, call.first_key_slot :], call.v.device)
+
+        return at.once((id(self), name, call.key_tokens, call.first_key_slot), laid_out)
+
+    def _plan(self, at: Measurement) -> Callable[[], Sums]:
+        call, attention, grams = at.call, at.call.attention, None
+        try:
+            grams = call.transport_weights().derived(head_grams).to(attention.dtype)
+        except NotApplicableError as reason:
+            at.facts.add(Fact(_NO_WRITE, str(reason), at.layer))
+        spans = [self._span(at, name) for name in self.spans]
+        reads = [at.sweep.add(SpanReads(attention, span, call.v, grams)) for span in spans]
+        top = at.sweep.shared(TopKeys, lambda: TopKeys(attention))
+
+        def collect() -> Sums:
+            by_span = [
+                torch.stack([read.mass.mT, read.write, top.are_in(span.keys).to(attention.dtype)], 1)
+                for read, span in zip(reads, spans, strict=True)
+            ]
+            rows, sums = torch.stack(by_span, 3), {"unwritten": at.row_count * (grams is None)}
+            if not self.per_query:
+                at.show_tokens(
+                    {"attention_to": rows[:, 0]} | ({} if grams is None else {"write_from": rows[:, 1]})
+                )
+                return sums | {"terms": at.total(rows), "rows": at.row_count}
+            chosen = at.weighting.chosen
+            positions = at.per_input(
+                ("chosen positions", at.weighting),
+                lambda: chosen.of(call.query_positions).where(chosen.real, -1),
+            )
+            terms = fp64(chosen.of(rows, 4)).where(positions[:, None, None, None] >= 0, 0)
+            return sums | {"terms" + JOINED: terms, "positions" + JOINED: positions}
+
+        return collect
+
+    def _without_transport(self, sums: Sums, reason: str, layer: int, facts: set[Fact]) -> Sums:
+        facts.add(Fact(_NO_WRITE, reason, layer))
+        return sums | {"unwritten": sums["unwritten"] + 1}
+
+    def _labels(self, sums: Sums) -> tuple[int, ...] | None:
+        if not self.per_query:
+            return None
+        return tuple(int(position) for position in sums["positions" + JOINED].cpu().unique() if position >= 0)
+
+    def _values(self, sums: Sums) -> dict[str, Tensor]:
+        if (labels := self._labels(sums)) is None:
+            terms = sums["terms"] / sums["rows"].view(-1, 1, 1, 1)
+        else:
+            rows, positions = sums["terms" + JOINED], sums["positions" + JOINED]
+            wanted = positions.new_tensor(labels)
+            # Filling goes to one place past the end.
+            places = torch.searchsorted(wanted, positions).where(positions >= 0, len(labels))
+            terms = rows.new_full((*rows.shape[:-1], len(labels) + 1), torch.nan)
+            terms = terms.scatter_(4, places[:, None, None, None].expand_as(rows), rows)[..., :-1]
+        values = dict(zip(AttentionTo._keys, terms.unbind(1), strict=True))
+        is_written = sums["unwritten"].view(-1, *[1] * (terms.ndim - 2)) == 0
+        return values | {"write_from": values["write_from"].where(is_written, torch.nan)}
+
+    def _notes(self, lengths: Mapping[int, int], facts: Collection[Fact]) -> list[str]:
+        absent = [name for name in self.spans if Fact(_ABSENT, self.prefix + name) in facts]
+        return [
+            f"Some inputs have no token in the span {name!r}, and count as 0 in its means." for name in absent
+        ] + [
+            f"write_from is NaN in layers {sorted(f.layer for f in facts if f[:2] == (_NO_WRITE, reason))}: {reason}."
+            for reason in values_of(_NO_WRITE, facts)
+        ]
