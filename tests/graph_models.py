@@ -169,7 +169,7 @@ def dense_run(net, graph, edits=()):
         for site in ("residual", "attention_input"):
             states.append(x := x.clone())
             for edit in (edit for edit in mine if edit["kind"] == site):
-                x[edit["token"]] *= edit["factor"]
+                x[edit["token"], edit.get("dims", slice(None))] *= edit["factor"]
         scores, W_V, b_V, W_O, b_O, descriptor, own = _dense_parts(net.kind, layer, x, linked, features)
         record = EditedLayer(
             mine, _heads(W_V.T).transpose(0, 1), W_O.T.unflatten(0, (HEADS, -1)), _heads(b_V)

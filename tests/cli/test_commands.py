@@ -36,6 +36,26 @@ def test_profile_prints_and_saves(headwalk):
     reference.assert_matches(hw.Report.load("r.json"), reference.statistics(MODEL, PROMPTS))
 
 
+def test_spans_are_named_by_their_text(headwalk):
+    texts = {"own": words(PROMPTS[0][2:3]), words(PROMPTS[1][4:5]): words(PROMPTS[1][4:5])}
+    first, second = texts.values()
+    code, out, _ = headwalk(
+        f"profile model texts.txt --span own={first} --span {second} --from -1 --out r.json"
+    )
+    assert code == 0 and "Highest attention_to own: " in out
+    stat = hw.AttentionTo({name: hw.matching(text) for name, text in texts.items()}, queries=-1)
+    reference.assert_same(hw.Report.load("r.json"), hw.profile("model", PROMPTS, stats=stat, progress=False))
+    for options, message in [
+        ("--span a=zebra", "matching('zebra')"),
+        ("--span a=", "NAME=TEXT"),
+        ("--span a=w4 --span a=w5", "a name of its own"),
+        ("--stats attentionto", "needs a --span"),
+        ("--from 3", "needs a --span"),
+    ]:
+        code, _, err = headwalk(f"profile model texts.txt {options}")
+        assert code == 1 and message in err.splitlines()[-1]
+
+
 def test_max_rows_samples_and_says_so(headwalk):
     code, out, _ = headwalk("profile model texts.txt --max-rows 6 --out r.json")
     assert code == 0 and "Rows sampled (max_rows=6)" in out

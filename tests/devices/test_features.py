@@ -7,6 +7,7 @@ import re
 import tempfile
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -93,12 +94,49 @@ def every_statistic():
     sampled = hw.Transport(prefix="sampled_", max_edges=30)
     uniform = hw.Transport(prefix="uniform_", edges="uniform", queries=slice(2, None))
     defaults = [hw.Sinks(threshold=[0.2, 0.4]), hw.Walk(), hw.Transport(), hw.Energy(), sampled, uniform]
+    spans = {"own": hw.each([0, 1, [2, 3]]), "some": hw.matching(INPUTS[0][3]) | 9, "rest": slice(1, None)}
+    defaults += [
+        hw.AttentionTo(spans),
+        hw.AttentionTo(spans, per_query=True, prefix="row_", queries=slice(-2, None)),
+    ]
+    defaults += [
+        hw.HeadWrites(),
+        hw.Received(),
+        hw.MaxLogit(),
+        hw.Energy(keys=slice(1, None), prefix="rest_"),
+    ]
     return [*defaults, hw.Contribution(), hw.Norms(), hw.HeadRoles(), hw.Bounds(), hw.Laplacian(), Own()]
 
 
 @feature("llama", "bert", "gpt_oss", "bloom", "bridge")
 def statistics(rig, name):
-    return hw.profile(rig.model(name), INPUTS, stats=every_statistic(), per_input=True, **QUIET)
+    report = hw.profile(rig.model(name), INPUTS, stats=every_statistic(), per_input=True, examples=2, **QUIET)
+    best = [
+        report.top_tokens(key, (1, 2))[["input", "position", "score"]].values
+        for key in ("entropy", "sink_score")
+    ]
+    return report, hw.series({0: report}), best
+
+
+@feature()
+def monitoring(rig):
+    """Trainer would move the model, so this takes the callback through one step of its own."""
+
+    class Steps:
+        callback_handler, logs = None, []
+
+        def log(self, logs):
+            self.logs.append(list(logs.values()))
+
+        def run(self, model, monitor):
+            state, control = SimpleNamespace(global_step=0), SimpleNamespace(should_log=False)
+            monitor.on_step_begin(None, state, control, model=model)
+            model(**rig.put(BATCH))
+            monitor.on_step_end(None, state, control)
+            return self.logs
+
+    with torch.enable_grad():
+        return Steps().run(rig.model("llama"), hw.TrainingMonitor(1))
 
 
 @feature()
@@ -250,6 +288,7 @@ def experiments(rig):
         hw.compare(model, MODELS["gpt2"], INPUTS, **QUIET),
         hw.length_sweep(model, INPUTS, lengths=[5, 10], **QUIET),
         hw.sink_tokens(model, INPUTS, **QUIET)["head_share"].to_numpy(),
+        hw.massive_activations(model, INPUTS, min_size=0, min_ratio=5, **QUIET)["value"].to_numpy(),
     )
 
 
@@ -267,8 +306,16 @@ def graphon_fits(rig):
 def graphs(rig, kind):
     """With `DenseAttention` and `EdgeAttention` in the last two."""
     model = rig.model(kind)
-    stats = [hw.Sinks(), hw.Walk(), hw.Norms(), hw.Bounds()]
-    stats += [hw.Transport(), hw.Energy(), hw.Laplacian()] * (kind != "transformer_edges")
+    stats = [
+        hw.Sinks(),
+        hw.Walk(),
+        hw.Norms(),
+        hw.Bounds(),
+        hw.AttentionTo({"a": [0, 2]}),
+        hw.Received(),
+        hw.MaxLogit(),
+    ]
+    stats += [hw.HeadWrites(), hw.Transport(), hw.Energy(), hw.Laplacian()] * (kind != "transformer_edges")
     with hw.intervene(
         model, hw.Temperature(2.0), hw.AblateSink("sink", mode="renormalize"), hw.ScaleToken(1, 2.0)
     ):

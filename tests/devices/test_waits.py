@@ -79,6 +79,15 @@ BLOCKS = {
     ),
     "queries": lambda model: hw.watch(model, stats=[hw.Walk(queries=-1), hw.Transport(edges="uniform")]),
     "further": lambda model: hw.watch(model, stats=FURTHER),
+    "heads": lambda model: hw.watch(
+        model,
+        stats=[
+            hw.AttentionTo({"first": 0, "ends": [1, 13]}),
+            hw.AttentionTo({"first": 0}, per_query=True, prefix="row_"),
+            *(hw.HeadWrites(), hw.Received(), hw.MaxLogit(), hw.Energy(keys=slice(1, None))),
+        ],
+        examples=2,
+    ),
     "capture": hw.capture,
 }
 
@@ -104,7 +113,9 @@ def test_no_layer_of_a_bridge_waits():
 
 
 @pytest.mark.parametrize(
-    "edit", [hw.AblateSink(), hw.Knockout(-1, 2), hw.Temperature(2), hw.AblateHeads([0])], ids=repr
+    "edit",
+    [hw.AblateSink(), hw.Knockout(-1, 2), hw.Temperature(2), hw.AblateHeads([0]), hw.ScaleAttention(2, 0)],
+    ids=repr,
 )
 def test_no_layer_waits_under_a_built_in_edit(edit):
     model, given = on_device("llama", "sdpa"), put(BATCHES["plain"])

@@ -1,5 +1,6 @@
 """Runs in the environment that has TransformerLens 3."""
 
+import head_reference
 import numpy as np
 import pytest
 import torch
@@ -25,6 +26,22 @@ def test_statistics_match_and_watching_leaves_no_trace(family):
         watched, _ = hosted.run_with_cache(batch["input_ids"], attention_mask=batch["attention_mask"])
     assert_matches(probe.report(), expected)
     assert torch.equal(watched, logits) and attachments(hosted) == before
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_heads_and_spans_match_while_generating(family):
+    model, prompt = tiny(family), INPUTS[0]
+    hosted, text = hooked(model, tokenizer=tiny_tokenizer()), hw.matching(words(prompt[2:5])) & "prompt"
+    stats = [
+        hw.AttentionTo({"text": text, "new": "generated"}),
+        hw.HeadWrites(),
+        hw.Received(),
+        hw.MaxLogit(),
+    ]
+    with hw.watch(hosted, stats=stats) as probe:
+        tokens = hosted.generate(IDS, max_new_tokens=4, do_sample=False, stop_at_eos=False, verbose=False)
+    expected = head_reference.of_input(model, tokens[0, :-1].tolist(), [[2, 3, 4], [9, 10, 11]])
+    head_reference.assert_matches(probe.report(), [expected])
 
 
 @pytest.mark.parametrize("side", ["left", "right"])

@@ -104,7 +104,7 @@ def test_a_resumed_run_does_only_what_was_left(tmp_path):
     assert_equal_reports(run(tmp_path / "kept", iter(INPUTS), forward=stopping_after(2)), run(None))
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_a_checkpoint_of_each_version_resumes(tmp_path, version):
     saved = Progress.from_bytes((FIXTURES / f"checkpoint-v{version}.safetensors").read_bytes(), "fixture")
     assert saved.batches == 2
@@ -143,7 +143,7 @@ def test_another_runs_checkpoint_is_refused_and_kept(tmp_path):
     for damaged, message in (
         (content[:-20], "damaged"),
         (b"notes", "damaged"),
-        (content.replace(b'"version":"3"', b'"version":"4"'), "newer"),
+        (content.replace(b'"version":"4"', b'"version":"5"'), "newer"),
     ):
         path.write_bytes(damaged)
         with pytest.raises(hw.HeadwalkError, match=message):

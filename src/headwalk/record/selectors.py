@@ -84,7 +84,7 @@ class Matching(Selection):
         return slots
 
 
-def matching(what: str | SupportsIndex, *, tokenizer: Any = None) -> Selection:
+def matching(what: Any, *, tokenizer: Any = None) -> Selection:
     """Every token with this id, or the tokens that cover each occurrence of this string.
 
     A string is sought in the text that the tokens decode to, so it may begin or end inside a token or a word. One that

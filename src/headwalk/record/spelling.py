@@ -1,5 +1,6 @@
 """The text of a row of token ids, and the characters that each token covers."""
 
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,11 +16,18 @@ def decoded(tokenizer: Any, ids: Sequence[int]) -> str:
     return tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
 
+def _letters(text: str) -> str:
+    return "".join(
+        c
+        for c in unicodedata.normalize("NFKD", text).casefold()
+        if not (c.isspace() or unicodedata.combining(c))
+    )
+
+
 def as_spelled(tokenizer: Any, text: str) -> str:
-    """The text as its tokens would decode, which an uncased tokenizer gives in lower case."""
-    ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-    again, core = decoded(tokenizer, ids).strip(), text.strip()
-    return text if not again or getattr(tokenizer, "unk_token_id", None) in ids else text.replace(core, again)
+    """The text as its tokens would decode, if only its case, accents and spaces differ, as with an uncased tokenizer."""
+    again = decoded(tokenizer, tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]).strip()
+    return text.replace(text.strip(), again) if again and _letters(again) == _letters(text) else text
 
 
 class Spelling:

@@ -1,5 +1,6 @@
 """Hand-written, gated, latent and cross-attention."""
 
+import head_reference
 import numpy as np
 import operator_reference
 import pytest
@@ -168,6 +169,35 @@ def test_encoder_decoders(family, host):
     assert "layers [3, 5]: it is cross-attention" in report.protocol["skipped"]["Energy"]
     assert len(set(report.data["module"].values)) == 6
     assert_sites_match(report, model, sources, TARGETS)
+
+
+@pytest.mark.parametrize("host", HOSTS)
+def test_heads_and_spans_in_an_encoder_decoder(host):
+    model, sources = tiny("t5"), encoder_inputs("t5")
+    stats = [hw.AttentionTo({"early": [1, 2]}), hw.HeadWrites(), hw.Received()]
+    report = hw.profile(
+        in_host(model, host), [whole_batch("t5", sources)], stats=stats, per_input=True, progress=False
+    )
+    for row, (source, target) in enumerate(zip(sources, TARGETS, strict=True)):
+        for number, site in enumerate(dense_sites(model, source, target)):
+            rows = list(range(site.A.shape[1]))
+            expected = {key: part.mean(-1) for key, part in head_reference.span_rows(site, [[1, 2]]).items()}
+            expected |= head_reference.writes(site, rows) | head_reference.received(site.A, site.A > 0, rows)
+            for key in report:
+                found = report.per_input(key)[row, number]
+                found = found.dropna("position") if "position" in found.dims else found
+                np.testing.assert_allclose(found, expected.get(key, np.nan), 1e-4, 1e-6, err_msg=key)
+
+
+@pytest.mark.parametrize("family", BY_HAND)
+def test_heads_and_spans_in_hand_written_attention(family):
+    model, stats = tiny(family, "eager"), [hw.AttentionTo({"early": [1, 2]}), hw.HeadWrites()]
+    report = hw.profile(model, INPUTS, stats=stats, per_input=True, progress=False)
+    for row, ids in enumerate(INPUTS):
+        for number, layer in enumerate(reference.dense_layers(model, ids)):
+            expected = {key: part.mean(-1) for key, part in head_reference.span_rows(layer, [[1, 2]]).items()}
+            for key, value in (expected | head_reference.writes(layer, list(range(len(ids))))).items():
+                np.testing.assert_allclose(report.per_input(key)[row, number], value, 1e-4, 1e-6, err_msg=key)
 
 
 def test_t5_generation_and_text_alone():

@@ -1,3 +1,4 @@
+import head_reference
 import networkx as nx
 import numpy as np
 import operator_reference
@@ -57,6 +58,35 @@ def test_statistics_match_batched_or_not(monkeypatch, kind):
     assert set(report.keys()) == set(keys_of(kind)) and attachments(net) == before
     with pytest.raises(KeyError, match="no first node"):
         report["first_token_score"]
+
+
+@pytest.mark.parametrize("kind", LAYERS)
+@pytest.mark.filterwarnings("ignore:write_from is NaN")
+def test_heads_and_spans_match(monkeypatch, kind):
+    monkeypatch.setattr(tiles, "EDGES_PER_TILE", 17)
+    net, own, has_writes = Net(kind), [[0, 5], [1], [2, 3, 11]], kind != "transformer_edges"
+    stats = [
+        hw.AttentionTo({"own": hw.each(own)}),
+        hw.Received(),
+        hw.MaxLogit(),
+        *[hw.HeadWrites()] * has_writes,
+    ]
+    expected = []
+    for graph, span in zip(GRAPHS, own, strict=True):
+        rows = list(range(graph.num_nodes))
+        with torch.no_grad():
+            table = [
+                {key: part.mean(-1) for key, part in head_reference.span_rows(layer, [span]).items()}
+                | head_reference.received(layer.A, layer.scores.isfinite(), rows)
+                | head_reference.writes(layer, rows, has_first=False)
+                | {"max_logit": layer.scores.amax((1, 2))}
+                for layer in dense_run(net, graph, [])[1]
+            ]
+        expected.append({key: np.array([values[key].numpy() for values in table]) for key in table[0]})
+    keys = [key for key in expected[0] if has_writes or not key.startswith(("head_", "write"))]
+    for size in (1, None):
+        report = hw.profile(net, GRAPHS, stats=stats, batch_size=size, per_input=True, progress=False)
+        head_reference.assert_matches(report, expected, keys=keys)
 
 
 @pytest.mark.parametrize("kind", LAYERS)

@@ -129,7 +129,8 @@ class RecordedKernelCall(_KernelCall):
         q, k, v = args[:3] if self.is_eager else autocast_inputs(*args[:3])
         # A function of the user's own may round them or not, so it gets them as they were.
         self.may_not_round = self.kernel not in _FUSED and q is not args[0]
-        if not self.may_not_round:
+        # Rounding before the kernel has repeated k and v would change the last bits of their gradients.
+        if not self.may_not_round and (builder.edits or builder.keeps_gradients):
             self.args = (q, k, v, *args[3:])
         self.computed = plain = self._record(q, k, v, self.mask)
         self.wanted = builder.edit("scores", "pattern", "values") if builder.edits else plain
