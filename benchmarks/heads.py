@@ -55,7 +55,7 @@ def on_gpt2() -> None:
         ),
         "ScaleAttention": partial(edited, model, plain, hw.ScaleAttention(2, slice(256, 512))),
     }
-    seconds, ratios = time_ratios(plain, runs, 5)
+    seconds, ratios = time_ratios(plain, runs, 9)
     print(
         f"\nGPT-2, 1 x 1024: plain {seconds:.2f} s",
         *(f"  {n:44} {r:.2f}x" for n, r in ratios.items()),
@@ -66,7 +66,11 @@ def on_gpt2() -> None:
 @torch.no_grad()
 def while_generating() -> None:
     model = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
-    plain = partial(model.generate, random_ids(1, 256), max_new_tokens=48, min_new_tokens=48, do_sample=False)
+    ids = random_ids(1, 256)
+
+    def plain():
+        return model.generate(ids, max_new_tokens=48, do_sample=False, eos_token_id=None, pad_token_id=0)
+
     stat = hw.AttentionTo(
         {"passage": slice(64, 128), "answer": "generated"}, per_query=True, queries="generated"
     )

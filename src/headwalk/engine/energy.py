@@ -40,10 +40,10 @@ def real_queries(
 
 def unbiased_values(call: AttentionCall, newest: int) -> Float[Tensor, "batch group newest d_head"]:
     """x W_V for the newest keys."""
-    return at_least_fp32(_newest_values(call, newest)) - call.transport_weights().b_V[:, None]
+    return at_least_fp32(newest_values(call, newest)) - call.transport_weights().b_V[:, None]
 
 
-def _newest_values(call: AttentionCall, newest: int) -> Float[Tensor, "batch group newest d_head"]:
+def newest_values(call: AttentionCall, newest: int) -> Float[Tensor, "batch group newest d_head"]:
     v = call.v if newest == call.v.shape[2] else call.v[:, :, -newest:]
     return real_keys(call, v.transpose(1, 2)).transpose(1, 2) if call.attention.visibility.padded else v
 
@@ -60,12 +60,12 @@ def real_keys(call: AttentionCall, table: Tensor) -> Tensor:
 def energy_grams(call: AttentionCall, sweep: Sweep, newest: int) -> Float[Tensor, "batch newest head head"]:
     weights = call.transport_weights()
     bias = None if is_absent(weights.b_V) else weights.b_V
-    return sweep.backend.message_grams(_newest_values(call, newest), bias, weights)
+    return sweep.backend.message_grams(newest_values(call, newest), bias, weights)
 
 
 def value_grams(call: AttentionCall, sweep: Sweep, newest: int) -> Float[Tensor, "batch newest head head"]:
     """As `energy_grams`, with the value bias."""
-    return sweep.backend.message_grams(_newest_values(call, newest), None, call.transport_weights())
+    return sweep.backend.message_grams(newest_values(call, newest), None, call.transport_weights())
 
 
 def contributions(tile: Tile, grams: Float[Tensor, "batch key head head"]) -> Float[Tensor, "b r c"]:

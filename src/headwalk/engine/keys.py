@@ -40,7 +40,7 @@ def only_keys(call: AttentionCall, keys: Bool[Tensor, "batch key"], layer: int) 
     else:
         others = EdgeSet(upload(rows, attention.device), upload(~keys, attention.device))
         attention = replace(attention, dropped=(*attention.dropped, others))
-    return replace(call, attention=attention, output=None)
+    return replace(call, attention=attention, output=None, z=None)
 
 
 def sees_any(attention: Attention, keys: Bool[Tensor, "batch key"]) -> Bool[Tensor, "batch row_head query"]:

@@ -35,7 +35,12 @@ class Span:
         low, high, _ = part.indices(len(self._columns))
         if self._is_run:
             return table.narrow(dim, self._first + low - start, high - low)
-        return table.index_select(dim, self._index[part] - start if start else self._index[part])
+        index = self._index[part] - start if start else self._index[part]
+        return (
+            table.movedim(dim, -1)
+            .gather(-1, index.expand(*table.movedim(dim, -1).shape[:-1], -1))
+            .movedim(-1, dim)
+        )
 
     def part_in(self, keys: slice) -> slice:
         return slice(*self._columns.numpy().searchsorted([keys.start, keys.stop]).tolist())
@@ -96,7 +101,12 @@ class TopKeys(Reduction):
         self._numbers = torch.arange(attention.shape[3], device=attention.device).expand(batch, -1)
 
     def add(self, tile: Tile) -> None:
-        highest, column = tile.pattern.max(-1)
+        pattern = tile.pattern
+        # numpy's is five times as fast as torch's.
+        column = (
+            torch.from_numpy(pattern.detach().numpy().argmax(-1)) if pattern.is_cpu else pattern.argmax(-1)
+        )
+        highest = pattern.gather(3, column[..., None])[..., 0]
         key = column + tile.of_keys(self._numbers)[:, :1, None]
         codes = (highest.float().view(torch.int32).long() << _KEY_BITS) - key
         tile.raise_rows(self._codes, codes.mT)

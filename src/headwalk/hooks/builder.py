@@ -254,9 +254,15 @@ class CallBuilder:
             z, amend = edit.z(z, given)
             self.call = amend(self.call)
         if self._path is not None and self.deliver is not None:
-            self._soon(self._path.expect_output, z)
+            self._soon(partial(self._take_z, self._path), z)
         self._attended = True
         return z
+
+    def _take_z(self, path: ValuePath, z: HeadOutputs) -> None:
+        assert self.call is not None
+        path.expect_output(z)
+        if self.streams and not self.call.dropout:
+            self.call = replace(self.call, z=z)
 
     def _check_z(self, z: HeadOutputs) -> None:
         assert self.call is not None

@@ -35,6 +35,8 @@ class AttentionCall:
     residual: Float[Tensor, "batch query d_model"] | None = None
     # The output projection's own result; None where dropout has made it differ from the pattern's.
     output: Float[Tensor, "batch query d_out"] | None = None
+    # The heads' own results, kept only for observers that stream and read the weights, and never under dropout.
+    z: Float[Tensor, "batch query head d_head"] | None = None
     weights: OVWeights | None = None
     # Why output = sum of A x W_V W_O does not hold, where it does not.
     no_transport: str | None = None

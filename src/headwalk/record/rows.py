@@ -86,7 +86,7 @@ class ChosenRows:
             whole,
             attention=self.attention(whole.attention),
             rows=self,
-            **self._cut(whole, 1, "output"),
+            **self._cut(whole, 1, "output", "z"),
             residual=None,
             query_state=None,
         )

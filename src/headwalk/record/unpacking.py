@@ -62,5 +62,5 @@ def unpacked(call: AttentionCall, documents: Packing | None = None) -> Attention
         tokens=tokens,
         routes=routes,
         **_moved(call, partial(documents.apart, dim=2), "v"),
-        **_moved(call, documents.apart, "x", "residual", "output", "query_state"),
+        **_moved(call, documents.apart, "x", "residual", "output", "z", "query_state"),
     )

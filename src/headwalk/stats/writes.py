@@ -7,9 +7,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from headwalk.engine.energy import real_queries, unbiased_values
+from headwalk.engine.energy import newest_values, real_queries
 from headwalk.engine.reductions import RowSums
-from headwalk.engine.tiles import Tile, mix_values
+from headwalk.engine.routing import head_results
+from headwalk.engine.tiles import Tile
 from headwalk.geometry.messages import head_grams, head_squares
 from headwalk.geometry.ov import is_absent, per_head
 from headwalk.geometry.precision import at_least_fp32, fp64
@@ -29,11 +30,13 @@ _NO_STATES = Fact(
 def _message_sizes(call: AttentionCall, newest: int) -> Float[Tensor, "batch key head 2"]:
     """norm(m_j) and norm(x_j M)^2 for the newest keys, which differ by the value bias."""
     weights = call.transport_weights()
-    u = per_head(unbiased_values(call, newest), weights.heads, 1)
-    whole = square = head_squares(u, grams := weights.derived(head_grams))
+    v = per_head(at_least_fp32(newest_values(call, newest)), weights.heads, 1)
+    grams = weights.derived(head_grams).to(v.dtype)
+    whole = square = torch.linalg.vecdot(image := v @ grams, v)
     if not is_absent(weights.b_V):
-        whole = head_squares(u + per_head(weights.b_V, weights.heads)[:, None], grams)
-    return torch.stack([whole.sqrt(), square], -1).transpose(1, 2)
+        bias = per_head(weights.b_V.to(v.dtype), weights.heads)[:, None]
+        square = image.sub_(bias @ grams).mul_(v - bias).sum(-1)
+    return torch.stack([whole.clamp(min=0).sqrt(), square.clamp(min=0)], -1).transpose(1, 2)
 
 
 class HeadWrites(StreamedStatistic):
@@ -66,25 +69,26 @@ class HeadWrites(StreamedStatistic):
         sizes = at.with_earlier_keys("message sizes", lambda: _message_sizes(call, call.key_tokens.new))
         first = "is first", call.key_tokens, call.first_key_slot
         is_first = at.once(first, lambda: upload(call.key_positions == 0, sizes.device).to(sizes.dtype))
-        u, ones = unbiased_values(call, call.v.shape[2]), torch.ones_like(sizes[..., :1])
-        table = torch.cat([sizes, is_first[..., None, None] * ones, ones], -1)
+        ones = torch.ones_like(sizes[..., :1])
+        # With the keys innermost, the product below is three times as fast.
+        table = torch.cat([sizes, is_first[..., None, None] * ones, ones], -1).movedim(1, -1).contiguous()
 
-        def mixed(values: Tensor) -> Callable[[Tile], Tensor]:
-            values = values.contiguous().transpose(1, 2)
-            return lambda tile: mix_values(tile.pattern, tile.of_keys(values).transpose(1, 2)).transpose(1, 2)
+        def terms(tile: Tile) -> Tensor:
+            return (tile.of_keys(table.movedim(-1, 1)).movedim(1, -1) @ tile.pattern.mT).movedim(-1, 1)
 
-        carried = at.sweep.add(RowSums(attention, mixed(u), weights.heads, u.shape[3]))
-        scalars = at.sweep.add(RowSums(attention, mixed(table.transpose(1, 2)), weights.heads, 4))
+        scalars = at.sweep.add(RowSums(attention, terms, weights.heads, 4))
 
         def collect() -> Sums:
             size, gain, first, mass = scalars.sums.permute(3, 0, 2, 1)
-            y, bias = carried.sums.transpose(1, 2), per_head(weights.b_V, weights.heads)[:, None]
-            z = y if is_absent(weights.b_V) else y.addcmul(mass[..., None], bias)
+            z = (head_results(call) if call.z is None else at_least_fp32(call.z)).transpose(1, 2)
             write = head_squares(z, weights.derived(head_grams)).sqrt()
             at.show_tokens({"head_write": write})
             sums = {"write": at.total(write), "rows": at.row_count[:, None]}
             if call.tokens.graph is None:
-                v_0 = per_head(is_first[:, None, None] @ u, weights.heads, 1) + bias
+                v_0 = call.v.take_along_dim(is_first.argmax(1).view(-1, 1, 1, 1), 2)
+                v_0 = per_head(
+                    at_least_fp32(v_0).where(is_first.any(1).view(-1, 1, 1, 1), 0), weights.heads, 1
+                )
                 m_0 = fp64(v_0.transpose(0, 1).flatten(1, 2) @ at_least_fp32(weights.W_O)).transpose(0, 1)
                 # In float64, since the sum may be far smaller than its parts.
                 gram, on_first = m_0 @ m_0.mT, fp64(first)
@@ -98,8 +102,12 @@ class HeadWrites(StreamedStatistic):
                 square = torch.linalg.vector_norm(x, dim=-1).square()[:, None]
                 sums |= {"square": at.total(square), "gain": at.total(gain)}
                 if x.shape[2] == weights.W_O.shape[2]:
-                    back = x @ at_least_fp32(weights.W_O).flatten(0, 1).T
-                    alignment = back.view_as(carried.sums).mul_(carried.sums).sum(-1).mT
+                    back = (x @ at_least_fp32(weights.W_O).flatten(0, 1).T).unflatten(2, (weights.heads, -1))
+                    if not is_absent(weights.b_V):
+                        z = z.addcmul(
+                            mass[..., None], per_head(weights.b_V, weights.heads)[:, None], value=-1
+                        )
+                    alignment = back.transpose(1, 2).mul_(z).sum(-1)
                     sums |= {"alignment": at.total(alignment), "own": at.total(mass * square)}
             at.facts.update([_NO_STATES] * ("alignment" not in sums))
             return sums
