@@ -9,22 +9,40 @@ import headwalk as hw
 options = arguments(__doc__, sequences=64)
 model, tokenizer = load(GPT2)
 windows = wikitext(tokenizer, options.sequences, 64)
-report = hw.profile(model, windows, stats=[hw.Sinks(), hw.Contribution(), hw.Transport()])
+stats = [
+    hw.Sinks(),
+    hw.Contribution(),
+    hw.HeadWrites(),
+    hw.Transport(),
+    hw.Transport(keys=slice(1, None), prefix="rest_"),
+]
+report = hw.profile(model, windows, stats=stats)
 shares = {
-    "attention": report["first_token_score"].mean("head"),
-    "contribution": report["first_token_contribution"],
+    "the attention": report["first_token_score"].mean("head"),
+    "each head's messages": report["head_first_token_share"].mean("head"),
+    "the layer's output": report["first_token_contribution"],
 }
-print(pd.DataFrame({name: share.to_series() for name, share in shares.items()}).T.round(2).to_string())
+deviations = {
+    "all edges": report["isometry_deviation"],
+    "without the sink's": report["rest_isometry_deviation"],
+}
+shown = shares | deviations | {"cancellation": report["first_token_cancellation"]}
+print(pd.DataFrame({name: values.to_series() for name, values in shown.items()}).T.round(2).to_string())
 table = hw.sink_tokens(model, windows)
 print(table.groupby("is_first")[["occurrences", "as_sink"]].sum(), table[~table["is_first"]].head(), sep="\n")
 
 figure, (left, middle, right) = pyplot.subplots(1, 3, figsize=(12, 3.2), layout="constrained")
 figure.get_layout_engine().set(w_pad=0.15)
 report.plot("first_token_score", ax=left)
-for (name, share), colour, marker in zip(shares.items(), ("#0072B2", "#D55E00"), "os", strict=True):
-    middle.plot(share["layer"], share, color=colour, marker=marker, markersize=3, label=f"of the {name}")
-middle.set(xlabel="Layer", ylabel="The first token's share", ylim=(0, 1), xticks=range(0, 12, 2))
-middle.spines[["top", "right"]].set_visible(False)
-middle.legend(frameon=False, loc="upper left")
-report.plot("isometry_deviation", ax=right)
+for ax, lines, label, top in (
+    (middle, {f"of {name}": share for name, share in shares.items()}, "The first token's share", 1.15),
+    (right, deviations, "Deviation from an isometry", None),
+):
+    for (name, values), colour, marker in zip(
+        lines.items(), ("#0072B2", "#009E73", "#D55E00"), "o^s", strict=False
+    ):
+        ax.plot(values["layer"], values, color=colour, marker=marker, markersize=3, label=name)
+    ax.set(xlabel="Layer", ylabel=label, ylim=(0, top), xticks=range(0, 12, 2))
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.legend(frameon=False, loc="upper left", fontsize="small")
 figure.savefig("inert_sink.png", dpi=130)

@@ -68,7 +68,7 @@ def test_links_lead_somewhere():
             path = (ROOT / page).parent / target
             assert path.exists(), (page, target)
             assert not anchor or re.search(
-                rf"(?im)^#+ {anchor.replace('-', '[ -]')}$", path.read_text(encoding="utf-8")
+                rf"(?im)^#+ {anchor.replace('-', '[ -]')}\??$", path.read_text(encoding="utf-8")
             ), (page, anchor)
 
 

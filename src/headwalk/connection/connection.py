@@ -215,7 +215,10 @@ class Connection:
     @checked
     @_computed
     def transport(self, query: SupportsIndex, key: SupportsIndex, *, batch: SupportsIndex = 0) -> Factored:
-        """O for one edge: the heads' OV maps, mixed by their shares of its attention."""
+        """O for one edge: the heads' OV maps, mixed by their shares of its attention.
+
+        It leaves out the value bias, which on a sink's edge is no small term.
+        """
         ov, routes = self._call.transport_weights(with_routes=True).ov(), self._call.routes
         left = ov.A
         if routes is not None:

@@ -21,6 +21,7 @@ class Contribution(StreamedStatistic):
 
     An edge contributes the norm of the vector that it adds to its query. Beside `first_token_score`, this
     tells an inert sink from one that carries something. The value bias counts, so folding it changes this.
+    A sink can be inert because its heads cancel, which `HeadWrites` shows.
     """
 
     _command = "contribution"

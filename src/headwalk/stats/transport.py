@@ -41,7 +41,8 @@ class Transport(OverEdges):
     _keys: ClassVar[Keys] = {
         "isometry_deviation": Key("layer", "‖G / c - I‖_F / d, over the edges where O is not 0",
             "Deviation from an isometry", "Zero where every edge's transport is a scaled rotation.",
-            "A low value need not be learned: untrained models score low."),
+            "A low value need not be learned: untrained models score low. A sink's edge may carry most of the weight, "
+            "and there the value bias, which a transport leaves out, is no small term."),
         "gram_diagonal": Key("layer", "c", "Mean squared transport scale",
             "How much a transport stretches a typical direction, squared.", ONE_CONVENTION),
         "gram_off_diagonal": Key("layer", "The root mean square of G's off-diagonal entries †",
