@@ -64,6 +64,7 @@ def test_combinations_are_those_of_sets(case, batch_size):
 def test_plain_forms_join_a_selector_from_either_side():
     assert chosen(slice(1, None) & hw.matching(15)) == [[3], [3], []]
     assert chosen(np.array([0, -1]) | hw.matching(17)) == [[0, 2, 10], [0, 2, 4], [0, 6]]
+    assert chosen("first" | hw.matching(17)) == [[0, 2], [0, 2], [0]] and hw.Sinks(queries=0).queries
     assert chosen("prompt" & hw.matching(17)) == [[2], [2], []]
     assert (
         repr(~hw.matching(3) & ("generated" | hw.matching("a")))

@@ -141,3 +141,18 @@ def test_a_key_with_no_heads_cannot_be_narrowed_to_one():
     with pytest.raises(hw.InputError, match="isometry_deviation has no heads"):
         report.plot("isometry_deviation", head=3)
     assert len(report.plot(head=3)) == sum("head" in report[key].dims for key in report)
+
+
+def test_spans_and_positions_plot_and_make_a_page():
+    spans = {"<b>first": 0, "$rest$": slice(1, None)}
+    stats = [hw.AttentionTo(spans), hw.AttentionTo(spans, per_query=True, prefix="row_"), hw.Received()]
+    report = hw.profile(tiny("llama"), token_lists(12, 10), stats=stats, progress=False)
+    maps = report.plot("attention_to")
+    np.testing.assert_array_equal(maps[1].images[0].get_array(), report["attention_to"].sel(span="$rest$"))
+    for key, where in (("received", {}), ("row_attention_to", {"row_span": "<b>first"})):
+        line = report.plot(key, **where).lines[1]
+        np.testing.assert_allclose(line.get_ydata(), report[key].sel(layer=1, **where).mean("head"))
+        assert line.get_xdata().tolist() == list(range(12))
+    page = report.to_html()
+    assert "<b>first" not in page and "&lt;b&gt;first" in page
+    assert set(report.to_frame()["key"]) == set(report)

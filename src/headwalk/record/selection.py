@@ -69,10 +69,12 @@ class Selection(ABC):
             return value
         if not isinstance(value, str):
             return Places.of(value, name)
+        if value == "first":
+            return Places(name, positions=(0,))
         if value not in PHASES:
             raise InputError(
-                f"The only words that {name} takes are 'prompt' and 'generated'. To choose the tokens of a text, "
-                f"pass hw.matching({value[:40]!r})."
+                f"The only words that {name} takes are 'first', 'prompt' and 'generated'. To choose the tokens of a "
+                f"text, pass hw.matching({value[:40]!r})."
             )
         return Phase(value)
 
@@ -116,7 +118,12 @@ class Selection(ABC):
         return Combination.of("|", other, self)
 
     def __bool__(self) -> bool:
-        raise InputError("Combine selectors with ~, & and |, not with Python's not, and, or.")
+        # A user's own edit or statistic may ask `if self.queries` of the forms that were never operands.
+        if isinstance(self, Places | Phase):
+            return True
+        raise InputError(
+            "Combine selectors with ~, & and |, not with Python's not, and, or. To test for one, use `is None`."
+        )
 
 
 @dataclass(frozen=True, repr=False)
