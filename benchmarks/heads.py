@@ -36,7 +36,14 @@ def edited(model, plain, edit):
 
 @torch.no_grad()
 def on_gpt2() -> None:
-    model, ids = AutoModelForCausalLM.from_pretrained(GPT2), random_ids(1, 1024)
+    whole, ids = AutoModelForCausalLM.from_pretrained(GPT2), random_ids(1, 1024)
+    plain = partial(whole, ids, use_cache=False)
+    both = partial(watched, whole, plain, [four_spans(1024), hw.HeadWrites()])
+    seconds, ratios = time_ratios(plain, {"": both}, 15)
+    print(
+        f"\nGPT-2 with its logits, 1 x 1024: plain {seconds:.2f} s; AttentionTo and HeadWrites {ratios['']:.2f}x"
+    )
+    model = whole.base_model
     plain = partial(model, ids, use_cache=False)
     run, spans = partial(watched, model, plain), four_spans(1024)
     wide = hw.AttentionTo({str(start): slice(start, None) for start in range(4)})
@@ -55,9 +62,9 @@ def on_gpt2() -> None:
         ),
         "ScaleAttention": partial(edited, model, plain, hw.ScaleAttention(2, slice(256, 512))),
     }
-    seconds, ratios = time_ratios(plain, runs, 9)
+    seconds, ratios = time_ratios(plain, runs, 5)
     print(
-        f"\nGPT-2, 1 x 1024: plain {seconds:.2f} s",
+        f"\nWithout the logits: plain {seconds:.2f} s",
         *(f"  {n:44} {r:.2f}x" for n, r in ratios.items()),
         sep="\n",
     )

@@ -36,3 +36,14 @@ def test_published_sink_rates(gpt2, gpt2_tokenizer, expected, data_folder, lengt
     report = hw.profile(gpt2, windows, stats=[hw.Sinks()], progress=False)
     np.testing.assert_allclose(report["sink_rate"], published["sink_rate"], atol=0.002)
     assert float(report["peak_share"].max()) == pytest.approx(published["largest_peak_share"], abs=0.01)
+
+
+def test_the_published_massive_activation(gpt2, gpt2_tokenizer):
+    text = "The night bus stopped outside the bakery, where the ovens were already lit."
+    table = hw.massive_activations(
+        gpt2, [text], tokenizer=gpt2_tokenizer, bos=True, min_ratio=500, progress=False
+    )
+    sizes = table.query("dim == 447 and position == 0").set_index("layer")["value"]
+    # After blocks 2 and 9, published to three digits.
+    np.testing.assert_allclose(sizes[[3, 10]], [2480, 3040], rtol=0.005)
+    assert set(table["token"]) == {"<|endoftext|>"}
