@@ -272,7 +272,7 @@ def edited(edit, **batch):
         (lambda: chosen(hw.each([0] * 4), batch_size=1), "4 entries, but there are 3 inputs"),
         (lambda: chosen(hw.each([0, 1]), iter(INPUTS), batch_size=1), "2 entries, but there are more than 2"),
         (lambda: chosen(hw.each([0] * 4), iter(INPUTS), batch_size=1), "4 entries, but there are 3 inputs"),
-        (lambda: edited(hw.AblateSink(hw.each([0, 1]))), "there are 3 rows in the batch"),
+        (lambda: edited(hw.AblateSink(hw.each([0, 1]))), "there are 3 rows in this call"),
         (lambda: edited(hw.AblateSink(hw.each([0])), **packed([INPUTS])[0]), "there are 3 documents"),
         (lambda: edited(hw.AblateSink(hw.each([9, 9, 0]))), "only 5 tokens. It is input 1"),
         (
@@ -300,6 +300,15 @@ def edited(edit, **batch):
 def test_errors_name_their_cause(run, message):
     with pytest.raises(hw.InputError, match=message):
         run()
+
+
+def test_reports_merge_across_other_entries_of_each():
+    def run(part):
+        return hw.profile(MODEL, INPUTS[part], **spans(own=hw.each([1, [2, 3], -1][part])))
+
+    reference.assert_same(run(slice(1)).merge(run(slice(1, 2)), run(slice(2, 3))), run(slice(3)))
+    with pytest.raises(hw.InputError, match="differ in their statistics"):
+        run(slice(1)).merge(hw.profile(MODEL, INPUTS, **spans(own=1)))
 
 
 def test_the_ways_out_work():

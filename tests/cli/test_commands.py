@@ -45,6 +45,12 @@ def test_spans_are_named_by_their_text(headwalk):
     assert code == 0 and "Highest attention_to own: " in out
     stat = hw.AttentionTo({name: hw.matching(text) for name, text in texts.items()}, queries=-1)
     reference.assert_same(hw.Report.load("r.json"), hw.profile("model", PROMPTS, stats=stat, progress=False))
+    code, out, _ = headwalk(f"sweep model texts.txt --lengths 8,10 --span own={first}")
+    assert (
+        code == 0
+        and "write_" in out
+        and len(next(row for row in out.splitlines() if row.split()[:1] == ["8"]).split()) == 4
+    )
     for options, message in [
         ("--span a=zebra", "matching('zebra')"),
         ("--span a=", "NAME=TEXT"),

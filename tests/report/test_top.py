@@ -131,6 +131,7 @@ def test_top_ranks_heads_for_an_edit():
     assert report.top("attention_to", 3, span="start") == order[:3]
     assert report.top("attention_to", 99, span="start", lowest=True) == order[::-1]
     assert report.top("received", 2, position=0) == report.top("first_token_score", 2)
+    assert report.top("attention_to", span="start", layer=1) == [head for head in order if head[0] == 1]
     for count in (1, 2):
         with hw.intervene(MODEL, hw.AblateHeads(heads := report.top("head_write", count))):
             writes = run(examples=None)["head_write"].to_series()
@@ -153,6 +154,10 @@ def test_top_ranks_heads_for_an_edit():
         (lambda r: r.top_tokens("head_gain", (0, 0)), "has them for: .*entropy"),
         (lambda r: run(examples=None).top_inputs("entropy", (0, 0)), "examples=5"),
         (lambda r: r.merge(run(examples=None)), "only one of them has examples"),
+        (
+            lambda r: run(stats=hw.AttentionTo(SPANS, per_query=True)).top_tokens("attention_to", (0, 0)),
+            "leave out per_query",
+        ),
         (lambda r: run(examples=0), "from 1 to 100"),
     ],
 )

@@ -218,6 +218,27 @@ def test_routing_resumes_from_the_trainers_checkpoint(tmp_path):
 
     whole, resumed = trained(), trained(resume=str(tmp_path / "checkpoint-2"))
     torch.testing.assert_close(list(resumed.parameters()), list(whole.parameters()))
+    with pytest.warns(hw.HeadwalkWarning, match="run without them"):
+        hw.profile(tmp_path / "checkpoint-2", INPUTS, stats=hw.MaxLogit(), progress=False)
+
+
+def test_with_lora_the_checkpoints_are_said_to_hold_only_adapters(tmp_path):
+    import peft
+
+    tiny("llama").save_pretrained(tmp_path / "base")
+    base = tf.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    model = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"]))
+    model.routing = hw.CrossHeadRouting(model)
+    with (
+        pytest.warns(hw.HeadwalkWarning, match="saves only its adapters"),
+        hw.intervene(model, model.routing),
+    ):
+        logs = train(model, tmp_path, hw.TrainingMonitor(4), save_strategy="steps", save_steps=4)
+    assert model.routing.gates["0"].bias.any() and math.isfinite(logs[4]["attention/entropy"])
+    with pytest.raises(hw.FileError, match="AutoPeftModelForCausalLM"):
+        hw.profile(tmp_path / "checkpoint-4", INPUTS)
+    loaded = peft.AutoPeftModelForCausalLM.from_pretrained(str(tmp_path / "checkpoint-4"))
+    assert hw.profile(loaded, INPUTS, stats=hw.MaxLogit(), progress=False).protocol["inputs"] == 8
 
 
 @pytest.mark.parametrize("is_frozen", [True, False])

@@ -265,7 +265,7 @@ class Forward:
     def _unit(self, packing: Packing | None) -> str:
         if packing is not None:
             return "documents in the packed batch"
-        return "rows in the batch" + ", one for each beam or returned sequence" * (
+        return "rows in this call" + " (counting any beams and returned sequences)" * (
             self.generation is not None
         )
 

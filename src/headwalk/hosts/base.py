@@ -85,6 +85,8 @@ class Host(ABC):
     has_decoder = False
     # Whether the model can be told which tokens are padding.
     takes_padding = True
+    # Whether the model's own way of saving leaves out all but its adapters.
+    saves_only_adapters = False
     # Whether the host puts BOS before a string; None leaves that to the tokenizer.
     adds_bos: bool | None = None
 

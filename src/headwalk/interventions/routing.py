@@ -12,7 +12,7 @@ from headwalk._typing import Indices, checked
 from headwalk.engine.dense import real_values
 from headwalk.engine.energy import real_queries
 from headwalk.engine.routing import routed_change
-from headwalk.errors import InputError, NotApplicableError
+from headwalk.errors import InputError, NotApplicableError, warn
 from headwalk.files import PathLike
 from headwalk.geometry.ov import per_head
 from headwalk.geometry.precision import no_autocast
@@ -30,6 +30,10 @@ from headwalk.record.transforms import transforms
 _NOT_TRAINED = (
     "CrossHeadRouting's gradients are piling up, but no optimiser step has changed it, so it is not being trained. "
     "Give routing.parameters() to the optimiser. Under Trainer, set model.routing = routing before making the Trainer."
+)
+_NOT_SAVED = (
+    "A PEFT model saves only its adapters, so the Trainer's checkpoints will not hold these routes. Save them with "
+    "routing.save, and load them before resuming. Add the routing after get_peft_model, which freezes everything else."
 )
 
 
@@ -102,6 +106,8 @@ class Routing(nn.Module, Edit):
 
     def _plan(self, host: Host) -> Plan:
         self._current_origin().require_match(host, same_weights=True)
+        if host.saves_only_adapters and any(module is self for module in host.module.modules()):
+            warn(_NOT_SAVED)
         return super()._plan(host)
 
     def _routes(self, layer: int, call: AttentionCall) -> Routes | EdgeRoutes:

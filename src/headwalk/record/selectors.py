@@ -186,6 +186,5 @@ def each(items: Iterable[Any]) -> Selection:
     entries = tuple(map(_entry, items))
     if all(entry is None for entry in entries):
         raise InputError("hw.each has no entry that chooses anything.")
-    shown = repr(list(entries))
-    shown = shown if len(shown) <= _LONGEST_LABEL else f"<{len(entries)} entries {digest(shown)}>"
-    return Each(f"each({shown})", entries, any(e is not None and e.may_change_its_mind for e in entries))
+    label = f"each(<{len(entries)} entries {digest(repr(entries))}>)"
+    return Each(label, entries, any(e is not None and e.may_change_its_mind for e in entries))

@@ -25,7 +25,7 @@ def _letters(text: str) -> str:
 
 
 def as_spelled(tokenizer: Any, text: str) -> str:
-    """The text as its tokens would decode, if only its case, accents and spaces differ, as with an uncased tokenizer."""
+    """The text as its tokens would decode, if that changes only case, accents and spaces."""
     again = decoded(tokenizer, tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]).strip()
     return text.replace(text.strip(), again) if again and _letters(again) == _letters(text) else text
 

@@ -15,6 +15,9 @@ def by_head(array: xr.DataArray, labels: Mapping[str, Any]) -> xr.DataArray:
     # A prefixed statistic's spans run along a prefixed dimension.
     others = {str(dim): array[dim].values.tolist() for dim in array.dims if dim not in ("layer", "head")}
     for name, label in labels.items():
+        if name in ("layer", "head"):
+            array = array.where(array[name].isin(label))
+            continue
         dim = next((dim for dim in others if dim.endswith(name)), None)
         if dim is None:
             raise InputError(f"{array.name} has no {name}s to choose from. Leave out {name}=.")

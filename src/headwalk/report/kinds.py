@@ -6,7 +6,7 @@ import pandas as pd
 import xarray as xr
 
 from headwalk.report.result import Result
-from headwalk.report.table import Summary, Table, format_number, means_by, overall_footer, with_interval
+from headwalk.report.table import Summary, Table, format_number, with_interval
 
 _LONGEST_TABLE = 32
 
@@ -87,5 +87,4 @@ class LengthSweep(Result, kind="length-sweep"):
     """From `length_sweep`: a report's keys, with a dimension `length`."""
 
     def _summary(self) -> Summary:
-        shown = [key for key in self if set(self[key].dims) <= {"length", "layer", "head"}]
-        return Summary.of(self.data.attrs, [means_by(self.data, shown, "length")], *overall_footer(self.data))
+        return self._summary_by("length")

@@ -1,5 +1,6 @@
 """The record of how a report was measured, and the rule for combining two."""
 
+import re
 from typing import Any
 
 from headwalk.errors import InputError, warn
@@ -16,6 +17,13 @@ _MUST_MATCH = (
     "skipped",
     "max_rows",
 )
+
+
+def comparable(setting: Any) -> Any:
+    """`hw.each`'s entries belong to the inputs, so runs on other inputs may have others."""
+    if not isinstance(setting, list):
+        return setting
+    return [re.sub(r"each\(<\d+ entries \w+>\)", "each(<entries of several runs>)", text) for text in setting]
 
 
 def first_difference(a: Any, b: Any) -> str | None:
@@ -45,7 +53,7 @@ def _merged_fingerprints(a: dict[str, Any], b: dict[str, Any]) -> tuple[dict[str
 
 def merged_protocol(a: dict[str, Any], b: dict[str, Any]) -> dict[str, Any]:
     for name in _MUST_MATCH:
-        if a.get(name) != b.get(name):
+        if comparable(a.get(name)) != comparable(b.get(name)):
             raise InputError(
                 f"These reports cannot be merged: they differ in their {name} ({a.get(name)!r} and {b.get(name)!r})."
             )
@@ -63,6 +71,7 @@ def merged_protocol(a: dict[str, Any], b: dict[str, Any]) -> dict[str, Any]:
         **a,
         **({"fingerprint": fingerprint} if fingerprint else {}),
         **either,
+        **{name: comparable(a[name]) for name in ("statistics", "edits") if a.get(name) != b.get(name)},
         "inputs": a["inputs"] + b["inputs"],
         **({"empty_inputs": empty} if (empty := a.get("empty_inputs", 0) + b.get("empty_inputs", 0)) else {}),
         "lengths": {

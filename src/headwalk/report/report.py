@@ -17,7 +17,7 @@ from headwalk.report.heads import by_head, ranked
 from headwalk.report.names import COUNT, PER_INPUT, SAMPLING_ERROR, STDERR
 from headwalk.report.protocol import merged_protocol
 from headwalk.report.result import Result, aligned, summarised
-from headwalk.report.table import Summary, format_number, means_by
+from headwalk.report.table import Summary, by_span, format_number, means_by, not_shown
 from headwalk.report.verdicts import verdict_keys, verdict_lines, verdicts
 
 
@@ -79,6 +79,11 @@ class Report(Result, kind="report"):
     def _best(
         self, key: str, head: Iterable[SupportsIndex], labels: dict[str, Any], kind: str
     ) -> pd.DataFrame:
+        if {"query", "position"} & set(self[key].dims):
+            raise MissingKeyError(
+                f"{key} has a value for each position already, so it keeps no examples. Read report.per_input, after a "
+                "run with per_input=True; or leave out per_query."
+            )
         array, pair = by_head(self[key], labels), [part.__index__() for part in head]
         if self._examples is None:
             raise MissingKeyError(
@@ -127,27 +132,22 @@ class Report(Result, kind="report"):
     def _summary(self) -> Summary:
         shown = [key for key in self if set(self[key].dims) <= {"layer", "head"}]
         routes = [key for key in self if self[key].dims == ("layer", "receiver", "source")]
-        spans = [key for key in self if self[key].ndim == 3 and str(self[key].dims[2]).endswith("span")]
-        by_span = {
-            f"{key} {span}": self[key].isel({self[key].dims[2]: index}, drop=True)
-            for key in spans
-            for index, span in enumerate(self[key][self[key].dims[2]].values)
-        }
+        spans = by_span(self.data, self.keys())
         footer = ["Means over inputs, and over heads where a key has them.", *verdict_lines(self.data)]
         footer += [f"{key} is the maximum over both." for key in self.data.attrs.get("maxima", ())]
         footer += [
             f"Highest {name}: {', '.join(f'{n}.{h} ({format_number(array.loc[n, h].item())})' for n, h in heads)}."
-            for name, array in by_span.items()
-            if name.partition(" ")[0].endswith("attention_to") and (heads := ranked(array, 5))
+            for name, array in spans.items()
+            if name.partition(" ")[0].endswith("attention_to")
+            and (heads := ranked(array.where(array > 0), 5))
         ]
         footer += ["Routes are mean absolute values over pairs of heads."] * bool(routes)
-        if hidden := [key for key in self if key not in shown + routes + spans]:
-            footer.append(f"Not shown: {', '.join(hidden)}.")
+        footer += not_shown(self.keys(), columns := [*shown, *routes, *spans])
         data = self.data.assign(
             {key: abs(self[key]).where(self.data["receiver"] != self.data["source"]) for key in routes}
-            | by_span
+            | spans
         )
-        return Summary.of(self.data.attrs, [means_by(data, [*shown, *routes, *by_span], "layer")], *footer)
+        return Summary.of(self.data.attrs, [means_by(data, columns, "layer")], *footer)
 
 
 def _merged(a: Report, b: Report) -> Report:

@@ -19,7 +19,7 @@ from headwalk.report.examples import Examples
 from headwalk.report.heads import by_head, ranked
 from headwalk.report.names import COUNT, PER_INPUT, RESERVED, STDERR
 from headwalk.report.storage import encode_dataset, load_dataset
-from headwalk.report.table import INTERRUPTED, Summary
+from headwalk.report.table import INTERRUPTED, Summary, by_span, means_by, not_shown
 
 R = TypeVar("R", bound="Result")
 _KINDS: dict[str, type["Result"]] = {}
@@ -200,6 +200,19 @@ class Result:
 
     def _summary(self) -> Summary:
         return Summary([f"{type(self).__name__} with {', '.join(self)}"], [], [])
+
+    def _summary_by(self, dim: str) -> Summary:
+        """For reports that have been joined along `dim`."""
+        spans = by_span(self.data, self.keys())
+        shown = [*(key for key in self if set(self[key].dims) <= {dim, "layer", "head"}), *spans]
+        footer = [f"{key} is the maximum." for key in self.data.attrs.get("maxima", ())]
+        return Summary.of(
+            self.data.attrs,
+            [means_by(self.data.assign(spans), shown, dim)],
+            "Means over inputs, layers and heads.",
+            *footer,
+            *not_shown(self.keys(), shown),
+        )
 
     def __repr__(self) -> str:
         return self._summary().text()

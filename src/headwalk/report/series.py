@@ -7,10 +7,10 @@ import xarray as xr
 
 from headwalk._typing import checked
 from headwalk.errors import InputError
-from headwalk.report.protocol import first_difference
+from headwalk.report.protocol import comparable, first_difference
 from headwalk.report.report import Report
 from headwalk.report.result import Result, aligned
-from headwalk.report.table import Summary, means_by, overall_footer
+from headwalk.report.table import Summary
 
 # Checkpoints have different names, and a step of training has different inputs.
 _MUST_MATCH = ("convention", "statistics", "max_rows")
@@ -20,8 +20,7 @@ class Series(Result, kind="series"):
     """From `series`: a report's keys, with a dimension `step`. A step that could not be measured is NaN."""
 
     def _summary(self) -> Summary:
-        shown = [key for key in self if set(self[key].dims) <= {"step", "layer", "head"}]
-        return Summary.of(self.data.attrs, [means_by(self.data, shown, "step")], *overall_footer(self.data))
+        return self._summary_by("step")
 
 
 @checked
@@ -43,7 +42,11 @@ def series(reports: Mapping[Any, Report | None]) -> Series:
         raise InputError("There is no report to make a series of.")
     protocols, last = [report.protocol for report in known.values()], known[max(known)]
     for step, report in known.items():
-        differences = [name for name in _MUST_MATCH if report.protocol.get(name) != protocols[-1].get(name)]
+        differences = [
+            name
+            for name in _MUST_MATCH
+            if comparable(report.protocol.get(name)) != comparable(protocols[-1].get(name))
+        ]
         differences += ["settings"] * bool(
             first_difference(report.protocol.get("settings"), protocols[-1].get("settings"))
         )

@@ -109,11 +109,20 @@ class Summary(NamedTuple):
         )
 
 
-def overall_footer(data: xr.Dataset) -> list[str]:
-    return [
-        "Means over inputs, layers and heads.",
-        *(f"{key} is the maximum." for key in data.attrs.get("maxima", ())),
-    ]
+def by_span(data: xr.Dataset, keys: list[str]) -> dict[str, xr.DataArray]:
+    """The keys whose last dimension is the spans, as one array for each span, named "key span"."""
+    return {
+        f"{key} {span}": data[key].isel({dim: index}, drop=True)
+        for key in keys
+        for dim in data[key].dims[-1:]
+        if str(dim).endswith("span")
+        for index, span in enumerate(data[dim].values)
+    }
+
+
+def not_shown(keys: list[str], columns: list[str]) -> list[str]:
+    hidden = [key for key in keys if not any(name == key or name.startswith(f"{key} ") for name in columns)]
+    return [f"Not shown: {', '.join(hidden)}. Read or plot each by its key."] * bool(hidden)
 
 
 def means_by(data: xr.Dataset, keys: list[str], dim: str) -> Table:

@@ -82,6 +82,7 @@ class TransformersHost(Host):
         self.pad_id = pad if isinstance(pad, int) and 0 <= pad < (self.vocabulary_size or 0) else 0
         self.fillers = (*token_ids(pad), *token_ids(getattr(self.config, "eos_token_id", None)))
         self.context_length = self._context_length()
+        self.saves_only_adapters = is_a(module, "peft", "PeftModel")
         self.has_decoder = (
             bool(getattr(getattr(outermost, "config", None), "is_encoder_decoder", False))
             and hasattr(outermost, "get_encoder")

@@ -1,12 +1,13 @@
 """Loads a transformers model or tokenizer from a hub name or a folder."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from headwalk.errors import FileError
+from headwalk.errors import FileError, warn
 from headwalk.hosts.versions import require_transformers
 
 # With no vocabulary file to read, transformers returns a tokenizer that knows only its special tokens.
@@ -24,6 +25,11 @@ def load_model(
     require_transformers()
     import transformers
 
+    if (Path(source) / "adapter_config.json").is_file() and not (Path(source) / "config.json").exists():
+        raise FileError(
+            f"{str(source)!r} holds only a PEFT adapter. Load it yourself, as with peft.AutoPeftModelForCausalLM, and "
+            "pass the model."
+        )
     gpus = torch.cuda.device_count()
     device = device or (f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % gpus}" if gpus else "cpu")
     dtype = dtype or ("float32" if device == "cpu" else "auto")
@@ -40,6 +46,11 @@ def load_model(
             f"with config.json and whole weights. ({_first_line(error)})"
         ) from error
     _require_weights(model, loading, str(source), needs_head)
+    if any(re.search(r"\.gates\.\d+\.bias$", name) for name in loading["unexpected_keys"]):
+        warn(
+            f"{str(source)!r} holds the weights of a CrossHeadRouting, but the model is loaded and run without them. "
+            "To measure it routed, load it yourself and use hw.intervene."
+        )
     return model
 
 
