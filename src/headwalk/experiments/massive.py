@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
-import torch
 
 from headwalk._typing import Indices, checked
 from headwalk.connection import Connection
@@ -121,8 +120,7 @@ def massive_activations(
             entries.extend(_entries(layer, call, min_size, min_ratio))
             sizes[layer] += call.tokens.size * (not call.tokens.past)
 
-        with torch.no_grad():
-            trials.run(batch, observer=Listener(sublayers, listen, forward is None, needs_weights=False))
+        trials.run(batch, observer=Listener(sublayers, listen, forward is None, needs_weights=False))
         if idle := [layer for layer, size in sizes.items() if not size]:
             raise InputError(
                 f"Layers {idle} did not run. Choose others with layers=; a decoder needs batches that hold labels."

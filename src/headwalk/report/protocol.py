@@ -51,6 +51,13 @@ def _merged_fingerprints(a: dict[str, Any], b: dict[str, Any]) -> tuple[dict[str
     return {**theirs, **mine, **dict.fromkeys(differing, "mixed")}, [note] * bool(differing)
 
 
+def combined_lengths(protocols: list[dict[str, Any]]) -> dict[str, int]:
+    return {
+        name: combine(protocol["lengths"][name] for protocol in protocols)
+        for name, combine in (("min", min), ("max", max), ("total", sum))
+    }
+
+
 def merged_protocol(a: dict[str, Any], b: dict[str, Any]) -> dict[str, Any]:
     for name in _MUST_MATCH:
         if comparable(a.get(name)) != comparable(b.get(name)):
@@ -74,10 +81,7 @@ def merged_protocol(a: dict[str, Any], b: dict[str, Any]) -> dict[str, Any]:
         **{name: comparable(a[name]) for name in ("statistics", "edits") if a.get(name) != b.get(name)},
         "inputs": a["inputs"] + b["inputs"],
         **({"empty_inputs": empty} if (empty := a.get("empty_inputs", 0) + b.get("empty_inputs", 0)) else {}),
-        "lengths": {
-            name: combine((a["lengths"][name], b["lengths"][name]))
-            for name, combine in (("min", min), ("max", max), ("total", sum))
-        },
+        "lengths": combined_lengths([a, b]),
         "max_length": a["max_length"] if a["max_length"] == b["max_length"] else None,
         "edges": "sampled" if "sampled" in (a["edges"], b["edges"]) else "exact",
         "rows": "sampled" if "sampled" in (a.get("rows"), b.get("rows")) else "exact",

@@ -186,8 +186,7 @@ def _merged(a: Report, b: Report) -> Report:
                 np.concatenate([a.per_input(key), b.per_input(key)]),
             )
     if "input" in coords:
-        first = a.data["input"].values
-        coords["input"] = np.concatenate([first, b.data["input"].values + first.max() + 1])
+        coords["input"] = np.concatenate([a.data["input"].values, b.data["input"].values + a._next_number])
         coords.pop("input_size", None)
         if all("input_size" in r.data.coords for r in (a, b)):
             coords["input_size"] = "input", np.concatenate([a.data["input_size"], b.data["input_size"]])

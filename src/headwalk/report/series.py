@@ -7,7 +7,7 @@ import xarray as xr
 
 from headwalk._typing import checked
 from headwalk.errors import InputError
-from headwalk.report.protocol import comparable, first_difference
+from headwalk.report.protocol import combined_lengths, comparable, first_difference
 from headwalk.report.report import Report
 from headwalk.report.result import Result, aligned
 from headwalk.report.table import Summary
@@ -65,15 +65,12 @@ def series(reports: Mapping[Any, Report | None]) -> Series:
         combine_attrs="drop",
     )
     (whole,) = aligned([whole], {"step": list(steps)})
-    lengths = [protocol["lengths"] for protocol in protocols]
     return Series(
         whole.assign_attrs(
             protocols[-1]
             | {
                 "inputs": sum(protocol["inputs"] for protocol in protocols),
-                "lengths": {
-                    n: f(part[n] for part in lengths) for n, f in (("min", min), ("max", max), ("total", sum))
-                },
+                "lengths": combined_lengths(protocols),
                 "models": list(dict.fromkeys(protocol["model"] for protocol in protocols)),
                 "notes": list(dict.fromkeys(note for protocol in protocols for note in protocol["notes"])),
                 "interrupted": any(protocol["interrupted"] for protocol in protocols),

@@ -64,15 +64,11 @@ def _places(narrow: Columns, wide: Columns) -> Int[Tensor, "narrow"]:
 def widened(
     table: Float[Tensor, "n narrow"], narrow: Columns, wide: Columns, fill: float = torch.nan
 ) -> Float[Tensor, "n wide"]:
-    if narrow == wide:
-        return table
     empty = table.new_full((len(table), sum(column.size for column in wide)), fill)
     return empty.index_copy_(1, _places(narrow, wide), table)
 
 
 def widened_tally(tally: Tally, narrow: Columns, wide: Columns) -> Tally:
-    if narrow == wide:
-        return tally
     return Tally(*widened(torch.stack([tally.count, tally.mean, tally.squared_deviations]), narrow, wide, 0))
 
 

@@ -1,8 +1,8 @@
 """Finds each batch's best inputs and tokens, and spells out those that make the run's `Examples`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -53,12 +53,11 @@ class BestTokens(NamedTuple):
         )
 
 
-def _pieces(tokens: Tokens, row: int) -> list[str]:
+def _pieces(tokens: Tokens, row: int, tokenizer: Callable[[], Any]) -> list[str]:
     if tokens.known_ids is None:
         return []
     ids = tokens.known_ids[row, tokens.real[row]].tolist()
-    tokenizer = tokens.roster.tokenizer()
-    return [f" {token}" for token in ids] if tokenizer is None else Spelling(tokenizer).extend(ids).pieces
+    return [f" {token}" for token in ids] if tokenizer() is None else Spelling(tokenizer()).extend(ids).pieces
 
 
 def _excerpt(pieces: list[str], position: int) -> list[str]:
@@ -116,12 +115,14 @@ class BatchExamples(NamedTuple):
         candidates = list(self._candidates())
         merged = earlier + Examples(earlier.size, {place: ranking for place, ranking, _ in candidates})
         rows, pieces = {number: row for row, number in enumerate(self.numbers.tolist())}, cache(_pieces)
+        # A host with no tokenizer looks for one each time that it is asked.
+        tokenizer = cache(next(iter(self.tokens.values()))[0].roster.tokenizer)
 
         @cache
         def excerpt(tokens: Tokens, row: int, position: int) -> list[str]:
             # A row goes on past its EOS until the whole batch has ended.
             length = None if tokens.ended is None else int(self.lengths[row])
-            return _excerpt(pieces(tokens, row)[:length], position)
+            return _excerpt(pieces(tokens, row, tokenizer)[:length], position)
 
         for place, _, tokens in candidates:
             entries, texts = merged.rankings[place]

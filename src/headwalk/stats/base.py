@@ -95,9 +95,7 @@ class Statistic:
         return [] if self.queries is None else [self.queries]
 
     def _maxima(self) -> list[str]:
-        return [
-            name for name, key in getattr(self, "_keys", {}).items() if key.is_maximum and self._is_streamed
-        ]
+        return [name for name, key in self._keys.items() if key.is_maximum] if self._is_streamed else []
 
     def _labels(self, sums: Sums) -> tuple[int, ...] | None:
         """For a statistic whose last dimension runs over positions: those that these inputs have."""

@@ -34,7 +34,7 @@ class Transport(OverEdges):
             sampled, at 256 edges of each input.
         seed: Seeds the sample, which does not depend on batching.
         keys: Average only over the edges to these keys. `slice(1, None)` leaves out a first-token sink, which on GPT-2
-            carries most of the weight and writes little but the value bias that a transport omits.
+            carries most of the weight, and where the value bias that a transport omits is no small term.
     """
 
     _command = "transport"
