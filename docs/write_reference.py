@@ -9,11 +9,13 @@ from headwalk.connection.connection import PatternTile
 from headwalk.connection.factored import Factored
 from headwalk.connection.operators import Operator
 from headwalk.record import EditTile
+from headwalk.report.circuits import EdgeEffects, Patching
 from headwalk.report.graphon import Graphon
 from headwalk.report.kinds import Ablation, Comparison, LengthSweep, NormSweep
 from headwalk.report.series import Series
-from headwalk.runs.capturing import Layers, Run
+from headwalk.runs.capturing import Run
 from headwalk.runs.handles import Handle
+from headwalk.runs.layers import Layers
 from headwalk.runs.watching import Probe
 from headwalk.stats import BY_COMMAND_NAME
 from headwalk.views.explorer import Explorer
@@ -22,12 +24,13 @@ DOCS = Path(__file__).parent
 STATISTICS = sorted(kind.__name__ for kind in BY_COMMAND_NAME.values())
 KEY_TABLE = re.compile(r"(?m)^<!-- keys: (.+) -->\n(?:\n?\|.*\n)*")
 SECTIONS = {
-    "Running": "profile watch capture intervene attach attached detach TrainingMonitor",
+    "Running": "profile watch capture load_capture intervene attach attached detach TrainingMonitor",
     "Selectors": "each matching",
     "Statistics": " ".join([*STATISTICS, "Statistic"]),
-    "Edits": "AblateSink Knockout ScaleAttention Temperature ScaleToken AblateHeads LowRankOV RouteHeads "
+    "Edits": "AblateSink Knockout ScaleAttention Temperature ScaleToken AblateHeads Patch LowRankOV RouteHeads "
     "CrossHeadRouting GraphonAttention Edit",
     "Experiments": "sink_ablation norm_sweep compare length_sweep sink_tokens massive_activations graphons",
+    "Circuits": "patch_heads edge_effects logit_diff copying_scores",
     "Plain maths": "cut_norm estimate_graphon route_asymmetry",
     "Adapters": "DenseAttention EdgeAttention",
     "Results": "Result Report series Connection",
@@ -43,6 +46,8 @@ RETURNED = (
     Operator,
     Factored,
     Explorer,
+    Patching,
+    EdgeEffects,
     Ablation,
     NormSweep,
     Comparison,

@@ -34,12 +34,21 @@ def _softmax(scores, sinks):
     return torch.cat([scores, sinks[:, None, None].expand(-1, scores.shape[1], 1)], -1).softmax(-1)[..., :-1]
 
 
+def _scored(products, mask, options):
+    cap = options.get("softcap")
+    scores = cap * torch.tanh(products / cap) if cap else products
+    return scores if mask is None else scores.masked_fill(mask[0] < -1e4, -torch.inf)
+
+
 class EditedLayer:
     def __init__(self, edits, V, U, b_V):
         self.edits, self.V, self.U, self.b_V = edits, V, U, b_V
 
     def each(self, *kinds):
         return [edit for edit in self.edits if edit["kind"] in kinds]
+
+    def patches(self, site):
+        return [edit for edit in self.each("patch") if edit["site"] == site]
 
     def scale(self, kind, args, kwargs):
         state = (args[0] if args else kwargs["hidden_states"]).clone()
@@ -49,12 +58,20 @@ class EditedLayer:
 
     def __call__(self, q, k, v, mask, options):
         k, v = (t.repeat_interleave(len(q) // len(t), 0) for t in (k, v))
-        products = scores = q @ k.mT * (options.get("scaling") or q.shape[-1] ** -0.5)
+        scale, blank = (
+            options.get("scaling") or q.shape[-1] ** -0.5,
+            torch.zeros(len(q), q.shape[1], k.shape[1]),
+        )
+        for edit in self.patches("q"):
+            q = torch.where(_edges(edit, blank)[0], edit["source"].q, q)
+        self.q, self.k, products = q, k, q @ k.mT * scale
+        for edit in self.patches("k"):
+            products = torch.where(_edges(edit, blank)[0], q @ edit["source"].k.mT * scale, products)
+        self.score, scores = (
+            (lambda q, k: _scored(q @ k.mT * scale, mask, options)),
+            _scored(products, mask, options),
+        )
         self.before_cap = products if options.get("softcap") else None
-        if cap := options.get("softcap"):
-            scores = cap * torch.tanh(scores / cap)
-        if mask is not None:
-            scores = scores.masked_fill(mask[0] < -1e4, -torch.inf)
         n = len(self.x)
         parts = [
             products.permute(1, 2, 0),
@@ -84,8 +101,12 @@ class EditedLayer:
         if getattr(self, "before_cap", None) is not None:
             self.scores = self.before_cap.masked_fill(~scores.isfinite(), -torch.inf)
         A = _softmax(scores, sinks)
-        for edit in self.each("drop", "pattern"):
+        self.final_scores, self.sinks = scores, sinks
+        for edit in self.each("drop", "pattern", "patch"):
             rows, edges = _edges(edit, A)
+            if edit["kind"] == "patch":
+                A = torch.where(rows, edit["source"].A, A) if edit["site"] == "pattern" else A
+                continue
             A = (
                 torch.where(rows & (A > 0), edit["function"](A), A)
                 if "function" in edit
@@ -107,9 +128,16 @@ class EditedLayer:
             truncated = (left[..., :rank] * sigma[:, None, :rank]) @ right[:, :rank]
             self.V = torch.where(chosen, truncated @ torch.linalg.pinv(self.U), self.V)
             v = self.x @ self.V + self.b_V[:, None]
-        sent = v[:, None] + extra
+        self.v, sent = v, v[:, None] + extra
+        for edit in self.patches("v"):
+            sent = torch.where(_edges(edit, A)[0][..., None], edit["source"].v[:, None] + extra, sent)
+        self.sent = sent
         z = torch.einsum("hij,hijk->hik", A, sent)
-        for edit in self.each("heads", "routing", "z"):
+        self.unedited_z = z
+        for edit in self.each("heads", "routing", "z", "patch"):
+            if edit["kind"] == "patch":
+                z = torch.where(_edges(edit, A)[0], edit["source"].z, z) if edit["site"] == "z" else z
+                continue
             if edit["kind"] == "z":
                 z = torch.where(_edges(edit, A)[0], edit["function"](z), z)
                 continue
@@ -127,6 +155,12 @@ class EditedLayer:
         return DenseLayer(self.A, self.x, self.V, self.U, self.b_V, self.output)
 
 
+def of_layer(edits, number):
+    """A patch's `source` is another run's layers."""
+    mine = [edit for edit in edits if number in edit.get("layers", [number])]
+    return [edit | {"source": edit["source"][number]} if "source" in edit else edit for edit in mine]
+
+
 def edited_run(model, ids, edits):
     """The logits, and each layer's attention, z and weights."""
     model = in_float64(model)
@@ -134,7 +168,7 @@ def edited_run(model, ids, edits):
     names = {module: name for name, module in model.named_modules()}
     layers = []
     for number, (value, columns, out) in enumerate(projections(model)):
-        mine = [edit for edit in edits if number in edit.get("layers", [number])]
+        mine = of_layer(edits, number)
         layer = EditedLayer(mine, *head_weights(value, columns, out, model.config.num_attention_heads))
         value.register_forward_hook(lambda m, args, _, layer=layer: setattr(layer, "x", args[0][0]))
         out.register_forward_hook(lambda m, _, result, layer=layer: setattr(layer, "output", result[0]))
@@ -146,7 +180,9 @@ def edited_run(model, ids, edits):
                 lambda m, a, k, at=(layer, kind): at[0].scale(at[1], a, k), with_kwargs=True
             )
         layers.append(layer)
-    return model(torch.tensor([ids]), use_cache=False).logits[0], layers
+    return model(
+        torch.tensor([ids]) if isinstance(ids, list) else ids[None].double(), use_cache=False
+    ).logits[0], layers
 
 
 def assert_close(actual, expected, rtol=1e-4):

@@ -4,7 +4,7 @@ import copy
 
 import networkx as nx
 import torch
-from edit_reference import EditedLayer
+from edit_reference import EditedLayer, of_layer
 from torch import nn
 from torch.nn.functional import leaky_relu
 from torch_geometric.data import Data
@@ -155,9 +155,12 @@ def _dense_parts(kind, layer, x, linked, features):
     )
 
 
-@torch.no_grad()
-def dense_run(net, graph, edits=()):
-    net, x, n = copy.deepcopy(net).double().requires_grad_(False), graph.x.double(), graph.num_nodes
+def dense_run(net, graph, edits=(), grad=False):
+    net, x, n = (
+        copy.deepcopy(net).double().requires_grad_(False),
+        graph.x.double().requires_grad_(grad),
+        graph.num_nodes,
+    )
     senders, receivers = graph.edge_index
     linked = torch.zeros(n, n).bool().index_put((receivers, senders), torch.tensor(True))
     features, records = (
@@ -165,7 +168,7 @@ def dense_run(net, graph, edits=()):
         [],
     )
     for number, layer in enumerate(net.layers):
-        mine, states = [edit for edit in edits if number in edit.get("layers", [number])], []
+        mine, states = of_layer(edits, number), []
         for site in ("residual", "attention_input"):
             states.append(x := x.clone())
             for edit in (edit for edit in mine if edit["kind"] == site):

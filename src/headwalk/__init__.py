@@ -12,9 +12,13 @@ from headwalk.errors import (
     UnsupportedModelError,
 )
 from headwalk.experiments import compare, length_sweep, norm_sweep, sink_ablation, sink_tokens
+from headwalk.experiments.copying import copying_scores
+from headwalk.experiments.edges import edge_effects
 from headwalk.experiments.graphon_fit import estimate_graphon
 from headwalk.experiments.graphons import graphons
 from headwalk.experiments.massive import massive_activations
+from headwalk.experiments.metrics import logit_diff
+from headwalk.experiments.patching import patch_heads
 from headwalk.geometry.cut_norm import cut_norm
 from headwalk.interventions import (
     AblateHeads,
@@ -23,6 +27,7 @@ from headwalk.interventions import (
     GraphonAttention,
     Knockout,
     LowRankOV,
+    Patch,
     RouteHeads,
     ScaleAttention,
     ScaleToken,
@@ -34,6 +39,7 @@ from headwalk.report.series import series
 from headwalk.runs.capturing import capture
 from headwalk.runs.handles import attach, attached, detach
 from headwalk.runs.intervening import intervene
+from headwalk.runs.layers import load_capture
 from headwalk.runs.monitoring import TrainingMonitor
 from headwalk.runs.profiling import profile
 from headwalk.runs.routing import CrossHeadRouting
@@ -79,6 +85,7 @@ __all__ = [
     "MaxLogit",
     "Norms",
     "NotApplicableError",
+    "Patch",
     "Received",
     "Report",
     "Result",
@@ -97,16 +104,21 @@ __all__ = [
     "attached",
     "capture",
     "compare",
+    "copying_scores",
     "cut_norm",
     "detach",
     "each",
+    "edge_effects",
     "estimate_graphon",
     "graphons",
     "intervene",
     "length_sweep",
+    "load_capture",
+    "logit_diff",
     "massive_activations",
     "matching",
     "norm_sweep",
+    "patch_heads",
     "profile",
     "route_asymmetry",
     "series",

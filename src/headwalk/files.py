@@ -75,3 +75,25 @@ def require_unchanged(
         tensors, metadata
     ):
         raise ValueError("its content does not match its digest")
+
+
+def read_tensors(path: PathLike, kind: str, newest: int) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """A safetensors file of this kind, in a version that this release knows."""
+    try:
+        with safetensors.safe_open(Path(path).expanduser(), "pt") as file:
+            metadata, names = file.metadata() or {}, file.keys()
+            if metadata.get("format") != f"headwalk-{kind}":
+                raise FileError(f"{path} is not a headwalk {kind} file.")
+            tensors = {name: file.get_tensor(name) for name in names}
+    except OSError as error:
+        raise FileError(f"Cannot read {path}: {error.strerror or error}.") from error
+    except safetensors.SafetensorError as error:
+        raise FileError(f"{path} is damaged or is not a safetensors file ({error}).") from error
+    if not (version := metadata.get("version", "")).isdecimal():
+        raise FileError(f"{path} is damaged: its version is {version!r}.")
+    if int(version) > newest:
+        raise FileError(
+            f"{path} has format version {version}, from a newer headwalk; this one reads up to {newest}. "
+            "Upgrade headwalk."
+        )
+    return tensors, metadata

@@ -1,5 +1,6 @@
 """Runs in the environment that has TransformerLens 3."""
 
+import circuit_cases
 import head_reference
 import numpy as np
 import pytest
@@ -154,3 +155,17 @@ def test_errors_leave_the_model_clean():
     with pytest.raises(hw.UnsupportedModelError, match=r"layers \[1\]"), hw.watch(hosted):
         hosted(IDS, stop_at_layer=1)
     assert attachments(hosted) == before
+
+
+@pytest.mark.parametrize("family", ["gpt2", "mistral"])
+def test_the_circuit_tools_match(family):
+    model = tiny(family)
+    hosted = hooked(model)
+    for case in circuit_cases.PATCHES:
+        circuit_cases.assert_patches_match(model, hosted, case)
+    for method in ("exact", "gradient"):
+        circuit_cases.assert_patch_heads_matches(family, hosted, method)
+    for mode in ("renormalize", "drop"):
+        circuit_cases.assert_edge_effects_match(model, hosted, mode)
+    circuit_cases.assert_readouts_match(model, hosted)
+    circuit_cases.assert_copying_scores_match(model, hosted)

@@ -17,9 +17,11 @@ from headwalk._version import __version__
 from headwalk.cli import options as opt
 from headwalk.cli.job import Job, check_outputs, with_job
 from headwalk.errors import HeadwalkError, HeadwalkWarning, InputError
+from headwalk.experiments.patching import patched_sites
 from headwalk.hosts import find_host
 from headwalk.hosts.huggingface.loading import silence_transformers
 from headwalk.inputs.batches import Batcher
+from headwalk.inputs.files.pairs import read_pairs
 from headwalk.inputs.running import inference, run_batch
 from headwalk.runs.checkpoints import checkpoint_file
 from headwalk.runs.distributed import Group
@@ -132,6 +134,34 @@ def ablate(
         partial(hw.sink_ablation, by=by and by.value, modes=modes, target=aim, seed=seed),
         needs_head=True,
     )
+
+
+@app.command()
+@with_job("file", "column", "window", "max_length")
+def patch(
+    model: opt.Model,
+    pairs: opt.Pairs,
+    job: Job,
+    sites: opt.Sites = "z",
+    method: opt.MethodOption = opt.Method.exact,
+    verify: opt.Verify = 0,
+    rows: opt.PatchedRows = None,
+    space: opt.Space = True,
+) -> None:
+    """Patch each head from a source prompt into its twin, and print how the right answer's lead changes."""
+    check_outputs(pairs, job.out, job.html)
+    chosen = patched_sites([site.strip().lower() for site in sites.split(",")], method.value, verify)
+    records = read_pairs(pairs, space, format=job.format, encoding=job.encoding, quotes=job.quotes)
+    sources, inputs, right, wrong = map(list, zip(*islice(records, job.limit), strict=True))
+    measure = partial(
+        hw.patch_heads,
+        metric=hw.logit_diff(right, wrong),
+        sites=chosen,
+        method=method.value,
+        verify=verify,
+        queries=opt.parse_rows(rows),
+    )
+    job.run(model, lambda loaded, _, **options: measure(loaded, inputs, sources, **options), needs_head=True)
 
 
 @app.command()

@@ -45,6 +45,11 @@ class Mode(StrEnum):
     renormalize = "renormalize"
 
 
+class Method(StrEnum):
+    exact = "exact"
+    gradient = "gradient"
+
+
 def _option(help: str, panel: str | None = None, *names: str, **more: Any) -> Any:
     return typer.Option(*names, help=help, rich_help_panel=panel, show_default=False, **more)
 
@@ -73,6 +78,25 @@ ModeOption = Annotated[
     Mode | None, _option("Zero the token's attention, or mask it. Default: each in turn.", None, "--mode")
 ]
 Target = Annotated[str, _option("sink, first or a position. Default: sink.")]
+Pairs = Annotated[
+    Path,
+    typer.Argument(
+        help="JSON Lines, CSV or Parquet, with the fields source (or clean), input (or corrupted), right and wrong.",
+        show_default=False,
+    ),
+]
+Sites = Annotated[str, _option("Some of z, pattern, v, q and k, such as pattern,v. Default: z.")]
+MethodOption = Annotated[
+    Method,
+    _option("Run each patch, or estimate them all from one backward pass. Default: exact.", None, "--method"),
+]
+Verify = Annotated[int, _option("With --method gradient, run this many of the largest exactly.", min=0)]
+PatchedRows = Annotated[
+    str | None, _option("The rows to patch: a position such as -1, or a text. Default: all.", None, "--at")
+]
+Space = Annotated[
+    bool, _option("Put a space before an answer that is a word. Default: yes.", _INPUT, "--space/--no-space")
+]
 Seed = Annotated[int, _option("Seeds the random control. Default: 0.")]
 Layers = Annotated[str | None, _option("Layers, such as 0,5-7. Default: all.")]
 Stats = Annotated[
@@ -146,6 +170,11 @@ def position_or_text(text: str) -> int | str:
     return int(text) if re.fullmatch(r"-?\d{1,9}", text) else text
 
 
+def parse_rows(text: str | None) -> int | Selection | None:
+    rows = None if text is None else position_or_text(text)
+    return matching(rows) if isinstance(rows, str) else rows
+
+
 def _attention_to(spans: list[str], queries: str | None) -> AttentionTo:
     texts: dict[str, Selection] = {}
     for span in spans:
@@ -153,8 +182,7 @@ def _attention_to(spans: list[str], queries: str | None) -> AttentionTo:
         if not (name := name.strip()) or name in texts or (is_named and not text):
             raise InputError(f"--span takes NAME=TEXT or TEXT, each with a name of its own, not {span!r}.")
         texts[name] = matching(text if is_named else span)
-    rows = None if queries is None else position_or_text(queries)
-    return AttentionTo(texts, queries=matching(rows) if isinstance(rows, str) else rows)
+    return AttentionTo(texts, queries=parse_rows(queries))
 
 
 def parse_stats(text: str | None, spans: list[str] | None, queries: str | None) -> list[Statistic] | None:

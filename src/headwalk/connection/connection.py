@@ -2,19 +2,22 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import wraps
+from functools import cached_property, wraps
 from typing import Any, SupportsIndex, TypeVar, cast
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from headwalk._typing import checked
+from headwalk._typing import Indices, checked
 from headwalk.connection.exports import to_networkx, token_labels
 from headwalk.connection.factored import Factored
+from headwalk.connection.files import Saved, qk_or_reason, with_qk, write_capture
 from headwalk.connection.operators import Operator
-from headwalk.engine.dense import assemble, full_pattern, pattern_pieces
-from headwalk.engine.energy import contributions, energy_weights, rebuilt_output, value_grams
+from headwalk.connection.origin import Origin
+from headwalk.connection.writes import row_parts, row_results
+from headwalk.engine.dense import assemble, full_pattern, pattern_pieces, written_out
+from headwalk.engine.energy import contributions, energy_weights, real_queries, rebuilt_output, value_grams
 from headwalk.engine.penalties import energy_terms, row_entropy
 from headwalk.engine.rewrites import edited_samples, require_repeatable
 from headwalk.engine.routing import head_results, route_of
@@ -22,8 +25,10 @@ from headwalk.engine.sparse import edge_weights, pair_weights
 from headwalk.engine.sweep import Sweep
 from headwalk.engine.tiles import Tile, edge_tile
 from headwalk.errors import InputError, NotApplicableError
+from headwalk.files import PathLike
 from headwalk.geometry.precision import no_autocast
-from headwalk.record import AttentionCall
+from headwalk.record import AttentionCall, whole_numbers
+from headwalk.record.flat import moved, of_inputs
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -79,9 +84,9 @@ class Connection:
         layer: int,
         module: str,
         rows: Tensor | None = None,
-        tokenizer: Callable[[], Any] = lambda: None,
+        origin: Origin | None = None,
     ) -> None:
-        self._call, self._tokenizer = call, tokenizer
+        self._call, self._origin = call, origin
         self.layer = layer
         self.module = module
         self._rows = call.tokens.counted if rows is None else rows
@@ -91,6 +96,16 @@ class Connection:
     def __repr__(self) -> str:
         batch, heads, queries, keys = self._call.attention.shape
         return f"Connection(layer={self.layer}, batch={batch}, heads={heads}, queries={queries}, keys={keys})"
+
+    def _tokenizer(self) -> Any:
+        return None if self._origin is None else self._origin.tokenizer
+
+    @cached_property
+    def _content(self) -> bytes:
+        """Tells this call from one on other inputs, or under other edits."""
+        call = self._call
+        ends = call.v[:, 0, -1] if call.z is None else real_queries(call, call.z.flatten(2)).sum(1)
+        return ends.detach().float().cpu().numpy().tobytes()
 
     @property
     def n_heads(self) -> int:
@@ -251,6 +266,32 @@ class Connection:
         """The sublayer's output, H sum_j A_ij x_j O_ij plus its biases."""
         return rebuilt_output(self._call)
 
+    @checked
+    @_computed
+    def write(
+        self,
+        query: SupportsIndex,
+        key: SupportsIndex | None = None,
+        *,
+        head: SupportsIndex | None = None,
+        batch: SupportsIndex = 0,
+    ) -> Float[Tensor, "d_out"]:
+        """The vector that an edge, a head or the layer adds at `query`, value bias included.
+
+        With no `key` it is summed over the keys, and with no `head` over the heads. b_O is in none of these.
+        """
+        call, (inputs, heads, queries, keys) = self._call, self._call.attention.shape
+        b, i = _index(batch, inputs, "batch"), _index(query, queries, "query")
+        if not (real := call.attention.visibility.query_real[b])[i]:
+            slots = real.nonzero()[:, 0].tolist()
+            raise InputError(
+                f"Query {i} of row {b} is padding. That row's tokens are {slots[0]} to {slots[-1]}."
+            )
+        z, W_O = row_results(call, b, i)
+        z = z if key is None else row_parts(call, b, i)[:, _index(key, keys, "key")]
+        written = (z[:, None] @ W_O)[:, 0]
+        return written.sum(0) if head is None else written[_index(head, heads, "head")]
+
     @_computed
     def energy(self) -> Float[Tensor, "batch query"]:
         """Each token's part of the connection energy; an input's parts sum to its `connection_energy`."""
@@ -284,6 +325,28 @@ class Connection:
     def generator(self) -> Operator:
         """L = I - T."""
         return replace(self.propagator, identity=1.0, forward=-1.0)
+
+    def _plain_call(self) -> AttentionCall:
+        require_repeatable(self._call.attention, self._samples)
+        return written_out(self._call)
+
+    @checked
+    def select(self, *, batch: Indices | slice) -> "Connection":
+        """These rows of the batch, in this order. A row may be repeated."""
+        call = of_inputs(self._plain_call(), batch_rows(batch, self._call.tokens.size))
+        return Connection(call, self.layer, self.module, origin=self._origin)
+
+    @checked
+    def to(self, device: torch.device | str) -> "Connection":
+        """The same on another device."""
+        call, qk = moved(self._plain_call(), torch.device(device)), qk_or_reason(self._call)
+        call = with_qk(call, qk if isinstance(qk, str) else tuple(part.to(device) for part in qk))
+        return Connection(call, self.layer, self.module, origin=self._origin)
+
+    @checked
+    def save(self, path: PathLike) -> None:
+        """Write versioned safetensors, for `hw.load_capture`."""
+        write_capture(path, Saved({self.layer: (self.module, self._plain_call())}, self._origin, None))
 
     def _one_input(self, batch: SupportsIndex, tokens: Iterable[str] | None) -> tuple[int, list[str]]:
         """A row of the batch, and a label for each of its real tokens."""
@@ -330,6 +393,23 @@ def _known(tensor: Tensor | None, reason: str) -> Tensor:
     if tensor is None:
         raise NotApplicableError(reason)
     return tensor
+
+
+def batch_rows(batch: Any, size: int) -> list[int]:
+    if isinstance(batch, slice):
+        rows = list(range(size))[batch]
+    else:
+        given = batch.tolist() if hasattr(batch, "tolist") else batch
+        given = list(given) if isinstance(given, Iterable) else [given]
+        is_mask = len(given) == size and all(isinstance(row, bool) for row in given)
+        rows = (
+            [row for row in range(size) if given[row]]
+            if is_mask
+            else [whole_numbers(row, "batch")[0] for row in given]
+        )
+    if not rows:
+        raise InputError(f"batch chooses none of the call's {size} rows.")
+    return [_index(row, size, "batch") for row in rows]
 
 
 def _index(value: SupportsIndex, size: int, name: str) -> int:

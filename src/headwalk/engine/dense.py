@@ -1,15 +1,17 @@
 """Whole results assembled from tiles, for callers that ask for them."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.nn.functional import pad
 
 from headwalk.engine.sparse import pair_weights
 from headwalk.engine.tiles import Tile, mix_values, tile_slices, tiles
 from headwalk.geometry.precision import no_autocast
-from headwalk.record import Attention
+from headwalk.record import Attention, AttentionCall
 
 
 def assemble(
@@ -35,6 +37,26 @@ def assemble(
 
 def full_pattern(attention: Attention) -> Float[Tensor, "batch head query key"]:
     return assemble(attention, lambda tile: tile.pattern, attention.shape[1])
+
+
+def written_out(call: AttentionCall) -> AttentionCall:
+    """The call with its whole pattern in place of any edit that is not a plain table, so that it can be kept."""
+    attention = call.attention
+    if not attention.rewrites and attention.block_scores is None:
+        return call
+    tables = replace(attention, score_rewrites=(), pattern_rewrites=(), block_scores=None)
+    return replace(call, attention=replace(tables, given_pattern=full_pattern(attention)))
+
+
+def row_pattern(attention: Attention, row: int, query: int) -> Float[Tensor, "head key"]:
+    """One query's attention, with zeros at the keys that it cannot see."""
+    _, heads, _, keys = attention.shape
+    if attention.edges is None:
+        tile = Tile(attention, slice(row, row + 1), slice(query, query + 1))
+        return pad(tile.pattern[0, :, 0], (tile.keys.start, keys - tile.keys.stop))
+    (inputs, receivers, senders), weights = attention.edges.pairs.triples, pair_weights(attention).pattern
+    own = (inputs == row) & (receivers == query)
+    return weights.new_zeros(keys, heads).index_put((senders[own],), weights[own]).T
 
 
 def pattern_pieces(attention: Attention) -> Iterator[tuple[slice, slice, slice, Float[Tensor, "b head r c"]]]:

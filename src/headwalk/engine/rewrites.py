@@ -17,7 +17,7 @@ from headwalk.record import Attention, EditTile, Rewrite
 def rewritten_edges(attention: Attention, rewrite: Rewrite, at_scores: bool) -> Attention:
     """Each receiver is shown as an input of one row. Those of like degree share a tile, so cost follows the edges."""
     edges, weights, device = attention.edges, edge_weights(attention), attention.device
-    assert edges is not None and attention.edge_scores is not None
+    assert edges is not None and attention.edge_scores is not None and rewrite.function is not None
     values, mask, by_row = weights.pattern, weights.kept, (edges.inputs, slice(None), edges.receivers)
     if at_scores:
         scale = 1 if attention.row_scale is None else attention.row_scale[by_row]

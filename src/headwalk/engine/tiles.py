@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from headwalk.engine.sparse import Weights, edited_logs, is_scored, pair_weights, still_kept, weights_at
 from headwalk.geometry.precision import at_least_fp32
-from headwalk.record import Attention, EdgeSet
+from headwalk.record import Attention, EdgeSet, Rewrite, upload
 
 # Entries in a tile: about a CPU's share of cache, and enough to keep an accelerator busy.
 CPU_TILE_ELEMENTS = 2**20
@@ -141,8 +141,18 @@ class Tile:
             columns = slice(edge.start - self.keys.start, edge.stop - self.keys.start)
             scores[..., columns].masked_fill_(outside, lowest)
         for rewrite in attention.score_rewrites:
-            scores = rewrite.of_tile(scores, is_scored(scores), self.batch, self.rows, self.keys)
+            scores = self._rewritten(rewrite, "scores", scores, is_scored(scores))
         return scores
+
+    def _rewritten(
+        self, rewrite: Rewrite, part: str, old: Float[Tensor, "b head r c"], mask: Tensor
+    ) -> Float[Tensor, "b head r c"]:
+        if not (chosen := rewrite.edges.rows[self.batch, :, self.rows, None]).any():
+            return old
+        if rewrite.lender is None:
+            return rewrite.of_tile(old, mask, self.batch, self.rows, self.keys)
+        lent = getattr(Tile(rewrite.lender, self.batch, self.rows), part)
+        return torch.where(upload(chosen, old.device), lent.to(old.dtype), old)
 
     def _band_edges(self) -> list[slice]:
         """The key ranges in which some of the tile's rows fall outside the band."""
@@ -179,7 +189,7 @@ class Tile:
         pattern = self._softmax
         for rewrite in self.attention.pattern_rewrites:
             kept = still_kept(self._without(self.attention.dropped, self.allowed), self._softmax, pattern)
-            pattern = rewrite.of_tile(pattern, kept, self.batch, self.rows, self.keys)
+            pattern = self._rewritten(rewrite, "pattern", pattern, kept)
         return pattern
 
     @cached_property

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from headwalk._typing import Indices, Positions, checked
 from headwalk.errors import InputError
-from headwalk.experiments.metrics import Metric, next_token_loss, users_metric
+from headwalk.experiments.metrics import Metric, fitted_metric, metric_values, next_token_loss
 from headwalk.experiments.trials import KeyScores, Runner, Trials, Values
 from headwalk.inputs.batches import Batch, Batcher
 from headwalk.inputs.running import open_host
@@ -92,6 +92,7 @@ def sink_ablation(
         host, inputs, tokenizer, batch_size, max_length, bos, opaque_allowed=forward is not None
     )
     trials = Trials(host, batcher, forward)
+    metric, metric_name = (None, "next-token loss") if metric is None else fitted_metric(metric, batcher)
 
     def measure(batch: Batch) -> Values:
         scores, output = trials.scores(batch, to_the_end=True)
@@ -102,7 +103,7 @@ def sink_ablation(
             if metric is None:
                 values = next_token_loss(output, batch, scores, host.vocabulary_size)
             else:
-                values = users_metric(metric, output, batch, size, host.device)
+                values = metric_values(metric, output, batch, size, host).detach()
             if not values[usable].isfinite().all():
                 raise InputError(
                     "The metric is NaN or infinite for an input. Check the metric, the labels and the dtype."
@@ -139,9 +140,7 @@ def sink_ablation(
         return data.assign(
             {key: ("input", values[key].numpy()) for key in Ablation._plain_arrays}
         ).assign_attrs(
-            metric="next-token loss"
-            if metric is None
-            else getattr(metric, "__name__", type(metric).__name__),
+            metric=metric_name,
             target=repr(aim),
             layers=[sublayer.layer for sublayer in sublayers],
             seed=seed,

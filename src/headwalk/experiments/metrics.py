@@ -1,17 +1,23 @@
 """One number for each input, from the model's output."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from headwalk.errors import InputError
 from headwalk.experiments.trials import KeyScores
 from headwalk.geometry.precision import at_least_fp32
-from headwalk.inputs.batches import Batch
+from headwalk.hosts import Host
+from headwalk.inputs.answers import Answers
+from headwalk.inputs.batches import Batch, Batcher
+from headwalk.inputs.ready import real_slots
+from headwalk.record import upload
 
 Metric = Callable[[Any, Any], Any]
 _OWN_METRIC = "Pass metric=lambda logits, batch: ..., giving one number for each input."
@@ -52,15 +58,95 @@ def next_token_loss(
     return torch.stack(losses).cpu().double()
 
 
-def users_metric(
-    metric: Metric, output: Any, batch: Batch, size: int, device: torch.device
-) -> Float[Tensor, "batch"]:
+def _slots_after_the_last(batch: Mapping[str, Any]) -> Int[Tensor, "batch"] | None:
+    """How much padding follows each row's last real token, in the decoder if there is one."""
+    for ids, mask in (("decoder_input_ids", "decoder_attention_mask"), ("input_ids", "attention_mask")):
+        if isinstance(like := batch.get(ids, batch.get(mask)), Tensor) and like.ndim == 2:
+            return real_slots(like, batch.get(mask)).flip(1).byte().argmax(-1)
+    return None
+
+
+@dataclass(frozen=True, repr=False)
+class LogitDiff:
+    right: Answers
+    wrong: Answers | None
+    tokenizer: Any
+    label: str
+
+    def __repr__(self) -> str:
+        return self.label
+
+    def with_ids(self, find_tokenizer: Callable[[], Any]) -> "LogitDiff":
+        find = cache(find_tokenizer if self.tokenizer is None else lambda: self.tokenizer)
+        return replace(self, right=self.right.as_ids(find), wrong=self.wrong and self.wrong.as_ids(find))
+
+    def require_count(self, inputs: int) -> None:
+        for answers in filter(None, (self.right, self.wrong)):
+            answers.require_count(inputs)
+
+    def logits_needed(self, batch: Mapping[str, Any]) -> dict[str, int]:
+        """An argument that spares a transformers model the logits of all earlier tokens."""
+        padding = _slots_after_the_last(batch)
+        return {} if padding is None else {"logits_to_keep": int(padding.max()) + 1}
+
+    def __call__(self, logits: Any, batch: Any) -> Float[Tensor, "batch"]:
+        fields = batch if isinstance(batch, Mapping) else {}
+        if not isinstance(logits, Tensor) or logits.ndim not in (2, 3):
+            raise InputError(
+                f"logit_diff needs logits, but the model gave a {type(logits).__name__}. Load it with its head, give "
+                f"an encoder-decoder labels, or use a metric of your own. {_OWN_METRIC}"
+            )
+        rows = torch.arange(len(logits), device="cpu")
+        numbers = rows if fields.get("input_index") is None else fields["input_index"]
+        if len(numbers) != len(logits):
+            raise InputError(
+                f"logit_diff needs one row of logits for each input, so not packed rows. {_OWN_METRIC}"
+            )
+        if logits.ndim == 3:
+            padding = _slots_after_the_last(fields)
+            last = logits.shape[1] - 1 - (torch.zeros_like(rows) if padding is None else padding)
+            logits = logits[upload(rows, logits.device), upload(last, logits.device)]
+        known = self.with_ids(lambda: None)
+        right, wrong = (
+            0
+            if answers is None
+            else at_least_fp32(
+                logits.gather(
+                    1, upload(answers.of_inputs(numbers.tolist(), logits.shape[1]), logits.device)[:, None]
+                )
+            )[:, 0]
+            for answers in (known.right, known.wrong)
+        )
+        return right - wrong  # type: ignore[return-value]
+
+
+def logit_diff(right: Any, wrong: Any = None, *, tokenizer: Any = None) -> Metric:
+    """A metric: the logit of `right` less that of `wrong`, at each input's last real token, or of a classifier.
+
+    Args:
+        right, wrong: A token, as an id or a string, or a list with one for each input. A string must be one token, and
+            its leading space counts. With no `wrong`, the metric is the one logit.
+        tokenizer: For strings. The default is the experiment's.
+    """
+    sides = Answers.parse(right, "right"), None if wrong is None else Answers.parse(wrong, "wrong")
+    return LogitDiff(*sides, tokenizer, f"logit_diff({', '.join(map(repr, filter(None, sides)))})")
+
+
+def metric_values(metric: Metric, output: Any, batch: Batch, size: int, host: Host) -> Float[Tensor, "batch"]:
+    """On the CPU, with any gradient."""
+    device = host.device
     given = batch.on(device)
+    if isinstance(metric, LogitDiff) and host.has_decoder and isinstance(given, Mapping):
+        given = host.with_decoder_inputs(given)
+    if isinstance(metric, LogitDiff) and batch.roster.size is not None:
+        metric.require_count(batch.roster.size)
     if isinstance(given, Mapping):
         given = {"input_index": batch.numbers, **Batch(batch.extras, None).on(device), **given}
+    elif isinstance(metric, LogitDiff):
+        given = {"input_index": batch.numbers}
     result = metric(getattr(output, "logits", output), given)
     try:
-        values = torch.as_tensor(result, device="cpu").detach().cpu().double()
+        values = torch.as_tensor(result, device="cpu").double()
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"metric must return a tensor, not {type(result).__name__}.") from error
     if values.numel() != size:
@@ -69,3 +155,10 @@ def users_metric(
             "Do not average over the batch."
         )
     return values.flatten()
+
+
+def fitted_metric(metric: Metric, batcher: Batcher) -> tuple[Metric, str]:
+    """With any answers as this run's token ids; and its name, for the protocol."""
+    if isinstance(metric, LogitDiff):
+        return metric.with_ids(batcher.roster.tokenizer), metric.label
+    return metric, getattr(metric, "__name__", type(metric).__name__)

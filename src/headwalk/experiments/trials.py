@@ -135,8 +135,13 @@ class Trials:
         kind: type[R],
         progress: bool,
         check: Callable[[], None] | None = None,
+        batches: Iterable[Batch] | None = None,
+        afterwards: Callable[[], None] = lambda: None,
     ) -> R:
-        """`check` may refuse a run once all of its inputs have been seen."""
+        """`check` may refuse a run once all of its inputs have been seen, and `afterwards` may run the model again.
+
+        `batches` are the batcher's, where the experiment has made them already.
+        """
 
         def add(batch: Batch) -> None:
             values, numbers, size = measure(batch), batch.numbers, len(self._lengths)
@@ -150,7 +155,12 @@ class Trials:
                 check()
             return kind(self._dataset(build, interrupted)) if self._finished else None
 
-        return over_batches(self.host, with_progress(self._batcher, progress), add, finished)
+        def both_passes(loop: Callable[[], None]) -> None:
+            loop()
+            afterwards()
+
+        batches = with_progress(self._batcher, progress) if batches is None else batches
+        return over_batches(self.host, batches, add, finished, both_passes)
 
     def _dataset(self, build: Callable[[Values, np.ndarray], xr.Dataset], interrupted: bool) -> xr.Dataset:
         numbers, lengths, values = zip(*self._finished, strict=True)

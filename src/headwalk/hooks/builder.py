@@ -9,6 +9,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
+from headwalk.engine.attending import with_row_values
 from headwalk.engine.rewrites import edited_samples, require_repeatable
 from headwalk.errors import NotApplicableError, UnsupportedModelError
 from headwalk.geometry.ov import OVWeights
@@ -35,6 +36,8 @@ _CHANGED_CACHE = (
     "The cache changed between two decoding steps: it was reordered (as in beam search), edited or quantised. Its "
     "rows can no longer be matched to their inputs."
 )
+# Points that only built-in edits have: "q" and "k" come before "scores", and "attended" just before "z".
+_NEED_Q_AND_K = ("q", "k", "attended")
 _CHANGED_WEIGHTS = ", or its weights changed between decoding steps (which a loop of your own may do)"
 
 
@@ -78,6 +81,7 @@ class CallBuilder:
     deliver: Callable[["CallBuilder", AttentionCall], None] | None
     needs_weights: bool = False
     keeps_gradients: bool = False
+    keeps_z: bool = False
     # As the observers' attributes of the same names.
     takes_late_checks: bool = True
     streams: bool = False
@@ -97,6 +101,8 @@ class CallBuilder:
         self.keeps_gradients &= torch.is_grad_enabled()
         if self.edits and any(edit.needs_weights for edit in self.edits):
             self.needs_weights, self.takes_late_checks, self.streams = True, False, False
+        if self.edits and any(map(self.edits_at, _NEED_Q_AND_K)):
+            self.streams = False
 
     def takes_hosts_pattern(self, device: torch.device) -> bool:
         """Whether to describe the call by the host's own scores or pattern, rather than wait to learn if q and k do."""
@@ -214,9 +220,14 @@ class CallBuilder:
 
     def edit(self, *points: Literal["scores", "pattern", "values"]) -> AttentionCall:
         assert self.call is not None
-        for point in points:
+        for point in ("q", "k", *points) if "scores" in points else points:
             for edit in self.edits_at(point):
-                self.call = edit.record(point, self.call)
+                before, self.call = self.call, edit.record(point, self.call)
+                if point == "values" and before.row_values:
+                    others = [
+                        (rows, edit.record(point, replace(before, v=v)).v) for rows, v in before.row_values
+                    ]
+                    self.call = replace(self.call, row_values=(*others, *self.call.row_values[len(others) :]))
         return self.call
 
     def refuse_transport(self, reason: str) -> None:
@@ -241,6 +252,7 @@ class CallBuilder:
     def attended(self, z: HeadOutputs) -> HeadOutputs:
         """Take the heads' outputs, and give back what the output projection should get."""
         assert self.call is not None
+        z = with_row_values(z, self.call)
         if (held := self.held) is not None:
             held.copies["z"] = z.clone()
             if held.checked_z is not None and held.checked_z is not z:
@@ -250,9 +262,11 @@ class CallBuilder:
             if (attention := self.call.attention).rewrites:
                 require_repeatable(attention, edited_samples(attention))
         given = self.call
-        for edit in self.edits_at("z"):
+        for edit in self.edits_at("attended") + self.edits_at("z"):
             z, amend = edit.z(z, given)
             self.call = amend(self.call)
+        if self.keeps_z or given.row_values:
+            self.call = replace(self.call, z=z if self.keeps_z and not given.dropout else None, row_values=())
         if self._path is not None and self.deliver is not None:
             self._soon(partial(self._take_z, self._path), z)
         self._attended = True

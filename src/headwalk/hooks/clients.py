@@ -74,6 +74,8 @@ class Observer(Client, ABC):
 
     # Whether the record's q, k, v and x must receive the gradients of a later backward pass.
     keeps_gradients = False
+    # Whether the record must hold the heads' results.
+    keeps_z = False
     # Others are shown packed rows as a padded batch, with one document in each row.
     takes_packed_rows = False
     # Whether it shows nobody a record before `complete`, and there heeds `Forward.no_transport`. Others make each

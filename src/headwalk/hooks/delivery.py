@@ -46,7 +46,7 @@ class Delivery:
             self._needs[observers] = {
                 **{
                     name: any(getattr(o, name) for o in observers)
-                    for name in ("needs_weights", "keeps_gradients")
+                    for name in ("needs_weights", "keeps_gradients", "keeps_z")
                 },
                 **{
                     name: all(getattr(o, name) for o in observers)

@@ -1,5 +1,6 @@
 """Expresses score, pattern and value edits as changes to q, k, v and the mask, so that a fused kernel runs them."""
 
+from dataclasses import replace
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -53,14 +54,43 @@ def whole_edges(sets: tuple[EdgeSet, ...], width: int) -> Bool[Tensor, "batch ro
     return union if union.shape[-1] == width else pad(union, (0, width - union.shape[-1]))
 
 
+def kernel_passes(call: AttentionCall) -> list[tuple[Tensor | None, AttentionCall]]:
+    """The call without the rows that other recipes lend it, and then those rows, each with the call that gives them."""
+    attention = call.attention
+    if not attention.rewrites or any(rewrite.lender is None for rewrite in attention.rewrites):
+        return [(None, call)]
+    passes: list[tuple[Tensor | None, Attention]] = [
+        (None, replace(attention, score_rewrites=(), pattern_rewrites=()))
+    ]
+    for rewrite in attention.rewrites:
+        assert rewrite.lender is not None
+        # Edges are dropped after the scores, and before the pattern is rewritten.
+        dropped = attention.dropped if rewrite in attention.score_rewrites else rewrite.lender.dropped
+        passes.append((rewrite.edges.rows, replace(rewrite.lender, dropped=dropped)))
+    return [(rows, replace(call, attention=own)) for rows, own in passes]
+
+
+def _has_same_kernel(attention: Attention, plain: Attention) -> bool:
+    """Whether it differs only in what can go into q, k, v and the mask."""
+    is_alike = all(getattr(attention, name) is getattr(plain, name) for name in ("bias", "sink_logits"))
+    return (
+        is_alike
+        and (attention.scale, attention.softcap) == (plain.scale, plain.softcap)
+        and attention.features - plain.features <= {"row_scale", "masked", "dropped"}
+    )
+
+
 def edited_inputs(
     given: KernelInputs, kernel: str, plain: Attention, call: AttentionCall
 ) -> KernelInputs | None:
     """Inputs for which the kernel gives the edited call's z, or None if there are none."""
     module, q, k, _, mask = given
     attention, width = call.attention, k.shape[2]
-    if not attention.features - plain.features <= {"row_scale", "masked", "dropped"}:
+    if not _has_same_kernel(attention, plain):
         return None
+    assert attention.q is not None and attention.k is not None
+    q = q if attention.q is plain.q else attention.q.to(q.dtype)
+    k = k if attention.k is plain.k else _to_width(attention.k.to(k.dtype), width)
     if (scale := attention.row_scale) is not None:
         overflows = q.dtype == torch.float16 and scale.max() > _MAX_HALF_SCALE
         if attention.softcap is not None or attention.bias is not None or overflows:
@@ -74,10 +104,13 @@ def edited_inputs(
     elif attention.masked and (mask := _narrowed_mask(attention, mask, kernel, width)) is None:
         return None
     if v.shape[1] != k.shape[1]:
-        module, k = _Ungrouped(module), per_head(k, v.shape[1], dim=1)
-    return KernelInputs(
-        module, q, k, v if v.shape[2] == width else pad(v, (0, 0, 0, width - v.shape[2])), mask
-    )
+        k, v = (per_head(part, q.shape[1], dim=1) for part in (k, v))
+    module = module if k.shape[1] == given.k.shape[1] else _Ungrouped(module)
+    return KernelInputs(module, q, k, _to_width(v, width), mask)
+
+
+def _to_width(part: Float[Tensor, "batch group key d"], width: int) -> Float[Tensor, "batch group width d"]:
+    return part if part.shape[2] == width else pad(part, (0, 0, 0, width - part.shape[2]))
 
 
 def _without_dropped_keys(attention: Attention, v: Float[Tensor, "batch group key d"]) -> Tensor | None:

@@ -9,14 +9,24 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from jaxtyping import Float
+from torch import Tensor, nn
 
 from headwalk._typing import Indices
-from headwalk.errors import InputError
+from headwalk.errors import InputError, NotApplicableError
 from headwalk.hooks import Begin, Client, Editor, End, Hooks, Sublayer, Tap, shared
 from headwalk.hooks.attaching import opened
+from headwalk.hooks.flags import read_together
 from headwalk.hooks.tap import NEEDS
 from headwalk.record import whole_numbers
+
+_SAMPLED_ENTRIES = 13
+
+
+class Embeddings(NamedTuple):
+    W_E: Float[Tensor, "vocabulary d_embedding"]
+    W_U: Float[Tensor, "d logit"]
+    b_U: Float[Tensor, "logit"]
 
 
 class Sizes(NamedTuple):
@@ -48,6 +58,25 @@ def signature(module: nn.Module) -> list[float]:
         return []
     sample = max(matrices, key=len).detach().flatten()
     return sample[:: max(1, len(sample) // 127)][:127].tolist()
+
+
+@torch.no_grad()
+def weights_sample(model: nn.Module) -> Float[Tensor, "entry"]:
+    """A few entries of every parameter: cheap, and changed by any training."""
+    samples = []
+    for parameter in model.parameters():
+        # Lazy, sharded and quantised parameters may not be readable. The rest still tell models apart.
+        try:
+            if (
+                parameter.is_floating_point()
+                and not parameter.is_meta
+                and not hasattr(parameter, "device_mesh")
+            ):
+                sample = parameter.flatten()[:: parameter.numel() // _SAMPLED_ENTRIES | 1]
+                samples.append(sample.float())
+        except (RuntimeError, TypeError, ValueError):
+            continue
+    return torch.cat([torch.empty(0, dtype=torch.float32, device="cpu"), *read_together(samples)])
 
 
 def weights_checksum(module: nn.Module) -> int:
@@ -87,6 +116,8 @@ class Host(ABC):
     takes_padding = True
     # Whether the model's own way of saving leaves out all but its adapters.
     saves_only_adapters = False
+    # Whether `run` can be given `logits_to_keep`, to compute logits for only the last slots.
+    keeps_last_logits = False
     # Whether the host puts BOS before a string; None leaves that to the tokenizer.
     adds_bos: bool | None = None
 
@@ -105,6 +136,15 @@ class Host(ABC):
         raise InputError(f"The inputs are graphs, but {self.name} is not a graph model.")
 
     def tokenizer(self) -> Any:
+        return None
+
+    def with_decoder_inputs(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        return dict(batch)
+
+    def embeddings(self) -> Embeddings:
+        raise NotApplicableError("the model has no unembedding")
+
+    def logit_cap(self) -> float | None:
         return None
 
     def settings(self) -> dict[str, Any]:

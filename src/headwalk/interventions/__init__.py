@@ -7,6 +7,7 @@ the record that the model's own kernel can run.
 from headwalk.interventions.base import Edit
 from headwalk.interventions.graphons import GraphonAttention
 from headwalk.interventions.heads import AblateHeads
+from headwalk.interventions.patching import Patch
 from headwalk.interventions.states import ScaleToken
 from headwalk.interventions.values import LowRankOV, RouteHeads
 from headwalk.interventions.walks import AblateSink, Knockout, ScaleAttention, Temperature
@@ -18,6 +19,7 @@ __all__ = [
     "GraphonAttention",
     "Knockout",
     "LowRankOV",
+    "Patch",
     "RouteHeads",
     "ScaleAttention",
     "ScaleToken",

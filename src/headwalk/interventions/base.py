@@ -93,6 +93,9 @@ class Edit:
     def _points(self) -> set[str]:
         return {*self._own_points(), *filter(self._is_users, POINTS)}
 
+    def _edits_shared_values(self) -> bool:
+        return "values" in self._points
+
     def _needs_weights(self) -> bool:
         return False
 
@@ -106,7 +109,7 @@ class Edit:
             raise InputError(f"{name} edits nothing. Give the class one of the methods {', '.join(POINTS)}.")
         if self.heads is not None and points & {"residual", "x"}:
             raise InputError(f"{name} edits a state that all heads share, so heads= cannot narrow it.")
-        if self.queries is not None and "values" in points:
+        if self.queries is not None and self._edits_shared_values():
             raise InputError(
                 f"{name} edits values, which all rows share, so queries= cannot narrow it. Edit z instead."
             )

@@ -2,14 +2,12 @@
 
 import json
 from dataclasses import asdict, dataclass
-from pathlib import Path
 
 import numpy as np
-import safetensors.torch
 from torch import Tensor
 
 from headwalk.errors import FileError, InputError
-from headwalk.files import PathLike, require_unchanged, sealed, write_atomically
+from headwalk.files import PathLike, read_tensors, require_unchanged, sealed, write_atomically
 from headwalk.hooks import Sublayer
 from headwalk.hosts import Host
 from headwalk.hosts.base import signature
@@ -78,22 +76,8 @@ def write_routing(path: PathLike, tensors: dict[str, Tensor], origin: Origin, st
 
 
 def read_routing(path: PathLike) -> tuple[dict[str, Tensor], Origin, float]:
+    tensors, metadata = read_tensors(path, "routing", FORMAT_VERSION)
     try:
-        with safetensors.safe_open(Path(path).expanduser(), "pt") as file:
-            metadata, names = file.metadata() or {}, file.keys()
-            tensors = {name: file.get_tensor(name) for name in names}
-    except OSError as error:
-        raise FileError(f"Cannot read {path}: {error.strerror or error}.") from error
-    except safetensors.SafetensorError as error:
-        raise FileError(f"{path} is damaged or is not a safetensors file ({error}).") from error
-    if metadata.get("format") != FORMAT:
-        raise FileError(f"{path} is not a headwalk routing file.")
-    try:
-        if (version := int(metadata["version"])) > FORMAT_VERSION:
-            raise FileError(
-                f"{path} has format version {version}, from a newer headwalk; this one reads up to "
-                f"{FORMAT_VERSION}. Upgrade headwalk."
-            )
         sizes = {int(layer): tuple(map(int, size)) for layer, size in json.loads(metadata["sizes"]).items()}
         sample = [float(value) for value in json.loads(metadata["signature"])]
         origin = Origin(

@@ -1,7 +1,7 @@
 """A recipe for one call's attention pattern, from which any tile of it can be computed."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cache, cached_property
 from typing import Any
 
@@ -67,21 +67,25 @@ class EditTile:
 
 @dataclass(frozen=True, eq=False)
 class Rewrite:
-    """An edit's `scores` or `pattern` method, kept so that it can be run on any tile. Its tables are on the CPU."""
+    """An edit to the scores or the pattern, kept so that it can be run on any tile. Its tables are on the CPU."""
 
     name: str
     layer: int
     # Takes a tile's values and its chosen edges, and returns the edited values.
-    function: Callable[[Tensor, Tensor, EditTile], Tensor]
+    function: Callable[[Tensor, Tensor, EditTile], Tensor] | None
     edges: EdgeSet
     query_positions: Int[Tensor, "batch query"]
     key_positions: Int[Tensor, "batch key"]
+    # In place of a function: another recipe with the same visibility, whose rows the chosen ones become.
+    lender: "Attention | None" = None
+
+    def with_lender(self, change: Callable[["Attention"], "Attention"]) -> "Rewrite":
+        return self if self.lender is None else replace(self, lender=change(self.lender))
 
     def of_tile(
         self, old: Float[Tensor, "b h r c"], mask: Tensor, batch: slice, rows: slice, keys: slice
     ) -> Float[Tensor, "b h r c"]:
-        if not self.edges.rows[batch, :, rows].any():
-            return old
+        assert self.function is not None
         # A tile leaves out keys that its rows cannot see, but the method is shown all of them.
         margins, device = (keys.start, self.key_positions.shape[1] - keys.stop), old.device
         wide, mask = pad(old, margins), pad(mask.expand(-1, -1, *old.shape[2:]), margins)

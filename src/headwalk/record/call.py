@@ -35,8 +35,10 @@ class AttentionCall:
     residual: Float[Tensor, "batch query d_model"] | None = None
     # The output projection's own result; None where dropout has made it differ from the pattern's.
     output: Float[Tensor, "batch query d_out"] | None = None
-    # The heads' own results, kept only for observers that stream and read the weights, and never under dropout.
+    # The heads' own results, kept only for observers that want them, and never under dropout.
     z: Float[Tensor, "batch query head d_head"] | None = None
+    # Until z is known: rows, on the CPU, that read other values than `v`. A later entry overrules an earlier one.
+    row_values: tuple[tuple[Tensor, Tensor], ...] = ()
     weights: OVWeights | None = None
     # Why output = sum of A x W_V W_O does not hold, where it does not.
     no_transport: str | None = None

@@ -64,7 +64,9 @@ class ChosenRows:
 
         rewrites: dict[str, Any] = {
             name: tuple(
-                replace(old, edges=edges(old.edges), query_positions=self.of(old.query_positions))
+                replace(
+                    old, edges=edges(old.edges), query_positions=self.of(old.query_positions)
+                ).with_lender(self.attention)
                 for old in getattr(whole, name)
             )
             for name in ("score_rewrites", "pattern_rewrites")

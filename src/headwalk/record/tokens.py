@@ -96,6 +96,12 @@ class Tokens:
     def as_finished(self) -> "Tokens":
         return replace(self, open_ended=False)
 
+    def on_their_own(self, roster: Roster) -> "Tokens":
+        """As if these were all of a run's inputs."""
+        return replace(
+            self, numbers=torch.arange(self.size, device="cpu"), roster=roster, lasting={}, open_ended=False
+        )
+
     def of_prompt(self) -> "Tokens":
         return self._cut(lambda table: table[:, : self.prompt], new=self.prompt, is_reordered=False)
 

@@ -32,7 +32,8 @@ def _attention(packed: Attention, documents: Packing, tokens: Tokens) -> Attenti
     def rewrite(old: Rewrite) -> Rewrite:
         edges, positions = edge_set(old.edges), tokens.positions
         edges = replace(edges, rows=edges.rows & tokens.real[:, None])
-        return replace(old, edges=edges, query_positions=positions, key_positions=positions)
+        new = replace(old, edges=edges, query_positions=positions, key_positions=positions)
+        return new.with_lender(lambda lender: _attention(lender, documents, tokens))
 
     blocks = packed.block_scores
     return replace(
@@ -61,6 +62,7 @@ def unpacked(call: AttentionCall, documents: Packing | None = None) -> Attention
         attention=_attention(call.attention, documents, tokens),
         tokens=tokens,
         routes=routes,
+        row_values=tuple((documents.apart(rows, 2), documents.apart(v, 2)) for rows, v in call.row_values),
         **_moved(call, partial(documents.apart, dim=2), "v"),
         **_moved(call, documents.apart, "x", "residual", "output", "z", "query_state"),
     )

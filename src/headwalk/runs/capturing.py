@@ -1,95 +1,41 @@
 """`capture`: keep what is needed to look at a few calls in detail."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from functools import cache, partial
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from itertools import pairwise
 from typing import Any, SupportsIndex
 
 import torch
+import xarray as xr
 from jaxtyping import Float
 from torch import Tensor
 
-from headwalk._typing import Indices, checked
+from headwalk._typing import Indices, Positions, checked
 from headwalk.connection import Connection
-from headwalk.errors import InputError, MissingKeyError
+from headwalk.connection.origin import Origin
+from headwalk.errors import InputError
+from headwalk.files import PathLike
+from headwalk.hooks import Hooks
 from headwalk.hosts import Host, find_host
+from headwalk.hosts.norms import outer_norms
 from headwalk.runs.attachment import Attachment, never_ran
+from headwalk.runs.layers import Layers
 from headwalk.runs.recorder import Recorder
 from headwalk.views.explorer import Explorer
 
 
-class Layers(Mapping[int, Connection]):
-    """One forward call's connections, by the model's own layer number."""
-
-    def __init__(self, connections: dict[int, Connection], count: int, is_unbroken: bool) -> None:
-        self._connections, self._count, self._is_unbroken = connections, count, is_unbroken
-
-    def __getitem__(self, layer: SupportsIndex) -> Connection:
-        number = layer.__index__()
-        try:
-            return self._connections[number + self._count if number < 0 else number]
-        except KeyError:
-            raise MissingKeyError(f"Layer {number} was not captured; these were: {list(self)}.") from None
-
-    def __iter__(self) -> Iterator[int]:
-        return iter(self._connections)
-
-    def __len__(self) -> int:
-        return len(self._connections)
-
-    def _cover_one_whole_input(self) -> bool:
-        calls = [connection._call for connection in self.values()]
-        return not any(c.source_tokens or c.tokens.past or c.tokens is not calls[0].tokens for c in calls)
-
-    @checked
-    def rollout(self, *, on: str = "attention", residual: float = 0.5) -> Float[Tensor, "batch query key"]:
-        """How much of each token's state after the last captured layer traces back to each before the first.
-
-        After Abnar and Zuidema (2020). Each layer's walk, or with `on="contributions"` its contributions, is
-        normalised by row and mixed with `residual` of the identity. It ignores the MLPs, so it is a heuristic.
-        """
-        if on not in ("attention", "contributions"):
-            raise InputError(f"on is 'attention' or 'contributions', not {on!r}.")
-        if not 0 <= residual <= 1:
-            raise InputError(f"residual is a share between 0 and 1, not {residual}.")
-        calls = [connection._call for connection in self.values()]
-        if not (self._is_unbroken and self._cover_one_whole_input()):
-            raise InputError(
-                "A rollout needs consecutive self-attention layers, on a whole input. Choose layers=."
-            )
-        kept = torch.diag_embed(calls[0].tokens.real.to(calls[0].attention.device, calls[0].attention.dtype))
-        rolled = kept
-        for connection in self.values():
-            step = (connection.walk() if on == "attention" else connection.contributions()).to(kept)
-            total = step.sum(-1, keepdim=True)
-            rolled = (residual * kept + (1 - residual) * torch.where(total > 0, step / total, kept)) @ rolled
-        return rolled
-
-    @checked
-    def explore(
-        self,
-        *,
-        batch: SupportsIndex = 0,
-        tokens: Iterable[str] | None = None,
-        title: str = "headwalk explorer",
-    ) -> Explorer:
-        """An interactive view of one input of up to 128 tokens. `tokens` replaces the tokenizer's labels."""
-        connections = list(self.values())
-        if not self._cover_one_whole_input():
-            raise InputError(
-                "The explorer needs self-attention layers over one whole input. Choose them with layers=."
-            )
-        return Explorer(connections, *connections[0]._one_input(batch, tokens), title)
-
-    def __repr__(self) -> str:
-        return f"Layers({list(self)})"
-
-
-def _add_call(calls: list[Layers], count: int, is_unbroken: bool, connections: dict[int, Connection]) -> None:
+def _add_call(
+    calls: list[Layers],
+    count: int,
+    is_unbroken: bool,
+    connections: dict[int, Connection],
+    final: Tensor | None,
+) -> None:
     # An encoder's call and its decoder's first one make one call of the model.
     if calls and max(calls[-1]) < min(connections):
         connections = {**calls.pop(), **connections}
-    calls.append(Layers(connections, count, is_unbroken))
+    calls.append(Layers(connections, count, is_unbroken, final))
 
 
 class Run(Attachment):
@@ -100,8 +46,15 @@ class Run(Attachment):
         is_unbroken = all(later.previous == sublayer.layer for sublayer, later in pairwise(sublayers))
         self._calls: list[Layers] = []
         add_call = partial(_add_call, self._calls, host.sublayers[-1].layer + 1, is_unbroken)
-        self._recorder = Recorder(sublayers, grad, cache(host.tokenizer), add_call)
+        self._recorder = Recorder(sublayers, grad, Origin.of(host), add_call)
         super().__init__(host, self._recorder)
+
+    @contextmanager
+    def _attached(self) -> Iterator[None]:
+        with super()._attached(), Hooks() as hooks:
+            for norm in outer_norms(self._host):
+                hooks.after(norm, self._recorder.saw_norm)
+            yield
 
     @property
     def calls(self) -> list[Layers]:
@@ -123,8 +76,44 @@ class Run(Attachment):
         return self.calls[0]
 
     @checked
-    def __getitem__(self, layer: SupportsIndex) -> Connection:
+    def __getitem__(self, layer: SupportsIndex | slice | list) -> Any:
         return self._only_call(f"[{layer}]")[layer]
+
+    def select(
+        self, *, layers: Indices | slice | None = None, batch: Indices | slice | None = None
+    ) -> Layers:
+        """`Layers.select` for the block's one forward call. `run[2:5]` selects layers too."""
+        return self._only_call(".select()").select(layers=layers, batch=batch)
+
+    def to(self, device: torch.device | str) -> Layers:
+        """`Layers.to` for the block's one forward call."""
+        return self._only_call(".to()").to(device)
+
+    def save(self, path: PathLike) -> None:
+        """`Layers.save` for the block's one forward call."""
+        self._only_call(".save()").save(path)
+
+    def unembed(
+        self,
+        vector: Tensor,
+        *,
+        position: SupportsIndex = -1,
+        batch: SupportsIndex = 0,
+        layer: SupportsIndex | str | None = None,
+        top: int | None = None,
+    ) -> Any:
+        """`Layers.unembed` for the block's one forward call."""
+        return self._only_call(".unembed()").unembed(
+            vector, position=position, batch=batch, layer=layer, top=top
+        )
+
+    def logit_attribution(
+        self, right: Any, wrong: Any = None, *, position: Positions = -1, by_key: bool = False
+    ) -> xr.DataArray:
+        """`Layers.logit_attribution` for the block's one forward call."""
+        return self._only_call(".logit_attribution()").logit_attribution(
+            right, wrong, position=position, by_key=by_key
+        )
 
     def rollout(self, *, on: str = "attention", residual: float = 0.5) -> Float[Tensor, "batch query key"]:
         """`Layers.rollout` for the block's one forward call."""
@@ -140,7 +129,7 @@ class Run(Attachment):
 
 @checked
 def capture(model: Any, *, layers: Indices | None = None, grad: bool = False) -> Run:
-    """Keep q, k, v and x for each forward call inside the `with` block, as `Connection` objects.
+    """Keep q, k, v, z and x for each forward call inside the `with` block, as `Connection` objects.
 
     Args:
         model: A transformers, nnsight, TransformerLens, PyG or plain torch model.

@@ -4,42 +4,19 @@ from collections.abc import Sequence
 from numbers import Number
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from headwalk.hooks.flags import read_together
 from headwalk.hooks.introspection import named_parts, users_hooks_on
 from headwalk.hosts import Host
+from headwalk.hosts.base import weights_sample
 from headwalk.hosts.weights import adapter_states
 from headwalk.record.fingerprints import closed_over, digest, fingerprint, users_attributes
 from headwalk.stats import Statistic
-
-_SAMPLED_ENTRIES = 13
 
 
 def model_settings(host: Host) -> dict[str, str]:
     settings = {**host.settings(), "adapters": adapter_states(host.module)}
     return {name: fingerprint(value) for name, value in settings.items()}
-
-
-@torch.no_grad()
-def _weights_sample(model: nn.Module) -> str:
-    """A few entries of every parameter: cheap, and changed by any training."""
-    samples = []
-    for parameter in model.parameters():
-        # Lazy, sharded and quantised parameters may not be readable. The rest still tell models apart.
-        try:
-            if (
-                parameter.is_floating_point()
-                and not parameter.is_meta
-                and not hasattr(parameter, "device_mesh")
-            ):
-                sample = parameter.flatten()[:: parameter.numel() // _SAMPLED_ENTRIES | 1]
-                samples.append(sample.float())
-        except (RuntimeError, TypeError, ValueError):
-            continue
-    values = torch.cat([torch.empty(0, dtype=torch.float32, device="cpu"), *read_together(samples)])
-    return digest(values.sort().values.numpy().tobytes())
 
 
 def _described(hook: Any) -> str:
@@ -64,7 +41,7 @@ def users_hooks(model: nn.Module) -> list[str]:
 
 def model_fingerprint(host: Host) -> dict[str, str]:
     return {
-        "weights": _weights_sample(host.module),
+        "weights": digest(weights_sample(host.module).sort().values.numpy().tobytes()),
         "configuration": digest(repr(sorted(model_settings(host).items()))),
         "hooks": digest(repr(users_hooks(host.module))),
     }

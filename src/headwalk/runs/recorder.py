@@ -12,12 +12,15 @@ from jaxtyping import Bool
 from torch import Tensor
 
 from headwalk.connection import Connection
+from headwalk.connection.files import refuse_qk
+from headwalk.connection.origin import Origin
 from headwalk.errors import InputError, NotApplicableError, warn
 from headwalk.geometry.ov import Factors, OVWeights
 from headwalk.hooks import Forward, Observer, Sublayer
 from headwalk.hooks.flags import read_together
 from headwalk.hooks.query_key import fixed_qk
-from headwalk.record import AttentionCall
+from headwalk.record import Attention, AttentionCall
+from headwalk.record.flat import compact
 from headwalk.record.gradients import relaid
 
 T = TypeVar("T")
@@ -26,8 +29,7 @@ _SPARE_SLOTS = 32
 
 def _copy(tensor: Tensor) -> Tensor:
     # A broadcast mask stays a broadcast.
-    compact = tensor[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in tensor.stride())]
-    return compact.detach().clone().expand(tensor.shape)
+    return compact(tensor).detach().clone().expand(tensor.shape)
 
 
 def _copied(record: T, *but: str) -> T:
@@ -36,6 +38,14 @@ def _copied(record: T, *but: str) -> T:
     tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
     copies = {key: _copy(tensor) for key, tensor in {id(t): t for t in tensors.values()}.items()}
     return replace(record, **{name: copies[id(t)] for name, t in tensors.items()})  # type: ignore[type-var]
+
+
+def _copied_attention(attention: Attention, *but: str) -> Attention:
+    rewrites: dict[str, Any] = {
+        name: tuple(rewrite.with_lender(_copied_attention) for rewrite in getattr(attention, name))
+        for name in ("score_rewrites", "pattern_rewrites")
+    }
+    return replace(_copied(attention, *but), **rewrites)
 
 
 def _with_gradients(call: AttentionCall) -> AttentionCall:
@@ -50,10 +60,6 @@ def _with_gradients(call: AttentionCall) -> AttentionCall:
 
     attention = replace(call.attention, **followed(call.attention, "q", "k"))
     return replace(call, attention=attention, **followed(call, "v", "x"))
-
-
-def _refuse(reason: str) -> Factors:
-    raise NotApplicableError(reason)
 
 
 def _by_key(call: AttentionCall) -> dict[str, Tensor]:
@@ -113,28 +119,40 @@ class _Shared:
 
 
 class Recorder(Observer):
-    """`observe` copies each layer's record, and `complete` hands the call's connections to `add_call`."""
+    """`observe` copies each layer's record, and `complete` hands the call's connections and final stream to `add_call`.
 
-    takes_late_checks = True
+    A `lean` one keeps only what a patch needs.
+    """
+
+    takes_late_checks = keeps_z = True
 
     def __init__(
         self,
         sublayers: list[Sublayer],
         grad: bool,
-        tokenizer: Callable[[], Any],
-        add_call: Callable[[dict[int, Connection]], None],
+        origin: Origin | None,
+        add_call: Callable[[dict[int, Connection], Tensor | None], None],
+        lean: bool = False,
     ) -> None:
         super().__init__(sublayers)
-        self.keeps_gradients, self._tokenizer, self._add_call = grad, tokenizer, add_call
+        self.keeps_gradients, self._origin, self._add_call = grad, origin, add_call
+        self.needs_weights = self.needs_residual = not lean
+        self._final: Tensor | None = None
         self.unfinished_layers: list[int] = []
         self._partial: WeakKeyDictionary[Forward, dict[Sublayer, AttentionCall]] = WeakKeyDictionary()
         self._weights: dict[int, OVWeights] = {}
         self._qk: dict[int, Factors] = {}
 
     def begin(self, forward: Forward) -> None:
+        self._final = None
         forward.require_within_context()
         if forward.inputs.warning:
             warn(forward.inputs.warning)
+
+    def saw_norm(self, args: tuple, output: Any) -> None:
+        """A hook for the norms outside the blocks. One that runs after the layers is given the final stream."""
+        if self.is_in_scope and self._partial and args:
+            self._final = args[0] if self.keeps_gradients else args[0].detach().clone()
 
     def observe(
         self, forward: Forward, sublayer: Sublayer, call: AttentionCall, edits: tuple[str, ...]
@@ -149,6 +167,9 @@ class Recorder(Observer):
     def _detached(self, sublayer: Sublayer, call: AttentionCall) -> AttentionCall:
         # A cache's tensors stay as they are until the next call, so `complete` can compare them with those it has.
         cached = tuple(_by_key(call)) if call.tokens.past else ()
+        call = (
+            replace(call, query_state=None) if self.needs_weights else replace(call, query_state=None, x=None)
+        )
         weights, kept = call.weights, self._weights.get(sublayer.layer)
         if weights is not None:
             # Weights that share a memo hold the same matrices, so one copy serves many calls.
@@ -158,7 +179,7 @@ class Recorder(Observer):
                 weights = self._weights[sublayer.layer] = _copied(weights)
         return replace(
             _copied(call, *cached),
-            attention=_copied(call.attention, *cached),
+            attention=_copied_attention(call.attention, *cached),
             routes=None if call.routes is None else _copied(call.routes),
             weights=weights,
             read_qk=None,
@@ -174,7 +195,7 @@ class Recorder(Observer):
                 kept = self._qk[sublayer.layer] = new
             read: Callable[[], Factors] = partial(Factors, kept.A, kept.B)
         except NotApplicableError as reason:
-            read = partial(_refuse, str(reason))
+            read = partial(refuse_qk, str(reason))
         # What a prompt of one token cannot show, the next step can.
         if call.query_positions.max() > 0:
             known[self, sublayer] = read
@@ -185,14 +206,13 @@ class Recorder(Observer):
         for sublayer, call in self._partial.pop(forward).items():
             if sublayer.module in forward.no_transport:
                 call = call.without_transport(forward.no_transport[sublayer.module])
-            if not self.keeps_gradients:
+            if self.needs_weights and not self.keeps_gradients:
                 call = replace(call, read_qk=self._kept_qk(forward, sublayer, call))
-            connections[sublayer.layer] = Connection(
-                call, sublayer.layer, sublayer.name, tokenizer=self._tokenizer
-            )
+            connections[sublayer.layer] = Connection(call, sublayer.layer, sublayer.name, origin=self._origin)
         if not self.keeps_gradients and (forward.has_cache or forward.inputs.past):
             self._share(forward.history.state.setdefault((self, "keys"), {}), connections)
-        self._add_call(connections)
+        final, self._final, packing = self._final, None, forward.packing
+        self._add_call(connections, final if final is None or packing is None else packing.apart(final))
 
     def _share(self, shared: dict[tuple[int, str], _Shared], connections: dict[int, Connection]) -> None:
         parts: dict[tuple[int, str], tuple[Connection, Tensor, range]] = {}

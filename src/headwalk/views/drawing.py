@@ -6,6 +6,7 @@ from itertools import cycle
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 from matplotlib import colormaps
 from matplotlib.axes import Axes
@@ -152,3 +153,33 @@ def mosaic(ax: Axes, kernels: xr.DataArray) -> None:
         _label_cells(axis, kernels[dim].values)
         axis.set_label_text(in_words(dim))
     ax.figure.colorbar(image, ax=ax, label="Kernel")
+
+
+def edge_bars(ax: Axes, edges: pd.DataFrame, label: str) -> None:
+    """A bar for each estimate, and a mark where it was verified."""
+    places, several = np.arange(len(edges)), edges["input"].nunique() > 1
+    ax.barh(places, edges["effect"], color=_COLOURS[5], label="estimate")
+    if "exact" in edges:
+        ax.plot(edges["exact"], places, "D", color=_COLOURS[6], markersize=4, label="real knockout")
+        ax.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, frameon=False, fontsize="small")
+    names = (f"{f'input {e.input}, ' * several}head {e.layer}.{e.head}: {e.ends}" for e in edges.itertuples())
+    ax.set_yticks(places, [plain(name, 200) for name in names], fontsize="small")
+    ax.axvline(0, color="0.5", linewidth=0.8)
+    ax.set(xlabel=plain(label, 60), ylim=(len(edges) - 0.4, -0.6))
+    ax.spines[["top", "right"]].set_visible(False)
+
+
+def against(ax: Axes, estimates: xr.DataArray, exact: xr.DataArray) -> None:
+    """Verified estimates beside their real values. On the line, the two agree."""
+    for site, colour, marker in zip(np.ravel(exact["site"]), _COLOURS, _MARKERS, strict=False):
+        x, y = (
+            (part.sel(site=site) if "site" in part.dims else part).values.ravel()
+            for part in (exact, estimates)
+        )
+        if not np.isnan(x).all():
+            ax.plot(x, y, marker, color=colour, markersize=5, label=str(site))
+    ax.axline((0, 0), slope=1, color="0.7", linewidth=0.8, zorder=0)
+    ax.set(xlabel="Real change in the metric", ylabel="Estimate")
+    if ax.get_legend_handles_labels()[0]:
+        ax.legend(title="Site", frameon=False, fontsize="small", title_fontsize="small")
+    ax.spines[["top", "right"]].set_visible(False)

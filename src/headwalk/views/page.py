@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 
 from headwalk.errors import InputError
 from headwalk.report import Result
+from headwalk.report.circuits import EdgeEffects
 from headwalk.report.graphon import Graphon
 from headwalk.views.figures import laid_out
 from headwalk.views.glossary import entry
@@ -15,6 +16,7 @@ from headwalk.views.panels import Panel, overview
 from headwalk.views.templates import render
 
 _DOTS_PER_INCH = 150
+_EDGES_LISTED = 2000
 
 
 def _image(panel: Panel) -> dict[str, Any]:
@@ -36,9 +38,21 @@ def _heads(result: Result) -> Any:
     keys = [
         key
         for key in (*result, *result._plain_arrays)
-        if {"layer", "head"} <= set(result[key].dims) <= {"mode", "length", "span", "layer", "head"}
+        if key in result
+        and {"layer", "head"} <= set(result[key].dims) <= {"mode", "length", "span", "site", "layer", "head"}
     ]
     return result.data[keys].reset_coords(drop=True).to_dataframe().dropna(how="all") if keys else None
+
+
+def _edges(result: Result) -> Any:
+    if not isinstance(result, EdgeEffects):
+        return None
+    edges = (
+        result._largest_edges(_EDGES_LISTED)
+        .drop(columns="ends")
+        .set_index(["input", "layer", "head", "query", "key"])
+    )
+    return edges.assign(**{name: edges[name].map(repr) for name in ("query_token", "key_token")})
 
 
 def _in_words(value: Any) -> str:
@@ -52,7 +66,11 @@ def result_page(result: Result) -> str:
         images, no_plots = [_image(panel) for panel in overview([result], [""], everything=True)], ""
     except InputError as reason:
         images, no_plots = [], f"There are too many panels for one page; use plot(). {reason}"
-    keys = ["kernel", "variance"] * isinstance(result, Graphon) + result.keys()
+    keys = (
+        ["kernel", "variance"] * isinstance(result, Graphon)
+        + ["effect"] * isinstance(result, EdgeEffects)
+        + result.keys()
+    )
     return render(
         "result.html",
         title=f"headwalk {str(result.kind).replace('-', ' ')}",
@@ -64,6 +82,10 @@ def result_page(result: Result) -> str:
         },
         images=images,
         no_plots=no_plots,
-        heads=_heads(result),
+        tables={
+            name: table
+            for name, table in (("edges", _edges(result)), ("heads", _heads(result)))
+            if table is not None
+        },
         glossary={key: entry(key) for key in keys if entry(key).reading},
     )

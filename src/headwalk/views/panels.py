@@ -10,11 +10,12 @@ from matplotlib.axes import Axes
 
 from headwalk.errors import InputError
 from headwalk.report import Result
+from headwalk.report.circuits import EdgeEffects, Patching
 from headwalk.report.graphon import Graphon
 from headwalk.report.kinds import Ablation, NormSweep
 from headwalk.report.names import PER_INPUT
 from headwalk.report.result import summarised
-from headwalk.views.drawing import Series, curves, heatmap, mosaic, value_range
+from headwalk.views.drawing import Series, against, curves, edge_bars, heatmap, mosaic, value_range
 from headwalk.views.glossary import entry, in_words
 
 _MAPS = (("layer", "head"), ("receiver", "source"), ("row", "column"))
@@ -29,6 +30,7 @@ _HEADLINES = (
 # Dimensions that take the x axis before the layers do.
 _ALONG = ("threshold", "position", "query", "step")
 _OF_TRAINING = ("first_token_sink_rate", "entropy", "max_logit")
+_EDGES_DRAWN = 14
 MAX_PANELS = 64
 
 
@@ -186,12 +188,41 @@ def _ablation_panels(result: Result) -> list[Panel]:
     ]
 
 
+def _patching_panels(results: list[Result], names: list[str]) -> list[Panel]:
+    first = results[0]
+    panels = key_panels(results, names, "restored" if first["restored"].notnull().any() else "effect")
+    if len(results) == 1 and "exact" in first:
+        panels.append(Panel(partial(against, estimates=first["effect"], exact=first["exact"])))
+    return panels
+
+
+def _edge_panels(results: list[Result], names: list[str]) -> list[Panel]:
+    panels = [
+        Panel(
+            partial(
+                edge_bars,
+                edges=result._largest_edges(_EDGES_DRAWN),
+                label="Change in the metric if knocked out",
+            ),
+            name * (len(results) > 1),
+            1.6,
+        )
+        for result, name in zip(results, names, strict=True)
+        if isinstance(result, EdgeEffects)
+    ]
+    return panels + (
+        key_panels(results, names, "span_effect") if all("span_effect" in r for r in results) else []
+    )
+
+
 def overview(
     results: list[Result], names: list[str], everything: bool = False, among: Container[str] | None = None
 ) -> list[Panel]:
     first = results[0]
     if isinstance(first, Ablation):
         return _ablation_panels(first) if len(results) == 1 else key_panels(results, names, "excess")
+    if isinstance(first, Patching | EdgeEffects):
+        return (_patching_panels if isinstance(first, Patching) else _edge_panels)(results, names)
     if isinstance(first, NormSweep) and len(results) == 1 and first["sink_share"].ndim == 3:
         return [
             Panel(partial(heatmap, values=first.highest(key), label=f"{entry(key).label}, highest layer"))

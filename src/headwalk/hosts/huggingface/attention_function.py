@@ -23,10 +23,10 @@ from headwalk.errors import UnsupportedModelError
 from headwalk.hooks import CallBuilder, Wiring, shadow, shared
 from headwalk.hooks.checks import differs_from_z, layout, rounding, rounding_matters
 from headwalk.hooks.documents import PACKING_ARGUMENTS
-from headwalk.hooks.kernel_edits import KernelInputs, edited_inputs, whole_edges
+from headwalk.hooks.kernel_edits import KernelInputs, edited_inputs, kernel_passes, whole_edges
 from headwalk.hosts.huggingface.kernels import autocast_inputs, ignored_keywords, kernel_name
 from headwalk.hosts.huggingface.sublayer import LinearBuilder, LinearSublayer
-from headwalk.record import Attention, AttentionCall
+from headwalk.record import Attention, AttentionCall, upload
 
 _ATTACHED: WeakValueDictionary[int, "FunctionSublayer"] = WeakValueDictionary()
 # The ways of calling each layer that have passed their first check.
@@ -122,8 +122,10 @@ class RecordedKernelCall(_KernelCall):
         self.kernel = kernel_name(function)
         self.is_eager = self.kernel.startswith("eager")
         self.dropout = float(kwargs.get("dropout") or 0.0)
-        # Set where the kernel is given more features than the layer has.
-        self.size: int | None = None
+        # The kernel may be given more features than the layer has.
+        self.size: int = args[2].shape[3]
+        # Further calls of the kernel, for the rows that other recipes lend.
+        self._lent: list[tuple[Tensor, KernelInputs]] = []
         self.mask = args[3] if len(args) > 3 else kwargs.get("attention_mask")
         # What the kernel is about to compute, and what the edits ask for.
         q, k, v = args[:3] if self.is_eager else autocast_inputs(*args[:3])
@@ -140,13 +142,25 @@ class RecordedKernelCall(_KernelCall):
     def _edit_inputs(self) -> None:
         q, k, v = self.args[:3]
         given = KernelInputs(self.module, q, k, v, self.mask)
-        edited = edited_inputs(given, self.kernel, self.computed.attention, self.wanted)
-        if edited is not None:
-            self.computed, self.module = self.wanted, edited.module
-            self.args = (*edited[1:], *self.args[4:])
-            self.kwargs = {name: value for name, value in self.kwargs.items() if name != "attention_mask"}
-            if edited.q.shape[3] > q.shape[3]:
-                self.kwargs["scaling"], self.size = self.wanted.attention.scale, v.shape[3]
+        passes = kernel_passes(self.wanted)
+        inputs: list[Any] = [edited_inputs(given, self.kernel, self.computed.attention, c) for _, c in passes]
+        if any(edited is None for edited in inputs):
+            return
+        self.computed, self.module, self.args = (
+            passes[0][1],
+            inputs[0].module,
+            (*inputs[0][1:], *self.args[4:]),
+        )
+        self._lent = [
+            (rows, edited) for (rows, _), edited in zip(passes, inputs, strict=True) if rows is not None
+        ]
+        self.kwargs = {name: value for name, value in self.kwargs.items() if name != "attention_mask"}
+        if any(edited.q.shape[3] > q.shape[3] for edited in inputs):
+            self.kwargs["scaling"] = self.wanted.attention.scale
+
+    def _own_features(self, z: Tensor) -> Tensor:
+        is_widened = z.shape[-1] > self.size and self.args[2].shape[3] > self.size
+        return z[..., : self.size].contiguous() if is_widened else z
 
     def _record(self, q: Tensor, k: Tensor, v: Tensor, mask: Any) -> AttentionCall:
         ignored = ignored_keywords(self.function, (self.module, *self.args[:3]), self.kwargs)
@@ -189,16 +203,19 @@ class RecordedKernelCall(_KernelCall):
 
     def close(self, result: Any) -> Any:
         z, weights, attention = result[0], result[1], self.wanted.attention
-        z = z if self.size is None else z[..., : self.size].contiguous()
+        z = self._own_features(z)
         has_pattern = isinstance(weights, Tensor) and weights.ndim == 4
         is_own = has_pattern and self.is_eager and self.computed is self.wanted and not self.dropout
         self.builder.verify(
             self._check,
-            self._without_dropout()[..., : self.size] if self.dropout else z,
+            self._own_features(self._without_dropout()) if self.dropout else z,
             weights[..., : self.wanted.v.shape[2]] if is_own else None,
         )
+        for rows, inputs in self._lent:
+            lent = self.function(*inputs, *self.args[4:], **self.kwargs)[0][..., : self.size]
+            z = torch.where(upload(rows, z.device).mT[..., None], lent, z)
         if self.computed is not self.wanted:
-            z = recomputed_z(attention, self.wanted.v, self.dropout).to(z.dtype)
+            z = z if self._lent else recomputed_z(attention, self.wanted.v, self.dropout).to(z.dtype)
             if has_pattern:
                 weights = pad(full_pattern(attention), (0, weights.shape[3] - attention.shape[3])).to(weights)
         elif attention.dropped and has_pattern:

@@ -8,12 +8,12 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 
-from headwalk.errors import UnsupportedModelError
+from headwalk.errors import NotApplicableError, UnsupportedModelError
 from headwalk.hooks import Begin, End, ForwardInputs, Hooks, Sublayer
 from headwalk.hooks.documents import Boundaries, ends_in_padding
 from headwalk.hooks.generation import follow, token_ids
 from headwalk.hooks.introspection import is_a, named_arguments, named_parts, parameter_names
-from headwalk.hosts.base import Host, Sizes
+from headwalk.hosts.base import Embeddings, Host, Sizes
 from headwalk.hosts.discovery import number_sublayers, with_loop_ends
 from headwalk.hosts.huggingface.attention_function import FunctionSublayer, calls_attention_function
 from headwalk.hosts.huggingface.by_hand import SoftmaxSublayer, computes_softmax
@@ -23,6 +23,7 @@ from headwalk.hosts.huggingface.outer import EncoderCall, OuterCall, ids_in
 from headwalk.hosts.huggingface.sublayer import find_cache, find_sublayers
 from headwalk.hosts.projections import unwrapped
 from headwalk.hosts.versions import require_transformers
+from headwalk.hosts.weights import affine_weights
 
 _CONTENT = ("inputs_embeds", "pixel_values", "input_features", "input_values")
 # Entries of a config that change no number.
@@ -82,6 +83,7 @@ class TransformersHost(Host):
         self.pad_id = pad if isinstance(pad, int) and 0 <= pad < (self.vocabulary_size or 0) else 0
         self.fillers = (*token_ids(pad), *token_ids(getattr(self.config, "eos_token_id", None)))
         self.context_length = self._context_length()
+        self.keeps_last_logits = "logits_to_keep" in parameter_names(module)
         self.saves_only_adapters = is_a(module, "peft", "PeftModel")
         self.has_decoder = (
             bool(getattr(getattr(outermost, "config", None), "is_encoder_decoder", False))
@@ -134,6 +136,16 @@ class TransformersHost(Host):
                 f"Cannot tell how many heads layer {sublayer.layer} has, or how wide it is."
             )
         return Sizes(heads, width, _first_number(sources, _HEAD_SIZES) or width // heads)
+
+    def embeddings(self) -> Embeddings:
+        if (head := self._wholes[0].get_output_embeddings() if self._wholes else None) is None:
+            raise NotApplicableError(
+                "the model has no language-model head; load it with AutoModelForCausalLM"
+            )
+        return Embeddings(self._wholes[0].get_input_embeddings().weight, *affine_weights(unwrapped(head)))
+
+    def logit_cap(self) -> float | None:
+        return getattr(self.config, "final_logit_softcapping", None)
 
     def settings(self) -> dict[str, Any]:
         config = self._wholes[0].config.to_dict() if self._wholes else {}

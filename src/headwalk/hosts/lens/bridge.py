@@ -11,7 +11,7 @@ from torch import nn
 from headwalk.errors import NotApplicableError, UnsupportedModelError
 from headwalk.hooks import ForwardInputs, Sublayer
 from headwalk.hooks.generation import follow
-from headwalk.hosts.base import Folding
+from headwalk.hosts.base import Embeddings, Folding
 from headwalk.hosts.huggingface.host import TransformersHost
 from headwalk.hosts.lens.bridge_sublayers import (
     Bridged,
@@ -43,7 +43,7 @@ class BridgeHost(TransformersHost):
             raise UnsupportedModelError("This bridge has no local torch model to attach to.") from error
         super().__init__(bridge, module)
         self.name = getattr(module, "name_or_path", None) or self.name
-        self.adds_bos = bool(bridge.cfg.default_prepend_bos)
+        self.adds_bos, self.keeps_last_logits = bool(bridge.cfg.default_prepend_bos), False
         if self.config is None:
             self.context_length, self.vocabulary_size = bridge.cfg.n_ctx, bridge.cfg.d_vocab
         for index, sublayer in enumerate(self.sublayers):
@@ -65,6 +65,11 @@ class BridgeHost(TransformersHost):
 
     def tokenizer(self) -> Any:
         return self.model.tokenizer
+
+    def embeddings(self) -> Embeddings:
+        if self._wholes:
+            return super().embeddings()
+        return Embeddings(self.model.W_E, *affine_weights(unwrapped(self.model.unembed)))
 
     def trailing_pad(self) -> int | None:
         # The bridge pads a batch of strings on the right, and a causal model needs no mask for that.

@@ -14,7 +14,7 @@ from headwalk.geometry.ov import OVWeights
 from headwalk.hooks import Arguments, Begin, End, ForwardInputs, Hooks, Sublayer, Wiring, shadow
 from headwalk.hooks.generation import GENERATION, follow, token_ids
 from headwalk.hooks.threads import PerThread
-from headwalk.hosts.base import Folding, Host, Sizes
+from headwalk.hosts.base import Embeddings, Folding, Host, Sizes
 from headwalk.hosts.discovery import number_sublayers
 from headwalk.hosts.lens.common import folding_of, lens_generation
 from headwalk.hosts.lens.sublayer import LensBuilder, Pairwise, PatternSublayer
@@ -183,6 +183,12 @@ class HookedHost(Host):
 
     def tokenizer(self) -> Any:
         return self.model.tokenizer
+
+    def embeddings(self) -> Embeddings:
+        return Embeddings(self.model.W_E, self.model.W_U, self.model.b_U)
+
+    def logit_cap(self) -> float | None:
+        return cap if (cap := self.model.cfg.output_logits_soft_cap) > 0 else None
 
     def folding(self) -> Folding:
         attn, cfg = self.model.blocks[-1].attn, self.model.cfg

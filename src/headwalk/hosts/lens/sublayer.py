@@ -115,7 +115,7 @@ class PatternSublayer(Sublayer):
         factored = attention.q is not None and not is_unasked and _same_pattern(attention, given)
         if not factored:
             attention = given if self.has_alibi() else replace(given, q=None, k=None)
-        elif rounding_matters(attention, given):
+        elif builder.edits_at("q") or builder.edits_at("k") or rounding_matters(attention, given):
             attention = given
         builder.start(
             attention,
@@ -131,10 +131,11 @@ class PatternSublayer(Sublayer):
         if (attention := self._open(builder, scores)) is None:
             return scores
         limits, width = torch.finfo(scores.dtype), scores.shape[3]
-        if attention.features <= _ONLY_MASKED:
+        if attention.features <= _ONLY_MASKED and not (builder.edits_at("q") or builder.edits_at("k")):
             return scores.masked_fill(whole_edges(attention.masked, width), limits.min)
         # From the host's own scores, so that those which no edit chose stay as they are.
-        tile = _whole(replace(attention, given_scores=scores[..., : attention.shape[3]]))
+        own = scores[..., : attention.shape[3]] if attention.given_scores is None else attention.given_scores
+        tile = _whole(replace(attention, given_scores=own))
         with no_autocast(scores.device):
             edited = torch.where(tile.allowed, tile.scores.clamp(limits.min / 4, limits.max), limits.min)
         visible = attention.visibility.allowed(tile.batch, tile.rows, tile.keys, scores.device)

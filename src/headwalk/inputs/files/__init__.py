@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from headwalk.errors import FileError, warn
-from headwalk.inputs.files.delimited import csv_values
-from headwalk.inputs.files.records import json_values, parquet_values
+from headwalk.inputs.files.delimited import csv_records, csv_values
+from headwalk.inputs.files.records import json_records, json_values, parquet_records, parquet_values
 from headwalk.inputs.files.text import decoded, lines, opened
 
 _FORMATS = {
@@ -18,6 +18,34 @@ _COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 _BINARY = {b"PK\x03\x04": "a zip or Excel file", b"%PDF": "a PDF", b"\xd0\xcf\x11\xe0": "an Office file"}
 
 
+def _format_of(path: Path) -> str:
+    name = Path(path.name.lower())
+    return _FORMATS.get((Path(name.stem) if name.suffix in _COMPRESSED else name).suffix, "text")
+
+
+def _is_parquet(stream: Any, path: Path, format: str) -> bool:
+    start = stream.peek(8)
+    if kind := next((kind for magic, kind in _BINARY.items() if start.startswith(magic)), None):
+        raise FileError(f"{path} is {kind}. Save it as text, CSV, JSON Lines or Parquet.")
+    return format == "parquet" or start.startswith(b"PAR1\x15")
+
+
+def read_records(
+    path: Path, known: tuple[str, ...], *, format: str | None, encoding: str | None, quotes: bool | None
+) -> Iterator[tuple[str, list[tuple[str, Any]] | None]]:
+    """Each record's place, and its fields' names and values. One of the `known` names marks a CSV file's header."""
+    format = format or _format_of(path)
+    with opened(path) as stream:
+        if _is_parquet(stream, path, format):
+            yield from parquet_records(stream)
+        elif format == "jsonl":
+            yield from json_records(decoded(stream, path, encoding), path)
+        elif format == "csv":
+            yield from csv_records(lines(decoded(stream, path, encoding), path), path, known, quotes)
+        else:
+            raise FileError(f"{path} is read as plain text, which has no columns. Add --format csv or jsonl.")
+
+
 def read_inputs(
     path: Path,
     *,
@@ -27,8 +55,7 @@ def read_inputs(
     quotes: bool | None = None,
 ) -> Iterator[Any]:
     """The file's non-empty inputs: strings, token ids, packed rows or conversations. `-` is standard input."""
-    name = Path(path.name.lower())
-    format = format or _FORMATS.get((Path(name.stem) if name.suffix in _COMPRESSED else name).suffix, "text")
+    format = format or _format_of(path)
     kept = empty = 0
     for value in _values(path, format, column, encoding, quotes):
         # Editors add and remove trailing space unseen. Leading space is kept: tokenizers treat it as part of a word.
@@ -47,10 +74,7 @@ def _values(
     path: Path, format: str, column: str | None, encoding: str | None, quotes: bool | None
 ) -> Iterator[Any]:
     with opened(path) as stream:
-        start = stream.peek(8)
-        if kind := next((kind for magic, kind in _BINARY.items() if start.startswith(magic)), None):
-            raise FileError(f"{path} is {kind}. Save it as text, CSV, JSON Lines or Parquet.")
-        if format == "parquet" or start.startswith(b"PAR1\x15"):
+        if _is_parquet(stream, path, format):
             yield from parquet_values(stream, path, column)
         elif format == "jsonl":
             yield from json_values(decoded(stream, path, encoding), path, column)

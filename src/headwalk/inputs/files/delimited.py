@@ -1,10 +1,10 @@
-"""The text column of a CSV or TSV file, with its title rows, stray quotes and repeated headers."""
+"""The cells of a CSV or TSV file, with its title rows, stray quotes and repeated headers."""
 
 import csv
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -79,13 +79,11 @@ def _could_head(above: _Row, row: _Row) -> bool:
     )
 
 
-def _header(rows: list[_Row], column: str | None) -> _Row | None:
+def _header(rows: list[_Row], column: str | None, known: tuple[str, ...]) -> _Row | None:
     """Titles and notes may stand above it. A row under one that could be a header is data, whatever words it holds."""
     for number, row in enumerate(rows):
         is_a_number = column is not None and column.isdigit() and 0 < int(column) <= len(row.cells)
-        if choose(row.cells, column, TEXT_FIELDS) is None or (
-            is_a_number and not "".join(row.cells).isdigit()
-        ):
+        if choose(row.cells, column, known) is None or (is_a_number and not "".join(row.cells).isdigit()):
             continue
         is_set_off = (
             number and not _filled(rows[number - 1]) and all(map(_filled, rows[number + 1 : number + 2]))
@@ -95,15 +93,20 @@ def _header(rows: list[_Row], column: str | None) -> _Row | None:
 
 
 def _layout(
-    start: list[str], delimiters: str, column: str | None, quotes: bool | None, path: Path
+    start: list[str], column: str | None, known: tuple[str, ...], quotes: bool | None, path: Path
 ) -> tuple[str, _Row | None, list[str]]:
-    """The delimiter, the header if there is one, and the first row's cells."""
+    """The delimiter, the header if there is one, and the first row's cells. A hint of the delimiter leaves `start`."""
+    delimiters = ",;\t|"
+    if start and (hint := re.fullmatch(r'"?sep=([^"])"?', start[0])):
+        start[0], delimiters = "", hint[1]
     rows: dict[str, list[_Row]] = {delimiter: [] for delimiter in delimiters}
     for delimiter, found in rows.items():
         # These lines may end inside a cell, and under a wrong delimiter anything may seem amiss.
         with suppress(FileError):
             found.extend(_rows(start, delimiter, quotes, path))
-    headers = [(delimiter, header) for delimiter in rows if (header := _header(rows[delimiter], column))]
+    headers = [
+        (delimiter, header) for delimiter in rows if (header := _header(rows[delimiter], column, known))
+    ]
     if headers:
         delimiter, header = min(headers, key=lambda found: (found[1].line, -len(found[1].cells)))
         return delimiter, header, header.cells
@@ -119,10 +122,8 @@ def _layout(
 
 
 def csv_values(lines: Iterator[str], path: Path, column: str | None, quotes: bool | None) -> Iterator[str]:
-    start, delimiters = list(islice(lines, _HEADER_SEARCH_LINES)), ",;\t|"
-    if start and (hint := re.fullmatch(r'"?sep=([^"])"?', start[0])):
-        start[0], delimiters = "", hint[1]
-    delimiter, header, names = _layout(start, delimiters, column, quotes, path)
+    start = list(islice(lines, _HEADER_SEARCH_LINES))
+    delimiter, header, names = _layout(start, column, TEXT_FIELDS, quotes, path)
     if header is not None:
         index = choose(names, column, TEXT_FIELDS) or 0
         if [normal(name) for name in names].count(normal(names[index])) > 1:
@@ -136,8 +137,34 @@ def csv_values(lines: Iterator[str], path: Path, column: str | None, quotes: boo
         )
     else:
         index = int(column) - 1
+    for row in _data_rows(chain(start, lines), delimiter, header, names, quotes, path):
+        yield row.cells[index].strip() if index < len(row.cells) else ""
+
+
+def csv_records(
+    lines: Iterator[str], path: Path, known: tuple[str, ...], quotes: bool | None
+) -> Iterator[tuple[str, list[tuple[str, Any]]]]:
+    """Under a header that holds one of the `known` names."""
+    start = list(islice(lines, _HEADER_SEARCH_LINES))
+    delimiter, header, names = _layout(start, None, known, quotes, path)
+    if header is None and names:
+        raise FileError(
+            f"{path} has no {' or '.join(map(repr, known))} column; its first row is {[n[:30] for n in names]}."
+        )
+    for row in _data_rows(chain(start, lines), delimiter, header, names, quotes, path):
+        yield f"line {row.line}", list(zip(names, chain(map(str.strip, row.cells), repeat("")), strict=False))
+
+
+def _data_rows(
+    lines: Iterable[str],
+    delimiter: str,
+    header: _Row | None,
+    names: list[str],
+    quotes: bool | None,
+    path: Path,
+) -> Iterator[_Row]:
     # With one column there is no delimiter, and a comma in unquoted text is just a comma.
-    for row in _rows(chain(start, lines), delimiter if len(names) > 1 else "\0", quotes, path):
+    for row in _rows(lines, delimiter if len(names) > 1 else "\0", quotes, path):
         if not _filled(row) or (header is not None and (row.line <= header.line or row.cells == names)):
             continue
         if "".join(row.cells[len(names) :]).strip() or (row.is_as_typed and len(row.cells) != len(names)):
@@ -145,4 +172,4 @@ def csv_values(lines: Iterator[str], path: Path, column: str | None, quotes: boo
                 f"{path}, line {row.line}: {len(row.cells)} cells where the first row has {len(names)}. "
                 f"Put text that holds {delimiter!r} in double quotes, and write each quote inside it twice."
             )
-        yield row.cells[index].strip() if index < len(row.cells) else ""
+        yield row

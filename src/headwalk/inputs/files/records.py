@@ -5,7 +5,7 @@ import json
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -152,7 +152,30 @@ def json_values(pieces: Iterator[str], path: Path, column: str | None) -> Iterat
     return (field.value(record, f", line {records.line}") for record in records)
 
 
+def json_records(pieces: Iterator[str], path: Path) -> Iterator[tuple[str, Any]]:
+    records = _JsonValues(pieces, path, gathers_messages=False)
+    return ((f"line {records.line}", list(r.items()) if isinstance(r, dict) else None) for r in records)
+
+
+def parquet_records(stream: Any) -> Iterator[tuple[str, Any]]:
+    return ((f"row {n}", list(record.items())) for n, record in enumerate(_parquet_rows(stream, list), 1))
+
+
 def parquet_values(stream: Any, path: Path, column: str | None) -> Iterator[Any]:
+    field = _Field(path, column)
+
+    def wanted(names: list[str]) -> list[str]:
+        others = (name for name in (*ROW_FIELDS[1:], "tools", "completion") if name in names)
+        return list(dict.fromkeys([field.among(names, ""), *others]))
+
+    for number, record in enumerate(_parquet_rows(stream, wanted), 1):
+        value = field.value(record, f", row {number}")
+        if isinstance(value, str) and len(value) > MAX_RECORD_CHARACTERS:
+            raise too_long(path, number, "row")
+        yield value
+
+
+def _parquet_rows(stream: Any, wanted: Callable[[list[str]], list[str]]) -> Iterator[dict[str, Any]]:
     from pyarrow.parquet import ParquetFile
 
     with ExitStack() as stack:
@@ -160,18 +183,10 @@ def parquet_values(stream: Any, path: Path, column: str | None) -> Iterator[Any]
             # Parquet keeps its index at the end, so a pipe or a compressed file goes to disk first.
             shutil.copyfileobj(stream, spooled := stack.enter_context(tempfile.TemporaryFile()))
             stream = spooled
-        file, field = ParquetFile(stream, buffer_size=2**20, pre_buffer=False), _Field(path, column)
-        names = file.schema_arrow.names
-        wanted = dict.fromkeys(
-            [field.among(names, ""), *(n for n in (*ROW_FIELDS[1:], "tools", "completion") if n in names)]
-        )
-        number = 0
+        file = ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+        columns = wanted(file.schema_arrow.names)
         for group in range(file.num_row_groups):
             sizes = file.metadata.row_group(group)
             rows = min(256, max(1, _PARQUET_BATCH_BYTES * sizes.num_rows // max(1, sizes.total_byte_size)))
-            for batch in file.iter_batches(rows, [group], list(wanted), use_threads=False):
-                for record in batch.to_pylist():
-                    value = field.value(record, f", row {(number := number + 1)}")
-                    if isinstance(value, str) and len(value) > MAX_RECORD_CHARACTERS:
-                        raise too_long(path, number, "row")
-                    yield value
+            for batch in file.iter_batches(rows, [group], columns, use_threads=False):
+                yield from batch.to_pylist()

@@ -1,0 +1,78 @@
+"""The safetensors file that holds a capture: its tensors, and JSON that says where each belongs."""
+
+import json
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from headwalk.connection.origin import Origin
+from headwalk.errors import FileError, NotApplicableError
+from headwalk.files import PathLike, read_tensors, require_unchanged, sealed, write_atomically
+from headwalk.geometry.ov import Factors
+from headwalk.record import AttentionCall
+from headwalk.record.flat import compact, described, rebuilt
+
+FORMAT_VERSION = 1
+
+
+class Saved(NamedTuple):
+    # By layer: its module's name, and its record.
+    layers: dict[int, tuple[str, AttentionCall]]
+    origin: Origin | None
+    # The other arguments of a `Layers`. None for one `Connection`.
+    whole: dict[str, Any] | None
+
+
+def refuse_qk(reason: str) -> Factors:
+    raise NotApplicableError(reason)
+
+
+def qk_or_reason(call: AttentionCall) -> Factors | str:
+    try:
+        return "its query and key weights were not read" if call.read_qk is None else call.read_qk()
+    except NotApplicableError as reason:
+        return str(reason)
+
+
+def with_qk(call: AttentionCall, qk: tuple[Tensor, ...] | str) -> AttentionCall:
+    return replace(call, read_qk=partial(refuse_qk, qk) if isinstance(qk, str) else partial(Factors, *qk))
+
+
+def write_capture(path: PathLike, saved: Saved) -> None:
+    tensors: dict[str, Tensor] = {}
+
+    def keep(field: str, tensor: Tensor) -> dict[str, Any]:
+        name = f"{len(tensors)}.{field or 'part'}"
+        tensors[name] = compact(tensor).detach().to("cpu", copy=True).contiguous()
+        return {"tensor": name, "shape": list(tensor.shape)}
+
+    origin = saved.origin
+    content = {
+        "layers": [
+            described((layer, module, call, qk_or_reason(call)), keep)
+            for layer, (module, call) in saved.layers.items()
+        ],
+        "origin": None if origin is None else described((origin.name, origin.dtypes, origin.sample), keep),
+        "whole": None if saved.whole is None else described(tuple(saved.whole.items()), keep),
+    }
+    metadata = {"format": "headwalk-capture", "version": str(FORMAT_VERSION), "content": json.dumps(content)}
+    write_atomically(path, sealed(tensors, metadata))
+
+
+def read_capture(path: PathLike) -> Saved:
+    tensors, metadata = read_tensors(path, "capture", FORMAT_VERSION)
+    try:
+        require_unchanged(tensors, metadata, must_be_sealed=True)
+        layers, origin, whole = (
+            rebuilt(part, lambda entry: tensors[entry["tensor"]].expand(entry["shape"]))
+            for part in map(json.loads(metadata["content"]).get, ("layers", "origin", "whole"))
+        )
+        return Saved(
+            {layer: (module, with_qk(call, qk)) for layer, module, call, qk in layers},
+            None if origin is None else Origin(*origin),
+            None if whole is None else dict(whole),
+        )
+    except (KeyError, TypeError, ValueError) as error:
+        raise FileError(f"{path} is damaged: {type(error).__name__}: {error}") from error

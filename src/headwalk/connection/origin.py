@@ -1,0 +1,55 @@
+"""Which model a capture came from."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from headwalk.errors import InputError
+from headwalk.hosts import Host
+from headwalk.hosts.base import weights_sample
+
+_CAST_ERROR = 2.0**-7
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """The model's name and a sample of its weights when the capture began. A loaded capture may lack `host`."""
+
+    name: str
+    dtypes: str
+    sample: Float[Tensor, "entry"]
+    host: Host | None = None
+    # What readouts have worked out about the model.
+    memo: dict[Any, Any] = field(default_factory=dict, repr=False)
+
+    @classmethod
+    def of(cls, host: Host) -> "Origin":
+        dtypes = sorted({str(parameter.dtype) for parameter in host.module.parameters()})
+        return cls(host.name, " ".join(dtypes), weights_sample(host.module), host)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return None if self.host is None else self.host.tokenizer()
+
+    def has_weights_of(self, host: Host) -> bool:
+        now = Origin.of(host)
+        error = 0.0 if now.dtypes == self.dtypes else _CAST_ERROR
+        return now.sample.shape == self.sample.shape and torch.allclose(
+            now.sample, self.sample, error, error * 1e-4, equal_nan=True
+        )
+
+    def require_same_model(self, host: Host, what: str) -> None:
+        if (self.host is None or self.host.module is not host.module) and not self.has_weights_of(host):
+            named = (
+                f"{self.name}, not {host.name}"
+                if self.name != host.name
+                else f"a {self.name} with other weights"
+            )
+            raise InputError(
+                f"{what} was captured from another model: {named}. TransformerLens's copy of a model counts as "
+                "another. Capture it again, from this one."
+            )

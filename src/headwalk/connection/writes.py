@@ -1,0 +1,51 @@
+"""What a head or an edge adds to a token, from a captured record."""
+
+from jaxtyping import Float
+from torch import Tensor
+from torch.linalg import vector_norm
+
+from headwalk.engine.dense import real_values, row_pattern
+from headwalk.engine.routing import head_results
+from headwalk.errors import NotApplicableError
+from headwalk.geometry.ov import per_head
+from headwalk.geometry.precision import at_least_fp32
+from headwalk.hooks.checks import tolerance
+from headwalk.record import AttentionCall
+
+# A sum of rounded terms, each of which went through a rounded softmax.
+_SLACK = 8
+
+
+def row_results(
+    call: AttentionCall, row: int, query: int
+) -> tuple[Float[Tensor, "head d_head"], Float[Tensor, "head d_head d_out"]]:
+    """One token's z, and W_O. They need no OV map, so they stay right after a patch or an edit of z."""
+    if call.z is None or call.output is None or call.weights is None:
+        W_O = call.transport_weights(with_routes=True).W_O
+        return head_results(call)[row, query], W_O.to(call.attention.dtype)
+    z, W_O, b_O, output = map(
+        at_least_fp32, (call.z[row, query], call.weights.W_O, call.weights.b_O, call.output[row, query])
+    )
+    if call.no_transport is not None:
+        written = z[:, None] @ W_O.to(z)
+        size = vector_norm(written, dim=-1).sum() + vector_norm(b_O)
+        if vector_norm(written.sum((0, 1)) + b_O - output) > tolerance(call.z, call.output) * size:
+            raise NotApplicableError(
+                "its output is not z W_O + b_O: a gate, a norm or a hook acts between them"
+            )
+    return z, W_O.to(z)
+
+
+def row_parts(call: AttentionCall, row: int, query: int) -> Float[Tensor, "head key d_head"]:
+    """Each key's part of one token's z."""
+    attention = call.attention
+    v = per_head(real_values(attention, call.v)[row].to(attention.dtype), attention.shape[1])
+    parts = row_pattern(attention, row, query)[..., None] * v
+    if call.no_transport is not None or call.routes is not None:
+        error = vector_norm(parts.sum(1) - row_results(call, row, query)[0], dim=-1)
+        if (error > _SLACK * tolerance(call.v) * vector_norm(parts, dim=-1).sum(1)).any():
+            raise NotApplicableError(
+                "this token's z is not a sum over its edges: an edit or a hook replaced it, or routes it. Leave out "
+                "the keys to get each head's whole write"
+            )
+    return parts

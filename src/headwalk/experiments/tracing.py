@@ -1,0 +1,252 @@
+"""Runs that give a metric for each input and, layer by layer during one backward pass, its gradient at z."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor, nn
+
+from headwalk.errors import InputError, NotApplicableError, UnsupportedModelError
+from headwalk.experiments.metrics import LogitDiff, Metric, fitted_metric, metric_values
+from headwalk.experiments.trials import Runner, Trials
+from headwalk.hooks import Observer, shared
+from headwalk.hooks.builder import Amend, HeadOutputs
+from headwalk.hooks.flags import read_together
+from headwalk.hosts import Host
+from headwalk.inputs.batches import Batch, Batcher
+from headwalk.interventions import Edit
+from headwalk.interventions.applier import Applier
+from headwalk.interventions.plan import Place
+from headwalk.interventions.routing import Routing
+from headwalk.record import AttentionCall, Tokens, upload
+from headwalk.record.selection import Finding, nothing_matched
+from headwalk.record.unpacking import unpacked
+from headwalk.runs.protocol import facts_of
+
+_NO_GRADIENT = (
+    "Compute it from the logits with torch operations, with no argmax, comparison, rounding, .item() or .detach(), "
+    "and keep no_grad out of forward=."
+)
+
+
+class Traced(NamedTuple):
+    """One layer of a traced run, with one input in each row."""
+
+    layer: int
+    call: AttentionCall
+    # The chosen rows of the chosen heads, on the CPU.
+    rows: Bool[Tensor, "batch row_head query"]
+    # Only at the point "z".
+    z: HeadOutputs | None
+
+
+# Gets a layer and the metric's gradient at its z, which is zero outside the chosen rows.
+Reader = Callable[[Traced, HeadOutputs], None]
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Trace(Edit):
+    """Changes no value. The point "attended" is before other edits to z, and "z" is after them."""
+
+    point: str = "attended"
+    visit: Callable[[Place, AttentionCall, HeadOutputs], HeadOutputs] = field(
+        default=lambda place, call, z: z
+    )
+
+    def _own_points(self) -> tuple[str, ...]:
+        return (self.point,)
+
+    def _edit_z(self, place: Place, z: HeadOutputs, call: AttentionCall) -> tuple[HeadOutputs, Amend]:
+        return self.visit(place, call, z), lambda call: call
+
+
+@contextmanager
+def _frozen(model: nn.Module) -> Iterator[None]:
+    """Autograd then keeps nothing for the weights' gradients, nor for the layers before the first chosen one."""
+    learning = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    with ExitStack() as stack:
+        for parameter in learning:
+            stack.callback(parameter.requires_grad_, True)
+            parameter.requires_grad_(False)
+        yield
+
+
+class Tracer:
+    """An experiment's metric and its choice of heads and rows. `trace` runs a batch; `metric_under` runs it edited."""
+
+    def __init__(
+        self, host: Host, batcher: Batcher, forward: Runner | None, metric: Metric, **where: Any
+    ) -> None:
+        self.trials, self._host, self._trace = Trials(host, batcher, forward), host, Trace(**where)
+        self.plan = self._trace._plan(host)
+        self._metric, self._metric_name = fitted_metric(metric, batcher)
+        self._batcher, self._skips_logits = batcher, forward is None and host.keeps_last_logits
+        self.layers = [sublayer.layer for sublayer in self.plan.sublayers]
+        self.head_count = max(host.sizes(sublayer).heads for sublayer in self.plan.sublayers)
+        self._edits_in_force = tuple(host.edits_in_force())
+        self.findings: set[Finding] = set()
+        # Of the latest traced batch: each layer's queries and keys.
+        self.tokens: dict[int, tuple[Tokens, Tokens]] = {}
+        self._has_rows, self._traced, self._flat, self._coarse_logits = False, 0, list[int](), ""
+
+    def chosen_heads(self) -> Bool[Tensor, "layer head"]:
+        chosen = torch.zeros(len(self.layers), self.head_count, dtype=torch.bool, device="cpu")
+        for row, sublayer in zip(chosen, self.plan.sublayers, strict=True):
+            row[: self._host.sizes(sublayer).heads] = self.plan.heads.get(sublayer.layer, True)
+        return chosen
+
+    def _metric_of(
+        self, batch: Batch, edits: Iterable[Edit], observer: Observer | None, size: Callable[[], int]
+    ) -> Tensor:
+        running = batch
+        if self._skips_logits and isinstance(self._metric, LogitDiff) and isinstance(batch.payload, Mapping):
+            running = replace(batch, payload={**batch.payload, **self._metric.logits_needed(batch.payload)})
+        output = self.trials.run(running, edits, observer)
+        if getattr(logits := getattr(output, "logits", output), "dtype", None) in (
+            torch.bfloat16,
+            torch.float16,
+        ):
+            self._coarse_logits = str(logits.dtype).removeprefix("torch.")
+        values = metric_values(self._metric, output, batch, size(), self._host)
+        if broken := (~values.detach().isfinite()).nonzero()[:, 0].tolist():
+            raise InputError(
+                f"The metric is NaN or infinite for input {self._number(batch, broken[0])}. Check the metric, the "
+                "labels and the dtype."
+            )
+        return values
+
+    def _number(self, batch: Batch, row: int) -> int:
+        return row if batch.numbers is None else int(batch.numbers[row])
+
+    @property
+    def size(self) -> int:
+        return next(iter(self.tokens.values()))[0].size
+
+    def metric_under(self, batch: Batch, edits: Iterable[Edit], size: int) -> Float[Tensor, "batch"]:
+        return self._metric_of(batch, edits, None, lambda: size).double()
+
+    def metric_while(
+        self, batch: Batch, observer: Observer, size: Callable[[], int]
+    ) -> Float[Tensor, "batch"]:
+        return self._metric_of(batch, (), observer, size).double()
+
+    def _visit(self, place: Place, call: AttentionCall) -> Traced:
+        if call.tokens.past or (
+            place.layer in self.tokens and self.tokens[place.layer][0] is not call.tokens.apart
+        ):
+            raise UnsupportedModelError(
+                "An experiment needs forward= to call the model once, with no filled cache."
+            )
+        packing, rows = call.tokens.packing, place.rows(call)
+        call = unpacked(replace(call, x=None, residual=None, query_state=None, weights=None))
+        rows = rows if packing is None else packing.apart(rows, 2) & call.tokens.real[:, None]
+        if not self.tokens:
+            self.trials.note_clean_run(call.tokens, facts_of(call, self._edits_in_force))
+        self.tokens[place.layer] = call.tokens, call.key_tokens
+        self.findings |= place.plan.findings
+        self._has_rows |= bool(rows.any())
+        return Traced(place.layer, call, rows, None)
+
+    def _size_once_run(self) -> int:
+        if idle := [layer for layer in self.layers if layer not in self.tokens]:
+            raise InputError(
+                f"Layers {idle} did not run. Choose the others with layers=; a decoder needs labels."
+            )
+        return self.size
+
+    def trace(self, batch: Batch, readers: Mapping[str, Reader]) -> Float[Tensor, "batch"]:
+        """The unedited metric. With `readers`, by point, a backward pass then shows each of them every layer."""
+        self.tokens = {}
+        anchors: list[Tensor] = []
+        reached: list[Tensor] = []
+
+        def read(reader: Reader, traced: Traced, apart: Callable[[Tensor], Tensor], gradient: Tensor) -> None:
+            gradient = apart(gradient)
+            real = upload(traced.call.attention.visibility.query_real, gradient.device)
+            reached.append(
+                torch.linalg.vector_norm(gradient, torch.inf, (2, 3)).where(real, 0).amax(1).float()
+            )
+            reader(traced, gradient.where(upload(traced.rows, gradient.device).mT[..., None], 0))
+
+        def visit(point: str, place: Place, call: AttentionCall, z: HeadOutputs) -> HeadOutputs:
+            traced, packing = self._visit(place, call), call.tokens.packing
+            apart: Callable[[Tensor], Tensor] = (lambda table: table) if packing is None else packing.apart
+            if point in readers and torch.is_grad_enabled():
+                traced = traced._replace(z=apart(z.detach()) if point == "z" else None)
+                anchors.append(z.new_zeros((), requires_grad=True))
+                (z := z + anchors[-1]).register_hook(partial(read, readers[point], traced, apart))
+            return z
+
+        traces = [replace(self._trace, point=p, visit=partial(visit, p)) for p in readers or ["attended"]]
+        if not readers:
+            return self._metric_of(batch, traces, None, self._size_once_run).double()
+        self._require_no_routing()
+        freezing = shared((id(self._host.module), "frozen"), partial(_frozen, self._host.module))
+        with freezing, torch.inference_mode(False), torch.enable_grad():
+            values = self._metric_of(batch, traces, None, self._size_once_run)
+            if values.requires_grad and anchors:
+                torch.autograd.grad(values.sum(), anchors, allow_unused=True)
+        self._check_gradients(batch, reached)
+        return values.detach().double()
+
+    def _require_no_routing(self) -> None:
+        appliers = (
+            client for client in self._host.clients() if isinstance(client, Applier) and client.is_in_scope
+        )
+        if any(isinstance(edit, Routing) for applier in appliers for edit in applier.plans.values()):
+            raise NotApplicableError(
+                "Under CrossHeadRouting an edge carries other heads' values too, which a gradient estimate would leave "
+                "out. Use patch_heads(method='exact'), or Knockout."
+            )
+
+    def _check_gradients(self, batch: Batch, reached: list[Tensor]) -> None:
+        if not reached:
+            raise InputError(
+                f"The metric for input {self._number(batch, 0)} has no gradient that reaches the chosen heads. "
+                f"{_NO_GRADIENT}"
+            )
+        sizes = torch.stack(read_together(reached)).amax(0)
+        if broken := (~sizes.isfinite()).nonzero()[:, 0].tolist():
+            raise InputError(
+                f"The metric's gradient is NaN or infinite for input {self._number(batch, broken[0])}. Check the "
+                "metric, or use bf16 or fp32 if fp16 overflowed."
+            )
+        self._traced += len(sizes)
+        self._flat += [self._number(batch, row) for row in (sizes == 0).nonzero()[:, 0].tolist()]
+
+    def check(self) -> None:
+        """What only the whole run can show."""
+        if isinstance(self._metric, LogitDiff) and self._batcher.roster.size is not None:
+            self._metric.require_count(self._batcher.roster.size)
+        if unmatched := nothing_matched(self.findings):
+            raise InputError(unmatched)
+        if self.tokens and not self._has_rows:
+            raise InputError("queries= chooses no token of any input.")
+        if self._flat and len(self._flat) == self._traced:
+            raise InputError(
+                f"The metric's gradient is zero for input {self._flat[0]}, and for every other. {_NO_GRADIENT}"
+            )
+
+    def protocol(self, runs_exactly: bool) -> dict[str, Any]:
+        notes = [
+            f"The metric's gradient is zero for {len(self._flat)} inputs, so their estimates are 0. The first is "
+            f"input {first}."
+            for first in self._flat[:1]
+        ]
+        notes += [
+            f"The logits are {self._coarse_logits}, whose rounding can be as large as an exact effect. Run the "
+            "model in float32 to measure small ones."
+        ] * bool(self._coarse_logits and runs_exactly)
+        queries = None if self.plan.queries is None else repr(self.plan.queries)
+        heads = None if self._trace.heads is None else repr(self._trace.heads)
+        return {
+            "metric": self._metric_name,
+            "layers": self.layers,
+            "heads": heads,
+            "queries": queries,
+            "notes": notes,
+        }

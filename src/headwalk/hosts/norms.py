@@ -1,0 +1,89 @@
+"""Reads a LayerNorm or an RMSNorm, of any library, as a linear map at a fixed scale."""
+
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from headwalk.geometry.precision import at_least_fp32
+from headwalk.hooks.checks import tolerance
+from headwalk.hooks.introspection import named_parts
+from headwalk.hosts.base import Host
+from headwalk.hosts.projections import unwrapped
+
+
+def _first(module: nn.Module, *names: str) -> Any:
+    return next((found for name in names if (found := getattr(module, name, None)) is not None), None)
+
+
+def is_norm(module: nn.Module) -> bool:
+    return any("Norm" in kind.__name__ for kind in type(unwrapped(module)).__mro__)
+
+
+def outer_norms(host: Host) -> list[nn.Module]:
+    """The norms beside the last layer's list of blocks. The last of them to run is the final norm."""
+    last = host.sublayers[-1]
+    for owner in named_parts(last.stack):
+        children = [child for child in owner._modules.values() if child is not None]
+        if any(
+            isinstance(child, nn.ModuleList) and last.block in child._modules.values() for child in children
+        ):
+            return list(filter(is_norm, children))
+    return []
+
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    gain: Float[Tensor, "d"]
+    bias: Float[Tensor, "d"]
+    eps: float
+    centres: bool
+
+    def _centred(self, vectors: Float[Tensor, "*lead d"]) -> Float[Tensor, "*lead d"]:
+        return vectors - vectors.mean(-1, keepdim=True) if self.centres else vectors
+
+    def _scale(self, state: Float[Tensor, "*lead d"]) -> Float[Tensor, "*lead 1"]:
+        return (self._centred(at_least_fp32(state)).square().mean(-1, keepdim=True) + self.eps).sqrt()
+
+    def held(self, vectors: Tensor, state: Tensor) -> Tensor:
+        """What a part of `state` becomes, with the scale held at the whole state's."""
+        return self._centred(vectors) * self.gain.to(vectors) / self._scale(state).to(vectors)
+
+    def held_back(self, directions: Tensor, state: Tensor) -> Tensor:
+        """The transpose of `held`."""
+        return self._centred(directions * self.gain.to(directions)) / self._scale(state).to(directions)
+
+    def whole(self, state: Tensor) -> Tensor:
+        return self.held(at_least_fp32(state), state) + self.bias.to(state.device)
+
+
+@torch.no_grad()
+def read_norm(module: nn.Module, like: Float[Tensor, "*lead d"]) -> Norm | None:
+    """The form that gives what the module does to a test vector, or None. Gemma's, for one, add 1 to their gain."""
+    inner, width = unwrapped(module), like.shape[-1]
+    gain, bias, eps = (
+        _first(inner, "weight", "w"),
+        _first(inner, "bias", "b"),
+        _first(inner, "eps", "variance_epsilon"),
+    )
+    if any(part is not None and (part.shape != (width,) or part.is_meta) for part in (gain, bias)):
+        return None
+    gain, bias = (
+        torch.full((width,), fill, device=like.device)
+        if part is None
+        else at_least_fp32(part.detach()).to(like.device)
+        for part, fill in ((gain, 1.0), (bias, 0.0))
+    )
+    test = (torch.arange(width, device=like.device).sin() + 1).to(like.dtype).view(1, 1, -1)
+    result = at_least_fp32(module(test)).to(like.device)
+    for centres, shift in product((True, False), (0, 1)):
+        norm = Norm(gain + shift, bias, float(torch.finfo(like.dtype).eps if eps is None else eps), centres)
+        if (
+            result.shape == test.shape
+            and (norm.whole(test) - result).norm() <= tolerance(test, result) * result.norm()
+        ):
+            return norm
+    return None

@@ -1,0 +1,188 @@
+"""`Layers`: one captured forward call, and what can be read from all of its layers together."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, SupportsIndex
+
+import torch
+import xarray as xr
+from jaxtyping import Float
+from torch import Tensor
+
+from headwalk._typing import Indices, Positions, checked
+from headwalk.connection import Connection
+from headwalk.connection.connection import batch_rows
+from headwalk.connection.files import Saved, read_capture, write_capture
+from headwalk.errors import InputError, MissingKeyError
+from headwalk.files import PathLike
+from headwalk.hosts import find_host
+from headwalk.record import whole_numbers
+from headwalk.runs.readouts import Readout, refused_as
+from headwalk.views.explorer import Explorer
+
+
+class Layers(Mapping[int, Connection]):
+    """One forward call's connections, by the model's own layer number. `layers[2:5]` selects some."""
+
+    def __init__(
+        self, connections: dict[int, Connection], count: int, is_unbroken: bool, final: Tensor | None = None
+    ) -> None:
+        self._connections, self._count, self._is_unbroken = connections, count, is_unbroken
+        # The stream that entered the final norm.
+        self._final = final
+
+    def __getitem__(self, layer: Any) -> Any:
+        if isinstance(layer, slice | list):
+            return self.select(layers=layer)
+        number = layer.__index__()
+        try:
+            return self._connections[number + self._count if number < 0 else number]
+        except KeyError:
+            raise MissingKeyError(f"Layer {number} was not captured; these were: {list(self)}.") from None
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._connections)
+
+    def __len__(self) -> int:
+        return len(self._connections)
+
+    def _cover_one_whole_input(self) -> bool:
+        calls = [connection._call for connection in self.values()]
+        tables = {
+            repr([t if t is None else t.tolist() for t in (c.tokens.real, c.tokens.ids)]) for c in calls
+        }
+        return len(tables) == 1 and not any(c.source_tokens or c.tokens.past for c in calls)
+
+    @checked
+    def select(
+        self, *, layers: Indices | slice | None = None, batch: Indices | slice | None = None
+    ) -> "Layers":
+        """Some layers, and some rows of the batch in the order given. A slice of layers takes those that it has."""
+        if isinstance(layers, slice):
+            numbers = [number for number in range(self._count)[layers] if number in self._connections]
+        else:
+            numbers = (
+                list(self) if layers is None else [self[n].layer for n in whole_numbers(layers, "layers")]
+            )
+        if not numbers:
+            raise InputError(f"{layers} holds none of the captured layers, which are {list(self)}.")
+        kept, final = {number: self[number] for number in sorted(numbers)}, self._final
+        if batch is not None:
+            rows = batch_rows(batch, self[numbers[0]]._call.tokens.size)
+            kept = {number: connection.select(batch=rows) for number, connection in kept.items()}
+            final = None if final is None else final[rows]
+        has_gaps = any(min(kept) < number < max(kept) for number in self if number not in kept)
+        return Layers(kept, self._count, self._is_unbroken and not has_gaps, final)
+
+    @checked
+    def to(self, device: torch.device | str) -> "Layers":
+        """The same on another device."""
+        moved = {number: connection.to(device) for number, connection in self.items()}
+        return Layers(
+            moved, self._count, self._is_unbroken, None if self._final is None else self._final.to(device)
+        )
+
+    @checked
+    def save(self, path: PathLike) -> None:
+        """Write versioned safetensors, for `hw.load_capture`. They hold these layers' attention weights too."""
+        layers = {number: (layer.module, layer._plain_call()) for number, layer in self.items()}
+        whole = {"count": self._count, "is_unbroken": self._is_unbroken, "final": self._final}
+        write_capture(path, Saved(layers, self[max(self)]._origin, whole))
+
+    @checked
+    def unembed(
+        self,
+        vector: Tensor,
+        *,
+        position: SupportsIndex = -1,
+        batch: SupportsIndex = 0,
+        layer: SupportsIndex | str | None = None,
+        top: int | None = None,
+    ) -> Any:
+        """A vector's direct effect on each logit, through the final norm held at the scale that it had for one token.
+
+        `position` counts that input's real tokens. With `top`, a table of so many highest tokens. `layer` is needed
+        only where a norm or a multiplier follows attention: the layer that wrote the vector, or `"stream"` for none.
+        """
+        if isinstance(layer, str) and layer != "stream":
+            raise InputError(
+                f"layer is the number of the layer that wrote the vector, or 'stream'; not {layer!r}."
+            )
+        (row,) = batch_rows(batch, self[max(self)]._call.tokens.size)
+        with refused_as("unembed"):
+            readout = Readout(self, self._final)
+            writer = layer if isinstance(layer, str | None) else self[layer].layer
+            logits = readout.logits(vector, position.__index__(), row, writer)
+        return logits if top is None else readout.top_tokens(logits, top)
+
+    @checked
+    def logit_attribution(
+        self, right: Any, wrong: Any = None, *, position: Positions = -1, by_key: bool = False
+    ) -> xr.DataArray:
+        """Each head's direct effect on the logit of `right`, less that of `wrong`, by `input`, `layer` and `head`.
+
+        Answers are as for `logit_diff`. `position` picks one real token in each input. `by_key` adds a dimension `key`
+        of positions, which is NaN past an input's end.
+        """
+        with refused_as("logit_attribution"):
+            return Readout(self, self._final).attribution(right, wrong, position, by_key)
+
+    @checked
+    def rollout(self, *, on: str = "attention", residual: float = 0.5) -> Float[Tensor, "batch query key"]:
+        """How much of each token's state after the last captured layer traces back to each before the first.
+
+        After Abnar and Zuidema (2020). Each layer's walk, or with `on="contributions"` its contributions, is
+        normalised by row and mixed with `residual` of the identity. It ignores the MLPs, so it is a heuristic.
+        """
+        if on not in ("attention", "contributions"):
+            raise InputError(f"on is 'attention' or 'contributions', not {on!r}.")
+        if not 0 <= residual <= 1:
+            raise InputError(f"residual is a share between 0 and 1, not {residual}.")
+        calls = [connection._call for connection in self.values()]
+        if not (self._is_unbroken and self._cover_one_whole_input()):
+            raise InputError(
+                "A rollout needs consecutive self-attention layers, on a whole input. Choose layers=."
+            )
+        kept = torch.diag_embed(calls[0].tokens.real.to(calls[0].attention.device, calls[0].attention.dtype))
+        rolled = kept
+        for connection in self.values():
+            step = (connection.walk() if on == "attention" else connection.contributions()).to(kept)
+            total = step.sum(-1, keepdim=True)
+            rolled = (residual * kept + (1 - residual) * torch.where(total > 0, step / total, kept)) @ rolled
+        return rolled
+
+    @checked
+    def explore(
+        self,
+        *,
+        batch: SupportsIndex = 0,
+        tokens: Iterable[str] | None = None,
+        title: str = "headwalk explorer",
+    ) -> Explorer:
+        """An interactive view of one input of up to 128 tokens. `tokens` replaces the tokenizer's labels."""
+        connections = list(self.values())
+        if not self._cover_one_whole_input():
+            raise InputError(
+                "The explorer needs self-attention layers over one whole input. Choose them with layers=."
+            )
+        return Explorer(connections, *connections[0]._one_input(batch, tokens), title)
+
+    def __repr__(self) -> str:
+        return f"Layers({list(self)})"
+
+
+@checked
+def load_capture(path: PathLike, model: Any = None) -> Any:
+    """Open what a run's or a `Connection`'s `save` wrote, on the CPU, as `Layers` or a `Connection`.
+
+    Args:
+        model: The model that it was captured from. Only logits and tokens' names need it.
+    """
+    layers, origin, whole = read_capture(path)
+    if model is not None and origin is not None:
+        origin.require_same_model(host := find_host(model), str(path))
+        origin = replace(origin, host=host)
+    connections = {
+        layer: Connection(call, layer, module, origin=origin) for layer, (module, call) in layers.items()
+    }
+    return next(iter(connections.values())) if whole is None else Layers(connections, **whole)
