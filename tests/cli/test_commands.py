@@ -102,6 +102,29 @@ def test_compare_sweep_and_ablate_give_the_librarys_results_and_show_repeats_the
         assert (tmp_path / "again.html").read_text() == (tmp_path / "r.html").read_text()
 
 
+def test_patch_gives_the_librarys_result_and_names_a_bad_pair(headwalk, tmp_path):
+    sources, right = token_lists(12, 14, 10, seed=1), ["w7", "w8", "w9"]
+    rows = ["clean,corrupted,right,wrong", *map("{},{},{},w11".format, map(words, sources), map(words, PROMPTS), right)]
+    (tmp_path / "pairs.csv").write_text("\n".join(rows))
+    for flags, options in {
+        "--at -1": {"queries": -1},
+        "--sites pattern,v --method gradient --verify 2": dict(sites=("pattern", "v"), method="gradient", verify=2),
+    }.items():
+        code, out, _ = headwalk(f"patch model pairs.csv {flags} --out r.json --html r.html")
+        expected = hw.patch_heads(MODEL, PROMPTS, sources, metric=hw.logit_diff([7, 8, 9], 11), **options)
+        assert code == 0 and headwalk("show r.json")[:2] == (0, out)
+        reference.assert_same(hw.Result.load("r.json"), expected)
+    for row, cause in {
+        "w4 w5,w4,w7,w8": "Input 3 has 1 tokens, but its source has 2",
+        "w4,w5,w7 w8,w9": "right answer for input 3, ' w7 w8', is 2 tokens",
+        "w4,w5,w7,": "line 5: 'wrong' is empty",
+    }.items():
+        (tmp_path / "pairs.csv").write_text("\n".join([*rows, row]))
+        code, _, err = headwalk("patch model pairs.csv")
+        assert code == 1 and cause in err and err.count("\n") == 1
+    assert headwalk("patch model pairs.csv --limit 3 --layers 1")[0] == 0
+
+
 def test_explore_writes_the_chosen_input(headwalk, tmp_path):
     assert headwalk("explore model texts.txt --index 2 --layers 1")[0] == 0
     assert json.dumps(words(PROMPTS[2]).split()) in (tmp_path / "explorer.html").read_text()
@@ -125,6 +148,9 @@ def test_explore_writes_the_chosen_input(headwalk, tmp_path):
         ("ablate ./absent --target last", "target is"),
         ("explore model texts.txt --index 3", "out of range"),
         ("explore ./absent texts.txt --text a", "either"),
+        ("patch ./absent texts.txt --sites walk", "site is"),
+        ("patch ./absent texts.txt --verify 2", "'gradient'"),
+        ("patch ./absent texts.txt", "source"),
         ("show texts.txt", "not valid JSON"),
     ],
 )

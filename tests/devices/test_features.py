@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+from circuit_reference import SITES
 from devices import fake_device
 from edit_cases import CASES, random_routing
 from graph_models import Net, random_graphs
@@ -26,6 +27,7 @@ from headwalk.engine import stationary
 QUIET = {"progress": False}
 INPUTS = token_lists(12, 10, 11)
 BATCH, PACKED = padded(INPUTS, "left"), packed([INPUTS])[0]
+SOURCES = padded(token_lists(12, 10, 11, seed=1))
 GRAPHS = random_graphs(6, 8)
 IMAGES = torch.randn(2, 3, 12, 12, generator=torch.Generator().manual_seed(0))
 FAMILIES = ("llama", "gpt2", "bert", "gpt_oss", "bloom", "t5", "vit")
@@ -292,6 +294,60 @@ def experiments(rig):
     )
 
 
+@feature("llama", "bridge")
+def patches(rig, name):
+    model, results = rig.model(name), []
+
+    def run(batch):
+        batch = rig.put(batch)
+        output = model(batch.pop("input_ids"), **batch)
+        return getattr(output, "logits", output)[:, -1]
+
+    with torch.no_grad():
+        with hw.capture(model) as source:
+            run(SOURCES)
+        for where in ({"heads": [1]}, {"queries": [2, -1]}):
+            with hw.intervene(model, [hw.Patch(source, site, **where) for site in SITES[1:]]):
+                results.append(run(BATCH))
+        with hw.intervene(model, hw.Patch(source.to("cpu"), heads=[0])):
+            results.append(run(BATCH))
+    return results
+
+
+@feature("llama", "gat")
+def circuits(rig, name):
+    model, inputs, sources, sites = rig.model(name), INPUTS, [ids[::-1] for ids in INPUTS], SITES
+    options = {"metric": hw.logit_diff([7, 8, 9], 11), **QUIET}
+    if name == "gat":
+        inputs, sources, sites = GRAPHS[:1], [GRAPHS[0].clone()], SITES[:3]
+        sources[0].x, options["metric"] = sources[0].x.flip(0), lambda nodes, batch: nodes[:, 0].sum()
+    results = [hw.patch_heads(model, inputs, sources, heads=[(1, 2)], **options)["effect"].values]
+    if rig.last_device is None:
+        found = [hw.patch_heads(model, inputs, sources, sites=sites, method="gradient", **options)["effect"]]
+        for mode in ("drop", "renormalize"):
+            edges = hw.edge_effects(model, inputs, mode=mode, top=3, spans={"a": 0}, verify=1, **options)
+            found += [edges["span_effect"], edges.edges["effect"]]
+        results.append(np.concatenate([np.ravel(part) for part in found]))
+    return results
+
+
+@feature()
+def readouts(rig):
+    model = rig.model("gpt2")
+    with torch.no_grad(), hw.capture(model) as run:
+        model(**rig.put(padded_on_cpu(INPUTS)))
+    with tempfile.TemporaryDirectory() as folder:
+        run.select(batch=[2, 0]).save(f"{folder}/run")
+        loaded = hw.load_capture(f"{folder}/run", model)
+    return (
+        run.unembed(run[1].write(4, 2, head=1)),
+        run.logit_attribution(7, 11, by_key=True).values,
+        loaded.logit_attribution(7, 11).values,
+        (run[0].ov[0] @ run[1].qk @ torch.ones(32, 2, device="cpu")).AB,
+        hw.copying_scores(model).values,
+    )
+
+
 @feature()
 def graphon_fits(rig):
     model, scores = rig.model("bert"), rig.put(IMAGES[0])
@@ -365,7 +421,8 @@ def test_the_numbers_are_the_cpus(name, setting):
     with context():
         found = list(numbers(FEATURES[name](rig)))
     # Only the gradients are missing on two devices, and they come last.
-    assert len(found) == len(expected) - (name == "routing_and_gradients" and rig.last_device is not None)
+    has_gradients = name.startswith(("routing_and_gradients", "circuits"))
+    assert len(found) == len(expected) - (has_gradients and rig.last_device is not None)
     for mine, theirs in zip(found, expected, strict=False):
         np.testing.assert_allclose(
             mine, theirs, rtol=1e-4, atol=1e-5 * max(1, np.abs(np.nan_to_num(theirs)).max())

@@ -1,8 +1,10 @@
 import copy
 from functools import partial
+from pathlib import Path
 
 import networkx as nx
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from circuit_cases import (
@@ -35,6 +37,7 @@ from models import (
     token_lists,
     words,
 )
+from reference import assert_same
 from torch_geometric.utils import scatter
 
 import headwalk as hw
@@ -384,3 +387,16 @@ def test_an_interrupted_run_keeps_what_had_finished():
         and result.count("effect").min() == 2
         and result.count("exact").max() == 1
     )
+
+
+def test_results_save_and_the_first_formats_still_open(tmp_path):
+    model = tiny("llama")
+    patches = by_gradient(model, INPUTS, SOURCES, sites=("z", "q"), verify=2)
+    edges = edge_effects(model, INPUTS, top=4, verify=2, spans={"first": "first"})
+    for result in (patches, edges):
+        result.save(tmp_path / "result.json")
+        for path in (tmp_path / "result.json", Path(__file__).parents[1] / "fixtures" / f"{result.kind}-v1.json"):
+            assert_same(loaded := hw.Result.load(path), result)
+            assert str(loaded).splitlines()[1:] == str(result).splitlines()[1:]
+    pd.testing.assert_frame_equal(loaded.edges, edges.edges, rtol=1e-4)
+    assert repr(loaded.knockouts()) == repr(edges.knockouts())

@@ -47,6 +47,20 @@ def test_the_report_sorts_its_heads_and_shows_pythons_numbers(visit):
     assert page.evaluate("[...document.images].every((image) => image.naturalWidth > 100)")
 
 
+def test_the_page_of_edges_shows_tokens_as_text_and_sorts_each_table_apart(visit):
+    options = dict(metric=hw.logit_diff(7, 11), spans={AWKWARD[1]: 0}, progress=False)
+    result = hw.edge_effects(tiny("gpt2"), INPUTS, top=len(AWKWARD), **options)
+    result.data["edge_key_token"] = "edge", AWKWARD * 2
+    page = visit(result.to_html())
+    headings, heads = page.locator("#edges th").all_inner_texts(), page.inner_text("#heads")
+    page.locator("#edges th").nth(headings.index("effect")).click()
+    rows = [row.split("\t") for row in page.locator("#edges tbody tr").all_inner_texts()]
+    expected = result.edges.sort_values("effect", ascending=False)
+    assert [row[-1] for row in rows] == list(map(repr, expected["key_token"]))
+    np.testing.assert_allclose([float(row[5]) for row in rows], expected["effect"], atol=5e-4)
+    assert page.inner_text("#heads") == heads and AWKWARD[1] in heads
+
+
 def explorer_of(model, *edits, **options):
     with hw.intervene(model, hw.Temperature(1), *edits), hw.capture(model) as run:
         model(**padded(INPUTS, "left"))

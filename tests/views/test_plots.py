@@ -13,6 +13,7 @@ import headwalk as hw
 from headwalk.views.glossary import entry
 
 INPUTS = token_lists(12, 10, 11, 12)
+SOURCES, CIRCUIT = token_lists(12, 10, 11, 12, seed=1), {"metric": hw.logit_diff(7, 11), "progress": False}
 EVERYTHING = [
     hw.Sinks(),
     hw.Walk(),
@@ -37,6 +38,12 @@ RESULTS = {
     "comparison": lambda m: hw.compare(m, hw.LowRankOV(2), INPUTS, progress=False),
     "routes": lambda m: random_routing(m)[0].routes(m, INPUTS, progress=False),
     "graphons": lambda m: hw.graphons(m, INPUTS, bins=[12], resolution=6, progress=False),
+    "patching": lambda m: hw.patch_heads(m, INPUTS, SOURCES, heads=[1], **CIRCUIT),
+    "patching by gradient": lambda m: hw.patch_heads(
+        m, INPUTS, SOURCES, sites=("pattern", "v"), method="gradient", verify=3, **CIRCUIT
+    ),
+    "edges": lambda m: hw.edge_effects(m, INPUTS, spans={"first": 0, "rest": slice(1, None)}, verify=2, **CIRCUIT),
+    "edges of one input": lambda m: hw.edge_effects(m, INPUTS[:1], top=1, **CIRCUIT),
     "graphon": lambda m: hw.estimate_graphon([torch.randn(n, n) for n in (4, 4, 9, 9)], bins=2),
 }
 
@@ -98,6 +105,20 @@ def test_plots_hold_the_reports_numbers_on_the_users_axes():
     ):
         with pytest.raises(hw.InputError, match=message):
             first.plot(**options)
+
+
+def test_circuit_plots_hold_the_estimates_and_their_real_values():
+    patches, edges = (RESULTS[name](tiny("gpt2")) for name in ("patching by gradient", "edges"))
+    by_pattern, _, verified = np.ravel(patches.plot())
+    np.testing.assert_array_equal(by_pattern.images[0].get_array(), patches["restored"].sel(site="pattern"))
+    points = np.concatenate([line.get_xydata() for line in verified.lines[:-1]])
+    is_run = patches["exact"].notnull().values
+    np.testing.assert_array_equal(
+        points[~np.isnan(points[:, 0])].T, [patches[key].values[is_run] for key in ("exact", "effect")]
+    )
+    bars, largest = np.ravel(edges.plot())[0], edges.edges.sort_values("effect", key=abs, ascending=False)[:14]
+    np.testing.assert_allclose([bar.get_width() for bar in bars.patches], largest["effect"])
+    np.testing.assert_array_equal(bars.lines[0].get_xdata(), largest["exact"])
 
 
 def test_networkx_and_circuitsvis_exports():

@@ -72,10 +72,14 @@ def _as_before_edits(attention: Attention, rows: Rows, are_whole_heads: bool) ->
     return replace(attention, **changes)
 
 
+def _mixed(own: Tensor, other: Tensor, rows: Rows) -> Tensor:
+    """In the layout of `own`, since a kernel's rounding depends on it."""
+    return torch.empty_like(own).copy_(torch.where(upload(rows, own.device)[..., None], other, own))
+
+
 def _with_heads(own: Tensor, other: Tensor, rows: Rows, heads: int) -> Tensor:
     """Keys or values for each query head, so that the rest of a patched head's group keeps its own."""
-    chosen = upload(rows.any(-1), own.device)[..., None, None]
-    return torch.where(chosen, per_head(other, heads, dim=1), per_head(own, heads, dim=1))
+    return _mixed(per_head(own, heads, dim=1), per_head(other, heads, dim=1), rows.any(-1, keepdim=True))
 
 
 @built_in
@@ -149,9 +153,7 @@ class Patch(Edit):
             require_product(attention, rounding(call.v))
             assert attention.q is not None and attention.k is not None
             if self.site == "q":
-                new = rescored(
-                    attention, q=torch.where(upload(rows, call.v.device)[..., None], source.q, attention.q)
-                )
+                new = rescored(attention, q=_mixed(attention.q, source.q, rows))
             elif is_whole and not attention.score_rewrites:
                 new = rescored(attention, k=_with_heads(attention.k, source.k, rows, heads))
             else:

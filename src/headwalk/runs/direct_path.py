@@ -158,6 +158,7 @@ def _entry(sublayer: Sublayer, connection: Connection, passed: dict[nn.Module, P
     )
 
 
+@torch.no_grad()
 def direct_path(host: Host) -> DirectPath:
     connections, passed, output = trial_run(host)
     logits, (_, W_U, b_U) = _tokens_of(getattr(output, "logits", output)), host.embeddings()
