@@ -104,11 +104,16 @@ def test_compare_sweep_and_ablate_give_the_librarys_results_and_show_repeats_the
 
 def test_patch_gives_the_librarys_result_and_names_a_bad_pair(headwalk, tmp_path):
     sources, right = token_lists(12, 14, 10, seed=1), ["w7", "w8", "w9"]
-    rows = ["clean,corrupted,right,wrong", *map("{},{},{},w11".format, map(words, sources), map(words, PROMPTS), right)]
+    rows = [
+        "clean,corrupted,right,wrong",
+        *map("{},{},{},w11".format, map(words, sources), map(words, PROMPTS), right),
+    ]
     (tmp_path / "pairs.csv").write_text("\n".join(rows))
     for flags, options in {
         "--at -1": {"queries": -1},
-        "--sites pattern,v --method gradient --verify 2": dict(sites=("pattern", "v"), method="gradient", verify=2),
+        "--sites pattern,v --method gradient --verify 2": dict(
+            sites=("pattern", "v"), method="gradient", verify=2
+        ),
     }.items():
         code, out, _ = headwalk(f"patch model pairs.csv {flags} --out r.json --html r.html")
         expected = hw.patch_heads(MODEL, PROMPTS, sources, metric=hw.logit_diff([7, 8, 9], 11), **options)

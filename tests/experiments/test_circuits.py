@@ -395,7 +395,10 @@ def test_results_save_and_the_first_formats_still_open(tmp_path):
     edges = edge_effects(model, INPUTS, top=4, verify=2, spans={"first": "first"})
     for result in (patches, edges):
         result.save(tmp_path / "result.json")
-        for path in (tmp_path / "result.json", Path(__file__).parents[1] / "fixtures" / f"{result.kind}-v1.json"):
+        for path in (
+            tmp_path / "result.json",
+            Path(__file__).parents[1] / "fixtures" / f"{result.kind}-v1.json",
+        ):
             assert_same(loaded := hw.Result.load(path), result)
             assert str(loaded).splitlines()[1:] == str(result).splitlines()[1:]
     pd.testing.assert_frame_equal(loaded.edges, edges.edges, rtol=1e-4)

@@ -30,7 +30,9 @@ def test_the_gradient_estimate_of_every_head(patch, published):
     result = patch(method="gradient")
     np.testing.assert_allclose(result["restored"][0], published["gradient_z"], atol=1e-3)
     np.testing.assert_allclose(
-        [result["source"], result["baseline"]], [published["clean_metric"], published["corrupted_metric"]], atol=1e-3
+        [result["source"], result["baseline"]],
+        [published["clean_metric"], published["corrupted_metric"]],
+        atol=1e-3,
     )
 
 
@@ -48,7 +50,9 @@ def test_exact_patches(patch, published, heads):
 
 @pytest.mark.slow
 def test_the_estimates_for_q_and_k_are_near_exact_patching(patch):
-    estimate, exact = (patch(sites=("q", "k"), method=method)["effect"].values for method in ("gradient", "exact"))
+    estimate, exact = (
+        patch(sites=("q", "k"), method=method)["effect"].values for method in ("gradient", "exact")
+    )
     errors = np.linalg.norm(estimate - exact, axis=(1, 2)) / np.linalg.norm(exact, axis=(1, 2))
     print(f"relative errors {errors}")
     assert (errors < 0.25).all()

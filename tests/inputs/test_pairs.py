@@ -8,7 +8,12 @@ import headwalk as hw
 from headwalk.inputs.files.pairs import read_pairs
 
 ROWS = [
-    {"source": "Ann met Zoë, and Zoë saw", "input": "Ann met Zoë, and Ann saw", "right": " Ann", "wrong": " Zoë"},
+    {
+        "source": "Ann met Zoë, and Zoë saw",
+        "input": "Ann met Zoë, and Ann saw",
+        "right": " Ann",
+        "wrong": " Zoë",
+    },
     {"source": 'He said "3 + 4', "input": 'He said "3 + 5', "right": '"', "wrong": " 7"},
 ]
 PAIRS, TABLE = [tuple(row.values()) for row in ROWS], pd.DataFrame(ROWS)

@@ -42,7 +42,9 @@ RESULTS = {
     "patching by gradient": lambda m: hw.patch_heads(
         m, INPUTS, SOURCES, sites=("pattern", "v"), method="gradient", verify=3, **CIRCUIT
     ),
-    "edges": lambda m: hw.edge_effects(m, INPUTS, spans={"first": 0, "rest": slice(1, None)}, verify=2, **CIRCUIT),
+    "edges": lambda m: hw.edge_effects(
+        m, INPUTS, spans={"first": 0, "rest": slice(1, None)}, verify=2, **CIRCUIT
+    ),
     "edges of one input": lambda m: hw.edge_effects(m, INPUTS[:1], top=1, **CIRCUIT),
     "graphon": lambda m: hw.estimate_graphon([torch.randn(n, n) for n in (4, 4, 9, 9)], bins=2),
 }
@@ -116,7 +118,10 @@ def test_circuit_plots_hold_the_estimates_and_their_real_values():
     np.testing.assert_array_equal(
         points[~np.isnan(points[:, 0])].T, [patches[key].values[is_run] for key in ("exact", "effect")]
     )
-    bars, largest = np.ravel(edges.plot())[0], edges.edges.sort_values("effect", key=abs, ascending=False)[:14]
+    bars, largest = (
+        np.ravel(edges.plot())[0],
+        edges.edges.sort_values("effect", key=abs, ascending=False)[:14],
+    )
     np.testing.assert_allclose([bar.get_width() for bar in bars.patches], largest["effect"])
     np.testing.assert_array_equal(bars.lines[0].get_xdata(), largest["exact"])
 

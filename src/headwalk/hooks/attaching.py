@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from headwalk.hooks.introspection import named_parts
+from headwalk.hooks.introspection import is_a, named_parts
 
 _LOCK = threading.RLock()
 _GET_STATE = "__getstate__"
@@ -154,17 +154,23 @@ class Hooks(ExitStack):
     def __init__(self) -> None:
         super().__init__()
         self._afters: list[tuple[nn.Module, int]] = []
-        self._removals: list[Callable[[], None]] = []
+        self._removals: dict[nn.Module, list[Callable[[], None]]] = {}
 
     def __exit__(self, *error: Any) -> Any:
         try:
             return super().__exit__(*error)
         finally:
-            while self._removals:
-                self._removals.pop()()
+            self._afters = []
+            for module in reversed(list(self._removals)):
+                self.release(module)
+
+    def release(self, module: nn.Module) -> None:
+        self._afters = [after for after in self._afters if after[0] is not module]
+        for remove in reversed(self._removals.pop(module, ())):
+            remove()
 
     def _keep(self, module: nn.Module, handle: RemovableHandle) -> None:
-        self._removals += handle.remove, _OwnState.install(module)
+        self._removals.setdefault(module, []).extend((handle.remove, _OwnState.install(module)))
 
     def before(self, module: nn.Module, hook: Callable[[tuple, dict], Any], first: bool = False) -> None:
         handle = module.register_forward_pre_hook(
@@ -187,11 +193,12 @@ class Hooks(ExitStack):
             module._forward_hooks.move_to_end(hook_id)  # type: ignore[attr-defined]
 
     def others_may_edit(self, module: nn.Module) -> bool:
-        """Whether anything but these hooks and TransformerLens's cache is attached to a HookPoint."""
+        """Whether anything but these hooks and TransformerLens's cache is on a HookPoint, or in its place."""
         own = {hook_id for _, hook_id in self._afters}
         foreign = (hook for hook_id, hook in module._forward_hooks.items() if hook_id not in own)
         has_editor = any(not getattr(hook, "_is_caching_hook", False) for hook in foreign)
-        return has_editor or len(module._forward_pre_hooks) > 1 or "forward" in vars(module)
+        is_replaced = "forward" in vars(module) or not is_a(module, "transformer_lens", "HookPoint")
+        return has_editor or len(module._forward_pre_hooks) > 1 or is_replaced
 
 
 def hidden_state(args: tuple, kwargs: dict) -> Tensor | None:

@@ -19,9 +19,9 @@ from headwalk.hosts.lens.bridge_sublayers import (
     BridgedSoftmaxSublayer,
     BridgeSublayer,
     LatentBridgeSublayer,
-    part_of,
 )
 from headwalk.hosts.lens.common import folding_of, lens_generation
+from headwalk.hosts.lens.points import part_of
 from headwalk.hosts.projections import unwrapped
 from headwalk.hosts.versions import require_version
 from headwalk.hosts.weights import affine_weights

@@ -14,17 +14,11 @@ from headwalk.hooks.masks import is_pairwise
 from headwalk.hosts.huggingface.attention_function import FunctionSublayer
 from headwalk.hosts.huggingface.by_hand import SoftmaxSublayer
 from headwalk.hosts.huggingface.sublayer import find_cache
+from headwalk.hosts.lens.points import keeping, part_of
 from headwalk.hosts.lens.sublayer import LensBuilder, Pairwise, PatternSublayer
 from headwalk.hosts.projections import Layout, Projections, unwrapped
 from headwalk.hosts.weights import affine_weights
 from headwalk.record import Attention
-
-
-def part_of(module: Any, path: str) -> Any:
-    """A registered submodule or None, without falling through to the wrapped module's attributes."""
-    for name in path.split("."):
-        module = None if module is None else module._modules.get(name)
-    return module
 
 
 def _split_heads(tensor: Tensor, size: int) -> Tensor:
@@ -77,16 +71,16 @@ class BridgeSublayer(Bridged, PatternSublayer):
                 f"The bridge's {type(attn).__name__} has no v or o component. Pass the transformers model instead."
             )
         wiring.before(attn, self._enter)
-        for name, paths in self._POINTS.items():
-            for path in paths:
-                self.keep(wiring, part_of(attn, path), name)
+        points = {path: keeping(wiring, name) for name, paths in self._POINTS.items() for path in paths}
+        # use_attn_result skips the projection module.
+        points["hook_out"] = lambda point: wiring.before(
+            point, lambda builder, args, kwargs: builder.finish(args[0])
+        )
         wiring.around(attn, "_update_kv_cache", self._update_cache)
         self.wire(
-            wiring, None if self._is_native else attn.hook_attn_scores, attn.hook_pattern, attn.o.hook_in
+            wiring, None if self._is_native else "hook_attn_scores", "hook_pattern", "o.hook_in", points
         )
         wiring.after(unwrapped(attn.o), lambda builder, args, output: builder.finish(output))
-        # use_attn_result skips the projection module.
-        wiring.before(attn.hook_out, lambda builder, args, kwargs: builder.finish(args[0]))
 
     def _enter(self, builder: LensBuilder, args: tuple, kwargs: dict) -> Arguments | None:
         if (x := hidden_state(args, kwargs)) is None:

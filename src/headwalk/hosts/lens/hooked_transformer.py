@@ -17,6 +17,7 @@ from headwalk.hooks.threads import PerThread
 from headwalk.hosts.base import Embeddings, Folding, Host, Sizes
 from headwalk.hosts.discovery import number_sublayers
 from headwalk.hosts.lens.common import folding_of, lens_generation
+from headwalk.hosts.lens.points import hook_points, keeping
 from headwalk.hosts.lens.sublayer import LensBuilder, Pairwise, PatternSublayer
 from headwalk.record import Attention
 
@@ -30,15 +31,12 @@ class HookedSublayer(PatternSublayer):
     def install(self, wiring: Wiring) -> None:
         attn = self.module
         wiring.before(attn, self._enter)
-        self.keep(wiring, attn.hook_v, "v")
         wiring.around(attn, "calculate_attention_scores", self._scores)
-        self.wire(wiring, attn.hook_attn_scores, attn.hook_pattern, attn.hook_z)
+        self.wire(wiring, "hook_attn_scores", "hook_pattern", "hook_z", {"hook_v": keeping(wiring, "v")})
         wiring.after(attn, lambda builder, args, output: builder.finish(output))
 
     def read_residual(self, wiring: Wiring) -> None:
-        wiring.after(
-            self.block.hook_resid_pre, lambda builder, args, state: setattr(builder, "residual", state)
-        )
+        hook_points(wiring, self.block, {"hook_resid_pre": keeping(wiring, "residual")})
 
     def _enter(self, builder: LensBuilder, args: tuple, kwargs: dict) -> Arguments | None:
         edited = {name: builder.edit_state("x", kwargs[name]) for name in _INPUTS}

@@ -31,6 +31,7 @@ from headwalk.hooks.checks import (
 )
 from headwalk.hooks.kernel_edits import whole_edges
 from headwalk.hooks.masks import ACROSS_DOCUMENTS, cuts
+from headwalk.hosts.lens.points import Points, hook_points, keeping, part_of
 from headwalk.record import Attention
 
 Pairwise = Float[Tensor, "batch head query key"]
@@ -86,25 +87,22 @@ class PatternSublayer(Sublayer):
     def dropout(self) -> float:
         return 0.0
 
-    def keep(self, wiring: Wiring, point: nn.Module | None, name: str) -> None:
-        """Note a HookPoint's final value as the builder's `name`. The last one to fire wins."""
-        if point is not None:
-            wiring.after(point, lambda builder, args, output: setattr(builder, name, output))
+    def wire(self, wiring: Wiring, scores: str | None, pattern: str, z: str, others: Points) -> None:
+        """All are paths from the attention module."""
 
-    def wire(self, wiring: Wiring, scores: nn.Module | None, pattern: nn.Module, z: nn.Module) -> None:
-        def at(
-            handle: Callable[..., Tensor], builder: LensBuilder, args: tuple, kwargs: dict
-        ) -> Arguments | None:
-            result = handle(builder, args[0])
-            return None if result is args[0] else ((result,), kwargs)
+        def editing(handle: Callable[..., Tensor], kept_as: str | None, point: nn.Module) -> None:
+            def at(builder: LensBuilder, args: tuple, kwargs: dict) -> Arguments | None:
+                result = handle(builder, args[0])
+                return None if result is args[0] else ((result,), kwargs)
 
-        points = [pattern] if scores is None else [scores, pattern]
-        if scores is not None:
-            wiring.before(scores, partial(at, self._on_scores))
-        wiring.before(pattern, partial(at, self._on_pattern))
-        wiring.before(z, partial(at, partial(self._on_z, wiring.hooks, points)))
-        self.keep(wiring, scores, "scores")
-        self.keep(wiring, pattern, "pattern")
+            wiring.before(point, at)
+            if kept_as is not None:
+                keeping(wiring, kept_as)(point)
+
+        points = {} if scores is None else {scores: partial(editing, self._on_scores, "scores")}
+        points[pattern] = partial(editing, self._on_pattern, "pattern")
+        on_z = partial(self._on_z, wiring.hooks, list(points))
+        hook_points(wiring, self.module, {**others, **points, z: partial(editing, on_z, None)})
 
     def _open(self, builder: LensBuilder, scores: Pairwise, are_true: bool = True) -> Attention | None:
         """Start the record. Returns its attention after the score edits, or None if they changed nothing."""
@@ -164,8 +162,9 @@ class PatternSublayer(Sublayer):
             rewritten = _whole(replace(attention, given_pattern=pattern[..., : attention.shape[3]])).pattern
         return pad(rewritten.to(pattern), (0, width - attention.shape[3]))
 
-    def _on_z(self, hooks: Hooks, points: list[nn.Module], builder: LensBuilder, given_z: Tensor) -> Tensor:
+    def _on_z(self, hooks: Hooks, paths: list[str], builder: LensBuilder, given_z: Tensor) -> Tensor:
         assert builder.call is not None
+        points = [part_of(self.module, path) for path in paths]
         # A rewrite that ranks or thresholds could choose other edges from q and k than from the host's own scores.
         is_rewritten = builder.call.attention.rewrites and (builder.scores is not None or not self.dropout())
         if is_rewritten or any(hooks.others_may_edit(point) for point in points):
