@@ -52,12 +52,40 @@ def test_commands_run_in_order(tmp_path, monkeypatch):
     assert {path.name for path in tmp_path.iterdir()} == {"report.json", "report.html", "explorer.html"}
 
 
-def test_the_tutorial_runs(tmp_path, monkeypatch):
+@pytest.fixture
+def run_notebook(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.delenv("MPLBACKEND", raising=False)
-    notebook = nbformat.read(ROOT / "examples" / "tutorial.ipynb", 4)
-    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
-    shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
+
+    def run(name, checks=""):
+        notebook = nbformat.read(ROOT / "examples" / name, 4)
+        notebook.cells.append(nbformat.v4.new_code_cell(checks))
+        NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
+        return [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
+
+    return run
+
+
+def test_the_circuits_notebook_shows_what_its_text_says(run_notebook):
+    checks = """
+assert len({len(ids) for ids in tokenizer(clean).input_ids}) > 2
+movers, inhibitors = restored.loc[roles["name mover"]].abs(), restored.loc[roles["S-inhibition"]]
+assert (movers["pattern"] > 3 * movers["v"]).all()
+assert (inhibitors["v"] > 0.15).all() and (inhibitors["pattern"].abs() < 0.05).all()
+assert restored.loc[(9, 6), "pattern"] < 0 < direct[9, 6]
+assert {(9, 9), (10, 7), (8, 6)} <= set(heads["exact"].sel(site="z").to_series().dropna().index)
+assert raised["token"][0] == " Anna"
+checked = found.edges.dropna()
+agrees = checked["effect"] * checked["exact"] > 0
+assert agrees[checked["key_token"].isin(right)].all() and not agrees[checked["key"] == 0].all()
+low, high = sink.interval("excess").sel(mode="drop").values
+assert low < 0 < high and sink["sink_effect"].sel(mode="renormalize") < -found["baseline"]
+"""
+    assert sum("image/png" in data for data in run_notebook("circuits.ipynb", checks)) == 2
+
+
+def test_the_tutorial_runs(run_notebook):
+    shown = run_notebook("tutorial.ipynb")
     assert sum("image/png" in data for data in shown) >= 3
     assert any("<iframe" in data.get("text/html", "") for data in shown)
 
