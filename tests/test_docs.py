@@ -37,6 +37,7 @@ def test_python_blocks_run_in_order(page, tmp_path, monkeypatch):
 
 def test_commands_run_in_order(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
     commands = [
         line
         for page in PAGES
@@ -49,7 +50,12 @@ def test_commands_run_in_order(tmp_path, monkeypatch):
         with pytest.raises(SystemExit) as stop:
             main()
         assert stop.value.code == 0, command
-    assert {path.name for path in tmp_path.iterdir()} == {"report.json", "report.html", "explorer.html"}
+    assert {path.name for path in tmp_path.iterdir()} == {
+        "examples",
+        "report.json",
+        "report.html",
+        "explorer.html",
+    }
 
 
 @pytest.fixture
