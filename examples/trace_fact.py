@@ -5,31 +5,35 @@ from common import SMOL, arguments, load, wikitext
 
 import headwalk as hw
 
-options = arguments(__doc__, length=3000, top=20, verify=8)
+options = arguments(__doc__, length=3000, top=5000, verify=10)
 model, tokenizer = load(SMOL)
 filler = wikitext(tokenizer, 1, options.length)[0]
 before, after = (tokenizer.decode(part) for part in filler.tensor_split([options.length // 10]))
-fact = "The lighthouse keeper's parrot is named Oliver."
-text = f"{before}\n{fact}\n{after}\nThe lighthouse keeper's parrot is named"
-metric = hw.logit_diff(" Oliver", " Henry")
+stem, right, wrong = "The password for the blue door is", " tiger", " apple"
+text = f"{before}\n{stem}{right}.\n{after}\n{stem}"
 
-result = hw.edge_effects(
-    model, [text], metric=metric, top=options.top, verify=options.verify, spans={"fact": hw.matching(fact)}
-)
+metric = hw.logit_diff(right, wrong)
+result = hw.edge_effects(model, [text], metric=metric, mode="drop", top=options.top, verify=options.verify)
 print(result)
 
 edges = result.edges
-to_name = edges[(edges.key_token == " Oliver") & (edges.effect < 0)]
-print(f"\n{len(to_name)} of the {len(edges)} largest edges help by reading the name.")
-print(f"They span {(to_name['query'] - to_name['key']).min()} tokens or more.")
+carrying = edges[(edges["key_token"] == right) & (edges["query"] - edges["key"] > options.length // 2)]
+helping = carrying[carrying["effect"] < 0]
+print(
+    f"\n{len(carrying)} of the {len(edges)} largest edges read {right!r} from afar, and {len(helping)} of those help."
+)
 
-# The control has the same heads read nothing from a token ten places on.
 ids = tokenizer(text, return_tensors="pt").input_ids
-for label, table in {"those edges": to_name, "a control": to_name.assign(key=to_name["key"] + 10)}.items():
+right_id, wrong_id = (tokenizer.encode(word)[0] for word in (right, wrong))
+trials = {
+    "the 10 that help most": helping.head(10),
+    "all that help": helping,
+    "the same heads' edges to a token 20 places on": helping.assign(key=helping["key"] + 20),
+}
+for label, table in trials.items():
     with torch.no_grad(), hw.intervene(model, *result.knockouts(table)):
         logits = model(ids, logits_to_keep=1).logits[0, -1]
-    name, other = (tokenizer.encode(word)[0] for word in (" Oliver", " Henry"))
     print(
-        f"Without {label}: logit difference {logits[name] - logits[other]:.2f}, "
-        f"from {result['baseline'].item():.2f}; next token {tokenizer.decode(logits.argmax())!r}"
+        f"Without {label}: logit difference {logits[right_id] - logits[wrong_id]:.2f}, "
+        f"and {right!r} has probability {logits.softmax(-1)[right_id]:.3f}."
     )
