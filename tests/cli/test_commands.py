@@ -154,8 +154,7 @@ def test_explore_writes_the_chosen_input(headwalk, tmp_path):
         ("explore model texts.txt --index 3", "out of range"),
         ("explore ./absent texts.txt --text a", "either"),
         ("patch ./absent texts.txt --sites walk", "site is"),
-        ("patch ./absent texts.txt --verify 2", "'gradient'"),
-        ("patch ./absent texts.txt", "source"),
+        ("patch ./absent texts.txt", "no columns"),
         ("show texts.txt", "not valid JSON"),
     ],
 )
@@ -165,7 +164,12 @@ def test_errors_are_one_line(headwalk, command, cause):
 
 
 def test_a_misused_option_is_one_line_too_and_help_works(headwalk):
-    for command in ("explore model --index -1", "sweep model --max-length 4", "profile"):
+    for command in (
+        "explore model --index -1",
+        "sweep model --max-length 4",
+        "patch model p.csv --verify 2",
+        "profile",
+    ):
         code, _, err = headwalk(command)
         assert code == 2 and err.startswith("error: ") and err.count("\n") == 1
     code, out, _ = headwalk("ablate --help")

@@ -300,7 +300,7 @@ def test_top_edges_become_knockouts_and_a_graph(mode):
         assert_near(again.per_input("baseline")[row], expected)
     graph, edge = result.to_networkx(input=2), next(result.edges.query("input == 2").itertuples())
     assert isinstance(graph, nx.MultiDiGraph) and graph.number_of_edges() == 20
-    assert graph[edge.key][edge.query][edge.layer, edge.head]["effect"] == edge.effect
+    assert graph[edge.key][edge.query][f"{edge.layer}.{edge.head}"]["effect"] == edge.effect
     assert graph.nodes[edge.key]["token"] == str(INPUTS[1][edge.key])
 
 
@@ -338,8 +338,8 @@ def test_logit_diff_takes_strings_and_serves_other_experiments():
         ),
         ({"metric": hw.logit_diff([4, 61], 5)}, "right answer for input 1 has id 61"),
         ({"metric": hw.logit_diff([4, 5, 6], 7)}, "3 answers, but there are 2 inputs"),
-        ({"metric": lambda logits, batch: logits[:, -1].argmax(-1)}, "metric for input 0 has no gradient"),
-        ({"metric": lambda logits, batch: logits[:, -1, 0].detach()}, "metric for input 0 has no gradient"),
+        ({"metric": lambda logits, batch: logits[:, 2].argmax(-1)}, "metric for input 0 has no gradient"),
+        ({"metric": lambda logits, batch: logits[:, 2, 0].detach()}, "metric for input 0 has no gradient"),
         ({"metric": lambda logits, batch: logits[:, -1, 0].round()}, "gradient is zero for input 0"),
         (
             {"metric": lambda logits, batch: (logits[:, 0, 0] * torch.tensor([1, 0])).abs().sqrt()},
@@ -403,3 +403,69 @@ def test_results_save_and_the_first_formats_still_open(tmp_path):
             assert str(loaded).splitlines()[1:] == str(result).splitlines()[1:]
     pd.testing.assert_frame_equal(loaded.edges, edges.edges, rtol=1e-4)
     assert repr(loaded.knockouts()) == repr(edges.knockouts())
+
+
+@pytest.mark.parametrize("method", ["exact", "gradient"])
+def test_a_metric_that_reads_padding_is_refused(method):
+    def at(last):
+        return lambda logits, batch: logits[torch.arange(len(logits)), last(batch), 7]
+
+    run = partial(hw.patch_heads, tiny("llama"), method=method, layers=0, **QUIET)
+    with pytest.raises(hw.InputError, match="input 1's padding"):
+        run(padded(INPUTS, "left"), padded(SOURCES, "left"), metric=at(lambda batch: -1))
+    with pytest.warns(hw.HeadwalkWarning, match="input 1's padding"):
+        hw.sink_ablation(tiny("llama"), INPUTS, metric=at(lambda batch: -1), **QUIET)
+    expected = run(INPUTS, SOURCES, metric=hw.logit_diff(7))["effect"]
+    by_mask = run(INPUTS, SOURCES, metric=at(lambda batch: batch["attention_mask"].sum(-1) - 1))
+    for result in (by_mask, run(INPUTS, SOURCES, metric=at(lambda batch: -1), batch_size=1)):
+        np.testing.assert_allclose(result["effect"], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "note"),
+    [
+        ({"queries": hw.each([None, -1])}, "chooses no token in 1 inputs"),
+        ({"max_length": 6}, "1 inputs reach max_length"),
+    ],
+)
+def test_inputs_that_were_left_out_or_cut_are_noted(options, note):
+    with pytest.warns(hw.HeadwalkWarning, match=note):
+        hw.edge_effects(tiny("llama"), INPUTS, metric=METRIC, **options, **QUIET)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_padded_ids_without_a_mask_are_noted(side):
+    model, batch = tiny("llama", pad_token_id=0), padded(INPUTS, side)
+    run = partial(hw.edge_effects, model, metric=METRIC, **QUIET)
+    for inputs in (batch["input_ids"], {"input_ids": batch["input_ids"]}):
+        with pytest.warns(hw.HeadwalkWarning, match="no attention_mask"):
+            run(inputs)
+    framed = [[0, *ids, 0] for ids in token_lists(6, 6)]
+    assert not run(batch).protocol["notes"] + run(framed).protocol["notes"]
+
+
+def test_a_newcomers_slips_name_their_cause(tmp_path):
+    model = tiny("llama")
+    run, found = (
+        partial(hw.patch_heads, model, INPUTS, SOURCES, **QUIET),
+        hw.edge_effects(model, INPUTS, metric=METRIC, **QUIET),
+    )
+    with hw.capture(model) as captured:
+        model(torch.tensor(INPUTS[:1]))
+    captured.save(tmp_path / "run.safetensors")
+    second = found.edges.query("input == 1")
+    slips = {
+        "Call logit_diff": lambda: run(metric=hw.logit_diff),
+        "verify is how many": lambda: run(metric=METRIC, method="gradient", verify=True),
+        "^heads=.* selects nothing": lambda: run(metric=METRIC, layers=[0], heads=[(1, 1)]),
+        r"input= as one of \[1\]": lambda: found.to_networkx(second, input=0),
+        "unless given input=": lambda: hw.edge_effects(
+            model, INPUTS[:1], metric=hw.logit_diff(7), queries=found.knockouts(1)[0].queries
+        ),
+        "hw.load_capture": lambda: hw.Result.load(tmp_path / "run.safetensors"),
+    }
+    for message, slip in slips.items():
+        with pytest.raises(hw.HeadwalkError, match=message):
+            slip()
+    nx.write_gexf(found.to_networkx(second), tmp_path / "edges.gexf")
+    assert nx.read_gexf(tmp_path / "edges.gexf").number_of_edges() == len(second)

@@ -256,3 +256,25 @@ def test_refusals_name_their_cause_and_their_way_out_works():
     # One model may take each checkpoint's weights in turn.
     model.load_state_dict(tiny("llama", seed=1).state_dict())
     patched(model, BATCH, hw.Patch(source))
+
+
+@pytest.mark.parametrize("site", ["q", "k"])
+@pytest.mark.parametrize("family", ["llama", "gptj", "falcon"])
+def test_q_and_k_need_the_positions_that_rotated_them(family, site, tmp_path):
+    model, alone = tiny(family), padded(INPUTS[1:])
+    shifted = {name: BATCH[name] for name in ("input_ids", "attention_mask")}
+    source, plain = captured(model, shifted), logits_of(model, alone)
+    source.save(tmp_path / "source.safetensors")
+    for held in (source, hw.load_capture(tmp_path / "source.safetensors")):
+        with pytest.raises(
+            hw.NotApplicableError, match=r"token 0 ran at position 0 here but at 4.*position_ids="
+        ):
+            patched(model, alone, hw.Patch(held.select(batch=1), site))
+    with (
+        pytest.raises(hw.NotApplicableError, match="rotates q and k"),
+        hw.intervene(model, hw.Patch(source, site)),
+    ):
+        model.generate(**shifted, max_new_tokens=2)
+    assert_close(patched(model, alone, hw.Patch(source.select(batch=1), "pattern")), plain)
+    assert_close(patched(model, alone, hw.Patch(captured(model, BATCH).select(batch=1), site)), plain)
+    assert_close(patched(model, shifted, hw.Patch(source, site))[1, 4:], plain[0])

@@ -150,6 +150,8 @@ def patch(
 ) -> None:
     """Patch each head from a source prompt into its twin, and print how the right answer's lead changes."""
     check_outputs(pairs, job.out, job.html)
+    if verify and method is opt.Method.exact:
+        raise typer.BadParameter("--verify checks estimates, so it needs --method gradient.")
     chosen = patched_sites([site.strip().lower() for site in sites.split(",")], method.value, verify)
     records = read_pairs(pairs, space, format=job.format, encoding=job.encoding, quotes=job.quotes)
     sources, inputs, right, wrong = map(list, zip(*islice(records, job.limit), strict=True))

@@ -24,7 +24,7 @@ from headwalk.engine.routing import head_results, route_of
 from headwalk.engine.sparse import edge_weights, pair_weights
 from headwalk.engine.sweep import Sweep
 from headwalk.engine.tiles import Tile, edge_tile
-from headwalk.errors import InputError, NotApplicableError
+from headwalk.errors import ArgumentTypeError, InputError, NotApplicableError
 from headwalk.files import PathLike
 from headwalk.geometry.precision import no_autocast
 from headwalk.record import AttentionCall, whole_numbers
@@ -413,6 +413,8 @@ def batch_rows(batch: Any, size: int) -> list[int]:
 
 
 def _index(value: SupportsIndex, size: int, name: str) -> int:
+    if not hasattr(value, "__index__"):
+        raise ArgumentTypeError(f"{name} takes one whole number, not {value!r}.")
     index = value.__index__()
     if not -size <= index < size:
         raise InputError(f"{name} {index} is out of range for a call with {size} of them.")

@@ -47,9 +47,9 @@ class Origin:
             named = (
                 f"{self.name}, not {host.name}"
                 if self.name != host.name
-                else f"a {self.name} with other weights"
+                else f"a {self.name} with other weights. Training changes them, and so does loading into "
+                "TransformerLens or its compatibility mode"
             )
             raise InputError(
-                f"{what} was captured from another model: {named}. TransformerLens's copy of a model counts as "
-                "another. Capture it again, from this one."
+                f"{what} was captured from another model: {named}. Capture it again, from this one."
             )

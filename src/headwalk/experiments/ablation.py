@@ -11,7 +11,7 @@ from torch import Tensor
 
 from headwalk._typing import Indices, Positions, checked
 from headwalk.errors import InputError
-from headwalk.experiments.metrics import Metric, fitted_metric, metric_values, next_token_loss
+from headwalk.experiments.metrics import Metric, PaddingTrial, fitted_metric, metric_values, next_token_loss
 from headwalk.experiments.trials import KeyScores, Runner, Trials, Values
 from headwalk.inputs.batches import Batch, Batcher
 from headwalk.inputs.running import open_host
@@ -93,6 +93,7 @@ def sink_ablation(
     )
     trials = Trials(host, batcher, forward)
     metric, metric_name = (None, "next-token loss") if metric is None else fitted_metric(metric, batcher)
+    padding = PaddingTrial(metric, host)
 
     def measure(batch: Batch) -> Values:
         scores, output = trials.scores(batch, to_the_end=True)
@@ -104,6 +105,7 @@ def sink_ablation(
                 values = next_token_loss(output, batch, scores, host.vocabulary_size)
             else:
                 values = metric_values(metric, output, batch, size, host).detach()
+                padding.see(output, batch, values)
             if not values[usable].isfinite().all():
                 raise InputError(
                     "The metric is NaN or infinite for an input. Check the metric, the labels and the dtype."
@@ -144,9 +146,8 @@ def sink_ablation(
             target=repr(aim),
             layers=[sublayer.layer for sublayer in sublayers],
             seed=seed,
-            notes=[f"{short} inputs were too short to have a control token, and are left out."]
-            if short
-            else [],
+            notes=[f"{short} inputs were too short to have a control token, and are left out."] * bool(short)
+            + [padding.fault] * bool(padding.fault),
         )
 
     return trials.result(measure, build, Ablation, progress)

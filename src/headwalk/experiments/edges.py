@@ -23,7 +23,7 @@ from headwalk.hooks.checks import rounding
 from headwalk.hooks.flags import read_together
 from headwalk.inputs.batches import Batch, Batcher
 from headwalk.inputs.running import open_host
-from headwalk.interventions import AblateSink, Knockout
+from headwalk.interventions import Knockout
 from headwalk.interventions.fields import one_of
 from headwalk.record import Attention, Selection, Tokens, upload
 from headwalk.record.selection import Places, sought
@@ -198,13 +198,13 @@ def edge_effects(
         layers, heads, queries: Which edges to score, as for an edit. The other arguments are as for `profile`.
     """
     one_of(mode, "mode", "renormalize", "drop")
-    if not 0 <= verify <= top or not 1 <= top <= MAX_TOP:
+    if isinstance(verify, bool) or not 0 <= verify <= top or not 1 <= top <= MAX_TOP:
         raise InputError(f"top is from 1 to {MAX_TOP:,}, and verify from 0 to top; not {top} and {verify}.")
     if not all(isinstance(name, str) for name in spans or ()):
         raise InputError("spans maps names to selections of keys, as in {'first': 0}.")
     chosen = {name: Selection.parse(keys, f"span {name!r}") for name, keys in (spans or {}).items()}
     host = open_host(model, needs_head=True)
-    warn_of_convention(host, [AblateSink(mode=mode)])
+    warn_of_convention(host, [Knockout(None, 0, mode=mode)])
     batcher = Batcher(
         host, inputs, tokenizer, batch_size, max_length, bos, opaque_allowed=forward is not None
     )

@@ -157,8 +157,37 @@ def metric_values(metric: Metric, output: Any, batch: Batch, size: int, host: Ho
     return values.flatten()
 
 
+class PaddingTrial:
+    """Tries a user's metric once with other logits at the padding. `fault` is then set if it reads them."""
+
+    def __init__(self, metric: Metric | None, host: Host) -> None:
+        self._metric = None if isinstance(metric, LogitDiff) or host.has_decoder else metric
+        self._host, self.fault = host, ""
+
+    @torch.no_grad()
+    def see(self, output: Any, batch: Batch, values: Float[Tensor, "batch"]) -> None:
+        logits = getattr(output, "logits", output)
+        mask = batch.payload.get("attention_mask") if isinstance(batch.payload, Mapping) else None
+        if self._metric is None or not isinstance(logits, Tensor) or not isinstance(mask, Tensor):
+            return
+        if logits.shape[:-1] != mask.shape or not len(padding := (mask.cpu() == 0).nonzero()):
+            return
+        at, changed = tuple(upload(padding, logits.device).T), logits.clone()
+        changed[at] = 1 - logits[at].roll(1, -1)
+        again, self._metric = metric_values(self._metric, changed, batch, len(values), self._host), None
+        if rows := (~torch.isclose(again, values, 1e-4, 1e-6, equal_nan=True)).nonzero()[:, 0].tolist():
+            number = rows[0] if batch.numbers is None else int(batch.numbers[rows[0]])
+            self.fault = (
+                f"The metric reads the logits at input {number}'s padding. Batches are padded on the right, however "
+                "they came, so logits[:, -1] is not a short input's last token. Use hw.logit_diff, index by "
+                "batch['attention_mask'].sum(-1) - 1, or pass texts with batch_size=1."
+            )
+
+
 def fitted_metric(metric: Metric, batcher: Batcher) -> tuple[Metric, str]:
     """With any answers as this run's token ids; and its name, for the protocol."""
+    if metric is logit_diff:
+        raise InputError("Call logit_diff with the answers: metric=hw.logit_diff(right, wrong).")
     if isinstance(metric, LogitDiff):
         return metric.with_ids(batcher.roster.tokenizer), metric.label
     return metric, getattr(metric, "__name__", type(metric).__name__)

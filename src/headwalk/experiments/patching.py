@@ -129,6 +129,10 @@ def patched_sites(sites: str | Iterable[str], method: str, verify: int) -> list[
     names = [
         one_of(site, "site", *SITES) for site in dict.fromkeys([sites] if isinstance(sites, str) else sites)
     ]
+    if isinstance(verify, bool):
+        raise InputError(
+            f"verify is how many of the largest estimates to run exactly, such as 5; not {verify}."
+        )
     if not names:
         raise InputError(f"sites is empty. Choose from {', '.join(SITES)}.")
     if (one_of(method, "method", "exact", "gradient") == "exact" and verify) or verify < 0:
@@ -165,7 +169,7 @@ def patch_heads(
         metric: As for `sink_ablation`. `hw.logit_diff` builds the usual one.
         sites: Some of `"z"`, `"pattern"`, `"v"`, `"q"` and `"k"`, as for `Patch`.
         method: `"exact"` runs each patch. `"gradient"` estimates them all from one backward pass.
-        verify: With `"gradient"`, also run this many of the largest patches exactly.
+        verify: With `"gradient"`, also run this many of the largest patches exactly, over all sites together.
         layers, heads, queries: What to patch, as for an edit. The other arguments are as for `profile`.
     """
     names, is_exact = patched_sites(sites, method, verify), method == "exact"

@@ -11,7 +11,13 @@ from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from headwalk.errors import InputError, NotApplicableError, UnsupportedModelError
-from headwalk.experiments.metrics import LogitDiff, Metric, fitted_metric, metric_values
+from headwalk.experiments.metrics import (
+    LogitDiff,
+    Metric,
+    PaddingTrial,
+    fitted_metric,
+    metric_values,
+)
 from headwalk.experiments.trials import Runner, Trials
 from headwalk.hooks import Observer, shared
 from headwalk.hooks.builder import Amend, HeadOutputs
@@ -57,6 +63,9 @@ class Trace(Edit):
         default=lambda place, call, z: z
     )
 
+    def __repr__(self) -> str:
+        return f"heads={self.heads} with layers={self.layers}"
+
     def _own_points(self) -> tuple[str, ...]:
         return (self.point,)
 
@@ -91,7 +100,11 @@ class Tracer:
         self.findings: set[Finding] = set()
         # Of the latest traced batch: each layer's queries and keys.
         self.tokens: dict[int, tuple[Tokens, Tokens]] = {}
-        self._has_rows, self._traced, self._flat, self._coarse_logits = False, 0, list[int](), ""
+        self._traced, self._flat, self._coarse_logits = 0, list[int](), ""
+        # Counts of inputs.
+        self._with_rows = self._without_rows = self._at_limit = 0
+        self._has_rows: Tensor | bool = False
+        self._padding = PaddingTrial(self._metric, host)
 
     def chosen_heads(self) -> Bool[Tensor, "layer head"]:
         chosen = torch.zeros(len(self.layers), self.head_count, dtype=torch.bool, device="cpu")
@@ -112,6 +125,9 @@ class Tracer:
         ):
             self._coarse_logits = str(logits.dtype).removeprefix("torch.")
         values = metric_values(self._metric, output, batch, size(), self._host)
+        self._padding.see(output, batch, values)
+        if self._padding.fault:
+            raise InputError(self._padding.fault)
         if broken := (~values.detach().isfinite()).nonzero()[:, 0].tolist():
             raise InputError(
                 f"The metric is NaN or infinite for input {self._number(batch, broken[0])}. Check the metric, the "
@@ -148,7 +164,7 @@ class Tracer:
             self.trials.note_clean_run(call.tokens, facts_of(call, self._edits_in_force))
         self.tokens[place.layer] = call.tokens, call.key_tokens
         self.findings |= place.plan.findings
-        self._has_rows |= bool(rows.any())
+        self._has_rows = rows.flatten(1).any(1) | self._has_rows
         return Traced(place.layer, call, rows, None)
 
     def _size_once_run(self) -> int:
@@ -158,9 +174,18 @@ class Tracer:
             )
         return self.size
 
+    def _traced_metric(self, batch: Batch, traces: list[Trace]) -> Tensor:
+        self.tokens, self._has_rows = {}, False
+        values = self._metric_of(batch, traces, None, self._size_once_run)
+        with_rows = int(torch.as_tensor(self._has_rows, device="cpu").sum())
+        self._with_rows += with_rows
+        self._without_rows += self.size - with_rows
+        lengths = next(iter(self.tokens.values()))[0].prompt_lengths.tolist()
+        self._at_limit += lengths.count(self._batcher.protocol()["max_length"])
+        return values
+
     def trace(self, batch: Batch, readers: Mapping[str, Reader]) -> Float[Tensor, "batch"]:
         """The unedited metric. With `readers`, by point, a backward pass then shows each of them every layer."""
-        self.tokens = {}
         anchors: list[Tensor] = []
         reached: list[Tensor] = []
 
@@ -183,11 +208,11 @@ class Tracer:
 
         traces = [replace(self._trace, point=p, visit=partial(visit, p)) for p in readers or ["attended"]]
         if not readers:
-            return self._metric_of(batch, traces, None, self._size_once_run).double()
+            return self._traced_metric(batch, traces).double()
         self._require_no_routing()
         freezing = shared((id(self._host.module), "frozen"), partial(_frozen, self._host.module))
         with freezing, torch.inference_mode(False), torch.enable_grad():
-            values = self._metric_of(batch, traces, None, self._size_once_run)
+            values = self._traced_metric(batch, traces)
             if values.requires_grad and anchors:
                 torch.autograd.grad(values.sum(), anchors, allow_unused=True)
         self._check_gradients(batch, reached)
@@ -224,7 +249,7 @@ class Tracer:
             self._metric.require_count(self._batcher.roster.size)
         if unmatched := nothing_matched(self.findings):
             raise InputError(unmatched)
-        if self.tokens and not self._has_rows:
+        if self.tokens and not self._with_rows:
             raise InputError("queries= chooses no token of any input.")
         if self._flat and len(self._flat) == self._traced:
             raise InputError(
@@ -241,6 +266,17 @@ class Tracer:
             f"The logits are {self._coarse_logits}, whose rounding can be as large as an exact effect. Run the "
             "model in float32 to measure small ones."
         ] * bool(self._coarse_logits and runs_exactly)
+        notes += [
+            f"queries= chooses no token in {self._without_rows} inputs, whose effects count as 0."
+        ] * bool(self._without_rows)
+        if isinstance(self._metric, LogitDiff) and not self._host.has_decoder:
+            notes += [
+                f"{self._at_limit} inputs reach max_length. Where it cut one, logit_diff reads the logits at the cut."
+            ] * bool(self._at_limit)
+            notes += [
+                "logit_diff reads the logits after a conversation's closing tokens. To score a reply, pass the ids "
+                "from apply_chat_template with add_generation_prompt=True or continue_final_message=True."
+            ] * bool(self._batcher.protocol()["chat_template"])
         queries = None if self.plan.queries is None else repr(self.plan.queries)
         heads = None if self._trace.heads is None else repr(self._trace.heads)
         return {

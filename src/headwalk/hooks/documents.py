@@ -83,6 +83,12 @@ class Boundaries:
         mask = mask.get("full_attention") if isinstance(mask, dict) else mask
         return cls(named.get("position_ids"), bounds, mask, named.get("seq_idx"), **known)
 
+    def model_positions(self, real: Slots) -> Int[Tensor, "batch slot"] | None:
+        """Of a prompt. Given none, a transformers model counts from the left edge."""
+        if self.positions is None:
+            return torch.arange(real.shape[1], device="cpu").expand(real.shape)
+        return None if (given := _per_slot(self.positions, real)) is None else given.clone()
+
     def _jumps(self, real: Slots) -> tuple[Slots, Slots]:
         """Where the positions do not go on by one; and those again, in the rows where each is a fresh start."""
         if (positions := _per_slot(self.positions, real)) is None:

@@ -54,6 +54,7 @@ class ForwardInputs:
     # Advice for whoever is measuring this call.
     warning: str | None = None
     context_length: int | None = None
+    is_rotary: bool = False
     graph: Graph | None = None
     boundaries: Boundaries = field(default_factory=Boundaries)
 
@@ -234,6 +235,9 @@ class Forward:
                 graph=inputs.graph,
                 given=EXPECTED.value.layout_of(real),
                 packing=packing,
+                rotation=inputs.boundaries.model_positions(real)
+                if inputs.is_rotary and not inputs.past
+                else None,
                 outer_ids=outer_ids,
                 prompt_is_known=not inputs.past or self.generation is not None,
                 **EXPECTED.value.places(count, own),
@@ -255,6 +259,7 @@ class Forward:
             open_ended=open_ended,
             graph=None,
             given=None,
+            rotation=None,
             is_reordered=self._searches_beams,
         )
 

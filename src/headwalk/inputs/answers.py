@@ -1,6 +1,7 @@
 """The tokens whose logits a readout or a metric compares."""
 
 import operator
+import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +23,7 @@ def _token(value: Any, name: str) -> int | str:
         return str(value)
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise ArgumentTypeError(
-            f"{name} takes a token, as an id or a string, or a list with one for each input; not {value!r}."
+            f"{name} takes a token, as an id or a string, or a list with one for each input; not {reprlib.repr(value)}."
         )
     return operator.index(value)
 
@@ -52,7 +53,7 @@ class Answers:
         for number, item in enumerate(items):
             if isinstance(item, list | tuple) and len(item) > 1:
                 raise InputError(
-                    f"The {name} answer for input {number} is {len(item)} tokens, {item}. {_ONE_TOKEN}"
+                    f"The {name} answer for input {number} is {len(item)} tokens, {reprlib.repr(item)}. {_ONE_TOKEN}"
                 )
         singles = (item[0] if isinstance(item, list | tuple) and item else item for item in items)
         return cls(name, tuple(_token(item, name) for item in singles), False)

@@ -18,6 +18,7 @@ from headwalk.hosts import Host
 from headwalk.hosts.pytorch.graph_inputs import is_graph
 from headwalk.inputs.conversations import Conversation
 from headwalk.inputs.encoding import Encoder
+from headwalk.inputs.fillers import FillerRuns
 from headwalk.inputs.items import as_ids, is_ids, items
 from headwalk.inputs.ready import Fields, can_be_split, documents_of, padded_right, real_slots
 from headwalk.record import GivenLayout
@@ -131,6 +132,7 @@ class Batcher:
         self._empty = 0
         self._saw_strings = self._saw_ids = self._saw_unmarked_padding = False
         self._template: str | None = None
+        self._filler_runs = FillerRuns(host.fillers)
 
     @property
     def _batch_size(self) -> int | None:
@@ -163,6 +165,7 @@ class Batcher:
                 "Some packed rows end in pad tokens that nothing marks as padding, so they count as part of the last "
                 "document. Add an attention_mask that is 0 there."
             )
+        notes += self._filler_runs.notes()
         return notes + ["bos=True applies to strings only; token ids were used as given."] * bool(
             self._bos and self._saw_ids
         )
@@ -226,6 +229,7 @@ class Batcher:
         elif is_ids(item):
             self._saw_ids = True
             ids = as_ids(item[: self._max_length], number)
+            self._filler_runs.add(ids)
         else:
             is_image = isinstance(item, Tensor) and item.ndim == 3 and not self._opaque_allowed
             return item if is_image else None
@@ -288,6 +292,8 @@ class Batcher:
                 ids = fields["input_ids"]
                 real = real_slots(ids, fields.get("attention_mask"))
                 packing = Boundaries.among(fields).intended(real)
+                for row in ids.tolist() if "attention_mask" not in fields else ():
+                    self._filler_runs.add(row)
                 lengths = real.sum(-1) if packing is None else packing.widths
                 self._check_tokens(ids, int(lengths.max()), f"The batch that starts at input {number}")
                 yield self._batch_of(fields, number, len(lengths), layout)

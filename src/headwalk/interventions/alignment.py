@@ -82,7 +82,21 @@ class Alignment:
         theirs, own = getattr(self._source.attention, name), getattr(self._call.attention, name)
         if theirs is None or own is None:
             raise NotApplicableError("its scores are not a product of q and k")
+        self._require_same_rotation()
         return slots.of(theirs, 2).to(own.dtype)
+
+    def _require_same_rotation(self) -> None:
+        tokens, theirs = self._call.tokens, self._source.tokens.rotation
+        if theirs is None or tokens.rotation is None:
+            return
+        theirs = self._rows.of(theirs, 1)
+        if len(moved := ((theirs != tokens.rotation) & self.prompt_rows).nonzero()):
+            at = tuple(moved[0].tolist())
+            raise NotApplicableError(
+                f"the model rotates q and k by position, and token {int(tokens.positions[at])} ran at position "
+                f"{int(tokens.rotation[at])} here but at {int(theirs[at])} in the source. Pad on the right, or give "
+                "left-padded calls position_ids=(attention_mask.cumsum(-1) - 1).clamp(min=0), as generate does"
+            )
 
     @property
     def q(self) -> Float[Tensor, "batch head query d_key"]:

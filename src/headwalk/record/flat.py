@@ -26,7 +26,7 @@ _KEPT: dict[type, tuple[str, ...]] = {
         *("row_scale", "masked", "dropped", "edges", "edge_scores", "edge_pattern"),
     ),
     Visibility: ("query_real", "key_real", "before", "after", "irregular", "irregular_counts"),
-    Tokens: ("real", "new", "prompt", "ids", "outer_ids", "ended"),
+    Tokens: ("real", "new", "prompt", "ids", "outer_ids", "ended", "rotation"),
     OVWeights: ("W_V", "b_V", "W_O", "b_O"),
     **{kind: tuple(f.name for f in fields(kind)) for kind in (EdgeSet, EdgeList, Routes, EdgeRoutes)},
 }

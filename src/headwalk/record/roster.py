@@ -24,7 +24,7 @@ class Roster:
             found = f"more than {entries}" if self.size is None else self.size
             raise InputError(
                 f"hw.each was given {entries} entries, but there are {found} {self.unit}. It needs one for each, "
-                "with None where it should choose nothing."
+                "with None where it should choose nothing. Edits from knockouts() use it, unless given input=."
             )
 
     def close(self, size: int) -> None:

@@ -50,6 +50,8 @@ class Tokens:
     given: GivenLayout | None = None
     # Set where a row holds several inputs. Such a batch is never continued from a cache.
     packing: Packing | None = None
+    # The position by which a rotary model turned each q and k. Without position_ids it counts padding.
+    rotation: Int[Tensor, "batch slot"] | None = None
     # Whether the new tokens are decoding steps that ran one at a time.
     by_step: bool = False
     # The rest is for selectors. Each input's place in the roster, where that is known.
@@ -77,9 +79,8 @@ class Tokens:
         return list(range(len(self.prompt_lengths))) if self.numbers is None else self.numbers.tolist()
 
     def _cut(self, cut: Callable[[Tensor], Tensor], **changes: Any) -> "Tokens":
-        tables = {
-            n: cut(table) for n in ("real", "ids", "outer_ids") if (table := getattr(self, n)) is not None
-        }
+        names = "real", "ids", "outer_ids", "rotation"
+        tables = {n: cut(table) for n in names if (table := getattr(self, n)) is not None}
         return replace(self, **{"ended": None, **tables, **changes})
 
     @cached_property

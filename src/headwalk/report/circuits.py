@@ -82,6 +82,7 @@ class Patching(Result, kind="patching"):
             f"Change in {protocol['metric']}, which is {baseline} on the inputs and {source} on their sources. These "
             "are each site's largest, with paired 95% intervals."
         ]
+        footer += [f"Only the rows {protocol['queries']} were patched."] * (protocol["queries"] is not None)
         if protocol["method"] == "gradient":
             footer.append(
                 "Effects are first-order estimates. "
@@ -120,12 +121,11 @@ class EdgeEffects(Result, kind="edge-effects"):
         table = edges if isinstance(edges, pd.DataFrame) else self.edges
         if isinstance(edges, int):
             table = table.groupby("input").head(max(edges, 0))
-        table = table if input is None else table[table["input"] == input]
         if table.empty:
-            raise InputError(
-                f"That chooses no edge. The inputs with edges are {self.edges['input'].unique().tolist()}."
-            )
-        return table
+            raise InputError("edges= holds no edge.")
+        if input is not None and input not in (numbers := table["input"].unique().tolist()):
+            raise InputError(f"None of these edges is in input {input}. Pass input= as one of {numbers}.")
+        return table if input is None else table[table["input"] == input]
 
     @checked
     def knockouts(
@@ -154,15 +154,17 @@ class EdgeEffects(Result, kind="edge-effects"):
         return edits
 
     @checked
-    def to_networkx(self, edges: int | pd.DataFrame | None = None, *, input: int = 0) -> Any:
-        """One input's edges as a `MultiDiGraph` that runs from key to query, each keyed by its (layer, head).
+    def to_networkx(self, edges: int | pd.DataFrame | None = None, *, input: int | None = None) -> Any:
+        """One input's edges as a `MultiDiGraph` that runs from key to query, each keyed by its head, as in `"9.6"`.
 
         Nodes are positions, and a decoder's are `("decoder", position)`. An edge's `weight` is the size of its effect.
+        Without `input`, it is the first among the edges.
         """
         import networkx as nx
 
         graph, decoder = nx.MultiDiGraph(), self.protocol["decoder_layers"]
-        for edge in self._chosen(edges, input).to_dict("records"):
+        table = self._chosen(edges, input)
+        for edge in table[table["input"] == table["input"].iloc[0]].to_dict("records"):
             kind = decoder.get(str(edge["layer"]))
             key = ("decoder", edge["key"]) if kind == "self" else edge["key"]
             query = edge["query"] if kind is None else ("decoder", edge["query"])
@@ -170,7 +172,7 @@ class EdgeEffects(Result, kind="edge-effects"):
                 [(key, {"token": edge["key_token"]}), (query, {"token": edge["query_token"]})]
             )
             facts = {name: edge[name] for name in ("layer", "head", "effect", "exact") if name in edge}
-            graph.add_edge(key, query, (edge["layer"], edge["head"]), weight=abs(edge["effect"]), **facts)
+            graph.add_edge(key, query, f"{edge['layer']}.{edge['head']}", weight=abs(edge["effect"]), **facts)
         return graph
 
     def _summary(self) -> Summary:

@@ -49,6 +49,8 @@ def load_dataset(path: PathLike, kind: str | None) -> tuple[xr.Dataset, str, Exa
     except (ValueError, RecursionError) as error:
         raise FileError(
             f"{path} is damaged or is not a headwalk file: it is not valid JSON ({error})."
+            if Path(path).suffix != ".safetensors"
+            else f"{path} is not a result, which is JSON. A saved capture opens with hw.load_capture."
         ) from error
     found = document.get("format") if isinstance(document, dict) else None
     if not isinstance(found, str) or not found.startswith("headwalk-"):

@@ -115,6 +115,14 @@ class TransformersHost(Host):
         )
         return next(tables, None)
 
+    @cached_property
+    def _is_rotary(self) -> bool:
+        is_set = any(
+            getattr(self.config, name, None) for name in ("rope_parameters", "rope_theta", "rotary_dim")
+        )
+        # Falcon's config has both.
+        return is_set and not getattr(self.config, "alibi", False)
+
     def _context_length(self) -> int | None:
         length = getattr(self.config, "max_position_embeddings", None)
         if not isinstance(length, int):
@@ -200,6 +208,7 @@ class TransformersHost(Host):
             trailing_pad=self.trailing_pad(),
             warning=None if past else self._padding_warning(ids, named),
             context_length=self.context_length,
+            is_rotary=self._is_rotary,
             boundaries=Boundaries.among(named, reach_the_kernel=self._kernel_reads_boundaries(stack, named)),
         )
 
