@@ -156,6 +156,11 @@ def _dense_parts(kind, layer, x, linked, features):
 
 
 def dense_run(net, graph, edits=(), grad=False):
+    with torch.set_grad_enabled(grad):
+        return _dense_run(net, graph, edits, grad)
+
+
+def _dense_run(net, graph, edits, grad):
     net, x, n = (
         copy.deepcopy(net).double().requires_grad_(False),
         graph.x.double().requires_grad_(grad),

@@ -84,9 +84,12 @@ class Connection:
         layer: int,
         module: str,
         rows: Tensor | None = None,
+        tokenizer: Callable[[], Any] = lambda: None,
+        *,
         origin: Origin | None = None,
     ) -> None:
         self._call, self._origin = call, origin
+        self._tokenizer = tokenizer if origin is None else lambda: origin.tokenizer
         self.layer = layer
         self.module = module
         self._rows = call.tokens.counted if rows is None else rows
@@ -96,9 +99,6 @@ class Connection:
     def __repr__(self) -> str:
         batch, heads, queries, keys = self._call.attention.shape
         return f"Connection(layer={self.layer}, batch={batch}, heads={heads}, queries={queries}, keys={keys})"
-
-    def _tokenizer(self) -> Any:
-        return None if self._origin is None else self._origin.tokenizer
 
     @cached_property
     def _content(self) -> bytes:

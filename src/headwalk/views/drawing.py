@@ -165,7 +165,7 @@ def edge_bars(ax: Axes, edges: pd.DataFrame, label: str) -> None:
     names = (f"{f'input {e.input}, ' * several}head {e.layer}.{e.head}: {e.ends}" for e in edges.itertuples())
     ax.set_yticks(places, [plain(name, 200) for name in names], fontsize="small")
     ax.axvline(0, color="0.5", linewidth=0.8)
-    ax.set(xlabel=plain(label, 60), ylim=(len(edges) - 0.4, -0.6))
+    ax.set(xlabel=plain(label, 60), ylabel="Edge, from key to query", ylim=(len(edges) - 0.4, -0.6))
     ax.spines[["top", "right"]].set_visible(False)
 
 
