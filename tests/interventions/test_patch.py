@@ -278,3 +278,25 @@ def test_q_and_k_need_the_positions_that_rotated_them(family, site, tmp_path):
     assert_close(patched(model, alone, hw.Patch(source.select(batch=1), "pattern")), plain)
     assert_close(patched(model, alone, hw.Patch(captured(model, BATCH).select(batch=1), site)), plain)
     assert_close(patched(model, shifted, hw.Patch(source, site))[1, 4:], plain[0])
+
+
+@pytest.mark.parametrize("site", SITES)
+def test_patches_and_readouts_under_autocast(site):
+    model, real = tiny("llama"), BATCH["attention_mask"] == 1
+
+    def run():
+        with (
+            hw.intervene(model, hw.Patch(captured(model, SOURCE), site, heads=[1, 2])),
+            hw.capture(model) as found,
+        ):
+            logits = logits_of(model, BATCH)
+        return (
+            logits[real].float(),
+            torch.tensor(found.logit_attribution(7, 11).values),
+            found[0].write(-1, head=1),
+        )
+
+    expected = run()
+    with torch.autocast("cpu", torch.bfloat16):
+        for found, wanted in zip(run(), expected, strict=True):
+            assert (found - wanted).norm() < 0.05 * wanted.norm()

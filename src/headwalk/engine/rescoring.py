@@ -7,7 +7,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from headwalk.engine.sparse import is_scored
-from headwalk.engine.tiles import Tile, tiles
+from headwalk.engine.tiles import Tile, tiles, whole_tile
 from headwalk.errors import NotApplicableError
 from headwalk.geometry.precision import no_autocast
 from headwalk.record import Attention
@@ -19,11 +19,6 @@ _SLACK = 8
 def _capped_products(tile: Tile) -> Float[Tensor, "b head r c"]:
     cap = tile.attention.softcap
     return tile.products() if cap is None else torch.tanh(tile.products() / cap) * cap
-
-
-def _whole(attention: Attention) -> Tile:
-    batch, _, queries, keys = attention.shape
-    return Tile(attention, slice(0, batch), slice(0, queries), slice(0, keys))
 
 
 @torch.no_grad()
@@ -63,7 +58,7 @@ def rescored(attention: Attention, q: Tensor | None = None, k: Tensor | None = N
     if attention.given_scores is None:
         return new
     with no_autocast(attention.device):
-        change = _capped_products(_whole(new)) - _capped_products(_whole(attention))
+        change = _capped_products(whole_tile(new)) - _capped_products(whole_tile(attention))
     return replace(new, given_scores=attention.given_scores + change)
 
 

@@ -302,6 +302,12 @@ def widened(attention: Attention) -> Attention:
     return replace(attention, k=attention.k.to(attention.dtype))
 
 
+def whole_tile(attention: Attention) -> Tile:
+    """For hosts that hold the n x n scores already."""
+    batch, _, queries, keys = attention.shape
+    return Tile(attention, slice(0, batch), slice(0, queries), slice(0, keys))
+
+
 def tiles(attention: Attention, cost: int = 1) -> Iterator[Tile]:
     """The tiles that hold at least one real row."""
     if attention.edges is not None:

@@ -176,7 +176,7 @@ class PaddingTrial:
         changed[at] = 1 - logits[at].roll(1, -1)
         again, self._metric = metric_values(self._metric, changed, batch, len(values), self._host), None
         if rows := (~torch.isclose(again, values, 1e-4, 1e-6, equal_nan=True)).nonzero()[:, 0].tolist():
-            number = rows[0] if batch.numbers is None else int(batch.numbers[rows[0]])
+            number = batch.number_of(rows[0])
             self.fault = (
                 f"The metric reads the logits at input {number}'s padding. Batches are padded on the right, however "
                 "they came, so logits[:, -1] is not a short input's last token. Use hw.logit_diff, index by "

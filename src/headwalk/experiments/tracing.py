@@ -100,7 +100,7 @@ class Tracer:
         self.findings: set[Finding] = set()
         # Of the latest traced batch: each layer's queries and keys.
         self.tokens: dict[int, tuple[Tokens, Tokens]] = {}
-        self._traced, self._flat, self._coarse_logits = 0, list[int](), ""
+        self._flat, self._coarse_logits = list[int](), ""
         # Counts of inputs.
         self._with_rows = self._without_rows = self._at_limit = 0
         self._has_rows: Tensor | bool = False
@@ -130,13 +130,10 @@ class Tracer:
             raise InputError(self._padding.fault)
         if broken := (~values.detach().isfinite()).nonzero()[:, 0].tolist():
             raise InputError(
-                f"The metric is NaN or infinite for input {self._number(batch, broken[0])}. Check the metric, the "
+                f"The metric is NaN or infinite for input {batch.number_of(broken[0])}. Check the metric, the "
                 "labels and the dtype."
             )
         return values
-
-    def _number(self, batch: Batch, row: int) -> int:
-        return row if batch.numbers is None else int(batch.numbers[row])
 
     @property
     def size(self) -> int:
@@ -231,17 +228,16 @@ class Tracer:
     def _check_gradients(self, batch: Batch, reached: list[Tensor]) -> None:
         if not reached:
             raise InputError(
-                f"The metric for input {self._number(batch, 0)} has no gradient that reaches the chosen heads. "
+                f"The metric for input {batch.number_of(0)} has no gradient that reaches the chosen heads. "
                 f"{_NO_GRADIENT}"
             )
         sizes = torch.stack(read_together(reached)).amax(0)
         if broken := (~sizes.isfinite()).nonzero()[:, 0].tolist():
             raise InputError(
-                f"The metric's gradient is NaN or infinite for input {self._number(batch, broken[0])}. Check the "
+                f"The metric's gradient is NaN or infinite for input {batch.number_of(broken[0])}. Check the "
                 "metric, or use bf16 or fp32 if fp16 overflowed."
             )
-        self._traced += len(sizes)
-        self._flat += [self._number(batch, row) for row in (sizes == 0).nonzero()[:, 0].tolist()]
+        self._flat += [batch.number_of(row) for row in (sizes == 0).nonzero()[:, 0].tolist()]
 
     def check(self) -> None:
         """What only the whole run can show."""
@@ -251,7 +247,7 @@ class Tracer:
             raise InputError(unmatched)
         if self.tokens and not self._with_rows:
             raise InputError("queries= chooses no token of any input.")
-        if self._flat and len(self._flat) == self._traced:
+        if self._flat and len(self._flat) == self._with_rows + self._without_rows:
             raise InputError(
                 f"The metric's gradient is zero for input {self._flat[0]}, and for every other. {_NO_GRADIENT}"
             )

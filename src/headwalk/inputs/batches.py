@@ -51,6 +51,9 @@ class Batch:
     def size(self) -> int:
         return 1 if self.numbers is None else len(self.numbers)
 
+    def number_of(self, row: int) -> int:
+        return row if self.numbers is None else int(self.numbers[row])
+
     def checksum(self, earlier: int) -> int:
         for tensor in _tensors(self.payload):
             earlier = zlib.crc32(

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from headwalk.engine.dense import full_pattern, real_values
-from headwalk.engine.tiles import Tile, mix_values, tiles
+from headwalk.engine.tiles import Tile, mix_values, tiles, whole_tile
 from headwalk.errors import UnsupportedModelError
 from headwalk.geometry.ov import OVWeights, per_head
 from headwalk.geometry.precision import no_autocast
@@ -133,7 +133,7 @@ class PatternSublayer(Sublayer):
             return scores.masked_fill(whole_edges(attention.masked, width), limits.min)
         # From the host's own scores, so that those which no edit chose stay as they are.
         own = scores[..., : attention.shape[3]] if attention.given_scores is None else attention.given_scores
-        tile = _whole(replace(attention, given_scores=own))
+        tile = whole_tile(replace(attention, given_scores=own))
         with no_autocast(scores.device):
             edited = torch.where(tile.allowed, tile.scores.clamp(limits.min / 4, limits.max), limits.min)
         visible = attention.visibility.allowed(tile.batch, tile.rows, tile.keys, scores.device)
@@ -159,7 +159,9 @@ class PatternSublayer(Sublayer):
                 "TransformerLens does not show. Call model.eval()."
             )
         with no_autocast(pattern.device):
-            rewritten = _whole(replace(attention, given_pattern=pattern[..., : attention.shape[3]])).pattern
+            rewritten = whole_tile(
+                replace(attention, given_pattern=pattern[..., : attention.shape[3]])
+            ).pattern
         return pad(rewritten.to(pattern), (0, width - attention.shape[3]))
 
     def _on_z(self, hooks: Hooks, paths: list[str], builder: LensBuilder, given_z: Tensor) -> Tensor:
@@ -227,11 +229,6 @@ def _check_z(builder: CallBuilder, z: Tensor, pattern: Tensor | None) -> None:
     applied = Attention(builder.call.attention.visibility, given_pattern=pattern)
     rows: Any = "all" if builder.call.tokens.by_step else "few"
     builder.refuse_transport_if(differs_from_z(applied, builder.call.v, z, 0.0, rows), _GATED)
-
-
-def _whole(attention: Attention) -> Tile:
-    batch, _, queries, keys = attention.shape
-    return Tile(attention, slice(0, batch), slice(0, queries), slice(0, keys))
 
 
 @torch.no_grad()
