@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 import torch
+import typechecker
 from hypothesis import settings
-from jaxtyping import install_import_hook
 
 # A shell starts background jobs with Ctrl-C ignored, and some tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -23,7 +23,7 @@ _PACKAGE = Path(find_spec("headwalk").origin).parent
 _MODULES = [
     ".".join(path.relative_to(_PACKAGE.parent).with_suffix("").parts) for path in _PACKAGE.rglob("[!_]*.py")
 ]
-install_import_hook([name for name in _MODULES if name not in _UNWRAPPED], "typechecker.check")
+typechecker.install([name for name in _MODULES if name not in _UNWRAPPED])
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 

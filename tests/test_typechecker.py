@@ -1,0 +1,36 @@
+import jaxtyping
+import pytest
+import torch
+import typechecker
+from beartype.roar import BeartypeCallHintParamViolation, BeartypeCallHintReturnViolation
+from jaxtyping import Float
+from torch import Tensor
+
+from headwalk.engine.comparing import spread_over
+
+
+@jaxtyping.jaxtyped(typechecker=typechecker.check)
+def joined(left: Float[Tensor, "n d"], right: Float[Tensor, "n d"], extra: int = 0) -> Float[Tensor, "n d"]:
+    if len(left) > 1:
+        joined(left[:1], right[:1])
+    return torch.cat([left + right, left[:extra]])
+
+
+def test_each_call_has_its_own_axes():
+    assert joined(torch.ones(3, 2), torch.ones(3, 2)).shape == (3, 2)
+
+
+@pytest.mark.parametrize("right", [torch.ones(1, 2), torch.ones(3, 2, dtype=torch.long), 1.0])
+def test_an_argument_of_another_shape_dtype_or_type_is_caught(right):
+    with pytest.raises(BeartypeCallHintParamViolation):
+        joined(torch.ones(3, 2), right)
+
+
+def test_a_result_must_share_the_arguments_axes():
+    with pytest.raises(BeartypeCallHintReturnViolation):
+        joined(torch.ones(3, 2), torch.ones(3, 2), extra=1)
+
+
+def test_the_package_is_checked():
+    with pytest.raises(BeartypeCallHintParamViolation, match="spread_over"):
+        spread_over(torch.ones(2, 3))
