@@ -67,3 +67,13 @@ def test_an_image_is_tabled_by_position():
     model.vit.embeddings.position_embeddings.data[0, 4, 7] = 5000
     table = hw.massive_activations(model, torch.randn(3, 3, 12, 12), progress=False)
     assert table[["layer", "position", "dim", "occurrences"]].values.tolist() == [[0, 4, 7, 3], [1, 4, 7, 3]]
+
+
+@pytest.mark.parametrize("experiment", [hw.massive_activations, hw.sink_tokens])
+def test_a_table_warns_of_its_inputs_as_a_report_does(experiment):
+    with pytest.warns(hw.HeadwalkWarning, match="1 empty input"):
+        assert experiment(planted(), [*INPUTS, []], progress=False).attrs["inputs"] == 3
+    model = planted()
+    model.config.pad_token_id = 0
+    with pytest.warns(hw.HeadwalkWarning, match="have no attention_mask"):
+        experiment(model, [[9, 5, 6, 7, 8], [4, 8, 9, 0, 0]], progress=False)

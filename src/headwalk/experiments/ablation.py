@@ -1,5 +1,6 @@
 """Does the sink matter more than any other token? After Bismuth (arXiv 2610.19324)."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -14,7 +15,7 @@ from headwalk._typing import Indices, Positions, checked
 from headwalk.errors import InputError
 from headwalk.experiments.controls import (
     control_slots,
-    highest_scores,
+    highest_key_scores,
     parse_controls,
     parse_target,
     target_slots,
@@ -29,11 +30,14 @@ from headwalk.inputs.running import open_host
 from headwalk.interventions import AblateSink
 from headwalk.interventions.fields import one_of
 from headwalk.record import Tokens
-from headwalk.record.selection import Finding, Places, nothing_matched
+from headwalk.record.selection import Finding, Places, require_matched
+from headwalk.record.spelling import decoded
 from headwalk.report.ablation import SINK_FLAGS, Ablation, bootstrapped, differences
 from headwalk.report.result import summarised
 from headwalk.runs.intervening import warn_of_convention
 from headwalk.stats.sinks import checked_threshold
+
+_TEXTS_KEPT = 3
 
 
 def _position_arrays(
@@ -52,6 +56,21 @@ def _position_arrays(
 
 def _types_among(chosen: Bool[Tensor, "batch slot"], tokens: Tokens) -> list[list[str]]:
     return [tokens.slot_types[own].tolist() if tokens.by_type else [] for own in chosen.numpy()]
+
+
+def _ids_among(chosen: Bool[Tensor, "batch slot"], tokens: Tokens) -> list[list[int]]:
+    if tokens.known_ids is None:
+        return [[] for _ in chosen]
+    return [
+        ids[own].tolist() for ids, own in zip(tokens.known_ids, chosen & ~tokens.placeholders, strict=True)
+    ]
+
+
+def _commonest_texts(ids: list[list[int]], batcher: Batcher) -> list[list[Any]]:
+    """Pairs of a token's text and how often it was ablated."""
+    counts = Counter(token for own in ids for token in own).most_common(_TEXTS_KEPT)
+    tokenizer = batcher.roster.tokenizer() if counts else None
+    return [] if tokenizer is None else [[decoded(tokenizer, [token]), count] for token, count in counts]
 
 
 def _left_out(values: Values, min_length: int) -> list[str]:
@@ -196,6 +215,7 @@ def sink_ablation(
     row_shapes: dict[str, torch.Size] = {}
     chosen: dict[str, list[list[int]]] = {key: [] for key in ("sink", *others)}
     types: list[list[str]] = []
+    ids: list[list[int]] = []
 
     def places() -> list[dict[str, Any] | None]:
         if by != "head":
@@ -209,7 +229,7 @@ def sink_ablation(
         heads.update({layer: scores.by_layer[layer].shape[1] for layer in scores.among(layers, host)})
         tokens, sink = scores.tokens, target_slots(scores, aim, seed, findings)
         masks = {name: control_slots(name, scores, sink, aim, seed) for name in others}
-        highest, lengths, size = highest_scores(scores, heads), tokens.real.sum(-1), tokens.size
+        highest, lengths, size = highest_key_scores(scores, heads), tokens.real.sum(-1), tokens.size
         usable = torch.stack([lengths >= min_length, *(mask.any(-1) for mask in masks.values())]).all(0)
         values = {
             "length": lengths,
@@ -253,6 +273,7 @@ def sink_ablation(
             values[key] = torch.stack([ablated(mask, mode, place) for mode in names for place in places()], 1)
             chosen[key] += [row[kept].tolist() for row, kept in zip(tokens.positions, mask, strict=True)]
         types.extend(_types_among(sink, tokens))
+        ids.extend(_ids_among(sink & used[:, None], tokens))
         return values
 
     def build(values: Values, numbers: np.ndarray) -> xr.Dataset:
@@ -279,6 +300,7 @@ def sink_ablation(
         return data.assign(positions).assign_attrs(
             metric=metric_name or loss.name,
             target=repr(aim),
+            target_texts=_commonest_texts(ids[: len(numbers)], batcher),
             controls=others,
             layers=list(heads),
             threshold=threshold,
@@ -289,8 +311,4 @@ def sink_ablation(
             notes=notes,
         )
 
-    def require_a_target() -> None:
-        if unmatched := nothing_matched(findings):
-            raise InputError(unmatched)
-
-    return trials.result(measure, build, Ablation, progress, require_a_target)
+    return trials.result(measure, build, Ablation, progress, lambda: require_matched(findings))

@@ -13,7 +13,7 @@ from headwalk._typing import Indices, checked
 from headwalk.engine.distances import distances
 from headwalk.engine.scales import Scales
 from headwalk.errors import InputError, NotApplicableError, warn
-from headwalk.experiments.trials import Listener, Runner, Trials, Values
+from headwalk.experiments.trials import Runner, Trials, Values, require_ran
 from headwalk.geometry.ov import OVWeights
 from headwalk.geometry.precision import no_autocast
 from headwalk.geometry.reversal_forms import head_products, own_products
@@ -132,15 +132,12 @@ def compare(
                     skipped.setdefault(str(reason), []).append(layer)
                 found[layer] = distances(mine.attention, call.attention, forms, scales)
 
-        trials.run(batch, observer=Listener(sublayers, hold, forward is None))
+        trials.listen(batch, sublayers, hold, needs_weights=True)
         if layers is None:
             trials.require_every_run()
         with inference(second), editing or nullcontext():
-            other_trials.run(batch, observer=Listener(second.select(layers), against, forward is None))
-        if missing := [sublayer.layer for sublayer in sublayers if sublayer.layer not in found]:
-            raise InputError(
-                f"Layers {missing} did not run. Choose others with layers=; a decoder needs batches that hold labels."
-            )
+            other_trials.listen(batch, second.select(layers), against, needs_weights=True)
+        require_ran((sublayer.layer for sublayer in sublayers), found)
         return dict(
             zip(_KEYS, torch.stack([found[sublayer.layer] for sublayer in sublayers], -1), strict=True)
         )
@@ -161,5 +158,5 @@ def compare(
         )
 
     return trials.result(
-        measure, build, Comparison, progress, None if editing is None else editing.require_some_effect
+        measure, build, Comparison, progress, None if editing is None else editing._require_some_effect
     )

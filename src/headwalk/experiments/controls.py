@@ -46,13 +46,13 @@ def parse_controls(controls: str | Iterable[str]) -> list[str]:
     return [one_of(name, "each of controls", *CONTROLS) for name in names]
 
 
-def highest_scores(scores: KeyScores, layers: Iterable[int]) -> Float[Tensor, "batch slot"]:
+def highest_key_scores(scores: KeyScores, layers: Iterable[int]) -> Float[Tensor, "batch slot"]:
     return torch.stack([scores.by_layer[layer].amax(1) for layer in layers]).amax(0)
 
 
 def _strength(scores: KeyScores, target: Target) -> Float[Tensor, "batch slot"]:
     if target.choice != "mean_sink":
-        return highest_scores(scores, scores.by_layer)
+        return highest_key_scores(scores, scores.by_layer)
     return torch.stack([of_layer.double().mean(1) for of_layer in scores.by_layer.values()]).mean(0)
 
 

@@ -1,6 +1,6 @@
 """Each head's attention graphon over a data set."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -14,11 +14,10 @@ from headwalk._typing import Indices, checked
 from headwalk.engine.tiles import Tile
 from headwalk.errors import InputError, NotApplicableError, warn
 from headwalk.experiments.graphon_fit import Fit
-from headwalk.experiments.trials import Listener, Runner, Trials, Values
+from headwalk.experiments.trials import Runner, Trials, Values
 from headwalk.geometry.graphons import block_means, symmetrised
 from headwalk.geometry.precision import no_autocast
 from headwalk.geometry.symmetric import Symmetric
-from headwalk.hooks import Sublayer
 from headwalk.inputs.batches import Batch, Batcher
 from headwalk.inputs.running import inference, open_host, with_progress
 from headwalk.interventions.graphons import sort_key
@@ -98,11 +97,6 @@ def graphons(
     totals: dict[int, Tensor] = {}
     entries, skipped, largest = dict[int, int](), dict[int, str](), 0
 
-    def run(
-        batch: Batch, chosen: list[Sublayer], listen: Callable[[int, AttentionCall, tuple[str, ...]], None]
-    ) -> None:
-        trials.run(batch, observer=Listener(chosen, listen, stops=forward is None, needs_weights=False))
-
     def add_up(layer: int, call: AttentionCall, edits: tuple[str, ...]) -> None:
         nonlocal largest
         try:
@@ -117,7 +111,7 @@ def graphons(
 
     with inference(host):
         for batch in with_progress(batcher, progress, "centring"):
-            run(batch, sublayers, add_up)
+            trials.listen(batch, sublayers, add_up)
             if layers is None:
                 trials.require_every_run()
     sublayers = [
@@ -132,12 +126,13 @@ def graphons(
     centres = {sublayer.layer: totals[sublayer.layer] / entries[sublayer.layer] for sublayer in sublayers}
 
     def measure(batch: Batch) -> Values:
+        values: Values = {}
         found: dict[int, Tensor] = {}
 
         def average(layer: int, call: AttentionCall, edits: tuple[str, ...]) -> None:
             trials.note_clean_run(call.tokens, facts_of(call, edits))
             real = call.tokens.real
-            found[-1] = real.sum(-1)
+            values["sizes"] = real.sum(-1)
             keys: Any = (
                 [order] * len(real)
                 if order in ("degree", "spectral")
@@ -154,11 +149,8 @@ def graphons(
                 ]
             )
 
-        run(batch, sublayers, average)
-        return {
-            "sizes": found[-1],
-            "blocks": torch.stack([found[sublayer.layer] for sublayer in sublayers], 1),
-        }
+        trials.listen(batch, sublayers, average)
+        return values | {"blocks": torch.stack([found[sublayer.layer] for sublayer in sublayers], 1)}
 
     def build(values: Values, numbers: np.ndarray) -> xr.Dataset:
         coords = {"layer": list(centres), "head": list(range(values["blocks"].shape[2]))}

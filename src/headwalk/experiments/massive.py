@@ -9,7 +9,7 @@ import pandas as pd
 from headwalk._typing import Indices, checked
 from headwalk.connection import Connection
 from headwalk.errors import InputError
-from headwalk.experiments.trials import Listener, Runner, Trials
+from headwalk.experiments.trials import Runner, Trials, require_ran
 from headwalk.geometry.precision import at_least_fp32
 from headwalk.inputs.batches import Batch, Batcher
 from headwalk.inputs.running import open_host, with_progress
@@ -122,11 +122,8 @@ def massive_activations(
             entries.extend(_entries(layer, call, min_size, min_ratio))
             sizes[layer] = sizes.get(layer, 0) + call.tokens.size * (not call.tokens.past)
 
-        trials.run(batch, observer=Listener(sublayers, listen, forward is None, needs_weights=False))
-        if idle := [layer for layer, size in sizes.items() if not size]:
-            raise InputError(
-                f"Layers {idle} did not run. Choose others with layers=; a decoder needs batches that hold labels."
-            )
+        trials.listen(batch, sublayers, listen)
+        require_ran(sizes, [layer for layer, size in sizes.items() if size])
         count(entries, max(sizes.values()))
 
     def table(interrupted: bool) -> pd.DataFrame | None:
@@ -148,7 +145,6 @@ def massive_activations(
         ]
         rows.sort(key=lambda row: (row[0], -abs(row[5])))
         frame = pd.DataFrame(rows, columns=list(_TYPES)).astype(_TYPES)
-        frame.attrs = {**batcher.protocol(), "inputs": inputs_done, "interrupted": interrupted}
-        return frame
+        return trials.finish_table(frame, inputs_done, interrupted)
 
     return over_batches(host, with_progress(batcher, progress), add, table)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from headwalk._typing import checked
 from headwalk.errors import InputError, NotApplicableError, UnsupportedModelError
-from headwalk.experiments.trials import Listener, Runner, Trials
+from headwalk.experiments.trials import Runner, Trials
 from headwalk.hosts import Host
 from headwalk.hosts.images import pictures_among_text
 from headwalk.inputs.batches import Batch, Batcher
@@ -38,11 +38,8 @@ def _tokens_of(
     # A model of several towers, such as CLIP, has its image in one of them.
     firsts = {sublayer.stack: sublayer for sublayer in reversed(host.sublayers)}
     heard = host.sublayers[:1] if host.has_decoder else sorted(firsts.values(), key=lambda first: first.layer)
-    listener = Listener(
-        heard, lambda _, call, edits: seen.append(call.tokens), forward is None, needs_weights=False
-    )
     with inference(host):
-        Trials(host, batcher, forward).run(batch, observer=listener)
+        Trials(host, batcher, forward).listen(batch, heard, lambda _, call, edits: seen.append(call.tokens))
     seen.sort(key=lambda tokens: tokens.why_no_image is not None)
     if not seen or seen[0].size != len(numbers):
         raise InputError("overlay needs the model's first attention layer to run on one row for each input.")

@@ -20,7 +20,7 @@ from headwalk.errors import InputError, NotApplicableError
 from headwalk.experiments.metrics import Metric
 from headwalk.experiments.pairs import paired_batches
 from headwalk.experiments.tracing import Reader, Traced, Tracer
-from headwalk.experiments.trials import Runner, Values
+from headwalk.experiments.trials import Runner, Values, require_ran
 from headwalk.geometry.precision import at_least_fp32, no_autocast
 from headwalk.hooks.checks import rounding
 from headwalk.hooks.flags import read_together
@@ -65,10 +65,7 @@ class _Patcher:
         held: Source = {}
 
         def size() -> int:
-            if idle := [layer for layer in self._tracer.layers if layer not in held]:
-                raise InputError(
-                    f"Layers {idle} did not run. Choose the others with layers=; a decoder needs labels."
-                )
+            require_ran(self._tracer.layers, held)
             return next(iter(held.values()))._call.tokens.size
 
         recorder = Recorder(

@@ -12,8 +12,8 @@ from torch import Tensor
 from headwalk._typing import Indices, Positions, checked
 from headwalk.connection import Connection
 from headwalk.engine.keys import key_scores
-from headwalk.errors import InputError, UnsupportedModelError, warn
-from headwalk.experiments.trials import Listener, Runner, Trials
+from headwalk.errors import InputError, warn
+from headwalk.experiments.trials import Runner, Trials, require_first_visit
 from headwalk.geometry.precision import at_least_fp32
 from headwalk.inputs.batches import Batch, Batcher
 from headwalk.inputs.running import open_host, with_progress
@@ -21,7 +21,7 @@ from headwalk.interventions.fields import one_of
 from headwalk.record import AttentionCall, Selection, Tokens
 from headwalk.record.fingerprints import digest
 from headwalk.record.node_selectors import ByType
-from headwalk.record.selection import Finding, Places, nothing_matched, sought
+from headwalk.record.selection import Finding, Places, require_matched, sought
 from headwalk.record.selectors import Each
 from headwalk.record.spelling import decoded
 from headwalk.runs.loop import over_batches
@@ -62,10 +62,7 @@ class _Peaks:
         self._layers: dict[int, Float[Tensor, "2 batch slot"]] = {}
 
     def listen(self, layer: int, call: AttentionCall, edits: tuple[str, ...]) -> None:
-        if call.tokens.past or layer in self._layers:
-            raise UnsupportedModelError(
-                "An experiment needs forward= to call the model once, with no filled cache."
-            )
+        require_first_visit(call, layer in self._layers)
         tokens = call.tokens if self._by == "norm" else call.key_tokens
         whole, candidates = tokens.whole or tokens, tokens.real
         if self._layers and not torch.equal(whole.real, self.tokens.real):
@@ -170,22 +167,19 @@ def find_sinks(
 
     def add(batch: Batch) -> None:
         peaks = _Peaks(by, candidates, findings)
-        trials.run(batch, observer=Listener(sublayers, peaks.listen, forward is None, needs_weights=False))
+        trials.listen(batch, sublayers, peaks.listen)
         count(batch, peaks)
 
     def result(interrupted: bool) -> FoundSinks | None:
         if not inputs_done:
             return None
-        if not interrupted and (unmatched := nothing_matched(findings)):
-            raise InputError(unmatched)
-        for note in batcher.notes():
-            warn(note)
+        if not interrupted:
+            require_matched(findings)
+        table = trials.finish_table(_table(rows, batcher), inputs_done, interrupted)
         if not rows:
             warn(
                 f"No token has over {ratio:g} times the usual {by}; the highest has {highest:.3g}. Lower ratio=."
             )
-        table = _table(rows, batcher)
-        table.attrs = {**batcher.protocol(), "inputs": inputs_done, "interrupted": interrupted}
         places = {n: _selection(own, is_typed) for n, own in table.groupby("input")}
         size = following if interrupted else batcher.roster.size or following
         entries = tuple(map(places.get, range(size)))

@@ -120,7 +120,6 @@ def sink_tokens(
             if as_sink
         ]
         frame = nodes.frame() if nodes else pd.DataFrame(rows, columns=_COLUMNS)
-        frame.attrs = {**batcher.protocol(), "inputs": inputs_done, "interrupted": interrupted}
-        return frame
+        return trials.finish_table(frame, inputs_done, interrupted)
 
     return over_batches(host, with_progress(batcher, progress), add, table)

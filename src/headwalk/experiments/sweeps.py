@@ -15,7 +15,7 @@ from headwalk.inputs.batches import Batch, Batcher
 from headwalk.inputs.running import open_host
 from headwalk.interventions import ScaleToken
 from headwalk.interventions.choices import Target
-from headwalk.record.selection import Finding, nothing_matched, sought
+from headwalk.record.selection import Finding, require_matched, sought
 from headwalk.report.kinds import NormSweep
 from headwalk.report.result import summarised
 from headwalk.runs.intervening import warn_of_convention
@@ -95,8 +95,4 @@ def norm_sweep(
             target=repr(edits[0].target), site=site, threshold=threshold, seed=seed
         )
 
-    def require_a_target() -> None:
-        if unmatched := nothing_matched(findings):
-            raise InputError(unmatched)
-
-    return trials.result(measure, build, NormSweep, progress, require_a_target)
+    return trials.result(measure, build, NormSweep, progress, lambda: require_matched(findings))

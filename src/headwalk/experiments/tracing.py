@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
-from headwalk.errors import InputError, NotApplicableError, UnsupportedModelError
+from headwalk.errors import InputError, NotApplicableError
 from headwalk.experiments.metrics import (
     LogitDiff,
     Metric,
@@ -18,7 +18,7 @@ from headwalk.experiments.metrics import (
     fitted_metric,
     metric_values,
 )
-from headwalk.experiments.trials import Runner, Trials
+from headwalk.experiments.trials import Runner, Trials, require_first_visit, require_ran
 from headwalk.hooks import Observer, shared
 from headwalk.hooks.builder import Amend, HeadOutputs
 from headwalk.hooks.flags import read_together
@@ -29,7 +29,7 @@ from headwalk.interventions.applier import Applier
 from headwalk.interventions.plan import Place
 from headwalk.interventions.routing import Routing
 from headwalk.record import AttentionCall, Tokens, upload
-from headwalk.record.selection import Finding, nothing_matched
+from headwalk.record.selection import Finding, require_matched
 from headwalk.record.unpacking import unpacked
 from headwalk.runs.protocol import facts_of
 
@@ -142,20 +142,17 @@ class Tracer:
         return next(iter(self.tokens.values()))[0].size
 
     def metric_under(self, batch: Batch, edits: Iterable[Edit], size: int) -> Float[Tensor, "batch"]:
-        return self._metric_of(batch, edits, None, lambda: size).double()
+        return self._metric_of(batch, edits, None, lambda: size)
 
     def metric_while(
         self, batch: Batch, observer: Observer, size: Callable[[], int]
     ) -> Float[Tensor, "batch"]:
-        return self._metric_of(batch, (), observer, size).double()
+        return self._metric_of(batch, (), observer, size)
 
     def _visit(self, place: Place, call: AttentionCall) -> Traced:
-        if call.tokens.past or (
-            place.layer in self.tokens and self.tokens[place.layer][0] is not call.tokens.apart
-        ):
-            raise UnsupportedModelError(
-                "An experiment needs forward= to call the model once, with no filled cache."
-            )
+        earlier = self.tokens.get(place.layer)
+        # Two traces may visit one call, each at its own point.
+        require_first_visit(call, earlier is not None and earlier[0] is not call.tokens.apart)
         packing, rows = call.tokens.packing, place.rows(call)
         call = unpacked(replace(call, x=None, residual=None, query_state=None, weights=None))
         rows = rows if packing is None else packing.apart(rows, 2) & call.tokens.real[:, None]
@@ -167,10 +164,7 @@ class Tracer:
         return Traced(place.layer, call, rows, None)
 
     def _size_once_run(self) -> int:
-        if idle := [layer for layer in self.layers if layer not in self.tokens]:
-            raise InputError(
-                f"Layers {idle} did not run. Choose the others with layers=; a decoder needs labels."
-            )
+        require_ran(self.layers, self.tokens)
         return self.size
 
     def _traced_metric(self, batch: Batch, traces: list[Trace]) -> Tensor:
@@ -207,7 +201,7 @@ class Tracer:
 
         traces = [replace(self._trace, point=p, visit=partial(visit, p)) for p in readers or ["attended"]]
         if not readers:
-            return self._traced_metric(batch, traces).double()
+            return self._traced_metric(batch, traces)
         self._require_no_routing()
         freezing = shared((id(self._host.module), "frozen"), partial(_frozen, self._host.module))
         with freezing, torch.inference_mode(False), torch.enable_grad():
@@ -215,7 +209,7 @@ class Tracer:
             if values.requires_grad and anchors:
                 torch.autograd.grad(values.sum(), anchors, allow_unused=True)
         self._check_gradients(batch, reached)
-        return values.detach().double()
+        return values.detach()
 
     def _require_no_routing(self) -> None:
         appliers = (
@@ -245,8 +239,7 @@ class Tracer:
         """What only the whole run can show."""
         if isinstance(self._metric, LogitDiff) and self._batcher.roster.size is not None:
             self._metric.require_count(self._batcher.roster.size)
-        if unmatched := nothing_matched(self.findings):
-            raise InputError(unmatched)
+        require_matched(self.findings)
         if self.tokens and not self._with_rows:
             raise InputError("queries= chooses no token of any input.")
         if self._flat and len(self._flat) == self._with_rows + self._without_rows:

@@ -1,11 +1,12 @@
 """What the experiments share: runs of one batch under edits, and per-input values that become a result."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from contextlib import nullcontext, suppress
 from typing import Any, TypeVar
 
 import numpy as np
+import pandas as pd
 import torch
 import xarray as xr
 from jaxtyping import Bool, Float
@@ -32,21 +33,27 @@ from headwalk.stats.measurement import Fact
 R = TypeVar("R", bound=Result)
 Values = dict[str, Tensor]
 Runner = Callable[[Any, Any], Any]
+Listen = Callable[[int, AttentionCall, tuple[str, ...]], None]
 
 
-class Listener(Observer):
-    """An observer that hands each layer's record to a function."""
+def require_first_visit(call: AttentionCall, was_seen: bool) -> None:
+    if call.tokens.past or was_seen:
+        raise UnsupportedModelError(
+            "An experiment needs forward= to call the model once, with no filled cache."
+        )
 
-    def __init__(
-        self,
-        sublayers: list[Sublayer],
-        listen: Callable[[int, AttentionCall, tuple[str, ...]], None],
-        stops: bool,
-        needs_weights: bool = True,
-    ) -> None:
+
+def require_ran(layers: Iterable[int], ran: Container[int]) -> None:
+    if idle := [layer for layer in layers if layer not in ran]:
+        raise InputError(f"Layers {idle} did not run. Choose others with layers=; a decoder needs labels.")
+
+
+class _Relay(Observer):
+    """Hands each layer's number, record and edits to a function."""
+
+    def __init__(self, sublayers: list[Sublayer], listen: Listen, needs_weights: bool) -> None:
         super().__init__(sublayers)
-        self.needs_weights = needs_weights
-        self._listen, self.stops_after = listen, sublayers[-1].stack if stops else None
+        self._listen, self.needs_weights = listen, needs_weights
 
     def observe(
         self, forward: Forward, sublayer: Sublayer, call: AttentionCall, edits: tuple[str, ...]
@@ -74,10 +81,7 @@ class KeyScores(Observer):
     def observe(
         self, forward: Forward, sublayer: Sublayer, call: AttentionCall, edits: tuple[str, ...]
     ) -> None:
-        if call.tokens.past or sublayer.layer in self.by_layer:
-            raise UnsupportedModelError(
-                "An experiment needs forward= to call the model once, with no filled cache."
-            )
+        require_first_visit(call, sublayer.layer in self.by_layer)
         self.forward, self.tokens = forward, call.tokens.whole or call.tokens
         self.by_layer[sublayer.layer] = call.key_tokens.in_whole(key_scores(call.attention).cpu())
         if call.attention.visibility.after != 0:
@@ -118,6 +122,15 @@ class Trials:
         with editing, watching, suppress(ForwardStopped):
             return run_batch(self.host, batch, self._forward)
         return None
+
+    def listen(
+        self, batch: Batch, sublayers: list[Sublayer], listen: Listen, needs_weights: bool = False
+    ) -> None:
+        """Show `listen` these layers' records. Without forward=, the model stops after the last of them."""
+        observer = _Relay(sublayers, listen, needs_weights)
+        if self._forward is None:
+            observer.stops_after = sublayers[-1].stack
+        self.run(batch, observer=observer)
 
     def scores(
         self, batch: Batch, edits: Iterable[Edit] = (), to_the_end: bool = False
@@ -188,6 +201,13 @@ class Trials:
 
         batches = with_progress(self._batcher, progress) if batches is None else batches
         return over_batches(self.host, batches, add, finished, both_passes)
+
+    def finish_table(self, table: pd.DataFrame, inputs: int, interrupted: bool) -> pd.DataFrame:
+        """For an experiment that gives a table in place of a `Result`: warn of its inputs, and describe them."""
+        for note in self._batcher.notes():
+            warn(note)
+        table.attrs = {**self._batcher.protocol(), "inputs": inputs, "interrupted": interrupted}
+        return table
 
     def _dataset(self, build: Callable[[Values, np.ndarray], xr.Dataset], interrupted: bool) -> xr.Dataset:
         numbers, lengths, values = zip(*self._finished, strict=True)

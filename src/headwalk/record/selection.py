@@ -49,6 +49,11 @@ def nothing_matched(findings: Iterable[Finding]) -> str | None:
     )
 
 
+def require_matched(findings: Iterable[Finding]) -> None:
+    if unmatched := nothing_matched(findings):
+        raise InputError(unmatched)
+
+
 def found_late(findings: Iterable[Finding]) -> list[str]:
     """Warnings."""
     return [

@@ -37,9 +37,9 @@ class Intervention(Attachment):
             warn(
                 "The model never ran inside hw.intervene, so nothing was edited. Call it in the same thread."
             )
-        self.require_some_effect()
+        self._require_some_effect()
 
-    def require_some_effect(self) -> None:
+    def _require_some_effect(self) -> None:
         self._applier.warn_of_late_matches()
         if idle := self._applier.idle_edit():
             raise InputError(idle)
