@@ -10,6 +10,7 @@ from pathlib import Path
 import matplotlib
 import nbformat
 import pytest
+import torch
 from nbclient import NotebookClient
 
 import headwalk as hw
@@ -26,13 +27,109 @@ def blocks(page, language):
     return re.findall(rf"(?ms)^```{language}\n(.*?)^```", PAGES[page])
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
-def test_python_blocks_run_in_order(page, tmp_path, monkeypatch):
+def is_quoted_from(quote, printed):
+    """White space may differ, and decimals by what another processor's rounding could do."""
+    pattern = "(-?[0-9.e-]+)".join(map(re.escape, DECIMAL.split(" ".join(quote.split()))))
+    quoted = pytest.approx([float(number) for number in DECIMAL.findall(quote)], abs=0.011)
+    return any(
+        [float(number) for number in found.groups()] == quoted
+        for found in re.finditer(pattern, " ".join(printed.split()))
+    )
+
+
+def check_start(names):
+    layer, x, report = names["run"][0], names["x"][0], names["report"]
+    walk, patterns = layer.walk()[0], layer.pattern()[0]
+    kinds = {"copy": names["copy"], "swap": names["swap"], "average": (names["copy"] + names["swap"]) / 2}
+
+    def shown(value):
+        numbers = [f"{round(number, 3):g}" for number in torch.as_tensor(value).flatten().tolist()]
+        return numbers[0] if len(numbers) == 1 else f"({', '.join(numbers)})"
+
+    expected, total, terms, deviations = [], 0, [], {}
+    for i, j in torch.tril_indices(3, 3).T.tolist():
+        transport = layer.transport(i, j).AB
+        (kind,) = (name for name, matrix in kinds.items() if torch.allclose(matrix, transport))
+        arrives, gram = x[j] @ transport, transport.T @ transport
+        gap = (x[i] - arrives).square().sum()
+        total += walk[i, j] * gap
+        deviations[kind] = shown((gram / gram.diag().mean() - torch.eye(2)).norm() / 2)
+        terms += [f"{shown(walk[i, j])} * {shown(arrives)}"] * (i == 2)
+        for row in (
+            map(shown, (*patterns[:, i, j], walk[i, j])),
+            (shown(layer.mixing_weights(i, j)[0]), kind, shown(x[j]), shown(arrives)),
+            map(shown, (x[i], arrives, gap, walk[i, j] * gap)),
+        ):
+            expected.append(f"| {i} ← {j} | {' | '.join(row)} |")
+
+    traded = names["Layer"](names["head_1"], names["head_0"])
+    with hw.capture(traded) as other:
+        traded(x[None])
+    assert torch.equal(other[0].walk()[0], walk) and deviations["copy"] == deviations["swap"]
+    assert all(torch.allclose(x[j] @ other[0].transport(1, j).AB, x[1]) for j in (0, 1))
+    writes = layer.head_outputs()[0, 2]
+    expected += [
+        f"x₀ = {shown(x[0])}, x₁ = {shown(x[1])}, x₂ = {shown(x[2])}",
+        f"/ 3 = {shown(report['first_token_score'].values[0, 0])}.",
+        f"2 * [{' + '.join(terms)}] = {shown(names['y'][0, 2])}",
+        f"head 0 writes {shown(writes[0])} and head 1 writes {shown(writes[1])}",
+        f"It is {deviations['copy']} for a copy or a swap, and {deviations['average']} for the average",
+        f"deviation is {shown(report['isometry_deviation'].item())}.",
+        f"{shown(total)} / {shown(2 * x.square().sum())} = {shown(report['connection_energy'].item())}.",
+        f"energy falls to {shown(other[0].energy().sum())}.",
+    ]
+    prose = " ".join(PAGES["docs/start.md"].replace("\N{MULTIPLICATION SIGN}", "*").split())
+    assert [claim for claim in expected if claim not in prose] == []
+
+
+def check_training(names):
+    slow, fast = names["slow"].series(), names["fast"].series().data.sel(step=40)
+    assert slow["max_logit"].max() < 1 and abs(slow["entropy"] - 2.5).max() < 0.1
+    assert fast["max_logit"].max() > 50 and fast["entropy"].mean() < 0.5
+
+
+def check_graphs(names):
+    enrichment, ablation = names["table"].set_index("type")["enrichment"], names["ablation"]
+    assert enrichment.loc[[0, 1]].min() > 10 and enrichment.loc[[2, 3]].max() < 0.5
+    assert ablation["clean"].item() > 0.95 and 0.3 < ablation["sink"].item() < 0.7
+    assert all(ablation[control].item() > 0.85 for control in names["controls"])
+
+
+def check_sinks(names):
+    assert len(names["sinks"].table) == 9
+
+
+DECIMAL = re.compile(r"-?\d+\.\d+")
+# What a page says in its prose, beyond the output that it quotes.
+CLAIMS = {
+    "docs/start.md": check_start,
+    "docs/sinks.md": check_sinks,
+    "docs/training.md": check_training,
+    "docs/graphs.md": check_graphs,
+}
+# tests/experiments/test_graphon_checks.py runs that page.
+RUN_HERE = [page for page in PAGES if blocks(page, "python") and page != "docs/graphons.md"]
+
+
+@pytest.mark.parametrize("page", RUN_HERE)
+def test_python_blocks_run_in_order_and_give_what_the_page_says(page, tmp_path, monkeypatch, capsys):
     matplotlib.use("Agg")
     monkeypatch.chdir(tmp_path)
     # In a file, since nnsight reads the source of a trace.
     (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")), encoding="utf-8")
-    assert runpy.run_path(str(tmp_path / "page.py"))["hw"] is hw
+    names = runpy.run_path(str(tmp_path / "page.py"))
+    assert names["hw"] is hw
+
+    printed = capsys.readouterr().out
+    for quote in (part for block in blocks(page, "text") for part in re.split(r"(?m)^\.\.\.$", block)):
+        assert is_quoted_from(quote, printed), f"{page} quotes:\n{quote}\nbut prints:\n{printed}"
+    if page in CLAIMS:
+        CLAIMS[page](names)
+
+
+def test_the_first_page_has_a_script_that_draws_its_picture():
+    figure = runpy.run_path(str(ROOT / "docs" / "draw_start.py"))["draw"]()
+    assert any("12 / 32 = 0.375" in ax.get_title() for ax in figure.axes)
 
 
 def test_commands_run_in_order(tmp_path, monkeypatch):
@@ -96,14 +193,30 @@ def test_the_tutorial_runs(run_notebook):
     assert any("<iframe" in data.get("text/html", "") for data in shown)
 
 
+def without_code(text):
+    return re.sub(r"(?ms)^```.*?^```", "", text)
+
+
 def test_links_lead_somewhere():
+    broken = []
     for page, text in PAGES.items():
-        for target, anchor in re.findall(r"\]\(([^)#:]+)(?:#([^)]+))?\)", text):
-            path = (ROOT / page).parent / target
-            assert path.exists(), (page, target)
-            assert not anchor or re.search(
-                rf"(?im)^#+ {anchor.replace('-', '[ -]')}\??$", path.read_text(encoding="utf-8")
-            ), (page, anchor)
+        for target, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", without_code(text)):
+            path = (ROOT / page).parent / target if target else ROOT / page
+            if not path.exists():
+                broken.append((page, target))
+            elif anchor:
+                headings = re.findall(r"(?m)^#+ (.+)$", without_code(path.read_text(encoding="utf-8")))
+                if anchor not in {
+                    re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings
+                }:
+                    broken.append((page, target, anchor))
+    assert not broken
+
+
+def test_the_readme_lists_every_page():
+    assert set(re.findall(r"(?m)^\| \[.+?\]\((docs/\w+\.md)\)", PAGES["README.md"])) == set(PAGES) - {
+        "README.md"
+    }
 
 
 def test_the_api_reference_and_the_key_tables_are_current_and_whole():
