@@ -44,7 +44,7 @@ def why_no_layers(root: nn.Module) -> str:
         "take the softmax and the sum. It has no parameters, so your checkpoints still load:\n"
         "    self.attend = hw.EdgeAttention(heads, d_head)  # in __init__\n"
         "    z = self.attend(scores, values, edge_index)  # in forward\n"
-        "Scores are [edge, head], and values and z are [node, head, d_head]. See docs/graphs.md."
+        "Scores are [edge, head], and values and z are [node, head, d_head]. See docs/models.md."
     )
 
 
