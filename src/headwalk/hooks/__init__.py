@@ -8,7 +8,8 @@ and at each attention `Sublayer` a `CallBuilder`. A host's hooks feed that build
 from headwalk.hooks.attaching import Hooks, hidden_state, shadow, shared, with_hidden_state
 from headwalk.hooks.builder import CallBuilder, LayerEdit
 from headwalk.hooks.clients import Client, Editor, ForwardStopped, Observer
-from headwalk.hooks.forward import Forward, ForwardInputs
+from headwalk.hooks.forward import Forward
+from headwalk.hooks.forward_inputs import ForwardInputs
 from headwalk.hooks.sublayer import AllLayers, Arguments, Sublayer, Wiring
 from headwalk.hooks.tap import Tap
 

@@ -216,3 +216,8 @@ def with_hidden_state(args: tuple, kwargs: dict, state: Tensor) -> tuple[tuple, 
         name = "hidden_states" if "hidden_states" in kwargs else next(iter(kwargs))
         return args, {**kwargs, name: state}
     return (state, *args[1:]), kwargs
+
+
+def with_every_use(args: tuple, kwargs: dict, old: Any, new: Any) -> tuple[tuple, dict]:
+    """A layer may be given one state as its query, key and value."""
+    return tuple(new if a is old else a for a in args), {n: new if a is old else a for n, a in kwargs.items()}

@@ -85,7 +85,7 @@ class _Track:
     latest: dict[Hashable, tuple[AttentionCall, Held]] = field(default_factory=dict)
 
 
-class Block:
+class DecodingBlock:
     """The steps of one `generate` that have run but are not yet measured.
 
     The `Tap` gives `hold` each layer's record, and calls `add` when the step has ended. `finish` runs when the block
@@ -93,7 +93,9 @@ class Block:
     """
 
     def __init__(self, observers: list[Observer], stack: nn.Module, first: Forward) -> None:
+        assert first.generation is not None
         self.observers, self.generation, self._stack = observers, first.generation, stack
+        self._listed_in = [*(observer.unfinished for observer in observers), first.generation.unfinished]
         self._tracks: dict[Hashable, _Track] = {}
         self._steps: list[tuple[Tokens, dict[Hashable, _Row]]] = []
         self._rows: dict[Hashable, _Row] = {}
@@ -149,11 +151,9 @@ class Block:
             self._steps.append((forward.history.tokens, rows))
             if len(self._steps) == 1:
                 self._step_bytes = sum(table.nbytes for row in rows.values() for table in row.tables.values())
-                forward.history.block = self
-                for observer in self.observers:
-                    observer.unfinished[self] = self.finish
-                if forward.generation is not None:
-                    forward.generation.unfinished[self] = self.finish
+                forward.history.decoding_block = self
+                for unfinished in self._listed_in:
+                    unfinished[self] = self.finish
             if len(self) >= MAX_STEPS or len(self) * self._step_bytes >= MAX_BYTES:
                 self.finish()
 
@@ -162,10 +162,9 @@ class Block:
             steps, self._steps, last, self._last = self._steps, [], self._last, None
             if last is None:
                 return
-            last.history.block = None
-            for waiting in (*self.observers, last.generation):
-                if waiting is not None:
-                    waiting.unfinished.pop(self, None)
+            last.history.decoding_block = None
+            for unfinished in self._listed_in:
+                unfinished.pop(self, None)
             with torch.no_grad():
                 cuts = [
                     stop for stop in range(1, len(steps)) if not self._can_join(*steps[stop - 1 : stop + 1])

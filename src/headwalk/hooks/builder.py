@@ -28,8 +28,8 @@ State = Float[Tensor, "batch query d"]
 HeadOutputs = Float[Tensor, "batch query head d_head"]
 # Changes a record so that it describes what an edit did to z.
 Amend = Callable[[AttentionCall], AttentionCall]
-# Gives `Values`, or just its first two. That, or reading the weights, may raise `NotApplicableError`.
-ReadValues = Callable[[], tuple]
+# It may raise `NotApplicableError`, and so may reading the weights.
+ReadValues = Callable[[], "Values"]
 # A host's own check of a builder's record, given the z and any pattern that the model computed.
 Check = Callable[["CallBuilder", Tensor, Tensor | None], None]
 _CHANGED_CACHE = (
@@ -62,7 +62,7 @@ class LayerEdit(NamedTuple):
 
 @dataclass(eq=False)
 class Held:
-    """What a decoding step's builder notes in place of checking, for its `Block` to check later."""
+    """What a decoding step's builder notes in place of checking, for its `DecodingBlock` to check later."""
 
     read_weights: Callable[[], OVWeights] | None = None
     check: Check | None = None
@@ -183,7 +183,7 @@ class CallBuilder:
         if self.needs_weights:
             require_no_transform("An edit that reads the weights")
             try:
-                self._read_values(call, Values(*read_values()))
+                self._read_values(call, read_values())
             except NotApplicableError as reason:
                 self.refuse_transport(str(reason))
             if not self.takes_late_checks and self.edits:

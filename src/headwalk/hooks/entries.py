@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from headwalk.hooks.attaching import Hooks, shadow
-from headwalk.hooks.forward import ForwardInputs
+from headwalk.hooks.forward_inputs import ForwardInputs
 from headwalk.hooks.tap import Tap
 from headwalk.hooks.threads import PerThread
 

@@ -1,72 +1,31 @@
 """One forward call of a stack of layers: its tokens, padding, documents and masks."""
 
 import copy
-import zlib
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
-from jaxtyping import Bool, Float, Int, UInt64
+from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
-from headwalk.errors import InputError, UnsupportedModelError
+from headwalk.errors import UnsupportedModelError
 from headwalk.hooks import masks
 from headwalk.hooks.backlog import Backlog
-from headwalk.hooks.documents import NOT_KEPT_APART, UNEXPLAINED_BLOCKS, Boundaries, without_lone_tokens
+from headwalk.hooks.documents import NOT_KEPT_APART, UNEXPLAINED_BLOCKS, without_lone_tokens
 from headwalk.hooks.expected import EXPECTED
 from headwalk.hooks.flags import Flags
+from headwalk.hooks.forward_inputs import ForwardInputs
 from headwalk.hooks.generation import Generation
 from headwalk.hooks.history import Histories
 from headwalk.hooks.sketches import Sketches
 from headwalk.record import Packing, Tokens, Visibility
-from headwalk.record.edges import Graph
-from headwalk.record.images import Images
 from headwalk.record.roster import Roster
 from headwalk.record.tokens import all_real
 
 # A larger mask is quicker to read where it is, at the cost of one wait in the first layer that uses it.
 _SMALL_MASK = 2**20
-
-
-@dataclass(frozen=True, eq=False)
-class ForwardInputs:
-    """What a host could read from the stack's arguments."""
-
-    ids: Int[Tensor, "batch query"] | None = None
-    # The embeddings or pixels, for a call that has no ids.
-    content: Tensor | None = None
-    # The ids that a model round this stack has embedded for it, and those that its encoder read.
-    outer_ids: Int[Tensor, "batch query"] | None = None
-    source_ids: Int[Tensor, "batch key"] | None = None
-    mask: Any = None
-    # Whether the stack has no `attention_mask`, so that only its layers' masks can show the padding.
-    masks_itself: bool = False
-    cache: Any = None
-    past: int = 0
-    asks_for_cache: bool = False
-    # Whether later steps write over the cache's tensors, as in a static cache.
-    cache_is_overwritten: bool = False
-    eos: tuple[int, ...] = ()
-    # The tokens that a batch may be padded with.
-    fillers: tuple[int, ...] = ()
-    # Set by hosts that pad on the right and then pass no mask.
-    trailing_pad: int | None = None
-    # Advice for whoever is measuring this call.
-    warning: str | None = None
-    context_length: int | None = None
-    is_rotary: bool = False
-    graph: Graph | None = None
-    # For graphs: the same inputs as a layer with more slots has them, given any table of the real ones.
-    widened: Callable[[int, Bool[Tensor, "batch slot"] | None], "ForwardInputs"] | None = None
-    images: Images | None = None
-    # How many inputs there are, where a layer might cut each into several rows.
-    rows: int | None = None
-    # Whether this tower runs as part of a call whose inputs another tower has.
-    is_companion: bool = False
-    boundaries: Boundaries = field(default_factory=Boundaries)
 
 
 def _version(mask: Any) -> int | None:
@@ -260,41 +219,54 @@ class Forward:
     def _extend_history(self, batch: int, new: int, layer_mask: Any) -> Tokens:
         inputs, earlier = self.inputs, self.history.tokens
         ids, outer_ids = (_fitting(table, batch, new) for table in (inputs.ids, inputs.outer_ids))
-        real = self._real_slots(batch, new, ids, layer_mask)
-        open_ended = inputs.asks_for_cache or inputs.cache is not None or self.generation is not None
+        real = inputs.real_slots(batch, new, ids, layer_mask)
         if earlier is None:
-            if inputs.past:
-                real, ids, outer_ids = torch.cat([self._real_before(batch, new), real], 1), None, None
-            elif (is_masked := masks.is_pairwise(layer_mask)) or inputs.boundaries.reach_the_kernel:
-                pairwise = layer_mask if is_masked else None
-                real = inputs.boundaries.without_filler(real, ids, inputs.fillers, pairwise)
-            EXPECTED.value.require_understood(None if inputs.ids is None else inputs.ids.cpu(), real)
-            if not inputs.is_companion and (added := EXPECTED.value.added_tokens(inputs.ids, real)):
-                self.note(
-                    f"The model adds {added} tokens of its own to each input, such as a soft prompt or an image. "
-                    "Lengths and positions count them."
-                )
-            prompt = self.memory.setdefault((self._histories, "prompt"), real.shape[1])
-            packing = self._documents(real, layer_mask)
-            count = batch if packing is None else len(packing)
-            own = Roster(self._tokenizer, count, self._unit(packing))
-            return Tokens(
-                real,
-                new,
-                prompt,
-                ids,
-                open_ended=open_ended,
-                graph=inputs.graph,
-                images=inputs.images,
-                given=EXPECTED.value.layout_of(real),
-                packing=packing,
-                rotation=inputs.boundaries.model_positions(real)
-                if inputs.is_rotary and not inputs.past
-                else None,
-                outer_ids=outer_ids,
-                prompt_is_known=not inputs.past or self.generation is not None,
-                **EXPECTED.value.places(count, own),
+            return self._first_tokens(real, ids, outer_ids, layer_mask)
+        return self._next_tokens(earlier, real, ids, outer_ids)
+
+    def _first_tokens(
+        self, real: Bool[Tensor, "batch new"], ids: Tensor | None, outer_ids: Tensor | None, layer_mask: Any
+    ) -> Tokens:
+        """Of a prompt, or of a step whose cache was filled outside the block."""
+        inputs, (batch, new) = self.inputs, real.shape
+        if inputs.past:
+            real, ids, outer_ids = torch.cat([inputs.real_before(batch, new), real], 1), None, None
+        elif (is_masked := masks.is_pairwise(layer_mask)) or inputs.boundaries.reach_the_kernel:
+            pairwise = layer_mask if is_masked else None
+            real = inputs.boundaries.without_filler(real, ids, inputs.fillers, pairwise)
+        EXPECTED.value.require_understood(None if inputs.ids is None else inputs.ids.cpu(), real)
+        if not inputs.is_companion and (added := EXPECTED.value.added_tokens(inputs.ids, real)):
+            self.note(
+                f"The model adds {added} tokens of its own to each input, such as a soft prompt or an image. "
+                "Lengths and positions count them."
             )
+        prompt = self.memory.setdefault((self._histories, "prompt"), real.shape[1])
+        packing = self._documents(real, layer_mask)
+        count = batch if packing is None else len(packing)
+        own = Roster(self._tokenizer, count, self._unit(packing))
+        return Tokens(
+            real,
+            new,
+            prompt,
+            ids,
+            open_ended=self._is_open_ended,
+            graph=inputs.graph,
+            images=inputs.images,
+            given=EXPECTED.value.layout_of(real),
+            packing=packing,
+            rotation=inputs.boundaries.model_positions(real)
+            if inputs.is_rotary and not inputs.past
+            else None,
+            outer_ids=outer_ids,
+            prompt_is_known=not inputs.past or self.generation is not None,
+            **EXPECTED.value.places(count, own),
+        )
+
+    def _next_tokens(
+        self, earlier: Tokens, real: Bool[Tensor, "batch new"], ids: Tensor | None, outer_ids: Tensor | None
+    ) -> Tokens:
+        """Of a decoding step: the earlier tokens, and then these."""
+        inputs, (batch, new) = self.inputs, real.shape
         if len(earlier.real) != batch:
             raise UnsupportedModelError("The cache's batch size changed between two decoding steps.")
         ended = None if earlier.ended is None else earlier.ended[:, -1:].expand(-1, new)
@@ -309,12 +281,16 @@ class Forward:
             ids=_continued(earlier.ids, ids),
             outer_ids=_continued(earlier.outer_ids, outer_ids),
             ended=ended,
-            open_ended=open_ended,
+            open_ended=self._is_open_ended,
             graph=None,
             given=None,
             rotation=None,
             is_reordered=self._searches_beams,
         )
+
+    @property
+    def _is_open_ended(self) -> bool:
+        return self.inputs.asks_for_cache or self.inputs.cache is not None or self.generation is not None
 
     @property
     def _searches_beams(self) -> bool:
@@ -325,43 +301,6 @@ class Forward:
             return "documents in the packed batch"
         return "rows in this call" + " (counting any beams and returned sequences)" * (
             self.generation is not None
-        )
-
-    def _real_slots(
-        self, batch: int, new: int, ids: Tensor | None, layer_mask: Any
-    ) -> Bool[Tensor, "batch new"]:
-        mask, past, pad = self.inputs.mask, self.inputs.past, self.inputs.trailing_pad
-        if isinstance(mask, dict):
-            mask = next((entry for entry in mask.values() if entry is not None), None)
-        if mask is None and self.inputs.masks_itself and masks.is_pairwise(layer_mask):
-            return masks.attended_slots(layer_mask, batch, past, new)
-        if mask is None:
-            if pad is not None and ids is not None and not past and (ids[:, -1] != pad).any():
-                trailing = (ids == pad).flip(1).cumprod(1).flip(1).bool()
-                trailing[:, 0] = False
-                return ~trailing
-            return all_real(batch, new)
-        if isinstance(mask, Tensor) and mask.shape in ((batch, past + new), (batch, new)):
-            return mask[:, -new:].cpu() != 0
-        for pairwise in (mask, layer_mask):
-            if masks.is_pairwise(pairwise):
-                return masks.attended_slots(pairwise, batch, past, new)
-        if isinstance(mask, Tensor) and mask.all():
-            return all_real(batch, new)
-        raise UnsupportedModelError(
-            f"Cannot tell which of {batch} x {new} tokens are padding from an attention_mask of shape "
-            f"{list(getattr(mask, 'shape', ()))}. Pass one of shape [batch, pos]."
-        )
-
-    def _real_before(self, batch: int, new: int) -> Bool[Tensor, "batch past"]:
-        mask, past = self.inputs.mask, self.inputs.past
-        if mask is None:
-            return all_real(batch, past)
-        if isinstance(mask, Tensor) and mask.shape == (batch, past + new):
-            return mask[:, :past].cpu() != 0
-        raise UnsupportedModelError(
-            "The cache was filled outside this block, and attention_mask does not say which of its tokens "
-            "are padding. Run the prompt inside the block."
         )
 
     def visibility(
@@ -420,37 +359,3 @@ class Forward:
                 outer_ids=_fitting(self.inputs.source_ids, *real.shape),
             )
         return source
-
-    def input_hashes(self, tokens: Tokens) -> UInt64[np.ndarray, "batch"]:
-        """A hash of each prompt, whatever batch it is in."""
-        content = self.inputs.content
-        if tokens.content_hash is not None:
-            return tokens.content_hash
-        if content is not None and self.packing is not None and content.shape[:2] == self.packing.shape:
-            content = self.packing.apart(content)
-        if content is None or tokens.past or len(content) != len(tokens.real):
-            raise UnsupportedModelError(
-                "A random token is seeded by the prompt, which this block has not seen. Run the prompt inside "
-                "the block, or pass a position or a mask."
-                if tokens.past
-                else "A random token is seeded by its input, but the model's arguments hold no tensor with a row "
-                "for each input. Pass a position or a mask."
-            )
-        rows = content.detach().float().cpu()
-        by_token = rows.ndim == 3 and rows.shape[1] == tokens.slots
-        parts = (row[real] if by_token else row for row, real in zip(rows, tokens.real, strict=True))
-        return np.array([zlib.crc32(part.numpy().tobytes()) for part in parts], dtype=np.uint64)
-
-    def require_within_context(self) -> None:
-        ids, mask, limit = self.inputs.ids, self.inputs.mask, self.inputs.context_length
-        if ids is None or limit is None or self.inputs.past + ids.shape[1] <= limit:
-            return
-        is_flat = isinstance(mask, Tensor) and mask.ndim == 2
-        length = int(mask.count_nonzero(-1).max()) if is_flat else self.inputs.past + ids.shape[1]
-        real = mask.cpu() != 0 if is_flat and mask.shape == ids.shape else all_real(*ids.shape)
-        if not self.inputs.past and (packing := self.inputs.boundaries.intended(real)) is not None:
-            length = int(packing.widths.max())
-        if length > limit:
-            raise InputError(
-                f"An input of {length} tokens is longer than the model's context of {limit}. Shorten it."
-            )

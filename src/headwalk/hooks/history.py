@@ -17,8 +17,8 @@ class History:
     tokens: Tokens | None = None
     # Each layer's newest value vectors, to notice a cache that was reordered between calls.
     newest_values: dict[Any, Tensor] = field(default_factory=dict)
-    # The decoding steps that are not measured yet: a `Block`.
-    block: Any = None
+    # The decoding steps that are not measured yet: a `DecodingBlock`.
+    decoding_block: Any = None
     # Under `attach`, another thread may ask for a report, which measures that block.
     lock: Any = field(default_factory=threading.RLock)
     # Whatever a `with` block wants to keep for as long as the cache lives.

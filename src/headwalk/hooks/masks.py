@@ -15,10 +15,6 @@ from headwalk.record import Packing, Visibility, upload
 # Additive masks use the dtype's minimum, -inf, -1e9 or -1e4, which bf16 rounds to this.
 _MASKED = -9984.0
 _CHUNK_ELEMENTS = 2**22
-ACROSS_DOCUMENTS = (
-    "A row is packed with several documents, but in one layer they attend to each other, so they are neither "
-    "separate inputs nor one. Run them as rows of their own."
-)
 
 
 def is_pairwise(mask: Any) -> bool:
@@ -87,6 +83,14 @@ def cuts(mask: Any, real: Bool[Tensor, "batch slot"]) -> Bool[Tensor, "batch slo
     return (reach_back >= own) & (reach_ahead < own)
 
 
+def require_kept_apart(mask: Any, real: Bool[Tensor, "batch slot"], packing: Packing | None) -> None:
+    if packing is not None and not cuts(mask, real)[packing.rows, packing.starts].all():
+        raise UnsupportedModelError(
+            "A row is packed with several documents, but in one layer they attend to each other, so they are neither "
+            "separate inputs nor one. Run them as rows of their own."
+        )
+
+
 def read_pairwise(
     mask: Any,
     query_real: Bool[Tensor, "batch query"],
@@ -99,8 +103,7 @@ def read_pairwise(
     Given a `copy` of the mask on the CPU, it asks the device nothing.
     """
     (batch, queries), keys, read = query_real.shape, key_real.shape[1], mask if copy is None else copy
-    if packing is not None and not cuts(read, key_real)[packing.rows, packing.starts].all():
-        raise UnsupportedModelError(ACROSS_DOCUMENTS)
+    require_kept_apart(read, key_real, packing)
     counts, findings = [], []
     for rows in _chunks(batch, queries, keys):
         block = _rows(read, rows, keys)

@@ -14,7 +14,7 @@ from headwalk.hooks.sublayer import Sublayer
 SEEN_TO_REPEAT: WeakSet[nn.Module] = WeakSet()
 
 
-class Runs:
+class RunCounter:
     """The `Tap` calls `start` as each run begins, and `comes_round_to` at the points that a run passes once."""
 
     def __init__(self, forward: Forward, clients: list[Client]) -> None:

@@ -17,15 +17,16 @@ from torch import nn
 
 from headwalk.errors import HeadwalkError, UnsupportedModelError, warn
 from headwalk.hooks.attaching import Hooks, shadow, shared
-from headwalk.hooks.blocks import Block
+from headwalk.hooks.blocks import DecodingBlock
 from headwalk.hooks.builder import CallBuilder, Held, LayerEdit
 from headwalk.hooks.clients import Client, Editor, ForwardStopped, Observer
 from headwalk.hooks.delivery import Delivery
-from headwalk.hooks.forward import Forward, ForwardInputs
+from headwalk.hooks.forward import Forward
+from headwalk.hooks.forward_inputs import ForwardInputs
 from headwalk.hooks.generation import GENERATION
 from headwalk.hooks.history import Histories
 from headwalk.hooks.introspection import is_librarys, named_parts, users_hooks_on
-from headwalk.hooks.repeats import Runs
+from headwalk.hooks.repeats import RunCounter
 from headwalk.hooks.sketches import sketch_ahead
 from headwalk.hooks.sublayer import Arguments, Sublayer, Wiring
 from headwalk.hooks.threads import in_side_run
@@ -45,8 +46,8 @@ class _Running:
     editors: list[Editor]
     delivery: Delivery
     # Set for a decoding step that is only kept, to be measured with its block.
-    block: Block | None
-    runs: Runs
+    block: DecodingBlock | None
+    runs: RunCounter
     patches: ExitStack = field(default_factory=ExitStack)
 
     def edits_of(self, key: Hashable) -> list[LayerEdit]:
@@ -215,7 +216,7 @@ class Tap:
         edits = tuple(text for editor in editors for text in editor.describe()) if observers else ()
         delivery = Delivery(forward, observers, self.stack, edits, is_partial)
         running = self._state.running = _Running(
-            forward, clients, editors, delivery, block, Runs(forward, clients)
+            forward, clients, editors, delivery, block, RunCounter(forward, clients)
         )
         for sublayer in (sublayer for editor in running.editors for sublayer in editor.sublayers.values()):
             inner = getattr(sublayer.block, "original_component", sublayer.block)
@@ -223,9 +224,11 @@ class Tap:
                 patch = partial(shadow, inner, _CHECKPOINT, partial(self._checkpoint, sublayer.first_run))
                 running.patches.enter_context(shared((id(inner), _CHECKPOINT), patch))
 
-    def _block_for(self, forward: Forward, observers: list[Observer], editors: list[Editor]) -> Block | None:
-        """The block that this call joins, if it is a decoding step that can wait. Otherwise earlier steps go first."""
-        inputs, block = forward.inputs, forward.history.block
+    def _block_for(
+        self, forward: Forward, observers: list[Observer], editors: list[Editor]
+    ) -> DecodingBlock | None:
+        """The block that a decoding step joins, if it can wait. Otherwise its cache's earlier steps go first."""
+        inputs, block = forward.inputs, forward.history.decoding_block
         given = inputs.content if inputs.ids is None else inputs.ids
         is_step = forward.history.tokens is not None and given is not None and given.shape[1] == 1
         can_wait = all(observer.streams for observer in observers) and not (
@@ -240,7 +243,7 @@ class Tap:
             return block
         if block is not None:
             block.finish()
-        return Block(observers, self.stack, forward) if waits else None
+        return DecodingBlock(observers, self.stack, forward) if waits else None
 
     def _stop(self) -> _Running | None:
         running, self._state.running = self._state.running, None

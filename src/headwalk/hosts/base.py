@@ -52,6 +52,9 @@ class Folding(Flag):
         return joint.join(str(change.name).lower().replace("_", " ") for change in self) or "raw"
 
 
+# Three ways to tell models apart. Routing, capture and checkpoint files each store one, so none can change.
+
+
 def signature(module: nn.Module) -> list[float]:
     """A sample of the tallest matrix, usually the embedding, to tell a model from another of its shape."""
     matrices = [p for p in module.parameters() if p.ndim > 1 and p.is_floating_point() and not p.is_meta]

@@ -38,7 +38,7 @@ def _reads_text(stack: nn.Module) -> bool:
 
 
 def placeholder_ids(
-    model: nn.Module, kinds: tuple[str, ...] = ("image", "video", "audio")
+    model: nn.Module | None, kinds: tuple[str, ...] = ("image", "video", "audio")
 ) -> tuple[int, ...]:
     config = getattr(model, "config", None)
     return tuple(i for kind in kinds for i in token_ids(getattr(config, f"{kind}_token_id", None)))

@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from headwalk.errors import FileError, HeadwalkError, InputError
-from headwalk.hooks.generation import token_ids
 from headwalk.hooks.introspection import parameter_names
 from headwalk.hosts import Host
 from headwalk.hosts.huggingface.holders import HolderHost
+from headwalk.hosts.images import placeholder_ids
 from headwalk.hosts.processors import Processor
 from headwalk.inputs.audio import Listening
 from headwalk.inputs.conversations import Conversation
@@ -259,8 +259,7 @@ class Processing:
     @cached_property
     def _marks(self) -> Tensor:
         """The ids that the model replaces by features."""
-        config = getattr(self.processor.whole, "config", None)
-        ids = [i for kind in ("image", "audio") for i in token_ids(getattr(config, f"{kind}_token_id", None))]
+        ids = placeholder_ids(self.processor.whole, ("image", "audio"))
         return torch.tensor(ids, dtype=torch.long, device="cpu")
 
     def _places_images(self, images: list) -> bool:

@@ -1,5 +1,6 @@
 """Which heads an edit acts on, and which token it aims at."""
 
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -140,10 +141,29 @@ def _highest(tokens: Tokens, scores: Float[Tensor, "batch slot"]) -> Bool[Tensor
 
 
 def input_hashes(forward: Forward, tokens: Tokens) -> UInt64[np.ndarray, "batch"]:
-    """What seeds each input's random choices. An image's features round differently in each batch, so ids stand in."""
+    """A hash of each prompt, whatever batch it is in. It seeds that input's random choices."""
+    # An image's features round differently in each batch, so ids stand in.
     if tokens.outer_ids is not None and tokens.images is not None and tokens.images.placeholders:
         return tokens.hash_of(tokens.outer_ids)
-    return forward.input_hashes(tokens)
+    if tokens.content_hash is not None:
+        return tokens.content_hash
+    if tokens.past:
+        raise UnsupportedModelError(
+            "A random token is seeded by the prompt, which this block has not seen. Run the prompt inside "
+            "the block, or pass a position or a mask."
+        )
+    content, packing = forward.inputs.content, forward.packing
+    if content is not None and packing is not None and content.shape[:2] == packing.shape:
+        content = packing.apart(content)
+    if content is None or len(content) != tokens.size:
+        raise UnsupportedModelError(
+            "A random token is seeded by its input, but the model's arguments hold no tensor with a row "
+            "for each input. Pass a position or a mask."
+        )
+    rows = content.detach().float().cpu()
+    by_token = rows.ndim == 3 and rows.shape[1] == tokens.slots
+    parts = (row[real] if by_token else row for row, real in zip(rows, tokens.real, strict=True))
+    return np.array([zlib.crc32(part.numpy().tobytes()) for part in parts], dtype=np.uint64)
 
 
 def random_slots(

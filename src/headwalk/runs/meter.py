@@ -161,7 +161,7 @@ class Meter(Observer):
                 "Use greedy or sampled decoding with the cache on, or profile the finished text."
             )
         batch: Any = forward.history.state.get((self, "batch"))
-        measured = inputs.past - len(forward.history.block or ())
+        measured = inputs.past - len(forward.history.decoding_block or ())
         if inputs.past and (batch is None or batch.slots != measured or batch not in self._open):
             raise UnsupportedModelError(
                 f"The cache holds {inputs.past} tokens that this block did not measure: it was filled outside the "
@@ -175,7 +175,7 @@ class Meter(Observer):
                 "hw.watch cannot see where each row of this batch ends, because generate has custom stopping "
                 "criteria or runs on embeddings. Generate one input at a time."
             )
-        forward.require_within_context()
+        forward.inputs.require_within_context()
         if inputs.warning:
             self.note(inputs.warning)
         self.close_batches(finished_only=True)

@@ -155,7 +155,7 @@ class Recorder(Observer):
 
     def begin(self, forward: Forward) -> None:
         self._final = None
-        forward.require_within_context()
+        forward.inputs.require_within_context()
         if forward.inputs.warning:
             warn(forward.inputs.warning)
 

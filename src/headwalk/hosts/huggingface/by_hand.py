@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from headwalk.errors import UnsupportedModelError
 from headwalk.hooks import Arguments, CallBuilder, Wiring, hidden_state, shadow
+from headwalk.hooks.attaching import with_every_use
 from headwalk.hooks.checks import differs_from_z, rounding
 from headwalk.hooks.introspection import named_arguments, named_parts
 from headwalk.hooks.threads import PerThread
@@ -41,6 +42,8 @@ def computes_softmax(module: nn.Module) -> bool:
 
 
 class SoftmaxSublayer(LinearSublayer):
+    """Its `forward` runs under a `Listener`, which hears the attention among the torch calls and opens the record."""
+
     builder: Callable[[], Any]
     _current: Callable[[], Any]
     _forward: Callable[[], Any]
@@ -75,11 +78,7 @@ class SoftmaxSublayer(LinearSublayer):
         )
 
     def with_state(self, args: tuple, kwargs: dict, state: Tensor) -> Arguments:
-        """A layer may be given its state as query, key and value."""
-        x = hidden_state(args, kwargs)
-        return tuple(state if a is x else a for a in args), {
-            n: state if a is x else a for n, a in kwargs.items()
-        }
+        return with_every_use(args, kwargs, hidden_state(args, kwargs), state)
 
     def name_in(self, builder: CallBuilder) -> str:
         return self.in_run((builder.layer - self.layer) // max(1, self.stride)).name

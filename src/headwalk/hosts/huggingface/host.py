@@ -74,6 +74,8 @@ def _is_pretrained(kind: type) -> bool:
 
 
 class TransformersHost(Host):
+    """A stack is a `PreTrainedModel` or its encoder or decoder. `read_inputs` reads each call by argument name."""
+
     library = "transformers"
 
     def __init__(self, model: Any, module: nn.Module) -> None:

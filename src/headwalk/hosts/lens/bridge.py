@@ -3,14 +3,12 @@
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from torch import nn
 
 from headwalk.errors import NotApplicableError, UnsupportedModelError
 from headwalk.hooks import ForwardInputs, Sublayer
-from headwalk.hooks.generation import follow
 from headwalk.hosts.base import Embeddings, Folding
 from headwalk.hosts.huggingface.host import TransformersHost
 from headwalk.hosts.lens.bridge_sublayers import (
@@ -20,7 +18,7 @@ from headwalk.hosts.lens.bridge_sublayers import (
     BridgeSublayer,
     LatentBridgeSublayer,
 )
-from headwalk.hosts.lens.common import folding_of, lens_generation
+from headwalk.hosts.lens.common import folding_of, follow_generate
 from headwalk.hosts.lens.points import part_of
 from headwalk.hosts.projections import unwrapped
 from headwalk.hosts.versions import require_version
@@ -28,6 +26,8 @@ from headwalk.hosts.weights import affine_weights
 
 
 class BridgeHost(TransformersHost):
+    """A bridge rewrites a transformers model in place, so this finds its layers as for that model."""
+
     library = "transformer_lens"
 
     def __init__(self, bridge: Any) -> None:
@@ -98,8 +98,7 @@ class BridgeHost(TransformersHost):
 
     def attach_extras(self, stack: ExitStack) -> None:
         super().attach_extras(stack)
-        for method in ("generate", "generate_stream"):
-            stack.enter_context(follow(self.model, method, partial(lens_generation, self.model)))
+        follow_generate(self.model, stack)
 
     def run(self, batch: Mapping[str, Any]) -> Any:
         rest = self.with_decoder_inputs(batch) if self.has_decoder else dict(batch)

@@ -1,6 +1,6 @@
 """The attention layers of TransformerLens's `TransformerBridge`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from headwalk.errors import UnsupportedModelError
-from headwalk.geometry.ov import OVWeights
 from headwalk.hooks import Arguments, CallBuilder, Sublayer, Wiring, hidden_state, with_hidden_state
 from headwalk.hooks.builder import Values
 from headwalk.hooks.masks import is_pairwise
@@ -50,6 +49,8 @@ class BridgedSoftmaxSublayer(Bridged, SoftmaxSublayer):
 
 
 class BridgeSublayer(Bridged, PatternSublayer):
+    """A layer whose attention the bridge computes itself, so that its scores and pattern pass HookPoints."""
+
     module: Any
     # Where each tensor passes. Of several HookPoints, the last to fire has its final value.
     _POINTS: ClassVar[dict[str, tuple[str, ...]]] = {
@@ -148,12 +149,12 @@ class BridgeSublayer(Bridged, PatternSublayer):
         parts = (part_of(self.module, name) for name in "qk")
         return (affine_weights(unwrapped(part)) for part in parts if part is not None)
 
-    def read_values(self, builder: LensBuilder) -> tuple[Tensor, Callable[[], OVWeights]]:
+    def read_values(self, builder: LensBuilder) -> Values:
         _, groups, _, size = builder.v.shape
         projections = Projections(
             unwrapped(part_of(self.module, self._VALUE[0])), self._VALUE[1], unwrapped(self.module.o)
         )
-        return builder.x, partial(projections.read, groups, builder.heads, size)
+        return Values(builder.x, partial(projections.read, groups, builder.heads, size))
 
 
 class LatentBridgeSublayer(BridgeSublayer):
@@ -173,9 +174,7 @@ class LatentBridgeSublayer(BridgeSublayer):
             builder.k, builder.v = kept.keys, kept.values
         return super().describe(builder, scores)
 
-    def read_values(self, builder: LensBuilder) -> Any:
-        x, read_weights = super().read_values(builder)
-        state = builder.attention_input
-        return Values(
-            x, read_weights, state=state if state is not None and state.shape[2] != x.shape[-1] else None
-        )
+    def read_values(self, builder: LensBuilder) -> Values:
+        values, state = super().read_values(builder), builder.attention_input
+        is_latent = state is not None and state.shape[2] != values.x.shape[-1]
+        return values._replace(state=state) if is_latent else values

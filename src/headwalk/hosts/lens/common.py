@@ -1,16 +1,18 @@
 """What TransformerLens's two kinds of model have in common."""
 
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from headwalk.errors import UnsupportedModelError
-from headwalk.hooks.generation import Generation, token_ids
+from headwalk.hooks.generation import Generation, follow, token_ids
 from headwalk.hosts.base import Folding
 
 
-def lens_generation(model: Any, options: dict) -> Generation:
+def _generation(model: Any, options: dict) -> Generation:
     eos = options.get("eos_token_id")
     for source in (model.cfg, model.tokenizer):
         eos = getattr(source, "eos_token_id", None) if eos is None else eos
@@ -20,6 +22,11 @@ def lens_generation(model: Any, options: dict) -> Generation:
         and getattr(getattr(model, "adapter", None), "supports_kv_cache", True),
         custom_stopping=bool(options.get("stopping_criteria") or options.get("stop_strings")),
     )
+
+
+def follow_generate(model: Any, stack: ExitStack) -> None:
+    for method in ("generate", "generate_stream"):
+        stack.enter_context(follow(model, method, partial(_generation, model)))
 
 
 @torch.no_grad()

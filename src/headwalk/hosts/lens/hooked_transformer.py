@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from headwalk.errors import NotApplicableError, UnsupportedModelError
 from headwalk.geometry.ov import OVWeights
 from headwalk.hooks import Arguments, ForwardInputs, Hooks, Sublayer, Tap, Wiring, shadow
-from headwalk.hooks.generation import GENERATION, follow, token_ids
+from headwalk.hooks.builder import Values
+from headwalk.hooks.generation import GENERATION, token_ids
 from headwalk.hooks.threads import PerThread
 from headwalk.hosts.base import Embeddings, Folding, Host, Sizes
 from headwalk.hosts.discovery import number_sublayers
-from headwalk.hosts.lens.common import folding_of, lens_generation
+from headwalk.hosts.lens.common import folding_of, follow_generate
 from headwalk.hosts.lens.points import hook_points, keeping
 from headwalk.hosts.lens.sublayer import LensBuilder, Pairwise, PatternSublayer
 from headwalk.record import Attention
@@ -81,14 +82,14 @@ class HookedSublayer(PatternSublayer):
             grouped if grouped is not None and groups in (None, len(grouped)) else getattr(self.module, name)
         )
 
-    def read_values(self, builder: LensBuilder) -> tuple[Tensor, Callable[[], OVWeights]]:
+    def read_values(self, builder: LensBuilder) -> Values:
         groups = builder.v.shape[1]
 
         def read() -> OVWeights:
             W_V, b_V, W_O, b_O = (self._weight(name, groups) for name in ("W_V", "b_V", "W_O", "b_O"))
             return OVWeights(W_V, b_V, W_O, b_O)
 
-        return builder.x, read
+        return Values(builder.x, read)
 
     def affine_maps(self) -> Iterator[tuple[Tensor, Tensor]]:
         for name in "QK":
@@ -170,8 +171,7 @@ class HookedHost(Host):
         )
 
     def attach_extras(self, stack: ExitStack) -> None:
-        for method in ("generate", "generate_stream"):
-            stack.enter_context(follow(self.model, method, partial(lens_generation, self.model)))
+        follow_generate(self.model, stack)
 
     def sizes(self, sublayer: Sublayer) -> Sizes:
         return Sizes(self.model.cfg.n_heads, self.model.cfg.d_model, self.model.cfg.d_head)

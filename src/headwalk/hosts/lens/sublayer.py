@@ -18,9 +18,10 @@ from torch.nn.functional import pad
 from headwalk.engine.dense import full_pattern, real_values
 from headwalk.engine.tiles import Tile, mix_values, tiles, whole_tile
 from headwalk.errors import UnsupportedModelError
-from headwalk.geometry.ov import OVWeights, per_head
+from headwalk.geometry.ov import per_head
 from headwalk.geometry.precision import no_autocast
 from headwalk.hooks import Arguments, CallBuilder, Hooks, Sublayer, Wiring
+from headwalk.hooks.builder import Values
 from headwalk.hooks.checks import (
     differs_from_z,
     rounding,
@@ -30,7 +31,7 @@ from headwalk.hooks.checks import (
     tolerance,
 )
 from headwalk.hooks.kernel_edits import whole_edges
-from headwalk.hooks.masks import ACROSS_DOCUMENTS, cuts
+from headwalk.hooks.masks import require_kept_apart
 from headwalk.hosts.lens.points import Points, hook_points, keeping, part_of
 from headwalk.record import Attention
 
@@ -78,7 +79,7 @@ class PatternSublayer(Sublayer):
         """The attention as q and k would give it (without them if they are unknown), and all of v."""
 
     @abstractmethod
-    def read_values(self, builder: LensBuilder) -> tuple[Tensor, Callable[[], OVWeights]]: ...
+    def read_values(self, builder: LensBuilder) -> Values: ...
 
     def has_alibi(self) -> bool:
         """Whether q and k are right even though their product is not the scores."""
@@ -259,9 +260,7 @@ def _widened_to_fit(attention: Attention, pattern: Pairwise, layer: int) -> Atte
         raise UnsupportedModelError(
             f"A hook makes real tokens attend to padding in layer {layer}. Zero those columns, or run unpadded."
         )
-    packing = visibility.packing
-    if packing is not None and not cuts(used, visibility.key_real)[packing.rows, packing.starts].all():
-        raise UnsupportedModelError(ACROSS_DOCUMENTS)
+    require_kept_apart(used, visibility.key_real, visibility.packing)
     batch, _, queries, keys = attention.shape
     used |= visibility.allowed(slice(0, batch), slice(0, queries), slice(0, keys), pattern.device)
     counts = used.any(1).sum(-1).cpu()

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from headwalk.engine.recompute import recomputed_z
 from headwalk.errors import NotApplicableError, UnsupportedModelError
-from headwalk.geometry.ov import OVWeights
 from headwalk.hooks import Arguments, Wiring
+from headwalk.hooks.builder import Values
 from headwalk.hooks.introspection import named_arguments
 from headwalk.hooks.masks import read_pairwise
 from headwalk.hosts.base import Sizes
@@ -24,6 +24,8 @@ from headwalk.record.tokens import all_real
 
 @dataclass(eq=False)
 class AdaptedSublayer(TorchSublayer):
+    """`module` is the adapter, whose arguments are the scores and the values, so there is nothing to rebuild."""
+
     # The user's layer, whose first argument is the attention input.
     parent: nn.Module | None = None
 
@@ -57,7 +59,7 @@ class AdaptedSublayer(TorchSublayer):
     ) -> Tensor:
         return self._attend(builder, named_arguments(self.module, args, kwargs), forward(*args, **kwargs))
 
-    def read_values(self, builder: TorchBuilder) -> tuple[Tensor, Callable[[], OVWeights]]:
+    def read_values(self, builder: TorchBuilder) -> Values:
         module, (value, output) = self.module, self.module.projections
         if output is None or (x := builder.forward.residuals.get(value)) is None:
             raise NotApplicableError(f"its {type(module).__name__} was not given value= and output=")
@@ -67,7 +69,8 @@ class AdaptedSublayer(TorchSublayer):
             raise NotApplicableError(
                 "its value= projection last ran on other nodes than its senders"
             ) from None
-        return x, partial(Projections(value, "last", output).read, module.heads, module.heads, module.d_head)
+        projections = Projections(value, "last", output)
+        return Values(x, partial(projections.read, module.heads, module.heads, module.d_head))
 
 
 class DenseAdaptedSublayer(AdaptedSublayer):

@@ -124,6 +124,8 @@ def _is_square(mask: Any) -> bool:
 
 
 class TorchHost(Host):
+    """No config describes such a model, so its tokens come from the tensors that it is given and its layers' masks."""
+
     library = "torch"
     may_loop = True
 

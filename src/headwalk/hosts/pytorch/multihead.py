@@ -13,6 +13,7 @@ from headwalk.engine.recompute import recomputed_z
 from headwalk.errors import UnsupportedModelError
 from headwalk.geometry.ov import OVWeights
 from headwalk.hooks import CallBuilder, Wiring
+from headwalk.hooks.builder import Values
 from headwalk.hooks.checks import rounding, tolerance
 from headwalk.hooks.introspection import named_arguments
 from headwalk.hooks.masks import attended_keys, read_pairwise
@@ -30,6 +31,8 @@ def _additive(mask: Tensor) -> Tensor:
 
 
 class MultiheadSublayer(TorchSublayer):
+    """The module runs as usual. Its attention is then rebuilt from its weights, and must give the same output."""
+
     @property
     def batch_first(self) -> bool:
         return self.module.batch_first
@@ -136,7 +139,7 @@ class MultiheadSublayer(TorchSublayer):
         by_head = W_V.unflatten(1, (heads, size)).transpose(0, 1), b_V.view(heads, size)
         weights = OVWeights(*by_head, W_O.unflatten(0, (heads, size)), b_O)
         plain = builder.start(
-            attention, v, lambda: (states[2], lambda: weights), dropout, source_tokens=source
+            attention, v, lambda: Values(states[2], lambda: weights), dropout, source_tokens=source
         )
         real = visibility.real_on(output.device)[0][..., None]
         takes_part = bool(builder.edits) or builder.keeps_gradients

@@ -12,6 +12,7 @@ from torch.nn.functional import leaky_relu
 from headwalk.errors import UnsupportedModelError
 from headwalk.geometry.ov import OVWeights
 from headwalk.hooks import Wiring
+from headwalk.hooks.builder import Values
 from headwalk.hooks.checks import tolerance
 from headwalk.hooks.introspection import named_arguments
 from headwalk.hosts.base import Sizes
@@ -168,14 +169,14 @@ class ConvSublayer(SparseSublayer):
         bias = getattr(self.module, "bias", None)
         return W_O, bias.to(like) if isinstance(bias, Tensor) else like.new_zeros(W_O.shape[2])
 
-    def read_values(self, builder: TorchBuilder) -> tuple[Tensor, Callable[[], OVWeights]]:
+    def read_values(self, builder: TorchBuilder) -> Values:
         assert builder.x is not None
         x = builder.attention_input if builder.sending is None else None
         x = self.lay_out(builder, builder.x, builder.sending)[0] if x is None else x
         layer, heads = self.value_layer(), self.module.heads
         W_V = layer.weight.unflatten(0, (heads, -1)).mT
         b_V = W_V.new_zeros(heads, W_V.shape[2]) if layer.bias is None else layer.bias.view(heads, -1)
-        return x, lambda: OVWeights(W_V, b_V, *self._output_map(W_V))
+        return Values(x, lambda: OVWeights(W_V, b_V, *self._output_map(W_V)))
 
 
 class GATSublayer(ConvSublayer):

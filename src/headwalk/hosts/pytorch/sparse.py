@@ -10,8 +10,8 @@ from torch.nn.functional import dropout
 
 from headwalk.engine.sparse import edge_weights, gathered, sent_values
 from headwalk.errors import NotApplicableError, UnsupportedModelError
-from headwalk.geometry.ov import OVWeights
 from headwalk.hooks import Arguments, CallBuilder, with_hidden_state
+from headwalk.hooks.builder import Values
 from headwalk.hooks.checks import rounding, tolerance
 from headwalk.hosts.pytorch.graph_inputs import edge_list, padded
 from headwalk.hosts.pytorch.relations import node_sets
@@ -30,9 +30,11 @@ class EdgeCall(NamedTuple):
 
 
 class SparseSublayer(TorchSublayer):
+    """A subclass calls `locate` to settle its nodes, and then `attend` with what the layer computed on its edges."""
+
     is_sparse = True
 
-    def read_values(self, builder: TorchBuilder) -> tuple[Tensor, Callable[[], OVWeights]]:
+    def read_values(self, builder: TorchBuilder) -> Values:
         raise NotImplementedError
 
     def locate(self, builder: TorchBuilder, adjacency: Any, senders: int, receivers: int | None) -> None:
@@ -89,7 +91,7 @@ class SparseSublayer(TorchSublayer):
         visibility = Visibility(real, key_real, irregular_counts=edges.degrees(len(real)))
         attention = Attention(visibility, edges=edges, edge_scores=given.scores)
 
-        def read_values() -> tuple[Tensor, Callable[[], OVWeights]]:
+        def read_values() -> Values:
             if given.edge_values is not None:
                 raise NotApplicableError("its values depend on the edge, so they are not x W_V")
             return self.read_values(builder)

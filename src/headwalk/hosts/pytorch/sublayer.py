@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from headwalk.errors import UnsupportedModelError
 from headwalk.hooks import Arguments, CallBuilder, Sublayer, Wiring, hidden_state, with_hidden_state
+from headwalk.hooks.attaching import with_every_use
 from headwalk.hooks.introspection import named_arguments, parameter_names
 from headwalk.hooks.masks import hides
 from headwalk.hosts.base import Sizes
@@ -158,10 +159,7 @@ class TorchSublayer(Sublayer):
         # A bare self-attention module gets the stream as its query, key and value.
         if state is None or self.block is not self.module:
             return new_args, new_kwargs
-        edited = hidden_state(new_args, new_kwargs)
-        return tuple(edited if a is state else a for a in new_args), {
-            n: edited if a is state else a for n, a in new_kwargs.items()
-        }
+        return with_every_use(new_args, new_kwargs, state, hidden_state(new_args, new_kwargs))
 
     def read_residual(self, wiring: Wiring) -> None:
         """Nothing to add: `arrive` takes the stream that `enter_block` left."""
