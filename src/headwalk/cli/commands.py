@@ -171,8 +171,10 @@ def patch(
 
 @app.command()
 @with_job("out", "quiet", "batch_size", "limit")
-def explore(model: opt.Model, job: Job, text: opt.Text = None, index: opt.Index = 0) -> None:
-    """Write an interactive page for one input of up to 128 tokens, to --html or explorer.html."""
+def explore(
+    model: opt.Model, job: Job, text: opt.Text = None, index: opt.Index = 0, writes: opt.Writes = None
+) -> None:
+    """Write an interactive page for one input of up to 2,048 tokens, to --html or explorer.html."""
     if text is not None and (job.file is not None or not text):
         raise InputError("Give either a file or some --text.")
     job.html = job.html or Path("explorer.html")
@@ -185,11 +187,11 @@ def explore(model: opt.Model, job: Job, text: opt.Text = None, index: opt.Index 
         host, [chosen], batch_size=1, max_length=job.max_length, bos=None if cutting else job.bos
     ).batches()
     if "input_ids" in batch.payload:
-        require_short(batch.payload["input_ids"].shape[1])
+        require_short(batch.payload["input_ids"].shape[1], "Cut it with --max-length.")
     layers = opt.parse_layers(job.layers) or host.text_layers
     with inference(host), hw.capture(loaded, layers=layers) as run:
         run_batch(host, batch, None)
-    run.explore().save(job.html)
+    run.explore(writes=writes).save(job.html)
     typer.echo(f"Wrote {job.html}. Open it in a browser.")
 
 

@@ -77,6 +77,14 @@ Text = Annotated[str | None, _option("The text to explore, in place of a file's 
 Index = Annotated[
     int, _option("Which of the file's inputs to explore, from 0. Default: the first.", _INPUT, min=0)
 ]
+Writes = Annotated[
+    bool | None,
+    _option(
+        "Work out the tokens that each edge raises. Default: yes, unless that would take minutes.",
+        None,
+        "--writes/--no-writes",
+    ),
+]
 ByOption = Annotated[
     By | None, _option("Ablate in one layer or head at a time. Default: all at once.", None, "--by")
 ]

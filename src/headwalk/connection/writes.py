@@ -1,6 +1,8 @@
 """What a head or an edge adds to a token, from a captured record."""
 
-from jaxtyping import Float
+from typing import NamedTuple
+
+from jaxtyping import Float, Int
 from torch import Tensor
 from torch.linalg import vector_norm
 
@@ -14,6 +16,20 @@ from headwalk.record import AttentionCall
 
 # A sum of rounded terms, each of which went through a rounded softmax.
 _SLACK = 8
+TOP_TOKENS = 5
+
+
+class KeyWrites(NamedTuple):
+    """For one input, the tokens that each head raises most when it reads each key.
+
+    The edge from query i to key j in head h adds `A[h, i, j] * scales[h, i] * logits[h, j]` to their logits.
+    """
+
+    ids: Int[Tensor, "head key top"]
+    logits: Float[Tensor, "head key top"]
+    scales: Float[Tensor, "head query"]
+    # If so, these are the effects before the cap.
+    is_soft_capped: bool
 
 
 def row_results(

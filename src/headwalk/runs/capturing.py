@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from itertools import pairwise
 from typing import Any, SupportsIndex
+from weakref import WeakKeyDictionary
 
 import torch
 import xarray as xr
@@ -12,45 +12,84 @@ from jaxtyping import Float
 from torch import Tensor
 
 from headwalk._typing import Indices, Positions, checked
-from headwalk.connection import Connection
 from headwalk.connection.origin import Origin
+from headwalk.connection.pictures import PlacedPicture, placed_pictures
 from headwalk.errors import InputError
 from headwalk.files import PathLike
-from headwalk.hooks import Hooks
+from headwalk.hooks import Forward, Hooks, Sublayer
 from headwalk.hosts import Host, find_host
+from headwalk.hosts.images import placeholder_ids
 from headwalk.hosts.norms import outer_norms
+from headwalk.record import AttentionCall
+from headwalk.report.circuits import EdgeEffects
 from headwalk.runs.attachment import Attachment, never_ran
 from headwalk.runs.layers import Layers
 from headwalk.runs.recorder import Recorder
 from headwalk.views.explorer import Explorer
 
 
-def _add_call(
-    calls: list[Layers],
-    count: int,
-    is_unbroken: bool,
-    has_towers: bool,
-    connections: dict[int, Connection],
-    final: Tensor | None,
-) -> None:
-    count = max(count, max(connections) + 1)
-    # An encoder's call and its decoder's first one make one call of the model. Towers run in any order.
-    if calls and (max(calls[-1]) < min(connections) or (has_towers and min(calls[-1]) > max(connections))):
-        connections = dict(sorted({**calls.pop(), **connections}.items()))
-    calls.append(Layers(connections, count, is_unbroken, final))
+class _CallRecorder(Recorder):
+    """Keeps each finished call as `Layers`, with the edits that it ran under and the images that it was given."""
+
+    def __init__(self, host: Host, sublayers: list[Sublayer], grad: bool) -> None:
+        self.calls: list[Layers] = []
+        self._module, self._count, self._has_towers = (
+            host.module,
+            host.sublayers[-1].layer + 1,
+            sublayers[0].is_tower,
+        )
+        self._is_unbroken = all(later.previous == sublayer.layer for sublayer, later in pairwise(sublayers))
+        self._given: dict[str, Any] = {}
+        self._seen: WeakKeyDictionary[Forward, tuple[tuple[str, ...], tuple[PlacedPicture, ...]]] = (
+            WeakKeyDictionary()
+        )
+        finished: list[Any] = []
+        self._finished = finished
+        # No reference back to the recorder, so that a dropped capture is freed at once.
+        super().__init__(sublayers, grad, Origin.of(host), lambda *call: finished.append(call))
+
+    def saw_arguments(self, args: tuple, kwargs: dict) -> None:
+        """A hook for a model of text and images, whose language model never sees the pixels."""
+        if self.is_in_scope:
+            self._given = {
+                name: kwargs[name] for name in ("pixel_values", "image_grid_thw") if name in kwargs
+            }
+
+    def observe(
+        self, forward: Forward, sublayer: Sublayer, call: AttentionCall, edits: tuple[str, ...]
+    ) -> None:
+        super().observe(forward, sublayer, call, edits)
+        if forward not in self._seen:
+            given = self._given if call.tokens.patches is None else {"pixel_values": forward.inputs.content}
+            self._seen[forward] = edits, placed_pictures(self._module, given, call.tokens)
+
+    def complete(self, forward: Forward) -> None:
+        super().complete(forward)
+        (connections, final), (edits, pictures), calls = (
+            self._finished.pop(),
+            self._seen.pop(forward),
+            self.calls,
+        )
+        pictures = tuple(picture._replace(layers=tuple(connections)) for picture in pictures)
+        count = max(self._count, max(connections) + 1)
+        # An encoder's call and its decoder's first one make one call of the model. Towers run in any order.
+        if calls and (
+            max(calls[-1]) < min(connections) or (self._has_towers and min(calls[-1]) > max(connections))
+        ):
+            earlier = calls.pop()
+            connections, pictures = (
+                dict(sorted({**earlier, **connections}.items())),
+                earlier._pictures + pictures,
+            )
+        calls.append(Layers(connections, count, self._is_unbroken, final, edits, pictures))
 
 
 class Run(Attachment):
     """What `capture` returns: `run[layer]` after one forward call, `run.calls[i][layer]` after several."""
 
     def __init__(self, host: Host, layers: Indices | None, grad: bool = False) -> None:
-        sublayers = host.select(layers)
-        is_unbroken = all(later.previous == sublayer.layer for sublayer, later in pairwise(sublayers))
-        self._calls: list[Layers] = []
-        add_call = partial(
-            _add_call, self._calls, host.sublayers[-1].layer + 1, is_unbroken, sublayers[0].is_tower
-        )
-        self._recorder = Recorder(sublayers, grad, Origin.of(host), add_call)
+        self._recorder = _CallRecorder(host, host.select(layers), grad)
+        self._calls = self._recorder.calls
         super().__init__(host, self._recorder)
 
     @contextmanager
@@ -58,6 +97,8 @@ class Run(Attachment):
         with super()._attached(), Hooks() as hooks:
             for norm in outer_norms(self._host):
                 hooks.after(norm, self._recorder.saw_norm)
+            if placeholder_ids(self._host.module, ("image",)):
+                hooks.before(self._host.module, self._recorder.saw_arguments)
             yield
 
     @property
@@ -123,9 +164,18 @@ class Run(Attachment):
         """`Layers.rollout` for the block's one forward call."""
         return self._only_call(".rollout()").rollout(on=on, residual=residual)
 
-    def explore(self, *, batch: SupportsIndex = 0, tokens: Iterable[str] | None = None) -> Explorer:
+    def explore(
+        self,
+        *,
+        batch: SupportsIndex = 0,
+        tokens: Iterable[str] | None = None,
+        effects: EdgeEffects | None = None,
+        writes: bool | None = None,
+    ) -> Explorer:
         """`Layers.explore` for the block's one forward call."""
-        return self._only_call(".explore()").explore(batch=batch, tokens=tokens, title=self._host.name)
+        return self._only_call(".explore()").explore(
+            batch=batch, tokens=tokens, title=self._host.name, effects=effects, writes=writes
+        )
 
     def __repr__(self) -> str:
         return f"Run(layers={self.layers}, calls={len(self._calls)})"

@@ -13,11 +13,14 @@ from headwalk._typing import Indices, Positions, checked
 from headwalk.connection import Connection
 from headwalk.connection.connection import batch_rows
 from headwalk.connection.files import Saved, read_capture, write_capture
+from headwalk.connection.pictures import PlacedPicture, with_patch_names
 from headwalk.errors import InputError, MissingKeyError
 from headwalk.files import PathLike
 from headwalk.hosts import find_host
 from headwalk.record import whole_numbers
+from headwalk.report.circuits import EdgeEffects
 from headwalk.runs.readouts import Readout, refused_as
+from headwalk.runs.top_tokens import TopTokens
 from headwalk.views.explorer import Explorer
 
 
@@ -25,11 +28,19 @@ class Layers(Mapping[int, Connection]):
     """One forward call's connections, by the model's own layer number. `layers[2:5]` selects some."""
 
     def __init__(
-        self, connections: dict[int, Connection], count: int, is_unbroken: bool, final: Tensor | None = None
+        self,
+        connections: dict[int, Connection],
+        count: int,
+        is_unbroken: bool,
+        final: Tensor | None = None,
+        edits: tuple[str, ...] = (),
+        pictures: tuple[PlacedPicture, ...] = (),
     ) -> None:
         self._connections, self._count, self._is_unbroken = connections, count, is_unbroken
         # The stream that entered the final norm.
         self._final = final
+        # For the explorer: the edits that were in force, and the images that the call was given.
+        self._edits, self._pictures = edits, pictures
 
     def __getitem__(self, layer: Any) -> Any:
         if isinstance(layer, slice | list):
@@ -67,26 +78,33 @@ class Layers(Mapping[int, Connection]):
         if not numbers:
             raise InputError(f"{layers} holds none of the captured layers, which are {list(self)}.")
         kept, final = {number: self[number] for number in sorted(numbers)}, self._final
+        pictures = self._pictures
         if batch is not None:
             rows = batch_rows(batch, self[numbers[0]]._call.tokens.size)
             kept = {number: connection.select(batch=rows) for number, connection in kept.items()}
             final = None if final is None else final[rows]
+            pictures = tuple(
+                p._replace(row=new) for new, old in enumerate(rows) for p in pictures if p.row == old
+            )
         has_gaps = any(min(kept) < number < max(kept) for number in self if number not in kept)
-        return Layers(kept, self._count, self._is_unbroken and not has_gaps, final)
+        return Layers(kept, self._count, self._is_unbroken and not has_gaps, final, self._edits, pictures)
 
     @checked
     def to(self, device: torch.device | str) -> "Layers":
         """The same on another device."""
         moved = {number: connection.to(device) for number, connection in self.items()}
-        return Layers(
-            moved, self._count, self._is_unbroken, None if self._final is None else self._final.to(device)
-        )
+        final = None if self._final is None else self._final.to(device)
+        pictures = tuple(picture._replace(pixels=picture.pixels.to(device)) for picture in self._pictures)
+        return Layers(moved, self._count, self._is_unbroken, final, self._edits, pictures)
 
     @checked
     def save(self, path: PathLike) -> None:
-        """Write versioned safetensors, for `hw.load_capture`. They hold these layers' attention weights too."""
+        """Write versioned safetensors, for `hw.load_capture`. They hold the layers' weights and any images too."""
         layers = {number: (layer.module, layer._plain_call()) for number, layer in self.items()}
         whole = {"count": self._count, "is_unbroken": self._is_unbroken, "final": self._final}
+        # Written only where there are any, so that other captures still open in releases that know none.
+        extras = {"edits": self._edits, "pictures": tuple(picture.plain() for picture in self._pictures)}
+        whole |= {name: extra for name, extra in extras.items() if extra}
         write_capture(path, Saved(layers, self[max(self)]._origin, whole))
 
     @checked
@@ -158,14 +176,33 @@ class Layers(Mapping[int, Connection]):
         batch: SupportsIndex = 0,
         tokens: Iterable[str] | None = None,
         title: str = "headwalk explorer",
+        effects: EdgeEffects | None = None,
+        writes: bool | None = None,
     ) -> Explorer:
-        """An interactive view of one input of up to 128 tokens. `tokens` replaces the tokenizer's labels."""
+        """An interactive view of one input of up to 2,048 tokens. `tokens` replaces the tokenizer's labels.
+
+        `effects` is an `edge_effects` result that includes this input, whose edges are then drawn. `writes` says
+        whether to work out the tokens that each edge raises; by default it does, unless that would take minutes.
+        """
         connections = list(self.values())
         if not self._cover_one_whole_input():
             raise InputError(
                 "The explorer needs self-attention layers over one whole input. Choose them with layers=."
             )
-        return Explorer(connections, *connections[0]._one_input(batch, tokens), title)
+        row, labels = connections[0]._one_input(batch, tokens)
+        pictures = tuple(
+            picture for picture in self._pictures if picture.row == row and min(self) in picture.layers
+        )
+        return Explorer(
+            connections,
+            row,
+            with_patch_names(labels, pictures) if tokens is None else labels,
+            title,
+            edits=self._edits,
+            pictures=pictures,
+            effects=effects,
+            writes_of=TopTokens(self, self._final, row, writes),
+        )
 
     def __repr__(self) -> str:
         return f"Layers({list(self)})"
@@ -185,4 +222,7 @@ def load_capture(path: PathLike, model: Any = None) -> Any:
     connections = {
         layer: Connection(call, layer, module, origin=origin) for layer, (module, call) in layers.items()
     }
-    return next(iter(connections.values())) if whole is None else Layers(connections, **whole)
+    if whole is None:
+        return next(iter(connections.values()))
+    pictures = tuple(map(PlacedPicture.from_plain, whole.pop("pictures", ())))
+    return Layers(connections, **whole, pictures=pictures)

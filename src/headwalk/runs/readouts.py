@@ -36,7 +36,10 @@ class Readout:
     """A call's layers and its final stream, with the model's way from one to the other."""
 
     def __init__(
-        self, layers: Mapping[int, Connection], final: Float[Tensor, "batch query d"] | None
+        self,
+        layers: Mapping[int, Connection],
+        final: Float[Tensor, "batch query d"] | None,
+        warns: bool = True,
     ) -> None:
         last = list(layers.values())[-1]
         if (origin := last._origin) is None or (host := origin.host) is None:
@@ -53,7 +56,8 @@ class Readout:
             raise NotApplicableError("this call stopped before the model's final norm")
         self._layers, self._final, self._origin, self._tokens = layers, final, origin, last._call.tokens
         self._path: DirectPath = origin.memo[DirectPath]
-        if self._path.soft_cap is not None:
+        self.unembedding, self.is_soft_capped = self._path.W_U, self._path.soft_cap is not None
+        if self.is_soft_capped and warns:
             warn(
                 f"This model soft-caps its logits at {self._path.soft_cap:g}. Direct effects are on the logits before "
                 "the cap, so they overstate the change in a large one."
@@ -94,6 +98,15 @@ class Readout:
                 "stream. Pass layer=, the one that wrote the vector, or layer='stream' if it is in the stream already."
             )
 
+    def normed(self, vectors: Tensor, layer: int | None, row: int, query: int | slice) -> Tensor:
+        """What the unembedding gets of vectors that `layer` wrote. With no layer, they are in the stream already."""
+        if layer is not None:
+            norm, factor = self._entry(layer)
+            vectors = factor * (
+                vectors if norm is None else norm.held(vectors, self._output(layer)[row, query])
+            )
+        return self._path.factor * self._path.final_norm.held(vectors, self._final[row, query])
+
     def logits(self, vector: Tensor, position: Any, row: int, layer: int | str | None) -> Tensor:
         path, query = self._path, int(self._queries(position, self._tokens.rows[row])[0])
         if vector.shape[-1:] != path.W_U.shape[:1] or not vector.is_floating_point():
@@ -103,11 +116,8 @@ class Readout:
         vector = at_least_fp32(vector).to(path.W_U.device)
         if layer is None:
             self._require_plain_entries()
-        elif not isinstance(layer, str):
-            norm, factor = self._entry(layer)
-            vector = factor * (vector if norm is None else norm.held(vector, self._output(layer)[row, query]))
         with no_autocast(vector.device):
-            normed = path.factor * path.final_norm.held(vector, self._final[row, query])
+            normed = self.normed(vector, None if isinstance(layer, str) else layer, row, query)
             return torch.cat([normed @ part.to(normed) for part in path.W_U.split(_LOGITS_AT_ONCE, 1)], -1)
 
     def top_tokens(self, logits: Tensor, count: int) -> pd.DataFrame:
