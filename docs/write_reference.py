@@ -70,10 +70,12 @@ def signature(function: object) -> str:
 
 
 def description(thing: object) -> str:
-    text, _, rest = inspect.cleandoc(thing.__doc__ or "").replace("Attributes:", "Args:").partition("Args:\n")
-    arguments, _, after = rest.partition("\n\n")
-    listed = re.sub(r"(?m)^    (\w[\w, ]*): ", r"- `\1`: ", re.sub(r"\n {8}", " ", arguments))
-    return "\n\n".join(filter(None, (text.strip(), listed, after)))
+    def as_list(section: re.Match[str]) -> str:
+        return re.sub(r"(?m)^    (\w[\w, ]*): ", r"- `\1`: ", re.sub(r"\n {8}", " ", section[1]))
+
+    return re.sub(
+        r"(?m)^(?:Args|Attributes):\n((?:    .*\n?)+)", as_list, inspect.cleandoc(thing.__doc__ or "")
+    )
 
 
 def members(kind: type) -> list[str]:
@@ -83,7 +85,8 @@ def members(kind: type) -> list[str]:
     for name, member in (item for each in (*bases, kind) for item in vars(each).items()):
         if not name.startswith(("_", "on_")) and isinstance(member, property | classmethod | type(signature)):
             shown = name if isinstance(member, property) else name + signature(getattr(kind, name))
-            lines.append(f"- `{shown}` {' '.join(description(getattr(kind, name)).split())}".rstrip())
+            text = re.sub(r"\n+(?!\n|- `)", " ", description(getattr(kind, name)))
+            lines.append(f"- `{shown}` " + re.sub(r"\n+", "\n  ", text) if text else f"- `{shown}`")
     return lines
 
 
@@ -103,7 +106,11 @@ def section(thing: object, prefix: str) -> list[str]:
 
 
 def api_page() -> str:
-    parts = ["# API reference", "`python dev.py api` writes this page from the docstrings."]
+    parts = [
+        "# API reference",
+        "Every public name. The [guides](../README.md#manual) show them in use, and "
+        "[Statistics](statistics.md#notation) defines the symbols.\n`python dev.py api` writes this page from the docstrings.",
+    ]
     for title, names in SECTIONS.items():
         parts += [
             f"## {title}",
