@@ -43,7 +43,7 @@ def test_spans_are_named_by_their_text(headwalk):
     code, out, _ = headwalk(
         f"profile model texts.txt --span own={first} --span {second} --from -1 --out r.json"
     )
-    assert code == 0 and "Highest attention_to own: " in out
+    assert code == 0 and "attention_to 'own' is highest in heads " in " ".join(out.split())
     stat = hw.AttentionTo({name: hw.matching(text) for name, text in texts.items()}, queries=-1)
     reference.assert_same(hw.Report.load("r.json"), hw.profile("model", PROMPTS, stats=stat, progress=False))
     code, out, _ = headwalk(f"sweep model texts.txt --lengths 8,10 --span own={first}")

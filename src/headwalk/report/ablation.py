@@ -8,6 +8,7 @@ import xarray as xr
 
 from headwalk._typing import checked
 from headwalk.errors import MissingKeyError
+from headwalk.report.findings.ablations import ablation_findings
 from headwalk.report.kinds import interval_cells
 from headwalk.report.names import COUNT, STDERR
 from headwalk.report.result import Result
@@ -112,6 +113,10 @@ class Ablation(Result, kind="ablation"):
         return [
             line + f" The table covers only the {covered} with {protocol['only']}." * bool(protocol["only"])
         ]
+
+    def _findings(self) -> list[str]:
+        excess = {pair[1]: key for key, pair in differences(self._controls).items()}
+        return ablation_findings(self, {name: (CONTROLS[name], excess[name]) for name in self._controls})
 
     def _summary(self) -> Summary:
         excess, clean = self[self._excess].to_series().dropna(), format_number(self["clean"].item())

@@ -11,6 +11,8 @@ from headwalk._typing import checked
 from headwalk.errors import InputError, MissingKeyError
 from headwalk.interventions import Knockout
 from headwalk.record.selectors import each
+from headwalk.report.findings.circuits import edge_findings, patching_findings
+from headwalk.report.findings.wording import token_at
 from headwalk.report.kinds import interval_cells
 from headwalk.report.names import COUNT, PER_INPUT, STDERR
 from headwalk.report.result import Result, summarised
@@ -71,6 +73,9 @@ class Patching(Result, kind="patching"):
             )
         return super().per_input(key)
 
+    def _findings(self) -> list[str]:
+        return patching_findings(self)
+
     def _summary(self) -> Summary:
         protocol, exact = self.protocol, self.data.get("exact")
         shown = _largest(self["effect"], "site", exact)
@@ -89,10 +94,6 @@ class Patching(Result, kind="patching"):
                 + ("verify= runs the largest for real." if exact is None else "exact is the real patch.")
             )
         return Summary.of(protocol, [Table("site head", _head_names(shown, "site"), columns)], *footer)
-
-
-def _end(position: int, token: str) -> str:
-    return f"{position} {token!r}" if token else str(position)
 
 
 class EdgeEffects(Result, kind="edge-effects"):
@@ -114,7 +115,10 @@ class EdgeEffects(Result, kind="edge-effects"):
         """Over all inputs, with a column `ends` that names each one's two tokens."""
         edges = self.edges
         edges = edges.loc[edges["effect"].abs().nlargest(count).index]
-        ends = [f"{_end(e.query, e.query_token)} <- {_end(e.key, e.key_token)}" for e in edges.itertuples()]
+        ends = [
+            f"{token_at(e.query, e.query_token)} <- {token_at(e.key, e.key_token)}"
+            for e in edges.itertuples()
+        ]
         return edges.assign(ends=ends)
 
     def _chosen(self, edges: int | pd.DataFrame | None, input: int | None) -> pd.DataFrame:
@@ -174,6 +178,9 @@ class EdgeEffects(Result, kind="edge-effects"):
             facts = {name: edge[name] for name in ("layer", "head", "effect", "exact") if name in edge}
             graph.add_edge(key, query, f"{edge['layer']}.{edge['head']}", weight=abs(edge["effect"]), **facts)
         return graph
+
+    def _findings(self) -> list[str]:
+        return edge_findings(self, self.edges)
 
     def _summary(self) -> Summary:
         protocol, edges = self.protocol, self._largest_edges(_EDGES_SHOWN)

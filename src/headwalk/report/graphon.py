@@ -7,6 +7,7 @@ import xarray as xr
 
 from headwalk.errors import InputError
 from headwalk.geometry.cut_norm import cut_norms
+from headwalk.report.findings.experiments import graphon_findings
 from headwalk.report.result import Result
 from headwalk.report.table import Summary, Table, means_by
 
@@ -62,6 +63,9 @@ class Graphon(Result, kind="graphon"):
         return xr.DataArray(
             (upper + upper.T).view(layers, heads, layers, heads).numpy(), labels, list(labels), "distance"
         )
+
+    def _findings(self) -> list[str]:
+        return graphon_findings(self)
 
     def _summary(self) -> Summary:
         data = (

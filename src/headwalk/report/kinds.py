@@ -3,6 +3,8 @@
 import pandas as pd
 import xarray as xr
 
+from headwalk.report.findings.experiments import comparison_findings, norm_sweep_findings
+from headwalk.report.findings.trends import trend_findings
 from headwalk.report.result import Result
 from headwalk.report.table import Summary, Table, with_interval
 
@@ -26,6 +28,9 @@ class NormSweep(Result, kind="norm-sweep"):
         """A key's largest value in any layer from the scaled one on."""
         return self[key].where(self.data["layer"] >= self.data["scaled_layer"]).max("layer")
 
+    def _findings(self) -> list[str]:
+        return norm_sweep_findings(self)
+
     def _summary(self) -> Summary:
         share, protocol = self.highest("sink_share"), self.protocol
         columns = {f"x{factor:g}": share.sel(factor=factor).values for factor in share["factor"].values}
@@ -48,6 +53,9 @@ class Comparison(Result, kind="comparison"):
             frame[[f"{key}_low", f"{key}_high"]] = self.interval(key).values
         return frame.loc[order]
 
+    def _findings(self) -> list[str]:
+        return comparison_findings(self)
+
     def _summary(self) -> Summary:
         order, protocol = self.ranked().index, self.protocol
         other = " with ".join([protocol["other_model"], *protocol["other_edits"]])
@@ -57,6 +65,9 @@ class Comparison(Result, kind="comparison"):
 
 class LengthSweep(Result, kind="length-sweep"):
     """From `length_sweep`: a report's keys, with a dimension `length`."""
+
+    def _findings(self) -> list[str]:
+        return trend_findings(self, "length")
 
     def _summary(self) -> Summary:
         return self._summary_by("length")

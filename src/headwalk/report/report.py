@@ -13,12 +13,13 @@ from headwalk._typing import checked
 from headwalk.errors import InputError, MissingKeyError
 from headwalk.geometry.tally import Tally
 from headwalk.report.bins import size_bins
-from headwalk.report.heads import by_head, ranked
+from headwalk.report.findings.reports import report_findings
+from headwalk.report.heads import by_head
 from headwalk.report.names import COUNT, PER_INPUT, SAMPLING_ERROR, STDERR
 from headwalk.report.protocol import merged_protocol
 from headwalk.report.result import Result, aligned, summarised
-from headwalk.report.table import Summary, by_span, format_number, means_by, not_shown
-from headwalk.report.verdicts import verdict_keys, verdict_lines, verdicts
+from headwalk.report.table import Summary, by_span, means_by, not_shown
+from headwalk.report.verdicts import verdict_keys, verdicts
 
 
 class Report(Result, kind="report"):
@@ -129,18 +130,15 @@ class Report(Result, kind="report"):
         merged_protocol(self.protocol, self.protocol)
         super()._require_whole()
 
+    def _findings(self) -> list[str]:
+        return report_findings(self)
+
     def _summary(self) -> Summary:
         shown = [key for key in self if set(self[key].dims) <= {"layer", "head"}]
         routes = [key for key in self if self[key].dims == ("layer", "receiver", "source")]
         spans = by_span(self.data, self.keys())
-        footer = ["Means over inputs, and over heads where a key has them.", *verdict_lines(self.data)]
+        footer = ["Means over inputs, and over heads where a key has them."]
         footer += [f"{key} is the maximum over both." for key in self.data.attrs.get("maxima", ())]
-        footer += [
-            f"Highest {name}: {', '.join(f'{n}.{h} ({format_number(array.loc[n, h].item())})' for n, h in heads)}."
-            for name, array in spans.items()
-            if name.partition(" ")[0].endswith("attention_to")
-            and (heads := ranked(array.where(array > 0), 5))
-        ]
         footer += ["Routes are mean absolute values over pairs of heads."] * bool(routes)
         footer += not_shown(self.keys(), columns := [*shown, *routes, *spans])
         data = self.data.assign(

@@ -16,6 +16,7 @@ from headwalk.errors import FileError, InputError, MissingKeyError, warn
 from headwalk.files import PathLike, write_atomically
 from headwalk.geometry.tally import Tally
 from headwalk.report.examples import Examples
+from headwalk.report.findings.wording import bulleted, scope
 from headwalk.report.heads import by_head, ranked
 from headwalk.report.names import COUNT, PER_INPUT, RESERVED, STDERR
 from headwalk.report.storage import encode_dataset, load_dataset
@@ -107,6 +108,17 @@ class Result:
         if n.__index__() < 1:
             raise InputError(f"n is a number of heads, at least 1, not {n}.")
         return ranked(by_head(self[key], labels), n.__index__(), lowest)
+
+    def findings(self) -> list[str]:
+        """A few sentences on what the numbers show. They lead the printed form, the notebook view and the page.
+
+        They are for reading, and their wording may change between releases. Programs should read the arrays.
+        """
+        lines = self._findings() or ["There is nothing here to put in a sentence; read each key's array."]
+        return lines + scope(self.data.attrs, lines)
+
+    def _findings(self) -> list[str]:
+        return []
 
     def to_frame(self) -> pd.DataFrame:
         """One row for each key and combination of labels, with `mean`, `stderr` and `count`."""
@@ -215,15 +227,15 @@ class Result:
         )
 
     def __repr__(self) -> str:
-        return self._summary().text()
+        return f"{bulleted(self.findings())}\n\n{self._summary().text()}"
 
     def _repr_html_(self) -> str:
         from headwalk.views.templates import render
 
-        return render("summary.html", summary=self._summary())
+        return render("summary.html", findings=self.findings(), summary=self._summary())
 
     def _require_whole(self) -> None:
-        repr(self)
+        self._summary().text()
         known = {key + suffix for key in self for suffix in ("", *RESERVED)} | set(self._plain_arrays)
         if stray := sorted(set(map(str, self.data)) - known):
             raise ValueError(f"{stray[0]} lacks its mean, count or standard error")

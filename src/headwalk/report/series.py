@@ -7,6 +7,7 @@ import xarray as xr
 
 from headwalk._typing import checked
 from headwalk.errors import InputError
+from headwalk.report.findings.trends import trend_findings
 from headwalk.report.protocol import combined_lengths, comparable, first_difference
 from headwalk.report.report import Report
 from headwalk.report.result import Result, aligned
@@ -18,6 +19,9 @@ _MUST_MATCH = ("convention", "statistics", "max_rows")
 
 class Series(Result, kind="series"):
     """From `series`: a report's keys, with a dimension `step`. A step that could not be measured is NaN."""
+
+    def _findings(self) -> list[str]:
+        return trend_findings(self, "step")
 
     def _summary(self) -> Summary:
         return self._summary_by("step")

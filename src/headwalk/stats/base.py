@@ -30,10 +30,13 @@ class Key(NamedTuple):
     caution: str
     # Whether a report holds the largest of the inputs' values, rather than their mean.
     is_maximum: bool = False
+    # Its statistic's, filled in as that is defined.
+    question: str = ""
 
 
 Keys = Mapping[str, Key]
 ONE_CONVENTION = "It changes when weights are folded or rescaled, so it compares only under one convention."
+NO_FIRST_NODE = "A graph has no first node, so there are no first-token keys."
 # Filled in as each built-in statistic is defined.
 KEYS: dict[str, Key] = {}
 BY_COMMAND_NAME: dict[str, type["Statistic"]] = {}
@@ -57,14 +60,16 @@ class Statistic:
     queries: Selection | None = None
     _needs_weights: ClassVar[bool] = True
     _needs_residual: ClassVar[bool] = False
-    # A built-in statistic's name in `--stats`, and its results.
+    # A built-in statistic's name in `--stats`, the heading of its plots, and its results.
     _command: ClassVar[str]
+    _question: ClassVar[str] = ""
     _keys: ClassVar[Keys]
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if cls.__module__.startswith("headwalk."):
-            KEYS.update(vars(cls).get("_keys", {}))
+            keys = vars(cls).get("_keys", {})
+            KEYS.update({name: key._replace(question=cls._question) for name, key in keys.items()})
             BY_COMMAND_NAME.update({cls._command: cls} if "_command" in vars(cls) else {})
 
     @checked

@@ -41,6 +41,7 @@ class Bounds(StreamedStatistic):
     """
 
     _command = "bounds"
+    _question = "Could a sink form at all?"
     _keys: ClassVar[Keys] = {
         "logit_range": Key("head", "The mean range D_i of a row's scores", "Range of the scores",
             "The mean gap between a row's highest and lowest score.",

@@ -16,9 +16,6 @@ from headwalk.stats.base import Key, Keys, StreamedStatistic
 from headwalk.stats.measurement import Measurement
 from headwalk.stats.sums import Sums
 
-# For the other keys' contributions under a vector gate.
-_STRATA, _DRAWS = 128, 4
-
 
 class Contribution(StreamedStatistic):
     """Key: `first_token_contribution`, after Kobayashi et al. (2020).
@@ -29,6 +26,7 @@ class Contribution(StreamedStatistic):
     """
 
     _command = "contribution"
+    _question = "Which tokens and heads supply the output?"
     _keys: ClassVar[Keys] = {
         "first_token_contribution": Key("layer", "The first token's share of all the edges' contributions",
             "Output from the first token",
@@ -63,7 +61,7 @@ class Contribution(StreamedStatistic):
         def elsewhere(tile: Tile) -> Tensor:
             return (heads * tile.walk * (1 - tile.of_keys(is_first))[:, None])[:, None]
 
-        sample = at.sample_edges(elsewhere, _STRATA, _DRAWS)
+        sample = at.sample_edges(elsewhere)
         attended = at.sweep.add(RowSums(call.attention, on_first, heads))
 
         def collect() -> Sums:

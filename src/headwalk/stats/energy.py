@@ -14,9 +14,6 @@ from headwalk.stats.base import ONE_CONVENTION, Key, Keys, OverEdges
 from headwalk.stats.measurement import Measurement
 from headwalk.stats.sums import Sums
 
-# For the gain under a vector gate.
-_STRATA, _DRAWS = 128, 4
-
 
 class Energy(OverEdges):
     """Keys: `connection_energy`, `dirichlet_energy`, `transport_gain` and `transport_alignment`.
@@ -31,6 +28,7 @@ class Energy(OverEdges):
     """
 
     _command = "energy"
+    _question = "Do the messages agree with the tokens that receive them?"
     _keys: ClassVar[Keys] = {
         "connection_energy": Key("layer", "Σ_ij A_ij ‖x_i - x_j O_ij‖² / 2N †", "Connection energy",
             "Low where transported messages agree with the token that receives them; near 0.5 untrained.",
@@ -51,7 +49,7 @@ class Energy(OverEdges):
         assert x is not None
         sample = None
         if call.has_vector_gate:
-            sample = at.sample_edges(lambda tile: tile.walk[:, None], _STRATA, _DRAWS)
+            sample = at.sample_edges(lambda tile: tile.walk[:, None])
         if (place := ("energy", at.sweep)) not in at.for_call:
             exact = None
             if sample is None:

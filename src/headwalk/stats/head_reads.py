@@ -19,8 +19,6 @@ from headwalk.record import AttentionCall
 from headwalk.stats.measurement import Measurement
 
 PerHead = Float[Tensor, "batch head query"]
-# For each head under a vector gate.
-_STRATA, _DRAWS = 128, 4
 
 
 class HeadReads(NamedTuple):
@@ -93,7 +91,7 @@ def sampled_reads(at: Measurement, weights: OVWeights) -> Callable[[], HeadReads
     """Under a vector gate. The first token's terms are exact, and each head draws its own keys from the rest."""
     call, scales, is_first, heads = at.call, at.scales, at.is_first, weights.heads
     sample = at.sample_edges(
-        lambda tile: tile.pattern * (1 - tile.of_keys(is_first))[:, None, None], _STRATA, _DRAWS, sets=heads
+        lambda tile: tile.pattern * (1 - tile.of_keys(is_first))[:, None, None], sets=heads
     )
     attended, grams, has_bias = _attended(at), weights.derived(head_grams), not is_absent(weights.b_V)
 

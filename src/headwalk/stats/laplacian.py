@@ -37,6 +37,7 @@ class Laplacian(StreamedStatistic):
     """
 
     _command = "laplacian"
+    _question = "Is the layer a connection Laplacian?"
     _keys: ClassVar[Keys] = {
         "reversibility_defect": Key("layer", "½ Σ_ij abs(π_i A_ij - π_j A_ji)", "Reversibility defect",
             "Zero where the walk's flow is the same in both directions.", _NOT_CAUSAL),

@@ -25,6 +25,7 @@ class MaxLogit(StreamedStatistic):
     """
 
     _command = "maxlogit"
+    _question = "How large do the scores get?"
     _keys: ClassVar[Keys] = {
         "max_logit": Key("head", "The largest visible score, before any soft cap", "Largest logit",
             "The largest score in any row of any input.",

@@ -36,7 +36,7 @@ class Fact(NamedTuple):
     layer: int = -1
 
 
-SAMPLED_ROWS = Fact("sampled rows")
+SAMPLED_ROWS, SAMPLED_EDGES = Fact("sampled rows"), Fact("sampled")
 
 
 def values_of(kind: str, facts: Iterable[Fact]) -> list[str]:
@@ -190,10 +190,19 @@ class Measurement:
         return self.for_call[place]
 
     def sample_edges(
-        self, weigh: Weigh, strata: int, draws: int, seed: int = 0, sets: int = 1, underflows: bool = False
+        self,
+        weigh: Weigh,
+        strata: int = 128,
+        draws: int = 4,
+        seed: int = 0,
+        sets: int = 1,
+        underflows: bool = False,
     ) -> EdgeSample:
-        """As `EdgeSample`. A decoding step is a stratum of its own, and so is a row that has a weight of its own."""
-        self.facts.add(Fact("sampled"))
+        """For sums under a vector gate, as `EdgeSample`.
+
+        A decoding step is a stratum of its own, and so is a row that has a weight of its own.
+        """
+        self.facts.add(SAMPLED_EDGES)
         strata = self.rows.shape[1] if self.call.tokens.by_step else max(strata, self._max_rows or 0)
         return EdgeSample(self.sweep, self.rows, self.row_seeds(seed), strata, draws, weigh, sets, underflows)
 

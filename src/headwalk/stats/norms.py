@@ -25,6 +25,7 @@ class Norms(StreamedStatistic):
     """
 
     _command = "norms"
+    _question = "What happens to the residual stream?"
     _keys: ClassVar[Keys] = {
         "max_norm_ratio": Key("layer", "max ‖u_j‖² / (mean ‖u_j‖)²", "Largest squared norm ratio",
             "Large where one token's state dwarfs the rest.", "It does not show that this token is the sink."),

@@ -22,6 +22,7 @@ class Received(StreamedStatistic):
     """
 
     _command = "received"
+    _question = "Where does attention gather?"
     _keys: ClassVar[Keys] = {
         "received": Key("head, position", "s^h_j", "Attention received",
             "The mean attention that each position gets.", "A causal mask alone makes it fall with position."),

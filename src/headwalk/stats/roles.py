@@ -28,6 +28,7 @@ class HeadRoles(StreamedStatistic):
     """
 
     _command = "headroles"
+    _question = "What does each head read?"
     _keys: ClassVar[Keys] = {
         "previous_token_score": Key("head", "The share of A^h where j = i - 1", "Previous-token score",
             "The share of a head's attention on the token just before.", "It does not show what the head copies."),

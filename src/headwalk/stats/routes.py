@@ -69,6 +69,7 @@ def _by_type(call: AttentionCall, count: int) -> dict[str, Float[Tensor, "batch 
 
 
 class RouteMoments(Statistic):
+    _question = "Which heads pass values to which?"
     _keys: ClassVar[Keys] = {
         "mean_route": Key("receiver, source", "The mean of Omega", "Mean route",
             "How much of a source head's values a receiver takes.",

@@ -10,7 +10,7 @@ from torch import Tensor
 from headwalk._typing import Positions, checked
 from headwalk.engine.reductions import ColumnSums, RowEntropy
 from headwalk.errors import InputError
-from headwalk.stats.base import Key, Keys, StreamedStatistic
+from headwalk.stats.base import NO_FIRST_NODE, Key, Keys, StreamedStatistic
 from headwalk.stats.measurement import Fact, Measurement
 from headwalk.stats.sums import Sums
 
@@ -34,6 +34,7 @@ class Sinks(StreamedStatistic):
     """
 
     _command = "sinks"
+    _question = "Where does attention gather?"
     _keys: ClassVar[Keys] = {
         "first_token_score": Key("head", "s^h_0", "Attention on the first token",
             "The mean attention that the first token gets.", "It does not show whether that token carries anything."),
@@ -134,8 +135,7 @@ class Sinks(StreamedStatistic):
         return {"sink_score": sums["received"] / sums["rows"][:, None, None]}
 
     def _left_out(self, facts: Collection[Fact]) -> dict[str, str]:
-        reason = "A graph has no first node, so there are no first-token keys."
-        return {"first_token_score": reason} if _GRAPHS in facts else {}
+        return {"first_token_score": NO_FIRST_NODE} if _GRAPHS in facts else {}
 
     def _notes(self, lengths: Mapping[int, int], facts: Collection[Fact]) -> list[str]:
         def uniform_score(n: int) -> float:

@@ -31,6 +31,7 @@ class AttentionTo(StreamedStatistic):
     """
 
     _command = "attentionto"
+    _question = "What does each head read?"
     _keys: ClassVar[Keys] = {
         "attention_to": Key("head, span", "mean_i Σ_{j in the span} A^h_ij", "Attention on the span",
             "The mean attention that a head gives the span's tokens.",

@@ -18,11 +18,13 @@ from headwalk.geometry.ov import OVWeights
 from headwalk.geometry.tally import SAMPLING_VARIANCE
 from headwalk.record import AttentionCall, upload
 from headwalk.stats.base import ONE_CONVENTION, Key, Keys, OverEdges
-from headwalk.stats.measurement import Fact, Measurement
+from headwalk.stats.measurement import SAMPLED_EDGES, Measurement
 from headwalk.stats.sums import Sums
 
-# The edges drawn from an input on a layer that has no forms, and from a decoding step with more keys than `max_edges`.
-_PROBED_EDGES = _STEP_DRAWS = 256
+# The edges drawn from an input on a layer that has no forms.
+_PROBED_EDGES = 256
+# Those drawn from a decoding step with more keys than `max_edges`.
+_STEP_DRAWS = 256
 # Under a vector gate: an input's strata, and how many of `max_edges` each drawn edge counts as.
 _GATED_STRATA, _GATED_COST = 64, 128
 
@@ -43,6 +45,7 @@ class Transport(OverEdges):
     """
 
     _command = "transport"
+    _question = "What does a layer do to the features on the way?"
     _keys: ClassVar[Keys] = {
         "isometry_deviation": Key("layer", "‖G / c - I‖_F / d, over the edges where O is not 0",
             "Deviation from an isometry", "Zero where every edge's transport is a scaled rotation.",
@@ -118,8 +121,9 @@ class Transport(OverEdges):
         plans: list[EdgePlan] = at.for_forward[place]
         parts: list[EdgeMeans] = []
         for plan in plans:
-            at.facts.add(Fact("sampled" if plan.is_sampled else "exact"))
-            plan = replace(plan, row_seeds=at.row_seeds(self.seed)) if plan.is_sampled else plan
+            if plan.is_sampled:
+                at.facts.add(SAMPLED_EDGES)
+                plan = replace(plan, row_seeds=at.row_seeds(self.seed))
             if is_probed:
                 parts.append(at.sweep.add(ProbedMeans(attention, weights, plan, scales)))
             elif at.call.has_vector_gate:

@@ -20,6 +20,7 @@ class Walk(StreamedStatistic):
     """
 
     _command = "walk"
+    _question = "How does the walk change with depth?"
     _keys: ClassVar[Keys] = {
         "walk_norm": Key("layer", "The Frobenius norm of A", "Norm of the walk",
             "Large where the head-averaged attention is concentrated.", "It grows with length."),

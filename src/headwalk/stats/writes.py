@@ -12,12 +12,12 @@ from headwalk.geometry.messages import head_grams, head_squares
 from headwalk.geometry.ov import is_absent, per_head
 from headwalk.geometry.precision import at_least_fp32
 from headwalk.geometry.tally import SAMPLING_VARIANCE
-from headwalk.stats.base import ONE_CONVENTION, Key, Keys, StreamedStatistic
+from headwalk.stats.base import NO_FIRST_NODE, ONE_CONVENTION, Key, Keys, StreamedStatistic
 from headwalk.stats.head_reads import exact_reads, sampled_reads
 from headwalk.stats.measurement import Fact, Measurement
 from headwalk.stats.sums import Sums
 
-_NO_FIRST = Fact("note", "A graph has no first node, so there are no first-token keys.")
+_NO_FIRST = Fact("note", NO_FIRST_NODE)
 _NO_STATES = Fact(
     "note",
     "Cross-attention has no head_gain, and neither it nor a layer whose output has another width than its input has "
@@ -34,6 +34,7 @@ class HeadWrites(StreamedStatistic):
     """
 
     _command = "headwrites"
+    _question = "Which tokens and heads supply the output?"
     _keys: ClassVar[Keys] = {
         "head_write": Key("head", "mean_i ‖z^h_i W_O^h‖", "Size of a head's write",
             "The mean norm of what a head adds to the stream.", "It does not show whether anything later reads it."),

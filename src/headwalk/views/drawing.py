@@ -101,7 +101,9 @@ def curves(ax: Axes, series: list[Series], label: str, shaded_by: str | None = N
                 ax.vlines(x, low, high, **style)
             else:
                 ax.fill_between(x, low, high, alpha=0.2, linewidth=0, **style)
-    _scale(ax, dim, places, np.concatenate([one.mean.values for one in series]))
+    # A logarithmic scale would hide that an interval reaches zero.
+    reaches_zero = any(one.interval is not None and (one.interval <= 0).any() for one in series)
+    _scale(ax, dim, places, np.concatenate([one.mean.values for one in series]), reaches_zero)
     ax.set(xlabel=plain("Input size" if dim == "bin_size" else in_words(dim)), ylabel=plain(label))
     if ax.get_yscale() == "linear" and ax.dataLim.y0 < 0 < ax.dataLim.y1:
         ax.axhline(0, color="0.7", linewidth=0.8, zorder=0)
@@ -121,7 +123,7 @@ def curves(ax: Axes, series: list[Series], label: str, shaded_by: str | None = N
         )
 
 
-def _scale(ax: Axes, dim: str, places: np.ndarray, values: np.ndarray) -> None:
+def _scale(ax: Axes, dim: str, places: np.ndarray, values: np.ndarray, reaches_zero: bool) -> None:
     if places.dtype.kind not in "iuf":
         ax.set_xticks(range(len(places)), [plain(str(place), 14) for place in places])
         ax.set_xlim(-0.5, len(places) - 0.5)
@@ -134,7 +136,7 @@ def _scale(ax: Axes, dim: str, places: np.ndarray, values: np.ndarray) -> None:
     finite = values[np.isfinite(values)]
     if not len(finite):
         ax.text(0.5, 0.5, "Not defined here", ha="center", transform=ax.transAxes)
-    elif finite.min() > 0 and finite.max() > 100 * finite.min():
+    elif not reaches_zero and finite.min() > 0 and finite.max() > 100 * finite.min():
         ax.set_yscale("log")
     elif np.ptp(finite) < 1e-5 * abs(finite).max():
         ax.set_ylim(*sorted((0, 1.1 * finite[0])))

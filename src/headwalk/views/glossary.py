@@ -9,6 +9,7 @@ class Entry(NamedTuple):
     label: str
     reading: str
     caution: str
+    question: str = ""
 
 
 _CAUSE = "It does not show which later computation depends on the token."
@@ -94,10 +95,12 @@ def in_words(name: str) -> str:
 
 def entry(key: str) -> Entry:
     """A prefixed key gets its statistic's entry, and a user's own key gets its name."""
-    entries = {name: Entry(k.label, k.reading, k.caution) for name, k in KEYS.items()} | _OF_EXPERIMENTS
+    entries = {
+        name: Entry(k.label, k.reading, k.caution, k.question) for name, k in KEYS.items()
+    } | _OF_EXPERIMENTS
     fitting = (name for name in entries if key == name or (key.endswith(name) and "_" in name))
     if (known := max(fitting, key=len, default="entropy" if key.endswith("_entropy") else None)) is None:
         return Entry(in_words(key), "", "")
-    label, reading, caution = entries[known]
+    found = entries[known]
     prefix = key.removesuffix(known).strip("_")
-    return Entry(f"{label} ({prefix})" if prefix else label, reading, caution)
+    return found._replace(label=f"{found.label} ({prefix})") if prefix else found

@@ -2,8 +2,10 @@
 
 import base64
 import io
+from collections import defaultdict
 from typing import Any
 
+import numpy as np
 from matplotlib.figure import Figure
 
 from headwalk.errors import InputError
@@ -17,10 +19,21 @@ from headwalk.views.templates import render
 
 _DOTS_PER_INCH = 150
 _EDGES_LISTED = 2000
+# Values this close, relative to their size, differ by rounding.
+_SAME = 1e-5
+# A statistic has a question of its own. These are the experiments'.
+_QUESTIONS = {
+    "ablation": "Does the target matter more than another token?",
+    "norm-sweep": "Does a large state make a sink?",
+    "comparison": "Where do the two models differ?",
+    "graphon": "Do the inputs share one kernel?",
+    "patching": "Which heads move the metric?",
+    "edge-effects": "Which edges move the metric?",
+}
 
 
-def _image(panel: Panel) -> dict[str, Any]:
-    figure, buffer = Figure(), io.BytesIO()
+def _figure(panel: Panel) -> dict[str, Any]:
+    figure, buffer, words = Figure(), io.BytesIO(), entry(panel.key)
     laid_out([panel], figure)
     figure.savefig(buffer, format="png", dpi=_DOTS_PER_INCH)
     labels = filter(
@@ -30,7 +43,40 @@ def _image(panel: Panel) -> dict[str, Any]:
         "is_wide": panel.width > 1,
         "png": base64.b64encode(buffer.getvalue()).decode(),
         "alt": "; ".join(labels).replace("\n", " "),
+        "title": words.label,
+        "reading": words.reading,
     }
+
+
+def _constant(result: Result, key: str) -> str | None:
+    """What a key is everywhere, if its plot would show nothing else."""
+    if key not in result:
+        return None
+    values = result[key].values[np.isfinite(result[key].values)]
+    if not values.size:
+        return f"{key} has no value"
+    if values.size > 1 and np.ptp(values) <= _SAME * abs(values).max():
+        return f"{key} is {values[0]:.3g} everywhere"
+    return None
+
+
+def _plots(result: Result) -> dict[str, Any]:
+    """The figures by the question that they answer, and apart from them those of constant keys."""
+    try:
+        panels = overview([result], [""], everything=True)
+    except InputError as reason:
+        return {"no_plots": f"There are too many panels for one page; use plot(). {reason}"}
+    questions, folded, constants = defaultdict(list), [], {}
+    for panel in panels:
+        if constant := _constant(result, panel.key):
+            constants[panel.key] = constant
+            folded.append(_figure(panel))
+        else:
+            question = entry(panel.key).question or _QUESTIONS.get(
+                str(result.kind), "What else was measured?"
+            )
+            questions[question].append(_figure(panel))
+    return {"questions": questions, "folded": folded, "constants": list(constants.values())}
 
 
 def _heads(result: Result) -> Any:
@@ -62,10 +108,6 @@ def _in_words(value: Any) -> str:
 
 
 def result_page(result: Result) -> str:
-    try:
-        images, no_plots = [_image(panel) for panel in overview([result], [""], everything=True)], ""
-    except InputError as reason:
-        images, no_plots = [], f"There are too many panels for one page; use plot(). {reason}"
     keys = (
         ["kernel", "variance"] * isinstance(result, Graphon)
         + ["effect"] * isinstance(result, EdgeEffects)
@@ -74,14 +116,14 @@ def result_page(result: Result) -> str:
     return render(
         "result.html",
         title=f"headwalk {str(result.kind).replace('-', ' ')}",
+        findings=result.findings(),
         summary=result._summary(),
         protocol={
             name.replace("_", " "): _in_words(value)
             for name, value in result.protocol.items()
             if value not in (None, [], {})
         },
-        images=images,
-        no_plots=no_plots,
+        plots=_plots(result),
         tables={
             name: table
             for name, table in (("edges", _edges(result)), ("heads", _heads(result)))

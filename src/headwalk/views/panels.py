@@ -40,6 +40,8 @@ class Panel(NamedTuple):
     title: str = ""
     # In ordinary panels' widths.
     width: float = 1.0
+    # The key that it is mainly about.
+    key: str = ""
 
 
 def _series(result: Result, key: str, name: str, over_heads: bool) -> Series:
@@ -83,6 +85,10 @@ def _facets(array: xr.DataArray, shown: tuple[Any, ...]) -> list[tuple[dict[Any,
 
 
 def key_panels(results: list[Result], names: list[str], key: str) -> list[Panel]:
+    return [panel._replace(key=key) for panel in _panels_of(results, names, key)]
+
+
+def _panels_of(results: list[Result], names: list[str], key: str) -> list[Panel]:
     array, label = results[0][key], entry(key).label
     if array.dtype.kind not in "iuf" or not array.ndim:
         raise InputError(f"{key} is a single value or text, so there is nothing to plot.")
@@ -188,7 +194,9 @@ def _ablation_panels(result: Ablation) -> list[Panel]:
     ]
     label, along = f"Change in {result.protocol['metric']}", excess.dims[-1]
     return [
-        Panel(partial(curves, series=[_at(one, place) for one in series], label=label), title)
+        Panel(
+            partial(curves, series=[_at(one, place) for one in series], label=label), title, key="sink_effect"
+        )
         for place, title in _facets(excess, (along,))
     ]
 
@@ -197,7 +205,7 @@ def _patching_panels(results: list[Result], names: list[str]) -> list[Panel]:
     first = results[0]
     panels = key_panels(results, names, "restored" if first["restored"].notnull().any() else "effect")
     if len(results) == 1 and "exact" in first:
-        panels.append(Panel(partial(against, estimates=first["effect"], exact=first["exact"])))
+        panels.append(Panel(partial(against, estimates=first["effect"], exact=first["exact"]), key="exact"))
     return panels
 
 
@@ -211,6 +219,7 @@ def _edge_panels(results: list[Result], names: list[str]) -> list[Panel]:
             ),
             name * (len(results) > 1),
             1.6,
+            "effect",
         )
         for result, name in zip(results, names, strict=True)
         if isinstance(result, EdgeEffects)
@@ -230,7 +239,10 @@ def overview(
         return (_patching_panels if isinstance(first, Patching) else _edge_panels)(results, names)
     if isinstance(first, NormSweep) and len(results) == 1 and first["sink_share"].ndim == 3:
         return [
-            Panel(partial(heatmap, values=first.highest(key), label=f"{entry(key).label}, highest layer"))
+            Panel(
+                partial(heatmap, values=first.highest(key), label=f"{entry(key).label}, highest layer"),
+                key=key,
+            )
             for key in first
         ]
     keys = [key for key in first if all(key in result for result in results) and key != "mean_route_by_type"]

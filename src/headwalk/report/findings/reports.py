@@ -1,0 +1,53 @@
+"""A report's findings: its sinks, its transports, and the heads that lead in what else was asked for."""
+
+from collections.abc import Iterator
+from itertools import islice
+
+from headwalk.report.findings.estimates import estimates, first_few, highest_first, said, unit
+from headwalk.report.findings.sinks import passing, sink_findings, sink_thresholds
+from headwalk.report.findings.transports import TRANSPORT_KEYS, transport_findings
+from headwalk.report.result import Result
+from headwalk.report.verdicts import verdict_lines
+from headwalk.stats import KEYS
+
+# Someone who asks for these wants to know which heads lead.
+_RANKED = ("attention_to", "previous_token_score", "duplicate_token_score", "induction_score", "max_logit")
+_MOST_RANKED, _MOST_OTHERS = 10, 3
+
+
+def _leaders(report: Result, keys: list[str]) -> Iterator[str]:
+    """A sentence for each key, or each of its spans, that has one value for each layer or head."""
+    for key in keys:
+        spans = [str(dim) for dim in report[key].dims if str(dim).endswith("span")]
+        if set(report[key].dims) - set(spans) not in ({"layer"}, {"layer", "head"}):
+            continue
+        for labels in [{dim: span} for dim in spans for span in report[key][dim].values.tolist()] or [{}]:
+            rows, name = estimates(report, key, **labels), " ".join([key, *map(repr, labels.values())])
+            if len(rows) == 1:
+                yield f"{name} is {said(rows.iloc[0])} in {unit(rows)} {rows['place'].iloc[0]}."
+            elif rows["mean"].nunique() == 1:
+                yield f"{name} is {rows['mean'].iloc[0]:.3g} in every {unit(rows)}."
+            elif not rows.empty:
+                yield f"On these inputs, {name} is highest in {first_few(highest_first(rows))}."
+
+
+def _sink_layers(report: Result, thresholds: dict[str, float]) -> set[int]:
+    return {
+        layer
+        for prefix, threshold in thresholds.items()
+        if (key := f"{prefix}first_token_score") in report
+        for layer in passing(estimates(report, key), threshold)["layer"]
+    }
+
+
+def report_findings(report: Result) -> list[str]:
+    thresholds, lines = sink_thresholds(report.data.attrs), []
+    for prefix, threshold in thresholds.items():
+        found = sink_findings(report, prefix, threshold)
+        lines += [f"In the keys that begin {prefix!r}: {line}" if prefix else line for line in found]
+    prefixes = (key.removesuffix(name) for key in report for name in TRANSPORT_KEYS if key.endswith(name))
+    for prefix in dict.fromkeys(prefixes):
+        lines += transport_findings(report, prefix, _sink_layers(report, thresholds))
+    ranked = [key for key in report if key.endswith(_RANKED) or not key.endswith(tuple(KEYS))]
+    lines += [*islice(_leaders(report, ranked), _MOST_RANKED), *verdict_lines(report.data)]
+    return list(dict.fromkeys(lines)) or list(islice(_leaders(report, report.keys()), _MOST_OTHERS))

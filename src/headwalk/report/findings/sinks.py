@@ -1,0 +1,95 @@
+"""Where a report's sinks are."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from headwalk.report.findings.estimates import estimates, first_few, highest_first, said
+from headwalk.report.findings.wording import counted, layers_named
+from headwalk.report.result import Result
+from headwalk.report.table import format_number
+
+
+def sink_thresholds(protocol: dict[str, Any]) -> dict[str, float]:
+    """By the prefix of each `Sinks`. Of several thresholds, the middle one."""
+    return {
+        key.removesuffix("sink_rate"): float(np.ravel(given)[np.size(given) // 2])
+        for key, given in protocol.get("thresholds", {}).items()
+    }
+
+
+def passing(scores: pd.DataFrame, threshold: float) -> pd.DataFrame:
+    """The heads whose whole interval is above the threshold; or for one input, whose score is."""
+    return scores[scores["low"].fillna(scores["mean"]) > threshold]
+
+
+def _where(sinks: pd.DataFrame, scores: pd.DataFrame) -> str:
+    return f"{len(sinks)} of {counted(len(scores), 'head')}, in {layers_named(sinks['layer'])}"
+
+
+def _no_sink(top: pd.DataFrame, threshold: float) -> str:
+    best = highest_first(top).iloc[0]
+    verdict = (
+        "No head clearly has a sink" if (top["high"] > threshold).any() else "No head has a sink on average"
+    )
+    return (
+        f"{verdict}. The most attention that a head gives one token is {said(best)}, in head {best['place']}, "
+        f"and a sink gets over {threshold:g}."
+    )
+
+
+def _contribution(report: Result, first: pd.DataFrame, sinks: pd.DataFrame, key: str) -> list[str]:
+    if key not in report:
+        return []
+    shares = estimates(report, key).set_index("layer")
+    attention = first.groupby("layer")["mean"].mean()
+    attention = attention[attention.index.isin(shares.index) & attention.index.isin(sinks["layer"])]
+    return [
+        f"In layer {layer} it gets {format_number(mean)} of the attention, and supplies {said(shares.loc[layer])} of "
+        "what the edges write."
+        for layer, mean in attention.nlargest(1).items()
+    ]
+
+
+def sink_findings(report: Result, prefix: str, threshold: float) -> list[str]:
+    if f"{prefix}sink_score" not in report or (top := estimates(report, f"{prefix}sink_score")).empty:
+        return []
+    protocol, key = report.data.attrs, f"{prefix}first_token_score"
+    first = estimates(report, key) if key in report else top[:0]
+    sinks, lines = passing(first, threshold), []
+    # A head whose first token may pass is no evidence of another sink.
+    maybe_first = first[first["high"].fillna(first["mean"]) > threshold]
+    others = passing(top[~top["place"].isin(maybe_first["place"])], threshold)
+    if not sinks.empty:
+        lines += [
+            f"The first token is a sink in {_where(sinks, first)}: it gets over {threshold:g} of their attention. It "
+            f"gets the most in {first_few(highest_first(sinks))}.",
+            *_contribution(report, first, sinks, f"{prefix}first_token_contribution"),
+        ]
+    if protocol.get("rows") == "sampled":
+        # Sampling raises a maximum over keys, so the top token's score proves nothing.
+        others = others[:0]
+    if not others.empty:
+        token = "Some token or node" if first.empty else "Some token other than the first"
+        lines.append(
+            f"{token} gets over {threshold:g} of the attention in {_where(others, top)}, the most in "
+            f"{first_few(highest_first(others))}. To see which: hw.sink_tokens(model, inputs)"
+        )
+    if not lines:
+        return [_no_sink(top, threshold) if passing(top, threshold).empty else _unplaced(top, threshold)]
+    if any("uniform attention" in note for note in protocol["notes"]):
+        lines.append(
+            "Some inputs are so short that uniform attention passes that threshold too, so try longer ones."
+        )
+    target = 'target="first"' if others.empty else 'target="sink"'
+    call = f"hw.sink_ablation(model, inputs, {target})"
+    return [*lines, f"To test whether the sink matters to the loss, or to a metric= of yours: {call}"]
+
+
+def _unplaced(top: pd.DataFrame, threshold: float) -> str:
+    heads = first_few(highest_first(passing(top, threshold)))
+    return (
+        f"The top token's score is over {threshold:g} in {heads}, but these numbers do not show that any one token "
+        "is a sink. To see which tokens pass: hw.sink_tokens(model, inputs)"
+    )

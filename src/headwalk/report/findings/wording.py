@@ -1,0 +1,61 @@
+"""The phrases that findings are made of."""
+
+import re
+import textwrap
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from typing import Any, SupportsIndex
+
+from headwalk.report.table import INTERRUPTED, terminal_width
+
+_LISTED = 6
+_INTERVAL = re.compile(r"\d \[\S+, \S+\]")
+
+
+def listed(parts: Iterable[Any], most: int = _LISTED) -> str:
+    words = list(map(str, parts))
+    if len(words) > most + 1:
+        words = [*words[:most], f"{len(words) - most} more"]
+    return " and ".join(filter(None, (", ".join(words[:-1]), words[-1])))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def named(noun: str, parts: Sequence[Any]) -> str:
+    """As in "head 5.1", or "heads 5.1 and 7.2"."""
+    return f"{noun}{'s' * (len(parts) > 1)} {listed(parts)}"
+
+
+def layers_named(layers: Iterable[int]) -> str:
+    """As in "layers 0 and 2 to 5"."""
+    numbers, parts = sorted(set(layers)), []
+    for _, places in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
+        run = [number for _, number in places]
+        parts += [f"{run[0]} to {run[-1]}"] if len(run) > 2 else list(map(str, run))
+    return f"layer{'s' * (len(numbers) > 1)} {listed(parts)}"
+
+
+def token_at(position: SupportsIndex, token: str) -> str:
+    return f"{position} {token!r}" if token else str(position)
+
+
+def bulleted(lines: list[str]) -> str:
+    style: dict[str, Any] = {"initial_indent": "- ", "subsequent_indent": "  ", "break_on_hyphens": False}
+    return "\n".join(textwrap.fill(line, terminal_width(), **style) for line in lines)
+
+
+def scope(protocol: dict[str, Any], findings: list[str]) -> list[str]:
+    """What a reader of the findings alone must know of how they were measured."""
+    limited = [statistic for statistic in protocol.get("statistics", ()) if "queries=" in statistic]
+    lines = {
+        "There is only one input, so there are no intervals, and these numbers describe it alone.": (
+            protocol.get("inputs") == 1
+        ),
+        "Brackets hold 95% intervals over the inputs.": any(map(_INTERVAL.search, findings)),
+        f"Only some rows count in {'; '.join(limited)}.": limited,
+        f"This was measured under edits: {'; '.join(protocol.get('edits', ()))}.": protocol.get("edits"),
+        INTERRUPTED: protocol.get("interrupted"),
+    }
+    return [line for line, applies in lines.items() if applies]
