@@ -41,19 +41,24 @@ def run(*arguments: str | Path, python: Path = PYTHON, **variables: str) -> None
         sys.exit(code)
 
 
-def setup() -> None:
-    stamp = ENVIRONMENT / "installed"
+def install(stamp_name: str, pins_as: str) -> None:
+    """headwalk and its dependencies. requirements-dev.txt is a "--requirement", or only a "--constraint" on them."""
+    stamp = ENVIRONMENT / stamp_name
     wanted = hashlib.sha256(REQUIREMENTS.read_bytes() + (ROOT / "pyproject.toml").read_bytes()).hexdigest()
     if stamp.exists() and stamp.read_text() == wanted:
         return
-    print("Setting up .venv; the first time takes a few minutes.", flush=True)
+    print("Installing into .venv. This is needed only once.", flush=True)
     if not PYTHON.exists():
         venv.create(ENVIRONMENT, with_pip=True, symlinks=os.name != "nt")
     # torch goes first, so that no other package pulls in a different build of it.
     torch = next(line for line in REQUIREMENTS.read_text().splitlines() if line.startswith("torch=="))
     run("pip", *INSTALL, torch)
-    run("pip", *INSTALL, "--requirement", REQUIREMENTS, "--editable", ".")
+    run("pip", *INSTALL, pins_as, REQUIREMENTS, "--editable", ".")
     stamp.write_text(wanted)
+
+
+def setup() -> None:
+    install("installed", "--requirement")
 
 
 def site_packages(python: Path) -> Path:
@@ -72,6 +77,8 @@ def side_environment(name: str) -> Path:
 
 
 def demo(*options: str) -> None:
+    """Without the other hosts or the test tools, which are most of the download."""
+    install("installed-for-demo", "--constraint")
     run("headwalk", "profile", "openai-community/gpt2", *options)
 
 
@@ -141,6 +148,6 @@ if __name__ == "__main__":
         sys.exit("headwalk needs Python 3.11 or later.")
     if len(sys.argv) < 2 or sys.argv[1] not in tasks:
         sys.exit(__doc__)
-    if sys.argv[1] != "gpu":
+    if sys.argv[1] not in ("demo", "gpu"):
         setup()
     tasks[sys.argv[1]](*sys.argv[2:])
