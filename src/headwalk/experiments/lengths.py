@@ -24,8 +24,7 @@ from headwalk.report.result import aligned
 from headwalk.runs.loop import over_batches
 from headwalk.runs.progress import Progress
 from headwalk.runs.shard import Shard
-from headwalk.runs.watching import Probe, Stats
-from headwalk.stats import Statistic
+from headwalk.runs.watching import Probe, Stats, reusable
 
 # A stream is swept this many tokens at a time, at every length, so that it is never held whole.
 _CHUNK_TOKENS = 2**16
@@ -157,7 +156,7 @@ def length_sweep(
     # One at a time, so that a short input can be left out with its images.
     batcher = Batcher(host, inputs, tokenizer, 1 if batch_size is None else min(batch_size, 1), cuts[-1], bos)
     sequences = _LongEnough(host, batcher, cuts)
-    stats = stats if stats is None or isinstance(stats, Statistic) else list(stats)
+    stats = reusable(stats)
     shards = {cut: Shard(Probe(host, stats, layers, per_input, "auto"), forward) for cut in cuts}
     for shard in shards.values():
         shard.probe._meter.suggests_max_rows = False

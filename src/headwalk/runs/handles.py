@@ -14,9 +14,8 @@ from headwalk.interventions.applier import Applier
 from headwalk.record import whole_numbers
 from headwalk.report import Report
 from headwalk.runs.intervening import flat_edits, warn_of_convention
-from headwalk.runs.watching import Probe, Stats
+from headwalk.runs.watching import Probe, Stats, reusable
 from headwalk.signals import uninterrupted
-from headwalk.stats import Statistic
 
 
 class Handle:
@@ -71,7 +70,7 @@ class Handle:
         self._editing.push(self._watching)
         uninterrupted(self._editing.close)
         if self._probe is not None:
-            self._probe._meter.close_batches()
+            self._probe._meter.books.close()
         if was_on and self._applier is not None:
             self._applier.warn_of_late_matches()
             if idle := self._applier.idle_edit():
@@ -120,7 +119,7 @@ def attach(
             f"{earlier[0]} is on this model already, so the old and the new edit both act. To start afresh, call "
             "hw.detach(model) before hw.attach."
         )
-    stats = stats if stats is None or isinstance(stats, Statistic) else list(stats)
+    stats = reusable(stats)
     layers = None if layers is None else whole_numbers(layers, "layers")
     return Handle(
         host, flat, partial(Probe, host, stats, layers, False, "auto", max_rows) if measures else None

@@ -1,10 +1,9 @@
-"""The observer behind `watch`: it turns each layer's calls into statistics and keeps the books."""
+"""The observer behind `watch`: it runs the statistics on each layer's calls."""
 
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -21,16 +20,15 @@ from headwalk.hooks.checks import not_finite
 from headwalk.hooks.flags import joined
 from headwalk.record import AttentionCall, Packing, Tokens
 from headwalk.record.unpacking import unpacked
-from headwalk.report.examples import Examples
-from headwalk.runs.examples import BatchExamples, BestTokens
-from headwalk.runs.finishing import layer_values
+from headwalk.runs.books import BatchSums, Books
+from headwalk.runs.examples import BestTokens
 from headwalk.runs.progress import Progress
 from headwalk.runs.protocol import NODE_TYPES, facts_of
-from headwalk.runs.totals import Totals, check_keys
+from headwalk.runs.totals import Totals
 from headwalk.stats import Statistic
-from headwalk.stats.measurement import LATEST, SAMPLED_ROWS, Fact, Measurement
-from headwalk.stats.sampling import Repeats, with_shifts
-from headwalk.stats.sums import Sums, add_sums
+from headwalk.stats.measurement import Fact, Measurement
+from headwalk.stats.sampling import with_shifts
+from headwalk.stats.sums import Sums
 
 # transformers returns a cache by default, used or not. States are kept for it only up to this size,
 # unless the caller has asked for the cache.
@@ -44,31 +42,10 @@ _UNCACHED_LOOP = (
 
 
 @dataclass(eq=False)
-class _Batch:
-    """Inputs whose totals may still grow, for as long as their cache lives."""
-
-    stack: nn.Module
-    numbers: Int[Tensor, "batch"]
-    lengths: Int[Tensor, "batch"]
-    history: weakref.ref
-    # False where another stack's batch holds the same inputs, as an encoder's does a decoder's.
-    holds_inputs: bool
-    slots: int = 0
-    sums: dict[tuple[int, int], Sums] = field(default_factory=dict)
-    heads: dict[int, int] = field(default_factory=dict)
-    facts: set[Fact] = field(default_factory=set)
-    # For each input, how many before it drew the same sample.
-    repeats: list[int] | None = None
-    # For examples: each layer's queries and keys, and by layer and key the best tokens so far.
-    tokens: dict[int, tuple[Tokens, Tokens]] = field(default_factory=dict)
-    best: dict[tuple[int, str], BestTokens] = field(default_factory=dict)
-
-
-@dataclass(eq=False)
 class _Measuring:
     """One forward call under way, or one part of it. It counts only if all of its layers run."""
 
-    batch: _Batch
+    batch: BatchSums
     tokens: Tokens
     # Packed rows are measured in parts, each of some documents of like length.
     documents: Packing | None = None
@@ -83,10 +60,10 @@ class _Measuring:
 
 
 class Meter(Observer):
-    """The observer that runs the statistics. A `Probe` owns it and makes reports from its `totals`.
+    """The observer that runs the statistics. A `Probe` owns it and makes reports from its `current_totals`.
 
-    `observe` measures one layer into a `_Measuring`. `complete` adds that call to its `_Batch`, which joins the
-    totals once its cache is gone and so no more tokens can follow.
+    `observe` measures one layer into a `_Measuring`. Once the call's checks have passed, `complete` enters that in
+    the `Books`.
     """
 
     takes_packed_rows = True
@@ -110,7 +87,7 @@ class Meter(Observer):
         self.streams = self.takes_late_checks = all(stat._is_streamed for stat in stats)
         # Cleared once it has been said, and by callers that have no such option.
         self.suggests_max_rows = max_rows is None
-        self.totals = Totals()
+        self.books = Books(self.stats, per_input, max_rows is not None, examples)
         # Why a default statistic was left out, by (layer, index in stats).
         self.skipped: dict[tuple[int, int], str] = {}
         self.notes: list[str] = []
@@ -125,15 +102,11 @@ class Meter(Observer):
         self._followed = {sublayer.previous for sublayer in sublayers}
         self._counts: dict[nn.Module, int] = {}
         self._measured: set[tuple[int, int]] = set()
-        self._open: list[_Batch] = []
-        self._repeats = Repeats()
         self._last_ids: Tensor | None = None
-        # Under `attach`, several threads may run the model at once.
-        self._books = threading.RLock()
         self._measuring: WeakKeyDictionary[Forward, list[_Measuring]] = WeakKeyDictionary()
 
     def restore(self, progress: Progress) -> None:
-        self.totals, self._open, self._repeats = progress.totals, [], Repeats()
+        self.books.restore(progress.totals)
         self.skipped, self.notes = dict(progress.skipped), list(progress.notes)
         for first in [
             sublayer for sublayer in self.sublayers.values() if sublayer.stride and not sublayer.run
@@ -160,9 +133,8 @@ class Meter(Observer):
                 f"hw.watch cannot count each token once under {generation.uncountable or 'uncached generate'}. "
                 "Use greedy or sampled decoding with the cache on, or profile the finished text."
             )
-        batch: Any = forward.history.state.get((self, "batch"))
         measured = inputs.past - len(forward.history.decoding_block or ())
-        if inputs.past and (batch is None or batch.slots != measured or batch not in self._open):
+        if inputs.past and not self.books.is_open(forward.history, measured):
             raise UnsupportedModelError(
                 f"The cache holds {inputs.past} tokens that this block did not measure: it was filled outside the "
                 "block, or copied or cropped since. Run the prompt inside the block. Prefix tuning is not supported."
@@ -170,7 +142,7 @@ class Meter(Observer):
         hides_end = generation and (
             generation.custom_stopping or (generation.eos and inputs.ids is inputs.outer_ids is None)
         )
-        if hides_end and inputs.past and len(batch.numbers) > 1:
+        if hides_end and inputs.past and len(self.books.batch_of(forward.history).numbers) > 1:
             raise UnsupportedModelError(
                 "hw.watch cannot see where each row of this batch ends, because generate has custom stopping "
                 "criteria or runs on embeddings. Generate one input at a time."
@@ -178,7 +150,7 @@ class Meter(Observer):
         forward.inputs.require_within_context()
         if inputs.warning:
             self.note(inputs.warning)
-        self.close_batches(finished_only=True)
+        self.books.close(finished_only=True)
 
     def can_join(self, step: Tokens, following: Tokens) -> bool:
         return all(
@@ -201,7 +173,7 @@ class Meter(Observer):
             return [_Measuring(batch, tokens)]
         return [
             _Measuring(
-                _Batch(
+                BatchSums(
                     batch.stack,
                     batch.numbers[chosen],
                     batch.lengths[chosen],
@@ -255,10 +227,10 @@ class Meter(Observer):
             )
         measuring.sums.update(sums)
 
-    def _batch_for(self, forward: Forward, sublayer: Sublayer, tokens: Tokens) -> _Batch:
+    def _batch_for(self, forward: Forward, sublayer: Sublayer, tokens: Tokens) -> BatchSums:
         size = len(tokens.prompt_lengths)
         if tokens.past:
-            return forward.history.state[self, "batch"]
+            return self.books.batch_of(forward.history)
         if not tokens.real.any(-1).all():
             raise InputError("A row of the batch is all padding: its attention_mask has no 1. Leave it out.")
         count, numbers = self._counts.get(sublayer.stack, 0), self.next_numbers
@@ -267,7 +239,7 @@ class Meter(Observer):
             numbers = torch.arange(count, count + size, device="cpu")
         is_apart = sublayer.is_tower and not forward.inputs.is_companion
         holds_inputs = is_apart or sublayer.stack is self._first_stack
-        return _Batch(
+        return BatchSums(
             sublayer.stack, numbers, torch.zeros_like(numbers), weakref.ref(forward.history), holds_inputs
         )
 
@@ -277,7 +249,7 @@ class Meter(Observer):
         size = 0 if call.x is None else call.x.numel() * 4 * len(self.sublayers)
         if not forward.has_cache or (not call.tokens.open_ended and size > _UNASKED_HISTORY_BYTES):
             return None
-        return forward.history.state.setdefault((self, sublayer.layer), {})
+        return self.books.memory(forward.history, sublayer.layer)
 
     def _start(
         self, index: int, measurement: Measurement, measuring: _Measuring
@@ -330,30 +302,14 @@ class Meter(Observer):
                         measuring.sums[layer, index], void[layer], layer, measuring.facts
                     )
             self._require_finite(measuring)
-        with self._books:
+        with self.books.lock:
             for measuring in parts:
                 self._count(forward, measuring)
 
     def _count(self, forward: Forward, measuring: _Measuring) -> None:
         batch, tokens = measuring.batch, measuring.tokens
-        sums = {
-            at: add_sums(batch.sums[at], new) if at in batch.sums else new
-            for at, new in measuring.sums.items()
-        }
-        lengths = batch.lengths + tokens.counted.sum(-1)
-        facts = {fact for fact in batch.facts if not fact.kind.startswith(LATEST)} | measuring.facts
-        for at, new_best in measuring.best.items():
-            batch.best[at] = (
-                batch.best[at].then(new_best, self.examples or 0) if at in batch.best else new_best
-            )
-        batch.sums, batch.lengths, batch.slots, batch.facts = sums, lengths, tokens.slots, facts
-        if (
-            batch.repeats is None
-            and tokens.content_hash is not None
-            and facts & {SAMPLED_ROWS, Fact("sampled")}
-        ):
-            batch.repeats = self._repeats.count(batch.stack, tokens.content_hash)
-        self._measured.update(sums)
+        self.books.extend(batch, tokens, measuring.sums, measuring.facts, measuring.best)
+        self._measured.update(measuring.sums)
         new = {place: reason for place, reason in measuring.skipped.items() if place not in self.skipped}
         self.skipped.update(new)
         for message in self.skip_reasons(new).values():
@@ -365,14 +321,9 @@ class Meter(Observer):
         self._last_ids = tokens.ids if self.next_numbers is None else None
         self._counts[batch.stack] = max(self._counts.get(batch.stack, 0), int(batch.numbers.max()) + 1)
         if forward.has_cache and measuring.documents is None:
-            names = {(type(stat), stat.prefix) for stat in self.stats}
-            may_clash = not self.streams or len(names) < len(self.stats) or any(prefix for _, prefix in names)
-            if may_clash and not self.totals.tallies and not self._open:
-                self._with(self.totals, batch)  # A clash of keys should fail now, not at the report.
-            forward.history.state[self, "batch"] = batch
-            self._open.append(batch)
+            self.books.keep_open(batch, forward.history)
         else:
-            self.totals = self._with(self.totals, batch)
+            self.books.add(batch)
 
     def _require_finite(self, measuring: _Measuring) -> None:
         for (layer, index), sums in measuring.sums.items() if measuring.suspects else ():
@@ -400,37 +351,9 @@ class Meter(Observer):
             for name, reasons in by_stat.items()
         }
 
-    def close_batches(self, finished_only: bool = False) -> None:
-        with self._books:
-            for batch in list(self._open):
-                if (history := batch.history()) is None or not finished_only:
-                    still_open = [other for other in self._open if other is not batch]
-                    self.totals, self._open = self._with(self.totals, batch), still_open
-                    if history is not None:
-                        for key in [key for key in history.state if key[0] is self]:
-                            del history.state[key]
-
     def current_totals(self) -> Totals:
         self.catch_up()
-        with self._books:
-            return reduce(self._with, self._open, self.totals)
-
-    def _with(self, totals: Totals, batch: _Batch) -> Totals:
-        layers = layer_values(self.stats, batch.sums, batch.heads, self.max_rows is not None, batch.repeats)
-        for columns in {layers[layer].columns for layer in layers.keys() - totals.columns.keys()}:
-            check_keys([column.key for column in columns])
-        lengths = batch.lengths.tolist() if batch.holds_inputs else []
-        totals = totals.plus(layers, lengths, batch.facts, batch.numbers if self.per_input else None)
-        if not self.examples:
-            return totals
-        best = batch.best | {
-            (layer, self.stats[index].prefix + key): BestTokens.of_keys(scores, self.examples)
-            for (layer, index), sums in batch.sums.items()
-            if self.stats[index]._is_streamed
-            for key, scores in self.stats[index]._by_key(sums).items()
-        }
-        found = BatchExamples(batch.numbers, batch.lengths, batch.tokens, layers, best)
-        return replace(totals, examples=found.added_to(totals.examples or Examples(self.examples)))
+        return self.books.totals()
 
 
 def _continues(earlier: Int[Tensor, "rows slot"] | None, ids: Int[Tensor, "batch more"]) -> bool:

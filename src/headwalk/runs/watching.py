@@ -18,7 +18,7 @@ from headwalk.runs.protocol import node_type_notes, run_protocol
 from headwalk.signals import shielded
 from headwalk.stats import Statistic
 from headwalk.stats.energy import Energy
-from headwalk.stats.measurement import SAMPLED_ROWS, Fact, values_of
+from headwalk.stats.measurement import SAMPLED_EDGES, SAMPLED_ROWS, values_of
 from headwalk.stats.sinks import Sinks
 from headwalk.stats.transport import Transport
 from headwalk.stats.walk import Walk
@@ -41,6 +41,11 @@ def _statistics(stats: Stats) -> list[Statistic]:
         if not isinstance(stat, Statistic):
             raise InputError(f"stats takes instances such as hw.Sinks(), not {stat!r}.")
     return chosen
+
+
+def reusable(stats: Stats) -> Stats:
+    """For a caller that makes several probes, which an iterator would not last for."""
+    return stats if stats is None or isinstance(stats, Statistic) else list(stats)
 
 
 def row_limit(max_rows: SupportsIndex | None) -> int | None:
@@ -97,7 +102,7 @@ class Probe(Attachment):
         try:
             super().__exit__(*error)
         finally:
-            self._meter.close_batches()
+            self._meter.books.close()
 
     def report(self) -> Report:
         """The statistics so far, inside the block or after it."""
@@ -162,7 +167,7 @@ class Probe(Attachment):
             "settings": self._settings.current(),
             "fingerprint": self._fingerprint,
             "thresholds": {f"{s.prefix}sink_rate": s.threshold for s in meter.stats if isinstance(s, Sinks)},
-            "edges": "sampled" if Fact("sampled") in totals.facts else "exact",
+            "edges": "sampled" if SAMPLED_EDGES in totals.facts else "exact",
             "rows": "sampled" if SAMPLED_ROWS in totals.facts else "exact",
             "max_rows": meter.max_rows,
             "skipped": meter.skip_reasons(meter.skipped)

@@ -68,7 +68,7 @@ class Witness:
         for layer, mine in self.sums.items():
             keys, theirs = totals.columns[layer], other.sums.get(layer, torch.zeros_like(mine))
             if theirs.shape != mine.shape:
-                found.add(f"the keys of layer {layer}")
+                found.add(f"set of keys in layer {layer}")
                 continue
             sizes = list(map(_size, keys))
             for (key, *_), a, b in zip(keys, mine.split(sizes), theirs.split(sizes), strict=True):
