@@ -32,7 +32,9 @@ class PlacedPicture(NamedTuple):
         return cls(row, layers, pixels, Patches(*patches), positions)
 
 
-def placed_pictures(module: nn.Module, given: Mapping[str, Any], tokens: Tokens) -> tuple[PlacedPicture, ...]:
+def placed_pictures(
+    module: nn.Module, given: Mapping[str, Any], tokens: Tokens, layers: tuple[int, ...]
+) -> tuple[PlacedPicture, ...]:
     """Copies of the images in `given["pixel_values"]`. There are none where their tokens cannot be told."""
     pixels = given.get("pixel_values")
     if tokens.past or tokens.why_no_image or not isinstance(pixels, Tensor):
@@ -53,7 +55,7 @@ def placed_pictures(module: nn.Module, given: Mapping[str, Any], tokens: Tokens)
     return tuple(
         PlacedPicture(
             int(own[0, 0]),
-            (),
+            layers,
             picture.pixels.detach().clone(),
             picture.patches,
             tuple(tokens.positions[own[:, 0], own[:, 1]].tolist()),

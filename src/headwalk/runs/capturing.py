@@ -12,6 +12,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from headwalk._typing import Indices, Positions, checked
+from headwalk.connection import Connection
 from headwalk.connection.origin import Origin
 from headwalk.connection.pictures import PlacedPicture, placed_pictures
 from headwalk.errors import InputError
@@ -40,9 +41,7 @@ class _CallRecorder(Recorder):
         )
         self._is_unbroken = all(later.previous == sublayer.layer for sublayer, later in pairwise(sublayers))
         self._given: dict[str, Any] = {}
-        self._seen: WeakKeyDictionary[Forward, tuple[tuple[str, ...], tuple[PlacedPicture, ...]]] = (
-            WeakKeyDictionary()
-        )
+        self._edits: WeakKeyDictionary[Forward, tuple[str, ...]] = WeakKeyDictionary()
         finished: list[Any] = []
         self._finished = finished
         # No reference back to the recorder, so that a dropped capture is freed at once.
@@ -59,18 +58,17 @@ class _CallRecorder(Recorder):
         self, forward: Forward, sublayer: Sublayer, call: AttentionCall, edits: tuple[str, ...]
     ) -> None:
         super().observe(forward, sublayer, call, edits)
-        if forward not in self._seen:
-            given = self._given if call.tokens.patches is None else {"pixel_values": forward.inputs.content}
-            self._seen[forward] = edits, placed_pictures(self._module, given, call.tokens)
+        self._edits[forward] = edits
+
+    def _pictures(self, forward: Forward, connections: dict[int, Connection]) -> tuple[PlacedPicture, ...]:
+        tokens = connections[min(connections)]._call.tokens
+        given = self._given if tokens.patches is None else {"pixel_values": forward.inputs.content}
+        return placed_pictures(self._module, given, tokens, tuple(connections))
 
     def complete(self, forward: Forward) -> None:
         super().complete(forward)
-        (connections, final), (edits, pictures), calls = (
-            self._finished.pop(),
-            self._seen.pop(forward),
-            self.calls,
-        )
-        pictures = tuple(picture._replace(layers=tuple(connections)) for picture in pictures)
+        (connections, final), calls = self._finished.pop(), self.calls
+        edits, pictures = self._edits.pop(forward), self._pictures(forward, connections)
         count = max(self._count, max(connections) + 1)
         # An encoder's call and its decoder's first one make one call of the model. Towers run in any order.
         if calls and (

@@ -101,7 +101,7 @@ class Layers(Mapping[int, Connection]):
     def save(self, path: PathLike) -> None:
         """Write versioned safetensors, for `hw.load_capture`. They hold the layers' weights and any images too."""
         layers = {number: (layer.module, layer._plain_call()) for number, layer in self.items()}
-        whole = {"count": self._count, "is_unbroken": self._is_unbroken, "final": self._final}
+        whole: dict[str, Any] = {"count": self._count, "is_unbroken": self._is_unbroken, "final": self._final}
         # Written only where there are any, so that other captures still open in releases that know none.
         extras = {"edits": self._edits, "pictures": tuple(picture.plain() for picture in self._pictures)}
         whole |= {name: extra for name, extra in extras.items() if extra}

@@ -55,6 +55,7 @@ function focusStage() {
 function onKey(event) {
   if (event.altKey || event.ctrlKey || event.metaKey) return;
   if (event.key === "Escape") return choose({ view: "overview" });
+  if (event.key === "Enter" && event.target === document.body) return choose({ view: "head" });
   // A menu or a slider keeps its own arrow keys.
   if (!(event.key in ARROWS) || event.target.matches("select, input[type=range]")) return;
   event.preventDefault();

@@ -15,7 +15,7 @@ function byRole() {
   const value = (index, head) => statistic(role(index, head), index, head);
   return {
     label: "head role",
-    reading: "Each head has the colour of its highest role score, and is paler where that is low. A role's score is the share of the head's attention on the token just before, on earlier copies of the query's token, or on the tokens that followed those copies (induction). The last two need text that repeats.",
+    reading: "Each head has the colour of its highest role score, and is fainter where that is low. A role's score is the share of the head's attention on the token just before, on earlier copies of the query's token, or on the tokens that followed those copies (induction). The last two need text that repeats.",
     value,
     style: (index, head) => tinted(ROLES[role(index, head)], 1.4 * (value(index, head) || 0)),
     legend() {
