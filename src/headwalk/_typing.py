@@ -8,7 +8,7 @@ from typing import SupportsIndex
 import numpy as np
 from torch import Tensor
 
-from headwalk.errors import ArgumentTypeError
+from headwalk.errors import ArgumentTypeError, InputError
 from headwalk.record import Selection
 
 
@@ -34,3 +34,9 @@ checked = beartype(conf=BeartypeConf(is_pep484_tower=True, is_color=False, viola
 Indices = SupportsIndex | Iterable[SupportsIndex]
 Positions = Indices | slice | Tensor | np.ndarray | Iterable[Iterable[bool]] | Selection | str | Mapping
 HeadChoice = Indices | Iterable[Iterable[SupportsIndex]]
+
+
+def one_of(value: str, name: str, *choices: str) -> str:
+    if value not in choices:
+        raise InputError(f"{name} is {' or '.join(map(repr, choices))}, not {value!r}.")
+    return value

@@ -92,7 +92,7 @@ def test_ties_and_classes_match_scikit_learn(name, classes):
     # Whole logits give many ties.
     outputs, labels = torch.randint(3, (40, classes)).double(), torch.arange(40) % max(2, classes)
     outputs = outputs if classes < 3 else (outputs + torch.rand(40, classes))[torch.arange(40) % 13]
-    values = hw.set_metric(name, resamples=4).bootstrap([outputs], labels, 0).values
+    values = hw.set_metric(name, resamples=4)._bootstrap([outputs], labels, 0).values
     truth = labels[:, None] == (torch.arange(classes) if classes > 2 else 1)
     scores = outputs if classes == 1 else outputs.softmax(1)[:, -truth.shape[1] :]
     expected = [

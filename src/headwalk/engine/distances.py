@@ -9,7 +9,7 @@ from torch import Tensor
 
 from headwalk.engine.scales import Scales
 from headwalk.engine.sparse import pair_weights
-from headwalk.engine.tiles import Tile, edge_tile, tile_slices, widened
+from headwalk.engine.tiles import Tile, edge_tile, tile_slices, with_k_converted
 from headwalk.errors import InputError
 from headwalk.geometry.precision import float64_device, fp64, widest
 from headwalk.geometry.reversal_forms import bilinear
@@ -29,7 +29,7 @@ def _aligned(first: Attention, second: Attention) -> Iterator[tuple[Tile, Tile]]
         return
     if first.edges is not None or second.edges is not None:
         raise InputError("One model's layer is sparse where the other's is dense, so they cannot be paired.")
-    first, second = widened(first), widened(second)
+    first, second = with_k_converted(first), with_k_converted(second)
     for batch, rows in tile_slices(max(first, second, key=lambda attention: attention.shape[1]), cost=4):
         spans = [attention.visibility.key_span(rows) for attention in (first, second)]
         keys = (

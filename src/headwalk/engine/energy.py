@@ -44,12 +44,7 @@ def real_queries(
     call: AttentionCall, tensor: Float[Tensor, "batch query d"]
 ) -> Float[Tensor, "batch query d"]:
     """In at least fp32, and zero at padding."""
-    visibility, tensor = call.attention.visibility, at_least_fp32(tensor)
-    return (
-        torch.where(visibility.real_on(tensor.device)[0][..., None], tensor, 0)
-        if visibility.padded
-        else tensor
-    )
+    return call.attention.visibility.without_padding(at_least_fp32(tensor), "query_real")
 
 
 def unbiased_values(call: AttentionCall, newest: int) -> Float[Tensor, "batch group newest d_head"]:
@@ -70,11 +65,7 @@ def newest_values(call: AttentionCall, newest: int) -> Float[Tensor, "batch grou
 
 def real_keys(call: AttentionCall, table: Tensor) -> Tensor:
     """A `[batch, key, ...]` table of the newest keys, zero at padding."""
-    visibility = call.attention.visibility
-    if not visibility.padded:
-        return table
-    real = visibility.real_on(table.device)[1][:, -table.shape[1] :]
-    return torch.where(real.view(*real.shape, *[1] * (table.ndim - 2)), table, 0)
+    return call.attention.visibility.without_padding(table, "key_real")
 
 
 def of_first_key(

@@ -31,7 +31,7 @@ def degrees(edges: EdgeList, real: Bool[Tensor, "batch slot"]) -> Int[Tensor, "b
     return neighbours(edges, real).degrees(len(real)) - real.long()
 
 
-def widened(ball: EdgeList, near: EdgeList, growing: Bool[Tensor, "batch"]) -> EdgeList:
+def one_hop_further(ball: EdgeList, near: EdgeList, growing: Bool[Tensor, "batch"]) -> EdgeList:
     """The pairs of `ball` and, in the graphs that are `growing`, those one hop further apart."""
     from scipy import sparse
 

@@ -15,7 +15,7 @@ from torch.linalg import vecdot
 from headwalk.engine.dense import real_values
 from headwalk.engine.reductions import zeros
 from headwalk.engine.sparse import edge_weights, grouped_log_softmax, is_scored, sent_values
-from headwalk.engine.tiles import Tile, tiles
+from headwalk.engine.tiles import Tile, tiles, top_columns
 from headwalk.record import Attention
 
 Gradient = Float[Tensor, "batch query head d"]
@@ -60,11 +60,6 @@ def _rest(scores: Tensor, gains: Tensor, sinks: Tensor | None) -> _Rest:
     return _Rest(weights, share, log_total, share * vecdot(weights, gains)[..., None], is_scored(highest))
 
 
-def _top_keys(scores: Float[Tensor, "b head r c"]) -> Int[Tensor, "b head r 1"]:
-    # numpy's is five times as fast as torch's.
-    return (torch.from_numpy(scores.numpy().argmax(-1)) if scores.is_cpu else scores.argmax(-1))[..., None]
-
-
 def _renormalised(tile: Tile, gains: Tensor, spans: Sequence[SpanKnockout]) -> tuple[Tensor, list[Tensor]]:
     """Each edge's effect, and for each span each row's. It overwrites `gains` and the tile's scores."""
     sinks, scores, lowest = tile.attention.sink_logits, tile.scores, torch.finfo(tile.attention.dtype).min
@@ -74,7 +69,7 @@ def _renormalised(tile: Tile, gains: Tensor, spans: Sequence[SpanKnockout]) -> t
         _rest(scores.masked_fill(tile.of_keys(span.keys)[:, None, None], lowest), gains, sinks).gain
         for span in spans
     ]
-    top = _top_keys(scores)
+    top = top_columns(scores)[..., None]
     top_score, top_gain = scores.gather(3, top), gains.gather(3, top)
     rest = _rest(scores.scatter_(3, top, lowest), gains, sinks)
     top_weight, others = torch.sigmoid(top_score - rest.log_total), torch.sigmoid(rest.log_total - top_score)

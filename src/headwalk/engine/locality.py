@@ -4,7 +4,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from headwalk.engine.graphs import hop_distances, neighbours, widened
+from headwalk.engine.graphs import hop_distances, neighbours, one_hop_further
 from headwalk.engine.reductions import zeros
 from headwalk.engine.tiles import EdgeTile, tiles
 from headwalk.record import Attention
@@ -25,7 +25,7 @@ def _balls(attention: Attention, graph: Graph) -> list[EdgeList]:
         return balls
     if "balls" not in graph.memo:
         while len(balls) < NEAR_RADIUS:
-            balls.append(widened(balls[-1], balls[0], real.sum(1) <= _SMALL_GRAPH))
+            balls.append(one_hop_further(balls[-1], balls[0], real.sum(1) <= _SMALL_GRAPH))
         graph.memo["balls"] = balls
     return graph.memo["balls"]
 

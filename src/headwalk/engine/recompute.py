@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 from headwalk.engine.dense import real_values
 from headwalk.engine.reductions import zeros
 from headwalk.engine.rewrites import changed_before_backward
-from headwalk.engine.tiles import Tile, mix_values, tile_slices, tiles, widened
+from headwalk.engine.tiles import Tile, mix_values, tile_slices, tiles, with_k_converted
 from headwalk.geometry.graphons import attend_by_blocks
 from headwalk.geometry.ov import per_head
 from headwalk.geometry.precision import no_autocast
@@ -42,7 +42,7 @@ def by_tiles(
         for tile in tiles(attention):
             tile.add_to_rows(whole, part(tile).transpose(1, 2))
         return whole
-    attention, random = widened(attention), random or bool(attention.rewrites)
+    attention, random = with_k_converted(attention), random or bool(attention.rewrites)
     first_pass: Tensor | None = None
 
     # `source` tells checkpoint which device's random state to replay.

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from headwalk.engine.scales import Scales
 from headwalk.engine.sparse import Weights, pair_weights
-from headwalk.engine.tiles import EdgeTile, Tile, edge_tile, widened
+from headwalk.engine.tiles import EdgeTile, Tile, edge_tile, with_k_converted
 from headwalk.record import Attention, upload
 
 # A walk of up to this many entries, or twice that off the CPU, is kept for the next layer, not recomputed there.
@@ -158,7 +158,7 @@ class WalkProducts(Reduction):
             other = self.previous[tile.batch, tile.rows]
             other_start = self.key_count - other.shape[-1]
         else:
-            self.previous = widened(self.previous)
+            self.previous = with_k_converted(self.previous)
             other_tile = Tile(self.previous, tile.batch, tile.rows)
             other = other_tile.walk
             other_start = other_tile.keys.start + self.key_count - self.previous.shape[-1]

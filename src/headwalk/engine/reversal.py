@@ -8,7 +8,7 @@ from torch import Tensor
 
 from headwalk.engine.reductions import zeros
 from headwalk.engine.sparse import pair_weights
-from headwalk.engine.tiles import EdgeTile, Tile, edge_tile, tiles, widened
+from headwalk.engine.tiles import EdgeTile, Tile, edge_tile, tiles, with_k_converted
 from headwalk.record import Attention
 
 
@@ -33,7 +33,7 @@ class _PartialRows(Tile):
 
 class Reversal:
     def __init__(self, attention: Attention) -> None:
-        self._attention, self._totals = widened(attention), zeros(attention, *attention.shape[:3], 2)
+        self._attention, self._totals = with_k_converted(attention), zeros(attention, *attention.shape[:3], 2)
         if attention.edges is not None:
             self._weights = pair_weights(attention)
         elif attention.given_pattern is None or attention.given_scores is not None:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import torch
 from jaxtyping import Float
 from torch import Tensor
 
@@ -13,17 +12,11 @@ from headwalk.geometry.precision import at_least_fp32
 from headwalk.record import AttentionCall
 
 
-def _without_padding(call: AttentionCall, table: Tensor, side: int) -> Tensor:
-    visibility, table = call.attention.visibility, table.to(call.attention.dtype)
-    if not visibility.padded:
-        return table
-    real = visibility.real_on(table.device)[side][:, -table.shape[1] :]
-    return torch.where(real.view(*real.shape, *[1] * (table.ndim - 2)), table, 0)
-
-
 def real_gate(call: AttentionCall) -> Float[Tensor, "batch query head gate_size"] | None:
     """Zero at padding."""
-    return None if call.gate is None else _without_padding(call, call.gate, 0)
+    if call.gate is None:
+        return None
+    return call.attention.visibility.without_padding(call.gate.to(call.attention.dtype), "query_real")
 
 
 def gated(call: AttentionCall, z: Float[Tensor, "batch query head d"]) -> Float[Tensor, "batch query head d"]:
@@ -39,7 +32,8 @@ def newest_scales(call: AttentionCall, newest: int) -> Float[Tensor, "batch newe
             "a norm scaled its cached values, and this decoding step does not hold the earlier tokens' scales. "
             "Run the finished text in one forward call"
         )
-    return per_head(_without_padding(call, call.value_scale[:, -newest:], 1), call.attention.shape[1], 2)
+    attention, scales = call.attention, call.value_scale[:, -newest:].to(call.attention.dtype)
+    return per_head(attention.visibility.without_padding(scales, "key_real"), attention.shape[1], 2)
 
 
 @dataclass(frozen=True, eq=False)

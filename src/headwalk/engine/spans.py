@@ -7,7 +7,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from headwalk.engine.reductions import Reduction, zeros
-from headwalk.engine.tiles import EdgeTile, Tile, mix_values
+from headwalk.engine.tiles import EdgeTile, Tile, mix_values, top_columns
 from headwalk.geometry.messages import head_squares
 from headwalk.record import Attention, upload
 
@@ -105,10 +105,7 @@ class TopKeys(Reduction):
 
     def add(self, tile: Tile) -> None:
         pattern = tile.pattern
-        # numpy's is five times as fast as torch's.
-        column = (
-            torch.from_numpy(pattern.detach().numpy().argmax(-1)) if pattern.is_cpu else pattern.argmax(-1)
-        )
+        column = top_columns(pattern)
         highest = pattern.gather(3, column[..., None])[..., 0]
         key = column + tile.of_keys(self._numbers)[:, :1, None]
         codes = (highest.float().view(torch.int32).long() << _KEY_BITS) - key

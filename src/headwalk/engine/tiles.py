@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -279,6 +279,11 @@ def mix_values(
     return (grouped @ values.to(pattern.dtype)).view(batch, heads, rows, -1)
 
 
+def top_columns(part: Float[Tensor, "b head r c"]) -> Int[Tensor, "b head r"]:
+    # numpy's is five times as fast as torch's.
+    return torch.from_numpy(part.detach().numpy().argmax(-1)) if part.is_cpu else part.argmax(-1)
+
+
 def tile_slices(attention: Attention, cost: int = 1) -> Iterator[tuple[slice, slice]]:
     """Batch and row ranges that cover the call. `cost` is the numbers held for each entry of a tile."""
     batch, heads, queries, keys = attention.shape
@@ -295,8 +300,8 @@ def tile_slices(attention: Attention, cost: int = 1) -> Iterator[tuple[slice, sl
             yield slice(first, min(first + inputs, batch)), slice(start, min(start + rows, queries))
 
 
-def widened(attention: Attention) -> Attention:
-    """The same attention with k converted once, rather than in every tile."""
+def with_k_converted(attention: Attention) -> Attention:
+    """k in the dtype of the products, so that it is converted once rather than in every tile."""
     if attention.k is None or attention.k.dtype == attention.dtype:
         return attention
     return replace(attention, k=attention.k.to(attention.dtype))
@@ -317,7 +322,7 @@ def tiles(attention: Attention, cost: int = 1) -> Iterator[Tile]:
         for pieces in zip(*parts, strict=True) if len(attention.edges) else ():
             yield EdgeTile(attention, Weights(*pieces[:4]), *pieces[4:])
         return
-    attention = widened(attention)
+    attention = with_k_converted(attention)
     visibility = attention.visibility
     for batch, rows in tile_slices(attention, cost):
         if not visibility.padded or visibility.query_real[batch, rows].any():

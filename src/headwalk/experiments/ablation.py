@@ -11,7 +11,7 @@ import xarray as xr
 from jaxtyping import Bool
 from torch import Tensor
 
-from headwalk._typing import Indices, Positions, checked
+from headwalk._typing import Indices, Positions, checked, one_of
 from headwalk.errors import InputError
 from headwalk.experiments.controls import (
     control_slots,
@@ -28,7 +28,6 @@ from headwalk.experiments.trials import Runner, Trials, Values
 from headwalk.inputs.batches import Batch, Batcher
 from headwalk.inputs.running import open_host
 from headwalk.interventions import AblateSink
-from headwalk.interventions.fields import one_of
 from headwalk.record import Tokens
 from headwalk.record.selection import Finding, Places, require_matched
 from headwalk.record.spelling import decoded
@@ -141,7 +140,7 @@ def _over_the_set(
     runs = {key: [part[used]] if key == "clean" else part[used].unbind(1) for key, part in conditions.items()}
     outputs = [run for of_key in runs.values() for run in of_key]
     ran = [number for number, run in enumerate(outputs) if not run.isnan().any()]
-    found, notes = metric.bootstrap([outputs[number] for number in ran], values["labels"][used], seed)
+    found, notes = metric._bootstrap([outputs[number] for number in ran], values["labels"][used], seed)
     table = found.new_full((len(found), len(outputs)), torch.nan)
     table[:, ran] = found
     by_key = dict(zip(runs, table.split([*map(len, runs.values())], 1), strict=True))
@@ -209,7 +208,7 @@ def sink_ablation(
     )
     trials, loss, findings = Trials(host, batcher, forward), DefaultLoss(host), set[Finding]()
     own, metric_name = (None, "") if metric is None else fitted_metric(metric, batcher)
-    padding = PaddingTrial(own.checksums if isinstance(own, SetMetric) else own, host)
+    padding = PaddingTrial(own._checksums if isinstance(own, SetMetric) else own, host)
     # The ablated layers' numbers of heads, the shapes of a set metric's rows, and each input's positions.
     heads: dict[int, int] = {}
     row_shapes: dict[str, torch.Size] = {}
@@ -248,8 +247,8 @@ def sink_ablation(
                 found = default(output)
             elif isinstance(own, SetMetric):
                 arguments = metric_arguments(own, output, batch, host)
-                found, values["labels"] = own.rows(*arguments, size, row_shapes)
-                padding.see(output, batch, own.checksums(*arguments))
+                found, values["labels"] = own._rows(*arguments, size, row_shapes)
+                padding.see(output, batch, own._checksums(*arguments))
             elif own is not None:
                 found = metric_values(own, output, batch, size, host).detach()
                 padding.see(output, batch, found)
@@ -306,7 +305,7 @@ def sink_ablation(
             threshold=threshold,
             only=only,
             min_length=min_length,
-            resamples=own.resamples if isinstance(own, SetMetric) else None,
+            resamples=own._resamples if isinstance(own, SetMetric) else None,
             seed=seed,
             notes=notes,
         )

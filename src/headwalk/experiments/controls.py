@@ -9,11 +9,11 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import pad
 
+from headwalk._typing import one_of
 from headwalk.engine.graphs import degrees
 from headwalk.errors import InputError
 from headwalk.experiments.trials import KeyScores
 from headwalk.interventions.choices import Target, input_hashes, random_slots
-from headwalk.interventions.fields import one_of
 from headwalk.record import Tokens
 from headwalk.record.hashing import mix
 from headwalk.record.selection import Finding, Selection, Slots

@@ -10,7 +10,7 @@ import xarray as xr
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from headwalk._typing import HeadChoice, Indices, Positions, checked
+from headwalk._typing import HeadChoice, Indices, Positions, checked, one_of
 from headwalk.engine.keys import sees_any
 from headwalk.engine.knockouts import Gradient, Largest, SpanKnockout, dense_knockouts, sparse_knockouts
 from headwalk.engine.rescoring import from_scores
@@ -24,7 +24,6 @@ from headwalk.hooks.flags import read_together
 from headwalk.inputs.batches import Batch, Batcher
 from headwalk.inputs.running import open_host
 from headwalk.interventions import Knockout
-from headwalk.interventions.fields import one_of
 from headwalk.record import Attention, Selection, Tokens, upload
 from headwalk.record.selection import Places, sought
 from headwalk.record.spelling import decoded

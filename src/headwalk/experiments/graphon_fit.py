@@ -28,6 +28,8 @@ MAX_RESOLUTION = 1024
 
 @dataclass(frozen=True)
 class Fit:
+    """The options that `graphons` and `estimate_graphon` share. `dataset` makes the result of both."""
+
     resolution: int
     order: str
     bins: int | Iterable[int]

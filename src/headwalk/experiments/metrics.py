@@ -39,23 +39,25 @@ def _slots_after_the_last(batch: Mapping[str, Any]) -> Int[Tensor, "batch"] | No
 
 @dataclass(frozen=True, repr=False)
 class LogitDiff:
-    right: Answers
-    wrong: Answers | None
-    tokenizer: Any
-    label: str
+    """From `logit_diff`. Users only call it; the rest is for the experiments."""
+
+    _right: Answers
+    _wrong: Answers | None
+    _tokenizer: Any
+    _label: str
 
     def __repr__(self) -> str:
-        return self.label
+        return self._label
 
-    def with_ids(self, find_tokenizer: Callable[[], Any]) -> "LogitDiff":
-        find = cache(find_tokenizer if self.tokenizer is None else lambda: self.tokenizer)
-        return replace(self, right=self.right.as_ids(find), wrong=self.wrong and self.wrong.as_ids(find))
+    def _with_ids(self, find_tokenizer: Callable[[], Any]) -> "LogitDiff":
+        find = cache(find_tokenizer if self._tokenizer is None else lambda: self._tokenizer)
+        return replace(self, _right=self._right.as_ids(find), _wrong=self._wrong and self._wrong.as_ids(find))
 
-    def require_count(self, inputs: int) -> None:
-        for answers in filter(None, (self.right, self.wrong)):
+    def _require_count(self, inputs: int) -> None:
+        for answers in filter(None, (self._right, self._wrong)):
             answers.require_count(inputs)
 
-    def logits_needed(self, batch: Mapping[str, Any]) -> dict[str, int]:
+    def _logits_needed(self, batch: Mapping[str, Any]) -> dict[str, int]:
         """An argument that spares a transformers model the logits of all earlier tokens."""
         padding = _slots_after_the_last(batch)
         return {} if padding is None else {"logits_to_keep": int(padding.max()) + 1}
@@ -78,7 +80,7 @@ class LogitDiff:
             padding = _slots_after_the_last(fields)
             last = logits.shape[1] - 1 - (torch.zeros_like(rows) if padding is None else padding)
             logits = logits[upload(rows, logits.device), upload(last, logits.device)]
-        known = self.with_ids(lambda: None)
+        known = self._with_ids(lambda: None)
         right, wrong = (
             0
             if answers is None
@@ -87,7 +89,7 @@ class LogitDiff:
                     1, upload(answers.of_inputs(numbers.tolist(), logits.shape[1]), logits.device)[:, None]
                 )
             )[:, 0]
-            for answers in (known.right, known.wrong)
+            for answers in (known._right, known._wrong)
         )
         return right - wrong  # type: ignore[return-value]
 
@@ -111,7 +113,7 @@ def metric_arguments(metric: Metric, output: Any, batch: Batch, host: Host) -> t
     if isinstance(metric, LogitDiff) and host.has_decoder and isinstance(given, Mapping):
         given = host.with_decoder_inputs(given)
     if isinstance(metric, LogitDiff) and batch.roster.size is not None:
-        metric.require_count(batch.roster.size)
+        metric._require_count(batch.roster.size)
     if isinstance(given, Mapping):
         given = {"input_index": batch.numbers, **Batch(batch.extras, None).on(device), **given}
     elif isinstance(metric, LogitDiff):
@@ -170,5 +172,5 @@ def fitted_metric(metric: Metric, batcher: Batcher) -> tuple[Metric, str]:
     if isinstance(metric, SetMetric):
         return metric, repr(metric)
     if isinstance(metric, LogitDiff):
-        return metric.with_ids(batcher.roster.tokenizer), metric.label
+        return metric._with_ids(batcher.roster.tokenizer), metric._label
     return metric, getattr(metric, "__name__", type(metric).__name__)

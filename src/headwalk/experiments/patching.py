@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.linalg import vecdot
 from tqdm.auto import tqdm
 
-from headwalk._typing import HeadChoice, Indices, Positions, checked
+from headwalk._typing import HeadChoice, Indices, Positions, checked, one_of
 from headwalk.connection import Connection
 from headwalk.engine.attending import HeadResults, attended, change_from_values
 from headwalk.engine.rescoring import from_scores, require_product, rescored
@@ -27,7 +27,6 @@ from headwalk.hooks.flags import read_together
 from headwalk.inputs.batches import Batch, Batcher
 from headwalk.inputs.running import open_host
 from headwalk.interventions.alignment import Alignment
-from headwalk.interventions.fields import one_of
 from headwalk.interventions.patching import SITES, Patch, naming_site
 from headwalk.record import AttentionCall, upload
 from headwalk.report.circuits import Patching, share_restored

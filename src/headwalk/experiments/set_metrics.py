@@ -12,11 +12,10 @@ import torch
 from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
-from headwalk._typing import checked
+from headwalk._typing import checked, one_of
 from headwalk.errors import InputError
 from headwalk.geometry import rankings
 from headwalk.hosts.pytorch.graph_inputs import is_graph
-from headwalk.interventions.fields import one_of
 
 _RANKINGS = {"roc_auc": rankings.roc_auc, "average_precision": rankings.average_precision}
 _OWN_READER = (
@@ -48,7 +47,9 @@ def _output_and_labels(output: Any, batch: Any) -> tuple[Any, Any]:
     raise InputError(f"The inputs have no field y, labels or label. {_OWN_READER}")
 
 
-def _rows(given: Any, name: str, size: int, shapes: dict[str, torch.Size]) -> Shaped[Tensor, "input *row"]:
+def _checked_rows(
+    given: Any, name: str, size: int, shapes: dict[str, torch.Size]
+) -> Shaped[Tensor, "input *row"]:
     try:
         # squeeze() takes the batch's dimension too, where that is 1.
         rows = torch.atleast_1d(torch.as_tensor(given, device="cpu")).detach().clone()
@@ -96,12 +97,14 @@ def _draws(inputs: int, resamples: int, seed: int) -> Iterator[Draws]:
 
 @dataclass(frozen=True, repr=False)
 class SetMetric:
-    score: str | Callable[[Any, Any], Any]
-    read: Callable[[Any, Any], Any]
-    resamples: int
+    """From `set_metric`. `sink_ablation` keeps `_rows` of each batch, and ends with `_bootstrap`."""
+
+    _score: str | Callable[[Any, Any], Any]
+    _read: Callable[[Any, Any], Any]
+    _resamples: int
 
     def __repr__(self) -> str:
-        score = self.score
+        score = self._score
         return score if isinstance(score, str) else getattr(score, "__name__", type(score).__name__)
 
     def __call__(self, output: Any, batch: Any) -> Any:
@@ -110,42 +113,43 @@ class SetMetric:
             "for each input."
         )
 
-    def checksums(self, output: Any, batch: Any) -> Float[Tensor, "batch"]:
+    def _checksums(self, output: Any, batch: Any) -> Float[Tensor, "batch"]:
         """One number for each input, which changes if its outputs do."""
-        outputs = torch.atleast_1d(torch.as_tensor(self.read(output, batch)[0], device="cpu")).double()
+        outputs = torch.atleast_1d(torch.as_tensor(self._read(output, batch)[0], device="cpu")).double()
         return outputs.reshape(len(outputs), -1).abs().sum(1)
 
-    def rows(
+    def _rows(
         self, output: Any, batch: Any, size: int, shapes: dict[str, torch.Size]
     ) -> tuple[Outputs, Labels]:
         """What to keep of one batch, on the CPU. `shapes` remembers those of the first batch's rows."""
-        pair = self.read(output, batch)
+        pair = self._read(output, batch)
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise InputError(f"read must return (outputs, labels), not a {type(pair).__name__}.")
         outputs, labels = (
-            _rows(pair[0], "outputs", size, shapes).double(),
-            _rows(pair[1], "labels", size, shapes),
+            _checked_rows(pair[0], "outputs", size, shapes).double(),
+            _checked_rows(pair[1], "labels", size, shapes),
         )
-        if isinstance(self.score, str):
+        if isinstance(self._score, str):
             _tasks(outputs, labels)
         return outputs, labels
 
-    def bootstrap(self, outputs: list[Outputs], labels: Labels, seed: int) -> Resampled:
+    def _bootstrap(self, outputs: list[Outputs], labels: Labels, seed: int) -> Resampled:
         """Every condition gets the same resamples, so their differences are paired."""
-        draws = _draws(len(labels), self.resamples, seed)
-        if isinstance(self.score, str):
-            values, notes = _ranked(_RANKINGS[self.score], outputs, labels, draws)
+        draws = _draws(len(labels), self._resamples, seed)
+        if isinstance(self._score, str):
+            values, notes = _ranked(_RANKINGS[self._score], outputs, labels, draws)
         else:
-            values, notes = _own(self.score, outputs, labels, draws), []
+            values, notes = _own(self._score, outputs, labels, draws), []
         if not np.isfinite(values[0]).all():
             raise InputError(f"{self!r} is NaN or infinite on the whole set. Check it, and the labels.")
         undefined = ~np.isfinite(values).all(1)
         values[undefined] = np.nan
         if undefined.any():
-            is_hopeless = undefined.sum() > _MOST_UNDEFINED * self.resamples
+            is_hopeless = undefined.sum() > _MOST_UNDEFINED * self._resamples
             values[1:] = np.nan if is_hopeless else values[1:]
             notes.append(
-                f"{self!r} is undefined in {undefined.sum()} of {self.resamples} resamples, as when one lacks a class. "
+                f"{self!r} is undefined in {undefined.sum()} of {self._resamples} resamples, "
+                "as when one lacks a class. "
                 + (
                     "That is too many to give intervals; use more inputs."
                     if is_hopeless

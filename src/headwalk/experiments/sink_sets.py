@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from headwalk._typing import Indices, Positions, checked
+from headwalk._typing import Indices, Positions, checked, one_of
 from headwalk.connection import Connection
 from headwalk.engine.keys import key_scores
 from headwalk.errors import InputError, warn
@@ -17,7 +17,6 @@ from headwalk.experiments.trials import Runner, Trials, require_first_visit
 from headwalk.geometry.precision import at_least_fp32
 from headwalk.inputs.batches import Batch, Batcher
 from headwalk.inputs.running import open_host, with_progress
-from headwalk.interventions.fields import one_of
 from headwalk.record import AttentionCall, Selection, Tokens
 from headwalk.record.fingerprints import digest
 from headwalk.record.node_selectors import ByType

@@ -117,7 +117,7 @@ class Tracer:
     ) -> Tensor:
         running = batch
         if self._skips_logits and isinstance(self._metric, LogitDiff) and isinstance(batch.payload, Mapping):
-            running = replace(batch, payload={**batch.payload, **self._metric.logits_needed(batch.payload)})
+            running = replace(batch, payload={**batch.payload, **self._metric._logits_needed(batch.payload)})
         output = self.trials.run(running, edits, observer)
         if self._trace._takes_all_layers:
             self.trials.require_every_run()
@@ -238,7 +238,7 @@ class Tracer:
     def check(self) -> None:
         """What only the whole run can show."""
         if isinstance(self._metric, LogitDiff) and self._batcher.roster.size is not None:
-            self._metric.require_count(self._batcher.roster.size)
+            self._metric._require_count(self._batcher.roster.size)
         require_matched(self.findings)
         if self.tokens and not self._with_rows:
             raise InputError("queries= chooses no token of any input.")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from headwalk.errors import HeadwalkError
 
-Block = Float[Tensor, "*lead rows columns"]
+Part = Float[Tensor, "*lead rows columns"]
 DIRECT_ELEMENTS = 2**22
 _WIDTH, _LARGEST_BASIS, _MOST_PRODUCTS = 4, 32, 2000
 
@@ -21,7 +21,7 @@ class Symmetric:
 
     size: int
     side: int
-    block: Callable[[slice, slice], Block]
+    block: Callable[[slice, slice], Part]
 
     @classmethod
     def of(cls, whole: Float[Tensor, "*lead n n"]) -> "Symmetric":
@@ -32,10 +32,10 @@ class Symmetric:
         """The matrices themselves, if they are one block."""
         return self.block(slice(0, self.size), slice(0, self.size)) if self.size <= self.side else None
 
-    def mapped(self, function: Callable[[Block], Block]) -> "Symmetric":
+    def mapped(self, function: Callable[[Part], Part]) -> "Symmetric":
         return replace(self, block=lambda rows, columns: function(self.block(rows, columns)))
 
-    def blocks(self) -> Iterator[tuple[slice, slice, Block]]:
+    def blocks(self) -> Iterator[tuple[slice, slice, Part]]:
         """Every block. One above the diagonal is its mirror's transpose, and is not computed again."""
         spans = [slice(start, min(start + self.side, self.size)) for start in range(0, self.size, self.side)]
         for index, rows in enumerate(spans):

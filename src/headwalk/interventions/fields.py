@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any, dataclass_transform
 
 from headwalk._typing import checked
-from headwalk.errors import InputError
 from headwalk.interventions.base import E, Edit
 
 
@@ -55,9 +54,3 @@ class Labelled:
 
 def unlabelled(argument: Any) -> Any:
     return argument.value if isinstance(argument, Labelled) else argument
-
-
-def one_of(value: str, name: str, *choices: str) -> str:
-    if value not in choices:
-        raise InputError(f"{name} is {' or '.join(map(repr, choices))}, not {value!r}.")
-    return value

@@ -9,11 +9,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from headwalk._typing import one_of
 from headwalk.errors import InputError, NotApplicableError, UnsupportedModelError
 from headwalk.geometry.graphons import blocks_of, kernel_logits
 from headwalk.hosts import Host
 from headwalk.interventions.base import Edit
-from headwalk.interventions.fields import Labelled, built_in, not_offered, one_of, unlabelled
+from headwalk.interventions.fields import Labelled, built_in, not_offered, unlabelled
 from headwalk.interventions.plan import Place, Plan
 from headwalk.record import AttentionCall, Tokens
 from headwalk.record.attention import BlockScores

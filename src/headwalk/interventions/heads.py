@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from headwalk._typing import HeadChoice
+from headwalk._typing import HeadChoice, one_of
 from headwalk.errors import InputError
 from headwalk.geometry.precision import fp64
 from headwalk.hooks.builder import Amend, HeadOutputs
@@ -22,7 +22,7 @@ from headwalk.inputs.batches import Batcher
 from headwalk.inputs.running import inference, run_batch
 from headwalk.interventions.applier import Applier
 from headwalk.interventions.base import Edit
-from headwalk.interventions.fields import Labelled, built_in, not_offered, one_of
+from headwalk.interventions.fields import Labelled, built_in, not_offered
 from headwalk.interventions.plan import Place, Plan
 from headwalk.interventions.values import with_mapped_values
 from headwalk.record import AttentionCall, EditTile, upload

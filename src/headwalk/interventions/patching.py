@@ -9,6 +9,7 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor
 
+from headwalk._typing import one_of
 from headwalk.connection import Connection
 from headwalk.engine.rescoring import require_product, rescored
 from headwalk.engine.sparse import edge_weights
@@ -19,8 +20,8 @@ from headwalk.hooks.checks import rounding
 from headwalk.hosts import Host
 from headwalk.interventions.alignment import Alignment
 from headwalk.interventions.base import Edit
-from headwalk.interventions.fields import Labelled, built_in, one_of
-from headwalk.interventions.plan import Place, Plan
+from headwalk.interventions.fields import Labelled, built_in
+from headwalk.interventions.plan import Place, Plan, takes_whole_heads
 from headwalk.record import Attention, AttentionCall, EdgeSet, Rewrite, upload
 
 SITES = ("z", "pattern", "v", "q", "k")
@@ -130,9 +131,7 @@ class Patch(Edit):
         if (found := self._lined_up(place, call)) is None:
             return call
         (source, rows), attention, heads = found, call.attention, call.attention.shape[1]
-        is_whole = bool(
-            ((rows == rows.any(-1, keepdim=True)) | ~attention.visibility.query_real[:, None]).all()
-        )
+        is_whole = takes_whole_heads(rows, call)
         if self.site == "v":
             change: Any = (
                 {"v": _with_heads(call.v, source.v, rows, heads)}

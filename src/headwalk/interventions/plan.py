@@ -18,6 +18,11 @@ def head_mask(numbers: list[int], count: int, layer: int) -> Bool[Tensor, "head"
     return torch.tensor([head in numbers or head - count in numbers for head in range(count)], device="cpu")
 
 
+def takes_whole_heads(rows: Bool[Tensor, "batch row_head query"], call: AttentionCall) -> bool:
+    """Whether each head has all of its real rows chosen, or none."""
+    return bool(((rows == rows.any(-1, keepdim=True)) | ~call.attention.visibility.query_real[:, None]).all())
+
+
 @dataclass(eq=False)
 class Plan:
     """An edit's choices, fitted to one model, and what has come of them so far."""

@@ -21,6 +21,8 @@ _SAME_WEIGHTS = 0.01
 
 @dataclass(frozen=True)
 class Origin:
+    """The model that a routing was made for. A pickled routing names this class, so it cannot move."""
+
     model: str
     layer_count: int
     convention: str

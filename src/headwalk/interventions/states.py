@@ -7,13 +7,13 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor
 
-from headwalk._typing import Indices, Positions
+from headwalk._typing import Indices, Positions, one_of
 from headwalk.errors import InputError
 from headwalk.hooks.builder import State
 from headwalk.hosts import Folding
 from headwalk.interventions.base import Edit
 from headwalk.interventions.choices import Target
-from headwalk.interventions.fields import built_in, not_offered, one_of
+from headwalk.interventions.fields import built_in, not_offered
 from headwalk.interventions.plan import Place
 from headwalk.record import EditTile, Tokens, upload, whole_numbers
 

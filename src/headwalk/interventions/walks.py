@@ -7,14 +7,14 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor
 
-from headwalk._typing import Positions
+from headwalk._typing import Positions, one_of
 from headwalk.engine.keys import sees_any
 from headwalk.errors import InputError
 from headwalk.hosts import Folding
 from headwalk.interventions.base import Edit, Pairwise
 from headwalk.interventions.choices import Target
-from headwalk.interventions.fields import built_in, one_of
-from headwalk.interventions.plan import Place
+from headwalk.interventions.fields import built_in
+from headwalk.interventions.plan import Place, takes_whole_heads
 from headwalk.record import AttentionCall, EdgeSet, EditTile, Selection, upload
 
 
@@ -42,12 +42,8 @@ class _Removal(Edit):
         return Folding.VALUE_BIASES_FOLDED if self.mode == "drop" else Folding.NOTHING
 
     def _in_closed_form(self, place: Place, call: AttentionCall) -> AttentionCall | None:
-        attention, rows, keys, drops = (
-            call.attention,
-            place.rows(call),
-            self._keys(place, call),
-            self.mode == "drop",
-        )
+        attention, drops = call.attention, self.mode == "drop"
+        rows, keys = place.rows(call), self._keys(place, call)
         if attention.pattern_rewrites if drops else attention.score_rewrites:
             return None
         unedited = replace(attention, masked=(), score_rewrites=())
@@ -55,8 +51,8 @@ class _Removal(Edit):
         if not place.note(rows & sees_any(unedited, keys if drops else ~keys)):
             return call
         rows = rows if drops else rows & sees_any(attention, ~keys)
-        is_whole = ((rows == rows.any(-1, keepdim=True)) | ~attention.visibility.query_real[:, None]).all()
-        edges = EdgeSet(upload(rows, attention.device), upload(keys, attention.device), bool(is_whole))
+        is_whole = takes_whole_heads(rows, call)
+        edges = EdgeSet(upload(rows, attention.device), upload(keys, attention.device), is_whole)
         if drops:
             return replace(call, attention=replace(attention, dropped=(*attention.dropped, edges)))
         return replace(call, attention=replace(attention, masked=(*attention.masked, edges)))

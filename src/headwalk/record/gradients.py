@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,3 +34,8 @@ def relaid(source: Tensor, lay_out: Callable[[Tensor], Tensor]) -> Tensor:
     result.register_hook(note)
     owner.register_hook(pass_on)
     return result
+
+
+def relaid_fields(record: Any, lay_out: Callable[[Tensor], Tensor], *names: str) -> dict[str, Any]:
+    """For `dataclasses.replace`: those of these fields that are set."""
+    return {name: relaid(part, lay_out) for name in names if (part := getattr(record, name)) is not None}

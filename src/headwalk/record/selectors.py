@@ -112,6 +112,8 @@ def matching(what: Any, *, tokenizer: Any = None) -> Selection:
 
 @dataclass(frozen=True, repr=False)
 class Each(Selection):
+    """From `each`. `label` holds a digest of the entries, and stands for them in comparisons."""
+
     label: str
     entries: tuple[Selection | None, ...] = field(compare=False)
     may_change_its_mind: bool = False

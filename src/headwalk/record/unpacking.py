@@ -2,19 +2,14 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from headwalk.record.attention import Attention, EdgeSet, Rewrite
 from headwalk.record.call import AttentionCall
-from headwalk.record.gradients import relaid
+from headwalk.record.gradients import relaid_fields
 from headwalk.record.packing import Packing
 from headwalk.record.routes import Routes
 from headwalk.record.tokens import Tokens
 from headwalk.record.visibility import Visibility
-
-
-def _moved(record: Any, lay_out: Any, *names: str) -> dict[str, Any]:
-    return {name: relaid(part, lay_out) for name in names if (part := getattr(record, name)) is not None}
 
 
 def _visibility(packed: Visibility, documents: Packing, tokens: Tokens) -> Visibility:
@@ -44,8 +39,8 @@ def _attention(packed: Attention, documents: Packing, tokens: Tokens) -> Attenti
         score_rewrites=tuple(map(rewrite, packed.score_rewrites)),
         pattern_rewrites=tuple(map(rewrite, packed.pattern_rewrites)),
         block_scores=None if blocks is None else replace(blocks, block_of=documents.apart(blocks.block_of)),
-        **_moved(packed, partial(documents.apart, dim=2), "q", "k", "row_scale"),
-        **_moved(packed, documents.pairs_apart, "bias", "given_scores", "given_pattern"),
+        **relaid_fields(packed, partial(documents.apart, dim=2), "q", "k", "row_scale"),
+        **relaid_fields(packed, documents.pairs_apart, "bias", "given_scores", "given_pattern"),
     )
 
 
@@ -56,14 +51,14 @@ def unpacked(call: AttentionCall, documents: Packing | None = None) -> Attention
     tokens = call.tokens.apart if documents is None else call.tokens.of_documents(documents)
     documents, routes = documents or call.tokens.packing, call.routes
     if isinstance(routes, Routes):
-        routes = replace(routes, **_moved(routes, documents.apart, "by_query", "by_key"))
+        routes = replace(routes, **relaid_fields(routes, documents.apart, "by_query", "by_key"))
     return replace(
         call,
         attention=_attention(call.attention, documents, tokens),
         tokens=tokens,
         routes=routes,
         row_values=tuple((documents.apart(rows, 2), documents.apart(v, 2)) for rows, v in call.row_values),
-        **_moved(call, partial(documents.apart, dim=2), "v"),
-        **_moved(call, documents.apart, "x", "state", "value_scale", "gate"),
-        **_moved(call, documents.apart, "residual", "output", "z", "query_state"),
+        **relaid_fields(call, partial(documents.apart, dim=2), "v"),
+        **relaid_fields(call, documents.apart, "x", "state", "value_scale", "gate"),
+        **relaid_fields(call, documents.apart, "residual", "output", "z", "query_state"),
     )

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Literal
 
 import torch
 from jaxtyping import Bool, Int
@@ -72,6 +73,13 @@ class Visibility:
 
     def real_on(self, device: torch.device) -> tuple[Bool[Tensor, "batch query"], Bool[Tensor, "batch key"]]:
         return self.on(device, "query_real"), self.on(device, "key_real")
+
+    def without_padding(self, table: Tensor, side: Literal["query_real", "key_real"]) -> Tensor:
+        """A `[batch, token, ...]` table of the newest queries or keys, with zeros where padding might hold NaN."""
+        if not self.padded:
+            return table
+        real = self.on(table.device, side)[:, -table.shape[1] :]
+        return torch.where(real.view(*real.shape, *[1] * (table.ndim - 2)), table, 0)
 
     def key_span(self, rows: slice, batch: slice = slice(None)) -> slice:
         """The keys that any of these rows may see."""

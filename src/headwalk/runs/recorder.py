@@ -21,7 +21,7 @@ from headwalk.hooks.flags import read_together
 from headwalk.hooks.query_key import fixed_qk
 from headwalk.record import Attention, AttentionCall
 from headwalk.record.flat import compact
-from headwalk.record.gradients import relaid
+from headwalk.record.gradients import relaid_fields
 
 T = TypeVar("T")
 _SPARE_SLOTS = 32
@@ -51,15 +51,8 @@ def _copied_attention(attention: Attention, *but: str) -> Attention:
 def _with_gradients(call: AttentionCall) -> AttentionCall:
     """Hosts hand over views of the model's tensors, and the loss's gradient passes those by."""
 
-    def followed(record: Any, *names: str) -> dict[str, Any]:
-        return {
-            name: relaid(part, lambda same: same)
-            for name in names
-            if (part := getattr(record, name)) is not None
-        }
-
-    attention = replace(call.attention, **followed(call.attention, "q", "k"))
-    return replace(call, attention=attention, **followed(call, "v", "x", "state"))
+    attention = replace(call.attention, **relaid_fields(call.attention, lambda same: same, "q", "k"))
+    return replace(call, attention=attention, **relaid_fields(call, lambda same: same, "v", "x", "state"))
 
 
 def _by_key(call: AttentionCall) -> dict[str, Tensor]:

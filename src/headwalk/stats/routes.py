@@ -69,6 +69,8 @@ def _by_type(call: AttentionCall, count: int) -> dict[str, Float[Tensor, "batch 
 
 
 class RouteMoments(Statistic):
+    """The statistic behind `CrossHeadRouting.routes`, whose docstring defines its keys."""
+
     _question = "Which heads pass values to which?"
     _keys: ClassVar[Keys] = {
         "mean_route": Key("receiver, source", "The mean of Omega", "Mean route",

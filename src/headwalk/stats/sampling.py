@@ -16,7 +16,7 @@ from torch import Tensor
 
 from headwalk.geometry.tally import SAMPLING_VARIANCE
 from headwalk.record.hashing import uniform
-from headwalk.stats.sums import Sums, widened
+from headwalk.stats.sums import Sums, padded_to
 
 REPLICATES = 8
 # Sums under a name with this ending are how far each replicate's differ from the estimate's.
@@ -108,5 +108,5 @@ def with_errors(finish: Callable[[Sums], dict[str, Tensor]], sums: Sums, always:
 
 def _replicated(estimate: Tensor, shifts: Tensor) -> Tensor:
     # Decoding may have added slots since the rows were drawn.
-    shifts = widened(shifts, estimate.shape[-1]) if estimate.ndim > 1 else shifts
+    shifts = padded_to(shifts, estimate.shape[-1]) if estimate.ndim > 1 else shifts
     return (estimate[:, None] + shifts).flatten(0, 1)

@@ -10,14 +10,14 @@ Sums = dict[str, Tensor]
 JOINED, HIGHEST = "\0joined", "\0highest"
 
 
-def widened(old: Tensor, width: int) -> Tensor:
+def padded_to(old: Tensor, width: int) -> Tensor:
     return old if old.shape[-1] == width else pad(old, (0, width - old.shape[-1]))
 
 
 def _combined(name: str, old: Tensor, new: Tensor) -> Tensor:
     if name.endswith(JOINED):
         return torch.cat([old, new], -1)
-    return torch.maximum(old, new) if name.endswith(HIGHEST) else widened(old, new.shape[-1]) + new
+    return torch.maximum(old, new) if name.endswith(HIGHEST) else padded_to(old, new.shape[-1]) + new
 
 
 def add_sums(earlier: Sums, later: Sums) -> Sums:

@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from headwalk._typing import Positions, checked
+from headwalk._typing import Positions, checked, one_of
 from headwalk.engine.edges import BuiltMeans, EdgeMeans, EdgePlan, ProbedMeans, draws_per_row
 from headwalk.engine.gated import drawn_transports
 from headwalk.engine.tiles import Tile
@@ -69,8 +69,7 @@ class Transport(OverEdges):
         queries: Positions | None = None,
     ) -> None:
         super().__init__(keys=keys, prefix=prefix, queries=queries)
-        if edges not in ("attention", "uniform"):
-            raise InputError(f"edges is 'attention' or 'uniform', not {edges!r}.")
+        one_of(edges, "edges", "attention", "uniform")
         if max_edges is not None and max_edges < 1:
             raise InputError(f"max_edges is a positive number, or None for every edge, not {max_edges}.")
         self.edges, self.max_edges, self.seed = edges, max_edges, seed

@@ -40,7 +40,7 @@ class Forms(NamedTuple):
     off_diagonal_scale: float
 
 
-class EdgeList:
+class PlannedEdges:
     """The edges of a plan's exact rows, or those of its sampled rows. `draw` must have seen all of the latter."""
 
     def __init__(
@@ -104,9 +104,9 @@ class EdgeList:
             low = high
 
 
-def edge_lists(call: Prepared, means: EdgeMeans) -> list[EdgeList]:
+def edge_lists(call: Prepared, means: EdgeMeans) -> list[PlannedEdges]:
     """Also fills in the rows' weights, which the draws need."""
     torch.mean(call.mass, 1, out=means.weight)
     exact = means.plan.exact_rows
     kinds = (exact, False), (means.plan.rows & ~exact, True)
-    return [EdgeList(call, means, rows, is_sampled) for rows, is_sampled in kinds if rows.any()]
+    return [PlannedEdges(call, means, rows, is_sampled) for rows, is_sampled in kinds if rows.any()]

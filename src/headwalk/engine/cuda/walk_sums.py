@@ -7,7 +7,7 @@ from torch import Tensor
 
 from headwalk.engine.cuda.bands import KEYS, ROWS
 from headwalk.engine.cuda.device import ALL_REGISTERS, by_key, cdiv, dense, launch, multipliable, processors
-from headwalk.engine.cuda.edge_means import EdgeList
+from headwalk.engine.cuda.edge_means import PlannedEdges
 from headwalk.engine.cuda.kernels.walk import (
     KEPT,
     RECOMPUTED,
@@ -51,7 +51,7 @@ def fill_walk_sums(
     walks: WalkProducts | None,
     gain: MessageGain | None,
     spread: Spread | None,
-    sample: EdgeList | None,
+    sample: PlannedEdges | None,
 ) -> None:
     layer, bands, (queries, keys) = call.layer, call.bands, call.lengths
     most, stride = _PROGRAMS_EACH * processors(layer.q.device), cdiv(keys, KEYS) * KEYS
