@@ -40,6 +40,8 @@ def _results():
     model, inputs, quiet = tiny("llama"), token_lists(12, 14, 13), {"progress": False}
     others = [hw.Contribution(), hw.Norms(), hw.HeadRoles(), hw.Bounds(), hw.Laplacian()]
     on_graphs = [hw.Sinks(), hw.Walk(), hw.Transport(), hw.Energy(), hw.Norms(), hw.Bounds()]
+    by_head = [hw.AttentionTo({"first": 0}), hw.HeadWrites(), hw.Received(), hw.MaxLogit()]
+    sources, circuit = [ids[::-1] for ids in inputs], {"metric": hw.logit_diff(1, 2), "verify": 1, **quiet}
     return {
         "defaults": hw.profile(model, inputs, per_input=True, **quiet),
         "other statistics": hw.profile(model, inputs, stats=others, **quiet),
@@ -52,6 +54,19 @@ def _results():
         "length_sweep": hw.length_sweep(model, inputs, lengths=[10, 12], per_input=True, **quiet),
         "graphons": hw.graphons(model, inputs, resolution=4, **quiet),
         "estimate_graphon": hw.estimate_graphon([torch.eye(4), torch.eye(5)]),
+        "heads and spans": hw.profile(model, inputs, stats=by_head, max_rows=4, **quiet),
+        "patch_heads": hw.patch_heads(model, inputs, sources, method="gradient", **circuit),
+        "edge_effects": hw.edge_effects(model, inputs, spans={"first": 0}, **circuit),
+        "series": hw.series({step: hw.profile(model, inputs, **quiet) for step in (0, 1)}),
+    }
+
+
+def _tables():
+    given, quiet = (tiny("llama"), token_lists(12)), {"progress": False}
+    return {
+        "sink_tokens": hw.sink_tokens(*given, **quiet),
+        "massive_activations": hw.massive_activations(*given, **quiet),
+        "find_sinks": hw.find_sinks(*given, **quiet).table,
     }
 
 
@@ -62,6 +77,8 @@ def _returned(results):
     with hw.watch(model) as probe, hw.capture(model) as run, edit:
         model(torch.tensor(token_lists(12)))
     parts = [probe, run, edit, run.calls[0], run[0], run[0].ov, run[0].propagator, run.explore()]
+    with hw.attach(model) as handle:
+        parts += [handle, next(run[0].tiles()), hw.logit_diff(1, 2), hw.set_metric("roc_auc")]
     return [*parts, hw.CrossHeadRouting(model), *results.values()]
 
 
@@ -84,7 +101,7 @@ def surface():
     with warnings.catch_warnings(action="ignore"):
         results = _results()
         returned = _returned(results)
-        sinks = hw.sink_tokens(tiny("llama"), token_lists(12), progress=False)
+        tables = _tables()
     exported = {name: getattr(hw, name) for name in hw.__all__ if name != "__version__"}
     classes = {name: kind for name, kind in exported.items() if inspect.isclass(kind)}
     root = typer.main.get_command(app)
@@ -112,7 +129,7 @@ def surface():
             }
             for name, result in results.items()
         }
-        | {"sink_tokens": dict.fromkeys(sinks.columns)},
+        | {name: dict.fromkeys(table.columns) for name, table in tables.items()},
         "commands": {name: _command(command) for name, command in {"": root, **root.commands}.items()},
     }
 
