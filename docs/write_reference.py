@@ -109,7 +109,8 @@ def api_page() -> str:
     parts = [
         "# API reference",
         "Every public name. The [guides](../README.md#manual) show them in use, and "
-        "[Statistics](statistics.md#notation) defines the symbols.\n`python dev.py api` writes this page from the docstrings.",
+        "[Statistics](statistics.md#notation) defines the symbols.\n"
+        "`python dev.py api` writes this page from the docstrings.",
     ]
     for title, names in SECTIONS.items():
         parts += [
