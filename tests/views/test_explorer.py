@@ -7,6 +7,7 @@ import secrets
 import subprocess
 import sys
 import time
+from dataclasses import replace
 
 import media
 import nbformat
@@ -479,6 +480,17 @@ def test_an_edge_shows_the_tokens_that_it_writes(visit, family, inputs):
     assert "writes nothing" in page.inner_text("#writes-note") and not page.locator("#writes bdi").count()
 
 
+def test_a_gate_for_each_head_scales_what_an_edge_writes(visit):
+    run = captured(tiny("llama"), padded(INPUTS, "left"))
+    ungated = run.unembed(run[1].write(3 + 7, 3 + 2, head=3, batch=1), position=7, batch=1, top=5)
+    gate = torch.linspace(0.1, 0.9, 2 * 12 * 4).view(2, 12, 4, 1)
+    run[1]._call = replace(run[1]._call, gate=gate)
+    page = visit(run.explore(batch=1).to_html(), at(layer=1, head=3, query=7, key=2))
+    assert page.locator("#writes bdi").all_inner_texts() == ungated["token"].tolist()
+    shown = list(map(float, page.locator("#writes .number").all_inner_texts()))
+    np.testing.assert_allclose(shown, ungated["logit"] * gate[1, 3 + 7, 3].item(), rtol=5e-3)
+
+
 def test_missing_top_tokens_are_explained(monkeypatch):
     def reason(run, **options):
         return stored_layers(run.explore(**options))[1].get("noWrites")
@@ -486,6 +498,7 @@ def test_missing_top_tokens_are_explained(monkeypatch):
     run = captured(model := tiny("gpt2"), batch := padded(INPUTS))
     assert "as asked" in reason(run, writes=False)
     assert "final norm" in reason(captured(tiny("bert"), batch))
+    assert "gate" in reason(captured(tiny("qwen3_5"), batch))
     monkeypatch.setattr("headwalk.runs.top_tokens._MOST_WORK_UNASKED", 1000)
     assert "writes=True" in reason(run) and reason(run, writes=True) is None
     model.transformer.h[0].register_forward_pre_hook(

@@ -100,7 +100,8 @@ class TopTokens:
         host = None if last._origin is None else last._origin.host
         if self._asked is False:
             return "They were left out, as asked."
-        if last._call.tokens.known_ids is None and (host is None or host.vocabulary_size is None):
+        has_no_ids = last._call.tokens.known_ids is None and (host is None or host.vocabulary_size is None)
+        if has_no_ids or last._call.tokens.patches is not None:
             return "This model has no unembedding into tokens."
         try:
             readout = Readout(self._layers, self._final, warns=False)

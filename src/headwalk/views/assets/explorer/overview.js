@@ -33,6 +33,7 @@ function byEffect() {
   const top = largest([...totals.values()].map(Math.abs));
   return {
     label: "edge effects",
+    decimals: clamp(1 - Math.floor(Math.log10(top)), 0, 6),
     reading: "The sum of the estimated effects of this head's edges, among those that the result kept. It is not the effect of removing the head.",
     value,
     style: (index, head) => tinted(`var(--${effectClass(value(index, head))})`, Math.abs(value(index, head) || 0) / top),
@@ -63,7 +64,7 @@ const drawHeads = remembering((name, width, height) => {
   };
   const cell = (index, head) => {
     const own = headName(data.layers[index].number, head), value = colouring.value(index, head);
-    const text = Number.isNaN(value) ? "" : name === "effects" ? signed(value) : value.toFixed(2);
+    const text = Number.isNaN(value) ? "" : value.toFixed(colouring.decimals ?? 2);
     const parts = cellWidth < 8 + 5.5 * text.length ? [] : rowHeight < 34 || cellWidth < 44 ? [text] : [element("b", {}, own), text];
     return button(index, head, { className: "cell", style: colouring.style(index, head), ariaLabel: `Head ${own}`, title: `${own} ${text}` }, ...parts);
   };
@@ -80,7 +81,7 @@ const paintPreview = remembering((index, head) => {
   const values = layer.matrix(head === ALL ? range(layer.heads) : [head], "attention", { temperature: 1, causal: layer.causal });
   paint(byId("preview"), pooled(values, side), side, isOneImage ? largest(values) : 1);
 });
-let previewTimer;
+let previewTimer, previewed;
 
 function drawPreview(index, head) {
   const { number, heads, statistics } = data.layers[index], own = head === ALL ? range(heads) : [head];
@@ -92,9 +93,10 @@ function drawPreview(index, head) {
   }));
   // A long input's pattern takes a moment, so wait until the pointer rests.
   clearTimeout(previewTimer);
-  byId("preview").style.opacity = 0.3;
+  byId("preview").style.opacity = previewed === headName(index, head) ? 1 : 0.3;
   previewTimer = setTimeout(() => {
     paintPreview(index, head);
+    previewed = headName(index, head);
     byId("preview").style.opacity = 1;
   }, n > 128 ? 120 : 0);
 }
