@@ -6,10 +6,9 @@ It cannot show real kernels' rounding, branches on `is_cuda`, or a backward pass
 """
 
 from collections import Counter
-from functools import partial
+from functools import cache, partial
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
 aten = torch.ops.aten
@@ -176,9 +175,27 @@ def _on_cpu(value):
     return torch.device("cpu") if isinstance(value, torch.device) else value
 
 
-def _run(operation, *args, **kwargs):
-    name, leaves = operation._schema.name.partition("::")[2], tree_leaves((args, kwargs))
+# An operation's arguments nest only in lists, and pytree's generality would double the tests' time.
+def _leaves(values):
+    return [
+        leaf for value in values for leaf in (_leaves(value) if isinstance(value, list | tuple) else (value,))
+    ]
+
+
+def _mapped(function, value):
+    if isinstance(value, list | tuple):
+        return type(value)([_mapped(function, part) for part in value])
+    return function(value)
+
+
+@cache
+def _facts(operation):
     is_composite = operation.has_kernel_for_dispatch_key("CompositeImplicitAutograd")
+    return operation._schema.name.partition("::")[2], is_composite, operation._schema.is_mutable
+
+
+def _run(operation, *args, **kwargs):
+    (name, is_composite, is_mutable), leaves = _facts(operation), _leaves((*args, *kwargs.values()))
     if is_composite and (result := operation.decompose(*args, **kwargs)) is not NotImplemented:
         return result
     if name == "_copy_from":
@@ -196,8 +213,8 @@ def _run(operation, *args, **kwargs):
         raise RuntimeError(f"{operation} on {target} was given a CPU generator")
     _count(operation, name, args, kwargs, tensors, target)
     with torch._C._DisableAutocast(), torch.no_grad():
-        result = operation(*tree_map(_on_cpu, args), **tree_map(_on_cpu, kwargs))
-    written = {id(_on_cpu(tensor)): tensor for tensor in tensors if operation._schema.is_mutable}
+        result = operation(*_mapped(_on_cpu, args), **{key: _mapped(_on_cpu, v) for key, v in kwargs.items()})
+    written = {id(_on_cpu(tensor)): tensor for tensor in tensors if is_mutable}
 
     def on_target(part):
         if id(part) in written:
@@ -209,7 +226,7 @@ def _run(operation, *args, **kwargs):
             return part
         return DeviceTensor(part, target)
 
-    return tree_map(on_target, result)
+    return _mapped(on_target, result)
 
 
 def _made_on_the_cpu_first(make, data, *args, device=None, **options):

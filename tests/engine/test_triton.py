@@ -28,6 +28,26 @@ CUDA = "headwalk.engine.cuda"
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
 
 
+@pytest.fixture(autouse=True)
+def language_patched_once_a_launch(monkeypatch):
+    """The interpreter patches triton.language anew at every call of a helper, which is a third of its time."""
+    from triton.runtime import interpreter
+
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return patch(function)
+
+    def launch_afresh(*arguments, **keywords):
+        patched.clear()
+        return launch(*arguments, **keywords)
+
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+
+
 @pytest.mark.parametrize(
     "options",
     [
