@@ -77,6 +77,18 @@ def require_unchanged(
         raise ValueError("its content does not match its digest")
 
 
+def require_known_version(path: PathLike, version: int, newest: int) -> None:
+    if version > newest:
+        raise FileError(
+            f"{path} has format version {version}, from a newer headwalk; this one reads up to {newest}. "
+            "Upgrade headwalk."
+        )
+
+
+def damaged(path: PathLike, error: Exception) -> FileError:
+    return FileError(f"{path} is damaged: {type(error).__name__}: {error}")
+
+
 def read_tensors(path: PathLike, kind: str, newest: int) -> tuple[dict[str, Tensor], dict[str, str]]:
     """A safetensors file of this kind, in a version that this release knows."""
     try:
@@ -91,9 +103,5 @@ def read_tensors(path: PathLike, kind: str, newest: int) -> tuple[dict[str, Tens
         raise FileError(f"{path} is damaged or is not a safetensors file ({error}).") from error
     if not (version := metadata.get("version", "")).isdecimal():
         raise FileError(f"{path} is damaged: its version is {version!r}.")
-    if int(version) > newest:
-        raise FileError(
-            f"{path} has format version {version}, from a newer headwalk; this one reads up to {newest}. "
-            "Upgrade headwalk."
-        )
+    require_known_version(path, int(version), newest)
     return tensors, metadata

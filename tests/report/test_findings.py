@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import xarray as xr
+from graph_models import Net, random_graphs
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from models import tiny, token_lists
@@ -65,7 +66,7 @@ def test_sinks_are_counted_placed_and_ranked_by_the_models_own_numbers():
     found = sinks(heads_with(0.1, h5_1=0.9, h1_0=0.5, h2_2=0.7, h0_0=0.4), stderr=0.01)
     assert "The first token is a sink in 4 of 12 heads, in layers 0 to 2 and 5" in found
     assert "heads 5.1 (0.900 [0.879, 0.921]), 2.2 (0.700) and 1.0 (0.500)." in found
-    assert 'hw.sink_ablation(model, inputs, target="first")' in found
+    assert "hw.sink_ablation(model, inputs, target='first')" in found
     assert "other than" not in found and "short" not in found and "edits" not in found
 
 
@@ -86,8 +87,8 @@ def test_a_sink_elsewhere_is_not_called_the_first_token():
     first, top = heads_with(0.1), heads_with(0.1, h2_1=0.8)
     found = sinks(first, top)
     assert "Some token other than the first gets over 0.3 of the attention in 1 of 12 heads" in found
-    assert "The first token is" not in found and "hw.sink_tokens" in found and 'target="sink"' in found
-    assert "Some token or node gets over" in sinks(None, top)
+    assert "The first token is" not in found and "hw.sink_tokens" in found and "target='sink'" in found
+    assert "Some node gets over" in sinks(None, top) and "metric=your_metric" in sinks(None, top)
     # Sampling inflates the top score, and a first token near the threshold may be that very token.
     for unsure in (sinks(first, top, rows="sampled"), sinks(heads_with(0.1, h2_1=0.3), top)):
         assert "do not show that any one token is a sink" in unsure and "other than" not in unsure
@@ -188,13 +189,21 @@ def test_an_ablation_names_its_token_its_modes_and_what_each_did():
     assert "layers 0 to 2" in removed and "position 0 in 12 of 16 inputs" in removed and "' a' (9)" in removed
     assert "threshold" not in removed
     assert (
-        "drop sets the attention on it to zero" in modes
-        and "renormalize hides it before the softmax" in modes
+        "drop sets the attention on the target to zero" in modes
+        and "renormalize hides the target before the softmax" in modes
     )
     assert "no clear effect" in drop and "not clearly different" in drop and "mattered" not in drop
     assert "it mattered: loss changed by 2.000 [1.979, 2.021] from 4.000" in renormalize
     assert "mattered more (a difference of 1.980" in renormalize
     assert "renormalize" not in " ".join(ablation(1, 0, labels={"mode": ["drop"]}))
+    nodes = " ".join(ablation(1, 0, unit="node"))
+    assert (
+        "most-attended node" in nodes
+        and "random node" in nodes
+        and "token" not in nodes
+        and "position" not in nodes
+    )
+    assert "the tokens that find_sinks found." in ablation(1, 0, target="find_sinks(<9 by norm>)")[0]
     weak = xr.DataArray([1.0] * 3 + [0.0] * 13, {"input": range(16)})
     assert "threshold in only 3 of 16" in ablation(1, 0, flags={"target_is_sink": weak})[0]
 
@@ -331,7 +340,7 @@ def test_a_trend_needs_intervals_that_do_not_overlap(kind, dim):
     rose, unsure = found(growing), found(growing, 0.2)
     assert f"From {dim} 8 to 32, the mean first_token_score rose from 0.100" in rose
     assert "most in head 5.1, from 0.100 to 0.800" in rose and f"at {dim} 16, in head 1.1" in rose
-    assert "no clear change" in unsure and "rose" not in unsure and "no values" not in unsure
+    assert "but the intervals overlap" in unsure and "rose" not in unsure and "no values" not in unsure
     assert "fell from 0.250" in found(growing[::-1]) and "passes" not in found(growing[::-1])
     assert "8 to 16, the mean first_token_score rose" in (cut := found([*growing[:2], gap]))
     assert f"no values for {dim} 32" in cut and f"Only {dim} 8 was measured" in found([growing[0], gap, gap])
@@ -399,3 +408,10 @@ def test_an_ablation_spells_the_tokens_that_it_removed():
     ]
     result = hw.sink_ablation("distilbert/distilgpt2", texts, modes="drop", layers=[3], min_length=5, **QUIET)
     assert "position 0 in 2 of 2 inputs" in text(result) and "'The' (1) and 'A' (1)" in text(result)
+
+
+def test_a_graph_models_findings_speak_of_nodes():
+    result = hw.sink_ablation(
+        Net("gps"), random_graphs(6, 8), metric=lambda out, batch: batch.ptr[1:] * out.sum(), **QUIET
+    )
+    assert "most-attended node" in text(result) and "token" not in text(result)

@@ -535,7 +535,8 @@ def test_effects_of_other_inputs_or_models_are_refused():
     model, options = tiny("gpt2"), dict(metric=hw.logit_diff(7, 11), progress=False)
     result = hw.edge_effects(model, INPUTS, layers=1, **options)
     for ids, cause in (
-        (token_lists(12, seed=1), "other inputs. In its input 0, its token"),
+        (token_lists(12, seed=1), "none has this one's tokens"),
+        *(([[*INPUTS[0][:n], INPUTS[0][n] + 1, *INPUTS[0][n + 1 :]]], "other inputs") for n in (0, 5, 11)),
         (LONG, "9 to 12 tokens"),
     ):
         with pytest.raises(hw.InputError, match=cause):

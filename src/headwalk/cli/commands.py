@@ -9,13 +9,13 @@ from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
 
-import torch
 import typer
 
 import headwalk as hw
 from headwalk._version import __version__
 from headwalk.cli import options as opt
 from headwalk.cli.job import Job, check_outputs, with_job
+from headwalk.engine.backends import is_out_of_memory
 from headwalk.errors import HeadwalkError, HeadwalkWarning, InputError
 from headwalk.experiments.controls import parse_controls, parse_target
 from headwalk.experiments.patching import patched_sites
@@ -223,9 +223,7 @@ def _exit_status() -> int:
     except HeadwalkError as error:
         typer.echo(f"error: {error}", err=True)
     except (MemoryError, RuntimeError) as error:
-        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(
-            error
-        ):
+        if not is_out_of_memory(error):
             raise
         typer.echo(
             "error: Out of memory. Lower --batch-size, or shorten the inputs with --max-length.", err=True

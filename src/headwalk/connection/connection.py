@@ -96,10 +96,10 @@ class Connection:
         rows: Tensor | None = None,
         tokenizer: Callable[[], Any] = lambda: None,
         *,
-        origin: Origin | None = None,
+        _origin: Origin | None = None,
     ) -> None:
-        self._call, self._origin = call, origin
-        self._tokenizer = tokenizer if origin is None else lambda: origin.tokenizer
+        self._call, self._origin = call, _origin
+        self._tokenizer = tokenizer if _origin is None else lambda: _origin.tokenizer
         self.layer = layer
         self.module = module
         self._rows = call.tokens.counted if rows is None else rows
@@ -359,14 +359,14 @@ class Connection:
     def select(self, *, batch: Indices | slice) -> "Connection":
         """These rows of the batch, in this order. A row may be repeated."""
         call = of_inputs(self._plain_call(), batch_rows(batch, self._call.tokens.size))
-        return Connection(call, self.layer, self.module, origin=self._origin)
+        return Connection(call, self.layer, self.module, _origin=self._origin)
 
     @checked
     def to(self, device: torch.device | str) -> "Connection":
         """The same on another device."""
         call, qk = moved(self._plain_call(), torch.device(device)), qk_or_reason(self._call)
         call = with_qk(call, qk if isinstance(qk, str) else tuple(part.to(device) for part in qk))
-        return Connection(call, self.layer, self.module, origin=self._origin)
+        return Connection(call, self.layer, self.module, _origin=self._origin)
 
     @checked
     def save(self, path: PathLike) -> None:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from headwalk.connection.origin import Origin
-from headwalk.errors import FileError, NotApplicableError
-from headwalk.files import PathLike, read_tensors, require_unchanged, sealed, write_atomically
+from headwalk.errors import NotApplicableError
+from headwalk.files import PathLike, damaged, read_tensors, require_unchanged, sealed, write_atomically
 from headwalk.geometry.ov import Factors
 from headwalk.record import AttentionCall
 from headwalk.record.flat import compact, described, rebuilt
@@ -75,4 +75,4 @@ def read_capture(path: PathLike) -> Saved:
             None if whole is None else dict(whole),
         )
     except (KeyError, TypeError, ValueError) as error:
-        raise FileError(f"{path} is damaged: {type(error).__name__}: {error}") from error
+        raise damaged(path, error) from error

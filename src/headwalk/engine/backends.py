@@ -46,7 +46,7 @@ def _way(kernels: Support, attention: Attention, reduction: Reduction) -> Hashab
     return kernels.name, attention.device, attention.source.dtype, shape, work
 
 
-def _is_out_of_memory(error: Exception) -> bool:
+def is_out_of_memory(error: Exception) -> bool:
     # CUDA's driver and torch's CPU allocator raise a plain RuntimeError.
     is_worded_so = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or is_worded_so
@@ -148,7 +148,7 @@ def _checked_grams(
         if _VERDICTS.get(way, True):
             return grams
     except Exception as error:
-        if _is_out_of_memory(error):
+        if is_out_of_memory(error):
             return None
         _VERDICTS[way], reason = False, _failed(error)
     _warn(kernels, "message Grams", reason)
@@ -182,7 +182,7 @@ def _faults(
             unknown = [reduction for reduction, way in ways.items() if way not in _VERDICTS]
             verdicts = compare(kernels, attention, unknown) if unknown else {}
         except Exception as error:
-            reason = None if _is_out_of_memory(error) else _failed(error)
+            reason = None if is_out_of_memory(error) else _failed(error)
         else:
             _VERDICTS.update({ways[reduction]: agrees for reduction, agrees in verdicts.items()})
             return {reduction: _DISAGREED for reduction, agrees in verdicts.items() if not agrees}

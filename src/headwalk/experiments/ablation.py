@@ -29,7 +29,7 @@ from headwalk.inputs.batches import Batch, Batcher
 from headwalk.inputs.running import open_host
 from headwalk.interventions import AblateSink
 from headwalk.record import Tokens
-from headwalk.record.selection import Finding, Places, require_matched
+from headwalk.record.selection import Lookup, Places, require_matched
 from headwalk.record.spelling import decoded
 from headwalk.report.ablation import SINK_FLAGS, Ablation, bootstrapped, differences
 from headwalk.report.result import summarised
@@ -206,7 +206,7 @@ def sink_ablation(
     batcher = Batcher(
         host, inputs, tokenizer, batch_size, max_length, bos, opaque_allowed=forward is not None
     )
-    trials, loss, findings = Trials(host, batcher, forward), DefaultLoss(host), set[Finding]()
+    trials, loss, lookups = Trials(host, batcher, forward), DefaultLoss(host), set[Lookup]()
     own, metric_name = (None, "") if metric is None else fitted_metric(metric, batcher)
     padding = PaddingTrial(own._checksums if isinstance(own, SetMetric) else own, host)
     # The ablated layers' numbers of heads, the shapes of a set metric's rows, and each input's positions.
@@ -226,7 +226,7 @@ def sink_ablation(
     def measure(batch: Batch) -> Values:
         scores, output = trials.scores(batch, to_the_end=True)
         heads.update({layer: scores.by_layer[layer].shape[1] for layer in scores.among(layers, host)})
-        tokens, sink = scores.tokens, target_slots(scores, aim, seed, findings)
+        tokens, sink = scores.tokens, target_slots(scores, aim, seed, lookups)
         masks = {name: control_slots(name, scores, sink, aim, seed) for name in others}
         highest, lengths, size = highest_key_scores(scores, heads), tokens.real.sum(-1), tokens.size
         usable = torch.stack([lengths >= min_length, *(mask.any(-1) for mask in masks.values())]).all(0)
@@ -300,6 +300,7 @@ def sink_ablation(
             metric=metric_name or loss.name,
             target=repr(aim),
             target_texts=_commonest_texts(ids[: len(numbers)], batcher),
+            unit="node" if values["is_graph"].any() else "token",
             controls=others,
             layers=list(heads),
             threshold=threshold,
@@ -310,4 +311,4 @@ def sink_ablation(
             notes=notes,
         )
 
-    return trials.result(measure, build, Ablation, progress, lambda: require_matched(findings))
+    return trials.result(measure, build, Ablation, progress, lambda: require_matched(lookups))

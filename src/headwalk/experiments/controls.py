@@ -16,7 +16,7 @@ from headwalk.experiments.trials import KeyScores
 from headwalk.interventions.choices import Target, input_hashes, random_slots
 from headwalk.record import Tokens
 from headwalk.record.hashing import mix
-from headwalk.record.selection import Finding, Selection, Slots
+from headwalk.record.selection import Lookup, Selection, Slots
 from headwalk.report.ablation import CONTROLS
 
 # Symmetric nodes score alike but for rounding, which changes with the batch. Scores this close are a tie.
@@ -68,13 +68,13 @@ def _leading(order: Order, eligible: Slots, count: Int[Tensor, "batch 1"] | int)
     return torch.zeros_like(eligible).scatter(1, order, in_order & (in_order.cumsum(1) <= count))
 
 
-def target_slots(scores: KeyScores, target: Target, seed: int, findings: set[Finding]) -> Slots:
+def target_slots(scores: KeyScores, target: Target, seed: int, lookups: set[Lookup]) -> Slots:
     if target.choice == "mean_sink":
         return _leading(_ranked(_strength(scores, target)), scores.tokens.real, 1)
     if target.choice == "sink":
         top = _strength(scores, target).argmax(-1, keepdim=True)
         return scores.tokens.real & (torch.arange(scores.tokens.slots, device="cpu") == top)
-    return target.slots(scores.forward, scores.tokens, seed, findings)
+    return target.slots(scores.forward, scores.tokens, seed, lookups)
 
 
 def _shuffled(scores: KeyScores, eligible: Slots, seed: int) -> Order:

@@ -27,7 +27,7 @@ from headwalk.interventions import Knockout
 from headwalk.record import Attention, Selection, Tokens, upload
 from headwalk.record.selection import Places, sought
 from headwalk.record.spelling import decoded
-from headwalk.report.circuits import EDGE, EdgeEffects
+from headwalk.report.circuits import DIGESTS, EDGE, EdgeEffects
 from headwalk.report.result import summarised
 from headwalk.runs.intervening import warn_of_convention
 
@@ -66,8 +66,8 @@ class _Scorer:
 
     def _span_keys(self, name: str, tokens: Tokens) -> Bool[Tensor, "batch key"]:
         self._spans[name].require_in_range(tokens)
-        keys = self._spans[name].within(tokens, self._tracer.findings)
-        self._tracer.findings |= sought(f"span {name!r}", keys)
+        keys = self._spans[name].within(tokens, self._tracer.lookups)
+        self._tracer.lookups |= sought(f"span {name!r}", keys)
         return keys
 
     def _of_layer(self, traced: Traced, g: Gradient) -> tuple[Largest, Float[Tensor, "batch head span"]]:
@@ -136,7 +136,7 @@ class _Scorer:
         return exact
 
     def ends(self, places: Tensor) -> Values:
-        """Each edge's two positions among the real tokens, and their ids or -1."""
+        """Each edge's two positions among the real tokens, and their ids or -1. And each input's digests."""
         positions, ids = places.clone(), torch.full_like(places[..., 2:], -1)
         for layer, sides in self._tracer.tokens.items():
             rows, ranks = (places[..., 0] == layer).nonzero().T
@@ -145,7 +145,9 @@ class _Scorer:
                 positions[rows, ranks, 2 + side] = tokens.positions[rows, slots]
                 if tokens.known_ids is not None:
                     ids[rows, ranks, side] = tokens.known_ids[rows, slots].long()
-        return {"places": positions, "ids": ids}
+        # The first and last layers cover both of an encoder-decoder's texts.
+        queries = [self._tracer.tokens[end(self._tracer.tokens)][0] for end in (min, max)]
+        return {"places": positions, "ids": ids, "digests": torch.stack([q.id_digests() for q in queries], 1)}
 
 
 def _edge_table(values: Values, numbers: np.ndarray, batcher: Batcher) -> dict[str, Any]:
@@ -239,6 +241,7 @@ def edge_effects(
         return (
             summarised(means)
             .assign(_edge_table(values, numbers, batcher))
+            .assign({DIGESTS: (("input", "text"), values["digests"].numpy())})
             .assign_attrs(
                 protocol,
                 mode=mode,

@@ -20,7 +20,7 @@ from headwalk.inputs.running import open_host, with_progress
 from headwalk.record import AttentionCall, Selection, Tokens
 from headwalk.record.fingerprints import digest
 from headwalk.record.node_selectors import ByType
-from headwalk.record.selection import Finding, Places, require_matched, sought
+from headwalk.record.selection import Lookup, Places, require_matched, sought
 from headwalk.record.selectors import Each
 from headwalk.record.spelling import decoded
 from headwalk.runs.loop import over_batches
@@ -56,8 +56,8 @@ class _Peaks:
 
     tokens: Tokens
 
-    def __init__(self, by: str, among: Selection | None, findings: set[Finding]) -> None:
-        self._by, self._among, self._findings = by, among, findings
+    def __init__(self, by: str, among: Selection | None, lookups: set[Lookup]) -> None:
+        self._by, self._among, self._lookups = by, among, lookups
         self._layers: dict[int, Float[Tensor, "2 batch slot"]] = {}
 
     def listen(self, layer: int, call: AttentionCall, edits: tuple[str, ...]) -> None:
@@ -69,8 +69,8 @@ class _Peaks:
         self.tokens = whole
         if self._among is not None:
             self._among.require_in_range(tokens.as_finished)
-            candidates = self._among.within(tokens, self._findings)
-            self._findings |= sought(f"among={self._among}", candidates)
+            candidates = self._among.within(tokens, self._lookups)
+            self._lookups |= sought(f"among={self._among}", candidates)
         sizes = attention = key_scores(call.attention).mean(1).cpu().double()
         if self._by == "norm":
             attention = attention if tokens is call.key_tokens else torch.zeros_like(candidates).double()
@@ -151,7 +151,7 @@ def find_sinks(
     batcher = Batcher(
         host, inputs, tokenizer, batch_size, max_length, bos, opaque_allowed=forward is not None
     )
-    trials, findings, rows = Trials(host, batcher, forward), set[Finding](), list[tuple[Any, ...]]()
+    trials, lookups, rows = Trials(host, batcher, forward), set[Lookup](), list[tuple[Any, ...]]()
     inputs_done, following, highest, is_typed = 0, 0, 0.0, False
 
     @shielded
@@ -165,7 +165,7 @@ def find_sinks(
         inputs_done, following, highest = inputs_done + size, numbers[-1] + 1, max(highest, top)
 
     def add(batch: Batch) -> None:
-        peaks = _Peaks(by, candidates, findings)
+        peaks = _Peaks(by, candidates, lookups)
         trials.listen(batch, sublayers, peaks.listen)
         count(batch, peaks)
 
@@ -173,7 +173,7 @@ def find_sinks(
         if not inputs_done:
             return None
         if not interrupted:
-            require_matched(findings)
+            require_matched(lookups)
         table = trials.finish_table(_table(rows, batcher), inputs_done, interrupted)
         if not rows:
             warn(

@@ -15,7 +15,7 @@ from headwalk.inputs.batches import Batch, Batcher
 from headwalk.inputs.running import open_host
 from headwalk.interventions import ScaleToken
 from headwalk.interventions.choices import Target
-from headwalk.record.selection import Finding, require_matched, sought
+from headwalk.record.selection import Lookup, require_matched, sought
 from headwalk.report.kinds import NormSweep
 from headwalk.report.result import summarised
 from headwalk.runs.intervening import warn_of_convention
@@ -60,13 +60,13 @@ def norm_sweep(
     batcher = Batcher(
         host, inputs, tokenizer, batch_size, max_length, bos, opaque_allowed=forward is not None
     )
-    trials, findings, measured = Trials(host, batcher, forward), set[Finding](), list[int]()
+    trials, lookups, measured = Trials(host, batcher, forward), set[Lookup](), list[int]()
 
     def measure(batch: Batch) -> Values:
         clean, _ = trials.scores(batch)
         measured[:], scaled_layers[:] = clean.by_layer, clean.among(layers, host)
-        chosen = Target.parse(target).slots(clean.forward, clean.tokens, seed, findings)
-        findings.update(sought(f"target={edits[0].target}", chosen))
+        chosen = Target.parse(target).slots(clean.forward, clean.tokens, seed, lookups)
+        lookups.update(sought(f"target={edits[0].target}", chosen))
         runs = (
             clean if edit.factor == 1 else trials.scores(batch, [replace(edit, layers=layer)])[0]
             for layer in scaled_layers
@@ -95,4 +95,4 @@ def norm_sweep(
             target=repr(edits[0].target), site=site, threshold=threshold, seed=seed
         )
 
-    return trials.result(measure, build, NormSweep, progress, lambda: require_matched(findings))
+    return trials.result(measure, build, NormSweep, progress, lambda: require_matched(lookups))

@@ -29,7 +29,7 @@ from headwalk.interventions.applier import Applier
 from headwalk.interventions.plan import Place
 from headwalk.interventions.routing import Routing
 from headwalk.record import AttentionCall, Tokens, upload
-from headwalk.record.selection import Finding, require_matched
+from headwalk.record.selection import Lookup, require_matched
 from headwalk.record.unpacking import unpacked
 from headwalk.runs.protocol import facts_of
 
@@ -97,7 +97,7 @@ class Tracer:
         self.layers = [sublayer.layer for sublayer in self.plan.sublayers]
         self.head_count = max(host.sizes(sublayer).heads for sublayer in self.plan.sublayers)
         self._edits_in_force = tuple(host.edits_in_force())
-        self.findings: set[Finding] = set()
+        self.lookups: set[Lookup] = set()
         # Of the latest traced batch: each layer's queries and keys.
         self.tokens: dict[int, tuple[Tokens, Tokens]] = {}
         self._flat, self._coarse_logits = list[int](), ""
@@ -159,7 +159,7 @@ class Tracer:
         if not self.tokens:
             self.trials.note_clean_run(call.tokens, facts_of(call, self._edits_in_force))
         self.tokens[place.layer] = call.tokens, call.key_tokens
-        self.findings |= place.plan.findings
+        self.lookups |= place.plan.lookups
         self._has_rows = rows.flatten(1).any(1) | self._has_rows
         return Traced(place.layer, call, rows, None)
 
@@ -239,7 +239,7 @@ class Tracer:
         """What only the whole run can show."""
         if isinstance(self._metric, LogitDiff) and self._batcher.roster.size is not None:
             self._metric._require_count(self._batcher.roster.size)
-        require_matched(self.findings)
+        require_matched(self.lookups)
         if self.tokens and not self._with_rows:
             raise InputError("queries= chooses no token of any input.")
         if self._flat and len(self._flat) == self._with_rows + self._without_rows:

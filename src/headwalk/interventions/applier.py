@@ -6,7 +6,7 @@ from headwalk.errors import UnsupportedModelError, warn
 from headwalk.hooks import Editor, Forward, LayerEdit, Sublayer
 from headwalk.hosts import Host
 from headwalk.interventions.base import Edit
-from headwalk.record.selection import Finding, found_late, nothing_matched
+from headwalk.record.selection import Lookup, found_late, nothing_matched
 
 
 class Applier(Editor):
@@ -60,16 +60,16 @@ class Applier(Editor):
         return tuple(edit._description() for edit in self.plans.values())
 
     @property
-    def findings(self) -> set[Finding]:
-        return {finding for plan in self.plans for finding in plan.findings}
+    def lookups(self) -> set[Lookup]:
+        return {lookup for plan in self.plans for lookup in plan.lookups}
 
     def warn_of_late_matches(self) -> None:
-        for message in found_late(self.findings):
+        for message in found_late(self.lookups):
             warn(message)
 
     def idle_edit(self) -> str | None:
         """What to tell the user of an edit whose layers ran, but that never found anything to change."""
-        if unmatched := nothing_matched(self.findings):
+        if unmatched := nothing_matched(self.lookups):
             return unmatched
         idle = next(
             (edit for plan, edit in self.plans.items() if plan.ran and not plan.selected_something), None

@@ -20,7 +20,7 @@ from headwalk.hosts import Host
 from headwalk.interventions.plan import Place, head_mask
 from headwalk.record import AttentionCall, Selection, Tokens, whole_numbers
 from headwalk.record.hashing import mix
-from headwalk.record.selection import Finding
+from headwalk.record.selection import Lookup
 from headwalk.record.transforms import require_no_transform
 
 _NAMED_TARGETS = ("first", "sink", "random", "virtual")
@@ -94,12 +94,12 @@ class Target:
         return repr(self.choice)
 
     def slots(
-        self, forward: Forward, tokens: Tokens, seed: int, findings: set[Finding]
+        self, forward: Forward, tokens: Tokens, seed: int, lookups: set[Lookup]
     ) -> Bool[Tensor, "batch slot"]:
         """Where the target is. For any target but "sink", which needs the layer's attention."""
         if isinstance(self.choice, Selection):
             self.choice.require_in_range(tokens.as_finished)
-            return self.choice.within(tokens, findings)
+            return self.choice.within(tokens, lookups)
         if self.choice == "first":
             return tokens.positions == 0
         if self.choice == "virtual":
@@ -123,7 +123,7 @@ class Target:
                 "Cross-attention cannot find the encoder's random token. Pass a position or a mask."
             )
         if self.choice != "sink":
-            return self.slots(forward, tokens, seed, place.plan.findings)[:, call.first_key_slot :]
+            return self.slots(forward, tokens, seed, place.plan.lookups)[:, call.first_key_slot :]
         if owner not in forward.memory:
             if call.tokens.past:
                 raise UnsupportedModelError(

@@ -9,7 +9,7 @@ from torch import Tensor
 from headwalk.errors import InputError
 from headwalk.hooks import Forward, Sublayer
 from headwalk.record import AttentionCall, Selection, Tokens
-from headwalk.record.selection import Finding
+from headwalk.record.selection import Lookup
 
 
 def head_mask(numbers: list[int], count: int, layer: int) -> Bool[Tensor, "head"]:
@@ -33,7 +33,7 @@ class Plan:
     queries: Selection | None
     ran: bool = False
     selected_something: bool = False
-    findings: set[Finding] = field(default_factory=set)
+    lookups: set[Lookup] = field(default_factory=set)
     # The layers and points at which the edit has been seen not to depend on the tiling.
     checked: set[tuple[int, str]] = field(default_factory=set)
 
@@ -58,7 +58,7 @@ class Place:
         if selection is None:
             return tokens.real
         selection.require_in_range(tokens)
-        return selection.within(tokens, self.plan.findings)
+        return selection.within(tokens, self.plan.lookups)
 
     def rows(self, call: AttentionCall) -> Bool[Tensor, "batch row_head query"]:
         """On the CPU: the chosen queries of the chosen heads."""

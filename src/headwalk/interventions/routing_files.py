@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass
 import numpy as np
 from torch import Tensor
 
-from headwalk.errors import FileError, InputError
-from headwalk.files import PathLike, read_tensors, require_unchanged, sealed, write_atomically
+from headwalk.errors import InputError
+from headwalk.files import PathLike, damaged, read_tensors, require_unchanged, sealed, write_atomically
 from headwalk.hooks import Sublayer
 from headwalk.hosts import Host
 from headwalk.hosts.base import signature
@@ -99,7 +99,7 @@ def read_routing(path: PathLike) -> tuple[dict[str, Tensor], Origin, float, bool
         require_unchanged(tensors, metadata, must_be_sealed=False)
         return tensors, origin, float(metadata["strength"]), metadata.get("shares_gates") == "true"
     except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise FileError(f"{path} is damaged: {type(error).__name__}: {error}") from error
+        raise damaged(path, error) from error
 
 
 def _require_whole(tensors: dict[str, Tensor], origin: Origin) -> None:

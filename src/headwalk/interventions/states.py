@@ -78,6 +78,6 @@ class ScaleToken(Edit):
         return Folding.NOTHING if self.site == "residual" else Folding.NORMS_FOLDED
 
     def _tokens(self, place: Place, tokens: Tokens) -> Bool[Tensor, "batch query"]:
-        return Target.parse(self.target).slots(place.forward, tokens, self.seed, place.plan.findings)[
+        return Target.parse(self.target).slots(place.forward, tokens, self.seed, place.plan.lookups)[
             :, tokens.past :
         ]

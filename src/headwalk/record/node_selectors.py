@@ -10,7 +10,7 @@ from torch import Tensor
 
 from headwalk.errors import InputError
 from headwalk.record.fingerprints import digest
-from headwalk.record.selection import Finding, Selection, Slots
+from headwalk.record.selection import Lookup, Selection, Slots
 from headwalk.record.tokens import Tokens
 
 
@@ -40,7 +40,7 @@ class NodeMask(Selection):
     def __repr__(self) -> str:
         return f"<mask of {len(self.mask)} nodes {digest(self.mask)[:8]}>"
 
-    def _slots(self, tokens: Tokens, findings: set[Finding]) -> Slots:
+    def _slots(self, tokens: Tokens, lookups: set[Lookup]) -> Slots:
         if tokens.graph is None:
             raise InputError(
                 f"A {self.name} mask must have shape [batch, pos], not [{len(self.mask)}]. Only graphs take one "
@@ -54,7 +54,7 @@ class NodeMask(Selection):
                 f"The {self.name} mask has {len(self.mask)} entries, and the batch's node types have {counts}. Name "
                 f"the type that it covers, as in {{{(fitting or list(counts))[0]!r}: mask}}."
             )
-        return ByType(((fitting[0], self),)).within(tokens, findings)
+        return ByType(((fitting[0], self),)).within(tokens, lookups)
 
     def over(self, tokens: Tokens) -> Slots:
         nodes = tokens.given_nodes
@@ -97,11 +97,11 @@ class ByType(Selection):
             )
         return [(own, types[kind]) for kind, own in self.entries]
 
-    def _slots(self, tokens: Tokens, findings: set[Finding]) -> Slots:
+    def _slots(self, tokens: Tokens, lookups: set[Lookup]) -> Slots:
         slots = torch.zeros_like((tokens.whole or tokens).real)
         for own, part in self._named(tokens):
             slots[:, part.slots_in_whole] = (
-                own.over(part) if isinstance(own, NodeMask) else own.within(part, findings)
+                own.over(part) if isinstance(own, NodeMask) else own.within(part, lookups)
             )
         return slots[:, tokens.slots_in_whole]
 

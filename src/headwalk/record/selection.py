@@ -19,28 +19,28 @@ from headwalk.record.tokens import Tokens
 
 Slots = Bool[Tensor, "batch slot"]
 # A kind and a label. Something that is sought and never found is an error, which only the end of a run can show.
-Finding = tuple[str, str]
+Lookup = tuple[str, str]
 SOUGHT, FOUND, FOUND_LATE = "sought", "found", "found late"
 _SIGNS = {ast.BitAnd: "&", ast.BitOr: "|"}
 
 
 class Choice(NamedTuple):
     slots: Slots
-    findings: frozenset[Finding]
+    lookups: frozenset[Lookup]
 
 
-def sought(label: str, slots: Slots) -> set[Finding]:
+def sought(label: str, slots: Slots) -> set[Lookup]:
     return {(SOUGHT, label), *[(FOUND, label)] * bool(slots.any())}
 
 
-def never_found(findings: Iterable[Finding]) -> list[str]:
-    known = set(findings)
+def never_found(lookups: Iterable[Lookup]) -> list[str]:
+    known = set(lookups)
     return sorted(label for kind, label in known if kind == SOUGHT and (FOUND, label) not in known)
 
 
-def nothing_matched(findings: Iterable[Finding]) -> str | None:
+def nothing_matched(lookups: Iterable[Lookup]) -> str | None:
     """The error, for the end of a run."""
-    if not (missing := never_found(findings)):
+    if not (missing := never_found(lookups)):
         return None
     return (
         f"No token of any input was chosen by {', nor by '.join(missing[:4])}. A string must match in its spaces and "
@@ -49,17 +49,17 @@ def nothing_matched(findings: Iterable[Finding]) -> str | None:
     )
 
 
-def require_matched(findings: Iterable[Finding]) -> None:
-    if unmatched := nothing_matched(findings):
+def require_matched(lookups: Iterable[Lookup]) -> None:
+    if unmatched := nothing_matched(lookups):
         raise InputError(unmatched)
 
 
-def found_late(findings: Iterable[Finding]) -> list[str]:
+def found_late(lookups: Iterable[Lookup]) -> list[str]:
     """Warnings."""
     return [
         f"{label} occurs in the generated text. Such an occurrence counts only from its last token on, since the "
         'steps before could not know of it. To leave it out, add & "prompt".'
-        for kind, label in sorted(findings)
+        for kind, label in sorted(lookups)
         if kind == FOUND_LATE
     ]
 
@@ -92,19 +92,19 @@ class Selection(ABC):
             ) from None
 
     @abstractmethod
-    def _slots(self, tokens: Tokens, findings: set[Finding]) -> Slots: ...
+    def _slots(self, tokens: Tokens, lookups: set[Lookup]) -> Slots: ...
 
     def choose(self, tokens: Tokens) -> Choice:
         """The chosen real slots, on the CPU. A call's layers share one answer, which must not be written to."""
         if self not in tokens.choices:
-            findings: set[Finding] = set()
-            tokens.choices[self] = Choice(self._slots(tokens, findings) & tokens.real, frozenset(findings))
+            lookups: set[Lookup] = set()
+            tokens.choices[self] = Choice(self._slots(tokens, lookups) & tokens.real, frozenset(lookups))
         return tokens.choices[self]
 
-    def within(self, tokens: Tokens, findings: set[Finding]) -> Slots:
-        """`choose`, as a part of something that collects the findings."""
+    def within(self, tokens: Tokens, lookups: set[Lookup]) -> Slots:
+        """`choose`, as a part of something that collects the lookups."""
         choice = self.choose(tokens)
-        findings |= choice.findings
+        lookups |= choice.lookups
         return choice.slots
 
     def require_in_range(self, tokens: Tokens) -> None:
@@ -146,7 +146,7 @@ class Phase(Selection):
     def __repr__(self) -> str:
         return repr(self.word)
 
-    def _slots(self, tokens: Tokens, findings: set[Finding]) -> Slots:
+    def _slots(self, tokens: Tokens, lookups: set[Lookup]) -> Slots:
         if not tokens.prompt_is_known:
             raise UnsupportedModelError(
                 f"The cache was filled outside this block, so {self!r} cannot tell where the prompt ended. Run the "
@@ -166,8 +166,8 @@ class Image(Selection):
     def __repr__(self) -> str:
         return "'image'"
 
-    def _slots(self, tokens: Tokens, findings: set[Finding]) -> Slots:
-        findings |= sought(repr(self), tokens.in_image)
+    def _slots(self, tokens: Tokens, lookups: set[Lookup]) -> Slots:
+        lookups |= sought(repr(self), tokens.in_image)
         return tokens.in_image
 
 
@@ -210,14 +210,14 @@ class Combination(Selection):
     def may_change_its_mind(self) -> bool:
         return not self._is_within_prompt and any(part.may_change_its_mind for part in self.parts)
 
-    def _slots(self, tokens: Tokens, findings: set[Finding]) -> Slots:
+    def _slots(self, tokens: Tokens, lookups: set[Lookup]) -> Slots:
         if self._is_within_prompt and tokens.slots > tokens.prompt:
             # The generated tokens are never read, so one answer serves every step.
             if (key := (self, *tokens.input_numbers)) not in tokens.lasting:
                 tokens.lasting[key] = self.choose(tokens.of_prompt())
-            findings |= tokens.lasting[key].findings
+            lookups |= tokens.lasting[key].lookups
             return pad(tokens.lasting[key].slots, (0, tokens.slots - tokens.prompt))
-        parts = torch.stack([part.within(tokens, findings) for part in self.parts])
+        parts = torch.stack([part.within(tokens, lookups) for part in self.parts])
         return ~parts[0] if self.sign == "~" else parts.all(0) if self.sign == "&" else parts.any(0)
 
     def require_in_range(self, tokens: Tokens) -> None:
@@ -274,7 +274,7 @@ class Places(Selection):
         assert self.positions is not None
         return repr(self.positions[0] if len(self.positions) == 1 else list(self.positions))
 
-    def _slots(self, tokens: Tokens, findings: set[Finding]) -> Slots:
+    def _slots(self, tokens: Tokens, lookups: set[Lookup]) -> Slots:
         """Positions that an input lacks choose nothing."""
         if self.mask is not None:
             return self._fit_mask(tokens)

@@ -16,7 +16,7 @@ from headwalk.record.node_selectors import chooses_nothing, is_node_mask
 from headwalk.record.selection import (
     FOUND_LATE,
     Combination,
-    Finding,
+    Lookup,
     Places,
     Selection,
     Slots,
@@ -44,13 +44,13 @@ class Matching(Selection):
     def may_change_its_mind(self) -> bool:
         return isinstance(self.what, str)
 
-    def _slots(self, tokens: Tokens, findings: set[Finding]) -> Slots:
+    def _slots(self, tokens: Tokens, lookups: set[Lookup]) -> Slots:
         if tokens.known_ids is None:
             raise InputError(
                 f"{self} needs the token ids, and this layer's are not known: the model was given embeddings, an "
                 "image or a graph, or a cache that was filled outside the block. Pass positions, or hw.each."
             )
-        by_text = partial(self._covering, findings)
+        by_text = partial(self._covering, lookups)
         slots = tokens.by_input(by_text) if isinstance(self.what, str) else tokens.known_ids == self.what
         # Beam search moves rows between steps, so the generated ids that were seen are not those of any one beam.
         if tokens.is_reordered and (
@@ -60,10 +60,10 @@ class Matching(Selection):
                 f'{self} cannot follow generated tokens through beam search. Add & "prompt", or decode greedily '
                 "or by sampling."
             )
-        findings |= sought(repr(self), slots & tokens.real)
+        lookups |= sought(repr(self), slots & tokens.real)
         return slots
 
-    def _covering(self, findings: set[Finding], tokens: Tokens) -> Slots:
+    def _covering(self, lookups: set[Lookup], tokens: Tokens) -> Slots:
         assert isinstance(self.what, str) and tokens.known_ids is not None
         tokenizer = tokens.roster.tokenizer() if self.tokenizer is None else self.tokenizer
         if tokenizer is None:
@@ -81,7 +81,7 @@ class Matching(Selection):
                 tokens.lasting[key], len(ids), int(tokens.prompt_lengths[row])
             )
             slots[row, real] = torch.from_numpy(chosen)
-            findings |= {(FOUND_LATE, repr(self))} if is_late else set()
+            lookups |= {(FOUND_LATE, repr(self))} if is_late else set()
         return slots
 
 
@@ -132,16 +132,16 @@ class Each(Selection):
             if (entry := self.entries[number]) is not None:
                 yield row, number, entry, tokens.rows[row]
 
-    def _slots(self, tokens: Tokens, findings: set[Finding]) -> Slots:
-        return tokens.by_input(partial(self._of_inputs, findings))
+    def _slots(self, tokens: Tokens, lookups: set[Lookup]) -> Slots:
+        return tokens.by_input(partial(self._of_inputs, lookups))
 
-    def _of_inputs(self, findings: set[Finding], tokens: Tokens) -> Slots:
+    def _of_inputs(self, lookups: set[Lookup], tokens: Tokens) -> Slots:
         slots = torch.zeros_like(tokens.real)
         for row, number, entry, alone in self._by_input(tokens):
             own, found = entry.choose(alone)
             slots[row] = own[0]
             if tokens.open_ended:
-                findings |= {(kind, f"{label} for input {number}") for kind, label in found}
+                lookups |= {(kind, f"{label} for input {number}") for kind, label in found}
             elif missing := never_found(found):
                 raise InputError(
                     f"{missing[0]}, hw.each's entry for input {number}, matches nothing in it. Check its spaces and "

@@ -292,6 +292,11 @@ class Tokens:
         """A hash of each prompt's real token ids, which seeds that input's random choices."""
         return None if self.ids is None else self.hash_of(self.ids)
 
+    def id_digests(self) -> Int[Tensor, "batch"]:
+        """Tells inputs apart in a saved result. It is 0 where the tokens have no ids."""
+        hashes = np.zeros(self.size, np.uint64) if self.known_ids is None else self.hash_of(self.known_ids)
+        return torch.from_numpy(hashes.view(np.int64))
+
     def hash_of(self, ids: Int[Tensor, "batch slot"]) -> UInt64[np.ndarray, "batch"]:
         prompt = slice(0, self.prompt)
         words = mix(self.positions[:, prompt].numpy(), ids[:, prompt].numpy())

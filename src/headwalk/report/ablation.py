@@ -14,7 +14,7 @@ from headwalk.report.names import COUNT, STDERR
 from headwalk.report.result import Result
 from headwalk.report.table import Summary, Table, format_number
 
-# Each control, and what a plot calls it.
+# Each control, and what plots and findings call it.
 CONTROLS = {"random": "random token", "degree": "highest-degree node", "second_sink": "second sink"}
 SINK_FLAGS = ("has_sink", "target_is_sink")
 _RESAMPLES = "_resamples"
@@ -100,6 +100,10 @@ class Ablation(Result, kind="ablation"):
         """The key that compares the sink with the first control."""
         return list(differences(self._controls))[2]
 
+    def _in_words(self, condition: str) -> str:
+        words = CONTROLS.get(condition, condition).replace("token", self.data.attrs.get("unit", "token"))
+        return words + "s" * ("member" in self.data.dims)
+
     def _sinks_counted(self) -> list[str]:
         if "has_sink" not in self:
             return []
@@ -116,7 +120,9 @@ class Ablation(Result, kind="ablation"):
 
     def _findings(self) -> list[str]:
         excess = {pair[1]: key for key, pair in differences(self._controls).items()}
-        return ablation_findings(self, {name: (CONTROLS[name], excess[name]) for name in self._controls})
+        return ablation_findings(
+            self, {name: (self._in_words(name), excess[name]) for name in self._controls}
+        )
 
     def _summary(self) -> Summary:
         excess, clean = self[self._excess].to_series().dropna(), format_number(self["clean"].item())

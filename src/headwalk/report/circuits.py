@@ -20,6 +20,8 @@ from headwalk.report.table import Summary, Table, format_number
 
 # The columns of the table of edges are arrays whose names begin with this.
 EDGE = "edge_"
+# Of each input's token ids, so that the explorer draws edges only on their own input.
+DIGESTS = "input_digests"
 _COLUMNS = ("input", "layer", "head", "query", "key", "effect", "exact", "query_token", "key_token")
 _HEADS_SHOWN, _EDGES_SHOWN = 6, 12
 
@@ -101,7 +103,7 @@ class EdgeEffects(Result, kind="edge-effects"):
     change when one head loses a whole span, by `layer`, `head` and `span`.
     """
 
-    _plain_arrays: ClassVar[tuple[str, ...]] = tuple(EDGE + name for name in _COLUMNS)
+    _plain_arrays: ClassVar[tuple[str, ...]] = (DIGESTS, *(EDGE + name for name in _COLUMNS))
 
     @property
     def edges(self) -> pd.DataFrame:

@@ -13,7 +13,7 @@ import xarray as xr
 
 from headwalk._typing import checked
 from headwalk.errors import FileError, InputError, MissingKeyError, warn
-from headwalk.files import PathLike, write_atomically
+from headwalk.files import PathLike, damaged, write_atomically
 from headwalk.geometry.tally import Tally
 from headwalk.report.examples import Examples
 from headwalk.report.findings.wording import bulleted, scope
@@ -177,7 +177,7 @@ class Result:
         try:
             result._require_whole()
         except (KeyError, TypeError, ValueError, AttributeError) as error:
-            raise FileError(f"{path} is damaged: {type(error).__name__}: {error}") from error
+            raise damaged(path, error) from error
         return result
 
     def plot(

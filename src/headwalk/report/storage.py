@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from headwalk.errors import FileError
-from headwalk.files import PathLike
+from headwalk.files import PathLike, damaged, require_known_version
 from headwalk.report.examples import Examples
 
 # Version 2 adds `examples`. A result without them is still written as version 1.
@@ -56,11 +56,8 @@ def load_dataset(path: PathLike, kind: str | None) -> tuple[xr.Dataset, str, Exa
     if not isinstance(found, str) or not found.startswith("headwalk-"):
         raise FileError(f"{path} is not a headwalk {kind or 'result'}.")
     found, version = found.removeprefix("headwalk-"), document.get("version")
-    if type(version) is int and version > FORMAT_VERSION:
-        raise FileError(
-            f"{path} has format version {version}, from a newer headwalk; this one reads up to {FORMAT_VERSION}. "
-            "Upgrade headwalk."
-        )
+    if type(version) is int:
+        require_known_version(path, version, FORMAT_VERSION)
     if kind is not None and found != kind:
         raise FileError(f"{path} holds a headwalk {found}, not a {kind}.")
     try:
@@ -73,4 +70,4 @@ def load_dataset(path: PathLike, kind: str | None) -> tuple[xr.Dataset, str, Exa
         examples = Examples.from_json(document["examples"]) if "examples" in document else None
         return xr.Dataset(arrays[0], arrays[1], dict(document["protocol"])), found, examples
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
-        raise FileError(f"{path} is damaged: {type(error).__name__}: {error}") from error
+        raise damaged(path, error) from error

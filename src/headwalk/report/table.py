@@ -101,7 +101,11 @@ class Summary(NamedTuple):
         header = (
             describe_protocol(protocol) if "model" in protocol else [f"{protocol['inputs']} score matrices"]
         )
-        return cls(header, tables, [*footer, *protocol["skipped"].values(), *protocol["notes"]])
+        return cls(
+            header,
+            [table for table in tables if table.columns],
+            [*footer, *protocol["skipped"].values(), *protocol["notes"]],
+        )
 
     def text(self) -> str:
         return "\n\n".join(

@@ -9,7 +9,7 @@ import xarray as xr
 from jaxtyping import Float
 from torch import Tensor
 
-from headwalk._typing import Indices, Positions, checked
+from headwalk._typing import Indices, Positions, checked, one_of
 from headwalk.connection import Connection
 from headwalk.connection.connection import batch_rows
 from headwalk.connection.files import Saved, read_capture, write_capture
@@ -152,8 +152,7 @@ class Layers(Mapping[int, Connection]):
         After Abnar and Zuidema (2020). Each layer's walk, or with `on="contributions"` its contributions, is
         normalised by row and mixed with `residual` of the identity. It ignores the MLPs, so it is a heuristic.
         """
-        if on not in ("attention", "contributions"):
-            raise InputError(f"on is 'attention' or 'contributions', not {on!r}.")
+        one_of(on, "on", "attention", "contributions")
         if not 0 <= residual <= 1:
             raise InputError(f"residual is a share between 0 and 1, not {residual}.")
         calls = [connection._call for connection in self.values()]
@@ -220,7 +219,7 @@ def load_capture(path: PathLike, model: Any = None) -> Any:
         origin.require_same_model(host := find_host(model), str(path))
         origin = replace(origin, host=host)
     connections = {
-        layer: Connection(call, layer, module, origin=origin) for layer, (module, call) in layers.items()
+        layer: Connection(call, layer, module, _origin=origin) for layer, (module, call) in layers.items()
     }
     if whole is None:
         return next(iter(connections.values()))

@@ -213,7 +213,9 @@ class Recorder(Observer):
                 call = call.without_transport(forward.no_transport[sublayer.key])
             if self.needs_weights and not self.keeps_gradients:
                 call = replace(call, read_qk=self._kept_qk(forward, sublayer, call))
-            connections[sublayer.layer] = Connection(call, sublayer.layer, sublayer.name, origin=self._origin)
+            connections[sublayer.layer] = Connection(
+                call, sublayer.layer, sublayer.name, _origin=self._origin
+            )
         if not self.keeps_gradients and (forward.has_cache or forward.inputs.past):
             self._share(forward.history.state.setdefault((self, "keys"), {}), connections)
         final, self._final, packing = self._final, None, forward.packing

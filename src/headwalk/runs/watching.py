@@ -142,8 +142,8 @@ class Probe(Attachment):
             quiet.append("Calls of the model in other threads were not measured.")
         if len(values_of("edits", totals.facts)) > 1:
             notes.append("The inputs did not all run under the same edits, and the means mix them.")
-        findings = {(fact.kind, fact.value) for fact in totals.facts}
-        unmatched, notes = nothing_matched(findings), notes + found_late(findings)
+        lookups = {(fact.kind, fact.value) for fact in totals.facts}
+        unmatched, notes = nothing_matched(lookups), notes + found_late(lookups)
         for note in () if unmatched else notes:
             meter.note(note)
         coordinates = {dim: labels for stat in meter.stats for dim, labels in stat._coordinates().items()}

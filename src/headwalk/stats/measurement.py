@@ -72,9 +72,9 @@ class Measurement:
         self, selection: Selection, tokens: Tokens, label: str | None = None
     ) -> Bool[Tensor, "batch slot"]:
         """With a `label`, the selection as a whole must choose something before the run ends."""
-        slots, findings = selection.choose(tokens)
-        findings |= set() if label is None else sought(label, slots)
-        self.facts.update(Fact(*finding) for finding in findings)
+        slots, lookups = selection.choose(tokens)
+        lookups |= set() if label is None else sought(label, slots)
+        self.facts.update(Fact(*lookup) for lookup in lookups)
         return slots
 
     def of_keys(self, keys: Selection | None) -> "Measurement":

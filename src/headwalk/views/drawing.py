@@ -23,7 +23,7 @@ _LOGARITHMIC = ("length", "factor", "bin_size")
 
 
 @dataclass(frozen=True)
-class Series:
+class Curve:
     name: str
     mean: xr.DataArray
     # With a dimension `bound`.
@@ -65,7 +65,7 @@ def value_range(values: xr.DataArray) -> tuple[float, float]:
     return (-reach if (finite < 0).any() else 0.0), reach
 
 
-def curves(ax: Axes, series: list[Series], label: str, shaded_by: str | None = None) -> None:
+def curves(ax: Axes, series: list[Curve], label: str, shaded_by: str | None = None) -> None:
     """Lines with intervals. With `shaded_by`, their names are numbers on a colour scale of that name."""
     dim = str(series[0].mean.dims[0])
     places, shade = series[0].mean[dim].values, None

@@ -10,13 +10,13 @@ from matplotlib.axes import Axes
 
 from headwalk.errors import InputError
 from headwalk.report import Result
-from headwalk.report.ablation import CONTROLS, Ablation
+from headwalk.report.ablation import Ablation
 from headwalk.report.circuits import EdgeEffects, Patching
 from headwalk.report.graphon import Graphon
 from headwalk.report.kinds import NormSweep
 from headwalk.report.names import PER_INPUT
 from headwalk.report.result import summarised
-from headwalk.views.drawing import Series, against, curves, edge_bars, heatmap, mosaic, value_range
+from headwalk.views.drawing import Curve, against, curves, edge_bars, heatmap, mosaic, value_range
 from headwalk.views.glossary import entry, in_words
 
 _MAPS = (("layer", "head"), ("receiver", "source"), ("row", "column"))
@@ -44,24 +44,24 @@ class Panel(NamedTuple):
     key: str = ""
 
 
-def _series(result: Result, key: str, name: str, over_heads: bool) -> Series:
+def _curve(result: Result, key: str, name: str, over_heads: bool) -> Curve:
     if key not in result.keys():  # noqa: SIM118
-        return Series(
+        return Curve(
             name, result[key].mean("head") if over_heads and "head" in result[key].dims else result[key]
         )
     if over_heads and key in result.data.attrs.get("maxima", ()):
-        return Series(name, result[key].max("head"))
+        return Curve(name, result[key].max("head"))
     if over_heads and "head" in result[key].dims:
         if key + PER_INPUT in result:
             result = Result(summarised({key: result.per_input(key).mean("head")}))
         else:
             # The mean of the heads' intervals holds whatever their correlation.
-            return Series(name, result[key].mean("head"), result.interval(key).mean("head"))
-    return Series(name, result[key], result.interval(key))
+            return Curve(name, result[key].mean("head"), result.interval(key).mean("head"))
+    return Curve(name, result[key], result.interval(key))
 
 
-def _at(series: Series, place: dict[Any, Any], name: str | None = None) -> Series:
-    return Series(
+def _at(series: Curve, place: dict[Any, Any], name: str | None = None) -> Curve:
+    return Curve(
         name or series.name,
         series.mean.sel(place),
         None if series.interval is None else series.interval.sel(place),
@@ -132,7 +132,7 @@ def _curves_of(results: list[Result], names: list[str], key: str) -> list[Panel]
     array, label = results[0][key], entry(key).label
     over_heads = "head" in array.dims and array.ndim > 1
     is_maximum = key in results[0].data.attrs.get("maxima", ())
-    series = [_series(result, key, name, over_heads) for result, name in zip(results, names, strict=True)]
+    series = [_curve(result, key, name, over_heads) for result, name in zip(results, names, strict=True)]
     dims, label = (
         series[0].mean.dims,
         label + (", highest head" if is_maximum else ", mean of heads") * over_heads,
@@ -167,7 +167,7 @@ def _variance_curves(results: list[Result], names: list[str], ax: Axes) -> None:
         return parts.assign_coords(bin_size=result["bin_size"]).swap_dims(size_bin="bin_size")
 
     series = [
-        Series(
+        Curve(
             name if len(results) > 1 else "measured",
             by_size(result, "variance")[0],
             by_size(result, "variance_low", "variance_high"),
@@ -175,7 +175,7 @@ def _variance_curves(results: list[Result], names: list[str], ax: Axes) -> None:
         for result, name in zip(results, names, strict=True)
     ]
     series += [
-        Series(name, by_size(results[0], key)[0])
+        Curve(name, by_size(results[0], key)[0])
         for name, key in (("rejection bound", "variance_bound"), ("random scores", "null_variance"))
     ]
     curves(ax, series, entry("variance").label + ", mean of heads" * ("head" in results[0].data.dims))
@@ -187,10 +187,8 @@ def _ablation_panels(result: Ablation) -> list[Panel]:
         return [
             panel for key in result if key.endswith("excess") for panel in key_panels([result], [""], key)
         ]
-    plural = "s" * ("member" in result.data.dims)
     series = [
-        _series(result, f"{key}_effect", CONTROLS.get(key, key) + plural, False)
-        for key in ("sink", *result._controls)
+        _curve(result, f"{key}_effect", result._in_words(key), False) for key in ("sink", *result._controls)
     ]
     label, along = f"Change in {result.protocol['metric']}", excess.dims[-1]
     return [

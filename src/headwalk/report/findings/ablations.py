@@ -12,28 +12,36 @@ from headwalk.report.result import Result
 from headwalk.report.table import format_number
 
 _TARGETS = {
-    "'sink'": "each input's most-attended token",
-    "'mean_sink'": "each input's token with the most attention over all heads",
-    "'first'": "each input's first token",
+    "'sink'": "each input's most-attended {}",
+    "'mean_sink'": "each input's {} with the most attention over all heads",
+    "'first'": "each input's first {}",
     "'virtual'": "each graph's virtual node",
 }
 _MODES = {
-    "drop": "Mode drop sets the attention on it to zero, and leaves the other weights as they were.",
-    "renormalize": "Mode renormalize hides it before the softmax, so its attention moves to the other tokens.",
+    "drop": "Mode drop sets the attention on the target to zero, and leaves the other weights as they were.",
+    "renormalize": "Mode renormalize hides the target before the softmax, so its attention moves to the other keys.",
 }
 
 
+def _target(protocol: dict[str, Any]) -> str:
+    target, noun = protocol["target"], protocol.get("unit", "token")
+    if target in _TARGETS:
+        return _TARGETS[target].format(noun)
+    return (
+        f"the {noun}s that find_sinks found" if target.startswith("find_sinks(") else f"the target {target}"
+    )
+
+
 def _removed(result: Result) -> str:
-    protocol = result.data.attrs
+    protocol, noun = result.data.attrs, result.data.attrs.get("unit", "token")
     positions = result["sink_position"].values.reshape(result.data.sizes["input"], -1)
     # Inputs that were left out have no control.
     control = result[f"{protocol.get('controls', ['random'])[0]}_position"].values.reshape(positions.shape)
     positions = positions[(control >= 0).any(1)]
-    target = _TARGETS.get(protocol["target"], f"the target {protocol['target']}")
-    line = f"In {layers_named(protocol['layers'])}, queries were stopped from reading {target}."
+    line = f"In {layers_named(protocol['layers'])}, queries were stopped from reading {_target(protocol)}."
     if ((positions >= 0).sum(1) > 1).any():
-        line += f" That was {(positions >= 0).sum()} tokens in {counted(len(positions), 'input')}."
-    elif protocol["target"] not in ("'first'", "'virtual'"):
+        line += f" That was {(positions >= 0).sum()} {noun}s in {counted(len(positions), 'input')}."
+    elif noun == "token" and protocol["target"] != "'first'":
         places, counts = np.unique(positions[:, 0], return_counts=True)
         share = f"{counts.max()} of {counted(len(positions), 'input')}"
         line += f" It was at position {places[counts.argmax()]} in {share}."
@@ -42,7 +50,10 @@ def _removed(result: Result) -> str:
         line += f" Its commonest texts, with their counts, were {listed(times)}."
     if "target_is_sink" in result and not protocol["only"] and result["target_is_sink"] < 1:
         sinks = int(result.per_input("target_is_sink").sum())
-        line += f" It passed the sink threshold in only {sinks} of {result.count('target_is_sink').item()} inputs."
+        inputs = counted(result.count("target_is_sink").item(), "input")
+        line += (
+            f" The target passed the sink threshold in {f'only {sinks}' if sinks else 'none'} of {inputs}."
+        )
     return line
 
 
@@ -91,7 +102,7 @@ def _one_at_a_time(result: Result, mode: str, controls: Mapping[str, tuple[str, 
     for name, key in controls.values():
         excess = estimates(result, key, among=places, mode=mode)
         if excess["low"].notna().any():
-            line += f" It clearly differs from the {name}'s in {excess['is_clear'].sum() or 'none'} of them."
+            line += f" It clearly differs from that of the {name} in {excess['is_clear'].sum() or 'none'} of them."
     return line
 
 

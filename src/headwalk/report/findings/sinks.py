@@ -34,7 +34,7 @@ def _no_sink(top: pd.DataFrame, threshold: float) -> str:
         "No head clearly has a sink" if (top["high"] > threshold).any() else "No head has a sink on average"
     )
     return (
-        f"{verdict}. The most attention that a head gives one token is {said(best)}, in head {best['place']}, "
+        f"{verdict}. The most attention that a head gives one key is {said(best)}, in head {best['place']}, "
         f"and a sink gets over {threshold:g}."
     )
 
@@ -56,6 +56,7 @@ def sink_findings(report: Result, prefix: str, threshold: float) -> list[str]:
     if f"{prefix}sink_score" not in report or (top := estimates(report, f"{prefix}sink_score")).empty:
         return []
     protocol, key = report.data.attrs, f"{prefix}first_token_score"
+    # Only graphs have no first token.
     first = estimates(report, key) if key in report else top[:0]
     sinks, lines = passing(first, threshold), []
     # A head whose first token may pass is no evidence of another sink.
@@ -71,7 +72,7 @@ def sink_findings(report: Result, prefix: str, threshold: float) -> list[str]:
         # Sampling raises a maximum over keys, so the top token's score proves nothing.
         others = others[:0]
     if not others.empty:
-        token = "Some token or node" if first.empty else "Some token other than the first"
+        token = "Some node" if first.empty else "Some token other than the first"
         lines.append(
             f"{token} gets over {threshold:g} of the attention in {_where(others, top)}, the most in "
             f"{first_few(highest_first(others))}. To see which: hw.sink_tokens(model, inputs)"
@@ -82,8 +83,12 @@ def sink_findings(report: Result, prefix: str, threshold: float) -> list[str]:
         lines.append(
             "Some inputs are so short that uniform attention passes that threshold too, so try longer ones."
         )
-    target = 'target="first"' if others.empty else 'target="sink"'
-    call = f"hw.sink_ablation(model, inputs, {target})"
+    if first.empty:
+        return [
+            *lines,
+            "To test whether the sink matters: hw.sink_ablation(model, inputs, metric=your_metric)",
+        ]
+    call = f"hw.sink_ablation(model, inputs, target={'first' if others.empty else 'sink'!r})"
     return [*lines, f"To test whether the sink matters to the loss, or to a metric= of yours: {call}"]
 
 

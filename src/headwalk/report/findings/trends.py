@@ -31,11 +31,13 @@ def _change(rows: pd.DataFrame, key: str, dim: str) -> list[str]:
     a, b = before.mean(skipna=False), after.mean(skipna=False)
     verb = "rose" if b["low"] > a["high"] else "fell" if b["high"] < a["low"] else "went"
     line = f"From {dim} {start} to {end}, the mean {key} {verb} from {said(a)} to {said(b)}"
-    if verb == "went":
-        return [line + ("." if pd.isna(a["low"] + b["low"]) else ", which is no clear change.")]
-    place = ((after["mean"] - before["mean"]) * (1 if verb == "rose" else -1)).idxmax()
+    line += ", but the intervals overlap." if verb == "went" and pd.notna(a["low"] + b["low"]) else "."
+    moves = after["mean"] - before["mean"]
+    if len(moves) == 1 or not moves.any():
+        return [line]
+    place = moves.abs().idxmax()
     values = " to ".join(format_number(side["mean"][place]) for side in (before, after))
-    return [f"{line}. It moved most in {unit(rows)} {place}, from {values}."]
+    return [f"{line} It moved most in {unit(rows)} {place}, from {values}."]
 
 
 def _first_sink(result: Result, dim: str) -> list[str]:
@@ -47,7 +49,7 @@ def _first_sink(result: Result, dim: str) -> list[str]:
     if sinks.empty or (at := sinks[dim].min()) == scores[dim].min():
         return []
     heads = first_few(highest_first(sinks[sinks[dim] == at]))
-    return [f"The first token first passes the sink threshold of {threshold:g} at {dim} {at}, in {heads}."]
+    return [f"The first token passes the sink threshold of {threshold:g} earliest at {dim} {at}, in {heads}."]
 
 
 def trend_findings(result: Result, dim: str) -> list[str]:

@@ -2,58 +2,37 @@
 
 from typing import Any
 
-import pandas as pd
-
 from headwalk.connection import Connection
 from headwalk.errors import InputError
-from headwalk.record.spelling import decoded
-from headwalk.report.circuits import EdgeEffects
+from headwalk.report.circuits import DIGESTS, EdgeEffects
 
 _MOST_EDGES = 2000
 
 
-def _spellings(connection: Connection, row: int, labels: list[str]) -> list[list[str]]:
-    """For each token, the names that a result may have for it. A token with no id has the empty one."""
-    tokens = connection._call.tokens
+def _candidates(effects: EdgeEffects, connection: Connection, row: int) -> list[int]:
+    """The inputs with the same token ids; or where there are no ids, those that could be as long."""
+    tokens, advice = connection._call.tokens, "Run hw.edge_effects on the input that you captured."
+    size, lengths = int(tokens.real[row].sum()), effects.protocol["lengths"]
+    if DIGESTS not in effects:
+        raise InputError(f"effects does not record which inputs it is of. {advice}")
+    is_same = (effects[DIGESTS] == int(tokens.id_digests()[row])).any("text")
+    numbers = set(effects.data["input"][is_same].values.tolist())
     if tokens.known_ids is None:
-        return [[""] for _ in labels]
-    tokenizer, ids = connection._tokenizer(), tokens.known_ids[row, tokens.real[row]].tolist()
-    # NumPy drops the nulls that end a string.
-    return [
-        [label if tokenizer is None else decoded(tokenizer, [token]).rstrip("\0"), str(token)]
-        for token, label in zip(ids, labels, strict=True)
-    ]
-
-
-def _difference(edges: pd.DataFrame, spellings: list[list[str]]) -> str | None:
-    for end in ("query", "key"):
-        for position, name in edges[[end, f"{end}_token"]].drop_duplicates().itertuples(index=False):
-            if position >= len(spellings):
-                return f"it has a token {position}, and this input has only {len(spellings)} tokens"
-            if name not in spellings[position]:
-                return f"its token {position} is {name!r}, and this input's is {spellings[position][0]!r}"
-    return None
-
-
-def _matching_input(effects: EdgeEffects, connection: Connection, row: int, labels: list[str]) -> int:
-    protocol, spellings = effects.protocol, _spellings(connection, row, labels)
-    advice = "Run hw.edge_effects on the input that you captured."
-    if not (low := protocol["lengths"]["min"]) <= len(labels) <= (high := protocol["lengths"]["max"]):
-        lengths = low if low == high else f"{low} to {high}"
-        raise InputError(
-            f"effects is of other inputs: they have {lengths} tokens, and this one has {len(labels)}. {advice}"
+        ends = effects.edges[["input", "query", "key"]].groupby("input").max().max(axis=1)
+        numbers = (
+            numbers - set(ends.index[ends >= size]) if lengths["min"] <= size <= lengths["max"] else set()
         )
-    differences = {int(n): _difference(edges, spellings) for n, edges in effects.edges.groupby("input")}
-    if not differences:
-        raise InputError("effects holds no edge, since every estimate was 0.")
-    matching = [number for number, difference in differences.items() if difference is None]
-    if not matching:
-        nearest = row if row in differences else min(differences)
-        if connection._call.tokens.known_ids is not None and connection._tokenizer() is None:
-            advice += " If it is the same, pass tokens=, since this capture has no tokenizer to name its own."
+    if not numbers:
+        span = " to ".join(map(str, dict.fromkeys((lengths["min"], lengths["max"]))))
         raise InputError(
-            f"effects is of other inputs. In its input {nearest}, {differences[nearest]}. {advice}"
+            f"effects is of other inputs: none has this one's tokens. They have {span} tokens, and this one has "
+            f"{size}. {advice} A BOS token on one side only is a common cause."
         )
+    return sorted(numbers)
+
+
+def _matching_input(effects: EdgeEffects, connection: Connection, row: int) -> int:
+    protocol, matching = effects.protocol, _candidates(effects, connection, row)
     if row in matching and protocol["inputs"] == connection._call.tokens.size:
         return row
     if len(matching) > 1:
@@ -65,7 +44,7 @@ def _matching_input(effects: EdgeEffects, connection: Connection, row: int, labe
 
 
 def effects_data(
-    effects: EdgeEffects, connections: list[Connection], row: int, labels: list[str], edits: tuple[str, ...]
+    effects: EdgeEffects, connections: list[Connection], row: int, edits: tuple[str, ...]
 ) -> dict[str, Any]:
     protocol, first = effects.protocol, connections[0]
     if first._origin is not None and protocol["model"] != first._origin.name:
@@ -73,8 +52,10 @@ def effects_data(
             f"effects is of another model: {protocol['model']}, not {first._origin.name}. Run hw.edge_effects on "
             "the model that you captured."
         )
-    number = _matching_input(effects, first, row, labels)
+    number = _matching_input(effects, first, row)
     edges = effects.edges[effects.edges["input"] == number]
+    if edges.empty:
+        raise InputError("effects holds no edge of this input, since every estimate was 0.")
     layers = [connection.layer for connection in connections]
     shown = edges[edges["layer"].isin(layers)]
     if shown.empty:

@@ -95,7 +95,7 @@ class Explorer:
         require_short(len(tokens))
         if not tokens:
             raise InputError(f"Row {row} of the batch is all padding. Choose another with batch=.")
-        found = None if effects is None else effects_data(effects, connections, row, tokens, edits)
+        found = None if effects is None else effects_data(effects, connections, row, edits)
         planned = _planned_scores(connections, row, len(tokens))
         vocabulary: dict[int, int] = {}
         summaries, layers = [], []
