@@ -21,6 +21,7 @@ from edit_reference import edited_run
 from graph_models import Net, dense_run, random_graphs
 from models import bridge, in_host, logits_of, packed, padded, tiny, token_lists
 from playwright.sync_api import expect
+from views.awkward import AWKWARD
 
 import headwalk as hw
 from headwalk.views.explorer import page as explorer_page
@@ -29,17 +30,6 @@ OPENED = "#view=head"
 # Long enough that q and k take less room than the scores.
 LONG = token_lists(40, 33)
 INPUTS = token_lists(12, 9)
-AWKWARD = [
-    "</script><script>alert(1)</script>",
-    "<img src=x onerror=alert(1)>",
-    "a\nb",
-    "🦉",
-    "שלום",
-    "&amp;",
-    "<!--",
-    " {{ x }}",
-    '\u202e"',
-]
 SHOWN = [*AWKWARD[:2], "a\\nb", *AWKWARD[3:8], '\\u202e"']
 
 

@@ -2,21 +2,11 @@
 
 import numpy as np
 from models import tiny, token_lists
+from views.awkward import AWKWARD
 
 import headwalk as hw
 
 INPUTS = token_lists(12, 9)
-AWKWARD = [
-    "</script><script>alert(1)</script>",
-    "<img src=x onerror=alert(1)>",
-    "a\nb",
-    "🦉",
-    "שלום",
-    "&amp;",
-    "<!--",
-    " {{ x }}",
-    '\u202e"',
-]
 
 
 def test_the_report_sorts_its_heads_and_shows_pythons_numbers(visit):

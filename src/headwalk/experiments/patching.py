@@ -61,15 +61,13 @@ class _Patcher:
         self.chosen = tracer.chosen_heads().expand(len(sites), -1, -1)
 
     def capture(self, sources: Batch) -> tuple[Source, Float[Tensor, "batch"]]:
-        held: Source = {}
+        recorder = Recorder(self._tracer.plan.sublayers, lean=True)
+        held = recorder.connections
 
         def size() -> int:
             require_ran(self._tracer.layers, held)
             return next(iter(held.values()))._call.tokens.size
 
-        recorder = Recorder(
-            self._tracer.plan.sublayers, False, None, lambda found, _: held.update(found), lean=True
-        )
         return held, self._tracer.metric_while(sources, recorder, size)
 
     def empty(self, size: int) -> Float[Tensor, "batch site layer head"]:

@@ -42,10 +42,7 @@ class _CallRecorder(Recorder):
         self._is_unbroken = all(later.previous == sublayer.layer for sublayer, later in pairwise(sublayers))
         self._given: dict[str, Any] = {}
         self._edits: WeakKeyDictionary[Forward, tuple[str, ...]] = WeakKeyDictionary()
-        finished: list[Any] = []
-        self._finished = finished
-        # No reference back to the recorder, so that a dropped capture is freed at once.
-        super().__init__(sublayers, grad, Origin.of(host), lambda *call: finished.append(call))
+        super().__init__(sublayers, grad, Origin.of(host))
 
     def saw_arguments(self, args: tuple, kwargs: dict) -> None:
         """A hook for a model of text and images, whose language model never sees the pixels."""
@@ -65,9 +62,8 @@ class _CallRecorder(Recorder):
         given = self._given if tokens.patches is None else {"pixel_values": forward.inputs.content}
         return placed_pictures(self._module, given, tokens, tuple(connections))
 
-    def complete(self, forward: Forward) -> None:
-        super().complete(forward)
-        (connections, final), calls = self._finished.pop(), self.calls
+    def keep(self, forward: Forward, connections: dict[int, Connection], final: Tensor | None) -> None:
+        calls = self.calls
         edits, pictures = self._edits.pop(forward), self._pictures(forward, connections)
         count = max(self._count, max(connections) + 1)
         # An encoder's call and its decoder's first one make one call of the model. Towers run in any order.

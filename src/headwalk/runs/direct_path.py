@@ -68,7 +68,7 @@ def trial_run(host: Host) -> tuple[dict[int, Connection], dict[nn.Module, Passed
         raise NotApplicableError(
             "it needs a transformers or TransformerLens model with one stack of layers and a head that gives logits"
         )
-    connections: dict[int, Connection] = {}
+    recorder = Recorder(host.sublayers)
     passed: dict[nn.Module, Passed] = {}
     given: dict[nn.Module, Tensor | None] = {}
 
@@ -85,13 +85,11 @@ def trial_run(host: Host) -> tuple[dict[int, Connection], dict[nn.Module, Passed
             if type(module).__name__ != "HookPoint":
                 hooks.before(module, partial(enter, module))
                 hooks.after(module, partial(leave, module))
-        with Attachment(
-            host, Recorder(host.sublayers, False, None, lambda found, final: connections.update(found))
-        ):
+        with Attachment(host, recorder):
             output = run_batch(
                 host, Batch({"input_ids": ids, "attention_mask": torch.ones_like(ids)}, None), None
             )
-    return connections, passed, output
+    return recorder.connections, passed, output
 
 
 class Fit(NamedTuple):

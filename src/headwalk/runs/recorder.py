@@ -122,7 +122,7 @@ class _Shared:
 
 
 class Recorder(Observer):
-    """`observe` copies each layer's record, and `complete` hands the call's connections and final stream to `add_call`.
+    """`observe` copies each layer's record, and `complete` hands the call's connections and final stream to `keep`.
 
     A `lean` one keeps only what a patch needs.
     """
@@ -132,13 +132,13 @@ class Recorder(Observer):
     def __init__(
         self,
         sublayers: list[Sublayer],
-        grad: bool,
-        origin: Origin | None,
-        add_call: Callable[[dict[int, Connection], Tensor | None], None],
+        grad: bool = False,
+        origin: Origin | None = None,
         lean: bool = False,
     ) -> None:
         super().__init__(sublayers)
-        self.keeps_gradients, self._origin, self._add_call = grad, origin, add_call
+        self.keeps_gradients, self._origin = grad, origin
+        self.connections: dict[int, Connection] = {}
         self.needs_weights = self.needs_residual = not lean
         self._final: Tensor | None = None
         self.unfinished_layers: list[int] = []
@@ -219,7 +219,10 @@ class Recorder(Observer):
         if not self.keeps_gradients and (forward.has_cache or forward.inputs.past):
             self._share(forward.history.state.setdefault((self, "keys"), {}), connections)
         final, self._final, packing = self._final, None, forward.packing
-        self._add_call(connections, final if final is None or packing is None else packing.apart(final))
+        self.keep(forward, connections, final if final is None or packing is None else packing.apart(final))
+
+    def keep(self, forward: Forward, connections: dict[int, Connection], final: Tensor | None) -> None:
+        self.connections.update(connections)
 
     def _share(self, shared: dict[tuple[int, str], _Shared], connections: dict[int, Connection]) -> None:
         parts: dict[tuple[int, str], tuple[Connection, Tensor, range]] = {}
