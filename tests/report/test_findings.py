@@ -67,7 +67,7 @@ def test_sinks_are_counted_placed_and_ranked_by_the_models_own_numbers():
     assert "The first token is a sink in 4 of 12 heads, in layers 0 to 2 and 5" in found
     assert "heads 5.1 (0.900 [0.879, 0.921]), 2.2 (0.700) and 1.0 (0.500)." in found
     assert "hw.sink_ablation(model, inputs, target='first')" in found
-    assert "other than" not in found and "short" not in found and "edits" not in found
+    assert "most-attended" not in found and "short" not in found and "edits" not in found
 
 
 @pytest.mark.parametrize(("reach", "is_sink"), [(0.99, True), (1.01, False)])
@@ -86,12 +86,17 @@ def test_no_sink_and_the_threshold_that_was_asked_for():
 def test_a_sink_elsewhere_is_not_called_the_first_token():
     first, top = heads_with(0.1), heads_with(0.1, h2_1=0.8)
     found = sinks(first, top)
-    assert "Some token other than the first gets over 0.3 of the attention in 1 of 12 heads" in found
-    assert "The first token is" not in found and "hw.sink_tokens" in found and "target='sink'" in found
-    assert "Some node gets over" in sinks(None, top) and "metric=your_metric" in sinks(None, top)
-    # Sampling inflates the top score, and a first token near the threshold may be that very token.
-    for unsure in (sinks(first, top, rows="sampled"), sinks(heads_with(0.1, h2_1=0.3), top)):
-        assert "do not show that any one token is a sink" in unsure and "other than" not in unsure
+    assert (
+        "In 1 head, in layer 2, the most-attended token gets over 0.3" in found and "clearly no sink" in found
+    )
+    assert "The first token is a" not in found and "hw.sink_tokens" in found and "target='sink'" in found
+    assert "most-attended node" in sinks(None, top) and "metric=your_metric" in sinks(None, top)
+    sampled = sinks(first, top, rows="sampled")
+    assert "need not be sinks" in sampled and "clearly" not in sampled and "need not" not in found
+    # A first token that is near the threshold may be that very token, but the head is not passed over.
+    mixed = sinks(heads_with(0.1, h2_1=0.3, h5_0=0.9), heads_with(0.1, h2_1=0.8, h5_0=0.9))
+    assert "is a sink in 1 of 12 heads, in layer 5" in mixed and "In 1 other head, in layer 2" in mixed
+    assert "clearly" not in mixed
 
 
 def test_what_the_sink_supplies_is_given_only_where_there_is_one():
@@ -113,7 +118,7 @@ def test_findings_carry_the_conditions_that_change_their_meaning():
     assert (
         "under edits: Temperature(2.0)." in found
         and "Interrupted" in found
-        and f"count in {limited}." in found
+        and "Sinks covers only the rows" in found
     )
     assert "95% intervals" in found and "only one input" not in found
     alone = sinks(scores, inputs=1)
@@ -167,6 +172,9 @@ def test_roles_spans_and_users_keys_name_their_leading_heads():
     )
     assert "attention_to 'needle' is highest in heads 1.2 (" in found and "'hay' is 0 in every head" in found
     assert "walk_norm" not in found
+    by_step = np.stack([heads_with(0.1), heads_with(0.1, h2_1=0.7)], -1)
+    steps = text(built(hw.Report, {"attention_to": noisy(by_step, HEADS | {"query": [61, 62]})}))
+    assert re.search(r"attention_to peaks at 0\.700 .*, in head 2\.1 at query 62", steps)
     assert "walk_norm is highest in layers 5 (" in text(built(hw.Report, {"walk_norm": arrays["walk_norm"]}))
 
 
@@ -271,7 +279,7 @@ def test_patching_tells_estimates_from_real_effects():
     assert "is zero in every head" in patching(heads_with(0), 0)
 
 
-def edges(**columns):
+def edges(mode="renormalize", **columns):
     columns = {
         "input": [0, 0, 1],
         "layer": [9, 8, 8],
@@ -281,7 +289,10 @@ def edges(**columns):
     } | columns
     columns |= {"effect": [-3.0, 2.0, 2.0], "query_token": [" to"] * 3, "key_token": [" Anna", "A", "B"]}
     return built(
-        EdgeEffects, {"baseline": noisy(1, {})}, {f"edge_{name}": ("edge", v) for name, v in columns.items()}
+        EdgeEffects,
+        {"baseline": noisy(1, {})},
+        {f"edge_{name}": ("edge", v) for name, v in columns.items()},
+        mode=mode,
     )
 
 
@@ -289,6 +300,8 @@ def test_edges_are_named_by_their_tokens_and_their_real_effects_come_apart():
     found = text(edges())
     assert "-3.000, in input 0, where in head 9.6 query 7 ' to' reads key 1 ' Anna'" in found
     assert "the most in heads 8.1 and 9.6" in found and "verify=" in found and "real change" not in found
+    assert "mode='drop'" not in found and "mode='drop'" in text(edges(key=[0, 0, 2]))
+    assert "mode='drop'" not in text(edges("drop", key=[0, 0, 2]))
     checked = text(edges(exact=[-0.5, 1.0, np.nan]))
     assert (
         "Of the 2 that were run for real, none had" in checked
@@ -340,7 +353,7 @@ def test_a_trend_needs_intervals_that_do_not_overlap(kind, dim):
     rose, unsure = found(growing), found(growing, 0.2)
     assert f"From {dim} 8 to 32, the mean first_token_score rose from 0.100" in rose
     assert "most in head 5.1, from 0.100 to 0.800" in rose and f"at {dim} 16, in head 1.1" in rose
-    assert "but the intervals overlap" in unsure and "rose" not in unsure and "no values" not in unsure
+    assert "the intervals overlap" in unsure and "rose" not in unsure and "no values" not in unsure
     assert "fell from 0.250" in found(growing[::-1]) and "passes" not in found(growing[::-1])
     assert "8 to 16, the mean first_token_score rose" in (cut := found([*growing[:2], gap]))
     assert f"no values for {dim} 32" in cut and f"Only {dim} 8 was measured" in found([growing[0], gap, gap])

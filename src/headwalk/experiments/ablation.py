@@ -100,7 +100,7 @@ def _no_sink_note(values: Values, threshold: float) -> list[str]:
     weak = highest[highest <= threshold]
     return [
         f"In {len(weak)} of {len(highest)} inputs the chosen token is no sink in the ablated layers: no head there "
-        f"gives it more than {score:.2g} of its attention, where a sink has over {threshold}. To leave those out, pass "
+        f"gives it more than {score:.3g} of its attention, where a sink has over {threshold}. To leave those out, pass "
         "only='target_is_sink'. To ablate the tokens that stand out in those layers, pass "
         "target=hw.find_sinks(model, inputs, layers=...)."
         for score in weak.sort().values[-1:].tolist()

@@ -92,7 +92,7 @@ class Patching(Result, kind="patching"):
         footer += [f"Only the rows {protocol['queries']} were patched."] * (protocol["queries"] is not None)
         if protocol["method"] == "gradient":
             footer.append(
-                "Effects are first-order estimates. "
+                "effect and restored are first-order estimates. "
                 + ("verify= runs the largest for real." if exact is None else "exact is the real patch.")
             )
         return Summary.of(protocol, [Table("site head", _head_names(shown, "site"), columns)], *footer)

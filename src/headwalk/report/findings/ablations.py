@@ -32,6 +32,10 @@ def _target(protocol: dict[str, Any]) -> str:
     )
 
 
+def _metric(result: Result) -> str:
+    return "the metric" if (name := result.data.attrs["metric"]) == "<lambda>" else name
+
+
 def _removed(result: Result) -> str:
     protocol, noun = result.data.attrs, result.data.attrs.get("unit", "token")
     positions = result["sink_position"].values.reshape(result.data.sizes["input"], -1)
@@ -83,7 +87,7 @@ def _at_once(result: Result, mode: str, controls: Mapping[str, tuple[str, str]])
     effect = one("sink_effect")
     verdict = "removing it mattered: " if effect["is_clear"] else "removing it had no clear effect: "
     line = (
-        f"Under {mode}, {verdict * pd.notna(effect['low'])}{result.data.attrs['metric']} changed by {said(effect)} "
+        f"Under {mode}, {verdict * pd.notna(effect['low'])}{_metric(result)} changed by {said(effect)} "
         f"from {format_number(result['clean'].item())}."
     )
     others = (
@@ -96,7 +100,7 @@ def _one_at_a_time(result: Result, mode: str, controls: Mapping[str, tuple[str, 
     places = int(result["sink_effect"].sel(mode=mode).count())
     effects = estimates(result, "sink_effect", among=places, mode=mode)
     line = (
-        f"Under {mode}, one {unit(effects)} at a time, the change in {result.data.attrs['metric']} is largest in "
+        f"Under {mode}, one {unit(effects)} at a time, the change in {_metric(result)} is largest in "
         f"{first_few(by_size(effects))}.{which_are_clear(effects)}"
     )
     for name, key in controls.values():

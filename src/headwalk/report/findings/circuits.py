@@ -68,6 +68,14 @@ def edge_findings(result: Result, edges: pd.DataFrame) -> list[str]:
         f"{named('head', [f'{layer}.{head}' for layer, head in sizes.index])}. Each edge is of one input, so it has no "
         "interval.",
     ]
+    if (
+        result.data.attrs["mode"] == "renormalize"
+        and (to_first := (edges["key"] == 0).sum()) > len(edges) / 2
+    ):
+        lines.append(
+            f"{to_first} of them lead to position 0. Renormalizing without a sink rescales a whole row, which can hide "
+            "the other edges. To see those, pass mode='drop'."
+        )
     for span in result.data["span"].values.tolist() if "span_effect" in result else ():
         lines += _largest_heads(
             result, "span_effect", f"The estimated change from losing the span {span!r}", span=span

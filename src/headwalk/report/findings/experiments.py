@@ -70,7 +70,7 @@ def comparison_findings(result: Result) -> list[str]:
         if not (close := others[others["high"] >= best["low"]]).empty:
             line += f" Its interval overlaps that of {layers_named(close['layer'])}."
         elif not others.empty and rows["low"].notna().all():
-            line += " That is clearly more than in any other layer."
+            line += f" That is clearly more than the next largest, {format_number(others['mean'].max())}."
         lines.append(
             line + (f" They agree to within {_ROUNDING:g} in {layers_named(same)}." if len(same) else "")
         )

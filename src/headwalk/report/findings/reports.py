@@ -16,10 +16,11 @@ _MOST_RANKED, _MOST_OTHERS = 10, 3
 
 
 def _leaders(report: Result, keys: list[str]) -> Iterator[str]:
-    """A sentence for each key, or each of its spans, that has one value for each layer or head."""
+    """A sentence for each key, or each of its spans, that has values by layer or head."""
     for key in keys:
         spans = [str(dim) for dim in report[key].dims if str(dim).endswith("span")]
-        if set(report[key].dims) - set(spans) not in ({"layer"}, {"layer", "head"}):
+        along = [str(dim) for dim in report[key].dims if str(dim).endswith(("query", "position"))]
+        if set(report[key].dims) - {*spans, *along} not in ({"layer"}, {"layer", "head"}):
             continue
         for labels in [{dim: span} for dim in spans for span in report[key][dim].values.tolist()] or [{}]:
             rows, name = estimates(report, key, **labels), " ".join([key, *map(repr, labels.values())])
@@ -27,6 +28,10 @@ def _leaders(report: Result, keys: list[str]) -> Iterator[str]:
                 yield f"{name} is {said(rows.iloc[0])} in {unit(rows)} {rows['place'].iloc[0]}."
             elif rows["mean"].nunique() == 1:
                 yield f"{name} is {rows['mean'].iloc[0]:.3g} in every {unit(rows)}."
+            elif along and not rows.empty:
+                best = rows.loc[rows["mean"].idxmax()]
+                where = f"{unit(rows)} {best['place']} at {along[0]} {best[along[0]]}"
+                yield f"On these inputs, {name} peaks at {said(best)}, in {where}."
             elif not rows.empty:
                 yield f"On these inputs, {name} is highest in {first_few(highest_first(rows))}."
 

@@ -24,10 +24,6 @@ def passing(scores: pd.DataFrame, threshold: float) -> pd.DataFrame:
     return scores[scores["low"].fillna(scores["mean"]) > threshold]
 
 
-def _where(sinks: pd.DataFrame, scores: pd.DataFrame) -> str:
-    return f"{len(sinks)} of {counted(len(scores), 'head')}, in {layers_named(sinks['layer'])}"
-
-
 def _no_sink(top: pd.DataFrame, threshold: float) -> str:
     best = highest_first(top).iloc[0]
     verdict = (
@@ -52,6 +48,21 @@ def _contribution(report: Result, first: pd.DataFrame, sinks: pd.DataFrame, key:
     ]
 
 
+def _other_sinks(others: pd.DataFrame, first: pd.DataFrame, threshold: float, is_sampled: bool) -> str:
+    """`others` are the heads whose top token passes the threshold, but whose first token does not clearly."""
+    where = counted(len(others), "head" if passing(first, threshold).empty else "other head")
+    line = (
+        f"In {where}, in {layers_named(others['layer'])}, the most-attended {'node' if first.empty else 'token'} gets "
+        f"over {threshold:g}, and the most in {first_few(highest_first(others))}."
+    )
+    not_first = first[first["high"].fillna(first["mean"]) <= threshold]["place"].isin(others["place"]).sum()
+    if is_sampled:
+        line += " Sampling rows inflates that score, so these need not be sinks."
+    elif not_first:
+        line += f" In {not_first} of them the first token is clearly no sink."
+    return f"{line} To see which it is: hw.sink_tokens(model, inputs)"
+
+
 def sink_findings(report: Result, prefix: str, threshold: float) -> list[str]:
     if f"{prefix}sink_score" not in report or (top := estimates(report, f"{prefix}sink_score")).empty:
         return []
@@ -59,26 +70,18 @@ def sink_findings(report: Result, prefix: str, threshold: float) -> list[str]:
     # Only graphs have no first token.
     first = estimates(report, key) if key in report else top[:0]
     sinks, lines = passing(first, threshold), []
-    # A head whose first token may pass is no evidence of another sink.
-    maybe_first = first[first["high"].fillna(first["mean"]) > threshold]
-    others = passing(top[~top["place"].isin(maybe_first["place"])], threshold)
+    others = passing(top[~top["place"].isin(sinks["place"])], threshold)
     if not sinks.empty:
         lines += [
-            f"The first token is a sink in {_where(sinks, first)}: it gets over {threshold:g} of their attention. It "
-            f"gets the most in {first_few(highest_first(sinks))}.",
+            f"The first token is a sink in {len(sinks)} of {counted(len(first), 'head')}, in "
+            f"{layers_named(sinks['layer'])}: it gets over {threshold:g} of their attention. It gets the most in "
+            f"{first_few(highest_first(sinks))}.",
             *_contribution(report, first, sinks, f"{prefix}first_token_contribution"),
         ]
-    if protocol.get("rows") == "sampled":
-        # Sampling raises a maximum over keys, so the top token's score proves nothing.
-        others = others[:0]
     if not others.empty:
-        token = "Some node" if first.empty else "Some token other than the first"
-        lines.append(
-            f"{token} gets over {threshold:g} of the attention in {_where(others, top)}, the most in "
-            f"{first_few(highest_first(others))}. To see which: hw.sink_tokens(model, inputs)"
-        )
+        lines.append(_other_sinks(others, first, threshold, protocol.get("rows") == "sampled"))
     if not lines:
-        return [_no_sink(top, threshold) if passing(top, threshold).empty else _unplaced(top, threshold)]
+        return [_no_sink(top, threshold)]
     if any("uniform attention" in note for note in protocol["notes"]):
         lines.append(
             "Some inputs are so short that uniform attention passes that threshold too, so try longer ones."
@@ -88,13 +91,5 @@ def sink_findings(report: Result, prefix: str, threshold: float) -> list[str]:
             *lines,
             "To test whether the sink matters: hw.sink_ablation(model, inputs, metric=your_metric)",
         ]
-    call = f"hw.sink_ablation(model, inputs, target={'first' if others.empty else 'sink'!r})"
-    return [*lines, f"To test whether the sink matters to the loss, or to a metric= of yours: {call}"]
-
-
-def _unplaced(top: pd.DataFrame, threshold: float) -> str:
-    heads = first_few(highest_first(passing(top, threshold)))
-    return (
-        f"The top token's score is over {threshold:g} in {heads}, but these numbers do not show that any one token "
-        "is a sink. To see which tokens pass: hw.sink_tokens(model, inputs)"
-    )
+    call = f"hw.sink_ablation(model, inputs, target={'first' if len(sinks) >= len(others) else 'sink'!r})"
+    return [*lines, f"To test whether the sink matters (an encoder such as BERT needs a metric= too): {call}"]

@@ -31,7 +31,7 @@ def _change(rows: pd.DataFrame, key: str, dim: str) -> list[str]:
     a, b = before.mean(skipna=False), after.mean(skipna=False)
     verb = "rose" if b["low"] > a["high"] else "fell" if b["high"] < a["low"] else "went"
     line = f"From {dim} {start} to {end}, the mean {key} {verb} from {said(a)} to {said(b)}"
-    line += ", but the intervals overlap." if verb == "went" and pd.notna(a["low"] + b["low"]) else "."
+    line += "; the intervals overlap." if verb == "went" and pd.notna(a["low"] + b["low"]) else "."
     moves = after["mean"] - before["mean"]
     if len(moves) == 1 or not moves.any():
         return [line]

@@ -48,13 +48,13 @@ def bulleted(lines: list[str]) -> str:
 
 def scope(protocol: dict[str, Any], findings: list[str]) -> list[str]:
     """What a reader of the findings alone must know of how they were measured."""
-    limited = [statistic for statistic in protocol.get("statistics", ()) if "queries=" in statistic]
+    limited = [text.partition("(")[0] for text in protocol.get("statistics", ()) if "queries=" in text]
     lines = {
         "There is only one input, so there are no intervals, and these numbers describe it alone.": (
             protocol.get("inputs") == 1
         ),
         "Brackets hold 95% intervals over the inputs.": any(map(_INTERVAL.search, findings)),
-        f"Only some rows count in {'; '.join(limited)}.": limited,
+        **{f"{name} covers only the rows that its queries= chose.": True for name in limited},
         f"This was measured under edits: {'; '.join(protocol.get('edits', ()))}.": protocol.get("edits"),
         INTERRUPTED: protocol.get("interrupted"),
     }
