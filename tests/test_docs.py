@@ -115,6 +115,8 @@ RUN_HERE = [page for page in PAGES if blocks(page, "python") and page != "docs/g
 def test_python_blocks_run_in_order_and_give_what_the_page_says(page, tmp_path, monkeypatch, capsys):
     matplotlib.use("Agg")
     monkeypatch.chdir(tmp_path)
+    # A narrower terminal would split the quoted tables.
+    monkeypatch.setenv("COLUMNS", "110")
     # In a file, since nnsight reads the source of a trace.
     (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")), encoding="utf-8")
     names = runpy.run_path(str(tmp_path / "page.py"))

@@ -55,9 +55,7 @@ def _removed(result: Result) -> str:
     if "target_is_sink" in result and not protocol["only"] and result["target_is_sink"] < 1:
         sinks = int(result.per_input("target_is_sink").sum())
         inputs = counted(result.count("target_is_sink").item(), "input")
-        line += (
-            f" The target passed the sink threshold in {f'only {sinks}' if sinks else 'none'} of {inputs}."
-        )
+        line += f" The target passed the sink threshold in {'only ' * bool(sinks)}{sinks} of {inputs}."
     return line
 
 

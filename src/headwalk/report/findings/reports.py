@@ -2,6 +2,9 @@
 
 from collections.abc import Iterator
 from itertools import islice
+from typing import Any
+
+import pandas as pd
 
 from headwalk.report.findings.estimates import estimates, first_few, highest_first, said, unit
 from headwalk.report.findings.sinks import passing, sink_findings, sink_thresholds
@@ -11,29 +14,50 @@ from headwalk.report.verdicts import verdict_lines
 from headwalk.stats import KEYS
 
 # Someone who asks for these wants to know which heads lead.
-_RANKED = ("attention_to", "previous_token_score", "duplicate_token_score", "induction_score", "max_logit")
+_RANKED = (
+    "attention_to",
+    "previous_token_score",
+    "duplicate_token_score",
+    "induction_score",
+    "max_logit",
+    "head_write",
+)
 _MOST_RANKED, _MOST_OTHERS = 10, 3
+
+
+def _peak(report: Result, key: str, name: str, along: str, labels: dict[str, Any]) -> Iterator[str]:
+    """A long text has millions of values, so only those at the peak's position get intervals."""
+    if (values := report[key].sel(labels)).isnull().all():
+        return
+    position = values.isel(values.argmax(values.dims))[along].item()
+    rows = estimates(Result(report.data.sel({along: position})), key, **labels)
+    best = highest_first(rows).iloc[0]
+    yield f"On these inputs, {name} peaks at {said(best)}, in {unit(rows)} {best['place']} at {along} {position}."
+
+
+def _highest(rows: pd.DataFrame, name: str) -> Iterator[str]:
+    if len(rows) == 1:
+        yield f"{name} is {said(rows.iloc[0])} in {unit(rows)} {rows['place'].iloc[0]}."
+    elif rows["mean"].nunique() == 1:
+        yield f"{name} is {rows['mean'].iloc[0]:.3g} in every {unit(rows)}."
+    elif not rows.empty:
+        yield f"On these inputs, {name} is highest in {first_few(highest_first(rows))}."
 
 
 def _leaders(report: Result, keys: list[str]) -> Iterator[str]:
     """A sentence for each key, or each of its spans, that has values by layer or head."""
     for key in keys:
-        spans = [str(dim) for dim in report[key].dims if str(dim).endswith("span")]
-        along = [str(dim) for dim in report[key].dims if str(dim).endswith(("query", "position"))]
-        if set(report[key].dims) - {*spans, *along} not in ({"layer"}, {"layer", "head"}):
+        dims = list(map(str, report[key].dims))
+        spans = [dim for dim in dims if dim.endswith("span")]
+        along = [dim for dim in dims if dim.endswith(("query", "position"))][:1]
+        if set(dims) - {*spans, *along} not in ({"layer"}, {"layer", "head"}):
             continue
         for labels in [{dim: span} for dim in spans for span in report[key][dim].values.tolist()] or [{}]:
-            rows, name = estimates(report, key, **labels), " ".join([key, *map(repr, labels.values())])
-            if len(rows) == 1:
-                yield f"{name} is {said(rows.iloc[0])} in {unit(rows)} {rows['place'].iloc[0]}."
-            elif rows["mean"].nunique() == 1:
-                yield f"{name} is {rows['mean'].iloc[0]:.3g} in every {unit(rows)}."
-            elif along and not rows.empty:
-                best = rows.loc[rows["mean"].idxmax()]
-                where = f"{unit(rows)} {best['place']} at {along[0]} {best[along[0]]}"
-                yield f"On these inputs, {name} peaks at {said(best)}, in {where}."
-            elif not rows.empty:
-                yield f"On these inputs, {name} is highest in {first_few(highest_first(rows))}."
+            name = " ".join([key, *map(repr, labels.values())])
+            if along:
+                yield from _peak(report, key, name, along[0], labels)
+            else:
+                yield from _highest(estimates(report, key, **labels), name)
 
 
 def _sink_layers(report: Result, thresholds: dict[str, float]) -> set[int]:
