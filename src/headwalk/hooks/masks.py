@@ -104,7 +104,7 @@ def read_pairwise(
     """
     (batch, queries), keys, read = query_real.shape, key_real.shape[1], mask if copy is None else copy
     require_kept_apart(read, key_real, packing)
-    counts, lookups = [], []
+    counts, by_chunk = [], []
     for rows in _chunks(batch, queries, keys):
         block = _rows(read, rows, keys)
         visible = _visible(block) & upload(query_real[:, None, rows, None], block.device)
@@ -120,8 +120,8 @@ def read_pairwise(
             ((own - anywhere.argmax(-1)) * occupied).max(),
             ((keys - 1 - anywhere.flip(-1).argmax(-1) - own) * occupied).max(),
         )
-        lookups.append(torch.stack(found))
-    edge_counts, worst = read_together([torch.cat(counts, 1), torch.stack(lookups).amax(0).clamp(min=0)])
+        by_chunk.append(torch.stack(found))
+    edge_counts, worst = read_together([torch.cat(counts, 1), torch.stack(by_chunk).amax(0).clamp(min=0)])
     edge_counts = edge_counts.view(batch, queries)
     has_bias, differs_by_head, sees_padding, before, after = worst.tolist()
     if sees_padding:
