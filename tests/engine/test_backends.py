@@ -288,3 +288,16 @@ def test_what_a_backend_has_not_declared_goes_to_pytorch(backend, monkeypatch):
     assert filled(plain, Doubled) == ({"torch"}, 2)
     monkeypatch.setattr(reductions.RowMass, "features", lambda self: {"a new option"})
     assert filled(plain) == ({"torch"}, 1)
+
+
+@pytest.mark.parametrize(
+    ("message", "is_so"),
+    [
+        ("CUDA error: out of memory", True),
+        ("DefaultCPUAllocator: can't allocate memory", True),
+        ("unable to mmap 64 bytes from file: Cannot allocate memory (12)", True),
+        ("shapes cannot be multiplied", False),
+    ],
+)
+def test_a_lack_of_memory_is_known_in_each_wording(message, is_so):
+    assert backends.is_out_of_memory(RuntimeError(message)) == is_so

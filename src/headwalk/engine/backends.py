@@ -47,8 +47,8 @@ def _way(kernels: Support, attention: Attention, reduction: Reduction) -> Hashab
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    # CUDA's driver and torch's CPU allocator raise a plain RuntimeError.
-    is_worded_so = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
+    # CUDA's driver, torch's CPU allocator and a failed mmap raise a plain RuntimeError.
+    is_worded_so = any(words in str(error) for words in ("out of memory", "allocate memory"))
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or is_worded_so
 
 
