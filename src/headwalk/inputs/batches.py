@@ -52,6 +52,9 @@ class Batch:
     extras: dict[str, Any] = field(default_factory=dict)
     layout: GivenLayout | None = None
     roster: Roster = field(default_factory=Roster)
+    # The numbers of the inputs that `max_length` shortened, and of the conversations whose last turn is closed.
+    cut: frozenset[int] = frozenset()
+    closed: frozenset[int] = frozenset()
 
     @property
     def size(self) -> int:

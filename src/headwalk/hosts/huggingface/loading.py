@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from headwalk.errors import FileError, warn
+from headwalk.errors import FileError
 from headwalk.hosts.versions import require_transformers
 
 # With no vocabulary file to read, transformers returns a tokenizer that knows only its special tokens.
@@ -47,9 +47,11 @@ def load_model(
         ) from error
     _require_weights(model, loading, str(source), needs_head)
     if any(re.search(r"\.gates\.\d+\.bias$", name) for name in loading["unexpected_keys"]):
-        warn(
-            f"{str(source)!r} holds the weights of a CrossHeadRouting, but the model is loaded and run without them. "
-            "To measure it routed, load it yourself and use hw.intervene."
+        raise FileError(
+            f"{Path(source).name!r} holds the weights of a CrossHeadRouting, which a model loaded by name would run "
+            "without. Load the model yourself and pass it: inside `with hw.intervene(model, "
+            "hw.CrossHeadRouting.load(path, model)):` for the routes that routing.save wrote, or as it is for the "
+            "model without them."
         )
     return model
 
