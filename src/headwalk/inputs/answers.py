@@ -71,7 +71,7 @@ class Answers:
             )
 
     def _whose(self, number: int) -> str:
-        return f"The {self.name} answer" + f" for input {number}" * (not self.is_shared)
+        return f"The {self.name} answer" if self.is_shared else f"The {self.name} answer for input {number}"
 
     def _id(self, number: int, find_tokenizer: Callable[[], Any]) -> int:
         if not isinstance(text := self.tokens[number], str):

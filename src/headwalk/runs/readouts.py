@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 import pandas as pd
@@ -12,6 +12,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from headwalk.connection import Connection
+from headwalk.connection.write_origin import position_of, row_of
 from headwalk.connection.writes import row_parts, row_results
 from headwalk.errors import InputError, NotApplicableError, warn
 from headwalk.geometry.precision import at_least_fp32, no_autocast
@@ -107,15 +108,21 @@ class Readout:
             )
         return self._path.factor * self._path.final_norm.held(vectors, self._final[row, query])
 
-    def logits(self, vector: Tensor, position: Any, row: int, layer: int | str | None) -> Tensor:
-        path, query = self._path, int(self._queries(position, self._tokens.rows[row])[0])
+    def logits(
+        self, vector: Tensor, position: SupportsIndex | None, row: int | None, layer: int | str | None
+    ) -> Tensor:
+        """Without a position or a row, they are those at which the vector was written."""
+        path = self._path
         if vector.shape[-1:] != path.W_U.shape[:1] or not vector.is_floating_point():
             raise InputError(
                 f"vector must end in {len(path.W_U)} floats, not {vector.dtype} {list(vector.shape)}."
             )
-        vector = at_least_fp32(vector).to(path.W_U.device)
         if layer is None:
             self._require_plain_entries()
+        row = row_of(vector, self._tokens) if row is None else row
+        position = position_of(vector, self._tokens, row) if position is None else position.__index__()
+        query = int(self._queries(position, self._tokens.rows[row])[0])
+        vector = at_least_fp32(vector).to(path.W_U.device)
         with no_autocast(vector.device):
             normed = self.normed(vector, None if isinstance(layer, str) else layer, row, query)
             return torch.cat([normed @ part.to(normed) for part in path.W_U.split(_LOGITS_AT_ONCE, 1)], -1)
@@ -143,7 +150,8 @@ class Readout:
         direction = self._columns(right, "right") - (0 if wrong is None else self._columns(wrong, "wrong"))
         direction = path.factor * path.final_norm.held_back(direction, self._final[at])
         heads, keys = max(layer.n_heads for layer in self._layers.values()), int(tokens.real.sum(-1).max())
-        values = np.full((size, len(self._layers), heads, *[keys] * by_key), np.nan)
+        shape = (size, len(self._layers), heads, keys) if by_key else (size, len(self._layers), heads)
+        values = np.full(shape, np.nan)
         for index, (number, layer) in enumerate(self._layers.items()):
             (norm, factor), call = self._entry(number), layer._call
             own = factor * (
