@@ -18,6 +18,7 @@ from headwalk.geometry.tally import Tally
 from headwalk.report.examples import Examples
 from headwalk.report.findings.wording import bulleted, scope
 from headwalk.report.heads import by_head, ranked
+from headwalk.report.intervals import bounds, range_of
 from headwalk.report.names import COUNT, PER_INPUT, RESERVED, STDERR
 from headwalk.report.storage import encode_dataset, load_dataset
 from headwalk.report.table import INTERRUPTED, Summary, by_span, means_by, not_shown
@@ -79,14 +80,16 @@ class Result:
 
     @checked
     def interval(self, key: str, *, confidence: float = 0.95) -> xr.DataArray:
-        """Student's t interval for the mean, along a new dimension `bound`: "low" and "high"."""
-        from scipy.stats import t
+        """An interval for the mean, along a new dimension `bound`: "low" and "high". It stays in the key's range.
 
+        It is Wilson's for a share or a rate, Student's on the log scale for another key that cannot be negative, and
+        Student's for the rest.
+        """
         if not 0 < confidence < 1:
             raise InputError(f"confidence is between 0 and 1, not {confidence}.")
-        reach = self.stderr(key) * t.ppf((1 + confidence) / 2, self.count(key).values - 1)
-        sides = xr.DataArray([-1, 1], {"bound": ["low", "high"]})
-        return (self[key] + reach * sides).rename(key)
+        mean, within = self[key], range_of(key, self.kind, self.data.attrs)
+        ends = bounds(mean.values, self.stderr(key).values, self.count(key).values, within, confidence)
+        return mean.expand_dims(bound=["low", "high"], axis=-1).copy(data=ends)
 
     @checked
     def per_input(self, key: str) -> xr.DataArray:

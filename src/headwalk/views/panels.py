@@ -53,7 +53,8 @@ def _curve(result: Result, key: str, name: str, over_heads: bool) -> Curve:
         return Curve(name, result[key].max("head"))
     if over_heads and "head" in result[key].dims:
         if key + PER_INPUT in result:
-            result = Result(summarised({key: result.per_input(key).mean("head")}))
+            means = summarised({key: result.per_input(key).mean("head")})
+            result = type(result)(means.assign_attrs(result.data.attrs))
         else:
             # The mean of the heads' intervals holds whatever their correlation.
             return Curve(name, result[key].mean("head"), result.interval(key).mean("head"))
