@@ -112,25 +112,27 @@ class Layers(Mapping[int, Connection]):
         self,
         vector: Tensor,
         *,
-        position: SupportsIndex = -1,
-        batch: SupportsIndex = 0,
+        position: SupportsIndex | None = None,
+        batch: SupportsIndex | None = None,
         layer: SupportsIndex | str | None = None,
         top: int | None = None,
     ) -> Any:
         """A vector's direct effect on each logit, through the final norm held at the scale that it had for one token.
 
-        `position` counts that input's real tokens. With `top`, a table of so many highest tokens. `layer` is needed
-        only where a norm or a multiplier follows attention: the layer that wrote the vector, or `"stream"` for none.
+        That is the token which a vector from `write` was written to. Any other vector needs `position`, which counts
+        real tokens, and `batch` if there are several inputs. With `top`, a table of so many highest tokens. `layer` is
+        needed only where a norm or a multiplier follows attention: the layer that wrote the vector, or `"stream"` for
+        none.
         """
         if isinstance(layer, str) and layer != "stream":
             raise InputError(
                 f"layer is the number of the layer that wrote the vector, or 'stream'; not {layer!r}."
             )
-        (row,) = batch_rows(batch, self[max(self)]._call.tokens.size)
+        row = None if batch is None else batch_rows(batch, self[max(self)]._call.tokens.size)[0]
         with refused_as("unembed"):
             readout = Readout(self, self._final)
             writer = layer if isinstance(layer, str | None) else self[layer].layer
-            logits = readout.logits(vector, position.__index__(), row, writer)
+            logits = readout.logits(vector, position, row, writer)
         return logits if top is None else readout.top_tokens(logits, top)
 
     @checked

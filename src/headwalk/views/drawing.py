@@ -158,12 +158,29 @@ def mosaic(ax: Axes, kernels: xr.DataArray) -> None:
 
 
 def edge_bars(ax: Axes, edges: pd.DataFrame, label: str) -> None:
-    """A bar for each estimate, and a mark where it was verified."""
+    """A bar for each real knockout with a mark for its estimate, or a paler bar where there is only the estimate."""
     places, several = np.arange(len(edges)), edges["input"].nunique() > 1
-    ax.barh(places, edges["effect"], color=_COLOURS[5], label="estimate")
-    if "exact" in edges:
-        ax.plot(edges["exact"], places, "D", color=_COLOURS[6], markersize=4, label="real knockout")
-        ax.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, frameon=False, fontsize="small")
+    is_exact = edges["exact"].notna().to_numpy() if "exact" in edges else np.zeros(len(edges), bool)
+    if is_exact.any():
+        ax.barh(places[is_exact], edges["exact"][is_exact], color=_COLOURS[5], label="real knockout")
+        ax.plot(
+            edges["effect"][is_exact],
+            places[is_exact],
+            "D",
+            color=_COLOURS[6],
+            markersize=4,
+            label="its estimate",
+        )
+    if not is_exact.all():
+        ax.barh(
+            places[~is_exact],
+            edges["effect"][~is_exact],
+            color=_COLOURS[5],
+            alpha=0.45,
+            label="estimate only",
+        )
+    if len(edges):
+        ax.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False, fontsize="small")
     names = (f"{f'input {e.input}, ' * several}head {e.layer}.{e.head}: {e.ends}" for e in edges.itertuples())
     ax.set_yticks(places, [plain(name, 200) for name in names], fontsize="small")
     ax.axvline(0, color="0.5", linewidth=0.8)

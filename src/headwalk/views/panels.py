@@ -202,7 +202,11 @@ def _ablation_panels(result: Ablation) -> list[Panel]:
 
 def _patching_panels(results: list[Result], names: list[str]) -> list[Panel]:
     first = results[0]
-    panels = key_panels(results, names, "restored" if first["restored"].notnull().any() else "effect")
+    if first["restored"].notnull().any():
+        panels = key_panels(results, names, "restored")
+    else:
+        checked: list[Result] = [result._checked() for result in results if isinstance(result, Patching)]
+        panels = key_panels(checked, names, "effect")
     if len(results) == 1 and "exact" in first:
         panels.append(Panel(partial(against, estimates=first["effect"], exact=first["exact"]), key="exact"))
     return panels
