@@ -1,8 +1,21 @@
 """What headwalk raises when it cannot give a right number."""
 
 import inspect
+import re
 import warnings
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import wraps
+from typing import Any, TypeVar
+
+F = TypeVar("F", bound=Callable[..., Any])
+Keep = Callable[[str], None]
+
+# One for each run in progress.
+_KEEPERS: ContextVar[tuple[Keep, ...]] = ContextVar("keepers", default=())
+# The folders of an absolute path. They often name the user, and results get shared.
+_FOLDERS = re.compile(r"(?<![^\s('\"])(?:[A-Za-z]:)?[/\\](?:[^\s/\\'\"]+[/\\])+")
 
 LIBRARIES = {
     "",
@@ -58,8 +71,44 @@ class HeadwalkWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    """Point at the user's own line, above headwalk's frames and the host's."""
+    """Every run in progress keeps it as a note. It points at the user's line, above our frames and the host's."""
+    for keep in _KEEPERS.get():
+        keep(_FOLDERS.sub("", message))
     level, frame = 1, inspect.currentframe()
     while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in LIBRARIES:
         level, frame = level + 1, frame.f_back
     warnings.warn(message, HeadwalkWarning, stacklevel=level)
+
+
+@contextmanager
+def noting(keep: Keep) -> Iterator[None]:
+    """Give `keep` whatever this thread is warned of inside the block. Blocks may end in any order."""
+    _KEEPERS.set((*_KEEPERS.get(), keep))
+    try:
+        yield
+    finally:
+        _KEEPERS.set(tuple(other for other in _KEEPERS.get() if other is not keep))
+
+
+def keeping_notes(function: F) -> F:
+    """If it is declared to return a result, whatever it warns of goes into that result's notes, even a partial one."""
+    if not hasattr(function.__annotations__.get("return"), "_keep_note"):
+        return function
+
+    @wraps(function)
+    def with_notes(*arguments: Any, **named: Any) -> Any:
+        notes: list[str] = []
+        result = None
+        try:
+            with noting(notes.append):
+                result = function(*arguments, **named)
+            return result
+        except BaseException as error:
+            result = getattr(error, "partial_report", None)
+            raise
+        finally:
+            if hasattr(result, "_keep_note"):
+                for note in notes:
+                    result._keep_note(note)
+
+    return with_notes  # type: ignore[return-value]

@@ -19,6 +19,12 @@ _DIGEST = "digest"
 PathLike = str | os.PathLike
 
 
+def base_name(model: str) -> str:
+    """A model's name as results show it. A folder's path often names the user, so only its last part is kept."""
+    is_folder = os.path.isabs(model) or model.startswith((".", "~")) or os.path.isdir(model)
+    return os.path.basename(os.path.abspath(os.path.expanduser(model))) if is_folder else model
+
+
 def _scratch_file(path: Path) -> Path:
     if path.is_dir():
         raise FileError(f"Cannot write {path}: it is a folder. Give a file name.")

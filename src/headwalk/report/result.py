@@ -32,6 +32,8 @@ class Result:
 
     kind: ClassVar[str | None] = None
     _examples: Examples | None = None
+    # A sample of the inputs' digests, by which `merge` knows inputs that it has already counted.
+    _input_digests: frozenset[str] = frozenset()
 
     def __init_subclass__(cls, kind: str | None = None) -> None:
         if kind is not None:
@@ -44,6 +46,10 @@ class Result:
     def protocol(self) -> dict[str, Any]:
         """How the numbers were measured."""
         return copy.deepcopy(self.data.attrs)
+
+    def _keep_note(self, note: str) -> None:
+        if note not in self.data.attrs["notes"]:
+            self.data.attrs["notes"] = [*self.data.attrs["notes"], note]
 
     def keys(self) -> list[str]:
         return [

@@ -104,7 +104,7 @@ class Summary(NamedTuple):
         return cls(
             header,
             [table for table in tables if table.columns],
-            [*footer, *protocol["skipped"].values(), *protocol["notes"]],
+            list(dict.fromkeys([*footer, *protocol["skipped"].values(), *protocol["notes"]])),
         )
 
     def text(self) -> str:

@@ -13,12 +13,38 @@ from torch import Tensor
 from headwalk.errors import InputError
 from headwalk.geometry.tally import SAMPLING_VARIANCE, Tally
 from headwalk.hooks.flags import read_together
+from headwalk.record import Tokens
+from headwalk.record.fingerprints import digest
 from headwalk.report.examples import Examples
 from headwalk.report.names import COUNT, PER_INPUT, RESERVED, SAMPLING_ERROR, STDERR
+from headwalk.report.overlap import lowest
 from headwalk.runs.columns import Columns, maxima, union, unlike, widened, widened_tally
-from headwalk.stats.measurement import Fact
+from headwalk.stats.measurement import LATEST, Fact, values_of
 
 SIZES = -1
+# An input's digest. Its kind begins as it does so that decoding drops it: a prompt may have many continuations.
+_INPUT = LATEST + "input"
+# With fewer different values than this, two inputs could have the same ones by chance.
+_TELLING_VALUES = 16
+
+
+def input_facts(tokens: Tokens) -> set[Fact]:
+    """A digest of each input's token ids, in a call that starts those inputs."""
+    if tokens.past or tokens.content_hash is None:
+        return set()
+    return {Fact(_INPUT, f"{number:016x}") for number in tokens.content_hash.tolist()}
+
+
+def _known_by_values(table: Float[Tensor, "batch column"]) -> set[Fact]:
+    """Images, graphs and generated texts are known by their values, rounded so that batching seldom changes them."""
+    rows = table.nan_to_num().round(decimals=6).add(0.0).bfloat16().view(torch.int16).numpy()
+    return {Fact(_INPUT, digest(row.tobytes())) for row in rows if len(np.unique(row)) >= _TELLING_VALUES}
+
+
+def _sampled(facts: frozenset[Fact]) -> frozenset[Fact]:
+    """With no more of the inputs' digests than a report keeps."""
+    kept = lowest(fact.value for fact in facts if fact.kind == _INPUT)
+    return frozenset(fact for fact in facts if fact.kind != _INPUT or fact.value in kept)
 
 
 class LayerValues(NamedTuple):
@@ -62,6 +88,8 @@ class Totals:
         own = dict(zip(layers, table.split(sizes, 1), strict=True))
         own |= {SIZES: torch.tensor(lengths, device="cpu")[:, None]} if lengths else {}
         per_input = () if input_numbers is None else ((input_numbers, own),)
+        if lengths and not values_of(_INPUT, facts):
+            facts = facts | _known_by_values(table)
         return self + Totals(columns, tallies, Counter(lengths), frozenset(facts), per_input)
 
     def __add__(self, other: "Totals") -> "Totals":
@@ -86,8 +114,17 @@ class Totals:
             )
         examples = a.examples + b.examples if a.examples and b.examples else a.examples or b.examples
         return Totals(
-            columns, tallies, a.lengths + b.lengths, a.facts | b.facts, a.per_input + b.per_input, examples
+            columns,
+            tallies,
+            a.lengths + b.lengths,
+            _sampled(a.facts | b.facts),
+            a.per_input + b.per_input,
+            examples,
         )
+
+    @property
+    def input_digests(self) -> frozenset[str]:
+        return frozenset(values_of(_INPUT, self.facts))
 
     def _laid_out(self, columns: dict[int, Columns]) -> "Totals":
         """With room for positions that its own inputs lack."""
