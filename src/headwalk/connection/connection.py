@@ -15,6 +15,7 @@ from headwalk.connection.factored import Factored
 from headwalk.connection.files import Saved, qk_or_reason, with_qk, write_capture
 from headwalk.connection.operators import Operator
 from headwalk.connection.origin import Origin
+from headwalk.connection.write_origin import written_at
 from headwalk.connection.writes import row_parts, row_results
 from headwalk.engine.dense import assemble, full_pattern, pattern_pieces, written_out
 from headwalk.engine.energy import (
@@ -309,7 +310,8 @@ class Connection:
         z, W_O = row_results(call, b, i)
         z = z if key is None else row_parts(call, b, i)[:, _index(key, keys, "key")]
         written = (z[:, None] @ W_O)[:, 0]
-        return written.sum(0) if head is None else written[_index(head, heads, "head")]
+        vector = written.sum(0) if head is None else written[_index(head, heads, "head")]
+        return written_at(vector, call.tokens, b, i)
 
     @_computed
     def energy(self) -> Float[Tensor, "batch query"]:

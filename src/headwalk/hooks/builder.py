@@ -73,6 +73,8 @@ class Held:
     gain: Tensor | None = None
     # Of tensors that the model might change before the layer ends.
     copies: dict[str, Tensor] = field(default_factory=dict)
+    # Further `[batch, 1, ...]` tables of the step, which its block joins and hands to `take_held`.
+    tables: dict[str, Tensor | None] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -370,6 +372,9 @@ class CallBuilder:
         # Under dropout the output is rebuilt from the weights, which must be right.
         if not self.takes_late_checks or (self.call.dropout and self._path is not None):
             self._wait_for_checks()
+
+    def take_held(self, held: Held, tables: dict[str, Tensor]) -> None:
+        """Before `start`, for a block of decoding steps: the last step's notes, and all the steps' tables."""
 
     def follow_on_from(self, earlier: "CallBuilder") -> None:
         """The module attends again without having been entered again."""
