@@ -34,7 +34,7 @@ from headwalk.record.spelling import decoded
 from headwalk.report.ablation import SINK_FLAGS, Ablation, bootstrapped, differences
 from headwalk.report.result import summarised
 from headwalk.runs.intervening import warn_of_convention
-from headwalk.stats.sinks import checked_threshold
+from headwalk.stats.sink_rule import checked_threshold
 
 _TEXTS_KEPT = 3
 

@@ -18,7 +18,7 @@ from headwalk.inputs.running import open_host, with_progress
 from headwalk.record import Tokens
 from headwalk.runs.loop import over_batches
 from headwalk.signals import shielded
-from headwalk.stats.sinks import checked_threshold
+from headwalk.stats.sink_rule import checked_threshold
 
 _COLUMNS = ["token", "id", "is_first", "occurrences", "as_sink", "head_share"]
 

@@ -19,7 +19,7 @@ from headwalk.record.selection import Lookup, require_matched, sought
 from headwalk.report.kinds import NormSweep
 from headwalk.report.result import summarised
 from headwalk.runs.intervening import warn_of_convention
-from headwalk.stats.sinks import checked_threshold
+from headwalk.stats.sink_rule import checked_threshold
 
 
 @checked

@@ -2,7 +2,8 @@
 
 The rows are cut into strata, and two are drawn from each. Eight replicates each lean on one row of every pair.
 A statistic is worked out for every replicate as if it were another input, and their spread is its sampling error
-(balanced repeated replication). So ratios, roots and maxima need no formula of their own.
+(balanced repeated replication). So ratios and roots need no formula of their own. A maximum is biased upwards by
+the sample's noise, so it goes through `highest_of`.
 """
 
 from collections import OrderedDict
@@ -89,9 +90,12 @@ def with_shifts(replicated: Sums) -> Sums:
 
 
 def with_errors(finish: Callable[[Sums], dict[str, Tensor]], sums: Sums, always: bool) -> dict[str, Tensor]:
-    """`finish(sums)`, with each key's sampling variance if rows were sampled, or `always`."""
+    """`finish(sums)`, with each key's sampling variance if rows were sampled, or `always`.
+
+    For the estimate itself, `finish` is shown the replicates' shifts too.
+    """
     estimate = {name: part for name, part in sums.items() if not name.endswith(SHIFT)}
-    values, replicates = finish(estimate), None
+    values, replicates = finish(sums), None
     if len(estimate) < len(sums):
         replicates = finish({name: _replicated(part, sums[name + SHIFT]) for name, part in estimate.items()})
     elif not always:
@@ -110,3 +114,22 @@ def _replicated(estimate: Tensor, shifts: Tensor) -> Tensor:
     # Decoding may have added slots since the rows were drawn.
     shifts = padded_to(shifts, estimate.shape[-1]) if estimate.ndim > 1 else shifts
     return (estimate[:, None] + shifts).flatten(0, 1)
+
+
+def highest_of(
+    scores: Float[Tensor, "inputs *middle key"],
+    shifts: Float[Tensor, "inputs replicate *middle drawn_key"] | None,
+) -> tuple[Float[Tensor, "inputs *middle"], Int[Tensor, "inputs *middle choice"]]:
+    """The highest score, and the keys that were taken for it.
+
+    The key that leads a sample is often one that the sample happened to favour. So each replicate, which leans on
+    half of the rows, chooses a key, and its mirror image, which leans on the other half, gives that key's score.
+    """
+    if shifts is None:
+        highest, keys = scores.max(-1)
+        return highest, keys[..., None]
+    shifts = padded_to(shifts, scores.shape[-1])
+    shifts = torch.cat([shifts, -shifts], 1)
+    keys = (scores[:, None] + shifts).argmax(-1, keepdim=True)
+    highest = (scores[:, None] - shifts).gather(-1, keys).mean((1, -1))
+    return highest, keys[..., 0].movedim(1, -1)

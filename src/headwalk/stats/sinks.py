@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, ClassVar, SupportsFloat
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,25 +11,23 @@ from headwalk.engine.reductions import ColumnSums, RowEntropy
 from headwalk.errors import InputError
 from headwalk.stats.base import NO_FIRST_NODE, Key, Keys, StreamedStatistic
 from headwalk.stats.measurement import Fact, Measurement
+from headwalk.stats.sampling import SHIFT, highest_of
+from headwalk.stats.sink_rule import checked_threshold, sink_bar, uniform_received
 from headwalk.stats.sums import Sums
 
 _CAUSAL, _GRAPHS = Fact("causal"), Fact("graphs")
 
 
-def checked_threshold(threshold: SupportsFloat) -> float:
-    if not 0 < float(threshold) < 1:
-        raise InputError(f"threshold is a share of attention, between 0 and 1, not {threshold}.")
-    return float(threshold)
-
-
 class Sinks(StreamedStatistic):
-    """A key's score in a head is the mean attention it receives; above `threshold`, it is a sink there.
+    """A key's score in a head is the mean attention it receives. Where that is high enough, it is a sink there.
 
     Keys: `first_token_score`, `first_token_sink_rate`, `sink_score`, `entropy` and `row_mass` per head;
-    `sink_rate` and `peak_share` per layer. A causal mask alone favours early tokens, so on very short
-    inputs even uniform attention passes the threshold.
+    `sink_rate` and `peak_share` per layer. The default rule adds `first_token_chance` and `sink_chance`.
 
-    Several thresholds give the two rates a dimension `threshold`.
+    Args:
+        threshold: By default a sink's score is over 0.3, and over 1.5 times the score that uniform attention would
+            give it under the same mask and over the same rows. A number is used as given, as in the papers. Several
+            give the two rates a dimension `threshold`.
     """
 
     _command = "sinks"
@@ -38,13 +35,16 @@ class Sinks(StreamedStatistic):
     _keys: ClassVar[Keys] = {
         "first_token_score": Key("head", "s^h_0", "Attention on the first token",
             "The mean attention that the first token gets.", "It does not show whether that token carries anything."),
-        "first_token_sink_rate": Key("head", "1 if s^h_0 exceeds the threshold", "Inputs with a first-token sink",
-            "The share of inputs in which the first token passes the threshold.",
-            "On short causal inputs even uniform attention passes."),
+        "first_token_sink_rate": Key("head", "1 if the first token is a sink", "Inputs with a first-token sink",
+            "The share of inputs in which the first token is a sink.", "It does not show by how much."),
+        "first_token_chance": Key("layer", "s_0 under uniform attention", "Chance level for the first token",
+            "What the mask alone gives the first token.", "It depends on the inputs' lengths, and not on the model."),
         "sink_score": Key("head", "The largest s^h_j", "Attention on the top token",
             "The mean attention that a head's most-attended token gets.", "It does not say which token that is."),
+        "sink_chance": Key("head", "That key's score under uniform attention", "Chance level for the top token",
+            "What the mask alone gives a head's most-attended token.", "It does not say which token that is."),
         "sink_rate": Key("layer", "The largest share of heads that one key is a sink in", "Heads sharing one sink",
-            "The largest share of heads in which one token passes the threshold.",
+            "The largest share of heads in which one token is a sink.",
             "It does not show that the sink matters; ablate it to find out."),
         "peak_share": Key("layer", "n times the largest head-averaged score", "Top token over an even share",
             "How many times an even share the most-attended token gets.",
@@ -62,16 +62,16 @@ class Sinks(StreamedStatistic):
     def __init__(
         self,
         *,
-        threshold: float | Iterable[SupportsFloat] = 0.3,
+        threshold: float | Iterable[SupportsFloat] | None = None,
         prefix: str = "",
         queries: Positions | None = None,
     ) -> None:
         super().__init__(prefix=prefix, queries=queries)
-        self.threshold: float | list[float]
+        self.threshold: float | list[float] | None
         if not isinstance(threshold, Iterable):
             self.threshold = checked_threshold(threshold)
             return
-        self.threshold = sorted({checked_threshold(value) for value in threshold})
+        self.threshold = sorted({checked_threshold(float(value)) for value in threshold})
         if not self.threshold:
             raise InputError("threshold is empty.")
         swept = f"{prefix}threshold"
@@ -88,6 +88,12 @@ class Sinks(StreamedStatistic):
         columns = at.sweep.add(ColumnSums(attention, at.weighting.on(attention.device)))
         entropy = at.sweep.shared(RowEntropy, lambda: RowEntropy(attention))
         is_first = at.per_input(("first", tokens), lambda: (tokens.positions == 0)[..., None])
+        uniform = {}
+        if self.threshold is None:
+            uniform["uniform"] = uniform_received(at)
+            if tokens.graph is None:
+                name = "uniform first", attention.visibility, at.weighting, tokens
+                uniform["uniform first"] = at.once(name, lambda: (uniform["uniform"] @ is_first).mean((1, 2)))
         if attention.visibility.after == 0:
             at.facts.add(_CAUSAL)
         if tokens.graph is not None:
@@ -102,6 +108,7 @@ class Sinks(StreamedStatistic):
                 "entropy": at.total(entropy.entropy),
                 "rows": at.row_count,
                 "tokens": at.new_key_count,
+                **uniform,
             }
 
         return collect
@@ -109,27 +116,36 @@ class Sinks(StreamedStatistic):
     def _values(self, sums: Sums) -> dict[str, Tensor]:
         rows = sums["rows"][:, None]
         scores = sums["received"] / rows[..., None]
-
-        def passing(values: Tensor, reduce: Callable[[Tensor], Tensor]) -> Tensor:
-            """A rate at each threshold. An input with no rows stays NaN, which a comparison would make 0."""
-            several = isinstance(self.threshold, list)
-            rates = [
-                reduce(torch.where(values.isnan(), values, values > t))
-                for t in np.atleast_1d(self.threshold).tolist()
-            ]
-            return torch.stack(rates, -1) if several else rates[0]
+        chance = sums["uniform"] / rows[..., None] if self.threshold is None else None
+        # Where rows were sampled: how far each replicate's scores are from these.
+        shifts = sums["received" + SHIFT] / rows[..., None, None] if "received" + SHIFT in sums else None
 
         values = {}
         if "first" in sums:
-            values["first_token_score"] = sums["first"] / rows
-            values["first_token_sink_rate"] = passing(values["first_token_score"], lambda passed: passed)
+            first = values["first_token_score"] = sums["first"] / rows
+            first_chance = None if chance is None else sums["uniform first"][:, None] / rows
+            values["first_token_sink_rate"] = self._rate(first, first_chance, lambda passed: passed)
+            if first_chance is not None:
+                values["first_token_chance"] = first_chance[:, 0]
+        values["sink_score"], top_keys = highest_of(scores, shifts)
+        if chance is not None:
+            values["sink_chance"] = chance.expand_as(scores).gather(-1, top_keys).mean(-1)
+        peak, _ = highest_of(scores.mean(1), None if shifts is None else shifts.mean(2))
         return values | {
-            "sink_score": scores.amax(-1),
-            "sink_rate": passing(scores, lambda passed: passed.mean(1).amax(-1)),
-            "peak_share": sums["tokens"] * scores.mean(1).amax(-1),
+            "sink_rate": self._rate(scores, chance, lambda passed: passed.mean(1).amax(-1)),
+            "peak_share": sums["tokens"] * peak,
             "entropy": sums["entropy"] / rows,
             "row_mass": scores.sum(-1),
         }
+
+    def _rate(self, scores: Tensor, chance: Tensor | None, reduce: Callable[[Tensor], Tensor]) -> Tensor:
+        def at(threshold: float | None) -> Tensor:
+            # An input with no rows stays NaN, which a comparison would make 0.
+            return reduce(torch.where(scores.isnan(), scores, scores > sink_bar(threshold, chance)))
+
+        if isinstance(self.threshold, list):
+            return torch.stack([at(threshold) for threshold in self.threshold], -1)
+        return at(self.threshold)
 
     def _by_key(self, sums: Sums) -> dict[str, Tensor]:
         return {"sink_score": sums["received"] / sums["rows"][:, None, None]}
@@ -141,6 +157,8 @@ class Sinks(StreamedStatistic):
         def uniform_score(n: int) -> float:
             return float((1 / torch.arange(1, n + 1, device="cpu")).mean()) if _CAUSAL in facts else 1 / n
 
+        if self.threshold is None:
+            return []
         threshold = min(self.threshold) if isinstance(self.threshold, list) else self.threshold
         short = [n for n in lengths if n and uniform_score(n) > threshold]
         if not short or self.queries is not None:
@@ -148,9 +166,10 @@ class Sinks(StreamedStatistic):
         if _GRAPHS in facts:
             return [
                 f"{sum(lengths[n] for n in short)} graphs are so small that uniform attention gives every node a "
-                f"score above {threshold}."
+                f"score above {threshold}. Leave out threshold= to allow for that."
             ]
         return [
             f"{sum(lengths[n] for n in short)} of {sum(lengths.values())} inputs are short ({max(short)} tokens or "
-            f"fewer): there, uniform attention already gives the first token a score above {threshold}."
+            f"fewer): there, uniform attention already gives the first token a score above {threshold}. "
+            "Leave out threshold= to allow for that."
         ]

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from headwalk.report.findings.estimates import estimates, first_few, highest_first, said, unit
-from headwalk.report.findings.sinks import passing, sink_findings, sink_thresholds
+from headwalk.report.findings.sinks import first_token_sinks, sink_findings, sink_thresholds
 from headwalk.report.findings.transports import TRANSPORT_KEYS, transport_findings
 from headwalk.report.result import Result
 from headwalk.report.verdicts import verdict_lines
@@ -60,12 +60,12 @@ def _leaders(report: Result, keys: list[str]) -> Iterator[str]:
                 yield from _highest(estimates(report, key, **labels), name)
 
 
-def _sink_layers(report: Result, thresholds: dict[str, float]) -> set[int]:
+def _sink_layers(report: Result, thresholds: dict[str, float | None]) -> set[int]:
     return {
         layer
-        for prefix, threshold in thresholds.items()
-        if (key := f"{prefix}first_token_score") in report
-        for layer in passing(estimates(report, key), threshold)["layer"]
+        for prefix in thresholds
+        if f"{prefix}first_token_score" in report
+        for layer in first_token_sinks(report, prefix)["layer"]
     }
 
 
