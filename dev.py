@@ -112,21 +112,18 @@ def versions() -> None:
 def gpu(*options: str) -> None:
     """Installs nothing, so that it works offline: without .venv it uses the Python that runs it.
 
-    Options go to the benchmark.
+    Options go to the benchmark. It runs first, and the tests run whatever it does.
     """
-    python, path = PYTHON if PYTHON.exists() else Path(sys.executable), str(ROOT / "src")
+    python = PYTHON if PYTHON.exists() else Path(sys.executable)
     probe = subprocess.run([python, "-c", "import sys, torch; sys.exit(not torch.cuda.is_available())"])
     if probe.returncode:
         sys.exit(f"{python} has no torch that sees a CUDA device.")
-    run(
-        "pytest",
-        "--quiet",
-        "tests/engine/test_triton.py",
-        "tests/hosts/test_gpu.py",
-        python=python,
-        PYTHONPATH=path,
-    )
-    run("gpu", *options, python=python, PYTHONPATH=os.pathsep.join([path, str(ROOT / "benchmarks")]))
+    folders = [str(ROOT / "src"), os.environ.get("PYTHONPATH", "")]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, folders))}
+    benchmark = [python, "benchmarks/gpu.py", *options]
+    tests = [python, "-m", "pytest", "--quiet", "tests/engine/test_triton.py", "tests/hosts/test_gpu.py"]
+    codes = [subprocess.run(command, cwd=ROOT, env=environment).returncode for command in (benchmark, tests)]
+    sys.exit(any(codes))
 
 
 def api() -> None:

@@ -22,7 +22,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--tokens", type=int, default=4096, help="in the prefill")
 parser.add_argument("--prompt-tokens", type=int, default=512, help="before decoding")
 parser.add_argument("--new-tokens", type=int, default=128)
-parser.add_argument("--long-tokens", type=int, default=32768, help="in the sampled run")
+parser.add_argument("--long-tokens", type=int, default=32768, help="in the long runs")
 parser.add_argument("--max-rows", type=int, default=256)
 parser.add_argument("--layers", type=int, default=8)
 parser.add_argument("--width", type=int, default=4096)
@@ -95,10 +95,12 @@ def print_shares(plain: Run, run: Run) -> None:
         )
 
 
-def compare(title: str, plain: Run, **settings: object) -> None:
+def compare(
+    title: str, plain: Run, backends: tuple[str, ...] = ("auto", "torch"), **settings: object
+) -> None:
     runs = {
         f"{label}, backend={backend}": partial(watched, plain, stats=stats, backend=backend, **settings)
-        for backend in ("auto", "torch")
+        for backend in backends
         for label, stats in (("Sinks", [hw.Sinks()]), ("defaults", None))
     }
     seconds, ratios = time_ratios(plain, runs, options.rounds)
@@ -122,3 +124,5 @@ compare(
     partial(prefill, ids(options.long_tokens)),
     max_rows=options.max_rows,
 )
+# At this length the PyTorch path would take minutes.
+compare(f"Prefill of {options.long_tokens} tokens", partial(prefill, ids(options.long_tokens)), ("auto",))

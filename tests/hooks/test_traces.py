@@ -125,7 +125,7 @@ def test_an_edit_whose_model_ran_only_in_another_thread_is_an_error():
 
     with ThreadPoolExecutor(1) as pool:
         with (
-            pytest.raises(hw.InputError, match=r"selected nothing.*thread"),
+            pytest.raises(hw.InputError, match="another thread"),
             hw.intervene(model, hw.AblateSink()),
         ):
             pool.submit(output, model).result()

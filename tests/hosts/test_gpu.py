@@ -14,14 +14,21 @@ import headwalk as hw
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 INPUTS = token_lists(40, 11)
-DEVICE, FUSED = "cuda", "triton" if find_spec("triton") else "torch"
+DEVICE = "cuda"
+HAS_KERNELS = (
+    torch.cuda.is_available() and find_spec("triton") and torch.cuda.get_device_capability() >= (8, 0)
+)
+FUSED = "triton" if HAS_KERNELS else "torch"
 
 
 @pytest.mark.parametrize("family", TEXT_FAMILIES)
 @pytest.mark.parametrize("backend", ["auto", "torch"])
 def test_statistics_match_the_dense_reference(family, backend):
-    report = hw.profile(tiny(family).cuda(), INPUTS, backend=backend, progress=False)
-    assert report.protocol["backend"] == (FUSED if backend == "auto" else "torch")
+    model = tiny(family).cuda()
+    report = hw.profile(model, INPUTS, backend=backend, progress=False)
+    # Off the CPU, an eager layer's own pattern is taken, unless it lacks its learned sinks.
+    takes_own_pattern = model.config._attn_implementation == "eager" and family != "gpt_oss"
+    assert report.protocol["backend"] == ("torch" if takes_own_pattern or backend == "torch" else FUSED)
     reference.assert_matches(report, reference.statistics(tiny(family), INPUTS))
 
 

@@ -9,15 +9,14 @@ from importlib.util import find_spec
 
 import torch
 from jaxtyping import Float
+from packaging.version import Version
 from torch import Tensor
 
 from headwalk.engine.comparing import compare, fill_by_tiles, kept_walk, spread_over
 from headwalk.engine.cpu import kernel as cpu_kernel
 from headwalk.engine.cpu.build import compiler
-from headwalk.engine.reductions import (
-    Reduction,
-    nearly_equal,
-)
+from headwalk.engine.matmul_modes import exact_products
+from headwalk.engine.reductions import Reduction, nearly_equal
 from headwalk.engine.support import C_KERNELS, TRITON_KERNELS, Support
 from headwalk.errors import InputError, UnsupportedModelError, warn
 from headwalk.geometry.messages import MAX_KEPT_GRAM_WIDTH, message_grams
@@ -29,13 +28,30 @@ from headwalk.record.transforms import transforms
 # Whether a kernel agreed with PyTorch, for each way in which it has been used.
 _VERDICTS: dict[Hashable, bool] = {}
 _DISAGREED = "disagreed with PyTorch"
+# The kernels' tiles take 99 KiB of shared memory and use TF32, which both came with Ampere.
+_OLDEST_CARD = (8, 0)
+_OLDEST_TRITON = "3.6"
+
+
+def _why_no_triton(device: torch.device) -> str | None:
+    """What the Triton kernels need, and do not have on this device."""
+    if not find_spec("triton"):
+        return "Triton: pip install triton"
+    if Version(found := import_module("triton").__version__) < Version(_OLDEST_TRITON):
+        return f"Triton {_OLDEST_TRITON} or later, and this is Triton {found}"
+    if device.type != "cuda":
+        is_interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+        return None if is_interpreted else f"a CUDA device, and this layer is on {device}"
+    if torch.version.hip or torch.cuda.get_device_capability(device) < _OLDEST_CARD:
+        return f"an NVIDIA card of compute capability 8.0 or later, and this is {torch.cuda.get_device_name(device)}"
+    return None
 
 
 @cache
-def _automatic(device_type: str) -> Support | None:
-    if device_type == "cuda":
-        return TRITON_KERNELS if find_spec("triton") else None
-    return C_KERNELS if device_type == "cpu" and compiler() else None
+def _automatic(device: torch.device) -> Support | None:
+    if device.type == "cuda":
+        return None if _why_no_triton(device) else TRITON_KERNELS
+    return C_KERNELS if device.type == "cpu" and compiler() else None
 
 
 def _way(kernels: Support, attention: Attention, reduction: Reduction) -> Hashable:
@@ -68,18 +84,14 @@ class Backend:
     def __init__(self, choice: str = "auto") -> None:
         if choice not in ("auto", "torch", "triton"):
             raise InputError(f"backend is 'auto', 'torch' or 'triton', not {choice!r}.")
-        if choice == "triton" and not find_spec("triton"):
-            raise UnsupportedModelError("backend='triton' needs Triton: pip install triton.")
         self.choice = choice
 
     def _kernels(self, device: torch.device) -> Support | None:
-        if self.choice == "triton" and device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
-            raise UnsupportedModelError(
-                f"backend='triton' needs a CUDA device, and this layer is on {device}."
-            )
+        if self.choice == "triton" and (lacking := _why_no_triton(device)):
+            raise UnsupportedModelError(f"backend='triton' needs {lacking}.")
         if self.choice == "torch" or transforms():
             return None
-        return TRITON_KERNELS if self.choice == "triton" else _automatic(device.type)
+        return TRITON_KERNELS if self.choice == "triton" else _automatic(device)
 
     def message_grams(
         self,
@@ -143,7 +155,9 @@ def _checked_grams(
         if way not in _VERDICTS:
             every = torch.ones(1, values.shape[2], dtype=torch.bool, device="cpu")
             keys = upload(spread_over(every)[0].nonzero()[:, 0], values.device)
-            if (expected := message_grams(values[:, :, keys], weights, bias)).isfinite().all():
+            with exact_products(values.device.type):
+                expected = message_grams(values[:, :, keys], weights, bias)
+            if expected.isfinite().all():
                 _VERDICTS[way] = nearly_equal(grams[:, keys], expected)
         if _VERDICTS.get(way, True):
             return grams
@@ -180,7 +194,10 @@ def _faults(
         try:
             kernels.fill(attention, list(ways))
             unknown = [reduction for reduction, way in ways.items() if way not in _VERDICTS]
-            verdicts = compare(kernels, attention, unknown) if unknown else {}
+            verdicts = {}
+            if unknown:
+                with exact_products(attention.device.type):
+                    verdicts = compare(kernels, attention, unknown)
         except Exception as error:
             reason = None if is_out_of_memory(error) else _failed(error)
         else:

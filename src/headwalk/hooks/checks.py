@@ -10,6 +10,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from headwalk.engine.matmul_modes import matmul_eps
 from headwalk.engine.tiles import Tile, mix_values, tiles
 from headwalk.errors import InputError
 from headwalk.geometry.precision import no_autocast
@@ -24,11 +25,6 @@ _PASSED = torch.tensor(False, device="cpu")
 _VISIBLE_ERROR, _COARSE_SCORES = 0.03, 0.5
 # A first check of every row would cost a long input several forward passes.
 _FIRST_CHECK_EDGES = 2**22
-_MATMUL_EPS = {"tf32": 2.0**-10, "high": 2.0**-10, "bf16": 2.0**-7, "medium": 2.0**-7}
-# Before torch 2.9 there is one setting for all devices.
-_matmul_precision = getattr(
-    torch._C, "_get_fp32_precision_getter", lambda *_: torch.get_float32_matmul_precision()
-)
 _LEFT_PADDING = " Padding on the left can cause this too, under eager attention: pad on the right."
 
 
@@ -42,10 +38,8 @@ def rounding(*tensors: Tensor) -> float:
     dtypes, kind = [tensor.dtype for tensor in tensors], tensors[0].device.type
     if kind != "meta" and torch.is_autocast_enabled(kind):
         dtypes.append(torch.get_autocast_dtype(kind))
-    # TF32 and bf16 matmuls round fp32 operands without changing their dtype.
-    mode = _matmul_precision("cuda" if kind == "cuda" else "mkldnn", "matmul")
     # Even float64 models take their softmax in fp32.
-    return max(_MATMUL_EPS.get(mode, 2.0**-23), *map(_eps, dtypes))
+    return max(matmul_eps(kind), *map(_eps, dtypes))
 
 
 def tolerance(*tensors: Tensor) -> float:
@@ -136,6 +130,14 @@ def score_noise(tile: Tile, score_eps: float) -> Float[Tensor, "b head r"]:
     return noise if score_eps else pattern.new_zeros(pattern.shape[:3])
 
 
+def _sink_noise(tile: Tile, total_eps: float) -> Float[Tensor, "b head r"]:
+    """How far each row's scale may be off, if its log-sum-exp was rounded both without the learned sink and with it."""
+    assert tile.attention.sink_logits is not None
+    without = tile.scores.logsumexp(-1)
+    with_sink = torch.logaddexp(without, tile.attention.sink_logits.to(without)[:, None])
+    return total_eps * (without.abs() + with_sink.abs())
+
+
 @torch.no_grad()
 def rounding_matters(attention: Attention, own: Attention) -> bool:
     """Whether a host that rounds its scores has a pattern, `own`, that q and k would not give."""
@@ -155,6 +157,7 @@ def differs_from_z(
     z: Float[Tensor, "batch query head d"],
     score_eps: float,
     rows: Literal["few", "first use", "all"],
+    total_eps: float = 0.0,
 ) -> Bool[Tensor, "..."]:
     """Flags for where pattern @ v is not z, to rounding. Non-finite rows pass: they have an error of their own."""
     failures, allowed = [], tolerance(v, z)
@@ -176,6 +179,8 @@ def differs_from_z(
             if error.is_cpu and not (error > allowed * size).any():
                 continue
             slack = allowed + score_noise(tile, score_eps) if attention.given_pattern is None else allowed
+            if total_eps:
+                slack = slack + _sink_noise(tile, total_eps)
             wrong = error > slack * size
             if attention.visibility.padded:
                 wrong &= attention.visibility.on(z.device, "query_real")[tile.batch, None, tile.rows]

@@ -30,7 +30,13 @@ from headwalk.hooks.repeats import RunCounter
 from headwalk.hooks.sketches import sketch_ahead
 from headwalk.hooks.sublayer import Arguments, Sublayer, Wiring
 from headwalk.hooks.threads import in_side_run
-from headwalk.record.transforms import in_backward, on_fake_tensors, require_no_transform, transforms
+from headwalk.record.transforms import (
+    in_backward,
+    on_fake_tensors,
+    require_no_transform,
+    require_uncompiled,
+    transforms,
+)
 
 _CHECKPOINT = "_gradient_checkpointing_func"
 # The attributes by which a client asks for more hooks.
@@ -184,10 +190,11 @@ class Tap:
             self.end(output)
 
     def begin(self, read_inputs: Callable[[], ForwardInputs], is_partial: bool = False) -> None:
+        require_uncompiled()
         self._abandon()
         clients = [client for client in self.clients if client.is_in_scope]
-        for client in self.clients:
-            client.missed_other_thread |= client not in clients and not in_side_run()
+        if len(clients) < len(self.clients) and not in_side_run():
+            self._mark_missed(clients)
         if in_backward():
             clients = [client for client in clients if isinstance(client, Editor)]
         if not clients or on_fake_tensors():
@@ -223,6 +230,13 @@ class Tap:
             if sublayer.stack is self.stack and inner.training and _CHECKPOINT in vars(inner):
                 patch = partial(shadow, inner, _CHECKPOINT, partial(self._checkpoint, sublayer.first_run))
                 running.patches.enter_context(shared((id(inner), _CHECKPOINT), patch))
+
+    def _mark_missed(self, acting: list[Client]) -> None:
+        """A thread that has an `intervene` block of its own has said which edits it wants."""
+        has_own_edits = any(isinstance(client, Editor) and client.scope is not None for client in acting)
+        for client in self.clients:
+            if client not in acting and not (has_own_edits and isinstance(client, Editor)):
+                client.missed_other_thread = True
 
     def _block_for(
         self, forward: Forward, observers: list[Observer], editors: list[Editor]

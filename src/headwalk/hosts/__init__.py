@@ -18,6 +18,7 @@ from headwalk.hosts.huggingface.nnsight import NNsightHost, dispatched_module
 from headwalk.hosts.lens.bridge import BridgeHost
 from headwalk.hosts.lens.hooked_transformer import HookedHost
 from headwalk.hosts.pytorch.host import TorchHost, torch_sublayers
+from headwalk.hosts.refusals import require_plain
 
 __all__ = ["Folding", "Host", "Sizes", "find_host"]
 
@@ -39,26 +40,10 @@ def find_host(model: Any) -> Host:
             "model or a TransformerLens model, or a torch module."
         )
     parts = list(named_parts(module))
-    _require_plain(parts)
+    require_plain(parts)
     is_transformers = any(calls_attention_function(part) for part in parts)
     if not is_transformers and (sublayers := torch_sublayers(module)):
         return TorchHost(model, module, sublayers)
     if is_pipeline(model) or is_sentence_model(model):
         return (PipelineHost if is_pipeline(model) else SentenceHost)(model, module)
     return (NNsightHost if wrapped else TransformersHost)(model, module)
-
-
-def _require_plain(modules: list[nn.Module]) -> None:
-    if any("_orig_mod" in m._modules or getattr(m, "_compiled_call_impl", None) for m in modules):
-        raise UnsupportedModelError(
-            "torch.compile can skip hooks without a word. Pass and run the uncompiled model (model._orig_mod)."
-        )
-    if any("_original_component" in module._modules for module in modules):
-        raise UnsupportedModelError(
-            "TransformerLens has rewritten this model in place. Pass the bridge itself."
-        )
-    is_empty = any(p is not None and p.is_meta for module in modules for p in module._parameters.values())
-    if is_empty and not any(hasattr(m, "_hf_hook") for m in modules):
-        raise UnsupportedModelError(
-            "The model's weights are on the meta device, so they hold no values. Load them."
-        )

@@ -1,11 +1,33 @@
-"""Lets `retain_grad()` work on a tensor that headwalk has only laid out anew, and that no loss passes through."""
+"""Keeps headwalk's own tensors from upsetting the user's backward pass, or from missing it."""
 
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from headwalk.record.transforms import transforms
+
+
+def outside_checkpoints() -> AbstractContextManager[None]:
+    """For work that only observers need. A checkpoint replays its layer unobserved, and must save the same."""
+    if not torch.is_grad_enabled() or transforms():
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(_saved, _unchanged)
+
+
+def _saved(tensor: Tensor) -> tuple[Tensor, int]:
+    return tensor.detach(), tensor._version
+
+
+def _unchanged(saved: tuple[Tensor, int]) -> Tensor:
+    # Autograd skips its own check of this for a tensor that went through hooks.
+    tensor, version = saved
+    if tensor._version != version:
+        raise RuntimeError("A tensor that this gradient needs was changed in place after the forward call.")
+    return tensor
 
 
 def relaid(source: Tensor, lay_out: Callable[[Tensor], Tensor]) -> Tensor:

@@ -1,4 +1,4 @@
-"""torch.func's transforms, inside which a tensor has no memory of its own to read, keep or hand to a kernel."""
+"""torch's transforms and tracers, inside which a tensor has no memory of its own to read, keep or hand to a kernel."""
 
 import torch
 
@@ -17,6 +17,15 @@ def on_fake_tensors() -> bool:
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def require_uncompiled() -> None:
+    if torch.compiler.is_compiling():
+        # Dynamo would take the error for a fault in its tracing, and go on to trace the layers' hooks.
+        torch._dynamo.graph_break()
+        raise UnsupportedModelError(
+            "This call is inside torch.compile, which can skip hooks without a word. Run the uncompiled model."
+        )
 
 
 def require_no_transform(what: str) -> None:

@@ -35,7 +35,14 @@ _ATTACHED: WeakValueDictionary[int, "FunctionSublayer"] = WeakValueDictionary()
 _VERIFIED: WeakKeyDictionary[nn.Module, set[Any]] = WeakKeyDictionary()
 _UNDERSTOOD = {"scaling", "softcap", "s_aux", "sliding_window", "position_bias", "dropout", "is_causal"}
 _FUSED = ("sdpa", "flash", "flex")
-_HARMLESS = {"position_ids", "use_cache", "output_attentions", "output_hidden_states", "output_router_logits"}
+_HARMLESS = {
+    "position_ids",
+    "use_cache",
+    "output_attentions",
+    "output_hidden_states",
+    "output_router_logits",
+    "num_items_in_batch",
+}
 _CHANGED_KEYS = (
     " Or the cache was changed between decoding steps. To do that, call the model in a loop of your own, whose "
     "steps are measured one at a time."
@@ -264,7 +271,9 @@ class RecordedKernelCall(_KernelCall):
         rows: Any = "all" if is_each else "few" if way in verified else "first use"
         rounds_scores = self.is_eager or self.may_not_round or attention.row_scale is not None
         score_eps = rounding(attention.source, z) if rounds_scores else 0.0
-        builder.refuse_if(differs_from_z(attention, call.v, z, score_eps, rows), refusal)
+        # Flex attention applies learned sinks afterwards, from a log-sum-exp that it has rounded.
+        total_eps = rounding(call.v) if self.kernel == "flex" and attention.sink_logits is not None else 0.0
+        builder.refuse_if(differs_from_z(attention, call.v, z, score_eps, rows, total_eps), refusal)
         if queries > 1 and way not in verified and not is_each:
             builder.forward.flags.when_passed(partial(verified.add, way))
         if pattern is not None and builder.deliver is not None:

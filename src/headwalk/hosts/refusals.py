@@ -1,0 +1,74 @@
+"""Ways of holding or running a model under which hooks would see only a part of it, or nothing."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NoReturn
+
+from torch import nn
+
+from headwalk.errors import UnsupportedModelError
+from headwalk.hooks import shadow, shared
+from headwalk.hooks.introspection import is_a
+
+_STARTS_WORKER = "init_continuous_batching"
+
+
+def require_plain(modules: list[nn.Module]) -> None:
+    """`modules` are a model and all its parts."""
+    if any("_orig_mod" in m._modules or getattr(m, "_compiled_call_impl", None) for m in modules):
+        raise UnsupportedModelError(
+            "torch.compile can skip hooks without a word. Pass and run the uncompiled model (model._orig_mod)."
+        )
+    for module in modules:
+        if hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable"):
+            raise UnsupportedModelError(
+                f"The forward of this {type(module).__name__} has been through torch.compile, which can skip hooks "
+                "without a word. Put the plain one back: model.forward = model.forward.__wrapped__."
+            )
+    if any("_original_component" in module._modules for module in modules):
+        raise UnsupportedModelError(
+            "TransformerLens has rewritten this model in place. Pass the bridge itself."
+        )
+    parameters = [p for module in modules for p in module._parameters.values() if p is not None]
+    if any(p.is_meta for p in parameters) and not any(hasattr(m, "_hf_hook") for m in modules):
+        raise UnsupportedModelError(
+            "The model's weights are on the meta device, so they hold no values. Load them."
+        )
+    if _is_tensor_parallel(modules, parameters):
+        raise UnsupportedModelError(
+            "This model is tensor-parallel, so each process has only some of a layer's heads. Load it without "
+            'tp_plan: device_map="auto" spreads its layers over several devices.'
+        )
+
+
+def _is_tensor_parallel(modules: list[nn.Module], parameters: list[nn.Parameter]) -> bool:
+    if any((vars(module).get("_tp_size") or 1) > 1 for module in modules):
+        return True
+    meshes = {p.device_mesh for p in parameters if hasattr(p, "device_mesh")}
+    # FSDP shards the parameters too, but gathers each layer's before it runs.
+    if meshes and any(is_a(module, "torch", "FSDPModule") for module in modules):
+        return any("tp" in (mesh.mesh_dim_names or ()) and mesh["tp"].size() > 1 for mesh in meshes)
+    return any(mesh.size() > 1 for mesh in meshes)
+
+
+def require_no_stored_edits(model: Any) -> None:
+    """nnsight replays them in a trace, and headwalk calls the torch module."""
+    if is_a(model, "nnsight", "Envoy") and vars(model).get("_edits"):
+        raise UnsupportedModelError(
+            "This nnsight model has edits, which act only in a trace. To keep them, pass "
+            "forward=lambda model, batch: model.trace(**batch, trace=False). To drop them, call model.clear_edits()."
+        )
+
+
+def _refuse_continuous_batching(*args: Any, **kwargs: Any) -> NoReturn:
+    raise UnsupportedModelError(
+        "generate_batch and continuous batching mix all their requests in one row, in a thread of their own, where "
+        "headwalk can neither measure nor edit them. Call model.generate on a padded batch."
+    )
+
+
+def without_continuous_batching(model: nn.Module) -> AbstractContextManager[None]:
+    if not hasattr(type(model), _STARTS_WORKER):
+        return nullcontext()
+    return shared(
+        (id(model), _STARTS_WORKER), lambda: shadow(model, _STARTS_WORKER, _refuse_continuous_batching)
+    )
