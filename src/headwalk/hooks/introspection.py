@@ -22,6 +22,17 @@ def _names_of(method: Any) -> tuple[str, ...]:
     return tuple(inspect.signature(method).parameters)[1:]
 
 
+def takes_only_unnamed(module: nn.Module, method: str) -> bool:
+    """Whether the method's parameters are just `*args` and `**kwargs`."""
+    return _takes_only_unnamed(getattr(type(module), method))
+
+
+@lru_cache(maxsize=256)
+def _takes_only_unnamed(method: Any) -> bool:
+    parameters = list(inspect.signature(method).parameters.values())[1:]
+    return bool(parameters) and all(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters)
+
+
 def named_arguments(module: nn.Module, args: tuple, kwargs: dict, method: str = "forward") -> dict[str, Any]:
     names = (*parameter_names(module, method), *(f"argument{n}" for n in range(len(args))))
     return {**dict(zip(names, args, strict=False)), **kwargs}
