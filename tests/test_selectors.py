@@ -15,7 +15,7 @@ import headwalk as hw
 
 INPUTS = [[15, 19, 17, 15, 19, 13, 20, 21, 22, 23, 24], [18, 14, 17, 15, 19], [11, 13, 21, 22, 23, 24, 25]]
 MODEL, TOKENIZER, QUIET = tiny("llama"), tiny_tokenizer(), {"progress": False}
-pytestmark = pytest.mark.filterwarnings("ignore:Some inputs have no token", "ignore:.*empty input")
+pytestmark = pytest.mark.filterwarnings("ignore:.*empty input")
 
 
 def chosen(selection, inputs=INPUTS, model=MODEL, **options):
@@ -38,7 +38,8 @@ def simple_selections():
         ]
         return hw.each(entries), sets
 
-    entry = st.integers(-5, 4) | st.lists(st.integers(-5, 4), min_size=1) | st.just(slice(2, -1))
+    entry = st.integers(-5, 4) | st.just(slice(2, -1))
+    entry |= st.lists(st.integers(0, 4), min_size=1) | st.lists(st.integers(-5, -1), min_size=1)
     text = hw.matching("w15 w19", tokenizer=TOKENIZER), [{0, 1, 3, 4}, {3, 4}, set()]
     by_input = st.tuples(entry, st.none() | entry, entry).map(by_entries)
     return st.sampled_from([17, 13, 24]).map(by_id) | by_input | st.just(text)
@@ -64,7 +65,7 @@ def test_combinations_are_those_of_sets(case, batch_size):
 def test_plain_forms_join_a_selector_from_either_side():
     assert chosen(slice(1, None) & hw.matching(15)) == [[3], [3], []]
     assert chosen(np.array([0, -1]) | hw.matching(17)) == [[0, 2, 10], [0, 2, 4], [0, 6]]
-    assert chosen("first" | hw.matching(17)) == [[0, 2], [0, 2], [0]] and hw.Sinks(queries=0).queries
+    assert chosen("first" | hw.matching(17)) == [[0, 2], [0, 2], [0]]
     assert chosen("prompt" & hw.matching(17)) == [[2], [2], []]
     assert (
         repr(~hw.matching(3) & ("generated" | hw.matching("a")))
@@ -93,7 +94,9 @@ def test_a_string_chooses_the_tokens_that_the_tokenizers_offsets_cover(name, wan
     starts = [place for place in range(len(TEXT)) if TEXT.startswith(wanted, place)]
     offsets = tokenizer(TEXT, return_offsets_mapping=True).offset_mapping
     covering = [n for n, (a, b) in enumerate(offsets) if any(a < s + len(wanted) and s < b for s in starts)]
-    found = chosen(hw.matching(wanted), [TEXT], tiny("llama", vocab_size=len(tokenizer)), tokenizer=tokenizer)
+    found = chosen(
+        hw.matching(wanted, parts=True), [TEXT], tiny("llama", vocab_size=len(tokenizer)), tokenizer=tokenizer
+    )
     # T5 gives a lone space marker the offsets of the letter after it.
     tokens = tokenizer.convert_ids_to_tokens(tokenizer(TEXT).input_ids)
     assert [n for n in found[0] if tokens[n] != "▁"] == [n for n in covering if tokens[n] != "▁"]
@@ -232,18 +235,6 @@ def test_experiments_take_them():
     )
 
 
-def test_a_tensor_as_long_as_the_batch_keeps_its_meaning_and_warns(recwarn):
-    with pytest.warns(hw.HeadwalkWarning, match="hw.each"):
-        assert chosen(torch.tensor([1, 3, 3]), batch_size=2) == [[1, 3]] * 3
-    with (
-        pytest.warns(hw.HeadwalkWarning, match="hw.each"),
-        hw.intervene(MODEL, hw.Knockout(None, torch.arange(3))),
-    ):
-        MODEL(**padded(INPUTS))
-    assert chosen([1, 2, 3]) == [[1, 2, 3]] * 3 and chosen(torch.tensor([1, 3])) == [[1, 3]] * 3
-    assert not [warning for warning in recwarn if "hw.each" in str(warning.message)]
-
-
 def spans(**named):
     return {"stats": hw.AttentionTo(named), **QUIET}
 
@@ -292,6 +283,7 @@ def edited(edit, **batch):
         (lambda: hw.matching(torch.tensor([4, 5])), "Join several with"),
         (lambda: hw.matching(""), "empty string"),
         (lambda: hw.matching(1) or hw.matching(2), "not with Python's"),
+        (lambda: bool(hw.Sinks(queries=0).queries), "use `is None`"),
         (lambda: hw.AttentionTo({}), "at least one"),
         (lambda: hw.ScaleAttention(-1, 0), "at least 0"),
         (lambda: edited(hw.ScaleToken(0, 2, dims=32)), "has 0 to 31"),

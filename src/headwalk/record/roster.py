@@ -16,6 +16,7 @@ class Roster:
     # What the inputs are, for a message.
     unit: str = "inputs"
     _claims: set[int] = field(default_factory=set)
+    _ambiguous_sizes: dict[int, str] = field(default_factory=dict)
 
     def require_size(self, entries: int, highest: int) -> None:
         """For a list with one entry for each input, of which number `highest` is wanted now."""
@@ -27,7 +28,15 @@ class Roster:
                 "with None where it should choose nothing. Edits from knockouts() use it, unless given input=."
             )
 
+    def refuse_size(self, size: int, message: str) -> None:
+        """For a selection that would be ambiguous among so many inputs. Of a stream, `close` tells."""
+        self._ambiguous_sizes[size] = message
+        if size == self.size:
+            raise InputError(message)
+
     def close(self, size: int) -> None:
         self.size = size
+        if size in self._ambiguous_sizes:
+            raise InputError(self._ambiguous_sizes[size])
         for entries in sorted(self._claims):
             self.require_size(entries, -1)

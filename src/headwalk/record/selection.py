@@ -2,7 +2,7 @@
 
 import ast
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -13,14 +13,17 @@ from jaxtyping import Bool
 from torch import Tensor
 from torch.nn.functional import pad
 
-from headwalk.errors import InputError, UnsupportedModelError, warn
+from headwalk.errors import InputError, UnsupportedModelError
+from headwalk.record.fingerprints import digest
 from headwalk.record.numbers import whole_numbers
 from headwalk.record.tokens import Tokens
 
 Slots = Bool[Tensor, "batch slot"]
 # A kind and a label. Something that is sought and never found is an error, which only the end of a run can show.
 Lookup = tuple[str, str]
-SOUGHT, FOUND, FOUND_LATE = "sought", "found", "found late"
+SOUGHT, FOUND = "sought", "found"
+# A string whose place in generated text showed only after some of its tokens had run; and the same, taken for queries.
+FOUND_LATE, MISJUDGED_ROWS = "found late", "misjudged rows"
 _SIGNS = {ast.BitAnd: "&", ast.BitOr: "|"}
 
 
@@ -30,7 +33,12 @@ class Choice(NamedTuple):
 
 
 def sought(label: str, slots: Slots) -> set[Lookup]:
-    return {(SOUGHT, label), *[(FOUND, label)] * bool(slots.any())}
+    return {(SOUGHT, label), (FOUND, label)} if slots.any() else {(SOUGHT, label)}
+
+
+def misjudged_rows(lookups: Iterable[Lookup]) -> set[Lookup]:
+    """From the lookups of a selection of queries. A key can be chosen late, but a row runs only once."""
+    return {(MISJUDGED_ROWS, label) for kind, label in lookups if kind == FOUND_LATE}
 
 
 def never_found(lookups: Iterable[Lookup]) -> list[str]:
@@ -40,13 +48,19 @@ def never_found(lookups: Iterable[Lookup]) -> list[str]:
 
 def nothing_matched(lookups: Iterable[Lookup]) -> str | None:
     """The error, for the end of a run."""
-    if not (missing := never_found(lookups)):
-        return None
-    return (
-        f"No token of any input was chosen by {', nor by '.join(missing[:4])}. A string must match in its spaces and "
-        "capitals, a position must be within the input, 'image' needs an input that holds one, and 'generated' needs a "
-        "generation inside the block."
-    )
+    known = set(lookups)
+    if missing := never_found(known):
+        return (
+            f"No token of any input was chosen by {', nor by '.join(missing[:4])}. A string must match in its spaces "
+            "and capitals, and as whole words unless hw.matching has parts=True. A position must be within the "
+            "input, 'image' needs an input that holds one, and 'generated' needs a generation inside the block."
+        )
+    if misjudged := [label for kind, label in known if kind == MISJUDGED_ROWS]:
+        return (
+            f"{min(misjudged)} cannot choose queries in this generated text: some rows ran before it was known "
+            'whether they were part of it. Add & "prompt", or run the finished text in one call.'
+        )
+    return None
 
 
 def require_matched(lookups: Iterable[Lookup]) -> None:
@@ -57,8 +71,8 @@ def require_matched(lookups: Iterable[Lookup]) -> None:
 def found_late(lookups: Iterable[Lookup]) -> list[str]:
     """Warnings."""
     return [
-        f"{label} occurs in the generated text. Such an occurrence counts only from its last token on, since the "
-        'steps before could not know of it. To leave it out, add & "prompt".'
+        f"{label} occurs in the generated text, where each step sees the text only as far as it has got. So a word or "
+        'phrase counts only from its last token on. To leave the generated text out, add & "prompt".'
         for kind, label in sorted(lookups)
         if kind == FOUND_LATE
     ]
@@ -131,9 +145,6 @@ class Selection(ABC):
         return Combination.of("|", other, self)
 
     def __bool__(self) -> bool:
-        # A user's own edit or statistic may ask `if self.queries` of the forms that were never operands.
-        if isinstance(self, Places | Phase | Image):
-            return True
         raise InputError(
             "Combine selectors with ~, & and |, not with Python's not, and, or. To test for one, use `is None`."
         )
@@ -238,8 +249,8 @@ class Places(Selection):
     mask: tuple[tuple[bool, ...], ...] | None = None
     # Whether the mask is of the batch as it runs, with one input in each row, rather than as the user gave it.
     as_run: bool = False
-    # Set for positions that came as a tensor.
-    tensor_length: int | None = field(default=None, compare=False)
+    # How many positions were given, if they may have been meant one for each input: an array, or a list with repeats.
+    given_count: int | None = field(default=None, compare=False)
 
     @classmethod
     def of(cls, value: Any, name: str) -> "Places":
@@ -262,13 +273,22 @@ class Places(Selection):
                 )
             if array.dtype == torch.bool or array.ndim > 1:
                 return cls(name, mask=_mask_rows(array, name))
-            return cls(name, positions=whole_numbers(value, name), tensor_length=array.numel())
-        return cls(name, positions=whole_numbers(value, name))
+        return cls._listed(value, name)
+
+    @classmethod
+    def _listed(cls, value: Any, name: str) -> "Places":
+        value = list(value) if isinstance(value, Iterator) else value
+        positions = whole_numbers(value, name)
+        if not getattr(value, "ndim", isinstance(value, Iterable)):
+            return cls(name, positions=positions)
+        items = list(value)
+        is_array = hasattr(value, "ndim") or any(isinstance(item, Tensor) for item in items)
+        is_doubtful = len(positions) > 1 and (is_array or len(items) > len(positions))
+        return cls(name, positions=positions, given_count=len(items) if is_doubtful else None)
 
     def __repr__(self) -> str:
         if self.mask is not None:
-            digest = hash(self.mask) % 16**8
-            return f"<mask {len(self.mask)}x{len(self.mask[0])} {digest:08x}>"
+            return f"<mask {len(self.mask)}x{len(self.mask[0])} {digest(b''.join(map(bytes, self.mask)))}>"
         if self.span is not None:
             return repr(slice(*self.span))
         assert self.positions is not None
@@ -287,39 +307,41 @@ class Places(Selection):
                 chosen &= position < (length + stop if stop < 0 else stop)
             return chosen
         wanted = torch.tensor(self.positions, device="cpu")
-        self._refuse_a_node_mask(tokens)
-        self._warn_if_one_for_each(tokens)
+        self._refuse_if_ambiguous(tokens)
         forward = torch.isin(position, wanted[wanted >= 0])
         return forward | torch.isin(position - length, wanted[wanted < 0])
 
     def _refuse_a_node_mask(self, tokens: Tokens) -> None:
-        if tokens.graph is not None and (self.tensor_length or 0) > 2 and set(self.positions or ()) <= {0, 1}:
+        if tokens.graph is not None and (self.given_count or 0) > 2 and set(self.positions or ()) <= {0, 1}:
             whole = tokens.whole or tokens
             counts = (int(own.real.sum()) for own in (whole, *whole.by_type.values()))
             added = whole.size * sum(tokens.graph.added or ())
-            if self.tensor_length in [count - added for count in counts]:
+            if self.given_count in [count - added for count in counts]:
                 raise InputError(
                     f"{self.name} has a 0 or a 1 for each node, which would be read as positions. {_USE_BOOL}"
                 )
 
-    def _looks_like_one_for_each(self, tokens: Tokens) -> bool:
-        inputs = tokens.roster.size or len(tokens.input_numbers)
-        return self.tensor_length == inputs and len(self.positions or ()) > 1 and not tokens.past
-
-    def _warn_if_one_for_each(self, tokens: Tokens) -> None:
-        if self._looks_like_one_for_each(tokens):
-            warn(
-                f"{self.name} is a tensor of {self.tensor_length} positions, as many as there are inputs. All of them "
-                f"are chosen in every input. {_USE_EACH} To mean all of them, pass a list."
-            )
+    def _refuse_if_ambiguous(self, tokens: Tokens) -> None:
+        if self.given_count is None or self.positions is None:
+            return
+        self._refuse_a_node_mask(tokens)
+        message = (
+            f"{self.name} has {self.given_count} positions, which could mean one for each input, or all of them in "
+            "every input. For one each, pass hw.each(positions). For all of them, pass a plain list with no repeats."
+        )
+        # Repeats say nothing in a set. They are refused at any length, since a call may hold only some of the inputs.
+        has_repeats = self.given_count > len(self.positions)
+        if has_repeats and (tokens.roster.size or len(tokens.input_numbers)) > 1:
+            raise InputError(message)
+        tokens.roster.refuse_size(self.given_count, message)
 
     def require_in_range(self, tokens: Tokens) -> None:
+        self._refuse_if_ambiguous(tokens)
         shortest = int(tokens.prompt_lengths.min())
         for position in self.positions or ():
             if position < -shortest or (position >= shortest and not tokens.open_ended):
                 raise InputError(
                     f"Position {position} in {self.name} is out of range: an input has only {shortest} tokens."
-                    + f" {_USE_EACH}" * self._looks_like_one_for_each(tokens)
                 )
 
     @cached_property

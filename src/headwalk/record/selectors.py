@@ -2,17 +2,16 @@
 
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, SupportsIndex
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from headwalk.errors import ArgumentTypeError, InputError, UnsupportedModelError
 from headwalk.record.fingerprints import digest
-from headwalk.record.node_selectors import chooses_nothing, is_node_mask
+from headwalk.record.node_selectors import ByType, chooses_nothing
 from headwalk.record.selection import (
     FOUND_LATE,
     Combination,
@@ -23,7 +22,7 @@ from headwalk.record.selection import (
     never_found,
     sought,
 )
-from headwalk.record.spelling import Spelling, as_spelled
+from headwalk.record.spelling import Spelling, as_spelled, special_ids
 from headwalk.record.tokens import Tokens
 
 _LONGEST_LABEL = 70
@@ -33,12 +32,13 @@ _LONGEST_LABEL = 70
 class Matching(Selection):
     what: int | str
     tokenizer: Any = None
+    parts: bool = False
 
     def __repr__(self) -> str:
         shown = repr(self.what)
         if len(shown) > _LONGEST_LABEL:
             shown = f"<{str(self.what)[:30]!r}... {digest(shown)}>"
-        return f"matching({shown})"
+        return f"matching({shown}, parts=True)" if self.parts else f"matching({shown})"
 
     @property
     def may_change_its_mind(self) -> bool:
@@ -72,32 +72,33 @@ class Matching(Selection):
                 "token id."
             )
         if (key := (self, id(tokenizer))) not in tokens.lasting:
-            tokens.lasting[key] = as_spelled(tokenizer, self.what)
+            tokens.lasting[key] = as_spelled(tokenizer, self.what), special_ids(tokenizer)
+        wanted, specials = tokens.lasting[key]
         slots = torch.zeros_like(tokens.real)
         for row, (number, real) in enumerate(zip(tokens.input_numbers, tokens.real, strict=True)):
-            ids = tokens.known_ids[row, real].tolist()
-            spelling = tokens.lasting.setdefault((id(tokenizer), number), Spelling(tokenizer)).extend(ids)
-            chosen, is_late = spelling.covering(
-                tokens.lasting[key], len(ids), int(tokens.prompt_lengths[row])
-            )
+            ids, prompt = tokens.known_ids[row, real].tolist(), int(tokens.prompt_lengths[row])
+            spelling = tokens.lasting.setdefault((id(tokenizer), number), Spelling(tokenizer, specials))
+            chosen, is_late = spelling.extend(ids).covering(wanted, len(ids), prompt, self.parts)
             slots[row, real] = torch.from_numpy(chosen)
-            lookups |= {(FOUND_LATE, repr(self))} if is_late else set()
+            if is_late:
+                lookups.add((FOUND_LATE, repr(self)))
         return slots
 
 
-def matching(what: Any, *, tokenizer: Any = None) -> Selection:
+def matching(what: Any, *, tokenizer: Any = None, parts: bool = False) -> Selection:
     """Every token with this id, or the tokens that cover each occurrence of this string.
 
-    A string is sought in the text that the tokens decode to, so it may begin or end inside a token or a word. One that
-    matches in no input is an error.
+    A string is sought in the text that the tokens decode to, as whole words. In a script without spaces, such as
+    Chinese, it matches anywhere. A special token matches only whole. A string that matches in no input is an error.
 
     Args:
         tokenizer: For a string. The default is the one given to `profile`, or else the model's own.
+        parts: Let a string begin or end inside a word, so that `"cat"` is found in "concatenate".
     """
     if isinstance(what, str):
         if not what:
             raise InputError("hw.matching was given an empty string, which chooses nothing.")
-        return Matching(what, tokenizer)
+        return Matching(what, tokenizer, bool(parts))
     if (
         isinstance(what, bool)
         or not isinstance(what, SupportsIndex)
@@ -145,7 +146,7 @@ class Each(Selection):
             elif missing := never_found(found):
                 raise InputError(
                     f"{missing[0]}, hw.each's entry for input {number}, matches nothing in it. Check its spaces and "
-                    "capitals, or give that input None."
+                    "capitals, pass parts=True for a part of a word, or give that input None."
                 )
         return slots
 
@@ -159,19 +160,21 @@ class Each(Selection):
             tokens.choices[key] = True
 
 
-def _is_for_one_input(selection: Selection) -> bool:
+def _for_one_input(selection: Selection) -> Selection:
+    """In an entry, an array or a list with repeats can only mean all of its positions."""
+    if isinstance(selection, Each) or (isinstance(selection, Places) and selection.mask):
+        raise InputError("An entry of hw.each is for one input, so it cannot hold a mask or another hw.each.")
     if isinstance(selection, Combination):
-        return all(map(_is_for_one_input, selection.parts))
-    return not isinstance(selection, Each) and not (isinstance(selection, Places) and selection.mask)
+        return replace(selection, parts=tuple(map(_for_one_input, selection.parts)))
+    if isinstance(selection, ByType):
+        return ByType(tuple((kind, _for_one_input(own)) for kind, own in selection.entries))
+    return replace(selection, given_count=None) if isinstance(selection, Places) else selection
 
 
 def _entry(item: Any) -> Selection | None:
     if chooses_nothing(item):
         return None
-    item = item.tolist() if isinstance(item, Tensor | np.ndarray) and not is_node_mask(item) else item
-    if not _is_for_one_input(entry := Selection.parse(item, "an entry of hw.each")):
-        raise InputError("An entry of hw.each is for one input, so it cannot hold a mask or another hw.each.")
-    return entry
+    return _for_one_input(Selection.parse(item, "an entry of hw.each"))
 
 
 def each(items: Iterable[Any]) -> Selection:

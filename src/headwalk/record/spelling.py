@@ -1,7 +1,7 @@
 """The text of a row of token ids, and the characters that each token covers."""
 
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,11 @@ from jaxtyping import Bool
 _BROKEN = "\ufffd"
 # A character has at most four bytes, so a longer run of broken ones is really in the text.
 _LONGEST_WAIT = 8
+# How the Unicode names begin in the scripts that put no spaces between words.
+_UNSPACED = (
+    *("CJK", "IDEOGRAPHIC", "HIRAGANA", "KATAKANA", "HALFWIDTH KATAKANA", "BOPOMOFO", "YI "),
+    *("THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN", "TAI ", "NEW TAI", "JAVANESE", "BALINESE"),
+)
 
 
 def decoded(tokenizer: Any, ids: Sequence[int]) -> str:
@@ -30,15 +35,32 @@ def as_spelled(tokenizer: Any, text: str) -> str:
     return text.replace(text.strip(), again) if again and _letters(again) == _letters(text) else text
 
 
+def special_ids(tokenizer: Any) -> frozenset[int]:
+    """With added markup such as `<think>`, which many tokenizers do not flag as special."""
+    added = getattr(tokenizer, "added_tokens_decoder", {})
+    markup = (n for n, token in added.items() if token.special or token.content.startswith(("<", "[")))
+    return frozenset([*getattr(tokenizer, "all_special_ids", ()), *markup])
+
+
+def _joins_words(character: str) -> bool:
+    is_in_word = character == "_" or unicodedata.category(character)[0] in "LMN"
+    return is_in_word and not unicodedata.name(character, "").startswith(_UNSPACED)
+
+
+def _splits_a_word(text: str, place: int) -> bool:
+    return 0 < place < len(text) and _joins_words(text[place - 1]) and _joins_words(text[place])
+
+
 class Spelling:
     """Works from the ids, since generated tokens are often not those that their text would be cut into.
 
     A token is decoded after the one before it, which keeps its leading space. `extend` adds generated ones.
     """
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, special_ids: Set[int]) -> None:
+        self._tokenizer, self._special_ids = tokenizer, special_ids
         self.pieces: list[str] = []
+        self._is_special: list[bool] = []
         # Whether each token also holds the first bytes of the next character.
         self._spills: list[bool] = []
         # The tokens to decode a new one after, how many of them are settled, and how much of their text is known.
@@ -54,6 +76,7 @@ class Spelling:
             text = text.rstrip(_BROKEN) if spills else text
             self.pieces.append(text[self._known :])
             self._spills.append(spills)
+            self._is_special.append(token in self._special_ids)
             if spills:
                 self._known = max(self._known, len(text))
             else:
@@ -61,18 +84,31 @@ class Spelling:
                 self._settled, self._known = len(self._context), len(decoded(self._tokenizer, self._context))
         return self
 
-    def covering(self, wanted: str, count: int, prompt: int) -> tuple[Bool[np.ndarray, "token"], bool]:
-        """Among the first `count` tokens, those that cover any occurrence.
+    def covering(
+        self, wanted: str, count: int, prompt: int, parts: bool
+    ) -> tuple[Bool[np.ndarray, "token"], bool]:
+        """Among the first `count` tokens, those that cover any occurrence: as whole words, unless `parts`.
 
-        And whether an occurrence was completed by a generated token, after some of its own tokens had run.
+        And whether a generated token has changed the choice among those before it, by completing an occurrence or by
+        making a longer word of one.
         """
         sizes = np.fromiter(map(len, self.pieces), np.int64, count)
         text, chosen, is_late = "".join(self.pieces[:count]), np.zeros(count, bool), False
         starts, stops = sizes.cumsum() - sizes, sizes.cumsum() + np.array(self._spills[:count], bool)
-        place = text.find(wanted)
-        while place >= 0:
-            first, stop = stops.searchsorted(place, "right"), starts.searchsorted(place + len(wanted))
+        begin = -1
+        while (begin := text.find(wanted, begin + 1)) >= 0:
+            end = begin + len(wanted)
+            first, stop = int(stops.searchsorted(begin, "right")), int(starts.searchsorted(end))
+            specials = (self.pieces[n].strip() for n in range(first, stop) if self._is_special[n])
+            if any(special not in wanted for special in specials):
+                continue
+            if not parts and _splits_a_word(text, begin):
+                continue
+            ends_a_token = stop < count and starts[stop] == end
+            # What the model goes on to write does not take a word out of its prompt.
+            if not parts and _splits_a_word(text, end) and not (ends_a_token and stop == prompt):
+                is_late |= bool(ends_a_token and stop > prompt)
+                continue
             chosen[first:stop] = True
-            is_late |= bool(stop > max(prompt, first + 1))
-            place = text.find(wanted, place + 1)
+            is_late |= stop > max(prompt, first + 1)
         return chosen, is_late
