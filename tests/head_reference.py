@@ -14,11 +14,13 @@ def span_rows(layer, spans):
     """[head, span, query] for each key. `spans` is a list of lists of positions."""
     A, m = layer.A, messages(layer)
     inside = [torch.isin(torch.arange(A.shape[2]), torch.tensor(span, dtype=torch.long)) for span in spans]
-    return {
+    rows = {
         "attention_to": torch.stack([(A * keys).sum(-1) for keys in inside], 1),
         "write_from": torch.stack([((A * keys) @ m).norm(dim=-1) for keys in inside], 1),
         "top_key_in": torch.stack([keys[A.argmax(-1)] & (A.sum(-1) > 0) for keys in inside], 1).double(),
     }
+    is_absent = ~torch.stack(inside).any(-1, keepdim=True)
+    return {key: part.masked_fill(is_absent, torch.nan) for key, part in rows.items()}
 
 
 def writes(layer, rows, has_first=True):

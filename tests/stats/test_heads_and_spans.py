@@ -13,7 +13,7 @@ from synthetic import LargestTensor
 import headwalk as hw
 from headwalk.engine import tiles
 
-pytestmark = pytest.mark.filterwarnings("ignore:Some inputs have no token", "ignore:.*empty input")
+pytestmark = pytest.mark.filterwarnings("ignore:.*empty input")
 INPUTS = [[5, 9, 7, 5, 12, 13, 3, 14, 15, 16, 17, 18, 19, 7], [8, 4, 7, 4, 6], [11, 3, 21, 22, 23, 24, 25]]
 OWN = [[2, 3], [1], []]
 
@@ -234,12 +234,13 @@ def test_attention_is_still_given_where_there_is_no_transport(late):
     assert report.top_inputs("write_from", (1, 0)).empty
 
 
-def test_a_span_that_some_inputs_lack_counts_as_zero_and_says_so():
-    with pytest.warns(hw.HeadwalkWarning, match="no token in the span 'sevens'"):
-        report = hw.profile(
-            tiny("gpt2"), INPUTS, stats=hw.AttentionTo({"sevens": hw.matching(7)}), per_input=True
-        )
-    assert (report.per_input("attention_to").sel(input=2) == 0).all()
+@pytest.mark.filterwarnings("error::headwalk.HeadwalkWarning")
+def test_a_span_that_some_inputs_lack_has_the_mean_of_those_that_have_it():
+    model, stat = tiny("gpt2"), hw.AttentionTo({"sevens": hw.matching(7), "first": 0})
+    whole, having = (hw.profile(model, inputs, stats=stat) for inputs in (INPUTS, INPUTS[:2]))
+    for key in ("attention_to", "write_from", "top_key_in"):
+        np.testing.assert_allclose(whole[key].sel(span="sevens"), having[key].sel(span="sevens"), rtol=1e-5)
+        assert whole.count(key)[0, 0].values.tolist() == [2, 3]
 
 
 def test_none_builds_a_whole_pattern():

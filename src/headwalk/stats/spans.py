@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, ClassVar
 
 import torch
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from headwalk._typing import Positions, checked
@@ -14,16 +15,16 @@ from headwalk.geometry.messages import head_grams
 from headwalk.geometry.precision import fp64
 from headwalk.record import AttentionCall, Selection
 from headwalk.stats.base import Key, Keys, StreamedStatistic
-from headwalk.stats.measurement import LATEST, Fact, Measurement, values_of
+from headwalk.stats.measurement import Fact, Measurement, values_of
 from headwalk.stats.sums import JOINED, Sums
 
-_NO_WRITE, _ABSENT = "no write", LATEST + "absent span"
+_NO_WRITE = "no write"
 
 
 class AttentionTo(StreamedStatistic):
     """Keys: `attention_to`, `write_from` and `top_key_in`, by layer, head and `span`.
 
-    An input in which a span has no token counts as 0. A span that has none in any input is an error.
+    An input in which a span has no token is left out of its means. A span that has none in any input is an error.
 
     Args:
         spans: Names for selections of keys, such as `{"name": hw.matching(" Mary"), "first": 0}`. They may overlap.
@@ -75,15 +76,25 @@ class AttentionTo(StreamedStatistic):
     def _max_rows(self, call: AttentionCall, asked: int | None) -> int | None:
         return None if self.per_query else asked
 
+    def _slots(self, at: Measurement, name: str) -> Bool[Tensor, "batch slot"]:
+        return at.choose(self.spans[name], at.call.key_tokens, f"the span {self.prefix + name!r}")
+
     def _span(self, at: Measurement, name: str) -> Span:
-        call, label = at.call, self.prefix + name
+        call = at.call
+        return at.once(
+            (id(self), name, call.key_tokens, call.first_key_slot),
+            lambda: Span(self._slots(at, name)[:, call.first_key_slot :], call.v.device),
+        )
 
-        def laid_out() -> Span:
-            slots = at.choose(self.spans[name], call.key_tokens, f"the span {label!r}")
-            at.facts.update([Fact(_ABSENT, label)] * (not slots.any(-1).all()))
-            return Span(slots[:, call.first_key_slot :], call.v.device)
+    def _new_tokens(self, at: Measurement) -> Float[Tensor, "inputs span"]:
+        """How many tokens of each span this call brings. An input lacks the span if they add up to 0."""
+        tokens = at.call.key_tokens
 
-        return at.once((id(self), name, call.key_tokens, call.first_key_slot), laid_out)
+        def counted() -> Tensor:
+            slots = torch.stack([self._slots(at, name)[:, tokens.past :] for name in self.spans], 1)
+            return (slots & tokens.counted[:, None]).sum(-1)
+
+        return at.per_input((id(self), "span tokens", tokens), counted)
 
     def _plan(self, at: Measurement) -> Callable[[], Sums]:
         call, attention, grams = at.call, at.call.attention, None
@@ -101,7 +112,8 @@ class AttentionTo(StreamedStatistic):
                 torch.stack([read.mass.mT, read.write, top.are_in(span.keys).to(attention.dtype)], 1)
                 for read, span in zip(reads, spans, strict=True)
             ]
-            rows, sums = torch.stack(by_span, 3), {"unwritten": at.row_count * (grams is None)}
+            rows = torch.stack(by_span, 3)
+            sums = {"unwritten": at.row_count * (grams is None), "tokens": self._new_tokens(at)}
             if not self.per_query:
                 at.show_tokens(
                     {"attention_to": rows[:, 0]} | ({} if grams is None else {"write_from": rows[:, 1]})
@@ -136,15 +148,14 @@ class AttentionTo(StreamedStatistic):
             places = torch.searchsorted(wanted, positions).where(positions >= 0, len(labels))
             terms = rows.new_full((*rows.shape[:-1], len(labels) + 1), torch.nan)
             terms = terms.scatter_(4, places[:, None, None, None].expand_as(rows), rows)[..., :-1]
+        has_span = sums["tokens"][:, None, None] > 0
+        terms = terms.where(has_span if labels is None else has_span[..., None], torch.nan)
         values = dict(zip(AttentionTo._keys, terms.unbind(1), strict=True))
         is_written = sums["unwritten"].view(-1, *[1] * (terms.ndim - 2)) == 0
         return values | {"write_from": values["write_from"].where(is_written, torch.nan)}
 
     def _notes(self, lengths: Mapping[int, int], facts: Collection[Fact]) -> list[str]:
-        absent = [name for name in self.spans if Fact(_ABSENT, self.prefix + name) in facts]
         return [
-            f"Some inputs have no token in the span {name!r}, and count as 0 in its means." for name in absent
-        ] + [
             f"write_from is NaN in layers {sorted(f.layer for f in facts if f[:2] == (_NO_WRITE, reason))}: {reason}."
             for reason in values_of(_NO_WRITE, facts)
         ]
