@@ -1,5 +1,3 @@
-import warnings
-
 import pytest
 import torch
 from edit_cases import CASES, INPUTS, spec
@@ -88,25 +86,6 @@ def test_nested_blocks_stack_outer_first():
     assert_close(
         logits[0], edited_run(model, INPUTS[0], [spec("route", matrix=matrix), spec("low_rank", rank=2)])[0]
     )
-
-
-def test_folded_value_biases_warn_where_they_change_the_edit():
-    model = tiny("gpt2")
-    folded, kept = (
-        bridge(model, compatibility=True),
-        bridge(model, compatibility=True, fold_value_biases=False),
-    )
-    with pytest.warns(hw.HeadwalkWarning, match="value biases folded"):
-        hw.intervene(folded, hw.AblateSink())
-    for hosted, mode in ((folded, "renormalize"), (kept, "drop")):
-        with (
-            warnings.catch_warnings(action="error", category=hw.HeadwalkWarning),
-            hw.intervene(hosted, hw.AblateSink(mode=mode)),
-        ):
-            assert_close(
-                hosted(IDS)[0].log_softmax(-1),
-                edited_run(model, INPUTS[0], [spec(mode, keys=[0])])[0].log_softmax(-1),
-            )
 
 
 def test_ov_and_qk_convert_to_factored_matrices():

@@ -11,7 +11,7 @@ import reference
 import torch
 from edit_cases import INPUTS, Boost, boosted, spec
 from edit_reference import assert_close, edited_run
-from models import HOSTS, attachments, in_host, logits_of, padded, tiny, token_lists
+from models import HOSTS, attachments, in_host, logits_of, padded, tiny, tiny_tokenizer, token_lists
 
 import headwalk as hw
 
@@ -81,11 +81,19 @@ def test_it_composes_with_blocks_and_stays_out_of_side_runs_and_copies():
     handle.remove()
 
 
-def test_running_the_cell_again_warns_and_detach_removes_all():
+def test_running_the_cell_again_is_refused_and_detach_removes_all():
     model = tiny("llama")
     before, first = attachments(model), hw.attach(model.model, hw.Temperature(2.0))
-    with pytest.warns(hw.HeadwalkWarning, match=r"Temperature\(2.0\) is on this model already"):
-        second = hw.attach(model, hw.Temperature(3.0))
+    for t in (2.0, 3.0):
+        with pytest.raises(hw.InputError, match=r"Temperature\(2.0\) is on this model already"):
+            hw.attach(model, hw.Temperature(t))
+    assert_close(
+        model(**BATCH).logits[0], edited_run(tiny("llama"), INPUTS[0], [spec("temperature", t=2.0)])[0]
+    )
+    second = hw.attach(model, hw.Temperature(3.0), compound=True)
+    assert_close(
+        model(**BATCH).logits[0], edited_run(tiny("llama"), INPUTS[0], [spec("temperature", t=6.0)])[0]
+    )
     assert hw.attached(model) == [first, second]
     hw.detach(model)
     assert attachments(model) == before
@@ -121,8 +129,24 @@ def test_mistakes_are_named_and_leave_nothing_behind():
     with pytest.raises(hw.InputError, match="stats="):
         handle.report()
     model(**BATCH)
-    with pytest.warns(hw.HeadwalkWarning, match="selected nothing"):
+    with pytest.raises(hw.InputError, match="selected nothing"):
         handle.remove()
+
+
+def test_a_misspelt_string_is_an_error_from_report_and_from_every_way_of_removing():
+    model, edit = tiny("llama"), hw.Knockout(None, hw.matching("x7", tokenizer=tiny_tokenizer()))
+    before = attachments(model)
+    for remove in (lambda handle: handle.remove(), lambda handle: hw.detach(model)):
+        other, handle = hw.attach(model, hw.Temperature(2.0)), hw.attach(model, edit, stats=hw.Sinks())
+        model(**BATCH)
+        for call in (type(handle).report, remove, type(handle).report):
+            with pytest.raises(hw.InputError, match=r"matching\('x7'\)"):
+                call(handle)
+        assert handle not in hw.attached(model)
+        other.remove()
+    with pytest.raises(ZeroDivisionError), hw.attach(model, edit):
+        model(**BATCH).logits.sum().item() / 0
+    assert attachments(model) == before
 
 
 def test_a_forgotten_handle_is_named_when_it_refuses_a_call():

@@ -2,18 +2,18 @@
 
 from collections.abc import Iterable
 
-from headwalk.errors import UnsupportedModelError, warn
+from headwalk.errors import InputError, UnsupportedModelError, warn
 from headwalk.hooks import Editor, Forward, LayerEdit, Sublayer
 from headwalk.hosts import Host
 from headwalk.interventions.base import Edit
-from headwalk.record.selection import Lookup, found_late, nothing_matched
+from headwalk.record.selection import Lookup, found_late, require_matched
 
 
 class Applier(Editor):
     """Fits each edit to the model when it is made, and hands the `Tap` their `LayerEdit`s in the order given."""
 
     def __init__(self, host: Host, edits: Iterable[Edit]) -> None:
-        given = {edit._plan(host): edit for edit in edits}
+        given = {edit._plan(host): edit for edit in edits if not edit._names_no_head}
         self.plans = {plan: edit._fitted(host, plan) for plan, edit in given.items()}
         # These hold something for each of their layers.
         self._prepared = [
@@ -67,18 +67,18 @@ class Applier(Editor):
         for message in found_late(self.lookups):
             warn(message)
 
-    def idle_edit(self) -> str | None:
-        """What to tell the user of an edit whose layers ran, but that never found anything to change."""
-        if unmatched := nothing_matched(self.lookups):
-            return unmatched
-        idle = next(
-            (edit for plan, edit in self.plans.items() if plan.ran and not plan.selected_something), None
-        )
-        return (
-            None
-            if idle is None
-            else (
-                f"{idle} selected nothing in any call of the block: its tokens are padding, out of range, cached "
-                "before the block or hidden by the mask, or its rows have no other key to renormalise over."
-            )
-        )
+    def require_effect(self) -> None:
+        """Refuse an edit whose layers have run, but that has not changed what it names."""
+        require_matched(self.lookups)
+        for plan, edit in self.plans.items():
+            if plan.ran and not plan.selected_something:
+                raise InputError(
+                    f"{edit} selected nothing in any call: its tokens are padding, out of range, cached "
+                    "before the block or hidden by the mask, or its rows have no other key to renormalise over."
+                )
+            if heads := plan.emptied_heads():
+                raise InputError(
+                    f"{edit} changed nothing in head {heads[0][1]} of layer {heads[0][0]}: it set whole rows to -inf, "
+                    "which leaves them no other key to renormalise over. To silence a head, use hw.AblateHeads, or "
+                    "return zeros from pattern."
+                )

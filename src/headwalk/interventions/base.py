@@ -13,7 +13,7 @@ from headwalk.geometry.ov import per_head
 from headwalk.hooks import Forward, LayerEdit, Sublayer
 from headwalk.hooks.builder import Amend, HeadOutputs, State
 from headwalk.hosts import Folding, Host
-from headwalk.interventions.choices import Heads
+from headwalk.interventions.head_choice import Heads
 from headwalk.interventions.methods import Method
 from headwalk.interventions.plan import Place, Plan
 from headwalk.interventions.tiling import Pairwise
@@ -35,7 +35,8 @@ class Edit:
 
     Args:
         layers: The model's own layer numbers. `None` is all, here and below.
-        heads: Head numbers, or (layer, head) pairs.
+        heads: Head numbers, (layer, head) pairs, names such as `"5.1"`, or `{layer: heads}`. An empty list is no
+            head, and leaves the model as it is.
         queries: Positions among the real tokens, a slice, a `[batch, pos]` mask, or a selector.
     """
 
@@ -104,6 +105,10 @@ class Edit:
         return Folding.NOTHING
 
     @property
+    def _names_no_head(self) -> bool:
+        return self.heads is not None and Heads.parse(self.heads) == Heads()
+
+    @property
     def _takes_all_layers(self) -> bool:
         return self.layers is None and (self.heads is None or not Heads.parse(self.heads).pairs)
 
@@ -111,6 +116,8 @@ class Edit:
         name, points, sublayers = type(self).__name__, self._points, host.select(self.layers)
         if not points:
             raise InputError(f"{name} edits nothing. Give the class one of the methods {', '.join(POINTS)}.")
+        if self._names_no_head:
+            raise InputError("heads is empty, so there is nothing to measure. Pass None for all of them.")
         if self.heads is not None and points & {"residual", "x"}:
             raise InputError(f"{name} edits a state that all heads share, so heads= cannot narrow it.")
         if self.queries is not None and self._edits_shared_values():

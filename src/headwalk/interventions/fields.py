@@ -1,18 +1,19 @@
 """What the built-in edits, each a frozen dataclass, are declared with."""
 
 import inspect
-import zlib
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, dataclass_transform
 
 from headwalk._typing import checked
 from headwalk.interventions.base import E, Edit
+from headwalk.record.fingerprints import digest
 
 
 def _as_written(edit: Edit) -> str:
+    """What the edit does, and then where. The mode always shows, since its default differs between edits."""
     shown, parameters = [], inspect.signature(type(edit)).parameters.values()
-    for p in sorted(parameters, key=lambda p: (p.kind, p.name not in ("mode", "reference", "order"))):
+    for p in sorted(parameters, key=lambda p: (p.kind, p.name in Edit.__dataclass_fields__)):
         value = getattr(edit, p.name, None)
         text = repr(list(value) if isinstance(value, tuple) else value)
         if p.kind is not p.KEYWORD_ONLY:
@@ -46,7 +47,7 @@ class Labelled:
 
     @classmethod
     def of(cls, name: str, content: bytes, value: Any, identity: Hashable = None) -> "Labelled":
-        return cls(f"{name} {zlib.crc32(content):08x}", value, identity)
+        return cls(f"{name} {digest(content)}", value, identity)
 
     def __repr__(self) -> str:
         return f"<{self.label}>"

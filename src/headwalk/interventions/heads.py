@@ -5,13 +5,12 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, InitVar, dataclass, field, replace
 from functools import partial
-from numbers import Number
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from headwalk._typing import HeadChoice, one_of
+from headwalk._typing import HeadChoice, Positions, one_of
 from headwalk.errors import InputError
 from headwalk.geometry.precision import fp64
 from headwalk.hooks.builder import Amend, HeadOutputs
@@ -25,30 +24,22 @@ from headwalk.interventions.base import Edit
 from headwalk.interventions.fields import Labelled, built_in, not_offered
 from headwalk.interventions.plan import Place, Plan
 from headwalk.interventions.values import with_mapped_values
-from headwalk.record import AttentionCall, EditTile, upload
+from headwalk.record import AttentionCall, EditTile, Selection, upload
 from headwalk.signals import Guarded
+
+_OTHER_ROWS = (
+    "The mean is over the rows of reference= that queries= chooses. To average over others, pass "
+    "reference_queries=, such as slice(None) for all."
+)
 
 
 def _labelled(inputs: Any, tokenizer: Any) -> Labelled:
-    inputs = list(inputs) if isinstance(inputs, Iterator) else inputs
-    try:
-        return Labelled.of("inputs", repr(_plain(inputs)).encode(), (copy.deepcopy(inputs), tokenizer))
-    except TypeError:
-        # Only running these can describe them, as with a DataLoader.
-        return Labelled(type(inputs).__name__, (inputs, tokenizer), id(inputs))
-
-
-def _plain(value: Any) -> Any:
-    """Nested lists, whose repr leaves nothing out."""
-    if isinstance(value, Tensor | np.ndarray):
-        return value.tolist()
-    if isinstance(value, dict):
-        return [(name, _plain(item)) for name, item in value.items()]
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if not isinstance(value, str | Number | range | None):
-        raise TypeError(f"the repr of a {type(value).__name__} may leave out its content")
-    return value
+    """Only running the inputs can describe them, so `_fitted` completes the label."""
+    if isinstance(inputs, Iterator):
+        inputs = list(inputs)
+    elif isinstance(inputs, list | dict | Tensor | np.ndarray):
+        inputs = copy.deepcopy(inputs)
+    return Labelled("inputs", (inputs, tokenizer), id(inputs))
 
 
 @built_in
@@ -56,9 +47,10 @@ class AblateHeads(Edit):
     """Replace the chosen heads' z.
 
     Args:
-        heads: Head numbers, or (layer, head) pairs.
-        mode: `"zero"`, or `"mean"`: each head's mean z over the real tokens of `reference`.
+        heads: As for `Edit`.
+        mode: `"zero"`, or `"mean"`: each head's mean z over the rows of `reference` that `queries` chooses.
         reference: Inputs as for `profile`. `intervene` runs them once, with no edit in force.
+        reference_queries: Other rows of `reference` to average over. `slice(None)` is all of its real tokens.
         tokenizer: For a `reference` of strings, unless the model has or names one.
     """
 
@@ -66,6 +58,7 @@ class AblateHeads(Edit):
     _: KW_ONLY
     mode: str = "zero"
     reference: Any = None
+    reference_queries: Positions | None = None
     tokenizer: InitVar[Any] = None
     _means: dict[int, Tensor] | None = not_offered()
 
@@ -75,6 +68,12 @@ class AblateHeads(Edit):
             raise InputError(
                 "mode='mean' needs reference= inputs to average over, and mode='zero' takes none."
             )
+        if self.reference_queries is not None:
+            if self.reference is None:
+                raise InputError(
+                    "reference_queries= chooses rows of reference=, which only mode='mean' takes."
+                )
+            self._set(reference_queries=Selection.parse(self.reference_queries, "reference_queries"))
         if not isinstance(self.reference, Labelled | None):
             self._set(reference=_labelled(self.reference, tokenizer))
 
@@ -92,18 +91,21 @@ class AblateHeads(Edit):
     def _fitted(self, host: Host, plan: Plan) -> Edit:
         if (reference := self.reference) is None:
             return self
-        # The hash of the inputs does not depend on their order or batching.
-        totals, content = _Totals(layers=[sublayer.layer for sublayer in plan.sublayers]), 0
+        layers = [sublayer.layer for sublayer in plan.sublayers]
+        rows = self.queries if self.reference_queries is None else self.reference_queries
+        totals, content = _Totals(layers=layers, queries=rows), 0
         with isolated(), inference(host), Guarded(partial(host.attached, Applier(host, [totals]))):
             for batch in Batcher(host, *reference.value).batches():
                 run_batch(host, batch, None)
+                # This does not depend on the inputs' order or batching.
                 content += batch.content_hash()
-        if reference.identity is not None:
-            reference = replace(reference, label=f"inputs {content % 2**64:016x}")
-        if idle := [sublayer.layer for sublayer in plan.sublayers if sublayer.layer not in totals.sums]:
+        if idle := [layer for layer in layers if layer not in totals.sums]:
             raise InputError(
                 f"reference= did not run layers {idle}, so they have no mean. A decoder needs labels."
             )
+        if empty := [layer for layer in layers if not totals.counts[layer]]:
+            raise InputError(f"{rows} chooses no token of reference= in layers {empty}. {_OTHER_ROWS}")
+        reference = replace(reference, label=f"inputs {content % 2**64:016x}")
         means = {layer: total.cpu() / totals.counts[layer] for layer, total in totals.sums.items()}
         return copy.copy(self)._set(reference=reference, _means=means)
 
@@ -124,7 +126,7 @@ class AblateHeads(Edit):
 
 @dataclass(frozen=True, eq=False)
 class _Totals(Edit):
-    """Changes nothing, and sums each layer's z over the real tokens."""
+    """Changes nothing, and sums each layer's z over the chosen rows."""
 
     sums: dict[int, Tensor] = field(default_factory=dict)
     counts: Counter[int] = field(default_factory=Counter)
@@ -134,7 +136,10 @@ class _Totals(Edit):
 
     def _edit_z(self, place: Place, z: HeadOutputs, call: AttentionCall) -> tuple[HeadOutputs, Amend]:
         require_finite_z(place.forward.flags, z, call.attention.visibility, place.layer)
-        real = call.tokens.counted
+        try:
+            real = call.tokens.counted & place.queries(call.tokens)
+        except InputError as error:
+            raise InputError(f"{self.queries} does not fit reference=. {error} {_OTHER_ROWS}") from None
         self.sums[place.layer] = self.sums.get(place.layer, 0) + fp64(z[real.to(z.device)]).sum(0)
         self.counts[place.layer] += int(real.sum())
         return z, lambda call: call

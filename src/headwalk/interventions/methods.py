@@ -55,9 +55,10 @@ class Method:
             found = (
                 f"{new.dtype} of shape {list(new.shape)}" if isinstance(new, Tensor) else type(new).__name__
             )
+            hint = "" if tile.mask is None else _ONLY_SOME
             raise InputError(
                 f"{self.name} returned {found} in layer {tile.layer}. It must return a float tensor of the shape "
-                f"that it was given, {list(given.shape)}.{_ONLY_SOME * (tile.mask is not None)}"
+                f"that it was given, {list(given.shape)}.{hint}"
             )
         return new.to(given)
 
@@ -104,9 +105,16 @@ class Method:
             filler = ~tile.mask.any(-1, keepdim=True) / old.shape[3]
             chosen = chosen & tile.mask
             return torch.where(chosen, self._applied(old.where(tile.mask, filler.to(old)), chosen, tile), old)
-        new = self._applied(old.masked_fill(~tile.mask, MASKED_SCORE), chosen & tile.mask, tile)
+        given = old.masked_fill(~tile.mask, MASKED_SCORE)
+        new = self._applied(given, chosen & tile.mask, tile)
         # A row that would have no key left stays as it was.
         has_key = (is_scored(new) & tile.mask).any(-1, keepdim=True)
+        if self.is_users:
+            # A row with one key, such as a causal model's first, is emptied by any removal.
+            emptied = ~has_key & (tile.mask.sum(-1, keepdim=True) > 1)
+            self.place.plan.note_scores(
+                tile.layer, emptied.any((0, 2, 3)), (has_key & (new != given)).any((0, 2, 3))
+            )
         return torch.where(tile.mask & has_key, new.clamp(min=torch.finfo(new.dtype).min), old)
 
     def at_edges(self, call: AttentionCall, edges: EdgeSet) -> AttentionCall:

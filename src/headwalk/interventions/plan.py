@@ -9,7 +9,7 @@ from torch import Tensor
 from headwalk.errors import InputError
 from headwalk.hooks import Forward, Sublayer
 from headwalk.record import AttentionCall, Selection, Tokens
-from headwalk.record.selection import Lookup
+from headwalk.record.selection import Lookup, misjudged_rows
 
 
 def head_mask(numbers: list[int], count: int, layer: int) -> Bool[Tensor, "head"]:
@@ -36,6 +36,20 @@ class Plan:
     lookups: set[Lookup] = field(default_factory=set)
     # The layers and points at which the edit has been seen not to depend on the tiling.
     checked: set[tuple[int, str]] = field(default_factory=set)
+    # By layer, `[2, head]`: whether a user's `scores` has taken all of a row's keys, and whether it has changed a row.
+    outcomes: dict[int, Tensor] = field(default_factory=dict)
+
+    def note_scores(self, layer: int, emptied: Bool[Tensor, "head"], changed: Bool[Tensor, "head"]) -> None:
+        now = torch.stack([emptied, changed])
+        self.outcomes[layer] = now | self.outcomes.get(layer, now).to(now.device)
+
+    def emptied_heads(self) -> list[tuple[int, int]]:
+        """Those that ran unedited, since the only rows that the edit touched would have had no key left."""
+        return [
+            (layer, head)
+            for layer, (emptied, changed) in sorted(self.outcomes.items())
+            for head in (emptied & ~changed).nonzero()[:, 0].tolist()
+        ]
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +66,10 @@ class Place:
         return head_mask(numbers, call.attention.shape[1], self.layer)
 
     def queries(self, tokens: Tokens) -> Bool[Tensor, "batch query"]:
-        return self.choose(self.plan.queries, tokens)[:, tokens.past :]
+        chosen = self.choose(self.plan.queries, tokens)
+        if self.plan.queries is not None:
+            self.plan.lookups |= misjudged_rows(self.plan.queries.choose(tokens).lookups)
+        return chosen[:, tokens.past :]
 
     def choose(self, selection: Selection | None, tokens: Tokens) -> Bool[Tensor, "batch slot"]:
         if selection is None:

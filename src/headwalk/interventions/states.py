@@ -75,7 +75,10 @@ class ScaleToken(Edit):
         return ("residual",) if self.site == "residual" else ("x",)
 
     def _changed_by(self) -> Folding:
-        return Folding.NOTHING if self.site == "residual" else Folding.NORMS_FOLDED
+        if self.site == "attention_input":
+            return Folding.NORMS_FOLDED
+        # Centring moves every coordinate alike, which the model cannot see until only some of them are scaled.
+        return Folding.NOTHING if self.dims is None else Folding.OUTPUTS_CENTRED
 
     def _tokens(self, place: Place, tokens: Tokens) -> Bool[Tensor, "batch query"]:
         return Target.parse(self.target).slots(place.forward, tokens, self.seed, place.plan.lookups)[

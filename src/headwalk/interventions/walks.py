@@ -44,12 +44,12 @@ class _Removal(Edit):
     def _in_closed_form(self, place: Place, call: AttentionCall) -> AttentionCall | None:
         attention, drops = call.attention, self.mode == "drop"
         rows, keys = place.rows(call), self._keys(place, call)
-        if attention.pattern_rewrites if drops else attention.score_rewrites:
-            return None
         unedited = replace(attention, masked=(), score_rewrites=())
         rows = rows if drops else rows & sees_any(unedited, keys)
         if not place.note(rows & sees_any(unedited, keys if drops else ~keys)):
             return call
+        if attention.pattern_rewrites if drops else attention.score_rewrites:
+            return None
         rows = rows if drops else rows & sees_any(attention, ~keys)
         is_whole = takes_whole_heads(rows, call)
         edges = EdgeSet(upload(rows, attention.device), upload(keys, attention.device), is_whole)
@@ -132,7 +132,10 @@ class ScaleAttention(Edit):
 
     def _in_closed_form(self, place: Place, call: AttentionCall) -> AttentionCall | None:
         unedited = replace(call.attention, masked=(), score_rewrites=())
-        has_edges = place.note(place.rows(call) & sees_any(unedited, self._keys(place, call)))
+        keys = self._keys(place, call)
+        rows = place.rows(call) & sees_any(unedited, keys)
+        # As under `Knockout`, a row that would have no key left stays as it was.
+        has_edges = place.note(rows if self.factor else rows & sees_any(unedited, ~keys))
         return None if has_edges and self.factor != 1 else call
 
 

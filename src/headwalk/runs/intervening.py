@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from headwalk.errors import InputError, warn
+from headwalk.errors import InputError, NotApplicableError
 from headwalk.hosts import Folding, Host, find_host
 from headwalk.interventions import Edit
 from headwalk.interventions.applier import Applier
@@ -16,52 +16,71 @@ class Intervention(Attachment):
     """What `intervene` returns. It may be entered again."""
 
     def __init__(self, host: Host, edits: list[Edit], quiet: bool = False) -> None:
-        """An experiment is `quiet`: it warns once for all its runs, and one of its batches may lack an edge."""
+        """An experiment is `quiet`: it checks once for all its runs, and one of its batches may lack an edge."""
         self._quiet = quiet
         if not quiet:
-            warn_of_convention(host, edits)
+            require_same_meaning(host, edits)
         self._applier = Applier(host, edits)
         super().__init__(host, self._applier)
 
     @shielded
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
-        if error[0] is not None or self._quiet:
-            return
-        if not self._applier.saw_forward and self._applier.missed_other_thread:
-            raise InputError(
-                f"{self._applier.describe()[0]} selected nothing: the model ran only in another thread, unedited. "
-                "A block acts in the thread that opened it, so open hw.intervene in that thread."
-            )
-        if not self._applier.saw_forward:
-            warn(
-                "The model never ran inside hw.intervene, so nothing was edited. Call it in the same thread."
-            )
-        self._require_some_effect()
+        if error[0] is None and not self._quiet:
+            self._require_some_effect()
 
     def _require_some_effect(self) -> None:
+        if self._applier.missed_other_thread:
+            raise InputError(
+                f"{self._applier.describe()[0]} missed a call of the model in another thread, which ran unedited. A "
+                "block acts in the thread that opened it, so open hw.intervene in that thread, or use hw.attach, "
+                "which acts in all."
+            )
+        if self._applier.plans and not self._applier.saw_forward:
+            raise InputError(
+                f"{self._applier.describe()[0]} edited nothing: its layers never ran inside hw.intervene. Call the "
+                "model that you passed, and not a copy of it, before the block ends. A generator runs only as it is "
+                "read. hw.attach leaves an edit on."
+            )
+        self._applier.require_effect()
         self._applier.warn_of_late_matches()
-        if idle := self._applier.idle_edit():
-            raise InputError(idle)
 
 
-def warn_of_convention(host: Host, edits: Iterable[Edit]) -> None:
-    sensitive = [edit for edit in edits if edit._changed_by()]
+# The option of TransformerLens that leaves each kind of processing out.
+_OPTIONS = {
+    Folding.NORMS_FOLDED: "fold_ln=False",
+    Folding.OUTPUTS_CENTRED: "center_writing_weights=False",
+    Folding.VALUE_BIASES_FOLDED: "fold_value_biases=False",
+    Folding.PROCESSED: "no_processing=True",
+}
+
+
+def require_same_meaning(host: Host, edits: Iterable[Edit]) -> None:
+    """Refuse an edit that would do something else on the original weights, which processing does not keep."""
+    sensitive = [edit for edit in edits if edit._changed_by() and not edit._names_no_head]
     folding = host.folding() if sensitive else Folding.NOTHING
     for edit in sensitive:
-        if changes := edit._changed_by() & folding:
-            warn(
-                f"This model has its {changes.in_words(' and ')}, so {type(edit).__name__} does not do what it would "
-                "on the original weights. Process the weights with fold_value_biases=False and fold_ln=False "
-                "to match them."
+        if changes := (edit._changed_by() | Folding.PROCESSED) & folding:
+            mode = getattr(edit, "mode", "")
+            what = f"mode {mode!r}" if mode else type(edit).__name__
+            other = {"drop": "renormalize", "zero": "mean"}.get(mode)
+            raise NotApplicableError(
+                f"TransformerLens has changed this model's weights ({changes.in_words()}), so {what} would not do "
+                f"what it does to the original model. Load it again with {' and '.join(_OPTIONS[c] for c in changes)}, "
+                "in enable_compatibility_mode or from_pretrained"
+                + (f"; or use the mode {other!r}, which is not affected." if other else ".")
             )
+
+
+warn_of_convention = require_same_meaning
 
 
 def flat_edits(edits: Iterable[Any], caller: str) -> list[Edit]:
     flat = [edit for item in edits for edit in (item if isinstance(item, list | tuple) else [item])]
     for edit in flat:
         if not isinstance(edit, Edit):
-            hint = " Statistics go in stats=, of hw.attach or hw.watch." * isinstance(edit, Statistic)
+            is_statistic = isinstance(edit, Statistic)
+            hint = " Statistics go in stats=, of hw.attach or hw.watch." if is_statistic else ""
             raise InputError(f"{caller} takes edits such as hw.AblateSink(), not {edit!r}.{hint}")
     return flat
 
