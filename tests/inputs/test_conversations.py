@@ -1,14 +1,22 @@
 """Conversations go through the tokenizer's chat template."""
 
 import json
+from datetime import datetime
 
 import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import reference
 from models import TEMPLATE, tiny, tiny_tokenizer, token_lists, words
 from torch.utils.data import DataLoader
 
 import headwalk as hw
+from headwalk.hosts import find_host
+from headwalk.inputs.batches import Batcher
+from headwalk.inputs.encoding import rendered
+from headwalk.inputs.files import read_inputs
+from headwalk.inputs.items import Sorter
 
 MODEL = tiny("llama")
 TURNS = token_lists(5, 6, 4, 7)
@@ -85,7 +93,53 @@ def test_what_is_unclear_is_refused_or_announced():
             profile(DataLoader(inputs, batch_size=2))
     with pytest.raises(hw.InputError, match="chat_template"):
         profile(TALKS).merge(profile(TALKS, TEMPLATE + " w7"))
-    with pytest.warns(hw.HeadwalkWarning, match="both 'prompt' and 'messages'"):
-        assert (
-            profile([{"prompt": words(IDS[0][1:]), "messages": TALKS[0]}]).protocol["chat_template"] is None
-        )
+    with pytest.raises(hw.InputError, match="both 'prompt' and 'messages'"):
+        profile([{"prompt": words(IDS[0][1:]), "messages": TALKS[0]}])
+    with pytest.raises(hw.InputError, match="both 'input' and 'instruction'"):
+        profile([{"instruction": "w7 w8", "input": "w9"}])
+
+
+def tool_record(name, **arguments):
+    schema = {"type": "object", "properties": {argument: {"type": "string"} for argument in arguments}}
+    call = {"type": "function", "function": {"name": name, "arguments": arguments}}
+    return {
+        "messages": [{"role": "user", "content": "w7"}, {"role": "assistant", "tool_calls": [call]}],
+        "tools": [{"type": "function", "function": {"name": name, "parameters": schema}}],
+    }
+
+
+def rendered_texts(inputs):
+    """What a template that prints all it is given makes of each input."""
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = "{{ tools | tojson }} {{ messages | tojson }}"
+    rows = Sorter(False, lambda item: None, lambda ids: ids).items(inputs)
+    return [rendered(tokenizer, row.content, datetime.now()) for row in rows]
+
+
+def test_tool_calls_give_the_same_text_from_any_store(tmp_path):
+    records = [tool_record("weather", city="Oslo"), tool_record("ferry", port="Hull", day="Friday")]
+    expected = [f"{json.dumps(record['tools'])} {json.dumps(record['messages'])}" for record in records]
+    as_text = [{**record, "tools": json.dumps(record["tools"])} for record in records]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, as_text)))
+    pq.write_table(table := pa.Table.from_pylist(records), tmp_path / "a.parquet")
+    datasets.Dataset.from_list(records).to_parquet(tmp_path / "b.parquet")
+    for inputs in (
+        records,
+        as_text,
+        datasets.Dataset(table),
+        datasets.Dataset(table)[:],
+        table.to_pandas().to_dict("records"),
+        *(read_inputs(tmp_path / name) for name in ("a.jsonl", "a.parquet", "b.parquet")),
+    ):
+        assert rendered_texts(inputs) == expected
+    assert '"city": null' in rendered_texts([tool_record("weather", city=None)])[0]
+    with pytest.raises(hw.InputError, match="tools must be a list"):
+        rendered_texts([{**records[0], "tools": "weather, ferry"}])
+
+
+def test_a_template_sees_the_time_at_which_the_run_began():
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = "{% if strftime_now is defined %}w{{ strftime_now('%d') }}{% endif %} w5"
+    batcher = Batcher(find_host(MODEL), TALKS, tokenizer)
+    batcher.started = datetime(2020, 2, 29)
+    assert batcher.batches()[0].payload["input_ids"].tolist() == [[29, 5]] * 2

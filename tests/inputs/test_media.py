@@ -1,4 +1,6 @@
 import io
+import struct
+import zlib
 
 import datasets
 import numpy as np
@@ -129,16 +131,46 @@ def test_images_in_other_modes_give_what_the_plain_one_gives():
     assert_same_inputs(of_vit(list(odd)), profile(VIT, [pixels(image) for image in plain]))
 
 
-def test_transparency_further_frames_and_unused_bits_are_noted():
+def test_transparency_and_further_frames_are_noted():
     clear = IMAGES[0].copy()
     clear.putalpha(0)
     with pytest.warns(hw.HeadwalkWarning, match="made white"):
         assert_same_inputs(of_vit([clear]), of_vit([Image.new("RGB", (12, 12), "white")]))
-    with pytest.warns(hw.HeadwalkWarning, match="almost black"):
-        of_vit([Image.new("I;16", (12, 12), 4000)])
     with pytest.warns(hw.HeadwalkWarning, match="several frames"):
         pages = reopened(IMAGES[0].copy(), "tiff", save_all=True, append_images=pictures(1, seed=1))
         assert_same_inputs(of_vit([pages]), of_vit(IMAGES[:1]))
+
+
+@pytest.mark.parametrize("bits", [10, 12, 13, 14])
+def test_fewer_bits_in_a_16_bit_image_need_their_white_level(bits):
+    grey, white = IMAGES[0].convert("L"), 2**bits - 1
+    deep = reopened(Image.fromarray((np.asarray(grey) / 255 * white).round().astype(np.uint16)))
+    with pytest.raises(hw.InputError, match=r"nearly black.*white_level"):
+        of_vit([deep])
+    floats = Image.fromarray(np.asarray(grey, dtype=np.float32) / 255)
+    rows = [{"image": deep, "white_level": white}, {"image": floats, "white_level": 1}]
+    assert_same_inputs(of_vit(rows), of_vit([grey, grey]))
+
+
+def colour_png(samples):
+    """With 16 bits a channel, which Pillow cannot write."""
+
+    def chunk(kind, body):
+        return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+
+    head = struct.pack(">IIBBBBB", samples.shape[1], samples.shape[0], 16, 2, 0, 0, 0)
+    rows = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in samples))
+    content = b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", head) + chunk(b"IDAT", rows) + chunk(b"IEND", b"")
+    return Image.open(io.BytesIO(content))
+
+
+def test_12_bit_colour_and_thin_strips_are_refused():
+    samples = np.asarray(IMAGES[0]).astype(np.uint16)
+    assert_same_inputs(of_vit([colour_png(samples * 257)]), of_vit(IMAGES[:1]))
+    with pytest.raises(hw.InputError, match=r"16-bit colour.*nearly black"):
+        of_vit([colour_png(samples * 16)])
+    with pytest.raises(hw.InputError, match=r"20000 x 1 pixels.*at most 100 times"):
+        of_vit([reopened(Image.new("RGB", (20000, 1)))])
 
 
 def test_a_model_of_one_channel_gets_grey_images():

@@ -34,6 +34,8 @@ class PadTokens:
     fillers: frozenset[int] = frozenset()
     starts: frozenset[int] = frozenset()
     ends: frozenset[int] = frozenset()
+    # For a model that was trained on padding with no mask, such as SigLIP.
+    reads_padding: bool = False
 
     @classmethod
     def of(cls, *sources: Any) -> "PadTokens":
@@ -41,9 +43,16 @@ class PadTokens:
         marks = _named(sources, "bos", "eos")
         return cls(_named(sources, "pad", "eos"), marks | _named(sources, "decoder_start"), marks)
 
+    def with_tokenizer(self, tokenizer: Any) -> "PadTokens":
+        """A config often names no pad token, or another than the tokenizer's."""
+        if self.reads_padding:
+            return self
+        own = PadTokens.of(tokenizer)
+        return PadTokens(self.fillers | own.fillers, self.starts | own.starts, self.ends | own.ends)
+
     def surely_padded(self, ids: Int[Tensor, "batch slot"]) -> bool:
         """Whether a row begins or ends in what can only be padding. For ids on the CPU."""
-        if self.fillers.isdisjoint(ids[:, :1].flatten().tolist() + ids[:, -1:].flatten().tolist()):
+        if not self._has_filler_at_an_end(ids):
             return False
         for rows, marks in ((ids, self.starts), (ids.flip(1), self.ends)):
             for token in self.fillers:
@@ -55,12 +64,17 @@ class PadTokens:
     def real(self, ids: Int[Tensor, "batch slot"], bos: int | None = None) -> Bool[Tensor, "batch slot"]:
         """The slots that are not padding. `bos` is the token with which the model's texts begin, if there is one."""
         ids = ids.cpu()
+        if not self._has_filler_at_an_end(ids):
+            return torch.ones(ids.shape, dtype=torch.bool, device="cpu")
         before = self._pads_at_start(ids, self.starts, bos)
         after = self._pads_at_start(ids.flip(1), self.ends, None)
         slots = torch.arange(ids.shape[1], device="cpu")
         real = (slots >= before[:, None]) & (slots < ids.shape[1] - after[:, None])
         # With no text anywhere, these tokens are the text.
         return real if real.any() else ~real
+
+    def _has_filler_at_an_end(self, ids: Int[Tensor, "batch slot"]) -> bool:
+        return not self.fillers.isdisjoint(ids[:, :1].flatten().tolist() + ids[:, -1:].flatten().tolist())
 
     def _pads_at_start(
         self, ids: Int[Tensor, "batch slot"], marks: frozenset[int], added: int | None

@@ -4,6 +4,7 @@ import copy
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -11,9 +12,10 @@ from typing import Any
 import torch
 from jaxtyping import Int
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from headwalk.errors import InputError
-from headwalk.hooks.documents import Boundaries, ends_in_padding
+from headwalk.hooks.documents import Boundaries
 from headwalk.hooks.masks import is_pairwise
 from headwalk.hosts import Host
 from headwalk.hosts.processors import tokenizer_in
@@ -21,11 +23,19 @@ from headwalk.hosts.pytorch.graph_inputs import is_graph, is_graph_batch
 from headwalk.hosts.pytorch.node_types import node_count
 from headwalk.inputs.conversations import Conversation
 from headwalk.inputs.encoding import Encoder
-from headwalk.inputs.fillers import FillerRuns
-from headwalk.inputs.items import as_ids, is_ids, items
+from headwalk.inputs.items import Row, Sorter, as_ids, is_ids, is_per_token
 from headwalk.inputs.media import Media
-from headwalk.inputs.processing import TOKENS_PER_IMAGE, Processed, Processing, collated
-from headwalk.inputs.ready import Fields, can_be_split, documents_of, padded_right, real_slots
+from headwalk.inputs.processing import TOKENS_PER_IMAGE, Processed, Processing, closes_last_turn, collated
+from headwalk.inputs.ready import (
+    UNSCORED,
+    Fields,
+    can_be_split,
+    documents_of,
+    padded_right,
+    real_slots,
+    with_bos,
+)
+from headwalk.inputs.token_ids import TokenIds
 from headwalk.record import GivenLayout
 from headwalk.record.fingerprints import bytes_of, digest, fingerprint
 from headwalk.record.roster import Roster
@@ -113,6 +123,13 @@ def _length(single: Any) -> int:
     return node_count(single) if is_graph(single) else single.numel()
 
 
+def _lengths(fields: Fields) -> list[int]:
+    """Of the inputs in a ready batch."""
+    real = real_slots(fields["input_ids"], fields.get("attention_mask"))
+    packing = Boundaries.among(fields).intended(real)
+    return (real.sum(-1) if packing is None else packing.widths).tolist()
+
+
 def _kind(single: Any) -> Any:
     """Only inputs of one kind share a batch."""
     if isinstance(single, Processed):
@@ -150,9 +167,18 @@ class Batcher:
         self._context = min(filter(None, (host.context_length for host in self._readers)), default=None)
         self._budget = _CPU_TOKENS if host.device.type == "cpu" else _ACCELERATOR_TOKENS
         self._empty = 0
-        self._saw_strings = self._saw_ids = self._saw_unmarked_padding = False
+        self._saw_strings = self._saw_ids = False
         self._template: str | None = None
-        self._filler_runs = FillerRuns(host.fillers)
+        self._ids = TokenIds(host, self.roster.tokenizer, bos)
+
+    @property
+    def started(self) -> datetime:
+        """The time, to a chat template that prints it. A resumed run sets this to when the run began."""
+        return self._processing.started
+
+    @started.setter
+    def started(self, moment: datetime) -> None:
+        self._processing.started = moment
 
     @property
     def _batch_size(self) -> int | None:
@@ -169,6 +195,8 @@ class Batcher:
         template = self._template or processing.template
         if self._saw_strings:
             bos = self.encoder.adds_bos
+        elif self._saw_ids and self._bos is not None:
+            bos = self._bos
         elif len(processing.starts_with_bos) == 1 and template is None:
             (bos,) = processing.starts_with_bos
         elif template is not None:
@@ -182,18 +210,8 @@ class Batcher:
         return isinstance(self._inputs, list | tuple | Tensor)
 
     def notes(self) -> list[str]:
-        notes = [f"{self._empty} empty input{'s were' if self._empty > 1 else ' was'} left out."] * bool(
-            self._empty
-        )
-        if self._saw_unmarked_padding:
-            notes.append(
-                "Some packed rows end in pad tokens that nothing marks as padding, so they count as part of the last "
-                "document. Add an attention_mask that is 0 there."
-            )
-        notes += [*self._filler_runs.notes(), *self._processing.notes]
-        return notes + ["bos=True applies to strings only; token ids were used as given."] * bool(
-            self._bos and self._saw_ids
-        )
+        left_out = f"{self._empty} empty {'inputs were' if self._empty > 1 else 'input was'} left out."
+        return [left_out, *self._processing.notes] if self._empty else list(self._processing.notes)
 
     def batches(self) -> Iterable[Batch]:
         """A list where the inputs are in memory, so that a bad one fails before the model runs."""
@@ -220,7 +238,7 @@ class Batcher:
         waiting: dict[int, Any] = {}
         number = self._empty = 0
         is_counted = True
-        for item in items(self._inputs, self._opaque_allowed, self._media_in):
+        for item in Sorter(self._opaque_allowed, self._media_in, self._ids.real).items(self._inputs):
             single = self._single(item, number)
             if single is not None and not _length(single):
                 self._empty, number = self._empty + 1, number + 1
@@ -249,49 +267,87 @@ class Batcher:
         is_left = self._opaque_allowed and not self._processing.processor.is_given
         return None if is_left else self._processing.recognizer(item)
 
-    def _processed(self, media: Media, number: int) -> Processed | Tensor:
+    def _processed(self, media: Media, number: int) -> Processed:
         is_first, single = not self._processing.has_run, self._processing(media, number)
         if is_first and single.others and self._readers[1] is not self._host:
             self._processing.require_agreement(self._readers[1], media, single, number)
-        if (ids := single.tokens.get("input_ids")) is None:
-            return single
-        self._check_tokens(ids, len(ids), f"Input {number}", bool(media.images or media.audio))
-        return ids if len(single.tokens) == 2 and not single.others and not single.extras else single
+        if (ids := single.tokens.get("input_ids")) is not None:
+            self._check_tokens(ids, len(ids), f"Input {number}", bool(media.images or media.audio))
+        return single
 
     def _single(self, item: Any, number: int) -> Any:
-        """One input's tokens, pixels, graph or processed fields; None for a ready batch."""
+        """One input's processed fields, pixels or graph; None for a ready batch."""
         if is_graph(item):
             return None if is_graph_batch(item) else item
-        if isinstance(item, str) and self._processing.holder is not None:
-            item = Media(item)
-        elif isinstance(item, Conversation):
-            item = self._processing.of_conversation(item) or item
         if isinstance(item, Media):
             return self._processed(item, number)
-        if isinstance(item, str):
-            self._saw_strings = True
-            # A huge text is refused as soon as it passes the context, rather than once it is all tokens.
-            is_huge = self._max_length is None and self._context is not None and len(item) > _HUGE_TEXT
-            ids = self.encoder.encode(item, (self._context or 0) + 1 if is_huge else self._max_length)
-            if is_huge and len(ids) > (self._context or 0):
-                raise InputError(
-                    f"Input {number} has {len(item):,} characters, far more than the model's context of "
-                    f"{self._context} tokens. Set max_length to cut it."
-                )
-        elif isinstance(item, Conversation):
-            options = self._processing.template_options(item)
-            ids = self.encoder.encode_conversation(item, number, **options)[: self._max_length]
-            self._template = self.encoder.template
-        elif is_ids(item):
-            self._saw_ids = True
-            ids = as_ids(item[: self._max_length], number)
-            self._filler_runs.add(ids)
-        else:
+        if not isinstance(item, Row):
             is_image = isinstance(item, Tensor) and item.ndim == 3 and not self._opaque_allowed
             return item if is_image else None
-        tokens = torch.tensor(ids, dtype=torch.long, device="cpu")
-        self._check_tokens(tokens, len(ids), f"Input {number}")
-        return tokens
+        content = item.content
+        if isinstance(content, str) and self._processing.holder is not None:
+            return self._processed(Media(content, extras=item.extras), number)
+        if isinstance(content, Conversation) and (media := self._processing.of_conversation(content)):
+            return self._processed(replace(media, extras=item.extras), number)
+        if isinstance(content, str):
+            single = self._of_text(content, number)
+        elif isinstance(content, Conversation):
+            single = self._of_conversation(content, number)
+        else:
+            single = self._of_ids(item)
+        self._check_tokens(single.tokens["input_ids"], single.length, f"Input {number}")
+        extras = {name: value for name, value in item.extras.items() if name not in single.tokens}
+        if self._is_for_decoder("labels") and is_ids(extras.get("labels")):
+            single = replace(single, tokens={**single.tokens, "labels": as_ids(extras.pop("labels"))})
+        return replace(single, extras=extras)
+
+    def _of_tokens(self, ids: Tensor, labels: Tensor | None = None) -> Processed:
+        """Cut to `max_length`."""
+        tokens = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        tokens |= {} if labels is None else {"labels": labels}
+        tokens = {name: values[: self._max_length] for name, values in tokens.items()}
+        length = len(tokens["input_ids"])
+        return Processed(tokens, length=length, is_cut=length < len(ids))
+
+    def _of_text(self, text: str, number: int) -> Processed:
+        self._saw_strings = True
+        # A huge text is refused as soon as it passes the context, rather than once it is all tokens.
+        limit = self._context if self._max_length is None and len(text) > _HUGE_TEXT else self._max_length
+        ids = self.encoder.encode(text, None if limit is None else limit + 1)
+        is_cut = limit is not None and len(ids) > limit
+        if is_cut and self._max_length is None:
+            raise InputError(
+                f"Input {number} has {len(text):,} characters, far more than the model's context of "
+                f"{self._context} tokens. Set max_length to cut it."
+            )
+        return replace(self._of_tokens(as_ids(self.encoder.shortened(ids, limit))), is_cut=is_cut)
+
+    def _of_conversation(self, talk: Conversation, number: int) -> Processed:
+        options = self._processing.template_options(talk)
+        ids = self.encoder.encode_conversation(talk, number, self.started, **options)
+        self._template = self.encoder.template
+        return replace(self._of_tokens(as_ids(ids)), is_closed=closes_last_turn(options))
+
+    def _of_ids(self, row: Row) -> Processed:
+        """Without their padding, and under the user's `bos`. Labels for each token follow the tokens."""
+        self._saw_ids = True
+        given, labels = as_ids(row.content), row.extras.get("labels")
+        real = self._ids.real(given[None])[0] if row.real is None else torch.as_tensor(row.real, device="cpu")
+        slots = real.nonzero()[:, 0]
+        has_bos = self._bos is not None and given[slots[:1]].tolist() == [self._ids.bos_id]
+        slots = slots[1:] if has_bos and not self._bos else slots
+        ids = given[slots]
+        follows = is_per_token(labels, given) and not self._is_for_decoder("labels")
+        labels = as_ids(labels)[slots] if follows else None
+        if self._bos and not has_bos and len(ids):
+            labels = None if labels is None else torch.cat([labels.new_tensor([UNSCORED]), labels])
+            return self._of_tokens(torch.cat([ids.new_tensor([self._ids.bos_id]), ids]), labels)
+        single = self._of_tokens(ids, labels)
+        if row.place is None:
+            return single
+        number, rows = row.place
+        layout = GivenLayout((number * len(given) + slots)[None, : single.length], (rows, len(given)))
+        return replace(single, layout=layout)
 
     def _check_tokens(self, ids: Tensor, length: int, label: str, has_media: bool = False) -> None:
         limit = self._context
@@ -326,17 +382,18 @@ class Batcher:
         rows, numbers = list(waiting.values()), torch.tensor(list(waiting), device="cpu")
         if is_graph(rows[0]):
             return Batch(self._host.collate(rows), numbers)
-        if isinstance(rows[0], Processed):
-            fields, extras = collated(rows, self._host.pad_id)
-            return Batch(fields, numbers, extras)
-        if rows[0].ndim > 1:
+        if isinstance(rows[0], Tensor):
             return Batch({"pixel_values": torch.stack(rows)}, numbers)
-        ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=self._host.pad_id)
-        mask = (
-            torch.arange(ids.shape[1], device="cpu")
-            < torch.tensor([len(row) for row in rows], device="cpu")[:, None]
-        )
-        return Batch({"input_ids": ids, "attention_mask": mask.long()}, numbers)
+        fields, extras = collated(rows, self._host.pad_id)
+        if "labels" in fields and not self._is_for_decoder("labels"):
+            extras["labels"] = fields.pop("labels")
+        layout = None
+        if all(row.layout is not None and row.layout.shape == rows[0].layout.shape for row in rows):
+            slots = pad_sequence([row.layout.slots[0] for row in rows], batch_first=True)
+            layout = rows[0].layout._replace(slots=slots)
+        cut = frozenset(number for number, row in waiting.items() if row.is_cut)
+        closed = frozenset(number for number, row in waiting.items() if row.is_closed)
+        return Batch(fields, numbers, extras, layout, cut=cut, closed=closed)
 
     def _ready(self, item: Any, number: int) -> Iterator[Batch]:
         if is_graph(item):
@@ -351,22 +408,34 @@ class Batcher:
         else:
             self._saw_ids = True
             for fields, layout in self._unpacked(dict(item)):
-                fields, layout = padded_right(fields, layout, self._max_length, self._is_for_decoder)
-                ids = fields["input_ids"]
-                real = real_slots(ids, fields.get("attention_mask"))
-                packing = Boundaries.among(fields).intended(real)
-                for row in ids.tolist() if "attention_mask" not in fields else ():
-                    self._filler_runs.add(row)
-                lengths = real.sum(-1) if packing is None else packing.widths
-                self._check_tokens(ids, int(lengths.max()), f"The batch that starts at input {number}")
-                yield self._batch_of(fields, number, len(lengths), layout)
-                number += len(lengths)
+                batch = self._tidied(fields, layout, number)
+                yield batch
+                number += batch.size
+
+    def _tidied(self, fields: Fields, layout: GivenLayout | None, number: int) -> Batch:
+        """Padded on the right, and under the user's `bos` and `max_length`."""
+        stays = self._is_for_decoder
+        fields, layout = padded_right(fields, layout, None, stays)
+        if self._bos is not None and self._ids.bos_id is not None:
+            fields, layout = with_bos(fields, layout, self._ids.bos_id, self._bos, stays)
+        whole = lengths = _lengths(fields)
+        if self._max_length is not None:
+            fields, layout = padded_right(fields, layout, self._max_length, stays)
+            lengths = _lengths(fields)
+        self._check_tokens(fields["input_ids"], max(lengths), f"The batch that starts at input {number}")
+        cut = frozenset(number + row for row, length in enumerate(lengths) if length < whole[row])
+        return replace(self._batch_of(fields, number, len(lengths), layout), cut=cut)
 
     def _unpacked(self, fields: Fields) -> Iterator[tuple[Fields, GivenLayout]]:
         """Whether a model keeps packed documents apart depends on how it is called, so each gets its own row."""
         ids = fields["input_ids"]
         boundaries, given = Boundaries.among(fields), real_slots(ids, mask := fields.get("attention_mask"))
         real = boundaries.without_filler(given, ids, self._host.fillers)
+        if mask is None and real.all():
+            # A packed row's last document may well end in EOS.
+            is_packed = boundaries.intended(real) is not None
+            if not is_packed or self._ids.pad_tokens.surely_padded(ids.cpu()):
+                real = self._ids.real(ids)
         packing = boundaries.intended(real)
         if packing is None or not can_be_split(fields):
             is_newly_padded = packing is None and mask is None and not real.all()
@@ -375,8 +444,6 @@ class Batcher:
                 GivenLayout.whole(ids),
             )
             return
-        if mask is None and len(ids) > 1 and ends_in_padding(ids, fields, None, self._host.fillers):
-            self._saw_unmarked_padding = True
         own = torch.arange(ids.shape[1], device="cpu") - packing.spans[0]
         positions = None if self._opaque_allowed else fields.get("position_ids")
         # Collators count from 0 whatever the model, and RoBERTa's own positions start at 2.

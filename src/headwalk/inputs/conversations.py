@@ -11,6 +11,8 @@ from headwalk.errors import InputError
 
 TEXT_FIELDS = ("text", "prompt", "sentence", "content", "input", "texts", "prompts", "sentences")
 CONVERSATION_FIELDS = ("messages", "conversation", "conversations")
+# Beside one of the others, a field of this name holds only a part of what the model would be given.
+_OTHER_PARTS = {"input": ("instruction", "context", "question"), "prompt": ("input",)}
 MAX_MESSAGES = 10_000
 
 
@@ -32,26 +34,73 @@ def is_conversation(value: Any) -> bool:
     return is_list and len(value) > 0 and all(map(is_message, value))
 
 
+def _parsed(value: Any) -> Any:
+    """Tables often keep what is nested as JSON text, either whole or an element at a time."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    return [_parsed(part) for part in value] if isinstance(value, list | tuple | np.ndarray) else value
+
+
+def _without_nulls(value: Any, kept: tuple[str, ...] = ()) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _without_nulls(v, kept) for name, v in value.items() if v is not None or name in kept}
+    is_list = isinstance(value, list) or (isinstance(value, np.ndarray) and value.dtype == object)
+    return [_without_nulls(part, kept) for part in value] if is_list else value
+
+
+def _tools(value: Any, is_merged: bool) -> list[Any] | None:
+    if value is None or (isinstance(value, str) and value.strip() in ("", "null")):
+        return None
+    tools = _parsed(value)
+    tools = [tools] if isinstance(tools, Mapping) else tools
+    if isinstance(tools, str):
+        raise InputError(f"A conversation's tools must be a list, or its JSON, not {tools[:60]!r}.")
+    if not isinstance(tools, list):
+        return None
+    if isinstance(value, str):
+        return tools or None
+    # A schema's own nulls are defaults.
+    return _without_nulls(tools, () if is_merged else ("default", "const")) or None
+
+
 def conversation(messages: Iterable[Mapping], record: Mapping | None = None) -> Conversation:
-    """With the `tools` of the record that holds it, which a template writes into the text."""
-    # A table gives every message every field, and templates ask whether a field is there.
-    kept = [
-        {name: part for name, part in m.items() if part is not None or name == "content"} for m in messages
-    ]
-    tools = (record or {}).get("tools")
-    return Conversation(kept, list(tools) if isinstance(tools, list | np.ndarray) and len(tools) else None)
+    """With the `tools` of the record that holds it, which a template writes into the text.
+
+    Arrow gives every struct of a column the fields of all of them, with nulls that a template would print. A null
+    `tool_calls` is the sign of that. Elsewhere a null argument is the writer's own, and stays.
+    """
+    given = [dict(message) for message in messages]
+    is_merged = any(message.get("tool_calls", ()) is None for message in given)
+    kept = []
+    for message in given:
+        calls = message.get("tool_calls")
+        if is_merged:
+            message = _without_nulls(message)
+        else:
+            message = {name: part for name, part in message.items() if part is not None or name == "content"}
+        kept.append({**message, "tool_calls": _parsed(calls)} if isinstance(calls, str) else message)
+    return Conversation(kept, _tools((record or {}).get("tools"), is_merged))
 
 
 def conversation_in(record: Mapping, name: str) -> Conversation | None:
     """The conversation in a record's field: as messages or as their JSON, and with a prompt's completion."""
-    value = record[name]
-    if name in CONVERSATION_FIELDS and isinstance(value, str) and value.startswith("["):
-        with suppress(ValueError):
-            value = json.loads(value)
+    value = _parsed(record[name]) if name in CONVERSATION_FIELDS else record[name]
     if not is_conversation(value):
         return None
     completion = record.get("completion") if name == "prompt" else None
     return conversation([*value, *(completion if is_conversation(completion) else ())], record)  # type: ignore[misc]
+
+
+def rival_of(name: str, record: Mapping[str, Any]) -> str | None:
+    """Another field that might be the input as well as `name`, which was chosen only for what it is called."""
+    if (plain := name.strip().casefold()) not in TEXT_FIELDS:
+        return None
+    for other in record:
+        is_part = str(other).strip().casefold() in _OTHER_PARTS.get(plain, ())
+        if is_part or (other in CONVERSATION_FIELDS and conversation_in(record, other)):
+            return other
+    return None
 
 
 def _thread(message: Mapping) -> list[Any]:

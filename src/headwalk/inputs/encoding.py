@@ -1,6 +1,9 @@
 """Strings and conversations to token ids, under one explicit BOS rule."""
 
+import json
+import re
 from collections.abc import Iterable, Iterator
+from datetime import datetime
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -9,6 +12,27 @@ from headwalk.errors import InputError
 from headwalk.inputs.conversations import Conversation
 from headwalk.inputs.token_stream import token_stream
 from headwalk.record.fingerprints import digest
+
+_CLOCK_READING = re.compile(r"""strftime_now\(\s*(['"])([^'"]*)\1\s*\)""")
+
+
+def bos_of(source: Any) -> int | None:
+    """Of a tokenizer or a config. BERT's [CLS] plays the part of BOS."""
+    starts = (getattr(source, name, None) for name in ("bos_token_id", "cls_token_id"))
+    return next((token for token in starts if token is not None), None)
+
+
+def rendered(owner: Any, conversation: Conversation, moment: datetime, **options: bool) -> str:
+    """By a tokenizer's or a processor's chat template, for which the time is `moment`."""
+    given: dict[str, Any] = {"tools": conversation.tools} if conversation.tools else {}
+    template = owner.chat_template
+    if isinstance(template, dict):
+        template = template.get("tool_use" if given and "tool_use" in template else "default", "")
+    # transformers passes no function of ours to a template, so the time goes into its source.
+    dated = _CLOCK_READING.sub(lambda call: json.dumps(moment.strftime(call[2])), template)
+    if dated != template:
+        given["chat_template"] = dated
+    return owner.apply_chat_template(conversation.messages, tokenize=False, **given, **options)
 
 
 class Encoder:
@@ -20,9 +44,7 @@ class Encoder:
                 "The inputs are text, but the model has no tokenizer. Pass tokenizer=, or token ids."
             )
         self._tokenizer, self._bos = tokenizer, bos
-        # BERT's [CLS] plays the part of BOS.
-        starts = (getattr(tokenizer, name, None) for name in ("bos_token_id", "cls_token_id"))
-        self.bos_id: Any = next((token for token in starts if token is not None), None)
+        self.bos_id: Any = bos_of(tokenizer)
         plain, special = self._plain("a"), tokenizer("a")["input_ids"]
         start = next((i for i in range(len(special)) if special[i : i + len(plain)] == plain), 0)
         self._lead, self.tail = special[:start], special[start + len(plain) :]
@@ -53,7 +75,9 @@ class Encoder:
         """A digest of the chat template, for the protocol."""
         return digest(repr(self._tokenizer.chat_template))
 
-    def encode_conversation(self, conversation: Conversation, number: int, **options: bool) -> list[int]:
+    def encode_conversation(
+        self, conversation: Conversation, number: int, moment: datetime, **options: bool
+    ) -> list[int]:
         """The template decides on BOS and every other special token, unless `bos` was given."""
         if not getattr(self._tokenizer, "chat_template", None):
             raise InputError(
@@ -68,16 +92,15 @@ class Encoder:
                 f"Input {number} has a message with no content, which a template would print as 'None'."
             )
         try:
-            text = self._tokenizer.apply_chat_template(
-                conversation.messages, tools=conversation.tools, tokenize=False, **options
-            )
+            text = rendered(self._tokenizer, conversation, moment, **options)
         except Exception as error:
             # A template is a program, and may raise anything.
             raise InputError(f"The chat template refuses input {number}: {error}") from error
         ids = self._plain(text)
         if self._bos is None:
             return ids
-        return [self.bos_id] * self._bos + ids[ids[:1] == [self.bos_id] :]
+        body = ids[1:] if ids[:1] == [self.bos_id] else ids
+        return [self.bos_id, *body] if self._bos else body
 
     def _framed(self, body: list[int], max_length: int | None) -> list[int]:
         ids = self._lead + body
@@ -85,13 +108,17 @@ class Encoder:
             while ids[:1] == [self.bos_id]:
                 ids = ids[1:]
             ids = [self.bos_id, *ids]
-        if max_length is None:
-            return ids + self.tail
+        return self.shortened(ids + self.tail, max_length)
+
+    def shortened(self, ids: list[int], max_length: int | None) -> list[int]:
+        """Still with the special tokens that close a text."""
+        if max_length is None or len(ids) <= max_length:
+            return ids
         return (ids[: max(1, max_length - len(self.tail))] + self.tail)[:max_length]
 
     def windows(self, texts: Iterable[str], length: int) -> Iterator[list[int]]:
         """The texts, joined by newlines and cut into inputs of exactly `length` tokens."""
-        start: list[Any] = [self.bos_id] * bool(self.adds_bos) + self._lead
+        start: list[Any] = [self.bos_id, *self._lead] if self.adds_bos else self._lead
         room = length - len(start) - len(self.tail)
         if room < 1:
             raise InputError(f"A window of {length} tokens has no room for text beside its special tokens.")

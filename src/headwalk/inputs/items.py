@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headwalk.errors import InputError, warn
+from headwalk.errors import InputError
 from headwalk.hooks.documents import Boundaries
 from headwalk.hosts.pytorch.graph_inputs import is_graph
 from headwalk.inputs.conversations import (
@@ -19,13 +20,28 @@ from headwalk.inputs.conversations import (
     conversation,
     conversation_in,
     is_conversation,
+    rival_of,
     with_messages_gathered,
 )
 from headwalk.inputs.media import Media
 from headwalk.inputs.ready import real_slots
 
 # With the ways in which a data set marks the documents of a packed row.
-ROW_FIELDS = ("input_ids", "attention_mask", "position_ids", "seq_lengths", "seq_idx")
+ROW_FIELDS = ("input_ids", "attention_mask", "position_ids", "seq_lengths", "seq_idx", "labels")
+# The fields that go with a row's input, whatever that is.
+_CARRIED = ("labels", "label", "white_level")
+
+
+@dataclass(frozen=True, eq=False)
+class Row:
+    """One text, conversation or sequence of ids, with what came beside it."""
+
+    content: Any
+    extras: dict[str, Any] = field(default_factory=dict)
+    # For ids: which of them are not padding.
+    real: Any = None
+    # For a row of a padded table: its number there, and how many rows that has.
+    place: tuple[int, int] | None = None
 
 
 def _is_whole_number(value: Any) -> bool:
@@ -40,46 +56,17 @@ def is_ids(value: Any) -> bool:
     return isinstance(value, list | tuple | range) and (not value or _is_whole_number(value[0]))
 
 
-def as_ids(value: Any, number: int) -> list[int]:
+def as_ids(value: Any) -> Tensor:
+    if isinstance(value, Tensor):
+        return value.cpu().long()
     try:
-        return value.tolist() if isinstance(value, Tensor) else [operator.index(token) for token in value]
-    except TypeError:
-        raise InputError(f"Input {number} mixes token ids with other things.") from None
+        return torch.tensor([operator.index(token) for token in value], dtype=torch.long, device="cpu")
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        raise InputError(f"An input mixes token ids with other things: {str(value)[:60]}") from None
 
 
-def items(inputs: Any, opaque_allowed: bool, media_in: Callable[[Any], list[Media] | None]) -> Iterator[Any]:
-    """Yield strings, conversations, ids, media and tensors; with `opaque_allowed`, anything else too."""
-    if isinstance(inputs, Path) and inputs.is_dir():
-        raise InputError("inputs is a folder. Pass a list of its images' paths, or use `headwalk profile`.")
-    if (media := media_in(inputs)) is not None:
-        yield from media
-        return
-    inputs = inputs if getattr(inputs, "ndim", 0) == 4 and media_in(inputs[0]) else _as_tensor(inputs)
-    if isinstance(inputs, Path):
-        raise InputError(
-            f"inputs is a path. Read {inputs} into a list of strings, or use `headwalk profile`."
-        )
-    if isinstance(inputs, Mapping) and any(hasattr(split, "column_names") for split in inputs.values()):
-        raise InputError(f"inputs holds several splits. Choose one of {list(inputs)}.")
-    is_one = (
-        isinstance(inputs, str | Mapping | Conversation)
-        or is_graph(inputs)
-        or (is_ids(inputs) and len(inputs) > 0)
-    )
-    if not is_one and not isinstance(inputs, Iterable) and not hasattr(inputs, "__getitem__"):
-        raise InputError(
-            f"inputs must be an iterable of strings, token ids or batches, not {type(inputs).__name__}."
-        )
-    if not is_one and hasattr(inputs, "columns") and not hasattr(inputs, "column_names"):
-        raise InputError(f"inputs is a table. Pass one of its columns: {list(inputs.columns)}.")
-    for item in with_messages_gathered([inputs] if is_one else inputs):
-        if (media := media_in(item)) is None:
-            # A DataLoader's batch of them, or a row's conversation.
-            is_list = isinstance(item, list) and item and not is_ids(item) and not is_conversation(item)
-            parts = item if is_list and media_in(item[0]) else _unpack(_as_tensor(item), opaque_allowed)
-            yield from (one for part in parts for one in media_in(part) or [part])
-        else:
-            yield from media
+def is_per_token(labels: Any, ids: Any) -> bool:
+    return is_ids(labels) and len(labels) == len(ids)
 
 
 def _as_tensor(value: Any) -> Any:
@@ -91,86 +78,188 @@ def _as_tensor(value: Any) -> Any:
     )
 
 
-def _unpack(item: Any, opaque_allowed: bool) -> Iterator[Any]:
-    if isinstance(item, str | Conversation) or is_ids(item) or is_graph(item):
-        yield item
-    elif is_conversation(item):
-        yield conversation(item)
-    elif isinstance(item, list | tuple) and all(map(is_conversation, item)):
-        yield from map(conversation, item)
-    elif (
-        isinstance(item, list)
-        and isinstance(item[0], Mapping)
-        and item[0].keys() & {"role", "from"}
-        and not opaque_allowed
-    ):
-        raise InputError(
-            "A conversation is a list of messages that each have a role and content; rename from and value to "
-            "those. If a DataLoader has transposed these, pass its data set, or give it collate_fn=list."
-        )
-    elif isinstance(item, Mapping):
-        yield from _unpack_mapping(item, opaque_allowed)
-    elif isinstance(item, list | tuple) and all(isinstance(part, str) for part in item):
-        yield from item
-    elif opaque_allowed:
-        yield item
-    elif isinstance(item, Tensor) and item.is_floating_point() and item.ndim in (3, 4):
-        yield from item[None] if item.ndim == 3 else item
-    elif isinstance(item, Tensor) and not item.is_floating_point() and item.ndim == 2:
-        yield from item
-    elif isinstance(item, list | tuple) and len(item) == 1:
-        yield from _unpack(item[0], opaque_allowed)
-    else:
-        shown = (
-            f"{item.dtype} tensor of shape {list(item.shape)}"
-            if isinstance(item, Tensor)
-            else type(item).__name__
-        )
-        raise InputError(
-            f"An input is a {shown}. Pass strings, integer token ids, PIL images or dicts of tensors; or pass "
-            "forward=lambda model, batch: ... to say how to run it."
-        )
+def _as_table(rows: Any) -> Tensor | None:
+    """Sequences of ids that have one length, as they do once they are padded."""
+    if isinstance(rows, Tensor):
+        return rows if rows.ndim == 2 and rows.numel() and not rows.is_floating_point() else None
+    if not isinstance(rows, list | tuple) or not all(is_ids(_as_tensor(row)) for row in rows):
+        return None
+    lengths = set(map(len, rows))
+    return (
+        torch.stack([as_ids(_as_tensor(row)) for row in rows]) if len(lengths) == 1 and min(lengths) else None
+    )
+
+
+def _rows_in(columns: Mapping[str, Any], size: int) -> Iterator[dict[str, Any]]:
+    """The rows of whole columns, as a slice of a data set or a DataLoader's batch has them."""
+    whole = {
+        name: cells
+        for name, cells in columns.items()
+        if isinstance(cells, list | tuple | Tensor | np.ndarray) and getattr(cells, "ndim", 1)
+    }
+    for name in whole.keys() & {*ROW_FIELDS, *_CARRIED}:
+        if len(whole[name]) != size:
+            raise InputError(f"There are {size} inputs in one dict, but {len(whole[name])} in its {name!r}.")
+    # One list of tools serves every row.
+    if not all(isinstance(cell, list | np.ndarray | str | None) for cell in whole.get("tools", ())):
+        del whole["tools"]
+    for index in range(size):
+        yield {**columns, **{name: cells[index] for name, cells in whole.items() if len(cells) == size}}
 
 
 def _packed_row(fields: dict[str, Any]) -> dict[str, Tensor] | None:
     """A data set's row as a batch of one, if it holds several documents."""
-    row = {n: torch.as_tensor(fields[n], device="cpu")[None] for n in ROW_FIELDS if fields.get(n) is not None}
+    names = [name for name in ROW_FIELDS if is_ids(fields.get(name))]
+    row = {name: torch.as_tensor(fields[name], device="cpu")[None] for name in names}
     if "seq_lengths" in row:
         row["cu_seq_lens"] = row.pop("seq_lengths").cumsum(1)
     ids = row["input_ids"]
     return None if Boundaries.among(row).intended(real_slots(ids, row.get("attention_mask"))) is None else row
 
 
-def _unpack_mapping(item: Mapping, opaque_allowed: bool) -> Iterator[Any]:
-    fields = {name: _as_tensor(value) for name, value in item.items()}
-    ids, mask = fields.get("input_ids"), fields.get("attention_mask")
-    if ids is not None and is_ids(ids) and (row := _packed_row(fields)) is not None:
-        yield row
-    elif ids is not None and is_ids(ids):
-        yield ids if mask is None else [token for token, real in zip(ids, mask, strict=True) if real]
-    elif isinstance(ids, list) and not any(isinstance(row, Tensor) for row in ids):
-        for index in range(len(ids)):
-            of_row = {name: fields[name][index] for name in ROW_FIELDS if fields.get(name) is not None}
-            yield from _unpack_mapping(of_row, opaque_allowed)
-    elif isinstance(ids, list):
-        raise InputError(
-            "This DataLoader has transposed input_ids into a list of columns. Use set_format('torch')."
-        )
-    elif any(isinstance(value, Tensor) and value.ndim > 1 for value in fields.values()):
-        yield fields
-    elif names := [name for name in (*TEXT_FIELDS, *CONVERSATION_FIELDS) if name in fields]:
-        value = fields[names[0]]
-        if names[0] != names[-1] and is_conversation(fields[names[-1]]):
-            warn(
-                f"The inputs have both {names[0]!r} and {names[-1]!r}. Using {names[0]!r}; pass a column to choose."
+@dataclass(frozen=True)
+class Sorter:
+    """Yields `Row`s, media, graphs and tensors; with `opaque_allowed`, anything else too."""
+
+    opaque_allowed: bool
+    media_in: Callable[[Any], list[Media] | None]
+    # Which slots of a table of ids with no mask are not padding.
+    real_in: Callable[[Tensor], Tensor]
+
+    def items(self, inputs: Any) -> Iterator[Any]:
+        if isinstance(inputs, Path) and inputs.is_dir():
+            raise InputError(
+                "inputs is a folder. Pass a list of its images' paths, or use `headwalk profile`."
             )
-        yield from _unpack(
-            conversation_in(fields, names[0]) or ("" if value is None else value), opaque_allowed
+        if (media := self.media_in(inputs)) is not None:
+            yield from media
+            return
+        are_images = getattr(inputs, "ndim", 0) == 4 and self.media_in(inputs[0])
+        inputs = inputs if are_images else _as_tensor(inputs)
+        if isinstance(inputs, Path):
+            raise InputError(
+                f"inputs is a path. Read {inputs} into a list of strings, or use `headwalk profile`."
+            )
+        if isinstance(inputs, Mapping) and any(hasattr(split, "column_names") for split in inputs.values()):
+            raise InputError(f"inputs holds several splits. Choose one of {list(inputs)}.")
+        if (table := _as_table(inputs)) is not None:
+            yield from self._unmasked(table)
+            return
+        is_one = (
+            isinstance(inputs, str | Mapping | Conversation)
+            or is_graph(inputs)
+            or (is_ids(inputs) and len(inputs) > 0)
         )
-    elif opaque_allowed:
-        yield item
-    else:
-        raise InputError(
-            f"An input has the fields {list(fields)}, but no input_ids or text, nor messages, image or audio. "
-            "Pass the column to use."
-        )
+        if not is_one and not isinstance(inputs, Iterable) and not hasattr(inputs, "__getitem__"):
+            raise InputError(
+                f"inputs must be an iterable of strings, token ids or batches, not {type(inputs).__name__}."
+            )
+        if not is_one and hasattr(inputs, "columns") and not hasattr(inputs, "column_names"):
+            raise InputError(f"inputs is a table. Pass one of its columns: {list(inputs.columns)}.")
+        for item in with_messages_gathered([inputs] if is_one else inputs):
+            if (media := self.media_in(item)) is not None:
+                yield from media
+                continue
+            # A DataLoader's batch of them, or a row's conversation.
+            is_list = isinstance(item, list) and item and not is_ids(item) and not is_conversation(item)
+            for part in item if is_list and self.media_in(item[0]) else self._unpack(_as_tensor(item)):
+                yield from self._as_media(part) or [part]
+
+    def _as_media(self, part: Any) -> list[Media] | None:
+        if not isinstance(part, Row):
+            return self.media_in(part)
+        return [replace(media, extras=part.extras) for media in self.media_in(part.content) or ()]
+
+    def _unmasked(self, table: Tensor) -> Iterator[Row]:
+        """The rows of a table show each other's padding."""
+        real = self.real_in(table)
+        is_padded = not real.all()
+        for number, (ids, kept) in enumerate(zip(table, real, strict=True)):
+            yield Row(ids, real=kept, place=(number, len(table)) if is_padded else None)
+
+    def _unpack(self, item: Any) -> Iterator[Any]:
+        if isinstance(item, str | Conversation) or is_ids(item):
+            yield Row(item)
+        elif is_graph(item):
+            yield item
+        elif is_conversation(item):
+            yield Row(conversation(item))
+        elif isinstance(item, list | tuple) and all(map(is_conversation, item)):
+            yield from (Row(conversation(messages)) for messages in item)
+        elif (
+            isinstance(item, list)
+            and isinstance(item[0], Mapping)
+            and item[0].keys() & {"role", "from"}
+            and not self.opaque_allowed
+        ):
+            raise InputError(
+                "A conversation is a list of messages that each have a role and content; rename from and value to "
+                "those. If a DataLoader has transposed these, pass its data set, or give it collate_fn=list."
+            )
+        elif isinstance(item, Mapping):
+            yield from self._unpack_mapping(item)
+        elif isinstance(item, list | tuple) and all(isinstance(part, str) for part in item):
+            yield from map(Row, item)
+        elif self.opaque_allowed:
+            yield item
+        elif isinstance(item, Tensor) and item.is_floating_point() and item.ndim in (3, 4):
+            yield from item[None] if item.ndim == 3 else item
+        elif isinstance(item, Tensor) and _as_table(item) is not None:
+            yield from self._unmasked(item)
+        elif isinstance(item, list | tuple) and len(item) == 1:
+            yield from self._unpack(item[0])
+        else:
+            shown = (
+                f"{item.dtype} tensor of shape {list(item.shape)}"
+                if isinstance(item, Tensor)
+                else type(item).__name__
+            )
+            raise InputError(
+                f"An input is a {shown}. Pass strings, integer token ids, PIL images or dicts of tensors; or pass "
+                "forward=lambda model, batch: ... to say how to run it."
+            )
+
+    def _unpack_mapping(self, item: Mapping) -> Iterator[Any]:
+        fields = {name: _as_tensor(value) for name, value in item.items()}
+        ids, mask = fields.get("input_ids"), fields.get("attention_mask")
+        extras = {name: fields[name] for name in _CARRIED if fields.get(name) is not None}
+        if ids is not None and is_ids(ids):
+            if mask is not None and len(mask) != len(ids):
+                raise InputError(f"A row has {len(ids)} input_ids, but an attention_mask of {len(mask)}.")
+            yield _packed_row(fields) or Row(ids, extras, mask)
+        elif isinstance(ids, list) and not any(isinstance(row, Tensor) for row in ids):
+            is_plain = not any(name in fields for name in ("position_ids", "seq_lengths", "seq_idx"))
+            if mask is None and is_plain and (table := _as_table(ids)) is not None:
+                fields["attention_mask"] = self.real_in(table).long()
+            for row in _rows_in(fields, len(ids)):
+                yield from self._unpack_mapping(row)
+        elif isinstance(ids, list):
+            raise InputError(
+                "This DataLoader has transposed input_ids into a list of columns. Use set_format('torch')."
+            )
+        elif any(isinstance(value, Tensor) and value.ndim > 1 for value in fields.values()):
+            yield fields
+        elif name := next((name for name in (*TEXT_FIELDS, *CONVERSATION_FIELDS) if name in fields), None):
+            yield from self._unpack_field(fields, name, extras)
+        elif self.opaque_allowed:
+            yield item
+        else:
+            raise InputError(
+                f"An input has the fields {list(fields)}, but no input_ids or text, nor messages, image or audio. "
+                "Pass the column to use."
+            )
+
+    def _unpack_field(self, fields: dict[str, Any], name: str, extras: dict[str, Any]) -> Iterator[Any]:
+        value = conversation_in(fields, name) or fields[name]
+        is_column = isinstance(value, list | tuple) and not isinstance(value, Conversation) and len(value) > 0
+        if is_column and all(isinstance(cell, str | None) or is_conversation(cell) for cell in value):
+            for row in _rows_in(fields, len(value)):
+                yield from self._unpack_mapping(row)
+            return
+        if rival := rival_of(name, fields):
+            raise InputError(
+                f"The inputs have both {name!r} and {rival!r}, and either might be meant. Pass one column, as in "
+                f"inputs[{rival!r}], or remove the other."
+            )
+        for part in self._unpack("" if value is None else value):
+            yield replace(part, extras=extras) if isinstance(part, Row) else part

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 from functools import cached_property
 from typing import Any
 
@@ -18,9 +19,11 @@ from headwalk.hosts.images import placeholder_ids
 from headwalk.hosts.processors import Processor
 from headwalk.inputs.audio import Listening
 from headwalk.inputs.conversations import Conversation
-from headwalk.inputs.encoding import Encoder
+from headwalk.inputs.encoding import Encoder, rendered
 from headwalk.inputs.images import plain_image
 from headwalk.inputs.media import Media, Recognizer, in_parts
+from headwalk.inputs.ready import UNSCORED
+from headwalk.record import GivenLayout
 from headwalk.record.fingerprints import digest, fingerprint
 
 # Guesses, for filling a batch.
@@ -37,6 +40,11 @@ class Processed:
     extras: dict[str, Any] = field(default_factory=dict)
     # About how many tokens it adds to a batch.
     length: int = 0
+    # Whether tokens were dropped from its end, and whether it is a conversation whose last turn is closed.
+    is_cut: bool = False
+    is_closed: bool = False
+    # For a row of a padded table: where its tokens were.
+    layout: GivenLayout | None = None
 
     @property
     def kind(self) -> Any:
@@ -44,18 +52,30 @@ class Processed:
         return (*self.tokens, *self.extras, *((name, v.shape[1:]) for name, v in self.others.items()))
 
 
+def _column(cells: list[Any]) -> Any:
+    """A tensor if they are numbers of one shape."""
+    try:
+        table = np.array([cell.tolist() if isinstance(cell, Tensor) else cell for cell in cells])
+    except ValueError:
+        return cells
+    return torch.from_numpy(table) if table.dtype.kind in "bif" else cells
+
+
 def collated(rows: list[Processed], pad_id: int) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The model's arguments, and the rows' extras."""
+    """The rows' tensors, and their extras."""
+    fillers = {"input_ids": pad_id, "labels": UNSCORED}
     fields = {
         name: pad_sequence(
-            [row.tokens[name] for row in rows], batch_first=True, padding_value=pad_id * (name == "input_ids")
+            [row.tokens[name] for row in rows], batch_first=True, padding_value=fillers.get(name, 0)
         )
         for name in rows[0].tokens
     }
     fields |= {name: torch.cat([row.others[name] for row in rows]) for name in rows[0].others}
-    columns = {name: [row.extras[name] for row in rows] for name in rows[0].extras}
-    numbers = {name: cells for name, v in columns.items() if (cells := np.array(v)).dtype.kind in "bif"}
-    return fields, columns | {name: torch.from_numpy(cells) for name, cells in numbers.items()}
+    return fields, {name: _column([row.extras[name] for row in rows]) for name in rows[0].extras}
+
+
+def closes_last_turn(template_options: Mapping[str, bool]) -> bool:
+    return not any(template_options.values())
 
 
 class Processing:
@@ -72,6 +92,8 @@ class Processing:
         self.template: str | None = None
         self.starts_with_bos: set[bool] = set()
         self.limit: int | None = None
+        # What a chat template takes the time to be.
+        self.started = datetime.now()
         self._used: dict[int, Any] = {}
         self._listening = Listening(self.processor, self.notes.setdefault)
 
@@ -152,9 +174,19 @@ class Processing:
         shape = tensors["input_ids"].shape if "input_ids" in tensors else None
         tokens = {name: v[0] for name, v in tensors.items() if v.shape == shape and not v.is_floating_point()}
         others = {name: v for name, v in tensors.items() if name not in tokens}
-        tokens = self._framed(tokens, number) if tokens else {}
+        tokens = self._framed(tokens) if tokens else {}
+        length = len(tokens.get("input_ids", ()))
+        is_cut = length > (self._max_length or length)
+        tokens = self._shortened(tokens, number) if is_cut else tokens
         guess = TOKENS_PER_IMAGE * len(media.images) + _TOKENS_PER_CLIP * len(media.audio)
-        return Processed(tokens, others, media.extras, max(guess, len(tokens.get("input_ids", ()))))
+        return Processed(
+            tokens,
+            others,
+            media.extras,
+            max(guess, len(tokens.get("input_ids", ()))),
+            is_cut=is_cut or fields.get("is_cut", False),
+            is_closed=fields.get("is_closed", False),
+        )
 
     @cached_property
     def _dtype(self) -> torch.dtype:
@@ -168,11 +200,8 @@ class Processing:
         part = self.processor.for_images if kind == "image" else self.processor.for_audio
         if part is None:
             owner = "tokenizer= is no" if self.processor.is_given else f"{name} has no"
-            raise InputError(
-                f"{what}, but {owner} processor for that. Pass one as tokenizer="
-                + ", or a function from a PIL image to a tensor." * (kind == "image")
-                + "." * (kind != "image")
-            )
+            other_way = ", or a function from a PIL image to a tensor" if kind == "image" else ""
+            raise InputError(f"{what}, but {owner} processor for that. Pass one as tokenizer={other_way}.")
         if unused := self.processor.unused_settings:
             self.notes.setdefault(
                 f"The pipeline's {', '.join(unused)} did not apply, since each input went straight to its processor. "
@@ -185,7 +214,8 @@ class Processing:
         processor, images, audio = self.processor, [], []
         for source in media.images:
             self._part("image", number)
-            image = plain_image(source, number, processor.drops_alpha, self.notes.setdefault)
+            white = media.extras.get("white_level")
+            image = plain_image(source, number, white, processor.drops_alpha, self.notes.setdefault)
             images.append(image.convert("L") if processor.wants_grey else image)
         for clip in media.audio:
             self._part("audio", number)
@@ -213,13 +243,14 @@ class Processing:
         fields, self.limit = self.holder.tokenize(text, pair), self.holder.text_limit
         if self.holder.caveat:
             self.notes.setdefault(self.holder.caveat)
-        if fields["input_ids"].shape[1] == self.limit != self._max_length:
+        is_cut = fields["input_ids"].shape[1] == self.limit
+        if is_cut and self.limit != self._max_length:
             self.notes.setdefault(
                 f"Some inputs reach the {type(self.holder.model).__name__}'s own limit of {self.limit} tokens, where "
                 "it cuts them."
             )
         # Segments that are all the first are the model's default.
-        return fields if pair is not None else {"input_ids": fields["input_ids"]}
+        return {**(fields if pair is not None else {"input_ids": fields["input_ids"]}), "is_cut": is_cut}
 
     def _with_text(
         self, text: str | Conversation, images: list, audio: list, number: int
@@ -241,6 +272,7 @@ class Processing:
             text = Conversation([{"role": "user", "content": [*content, {"type": "text", "text": text}]}])
         elif is_unmarked and not self._places_images(images):
             text = f"{marks[0] * len(images)}\n{text}".rstrip("\n")
+        is_closed = False
         if isinstance(text, Conversation):
             if not getattr(bundle, "chat_template", None):
                 raise InputError(
@@ -248,13 +280,11 @@ class Processing:
                     "text and an image."
                 )
             self.template = digest(repr(bundle.chat_template))
-            tools = {"tools": text.tools} if text.tools else {}
-            text = bundle.apply_chat_template(
-                text.messages, tokenize=False, **tools, **self.template_options(text)
-            )
+            options = self.template_options(text)
+            text, is_closed = rendered(bundle, text, self.started, **options), closes_last_turn(options)
         if (bos := bundle.tokenizer.bos_token) and str(text).startswith(bos):
             given["add_special_tokens"] = False
-        return bundle(text=[text], return_tensors="pt", **given)
+        return {**bundle(text=[text], return_tensors="pt", **given), "is_closed": is_closed}
 
     @cached_property
     def _marks(self) -> Tensor:
@@ -270,8 +300,8 @@ class Processing:
             return False
         return bool(torch.isin(ids, self._marks).any())
 
-    def _framed(self, tokens: dict[str, Tensor], number: int) -> dict[str, Tensor]:
-        """Without padding, and under the user's `bos` and `max_length`."""
+    def _framed(self, tokens: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Without padding, and under the user's `bos`."""
         real = tokens.get("attention_mask", torch.ones_like(tokens["input_ids"])) != 0
         tokens = {name: v[real] for name, v in {**tokens, "attention_mask": real.long()}.items()}
         ids, encoder = tokens["input_ids"], self._encoder()
@@ -282,12 +312,12 @@ class Processing:
         elif self._bos is False and has_bos:
             tokens = {name: v[1:] for name, v in tokens.items()}
         self.starts_with_bos.add(has_bos if self._bos is None else self._bos)
-        ids, limit = tokens["input_ids"], self._max_length
-        if limit is None or len(ids) <= limit:
-            return tokens
-        tail = min(limit - 1, len(encoder.tail)) * (
-            ids[len(ids) - len(encoder.tail) :].tolist() == encoder.tail
-        )
+        return tokens
+
+    def _shortened(self, tokens: dict[str, Tensor], number: int) -> dict[str, Tensor]:
+        """To `max_length`, with any special tokens that close the text."""
+        ids, limit, closing = tokens["input_ids"], self._max_length or 0, self._encoder().tail
+        tail = min(limit - 1, len(closing)) if ids[len(ids) - len(closing) :].tolist() == closing else 0
         kept = [*range(limit - tail), *range(len(ids) - tail, len(ids))]
         if len(marked := torch.isin(ids, self._marks).nonzero()) and marked[-1] >= limit - tail:
             raise InputError(

@@ -7,11 +7,14 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
+from headwalk.errors import InputError
 from headwalk.hooks import masks
-from headwalk.hooks.documents import PACKING_ARGUMENTS
+from headwalk.hooks.documents import PACKING_ARGUMENTS, Boundaries
 from headwalk.record import GivenLayout, Packing
 
 Fields = dict[str, Any]
+# The label of a token that no loss scores.
+UNSCORED = -100
 
 
 def real_slots(ids: Int[Tensor, "batch slot"], mask: Any) -> Bool[Tensor, "batch slot"]:
@@ -60,9 +63,21 @@ def documents_of(fields: Fields, packing: Packing, chosen: slice) -> tuple[Field
     return apart, whole._replace(slots=documents.apart(whole.slots))
 
 
+def _gathered(
+    fields: Fields, layout: GivenLayout | None, order: Int[Tensor, "batch slot"], stays: Callable[[str], bool]
+) -> tuple[Fields, GivenLayout | None]:
+    ids = fields["input_ids"]
+    moved = {
+        name: value.expand(ids.shape).gather(1, order.to(value.device))
+        for name, value in fields.items()
+        if _is_per_token(value, ids) and not stays(name)
+    }
+    return fields | moved, layout and layout._replace(slots=layout.slots.gather(1, order))
+
+
 def padded_right(
-    fields: Fields, layout: GivenLayout, max_length: int | None, stays: Callable[[str], bool]
-) -> tuple[Fields, GivenLayout]:
+    fields: Fields, layout: GivenLayout | None, max_length: int | None, stays: Callable[[str], bool]
+) -> tuple[Fields, GivenLayout | None]:
     """A plain forward numbers positions from the left edge, so left padding would shift them."""
     ids, mask = fields["input_ids"], fields.get("attention_mask")
     if isinstance(mask, list | tuple):
@@ -71,12 +86,37 @@ def padded_right(
     if isinstance(mask, Tensor) and mask.shape == ids.shape:
         padding = mask.cpu() == 0
         order = padding.argsort(dim=-1, stable=True)[:, : max(1, int((~padding).sum(-1).max()))]
-    order = order[:, :max_length]
-    moved = {
-        name: value.expand(ids.shape).gather(1, order.to(value.device))
-        for name, value in fields.items()
-        if _is_per_token(value, ids) and not stays(name)
-    }
     if isinstance(mask, Tensor) and mask.ndim == 4:
-        moved["attention_mask"] = mask[..., :max_length, :max_length]
-    return fields | moved, layout._replace(slots=layout.slots.gather(1, order))
+        fields = {**fields, "attention_mask": mask[..., :max_length, :max_length]}
+    return _gathered(fields, layout, order[:, :max_length], stays)
+
+
+def with_bos(
+    fields: Fields, layout: GivenLayout | None, bos: int, is_wanted: bool, stays: Callable[[str], bool]
+) -> tuple[Fields, GivenLayout | None]:
+    """A batch in which every row begins with BOS, or none does. It comes and goes padded on the right."""
+    ids, mask = fields["input_ids"], fields.get("attention_mask")
+    real = real_slots(ids, mask)
+    changes = ((ids[:, 0].cpu() == bos) != is_wanted) & real[:, 0]
+    if not changes.any():
+        return fields, layout
+    if masks.is_pairwise(mask) or Boundaries.among(fields).intended(real) is not None:
+        raise InputError(
+            f"bos={is_wanted} cannot change a batch whose mask or packing was made for the tokens as they are. Leave "
+            "out bos=, and make the batch with the tokens that you want."
+        )
+    # The rows that change move one slot to the right, or to the left.
+    shift = changes.long()[:, None] * (1 if is_wanted else -1)
+    slots = torch.arange(ids.shape[1] + 1, device="cpu")
+    order = (slots - shift).clamp(0, ids.shape[1] - 1)
+    fields, layout = _gathered(fields, None if is_wanted else layout, order, stays)
+    fields["attention_mask"] = (slots < real.sum(1, keepdim=True) + shift).long()
+    if _is_per_token(positions := fields.get("position_ids"), order):
+        # No later position may pass the end of the model's table, so padding stays where it was.
+        moved = (slots - order) * fields["attention_mask"]
+        fields["position_ids"] = positions + moved.to(positions.device)
+    if is_wanted:
+        fields["input_ids"][changes, 0] = bos
+        if _is_per_token(fields.get("labels"), order) and not stays("labels"):
+            fields["labels"][changes, 0] = UNSCORED
+    return padded_right(fields, layout, None, stays)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from headwalk.engine.backends import is_out_of_memory
 from headwalk.errors import FileError
 from headwalk.hosts.versions import require_transformers
 
@@ -16,6 +17,33 @@ _SMALLEST_VOCABULARY = 8
 
 def _first_line(error: Exception) -> str:
     return str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
+
+
+def _causes(error: BaseException | None) -> list[Any]:
+    """transformers wraps what went wrong in errors of its own."""
+    return [] if error is None else [error, *_causes(error.__cause__ or error.__context__)]
+
+
+def _why_not_loaded(error: Exception, source: str, device: str) -> str:
+    from huggingface_hub import errors, is_offline_mode
+
+    def is_from(*kinds: type) -> bool:
+        return any(isinstance(cause, kinds) for cause in _causes(error))
+
+    if any(map(is_out_of_memory, _causes(error))):
+        return f"There is not enough memory for it on {device}. Use a smaller dtype, another device or a smaller model."
+    if is_from(errors.GatedRepoError):
+        return "It is gated. Accept its terms on the Hugging Face hub, and log in with `hf auth login`."
+    if is_from(errors.RepositoryNotFoundError, errors.HFValidationError):
+        return "There is no such folder, and no such public model on the Hugging Face hub."
+    if is_from(errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled, ConnectionError):
+        why = "HF_HUB_OFFLINE is set" if is_offline_mode() else "the Hugging Face hub cannot be reached"
+        return (
+            f"It is neither a folder nor in the cache, and {why}. Go online, or name a folder that holds it."
+        )
+    if Path(source).is_dir() and not (Path(source) / "config.json").is_file():
+        return "The folder has no config.json."
+    return f"Loading it on {device} failed: {_first_line(error)}"
 
 
 def load_model(
@@ -41,10 +69,8 @@ def load_model(
         model = model.to(device).eval()
     except Exception as error:
         # Each library under from_pretrained has errors of its own for a damaged file.
-        raise FileError(
-            f"Cannot load the model {str(source)!r} on {device}. It must be a Hugging Face name or a folder "
-            f"with config.json and whole weights. ({_first_line(error)})"
-        ) from error
+        reason = _why_not_loaded(error, str(source), device)
+        raise FileError(f"Cannot load the model {str(source)!r}. {reason}") from error
     _require_weights(model, loading, str(source), needs_head)
     if any(re.search(r"\.gates\.\d+\.bias$", name) for name in loading["unexpected_keys"]):
         raise FileError(
@@ -60,7 +86,7 @@ def _require_weights(model: Any, loading: dict[str, Any], source: str, needs_hea
     """transformers fills a weight that the files lack with random numbers."""
     has_head, missing = model.base_model is not model, sorted(loading["missing_keys"])
     if not (needs_head and has_head):
-        body = f"{model.base_model_prefix}." * has_head
+        body = f"{model.base_model_prefix}." if has_head else ""
         heads = ("lm_head.", "pooler.", "mask_token", "masked_spec_embed")
         missing = [
             name for name in missing if name.startswith(body) and not any(part in name for part in heads)
@@ -69,7 +95,7 @@ def _require_weights(model: Any, loading: dict[str, Any], source: str, needs_hea
         unused = sorted(loading["unexpected_keys"])
         raise FileError(
             f"{source!r} lacks {len(missing)} of the model's weights, which would be random: "
-            f"{', '.join(missing[:3])}{', ...' * (len(missing) > 3)}."
+            f"{', '.join(missing[:3])}{', ...' if len(missing) > 3 else ''}."
             + (
                 f" It holds others under names such as {unused[0]}; rename them and save it again."
                 if unused
@@ -84,6 +110,8 @@ def load_tokenizer(source: str) -> Any:
 
     try:
         tokenizer = AutoTokenizer.from_pretrained(source)
+    except MemoryError:
+        raise
     except Exception:
         return None
     return tokenizer if len(tokenizer) >= _SMALLEST_VOCABULARY else None
@@ -99,6 +127,8 @@ def load_processor(source: str) -> Any:
         raise FileError(
             f"The processor of {source!r} needs another package. ({_first_line(error)})"
         ) from error
+    except MemoryError:
+        raise
     except Exception:
         return None
 
