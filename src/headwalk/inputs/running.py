@@ -12,6 +12,7 @@ from headwalk.hooks.attaching import evaluating
 from headwalk.hooks.expected import EXPECTED, Expected
 from headwalk.hosts import Host, find_host
 from headwalk.hosts.huggingface.loading import load_model
+from headwalk.hosts.refusals import require_no_stored_edits
 from headwalk.inputs.batches import Batch, Batcher
 from headwalk.signals import Guarded
 
@@ -24,6 +25,8 @@ def open_host(model: Any, needs_head: bool = False, every_tower: bool = False) -
 
 
 def run_batch(host: Host, batch: Batch, forward: Callable[[Any, Any], Any] | None) -> Any:
+    if forward is None:
+        require_no_stored_edits(host.model)
     payload = batch.on(host.device)
     with EXPECTED.set_to(Expected(payload, batch.layout, batch.numbers, batch.roster)):
         return host.run(payload) if forward is None else forward(host.model, payload)
