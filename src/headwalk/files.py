@@ -14,6 +14,7 @@ from headwalk.errors import FileError
 from headwalk.record.fingerprints import digest, fingerprint
 
 _DIGEST = "digest"
+CHANGED = "its content does not match its digest"
 
 
 PathLike = str | os.PathLike
@@ -80,7 +81,7 @@ def require_unchanged(
     if (must_be_sealed or _DIGEST in metadata) and metadata.get(_DIGEST) != _content_digest(
         tensors, metadata
     ):
-        raise ValueError("its content does not match its digest")
+        raise ValueError(CHANGED)
 
 
 def require_known_version(path: PathLike, version: int, newest: int) -> None:

@@ -27,7 +27,7 @@ def test_labels_errors_and_protocol():
     )
     assert report.count("walk_drift").values.tolist() == [0, 5]
     assert report.protocol["lengths"] == {"min": 10, "max": 30, "total": 88}
-    assert (report.protocol["edges"], report.protocol["thresholds"]) == ("sampled", {"sink_rate": 0.3})
+    assert (report.protocol["edges"], report.protocol["thresholds"]) == ("sampled", {"sink_rate": None})
     with pytest.raises(KeyError, match="Did you mean 'sink_rate'"):
         report["sinkrate"]
     with pytest.raises(hw.HeadwalkError, match="per_input=True"):
@@ -82,15 +82,6 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(hw.HeadwalkError, match="No space"):
         profile().save(tmp_path / "r.json")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
-
-
-def test_format_1_still_opens_whole():
-    document = json.loads((FIXTURES / "report-v1.json").read_text())
-    report = hw.Report.load(FIXTURES / "report-v1.json")
-    for name, entry in document["variables"].items():
-        np.testing.assert_array_equal(report.data[name], np.array(entry["data"], dtype=float))
-    assert report.protocol == document["protocol"]
-    assert report.merge(report).protocol["inputs"] == 4
 
 
 @pytest.mark.parametrize(

@@ -9,12 +9,20 @@ from torch import Tensor
 
 from headwalk.connection.origin import Origin
 from headwalk.errors import NotApplicableError
-from headwalk.files import PathLike, damaged, read_tensors, require_unchanged, sealed, write_atomically
+from headwalk.files import (
+    PathLike,
+    base_name,
+    damaged,
+    read_tensors,
+    require_unchanged,
+    sealed,
+    write_atomically,
+)
 from headwalk.geometry.ov import Factors
 from headwalk.record import AttentionCall
 from headwalk.record.flat import compact, described, rebuilt
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Saved(NamedTuple):
@@ -61,18 +69,32 @@ def write_capture(path: PathLike, saved: Saved) -> None:
     write_atomically(path, sealed(tensors, metadata))
 
 
+def _upgraded(saved: Saved, version: int) -> Saved:
+    """A file of any version as today's. Version 1 leaves out what is empty, and may hold the path of a folder."""
+    if version == FORMAT_VERSION:
+        return saved
+    layers, origin, whole = saved
+    return Saved(
+        layers,
+        None if origin is None else replace(origin, name=base_name(origin.name)),
+        None if whole is None else {"edits": (), "pictures": (), **whole},
+    )
+
+
 def read_capture(path: PathLike) -> Saved:
     tensors, metadata = read_tensors(path, "capture", FORMAT_VERSION)
     try:
         require_unchanged(tensors, metadata, must_be_sealed=True)
+        content = json.loads(metadata["content"])
         layers, origin, whole = (
-            rebuilt(part, lambda entry: tensors[entry["tensor"]].expand(entry["shape"]))
-            for part in map(json.loads(metadata["content"]).get, ("layers", "origin", "whole"))
+            rebuilt(content[part], lambda entry: tensors[entry["tensor"]].expand(entry["shape"]))
+            for part in ("layers", "origin", "whole")
         )
-        return Saved(
+        saved = Saved(
             {layer: (module, with_qk(call, qk)) for layer, module, call, qk in layers},
             None if origin is None else Origin(*origin),
             None if whole is None else dict(whole),
         )
+        return _upgraded(saved, int(metadata["version"]))
     except (KeyError, TypeError, ValueError) as error:
         raise damaged(path, error) from error

@@ -7,13 +7,22 @@ import numpy as np
 from torch import Tensor
 
 from headwalk.errors import InputError
-from headwalk.files import PathLike, damaged, read_tensors, require_unchanged, sealed, write_atomically
+from headwalk.files import (
+    PathLike,
+    base_name,
+    damaged,
+    read_tensors,
+    require_unchanged,
+    sealed,
+    write_atomically,
+)
 from headwalk.hooks import Sublayer
 from headwalk.hosts import Host
 from headwalk.hosts.base import signature
 
 FORMAT = "headwalk-routing"
-FORMAT_VERSION = 1
+# In version 1 the digest and `shares_gates` were optional.
+FORMAT_VERSION = 2
 _DENSE_DESCRIPTOR = "products, x, v"
 # Above the rounding of a cast to bf16.
 _SAME_WEIGHTS = 0.01
@@ -21,7 +30,7 @@ _SAME_WEIGHTS = 0.01
 
 @dataclass(frozen=True)
 class Origin:
-    """The model that a routing was made for. A pickled routing names this class, so it cannot move."""
+    """The model that a routing was made for."""
 
     model: str
     layer_count: int
@@ -81,10 +90,19 @@ def write_routing(
     write_atomically(path, sealed(plain, metadata))
 
 
+def _upgraded(metadata: dict[str, str]) -> dict[str, str]:
+    """A file of any version as today's. A folder's path goes, since the routing may be saved again."""
+    if metadata["version"] != "1":
+        return metadata
+    return {"shares_gates": "false", **metadata, "model": base_name(metadata["model"])}
+
+
 def read_routing(path: PathLike) -> tuple[dict[str, Tensor], Origin, float, bool]:
     """The gates, their model, the strength, and whether a module's runs share a gate."""
     tensors, metadata = read_tensors(path, "routing", FORMAT_VERSION)
     try:
+        require_unchanged(tensors, metadata, must_be_sealed=metadata["version"] != "1")
+        metadata = _upgraded(metadata)
         sizes = {int(layer): tuple(map(int, size)) for layer, size in json.loads(metadata["sizes"]).items()}
         sample = [float(value) for value in json.loads(metadata["signature"])]
         origin = Origin(
@@ -96,8 +114,7 @@ def read_routing(path: PathLike) -> tuple[dict[str, Tensor], Origin, float, bool
             metadata["descriptor"],
         )
         _require_whole(tensors, origin)
-        require_unchanged(tensors, metadata, must_be_sealed=False)
-        return tensors, origin, float(metadata["strength"]), metadata.get("shares_gates") == "true"
+        return tensors, origin, float(metadata["strength"]), metadata["shares_gates"] == "true"
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise damaged(path, error) from error
 

@@ -20,7 +20,7 @@ from headwalk.report.findings.wording import bulleted, scope
 from headwalk.report.heads import by_head, ranked
 from headwalk.report.intervals import bounds, range_of
 from headwalk.report.names import COUNT, PER_INPUT, RESERVED, STDERR
-from headwalk.report.storage import encode_dataset, load_dataset
+from headwalk.report.storage import Saved, encode_result, read_result
 from headwalk.report.table import INTERRUPTED, Summary, by_span, means_by, not_shown
 
 R = TypeVar("R", bound="Result")
@@ -152,13 +152,12 @@ class Result:
 
         An interrupted result never replaces a finished or a larger one. It goes beside it, with a warning.
         """
-        write_atomically(
-            self._place(path, self._outdoes), encode_dataset(self.data, str(self.kind), self._examples)
-        )
+        saved = Saved(str(self.kind), self.data, self._examples, self._input_digests)
+        write_atomically(self._place(path, self._outdoes), encode_result(saved))
 
     def _outdoes(self, path: Path) -> bool:
         try:
-            other = load_dataset(path, None)[0].attrs
+            other = read_result(path, None).data.attrs
         except FileError:
             return not path.stat().st_size
         return bool(other.get("interrupted")) and other.get("inputs", 0) <= self.data.attrs["inputs"]
@@ -176,13 +175,13 @@ class Result:
     @checked
     def load(cls: type[R], path: PathLike) -> R:
         """`Result.load` opens a result of any kind; `Report.load` only a report."""
-        data, kind, examples = load_dataset(path, cls.kind)
-        if kind not in _KINDS:
+        saved = read_result(path, cls.kind)
+        if saved.kind not in _KINDS:
             raise FileError(
-                f"{path} holds a headwalk {kind}, which this release does not know. Upgrade headwalk."
+                f"{path} holds a headwalk {saved.kind}, which this release does not know. Upgrade headwalk."
             )
-        result: Any = _KINDS[kind](data)
-        result._examples = examples
+        result: Any = _KINDS[saved.kind](saved.data)
+        result._examples, result._input_digests = saved.examples, saved.input_digests
         try:
             result._require_whole()
         except (KeyError, TypeError, ValueError, AttributeError) as error:

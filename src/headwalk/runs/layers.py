@@ -101,10 +101,13 @@ class Layers(Mapping[int, Connection]):
     def save(self, path: PathLike) -> None:
         """Write versioned safetensors, for `hw.load_capture`. They hold the layers' weights and any images too."""
         layers = {number: (layer.module, layer._plain_call()) for number, layer in self.items()}
-        whole: dict[str, Any] = {"count": self._count, "is_unbroken": self._is_unbroken, "final": self._final}
-        # Written only where there are any, so that other captures still open in releases that know none.
-        extras = {"edits": self._edits, "pictures": tuple(picture.plain() for picture in self._pictures)}
-        whole |= {name: extra for name, extra in extras.items() if extra}
+        whole = {
+            "count": self._count,
+            "is_unbroken": self._is_unbroken,
+            "final": self._final,
+            "edits": self._edits,
+            "pictures": tuple(picture.plain() for picture in self._pictures),
+        }
         write_capture(path, Saved(layers, self[max(self)]._origin, whole))
 
     @checked
@@ -225,5 +228,5 @@ def load_capture(path: PathLike, model: Any = None) -> Any:
     }
     if whole is None:
         return next(iter(connections.values()))
-    pictures = tuple(map(PlacedPicture.from_plain, whole.pop("pictures", ())))
+    pictures = tuple(map(PlacedPicture.from_plain, whole.pop("pictures")))
     return Layers(connections, **whole, pictures=pictures)
