@@ -39,6 +39,7 @@ OF_STATISTICS = {
     ), SHARE),
     **dict.fromkeys((
         "walk_drift", "reversibility_defect", "spread_bound", "locality_bound", "orbit_bound", "consensus_distance",
+        "first_token_chance", "sink_chance",
     ), UP_TO_ONE),
     **dict.fromkeys((
         "entropy", "row_mass", "peak_share", "walk_norm", "write_from", "logit_range",

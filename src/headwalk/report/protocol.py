@@ -1,29 +1,67 @@
-"""The record of how a report was measured, and the rule for combining two."""
+"""The rules by which two reports' protocols may be set side by side in a series, or merged into one."""
 
 import re
 from typing import Any
 
-from headwalk.errors import InputError, warn
+from headwalk.errors import InputError
+from headwalk.files import base_name
+
+Protocol = dict[str, Any]
 
 # Reports that differ in any of these measure different things.
-_MUST_MATCH = (
-    "model",
-    "convention",
-    "dtype",
+MEASURED_ALIKE = (
+    "basis",
+    "statistics",
+    "superseded",
+    "max_rows",
+    "max_length",
+    "window",
     "bos",
     "chat_template",
-    "statistics",
-    "edits",
-    "skipped",
-    "max_rows",
+    "processor",
+    "convention",
 )
+# The steps of a series may differ in these too, but one mean may not mix them.
+RUN_ALIKE = ("dtype", "edits", "skipped")
+# Only some statistics have a basis, and `watch` does not know how its inputs were made.
+_WHERE_BOTH_HAVE = ("basis", "processor")
+# These give the same numbers however the weights are folded, unless they are in the stored basis.
+_OF_THE_FUNCTION = {"Sinks", "Walk", "Transport", "Energy", "MaxLogit", "HeadRoles", "Received", "Bounds"}
+_SEVERAL_MODELS = "The means mix several models."
 
 
-def comparable(setting: Any) -> Any:
+def _without_entries(labels: list[str]) -> list[str]:
     """`hw.each`'s entries belong to the inputs, so runs on other inputs may have others."""
-    if not isinstance(setting, list):
-        return setting
-    return [re.sub(r"each\(<\d+ entries \w+>\)", "each(<entries of several runs>)", text) for text in setting]
+    return [re.sub(r"each\(<\d+ entries \w+>\)", "each(<entries of several runs>)", text) for text in labels]
+
+
+def _comparable(protocol: Protocol, name: str) -> Any:
+    value = protocol.get(name)
+    if name not in ("statistics", "edits"):
+        return value
+    # A label that names no basis is in the stored one.
+    return [re.sub(r"basis='stored'(, )?", "", text) for text in _without_entries(protocol[name])]
+
+
+def _rests_on_convention(protocol: Protocol) -> bool:
+    names = {text.partition("(")[0] for text in protocol["statistics"]}
+    return "stored" in protocol.get("basis", "") or bool(protocol["edits"] or names - _OF_THE_FUNCTION)
+
+
+def difference(a: Protocol, b: Protocol, names: tuple[str, ...]) -> str | None:
+    """The first of these entries, or of their statistics' settings, that matters and differs. It is in words."""
+    for name in names:
+        if name in _WHERE_BOTH_HAVE and not (name in a and name in b):
+            continue
+        if name == "convention" and not (_rests_on_convention(a) or _rests_on_convention(b)):
+            continue
+        if _comparable(a, name) == _comparable(b, name):
+            continue
+        if name == "superseded":
+            return f"definition of {(a.get(name) or b[name])[0]}, which has changed since one of them was measured"
+        return f"{name} ({a.get(name)!r} and {b.get(name)!r})"
+    setting = first_difference(a["settings"], b["settings"])
+    return setting and f"statistics' settings ({setting})"
 
 
 def first_difference(a: Any, b: Any) -> str | None:
@@ -38,59 +76,51 @@ def first_difference(a: Any, b: Any) -> str | None:
     return None
 
 
-def _merged_fingerprints(a: dict[str, Any], b: dict[str, Any]) -> tuple[dict[str, str], list[str]]:
-    mine, theirs = a.get("fingerprint", {}), b.get("fingerprint", {})
-    # TransformerLens lays the same weights out in another way.
-    if ("transformer_lens" in a.get("host", "")) != ("transformer_lens" in b.get("host", "")):
-        return mine, []
-    differing = [name for name in mine if theirs.get(name, mine[name]) != mine[name]]
-    note = (
-        f"The merged reports are both of {a['model']}, but its {' and '.join(differing)} differed between them, so "
-        "the means may mix two models."
-    )
-    return {**theirs, **mine, **dict.fromkeys(differing, "mixed")}, [note] * bool(differing)
+def _unlike_fingerprints(a: Protocol, b: Protocol) -> list[str]:
+    # TransformerLens lays the same weights out in another way, and each convention in yet another.
+    layouts = {("transformer_lens" in each["host"], each["convention"]) for each in (a, b)}
+    mine, theirs = a["fingerprint"], b["fingerprint"]
+    return [name for name in mine if len(layouts) == 1 and theirs.get(name, mine[name]) != mine[name]]
 
 
-def combined_lengths(protocols: list[dict[str, Any]]) -> dict[str, int]:
+def model_difference(a: Protocol, b: Protocol) -> str | None:
+    """What shows that two reports are of different models, in words."""
+    if base_name(a["model"]) != base_name(b["model"]):
+        return f"{a['model']} and {b['model']}"
+    if differing := _unlike_fingerprints(a, b):
+        return f"both are called {a['model']}, but its {' and '.join(differing)} differed"
+    return None
+
+
+def combined_lengths(protocols: list[Protocol]) -> dict[str, int]:
     return {
         name: combine(protocol["lengths"][name] for protocol in protocols)
         for name, combine in (("min", min), ("max", max), ("total", sum))
     }
 
 
-def merged_protocol(a: dict[str, Any], b: dict[str, Any]) -> dict[str, Any]:
-    for name in _MUST_MATCH:
-        if comparable(a.get(name)) != comparable(b.get(name)):
-            raise InputError(
-                f"These reports cannot be merged: they differ in their {name} ({a.get(name)!r} and {b.get(name)!r})."
-            )
-    # `watch` does not know how its inputs were made.
-    if a.get("processor") and b.get("processor") and a["processor"] != b["processor"]:
-        raise InputError(
-            "These reports cannot be merged: they differ in their processor "
-            f"({a['processor']!r} and {b['processor']!r})."
-        )
-    if difference := first_difference(a.get("settings"), b.get("settings")):
-        raise InputError(f"These reports cannot be merged: their statistics differ in {difference}.")
-    fingerprint, notes = _merged_fingerprints(a, b)
-    for note in notes:
-        warn(note)
-    names = [name for name in ("host", "backend", "headwalk") if name in a and name in b]
-    either: dict[str, Any] = {
-        name: ", ".join(sorted({*a[name].split(", "), *b[name].split(", ")})) for name in names
-    }
-    return {
-        **b,
-        **a,
-        **({"fingerprint": fingerprint} if fingerprint else {}),
-        **either,
-        **{name: comparable(a[name]) for name in ("statistics", "edits") if a.get(name) != b.get(name)},
+def merged_protocol(a: Protocol, b: Protocol) -> Protocol:
+    if unlike := difference(a, b, MEASURED_ALIKE + RUN_ALIKE):
+        raise InputError(f"These reports cannot be merged: they differ in their {unlike}.")
+    merged = b | a
+    for name in ("model", "host", "backend", "headwalk"):
+        merged[name] = ", ".join(sorted({*a[name].split(", "), *b[name].split(", ")}))
+    if a["convention"] != b["convention"]:
+        merged["convention"] = "mixed"
+    for name in ("statistics", "edits"):
+        if a[name] != b[name]:
+            merged[name] = _without_entries(a[name])
+    for name in ("edges", "rows"):
+        merged[name] = "sampled" if "sampled" in (a[name], b[name]) else "exact"
+    if empty := a.get("empty_inputs", 0) + b.get("empty_inputs", 0):
+        merged["empty_inputs"] = empty
+    mixture = [_SEVERAL_MODELS] if model_difference(a, b) else []
+    return merged | {
+        "fingerprint": b["fingerprint"]
+        | a["fingerprint"]
+        | dict.fromkeys(_unlike_fingerprints(a, b), "mixed"),
         "inputs": a["inputs"] + b["inputs"],
-        **({"empty_inputs": empty} if (empty := a.get("empty_inputs", 0) + b.get("empty_inputs", 0)) else {}),
         "lengths": combined_lengths([a, b]),
-        "max_length": a["max_length"] if a["max_length"] == b["max_length"] else None,
-        "edges": "sampled" if "sampled" in (a["edges"], b["edges"]) else "exact",
-        "rows": "sampled" if "sampled" in (a.get("rows"), b.get("rows")) else "exact",
-        "notes": list(dict.fromkeys([*a["notes"], *b["notes"], *notes])),
+        "notes": list(dict.fromkeys([*a["notes"], *b["notes"], *mixture])),
         "interrupted": a["interrupted"] or b["interrupted"],
     }

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import reduce
+from itertools import combinations
 from typing import Any, SupportsIndex
 
 import numpy as np
@@ -12,14 +13,19 @@ import xarray as xr
 from headwalk._typing import checked
 from headwalk.errors import InputError, MissingKeyError
 from headwalk.geometry.tally import Tally
+from headwalk.record.fingerprints import digest
 from headwalk.report.bins import size_bins
 from headwalk.report.findings.reports import report_findings
 from headwalk.report.heads import by_head
-from headwalk.report.names import COUNT, PER_INPUT, SAMPLING_ERROR, STDERR
-from headwalk.report.protocol import merged_protocol
+from headwalk.report.names import COUNT, PER_INPUT, RESERVED, SAMPLING_ERROR, STDERR
+from headwalk.report.overlap import lowest, shared_part
+from headwalk.report.protocol import merged_protocol, model_difference
 from headwalk.report.result import Result, aligned, summarised
 from headwalk.report.table import Summary, by_span, means_by, not_shown
 from headwalk.report.verdicts import verdict_keys, verdicts
+
+# Any two parts of a corpus share a few inputs, such as headings. This many change a standard error by about 2%.
+_REPEATS_BY_CHANCE = 0.05
 
 
 class Report(Result, kind="report"):
@@ -112,12 +118,42 @@ class Report(Result, kind="report"):
         ]
         return pd.DataFrame(rows, columns=["input", "position", "score", "token", "text"])
 
-    def merge(self, *others: "Report") -> "Report":
-        """The report that one run over all of their inputs would give. Unlike protocols are refused."""
+    def merge(
+        self, *others: "Report", allow_different_models: bool = False, allow_shared_inputs: bool = False
+    ) -> "Report":
+        """The report that one run over all of their inputs would give. Reports measured in unlike ways are refused.
+
+        Args:
+            allow_different_models: Average over models, such as several seeds of one. They may share inputs.
+            allow_shared_inputs: Count an input again if it is in several reports, as where a corpus repeats itself.
+        """
         for other in others:
             if not isinstance(other, Report):
                 raise InputError(f"merge takes reports, as in a.merge(b, c), not {type(other).__name__}.")
-        return reduce(_merged, others, self)
+        merged = reduce(_merged, others, self)
+        samples = [(report.data.attrs, report._known_inputs()) for report in (self, *others)]
+        for (a, mine), (b, theirs) in combinations(samples, 2):
+            if (models := model_difference(a, b)) and not allow_different_models:
+                raise InputError(
+                    f"These reports cannot be merged: they are of different models ({models}). To average over "
+                    "models, pass allow_different_models=True."
+                )
+            if (
+                not (models or allow_shared_inputs)
+                and (part := shared_part(mine, theirs)) > _REPEATS_BY_CHANCE
+            ):
+                raise InputError(
+                    f"These reports cannot be merged: {part:.0%} of the inputs of one are in another too, and counting "
+                    "them twice would make the errors too small. If the corpus itself repeats them, pass "
+                    "allow_shared_inputs=True."
+                )
+        return merged
+
+    def _known_inputs(self) -> frozenset[str]:
+        """A report with no digests of its inputs is known by its means, so that at least it cannot count twice."""
+        return self._input_digests or frozenset(
+            [digest(b"".join(self[key].values.tobytes() for key in self))]
+        )
 
     @property
     def _next_number(self) -> int:
@@ -148,6 +184,18 @@ class Report(Result, kind="report"):
         return Summary.of(self.data.attrs, [means_by(data, columns, "layer")], *footer)
 
 
+def with_common_keys(reports: list[Report]) -> list[xr.Dataset]:
+    """A statistic may have gained a key since one of them was saved."""
+    common = set.intersection(*(set(report.keys()) for report in reports))
+    return [
+        report.data.drop_vars(
+            [key + suffix for key in set(report.keys()) - common for suffix in ("", *RESERVED)],
+            errors="ignore",
+        )
+        for report in reports
+    ]
+
+
 def _merged(a: Report, b: Report) -> Report:
     protocol = merged_protocol(a.protocol, b.protocol)
     if not np.array_equal(a.data["layer"], b.data["layer"]):
@@ -155,8 +203,9 @@ def _merged(a: Report, b: Report) -> Report:
     if (a._examples is None) != (b._examples is None):
         raise InputError("These reports cannot be merged: only one of them has examples.")
     examples = a._examples and b._examples and a._examples + b._examples.renumbered(a._next_number)
-    a, b = map(Report, aligned([a.data, b.data]))
-    if a.keys() != b.keys() or any(a[key].shape != b[key].shape for key in a):
+    inputs = lowest(a._known_inputs() | b._known_inputs())
+    a, b = map(Report, aligned(with_common_keys([a, b])))
+    if not a.keys() or any(a[key].shape != b[key].shape for key in a):
         raise InputError("These reports cannot be merged: their keys or shapes differ.")
     if ("input" in a.data.dims) != ("input" in b.data.dims):
         raise InputError("These reports cannot be merged: only one of them has per-input values.")
@@ -189,5 +238,5 @@ def _merged(a: Report, b: Report) -> Report:
         if all("input_size" in r.data.coords for r in (a, b)):
             coords["input_size"] = "input", np.concatenate([a.data["input_size"], b.data["input_size"]])
     merged = Report(xr.Dataset(variables, coords, protocol))
-    merged._examples = examples
+    merged._examples, merged._input_digests = examples, inputs
     return merged

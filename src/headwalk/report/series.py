@@ -8,13 +8,10 @@ import xarray as xr
 from headwalk._typing import checked
 from headwalk.errors import InputError
 from headwalk.report.findings.trends import trend_findings
-from headwalk.report.protocol import combined_lengths, comparable, first_difference
-from headwalk.report.report import Report
+from headwalk.report.protocol import MEASURED_ALIKE, combined_lengths, difference
+from headwalk.report.report import Report, with_common_keys
 from headwalk.report.result import Result, aligned
 from headwalk.report.table import Summary
-
-# Checkpoints have different names, and a step of training has different inputs.
-_MUST_MATCH = ("convention", "statistics", "max_rows")
 
 
 class Series(Result, kind="series"):
@@ -28,11 +25,13 @@ class Series(Result, kind="series"):
 
 
 @checked
-def series(reports: Mapping[Any, Report | None]) -> Series:
+def series(reports: Mapping[Any, Report | None], *, allow_different_models: bool = False) -> Series:
     """Join reports along a dimension `step`, to plot them against it. They may be of different checkpoints.
 
     Args:
-        reports: By step number. `None` leaves a step NaN. Each must have the same statistics and layers.
+        reports: By step number. `None` leaves a step NaN. Each must have the same statistics and layers, and its
+            inputs must have been cut in the same way.
+        allow_different_models: Accept models of different architectures, which cannot be checkpoints of one.
     """
     if not all(isinstance(step, SupportsIndex) for step in reports):
         raise InputError(
@@ -44,23 +43,10 @@ def series(reports: Mapping[Any, Report | None]) -> Series:
     known = {step: report for step, report in steps.items() if report is not None}
     if not known:
         raise InputError("There is no report to make a series of.")
-    protocols, last = [report.protocol for report in known.values()], known[max(known)]
-    for step, report in known.items():
-        differences = [
-            name
-            for name in _MUST_MATCH
-            if comparable(report.protocol.get(name)) != comparable(protocols[-1].get(name))
-        ]
-        differences += ["settings"] * bool(
-            first_difference(report.protocol.get("settings"), protocols[-1].get("settings"))
-        )
-        differences += ["keys"] * (report.keys() != last.keys())
-        differences += [f"{dim}s" for dim in ("layer", "head") if not _same_labels(report, last, dim)]
-        if differences:
-            raise InputError(
-                f"The reports of steps {step} and {max(known)} differ in their {differences[0]}."
-            )
-    parts = aligned([report.data.drop_dims("input", errors="ignore") for report in known.values()])
+    _require_alike(known, allow_different_models)
+    parts = aligned(
+        [data.drop_dims("input", errors="ignore") for data in with_common_keys(list(known.values()))]
+    )
     whole = xr.concat(
         parts,
         xr.DataArray(list(known), dims="step"),
@@ -69,18 +55,52 @@ def series(reports: Mapping[Any, Report | None]) -> Series:
         combine_attrs="drop",
     )
     (whole,) = aligned([whole], {"step": list(steps)})
-    return Series(
-        whole.assign_attrs(
-            protocols[-1]
-            | {
-                "inputs": sum(protocol["inputs"] for protocol in protocols),
-                "lengths": combined_lengths(protocols),
-                "models": list(dict.fromkeys(protocol["model"] for protocol in protocols)),
-                "notes": list(dict.fromkeys(note for protocol in protocols for note in protocol["notes"])),
-                "interrupted": any(protocol["interrupted"] for protocol in protocols),
-            }
+    return Series(whole.assign_attrs(_joint_protocol(known)))
+
+
+def _require_alike(reports: dict[int, Report], allow_different_models: bool) -> None:
+    end = max(reports)
+    last = reports[end]
+    for step, report in reports.items():
+        unlike = difference(report.data.attrs, last.data.attrs, MEASURED_ALIKE)
+        for dim in ("layer", "head"):
+            if unlike is None and not _same_labels(report, last, dim):
+                unlike = f"{dim}s"
+        if unlike:
+            raise InputError(f"The reports of steps {step} and {end} differ in their {unlike}.")
+    # Checkpoints differ in their names, their weights and even their configs.
+    models = {report.data.attrs["architecture"]: step for step, report in reports.items()}
+    models.pop(None, None)
+    if len(models) > 1 and not allow_different_models:
+        (one, step), (other, later), *_ = models.items()
+        raise InputError(
+            f"The reports of steps {step} and {later} are of different models ({one}; and {other}), not checkpoints "
+            "of one. To set them side by side, pass allow_different_models=True."
         )
-    )
+
+
+def _joint_protocol(reports: dict[int, Report]) -> dict[str, Any]:
+    protocols = [report.protocol for report in reports.values()]
+    joint = protocols[-1] | {
+        "inputs": sum(each["inputs"] for each in protocols),
+        "lengths": combined_lengths(protocols),
+        "mean_lengths": {
+            str(step): each["lengths"]["total"] / max(1, each["inputs"])
+            for step, each in zip(reports, protocols, strict=True)
+        },
+        "models": list(dict.fromkeys(each["model"] for each in protocols)),
+        "dtype": ", ".join(dict.fromkeys(each["dtype"] for each in protocols)),
+        "skipped": {name: why for each in protocols for name, why in each["skipped"].items()},
+        "notes": list(dict.fromkeys(note for each in protocols for note in each["notes"])),
+        "interrupted": any(each["interrupted"] for each in protocols),
+    }
+    if any(each["edits"] != joint["edits"] for each in protocols):
+        joint["edits"] = [
+            f"{edit} at step {step}"
+            for step, each in zip(reports, protocols, strict=True)
+            for edit in each["edits"]
+        ]
+    return joint
 
 
 def _same_labels(a: Report, b: Report, dim: str) -> bool:

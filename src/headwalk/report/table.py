@@ -11,10 +11,7 @@ _LONG_HEADER = 9
 INTERRUPTED = "Interrupted: these are the inputs that had finished."
 
 
-SAMPLED_ROWS = (
-    "These are estimates; sampling_error(key) gives their errors. A maximum over keys, such as sink_score, is too "
-    "high on average."
-)
+SAMPLED_ROWS = "These are estimates; sampling_error(key) gives their errors."
 
 
 def format_number(value: Any) -> str:
@@ -53,25 +50,45 @@ def text_table(label: str, rows: list[Any], columns: dict[str, Any]) -> str:
     return "\n\n".join("\n".join(line.rstrip() for line in panel if line.strip()) for panel in panels)
 
 
-def describe_protocol(protocol: dict[str, Any]) -> list[str]:
-    lengths = protocol["lengths"]
+def _describe_model(protocol: dict[str, Any]) -> str:
+    models = protocol.get("models", [protocol["model"]])
+    name = models[0] if len(models) == 1 else f"{len(models)} checkpoints, from {models[0]} to {models[-1]}"
+    basis = f", basis: {protocol['basis']}" if "basis" in protocol else ""
+    return f"{name} ({protocol['host']}, {protocol['dtype']}, weights: {protocol['convention']}{basis})"
+
+
+def _describe_inputs(protocol: dict[str, Any]) -> str:
+    lengths, count = protocol["lengths"], protocol["inputs"]
     span = lengths["min"] if lengths["min"] == lengths["max"] else f"{lengths['min']} to {lengths['max']}"
-    bos = {True: "added", False: "not added"}.get(protocol["bos"], protocol["bos"])
-    count = f"{protocol['inputs']} input{'s' * (protocol['inputs'] != 1)}"
-    lines = [
-        f"{protocol['model']} ({protocol['host']}, {protocol['dtype']}, weights: {protocol['convention']})",
-        f"{count} of {span} "
-        + ("nodes or tokens" if protocol["host"] == "torch" else f"tokens; BOS {bos}")
-        + (f"; edges {protocol['edges']}" if "edges" in protocol else ""),
-    ]
-    lines += ["Conversations went through the tokenizer's chat template."] * bool(
-        protocol.get("chat_template")
-    )
+    unit = "nodes or tokens" if protocol["host"] == "torch" else "tokens"
+    parts = [f"{count} {'input' if count == 1 else 'inputs'} of {span} {unit}"]
+    if protocol["host"] != "torch":
+        bos = {True: "added", False: "not added"}.get(protocol["bos"], protocol["bos"])
+        parts.append(f"BOS {bos}")
+    if "edges" in protocol:
+        parts.append(f"edges {protocol['edges']}")
+    return "; ".join(parts)
+
+
+def describe_protocol(protocol: dict[str, Any]) -> list[str]:
+    lines = [_describe_model(protocol), _describe_inputs(protocol)]
+    if protocol.get("window"):
+        lines.append(
+            f"The inputs are consecutive windows of {protocol['window']} tokens, taken as independent."
+        )
+    elif protocol.get("max_length") == protocol["lengths"]["max"]:
+        lines.append(f"Each input was cut to at most {protocol['max_length']} tokens.")
+    if protocol.get("chat_template"):
+        lines.append("Conversations went through the tokenizer's chat template.")
     if protocol.get("rows") == "sampled":
         limit = f" (max_rows={protocol['max_rows']})" if protocol.get("max_rows") else ""
         lines.append(f"Rows sampled{limit}. {SAMPLED_ROWS}")
     lines += [f"Edits: {edits}" for edits in protocol["edits"]]
-    return lines + [INTERRUPTED] * protocol["interrupted"]
+    if superseded := protocol.get("superseded"):
+        lines.append(f"Measured under an earlier release's definition of {'; '.join(superseded)}.")
+    if protocol["interrupted"]:
+        lines.append(INTERRUPTED)
+    return lines
 
 
 def wrapped(lines: list[str]) -> str:
@@ -126,7 +143,7 @@ def by_span(data: xr.Dataset, keys: list[str]) -> dict[str, xr.DataArray]:
 
 def not_shown(keys: list[str], columns: list[str]) -> list[str]:
     hidden = [key for key in keys if not any(name == key or name.startswith(f"{key} ") for name in columns)]
-    return [f"Not shown: {', '.join(hidden)}. Read or plot each by its key."] * bool(hidden)
+    return [f"Not shown: {', '.join(hidden)}. Read or plot each by its key."] if hidden else []
 
 
 def means_by(data: xr.Dataset, keys: list[str], dim: str) -> Table:

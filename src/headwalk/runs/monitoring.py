@@ -104,7 +104,7 @@ class TrainingMonitor:
         every: SupportsIndex = 100,
         *,
         layers: Indices | None = None,
-        threshold: float = 0.3,
+        threshold: float | None = None,
         max_rows: SupportsIndex | None = None,
     ) -> None:
         if every.__index__() < 1:
@@ -178,7 +178,8 @@ class TrainingMonitor:
         failure = next((outcome for outcome in outcomes if isinstance(outcome, str)), None)
         if failure is None:
             try:
-                return Report.merge(*outcomes)
+                # A sampler repeats inputs to fill the last batches, and a process may have hooks of its own.
+                return Report.merge(*outcomes, allow_different_models=True, allow_shared_inputs=True)
             except HeadwalkError as error:
                 failure = str(error)
         if failure not in self._failures:

@@ -11,7 +11,7 @@ from headwalk.report.result import Result
 from headwalk.report.table import format_number, with_interval
 
 _HEADS_NAMED = 3
-_CHANCE = 0.05
+CHANCE = 0.05
 
 
 def estimates(result: Result, key: str, *, among: int = 1, **labels: Any) -> pd.DataFrame:
@@ -20,7 +20,7 @@ def estimates(result: Result, key: str, *, among: int = 1, **labels: Any) -> pd.
     `is_clear` is whether the mean is away from zero, even as one of `among` comparisons. Among 144 heads, about seven
     with no effect would have a 95% interval that misses zero, so that chance is divided among them (Bonferroni).
     """
-    confidence = 1 - _CHANCE / max(among, 1)
+    confidence = 1 - CHANCE / max(among, 1)
     strict = [result.interval(key, confidence=confidence)]
     if among > 1:
         # A bootstrap has too few resamples to show so thin a tail, so Student's interval must agree.
