@@ -216,7 +216,7 @@ def resuming_and_results(rig):
         first, again = (
             hw.profile(model, INPUTS, checkpoint=f"{folder}/kept", per_input=True, **QUIET) for _ in range(2)
         )
-        first.merge(again).save(f"{folder}/report.json")
+        first.merge(again, allow_shared_inputs=True).save(f"{folder}/report.json")
         merged = hw.Report.load(f"{folder}/report.json")
     assert isinstance(hw.Result(merged.data).to_frame().size, int)
     return merged, merged.by_size("entropy", 2)["mean"].values, merged.interval("entropy").values

@@ -134,7 +134,7 @@ def test_bad_files_are_named(tmp_path):
     path, whole = tmp_path / "routes.safetensors", FIXTURE.read_bytes()
     for content, message in [
         (whole[:-9], "damaged"),
-        (whole.replace(b'"version":"1"', b'"version":"2"'), "newer"),
+        (whole.replace(b'"version":"1"', b'"version":"9"'), "newer"),
         (safetensors.torch.save({"a": torch.ones(1)}), "not a headwalk routing"),
     ]:
         path.write_bytes(content)

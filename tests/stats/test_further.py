@@ -77,7 +77,7 @@ def test_one_pass_sweeps_the_threshold():
         expected = reference.statistics(model, INPUTS, threshold=threshold)
         for key in ("sink_rate", "first_token_sink_rate"):
             np.testing.assert_allclose(report[key].sel(threshold=threshold), expected[key].mean(0))
-    assert "Not shown" in str(report.merge(report))
+    assert "Not shown" in str(report.merge(report, allow_shared_inputs=True))
 
 
 def test_head_roles_equal_transformer_lens_on_gpt2(gpt2, gpt2_tokenizer):

@@ -173,10 +173,13 @@ class Report(Result, kind="report"):
         shown = [key for key in self if set(self[key].dims) <= {"layer", "head"}]
         routes = [key for key in self if self[key].dims == ("layer", "receiver", "source")]
         spans = by_span(self.data, self.keys())
-        footer = ["Means over inputs, and over heads where a key has them."] * bool(shown or routes or spans)
+        columns, footer = [*shown, *routes, *spans], []
+        if columns:
+            footer.append("Means over inputs, and over heads where a key has them.")
         footer += [f"{key} is the maximum over both." for key in self.data.attrs.get("maxima", ())]
-        footer += ["Routes are mean absolute values over pairs of heads."] * bool(routes)
-        footer += not_shown(self.keys(), columns := [*shown, *routes, *spans])
+        if routes:
+            footer.append("Routes are mean absolute values over pairs of heads.")
+        footer += not_shown(self.keys(), columns)
         data = self.data.assign(
             {key: abs(self[key]).where(self.data["receiver"] != self.data["source"]) for key in routes}
             | spans

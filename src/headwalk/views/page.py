@@ -103,25 +103,27 @@ def _edges(result: Result) -> Any:
 
 def _in_words(value: Any) -> str:
     if isinstance(value, dict):
-        return "; ".join(f"{name}: {part}" for name, part in value.items())
-    return "; ".join(map(str, value)) if isinstance(value, list) else str(value)
+        return "; ".join(f"{name}: {'default' if part is None else part}" for name, part in value.items())
+    if isinstance(value, list):
+        return "; ".join(filter(None, map(_in_words, value)))
+    return "" if value is None else str(value)
 
 
 def result_page(result: Result) -> str:
-    keys = (
-        ["kernel", "variance"] * isinstance(result, Graphon)
-        + ["effect"] * isinstance(result, EdgeEffects)
-        + result.keys()
-    )
+    keys = result.keys()
+    if isinstance(result, Graphon):
+        keys = ["kernel", "variance", *keys]
+    elif isinstance(result, EdgeEffects):
+        keys = ["effect", *keys]
     return render(
         "result.html",
         title=f"headwalk {str(result.kind).replace('-', ' ')}",
         findings=result.findings(),
         summary=result._summary(),
         protocol={
-            name.replace("_", " "): _in_words(value)
+            name.replace("_", " "): words
             for name, value in result.protocol.items()
-            if value not in (None, [], {})
+            if (words := _in_words(value))
         },
         plots=_plots(result),
         tables={

@@ -45,7 +45,7 @@ def test_the_bos_rule_is_an_option_and_never_gives_two():
         reference.assert_matches(twice, expected[True])
 
 
-def test_conventions_are_labelled_and_do_not_merge():
+def test_conventions_are_labelled_and_merge_only_where_they_change_nothing():
     model = tiny("gpt2")
     lenses = {
         "raw": bridge(model, compatibility=True, no_processing=True),
@@ -55,12 +55,14 @@ def test_conventions_are_labelled_and_do_not_merge():
     reports = {name: hw.profile(lens, PROMPTS, progress=False) for name, lens in lenses.items()}
     assert [report.protocol["convention"] for report in reports.values()] == list(lenses)
     raw, folded, _ = reports.values()
-    assert (
-        raw.merge(hw.profile(model, PROMPTS, progress=False)).protocol["host"]
-        == "transformer_lens, transformers"
-    )
+    merged = raw.merge(hw.profile(model, PROMPTS, progress=False), folded, allow_shared_inputs=True)
+    assert merged.protocol["host"] == "transformer_lens, transformers"
+    reference.assert_same(merged, raw)
+    stored = [
+        hw.profile(lens, PROMPTS, stats=hw.Energy(basis="stored"), progress=False) for lens in lenses.values()
+    ]
     with pytest.raises(hw.InputError, match="convention"):
-        raw.merge(folded)
+        stored[0].merge(stored[1])
 
 
 def test_watching_survives_reset_hooks_and_leaves_nothing():
