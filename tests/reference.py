@@ -17,6 +17,7 @@ class DenseLayer:
     output: torch.Tensor
     residual: torch.Tensor | None = None
     is_cross: bool = False
+    mask: torch.Tensor | None = None  # [query, key]: the model's own, where an edit has removed edges from A
 
     @property
     def M(self):
@@ -117,12 +118,15 @@ def dense_layers(model, one_input, converted=False):
     return layers
 
 
-def layer_statistics(layer, previous=None, rows=None, threshold=0.3, uniform=False):
+def layer_statistics(layer, previous=None, rows=None, threshold=None, uniform=False):
     A, x, O = layer.A, layer.x, layer.O  # noqa: E741
     heads, n, _ = A.shape
     rows = list(range(n)) if rows is None else rows
     walk = A.mean(0)[rows]
     s = A[:, rows].mean(1)
+    if threshold is None:
+        seen = ((A > 0).any(0) if layer.mask is None else layer.mask).double()
+        threshold = (1.5 * (seen / seen.sum(1, keepdim=True).clamp(min=1))[rows].mean(0)).clamp(min=0.3)
     d = O.shape[-1]
     G = O[rows].mT @ O[rows]
     c = G.diagonal(dim1=-1, dim2=-2).mean(-1)
@@ -136,7 +140,7 @@ def layer_statistics(layer, previous=None, rows=None, threshold=0.3, uniform=Fal
         cosine = (walk * earlier).sum() / (walk.norm() * earlier.norm())
     values = {
         "first_token_score": s[:, 0],
-        "first_token_sink_rate": (s[:, 0] > threshold).double(),
+        "first_token_sink_rate": (s > threshold)[:, 0].double(),
         "sink_score": s.max(1).values,
         "sink_rate": (s > threshold).double().mean(0).max(),
         "peak_share": A.shape[2] * s.mean(0).max(),

@@ -60,10 +60,11 @@ def test_two_settings_share_a_run_through_prefixes():
 
 def test_short_inputs_warn():
     with pytest.warns(hw.HeadwalkWarning, match=r"1 of 2 inputs are short \(9 tokens"):
-        run(token_lists(9, 10))
+        run(token_lists(9, 10), hw.Sinks(threshold=0.3))
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        run(token_lists(10))
+        run(token_lists(10), hw.Sinks(threshold=0.3))
+        run(token_lists(9, 10))
 
 
 @pytest.mark.parametrize("edges", ["attention", "uniform"])

@@ -49,12 +49,14 @@ def _spectral_key(weights: Symmetric) -> Float[Tensor, "*lead n"]:
     return vector * torch.where((vector * degree).sum(-1, keepdim=True) < 0, -1, 1)
 
 
+def order_key(weights: Symmetric, order: str) -> Float[Tensor, "*lead n"]:
+    """What the orders "degree" and "spectral" sort the nodes by."""
+    return weights.row_sums() if order == "degree" else _spectral_key(weights)
+
+
 def block_means(weights: Symmetric, resolution: int, order: str | Tensor) -> Float[Tensor, "*lead r r"]:
     """Sort the nodes, ascending, and average into equal blocks. Nodes that tie share their places equally."""
-    if isinstance(order, str):
-        key = weights.row_sums() if order == "degree" else _spectral_key(weights)
-    else:
-        key = order.double()
+    key = order_key(weights, order) if isinstance(order, str) else order.double()
     ordered, slack = key.sort(-1).values, 1e-9 * key.abs().amax(-1, keepdim=True)
     first, last = (
         torch.searchsorted(ordered.contiguous(), (key + sign * slack).contiguous(), side=side)

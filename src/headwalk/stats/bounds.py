@@ -14,7 +14,7 @@ from headwalk.engine.reductions import ColumnSums, LogitRange, RowMass
 from headwalk.record import AttentionCall
 from headwalk.stats.base import Key, Keys, StreamedStatistic
 from headwalk.stats.measurement import Fact, Measurement
-from headwalk.stats.sinks import checked_threshold
+from headwalk.stats.sink_rule import checked_threshold, sink_bar, uniform_received
 from headwalk.stats.sums import Sums
 
 # A hook that zeroes an entry makes the range infinite.
@@ -32,8 +32,8 @@ _RULES = (("spread", "the spread bound", "spread"), ("locality", "the locality b
 class Bounds(StreamedStatistic):
     """Keys, per head: `logit_range`, `spread_bound`, and `spread_rules_out`.
 
-    The last is 1 where the bound is at most `threshold`, so that no key can be a sink. A high bound says
-    nothing: it allows a sink without showing one.
+    The last is 1 where the bound is so low that no key can be a sink, with `threshold` as for `Sinks`. A high bound
+    says nothing: it allows a sink without showing one.
 
     On graphs there are also `locality_bound` and `orbit_bound`, each with its `_rules_out`, and
     `any_rules_out`, which takes the best bound for each node. `structure_rules_out` is what Bismuth counts: it takes
@@ -54,18 +54,20 @@ class Bounds(StreamedStatistic):
         "orbit_bound": Key("head", "On graphs: 1 / the smallest orbit of the automorphisms that keep every attribute",
             "Orbit bound on a score", "No node can get more than this, given the graph's symmetries.",
             "One node with no twin makes it 1."),
-        **{f"{name}_rules_out": Key("head", f"1 if {bound} is at most `threshold`", f"Sink ruled out by {words}",
-            "The share of inputs in which the bound is within the threshold.", _ALLOWS)
+        **{f"{name}_rules_out": Key("head", f"1 if {bound} is too low for a sink", f"Sink ruled out by {words}",
+            "The share of inputs in which the bound is too low for a sink.", _ALLOWS)
             for name, bound, words in _RULES},
         "structure_rules_out": Key("head",
-            "On graphs: 1 if at each node the orbit bound, or the locality bound at r ≤ 3, is at most `threshold`",
+            "On graphs: 1 if at each node the orbit bound, or the locality bound at r ≤ 3, is too low for a sink",
             "Sink ruled out by the graph", "The share of inputs in which symmetry and locality leave no node that "
             "could be a sink.", _ALLOWS),
     }  # fmt: skip
     _needs_weights = False
 
     @checked
-    def __init__(self, *, threshold: float = 0.3, prefix: str = "", queries: Positions | None = None) -> None:
+    def __init__(
+        self, *, threshold: float | None = None, prefix: str = "", queries: Positions | None = None
+    ) -> None:
         super().__init__(prefix=prefix, queries=queries)
         self.threshold = checked_threshold(threshold)
 
@@ -95,6 +97,8 @@ class Bounds(StreamedStatistic):
             # A hook may leave a row with more than its full mass.
             bound = torch.where(keys > 0, mass.mass.clamp(min=1) / (1 + (keys - 1) * (-spread).exp()), 0)
             sums = {"range": at.total(spread), "spread": at.total(bound), "rows": at.row_count}
+            if self.threshold is None:
+                sums["uniform"] = uniform_received(at)
             return sums if columns is None else sums | _graph_bounds(at, columns.sums[:, 0].cpu())
 
         return collect
@@ -106,18 +110,21 @@ class Bounds(StreamedStatistic):
             by_node = {"locality": sums["locality"] / rows[..., None], "orbit": sums["orbit"]}
             values["locality_bound"] = by_node["locality"].amax(-1).clamp(max=1)
             values["orbit_bound"] = by_node["orbit"].amax(-1).where(sums["equivariant"] > 0, torch.nan)
-        bounds = {
-            key.removesuffix("_bound"): value for key, value in values.items() if key.endswith("_bound")
-        }
+        # By key, since each has a bar of its own.
+        bounds = {"spread": values["spread_bound"][..., None]}
         if "locality" in sums:
             orbit = by_node["orbit"].where(sums["equivariant"][..., None] > 0, 1)
-            bounds["any"] = torch.minimum(
-                torch.minimum(by_node["locality"], orbit).amax(-1), bounds["spread"]
-            )
-            bounds["structure"] = torch.minimum(sums["near"] / rows[..., None], orbit).amax(-1)
-        return values | {
-            f"{name}_rules_out": (bound <= self.threshold) * (rows / rows) for name, bound in bounds.items()
-        }
+            bounds["locality"], bounds["orbit"] = by_node["locality"].clamp(max=1), orbit
+            bounds["any"] = torch.minimum(torch.minimum(by_node["locality"], orbit), bounds["spread"])
+            bounds["structure"] = torch.minimum(sums["near"] / rows[..., None], orbit)
+        chance = sums["uniform"] / rows[..., None] if self.threshold is None else None
+        for name, bound in bounds.items():
+            is_low = bound <= sink_bar(self.threshold, chance)
+            if chance is not None:
+                # No row sees such a key, as with padding.
+                is_low |= chance == 0
+            values[f"{name}_rules_out"] = is_low.all(-1) * (rows / rows)
+        return values
 
     def _notes(self, lengths: Mapping[int, int], facts: Collection[Fact]) -> list[str]:
         return [_NOT_EQUIVARIANT] if Fact("note", _NOT_EQUIVARIANT) in facts else []
