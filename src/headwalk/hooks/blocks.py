@@ -124,6 +124,7 @@ class DecodingBlock:
             "gate": held.gate,
             "residual": call.residual,
             "output": held.output,
+            **held.tables,
         }
         kept = held.copies
         for name, table in tables.items():
@@ -237,6 +238,7 @@ def _replay(builder: CallBuilder, track: _Track, rows: list[_Row], visibility: V
         )
 
     builder.residual = tables.get("residual")
+    builder.take_held(held, tables)
     builder.start(attention, v, read_values, call.dropout, source_tokens=call.source_tokens)
     if held.check is not None:
         builder.verify(held.check, tables.get("checked z", tables["z"]), tables.get("pattern"))

@@ -65,6 +65,8 @@ class Forward:
         # The first pairwise mask that a block or layer was seen to get, until the tokens are known.
         self.layer_mask: Any = None
         self.generation = generation
+        # The edits in force, which their blocks add as the call begins.
+        self.edits: list[object] = []
         self.history = histories.find(inputs.cache, inputs.past)
         if self.history.tokens is not None and self.history.tokens.packing is not None:
             raise UnsupportedModelError(
@@ -259,6 +261,7 @@ class Forward:
             else None,
             outer_ids=outer_ids,
             prompt_is_known=not inputs.past or self.generation is not None,
+            has_other_side=inputs.has_other_side,
             **EXPECTED.value.places(count, own),
         )
 
@@ -357,5 +360,6 @@ class Forward:
                 numbers=queries.numbers,
                 roster=queries.roster,
                 outer_ids=_fitting(self.inputs.source_ids, *real.shape),
+                has_other_side=queries.has_other_side,
             )
         return source

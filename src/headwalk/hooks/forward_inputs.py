@@ -50,6 +50,8 @@ class ForwardInputs:
     rows: int | None = None
     # Whether this tower runs as part of a call whose inputs another tower has.
     is_companion: bool = False
+    # Whether the stack is one half of an encoder-decoder.
+    has_other_side: bool = False
     boundaries: Boundaries = field(default_factory=Boundaries)
 
     def real_slots(

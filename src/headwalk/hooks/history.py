@@ -1,11 +1,11 @@
 """What cached decoding carries from one forward call to the next."""
 
 import threading
-import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from headwalk.record import Tokens
 
@@ -29,20 +29,28 @@ class Histories:
     """Finds a cache's history, and forgets it when the cache is freed."""
 
     def __init__(self) -> None:
-        self._entries: dict[int, tuple[weakref.ref, History]] = {}
+        self._by_cache = WeakIdKeyDictionary()
 
     def find(self, cache: Any, past: int) -> History:
-        _, history = self._entries.get(id(cache), (None, None))
-        if past and history is not None and history.tokens is not None and history.tokens.slots == past:
-            return history
+        if past and self.slots_seen(cache) == past:
+            return self._by_cache[cache]
         history = History()
         self.link(cache, history)
         return history
 
+    def slots_seen(self, cache: Any) -> int:
+        """How many tokens the cache held after the last call that was seen."""
+        history = self._by_cache.get(cache)
+        return 0 if history is None or history.tokens is None else history.tokens.slots
+
     def link(self, cache: Any, history: History) -> None:
         if cache is not None:
-            key = id(cache)
-            self._entries[key] = weakref.ref(cache, lambda _: self._entries.pop(key, None)), history
+            self._by_cache[cache] = history
+
+    def take(self, other: "Histories") -> None:
+        """Learn of the caches that only `other` knows. So a block that is entered again goes on with its own."""
+        for cache, history in list(other._by_cache.items()):
+            self._by_cache.setdefault(cache, history)
 
     def clear(self) -> None:
-        self._entries.clear()
+        self._by_cache.clear()

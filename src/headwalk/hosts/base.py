@@ -14,9 +14,11 @@ from torch import Tensor, nn
 
 from headwalk._typing import Indices
 from headwalk.errors import InputError, NotApplicableError
+from headwalk.files import base_name
 from headwalk.hooks import Client, Editor, Hooks, Sublayer, Tap, shared
 from headwalk.hooks.attaching import opened
 from headwalk.hooks.flags import read_together
+from headwalk.hooks.padding import PadTokens
 from headwalk.hooks.repeats import SEEN_TO_REPEAT
 from headwalk.hooks.tap import NEEDS
 from headwalk.record import whole_numbers
@@ -108,12 +110,11 @@ class Host(ABC):
     model: Any
     module: nn.Module
     sublayers: list[Sublayer]
-    name: str
+    _name: str
     context_length: int | None = None
     vocabulary_size: int | None = None
     pad_id: int = 0
-    # The tokens that users pad with: the pad token, or EOS where there is none.
-    fillers: tuple[int, ...] = ()
+    pad_tokens = PadTokens()
     # An encoder-decoder, whose decoder has tokens of its own.
     has_decoder = False
     # Whether the model can be told which tokens are padding.
@@ -126,6 +127,19 @@ class Host(ABC):
     adds_bos: bool | None = None
     # Whether nothing but a run can show how often its layers run.
     may_loop = False
+
+    @property
+    def name(self) -> str:
+        """What results, pages and files call the model. It never holds the path of a folder."""
+        return self._name
+
+    @name.setter
+    def name(self, given: str) -> None:
+        self._name = base_name(str(given))
+
+    @property
+    def fillers(self) -> tuple[int, ...]:
+        return tuple(self.pad_tokens.fillers)
 
     @abstractmethod
     def bracket(self, stack: nn.Module, hooks: Hooks, tap: Tap) -> None:

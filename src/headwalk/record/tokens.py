@@ -66,6 +66,10 @@ class Tokens:
     # The ids that another part of the model was given: an encoder, or a model that embeds images among them.
     outer_ids: Int[Tensor, "batch slot"] | None = None
     prompt_is_known: bool = True
+    # The slots after the prompt that the caller gave too, such as a chat's later turns.
+    later_turns: tuple[range, ...] = ()
+    # Whether these are an encoder-decoder's tokens, so that a string may be on the other side.
+    has_other_side: bool = False
     # Whether beam search may have moved the rows since the prompt.
     is_reordered: bool = False
     # What selectors have worked out for these inputs. A prompt and its decoding steps share it.
@@ -205,8 +209,21 @@ class Tokens:
             self, numbers=torch.arange(self.size, device="cpu"), roster=roster, lasting={}, open_ended=False
         )
 
+    @property
+    def last_turn_end(self) -> int:
+        return self.later_turns[-1].stop if self.later_turns else self.prompt
+
     def of_prompt(self) -> "Tokens":
-        return self._cut(lambda table: table[:, : self.prompt], new=self.prompt, is_reordered=False)
+        """Up to the last token that the caller gave."""
+        end = self.last_turn_end
+        return self._cut(lambda table: table[:, :end], new=end, is_reordered=False)
+
+    @cached_property
+    def generated(self) -> Bool[Tensor, "batch slot"]:
+        generated = torch.arange(self.slots, device="cpu") >= self.prompt
+        for turn in self.later_turns:
+            generated[turn.start : turn.stop] = False
+        return generated.expand(self.real.shape)
 
     @cached_property
     def size(self) -> int:

@@ -136,8 +136,8 @@ class Run(Attachment):
         self,
         vector: Tensor,
         *,
-        position: SupportsIndex = -1,
-        batch: SupportsIndex = 0,
+        position: SupportsIndex | None = None,
+        batch: SupportsIndex | None = None,
         layer: SupportsIndex | str | None = None,
         top: int | None = None,
     ) -> Any:

@@ -1,11 +1,12 @@
 """`watch`: statistics for whatever the user's own code runs."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar, SupportsIndex
 
 from headwalk._typing import Indices, checked
 from headwalk.engine.backends import Backend
-from headwalk.errors import InputError
+from headwalk.errors import InputError, noting
 from headwalk.hosts import Host, find_host
 from headwalk.hosts.unmeasured import NO_SOFTMAX
 from headwalk.record.selection import found_late, nothing_matched
@@ -31,9 +32,16 @@ _FORWARD_HINT = (
 )
 
 
+DEFAULT_STATISTICS = (Sinks, Walk, Transport, Energy)
+
+
+class Defaults(tuple[Statistic, ...]):
+    """The default statistics, with any settings. One that does not apply to a layer is skipped, not refused."""
+
+
 def _statistics(stats: Stats) -> list[Statistic]:
     if stats is None:
-        return [Sinks(), Walk(), Transport(), Energy()]
+        return [kind() for kind in DEFAULT_STATISTICS]
     chosen = [stats] if isinstance(stats, Statistic) else list(stats)
     if not chosen:
         raise InputError("stats is empty. Pass None for the defaults.")
@@ -45,7 +53,7 @@ def _statistics(stats: Stats) -> list[Statistic]:
 
 def reusable(stats: Stats) -> Stats:
     """For a caller that makes several probes, which an iterator would not last for."""
-    return stats if stats is None or isinstance(stats, Statistic) else list(stats)
+    return stats if stats is None or isinstance(stats, Statistic | Defaults) else list(stats)
 
 
 def row_limit(max_rows: SupportsIndex | None) -> int | None:
@@ -78,7 +86,7 @@ class Probe(Attachment):
         self._meter = self._meter_type(
             host.select(layers),
             _statistics(stats),
-            stats is None,
+            stats is None or isinstance(stats, Defaults),
             per_input,
             Backend(backend),
             row_limit(max_rows),
@@ -96,6 +104,15 @@ class Probe(Attachment):
     def __enter__(self) -> "Probe":
         self._fingerprinted()
         return super().__enter__()
+
+    def _keep_note(self, note: str) -> None:
+        if note not in self._meter.notes:
+            self._meter.notes.append(note)
+
+    @contextmanager
+    def _attached(self) -> Iterator[None]:
+        with noting(self._keep_note), super()._attached():
+            yield
 
     @shielded
     def __exit__(self, *error: Any) -> None:
@@ -181,6 +198,7 @@ class Probe(Attachment):
         data.attrs = {**protocol, **known}
         report = Report(data)
         report._examples = totals.examples
+        report._input_digests = totals.input_digests
         if unmatched and not known.get("interrupted"):
             error = InputError(unmatched)
             error.partial_report = report

@@ -15,6 +15,7 @@ from headwalk.hooks.documents import Boundaries, ends_in_padding
 from headwalk.hooks.entries import follow_forward
 from headwalk.hooks.generation import follow, token_ids
 from headwalk.hooks.introspection import is_a, named_arguments, named_parts, parameter_names
+from headwalk.hooks.padding import PadTokens
 from headwalk.hosts.base import Embeddings, Host, Sizes
 from headwalk.hosts.calling import call_by_name, takes_any_keyword
 from headwalk.hosts.discovery import all_layers, number_sublayers
@@ -27,6 +28,7 @@ from headwalk.hosts.huggingface.outer import EncoderCall, OuterCall, ids_in
 from headwalk.hosts.huggingface.sublayer import find_cache, find_sublayers
 from headwalk.hosts.images import images_in
 from headwalk.hosts.projections import unwrapped
+from headwalk.hosts.refusals import without_continuous_batching
 from headwalk.hosts.unmeasured import unmeasured_parts, why_no_layers
 from headwalk.hosts.versions import require_transformers
 from headwalk.hosts.weights import affine_weights
@@ -57,6 +59,14 @@ def _content(named: dict[str, Any], outer: Tensor | None = None) -> Tensor | Non
     """What a call with no token ids was given. States come last, since their rounding depends on the batch."""
     found = (*(named.get(name) for name in _CONTENT), outer, named.get("hidden_states"))
     return next((value for value in found if isinstance(value, Tensor)), None)
+
+
+def _without_idle(config: dict) -> dict:
+    return {
+        name: _without_idle(value) if isinstance(value, dict) else value
+        for name, value in config.items()
+        if name not in _IDLE_SETTINGS
+    }
 
 
 def _reads_text(sublayer: Sublayer) -> bool:
@@ -102,7 +112,7 @@ class TransformersHost(Host):
         self.vocabulary_size = getattr(self.config, "vocab_size", None)
         pad = getattr(self.config, "pad_token_id", None)
         self.pad_id = pad if isinstance(pad, int) and 0 <= pad < (self.vocabulary_size or 0) else 0
-        self.fillers = (*token_ids(pad), *token_ids(getattr(self.config, "eos_token_id", None)))
+        self.pad_tokens = self._pad_tokens()
         self.context_length = self._context_length()
         self._is_users_wrapper = not is_pretrained_model(module) and not takes_any_keyword(module)
         self.takes_padding = not self._is_users_wrapper or "attention_mask" in parameter_names(module)
@@ -117,6 +127,13 @@ class TransformersHost(Host):
         for earlier, sublayer in pairwise(sublayers) if not self.has_decoder else ():
             is_cross = "cross_attention_states" in parameter_names(sublayer.module)
             sublayer.is_optional = is_cross or sublayer.block is earlier.block
+
+    def _pad_tokens(self) -> PadTokens:
+        if str(getattr(self.config, "model_type", "")).startswith("siglip"):
+            return PadTokens(reads_padding=True)
+        return PadTokens.of(
+            self.config, *(getattr(whole, "generation_config", None) for whole in self._wholes)
+        )
 
     def _is_stack(self, module: nn.Module) -> bool:
         halves = (whole._modules.get(name) for whole in self._wholes for name in ("encoder", "decoder"))
@@ -208,8 +225,7 @@ class TransformersHost(Host):
         return getattr(self.config, "final_logit_softcapping", None)
 
     def settings(self) -> dict[str, Any]:
-        config = self._wholes[0].config.to_dict() if self._wholes else {}
-        return {name: value for name, value in config.items() if name not in _IDLE_SETTINGS}
+        return _without_idle(self._wholes[0].config.to_dict()) if self._wholes else {}
 
     def tokenizer(self) -> Any:
         source = getattr(self._wholes[0], "name_or_path", "") if self._wholes else ""
@@ -268,6 +284,7 @@ class TransformersHost(Host):
             is_companion=stack is not self.sublayers[0].stack
             and bool(self._towers)
             and ids_in(self._whole.value) is not None,
+            has_other_side=self.has_decoder,
             rows=len(content) if ids is None and content is not None and content.ndim > 3 else None,
             outer_ids=ids_in(self._outer.value) if ids is None and not self.has_decoder else None,
             source_ids=self._encoder.ids_of(named.get("encoder_hidden_states")),
@@ -329,6 +346,7 @@ class TransformersHost(Host):
 
     def attach_extras(self, stack: ExitStack) -> None:
         for whole in self._wholes:
+            stack.enter_context(without_continuous_batching(whole))
             if hasattr(type(whole), "generate"):
                 # With a static cache, generate would compile the forward call and skip its hooks.
                 read = partial(transformers_generation, whole)

@@ -7,6 +7,7 @@ from jaxtyping import Int
 from torch import Tensor, nn
 
 from headwalk.hooks import Hooks
+from headwalk.hooks.generation import GENERATION
 from headwalk.hooks.introspection import named_arguments
 from headwalk.hooks.threads import PerThread
 
@@ -38,10 +39,16 @@ class EncoderCall(OuterCall):
 
     def _keep(self, args: tuple, output: Any) -> None:
         self._last = weakref.ref(output if isinstance(output, Tensor) else output[0]), ids_in(self.value)
+        if (generation := GENERATION.value) is not None:
+            generation.memory[self] = self._last[1]
 
     def ids_of(self, states: Any) -> Int[Tensor, "batch pos"] | None:
-        return (
-            self._last[1]
-            if self._last is not None and states is not None and self._last[0]() is states
-            else None
-        )
+        if states is None or self._last is None:
+            return None
+        if self._last[0]() is states:
+            return self._last[1]
+        # generate repeats each input's states for its beams and returned sequences.
+        ids = None if GENERATION.value is None else GENERATION.value.memory.get(self)
+        if ids is None or len(states) % len(ids):
+            return None
+        return ids.repeat_interleave(len(states) // len(ids), 0)

@@ -13,7 +13,13 @@ from headwalk.hooks import ForwardInputs, Hooks, Sublayer, Tap
 from headwalk.hooks.documents import Boundaries
 from headwalk.hooks.entries import follow_forward, follow_method, own_methods
 from headwalk.hooks.expected import EXPECTED
-from headwalk.hooks.introspection import is_a, named_arguments, named_parts, parameter_names
+from headwalk.hooks.introspection import (
+    is_a,
+    named_arguments,
+    named_parts,
+    parameter_names,
+    takes_only_unnamed,
+)
 from headwalk.hosts.base import Host, Sizes
 from headwalk.hosts.calling import call_by_name, required_names
 from headwalk.hosts.discovery import all_layers, paths_to
@@ -148,7 +154,13 @@ class TorchHost(Host):
         return unmeasured_parts(self.module, self.sublayers)
 
     def bracket(self, stack: nn.Module, hooks: Hooks, tap: Tap) -> None:
+        def holder_within(module: nn.Module) -> nn.Module | None:
+            return next((child for child in module.children() if blocks <= named_parts(child).keys()), None)
+
         def read(module: nn.Module, method: str, args: tuple, kwargs: dict) -> ForwardInputs:
+            # A method such as GAE's `encode` names nothing, and passes its arguments on.
+            while takes_only_unnamed(module, method) and (inner := holder_within(module)) is not None:
+                module, method = inner, "forward"
             inputs = self._inputs(named_arguments(module, args, kwargs, method))
             return replace(token.expecting(inputs) if dense else inputs, is_companion=bool(whole.value))
 
@@ -166,7 +178,7 @@ class TorchHost(Host):
             methods = [*own_methods(holder), *["forward"] * (holder is not stack)]
             for method in methods if not isinstance(holder, _LISTS) else ():
                 follow_method(holder, method, hooks, tap, partial(read, holder, method))
-            holder = next((child for child in holder.children() if blocks <= named_parts(child).keys()), None)
+            holder = holder_within(holder)
 
     def _inputs(self, named: dict[str, Any]) -> ForwardInputs:
         if (inputs := typed_inputs(named) or graph_inputs(named)) is not None:
