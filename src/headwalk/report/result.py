@@ -172,7 +172,6 @@ class Result:
         return chosen
 
     @classmethod
-    @checked
     def load(cls: type[R], path: PathLike) -> R:
         """`Result.load` opens a result of any kind; `Report.load` only a report."""
         saved = read_result(path, cls.kind)

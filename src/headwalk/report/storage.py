@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
+from headwalk._typing import checked
 from headwalk.errors import FileError
 from headwalk.files import CHANGED, PathLike, damaged, require_known_version
 from headwalk.record.fingerprints import digest
@@ -107,6 +108,7 @@ def _upgraded(document: dict[str, Any], kind: str) -> dict[str, Any]:
     return {"examples": None, "input_sample": [], **document, "protocol": protocol | missing}
 
 
+@checked
 def read_result(path: PathLike, kind: str | None) -> Saved:
     """With `kind` given, a file of another kind is refused."""
     try:
