@@ -68,7 +68,10 @@ _WORDS: dict[Any, str] = {
 
 def _in_words(hint: Any) -> str:
     if get_origin(hint) in (Union, UnionType):
-        *others, last = dict.fromkeys(map(_in_words, get_args(hint)))
+        first, *rest = get_args(hint)
+        # An edit's field also holds the edit's own parsed form, which no user passes.
+        public = [kind for kind in rest if not kind.__module__.startswith("headwalk.interventions.")]
+        *others, last = dict.fromkeys(map(_in_words, [first, *public]))
         return f"{', '.join(others)} or {last}" if others else last
     kind = get_origin(hint) or hint
     if words := _WORDS.get(hint) or _WORDS.get(kind):

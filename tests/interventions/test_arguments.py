@@ -107,6 +107,14 @@ def test_a_window_that_slid_past_the_start_is_refused(window):
             run()
 
 
+def test_so_is_such_a_slice_of_positions():
+    with pytest.raises(hw.InputError, match=r"max\(0, start\)"):
+        hw.each([slice(place - 2, place + 3) for place in (4, 1)])
+    with pytest.raises(hw.InputError, match="whole numbers"):
+        hw.Knockout(None, slice(9 / 2, None))
+    assert hw.Knockout(None, slice(torch.tensor(4), None)) == hw.Knockout(None, slice(4, None))
+
+
 def test_both_ends_can_still_be_named():
     assert torch.equal(edited(hw.AblateSink(layers=[0, -1])), edited(hw.AblateSink(layers=range(-2, 0))))
     assert torch.equal(

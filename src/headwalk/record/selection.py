@@ -255,10 +255,7 @@ class Places(Selection):
     @classmethod
     def of(cls, value: Any, name: str) -> "Places":
         if isinstance(value, slice):
-            step = 1 if value.step is None else value.step
-            if step < 1:
-                raise InputError(f"{name} takes a slice with a positive step, not {value}.")
-            return cls(name, span=(value.start, value.stop, step))
+            return cls._sliced(value, name)
         if isinstance(value, list | tuple) and value and isinstance(value[0], list | tuple):
             if len({len(row) for row in value}) > 1:
                 raise InputError(
@@ -274,6 +271,21 @@ class Places(Selection):
             if array.dtype == torch.bool or array.ndim > 1:
                 return cls(name, mask=_mask_rows(array, name))
         return cls._listed(value, name)
+
+    @classmethod
+    def _sliced(cls, value: slice, name: str) -> "Places":
+        start, stop, step = (
+            None if part is None else whole_numbers(part, f"A slice in {name}")[0]
+            for part in (value.start, value.stop, value.step)
+        )
+        if step is not None and step < 1:
+            raise InputError(f"{name} takes a slice with a positive step, not {value}.")
+        if start is not None and stop is not None and start < 0 <= stop:
+            raise InputError(
+                f"In {name}, {value} starts from the end of the input and stops from its start. Start a window at "
+                f"max(0, start), or write slice({start}, None) for the last tokens."
+            )
+        return cls(name, span=(start, stop, step or 1))
 
     @classmethod
     def _listed(cls, value: Any, name: str) -> "Places":
