@@ -109,6 +109,7 @@ def checked(function: F) -> F:
             name: found[name]
             for name, parameter in signature.parameters.items()
             if name in found
+            and name not in ("self", "cls")
             and not isinstance(found[name], InitVar)
             and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
         }

@@ -13,7 +13,8 @@ from headwalk.record.fingerprints import digest
 def _as_written(edit: Edit) -> str:
     """What the edit does, and then where. The mode always shows, since its default differs between edits."""
     shown, parameters = [], inspect.signature(type(edit)).parameters.values()
-    for p in sorted(parameters, key=lambda p: (p.kind, p.name in Edit.__dataclass_fields__)):
+    where = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY and p.name in Edit.__dataclass_fields__]
+    for p in sorted(parameters, key=lambda p: p.name in where):
         value = getattr(edit, p.name, None)
         text = repr(list(value) if isinstance(value, tuple) else value)
         if p.kind is not p.KEYWORD_ONLY:

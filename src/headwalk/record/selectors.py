@@ -141,7 +141,8 @@ class Each(Selection):
         for row, number, entry, alone in self._by_input(tokens):
             own, found = entry.choose(alone)
             slots[row] = own[0]
-            if tokens.open_ended:
+            # The string may yet be generated, or be on the other side of an encoder-decoder.
+            if tokens.open_ended or tokens.has_other_side:
                 lookups |= {(kind, f"{label} for input {number}") for kind, label in found}
             elif missing := never_found(found):
                 raise InputError(

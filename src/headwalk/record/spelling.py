@@ -57,7 +57,7 @@ class Spelling:
     A token is decoded after the one before it, which keeps its leading space. `extend` adds generated ones.
     """
 
-    def __init__(self, tokenizer: Any, special_ids: Set[int]) -> None:
+    def __init__(self, tokenizer: Any, special_ids: Set[int] = frozenset()) -> None:
         self._tokenizer, self._special_ids = tokenizer, special_ids
         self.pieces: list[str] = []
         self._is_special: list[bool] = []
