@@ -114,7 +114,7 @@ def test_on_processed_weights_an_edit_is_the_same_or_is_refused_with_a_way_out(f
             refused.append(EDITS.index(edit))
             found = under(edit, tuple(name for name in options if f"{name}=False" in str(error)))
         assert_close(found, expected)
-    assert refused == {"gpt2": [0, 2, 5, 7, 8, 10, 11], "llama": [8, 11]}[family]
+    assert refused == {"gpt2": [0, 2, 5, 7, 8, 10, 11], "llama": [8]}[family]
 
 
 def test_attach_and_the_experiments_refuse_a_drop_on_folded_biases():

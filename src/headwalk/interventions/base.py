@@ -104,6 +104,12 @@ class Edit:
         """The kinds of weight processing that change what this edit means."""
         return Folding.NOTHING
 
+    def _changed_in(self, host: Host) -> Folding:
+        """Those that this model has had."""
+        if not self._changed_by() or self._names_no_head:
+            return Folding.NOTHING
+        return host.folding() & (self._changed_by() | Folding.PROCESSED)
+
     @property
     def _names_no_head(self) -> bool:
         return self.heads is not None and Heads.parse(self.heads) == Heads()

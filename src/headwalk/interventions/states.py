@@ -10,12 +10,19 @@ from torch import Tensor
 from headwalk._typing import Indices, Positions, one_of
 from headwalk.errors import InputError
 from headwalk.hooks.builder import State
-from headwalk.hosts import Folding
+from headwalk.hosts import Folding, Host
+from headwalk.hosts.norms import outer_norms, read_norm
 from headwalk.interventions.base import Edit
 from headwalk.interventions.choices import Target
 from headwalk.interventions.fields import built_in, not_offered
 from headwalk.interventions.plan import Place
 from headwalk.record import EditTile, Tokens, upload, whole_numbers
+
+
+def _has_rms_norms(host: Host) -> bool:
+    like = torch.zeros(host.sizes(host.sublayers[-1]).width, device=host.device)
+    norms = [read_norm(module, like) for module in outer_norms(host)]
+    return bool(norms) and all(norm is not None and not norm.centres for norm in norms)
 
 
 @built_in
@@ -79,6 +86,11 @@ class ScaleToken(Edit):
             return Folding.NORMS_FOLDED
         # Centring moves every coordinate alike, which the model cannot see until only some of them are scaled.
         return Folding.NOTHING if self.dims is None else Folding.OUTPUTS_CENTRED
+
+    def _changed_in(self, host: Host) -> Folding:
+        changes = super()._changed_in(host)
+        # It is a norm's bias that folding takes out of x. Its gain commutes with the factor.
+        return Folding.NOTHING if changes and _has_rms_norms(host) else changes
 
     def _tokens(self, place: Place, tokens: Tokens) -> Bool[Tensor, "batch query"]:
         return Target.parse(self.target).slots(place.forward, tokens, self.seed, place.plan.lookups)[

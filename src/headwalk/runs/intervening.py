@@ -57,10 +57,8 @@ _OPTIONS = {
 
 def require_same_meaning(host: Host, edits: Iterable[Edit]) -> None:
     """Refuse an edit that would do something else on the original weights, which processing does not keep."""
-    sensitive = [edit for edit in edits if edit._changed_by() and not edit._names_no_head]
-    folding = host.folding() if sensitive else Folding.NOTHING
-    for edit in sensitive:
-        if changes := (edit._changed_by() | Folding.PROCESSED) & folding:
+    for edit in edits:
+        if changes := edit._changed_in(host):
             mode = getattr(edit, "mode", "")
             what = f"mode {mode!r}" if mode else type(edit).__name__
             other = {"drop": "renormalize", "zero": "mean"}.get(mode)
