@@ -15,7 +15,7 @@ from headwalk.engine.keys import sees_any
 from headwalk.engine.knockouts import Gradient, Largest, SpanKnockout, dense_knockouts, sparse_knockouts
 from headwalk.engine.rescoring import from_scores
 from headwalk.errors import InputError, NotApplicableError
-from headwalk.experiments.metrics import Metric
+from headwalk.experiments.metrics import require_function
 from headwalk.experiments.tracing import Traced, Tracer
 from headwalk.experiments.trials import Runner, Values
 from headwalk.geometry.precision import no_autocast
@@ -61,7 +61,7 @@ class _Scorer:
 
     def __init__(self, tracer: Tracer, mode: str, top: int, spans: dict[str, Selection]) -> None:
         self._tracer, self._mode, self._top, self._spans = tracer, mode, top, spans
-        # For each span, the inputs in which no layer had a token of it.
+        # For each span, the number of inputs in which no layer had a token of it.
         self.absent = dict.fromkeys(spans, 0)
 
     def _span_keys(self, name: str, tokens: Tokens) -> Bool[Tensor, "batch key"]:
@@ -107,9 +107,11 @@ class _Scorer:
         for layer, part in zip(layers, flat[2::3], strict=True):
             shape = found[layer][1].shape
             of_spans[:, tracer.layers.index(layer), : shape[1]] = part.view(shape)
-        for name in self._spans:
-            present = [self._span_keys(name, keys).any(-1) for _, keys in tracer.tokens.values()]
-            self.absent[name] += int((~torch.stack(present).any(0)).sum())
+        for index, name in enumerate(self._spans):
+            by_layer = [self._span_keys(name, keys).any(-1) for _, keys in tracer.tokens.values()]
+            is_absent = ~torch.stack(by_layer).any(0)
+            of_spans[is_absent | ~tracer.has_rows, ..., index] = torch.nan
+            self.absent[name] += int(is_absent.sum())
         return {
             "baseline": baseline,
             "span_effect": of_spans.where(tracer.chosen_heads()[..., None], torch.nan),
@@ -130,9 +132,11 @@ class _Scorer:
     def exact(self, batch: Batch, values: Values, count: int) -> Float[Tensor, "batch edge"]:
         exact, baseline = torch.full_like(values["effect"], torch.nan), values["baseline"]
         for rank in range(count):
-            if rows := values["effect"][:, rank].nonzero()[:, 0].tolist():
-                edits = list(self._knockouts(values["places"][:, rank].tolist(), rows))
-                exact[rows, rank] = (self._tracer.metric_under(batch, edits, len(baseline)) - baseline)[rows]
+            rows = values["effect"][:, rank].nonzero()[:, 0].tolist()
+            if not rows:
+                break
+            edits = list(self._knockouts(values["places"][:, rank].tolist(), rows))
+            exact[rows, rank] = (self._tracer.metric_under(batch, edits, len(baseline)) - baseline)[rows]
         return exact
 
     def ends(self, places: Tensor) -> Values:
@@ -170,11 +174,11 @@ def edge_effects(
     model: Any,
     inputs: Any,
     *,
-    metric: Metric,
-    mode: str = "renormalize",
+    metric: Any,
+    mode: str = "drop",
     top: int = 20,
     spans: Mapping[str, Positions] | None = None,
-    verify: int = 0,
+    verify: int | None = None,
     layers: Indices | None = None,
     heads: HeadChoice | None = None,
     queries: Positions | None = None,
@@ -185,20 +189,22 @@ def edge_effects(
     forward: Runner | None = None,
     progress: bool = True,
 ) -> EdgeEffects:
-    """Estimate, for every edge of every head, how the metric would change if that edge alone were knocked out.
+    """Find the edges whose knockout changes the metric most.
 
-    The estimate is first order after the head, and can mislead. Check the edges that you report with `verify`.
+    One backward pass estimates the effect of every edge of every head. The largest are then knocked out for real.
 
     Args:
         metric: As for `sink_ablation`. `hw.logit_diff` builds the usual one.
         mode: As for `Knockout`.
-        top: How many of each input's edges to keep, by the size of their effect. At most 100,000.
+        top: How many of each input's edges to keep, by the size of their estimate. At most 100,000.
         spans: Names for selections of keys, as for `AttentionTo`. `span_effect` is for knocking out a whole span in
             one head.
-        verify: Knock out this many of each input's largest edges for real, at one forward call each.
+        verify: How many of those to knock out for real, at one forward call each. The default is all of them.
         layers, heads, queries: Which edges to score, as for an edit. The other arguments are as for `profile`.
     """
     one_of(mode, "mode", "renormalize", "drop")
+    require_function(metric)
+    verify = top if verify is None else verify
     if isinstance(verify, bool) or not 0 <= verify <= top or not 1 <= top <= MAX_TOP:
         raise InputError(f"top is from 1 to {MAX_TOP:,}, and verify from 0 to top; not {top} and {verify}.")
     if not all(isinstance(name, str) for name in spans or ()):
@@ -227,9 +233,9 @@ def edge_effects(
                 "span": list(chosen),
             }
             means["span_effect"] = xr.DataArray(values["span_effect"].numpy(), labels, list(labels))
-        protocol = tracer.protocol(verify > 0)
+        protocol = tracer.protocol()
         protocol["notes"] += [
-            f"Span {name!r} has no token in {count} inputs, which count as 0."
+            f"Span {name!r} has no token in {count} inputs, which are left out of its mean."
             for name, count in scorer.absent.items()
             if count
         ]

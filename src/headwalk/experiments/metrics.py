@@ -1,5 +1,6 @@
 """One number for each input, from the model's output."""
 
+import reprlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
@@ -9,15 +10,19 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from headwalk.errors import InputError
+from headwalk._typing import Positions
+from headwalk.errors import ArgumentTypeError, InputError
+from headwalk.experiments.answer_tokens import AnswerToken, tokens_in
 from headwalk.experiments.set_metrics import SetMetric
 from headwalk.geometry.precision import at_least_fp32
 from headwalk.hosts import Host
+from headwalk.hosts.objectives import predicts_next_token
 from headwalk.hosts.pytorch.graph_inputs import is_graph
 from headwalk.inputs.answers import Answers
 from headwalk.inputs.batches import Batch, Batcher
-from headwalk.inputs.ready import real_slots
-from headwalk.record import upload
+from headwalk.record import Selection, Tokens, upload
+from headwalk.record.roster import Roster
+from headwalk.record.tokens import all_real
 
 Metric = Callable[[Any, Any], Any]
 OWN_METRIC = "Pass metric=lambda logits, batch: ..., giving one number for each input."
@@ -29,12 +34,17 @@ def logits_in(output: Any) -> Any:
     return getattr(output, "logits", output[0] if is_pair else output)
 
 
-def _slots_after_the_last(batch: Mapping[str, Any]) -> Int[Tensor, "batch"] | None:
-    """How much padding follows each row's last real token, in the decoder if there is one."""
-    for ids, mask in (("decoder_input_ids", "decoder_attention_mask"), ("input_ids", "attention_mask")):
-        if isinstance(like := batch.get(ids, batch.get(mask)), Tensor) and like.ndim == 2:
-            return real_slots(like, batch.get(mask)).flip(1).byte().argmax(-1)
-    return None
+class MetricBatch(dict[str, Any]):
+    """The `batch` that an experiment gives a metric. `logit_diff` finds the run in it, even inside a user's metric."""
+
+    batch: Batch
+    host: Host
+
+    @classmethod
+    def of(cls, fields: Mapping[str, Any], batch: Batch, host: Host) -> "MetricBatch":
+        given = cls({"input_index": batch.numbers, **fields})
+        given.batch, given.host = batch, host
+        return given
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,6 +53,7 @@ class LogitDiff:
 
     _right: Answers
     _wrong: Answers | None
+    _position: Selection | None
     _tokenizer: Any
     _label: str
 
@@ -57,10 +68,30 @@ class LogitDiff:
         for answers in filter(None, (self._right, self._wrong)):
             answers.require_count(inputs)
 
-    def _logits_needed(self, batch: Mapping[str, Any]) -> dict[str, int]:
+    def _slots_after(self, fields: Mapping[str, Any], shape: torch.Size) -> Int[Tensor, "batch"]:
+        """How many slots follow the answer's in each row. `shape` serves where the fields show no tokens."""
+        numbers = _numbers(fields, shape[0])
+        roster, batch, predicts_next = Roster(lambda: self._tokenizer, len(numbers)), None, None
+        if isinstance(fields, MetricBatch):
+            roster, predicts_next = fields.batch.roster, predicts_next_token(fields.host)
+            if fields.host.has_decoder:
+                # The decoder's tokens are neither cut nor templated.
+                fields = fields.host.with_decoder_inputs(fields)
+            else:
+                batch = fields.batch
+        tokens = tokens_in(fields, numbers, roster)
+        if tokens is None:
+            tokens = Tokens(all_real(shape[0], shape[1]), shape[1], shape[1], numbers=numbers, roster=roster)
+        find_tokenizer = roster.tokenizer if self._tokenizer is None else lambda: self._tokenizer
+        return AnswerToken(self._position, find_tokenizer, predicts_next).slots_after(tokens, batch)
+
+    def _logits_needed(self, batch: Batch, host: Host) -> dict[str, int]:
         """An argument that spares a transformers model the logits of all earlier tokens."""
-        padding = _slots_after_the_last(batch)
-        return {} if padding is None else {"logits_to_keep": int(padding.max()) + 1}
+        ids = batch.payload.get("input_ids")
+        if not isinstance(ids, Tensor) or ids.ndim != 2 or len(ids) != batch.size:
+            return {}
+        following = self._slots_after(MetricBatch.of(batch.payload, batch, host), ids.shape)
+        return {"logits_to_keep": int(following.max()) + 1}
 
     def __call__(self, logits: Any, batch: Any) -> Float[Tensor, "batch"]:
         logits = logits_in(logits)
@@ -70,54 +101,64 @@ class LogitDiff:
                 f"logit_diff needs logits, but the model gave a {type(logits).__name__}. Load it with its head, give "
                 f"an encoder-decoder labels, or use a metric of your own. {OWN_METRIC}"
             )
-        rows = torch.arange(len(logits), device="cpu")
-        numbers = rows if fields.get("input_index") is None else fields["input_index"]
-        if len(numbers) != len(logits):
-            raise InputError(
-                f"logit_diff needs one row of logits for each input, so not packed rows. {OWN_METRIC}"
-            )
+        roster = fields.batch.roster if isinstance(fields, MetricBatch) else Roster()
+        if roster.size is not None:
+            self._require_count(roster.size)
+        numbers = _numbers(fields, len(logits))
         if logits.ndim == 3:
-            padding = _slots_after_the_last(fields)
-            last = logits.shape[1] - 1 - (torch.zeros_like(rows) if padding is None else padding)
-            logits = logits[upload(rows, logits.device), upload(last, logits.device)]
-        known = self._with_ids(lambda: None)
-        right, wrong = (
-            0
-            if answers is None
-            else at_least_fp32(
-                logits.gather(
-                    1, upload(answers.of_inputs(numbers.tolist(), logits.shape[1]), logits.device)[:, None]
-                )
-            )[:, 0]
-            for answers in (known._right, known._wrong)
-        )
-        return right - wrong  # type: ignore[return-value]
+            slots = logits.shape[1] - 1 - self._slots_after(fields, logits.shape)
+            if slots.min() < 0:
+                raise InputError("The model left out the logits that logit_diff reads. Drop logits_to_keep.")
+            rows = torch.arange(len(logits), device="cpu")
+            logits = logits[upload(rows, logits.device), upload(slots, logits.device)]
+        elif self._position is not None:
+            raise InputError("This model has one row of logits for each input, so leave out position=.")
+
+        def logit_of(answers: Answers) -> Float[Tensor, "batch"]:
+            ids = upload(answers.of_inputs(numbers.tolist(), logits.shape[1]), logits.device)
+            return at_least_fp32(logits.gather(1, ids[:, None]))[:, 0]
+
+        known = self._with_ids(roster.tokenizer)
+        right = logit_of(known._right)
+        return right if known._wrong is None else right - logit_of(known._wrong)
 
 
-def logit_diff(right: Any, wrong: Any = None, *, tokenizer: Any = None) -> Metric:
-    """A metric: the logit of `right` less that of `wrong`, at each input's last real token, or of a classifier.
+def _numbers(fields: Mapping[str, Any], rows: int) -> Int[Tensor, "batch"]:
+    numbers = fields.get("input_index")
+    if numbers is None:
+        return torch.arange(rows, device="cpu")
+    if len(numbers) != rows:
+        raise InputError(f"logit_diff needs one row of logits for each input, so not packed rows. {OWN_METRIC}")
+    return torch.as_tensor(numbers, device="cpu")
+
+
+def logit_diff(
+    right: Any, wrong: Any = None, *, position: Positions | None = None, tokenizer: Any = None
+) -> Metric:
+    """A metric: the logit of `right` less that of `wrong`, at one token of each input, or of a classifier.
 
     Args:
         right, wrong: A token, as an id or a string, or a list with one for each input. A string must be one token, and
             its leading space counts. With no `wrong`, the metric is the one logit.
-        tokenizer: For strings. The default is the experiment's.
+        position: Where to read the logits: a position among the real tokens, or a selector of one token in each input.
+            The default is the last token, or in a masked language model the mask token.
+        tokenizer: For strings and the mask token. The default is the experiment's.
     """
     sides = Answers.parse(right, "right"), None if wrong is None else Answers.parse(wrong, "wrong")
-    return LogitDiff(*sides, tokenizer, f"logit_diff({', '.join(map(repr, filter(None, sides)))})")
+    arguments = [repr(side) for side in sides if side is not None]
+    chosen = None if position is None else Selection.parse(position, "position")
+    if chosen is not None:
+        arguments.append(f"position={chosen!r}")
+    return LogitDiff(*sides, chosen, tokenizer, f"logit_diff({', '.join(arguments)})")
 
 
 def metric_arguments(metric: Metric, output: Any, batch: Batch, host: Host) -> tuple[Any, Any]:
     """The logits, or else the whole output; and the batch with its labels and `input_index`."""
-    device = host.device
-    given = batch.on(device)
-    if isinstance(metric, LogitDiff) and host.has_decoder and isinstance(given, Mapping):
-        given = host.with_decoder_inputs(given)
-    if isinstance(metric, LogitDiff) and batch.roster.size is not None:
-        metric._require_count(batch.roster.size)
+    given = batch.on(host.device)
     if isinstance(given, Mapping):
-        given = {"input_index": batch.numbers, **Batch(batch.extras, None).on(device), **given}
+        given = MetricBatch.of({**Batch(batch.extras, None).on(host.device), **given}, batch, host)
     elif isinstance(metric, LogitDiff):
-        given = {"input_index": batch.numbers}
+        given = MetricBatch.of({}, batch, host)
     elif is_graph(given) and "input_index" not in given:
         given["input_index"] = batch.numbers
     return getattr(output, "logits", output), given
@@ -165,10 +206,18 @@ class PaddingTrial:
             )
 
 
-def fitted_metric(metric: Metric, batcher: Batcher) -> tuple[Metric, str]:
-    """With any answers as this run's token ids; and its name, for the protocol."""
+def require_function(metric: Any) -> None:
     if metric is logit_diff:
         raise InputError("Call logit_diff with the answers: metric=hw.logit_diff(right, wrong).")
+    if not callable(metric):
+        raise ArgumentTypeError(
+            f"metric is hw.logit_diff(right, wrong) or a function of (logits, batch), not {reprlib.repr(metric)}."
+        )
+
+
+def fitted_metric(metric: Metric, batcher: Batcher) -> tuple[Metric, str]:
+    """With any answers as this run's token ids; and its name, for the protocol."""
+    require_function(metric)
     if isinstance(metric, SetMetric):
         return metric, repr(metric)
     if isinstance(metric, LogitDiff):

@@ -51,8 +51,8 @@ def paired_batches(inputs: Batcher, sources: Batcher) -> list[tuple[Batch, Batch
             "The inputs and the sources come in batches of different sizes. Pass both in the same form, such as two "
             "lists."
         )
-    # The metric must ask the same question of both, so labels that only the inputs have serve the sources too.
+    # The metric must ask the same question of both, so the inputs' labels serve the sources too.
     return [
-        (batch, replace(source, extras=batch.extras | source.extras))
+        (batch, replace(source, extras=source.extras | batch.extras))
         for batch, source in zip(*sides, strict=True)
     ]

@@ -17,7 +17,7 @@ from headwalk.connection import Connection
 from headwalk.engine.attending import HeadResults, attended, change_from_values
 from headwalk.engine.rescoring import from_scores, require_product, rescored
 from headwalk.errors import InputError, NotApplicableError
-from headwalk.experiments.metrics import Metric
+from headwalk.experiments.metrics import require_function
 from headwalk.experiments.pairs import paired_batches
 from headwalk.experiments.tracing import Reader, Traced, Tracer
 from headwalk.experiments.trials import Runner, Values, require_ran
@@ -36,6 +36,7 @@ from headwalk.runs.recorder import Recorder
 Source = dict[int, Connection]
 # A site's, a layer's and a head's place in the result.
 Cell = tuple[int, int, int]
+_VERIFIED = 10
 
 
 def _z_change(
@@ -118,7 +119,7 @@ class _Patcher:
         return baseline, effects.where(self.chosen, torch.nan)
 
 
-def patched_sites(sites: str | Iterable[str], method: str, verify: int) -> list[str]:
+def patched_sites(sites: str | Iterable[str], method: str, verify: int | None) -> list[str]:
     """Checks the options that need no model."""
     names = [
         one_of(site, "site", *SITES) for site in dict.fromkeys([sites] if isinstance(sites, str) else sites)
@@ -129,7 +130,7 @@ def patched_sites(sites: str | Iterable[str], method: str, verify: int) -> list[
         )
     if not names:
         raise InputError(f"sites is empty. Choose from {', '.join(SITES)}.")
-    if (one_of(method, "method", "exact", "gradient") == "exact" and verify) or verify < 0:
+    if (one_of(method, "method", "exact", "gradient") == "exact" and verify) or (verify or 0) < 0:
         raise InputError(
             "verify is how many estimates to run exactly, so it needs the method 'gradient', and is at least 0."
         )
@@ -142,10 +143,10 @@ def patch_heads(
     inputs: Any,
     sources: Any,
     *,
-    metric: Metric,
+    metric: Any,
     sites: str | Iterable[str] = ("z",),
     method: str = "exact",
-    verify: int = 0,
+    verify: int | None = None,
     layers: Indices | None = None,
     heads: HeadChoice | None = None,
     queries: Positions | None = None,
@@ -163,10 +164,14 @@ def patch_heads(
         metric: As for `sink_ablation`. `hw.logit_diff` builds the usual one.
         sites: Some of `"z"`, `"pattern"`, `"v"`, `"q"` and `"k"`, as for `Patch`.
         method: `"exact"` runs each patch. `"gradient"` estimates them all from one backward pass.
-        verify: With `"gradient"`, also run this many of the largest patches exactly, over all sites together.
+        verify: With `"gradient"`, how many of the largest estimates to run exactly, over all sites together. The
+            default is ten.
         layers, heads, queries: What to patch, as for an edit. The other arguments are as for `profile`.
     """
     names, is_exact = patched_sites(sites, method, verify), method == "exact"
+    require_function(metric)
+    if verify is None:
+        verify = 0 if is_exact else _VERIFIED
     host = open_host(model, needs_head=True)
     batcher, of_sources = (
         Batcher(host, side, tokenizer, batch_size, max_length, bos, opaque_allowed=forward is not None)
@@ -192,6 +197,9 @@ def patch_heads(
             effect = patcher.exact(batch, source, baseline, map(tuple, patcher.chosen.nonzero().tolist()))
         else:
             baseline, effect = patcher.estimate(batch, source)
+        # An input with nothing to patch is left out. Its exact effects follow from its baseline.
+        effect[~tracer.has_rows] = torch.nan
+        baseline, of_source = (part.where(tracer.has_rows, torch.nan) for part in (baseline, of_source))
         exact = {"exact": patcher.empty(len(baseline))} if verify else {}
         return finished.setdefault(
             batch, {"effect": effect, **exact, "baseline": baseline, "source": of_source}
@@ -199,7 +207,7 @@ def patch_heads(
 
     def verify_largest() -> None:
         tracer.check()
-        sizes = torch.cat([values["effect"] for values in finished.values()]).mean(0).abs().nan_to_num(-1)
+        sizes = torch.cat([values["effect"] for values in finished.values()]).nanmean(0).abs().nan_to_num(-1)
         cells = torch.stack(
             torch.unravel_index(sizes.flatten().topk(min(verify, runs)).indices, sizes.shape), 1
         )
@@ -216,9 +224,9 @@ def patch_heads(
                 for key, own in dims.items()
             }
         )
+        data = data.assign_attrs(tracer.protocol(), method=method, verify=verify)
         restored, notes = share_restored(data)
-        protocol = tracer.protocol(is_exact or verify > 0)
-        return data.assign(restored).assign_attrs(protocol, method=method, notes=protocol["notes"] + notes)
+        return data.assign(restored).assign_attrs(notes=data.attrs["notes"] + notes)
 
     with bar:
         return tracer.trials.result(measure, build, Patching, False, batches=pairs, afterwards=verify_largest)

@@ -11,6 +11,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from headwalk.errors import InputError, NotApplicableError
+from headwalk.experiments.metric_probes import gradient_vanishes, rounding_of
 from headwalk.experiments.metrics import (
     LogitDiff,
     Metric,
@@ -100,10 +101,16 @@ class Tracer:
         self.lookups: set[Lookup] = set()
         # Of the latest traced batch: each layer's queries and keys.
         self.tokens: dict[int, tuple[Tokens, Tokens]] = {}
-        self._flat, self._coarse_logits = list[int](), ""
+        # Of the same batch: the inputs in which queries= chooses a token.
+        self.has_rows = torch.tensor(False, device="cpu")
+        # The inputs whose gradient is zero.
+        self._flat: list[int] = []
         # Counts of inputs.
-        self._with_rows = self._without_rows = self._at_limit = 0
-        self._has_rows: Tensor | bool = False
+        self._with_rows = self._without_rows = 0
+        # How much rounding can change the metric, from the first batch.
+        self._rounding: float | None = None
+        # Whether every batch so far had the metric at a minimum or a maximum. None before any gradient is taken.
+        self._is_stationary: bool | None = None
         self._padding = PaddingTrial(self._metric, host)
 
     def chosen_heads(self) -> Bool[Tensor, "layer head"]:
@@ -112,21 +119,17 @@ class Tracer:
             row[: self._host.sizes(sublayer).heads][self.plan.heads.get(sublayer.layer, slice(None))] = True
         return chosen
 
-    def _metric_of(
-        self, batch: Batch, edits: Iterable[Edit], observer: Observer | None, size: Callable[[], int]
-    ) -> Tensor:
-        running = batch
+    def _output(self, batch: Batch, edits: Iterable[Edit], observer: Observer | None) -> Any:
+        """The logits, or else the model's whole output."""
         if self._skips_logits and isinstance(self._metric, LogitDiff) and isinstance(batch.payload, Mapping):
-            running = replace(batch, payload={**batch.payload, **self._metric._logits_needed(batch.payload)})
-        output = self.trials.run(running, edits, observer)
+            batch = replace(batch, payload={**batch.payload, **self._metric._logits_needed(batch, self._host)})
+        output = self.trials.run(batch, edits, observer)
         if self._trace._takes_all_layers:
             self.trials.require_every_run()
-        if getattr(logits := getattr(output, "logits", output), "dtype", None) in (
-            torch.bfloat16,
-            torch.float16,
-        ):
-            self._coarse_logits = str(logits.dtype).removeprefix("torch.")
-        values = metric_values(self._metric, output, batch, size(), self._host)
+        return getattr(output, "logits", output)
+
+    def _metric_of(self, output: Any, batch: Batch, size: int) -> Tensor:
+        values = metric_values(self._metric, output, batch, size, self._host)
         self._padding.see(output, batch, values)
         if self._padding.fault:
             raise InputError(self._padding.fault)
@@ -142,12 +145,13 @@ class Tracer:
         return next(iter(self.tokens.values()))[0].size
 
     def metric_under(self, batch: Batch, edits: Iterable[Edit], size: int) -> Float[Tensor, "batch"]:
-        return self._metric_of(batch, edits, None, lambda: size)
+        return self._metric_of(self._output(batch, edits, None), batch, size)
 
     def metric_while(
         self, batch: Batch, observer: Observer, size: Callable[[], int]
     ) -> Float[Tensor, "batch"]:
-        return self._metric_of(batch, (), observer, size)
+        output = self._output(batch, (), observer)
+        return self._metric_of(output, batch, size())
 
     def _visit(self, place: Place, call: AttentionCall) -> Traced:
         earlier = self.tokens.get(place.layer)
@@ -160,21 +164,25 @@ class Tracer:
             self.trials.note_clean_run(call.tokens, facts_of(call, self._edits_in_force))
         self.tokens[place.layer] = call.tokens, call.key_tokens
         self.lookups |= place.plan.lookups
-        self._has_rows = rows.flatten(1).any(1) | self._has_rows
+        self.has_rows = rows.flatten(1).any(1) | self.has_rows
         return Traced(place.layer, call, rows, None)
 
-    def _size_once_run(self) -> int:
+    def _traced_metric(self, batch: Batch, traces: list[Trace], takes_gradient: bool) -> Tensor:
+        self.tokens, self.has_rows = {}, torch.tensor(False, device="cpu")
+        output = self._output(batch, traces, None)
         require_ran(self.layers, self.tokens)
-        return self.size
+        values = self._metric_of(output, batch, self.size)
+        self._with_rows += int(self.has_rows.sum())
+        self._without_rows += int((~self.has_rows).sum())
 
-    def _traced_metric(self, batch: Batch, traces: list[Trace]) -> Tensor:
-        self.tokens, self._has_rows = {}, False
-        values = self._metric_of(batch, traces, None, self._size_once_run)
-        with_rows = int(torch.as_tensor(self._has_rows, device="cpu").sum())
-        self._with_rows += with_rows
-        self._without_rows += self.size - with_rows
-        lengths = next(iter(self.tokens.values()))[0].prompt_lengths.tolist()
-        self._at_limit += lengths.count(self._batcher.protocol()["max_length"])
+        def evaluate(moved: Any) -> Tensor:
+            return metric_values(self._metric, moved, batch, self.size, self._host)
+
+        if self._rounding is None:
+            self._rounding = rounding_of(evaluate, output, values)
+        # A difference of logits has the same slope everywhere.
+        if takes_gradient and self._is_stationary is not False and not isinstance(self._metric, LogitDiff):
+            self._is_stationary = gradient_vanishes(evaluate, output)
         return values
 
     def trace(self, batch: Batch, readers: Mapping[str, Reader]) -> Float[Tensor, "batch"]:
@@ -201,11 +209,11 @@ class Tracer:
 
         traces = [replace(self._trace, point=p, visit=partial(visit, p)) for p in readers or ["attended"]]
         if not readers:
-            return self._traced_metric(batch, traces)
+            return self._traced_metric(batch, traces, takes_gradient=False)
         self._require_no_routing()
         freezing = shared((id(self._host.module), "frozen"), partial(_frozen, self._host.module))
         with freezing, torch.inference_mode(False), torch.enable_grad():
-            values = self._traced_metric(batch, traces)
+            values = self._traced_metric(batch, traces, takes_gradient=True)
             if values.requires_grad and anchors:
                 torch.autograd.grad(values.sum(), anchors, allow_unused=True)
         self._check_gradients(batch, reached)
@@ -242,32 +250,26 @@ class Tracer:
         require_matched(self.lookups)
         if self.tokens and not self._with_rows:
             raise InputError("queries= chooses no token of any input.")
+        if self._is_stationary:
+            raise InputError(
+                "The metric's gradient vanishes at the unedited run, as that of a divergence from the same run does, "
+                "so every estimate would be rounding error. Use a metric with a slope there, such as hw.logit_diff, "
+                "or run each edit for real with patch_heads(method='exact') or hw.Knockout."
+            )
         if self._flat and len(self._flat) == self._with_rows + self._without_rows:
             raise InputError(
                 f"The metric's gradient is zero for input {self._flat[0]}, and for every other. {_NO_GRADIENT}"
             )
 
-    def protocol(self, runs_exactly: bool) -> dict[str, Any]:
-        notes = [
-            f"The metric's gradient is zero for {len(self._flat)} inputs, so their estimates are 0. The first is "
-            f"input {first}."
-            for first in self._flat[:1]
-        ]
-        notes += [
-            f"The logits are {self._coarse_logits}, whose rounding can be as large as an exact effect. Run the "
-            "model in float32 to measure small ones."
-        ] * bool(self._coarse_logits and runs_exactly)
-        notes += [
-            f"queries= chooses no token in {self._without_rows} inputs, whose effects count as 0."
-        ] * bool(self._without_rows)
-        if isinstance(self._metric, LogitDiff) and not self._host.has_decoder:
-            notes += [
-                f"{self._at_limit} inputs reach max_length. Where it cut one, logit_diff reads the logits at the cut."
-            ] * bool(self._at_limit)
-            notes += [
-                "logit_diff reads the logits after a conversation's closing tokens. To score a reply, pass the ids "
-                "from apply_chat_template with add_generation_prompt=True or continue_final_message=True."
-            ] * bool(self._batcher.protocol()["chat_template"])
+    def protocol(self) -> dict[str, Any]:
+        notes = []
+        if self._flat:
+            notes.append(
+                f"The metric's gradient is zero for {len(self._flat)} inputs, so their estimates are 0. The first is "
+                f"input {self._flat[0]}."
+            )
+        if self._without_rows:
+            notes.append(f"queries= chooses no token in {self._without_rows} inputs, which are left out.")
         queries = None if self.plan.queries is None else repr(self.plan.queries)
         heads = None if self._trace.heads is None else repr(self._trace.heads)
         return {
@@ -275,5 +277,6 @@ class Tracer:
             "layers": self.layers,
             "heads": heads,
             "queries": queries,
+            "rounding": float(f"{self._rounding or 0:.1g}"),
             "notes": notes,
         }

@@ -1,7 +1,7 @@
 """The results of `patch_heads` and `edge_effects`."""
 
 from collections import defaultdict
-from typing import Any, ClassVar
+from typing import Any, ClassVar, SupportsIndex
 
 import numpy as np
 import pandas as pd
@@ -11,7 +11,7 @@ from headwalk._typing import checked
 from headwalk.errors import InputError, MissingKeyError
 from headwalk.interventions import Knockout
 from headwalk.record.selectors import each
-from headwalk.report.findings.circuits import edge_findings, patching_findings
+from headwalk.report.findings.circuits import edge_findings, patching_findings, rounding_of_mean
 from headwalk.report.findings.wording import token_at
 from headwalk.report.kinds import interval_cells
 from headwalk.report.names import COUNT, PER_INPUT, STDERR
@@ -26,23 +26,33 @@ _COLUMNS = ("input", "layer", "head", "query", "key", "effect", "exact", "query_
 _HEADS_SHOWN, _EDGES_SHOWN = 6, 12
 
 
+def _checked_effects(data: xr.Dataset) -> xr.DataArray:
+    """Each input's exact effect where there is one, and else its estimate."""
+    effects = data["effect" + PER_INPUT]
+    return data["exact" + PER_INPUT].fillna(effects) if "exact" in data else effects
+
+
 def share_restored(data: xr.Dataset) -> tuple[dict[str, xr.DataArray], list[str]]:
     """A ratio of two means, whose error comes from each input's first-order part in it. And any notes."""
-    effects, gaps = data["effect" + PER_INPUT], data["source" + PER_INPUT] - data["baseline" + PER_INPUT]
-    gap = float(gaps.mean())
-    is_zero = abs(gap) <= 1e-6 * float(abs(data["baseline" + PER_INPUT]).mean() + abs(gaps).mean())
-    ratio = data["effect"] / (np.nan if is_zero else gap)
-    parts = summarised(
-        {"restored": (effects - ratio * gaps) / (np.nan if is_zero else gap) + ratio, "gap": gaps}
-    )
-    notes = []
-    if is_zero:
-        notes = ["The metric's mean is the same on the inputs and their sources, so restored is not defined."]
-    elif abs(gap) < 2 * parts["gap" + STDERR]:
-        notes = [
-            "The metric does not clearly differ between the inputs and their sources, so restored is unreliable."
-        ]
+    effects, gaps = _checked_effects(data), data["source" + PER_INPUT] - data["baseline" + PER_INPUT]
+    gap, notes = float(gaps.mean()), []
+    if abs(gap) <= rounding_of_mean(data):
+        gap = np.nan
+        notes.append("The metric's mean is the same on the inputs and their sources, so restored is not defined.")
+    ratio = effects.mean("input") / gap
+    parts = summarised({"restored": (effects - ratio * gaps) / gap + ratio, "gap": gaps})
+    if abs(gap) < 2 * parts["gap" + STDERR]:
+        # A ratio whose denominator may be zero has no bounded interval.
+        parts["restored" + STDERR] *= np.nan
+        notes.append(
+            "The metric does not clearly differ between the inputs and their sources, so restored has no interval."
+        )
     return {name: parts[name] for name in ("restored", "restored" + STDERR, "restored" + COUNT)}, notes
+
+
+def _checked_column(edges: pd.DataFrame) -> pd.Series:
+    """Each edge's exact effect where there is one, and else its estimate."""
+    return edges["exact"].fillna(edges["effect"]) if "exact" in edges else edges["effect"]
 
 
 def _largest(values: xr.DataArray, by: str, also: xr.DataArray | None = None) -> pd.Index:
@@ -64,8 +74,22 @@ class Patching(Result, kind="patching"):
     """From `patch_heads`. `effect` is the metric with one patch less `baseline`, by `site`, `layer` and `head`.
 
     `baseline` and `source` are the metric on each set, and `restored` is the mean effect over the mean of
-    `source - baseline`. After `verify`, `exact` holds the real effects of the patches that were run, and NaN elsewhere.
+    `source - baseline`. By gradient, `effect` is the estimate, and `exact` holds the real effects of the patches that
+    were verified, with NaN elsewhere. `restored`, `top`, the findings and the plots use those wherever they exist.
     """
+
+    def _checked(self) -> "Patching":
+        """The same result, with the exact value as `effect` wherever there is one."""
+        if "exact" not in self:
+            return self
+        effects = _checked_effects(self.data)
+        return Patching(self.data.assign(summarised({"effect": effects}).data_vars))
+
+    def top(
+        self, key: str, n: SupportsIndex = 10, *, lowest: bool = False, **labels: Any
+    ) -> list[tuple[int, int]]:
+        """As for any result, but `"effect"` ranks a verified patch by its exact value."""
+        return Result.top(self._checked(), key, n, lowest=lowest, **labels)
 
     @checked
     def per_input(self, key: str) -> xr.DataArray:
@@ -76,11 +100,11 @@ class Patching(Result, kind="patching"):
         return super().per_input(key)
 
     def _findings(self) -> list[str]:
-        return patching_findings(self)
+        return patching_findings(self._checked(), self["effect"])
 
     def _summary(self) -> Summary:
         protocol, exact = self.protocol, self.data.get("exact")
-        shown = _largest(self["effect"], "site", exact)
+        shown = _largest(self._checked()["effect"], "site", exact)
         columns = {
             key: interval_cells(self, key)[shown] for key in ("effect", "exact", "restored") if key in self
         }
@@ -89,12 +113,15 @@ class Patching(Result, kind="patching"):
             f"Change in {protocol['metric']}, which is {baseline} on the inputs and {source} on their sources. These "
             "are each site's largest, with paired 95% intervals."
         ]
-        footer += [f"Only the rows {protocol['queries']} were patched."] * (protocol["queries"] is not None)
-        if protocol["method"] == "gradient":
+        if protocol["queries"] is not None:
+            footer.append(f"Only the rows {protocol['queries']} were patched.")
+        if protocol.get("verify"):
             footer.append(
-                "effect and restored are first-order estimates. "
-                + ("verify= runs the largest for real." if exact is None else "exact is the real patch.")
+                "effect is a first-order estimate, and exact is the real patch. The order and restored use exact "
+                "where there is one."
             )
+        elif protocol["method"] == "gradient":
+            footer.append("effect and restored are first-order estimates.")
         return Summary.of(protocol, [Table("site head", _head_names(shown, "site"), columns)], *footer)
 
 
@@ -108,15 +135,17 @@ class EdgeEffects(Result, kind="edge-effects"):
     @property
     def edges(self) -> pd.DataFrame:
         """Each input's edges, the largest first: `input`, `layer`, `head`, `query`, `key`, `effect`, any `exact`,
-        `query_token` and `key_token`. Positions count real tokens. A negative effect means that the edge was helping.
+        `query_token` and `key_token`. `effect` is the estimate, and `exact` the real change, which sets the order
+        wherever it exists. A negative change means that the edge was helping. Positions count real tokens.
         """
         table = pd.DataFrame({name: self[EDGE + name].values for name in _COLUMNS if EDGE + name in self})
+        table = table.iloc[np.lexsort((-_checked_column(table).abs(), table["input"]))].reset_index(drop=True)
         return table[table["input"].isin(np.ravel(self.data["input"]))]
 
     def _largest_edges(self, count: int) -> pd.DataFrame:
         """Over all inputs, with a column `ends` that names each one's two tokens."""
         edges = self.edges
-        edges = edges.loc[edges["effect"].abs().nlargest(count).index]
+        edges = edges.loc[_checked_column(edges).abs().nlargest(count).index]
         ends = [
             f"{token_at(e.query, e.query_token)} <- {token_at(e.key, e.key_token)}"
             for e in edges.itertuples()
@@ -163,14 +192,15 @@ class EdgeEffects(Result, kind="edge-effects"):
     def to_networkx(self, edges: int | pd.DataFrame | None = None, *, input: int | None = None) -> Any:
         """One input's edges as a `MultiDiGraph` that runs from key to query, each keyed by its head, as in `"9.6"`.
 
-        Nodes are positions, and a decoder's are `("decoder", position)`. An edge's `weight` is the size of its effect.
-        Without `input`, it is the first among the edges.
+        Nodes are positions, and a decoder's are `("decoder", position)`. An edge's `weight` is the size of its exact
+        effect, or of its estimate if it was not verified. Without `input`, it is the first among the edges.
         """
         import networkx as nx
 
         graph, decoder = nx.MultiDiGraph(), self.protocol["decoder_layers"]
         table = self._chosen(edges, input)
-        for edge in table[table["input"] == table["input"].iloc[0]].to_dict("records"):
+        table = table[table["input"] == table["input"].iloc[0]]
+        for edge, weight in zip(table.to_dict("records"), _checked_column(table).abs(), strict=True):
             kind = decoder.get(str(edge["layer"]))
             key = ("decoder", edge["key"]) if kind == "self" else edge["key"]
             query = edge["query"] if kind is None else ("decoder", edge["query"])
@@ -178,11 +208,12 @@ class EdgeEffects(Result, kind="edge-effects"):
                 [(key, {"token": edge["key_token"]}), (query, {"token": edge["query_token"]})]
             )
             facts = {name: edge[name] for name in ("layer", "head", "effect", "exact") if name in edge}
-            graph.add_edge(key, query, f"{edge['layer']}.{edge['head']}", weight=abs(edge["effect"]), **facts)
+            graph.add_edge(key, query, f"{edge['layer']}.{edge['head']}", weight=weight, **facts)
         return graph
 
     def _findings(self) -> list[str]:
-        return edge_findings(self, self.edges)
+        edges = self.edges
+        return edge_findings(self, edges.assign(change=_checked_column(edges)))
 
     def _summary(self) -> Summary:
         protocol, edges = self.protocol, self._largest_edges(_EDGES_SHOWN)
@@ -193,16 +224,14 @@ class EdgeEffects(Result, kind="edge-effects"):
             shown = _largest(self["span_effect"], "span")
             cells = interval_cells(self, "span_effect")[shown]
             tables.append(Table("span head", _head_names(shown, "span"), {"span_effect": cells}))
+        removed = "edge or span" if "span_effect" in self else "edge"
+        estimates = "effect and span_effect are" if "span_effect" in self else "effect is"
+        exact = ", and exact is the real knockout" if "exact" in edges else ""
         return Summary.of(
             protocol,
             tables,
-            f"Change in {protocol['metric']}, from {format_number(self['baseline'].item())}, if one edge"
-            f"{' or span' * ('span_effect' in self)} is knocked out in mode {protocol['mode']}. These are the largest "
-            f"{len(edges)} of the {len(self.edges)} in edges.",
-            "Effects are first-order estimates, and can mislead. "
-            + (
-                "exact is the real knockout."
-                if "exact" in edges
-                else "verify= knocks the largest out for real."
-            ),
+            f"Change in {protocol['metric']}, from {format_number(self['baseline'].item())}, if one {removed} is "
+            f"knocked out in mode {protocol['mode']}. These are the largest {len(edges)} of the {len(self.edges)} in "
+            "edges.",
+            f"{estimates} estimated to first order{exact}.",
         )

@@ -5,7 +5,8 @@ const n = data.tokens.length;
 const range = (count) => [...Array(count).keys()];
 const clamp = (value, low, high) => Math.max(low, Math.min(high, value));
 const headName = (layer, head) => `${layer}.${head}`;
-const effectEdges = data.effects?.edges ?? [];
+// The largest first. An edge's change is its exact effect, or its estimate if it was not verified.
+const effectEdges = (data.effects?.edges ?? []).map((edge) => ({ ...edge, change: edge.exact ?? edge.effect }));
 const effectClass = (effect) => (effect < 0 ? "lowers" : "raises");
 
 /** Five digits at most, which is what float32 sums leave. */

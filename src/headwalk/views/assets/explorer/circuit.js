@@ -7,7 +7,7 @@ function openEdge({ layer, head, query, key }) {
 
 function circuitArrow(edge, y, xOf, top, width) {
   const from = xOf(edge.key), to = xOf(edge.query), back = to > from ? -9 : 9, name = headName(edge.layer, edge.head);
-  const stroke = 1 + (4 * Math.abs(edge.effect)) / top;
+  const stroke = 1 + (4 * Math.abs(edge.change)) / top;
   const line = from === to
     ? [shape("path", { d: `M${from},${y} a7,6 0 1 1 0,0.1`, "stroke-width": stroke })]
     : [
@@ -17,7 +17,7 @@ function circuitArrow(edge, y, xOf, top, width) {
   const description = `${name}: query ${edge.query} ${data.tokens[edge.query]} reads key ${edge.key} ${data.tokens[edge.key]}`;
   const arrow = shape(
     "g",
-    { class: effectClass(edge.effect), tabindex: 0, role: "button" },
+    { class: effectClass(edge.change), tabindex: 0, role: "button" },
     shape("title", {}, description),
     shape("rect", { y: y - 9, width, height: 18 }),
     shape("text", { x: 2, y: y + 4 }, name),
@@ -34,7 +34,7 @@ function circuitArrow(edge, y, xOf, top, width) {
 function drawCircuit() {
   if (!data.effects) return;
   byId("circuit").hidden = false;
-  const { metric, mode, input, notes } = data.effects, top = Math.abs(effectEdges[0].effect);
+  const { metric, mode, input, notes } = data.effects, top = Math.abs(effectEdges[0].change);
   const edges = effectEdges.slice(0, CIRCUIT_EDGES).sort((a, b) => a.layer - b.layer || a.head - b.head);
   const tokens = [...new Set(edges.flatMap(({ query, key }) => [query, key]))].sort((a, b) => a - b);
   const isVerified = edges.some((edge) => "exact" in edge), left = isVerified ? 190 : 126, above = 76;
@@ -42,11 +42,11 @@ function drawCircuit() {
   const xOf = (token) => left + gap * tokens.indexOf(token);
   const width = left + gap * tokens.length + 50, height = above + 18 * edges.length + 4;
   byId("circuit-note").replaceChildren(
-    `Estimated change in ${metric} if one edge of input ${input} is knocked out (${mode}): `,
+    `${isVerified ? "Change" : "Estimated change"} in ${metric} if one edge of input ${input} is knocked out (${mode}): `,
     element("span", { className: "lowers" }, "it falls, so the edge helps"),
     ", or ",
     element("span", { className: "raises" }, "it rises"),
-    `. Estimates can mislead; ${isVerified ? "exact is the real knockout" : "verify= checks them"}. Arrows run from key to query. `,
+    `. ${isVerified ? "An arrow's colour and width follow the exact knockout, where there is one" : "No estimate was checked"}. Arrows run from key to query. `,
     effectEdges.length > edges.length ? `These are the largest ${edges.length} of ${effectEdges.length}; each head's map marks all of its own. ` : "",
     notes.join(" "),
   );
@@ -54,7 +54,7 @@ function drawCircuit() {
   byId("circuit-edges").style.cssText = `width: ${width}px; height: ${height}px`;
   byId("circuit-edges").replaceChildren(
     heading(2, "head", "start"),
-    heading(104, "effect", "end"),
+    heading(104, "estimate", "end"),
     heading(168, isVerified ? "exact" : "", "end"),
     ...tokens.flatMap((token) => [
       shape("path", { class: "guide", d: `M${xOf(token)},${above} V${height}` }),

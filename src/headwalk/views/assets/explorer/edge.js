@@ -13,9 +13,9 @@ function drawValues(layer, weights) {
   const effects = shownEffects().filter(({ query, key }) => query === state.query && key === state.key);
   byId("edge-effects").replaceChildren(...effects.slice(0, 3).map((edge) => element(
     "p",
-    { className: `value ${effectClass(edge.effect)}`, title: `The estimated change in ${data.effects.metric} if this edge is knocked out. What-ifs do not change it.` },
+    { className: `value ${effectClass(edge.change)}`, title: `The change in ${data.effects.metric} if this edge is knocked out. What-ifs do not change it.` },
     `Effect in ${headName(edge.layer, edge.head)}`,
-    element("strong", {}, signed(edge.effect) + ("exact" in edge ? ` (exact ${signed(edge.exact)})` : "")),
+    element("strong", {}, signed(edge.change) + ("exact" in edge ? "" : " (estimated)")),
   )));
 }
 

@@ -71,12 +71,12 @@ function drawGraph({ values, top, threeStrongest }, layout) {
   });
   // Arcs that leave the view, or too many of them, would only blur the rest.
   const background = (query) => threeStrongest[query].slice(0, span > 128 ? 1 : 3).filter((key) => Math.abs(query - key) < span);
-  const widthOf = (effect) => 1 + (3 * Math.abs(effect)) / Math.abs(effectEdges[0].effect);
+  const widthOf = (effect) => 1 + (3 * Math.abs(effect)) / Math.abs(effectEdges[0].change);
   byId("graph").replaceChildren(
     ...range(n).filter((query) => query !== state.query).flatMap((query) => background(query).map((key) => weighted(query, key))),
     ...own.slice(0, 64).reverse().filter((key) => key !== state.key).map((key) => weighted(state.query, key)),
     ...(own.includes(state.key) ? [weighted(state.query, state.key)] : []),
-    ...shownEffects().map(({ query, key, effect }) => arc(query, key, layout, { class: `effect ${effectClass(effect)}`, "stroke-width": widthOf(effect) })),
+    ...shownEffects().map(({ query, key, change }) => arc(query, key, layout, { class: `effect ${effectClass(change)}`, "stroke-width": widthOf(change) })),
     ...nodes,
   );
 }
@@ -94,8 +94,8 @@ function drawMap() {
     `top: ${(query + 0.5) * cell - size / 2}px; left: ${(key + 0.5) * cell - size / 2}px; width: ${size}px; height: ${size}px`;
   byId("chosen-row").style.cssText = `top: ${state.query * cell}px; height: ${cell}px`;
   byId("chosen-cell").style.cssText = box(state.query, state.key, Math.max(cell, 5));
-  byId("marks").replaceChildren(...shownEffects().map(({ query, key, effect }) =>
-    element("div", { className: effectClass(effect), style: box(query, key, Math.max(0.7 * cell, 10)) })));
+  byId("marks").replaceChildren(...shownEffects().map(({ query, key, change }) =>
+    element("div", { className: effectClass(change), style: box(query, key, Math.max(0.7 * cell, 10)) })));
   drawGraph(map, layout);
   if (state.form === "zoomed") scrollToShow(byId("chosen-cell"), byId("side").offsetWidth, byId("keys").offsetHeight);
   showLegend(0, map.top);

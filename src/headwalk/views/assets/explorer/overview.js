@@ -28,13 +28,13 @@ function byRole() {
 
 function byEffect() {
   const totals = new Map();
-  for (const { layer, head, effect } of effectEdges) totals.set(headName(layer, head), (totals.get(headName(layer, head)) ?? 0) + effect);
+  for (const { layer, head, change } of effectEdges) totals.set(headName(layer, head), (totals.get(headName(layer, head)) ?? 0) + change);
   const value = (index, head) => totals.get(headName(data.layers[index].number, head)) ?? NaN;
   const top = largest([...totals.values()].map(Math.abs));
   return {
     label: "edge effects",
     decimals: clamp(1 - Math.floor(Math.log10(top)), 0, 6),
-    reading: "The sum of the estimated effects of this head's edges, among those that the result kept. It is not the effect of removing the head.",
+    reading: "The sum of the effects of this head's edges, among those that the result kept, and exact where they were verified. It is not the effect of removing the head.",
     value,
     style: (index, head) => tinted(`var(--${effectClass(value(index, head))})`, Math.abs(value(index, head) || 0) / top),
     legend: () => showLegend(-top, top, [tint("var(--lowers)", 1), "var(--panel)", tint("var(--raises)", 1)]),
