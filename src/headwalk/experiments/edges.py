@@ -61,8 +61,6 @@ class _Scorer:
 
     def __init__(self, tracer: Tracer, mode: str, top: int, spans: dict[str, Selection]) -> None:
         self._tracer, self._mode, self._top, self._spans = tracer, mode, top, spans
-        # For each span, the number of inputs in which no layer had a token of it.
-        self.absent = dict.fromkeys(spans, 0)
 
     def _span_keys(self, name: str, tokens: Tokens) -> Bool[Tensor, "batch key"]:
         self._spans[name].require_in_range(tokens)
@@ -107,11 +105,10 @@ class _Scorer:
         for layer, part in zip(layers, flat[2::3], strict=True):
             shape = found[layer][1].shape
             of_spans[:, tracer.layers.index(layer), : shape[1]] = part.view(shape)
-        for index, name in enumerate(self._spans):
-            by_layer = [self._span_keys(name, keys).any(-1) for _, keys in tracer.tokens.values()]
-            is_absent = ~torch.stack(by_layer).any(0)
-            of_spans[is_absent | ~tracer.has_rows, ..., index] = torch.nan
-            self.absent[name] += int(is_absent.sum())
+            # An input is left out of a span's mean in the layers where it has no token of that span.
+            for index, name in enumerate(self._spans):
+                has_span = self._span_keys(name, tracer.tokens[layer][1]).any(-1) & tracer.has_rows
+                of_spans[~has_span, tracer.layers.index(layer), :, index] = torch.nan
         return {
             "baseline": baseline,
             "span_effect": of_spans.where(tracer.chosen_heads()[..., None], torch.nan),
@@ -233,12 +230,6 @@ def edge_effects(
                 "span": list(chosen),
             }
             means["span_effect"] = xr.DataArray(values["span_effect"].numpy(), labels, list(labels))
-        protocol = tracer.protocol()
-        protocol["notes"] += [
-            f"Span {name!r} has no token in {count} inputs, which are left out of its mean."
-            for name, count in scorer.absent.items()
-            if count
-        ]
         decoder = {
             n: "self" if q is k else "cross"
             for n, (q, k) in tracer.tokens.items()
@@ -249,7 +240,7 @@ def edge_effects(
             .assign(_edge_table(values, numbers, batcher))
             .assign({DIGESTS: (("input", "text"), values["digests"].numpy())})
             .assign_attrs(
-                protocol,
+                tracer.protocol(),
                 mode=mode,
                 top=top,
                 spans={name: repr(keys) for name, keys in chosen.items()},

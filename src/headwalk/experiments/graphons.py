@@ -11,7 +11,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from headwalk._typing import Indices, checked
-from headwalk.engine.tiles import Tile
+from headwalk.engine.graphon_scores import edge_weights_of, score_matrices
 from headwalk.errors import InputError, NotApplicableError, warn
 from headwalk.experiments.graphon_fit import Fit
 from headwalk.experiments.trials import Runner, Trials, Values
@@ -24,43 +24,6 @@ from headwalk.interventions.graphons import sort_key
 from headwalk.record import Attention, AttentionCall
 from headwalk.report.graphon import Graphon
 from headwalk.runs.protocol import facts_of
-
-_BLOCK_SIDE = 256
-
-
-def _score_matrices(call: AttentionCall) -> Iterator[Symmetric]:
-    """One input's symmetrised scores at a time."""
-    attention, visibility = call.attention, call.attention.visibility
-    call.require_one_token_set()
-    has_gaps = attention.features & {"before", "irregular_counts", "masked", "score_rewrites"}
-    if has_gaps or visibility.after not in (0, None) or call.tokens.past:
-        raise NotApplicableError(
-            "it does not score every pair: it is sparse, windowed, masked or under your own edit"
-        )
-    for row, real in enumerate(visibility.query_real):
-        slots = real.nonzero()[:, 0]
-        yield Symmetric(len(slots), _BLOCK_SIDE, partial(_score_block, attention, row, slots))
-
-
-def _score_block(
-    attention: Attention, row: int, slots: Int[Tensor, "n"], rows: slice, columns: slice
-) -> Float[Tensor, "head r c"]:
-    def directed(queries: Tensor, keys: Tensor) -> Tensor:
-        spans = (slice(int(chosen[0]), int(chosen[-1]) + 1) for chosen in (queries, keys))
-        with no_autocast(attention.device):
-            scores = Tile(attention, slice(row, row + 1), *spans).scores[0].cpu()
-        if scores.shape[1:] != (len(queries), len(keys)):
-            scores = scores[:, queries - queries[0]][:, :, keys - keys[0]]
-        return scores.double()
-
-    scores, causal = directed(slots[rows], slots[columns]), attention.visibility.after == 0
-    if rows == columns:
-        scores = symmetrised(scores, causal)
-    elif not causal:
-        scores = (scores + directed(slots[columns], slots[rows]).mT) / 2
-    if not scores.sum().isfinite():
-        raise InputError("A layer has a non-finite score.")
-    return scores
 
 
 @checked
@@ -85,7 +48,7 @@ def graphons(
     Args:
         layers: By default, every layer that scores all pairs.
         order: `"degree"` or `"spectral"` as for `estimate_graphon`; or a key that is known before attention
-            runs, `"graph_degree"` or `"position"`, which lets `GraphonAttention` use the same order.
+            runs, `"graph_degree"` or `"position"`.
     """
     host, fit = open_host(model), Fit(resolution, order, bins, seed)
     fit.check("degree", "spectral", "graph_degree", "position")
@@ -100,7 +63,7 @@ def graphons(
     def add_up(layer: int, call: AttentionCall, edits: tuple[str, ...]) -> None:
         nonlocal largest
         try:
-            for scores in _score_matrices(call):
+            for scores in score_matrices(call):
                 totals[layer] = totals.get(layer, 0) + scores.row_sums().sum(1)
                 entries[layer], largest = (
                     entries.get(layer, 0) + scores.size**2,
@@ -138,10 +101,7 @@ def graphons(
                 if order in ("degree", "spectral")
                 else [k[r] for k, r in zip(sort_key(order, call.tokens), real, strict=True)]
             )
-            centre = centres[layer][:, None, None]
-            weights = (
-                scores.mapped(lambda part: (part - centre).sigmoid_()) for scores in _score_matrices(call)
-            )
+            weights = (edge_weights_of(scores, centres[layer]) for scores in score_matrices(call))
             found[layer] = torch.stack(
                 [
                     block_means(w, min(resolution, largest), key).float()

@@ -121,15 +121,7 @@ def _next_tokens(
         raise InputError(f"Next-token loss needs a language-model head. {OWN_METRIC}")
     if packing is not None and isinstance(labels, Tensor) and labels.shape == packing.shape:
         labels = packing.apart(labels)
-    if isinstance(labels, list) and labels and isinstance(labels[0], list):
-        raise InputError("The batch's labels are lists. Give them as a tensor with the shape of input_ids.")
-    # One label for a whole input is a class, which says nothing of the next token.
-    has_labels = isinstance(labels, Tensor) and labels.ndim > 1
-    if has_labels and labels.shape != tokens.real.shape:
-        raise InputError(
-            f"Next-token loss needs a label for each token, {list(tokens.real.shape)}, but the labels are "
-            f"{list(labels.shape)}. Put -100 where nothing is to be predicted."
-        )
+    has_labels = isinstance(labels, Tensor) and labels.shape == tokens.real.shape
     targets = labels.cpu() if has_labels else tokens.known_ids
     if targets is None or _by_input(logits, run).shape[:-1] != targets.shape:
         raise InputError(

@@ -2,22 +2,27 @@
 
 import copy
 from dataclasses import KW_ONLY, replace
-from typing import Any, Protocol, cast, runtime_checkable
+from typing import Any, NamedTuple, Protocol, cast, runtime_checkable
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from headwalk._typing import one_of
+from headwalk.engine.graphon_scores import edge_weights_of, score_matrices
 from headwalk.errors import InputError, NotApplicableError, UnsupportedModelError
-from headwalk.geometry.graphons import blocks_of, kernel_logits
+from headwalk.geometry.graphons import blocks_of, kernel_logits, order_key
 from headwalk.hosts import Host
 from headwalk.interventions.base import Edit
 from headwalk.interventions.fields import Labelled, built_in, not_offered, unlabelled
 from headwalk.interventions.plan import Place, Plan
-from headwalk.record import AttentionCall, Tokens
+from headwalk.record import Attention, AttentionCall, EdgeSet, Rewrite, Tokens
 from headwalk.record.attention import BlockScores
+from headwalk.record.unpacking import unpacked
+
+# The orders that follow from a head's own scores, so that each head has its own.
+_BY_SCORES = ("degree", "spectral")
 
 
 def sort_key(order: str | Tensor, tokens: Tokens) -> Float[Tensor, "batch slot"]:
@@ -42,6 +47,13 @@ class Kernels(Protocol):
 
     protocol: Any
     kernel: Any
+    data: Any
+
+
+class _Fitted(NamedTuple):
+    kernel: Float[Tensor, "*lead r r"]
+    # The mean score that was taken off before the sigmoid.
+    centre: Float[Tensor, "*lead"]
 
 
 def _labelled(name: str, values: Any) -> Labelled:
@@ -49,6 +61,31 @@ def _labelled(name: str, values: Any) -> Labelled:
     if not kept.isfinite().all():
         raise InputError(f"{name} holds a NaN or an infinity.")
     return Labelled.of(name, kept.numpy().tobytes(), kept)
+
+
+@torch.no_grad()
+def _blocks_by_scores(
+    call: AttentionCall, order: str, centre: Float[Tensor, "head"], blocks: int
+) -> Int[Tensor, "batch head slot"]:
+    """Sorts each head's tokens as `graphons` did, by the scores that the model would have used."""
+    unedited = unpacked(replace(call, attention=replace(call.attention, masked=(), row_scale=None)))
+    real = unedited.tokens.real
+    found = torch.zeros(len(real), len(centre), real.shape[1], dtype=torch.long, device="cpu")
+    for row, scores in enumerate(score_matrices(unedited)):
+        if scores.size:
+            key = order_key(edge_weights_of(scores, centre), order)
+            found[row][:, real[row]] = blocks_of(key, torch.ones_like(key, dtype=torch.bool), blocks)
+    if (packing := call.tokens.packing) is None:
+        return found
+    return torch.stack([packing.joined(of_head) for of_head in found.unbind(1)], 1)
+
+
+def _scored_by_blocks(
+    attention: Attention, logits: Float[Tensor, "head r r"], block_of: Int[Tensor, "batch head slot"]
+) -> Attention:
+    """A recipe whose scores are logits[block_i, block_j]. q is a row of the logits, and k picks out a column."""
+    k = torch.eye(logits.shape[-1], dtype=logits.dtype, device=logits.device)[block_of]
+    return Attention(attention.visibility, k @ logits, k, masked=attention.masked)
 
 
 @built_in
@@ -60,31 +97,27 @@ class GraphonAttention(Edit):
 
     Args:
         graphon: From `graphons`, for this model's layers; or one kernel from `estimate_graphon`, for every head.
-        order: `"graph_degree"`, `"position"`, or a key for each token, `[batch, pos]` or `[node]`. It should
-            rise as the kernel's own order does. The default is the kernel's order, if that is one of these.
+        order: The default is the kernel's own. It may be any order of `graphons`, or a key for each token,
+            `[batch, pos]` or `[node]`, that rises as the kernel's own order does.
     """
 
     graphon: Kernels | Labelled
     _: KW_ONLY
     order: str | Tensor | np.ndarray | Labelled | None = None
     queries: None = not_offered()
-    _logits: dict[int, Tensor] = not_offered()
+    _by_layer: dict[int, _Fitted] = not_offered()
 
     def __post_init__(self) -> None:
         if not isinstance(graphon := self.graphon, Labelled):
-            if (order := self.order) is None and (order := graphon.protocol["order"]) in (
-                "degree",
-                "spectral",
-            ):
-                raise InputError(
-                    f"The kernel is in {order} order, which needs all the scores. Pass order=, a key for each token."
-                )
+            order = graphon.protocol["order"] if self.order is None else self.order
             own = tuple(graphon.kernel["layer"].values.tolist()) if "layer" in graphon.kernel.dims else None
-            kernels = replace(_labelled("kernel", graphon.kernel.values.copy()), identity=own)
+            kernels = _labelled("kernel", graphon.kernel.values.copy())
+            centre = torch.tensor(graphon.data["centre"].values, dtype=torch.float64, device="cpu")
+            kernels = replace(kernels, value=_Fitted(kernels.value, centre), identity=own)
             self._set(graphon=kernels, order=order, layers=own if self.layers is None else self.layers)
         super().__post_init__()
         if isinstance(self.order, str):
-            one_of(self.order, "order", "graph_degree", "position")
+            one_of(self.order, "order", *_BY_SCORES, "graph_degree", "position")
         else:
             self._set(order=_labelled("order", unlabelled(self.order)))
 
@@ -97,15 +130,15 @@ class GraphonAttention(Edit):
         return ("scores",)
 
     def _fitted(self, host: Host, plan: Plan) -> Edit:
-        kernels, own, logits = unlabelled(self.graphon), self._kernel_layers, {}
+        kernels, centres = unlabelled(self.graphon)
+        own, by_layer = self._kernel_layers, {}
         for sublayer in plan.sublayers:
             layer, heads = sublayer.layer, host.sizes(sublayer).heads
             if own is not None and (layer not in own or kernels.shape[1] != heads):
                 raise InputError(f"The graphon has no kernels for the {heads} heads of layer {layer}.")
-            logits[layer] = kernel_logits(kernels if own is None else kernels[own.index(layer)]).expand(
-                heads, -1, -1
-            )
-        return copy.copy(self)._set(_logits=logits)
+            at = ... if own is None else own.index(layer)
+            by_layer[layer] = _Fitted(kernels[at].expand(heads, -1, -1), centres[at].expand(heads))
+        return copy.copy(self)._set(_by_layer=by_layer)
 
     def _in_closed_form(self, place: Place, call: AttentionCall) -> AttentionCall:
         attention, tokens, layer, device = call.attention, call.tokens, place.layer, call.attention.device
@@ -124,10 +157,32 @@ class GraphonAttention(Edit):
                 f"GraphonAttention would overwrite {attention.score_rewrites[0].name}. Put it first."
             )
         place.note(True)
-        logits, heads = self._logits[layer], place.heads(call).expand(attention.shape[1]).to(device)
+        kernel, centre = self._by_layer[layer]
+        logits = kernel_logits(kernel).to(device, attention.dtype)
+        if isinstance(self.order, str) and self.order in _BY_SCORES:
+            return self._in_own_order(place, call, self.order, logits, centre)
+        heads = place.heads(call).expand(attention.shape[1]).to(device)
         keys = sort_key(unlabelled(self.order), tokens)
         block_of = tokens.by_input(lambda each, key: blocks_of(key, each.real, logits.shape[-1]), keys)
-        blocks = BlockScores(heads, logits.to(device, attention.dtype), block_of.to(device))
+        blocks = BlockScores(heads, logits, block_of.to(device))
         # An earlier temperature acted on the scores that these replace.
         scale = None if attention.row_scale is None else attention.row_scale.masked_fill(heads[:, None], 1)
         return replace(call, attention=replace(attention, block_scores=blocks, row_scale=scale))
+
+    def _in_own_order(
+        self, place: Place, call: AttentionCall, order: str, logits: Tensor, centre: Tensor
+    ) -> AttentionCall:
+        attention = call.attention
+        try:
+            block_of = _blocks_by_scores(call, order, centre, logits.shape[-1])
+        except NotApplicableError as reason:
+            raise NotApplicableError(
+                f"Layer {place.layer} has no {order} order, since {reason}. Give GraphonAttention order='position', "
+                "or a key for each token."
+            ) from None
+        lender = _scored_by_blocks(attention, logits, block_of.to(attention.device))
+        edges = EdgeSet(place.rows(call), attention.visibility.key_real)
+        rewrite = Rewrite(
+            "GraphonAttention", place.layer, None, edges, call.query_positions, call.key_positions, lender
+        )
+        return replace(call, attention=replace(attention, score_rewrites=(rewrite,)))

@@ -3,7 +3,7 @@
 import math
 import weakref
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import torch
 from torch import nn
@@ -12,29 +12,22 @@ from headwalk._typing import Indices, checked
 from headwalk.engine.dense import real_values
 from headwalk.engine.energy import real_queries
 from headwalk.engine.routing import routed_change
-from headwalk.errors import InputError, NotApplicableError, warn
+from headwalk.errors import InputError, NotApplicableError
 from headwalk.files import PathLike
 from headwalk.geometry.ov import per_head
 from headwalk.geometry.precision import no_autocast
 from headwalk.hooks.builder import Amend, HeadOutputs
 from headwalk.hosts import Host, find_host
 from headwalk.hosts.base import signature, weights_checksum
+from headwalk.hosts.huggingface.trainer import running_trainer
 from headwalk.interventions.base import Edit
 from headwalk.interventions.plan import Place, Plan
 from headwalk.interventions.routing_files import Origin, write_routing
-from headwalk.interventions.untrained import warn_if_never_stepped
+from headwalk.interventions.routing_checkpoints import keep_in_checkpoints
+from headwalk.interventions.untrained import require_known_to_trainer, require_not_frozen, require_stepped
 from headwalk.record import AttentionCall
 from headwalk.record.routes import EdgeRoutes, Routes
 from headwalk.record.transforms import transforms
-
-_NOT_TRAINED = (
-    "CrossHeadRouting's gradients are piling up, but no optimiser step has changed it, so it is not being trained. "
-    "Give routing.parameters() to the optimiser. Under Trainer, set model.routing = routing before making the Trainer."
-)
-_NOT_SAVED = (
-    "A PEFT model saves only its adapters, so the Trainer's checkpoints will not hold these routes. Save them with "
-    "routing.save, and load them before resuming. Add the routing after get_peft_model, which freezes everything else."
-)
 
 
 class _ModelLink:
@@ -56,22 +49,22 @@ class _ModelLink:
 class Routing(nn.Module, Edit):
     """The parameters and the edit behind `CrossHeadRouting`, which adds `load` and `routes`."""
 
-    # Whether a module's later runs use the gate of its first. Older pickles lack this.
-    _shares_gates = False
-
     @checked
     def __init__(self, model: Any, *, layers: Indices | None = None, strength: float = 1.0) -> None:
         super().__init__()
         if not math.isfinite(strength):
             raise InputError(f"strength must be finite, not {strength}.")
         host = find_host(model)
+        # Whether a module's later runs use the gate of its first.
         self._shares_gates = layers is None
+        self._is_meant_to_learn = True
         sublayers = [each for each in host.select(layers) if not (self._shares_gates and each.run)]
         self.strength = float(strength)
         self._set(layers=tuple(sublayer.layer for sublayer in sublayers))
         self.gates = nn.ModuleDict()
         self._origin = Origin.of(host, sublayers)
-        self._model = _ModelLink(host.module)
+        # The model that it was made for, and the one that it last edited.
+        self._model, self._edited = _ModelLink(host.module), _ModelLink()
         for sublayer in sublayers:
             heads, features = self._origin.sizes[sublayer.layer]
             if not features:
@@ -92,6 +85,11 @@ class Routing(nn.Module, Edit):
 
     def __repr__(self) -> str:
         return self._description()
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freezing the routes in this way is taken as meant. Freezing the whole model never calls this."""
+        self._is_meant_to_learn = requires_grad
+        return super().requires_grad_(requires_grad)
 
     def _description(self) -> str:
         weights = f"<weights {weights_checksum(self):08x}>"
@@ -114,8 +112,7 @@ class Routing(nn.Module, Edit):
 
     def _fitted(self, host: Host, plan: Plan) -> "Routing":
         self._current_origin().require_match(host, same_weights=True)
-        if host.saves_only_adapters and any(module is self for module in host.module.modules()):
-            warn(_NOT_SAVED)
+        self._edited = _ModelLink(host.module)
         return self
 
     def _gate(self, place: Place) -> nn.Linear:
@@ -147,6 +144,19 @@ class Routing(nn.Module, Edit):
         by_product, by_query, by_key = gate.weight.to(x).T.split(widths)
         return Routes(by_product, x @ by_query + gate.bias.to(x), v @ by_key, self.strength)
 
+    def _check_training(self) -> None:
+        """Once in each forward call, before the gates are read."""
+        model = self._edited.get()
+        if model is None or not self._is_meant_to_learn:
+            return
+        training = running_trainer(model)
+        if training is not None:
+            require_known_to_trainer(self, training.trainer)
+            keep_in_checkpoints(self, training)
+        if torch.is_grad_enabled():
+            require_not_frozen(self, model)
+            require_stepped(self, model)
+
     def _edit_z(self, place: Place, z: HeadOutputs, call: AttentionCall) -> tuple[HeadOutputs, Amend]:
         def amend(later: AttentionCall) -> AttentionCall:
             if later.routes is not None or later.v is not call.v:
@@ -154,10 +164,10 @@ class Routing(nn.Module, Edit):
             return replace(later, routes=routes)
 
         place.note(True)
+        if place.layer == place.plan.sublayers[0].layer and not transforms():
+            self._check_training()
         with no_autocast(z.device):
             routes = self._routes(place, call)
-            if place.layer == place.plan.sublayers[0].layer and torch.is_grad_enabled() and not transforms():
-                warn_if_never_stepped(self, _NOT_TRAINED)
             return z + routed_change(call, routes, call.dropout).to(z.dtype), amend
 
     @checked

@@ -1,51 +1,71 @@
-"""Notices a module whose gradients pile up while the optimisers step without it."""
+"""Refuses to train a model while its routes, which are meant to learn, cannot."""
 
 import weakref
+from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
-from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch import Tensor, nn
 
-from headwalk.errors import warn
+from headwalk.errors import InputError
+from headwalk.hosts.base import weights_checksum
 
-# A second optimiser may be about to take the first few.
+_IF_MEANT = "To keep the routes as they are, call routing.requires_grad_(False)."
+# A second optimiser may be about to take the first few steps.
 _PATIENCE = 3
-_WATCHED: weakref.WeakKeyDictionary[nn.Module, "_Watch"] = weakref.WeakKeyDictionary()
 
 
-class _Watch:
-    """An edit's block often ends before `optimizer.step()`, so this lasts until it knows, or the module is freed."""
+@dataclass
+class _Pile:
+    """A gradient that has not been cleared, and how often the model's weights have changed since it was first seen."""
 
-    def __init__(self, module: nn.Module, message: str) -> None:
-        self._module, self._message = weakref.ref(module), message
-        self._version = self._missed = 0
-        self._has_run = self._is_settled = False
-        self._stop = weakref.finalize(module, register_optimizer_step_post_hook(self._after_step).remove)
-
-    def note_forward(self, module: nn.Module) -> None:
-        # Not from `_after_step`, since torch is then going through its hooks.
-        if self._is_settled:
-            self._stop()
-        version = sum(parameter._version for parameter in module.parameters() if not parameter.is_inference())
-        if version != self._version or all(parameter.grad is None for parameter in module.parameters()):
-            self._missed = 0
-        self._version, self._has_run = version, True
-
-    def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
-        if self._is_settled or (module := self._module()) is None:
-            return
-        own = set(module.parameters())
-        self._is_settled = any(not own.isdisjoint(group["params"]) for group in optimizer.param_groups)
-        if self._has_run and not self._is_settled and any(parameter.grad is not None for parameter in own):
-            self._missed, self._has_run = self._missed + 1, False
-            if self._missed >= _PATIENCE:
-                self._is_settled = True
-                warn(self._message)
+    gradient: weakref.ref[Tensor]
+    model_version: int
+    steps: int = 0
+    # Of the routes, taken only once there is a doubt, since it waits for the device.
+    checksum: int | None = None
 
 
-def warn_if_never_stepped(module: nn.Module, message: str) -> None:
-    """Call this once in each forward call that gives the module gradients."""
-    if module not in _WATCHED:
-        _WATCHED[module] = _Watch(module, message)
-    _WATCHED[module].note_forward(module)
+_PILES: weakref.WeakKeyDictionary[nn.Module, _Pile] = weakref.WeakKeyDictionary()
+
+
+def _learning(module: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in module.parameters() if parameter.requires_grad]
+
+
+def require_known_to_trainer(routing: nn.Module, trainer: Any) -> None:
+    if _learning(routing) and routing not in trainer.model.modules():
+        raise InputError(
+            "Trainer trains only the model's own parameters, so this CrossHeadRouting would never learn. Set "
+            f"model.routing = routing before making the Trainer. {_IF_MEANT}"
+        )
+
+
+def require_not_frozen(routing: nn.Module, model: nn.Module) -> None:
+    if not _learning(routing) and routing in model.modules() and _learning(model):
+        raise InputError(
+            "This CrossHeadRouting was frozen along with the model, as get_peft_model does, so it would never learn. "
+            f"Call routing.requires_grad_(True) before making the optimiser or the Trainer. {_IF_MEANT}"
+        )
+
+
+def require_stepped(routing: nn.Module, model: nn.Module) -> None:
+    """An optimiser that lacks the routes changes the model while their gradient piles up."""
+    gradient = next((parameter.grad for parameter in _learning(routing) if parameter.grad is not None), None)
+    if gradient is None:
+        return
+    version = sum(parameter._version for parameter in _learning(model) if not parameter.is_inference())
+    pile = _PILES.get(routing)
+    if pile is None or pile.gradient() is not gradient:
+        _PILES[routing] = _Pile(weakref.ref(gradient), version)
+        return
+    if version == pile.model_version:
+        return
+    pile.model_version, pile.steps = version, pile.steps + 1
+    if pile.steps == 1:
+        pile.checksum = weights_checksum(routing)
+    elif pile.steps == 1 + _PATIENCE and pile.checksum == weights_checksum(routing):
+        del _PILES[routing]
+        raise InputError(
+            f"The model has taken {_PATIENCE} optimiser steps that left this CrossHeadRouting as it was, while its "
+            f"gradient piled up. Give routing.parameters() to the optimiser. {_IF_MEANT}"
+        )

@@ -50,7 +50,3 @@ class CrossHeadRouting(routing.Routing):
         layers = None if self._shares_gates else self.layers
         with intervene(model, self):
             return profile(model, inputs, **{"layers": layers, **options}, stats=[RouteMoments(edge_types)])
-
-
-# Where `torch.save` of a whole model has recorded the class.
-vars(routing)["CrossHeadRouting"] = CrossHeadRouting

@@ -4,6 +4,7 @@ from typing import Any
 
 from headwalk.connection import Connection
 from headwalk.errors import InputError
+from headwalk.files import base_name
 from headwalk.report.circuits import DIGESTS, EdgeEffects
 
 _MOST_EDGES = 2000
@@ -47,7 +48,7 @@ def effects_data(
     effects: EdgeEffects, connections: list[Connection], row: int, edits: tuple[str, ...]
 ) -> dict[str, Any]:
     protocol, first = effects.protocol, connections[0]
-    if first._origin is not None and protocol["model"] != first._origin.name:
+    if first._origin is not None and base_name(protocol["model"]) != base_name(first._origin.name):
         raise InputError(
             f"effects is of another model: {protocol['model']}, not {first._origin.name}. Run hw.edge_effects on "
             "the model that you captured."
