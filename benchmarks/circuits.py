@@ -64,7 +64,7 @@ def estimates() -> None:
     for batch, length, rounds in ((8, 15, 7), (1, 512, 3)):
         inputs, sources = random_ids(2, batch, length)
         patch = partial(
-            hw.patch_heads, inputs=inputs, sources=sources, sites=SITES, method="gradient", progress=False
+            hw.patch_heads, inputs=inputs, sources=sources, sites=SITES, method="gradient", verify=0, progress=False
         )
         plain = torch.no_grad()(partial(model, inputs, use_cache=False))
         runs = {
@@ -119,10 +119,10 @@ def edge_runs(length: int) -> dict[str, partial]:
             if stores
         ]
 
-    edges = partial(hw.edge_effects, model, ids, metric=METRIC, progress=False)
+    edges = partial(hw.edge_effects, model, ids, metric=METRIC, mode="renormalize", verify=0, progress=False)
     return {
         "plain": partial(there_and_back, model, False),
-        "edge_effects": edges,
+        "edge_effects, mode='renormalize'": edges,
         "edge_effects, mode='drop'": partial(edges, mode="drop"),
         "edge_effects, with two spans": partial(edges, spans={"first": 0, "middle": slice(100, 200)}),
         "stored patterns and gradients": partial(there_and_back, eager, True),

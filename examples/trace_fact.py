@@ -13,7 +13,7 @@ stem, right, wrong = "The password for the blue door is", " tiger", " apple"
 text = f"{before}\n{stem}{right}.\n{after}\n{stem}"
 
 metric = hw.logit_diff(right, wrong)
-result = hw.edge_effects(model, [text], metric=metric, mode="drop", top=options.top, verify=options.verify)
+result = hw.edge_effects(model, [text], metric=metric, top=options.top, verify=options.verify)
 print(result)
 
 edges = result.edges
@@ -26,7 +26,7 @@ print(
 ids = tokenizer(text, return_tensors="pt").input_ids
 right_id, wrong_id = (tokenizer.encode(word)[0] for word in (right, wrong))
 trials = {
-    "the 10 that help most": helping.head(10),
+    "the 10 that help most": helping.nsmallest(10, "effect"),
     "all that help": helping,
     "the same heads' edges to a token 20 places on": helping.assign(key=helping["key"] + 20),
 }

@@ -25,6 +25,10 @@ RIGHT, WRONG = [7, 20], 11
 METRIC, QUIET = hw.logit_diff(RIGHT, WRONG), {"progress": False}
 
 
+# BERT has no last token to predict, so the checks for any family say where to read.
+AT_THE_END = hw.logit_diff(RIGHT, WRONG, position=-1)
+
+
 def dense_metric(number):
     return lambda logits: logits[-1, RIGHT[number]] - logits[-1, WRONG]
 
@@ -101,7 +105,7 @@ def dense_patches(family, method):
 
 
 def assert_patch_heads_matches(family, hosted, method):
-    result = hw.patch_heads(hosted, INPUTS, SOURCES, metric=METRIC, sites=SITES, method=method, **QUIET)
+    result = hw.patch_heads(hosted, INPUTS, SOURCES, metric=AT_THE_END, sites=SITES, method=method, verify=0, **QUIET)
     assert_near(result.per_input("effect"), dense_patches(family, method))
     for key, side in (("baseline", INPUTS), ("source", SOURCES)):
         expected = [
@@ -112,11 +116,12 @@ def assert_patch_heads_matches(family, hosted, method):
 
 def assert_edge_effects_match(model, hosted, mode):
     spans, run = {"first": "first", "some": [0, 2, 3]}, partial(edited_run, model)
-    result = hw.edge_effects(hosted, INPUTS, metric=METRIC, mode=mode, top=40, spans=spans, verify=2, **QUIET)
+    result = hw.edge_effects(hosted, INPUTS, metric=AT_THE_END, mode=mode, top=40, spans=spans, verify=2, **QUIET)
     for number, ids in enumerate(INPUTS):
         edges, of_spans = edge_estimates(run, ids, dense_metric(number), mode, [[0], [0, 2, 3]])
         assert_edges_match(table := result.edges.query("input == @number"), edges)
         assert_near(result.per_input("span_effect")[number], of_spans.sum(2))
+        table = table.sort_values("effect", key=abs, ascending=False)
         assert table["exact"].notna().tolist() == [True] * 2 + [False] * (len(table) - 2)
         for edge in table.head(2).itertuples():
             knockout = spec(
@@ -171,7 +176,7 @@ def assert_readouts_match(model, hosted):
             edge = run[number].write(-1, 9 - len(ids) + 2, head=1, batch=row)
             assert_close(edge, written[1, 2])
             assert_close(run[number].write(-1, batch=row), written.sum((0, 1)))
-            assert_close(run.unembed(edge, batch=row, layer=number), logits[1, 2])
+            assert_close(run.unembed(edge, layer=number), logits[1, 2])
             expected = logits[..., RIGHT[row]] - logits[..., WRONG]
             assert_near(by_key[row, number, :, : len(ids)], expected, floor=0)
             assert_near(heads[row, number], expected.sum(1), floor=0)

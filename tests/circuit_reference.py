@@ -93,7 +93,8 @@ def assert_near(found, expected, rtol=1e-4, floor=1.0):
 
 
 def assert_edges_match(table, expected):
-    """The table holds one input's largest edges, in order, with the right values."""
+    """The table holds the edges of one input that have the largest estimates, with the right values."""
+    table = table.sort_values("effect", key=abs, ascending=False)
     places = tuple(table[name].to_numpy() for name in ("layer", "head", "query", "key"))
     assert len(table) and not table.duplicated(["layer", "head", "query", "key"]).any()
     assert_near(table["effect"], expected[places], floor=0)

@@ -27,7 +27,7 @@ def patch(published, gpt2, gpt2_tokenizer):
 
 
 def test_the_gradient_estimate_of_every_head(patch, published):
-    result = patch(method="gradient")
+    result = patch(method="gradient", verify=0)
     np.testing.assert_allclose(result["restored"][0], published["gradient_z"], atol=1e-3)
     np.testing.assert_allclose(
         [result["source"], result["baseline"]],

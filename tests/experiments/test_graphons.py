@@ -243,8 +243,38 @@ def test_the_kernel_replaces_a_language_models_attention(host):
         spec("temperature", t=0.5),
     ]
     assert_close(logits[0, 11:], edited_run(model, ids, specs)[0])
-    with pytest.raises(hw.InputError, match="Pass order="):
-        hw.GraphonAttention(graphon)
+
+
+def in_degree_order(graphon, layer, dense, causal):
+    """Each head's scores by its kernel, with the tokens sorted by that head's own degrees."""
+    scores = dense.final_scores.detach().numpy()
+    lower = np.tril(scores)
+    both = lower + np.tril(scores, -1).swapaxes(1, 2) if causal else (scores + scores.swapaxes(1, 2)) / 2
+    degrees = expit(both - graphon["centre"].values[layer, :, None, None]).sum(-1)
+    return torch.stack(list(map(kernel_scores, graphon.kernel.values[layer], degrees)))
+
+
+@pytest.mark.parametrize(
+    ("family", "host"), [("llama", "transformers"), ("llama", "bridge"), ("bert", "transformers")]
+)
+def test_the_default_kernel_replaces_its_heads_as_the_findings_advise(family, host):
+    model, inputs = tiny(family), token_lists(11, 7, seed=1)
+    hosted = in_host(model, host)
+    graphon = hw.graphons(hosted, token_lists(5, 5, 6, 6), bins=2, progress=False)
+    assert any("hw.GraphonAttention" in line for line in graphon.findings())
+    edits = hw.GraphonAttention(graphon, heads=[0, 2, 3]), hw.Knockout(None, 1)
+    with torch.no_grad(), hw.intervene(hosted, *edits):
+        logits = logits_of(hosted, padded(inputs))
+        in_one_row = logits_of(hosted, packed([inputs])[0]) if (family, host) == ("llama", "transformers") else None
+    for row, ids in enumerate(inputs):
+        specs = []
+        for layer in (0, 1):
+            scores = in_degree_order(graphon, layer, edited_run(model, ids, specs)[1][layer], family != "bert")
+            specs.append(spec("kernel", layers=[layer], heads=[0, 2, 3], scores=scores))
+            specs.append(spec("renormalize", layers=[layer], keys=[1]))
+        assert_close(logits[row, : len(ids)], edited_run(model, ids, specs)[0])
+    if in_one_row is not None:
+        assert_close(in_one_row[0, 11:], logits[1, :7])
 
 
 @pytest.mark.parametrize("family", ["llama", "bert"])
@@ -252,7 +282,7 @@ def test_the_kernel_replaces_a_language_models_attention(host):
 def test_a_long_input_in_blocks_gives_the_kernel_of_its_dense_scores(family, order, monkeypatch):
     model, inputs = tiny(family), token_lists(60, 37)
     whole = hw.graphons(model, inputs, order=order, resolution=5, progress=False)
-    monkeypatch.setattr(import_module("headwalk.experiments.graphons"), "_BLOCK_SIDE", 16)
+    monkeypatch.setattr(import_module("headwalk.engine.graphon_scores"), "_BLOCK_SIDE", 16)
     monkeypatch.setattr(symmetric, "DIRECT_ELEMENTS", 0)
     in_blocks = hw.graphons(model, inputs, order=order, resolution=5, progress=False)
     for key in ("kernel", "centre", "residual"):

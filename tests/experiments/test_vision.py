@@ -447,7 +447,7 @@ def test_the_other_experiments(family):
         model, inputs, metric=metric, spans={"i": "image"}, top=1, verify=1, **QUIET
     ).edges
     edge = edges.iloc[1]
-    knockout = spec("renormalize", keys=[edge["key"]], queries=[edge["query"]], heads=[edge["head"]])
+    knockout = spec("drop", keys=[edge["key"]], queries=[edge["query"]], heads=[edge["head"]])
     close(edge["exact"], change(knockout | {"layers": [edge["layer"]]}), atol=1e-5)
 
     tables = [

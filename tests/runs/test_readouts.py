@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from circuit_cases import (
+    dense_direct_effect,
     INPUTS,
     RIGHT,
     SOURCES,
@@ -76,6 +77,23 @@ def test_the_final_stream_unembeds_to_the_logits(family):
         offset = model.get_output_embeddings()(norm(torch.zeros(32)))
     assert_close(run.unembed(seen[0][1, 2], position=2, batch=1) + offset, logits_of(model, BATCH)[1, 2])
     assert attachments(model) == before
+
+
+def test_a_write_is_unembedded_at_its_own_token():
+    model = tiny("llama")
+    run = captured(model, padded(INPUTS, "left"))
+    # The second input's token 2 is at index 6 of its row. Later tokens do not change it.
+    written = run[0].write(6, 4, batch=1)
+    expected = dense_direct_effect(model, INPUTS[1][:3], written[None].double(), 0)[0]
+    assert_close(run.unembed(written), expected)
+    assert_close(run.select(batch=1).unembed(written), expected)
+    assert_close(run.unembed(run.select(batch=1)[0].write(6, 4)), expected)
+    assert_close(run.unembed(2 * written, position=2, batch=1), 2 * expected)
+    for options, missing in (({}, "batch="), ({"batch": 1}, "position=")):
+        with pytest.raises(hw.InputError, match=f"Pass {missing}"):
+            run.unembed(2 * written, **options)
+    with pytest.raises(hw.InputError, match="Pass position="):
+        run.unembed(written, batch=0)
 
 
 def test_processed_weights_give_the_same_attributions():

@@ -218,52 +218,21 @@ def test_routing_resumes_from_the_trainers_checkpoint(tmp_path):
 
     whole, resumed = trained(), trained(resume=str(tmp_path / "checkpoint-2"))
     torch.testing.assert_close(list(resumed.parameters()), list(whole.parameters()))
-    with pytest.warns(hw.HeadwalkWarning, match="run without them"):
+    with pytest.raises(hw.FileError, match="CrossHeadRouting"):
         hw.profile(tmp_path / "checkpoint-2", INPUTS, stats=hw.MaxLogit(), progress=False)
 
 
-def test_with_lora_the_checkpoints_are_said_to_hold_only_adapters(tmp_path):
+def test_with_lora_a_checkpoint_is_loaded_by_peft(tmp_path):
     import peft
 
     tiny("llama").save_pretrained(tmp_path / "base")
     base = tf.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
     model = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"]))
     model.routing = hw.CrossHeadRouting(model)
-    with (
-        pytest.warns(hw.HeadwalkWarning, match="saves only its adapters"),
-        hw.intervene(model, model.routing),
-    ):
+    with hw.intervene(model, model.routing):
         logs = train(model, tmp_path, hw.TrainingMonitor(4), save_strategy="steps", save_steps=4)
     assert model.routing.gates["0"].bias.any() and math.isfinite(logs[4]["attention/entropy"])
     with pytest.raises(hw.FileError, match="AutoPeftModelForCausalLM"):
         hw.profile(tmp_path / "checkpoint-4", INPUTS)
     loaded = peft.AutoPeftModelForCausalLM.from_pretrained(str(tmp_path / "checkpoint-4"))
     assert hw.profile(loaded, INPUTS, stats=hw.MaxLogit(), progress=False).protocol["inputs"] == 8
-
-
-@pytest.mark.parametrize("is_frozen", [True, False])
-def test_routing_that_the_trainer_does_not_know_of_warns(tmp_path, is_frozen):
-    model = tiny("llama").requires_grad_(not is_frozen)
-    routing = hw.CrossHeadRouting(model)
-    with pytest.warns(hw.HeadwalkWarning, match="model.routing = routing"), hw.intervene(model, routing):
-        train(model, tmp_path)
-
-
-@pytest.mark.parametrize("how", ["a second optimiser", "by hand", "frozen", "long accumulation"])
-def test_routing_that_is_trained_or_frozen_does_not_warn(how):
-    model, ids = tiny("llama"), torch.tensor(INPUTS[:1])
-    routing = hw.CrossHeadRouting(model).requires_grad_(how != "frozen")
-    first, second = (torch.optim.SGD(part.parameters(), 0.01) for part in (model, routing))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", hw.HeadwalkWarning)
-        for _ in range(6):
-            with hw.intervene(model, routing):
-                model(ids, labels=ids).loss.backward()
-            if how != "long accumulation":
-                first.step()
-            if how == "a second optimiser":
-                second.step()
-            for parameter in routing.parameters() if how == "by hand" else ():
-                parameter.data -= 0.01 * parameter.grad
-                parameter.grad = None
-    assert routing.gates["0"].bias.any() == (how in ("a second optimiser", "by hand"))

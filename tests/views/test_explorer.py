@@ -499,7 +499,7 @@ def test_missing_top_tokens_are_explained(monkeypatch):
 
 def test_edge_effects_are_drawn_and_open_their_edges(visit):
     model = tiny("gpt2")
-    result = hw.edge_effects(model, INPUTS, metric=hw.logit_diff(7, 11), top=8, verify=1, progress=False)
+    result = hw.edge_effects(model, INPUTS, metric=hw.logit_diff(7, 11), top=8, progress=False)
     edges = result.edges.query("input == 1")
     # The input is row 0 of this capture, and number 1 of the result.
     page = visit(captured(model, padded(INPUTS[1:])).explore(effects=result).to_html())
@@ -508,7 +508,7 @@ def test_edge_effects_are_drawn_and_open_their_edges(visit):
         f"{e.layer}.{e.head}: query {e.query} {e.query_token} reads key {e.key} {e.key_token}"
         for e in in_order.itertuples()
     ]
-    assert page.locator("#circuit-edges g.lowers").count() == (edges["effect"] < 0).sum()
+    assert page.locator("#circuit-edges g.lowers").count() == (edges["exact"] < 0).sum()
     (edge,) = edges.head(1).itertuples()
     arrows.nth(in_order.index.get_loc(edge.Index)).click()
     assert page.inner_text("#to-head") == f"Head {edge.layer}.{edge.head}" and chosen(page) == (
@@ -516,7 +516,7 @@ def test_edge_effects_are_drawn_and_open_their_edges(visit):
         edge.key,
     )
     shown = re.findall(r"[-+][\d.e-]+", page.inner_text("#edge-effects strong"))
-    assert list(map(float, shown)) == pytest.approx([edge.effect, edge.exact], rel=5e-3)
+    assert list(map(float, shown)) == pytest.approx([edge.exact], rel=5e-3)
     own = ((edges["layer"] == edge.layer) & (edges["head"] == edge.head)).sum()
     assert page.locator("#marks div").count() == page.locator("#graph path.effect").count() == own
 

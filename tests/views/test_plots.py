@@ -118,12 +118,10 @@ def test_circuit_plots_hold_the_estimates_and_their_real_values():
     np.testing.assert_array_equal(
         points[~np.isnan(points[:, 0])].T, [patches[key].values[is_run] for key in ("exact", "effect")]
     )
-    bars, largest = (
-        np.ravel(edges.plot())[0],
-        edges.edges.sort_values("effect", key=abs, ascending=False)[:14],
-    )
-    np.testing.assert_allclose([bar.get_width() for bar in bars.patches], largest["effect"])
-    np.testing.assert_array_equal(bars.lines[0].get_xdata(), largest["exact"])
+    bars, table = np.ravel(edges.plot())[0], edges.edges
+    largest = table.assign(best=table["exact"].fillna(table["effect"])).sort_values("best", key=abs)[-14:]
+    np.testing.assert_allclose(sorted(bar.get_width() for bar in bars.patches), sorted(largest["best"]))
+    np.testing.assert_allclose(sorted(bars.lines[0].get_xdata()), sorted(largest.dropna()["effect"]))
 
 
 def test_networkx_and_circuitsvis_exports():

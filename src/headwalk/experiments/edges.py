@@ -15,7 +15,7 @@ from headwalk.engine.keys import sees_any
 from headwalk.engine.knockouts import Gradient, Largest, SpanKnockout, dense_knockouts, sparse_knockouts
 from headwalk.engine.rescoring import from_scores
 from headwalk.errors import InputError, NotApplicableError
-from headwalk.experiments.metrics import require_function
+from headwalk.experiments.metrics import Metric, metric_function
 from headwalk.experiments.tracing import Traced, Tracer
 from headwalk.experiments.trials import Runner, Values
 from headwalk.geometry.precision import no_autocast
@@ -171,7 +171,7 @@ def edge_effects(
     model: Any,
     inputs: Any,
     *,
-    metric: Any,
+    metric: Metric | str,
     mode: str = "drop",
     top: int = 20,
     spans: Mapping[str, Positions] | None = None,
@@ -200,7 +200,7 @@ def edge_effects(
         layers, heads, queries: Which edges to score, as for an edit. The other arguments are as for `profile`.
     """
     one_of(mode, "mode", "renormalize", "drop")
-    require_function(metric)
+    metric = metric_function(metric)
     verify = top if verify is None else verify
     if isinstance(verify, bool) or not 0 <= verify <= top or not 1 <= top <= MAX_TOP:
         raise InputError(f"top is from 1 to {MAX_TOP:,}, and verify from 0 to top; not {top} and {verify}.")

@@ -206,18 +206,19 @@ class PaddingTrial:
             )
 
 
-def require_function(metric: Any) -> None:
+def metric_function(metric: Metric | str) -> Metric:
     if metric is logit_diff:
         raise InputError("Call logit_diff with the answers: metric=hw.logit_diff(right, wrong).")
     if not callable(metric):
         raise ArgumentTypeError(
             f"metric is hw.logit_diff(right, wrong) or a function of (logits, batch), not {reprlib.repr(metric)}."
         )
+    return metric
 
 
 def fitted_metric(metric: Metric, batcher: Batcher) -> tuple[Metric, str]:
     """With any answers as this run's token ids; and its name, for the protocol."""
-    require_function(metric)
+    metric = metric_function(metric)
     if isinstance(metric, SetMetric):
         return metric, repr(metric)
     if isinstance(metric, LogitDiff):

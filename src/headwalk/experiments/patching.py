@@ -17,7 +17,7 @@ from headwalk.connection import Connection
 from headwalk.engine.attending import HeadResults, attended, change_from_values
 from headwalk.engine.rescoring import from_scores, require_product, rescored
 from headwalk.errors import InputError, NotApplicableError
-from headwalk.experiments.metrics import require_function
+from headwalk.experiments.metrics import Metric, metric_function
 from headwalk.experiments.pairs import paired_batches
 from headwalk.experiments.tracing import Reader, Traced, Tracer
 from headwalk.experiments.trials import Runner, Values, require_ran
@@ -143,7 +143,7 @@ def patch_heads(
     inputs: Any,
     sources: Any,
     *,
-    metric: Any,
+    metric: Metric | str,
     sites: str | Iterable[str] = ("z",),
     method: str = "exact",
     verify: int | None = None,
@@ -169,7 +169,7 @@ def patch_heads(
         layers, heads, queries: What to patch, as for an edit. The other arguments are as for `profile`.
     """
     names, is_exact = patched_sites(sites, method, verify), method == "exact"
-    require_function(metric)
+    metric = metric_function(metric)
     if verify is None:
         verify = 0 if is_exact else _VERIFIED
     host = open_host(model, needs_head=True)
