@@ -64,7 +64,13 @@ def estimates() -> None:
     for batch, length, rounds in ((8, 15, 7), (1, 512, 3)):
         inputs, sources = random_ids(2, batch, length)
         patch = partial(
-            hw.patch_heads, inputs=inputs, sources=sources, sites=SITES, method="gradient", verify=0, progress=False
+            hw.patch_heads,
+            inputs=inputs,
+            sources=sources,
+            sites=SITES,
+            method="gradient",
+            verify=0,
+            progress=False,
         )
         plain = torch.no_grad()(partial(model, inputs, use_cache=False))
         runs = {

@@ -105,7 +105,9 @@ def dense_patches(family, method):
 
 
 def assert_patch_heads_matches(family, hosted, method):
-    result = hw.patch_heads(hosted, INPUTS, SOURCES, metric=AT_THE_END, sites=SITES, method=method, verify=0, **QUIET)
+    result = hw.patch_heads(
+        hosted, INPUTS, SOURCES, metric=AT_THE_END, sites=SITES, method=method, verify=0, **QUIET
+    )
     assert_near(result.per_input("effect"), dense_patches(family, method))
     for key, side in (("baseline", INPUTS), ("source", SOURCES)):
         expected = [
@@ -116,7 +118,9 @@ def assert_patch_heads_matches(family, hosted, method):
 
 def assert_edge_effects_match(model, hosted, mode):
     spans, run = {"first": "first", "some": [0, 2, 3]}, partial(edited_run, model)
-    result = hw.edge_effects(hosted, INPUTS, metric=AT_THE_END, mode=mode, top=40, spans=spans, verify=2, **QUIET)
+    result = hw.edge_effects(
+        hosted, INPUTS, metric=AT_THE_END, mode=mode, top=40, spans=spans, verify=2, **QUIET
+    )
     for number, ids in enumerate(INPUTS):
         edges, of_spans = edge_estimates(run, ids, dense_metric(number), mode, [[0], [0, 2, 3]])
         assert_edges_match(table := result.edges.query("input == @number"), edges)

@@ -44,7 +44,10 @@ def test_a_masked_language_model_is_read_at_its_mask_token():
     assert_near(baseline(model, MASKED, tokenizer=tokenizer), expected)
     assert_near(baseline(model, MASKED, hw.matching(MASK)), expected)
     assert_near(baseline(model, MASKED, tokenizer=tokenizer, metric=lambda *both: metric(*both)), expected)
-    assert_near(hw.sink_ablation(model, MASKED, metric=metric, tokenizer=tokenizer, **QUIET).per_input("clean"), expected)
+    assert_near(
+        hw.sink_ablation(model, MASKED, metric=metric, tokenizer=tokenizer, **QUIET).per_input("clean"),
+        expected,
+    )
     batch = padded(MASKED)
     assert_near(hw.logit_diff(7, 11, tokenizer=tokenizer)(model(**batch).logits, batch).detach(), expected)
     for inputs, options, cause in (
@@ -110,7 +113,9 @@ def test_labels_in_rows_reach_the_loss_and_the_metric(form):
     model = tiny("llama")
     labels = [[-100] * (len(ids) - 2) + ids[-2:] for ids in INPUTS]
     rows = form([{"input_ids": ids, "labels": own} for ids, own in zip(INPUTS, labels, strict=True)])
-    expected = [float(cross_entropy(logits_alone(model, ids)[-3:-1], torch.tensor(ids[-2:]))) for ids in INPUTS]
+    expected = [
+        float(cross_entropy(logits_alone(model, ids)[-3:-1], torch.tensor(ids[-2:]))) for ids in INPUTS
+    ]
     assert_near(hw.sink_ablation(model, rows, **QUIET).per_input("clean"), expected)
 
     def loss(logits, batch):

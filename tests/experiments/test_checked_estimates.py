@@ -69,7 +69,9 @@ def test_a_source_that_cannot_matter_has_no_effect(family, source, method):
     result = hw.patch_heads(
         tiny(family), inputs, source(inputs), metric=metric, sites=SITES, method=method, **QUIET
     )
-    assert [line.endswith("zero in every head, to within rounding.") for line in result.findings()[1:6]] == [True] * 5
+    assert [line.endswith("zero in every head, to within rounding.") for line in result.findings()[1:6]] == [
+        True
+    ] * 5
     assert not re.search("largest|clear of zero|wrong sign", " ".join(result.findings()))
     assert result["restored"].isnull().all()
 
@@ -110,7 +112,9 @@ def test_a_metric_at_its_minimum_is_refused_at_any_scale(scale):
 def test_half_precision_says_how_large_its_rounding_is():
     result = hw.edge_effects(copy.deepcopy(MODEL).bfloat16(), INPUTS, metric=METRIC, top=3, **QUIET)
     assert 0.01 < result.protocol["rounding"] < 0.3 and "rounding alone" in " ".join(result.findings())
-    assert "rounding" not in " ".join(hw.edge_effects(MODEL, INPUTS, metric=METRIC, top=3, **QUIET).findings())
+    assert "rounding" not in " ".join(
+        hw.edge_effects(MODEL, INPUTS, metric=METRIC, top=3, **QUIET).findings()
+    )
 
 
 def test_inputs_with_nothing_chosen_are_left_out():
@@ -135,7 +139,9 @@ def test_a_gap_that_may_be_zero_gives_restored_no_interval():
 
 
 def test_the_inputs_labels_ask_the_question_of_the_sources_too():
-    inputs, sources = ({**padded(side), "label": torch.tensor([n, n])} for side, n in ((INPUTS, 7), (SOURCES, 9)))
+    inputs, sources = (
+        {**padded(side), "label": torch.tensor([n, n])} for side, n in ((INPUTS, 7), (SOURCES, 9))
+    )
     result = by_gradient(
         MODEL, inputs, sources, metric=lambda logits, batch: logits[[0, 1], 4, batch["label"]], verify=0
     )

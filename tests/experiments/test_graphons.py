@@ -11,7 +11,7 @@ from edit_reference import assert_close, edited_run
 from graph_models import Net, dense_run, random_graphs
 from hypothesis import given
 from hypothesis import strategies as st
-from models import HOSTS, in_host, logits_of, padded, tiny, token_lists
+from models import HOSTS, in_host, logits_of, packed, padded, tiny, token_lists
 from scipy.special import expit, logit
 from torch_geometric.data import Batch
 
@@ -265,11 +265,15 @@ def test_the_default_kernel_replaces_its_heads_as_the_findings_advise(family, ho
     edits = hw.GraphonAttention(graphon, heads=[0, 2, 3]), hw.Knockout(None, 1)
     with torch.no_grad(), hw.intervene(hosted, *edits):
         logits = logits_of(hosted, padded(inputs))
-        in_one_row = logits_of(hosted, packed([inputs])[0]) if (family, host) == ("llama", "transformers") else None
+        in_one_row = (
+            logits_of(hosted, packed([inputs])[0]) if (family, host) == ("llama", "transformers") else None
+        )
     for row, ids in enumerate(inputs):
         specs = []
         for layer in (0, 1):
-            scores = in_degree_order(graphon, layer, edited_run(model, ids, specs)[1][layer], family != "bert")
+            scores = in_degree_order(
+                graphon, layer, edited_run(model, ids, specs)[1][layer], family != "bert"
+            )
             specs.append(spec("kernel", layers=[layer], heads=[0, 2, 3], scores=scores))
             specs.append(spec("renormalize", layers=[layer], keys=[1]))
         assert_close(logits[row, : len(ids)], edited_run(model, ids, specs)[0])

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 import torch
 from circuit_cases import (
-    dense_direct_effect,
     INPUTS,
     RIGHT,
     SOURCES,
@@ -13,6 +12,7 @@ from circuit_cases import (
     assert_copying_scores_match,
     assert_readouts_match,
     captured,
+    dense_direct_effect,
 )
 from circuit_reference import SITES, assert_near
 from edit_cases import Boost, Flatten, random_routing

@@ -29,7 +29,7 @@ from headwalk.record.selection import Places, sought
 from headwalk.record.spelling import decoded
 from headwalk.report.circuits import DIGESTS, EDGE, EdgeEffects
 from headwalk.report.result import summarised
-from headwalk.runs.intervening import warn_of_convention
+from headwalk.runs.intervening import require_same_meaning
 
 MAX_TOP = 100_000
 _PLACE = ("layer", "head", "query", "key")
@@ -208,7 +208,7 @@ def edge_effects(
         raise InputError("spans maps names to selections of keys, as in {'first': 0}.")
     chosen = {name: Selection.parse(keys, f"span {name!r}") for name, keys in (spans or {}).items()}
     host = open_host(model, needs_head=True)
-    warn_of_convention(host, [Knockout(None, 0, mode=mode)])
+    require_same_meaning(host, [Knockout(None, 0, mode=mode)])
     batcher = Batcher(
         host, inputs, tokenizer, batch_size, max_length, bos, opaque_allowed=forward is not None
     )

@@ -1,13 +1,11 @@
 """Each head's attention graphon over a data set."""
 
 from collections.abc import Iterable, Iterator
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 import xarray as xr
-from jaxtyping import Float, Int
 from torch import Tensor
 
 from headwalk._typing import Indices, checked
@@ -15,13 +13,11 @@ from headwalk.engine.graphon_scores import edge_weights_of, score_matrices
 from headwalk.errors import InputError, NotApplicableError, warn
 from headwalk.experiments.graphon_fit import Fit
 from headwalk.experiments.trials import Runner, Trials, Values
-from headwalk.geometry.graphons import block_means, symmetrised
-from headwalk.geometry.precision import no_autocast
-from headwalk.geometry.symmetric import Symmetric
+from headwalk.geometry.graphons import block_means
 from headwalk.inputs.batches import Batch, Batcher
 from headwalk.inputs.running import inference, open_host, with_progress
 from headwalk.interventions.graphons import sort_key
-from headwalk.record import Attention, AttentionCall
+from headwalk.record import AttentionCall
 from headwalk.report.graphon import Graphon
 from headwalk.runs.protocol import facts_of
 

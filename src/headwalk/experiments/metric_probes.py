@@ -33,7 +33,9 @@ def _moved(output: Any, step: Callable[[float, torch.dtype], float], seed: int) 
             return leaf
         values = leaf.detach()
         largest = float(values.nan_to_num(0, 0, 0).abs_().amax())
-        noise = torch.randn(values.shape[-1:], generator=generator, device="cpu") * step(largest, values.dtype)
+        noise = torch.randn(values.shape[-1:], generator=generator, device="cpu") * step(
+            largest, values.dtype
+        )
         return values + upload(noise, values.device).to(values.dtype)
 
     return tree_map(move, output)

@@ -128,7 +128,9 @@ def _numbers(fields: Mapping[str, Any], rows: int) -> Int[Tensor, "batch"]:
     if numbers is None:
         return torch.arange(rows, device="cpu")
     if len(numbers) != rows:
-        raise InputError(f"logit_diff needs one row of logits for each input, so not packed rows. {OWN_METRIC}")
+        raise InputError(
+            f"logit_diff needs one row of logits for each input, so not packed rows. {OWN_METRIC}"
+        )
     return torch.as_tensor(numbers, device="cpu")
 
 

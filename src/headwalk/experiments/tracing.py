@@ -122,7 +122,9 @@ class Tracer:
     def _output(self, batch: Batch, edits: Iterable[Edit], observer: Observer | None) -> Any:
         """The logits, or else the model's whole output."""
         if self._skips_logits and isinstance(self._metric, LogitDiff) and isinstance(batch.payload, Mapping):
-            batch = replace(batch, payload={**batch.payload, **self._metric._logits_needed(batch, self._host)})
+            batch = replace(
+                batch, payload={**batch.payload, **self._metric._logits_needed(batch, self._host)}
+            )
         output = self.trials.run(batch, edits, observer)
         if self._trace._takes_all_layers:
             self.trials.require_every_run()

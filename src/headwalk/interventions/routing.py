@@ -3,7 +3,7 @@
 import math
 import weakref
 from dataclasses import replace
-from typing import Any, Self, cast
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -22,8 +22,8 @@ from headwalk.hosts.base import signature, weights_checksum
 from headwalk.hosts.huggingface.trainer import running_trainer
 from headwalk.interventions.base import Edit
 from headwalk.interventions.plan import Place, Plan
-from headwalk.interventions.routing_files import Origin, write_routing
 from headwalk.interventions.routing_checkpoints import keep_in_checkpoints
+from headwalk.interventions.routing_files import Origin, write_routing
 from headwalk.interventions.untrained import require_known_to_trainer, require_not_frozen, require_stepped
 from headwalk.record import AttentionCall
 from headwalk.record.routes import EdgeRoutes, Routes
@@ -86,7 +86,7 @@ class Routing(nn.Module, Edit):
     def __repr__(self) -> str:
         return self._description()
 
-    def requires_grad_(self, requires_grad: bool = True) -> Self:
+    def requires_grad_(self, requires_grad: bool = True) -> "Routing":
         """Freezing the routes in this way is taken as meant. Freezing the whole model never calls this."""
         self._is_meant_to_learn = requires_grad
         return super().requires_grad_(requires_grad)

@@ -46,7 +46,9 @@ def _load(routing: Any, folder: Path) -> None:
 def keep_in_checkpoints(routing: Any, training: Training) -> None:
     """Acts at a run's first forward call. A resumed run then gets its routes back."""
     trainer = training.trainer
-    callbacks = (each for each in trainer.callback_handler.callbacks if isinstance(each, _RoutesInCheckpoints))
+    callbacks = (
+        each for each in trainer.callback_handler.callbacks if isinstance(each, _RoutesInCheckpoints)
+    )
     if not training.saves_only_adapters or any(callback.state is trainer.state for callback in callbacks):
         return
     if training.resumed_from is not None:

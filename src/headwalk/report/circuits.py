@@ -38,7 +38,9 @@ def share_restored(data: xr.Dataset) -> tuple[dict[str, xr.DataArray], list[str]
     gap, notes = float(gaps.mean()), []
     if abs(gap) <= rounding_of_mean(data):
         gap = np.nan
-        notes.append("The metric's mean is the same on the inputs and their sources, so restored is not defined.")
+        notes.append(
+            "The metric's mean is the same on the inputs and their sources, so restored is not defined."
+        )
     ratio = effects.mean("input") / gap
     parts = summarised({"restored": (effects - ratio * gaps) / gap + ratio, "gap": gaps})
     if abs(gap) < 2 * parts["gap" + STDERR]:

@@ -36,7 +36,9 @@ def _largest_heads(rows: pd.DataFrame, subject: str, rounding: float) -> list[st
     parts: list[str] = []
     for row in by_size(rows[is_real]).head(_HEADS_NAMED).to_dict("records"):
         value = format_number(row["mean"]) if parts else said(row)
-        parts.append(f"{row['place']} (estimated at {value})" if row["is_estimate"] else f"{row['place']} ({value})")
+        parts.append(
+            f"{row['place']} (estimated at {value})" if row["is_estimate"] else f"{row['place']} ({value})"
+        )
     clear = which_are_clear(rows.assign(is_clear=rows["is_clear"] & is_real))
     if (rows["is_clear"] & is_real & rows["is_estimate"]).any():
         clear += " Some of those are only estimates."
@@ -53,7 +55,9 @@ def _how_estimates_held(estimate: pd.Series, exact: pd.Series, rounding: float) 
     if not is_real.any():
         return []
     wrong = int(((estimate * exact < 0) & is_real).sum())
-    return [f"Of the {counted(len(exact), 'estimate')} checked for real, {wrong or 'none'} had the wrong sign."]
+    return [
+        f"Of the {counted(len(exact), 'estimate')} checked for real, {wrong or 'none'} had the wrong sign."
+    ]
 
 
 def _rounding_limit(largest: float, rounding: float) -> list[str]:
@@ -73,14 +77,18 @@ def patching_findings(result: Result, estimated: xr.DataArray) -> list[str]:
         if "exact" in result:
             # An interrupted run may have verified a patch on only some inputs.
             is_partial = (result.count("exact") < result.count("effect")).sel(site=site).to_series()
-            rows["is_estimate"] = [is_partial[place] for place in zip(rows["layer"], rows["head"], strict=True)]
+            rows["is_estimate"] = [
+                is_partial[place] for place in zip(rows["layer"], rows["head"], strict=True)
+            ]
         change = "estimated change" if is_unchecked else "change"
         lines += _largest_heads(rows, f"The {change} from patching {_SITES[site]} ({site})", rounding)
     if "exact" in result:
         exact = result["exact"].to_series().dropna()
         lines += _how_estimates_held(estimated.to_series()[exact.index], exact, rounding)
     elif is_unchecked:
-        lines.append("No estimate was checked, and they can be wrong in sign. To check the largest, pass verify=10.")
+        lines.append(
+            "No estimate was checked, and they can be wrong in sign. To check the largest, pass verify=10."
+        )
     return lines + _rounding_limit(float(abs(result["effect"]).max()), rounding)
 
 
@@ -115,7 +123,9 @@ def edge_findings(result: Result, edges: pd.DataFrame) -> list[str]:
         )
     for span in result.data["span"].values.tolist() if "span_effect" in result else ():
         subject = f"The estimated change from losing the span {span!r}"
-        lines += _largest_heads(_means(result, "span_effect", span=span), subject, rounding_of_mean(result.data))
+        lines += _largest_heads(
+            _means(result, "span_effect", span=span), subject, rounding_of_mean(result.data)
+        )
     checked = edges[is_exact]
     lines += _how_estimates_held(checked["effect"], checked["change"], rounding)
     if not is_exact.all():
