@@ -159,7 +159,7 @@ def test_the_calls_that_the_findings_recommend_run_and_do_what_they_say():
     assert patches(**advice)["exact"].count() == 10 and not recommended(patches(**advice))
     # The second token's only other key is itself, so most of its edges lead to the first.
     edges = partial(hw.edge_effects, MODEL, INPUTS, metric=METRIC, queries=1, heads=[0], top=1, **QUIET)
-    with hw.intervene(MODEL, hw.ScaleAttention(50.0, 0)):
+    with hw.intervene(MODEL, hw.ScaleAttention(1e5, 0)):
         advice = recommended(edges(mode="renormalize", verify=0))
         assert advice == [{"mode": "drop"}, {"verify": None}]
         followed = edges(**advice[0], **advice[1])
