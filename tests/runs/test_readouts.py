@@ -245,7 +245,7 @@ def test_a_loaded_run_patches_and_knows_its_model(tmp_path):
     for content, message in (
         (whole[:-40] + bytes(40), "damaged"),
         (whole[:200], "damaged"),
-        (whole.replace(b'"version":"1"', b'"version":"9"'), "newer headwalk"),
+        (whole.replace(b'"version":"2"', b'"version":"9"'), "newer headwalk"),
         ((FIXTURES / "routing-v1.safetensors").read_bytes(), "not a headwalk capture"),
     ):
         (tmp_path / "bad").write_bytes(content)
