@@ -82,7 +82,7 @@ class Patching(Result, kind="patching"):
 
     def _checked(self) -> "Patching":
         """The same result, with the exact value as `effect` wherever there is one."""
-        if "exact" not in self:
+        if "exact" not in self or "input" not in self.data.dims:
             return self
         effects = _checked_effects(self.data)
         return Patching(self.data.assign(summarised({"effect": effects}).data_vars))
