@@ -38,7 +38,7 @@ GRAPHS = [hetero_graph(4, 7), hetero_graph(6, 6), hetero_graph(6, 3)]
 BATCH = Batch.from_data_list(GRAPHS)
 KEYS = [key for key in reference.SINKS if not key.startswith("first")] + reference.WALK + reference.TRANSPORT
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*(was skipped|so small|no edge|no token in the span|no sink|Sparse CS|invariant checks)"
+    "ignore:.*(was skipped|so small|no edge|no sink|Sparse CS|invariant checks)"
 )
 
 
@@ -204,7 +204,7 @@ def test_masks_and_spans_choose_nodes_by_type():
         report = hw.profile(net, GRAPHS, stats=stats, batch_size=size, per_input=True, progress=False)
         found = report.per_input("attention_to").squeeze("span")
         np.testing.assert_allclose(found.sel(layer=1), np.stack(expected), rtol=1e-4)
-        assert not found.sel(layer=0).any()
+        assert found.sel(layer=0).isnull().all()
     with hw.intervene(net, hw.Knockout(None, liked[0], mode="drop")):
         output = net(GRAPHS[0].x_dict, GRAPHS[0].edge_index_dict)
     dropped = lambda n, relation: {"on_pattern": lambda A: A * ~liked[0]} if relation[0] == "film" else {}  # noqa: E731
@@ -453,7 +453,7 @@ def test_sinks_are_found_by_node_type():
     assert set(found.table[["input", "token", "position"]].itertuples(index=False, name=None)) == expected
     report = hw.profile(net, GRAPHS, stats=[hw.AttentionTo({"found": found})], layers=[0, 1], progress=False)
     share = np.mean([s[s > 1.5 * s.mean()].sum() for s in scores])
-    np.testing.assert_allclose(report["attention_to"].mean(["head", "span"]), [0, share], rtol=1e-4)
+    np.testing.assert_allclose(report["attention_to"].mean(["head", "span"]), [np.nan, share], rtol=1e-4)
 
 
 def test_an_edges_estimate_and_gradients_reach_across_types():
