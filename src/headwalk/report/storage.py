@@ -85,6 +85,8 @@ def _upgraded(document: dict[str, Any], kind: str) -> dict[str, Any]:
             "rows": "exact",
             "max_rows": None,
         }
+    if kind in ("patching", "edge-effects"):
+        implied["rounding"] = 0.0
     if kind == "ablation":
         implied |= {
             "controls": ["random"],
