@@ -19,7 +19,6 @@ import headwalk as hw
 GRAPHS = random_graphs(9, 6, 12, 7, 8, 10)
 CONTROLS = ("random", "degree", "second_sink")
 PAPER = {"target": "mean_sink", "controls": CONTROLS, "progress": False}
-pytestmark = pytest.mark.filterwarnings("ignore:.*is no sink in the ablated layers")
 
 
 def total(output, batch):
@@ -60,8 +59,7 @@ def test_the_papers_target_and_controls_match_dense_runs(kind):
             )
             np.testing.assert_allclose(result.interval(key).T, paired.confidence_interval(), atol=1e-12)
     default = hw.sink_ablation(net, GRAPHS, metric=total, modes="drop", progress=False)
-    highest = [int(dense_scores(net, graph).amax((0, 1)).argmax()) for graph in GRAPHS]
-    assert positions(default, "sink") == highest != positions(result, "sink")
+    assert positions(default, "sink") == positions(result, "sink")
     assert "degree" not in default and "second_sink" not in default
 
 
@@ -87,9 +85,13 @@ def test_graphs_of_one_to_three_nodes(kind):
     net, shapes = Net(kind), [nx.path_graph(1), nx.path_graph(2), nx.path_graph(3), nx.empty_graph(3)]
     graphs = [*map(as_data, shapes), *GRAPHS[:2]]
     with pytest.warns(hw.HeadwalkWarning) as caught:
-        result = hw.sink_ablation(net, graphs, metric=total, **PAPER)
+        result = hw.sink_ablation(net, graphs, metric=total, threshold=0.3, **PAPER)
     said = " ".join(str(warning.message) for warning in caught)
-    assert "1 inputs were too short" in said and "3 graphs are so small" in said and "min_length=4" in said
+    assert (
+        "1 inputs were too short" in said
+        and "3 graphs are so small" in said
+        and "Leave out threshold=" in said
+    )
     assert all((result.count(key) == 5).all() for key in result)
     assert (
         positions(result, "second_sink")[1]
@@ -159,12 +161,16 @@ def test_on_text_the_second_sink_works_and_degree_is_refused():
         hw.sink_ablation(model, inputs, **PAPER)
     options = {"controls": "second_sink", "modes": "drop", "progress": False}
     results = [
-        hw.sink_ablation(model, inputs, target=aim, **options) for aim in ("mean_sink", "sink", [1, 2])
+        hw.sink_ablation(model, inputs, target=aim, **options) for aim in ("mean_sink", "first", [1, 2])
     ]
     for number, ids in enumerate(inputs):
         scores = torch.cat([layer.A.mean(1) for layer in edited_run(model, ids, [])[1]])
         means, peaks = (part.argsort(descending=True).tolist() for part in (scores.mean(0), scores.amax(0)))
-        expected = [[means[1]], [peaks[1]], sorted([token for token in peaks if token not in (1, 2)][:2])]
+        expected = [
+            [means[1]],
+            [next(token for token in peaks if token)],
+            sorted([token for token in peaks if token not in (1, 2)][:2]),
+        ]
         for result, tokens in zip(results, expected, strict=True):
             assert np.ravel(positions(result, "second_sink")[number]).tolist() == tokens
             logits = edited_run(model, ids, [spec("drop", keys=tokens)])[0]

@@ -27,6 +27,15 @@ MODES = {"mode": ["drop", "renormalize"]}
 # Student's t for 16 inputs: at 95%, and with that chance shared among 12 comparisons.
 T, T_AMONG_12 = 2.1314, 3.3752
 QUIET = {"progress": False}
+ABLATED = {
+    "metric": "loss",
+    "target": "'sink'",
+    "layers": [0, 1, 2],
+    "only": None,
+    "unit": "token",
+    "controls": ["random"],
+    "control_rule": "uniform",
+}
 
 
 def noisy(means, labels, stderr=0.001, inputs=16):
@@ -65,14 +74,15 @@ def sinks(first, top=None, stderr=0.001, inputs=16, **protocol):
 def test_sinks_are_counted_placed_and_ranked_by_the_models_own_numbers():
     found = sinks(heads_with(0.1, h5_1=0.9, h1_0=0.5, h2_2=0.7, h0_0=0.4), stderr=0.01)
     assert "The first token is a sink in 4 of 12 heads, in layers 0 to 2 and 5" in found
-    assert "heads 5.1 (0.900 [0.879, 0.921]), 2.2 (0.700) and 1.0 (0.500)." in found
+    assert "heads 5.1 (0.900 [0.877, 0.919]), 2.2 (0.700) and 1.0 (0.500)." in found
     assert "hw.sink_ablation(model, inputs, target='first')" in found
     assert "most-attended" not in found and "short" not in found and "edits" not in found
 
 
 @pytest.mark.parametrize(("reach", "is_sink"), [(0.99, True), (1.01, False)])
 def test_a_sink_needs_its_whole_interval_above_the_threshold(reach, is_sink):
-    found = sinks(heads_with(0.1, h5_1=0.4), stderr=reach * 0.1 / T)
+    # Wilson's interval ends where the gap is T times the standard error that a share of 0.3 would have.
+    found = sinks(heads_with(0.1, h5_1=0.4), stderr=reach * 0.1 / T * (0.4 * 0.6 / (0.3 * 0.7)) ** 0.5)
     assert ("is a sink in 1 of 12 heads, in layer 5" in found) == is_sink == ("sink_ablation" in found)
     assert ("No head clearly has a sink" in found) != is_sink
 
@@ -87,12 +97,15 @@ def test_a_sink_elsewhere_is_not_called_the_first_token():
     first, top = heads_with(0.1), heads_with(0.1, h2_1=0.8)
     found = sinks(first, top)
     assert (
-        "In 1 head, in layer 2, the most-attended token gets over 0.3" in found and "clearly no sink" in found
+        "In 1 head, in layer 2, each input's most-attended token is a sink" in found
+        and "clearly no sink" in found
     )
-    assert "The first token is a" not in found and "hw.sink_tokens" in found and "target='sink'" in found
-    assert "most-attended node" in sinks(None, top) and "metric=your_metric" in sinks(None, top)
-    sampled = sinks(first, top, rows="sampled")
-    assert "need not be sinks" in sampled and "clearly" not in sampled and "need not" not in found
+    assert (
+        "The first token is a" not in found
+        and "hw.sink_tokens" in found
+        and "(model, inputs)\nBrackets" in found
+    )
+    assert "most-attended node" in sinks(None, top)
     # A first token that is near the threshold may be that very token, but the head is not passed over.
     mixed = sinks(heads_with(0.1, h2_1=0.3, h5_0=0.9), heads_with(0.1, h2_1=0.8, h5_0=0.9))
     assert "is a sink in 1 of 12 heads, in layer 5" in mixed and "In 1 other head, in layer 2" in mixed
@@ -186,12 +199,11 @@ def ablation(sink, random, stderr=0.01, labels=MODES, inputs=16, positions=0, fl
         "sink_position": ("input", np.resize(positions, inputs)),
         "random_position": ("input", [3] * inputs),
     }
-    usual = {"metric": "loss", "target": "'sink'", "layers": [0, 1, 2], "only": None}
-    return built(Ablation, arrays, places, **usual | protocol).findings()
+    return built(Ablation, arrays, places, **ABLATED | protocol).findings()
 
 
 def test_an_ablation_names_its_token_its_modes_and_what_each_did():
-    removed, modes, drop, renormalize, _ = ablation(
+    drop, renormalize, removed, modes, _ = ablation(
         [0.01, 2], 0.02, positions=[0, 0, 0, 7], target_texts=[[" a", 9]]
     )
     assert "layers 0 to 2" in removed and "position 0 in 12 of 16 inputs" in removed and "' a' (9)" in removed
@@ -200,9 +212,9 @@ def test_an_ablation_names_its_token_its_modes_and_what_each_did():
         "drop sets the attention on the target to zero" in modes
         and "renormalize hides the target before the softmax" in modes
     )
-    assert "no clear effect" in drop and "not clearly different" in drop and "mattered" not in drop
-    assert "it mattered: loss changed by 2.000 [1.979, 2.021] from 4.000" in renormalize
-    assert "mattered more (a difference of 1.980" in renormalize
+    assert "not clearly different" in drop and "mattered" not in drop
+    assert "the target changed loss by 2.000 [1.979, 2.021] from 4.000" in renormalize
+    assert re.match(r"Under renormalize, the target's excess .* is 1\.980 .* mattered more", renormalize)
     assert "renormalize" not in " ".join(ablation(1, 0, labels={"mode": ["drop"]}))
     nodes = " ".join(ablation(1, 0, unit="node"))
     assert (
@@ -211,9 +223,11 @@ def test_an_ablation_names_its_token_its_modes_and_what_each_did():
         and "token" not in nodes
         and "position" not in nodes
     )
-    assert "the tokens that find_sinks found." in ablation(1, 0, target="find_sinks(<9 by norm>)")[0]
+    assert "the tokens that find_sinks found." in ablation(1, 0, target="find_sinks(<9 by norm>)")[2]
     weak = xr.DataArray([1.0] * 3 + [0.0] * 13, {"input": range(16)})
-    assert "threshold in only 3 of 16" in ablation(1, 0, flags={"target_is_sink": weak})[0]
+    seldom, often = (ablation(1, 0, flags={"target_is_sink": flags}) for flags in (weak, 1 - weak))
+    assert seldom[0].startswith("The target is a sink in only 3 of 16") and "mattered" not in " ".join(seldom)
+    assert "mattered more" in often[0] and "The target is a sink in 13 of 16 inputs." in often[2]
 
 
 @pytest.mark.parametrize(
@@ -227,19 +241,19 @@ def test_an_ablation_names_its_token_its_modes_and_what_each_did():
     ],
 )
 def test_the_target_matters_more_only_if_it_clearly_moves_the_metric_farther(sink, random, verdict):
-    line = ablation(sink, random)[2]
+    line = ablation(sink, random)[0]
     assert verdict in line and ("mattered more" in line) == (verdict == "mattered more")
 
 
 def test_an_ablation_of_one_input_gives_no_verdict():
     found = " ".join(ablation(2, 0.1, inputs=1))
-    assert "changed by 2.000 from 4.000" in found and "mattered" not in found and "clear" not in found
+    assert "changed loss by 2.000 from 4.000" in found and "mattered" not in found and "clear" not in found
 
 
 @pytest.mark.parametrize(("errors", "is_clear"), [(1.01 * T_AMONG_12, True), (0.99 * T_AMONG_12, False)])
 def test_the_best_of_many_heads_must_allow_for_their_number(errors, is_clear):
     effects = heads_with(0, h5_1=errors * 0.1)
-    for line in (ablation(effects, 0, 0.1, MODES | HEADS)[2], patching(effects, 0.1)):
+    for line in (ablation(effects, 0, 0.1, MODES | HEADS)[0], patching(effects, 0.1)):
         assert "is largest in heads 5.1 (" in line and "Allowing for 12 comparisons" in line
         assert ("it is clear of zero in head 5.1." in line) == is_clear != ("none is clear of zero" in line)
 
@@ -253,7 +267,7 @@ def test_a_bootstrap_too_thin_for_many_comparisons_makes_nothing_clear():
         arrays = {"clean": clean, "sink": sink, "random": sink * 0, "sink_effect": sink, "excess": sink}
         positions = dict.fromkeys(("sink_position", "random_position"), ("input", [1] * 16))
         data = bootstrapped(arrays, ["clean", "sink", "random"], 16).assign(positions)
-        return Ablation(data.assign_attrs(metric="auc", target="'first'", layers=[0])).findings()[2]
+        return Ablation(data.assign_attrs(ABLATED)).findings()[0]
 
     assert "none is clear" in line(np.linspace(0.1, 1.9, 20)) and "zero in head 0.0" in line(
         np.linspace(0.9, 1.1, 20)
@@ -354,7 +368,7 @@ def test_a_trend_needs_intervals_that_do_not_overlap(kind, dim):
     assert f"From {dim} 8 to 32, the mean first_token_score rose from 0.100" in rose
     assert "most in head 5.1, from 0.100 to 0.800" in rose and f"at {dim} 16, in head 1.1" in rose
     assert "the intervals overlap" in unsure and "rose" not in unsure and "no values" not in unsure
-    assert "fell from 0.250" in found(growing[::-1]) and "passes" not in found(growing[::-1])
+    assert "fell from 0.250" in found(growing[::-1]) and "is a sink" not in found(growing[::-1])
     assert "8 to 16, the mean first_token_score rose" in (cut := found([*growing[:2], gap]))
     assert f"no values for {dim} 32" in cut and f"Only {dim} 8 was measured" in found([growing[0], gap, gap])
     peak = found([growing[0], growing[2], growing[1]], 0, "max_logit", maxima=["max_logit"])
@@ -401,9 +415,10 @@ def test_the_calls_that_a_report_suggests_run_as_written():
     model, inputs = tiny("llama", num_hidden_layers=3), token_lists(7, 8, 7, 8)
     with torch.no_grad():
         model.model.layers[2].self_attn.o_proj.weight *= 30
+    stats = [hw.Sinks(threshold=0.3), hw.Transport(), hw.Energy()]
     with hw.intervene(model, hw.Temperature(1e6)):
-        found = hw.profile(model, inputs, **QUIET).findings()
-    assert any("so short that uniform attention passes" in line for line in found)
+        found = hw.profile(model, inputs, stats=stats, **QUIET).findings()
+    assert any("length of 7, where uniform attention can pass 0.3" in line for line in found)
     calls = [line.partition(": hw.")[2] for line in found if ": hw." in line]
     ablated, rerun, block = (
         eval(f"hw.{call}", {"hw": hw, "model": model, "inputs": inputs}) for call in calls
@@ -427,4 +442,4 @@ def test_a_graph_models_findings_speak_of_nodes():
     result = hw.sink_ablation(
         Net("gps"), random_graphs(6, 8), metric=lambda out, batch: batch.ptr[1:] * out.sum(), **QUIET
     )
-    assert "most-attended node" in text(result) and "token" not in text(result)
+    assert "node with the most attention" in text(result) and "token" not in text(result)

@@ -39,10 +39,3 @@ def uniform_sums(
         seen = visibility.allowed(some, part, slice(0, keys), device).to(attention.dtype)
         sums[some] += weights[some, None, :, part] @ (seen / seen.sum(-1, keepdim=True).clamp(min=1))
     return sums.transpose(1, 2)
-
-
-def uniform_scores(attention: Attention) -> Float[Tensor, "batch mask_head key"]:
-    """On the CPU: the `key_scores` of uniform attention."""
-    rows = attention.visibility.query_real
-    sums = uniform_sums(attention, rows[:, None].double())[:, 0].cpu()
-    return sums / rows.sum(-1).clamp(min=1)[:, None, None]

@@ -1,8 +1,7 @@
-"""Does the sink matter more than any other token? After Bismuth (arXiv 2610.19324)."""
+"""Does the sink matter more than a like token that is none? After Bismuth (arXiv 2610.19324)."""
 
-from collections import Counter
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,107 +12,82 @@ from torch import Tensor
 
 from headwalk._typing import Indices, Positions, checked, one_of
 from headwalk.errors import InputError
-from headwalk.experiments.controls import (
-    control_slots,
-    highest_key_scores,
-    parse_controls,
-    parse_target,
-    target_slots,
-)
-from headwalk.experiments.losses import DefaultLoss
+from headwalk.experiments.controls import Aim, aims_in, parse_controls, parse_target
+from headwalk.experiments.default_metric import default_metric
+from headwalk.experiments.key_scores import KeyScores, scored_run
 from headwalk.experiments.metrics import Metric, PaddingTrial, fitted_metric, metric_arguments, metric_values
+from headwalk.experiments.positions import AblatedTokens
 from headwalk.experiments.set_metrics import SetMetric, set_metric
 from headwalk.experiments.sink_sets import FoundSinks
 from headwalk.experiments.trials import Runner, Trials, Values
+from headwalk.hosts import Folding, Host
 from headwalk.inputs.batches import Batch, Batcher
 from headwalk.inputs.running import open_host
 from headwalk.interventions import AblateSink
-from headwalk.record import Tokens
-from headwalk.record.selection import Lookup, Places, require_matched
-from headwalk.record.spelling import decoded
+from headwalk.interventions.choices import Target
+from headwalk.record.selection import Lookup, require_matched
 from headwalk.report.ablation import SINK_FLAGS, Ablation, bootstrapped, differences
 from headwalk.report.result import summarised
-from headwalk.runs.intervening import warn_of_convention
-from headwalk.stats.sink_rule import checked_threshold
+from headwalk.runs.intervening import require_same_meaning
+from headwalk.stats.sink_rule import checked_threshold, rule_in_words
 
-_TEXTS_KEPT = 3
-
-
-def _position_arrays(
-    chosen: dict[str, list[list[int]]], types: list[list[str]], are_sets: bool
-) -> dict[str, Any]:
-    """Each input's positions, filled up with -1; and in heterogeneous graphs, the node types that they count within."""
-    width = max(1, *map(len, chosen["sink"]))
-
-    def array(rows: list[list[Any]], filler: Any) -> tuple[Any, np.ndarray]:
-        table = np.array([row + [filler] * (width - len(row)) for row in rows])
-        return (("input", "member"), table) if are_sets or width > 1 else ("input", table[:, 0])
-
-    arrays = {f"{key}_position": array(rows, -1) for key, rows in chosen.items()}
-    return arrays | ({"sink_type": array(types, "")} if any(types) else {})
+_MODES = ("drop", "renormalize")
 
 
-def _types_among(chosen: Bool[Tensor, "batch slot"], tokens: Tokens) -> list[list[str]]:
-    return [tokens.slot_types[own].tolist() if tokens.by_type else [] for own in chosen.numpy()]
-
-
-def _ids_among(chosen: Bool[Tensor, "batch slot"], tokens: Tokens) -> list[list[int]]:
-    if tokens.known_ids is None:
-        return [[] for _ in chosen]
-    return [
-        ids[own].tolist() for ids, own in zip(tokens.known_ids, chosen & ~tokens.placeholders, strict=True)
-    ]
-
-
-def _commonest_texts(ids: list[list[int]], batcher: Batcher) -> list[list[Any]]:
-    """Pairs of a token's text and how often it was ablated."""
-    counts = Counter(token for own in ids for token in own).most_common(_TEXTS_KEPT)
-    tokenizer = batcher.roster.tokenizer() if counts else None
-    return [] if tokenizer is None else [[decoded(tokenizer, [token]), count] for token, count in counts]
+def _modes_for(host: Host, modes: str | Iterable[str] | None) -> tuple[list[str], list[str]]:
+    """The modes to run, and a note on any default that these weights do not allow."""
+    if modes is None:
+        if (AblateSink(mode="drop")._changed_by() | Folding.PROCESSED) & host.folding():
+            return ["renormalize"], [
+                "Mode drop is left out: TransformerLens has processed these weights, so it would not do what it does "
+                "to the original model. To have it, process them with fold_value_biases=False."
+            ]
+        modes = _MODES
+    names = [modes] if isinstance(modes, str) else list(dict.fromkeys(modes))
+    if not names:
+        raise InputError("modes is empty. Choose 'drop', 'renormalize' or both.")
+    require_same_meaning(host, [AblateSink(mode=mode) for mode in names])
+    return names, []
 
 
 def _left_out(values: Values, min_length: int) -> list[str]:
     """Notes on the inputs that could not be ablated. If that is all of them, an error."""
     is_long, sizes = values["length"] >= min_length, values["targets"]
     under, without = int((~is_long).sum()), int((is_long & (sizes == 0)).sum())
-    short = int((~values["usable"]).sum()) - under - without
+    short = int((is_long & (sizes > 0) & ~values["has_controls"]).sum())
+    unscored = int((~values["usable"]).sum()) - under - without - short
     if under == len(sizes):
         raise InputError(f"Every input is shorter than min_length={min_length}.")
     if under + without == len(sizes):
         raise InputError("target picks no token in any input, so there is nothing to ablate.")
-    if not values["usable"].any():
+    if under + without + short == len(sizes):
         raise InputError(
             "No input has enough tokens that could be the control: as many as the target has, of the same kind, and "
-            "neither first nor in the target. To ablate without a control, use hw.AblateSink in hw.intervene."
+            "neither first nor in the target. In a causal model they are not last or sinks either. To ablate without "
+            "a control, use hw.AblateSink in hw.intervene."
         )
+    if not values["usable"].any():
+        raise InputError("No input has a token to score: the labels are -100 everywhere.")
     wanted = "as many control tokens as sinks" if sizes.max() > 1 else "a control token"
     notes = {
         f"{under} inputs are shorter than min_length={min_length}, and are left out.": under,
         f"{short} inputs were too short to have {wanted}, and are left out.": short,
         f"target picks no token in {without} inputs, which are left out.": without,
+        f"{unscored} inputs have no labelled token, and are left out.": unscored,
     }
     return [note for note, count in notes.items() if count]
 
 
-def _no_sink_note(values: Values, threshold: float) -> list[str]:
-    highest = values["target_score"][values["used"]]
-    weak = highest[highest <= threshold]
-    return [
-        f"In {len(weak)} of {len(highest)} inputs the chosen token is no sink in the ablated layers: no head there "
-        f"gives it more than {score:.3g} of its attention, where a sink has over {threshold}. To leave those out, pass "
-        "only='target_is_sink'. To ablate the tokens that stand out in those layers, pass "
-        "target=hw.find_sinks(model, inputs, layers=...)."
-        for score in weak.sort().values[-1:].tolist()
-    ]
-
-
-def _small_graph_note(values: Values, threshold: float) -> list[str]:
-    enough = int(np.ceil(1 / threshold))
-    small = int((values["usable"] & values["is_graph"] & (values["length"] < enough)).sum())
+def _small_graph_note(values: Values, threshold: float | None) -> list[str]:
+    if threshold is None:
+        return []
+    small = int((values["usable"] & values["is_graph"] & (values["length"] * threshold < 1)).sum())
+    if not small:
+        return []
     return [
         f"{small} graphs are so small that uniform attention gives every node a score above {threshold}. "
-        f"min_length={enough} leaves them out."
-    ] * bool(small)
+        "Leave out threshold= to allow for that."
+    ]
 
 
 def _where(kept: Bool[Tensor, "input"], values: Tensor) -> Tensor:
@@ -148,18 +122,174 @@ def _over_the_set(
     return bootstrapped(arrays, list(conditions), int(used.sum())), notes
 
 
+@dataclass
+class _Experiment:
+    """`measure` runs one batch under every condition, and `build` makes the result of all their values."""
+
+    trials: Trials
+    batcher: Batcher
+    metric: Metric | None
+    target: Target
+    controls: list[str]
+    modes: list[str]
+    by: str | None
+    layers: list[int] | None
+    threshold: float | None
+    only: str | None
+    min_length: int
+    seed: int
+    notes: list[str]
+    lookups: set[Lookup] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self._metric_name = ""
+        if self.metric is not None:
+            self.metric, self._metric_name = fitted_metric(self.metric, self.batcher)
+        tried = self.metric._checksums if isinstance(self.metric, SetMetric) else self.metric
+        self._padding = PaddingTrial(tried, self.trials.host)
+        self._tokens = AblatedTokens(["sink", *self.controls], by_layer=self.target.choice == "sink")
+        # The ablated layers' numbers of heads, and the shapes of a set metric's rows.
+        self._heads: dict[int, int] = {}
+        self._row_shapes: dict[str, torch.Size] = {}
+        self._control_rules: set[str] = set()
+
+    def measure(self, batch: Batch) -> Values:
+        run, output = scored_run(self.trials, batch, to_the_end=True)
+        layers = run.among(self.layers, self.trials.host)
+        self._heads.update({layer: run.heads[layer] for layer in layers})
+        aims = aims_in(run, layers, self.target, self.controls, self.threshold, self.seed, self.lookups)
+        self._control_rules.update("nearest" if aim.scores.is_causal else "uniform" for aim in aims)
+
+        values = self._which_inputs(run, aims)
+        evaluate = self._fitted_metric(output, batch, run, values)
+        used = values["used"] = (
+            values["usable"] if self.only is None else values["usable"] & values[self.only]
+        )
+        values["clean"] = self._finite(evaluate(output), used)
+        del output
+
+        def ablated(condition: str, mode: str, place: tuple[list[int], int | None]) -> Tensor:
+            edits = [edit for aim in aims for edit in aim.edits(condition, mode, *place, used)]
+            if not edits:
+                return torch.full_like(values["clean"], torch.nan)
+            return self._finite(evaluate(self.trials.run(batch, edits)), used)
+
+        for condition in ("sink", *self.controls):
+            runs = [ablated(condition, mode, place) for mode in self.modes for place in self._places()]
+            values[condition] = torch.stack(runs, 1)
+        self._tokens.add(aims, used)
+        return values
+
+    def _places(self) -> list[tuple[list[int], int | None]]:
+        """For each run, its layers and its head."""
+        if self.by is None:
+            return [(list(self._heads), None)]
+        heads = range(max(self._heads.values())) if self.by == "head" else [None]
+        return [([layer], head) for layer in self._heads for head in heads]
+
+    def _which_inputs(self, run: KeyScores, aims: list[Aim]) -> Values:
+        tokens = run.sets[0].tokens
+        values = {
+            "length": tokens.real.sum(-1),
+            "is_graph": torch.full((tokens.size,), tokens.graph is not None, device="cpu"),
+            "targets": torch.stack([aim.slots["sink"].sum(-1) for aim in aims]).amax(0),
+            "has_controls": torch.stack([aim.has_controls for aim in aims]).all(0),
+            "has_sink": torch.cat([aim.sinks for aim in aims], 1).any(1),
+            "target_is_sink": torch.cat([aim.sinks & aim.slots["sink"] for aim in aims], 1).any(1),
+        }
+        is_long = values["length"] >= self.min_length
+        return values | {"usable": is_long & (values["targets"] > 0) & values["has_controls"]}
+
+    def _fitted_metric(
+        self, clean: Any, batch: Batch, run: KeyScores, values: Values
+    ) -> Callable[[Any], Tensor]:
+        """The metric of any output for this batch. It may add labels to `values`, or narrow the usable inputs."""
+        metric, host, size = self.metric, self.trials.host, run.sets[0].tokens.size
+        if metric is None:
+            default = default_metric(host, clean, batch, run.sets)
+            if self._metric_name not in ("", default.name):
+                raise InputError(
+                    "Some batches have labels and others have none, so their losses cannot be averaged."
+                )
+            self._metric_name = default.name
+            values["usable"] = values["usable"] & default.has_value
+            return default.of_output
+
+        def evaluate(output: Any) -> Tensor:
+            if isinstance(metric, SetMetric):
+                arguments = metric_arguments(metric, output, batch, host)
+                found, values["labels"] = metric._rows(*arguments, size, self._row_shapes)
+                self._padding.see(output, batch, metric._checksums(*arguments))
+            else:
+                found = metric_values(metric, output, batch, size, host).detach()
+                self._padding.see(output, batch, found)
+            if self._padding.fault:
+                raise InputError(self._padding.fault)
+            return found
+
+        return evaluate
+
+    def _finite(self, found: Tensor, used: Bool[Tensor, "batch"]) -> Tensor:
+        if not found[used].isfinite().all():
+            raise InputError(
+                "The model's output is NaN or infinite for an input. Check the dtype."
+                if isinstance(self.metric, SetMetric)
+                else "The metric is NaN or infinite for an input. Check the metric, the labels and the dtype."
+            )
+        return _where(used, found)
+
+    def build(self, values: Values, numbers: np.ndarray) -> xr.Dataset:
+        notes = self.notes + _left_out(values, self.min_length) + _small_graph_note(values, self.threshold)
+        if not values["used"].any():
+            raise InputError(
+                f"only={self.only!r} leaves no input: in the ablated layers, no such token has a score "
+                f"{rule_in_words(self.threshold)}. Lower threshold=, or leave out only=."
+            )
+        labels: dict[str, Any] = {"mode": self.modes}
+        if self.by is not None:
+            labels["layer"] = list(self._heads)
+        if self.by == "head":
+            labels["head"] = list(range(max(self._heads.values())))
+        conditions = {key: values[key] for key in ("clean", "sink", *self.controls)}
+        if isinstance(self.metric, SetMetric):
+            data, more = _over_the_set(self.metric, conditions, values, labels, self.seed)
+            notes += more
+        else:
+            data = summarised(_compared(conditions, "input", numbers, labels))
+        flags = {key: _where(values["usable"], values[key]).numpy() for key in SINK_FLAGS}
+        data = data.merge(summarised({key: xr.DataArray(flags[key], {"input": numbers}) for key in flags}))
+        positions = self._tokens.arrays(
+            len(numbers), list(self._heads), isinstance(self.target.choice, FoundSinks)
+        )
+        return data.assign(positions).assign_attrs(
+            metric=self._metric_name,
+            target=repr(self.target),
+            target_texts=self._tokens.commonest_texts(len(numbers), self.batcher.roster),
+            unit="node" if values["is_graph"].any() else "token",
+            controls=self.controls,
+            control_rule="mixed" if len(self._control_rules) > 1 else min(self._control_rules),
+            layers=list(self._heads),
+            threshold=self.threshold,
+            only=self.only,
+            min_length=self.min_length,
+            resamples=self.metric._resamples if isinstance(self.metric, SetMetric) else None,
+            seed=self.seed,
+            notes=notes,
+        )
+
+
 @checked
 def sink_ablation(
     model: Any,
     inputs: Any,
     *,
     metric: Metric | str | None = None,
-    target: str | Positions = "sink",
+    target: str | Positions = "mean_sink",
     controls: str | Iterable[str] = "random",
-    modes: str | Iterable[str] = ("drop", "renormalize"),
+    modes: str | Iterable[str] | None = None,
     by: str | None = None,
     layers: Indices | None = None,
-    threshold: float = 0.3,
+    threshold: float | None = None,
     only: str | None = None,
     min_length: int = 1,
     seed: int = 0,
@@ -172,143 +302,45 @@ def sink_ablation(
 ) -> Ablation:
     """Ablate each input's sink, or its set of sinks, and as a control as many other tokens, and compare a metric.
 
-    In a causal model fewer queries see a later token, which by itself favours the sink.
+    Where an encoder-decoder's decoder runs, its tokens have a target and controls of their own.
 
     Args:
         metric: `metric(logits, batch)` gives one number for each input. `batch` holds the model's arguments,
-            any labels, and `input_index`. The default is next-token loss on the text, or a classifier's loss on the
-            labels, or without them on the clean run's top class. For a metric of the whole set, give `"roc_auc"`,
-            `"average_precision"` or a `set_metric`.
-        target: `"sink"` is the token with the highest score in any head of any layer of a clean run. `"mean_sink"` is
-            Bismuth's rule: the highest score averaged over all heads and layers. Or give `"first"`, `"virtual"`, a
-            position, or a selector, such as `find_sinks` gives. All that it picks in an input is ablated together. An
-            input in which it picks nothing is left out.
-        controls: Any of three. `"random"` is never a sink, nor a sequence's first token. `"second_sink"` is the
-            strongest token outside the target. `"degree"` is the node with the most neighbours, even if that is the
-            sink. Each has image tokens for image tokens, text for text, and nodes of the target's node type.
+            any labels, and `input_index`. The default is next-token loss on the text, or the loss on the labels, or a
+            classifier's on the clean run's top class. With none of those, it is the output's distance from the clean
+            one, over that one's norm. For a metric of the whole set, give `"roc_auc"`, `"average_precision"` or a
+            `set_metric`.
+        target: `"mean_sink"` is the token with the highest score in a clean run, averaged over all heads and layers,
+            which is Bismuth's rule. `"sink"` is each layer's own, as for `AblateSink`. Or give `"first"`, `"virtual"`,
+            a position, or a selector, such as `find_sinks` gives. All that it picks in an input is ablated together.
+            An input in which it picks nothing is left out.
+        controls: Any of three. In a causal model `"random"` is the nearest token before or after the target, by a
+            seeded coin, that is not a sink, the first or the last. Elsewhere it is drawn from all but the target and
+            a sequence's first token. `"second_sink"` is the strongest token outside the target. `"degree"` is the node
+            with the most neighbours, even if that is the sink. Each has image tokens for image tokens, text for text,
+            and nodes of the target's node type.
+        modes: `"drop"`, `"renormalize"` or both. The default is both, or the second where value biases are folded.
         by: `None` ablates in all chosen layers at once; `"layer"` and `"head"` in one at a time.
         layers: Where to ablate.
-        threshold: A token with a higher score in a head of those layers counts as a sink.
+        threshold: As for `Sinks`. A token counts as a sink if it is one in some head of those layers.
         only: `"has_sink"` leaves out the inputs with no sink, and `"target_is_sink"` those whose target is none.
         min_length: Inputs with fewer tokens or nodes are left out. Bismuth uses 4. The other arguments are as for
             `profile`.
     """
     aim, others, threshold = parse_target(target), parse_controls(controls), checked_threshold(threshold)
     only = None if only is None else one_of(only, "only", *SINK_FLAGS)
+    by = None if by is None else one_of(by, "by", "layer", "head")
     metric = set_metric(metric) if isinstance(metric, str) else metric
     host = open_host(model, needs_head=True)
-    names = [modes] if isinstance(modes, str) else list(dict.fromkeys(modes))
-    if not names:
-        raise InputError("modes is empty. Choose 'drop', 'renormalize' or both.")
-    warn_of_convention(host, [AblateSink(mode=mode) for mode in names])
-    layers = None if layers is None else [sublayer.layer for sublayer in host.select(layers)]
-    by = None if by is None else one_of(by, "by", "layer", "head")
+    names, notes = _modes_for(host, modes)
+    chosen = None if layers is None else [sublayer.layer for sublayer in host.select(layers)]
     batcher = Batcher(
         host, inputs, tokenizer, batch_size, max_length, bos, opaque_allowed=forward is not None
     )
-    trials, loss, lookups = Trials(host, batcher, forward), DefaultLoss(host), set[Lookup]()
-    own, metric_name = (None, "") if metric is None else fitted_metric(metric, batcher)
-    padding = PaddingTrial(own._checksums if isinstance(own, SetMetric) else own, host)
-    # The ablated layers' numbers of heads, the shapes of a set metric's rows, and each input's positions.
-    heads: dict[int, int] = {}
-    row_shapes: dict[str, torch.Size] = {}
-    chosen: dict[str, list[list[int]]] = {key: [] for key in ("sink", *others)}
-    types: list[list[str]] = []
-    ids: list[list[int]] = []
-
-    def places() -> list[dict[str, Any] | None]:
-        if by != "head":
-            return [{"layers": layers}] if by is None else [{"layers": layer} for layer in heads]
-        return [
-            {"heads": [(n, h)]} if h < heads[n] else None for n in heads for h in range(max(heads.values()))
-        ]
-
-    def measure(batch: Batch) -> Values:
-        scores, output = trials.scores(batch, to_the_end=True)
-        heads.update({layer: scores.by_layer[layer].shape[1] for layer in scores.among(layers, host)})
-        tokens, sink = scores.tokens, target_slots(scores, aim, seed, lookups)
-        masks = {name: control_slots(name, scores, sink, aim, seed) for name in others}
-        highest, lengths, size = highest_key_scores(scores, heads), tokens.real.sum(-1), tokens.size
-        usable = torch.stack([lengths >= min_length, *(mask.any(-1) for mask in masks.values())]).all(0)
-        values = {
-            "length": lengths,
-            "is_graph": torch.full_like(usable, tokens.graph is not None),
-            "targets": sink.sum(-1),
-            "usable": usable,
-            "target_score": (highest * sink).amax(-1),
-            "has_sink": highest.amax(-1) > threshold,
-        }
-        values["target_is_sink"] = values["target_score"] > threshold
-        used = values["used"] = usable if only is None else usable & values[only]
-        default = loss.fitted(output, batch, scores) if own is None else None
-
-        def evaluate(output: Any) -> Tensor:
-            if default is not None:
-                found = default(output)
-            elif isinstance(own, SetMetric):
-                arguments = metric_arguments(own, output, batch, host)
-                found, values["labels"] = own._rows(*arguments, size, row_shapes)
-                padding.see(output, batch, own._checksums(*arguments))
-            elif own is not None:
-                found = metric_values(own, output, batch, size, host).detach()
-                padding.see(output, batch, found)
-            if not found[used].isfinite().all():
-                raise InputError(
-                    "The model's output is NaN or infinite for an input. Check the dtype."
-                    if isinstance(own, SetMetric)
-                    else "The metric is NaN or infinite for an input. Check the metric, the labels and the dtype."
-                )
-            return _where(used, found)
-
-        def ablated(mask: Tensor, mode: str, place: dict[str, Any] | None) -> Tensor:
-            if place is None or not used.any():
-                return torch.full_like(values["clean"], torch.nan)
-            keys = replace(Places.of(mask, "target"), as_run=True)
-            return evaluate(trials.run(batch, [AblateSink(keys, mode=mode, **place)]))
-
-        values["clean"] = evaluate(output)
-        del output
-        for key, mask in {"sink": sink, **{name: masks[name] & used[:, None] for name in others}}.items():
-            values[key] = torch.stack([ablated(mask, mode, place) for mode in names for place in places()], 1)
-            chosen[key] += [row[kept].tolist() for row, kept in zip(tokens.positions, mask, strict=True)]
-        types.extend(_types_among(sink, tokens))
-        ids.extend(_ids_among(sink & used[:, None], tokens))
-        return values
-
-    def build(values: Values, numbers: np.ndarray) -> xr.Dataset:
-        notes = _left_out(values, min_length) + _small_graph_note(values, threshold)
-        if not values["used"].any():
-            raise InputError(
-                f"only={only!r} leaves no input: no such token has a score above {threshold} in the ablated layers. "
-                "Lower threshold=, or leave out only=."
-            )
-        notes += [padding.fault] * bool(padding.fault)
-        notes += _no_sink_note(values, threshold) if aim.choice in ("sink", "mean_sink") else []
-        labels: dict[str, Any] = {"mode": names} | ({} if by is None else {"layer": list(heads)})
-        labels |= {"head": list(range(max(heads.values())))} if by == "head" else {}
-        conditions = {key: values[key] for key in ("clean", *chosen)}
-        if isinstance(own, SetMetric):
-            data, more = _over_the_set(own, conditions, values, labels, seed)
-            notes += more
-        else:
-            data = summarised(_compared(conditions, "input", numbers, labels))
-        flags = {key: _where(values["usable"], values[key]).numpy() for key in SINK_FLAGS}
-        data = data.merge(summarised({key: xr.DataArray(flags[key], {"input": numbers}) for key in flags}))
-        finished = {key: rows[: len(numbers)] for key, rows in chosen.items()}
-        positions = _position_arrays(finished, types[: len(numbers)], isinstance(aim.choice, FoundSinks))
-        return data.assign(positions).assign_attrs(
-            metric=metric_name or loss.name,
-            target=repr(aim),
-            target_texts=_commonest_texts(ids[: len(numbers)], batcher),
-            unit="node" if values["is_graph"].any() else "token",
-            controls=others,
-            layers=list(heads),
-            threshold=threshold,
-            only=only,
-            min_length=min_length,
-            resamples=own._resamples if isinstance(own, SetMetric) else None,
-            seed=seed,
-            notes=notes,
-        )
-
-    return trials.result(measure, build, Ablation, progress, lambda: require_matched(lookups))
+    trials = Trials(host, batcher, forward)
+    experiment = _Experiment(
+        trials, batcher, metric, aim, others, names, by, chosen, threshold, only, min_length, seed, notes
+    )
+    return trials.result(
+        experiment.measure, experiment.build, Ablation, progress, lambda: require_matched(experiment.lookups)
+    )

@@ -30,7 +30,7 @@ from headwalk.runs.watching import Probe, Stats, reusable
 _CHUNK_TOKENS = 2**16
 _CHUNK_BYTES = 2**27
 # Some inputs' numbers, with one input's ids or with a batch that also holds images.
-_Part = tuple[list[int], Tensor | Fields]
+_Part = tuple[list[int], Fields]
 
 
 def _rows_of(fields: Fields, kept: Bool[Tensor, "batch"], placeholders: Bool[Tensor, "batch slot"]) -> Fields:
@@ -73,9 +73,9 @@ class _LongEnough:
             if (can_be_split(fields) and not is_pair) or (
                 self._host.has_decoder and "pixel_values" not in fields
             ):
-                yield from (
-                    ([n], row[own]) for n, row, own in zip(numbers, ids[kept], real[kept], strict=True)
-                )
+                for number, row, own in zip(numbers, ids[kept], real[kept], strict=True):
+                    # With a mask, so that a cut which ends in EOS tokens is not taken for padded.
+                    yield [number], {"input_ids": row[own], "attention_mask": torch.ones_like(row[own])}
             elif numbers:
                 placeholders = torch.isin(ids, self._placeholders) & real
                 self._require_whole_images(placeholders[kept], numbers)
@@ -95,16 +95,18 @@ class _LongEnough:
         try:
             for numbers, part in self._parts():
                 chunk.append((numbers, part))
-                size += 0 if isinstance(part, Tensor) else sum(getattr(v, "nbytes", 0) for v in part.values())
+                size += sum(getattr(v, "nbytes", 0) for v in part.values())
                 is_long = not self._batcher.is_in_memory and len(chunk) * self._length >= _CHUNK_TOKENS
                 if is_long or size >= _CHUNK_BYTES:
                     yield chunk
                     chunk, size = [], 0
         except Exception:
             # What was read before a stream broke still counts.
-            yield from [chunk] * bool(chunk)
+            if chunk:
+                yield chunk
             raise
-        yield from [chunk] * bool(chunk)
+        if chunk:
+            yield chunk
         if self.longest < self._length:
             raise InputError(f"No input has {self._length} tokens; the longest has {self.longest}.")
 

@@ -90,6 +90,8 @@ def node_types(graphs: Any, tokens: Tokens, by: By | None) -> list[Any]:
     if by is not None and needs_data:
         sizes = given.sum(1).tolist()
         found = [name for graph, size in zip(each, sizes, strict=True) for name in _types_of(graph, size, by)]
+    elif tokens.graph.edges is None and by is None:
+        found = [f"node {position}" for position in tokens.positions[given].tolist()]
     elif tokens.graph.edges is None:
         raise InputError(f"These graphs have no edge_index, and so no degrees. {_OWN_TYPES}")
     else:

@@ -6,13 +6,13 @@ from typing import Any
 
 import pandas as pd
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from headwalk._typing import Indices, Positions, checked, one_of
 from headwalk.connection import Connection
-from headwalk.engine.keys import key_scores
 from headwalk.errors import InputError, warn
+from headwalk.experiments.key_scores import scores_and_chance
 from headwalk.experiments.trials import Runner, Trials, require_first_visit
 from headwalk.geometry.precision import at_least_fp32
 from headwalk.inputs.batches import Batch, Batcher
@@ -25,7 +25,9 @@ from headwalk.record.selectors import Each
 from headwalk.record.spelling import decoded
 from headwalk.runs.loop import over_batches
 from headwalk.signals import shielded
+from headwalk.stats.sink_rule import sink_bar
 
+_RATIO = 5.0
 _TYPES = {
     "input": "int64",
     "position": "int64",
@@ -51,27 +53,48 @@ class FoundSinks(Each):
     table: pd.DataFrame = field(default_factory=pd.DataFrame, compare=False)
 
 
+def _usual_attention(
+    scores: Float[Tensor, "batch slot"], chance: Float[Tensor, "batch slot"]
+) -> Float[Tensor, "batch slot"]:
+    """Each token's part of the candidates' attention, if it were uniform. The others' scores are NaN.
+
+    It is never less than the mean. So few rows see a late token that its own would make it stand out.
+    """
+    mean_chance = chance.where(~scores.isnan(), torch.nan).nanmean(1, keepdim=True)
+    return scores.nanmean(1, keepdim=True) * (chance / mean_chance).clamp(min=1)
+
+
 class _Peaks:
     """For one batch: each token's highest ratio in any layer, with that layer and the token's attention there."""
 
     tokens: Tokens
 
-    def __init__(self, by: str, among: Selection | None, lookups: set[Lookup]) -> None:
-        self._by, self._among, self._lookups = by, among, lookups
-        self._layers: dict[int, Float[Tensor, "2 batch slot"]] = {}
+    def __init__(
+        self, by: str, among: Selection | None, queries: Selection | None, lookups: set[Lookup]
+    ) -> None:
+        self._by, self._among, self._queries, self._lookups = by, among, queries, lookups
+        # Each token's ratio, its attention, and 1 if that makes it a sink by the rule of `Sinks`.
+        self._layers: dict[int, Float[Tensor, "3 batch slot"]] = {}
+
+    def _chosen(self, selection: Selection | None, name: str, tokens: Tokens) -> Bool[Tensor, "batch slot"]:
+        if selection is None:
+            return tokens.real
+        selection.require_in_range(tokens.as_finished)
+        chosen = selection.within(tokens, self._lookups)
+        self._lookups |= sought(f"{name}={selection}", chosen)
+        return chosen
 
     def listen(self, layer: int, call: AttentionCall, edits: tuple[str, ...]) -> None:
         require_first_visit(call, layer in self._layers)
         tokens = call.tokens if self._by == "norm" else call.key_tokens
-        whole, candidates = tokens.whole or tokens, tokens.real
+        whole = tokens.whole or tokens
         if self._layers and not torch.equal(whole.real, self.tokens.real):
             raise InputError("The layers differ in their tokens. Choose like ones with layers=.")
         self.tokens = whole
-        if self._among is not None:
-            self._among.require_in_range(tokens.as_finished)
-            candidates = self._among.within(tokens, self._lookups)
-            self._lookups |= sought(f"among={self._among}", candidates)
-        sizes = attention = key_scores(call.attention).mean(1).cpu().double()
+        candidates = self._chosen(self._among, "among", tokens)
+        rows = call.attention.visibility.query_real & self._chosen(self._queries, "queries", call.tokens)
+        attention, chance = (part.double().mean(1) for part in scores_and_chance(call.attention, rows))
+        sizes = attention
         if self._by == "norm":
             attention = attention if tokens is call.key_tokens else torch.zeros_like(candidates).double()
             sizes = at_least_fp32(Connection(call, layer, "").residual).norm(dim=-1).cpu().double()
@@ -80,21 +103,22 @@ class _Peaks:
                 f"Layer {layer} has a NaN or infinite {self._by}. If fp16 overflowed, use bf16 or fp32."
             )
         sizes = sizes.where(candidates, torch.nan)
-        usual = (
-            sizes.nanquantile(0.5, 1, keepdim=True) if self._by == "norm" else sizes.nanmean(1, keepdim=True)
-        )
-        self._layers[layer] = tokens.in_whole(
-            torch.stack([(sizes / usual).nan_to_num(0, math.inf), attention])
-        )
+        if self._by == "norm":
+            usual, is_sink = sizes.nanquantile(0.5, 1, keepdim=True), torch.zeros_like(candidates)
+        else:
+            usual, is_sink = _usual_attention(sizes, chance), sizes > sink_bar(None, chance)
+        ratios = (sizes / usual).nan_to_num(0, math.inf)
+        self._layers[layer] = tokens.in_whole(torch.stack([ratios, attention, is_sink.double()]))
 
-    def above(self, ratio: float) -> tuple[list[tuple[Any, ...]], float]:
+    def above(self, ratio: float | None) -> tuple[list[tuple[Any, ...]], float]:
         """A row of the table for each sink, with its row in the batch first; and the highest ratio of any token."""
         if not self._layers:
             raise InputError("None of the chosen layers ran. Choose others with layers=.")
         tokens, layers, found = self.tokens, list(self._layers), []
-        ratios, attention = torch.stack(list(self._layers.values()), -1)
+        ratios, attention, is_sink = torch.stack(list(self._layers.values()), -1)
         peaks, where = ratios.max(-1)
-        for row, slot in (peaks > ratio).nonzero().tolist():
+        passed = (peaks > _RATIO) | is_sink.any(-1) if ratio is None else peaks > ratio
+        for row, slot in passed.nonzero().tolist():
             position, index = int(tokens.positions[row, slot]), int(where[row, slot])
             name = None if tokens.patches is None else tokens.patches.name(position)
             name = str(tokens.slot_types[slot]) if tokens.by_type else name
@@ -110,8 +134,9 @@ def find_sinks(
     inputs: Any,
     *,
     by: str = "attention",
-    ratio: float = 5.0,
+    ratio: float | None = None,
     among: Positions | None = None,
+    queries: Positions | None = None,
     layers: Indices | None = None,
     tokenizer: Any = None,
     batch_size: int | None = None,
@@ -122,22 +147,25 @@ def find_sinks(
 ) -> FoundSinks:
     """Each input's tokens that stand out in any of the chosen layers, as a selector with a `table` that lists them.
 
-    It finds sinks that share the attention between them, so that none passes the threshold of `Sinks` alone. Pass it
-    to `sink_ablation` as `target=`. A causal mask alone gives the first of n tokens about ln(n) times the mean.
+    It finds sinks that share the attention between them, so that none is one by the rule of `Sinks`. Pass it to
+    `sink_ablation` as `target=`.
 
     Args:
-        by: `"attention"` compares a token's score, averaged over heads, with the mean token's. `"norm"` compares the
-            norm of its state, as it enters the block, with the median token's.
-        ratio: A sink has more than this many times as much.
-        among: Look only at these tokens, such as `"image"`, and compare them only with each other. The other
-            arguments are as for `profile`.
+        by: `"attention"` compares a token's score, averaged over heads, with what uniform attention would give it under
+            the same mask, or with the mean token's if that is more. `"norm"` compares the norm of its state, as it
+            enters the block, with the median token's.
+        ratio: A sink has more than this many times as much. The default is 5, which no token of a short input can
+            reach, so it also takes those whose averaged score passes the rule of `Sinks`.
+        among: Look only at these tokens, such as `"image"`, and compare them only with each other.
+        queries: The rows whose attention counts, as for `Sinks`. The other arguments are as for `profile`.
     """
     one_of(by, "by", "attention", "norm")
-    if not 1 <= ratio < math.inf:
+    if ratio is not None and not 1 <= ratio < math.inf:
         raise InputError(
             f"ratio is how many times the usual token's {by} a sink has: at least 1, not {ratio}."
         )
     candidates = None if among is None else Selection.parse(among, "among")
+    rows_counted = None if queries is None else Selection.parse(queries, "queries")
     host = open_host(model, every_tower=True)
     sublayers = host.select(host.text_layers if layers is None and host.has_decoder else layers)
     if len({sublayer.stack for sublayer in sublayers}) > 1 or (
@@ -165,7 +193,7 @@ def find_sinks(
         inputs_done, following, highest = inputs_done + size, numbers[-1] + 1, max(highest, top)
 
     def add(batch: Batch) -> None:
-        peaks = _Peaks(by, candidates, lookups)
+        peaks = _Peaks(by, candidates, rows_counted, lookups)
         trials.listen(batch, sublayers, peaks.listen)
         count(batch, peaks)
 
@@ -177,7 +205,8 @@ def find_sinks(
         table = trials.finish_table(_table(rows, batcher), inputs_done, interrupted)
         if not rows:
             warn(
-                f"No token has over {ratio:g} times the usual {by}; the highest has {highest:.3g}. Lower ratio=."
+                f"No token has over {ratio or _RATIO:g} times the usual {by}; the highest has {highest:.3g}. "
+                "Lower ratio=."
             )
         places = {n: _selection(own, is_typed) for n, own in table.groupby("input")}
         size = following if interrupted else batcher.roster.size or following

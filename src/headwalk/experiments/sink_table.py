@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 from jaxtyping import Bool
 from torch import Tensor
 
 from headwalk._typing import Indices, checked
 from headwalk.errors import InputError
+from headwalk.experiments.key_scores import TokenSet, scored_run
 from headwalk.experiments.node_table import By, NodeTable, node_types
 from headwalk.experiments.trials import Runner, Trials
 from headwalk.inputs.batches import Batch, Batcher
@@ -27,13 +27,10 @@ def _identities(tokens: Tokens) -> list[Any]:
     """For each real token, what makes it the same as one in another input."""
     if tokens.known_ids is not None:
         return tokens.known_ids[tokens.real].tolist()
+    positions = tokens.positions[tokens.real].tolist()
     if tokens.patches is not None:
-        return list(map(tokens.patches.name, tokens.positions[tokens.real].tolist()))
-    reason = "these inputs have no token ids" if tokens.images is None else tokens.why_no_image
-    raise InputError(
-        f"sink_tokens counts tokens by their id, or patches by their place, but {reason}. hw.find_sinks lists each "
-        "input's sinks by position."
-    )
+        return list(map(tokens.patches.name, positions))
+    return [f"position {position}" for position in positions]
 
 
 @checked
@@ -42,7 +39,7 @@ def sink_tokens(
     inputs: Any,
     *,
     by: By | None = None,
-    threshold: float = 0.3,
+    threshold: float | None = None,
     layers: Indices | None = None,
     tokenizer: Any = None,
     batch_size: int | None = None,
@@ -53,9 +50,10 @@ def sink_tokens(
 ) -> pd.DataFrame:
     """One row for each token that was ever a sink, counted apart when it comes first. The strongest lead.
 
-    `as_sink` counts the `occurrences` at which some head of the chosen layers gave it a score above
-    `threshold`, and `head_share` is the mean share of heads that did. Other arguments are as for `profile`.
+    `as_sink` counts the `occurrences` at which it was a sink in some head of the chosen layers, with `threshold` as
+    for `Sinks`, and `head_share` is the mean share of such heads. Other arguments are as for `profile`.
     A vision model's tokens have no `id`, and go by their place: "cls", "register 0" or "patch 3,5", by row and column.
+    Other tokens with no id, such as a sound's frames, go by their position.
     The table's `attrs` say how many `inputs` it covers, and whether it was `interrupted`.
 
     On graphs there is a row for each `type` of node, sink or not. `node_share` is how common the type is, `expected` is
@@ -68,19 +66,23 @@ def sink_tokens(
     """
     host, threshold = open_host(model), checked_threshold(threshold)
     host.select(layers)
-    batcher = Batcher(host, inputs, tokenizer, batch_size, max_length, bos)
+    batcher = Batcher(
+        host, inputs, tokenizer, batch_size, max_length, bos, opaque_allowed=forward is not None
+    )
     trials = Trials(host, batcher, forward)
     # By id or place, and whether it is first: its occurrences, those as a sink, and the shares of heads summed.
     totals: dict[tuple[int | str, bool], np.ndarray] = defaultdict(lambda: np.zeros(3))
     nodes, inputs_done = NodeTable(), 0
 
     @shielded
-    def count(tokens: Tokens, passed: Bool[Tensor, "batch head slot"]) -> None:
+    def count(sets: list[TokenSet]) -> None:
         nonlocal inputs_done
-        columns = (column[tokens.real].tolist() for column in (tokens.positions == 0, passed.sum(1)))
-        for token, is_first, heads in zip(_identities(tokens), *columns, strict=True):
-            totals[token, is_first] += 1, heads > 0, heads / passed.shape[1]
-        inputs_done += tokens.size
+        for scores in sets:
+            tokens, passed = scores.tokens, scores.sinks_by_head(threshold)
+            columns = (column[tokens.real].tolist() for column in (tokens.positions == 0, passed.sum(1)))
+            for token, is_first, heads in zip(_identities(tokens), *columns, strict=True):
+                totals[token, is_first] += 1, heads > 0, heads / passed.shape[1]
+        inputs_done += sets[0].tokens.size
 
     @shielded
     def count_nodes(types: list[Any], tokens: Tokens, passed: Bool[Tensor, "batch head slot"]) -> None:
@@ -89,13 +91,13 @@ def sink_tokens(
         inputs_done += tokens.size
 
     def add(batch: Batch) -> None:
-        scores, _ = trials.scores(batch)
-        chosen = [scores.by_layer[layer] for layer in scores.among(layers, host)]
-        tokens, passed = scores.tokens, torch.cat(chosen, 1) > threshold
-        if tokens.graph is not None:
-            count_nodes(node_types(batch.payload, tokens, by), tokens, passed)
+        run, _ = scored_run(trials, batch)
+        chosen = run.among(layers, host)
+        sets = [own for scores in run.sets if (own := scores.only(chosen)).by_layer]
+        if (tokens := sets[0].tokens).graph is not None:
+            count_nodes(node_types(batch.payload, tokens, by), tokens, sets[0].sinks_by_head(threshold))
         elif by is None:
-            count(tokens, passed)
+            count(sets)
         else:
             raise InputError(
                 "by= sorts a graph's nodes into types, but these inputs are not graphs. Leave it out."

@@ -1,8 +1,6 @@
-"""Which heads an edit acts on, and which token it aims at."""
+"""Which token an edit aims at."""
 
 import zlib
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,59 +13,14 @@ from torch.nn.functional import pad
 
 from headwalk.engine.keys import key_scores
 from headwalk.errors import InputError, UnsupportedModelError
-from headwalk.hooks import Forward, Sublayer
-from headwalk.hosts import Host
-from headwalk.interventions.plan import Place, head_mask
-from headwalk.record import AttentionCall, Selection, Tokens, whole_numbers
+from headwalk.hooks import Forward
+from headwalk.interventions.plan import Place
+from headwalk.record import AttentionCall, Selection, Tokens
 from headwalk.record.hashing import mix
 from headwalk.record.selection import Lookup
 from headwalk.record.transforms import require_no_transform
 
 _NAMED_TARGETS = ("first", "sink", "random", "virtual")
-
-
-@dataclass(frozen=True, repr=False)
-class Heads:
-    """Head numbers for every layer, or (layer, head) pairs."""
-
-    numbers: tuple[int, ...] = ()
-    pairs: tuple[tuple[int, int], ...] = ()
-
-    @classmethod
-    def parse(cls, value: Any) -> "Heads":
-        if isinstance(value, cls):
-            return value
-        value = value.tolist() if isinstance(value, Tensor | np.ndarray) else value
-        items = list(value) if isinstance(value, Iterable) else [value]
-        items = [item.tolist() if isinstance(item, Tensor | np.ndarray) else item for item in items]
-        if isinstance(value, tuple) and len(items) == 2 and not isinstance(items[0], list | tuple):
-            raise InputError(
-                f"heads={value} could be one (layer, head) pair or two heads. Write [{value}] or {list(value)}."
-            )
-        if not any(isinstance(item, list | tuple) for item in items):
-            return cls(numbers=whole_numbers(items, "heads"))
-        if not all(isinstance(item, list | tuple) and len(item) == 2 for item in items):
-            raise InputError(f"heads takes head numbers or (layer, head) pairs, not {value!r}.")
-        pairs = ((whole_numbers(layer, "heads")[0], whole_numbers(head, "heads")[0]) for layer, head in items)
-        return cls(pairs=tuple(dict.fromkeys(pairs)))
-
-    def __repr__(self) -> str:
-        return repr(list(self))
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.numbers or self.pairs)
-
-    def by_layer(self, host: Host, sublayers: list[Sublayer]) -> dict[int, list[int]]:
-        wanted = [(sublayer, head) for sublayer in sublayers for head in self.numbers]
-        wanted += [(host.select(layer)[0], head) for layer, head in self.pairs]
-        numbers: dict[int, list[int]] = {}
-        for sublayer, head in wanted:
-            # Where only a call shows how many heads there are, they are checked then.
-            with suppress(UnsupportedModelError):
-                head_mask([head], host.sizes(sublayer).heads, sublayer.layer)
-            if sublayer in sublayers:
-                numbers.setdefault(sublayer.layer, []).append(head)
-        return numbers
 
 
 @dataclass(frozen=True, repr=False)
@@ -131,12 +84,12 @@ class Target:
                     "prompt inside it, or pass a position or a mask."
                 )
             scores = pad(key_scores(call.attention).mean(1).cpu(), (call.first_key_slot, 0))
-            forward.memory[owner] = tokens.by_input(_highest, scores)
+            forward.memory[owner] = tokens.by_input(highest_slots, scores)
         sink = forward.memory[owner]
         return pad(sink, (0, tokens.slots - sink.shape[1]))[:, call.first_key_slot :]
 
 
-def _highest(tokens: Tokens, scores: Float[Tensor, "batch slot"]) -> Bool[Tensor, "batch slot"]:
+def highest_slots(tokens: Tokens, scores: Float[Tensor, "batch slot"]) -> Bool[Tensor, "batch slot"]:
     return torch.arange(tokens.slots, device="cpu") == scores.argmax(-1, keepdim=True)
 
 

@@ -72,7 +72,7 @@ class LowRankOV(Edit):
         return True
 
     def _changed_by(self) -> Folding:
-        return Folding.NORMS_FOLDED | Folding.VALUE_BIASES_FOLDED
+        return Folding.NORMS_FOLDED | Folding.OUTPUTS_CENTRED
 
     def _in_closed_form(self, place: Place, call: AttentionCall) -> AttentionCall:
         place.note(True)

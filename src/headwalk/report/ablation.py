@@ -13,9 +13,12 @@ from headwalk.report.kinds import interval_cells
 from headwalk.report.names import COUNT, STDERR
 from headwalk.report.result import Result
 from headwalk.report.table import Summary, Table, format_number
+from headwalk.stats.sink_rule import rule_in_words
 
 # Each control, and what plots and findings call it.
 CONTROLS = {"random": "random token", "degree": "highest-degree node", "second_sink": "second sink"}
+# The control "random", by the rule that chose it.
+_RANDOM = {"uniform": "random token", "nearest": "neighbouring token", "mixed": "control token"}
 SINK_FLAGS = ("has_sink", "target_is_sink")
 _RESAMPLES = "_resamples"
 _LONGEST_TABLE = 32
@@ -47,12 +50,13 @@ class Ablation(Result, kind="ablation"):
 
     `sink_effect` and `random_effect` are the changes from `clean`, and `excess` is `sink - random`. All
     three are paired by input. `sink_position` and `random_position` give each input's two tokens. For sets of
-    tokens they have a second dimension, `member`, which is filled up with -1. The other controls have the same keys:
+    tokens they have a second dimension, `member`, which is filled up with -1, and where the layers differ in
+    their target, one called `layer`. The other controls have the same keys:
     `degree`, `degree_effect`, `degree_excess` and `degree_position`, and likewise for `second_sink`. In
     heterogeneous graphs, all positions count within the node type that `sink_type` gives.
 
-    `has_sink` is the share of inputs in which some token passes the threshold in a head of the ablated layers, and
-    `target_is_sink` the share in which an ablated token does.
+    `has_sink` is the share of inputs in which some token is a sink in a head of the ablated layers, and
+    `target_is_sink` the share in which an ablated token is.
 
     With a `set_metric`, each condition's key is its value on the whole set, and its standard error is the bootstrap's.
     """
@@ -93,7 +97,7 @@ class Ablation(Result, kind="ablation"):
 
     @property
     def _controls(self) -> list[str]:
-        return self.data.attrs.get("controls", ["random"])
+        return self.data.attrs["controls"]
 
     @property
     def _excess(self) -> str:
@@ -101,8 +105,10 @@ class Ablation(Result, kind="ablation"):
         return list(differences(self._controls))[2]
 
     def _in_words(self, condition: str) -> str:
-        words = CONTROLS.get(condition, condition).replace("token", self.data.attrs.get("unit", "token"))
-        return words + "s" * ("member" in self.data.dims)
+        protocol = self.data.attrs
+        names = CONTROLS | {"random": _RANDOM[protocol["control_rule"]]}
+        words = names.get(condition, condition).replace("token", protocol["unit"])
+        return f"{words}s" if "member" in self.data.dims else words
 
     def _sinks_counted(self) -> list[str]:
         if "has_sink" not in self:
@@ -110,13 +116,12 @@ class Ablation(Result, kind="ablation"):
         anywhere, ablated = (int(self.per_input(key).sum()) for key in SINK_FLAGS)
         protocol, inputs = self.data.attrs, self.count("has_sink").item()
         line = (
-            f"{anywhere} of {inputs} inputs have a sink, with a score above {protocol['threshold']:g} in a head of the "
-            f"ablated layers. The target is one in {ablated}."
+            f"{anywhere} of {inputs} inputs have a sink in a head of the ablated layers, and the target is a sink in "
+            f"{ablated} of the {inputs}. A sink's score is {rule_in_words(protocol['threshold'])}."
         )
-        covered = self.count("clean").item()
-        return [
-            line + f" The table covers only the {covered} with {protocol['only']}." * bool(protocol["only"])
-        ]
+        if protocol["only"]:
+            line += f" The table covers only the {self.count('clean').item()} with {protocol['only']}."
+        return [line]
 
     def _findings(self) -> list[str]:
         excess = {pair[1]: key for key, pair in differences(self._controls).items()}
@@ -135,7 +140,7 @@ class Ablation(Result, kind="ablation"):
         if "member" in self["sink_position"].dims:
             sizes = (self[f"{self._controls[0]}_position"] >= 0).sum("member").values
             span = " to ".join(map(str, sorted({sizes[sizes > 0].min(), sizes.max()})))
-            each = "random tokens" if self._controls == ["random"] else "tokens for each control"
+            each = self._in_words("random") if self._controls == ["random"] else "tokens for each control"
             footer.append(f"Each input's set of {span} is ablated together, and as many {each}.")
         if "degree" in self._controls:
             sink, hub = self["sink_position"], self["degree_position"]

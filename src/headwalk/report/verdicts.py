@@ -26,7 +26,7 @@ def verdicts(data: xr.Dataset, key: str) -> xr.DataArray:
             return "not a Laplacian: the walk is not reversible, and has no reverse edges"
         shares = {fault: float(layer[prefix + name]) for name, fault in _FAULTS.items()}
         faults = [
-            fault + f" in {1 - share:.0%} of inputs" * (share > 0)
+            f"{fault} in {1 - share:.0%} of inputs" if share > 0 else fault
             for fault, share in shares.items()
             if share < 1
         ]

@@ -43,10 +43,6 @@ def first_token_sinks(result: Result, prefix: str) -> pd.DataFrame:
     return judged(result, prefix, "first_token_score").query("is_sink")
 
 
-def passing(scores: pd.DataFrame, threshold: float) -> pd.DataFrame:
-    return scores[scores["low"].fillna(scores["mean"]) > threshold]
-
-
 def _no_sink(report: Result, prefix: str, top: pd.DataFrame, threshold: float | None, noun: str) -> str:
     best, is_close = highest_first(top).iloc[0], (top["high"] > top["bar"]).any()
     verdict = "No head clearly has a sink" if is_close else "No head has a sink on average"
