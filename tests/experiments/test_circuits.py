@@ -381,8 +381,9 @@ def test_an_interrupted_run_keeps_what_had_finished():
             raise KeyboardInterrupt
         return METRIC(logits, batch)
 
-    with pytest.warns(hw.HeadwalkWarning, match="Interrupted"):
-        result = by_gradient(tiny("llama"), INPUTS, SOURCES, metric=metric, verify=1, batch_size=1)
+    with pytest.raises(KeyboardInterrupt) as caught:
+        by_gradient(tiny("llama"), INPUTS, SOURCES, metric=metric, verify=1, batch_size=1)
+    result = caught.value.partial_report
     assert (
         result.protocol["interrupted"]
         and result.count("effect").min() == 2

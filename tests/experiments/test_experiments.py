@@ -93,8 +93,9 @@ def test_ctrl_c_keeps_the_finished_batches():
             raise KeyboardInterrupt
         return logits[:, 3, 0]
 
-    with pytest.warns(hw.HeadwalkWarning, match="Interrupted"):
-        result = hw.sink_ablation(tiny("gpt2"), INPUTS, metric=metric, batch_size=2, progress=False)
+    with pytest.raises(KeyboardInterrupt) as caught:
+        hw.sink_ablation(tiny("gpt2"), INPUTS, metric=metric, batch_size=2, progress=False)
+    result = caught.value.partial_report
     assert (result.protocol["inputs"], result.protocol["interrupted"]) == (2, True)
 
 

@@ -109,8 +109,9 @@ def test_ctrl_c_in_the_middle_of_a_batch_keeps_the_finished_ones():
 
     handle = MODEL.transformer.h[1].register_forward_hook(interrupt)
     before = attachments(MODEL)
-    with pytest.warns(hw.HeadwalkWarning, match="Interrupted"):
-        report = profile(PROMPTS, batch_size=1)
+    with pytest.raises(KeyboardInterrupt) as caught:
+        profile(PROMPTS, batch_size=1)
+    report = caught.value.partial_report
     assert attachments(MODEL) == before
     handle.remove()
     assert report.protocol["interrupted"]
