@@ -1,40 +1,40 @@
-"""Ctrl-C and a scheduler's signals: they stop a run, but never in the middle of attaching or tidying up.
+"""Ctrl-C and a scheduler's signals end the program, but never in the middle of attaching or tidying up.
 
 Python runs a signal's handler between any two steps of the main thread, even before the first line of an
-`__exit__`. So while anything is attached, each handler is wrapped, and a signal that lands inside a
-`shielded` function waits until that function returns.
+`__exit__`. So while a `Guarded` is open, a signal that lands inside a `shielded` function waits until that function
+returns. A signal for which the user has set a handler is left to that handler.
 """
 
-import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import wraps
 from types import FrameType
 from typing import Any, TypeVar, cast
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-
-def _named(*names: str) -> list[int]:
-    return [getattr(signal, name) for name in names if hasattr(signal, name)]
-
-
-# What schedulers and closed terminals send. By default each ends the process on the spot.
-_FATAL = _named("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")
-_WRAPPED = [*_named("SIGINT", "SIGALRM"), *_FATAL]
-_held: list[tuple[Callable[..., Any], int]] = []
-_guards: set["Guarded"] = set()
-
-
-class Stopped(KeyboardInterrupt):
-    """A signal other than Ctrl-C has asked the process to end."""
+# Ctrl-C, and what schedulers and closed terminals send. By default those end the process on the spot.
+_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")
+ENDING_SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
+_waiting: list[int] = []
 
 
 def _in_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
+
+
+def _stop(number: int, frame: FrameType | None) -> None:
+    while frame is not None and frame.f_code is not _SHIELD:
+        frame = frame.f_back
+    if frame is not None:
+        _waiting.append(number)
+        return
+    _waiting.clear()
+    # A shell gives 128 + n as the status of a process that signal n killed.
+    raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
 
 
 def shielded(function: F) -> F:
@@ -45,64 +45,32 @@ def shielded(function: F) -> F:
         try:
             return function(*args, **kwargs)
         finally:
-            while _held and _in_main_thread():
-                # An outer shield holds it again.
-                if _is_shielded(sys._getframe(1)):
-                    break
-                handler, number = _held.pop(0)
-                handler(number, None)
+            if _waiting and _in_main_thread():
+                _stop(_waiting.pop(), sys._getframe(1))
 
     return cast(F, shield)
 
 
-_SHIELD = shielded(_named).__code__
+_SHIELD = shielded(_stop).__code__
 
 
-def _is_shielded(frame: FrameType | None) -> bool:
-    while frame is not None and frame.f_code is not _SHIELD:
-        frame = frame.f_back
-    return frame is not None
-
-
-class _Patient:
-    """A signal handler that waits for shielded code."""
-
-    def __init__(self, handler: Callable[..., Any]) -> None:
-        self.handler = handler
-
-    def __call__(self, number: int, frame: FrameType | None) -> None:
-        if not _is_shielded(frame):
-            self.handler(number, frame)
-        elif (self.handler, number) not in _held:
-            _held.append((self.handler, number))
-
-
-def _handler(number: int) -> Any:
-    handler = signal.getsignal(number)
-    return handler.handler if isinstance(handler, _Patient) else handler
-
-
-def _install(number: int, handler: Any) -> None:
-    signal.signal(number, _Patient(handler) if _guards and callable(handler) else handler)
-
-
-def _refresh_handlers() -> None:
-    for number in _WRAPPED:
-        if callable(handler := signal.getsignal(number)) and isinstance(handler, _Patient) != bool(_guards):
-            _install(number, _handler(number))
+def _hand_back(number: int, handler: Any) -> None:
+    if _in_main_thread() and signal.getsignal(number) is _stop:
+        signal.signal(number, handler)
 
 
 class Guarded:
-    """A context manager round another, which a signal leaves either wholly open or wholly closed."""
+    """A context manager round another, which these signals leave either wholly open or wholly closed."""
 
-    def __init__(self, make: Callable[[], AbstractContextManager[Any]]) -> None:
-        self._make, self._opened = make, ExitStack()
+    def __init__(
+        self,
+        make: Callable[[], AbstractContextManager[Any]] = nullcontext,
+        signals: Sequence[int] = (signal.SIGINT,),
+    ) -> None:
+        self._make, self._signals, self._opened = make, signals, ExitStack()
 
     def __enter__(self) -> Any:
         try:
-            if _in_main_thread():
-                _guards.add(self)
-                _refresh_handlers()
             self._open()
         except BaseException as error:
             self.__exit__(type(error), error, None)
@@ -111,42 +79,18 @@ class Guarded:
 
     @shielded
     def _open(self) -> None:
+        for number in self._signals:
+            handler = signal.getsignal(number)
+            if _in_main_thread() and handler in (signal.SIG_DFL, signal.default_int_handler):
+                self._opened.callback(_hand_back, number, handler)
+                signal.signal(number, _stop)
         self._opened.enter_context(self._make())
 
     @shielded
     def __exit__(self, *error: Any) -> None:
-        try:
-            self._opened.close()
-        finally:
-            _guards.discard(self)
-            if _in_main_thread():
-                _refresh_handlers()
+        self._opened.close()
 
 
 def uninterrupted(action: Callable[[], Any]) -> None:
-    with Guarded(nullcontext):
+    with Guarded():
         shielded(action)()
-
-
-@contextmanager
-def stopping_like_ctrl_c(notice: Callable[[int], None] = lambda number: None) -> Iterator[None]:
-    """Turn the signals that would end the process into `Stopped`. One that has a handler keeps it."""
-    process = os.getpid()
-
-    def stop(number: int, frame: FrameType | None) -> None:
-        if os.getpid() == process:
-            notice(number)
-            raise Stopped(signal.Signals(number).name)
-        # A forked worker inherits this handler, and its parent expects it to die.
-        signal.signal(number, signal.SIG_DFL)
-        signal.raise_signal(number)
-
-    taken = [n for n in _FATAL if _in_main_thread() and signal.getsignal(n) == signal.SIG_DFL]
-    try:
-        for number in taken:
-            _install(number, stop)
-        yield
-    finally:
-        for number in taken:
-            if _handler(number) is stop:
-                signal.signal(number, signal.SIG_DFL)

@@ -1,6 +1,5 @@
 import json
 import signal
-import sys
 
 import pytest
 import reference
@@ -9,26 +8,9 @@ from media import pictures, pixels, saved_vit
 from models import TEMPLATE, tiny, tiny_tokenizer, token_lists, words
 
 import headwalk as hw
-from headwalk.cli import job, main
+from headwalk.cli import job
 
 MODEL, PROMPTS = tiny("llama"), token_lists(12, 14, 10)
-
-
-@pytest.fixture
-def headwalk(tmp_path, monkeypatch, capsys):
-    MODEL.save_pretrained(tmp_path / "model")
-    tiny_tokenizer().save_pretrained(tmp_path / "model")
-    (tmp_path / "texts.txt").write_text("\n".join(map(words, PROMPTS)))
-    monkeypatch.chdir(tmp_path)
-
-    def run(command):
-        capsys.readouterr()
-        monkeypatch.setattr(sys, "argv", ["headwalk", *command.split()])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_profile_prints_and_saves(headwalk):
@@ -99,10 +81,10 @@ def test_compare_sweep_and_ablate_give_the_librarys_results_and_show_repeats_the
             MODEL, PROMPTS, target="mean_sink", controls=["second_sink", "random"], only="has_sink"
         ),
     }.items():
-        code, out, _ = headwalk(f"{command} --out r.json --html r.html")
+        code, out, _ = headwalk(f"{command} --out r.json --html r.html --force")
         assert code == 0
         reference.assert_same(hw.Result.load("r.json"), expected)
-        assert headwalk("show r.json --html again.html")[:2] == (0, out)
+        assert headwalk("show r.json --html again.html --force")[:2] == (0, out)
         assert (tmp_path / "again.html").read_text() == (tmp_path / "r.html").read_text()
 
 
@@ -119,7 +101,7 @@ def test_patch_gives_the_librarys_result_and_names_a_bad_pair(headwalk, tmp_path
             sites=("pattern", "v"), method="gradient", verify=2
         ),
     }.items():
-        code, out, _ = headwalk(f"patch model pairs.csv {flags} --out r.json --html r.html")
+        code, out, _ = headwalk(f"patch model pairs.csv {flags} --out r.json --html r.html --force")
         expected = hw.patch_heads(MODEL, PROMPTS, sources, metric=hw.logit_diff([7, 8, 9], 11), **options)
         assert code == 0 and headwalk("show r.json")[:2] == (0, out)
         reference.assert_same(hw.Result.load("r.json"), expected)
@@ -184,7 +166,7 @@ def test_a_misused_option_is_one_line_too_and_help_works(headwalk):
 def test_an_encoder_decoder_is_measured_on_its_encoder(headwalk, tmp_path):
     tiny("t5").save_pretrained(tmp_path / "model")
     for command in ("compare model model texts.txt", "sweep model texts.txt --lengths 10"):
-        code, _, err = headwalk(f"{command} --out r.json")
+        code, _, err = headwalk(f"{command} --out r.json --force")
         assert code == 0 and "only the encoder" in err
         assert hw.Result.load("r.json").data["layer"].values.tolist() == [0, 1]
 
@@ -227,7 +209,7 @@ def test_a_stopped_command_saves_what_had_finished_beside_a_whole_result(
     def out_of_memory():
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    command += " texts.txt --batch-size 1 --quiet --out r.json"
+    command += " texts.txt --batch-size 1 --quiet --out r.json --force"
     assert headwalk(command)[0] == 0
     whole = (tmp_path / "r.json").read_text()
     for stop, status, message in (
@@ -237,7 +219,7 @@ def test_a_stopped_command_saves_what_had_finished_beside_a_whole_result(
     ):
         stopping_on_the_last_prompt(monkeypatch, stop)
         code, out, err = headwalk(command)
-        assert code == status and message in err and "r.partial.json" in err and "2 inputs" in out
+        assert code == status and message in out + err and "r.partial.json" in err and "2 inputs" in out
         assert (tmp_path / "r.json").read_text() == whole
         assert hw.Result.load("r.partial.json").protocol["inputs"] == 2
         (tmp_path / "r.partial.json").unlink()

@@ -28,7 +28,7 @@ def stop_early(model, checkpoint, **options):
         yield from INPUTS[:4]
         raise KeyboardInterrupt
 
-    with pytest.warns(hw.HeadwalkWarning, match="Interrupted"):
+    with pytest.raises(KeyboardInterrupt):
         run(model, checkpoint, stream(), **options)
 
 

@@ -123,7 +123,7 @@ def test_a_checkpoint_of_each_version_resumes(tmp_path, version):
 
 def test_another_runs_checkpoint_is_refused_and_kept(tmp_path):
     path, tuned = tmp_path / "kept", tiny("llama")
-    with pytest.warns(hw.HeadwalkWarning, match="Interrupted"):
+    with pytest.raises(KeyboardInterrupt):
         run(path, forward=stopping_after(2))
     content = path.read_bytes()
     tuned.model.layers[1].self_attn.o_proj.weight.data *= 2

@@ -77,12 +77,15 @@ def test_any_error_carries_what_had_finished(name):
 
 
 @pytest.mark.parametrize("name", RUNS)
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_returns_what_had_finished(name, number):
-    before, handler = attachments(MODEL), signal.getsignal(number)
-    with pytest.warns(hw.HeadwalkWarning, match="Interrupted"):
-        result = RUNS[name](INPUTS, forward=failing_on(INPUTS[2], lambda: signal.raise_signal(number)))
-    assert_covers(result, name, INPUTS[:2])
+@pytest.mark.parametrize("number, kind", [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
+def test_a_signal_ends_a_loop_of_runs_and_carries_what_had_finished(name, number, kind):
+    before, handler, results = attachments(MODEL), signal.getsignal(number), []
+    stopping = failing_on(INPUTS[2], lambda: signal.raise_signal(number))
+    with pytest.raises(kind) as caught:
+        for _ in range(2):
+            results.append(RUNS[name](INPUTS, forward=stopping))
+    assert not results and (kind is KeyboardInterrupt or caught.value.code == 143)
+    assert_covers(caught.value.partial_report, name, INPUTS[:2])
     assert attachments(MODEL) == before and signal.getsignal(number) == handler
 
 
@@ -97,9 +100,14 @@ def test_graphons_keeps_the_inputs_that_had_both_their_runs():
     assert caught.value.partial_report.data["input"].values.tolist() == [0, 1]
 
 
-def test_with_nothing_finished_ctrl_c_is_raised():
-    with pytest.raises(KeyboardInterrupt):
-        RUNS["profile"](INPUTS, forward=failing_on(INPUTS[0], raising(KeyboardInterrupt)))
+def kept_by(run, *args, **options):
+    with pytest.raises(KeyboardInterrupt) as caught:
+        run(*args, **options)
+    return caught.value.partial_report
+
+
+def test_with_nothing_finished_ctrl_c_carries_nothing():
+    assert kept_by(RUNS["profile"], INPUTS, forward=failing_on(INPUTS[0], raising(KeyboardInterrupt))) is None
 
 
 def test_a_users_own_handler_keeps_its_signal():
@@ -123,10 +131,9 @@ def stopped_at_call(number):
 
 def test_a_sweep_keeps_the_lengths_that_ran_on_the_same_inputs(monkeypatch):
     def sweep(inputs, stop):
-        with pytest.warns(hw.HeadwalkWarning, match="Interrupted"):
-            result = hw.length_sweep(
-                MODEL, inputs, lengths=[5, 8, 11], forward=stopped_at_call(stop), **ONE_BY_ONE
-            )
+        result = kept_by(
+            hw.length_sweep, MODEL, inputs, lengths=[5, 8, 11], forward=stopped_at_call(stop), **ONE_BY_ONE
+        )
         for length in result.data["length"].values:
             expected = reference.statistics(
                 MODEL, [ids[:length] for ids in INPUTS[: result.protocol["inputs"]]]
@@ -145,16 +152,23 @@ def test_a_sweep_keeps_the_lengths_that_ran_on_the_same_inputs(monkeypatch):
 def test_ctrl_c_while_the_result_is_built_loses_nothing(monkeypatch):
     build = Totals.dataset
     monkeypatch.setattr(Totals, "dataset", lambda *args: signal.raise_signal(signal.SIGINT) or build(*args))
-    with pytest.warns(hw.HeadwalkWarning, match="the result is whole"):
-        report = RUNS["profile"](INPUTS)
+    report = kept_by(RUNS["profile"], INPUTS)
     assert not report.protocol["interrupted"]
     reference.assert_matches(report, reference.statistics(MODEL, INPUTS))
+
+
+def test_sigterm_while_a_failed_run_is_salvaged_still_ends_the_program(monkeypatch):
+    build = Totals.dataset
+    monkeypatch.setattr(Totals, "dataset", lambda *args: signal.raise_signal(signal.SIGTERM) or build(*args))
+    with pytest.raises(SystemExit) as caught:
+        RUNS["profile"](INPUTS, forward=failing_on(INPUTS[2], raising(MemoryError)))
+    reference.assert_matches(caught.value.partial_report, reference.statistics(MODEL, INPUTS[:2]))
 
 
 def test_a_partial_result_never_replaces_a_whole_or_a_larger_one(tmp_path):
     whole, (one, two) = (
         RUNS["profile"](INPUTS),
-        (RUNS["profile"](INPUTS, forward=stopped_at_call(n)) for n in (2, 3)),
+        (kept_by(RUNS["profile"], INPUTS, forward=stopped_at_call(n)) for n in (2, 3)),
     )
 
     def inputs_in(name):

@@ -14,7 +14,8 @@ import typer
 import headwalk as hw
 from headwalk._version import __version__
 from headwalk.cli import options as opt
-from headwalk.cli.job import Job, check_outputs, with_job
+from headwalk.cli.job import Job, with_job
+from headwalk.cli.outputs import claimed, require_distinct, unused_name
 from headwalk.engine.backends import is_out_of_memory
 from headwalk.errors import HeadwalkError, HeadwalkWarning, InputError
 from headwalk.experiments.controls import parse_controls, parse_target
@@ -26,10 +27,13 @@ from headwalk.inputs.files.pairs import read_pairs
 from headwalk.inputs.running import inference, run_batch
 from headwalk.runs.checkpoints import checkpoint_file
 from headwalk.runs.distributed import Group
-from headwalk.signals import Guarded, stopping_like_ctrl_c
+from headwalk.signals import ENDING_SIGNALS, Guarded
 from headwalk.views.explorer import require_short
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+_PROFILE = opt.defaults(hw.profile)
+_ABLATE = opt.defaults(hw.sink_ablation)
+_PATCH = opt.defaults(hw.patch_heads)
 
 
 def _print_version(asked: bool) -> bool:
@@ -57,9 +61,9 @@ def profile(
     spans: opt.Spans = None,
     queries: opt.Queries = None,
     per_input: opt.PerInput = False,
-    backend: opt.BackendOption = opt.Backend.auto,
+    backend: opt.BackendOption = _PROFILE["backend"],
     max_rows: opt.MaxRows = None,
-    checkpoint_seconds: opt.CheckpointSeconds = 60,
+    checkpoint_seconds: opt.CheckpointSeconds = _PROFILE["checkpoint_seconds"],
 ) -> None:
     """Print sink, transport and energy statistics for each layer.
 
@@ -67,7 +71,7 @@ def profile(
     Under torchrun, the processes share the inputs.
     """
     checkpoint = None if job.out is None else job.out.parent / f"{job.out.name}.checkpoint"
-    check_outputs(job.file, job.out, job.html, checkpoint)
+    require_distinct(job.file, job.html, checkpoint)
     options: dict[str, Any] = {
         "stats": opt.parse_stats(stats, spans, queries),
         "per_input": per_input,
@@ -85,7 +89,11 @@ def profile(
         ),
     )
     if checkpoint is not None:
-        checkpoint_file(checkpoint, Group.launched()).unlink(missing_ok=True)
+        group = Group.launched()
+        # Until the first process has saved the result, the checkpoints are all that there is of it.
+        group.wait()
+        with suppress(OSError):
+            checkpoint_file(checkpoint, group).unlink()
 
 
 @app.command()
@@ -123,13 +131,13 @@ def ablate(
     job: Job,
     by: opt.ByOption = None,
     mode: opt.ModeOption = None,
-    target: opt.Target = "sink",
-    controls: opt.Controls = "random",
+    target: opt.Target = _ABLATE["target"],
+    controls: opt.Controls = _ABLATE["controls"],
     only: opt.OnlyOption = None,
-    seed: opt.Seed = 0,
+    seed: opt.Seed = _ABLATE["seed"],
 ) -> None:
     """Print how the loss changes when the sink is ablated, beside a random token."""
-    modes = [chosen.value for chosen in opt.Mode if mode in (None, chosen)]
+    modes = (mode or _ABLATE["modes"]).split(",")
     aim = opt.position_or_text(target)
     parse_target(aim)
     others = parse_controls(name.strip().lower() for name in controls.split(","))
@@ -145,14 +153,13 @@ def patch(
     model: opt.Model,
     pairs: opt.Pairs,
     job: Job,
-    sites: opt.Sites = "z",
-    method: opt.MethodOption = opt.Method.exact,
-    verify: opt.Verify = 0,
+    sites: opt.Sites = _PATCH["sites"],
+    method: opt.MethodOption = _PATCH["method"],
+    verify: opt.Verify = _PATCH["verify"],
     rows: opt.PatchedRows = None,
     space: opt.Space = True,
 ) -> None:
     """Patch each head from a source prompt into its twin, and print how the right answer's lead changes."""
-    check_outputs(pairs, job.out, job.html)
     if verify and method is opt.Method.exact:
         raise typer.BadParameter("--verify checks estimates, so it needs --method gradient.")
     chosen = patched_sites([site.strip().lower() for site in sites.split(",")], method.value, verify)
@@ -174,14 +181,15 @@ def patch(
 def explore(
     model: opt.Model, job: Job, text: opt.Text = None, index: opt.Index = 0, writes: opt.Writes = None
 ) -> None:
-    """Write an interactive page for one input of up to 2,048 tokens, to --html or explorer.html."""
+    """Write an interactive page for one input of up to 2,048 tokens, to --html or a new explorer.html."""
     if text is not None and (job.file is not None or not text):
         raise InputError("Give either a file or some --text.")
-    job.html = job.html or Path("explorer.html")
     loaded, inputs, cutting = job.prepare(model, None if text is None else [text])
     ((count, chosen),) = deque(enumerate(islice(inputs, index + 1), 1), maxlen=1)
     if count <= index:
         raise InputError(f"--index {index} is out of range: there are {count} inputs.")
+    if not chosen:
+        raise InputError(f"--index {index} is an empty record.")
     host = find_host(loaded)
     batch, *_ = Batcher(
         host, [chosen], batch_size=1, max_length=job.max_length, bos=None if cutting else job.bos
@@ -191,18 +199,21 @@ def explore(
     layers = opt.parse_layers(job.layers) or host.text_layers
     with inference(host), hw.capture(loaded, layers=layers) as run:
         run_batch(host, batch, None)
-    run.explore(writes=writes).save(job.html)
-    typer.echo(f"Wrote {job.html}. Open it in a browser.")
+    page = run.explore(writes=writes)
+    path = job.html or unused_name(Path("explorer.html"))
+    page.save(path)
+    typer.echo(f"Wrote {path}. Open it in a browser.")
 
 
 @app.command()
-def show(result: opt.Saved, html: opt.Html = None) -> None:
+def show(result: opt.Saved, html: opt.Html = None, force: opt.Force = False) -> None:
     """Print a saved report, or any other saved result."""
-    check_outputs(result, html)
-    loaded = hw.Result.load(result)
-    typer.echo(loaded)
-    if html is not None:
-        loaded.to_html(html)
+    require_distinct(result, html)
+    with claimed([html], force):
+        loaded = hw.Result.load(result)
+        typer.echo(loaded)
+        if html is not None:
+            loaded.to_html(html)
 
 
 def _show_warning(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:
@@ -233,8 +244,6 @@ def _exit_status() -> int:
 
 def main() -> None:
     silence_transformers()
-    received: list[int] = []
-    with warnings.catch_warnings(), Guarded(partial(stopping_like_ctrl_c, received.append)):
+    with warnings.catch_warnings(), Guarded(signals=ENDING_SIGNALS):
         warnings.showwarning = _show_warning
-        status = _exit_status()
-    sys.exit(128 + received[0] if received else status)
+        sys.exit(_exit_status())

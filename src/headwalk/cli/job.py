@@ -12,8 +12,8 @@ from typing import Any
 import typer
 
 from headwalk.cli import options as opt
-from headwalk.errors import FileError, InputError, warn
-from headwalk.files import require_writable
+from headwalk.cli.outputs import claimed, require_distinct
+from headwalk.errors import InputError, warn
 from headwalk.hosts import find_host
 from headwalk.hosts.huggingface.loading import load_model
 from headwalk.hosts.processors import Processor
@@ -24,21 +24,19 @@ from headwalk.report import Result
 from headwalk.runs.distributed import Group
 from headwalk.signals import shielded
 
-INTERRUPTED = 130
 # In characters or tokens.
 _READ_AHEAD = 2**19
 Command = Callable[..., None]
 
 
-def check_outputs(file: Path | None, *outputs: Path | None) -> None:
-    seen = [] if file is None else [file.resolve()]
-    for path in filter(None, outputs):
-        if path.resolve() in seen:
-            raise FileError(
-                f"{path} is named twice; writing it would destroy the other file. Choose another name."
-            )
-        seen.append(path.resolve())
-        require_writable(path)
+def _first(inputs: Iterable[Any], limit: int | None) -> Iterator[Any]:
+    """An empty record is no input, so it does not count. It stays, so that later inputs keep their numbers."""
+    count = 0
+    for value in inputs:
+        yield value
+        count += bool(value)
+        if count == limit:
+            return
 
 
 def _read_ahead(inputs: Iterator[Any]) -> Iterable[Any]:
@@ -66,6 +64,7 @@ class Job:
     file: opt.File = None
     out: opt.Out = None
     html: opt.Html = None
+    force: opt.Force = False
     layers: opt.Layers = None
     quiet: opt.Quiet = False
     format: opt.FileFormat = None
@@ -87,14 +86,13 @@ class Job:
         self, name: str, texts: list[str] | None = None, needs_head: bool = False
     ) -> tuple[Any, Iterable[Any], dict[str, Any]]:
         """The model, the inputs, and how they were cut. What is cheap to check comes before the model loads."""
-        check_outputs(self.file, self.out, self.html)
         opt.parse_layers(self.layers)
         inputs: Iterable[Any] = texts or list(SAMPLE_TEXTS)
         if self.file is not None:
             options = {name: getattr(self, name) for name in ("format", "column", "encoding", "quotes")}
             inputs = read_inputs(self.file, **options)
-        inputs, peeked = tee(islice(inputs, self.limit if self.window is None else None))
-        is_images = isinstance(next(peeked), Path)
+        inputs, peeked = tee(_first(inputs, self.limit if self.window is None else None))
+        is_images = isinstance(next(filter(None, peeked)), Path)
         # Or it would keep every input.
         del peeked
         inputs = _read_ahead(inputs)
@@ -107,7 +105,7 @@ class Job:
         if self.window is None:
             return model, inputs, {}
         encoder = Batcher(find_host(model), [], bos=self.bos).encoder
-        windows = islice(encoder.windows(map(_plain_text, inputs), self.window), self.limit)
+        windows = islice(encoder.windows(map(_plain_text, filter(None, inputs)), self.window), self.limit)
         return model, _read_ahead(windows), {"bos": encoder.adds_bos, "window": self.window}
 
     def run(self, name: str, measure: Callable[..., Result], needs_head: bool = False) -> None:
@@ -122,17 +120,13 @@ class Job:
             "max_length": self.max_length,
             "progress": not self.quiet,
         }
-        result = None
         try:
             result = measure(model, inputs, bos=None if cutting else self.bos, **options)
         except BaseException as error:
-            result = getattr(error, "partial_report", None)
+            if (finished := getattr(error, "partial_report", None)) is not None:
+                self._deliver(finished, cutting)
             raise
-        finally:
-            if result is not None:
-                self._deliver(result, cutting)
-        if result.protocol["interrupted"]:
-            raise typer.Exit(INTERRUPTED)
+        self._deliver(result, cutting)
 
     @shielded
     def _deliver(self, result: Result, cutting: dict[str, Any]) -> None:
@@ -148,13 +142,19 @@ class Job:
 
 
 def with_job(*left_out: str) -> Callable[[Command], Command]:
-    """Give a command `Job`'s options, less those that mean nothing to it, in place of its parameter `job`."""
+    """Give a command `Job`'s options, less those that mean nothing to it, in place of its parameter `job`.
+
+    The command runs only once its outputs have been claimed.
+    """
     shared = [option for name, option in inspect.signature(Job).parameters.items() if name not in left_out]
 
     def decorate(command: Command) -> Command:
         @wraps(command)
         def with_options(**values: Any) -> None:
-            command(job=Job(**{option.name: values.pop(option.name) for option in shared}), **values)
+            require_distinct(*(value for value in values.values() if isinstance(value, Path)))
+            job = Job(**{option.name: values.pop(option.name) for option in shared})
+            with claimed([job.out, job.html], job.force):
+                command(job=job, **values)
 
         own = inspect.signature(command)
         parameters = [

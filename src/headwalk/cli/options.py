@@ -1,6 +1,8 @@
 """Options that the commands share, and their parsing."""
 
+import inspect
 import re
+from collections.abc import Callable
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -56,12 +58,18 @@ class Method(StrEnum):
 
 
 def _option(help: str, panel: str | None = None, *names: str, **more: Any) -> Any:
-    return typer.Option(*names, help=help, rich_help_panel=panel, show_default=False, **more)
+    return typer.Option(*names, help=help, rich_help_panel=panel, **{"show_default": False, **more})
+
+
+def defaults(function: Callable[..., Any]) -> dict[str, Any]:
+    """A Python function's own defaults, as they would be typed."""
+    found = {name: parameter.default for name, parameter in inspect.signature(function).parameters.items()}
+    return {name: ",".join(value) if isinstance(value, tuple) else value for name, value in found.items()}
 
 
 Model = Annotated[str, typer.Argument(help="A Hugging Face model name, or a folder.", show_default=False)]
 Other = Annotated[str, typer.Argument(help="The model to compare it with.", show_default=False)]
-Lengths = Annotated[str, _option("Context lengths, such as 16,64,256. Default: 16,32.")]
+Lengths = Annotated[str, _option("Context lengths, such as 16,64,256.", show_default=True)]
 File = Annotated[
     Path | None,
     typer.Argument(
@@ -72,6 +80,7 @@ File = Annotated[
 ]
 Out = Annotated[Path | None, _option("Save the result as JSON.")]
 Html = Annotated[Path | None, _option("Write the result as one page that works offline.")]
+Force = Annotated[bool, _option("Replace the files that --out and --html name.", None, "--force")]
 Saved = Annotated[Path, typer.Argument(help="A file that --out or save() wrote.", show_default=False)]
 Text = Annotated[str | None, _option("The text to explore, in place of a file's input.", _INPUT)]
 Index = Annotated[
@@ -91,9 +100,9 @@ ByOption = Annotated[
 ModeOption = Annotated[
     Mode | None, _option("Zero the token's attention, or mask it. Default: each in turn.", None, "--mode")
 ]
-Target = Annotated[str, _option("sink, mean_sink, first or a position. Default: sink.")]
+Target = Annotated[str, _option("mean_sink, sink, first or a position.", show_default=True)]
 Controls = Annotated[
-    str, _option("What to ablate for comparison: random, second_sink or both. Default: random.")
+    str, _option("What to ablate for comparison: random, second_sink or both.", show_default=True)
 ]
 OnlyOption = Annotated[
     Only | None,
@@ -106,19 +115,23 @@ Pairs = Annotated[
         show_default=False,
     ),
 ]
-Sites = Annotated[str, _option("Some of z, pattern, v, q and k, such as pattern,v. Default: z.")]
+Sites = Annotated[str, _option("Some of z, pattern, v, q and k, such as pattern,v.", show_default=True)]
 MethodOption = Annotated[
     Method,
-    _option("Run each patch, or estimate them all from one backward pass. Default: exact.", None, "--method"),
+    _option(
+        "Run each patch, or estimate them all from one backward pass.", None, "--method", show_default=True
+    ),
 ]
-Verify = Annotated[int, _option("With --method gradient, run this many of the largest exactly.", min=0)]
+Verify = Annotated[
+    int | None, _option("With --method gradient, how many of the largest estimates to run exactly.", min=0)
+]
 PatchedRows = Annotated[
     str | None, _option("The rows to patch: a position such as -1, or a text. Default: all.", None, "--at")
 ]
 Space = Annotated[
     bool, _option("Put a space before an answer that is a word. Default: yes.", _INPUT, "--space/--no-space")
 ]
-Seed = Annotated[int, _option("Seeds the random control. Default: 0.")]
+Seed = Annotated[int, _option("Seeds the random control.", show_default=True)]
 Layers = Annotated[str | None, _option("Layers, such as 0,5-7. Default: all.")]
 Stats = Annotated[
     str | None, _option(f"Some of {', '.join(BY_COMMAND_NAME)}. Default: sinks,walk,transport,energy.")
@@ -161,13 +174,15 @@ DtypeOption = Annotated[
     Dtype | None, _option("Default: float32 on a CPU, the saved dtype on a GPU.", _MODEL, "--dtype")
 ]
 BackendOption = Annotated[
-    Backend, _option("Which kernels compute the statistics. Default: auto.", _MODEL, "--backend")
+    Backend, _option("Which kernels compute the statistics.", _MODEL, "--backend", show_default=True)
 ]
 MaxRows = Annotated[
     int | None,
     _option("Estimate from this many query rows of each input. Default: all, which is exact.", min=2),
 ]
-CheckpointSeconds = Annotated[float, _option("How often to save progress beside --out. Default: 60.", min=0)]
+CheckpointSeconds = Annotated[
+    float, _option("How often to save progress beside --out.", min=0, show_default=True)
+]
 
 _MAX_LAYER = 10_000
 

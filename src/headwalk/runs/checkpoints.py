@@ -45,5 +45,7 @@ class Checkpoint:
         return time.monotonic() - self._saved_at >= self._seconds
 
     def write(self, progress: Progress) -> None:
-        write_atomically(self.path, progress.to_bytes())
-        self._saved_at = time.monotonic()
+        try:
+            write_atomically(self.path, progress.to_bytes())
+        finally:
+            self._saved_at = time.monotonic()

@@ -9,10 +9,21 @@ from typing import Any
 
 import torch.distributed as dist
 
-from headwalk.errors import InputError
+from headwalk.errors import HeadwalkError, InputError
 
 # One process may have far more left to do than another, as after a resume.
 _PATIENCE = timedelta(days=7)
+
+
+@contextmanager
+def _in_contact() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise HeadwalkError(
+            "Lost contact with another process, which has failed or was killed. Any checkpoints are kept, so "
+            "repeat the run to resume it."
+        ) from error
 
 
 @dataclass(frozen=True)
@@ -29,6 +40,12 @@ class Group:
     def owns(self, batch_number: int) -> bool:
         return batch_number % self.size == self.rank
 
+    def wait(self) -> None:
+        """Returns once every process has got this far. They must have been `connected` before."""
+        if self.size > 1:
+            with _in_contact():
+                dist.barrier()
+
     @contextmanager
     def connected(self) -> Iterator[Any]:
         """Yields a function that gives every process every other's value. Only CPU bytes travel, so gloo serves."""
@@ -42,11 +59,13 @@ class Group:
                 raise InputError(
                     f"Cannot reach the other processes; start with torchrun. ({error})"
                 ) from error
-        channel = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        with _in_contact():
+            channel = dist.new_group(backend="gloo", timeout=_PATIENCE)
 
         def exchange(value: Any) -> list[Any]:
             values: list[Any] = [None] * self.size
-            dist.all_gather_object(values, value, group=channel)
+            with _in_contact():
+                dist.all_gather_object(values, value, group=channel)
             return values
 
         try:

@@ -5,10 +5,9 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import TypeVar
 
-from headwalk.errors import warn
 from headwalk.hosts import Host
 from headwalk.inputs.running import inference
-from headwalk.signals import Guarded, shielded, stopping_like_ctrl_c
+from headwalk.signals import ENDING_SIGNALS, Guarded, shielded
 
 R = TypeVar("R")
 T = TypeVar("T")
@@ -23,21 +22,27 @@ def over_batches(
 ) -> R:
     """Call `each` on every batch in eval mode, within `around(loop)`, and return `result(interrupted)`.
 
-    Ctrl-C or a scheduler's signal returns what had finished. Any error carries that as `partial_report`.
-    `result` gives None only if nothing had finished.
+    Whatever stops the run, be it an error, Ctrl-C or a scheduler's signal, is raised with what had finished as its
+    `partial_report`. `result` gives None only if nothing had finished.
     """
     is_done = False
-    kept: list[R | None] = [None]
+    kept: R | None = None
 
     def loop() -> None:
         for batch in batches:
             each(batch)
 
     @shielded
-    def salvage() -> None:
-        kept[0] = result(not is_done)
+    def salvage(error: BaseException) -> None:
+        nonlocal kept
+        if is_done and isinstance(error, Exception):
+            # Making the result is what failed.
+            kept = getattr(error, "partial_report", None)
+            return
+        with suppress(Exception):
+            kept = result(not is_done)
 
-    with Guarded(stopping_like_ctrl_c):
+    with Guarded(signals=ENDING_SIGNALS):
         try:
             with inference(host):
                 around(loop)
@@ -45,22 +50,18 @@ def over_batches(
             whole = result(False)
             assert whole is not None
             return whole
-        except KeyboardInterrupt:
-            # A launcher passes on a second signal just after the first.
-            with suppress(KeyboardInterrupt):
-                salvage()
-            if kept[0] is None:
-                raise
-            warn(
-                "Interrupted, but every input had finished, so the result is whole."
-                if is_done
-                else "Interrupted: the result covers the inputs that had finished."
-            )
-            return kept[0]
         except BaseException as error:
-            if not is_done:
-                with suppress(Exception, KeyboardInterrupt):
-                    salvage()
-            if not is_done or getattr(error, "partial_report", None) is None:
-                vars(error)["partial_report"] = kept[0]
+            try:
+                salvage(error)
+            except (KeyboardInterrupt, SystemExit) as later:
+                # A launcher passes on a second signal just after the first.
+                _carry(later, kept)
+                raise
+            _carry(error, kept)
             raise
+
+
+def _carry(error: BaseException, kept: object) -> None:
+    vars(error)["partial_report"] = kept
+    if kept is not None and isinstance(error, KeyboardInterrupt):
+        error.add_note("What had finished is this exception's partial_report: sys.last_value.partial_report.")

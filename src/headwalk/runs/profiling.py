@@ -39,8 +39,8 @@ def profile(
 ) -> Report:
     """Run the model over `inputs`, in eval mode and no further than the last chosen layer.
 
-    Ctrl-C or SIGTERM returns the finished batches' report, with a warning and `protocol["interrupted"]` set.
-    Any error carries that report as `partial_report`.
+    An error, Ctrl-C's `KeyboardInterrupt` or SIGTERM's `SystemExit` carries the finished batches' report as
+    `partial_report`.
 
     Args:
         model: A loaded model, a pipeline, a `SentenceTransformer`, a Hugging Face name or a folder.
@@ -60,7 +60,7 @@ def profile(
         distributed: Split the inputs among the processes of torchrun or accelerate launch. Each must make
             the same call with the same inputs, and each gets the whole report.
         checkpoint: A file in which to keep the run's progress, every `checkpoint_seconds` and at the end.
-            If it exists, the run resumes from it.
+            If it exists, the run resumes from it. A second run that names it meanwhile is refused.
     """
     host = open_host(model, every_tower=True)
     probe = Probe(host, stats, layers, per_input, backend, max_rows, examples)

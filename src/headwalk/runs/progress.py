@@ -4,6 +4,7 @@ import json
 import re
 from collections import Counter
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any
 
 import safetensors.torch
@@ -55,6 +56,8 @@ class Progress:
     witness: Witness | None = None
     # As `Batcher.sizes`.
     sizes: tuple[tuple[int, int | None], ...] = ()
+    # As `Batcher.started`.
+    started: datetime | None = None
 
     def to_bytes(self) -> bytes:
         totals = self.totals
@@ -71,6 +74,7 @@ class Progress:
             "columns": totals.columns,
             "lengths": totals.lengths,
             "examples": totals.examples and totals.examples.to_json(),
+            "started": self.started and self.started.isoformat(),
             "facts": sorted(totals.facts),
             "skipped": [[*place, reason] for place, reason in self.skipped.items()],
             **{
@@ -117,7 +121,12 @@ class Progress:
                 witness = Witness(batch, length, machine, sums)
             rest = fields["batches"], fields["checksum"], fields["run"], fields.get("contents"), witness
             return cls(
-                totals, skipped, tuple(fields["notes"]), *rest, tuple(map(tuple, fields.get("sizes", ())))
+                totals,
+                skipped,
+                tuple(fields["notes"]),
+                *rest,
+                tuple(map(tuple, fields.get("sizes", ()))),
+                datetime.fromisoformat(fields["started"]) if fields.get("started") else None,
             )
         except (safetensors.SafetensorError, LookupError, TypeError, ValueError, RuntimeError) as error:
             raise FileError(

@@ -1,14 +1,14 @@
 """One process's share of a `profile` run, its checkpoints, and the merging of all the shares."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import reduce
 from itertools import islice
 from operator import add
 from typing import Any
 
-from headwalk.errors import HeadwalkError, InputError
+from headwalk.errors import FileError, HeadwalkError, InputError
 from headwalk.hooks import ForwardStopped
 from headwalk.hosts.base import weights_checksum
 from headwalk.inputs.batches import Batch, Batcher
@@ -18,6 +18,7 @@ from headwalk.report import Report
 from headwalk.runs.checkpoints import Checkpoint
 from headwalk.runs.distributed import Group
 from headwalk.runs.identity import model_settings, users_hooks
+from headwalk.runs.locks import reserved
 from headwalk.runs.progress import Progress
 from headwalk.runs.totals import Totals
 from headwalk.runs.watching import Probe
@@ -73,10 +74,18 @@ class Shard:
 
     def run(self, batches: Iterator[Batch], batcher: Batcher, loop: Callable[[], None]) -> None:
         stop: BaseException | None = None
-        with self._group.connected() as exchange:
+        with self._group.connected() as exchange, ExitStack() as locks:
             try:
+                saved = None
+                try:
+                    if self._checkpoint is not None:
+                        locks.enter_context(reserved(self._checkpoint.path))
+                        saved = self._checkpoint.read(self.progress.run)
+                finally:
+                    # A chat template may print the time, so every part of a run takes it from when the run began.
+                    batcher.started = min(exchange((saved and saved.started) or batcher.started))
                 with self.probe:
-                    self._start(batches, batcher)
+                    self._start(saved, batches, batcher)
                     try:
                         loop()
                     finally:
@@ -88,13 +97,13 @@ class Shard:
         if stop is not None:
             raise stop
 
-    def _start(self, batches: Iterator[Batch], batcher: Batcher) -> None:
+    def _start(self, saved: Progress | None, batches: Iterator[Batch], batcher: Batcher) -> None:
         """A resumed run may go on at another batch size."""
-        if self._checkpoint is not None and (saved := self._checkpoint.read(self.progress.run)) is not None:
+        if self._checkpoint is not None and saved is not None:
             if saved.sizes and self._group.size == 1:
                 batcher.sizes = [*saved.sizes, (saved.batches, batcher.sizes[0][1])]
             self._resume(saved, batches, self._checkpoint)
-        self.progress = replace(self.progress, sizes=tuple(batcher.sizes))
+        self.progress = replace(self.progress, sizes=tuple(batcher.sizes), started=batcher.started)
 
     def add(self, batch: Batch) -> None:
         if self._group.owns(self.progress.batches):
@@ -117,9 +126,19 @@ class Shard:
 
     @shielded
     def _save(self) -> None:
-        if self._checkpoint is not None and self.progress.batches:
-            run = {**self.progress.run, _STATISTICS_SETTINGS: self.probe._settings.current()}
+        if self._checkpoint is None or not self.progress.batches:
+            return
+        run = {**self.progress.run, _STATISTICS_SETTINGS: self.probe._settings.current()}
+        try:
             self._checkpoint.write(replace(self.progress, run=run))
+        except FileError as error:
+            # The note is saved with the result, so it names no folder.
+            reason = getattr(error.__cause__, "strerror", None) or "Not a writable file"
+            self._meter.note(
+                f"The checkpoint {self._checkpoint.path.name} could not be written ({reason}). The run goes on, "
+                "and tries again at each interval."
+            )
+            self.progress = replace(self.progress, notes=tuple(self._meter.notes))
 
     def _resume(self, saved: Progress, batches: Iterator[Batch], checkpoint: Checkpoint) -> None:
         seen, witnessed = Progress(), None
@@ -179,15 +198,25 @@ class Shard:
         """Take in every process's totals. Returns what ended the run early, here or elsewhere."""
         if self._group.size == 1:
             return stop
-        failure = "" if isinstance(stop, KeyboardInterrupt) else f"{type(stop).__name__}: {stop}"
-        reason = None if stop is None else failure
-        contents, reasons = zip(*exchange((self.progress.to_bytes(), reason)), strict=True)
+        # What the others are to raise. An error goes as text, since it may not survive pickling.
+        reason: BaseException | None = None
+        if isinstance(stop, KeyboardInterrupt):
+            reason = KeyboardInterrupt()
+        elif isinstance(stop, SystemExit):
+            reason = SystemExit(stop.code)
+        elif stop is not None:
+            reason = HeadwalkError(f"Process {self._group.rank} stopped. {type(stop).__name__}: {stop}")
+        try:
+            contents, reasons = zip(*exchange((self.progress.to_bytes(), reason)), strict=True)
+        except HeadwalkError as lost:
+            return stop or lost
+        stop = stop or next(filter(None, reasons), None)
         parts = [Progress.from_bytes(content, "A process's result") for content in contents]
         self.progress = Progress()
         if name := next(filter(None, (part.difference(parts[0].run) for part in parts)), None):
-            return InputError(f"The processes differ in their {name}. Each must make the same call.")
+            return stop or InputError(f"The processes differ in their {name}. Each must make the same call.")
         inputs = {(part.batches, part.checksum, part.contents) for part in parts}
-        if len(inputs) > 1 and all(reason is None for reason in reasons):
+        if len(inputs) > 1 and stop is None:
             return InputError(
                 "The processes were given different inputs. Give each of them all the inputs, in the same order, "
                 "with no DistributedSampler or shuffling; headwalk splits them."
@@ -195,5 +224,4 @@ class Shard:
         skipped = {place: why for part in parts for place, why in part.skipped.items()}
         notes = tuple(dict.fromkeys(note for part in parts for note in part.notes))
         self.progress = Progress(reduce(add, (part.totals for part in parts)), skipped, notes)
-        failed = [HeadwalkError(f"Process {n} stopped. {why}") for n, why in enumerate(reasons) if why]
-        return stop or next(iter(failed), KeyboardInterrupt() if "" in reasons else None)
+        return stop
