@@ -13,7 +13,7 @@ import typer
 
 from headwalk.cli import options as opt
 from headwalk.cli.outputs import claimed, require_distinct
-from headwalk.errors import InputError, warn
+from headwalk.errors import InputError, noting, warn
 from headwalk.hosts import find_host
 from headwalk.hosts.huggingface.loading import load_model
 from headwalk.hosts.processors import Processor
@@ -110,29 +110,35 @@ class Job:
 
     def run(self, name: str, measure: Callable[..., Result], needs_head: bool = False) -> None:
         """Call `measure(model, inputs, **options)`, and deliver what it gives, whole or in part."""
-        (model, inputs, cutting), layers = self.prepare(name, None, needs_head), opt.parse_layers(self.layers)
-        if layers is None and (host := find_host(model)).has_decoder:
-            warn("The inputs hold nothing for the decoder, so only the encoder is measured.")
-            layers = host.text_layers
-        options = {
-            "layers": layers,
-            "batch_size": self.batch_size,
-            "max_length": self.max_length,
-            "progress": not self.quiet,
-        }
-        try:
-            result = measure(model, inputs, bos=None if cutting else self.bos, **options)
-        except BaseException as error:
-            if (finished := getattr(error, "partial_report", None)) is not None:
-                self._deliver(finished, cutting)
-            raise
-        self._deliver(result, cutting)
+        # Reading the file and loading the model come before `measure`, which keeps only its own warnings.
+        notes: list[str] = []
+        with noting(notes.append):
+            model, inputs, cutting = self.prepare(name, None, needs_head)
+            layers = opt.parse_layers(self.layers)
+            if layers is None and (host := find_host(model)).has_decoder:
+                warn("The inputs hold nothing for the decoder, so only the encoder is measured.")
+                layers = host.text_layers
+            options = {
+                "layers": layers,
+                "batch_size": self.batch_size,
+                "max_length": self.max_length,
+                "progress": not self.quiet,
+            }
+            try:
+                result = measure(model, inputs, bos=None if cutting else self.bos, **options)
+            except BaseException as error:
+                if (finished := getattr(error, "partial_report", None)) is not None:
+                    self._deliver(finished, cutting, tuple(notes))
+                raise
+        self._deliver(result, cutting, notes)
 
     @shielded
-    def _deliver(self, result: Result, cutting: dict[str, Any]) -> None:
+    def _deliver(self, result: Result, cutting: dict[str, Any], notes: Iterable[str]) -> None:
         if Group.launched().rank:
             return
         result.data.attrs.update(cutting)
+        for note in notes:
+            result._keep_note(note)
         # Each of these is tried, whatever becomes of the ones before.
         with ExitStack() as outputs:
             outputs.callback(typer.echo, result)

@@ -15,7 +15,7 @@ from headwalk.record import Tokens
 from headwalk.report.examples import Examples
 from headwalk.runs.examples import BatchExamples, BestTokens
 from headwalk.runs.finishing import layer_values
-from headwalk.runs.totals import Totals, check_keys
+from headwalk.runs.totals import Totals, check_keys, input_facts
 from headwalk.stats import Statistic
 from headwalk.stats.measurement import LATEST, SAMPLED_EDGES, SAMPLED_ROWS, Fact
 from headwalk.stats.sampling import Repeats
@@ -74,6 +74,8 @@ class Books:
         sums = {at: add_sums(batch.sums[at], new) if at in batch.sums else new for at, new in sums.items()}
         lengths = batch.lengths + tokens.counted.sum(-1)
         facts = {fact for fact in batch.facts if not fact.kind.startswith(LATEST)} | facts
+        if batch.holds_inputs:
+            facts |= input_facts(tokens)
         for at, new in best.items():
             batch.best[at] = batch.best[at].then(new, self._examples or 0) if at in batch.best else new
         batch.sums, batch.lengths, batch.slots, batch.facts = sums, lengths, tokens.slots, facts

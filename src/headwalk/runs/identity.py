@@ -1,5 +1,6 @@
 """What makes a run the same run, so that resuming and merging can notice another."""
 
+import os
 from collections.abc import Sequence
 from numbers import Number
 from typing import Any
@@ -16,7 +17,12 @@ from headwalk.stats import Statistic
 
 def model_settings(host: Host) -> dict[str, str]:
     settings = {**host.settings(), "adapters": adapter_states(host.module)}
-    return {name: fingerprint(value) for name, value in settings.items()}
+    # Where the model lies changes nothing that it computes, and a path often names the user.
+    return {
+        name: fingerprint(value)
+        for name, value in settings.items()
+        if not (isinstance(value, str | os.PathLike) and os.path.isabs(value))
+    }
 
 
 def _described(hook: Any) -> str:

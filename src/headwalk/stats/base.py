@@ -167,10 +167,6 @@ class Statistic:
         return {key: value / _along_batch(sums[_ROWS], value) for key, value in sums.items() if key != _ROWS}
 
 
-class Defaults(tuple[Statistic, ...]):
-    """The default statistics, with any settings. One that does not apply to a layer is skipped, not refused."""
-
-
 def _along_batch(per_input: Tensor, like: Tensor) -> Tensor:
     return per_input.view(-1, *[1] * (like.ndim - 1))
 
