@@ -6,6 +6,7 @@ import reference
 import torch
 from media import pictures, pixels, saved_vit
 from models import TEMPLATE, tiny, tiny_tokenizer, token_lists, words
+from PIL import Image
 
 import headwalk as hw
 from headwalk.cli import job
@@ -250,10 +251,15 @@ def test_a_folder_of_images(headwalk, tmp_path):
     assert "1 input of 10 tokens" in headwalk("profile vit photos/a.PNG")[1]
     assert headwalk("compare vit vit photos --limit 2")[0] == headwalk("explore vit photos --index 2")[0] == 0
 
+    Image.new("I;16", (12, 12), 4000).save(tmp_path / "deep.png")
+    assert headwalk("profile vit deep.png --white-level 4095")[0] == 0
+
     (tmp_path / "empty").mkdir()
     (tmp_path / "cut.png").write_bytes((folder / "a.PNG").read_bytes()[:200])
     (tmp_path / "huge.pgm").write_bytes(b"P5 20000 20000 255\n")
     for command, message in [
+        ("vit deep.png", "--white-level"),
+        ("model texts.txt --white-level 4095", "is for images"),
         ("vit empty", "holds no images"),
         ("vit cut.png", "(cut.png) cannot be read as an image"),
         ("vit huge.pgm", "Scale it down"),

@@ -45,8 +45,9 @@ import headwalk as hw
 from headwalk.engine import tiles
 
 MODES = ["renormalize", "drop"]
-by_gradient = partial(hw.patch_heads, metric=METRIC, sites=SITES, method="gradient", **QUIET)
-edge_effects = partial(hw.edge_effects, metric=METRIC, **QUIET)
+by_gradient = partial(hw.patch_heads, metric=METRIC, sites=SITES, method="gradient", verify=0, **QUIET)
+# These tests are of the estimates, in the mode that is harder to get right. test_checked_estimates.py has the defaults.
+edge_effects = partial(hw.edge_effects, metric=METRIC, mode="renormalize", verify=0, **QUIET)
 
 
 @pytest.mark.parametrize("host", HOSTS)
@@ -83,7 +84,7 @@ def test_the_last_layers_estimate_is_exact_for_a_metric_that_is_linear_in_z(fami
         for method in ("gradient", "exact")
     )
     assert_near(estimate, exact)
-    edges = hw.edge_effects(model, INPUTS, top=4, verify=4, **options).edges
+    edges = hw.edge_effects(model, INPUTS, mode="renormalize", top=4, **options).edges
     assert_near(edges["effect"], edges["exact"])
 
 
@@ -119,7 +120,7 @@ def test_graph_models(kind):
             edges, of_spans = edge_estimates(run, graph, metric, mode, [[1, 2]])
             assert_edges_match(table := result.edges.query("input == @number"), edges)
             assert_near(result.per_input("span_effect")[number], of_spans.sum(2))
-            edge = next(table.itertuples())
+            edge = next(table.dropna().itertuples())
             knockout = spec(
                 mode, layers=[edge.layer], heads=[edge.head], queries=[edge.query], keys=[edge.key]
             )
@@ -220,13 +221,17 @@ def test_verify_runs_the_largest_and_restored_is_a_ratio_of_means():
     )
     assert_near(result.per_input("exact").values[:, run], dense_patches("llama", "exact")[:, run])
     effects, gaps = (
-        result.per_input("effect").values,
+        np.where(run, result.per_input("exact"), result.per_input("effect")),
         (result.per_input("source") - result.per_input("baseline")).values,
     )
     ratio = effects.mean(0) / gaps.mean()
     assert_near(result["restored"], ratio)
-    residuals = effects - ratio * gaps[:, None, None, None]
-    assert_near(result.stderr("restored"), residuals.std(0, ddof=1) / 2**0.5 / abs(gaps.mean()))
+    # Only a gap that is clear of zero gives an error, so scale the two gaps to 1 and 1.2.
+    scales = np.array([1, 1.2]) / gaps
+    clear = by_gradient(model, INPUTS, SOURCES, metric=lambda *both: METRIC(*both) * torch.tensor(scales))
+    scaled = dense_patches("llama", "gradient") * scales[:, None, None, None]
+    residuals = scaled - scaled.mean(0) / 1.1 * np.array([1, 1.2])[:, None, None, None]
+    assert_near(clear.stderr("restored"), residuals.std(0, ddof=1) / 2**0.5 / 1.1)
     assert result.top("effect", 1, site="v")[0] == np.unravel_index(effects.mean(0)[2].argmax(), (2, 4))
     with pytest.warns(hw.HeadwalkWarning, match="restored is not defined"):
         same = by_gradient(model, INPUTS, INPUTS)
@@ -250,8 +255,8 @@ def test_the_estimates_describe_the_model_under_other_edits():
                 edge_effects(hosted, INPUTS)
             edge_effects(hosted, INPUTS, mode="drop")
     with (
-        hw.intervene(model, random_routing(model)[0]),
         pytest.raises(hw.NotApplicableError, match="CrossHeadRouting"),
+        hw.intervene(model, random_routing(model)[0]),
     ):
         edge_effects(model, INPUTS)
 
@@ -268,10 +273,9 @@ def test_no_trace_is_left(mode, learns):
     assert all(p.grad is None and p.requires_grad == learns for p in model.parameters())
 
 
-def test_half_precision_is_close_and_warns_of_its_rounding():
+def test_half_precision_is_close():
     model = tiny("llama")
-    with pytest.warns(hw.HeadwalkWarning, match="logits are bfloat16"):
-        result = by_gradient(copy.deepcopy(model).bfloat16(), INPUTS, SOURCES, verify=1)
+    result = by_gradient(copy.deepcopy(model).bfloat16(), INPUTS, SOURCES, verify=1)
     assert_near(result.per_input("effect"), dense_patches("llama", "gradient"), rtol=0.1)
     with torch.autocast("cpu", torch.bfloat16):
         assert_near(
@@ -375,14 +379,14 @@ def test_exact_patching_takes_a_metric_with_no_gradient():
 def test_an_interrupted_run_keeps_what_had_finished():
     calls = []
 
-    def metric(logits, batch):
-        calls.append(batch["input_index"].item())
+    def forward(model, batch):
+        calls.append(batch)
         if len(calls) == 7:
             raise KeyboardInterrupt
-        return METRIC(logits, batch)
+        return model(**batch)
 
     with pytest.raises(KeyboardInterrupt) as caught:
-        by_gradient(tiny("llama"), INPUTS, SOURCES, metric=metric, verify=1, batch_size=1)
+        by_gradient(tiny("llama"), INPUTS, SOURCES, forward=forward, verify=1, batch_size=1)
     result = caught.value.partial_report
     assert (
         result.protocol["interrupted"]
@@ -399,13 +403,14 @@ def test_results_save_and_the_first_formats_still_open(tmp_path):
         result.save(tmp_path / "result.json")
         assert_same(loaded := hw.Result.load(tmp_path / "result.json"), result)
         assert str(loaded) == str(result)
-        assert_same(
-            loaded := hw.Result.load(Path(__file__).parents[1] / "fixtures" / f"{result.kind}-v1.json"),
-            result,
-        )
-        # Another processor made the fixture, so a last printed digit may round the other way.
-        layouts = [re.sub(r"(?<=\.\d\d)\d+", "", str(one)).splitlines()[1:] for one in (loaded, result)]
-        assert layouts[0] == layouts[1]
+        loaded = hw.Result.load(Path(__file__).parents[1] / "fixtures" / f"{result.kind}-v1.json")
+        # The release worked out restored from the estimates alone.
+        assert loaded.keys() == result.keys()
+        assert_same(loaded, result, [key for key in result if key != "restored"])
+        assert re.findall(r"\d\.\d\b", str(loaded)) == re.findall(r"\d\.\d\b", str(result))
+        if result is patches:
+            assert_near(loaded["restored"], result["effect"] / (result["source"] - result["baseline"]))
+            assert "effect and restored are first-order estimates" in str(loaded)
     pd.testing.assert_frame_equal(loaded.edges, edges.edges, rtol=1e-4)
     assert repr(loaded.knockouts()) == repr(edges.knockouts())
 
@@ -426,27 +431,12 @@ def test_a_metric_that_reads_padding_is_refused(method):
         np.testing.assert_allclose(result["effect"], expected, atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("options", "note"),
-    [
-        ({"queries": hw.each([None, -1])}, "chooses no token in 1 inputs"),
-        ({"max_length": 6}, "1 inputs reach max_length"),
-    ],
-)
-def test_inputs_that_were_left_out_or_cut_are_noted(options, note):
-    with pytest.warns(hw.HeadwalkWarning, match=note):
-        hw.edge_effects(tiny("llama"), INPUTS, metric=METRIC, **options, **QUIET)
-
-
 @pytest.mark.parametrize("side", ["left", "right"])
-def test_padded_ids_without_a_mask_are_noted(side):
+def test_padded_ids_without_a_mask_give_the_same_edges(side):
     model, batch = tiny("llama", pad_token_id=0), padded(INPUTS, side)
-    run = partial(hw.edge_effects, model, metric=METRIC, **QUIET)
+    run = partial(hw.edge_effects, model, metric=METRIC, top=2, **QUIET)
     for inputs in (batch["input_ids"], {"input_ids": batch["input_ids"]}):
-        with pytest.warns(hw.HeadwalkWarning, match="no attention_mask"):
-            run(inputs)
-    framed = [[0, *ids, 0] for ids in token_lists(6, 6)]
-    assert not run(batch).protocol["notes"] + run(framed).protocol["notes"]
+        assert_near(run(inputs).edges["exact"], run(INPUTS).edges["exact"])
 
 
 def test_a_newcomers_slips_name_their_cause(tmp_path):

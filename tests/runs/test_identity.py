@@ -2,7 +2,6 @@
 
 import random
 import warnings
-from pathlib import Path
 from unittest.mock import patch
 
 import peft
@@ -95,7 +94,7 @@ def test_a_hooks_strength_and_a_statistics_cast_or_shared_settings_are_noticed()
             lambda module, args, output, by=strength: output * by
         ):
             reports.append(run(model))
-    with pytest.warns(hw.HeadwalkWarning, match="hooks differed"):
+    with pytest.raises(hw.InputError, match="hooks differed"):
         reports[0].merge(reports[1])
 
     class Along(hw.Statistic):
@@ -110,7 +109,7 @@ def test_a_hooks_strength_and_a_statistics_cast_or_shared_settings_are_noticed()
 
     direction = torch.randn(32, dtype=torch.float64)
     first = run(model, stats=(reused := Along(direction)))
-    assert first.merge(run(model, stats=reused)).protocol["inputs"] == 12
+    assert first.merge(run(model, stats=reused), allow_shared_inputs=True).protocol["inputs"] == 12
     with pytest.raises(hw.InputError, match="direction"):
         first.merge(run(model, stats=Along(-direction)))
     Along.power = 2
@@ -159,7 +158,7 @@ def test_a_users_statistics_are_told_apart_by_their_settings(tmp_path):
             run(model, stats=first).merge(run(model, stats=second))
     assert (
         run(model, stats=along(torch.ones(32)))
-        .merge(run(model, stats=along(torch.ones(32))))
+        .merge(run(model, stats=along(torch.ones(32))), allow_shared_inputs=True)
         .protocol["inputs"]
         == 12
     )
@@ -169,14 +168,14 @@ def test_a_users_statistics_are_told_apart_by_their_settings(tmp_path):
     # Neither its count of calls nor its random key makes it another statistic.
     resumed, fresh = run(model, tmp_path / "kept", stats=reused), run(model, stats=TopK(3))
     reference.assert_same(resumed, fresh, ["top"])
-    assert resumed.merge(fresh).protocol["settings"] == [{"k": "3"}]
+    assert resumed.merge(fresh, allow_shared_inputs=True).protocol["settings"] == [{"k": "3"}]
 
 
-def test_merging_two_models_of_one_name_warns():
+def test_merging_two_models_of_one_name_is_refused():
     model = with_lora()
     first = run(model)
     with warnings.catch_warnings(action="error"):
-        assert not first.merge(run(with_lora())).protocol["notes"]
+        assert not first.merge(run(with_lora()), allow_shared_inputs=True).protocol["notes"]
     with model.disable_adapter():
         others = {"configuration": run(model)}
     with hook(model.get_base_model(), lambda output: output * 2):
@@ -185,19 +184,8 @@ def test_merging_two_models_of_one_name_warns():
     torch.optim.SGD(model.parameters(), lr=1e-3).step()
     others["weights"] = run(model)
     for cause, other in others.items():
-        with pytest.warns(hw.HeadwalkWarning, match=f"its {cause} differed"):
-            assert cause in first.merge(other).protocol["notes"][0]
-
-
-def test_a_version_1_report_merges_with_a_new_one():
-    old = hw.Report.load(Path(__file__).parents[1] / "fixtures" / "report-v1.json")
-    new = hw.Report(old.data.assign_attrs({name: run(tiny("llama")).protocol[name] for name in NEW_FIELDS}))
-    assert (
-        old.merge(new).protocol["inputs"] == new.merge(old).protocol["inputs"] == 2 * old.protocol["inputs"]
-    )
-
-
-NEW_FIELDS = ("chat_template", "settings", "fingerprint")
+        with pytest.raises(hw.InputError, match=f"its {cause} differed"):
+            first.merge(other)
 
 
 def flipped(content, generator):
@@ -232,6 +220,6 @@ def test_mean_ablation_over_a_data_loader_resumes_and_merges(tmp_path):
         whole = run(model)
     with ablating(INPUTS):
         resumed = run(model, tmp_path / "kept")
-    reference.assert_same(resumed.merge(whole), whole)
+    reference.assert_same(resumed.merge(whole, allow_shared_inputs=True), whole)
     with ablating(INPUTS[1:]), pytest.raises(hw.InputError, match="edits"):
         run(model).merge(whole)

@@ -58,6 +58,8 @@ def profile(
     model: opt.Model,
     job: Job,
     stats: opt.Stats = None,
+    basis: opt.BasisOption = None,
+    threshold: opt.Threshold = None,
     spans: opt.Spans = None,
     queries: opt.Queries = None,
     per_input: opt.PerInput = False,
@@ -73,7 +75,7 @@ def profile(
     checkpoint = None if job.out is None else job.out.parent / f"{job.out.name}.checkpoint"
     require_distinct(job.file, job.html, checkpoint)
     options: dict[str, Any] = {
-        "stats": opt.parse_stats(stats, spans, queries),
+        "stats": opt.parse_stats(stats, spans, queries, opt.given(basis=basis, threshold=threshold)),
         "per_input": per_input,
         "backend": backend.value,
         "max_rows": max_rows,
@@ -98,9 +100,10 @@ def profile(
 
 @app.command()
 @with_job()
-def compare(model: opt.Model, other: opt.Other, job: Job) -> None:
+def compare(model: opt.Model, other: opt.Other, job: Job, basis: opt.BasisOption = None) -> None:
     """Print how far two models' walks and transports are apart in each layer, the largest first."""
-    job.run(model, lambda first, inputs, **options: hw.compare(first, job.load(other), inputs, **options))
+    measure = partial(hw.compare, **opt.given(basis=basis))
+    job.run(model, lambda first, inputs, **options: measure(first, job.load(other), inputs, **options))
 
 
 @app.command()
@@ -110,6 +113,8 @@ def sweep(
     job: Job,
     lengths: opt.Lengths = "16,32",
     stats: opt.Stats = None,
+    basis: opt.BasisOption = None,
+    threshold: opt.Threshold = None,
     spans: opt.Spans = None,
     queries: opt.Queries = None,
     per_input: opt.PerInput = False,
@@ -118,7 +123,7 @@ def sweep(
     measure = partial(
         hw.length_sweep,
         lengths=opt.parse_lengths(lengths),
-        stats=opt.parse_stats(stats, spans, queries),
+        stats=opt.parse_stats(stats, spans, queries, opt.given(basis=basis, threshold=threshold)),
         per_input=per_input,
     )
     job.run(model, lambda loaded, inputs, max_length, **options: measure(loaded, inputs, **options))
@@ -134,21 +139,23 @@ def ablate(
     target: opt.Target = _ABLATE["target"],
     controls: opt.Controls = _ABLATE["controls"],
     only: opt.OnlyOption = None,
+    threshold: opt.Threshold = None,
     seed: opt.Seed = _ABLATE["seed"],
 ) -> None:
-    """Print how the loss changes when the sink is ablated, beside a random token."""
-    modes = (mode or _ABLATE["modes"]).split(",")
+    """Print how the loss changes when the sink is ablated, beside a control token."""
     aim = opt.position_or_text(target)
     parse_target(aim)
     others = parse_controls(name.strip().lower() for name in controls.split(","))
     if "degree" in others:
         raise InputError("The control 'degree' needs graphs, which only hw.sink_ablation takes.")
-    options: dict[str, Any] = {"target": aim, "controls": others, "only": only and only.value, "seed": seed}
-    job.run(model, partial(hw.sink_ablation, by=by and by.value, modes=modes, **options), needs_head=True)
+    options = opt.given(by=by, modes=mode, only=only, threshold=threshold)
+    job.run(
+        model, partial(hw.sink_ablation, target=aim, controls=others, seed=seed, **options), needs_head=True
+    )
 
 
 @app.command()
-@with_job("file", "column", "window", "max_length")
+@with_job("file", "column", "white_level", "window", "max_length")
 def patch(
     model: opt.Model,
     pairs: opt.Pairs,

@@ -44,7 +44,9 @@ def _read_ahead(inputs: Iterator[Any]) -> Iterable[Any]:
     start, size = [], 0
     for value in inputs:
         start.append(value)
-        if (size := size + len(value if isinstance(value, str | list) else str(value)) + 16) > _READ_AHEAD:
+        content = value.get("input_ids", value) if isinstance(value, dict) else value
+        size += len(content if isinstance(content, str | list) else str(content)) + 16
+        if size > _READ_AHEAD:
             return chain(start, inputs)
     return start
 
@@ -71,6 +73,7 @@ class Job:
     column: opt.Column = None
     encoding: opt.Encoding = None
     quotes: opt.Quotes = None
+    white_level: opt.WhiteLevel = None
     max_length: opt.MaxLength = None
     window: opt.Window = None
     limit: opt.Limit = None
@@ -95,6 +98,10 @@ class Job:
         is_images = isinstance(next(filter(None, peeked)), Path)
         # Or it would keep every input.
         del peeked
+        if self.white_level is not None:
+            if not is_images:
+                raise InputError("--white-level is for images, but these are texts.")
+            inputs = ({"image": path, "white_level": self.white_level} for path in inputs)
         inputs = _read_ahead(inputs)
         if is_images and self.window is not None:
             raise InputError("--window cuts plain text, but these are images.")
@@ -106,7 +113,9 @@ class Job:
             return model, inputs, {}
         encoder = Batcher(find_host(model), [], bos=self.bos).encoder
         windows = islice(encoder.windows(map(_plain_text, filter(None, inputs)), self.window), self.limit)
-        return model, _read_ahead(windows), {"bos": encoder.adds_bos, "window": self.window}
+        # The mask says that an EOS token at either end of a window is text, not padding.
+        rows = ({"input_ids": ids, "attention_mask": [1] * len(ids)} for ids in windows)
+        return model, _read_ahead(rows), {"bos": encoder.adds_bos, "window": self.window}
 
     def run(self, name: str, measure: Callable[..., Result], needs_head: bool = False) -> None:
         """Call `measure(model, inputs, **options)`, and deliver what it gives, whole or in part."""

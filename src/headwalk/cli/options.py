@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,6 +12,7 @@ import typer
 from headwalk.errors import InputError
 from headwalk.record import Selection
 from headwalk.record.selectors import matching
+from headwalk.runs.watching import DEFAULT_STATISTICS, Defaults
 from headwalk.stats import BY_COMMAND_NAME, Statistic
 from headwalk.stats.spans import AttentionTo
 
@@ -35,6 +36,11 @@ class Backend(StrEnum):
     auto = "auto"
     torch = "torch"
     triton = "triton"
+
+
+class Basis(StrEnum):
+    residual = "residual"
+    stored = "stored"
 
 
 class By(StrEnum):
@@ -100,7 +106,9 @@ ByOption = Annotated[
 ModeOption = Annotated[
     Mode | None, _option("Zero the token's attention, or mask it. Default: each in turn.", None, "--mode")
 ]
-Target = Annotated[str, _option("mean_sink, sink, first or a position.", show_default=True)]
+Target = Annotated[
+    str, _option("mean_sink, sink (each layer's own), first or a position.", show_default=True)
+]
 Controls = Annotated[
     str, _option("What to ablate for comparison: random, second_sink or both.", show_default=True)
 ]
@@ -136,6 +144,21 @@ Layers = Annotated[str | None, _option("Layers, such as 0,5-7. Default: all.")]
 Stats = Annotated[
     str | None, _option(f"Some of {', '.join(BY_COMMAND_NAME)}. Default: sinks,walk,transport,energy.")
 ]
+BasisOption = Annotated[
+    Basis | None,
+    _option(
+        "residual gives the same transports however the weights are stored. stored takes W_V and W_O as they are, "
+        "as the paper does. Default: residual.",
+        None,
+        "--basis",
+    ),
+]
+Threshold = Annotated[
+    float | None,
+    _option(
+        "The score that makes a token a sink. Default: over 0.3, and over 1.5 times uniform attention's."
+    ),
+]
 Spans = Annotated[
     list[str] | None,
     _option("Measure the attention on a text, as NAME=TEXT or just TEXT. May be repeated.", None, "--span"),
@@ -158,6 +181,10 @@ Quotes = Annotated[
     _option(
         "Whether quotes enclose CSV cells. Default: yes, where that is clear.", _INPUT, "--quotes/--no-quotes"
     ),
+]
+WhiteLevel = Annotated[
+    float | None,
+    _option("Which pixel value is white in images of more than 8 bits, such as 4095.", _INPUT, min=0),
 ]
 MaxLength = Annotated[int | None, _option("Cut each input to this many tokens.", _INPUT, min=1)]
 Window = Annotated[
@@ -221,8 +248,19 @@ def _attention_to(spans: list[str], queries: str | None) -> AttentionTo:
     return AttentionTo(texts, queries=parse_rows(queries))
 
 
-def parse_stats(text: str | None, spans: list[str] | None, queries: str | None) -> list[Statistic] | None:
-    """With spans and no --stats, only the spans are measured."""
+def given(**options: Any) -> dict[str, Any]:
+    """The options that were typed, so that the rest keep Python's defaults."""
+    return {
+        name: value.value if isinstance(value, StrEnum) else value
+        for name, value in options.items()
+        if value is not None
+    }
+
+
+def parse_stats(
+    text: str | None, spans: list[str] | None, queries: str | None, settings: dict[str, Any]
+) -> Sequence[Statistic]:
+    """With spans and no --stats, only the spans are measured. Each setting goes to the statistics that take it."""
     names = [] if text is None else list(dict.fromkeys(name.strip().lower() for name in text.split(",")))
     if not spans and (queries is not None or AttentionTo._command in names):
         raise InputError(
@@ -230,8 +268,19 @@ def parse_stats(text: str | None, spans: list[str] | None, queries: str | None) 
         )
     if unknown := [name for name in names if name not in BY_COMMAND_NAME]:
         raise InputError(f"--stats has no {unknown[0]!r}. Choose from {', '.join(BY_COMMAND_NAME)}.")
-    stats = [BY_COMMAND_NAME[name]() for name in names if name != AttentionTo._command]
-    return [*stats, _attention_to(spans, queries)] if spans else stats or None
+    are_defaults = not names and not spans
+    named = [BY_COMMAND_NAME[name] for name in names if name != AttentionTo._command]
+    stats: list[Statistic] = []
+    unused = set(settings)
+    for kind in DEFAULT_STATISTICS if are_defaults else named:
+        taken = settings.keys() & defaults(kind).keys()
+        stats.append(kind(**{name: settings[name] for name in taken}))
+        unused -= taken
+    if unused:
+        raise InputError(f"--{min(unused)} applies to none of the chosen statistics.")
+    if spans:
+        stats.append(_attention_to(spans, queries))
+    return Defaults(stats) if are_defaults else stats
 
 
 def parse_lengths(text: str) -> list[int]:

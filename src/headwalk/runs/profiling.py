@@ -51,7 +51,8 @@ def profile(
         tokenizer: Needed for strings, unless the model has or names one. For images or sound, it is a processor.
         batch_size: Inputs per forward call. `None` fills a budget of tokens.
         max_length: Cut each input to this many tokens.
-        bos: Whether strings start with the BOS token. `None` follows the host. Token ids are used as given.
+        bos: Whether each input starts with the BOS token. `None` follows the host for strings, and leaves token ids
+            as they are.
         per_input: Keep each input's values as well as their means.
         forward: `forward(model, batch)` runs a model with an unusual signature. It runs to its end.
         progress: Show a progress bar.
