@@ -12,7 +12,7 @@ import reference
 from models import TEMPLATE, tiny, tiny_tokenizer, token_lists, words
 
 import headwalk as hw
-from headwalk.inputs import batches
+from headwalk.inputs import processing
 
 MODEL, INPUTS = tiny("llama"), token_lists(12, 14, 11, 13)
 
@@ -70,7 +70,7 @@ def test_a_template_that_prints_the_date_resumes_after_midnight(tmp_path, monkey
     today = run(None, talks, tokenizer=tokenizer)
     with pytest.raises(KeyboardInterrupt):
         run(tmp_path / "kept", with_actions(talks, {2: ctrl_c}), tokenizer=tokenizer)
-    for module in (batches, sys.modules["transformers.utils.chat_template_utils"]):
+    for module in (processing, sys.modules["transformers.utils.chat_template_utils"]):
         monkeypatch.setattr(module, "datetime", Tomorrow)
     assert abs(run(None, talks, tokenizer=tokenizer)["entropy"] - today["entropy"]).max() > 1e-3
     reference.assert_same(run(tmp_path / "kept", talks, tokenizer=tokenizer), today)
@@ -95,13 +95,14 @@ load = job.load_model
 def rank(number, fault):
     sys.stderr = open(f"{fault}-{number}.txt", "w", buffering=1)
     dist.init_process_group("gloo", init_method=f"file://{os.getcwd()}/{fault}.store", rank=number, world_size=2)
-    calls = []
+    # In a list, since a hook's own numbers and strings would make it another run.
+    calls, case = [], [fault, number]
 
     def spoil(module, args):
         calls.append(1)
-        if len(calls) == 2 and (fault, number) == ("death", 1):
+        if len(calls) == 2 and case == ["death", 1]:
             os._exit(9)
-        if len(calls) == 2 and (fault, number) == ("save", 0):
+        if len(calls) == 2 and case == ["save", 0]:
             os.mkdir("save.json")
 
     def spoilt(*args):

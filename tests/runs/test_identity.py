@@ -154,7 +154,7 @@ def along(direction):
 def test_a_users_statistics_are_told_apart_by_their_settings(tmp_path):
     model, reused = tiny("llama"), TopK(3)
     for first, second in ((TopK(3), TopK(5)), (along(torch.ones(32)), along(torch.arange(32.0)))):
-        with pytest.raises(hw.InputError, match="statistics differ in"):
+        with pytest.raises(hw.InputError, match="differ in their statistics' settings"):
             run(model, stats=first).merge(run(model, stats=second))
     assert (
         run(model, stats=along(torch.ones(32)))

@@ -27,7 +27,7 @@ RUNS = {
     "norm_sweep": lambda inputs, **more: hw.norm_sweep(MODEL, inputs, factors=[2], **ONE_BY_ONE, **more),
     "compare": lambda inputs, **more: hw.compare(MODEL, hw.AblateSink(), inputs, **ONE_BY_ONE, **more),
     "length_sweep": lambda inputs, **more: hw.length_sweep(MODEL, inputs, lengths=[11], **ONE_BY_ONE, **more),
-    "sink_tokens": lambda inputs, **more: hw.sink_tokens(MODEL, inputs, **ONE_BY_ONE, **more),
+    "sink_tokens": lambda inputs, **more: hw.sink_tokens(MODEL, inputs, threshold=0.3, **ONE_BY_ONE, **more),
 }
 
 
