@@ -109,6 +109,19 @@ def test_a_metric_at_its_minimum_is_refused_at_any_scale(scale):
         assert "is largest in" in result.findings()[1]
 
 
+def test_a_metric_of_probabilities_is_given_only_probabilities():
+    def loss(probabilities, batch):
+        own = probabilities[:, 4]
+        return torch.nn.functional.binary_cross_entropy(own, torch.ones_like(own), reduction="none")[:, 7]
+
+    def forward(model, batch):
+        return model(**batch).logits.softmax(-1)
+
+    result = hw.edge_effects(MODEL, INPUTS, metric=loss, forward=forward, top=1, **QUIET)
+    expected = [-edited_run(MODEL, ids, [])[0][4].log_softmax(-1)[7].item() for ids in INPUTS]
+    assert_near(result.per_input("baseline"), expected)
+
+
 def test_half_precision_says_how_large_its_rounding_is():
     result = hw.edge_effects(copy.deepcopy(MODEL).bfloat16(), INPUTS, metric=METRIC, top=3, **QUIET)
     assert 0.01 < result.protocol["rounding"] < 0.3 and "rounding alone" in " ".join(result.findings())

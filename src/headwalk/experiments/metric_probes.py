@@ -1,11 +1,13 @@
 """Learns how far a metric can be trusted, by working it out again on slightly moved outputs of the model."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.linalg import vector_norm
 from torch.utils._pytree import tree_leaves, tree_map
 
 from headwalk.record import upload
@@ -32,11 +34,15 @@ def _moved(output: Any, step: Callable[[float, torch.dtype], float], seed: int) 
         if not _is_float(leaf):
             return leaf
         values = leaf.detach()
-        largest = float(values.nan_to_num(0, 0, 0).abs_().amax())
+        low, high = map(float, values.aminmax())
+        largest = max(-low, high)
+        if not math.isfinite(largest):
+            largest = float(values.nan_to_num(0, 0, 0).abs_().amax())
         noise = torch.randn(values.shape[-1:], generator=generator, device="cpu") * step(
             largest, values.dtype
         )
-        return values + upload(noise, values.device).to(values.dtype)
+        # Within the outputs' own range, so that a probability stays one.
+        return (values + upload(noise, values.device).to(values.dtype)).clamp_(low, high)
 
     return tree_map(move, output)
 
@@ -66,7 +72,9 @@ def gradient_vanishes(evaluate: Evaluate, output: Any) -> bool:
         if not leaves or not total.requires_grad:
             return 0.0
         gradients = torch.autograd.grad(total, leaves, allow_unused=True)
-        return max((float(part.abs().amax()) for part in gradients if part is not None), default=0.0)
+        return max(
+            (float(vector_norm(part, torch.inf)) for part in gradients if part is not None), default=0.0
+        )
 
     nearby = slope(lambda largest, dtype: max(_STEP * min(largest, 1), largest * torch.finfo(dtype).eps / 2))
     return nearby > _MOST_GROWTH * slope(lambda largest, dtype: 0.0)
