@@ -23,7 +23,7 @@ _NEGLIGIBLE = 0.01
 
 def rounding_of_mean(data: xr.Dataset) -> float:
     """The inputs' rounding errors are independent, so they partly cancel in a mean."""
-    return data.attrs.get("rounding", 0) / max(int(data["baseline" + COUNT]), 1) ** 0.5
+    return data.attrs["rounding"] / max(int(data["baseline" + COUNT]), 1) ** 0.5
 
 
 def _largest_heads(rows: pd.DataFrame, subject: str, rounding: float) -> list[str]:
@@ -109,7 +109,7 @@ def edge_findings(result: Result, edges: pd.DataFrame) -> list[str]:
     """`edges` has a column `change`, which is the exact effect wherever there is one."""
     if edges.empty:
         return ["No edge has an estimated effect on the metric."]
-    rounding, largest = result.data.attrs.get("rounding", 0), edges["change"].abs().max()
+    rounding, largest = result.data.attrs["rounding"], edges["change"].abs().max()
     is_exact = edges.reindex(columns=["exact"])["exact"].notna()
     if largest <= rounding:
         lines = ["No edge that was kept changes the metric by more than rounding does."]
