@@ -1,4 +1,4 @@
-"""Ablate the sink, and a random token, in GPT-2 and SmolLM2-135M on WikiText-2."""
+"""Ablate the sink, and the token beside it, in GPT-2 and SmolLM2-135M on WikiText-2."""
 
 from common import GPT2, SMOL, arguments, load, wikitext
 

@@ -20,6 +20,8 @@ CONTROLS = {
     "second_sink": "the second sink",
 }
 FACTORS = (0.5, 1, 2, 4, 8, 16, 32)
+# The paper's threshold, with no allowance for what uniform attention gives.
+PAPER = 0.3
 ABLATED_GRAPHS, SCALED_GRAPHS = 500, 200
 
 
@@ -48,7 +50,9 @@ def mean_error(model: Regressor, graphs: list[Data]) -> float:
 
 
 def sinks(model: Regressor, graphs: list[Data]) -> dict:
-    report = hw.profile(model, graphs, stats=[hw.Sinks(), hw.Bounds()], progress=False)
+    report = hw.profile(
+        model, graphs, stats=[hw.Sinks(threshold=PAPER), hw.Bounds(threshold=PAPER)], progress=False
+    )
     return {
         "sink rate, highest layer": report["sink_rate"].max().item(),
         "peak share, highest layer": report["peak_share"].max().item(),
@@ -62,7 +66,6 @@ def ablations(model: Regressor, graphs: list[Data]) -> dict:
         model,
         graphs,
         metric=error,
-        target="mean_sink",
         controls=tuple(CONTROLS),
         modes="drop",
         progress=False,
@@ -78,7 +81,7 @@ def norm_scaling(model: Regressor, graphs: list[Data]) -> dict:
     """In the 3rd, 5th and 8th of 10 layers, or as far through another depth. Each is read in that layer itself."""
     layers = sorted({ceil(tenths * len(model.blocks) / 10) - 1 for tenths in (3, 5, 8)})
     sweep = hw.norm_sweep(
-        model, graphs, factors=FACTORS, layers=layers, site="attention_input", progress=False
+        model, graphs, factors=FACTORS, layers=layers, site="attention_input", threshold=PAPER, progress=False
     )
     return {
         f"% of layer {layer}'s heads that sink on a node scaled by {factor}": 100

@@ -89,7 +89,9 @@ def dense_relation(conv, sending, receiving, edge_index, on_scores=None, on_patt
     output = z.flatten(1) + getattr(conv, "bias", 0)
     b_V = torch.zeros(HEADS, SIZE).double() if value.bias is None else split(value.bias)
     V, U = split(value.weight.T).transpose(0, 1), torch.eye(WIDTH).double().view(HEADS, SIZE, WIDTH)
-    record = DenseLayer(A, sending, V, U, b_V, output, receiving, is_cross=sending is not receiving)
+    record = DenseLayer(
+        A, sending, V, U, b_V, output, receiving, is_cross=sending is not receiving, mask=linked
+    )
     return output + (conv.lin_skip(receiving) if hasattr(conv, "lin_skip") else 0), record
 
 

@@ -104,7 +104,7 @@ def test_the_table_goes_by_node_type(by):
         for graph in GRAPHS
         for (kind, node), scores in dense_scores(graph).items()
     ]
-    assert_counts(hw.sink_tokens(NET, GRAPHS, by=by, batch_size=3, progress=False), nodes)
+    assert_counts(hw.sink_tokens(NET, GRAPHS, by=by, threshold=0.3, batch_size=3, progress=False), nodes)
 
 
 @pytest.mark.parametrize("by", ["degree", "year", lambda graph: graph["film"].genre])

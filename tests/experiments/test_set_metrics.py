@@ -164,11 +164,11 @@ def test_a_metric_of_scikit_learn_works_with_its_arguments_swapped():
     assert ablation(metric)["clean"] == pytest.approx(expected, rel=1e-5)
 
 
-def test_reading_a_texts_padding_is_noticed():
+def test_reading_a_texts_padding_is_refused():
     metric = hw.set_metric(
         "roc_auc", read=lambda logits, batch: (logits[:, -1, 0], batch["input_index"] % 2), resamples=2
     )
-    with pytest.warns(hw.HeadwalkWarning, match="reads the logits at input 1's padding"):
+    with pytest.raises(hw.InputError, match="reads the logits at input 1's padding"):
         hw.sink_ablation(tiny("gpt2"), token_lists(9, 5, 7, 8), metric=metric, modes="drop", progress=False)
 
 

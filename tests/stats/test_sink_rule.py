@@ -117,3 +117,20 @@ def test_a_number_is_used_as_given_and_the_rules_agree_from_18_tokens():
     assert long["first_token_sink_rate"].any()
     for key in ("first_token_sink_rate", "sink_rate"):
         np.testing.assert_array_equal(long.per_input(key), long.per_input(f"given_{key}"))
+
+
+@pytest.mark.parametrize("family", ["llama", "bert"])
+def test_a_sample_does_not_inflate_the_top_score_and_its_interval_covers(family):
+    model, inputs = tiny(family, max_position_embeddings=256), token_lists(*[256] * 32)
+    estimates, covered, within_error = [], [], []
+    for start in range(0, 32, 4):
+        exact, sampled = (
+            hw.profile(model, inputs[start : start + 4], stats=hw.Sinks(), max_rows=most, **QUIET)
+            for most in (None, 32)
+        )
+        truth, bounds = exact["sink_score"], sampled.interval("sink_score")
+        estimates.append(sampled["sink_score"].sum() / truth.sum())
+        covered.append((bounds.sel(bound="low") <= truth) & (truth <= bounds.sel(bound="high")))
+        within_error.append(abs(sampled["sink_score"] - truth) <= 2 * sampled.sampling_error("sink_score"))
+        assert (sampled["sink_score"] >= sampled["first_token_score"] - 1e-9).all()
+    assert 0.85 < np.mean(estimates) < 1.05 and np.mean(covered) > 0.9 and np.mean(within_error) > 0.9

@@ -127,10 +127,17 @@ class Sinks(StreamedStatistic):
             values["first_token_sink_rate"] = self._rate(first, first_chance, lambda passed: passed)
             if first_chance is not None:
                 values["first_token_chance"] = first_chance[:, 0]
-        values["sink_score"], top_keys = highest_of(scores, shifts)
-        if chance is not None:
-            values["sink_chance"] = chance.expand_as(scores).gather(-1, top_keys).mean(-1)
+        top, top_keys = highest_of(scores, shifts)
         peak, _ = highest_of(scores.mean(1), None if shifts is None else shifts.mean(2))
+        top_chance = None if chance is None else chance.expand_as(scores).gather(-1, top_keys).mean(-1)
+        if shifts is not None and "first" in sums:
+            # The first token is a candidate that the sample did not choose, so all of the sample may score it.
+            if top_chance is not None and first_chance is not None:
+                top_chance = torch.where(first > top, first_chance, top_chance)
+            top, peak = torch.maximum(top, first), torch.maximum(peak, first.mean(1))
+        values["sink_score"] = top
+        if top_chance is not None:
+            values["sink_chance"] = top_chance
         return values | {
             "sink_rate": self._rate(scores, chance, lambda passed: passed.mean(1).amax(-1)),
             "peak_share": sums["tokens"] * peak,

@@ -55,7 +55,7 @@ def test_statistics_match_batched_or_not(monkeypatch, kind):
     ):
         report = hw.profile(net, inputs, batch_size=size, per_input=True, progress=False)
         reference.assert_matches(report, expected, keys_of(kind))
-    assert set(report.keys()) == set(keys_of(kind)) and attachments(net) == before
+    assert set(report.keys()) == {*keys_of(kind), "sink_chance"} and attachments(net) == before
     with pytest.raises(KeyError, match="no first node"):
         report["first_token_score"]
 
@@ -249,7 +249,8 @@ def test_no_bound_is_below_the_true_score(kind, nodes, density, identical, seed)
     score = report.per_input("sink_score")
     for name in ("spread", "locality", "orbit"):
         assert (score <= report.per_input(f"{name}_bound") + 1e-5).all(), name
-    assert not (report.per_input("any_rules_out") * (score > 0.3 + 1e-5)).any()
+    is_sink = (score > 0.3 + 1e-5) & (score > 1.5 * report.per_input("sink_chance") + 1e-5)
+    assert not (report.per_input("any_rules_out") * is_sink).any()
     np.testing.assert_allclose(
         report.per_input("locality_bound")[1, 0],
         locality_by_definition(dense_run(net, graph)[1][0].A, shape),
@@ -337,8 +338,6 @@ def test_experiments_on_graphs_and_a_virtual_node():
     np.testing.assert_allclose(sweep.per_input("token_score")[:, 0, 0, 0], scaled, rtol=1e-4)
     with pytest.raises(hw.InputError, match="VirtualNode"):
         hw.sink_ablation(net, GRAPHS, metric=total, target="virtual", progress=False)
-    with pytest.raises(hw.InputError, match="no next token"):
-        hw.sink_ablation(net, GRAPHS, progress=False)
 
 
 def test_a_gps_layer_with_local_attention_has_two_sites_and_one_residual():

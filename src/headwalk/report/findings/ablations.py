@@ -38,7 +38,7 @@ def _target(protocol: dict[str, Any]) -> str:
     target, noun = protocol.get("target_rule", protocol["target"]), protocol["unit"]
     if target in _TARGETS:
         return _TARGETS[target].format(noun)
-    return f"the {noun}s that find_sinks found" if _is_found(protocol) else f"the target {target}"
+    return f"the {noun}s that find_sinks found" if _is_found(protocol) else f"what target={target} picks"
 
 
 def _metric(result: Result) -> str:

@@ -110,7 +110,7 @@ def _how_counted(report: Result, prefix: str, top: pd.DataFrame, threshold: floa
         return line
     line += " A head is counted if the whole interval of that score passes."
     if (rates := _rates(report, prefix, "first_token_sink_rate")) is not None and rates.mean() > 0:
-        line += f" Counted input by input, the first token passes in {float(rates.mean()):.1%} of the heads."
+        line += f" Judged input by input, the first token passes in {float(rates.mean()):.1%} of the heads on average."
     return line
 
 
