@@ -5,6 +5,7 @@ import json
 import lzma
 import tracemalloc
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -61,10 +62,97 @@ def test_layouts(tmp_path, name, content):
     assert read(tmp_path, name, content) == TEXTS
 
 
-def test_a_legacy_encoding_is_announced(tmp_path):
-    with pytest.warns(hw.HeadwalkWarning, match="Windows-1252"):
-        assert read(tmp_path, "a.csv", CSV.encode("cp1252")) == TEXTS
-    assert read(tmp_path, "a.txt", "Привет".encode("cp1251"), encoding="cp1251") == ["Привет"]
+@pytest.mark.parametrize(
+    "encoding, text",
+    [
+        ("cp1252", "Die Fähre legte früh ab, und die Köchin grüßte."),
+        ("mac_roman", "Die Fähre legte früh ab, und die Köchin grüßte."),
+        ("cp1250", "Żółta łódź wróciła późnym wieczorem."),
+        ("cp1251", "Паром ушёл на рассвете, пока повар спал."),
+        ("shift_jis", "フェリーは夜明けに出発しました。"),
+    ],
+)
+def test_a_legacy_encoding_is_read_and_named(tmp_path, encoding, text):
+    with pytest.warns(hw.HeadwalkWarning, match="is not UTF-8, so it was read as"):
+        assert read(tmp_path, "a.txt", text.encode(encoding)) == [text]
+    assert read(tmp_path, "a.txt", text.encode(encoding), encoding=encoding) == [text]
+
+
+def test_a_file_that_begins_in_ascii_is_utf_8(tmp_path):
+    start = "C+AGE-x and 1+AOk-\n" * 20_000
+    assert read(tmp_path, "a.txt", start + "Café")[-2:] == ["C+AGE-x and 1+AOk-", "Café"]
+    with pytest.raises(hw.FileError, match="line 20001: not valid UTF-8"):
+        read(tmp_path, "a.txt", (start + "Café").encode("cp1252"))
+    with pytest.raises(hw.FileError, match="line 2: not valid UTF-8"):
+        read(tmp_path, "a.txt", "é\n".encode() + b"\xff", encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    "name, content, format",
+    [
+        ("a.jsonl.1", JSONL, "jsonl"),
+        ("c4-train.00000-of-01024.gz", gzip.compress(JSONL.encode()), "jsonl"),
+        ("a.txt", json.dumps([{"text": text} for text in TEXTS], indent=1), "jsonl"),
+        ("a.txt", json.dumps(TEXTS), "jsonl"),
+        ("a.txt", CSV, "csv"),
+        ("a.txt", "My prompts\n\n" + CSV, "csv"),
+        ("a.tab", f"id\ttext\n1\t{TEXTS[0]}\n2\t{TEXTS[1]}\n", "csv"),
+        ("a.tab", "text\n" + CLEAN["a.txt"], "csv"),
+    ],
+    ids=range(8),
+)
+def test_records_under_another_name_need_their_format(tmp_path, name, content, format):
+    with pytest.raises(hw.FileError, match=f"--format {format}, or --format text"):
+        read(tmp_path, name, content)
+    assert read(tmp_path, name, content, format=format) == TEXTS
+    lines = (JSONL if isinstance(content, bytes) else content).splitlines()
+    assert read(tmp_path, name, content, format="text") == list(filter(None, lines))
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["Yes, please", "No, thanks", "Well, maybe"],
+        ["[1] See the notes.", "[2] Ibid."],
+        ["{name} was here", '"Stop!" she cried.'],
+        ["def f():", "\treturn 1", "\treturn 2"],
+        ["1,000 ships", "2,000 men"],
+    ],
+)
+def test_prose_is_not_taken_for_records(tmp_path, lines):
+    assert read(tmp_path, "a.txt", "\n".join(lines)) == lines
+
+
+@pytest.mark.parametrize("orient", ["columns", "index", "split", "table", "records"])
+def test_a_table_as_pandas_writes_it(tmp_path, orient):
+    table = pd.DataFrame({"label": [0, 1, 0], "text": [*TEXTS, 1984]})
+    assert read(tmp_path, "a.json", table.to_json(orient=orient)) == [*TEXTS, "1984"]
+
+
+def test_columns_as_lists_are_a_table_only_on_their_own(tmp_path):
+    content = json.dumps({"text": TEXTS, "label": [0, 1]})
+    assert read(tmp_path, "a.json", content) == TEXTS
+    with pytest.raises(hw.FileError, match="line 1: expected text"):
+        read(tmp_path, "a.jsonl", f"{content}\n{content}")
+
+
+def test_an_empty_record_keeps_its_place(tmp_path):
+    texts = ["", "a", "", "", "b", ""]
+    table = pd.DataFrame({"id": range(6), "text": [text or None for text in texts]})
+    assert read(tmp_path, "a.csv", table.to_csv(index=False)) == texts
+    assert read(tmp_path, "a.csv", table[["text"]].to_csv(index=False)) == texts
+    assert read(tmp_path, "a.jsonl", table.to_json(orient="records", lines=True)) == texts
+    assert read(tmp_path, "a.parquet", table.to_parquet()) == texts
+
+
+def test_a_field_that_is_only_part_of_a_prompt_must_be_chosen(tmp_path):
+    table = pd.DataFrame({"instruction": TEXTS, "input": ["Bonjour", ""], "output": ["Hello", "Pear"]})
+    files = {"a.jsonl": table.to_json(orient="records", lines=True), "a.csv": table.to_csv()}
+    for name, content in (files | {"a.parquet": table.to_parquet()}).items():
+        with pytest.raises(hw.FileError, match=r"'input' or 'instruction'.*--column"):
+            read(tmp_path, name, content)
+        assert read(tmp_path, name, content, column="instruction") == TEXTS
+        assert read(tmp_path, name, content, column="input") == ["Bonjour", ""]
 
 
 def test_text_is_kept_as_it_is(tmp_path):
@@ -92,7 +180,14 @@ def test_text_is_kept_as_it_is(tmp_path):
         ("a.jsonl", '{"text": "a"}\n{"text": }\n', "line 2"),
         ("a.jsonl", '{"text": "a"}\n\n{"body": "b"}\n', "line 3: no 'text'"),
         ("a.jsonl", '{"text": 1.5}', "expected text"),
-        ("a.txt", "é\n".encode() + b"\xff", "line 2: not valid UTF-8"),
+        ("a.txt", "Some text.\nA \0 in it.", "line 2: a NUL"),
+        ("a.csv", "id,text,label\n1,The bus left.,0\n2,Nobody had to", "line 3: 2 cells.*cut short"),
+        ("a.csv", "text,label\nThe bus\nleft.,0\n", "line 2: 1 cells.*line break"),
+        ("a.tsv", 'text\n"Wait, he said\nNext\nno"\nLast\n', "line 2.*--no-quotes.*--quotes"),
+        ("a.csv", "id,input_ids\n1,[5 6 7]\n", "line 2.*not JSON"),
+        ("a.txt", "id,body\n1,Back at six\n", "--format csv"),
+        ("a.txt", "Back at six\t0\nA lake\t1\n", "--format csv"),
+        ("a.txt", "[5, 6, 7]\n[8, 9]\n", "--format jsonl"),
         (
             "a.csv",
             "id,kind,body\n1,photo,A lake\n2,text,Back at six\n",
@@ -140,6 +235,14 @@ def test_the_files_from_the_field(data_folder):
         list(read_inputs(folder / "quotes.tsv"))
     assert len(list(read_inputs(folder / "quotes.tsv", quotes=False))) == 5
     assert next(read_inputs(folder / "dialogue.csv")).count('"') == 2
+    assert len(list(read_inputs(folder / "from-pandas.json"))) == 2
+    polish = folder / "windows-1250.txt"
+    with pytest.warns(hw.HeadwalkWarning, match="1250"):
+        assert list(read_inputs(polish)) == [polish.read_text("cp1250").strip()]
+    causes = {"cut-short.csv": "line 3", "one-column.tsv": "line 2"}
+    for name, cause in (causes | {"records.jsonl.1": "--format", "instructions.jsonl": "--column"}).items():
+        with pytest.raises(hw.FileError, match=cause):
+            list(read_inputs(folder / name))
 
 
 def parquet(**columns):
@@ -170,6 +273,7 @@ def test_conversations_in_every_layout(tmp_path):
     halves = {"prompt": [talk[:1] for talk in talks], "completion": [talk[1:] for talk in talks]}
     for columns in ({"messages": talks}, {"messages": list(map(json.dumps, talks))}, halves):
         assert read(tmp_path, "a.parquet", parquet(**columns)) == expected
+    assert read(tmp_path, "a.csv", pd.DataFrame({"messages": map(json.dumps, talks)}).to_csv()) == expected
     assert read(tmp_path, "a.json", json.dumps(talks[0])) == expected[:1]
     assert read(tmp_path, "a.json", json.dumps(talks[0]), column="content") == [TEXTS[0], "Yes."]
 
@@ -183,7 +287,7 @@ def test_where_the_pieces_end_does_not_matter(tmp_path, monkeypatch, encoding):
         "a.json": json.dumps([{"text": text, "n": 1.5e10} for text in texts], ensure_ascii=False),
     }
     for size in (64, 68, 100):
-        monkeypatch.setattr(text_module, "_PIECE_BYTES", size)
+        monkeypatch.setattr(text_module, "_PIECE_CHARACTERS", size)
         for name, content in files.items():
             assert read(tmp_path, name, content.encode(encoding)) == texts
 
@@ -195,6 +299,49 @@ def test_a_record_past_the_limit_is_refused_before_it_is_read(tmp_path, name, st
     # Two gigabytes on one line.
     with pytest.raises(hw.FileError, match="limit of 16,777,216 characters"):
         read(tmp_path, name, gzip.compress(start) + gzip.compress(b"a" * 2**24, 9) * 128)
+
+
+def zstd(start, filler):
+    """About a gigabyte."""
+    return pa.compress(start, "zstd", asbytes=True) + pa.compress(filler * 2**20, "zstd", asbytes=True) * 1024
+
+
+def packed_parquet(column):
+    pq.write_table(pa.table({"text": column}), file := io.BytesIO(), compression="zstd", store_schema=False)
+    return file.getvalue()
+
+
+def repeats(text, count):
+    return pa.DictionaryArray.from_arrays(pa.array([0] * count), pa.array([text]))
+
+
+@pytest.mark.parametrize(
+    "name, make, limit",
+    [
+        ("a.txt.zst", lambda: zstd(b"a\n", b"\n"), "1,048,576 lines"),
+        ("a.jsonl.zst", lambda: zstd(b'"a"\n', b"\n"), "1,048,576 lines"),
+        ("a.csv.zst", lambda: zstd(b"id,text\n", b"\n"), "1,048,576 lines"),
+        ("a.txt.zst", lambda: zstd(b"a\n", b" "), "16,777,216 characters"),
+        ("a.csv", lambda: "id,text\n" + "," * 15_000_000, "65,536 in a row"),
+        ("a.csv", lambda: "," * 15_000_000, "65,536 in a row"),
+        ("a.parquet", lambda: packed_parquet(["a" * 2**25]), "1,000 times"),
+        (
+            "a.parquet",
+            lambda: packed_parquet(pa.ListArray.from_arrays([0, 1000], repeats("a" * 2**20, 1000))),
+            "16,777,216 characters",
+        ),
+    ],
+    ids=range(8),
+)
+def test_a_small_file_that_expands_is_refused_at_a_limit(tmp_path, name, make, limit):
+    with pytest.raises(hw.FileError, match=f"limit of {limit}"):
+        read(tmp_path, name, make())
+
+
+def test_one_long_text_many_times_over_is_not_read_all_at_once(tmp_path):
+    (tmp_path / "a.parquet").write_bytes(packed_parquet(repeats("a" * 2**22, 500)))
+    values, before = read_inputs(tmp_path / "a.parquet"), pa.total_allocated_bytes()
+    assert len(next(values)) == 2**22 and pa.total_allocated_bytes() - before < 2**26
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.jsonl", "a.json"])

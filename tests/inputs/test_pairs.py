@@ -35,6 +35,7 @@ def read(path, content, adds_space=True):
         ("p.csv.gz", gzip.compress(CSV.replace(", Ann", ",Ann ").encode("utf-8-sig"), mtime=0)),
         ("p.jsonl", "\n\n".join(map(json.dumps, ROWS))),
         ("p.json", RENAMED.to_json(orient="records", indent=2)),
+        ("p.json", TABLE.to_json()),
         ("p.parquet", TABLE.to_parquet()),
     ],
     ids=lambda value: value if len(value) < 12 else "",

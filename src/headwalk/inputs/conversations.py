@@ -12,7 +12,7 @@ from headwalk.errors import InputError
 TEXT_FIELDS = ("text", "prompt", "sentence", "content", "input", "texts", "prompts", "sentences")
 CONVERSATION_FIELDS = ("messages", "conversation", "conversations")
 # Beside one of the others, a field of this name holds only a part of what the model would be given.
-_OTHER_PARTS = {"input": ("instruction", "context", "question"), "prompt": ("input",)}
+OTHER_PARTS = {"input": ("instruction", "context", "question"), "prompt": ("input",)}
 MAX_MESSAGES = 10_000
 
 
@@ -34,12 +34,14 @@ def is_conversation(value: Any) -> bool:
     return is_list and len(value) > 0 and all(map(is_message, value))
 
 
-def _parsed(value: Any) -> Any:
+def parsed(value: Any) -> Any:
     """Tables often keep what is nested as JSON text, either whole or an element at a time."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with suppress(ValueError, RecursionError):
             value = json.loads(value)
-    return [_parsed(part) for part in value] if isinstance(value, list | tuple | np.ndarray) else value
+    if not isinstance(value, list | tuple | np.ndarray):
+        return value
+    return [parsed(part) if isinstance(part, str) else part for part in value]
 
 
 def _without_nulls(value: Any, kept: tuple[str, ...] = ()) -> Any:
@@ -52,7 +54,7 @@ def _without_nulls(value: Any, kept: tuple[str, ...] = ()) -> Any:
 def _tools(value: Any, is_merged: bool) -> list[Any] | None:
     if value is None or (isinstance(value, str) and value.strip() in ("", "null")):
         return None
-    tools = _parsed(value)
+    tools = parsed(value)
     tools = [tools] if isinstance(tools, Mapping) else tools
     if isinstance(tools, str):
         raise InputError(f"A conversation's tools must be a list, or its JSON, not {tools[:60]!r}.")
@@ -79,13 +81,13 @@ def conversation(messages: Iterable[Mapping], record: Mapping | None = None) -> 
             message = _without_nulls(message)
         else:
             message = {name: part for name, part in message.items() if part is not None or name == "content"}
-        kept.append({**message, "tool_calls": _parsed(calls)} if isinstance(calls, str) else message)
+        kept.append({**message, "tool_calls": parsed(calls)} if isinstance(calls, str) else message)
     return Conversation(kept, _tools((record or {}).get("tools"), is_merged))
 
 
 def conversation_in(record: Mapping, name: str) -> Conversation | None:
     """The conversation in a record's field: as messages or as their JSON, and with a prompt's completion."""
-    value = _parsed(record[name]) if name in CONVERSATION_FIELDS else record[name]
+    value = parsed(record[name]) if name in CONVERSATION_FIELDS else record[name]
     if not is_conversation(value):
         return None
     completion = record.get("completion") if name == "prompt" else None
@@ -97,7 +99,7 @@ def rival_of(name: str, record: Mapping[str, Any]) -> str | None:
     if (plain := name.strip().casefold()) not in TEXT_FIELDS:
         return None
     for other in record:
-        is_part = str(other).strip().casefold() in _OTHER_PARTS.get(plain, ())
+        is_part = str(other).strip().casefold() in OTHER_PARTS.get(plain, ())
         if is_part or (other in CONVERSATION_FIELDS and conversation_in(record, other)):
             return other
     return None

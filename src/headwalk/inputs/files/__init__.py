@@ -1,15 +1,21 @@
 """Reads inputs from corpora as they are published or as spreadsheets save them, a record at a time."""
 
 from collections.abc import Iterator
+from functools import partial
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
-from headwalk.errors import FileError, warn
-from headwalk.inputs.files.delimited import csv_records, csv_values
+from headwalk.errors import FileError
+from headwalk.inputs.conversations import CONVERSATION_FIELDS, OTHER_PARTS
+from headwalk.inputs.files.columns import KNOWN_FIELDS, Field, normal
+from headwalk.inputs.files.delimited import csv_records, csv_rows, first_lines, looks_like_a_table
 from headwalk.inputs.files.folders import image_files
-from headwalk.inputs.files.records import json_records, json_values, parquet_records, parquet_values
-from headwalk.inputs.files.text import decoded, lines, opened
+from headwalk.inputs.files.parquet import parquet_records
+from headwalk.inputs.files.records import json_records, looks_like_json
+from headwalk.inputs.files.text import MAX_GAP, Text, opened, too_sparse
 from headwalk.inputs.images import has_image_suffix
+from headwalk.inputs.items import ROW_FIELDS
 
 _FORMATS = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
@@ -18,34 +24,40 @@ _FORMATS = {
 }
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 _BINARY = {b"PK\x03\x04": "a zip or Excel file", b"%PDF": "a PDF", b"\xd0\xcf\x11\xe0": "an Office file"}
+_NO_COLUMNS = "{} is read as plain text, which has no columns. Add --format csv or jsonl."
 
 
-def _format_of(path: Path) -> str:
-    name = Path(path.name.lower())
-    return _FORMATS.get((Path(name.stem) if name.suffix in _COMPRESSED else name).suffix, "text")
-
-
-def _is_parquet(stream: Any, path: Path, format: str) -> bool:
+def _format_of(stream: Any, path: Path, given: str | None) -> str | None:
+    """None where neither the user nor the file's name says."""
     start = stream.peek(8)
     if kind := next((kind for magic, kind in _BINARY.items() if start.startswith(magic)), None):
         raise FileError(f"{path} is {kind}. Save it as text, CSV, JSON Lines or Parquet.")
-    return format == "parquet" or start.startswith(b"PAR1\x15")
+    if start.startswith(b"PAR1\x15"):
+        return "parquet"
+    name = Path(path.name.lower())
+    return given or _FORMATS.get((Path(name.stem) if name.suffix in _COMPRESSED else name).suffix)
 
 
 def read_records(
     path: Path, known: tuple[str, ...], *, format: str | None, encoding: str | None, quotes: bool | None
 ) -> Iterator[tuple[str, list[tuple[str, Any]] | None]]:
-    """Each record's place, and its fields' names and values. One of the `known` names marks a CSV file's header."""
-    format = format or _format_of(path)
+    """Each record's place, and its fields' names and values. One of the `known` names marks a table's header."""
     with opened(path) as stream:
-        if _is_parquet(stream, path, format):
-            yield from parquet_records(stream)
+        format = _format_of(stream, path, format)
+        if format == "parquet":
+            yield from ((place, list(record.items())) for place, record in parquet_records(stream, path))
+            return
+        text = Text(stream, path, encoding)
+        if format == "csv":
+            records: Iterator[tuple[str, Any]] = csv_rows(text.lines(), path, known, quotes)
         elif format == "jsonl":
-            yield from json_records(decoded(stream, path, encoding), path)
-        elif format == "csv":
-            yield from csv_records(lines(decoded(stream, path, encoding), path), path, known, quotes)
+            values = json_records(text.pieces(), path, None, known)
+            records = ((place, list(v.items()) if isinstance(v, dict) else None) for place, v in values)
         else:
-            raise FileError(f"{path} is read as plain text, which has no columns. Add --format csv or jsonl.")
+            raise FileError(_NO_COLUMNS.format(path))
+        for record in records:
+            text.found_input()
+            yield record
 
 
 def read_inputs(
@@ -56,7 +68,10 @@ def read_inputs(
     encoding: str | None = None,
     quotes: bool | None = None,
 ) -> Iterator[Any]:
-    """The non-empty inputs: strings, token ids, packed rows, conversations or paths of images. `-` is stdin."""
+    """Strings, token ids, packed rows, conversations or paths of images. `-` is stdin.
+
+    An empty record is "", so that later ones keep their numbers. A blank line is no record.
+    """
     is_folder = str(path) != "-" and path.is_dir()
     if is_folder or (format is None and has_image_suffix(path)):
         if format or column or encoding or quotes is not None:
@@ -67,32 +82,62 @@ def read_inputs(
             raise FileError(f"Cannot read {path}: No such file or directory.")
         yield from image_files(path) if is_folder else [path]
         return
-    format = format or _format_of(path)
-    kept = empty = 0
-    for value in _values(path, format, column, encoding, quotes):
+    count = empty = 0
+    for count, value in enumerate(_values(path, format, column, encoding, quotes), 1):
         # Editors add and remove trailing space unseen. Leading space is kept: tokenizers treat it as part of a word.
         if value := value.rstrip() if isinstance(value, str) else value:
-            kept += 1
+            yield from repeat("", empty)
             yield value
-        else:
-            empty += 1
-    if not kept:
+            empty = 0
+        elif (empty := empty + 1) > MAX_GAP:
+            raise too_sparse(path, f"record {count - MAX_GAP}")
+    if count == empty:
         raise FileError(f"{path} holds no inputs.")
-    if empty and format != "text":
-        warn(f"{empty} records of {path} have no text and were left out.")
+    yield from repeat("", empty)
 
 
 def _values(
-    path: Path, format: str, column: str | None, encoding: str | None, quotes: bool | None
+    path: Path, format: str | None, column: str | None, encoding: str | None, quotes: bool | None
 ) -> Iterator[Any]:
+    field = Field(path, column)
     with opened(path) as stream:
-        if _is_parquet(stream, path, format):
-            yield from parquet_values(stream, path, column)
-        elif format == "jsonl":
-            yield from json_values(decoded(stream, path, encoding), path, column)
+        format = _format_of(stream, path, format)
+        if format == "parquet":
+            for place, record in parquet_records(stream, path, partial(_needed, field, column is None)):
+                yield field.value(record, place)
+            return
+        text = Text(stream, path, encoding)
+        if format == "jsonl":
+            records = json_records(text.pieces(), path, column, KNOWN_FIELDS)
         elif format == "csv":
-            yield from csv_values(lines(decoded(stream, path, encoding), path), path, column, quotes)
-        elif column is not None:
-            raise FileError(f"{path} is read as plain text, which has no columns. Add --format csv or jsonl.")
+            records = csv_records(text.lines(), path, column, quotes)
+        elif column is None:
+            records = _plain_lines(text.lines(), path, is_known=format == "text")
         else:
-            yield from lines(decoded(stream, path, encoding), path)
+            raise FileError(_NO_COLUMNS.format(path))
+        for place, record in records:
+            if value := field.value(record, place):
+                text.found_input()
+            yield value
+
+
+def _needed(field: Field, may_have_rival: bool, names: list[str]) -> list[str]:
+    """The columns to read, since others may be large."""
+    chosen = field.among(names, "row 1")
+    rivals = (*CONVERSATION_FIELDS, *OTHER_PARTS.get(normal(chosen), ())) if may_have_rival else ()
+    others = (*ROW_FIELDS[1:], "tools", "completion", *rivals)
+    return [name for name in names if name == chosen or normal(name) in others]
+
+
+def _plain_lines(lines: Iterator[str], path: Path, is_known: bool) -> Iterator[tuple[str, Any]]:
+    start = [] if is_known else first_lines(lines)
+    for looks_like, kind, format in (
+        (looks_like_json, "JSON", "jsonl"),
+        (looks_like_a_table, "a table", "csv"),
+    ):
+        if looks_like(start):
+            raise FileError(
+                f"{path} looks like {kind}, but its name does not say so. Pass --format {format}, or --format text "
+                "if each line is an input as it stands."
+            )
+    return (("", line) for line in chain(start, lines) if line.strip())

@@ -28,7 +28,7 @@ def image_files(folder: Path) -> list[Path]:
     files = list(_files(folder, ()))
     images = [path for path in files if has_image_suffix(path)]
     others = [str(path.relative_to(folder)) for path in files if not has_image_suffix(path)]
-    shown = ", ".join(others[:3]) + ", ..." * (len(others) > 3)
+    shown = ", ".join([*others[:3], "..."] if len(others) > 3 else others)
     if not images:
         advice = f" It has {shown}; to read texts, name their file." if others else ""
         raise FileError(f"The folder {folder} holds no images.{advice}")

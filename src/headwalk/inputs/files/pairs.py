@@ -43,7 +43,7 @@ def _field(record: Any, role: str, place: str, adds_space: bool) -> Any:
     if isinstance(value, str):
         # Spreadsheets and editors add and drop spaces unseen.
         word = value.strip(" ")
-        return " " * (adds_space and (word[0].isalnum() or value[0] == " ")) + word
+        return f" {word}" if adds_space and (word[0].isalnum() or value[0] == " ") else word
     ids = value if is_prompt else [value]
     if isinstance(ids, list) and all(type(token) is int for token in ids):
         return value

@@ -1,77 +1,30 @@
-"""Inputs from files of records with named fields: JSON and Parquet."""
+"""The records of a JSON file: one to a line, in an array, or as a whole table."""
 
-import io
 import json
 import re
-import shutil
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from collections.abc import Iterator
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from headwalk.errors import FileError, warn
-from headwalk.inputs.conversations import (
-    CONVERSATION_FIELDS,
-    TEXT_FIELDS,
-    Conversation,
-    conversation,
-    conversation_in,
-    is_conversation,
-    with_messages_gathered,
-)
-from headwalk.inputs.files.columns import choose
-from headwalk.inputs.files.text import MAX_RECORD_CHARACTERS, too_long
-from headwalk.inputs.items import ROW_FIELDS
+from headwalk.errors import FileError
+from headwalk.inputs.conversations import is_conversation, with_messages_gathered
+from headwalk.inputs.files.columns import choose, is_id_list
+from headwalk.inputs.files.text import MAX_RECORD_CHARACTERS
 
-_KNOWN_FIELDS = (*TEXT_FIELDS, "input_ids", *CONVERSATION_FIELDS)
-_GAP = re.compile(r"[\s,\ufeff]*")
+_GAP = re.compile(r"[\s,\ufeff\x1a]*")
 _ARRAY_OF_RECORDS = re.compile(r"\[\s*+[^\d\]-]")
 _LOOKAHEAD = 256
-_PARQUET_BATCH_BYTES = 2**22
+_STRING = r'"(?:[^"\\\n]|\\.)*+"'
+_JSON_STARTS = (
+    rf"[\s\[]*+\{{\s*{_STRING}\s*:",  # an object's first name
+    rf'\s*\[\s*{_STRING}\s*(,\s*"|\]$)',  # a list of strings
+    r"\s*\[[\s\[]*+\d+,[\d,\s]++\][,\]]?($| ?\[)",  # a list of token ids
+)
 
 
-def _is_id_list(value: Any) -> bool:
-    return isinstance(value, list) and all(type(token) is int for token in value)
-
-
-class _Field:
-    """Takes each record's input from the field that the first record had it in."""
-
-    def __init__(self, path: Path, column: str | None) -> None:
-        self._path, self._column = path, column
-
-    def among(self, names: list[str], place: str) -> str:
-        if (index := choose(names, self._column, _KNOWN_FIELDS)) is None:
-            raise FileError(
-                f"{self._path}{place}: no {self._column or 'text'!r} field among {names}. Pass --column."
-            )
-        others = [name for name in CONVERSATION_FIELDS if name in names]
-        if self._column is None and others and names[index] not in (*others, "input_ids"):
-            warn(
-                f"{self._path} has both {names[index]!r} and {others[0]!r}. Using {names[index]!r}; --column chooses."
-            )
-        self._column = names[index]
-        return self._column
-
-    def value(self, record: Any, place: str) -> Any:
-        fields = record if isinstance(record, dict) else {}
-        value = record
-        if isinstance(record, dict):
-            name = self.among(list(record), place)
-            value = conversation_in(record, name) or record[name]
-        if value is None or isinstance(value, str | Conversation):
-            return value
-        if is_conversation(value):
-            return conversation(value, fields)
-        if not _is_id_list(value):
-            raise FileError(
-                f"{self._path}{place}: expected text, token ids or messages with a role and content, "
-                f"found {str(value)[:40]!r}."
-            )
-        row = {name: fields[name] for name in ROW_FIELDS if fields.get(name) and _is_id_list(fields[name])}
-        row = {name: part for name, part in row.items() if name == "seq_lengths" or len(part) == len(value)}
-        return {**row, "input_ids": value} if row.keys() - {"input_ids"} else value
+def looks_like_json(lines: list[str]) -> bool:
+    return any(re.match(start, "\n".join(lines), re.MULTILINE) for start in _JSON_STARTS)
 
 
 class _JsonValues:
@@ -115,9 +68,9 @@ class _JsonValues:
             except json.JSONDecodeError as error:
                 held = len(self._text) - self._at
                 may_go_on = error.msg.startswith("Unterminated") or error.pos > len(self._text) - _LOOKAHEAD
-                if may_go_on and held > MAX_RECORD_CHARACTERS:
-                    raise too_long(self._path, self.line) from None
-                if not (may_go_on and self._read_up_to(min(2 * held, MAX_RECORD_CHARACTERS + 1))):
+                # Reading on past the limit for one record is refused.
+                wanted = max(held + 1, min(2 * held, MAX_RECORD_CHARACTERS))
+                if not (may_go_on and self._read_up_to(wanted)):
                     raise self._invalid(
                         self.line + self._text.count("\n", self._at, error.pos), error.msg
                     ) from None
@@ -148,46 +101,46 @@ class _JsonValues:
         return self._gathered(self._outermost())
 
 
-def json_values(pieces: Iterator[str], path: Path, column: str | None) -> Iterator[Any]:
-    records, field = _JsonValues(pieces, path, gathers_messages=column is None), _Field(path, column)
-    return (field.value(record, f", line {records.line}") for record in records)
+def _is_column(cells: Any) -> bool:
+    """Rather than one record's value."""
+    if not isinstance(cells, dict | list) or is_id_list(cells) or is_conversation(cells):
+        return False
+    # An object is a column by its rows' numbers.
+    has_numbers = isinstance(cells, list) or all(key.isdigit() for key in cells)
+    return has_numbers and not any(isinstance(cell, dict) for cell in cells)
 
 
-def json_records(pieces: Iterator[str], path: Path) -> Iterator[tuple[str, Any]]:
-    records = _JsonValues(pieces, path, gathers_messages=False)
-    return ((f"line {records.line}", list(r.items()) if isinstance(r, dict) else None) for r in records)
+def _rows_of(table: Any, column: str | None, known: tuple[str, ...]) -> list[Any] | None:
+    """Of a whole table in one object, in any layout that pandas writes. None for anything else."""
+    if not isinstance(table, dict) or not table:
+        return None
+    names = list(table)
+    if (index := choose(names, column, known)) is not None:
+        if not _is_column(cells := table[names[index]]):
+            return None
+        alike = {n: v for n, v in table.items() if isinstance(v, type(cells)) and len(v) == len(cells)}
+        keys = cells if isinstance(cells, dict) else range(len(cells))
+        return [{n: v.get(key) if isinstance(v, dict) else v[key] for n, v in alike.items()} for key in keys]
+    rows, header = table.get("data"), table.get("columns")
+    if isinstance(rows, list) and isinstance(header, list) and all(isinstance(row, list) for row in rows):
+        return [dict(zip(map(str, header), row, strict=False)) for row in rows]
+    if isinstance(rows, list):
+        return rows
+    is_by_index = all(name.isdigit() and isinstance(row, dict) for name, row in table.items())
+    return list(table.values()) if is_by_index else None
 
 
-def parquet_records(stream: Any) -> Iterator[tuple[str, Any]]:
-    return ((f"row {n}", list(record.items())) for n, record in enumerate(_parquet_rows(stream, list), 1))
-
-
-def parquet_values(stream: Any, path: Path, column: str | None) -> Iterator[Any]:
-    field = _Field(path, column)
-
-    def wanted(names: list[str]) -> list[str]:
-        others = (name for name in (*ROW_FIELDS[1:], "tools", "completion") if name in names)
-        return list(dict.fromkeys([field.among(names, ""), *others]))
-
-    for number, record in enumerate(_parquet_rows(stream, wanted), 1):
-        value = field.value(record, f", row {number}")
-        if isinstance(value, str) and len(value) > MAX_RECORD_CHARACTERS:
-            raise too_long(path, number, "row")
-        yield value
-
-
-def _parquet_rows(stream: Any, wanted: Callable[[list[str]], list[str]]) -> Iterator[dict[str, Any]]:
-    from pyarrow.parquet import ParquetFile
-
-    with ExitStack() as stack:
-        if not (isinstance(getattr(stream, "raw", None), io.FileIO) and stream.seekable()):
-            # Parquet keeps its index at the end, so a pipe or a compressed file goes to disk first.
-            shutil.copyfileobj(stream, spooled := stack.enter_context(tempfile.TemporaryFile()))
-            stream = spooled
-        file = ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
-        columns = wanted(file.schema_arrow.names)
-        for group in range(file.num_row_groups):
-            sizes = file.metadata.row_group(group)
-            rows = min(256, max(1, _PARQUET_BATCH_BYTES * sizes.num_rows // max(1, sizes.total_byte_size)))
-            for batch in file.iter_batches(rows, [group], columns, use_threads=False):
-                yield from batch.to_pylist()
+def json_records(
+    pieces: Iterator[str], path: Path, column: str | None, known: tuple[str, ...]
+) -> Iterator[tuple[str, Any]]:
+    """Each record's place and value. Without a `column`, messages that follow one another are one conversation."""
+    values = _JsonValues(pieces, path, gathers_messages=column is None)
+    records = ((f"line {values.line}", value) for value in values)
+    start = list(islice(records, 1))
+    if start and (rows := _rows_of(start[0][1], column, known)) is not None:
+        # Among other records, a list of texts might as well be one input's sentences.
+        start += islice(records, 1)
+        if len(start) == 1:
+            rows = rows if column else list(with_messages_gathered(rows))
+            start = [(f"row {number}", row) for number, row in enumerate(rows, 1)]
+    yield from chain(start, records)

@@ -1,10 +1,10 @@
 """From a file, compressed or not, to its text, in pieces of bounded size."""
 
-import codecs
+import io
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,16 +12,24 @@ from typing import Any
 from headwalk.errors import FileError, HeadwalkError, warn
 
 MAX_RECORD_CHARACTERS = 2**24
-_PIECE_BYTES = 2**18
-_MID_CHARACTER = re.compile(rb"[\x80-\xbf]|.?[\xdc-\xdf]", re.DOTALL)
-_UNMARKED_WIDE = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
+# Lines or records in a row with no input. A spreadsheet has no more rows than this.
+MAX_GAP = 2**20
+_SAMPLE_BYTES = 2**18
+_PIECE_CHARACTERS = 2**16
+# NUL, and what stands for a byte that could not be decoded.
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 
 
-def too_long(path: Path, number: int, unit: str = "line") -> FileError:
+def too_long(path: Path, place: str) -> FileError:
     return FileError(
-        f"{path}, {unit} {number}: one record is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters. "
-        "Split it over several records; --window joins them again."
+        f"{path}, {place}: one record, with any blank space before it, is longer than the limit of "
+        f"{MAX_RECORD_CHARACTERS:,} characters. Split a long text over several records, which --window joins again, "
+        "and save a long table with one record to a line."
     )
+
+
+def too_sparse(path: Path, place: str) -> FileError:
+    return FileError(f"{path}, {place}: no input follows within the limit of {MAX_GAP:,} lines or records.")
 
 
 @contextmanager
@@ -49,68 +57,65 @@ def opened(path: Path) -> Iterator[Any]:
         raise FileError(f"Cannot read {path}: {' '.join(reason.split())}.") from error
 
 
-def _encoding_of(start: bytes, path: Path) -> str:
-    from charset_normalizer import from_bytes
+def _decoded(stream: Any, path: Path, encoding: str | None) -> io.TextIOWrapper:
+    import chardet
 
-    if len(start) == _PIECE_BYTES:
-        # The sample must not end inside a character: before a UTF-8 continuation or a UTF-16 low surrogate.
-        ends = range(len(start) - 4, 0, -4)
-        start = start[: next((n for n in ends if not _MID_CHARACTER.match(start, n)), None)]
-    # Almost any bytes pass for UTF-16, but real text in it has a byte-order mark or NUL bytes.
-    encodings = ["utf_8", "utf_16", "utf_32", *(_UNMARKED_WIDE if b"\0" in start else ["cp1252"])]
-    if (
-        best := from_bytes(start, cp_isolation=encodings, threshold=1.0, preemptive_behaviour=False).best()
-    ) is None:
-        raise FileError(f"{path} is not text in UTF-8, UTF-16, UTF-32 or Windows-1252. Pass --encoding.")
-    # UTF-8, even damaged, passes for Windows-1252 too. Reading it as UTF-8 gives the right text or the bad line.
-    if best.encoding == "cp1252" and (start.isascii() or not start.decode(errors="ignore").isascii()):
-        return "utf_8"
-    if best.encoding != "utf_8" and not best.bom:
-        warn(f"{path} is not UTF-8, so it was read as {_name(best.encoding)}. Pass --encoding if it is not.")
-    return best.encoding
-
-
-def _name(encoding: str) -> str:
-    return "Windows-1252" if encoding == "cp1252" else encoding.upper().replace("_", "-")
-
-
-def decoded(stream: Any, path: Path, encoding: str | None) -> Iterator[str]:
-    """With every line ending as a plain newline."""
-    raw, line, held = stream.read(_PIECE_BYTES), 1, ""
-    encoding = encoding or _encoding_of(raw, path)
+    stream = io.BufferedReader(stream, _SAMPLE_BYTES)
+    if encoding is None:
+        # Plain ASCII can pass for either of the two that are excluded.
+        found = chardet.detect(stream.peek(), prefer_superset=False, exclude_encodings=["utf-7", "hz"])
+        encoding = "utf-8" if found["encoding"] in (None, "ascii") else str(found["encoding"])
+        if not encoding.lower().startswith("utf"):
+            warn(f"{path} is not UTF-8, so it was read as {encoding}. Pass --encoding if it is not.")
     try:
-        b"a".decode(encoding, "ignore")
+        return io.TextIOWrapper(stream, encoding, errors="surrogateescape")
     except LookupError:
         raise FileError(f"{encoding!r} is not an encoding that Python knows.") from None
-    decoder = codecs.getincrementaldecoder(encoding)()
-    while raw:
-        following = stream.read(_PIECE_BYTES)
-        try:
-            text = held + decoder.decode(raw, final=not following)
-        except UnicodeError as error:
-            line += raw[: getattr(error, "start", 0)].decode(encoding, "ignore").count("\n")
-            raise FileError(
-                f"{path}, line {line}: not valid {_name(encoding)}. Pass --encoding, or save it again."
-            ) from None
-        if "\0" in text:
-            raise FileError(f"{path} is not a text file: it has NUL characters.")
-        # A line ending may run on into the next piece, and DOS ends a file with Ctrl-Z.
-        whole = text.removesuffix("\r").removesuffix("\r") if following else text.rstrip("\x1a")
-        held, raw = text[len(whole) :], following
-        whole = whole.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-        line += whole.count("\n")
-        yield whole
 
 
-def lines(pieces: Iterable[str], path: Path) -> Iterator[str]:
-    number, rest = 1, ""
-    for piece in pieces:
-        first, *others = piece.split("\n")
-        if len(rest) + len(first) > MAX_RECORD_CHARACTERS:
-            raise too_long(path, number)
-        *whole, rest = rest + first, *others
-        number += len(whole)
-        # Joined files carry a byte-order mark at each seam.
-        yield from (line.lstrip("\ufeff") for line in whole)
-    if rest:
-        yield rest.lstrip("\ufeff")
+class Text:
+    """A file's text, with every line ending as a plain newline. Only so much is read between two inputs."""
+
+    def __init__(self, stream: Any, path: Path, encoding: str | None) -> None:
+        self._path, self._file = path, _decoded(stream, path, encoding)
+        self._line = 1
+        self.found_input()
+
+    def found_input(self) -> None:
+        """Begin the count towards the limits again."""
+        self._size = self._lines = 0
+        self._began: int | None = None
+
+    def pieces(self) -> Iterator[str]:
+        while piece := self._file.read(_PIECE_CHARACTERS):
+            if self._size > MAX_RECORD_CHARACTERS:
+                raise too_long(self._path, f"near line {self._began}")
+            if self._lines > MAX_GAP:
+                raise too_sparse(self._path, f"near line {self._began}")
+            if bad := _NOT_TEXT.search(piece):
+                line = self._line + piece.count("\n", 0, bad.start())
+                what = "a NUL character" if bad[0] == "\0" else f"not valid {self._file.encoding.upper()}"
+                raise FileError(
+                    f"{self._path}, line {line}: {what}. Pass --encoding, or save it again as text."
+                )
+            ends = piece.count("\n")
+            self._began = self._began or self._line
+            self._size, self._lines, self._line = (
+                self._size + len(piece),
+                self._lines + ends,
+                self._line + ends,
+            )
+            yield piece
+
+    def lines(self) -> Iterator[str]:
+        rest: list[str] = []
+        for piece in self.pieces():
+            *whole, last = piece.split("\n")
+            if whole:
+                whole[0], rest = "".join([*rest, whole[0]]), []
+            rest.append(last)
+            # Joined files carry a byte-order mark at each seam.
+            yield from (line.lstrip("\ufeff") for line in whole)
+        # DOS ends a file with Ctrl-Z.
+        if last_line := "".join(rest).lstrip("\ufeff").rstrip("\x1a"):
+            yield last_line
