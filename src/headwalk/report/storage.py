@@ -69,6 +69,14 @@ def _require_unchanged(content: bytes, document: dict[str, Any]) -> None:
         raise ValueError(CHANGED)
 
 
+def superseded(labels: list[str], are_rows_sampled: bool) -> list[str]:
+    """What a released file measured by a definition that has since been corrected."""
+    found = [text for text in labels if _REDEFINED.search(text)]
+    if are_rows_sampled and any(text.startswith("Sinks(") for text in labels):
+        found.append("sink_score and peak_share as maxima over a sample (too high on average)")
+    return found
+
+
 def _upgraded(document: dict[str, Any], kind: str) -> dict[str, Any]:
     """A file of any version as today's. An old protocol keeps each entry, and gains those that were then implied."""
     if document["version"] == FORMAT_VERSION:
@@ -101,11 +109,8 @@ def _upgraded(document: dict[str, Any], kind: str) -> dict[str, Any]:
         text.startswith(("Transport(", "Energy(", "HeadWrites(")) for text in labels
     ):
         implied["basis"] = "stored"
-    superseded = [text for text in labels if _REDEFINED.search(text)]
-    if protocol.get("rows") == "sampled" and any(text.startswith("Sinks(") for text in labels):
-        superseded.append("sink_score and peak_share as maxima over a sample (too high on average)")
-    if superseded:
-        implied["superseded"] = superseded
+    if changed := superseded(labels, protocol.get("rows") == "sampled"):
+        implied["superseded"] = changed
     missing = {name: value for name, value in implied.items() if name not in protocol}
     return {"examples": None, "input_sample": [], **document, "protocol": protocol | missing}
 
