@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from torch.linalg import vector_norm
 from torch.utils._pytree import tree_leaves, tree_map
 
 from headwalk.record import upload
@@ -81,7 +80,8 @@ def gradient_vanishes(evaluate: Evaluate, output: Any) -> bool:
         if not leaves or not total.requires_grad:
             return 0.0
         gradients = torch.autograd.grad(total, leaves, allow_unused=True)
-        return max((float(vector_norm(g, torch.inf)) for g in gradients if g is not None), default=0.0)
+        ends = [end for gradient in gradients if gradient is not None for end in gradient.aminmax()]
+        return max((abs(float(end)) for end in ends), default=0.0)
 
     here = slope(0)
     return all(slope(direction) > _MOST_GROWTH * here for direction in (1, -1))
