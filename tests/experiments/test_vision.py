@@ -20,7 +20,6 @@ from torch.nn.functional import cross_entropy
 import headwalk as hw
 
 matplotlib.use("Agg")
-pytestmark = pytest.mark.filterwarnings("ignore:.*is no sink in the ablated layers")
 QUIET = {"progress": False}
 SIZES = dict(hidden_size=32, num_hidden_layers=2, num_attention_heads=4, intermediate_size=40)
 VISION = dict(SIZES, image_size=12, patch_size=4)
@@ -272,9 +271,9 @@ def test_a_classifiers_default_metric_is_its_loss():
             ablated = vit_run(pixels, spec("renormalize", keys=members(result, "sink")[number]))[0]
             close(result.per_input("clean")[number], cross_entropy(clean, wanted))
             close(result.per_input("sink")[number], cross_entropy(ablated, wanted))
+    for model in (VIT.vit, tiny("vit", num_labels=1)):
+        assert "distance" in hw.sink_ablation(model, PIXELS, modes="drop", **QUIET).protocol["metric"]
     for model, inputs, message in (
-        (VIT.vit, PIXELS, "not known to be class logits"),
-        (tiny("vit", num_labels=1), PIXELS, "one of several classes"),
         (VIT, [{"pixel_values": PIXELS, "labels": labels + 1}], "from 0 to 4"),
         (VIT, [{"pixel_values": PIXELS, "labels": labels}, {"pixel_values": PIXELS}], "others have none"),
     ):
@@ -302,6 +301,9 @@ def test_find_sinks_matches_the_models_own_attention_and_states(by, ratio, among
             if among:
                 places = places[1:] if model is VIT else places[np.array(PROMPTS[number]) == IMAGE]
             ratios = sizes / (np.mean if by == "attention" else np.median)(sizes[:, places], 1, keepdims=True)
+            if by == "attention" and model is LLAVA:
+                chance = np.cumsum(1 / np.arange(sizes.shape[1], 0, -1))[::-1]
+                ratios /= np.maximum(chance / chance[places].mean(), 1)
             expected += [
                 (number, p, ratios[:, p].argmax(), ratios[:, p].max(), scores[ratios[:, p].argmax(), p])
                 for p in places
@@ -316,7 +318,9 @@ def test_find_sinks_matches_the_models_own_attention_and_states(by, ratio, among
 def test_find_sinks_on_text_and_when_there_are_none():
     inputs, model = [*token_lists(12), [], *token_lists(9, seed=1)], tiny("llama")
     with pytest.warns(hw.HeadwalkWarning, match="1 empty input"):
-        found = hw.find_sinks(model, iter(inputs), ratio=2, tokenizer=tiny_tokenizer(), batch_size=1, **QUIET)
+        found = hw.find_sinks(
+            model, iter(inputs), ratio=1.05, tokenizer=tiny_tokenizer(), batch_size=1, **QUIET
+        )
         result = hw.sink_ablation(model, inputs, target=found, modes="drop", **QUIET)
     assert set(found.table["input"]) == {0, 2} and result["sink_position"].dims == ("input", "member")
     assert found.table["token"].tolist() == [
@@ -570,8 +574,8 @@ LATE = dict(layers=range(6, 12), **QUIET)
 
 
 def test_vit_base_has_nine_sinks_that_the_default_misses(vit_base):
-    with pytest.warns(hw.HeadwalkWarning, match=r"no sink in the ablated layers.*hw\.find_sinks"):
-        assert hw.sink_ablation(*vit_base, modes="drop", **LATE)["sink_position"] == 0
+    default = hw.sink_ablation(*vit_base, modes="drop", **LATE)
+    assert default["target_is_sink"] == 0 and "no conclusion about sinks" in default.findings()[0]
     assert len(hw.find_sinks(*vit_base, **LATE).table) == 9
 
 

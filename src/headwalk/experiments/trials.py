@@ -9,11 +9,8 @@ import numpy as np
 import pandas as pd
 import torch
 import xarray as xr
-from jaxtyping import Bool, Float
 from torch import Tensor
 
-from headwalk._typing import Indices
-from headwalk.engine.keys import key_scores
 from headwalk.errors import InputError, UnsupportedModelError, warn
 from headwalk.hooks import Forward, ForwardStopped, Observer, Sublayer
 from headwalk.hooks.repeats import SEEN_TO_REPEAT
@@ -21,13 +18,13 @@ from headwalk.hosts import Host
 from headwalk.inputs.batches import Batch, Batcher
 from headwalk.inputs.running import run_batch, with_progress
 from headwalk.interventions import Edit
-from headwalk.record import AttentionCall, Tokens, Visibility
+from headwalk.record import AttentionCall, Tokens
 from headwalk.report.result import Result
 from headwalk.runs.attachment import Attachment
 from headwalk.runs.intervening import Intervention
 from headwalk.runs.loop import over_batches
 from headwalk.runs.omissions import omission_notes
-from headwalk.runs.protocol import facts_of, run_protocol
+from headwalk.runs.protocol import run_protocol
 from headwalk.stats.measurement import Fact
 
 R = TypeVar("R", bound=Result)
@@ -64,48 +61,8 @@ class _Relay(Observer):
         pass
 
 
-class KeyScores(Observer):
-    """Each key's score in each head, for one forward call."""
-
-    needs_weights = False
-    forward: Forward
-    tokens: Tokens
-
-    def __init__(self, sublayers: list[Sublayer]) -> None:
-        super().__init__(sublayers)
-        self.by_layer: dict[int, Float[Tensor, "batch head slot"]] = {}
-        # The layers' masks, but for the causal ones.
-        self.seeing_ahead: set[Visibility] = set()
-        self.facts: set[Fact] = set()
-
-    def observe(
-        self, forward: Forward, sublayer: Sublayer, call: AttentionCall, edits: tuple[str, ...]
-    ) -> None:
-        require_first_visit(call, sublayer.layer in self.by_layer)
-        self.forward, self.tokens = forward, call.tokens.whole or call.tokens
-        self.by_layer[sublayer.layer] = call.key_tokens.in_whole(key_scores(call.attention).cpu())
-        if call.attention.visibility.after != 0:
-            self.seeing_ahead.add(call.attention.visibility)
-        self.facts = facts_of(call, edits)
-
-    def complete(self, forward: Forward) -> None:
-        pass
-
-    def among(self, layers: Indices | None, host: Host) -> list[int]:
-        """The chosen layers' numbers. Only a run shows them all, since a layer that runs twice is two."""
-        for sublayer in () if layers is None else host.select(layers):
-            if sublayer.layer not in self.by_layer:
-                reason = self.forward.passed_over.get(sublayer.name, "did not run")
-                raise UnsupportedModelError(f"Layer {sublayer.layer} ({sublayer.name}) {reason}.")
-        return list(self.by_layer) if layers is None else [sublayer.layer for sublayer in host.select(layers)]
-
-    def of(self, chosen: Bool[Tensor, "batch slot"]) -> list[Float[Tensor, "batch head"]]:
-        """By layer, the highest score among the chosen tokens."""
-        return [(scores * chosen[:, None]).amax(-1) for scores in self.by_layer.values()]
-
-
 class Trials:
-    """An experiment's runs. `result` calls the experiment's `measure` on each batch, which calls `run` or `scores`
+    """An experiment's runs. `result` calls the experiment's `measure` on each batch, which calls `run` or `listen`
     as often as it needs, and then its `build` on the values.
     """
 
@@ -131,29 +88,6 @@ class Trials:
         if self._forward is None:
             observer.stops_after = sublayers[-1].stack
         self.run(batch, observer=observer)
-
-    def scores(
-        self, batch: Batch, edits: Iterable[Edit] = (), to_the_end: bool = False
-    ) -> tuple[KeyScores, Any]:
-        """Every layer's key scores and, `to_the_end`, the model's output."""
-        if len({sublayer.stack for sublayer in self.host.sublayers}) > 1:
-            raise UnsupportedModelError(
-                "This experiment follows one token through every layer, but the model has several sets of tokens. "
-                "Pass one of its parts, such as model.encoder, or use hw.intervene."
-            )
-        observer = KeyScores(self.host.sublayers)
-        if not to_the_end and self._forward is None:
-            observer.stops_after = self.host.sublayers[-1].stack
-        output = self.run(batch, edits, observer)
-        if (
-            any(s.layer not in observer.by_layer for s in self.host.sublayers if not s.is_optional)
-            or not observer.by_layer
-        ):
-            raise InputError("forward= must run every layer of the model.")
-        self._passed_over |= {name: f"it {reason}" for name, reason in observer.forward.passed_over.items()}
-        if not edits:
-            self.note_clean_run(observer.tokens, observer.facts)
-        return observer, output
 
     def require_every_run(self) -> None:
         """After a run, for an experiment that was asked for all layers and listed them beforehand."""
