@@ -423,7 +423,7 @@ def test_a_metric_that_reads_padding_is_refused(method):
     run = partial(hw.patch_heads, tiny("llama"), method=method, layers=0, **QUIET)
     with pytest.raises(hw.InputError, match="input 1's padding"):
         run(padded(INPUTS, "left"), padded(SOURCES, "left"), metric=at(lambda batch: -1))
-    with pytest.warns(hw.HeadwalkWarning, match="input 1's padding"):
+    with pytest.raises(hw.InputError, match="input 1's padding"):
         hw.sink_ablation(tiny("llama"), INPUTS, metric=at(lambda batch: -1), **QUIET)
     expected = run(INPUTS, SOURCES, metric=hw.logit_diff(7))["effect"]
     by_mask = run(INPUTS, SOURCES, metric=at(lambda batch: batch["attention_mask"].sum(-1) - 1))

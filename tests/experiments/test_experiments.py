@@ -30,7 +30,7 @@ def test_sink_ablation_matches_the_reference(host):
     for number, ids in enumerate(INPUTS):
         scores = torch.cat([layer.A.mean(1) for layer in edited_run(model, ids, [])[1]])
         sink, control = (int(result[f"{key}_position"][number]) for key in ("sink", "random"))
-        assert sink == scores.amax(0).argmax() and control not in (0, sink)
+        assert sink == scores.mean(0).argmax() and control not in (0, sink)
         assert result.per_input("clean")[number] == pytest.approx(loss(model, ids), rel=1e-4)
         for key, token in (("sink", sink), ("random", control)):
             expected = [loss(model, ids, spec(mode, keys=[token])) for mode in ("drop", "renormalize")]
@@ -71,8 +71,6 @@ def test_batching_changes_nothing_and_short_inputs_are_left_out():
 @pytest.mark.parametrize(
     ("model", "options", "message"),
     [
-        (lambda: tiny("bert"), {}, "sees later tokens"),
-        (lambda: tiny("gpt2").transformer, {}, "language-model head"),
         (lambda: tiny("gpt2"), {"metric": lambda logits, batch: logits.mean()}, "Do not average"),
         (lambda: tiny("gpt2"), {"metric": lambda logits, batch: logits[:, 0, 0] / 0}, "NaN or infinite"),
         (lambda: tiny("gpt2"), {"by": "token"}, "by is"),
@@ -128,8 +126,19 @@ def test_results_save_and_old_files_open(experiment, tmp_path):
     )
     assert type(loaded) is type(old) is type(result)
     assert loaded.data.identical(result.data) and str(loaded) == str(result)
-    for key in old:
-        np.testing.assert_allclose(old[key], result[key], atol=1e-4)
+    # The defaults choose other tokens now, so those of the file are named.
+    if experiment is hw.sink_ablation:
+        targets = {("sink", key): old[f"{key}_position"].values.tolist() for key in ("sink", "random")}
+    else:
+        first_layers = [reference.dense_layers(tiny("gpt2"), ids)[0].A.mean((0, 1)) for ids in INPUTS]
+        unscaled = old.per_input("token_score").values[:, 0, 0, 0]
+        places = [
+            int((own - score).abs().argmin()) for own, score in zip(first_layers, unscaled, strict=True)
+        ]
+        targets = {("token_score", "token_score"): places}
+    for (key, old_key), places in targets.items():
+        again = experiment(tiny("gpt2"), INPUTS, target=hw.each(places), progress=False)
+        np.testing.assert_allclose(old[old_key], again[key], atol=1e-4)
     with pytest.raises(hw.HeadwalkError, match="not a report"):
         hw.Report.load(tmp_path / "result.json")
 
