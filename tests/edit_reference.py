@@ -4,7 +4,7 @@ An edit here is a dict: its `kind`, its settings, and optionally `layers`, `head
 """
 
 import torch
-from reference import DenseLayer, head_weights, in_float64, projections
+from reference import DenseLayer, follow_norms, head_weights, in_float64, projections
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 
@@ -83,6 +83,7 @@ class EditedLayer:
     def attend(self, scores, v, descriptor, sinks=None, edge_values=None):
         """`edge_values` is [head, query, key, d_head]."""
         heads, n, _ = scores.shape
+        self.mask = _softmax(scores, sinks).gt(0).any(0)
         extra = torch.zeros(heads, n, n, v.shape[-1]).to(v) if edge_values is None else edge_values
         for edit in self.each("temperature", "renormalize", "kernel", "scores", "scale"):
             rows, edges = _edges(edit, _softmax(scores, sinks))
@@ -152,7 +153,9 @@ class EditedLayer:
         return z.transpose(0, 1)
 
     def dense(self):
-        return DenseLayer(self.A, self.x, self.V, self.U, self.b_V, self.output)
+        return DenseLayer(
+            self.A, self.x, self.V, self.U, self.b_V, self.output, mask=self.mask, ends=self.ends
+        )
 
 
 def of_layer(edits, number):
@@ -166,7 +169,7 @@ def edited_run(model, ids, edits):
     model = in_float64(model)
     model.set_attn_implementation("dense_edits")
     names = {module: name for name, module in model.named_modules()}
-    layers = []
+    layers, ends = [], follow_norms(model)
     for number, (value, columns, out) in enumerate(projections(model)):
         mine = of_layer(edits, number)
         layer = EditedLayer(mine, *head_weights(value, columns, out, model.config.num_attention_heads))
@@ -180,9 +183,12 @@ def edited_run(model, ids, edits):
                 lambda m, a, k, at=(layer, kind): at[0].scale(at[1], a, k), with_kwargs=True
             )
         layers.append(layer)
-    return model(
+    logits = model(
         torch.tensor([ids]) if isinstance(ids, list) else ids[None].double(), use_cache=False
-    ).logits[0], layers
+    ).logits
+    for layer, (value, _, _) in zip(layers, projections(model), strict=True):
+        layer.ends = ends(value)
+    return logits[0], layers
 
 
 def assert_close(actual, expected, rtol=1e-4):

@@ -1,11 +1,11 @@
 """Layers with gates and norms in dense float64, one unpadded input at a time. Imports nothing from headwalk."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 import torch
-from reference import head_weights, in_float64
+from reference import Ends, chance, follow_norms, head_weights, in_float64
 
 
 @dataclass
@@ -19,6 +19,15 @@ class GatedLayer:
     s: torch.Tensor  # [head, key]
     g: torch.Tensor  # [query, head, d_head]
     output: torch.Tensor | None = None
+    ends: Ends | None = None
+
+    def in_basis(self, basis="residual"):
+        if basis == "stored" or self.ends is None:
+            return self
+        pre, value, (matrix, scale) = self.ends.pre, self.ends.value, self.ends.write(self.U.shape[2])
+        state = pre.plain if self.state is not self.x else value.plain
+        V, U, g = value.matrix @ self.V, self.U @ matrix, self.g * scale[:, None, None]
+        return replace(self, x=value.plain, state=state, V=V, U=U, g=g, ends=None)
 
     @cached_property
     def M(self):
@@ -54,6 +63,8 @@ def gated_layers(model, ids):
     """Of Qwen3.5, Gemma 3n and 4, DeepSeek-V3 or BitNet. Each is checked against the layer's own output."""
     model, given, result = in_float64(model), {}, {}
 
+    ends = follow_norms(model)
+
     def keep(module, args, output):
         given[module], result[module] = args[0][0] if args else None, output
 
@@ -88,7 +99,8 @@ def gated_layers(model, ids):
         if "qwen3_5" in config.model_type:
             g = result[module.q_proj].view(n, heads, 2, -1)[:, :, 1].sigmoid()
         state = given[module.kv_a_proj_with_mqa] if is_latent else x
-        layer = GatedLayer(A, x, state, V, U, b_V, s, g, result[module][0][0])
+        own = replace(ends(module.o_proj), value=ends(value).value)
+        layer = GatedLayer(A, x, state, V, U, b_V, s, g, result[module][0][0], own)
         b_O = 0 if module.o_proj.bias is None else module.o_proj.bias
         torch.testing.assert_close(layer.writes.sum((0, 2)) + b_O, layer.output, rtol=1e-5, atol=1e-5)
         layers.append(layer)
@@ -120,8 +132,9 @@ def conv_layer(conv, x, edge_index):
     return GatedLayer(A, x, x, V, U, b_V, torch.ones_like(A[:, 0]), g, gate * out)
 
 
-def statistics(layer, rows=slice(None), keys=slice(None), uniform=False):
+def statistics(layer, rows=slice(None), keys=slice(None), uniform=False, basis="residual"):
     """`keys` narrows `Transport` and `Energy` alone. `write_from` is for the keys from 2 on."""
+    stored, layer = layer.writes[:, rows], layer.in_basis(basis)
     A, own, O = layer.A[:, rows], layer.state[rows, None], layer.O[rows]  # noqa: E741
     walk, d, N = torch.zeros_like(A[0]), O.shape[-1], own.square().sum()
     walk[:, keys] = A.mean(0)[:, keys]
@@ -136,8 +149,10 @@ def statistics(layer, rows=slice(None), keys=slice(None), uniform=False):
     )
     writes = layer.writes[:, rows]
     sizes, together = writes.norm(dim=-1), writes.sum(0).norm(dim=-1)
+    level = chance(layer.A / layer.A.sum(0).clamp(min=1e-300) * torch.linalg.matrix_norm(layer.M), layer.V)
     values = {
         "isometry_deviation": (weight * deviation)[c > 0].sum() / weight[c > 0].sum(),
+        "isometry_chance": (weight * level[rows])[c > 0].sum() / weight[c > 0].sum(),
         "gram_diagonal": (weight * c).sum() / weight.sum(),
         "gram_off_diagonal": (weight * off_diagonal).sum() / weight.sum(),
         "connection_energy": (walk * (own - moved).square().sum(-1)).sum() / (2 * N),
@@ -150,8 +165,8 @@ def statistics(layer, rows=slice(None), keys=slice(None), uniform=False):
         "head_alignment": (A * (own * by_head).sum(-1)).sum((1, 2)) / N,
         "head_energy": (A * (own - by_head).square().sum(-1)).sum((1, 2)) / (2 * N),
         "first_token_cancellation": 1 - together[:, 0].sum() / sizes[..., 0].sum(),
-        "first_token_contribution": together[:, 0].sum() / together.sum(),
-        "write_from": writes[:, :, 2:].sum(2).norm(dim=-1).mean(-1, keepdim=True),
+        "first_token_contribution": stored.sum(0).norm(dim=-1)[:, 0].sum() / stored.sum(0).norm(dim=-1).sum(),
+        "write_from": stored[:, :, 2:].sum(2).norm(dim=-1).mean(-1, keepdim=True),
     }
     return {key: np.asarray(value) for key, value in values.items()}
 

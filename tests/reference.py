@@ -1,10 +1,114 @@
 """Dense float64 definitions, one unpadded input at a time. Imports nothing from headwalk."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+
+_PRE_NORMS = [
+    "ln_1",
+    "input_layernorm",
+    "ln_attn",
+    "layernorm_before",
+    "self_attn_layer_norm",
+    "layer_norm",
+    "norm",
+    "norm1",
+]
+_ADD_ONE = ("GemmaRMSNorm", "Gemma2RMSNorm", "Gemma3RMSNorm", "Qwen3_5RMSNorm")
+
+
+def centring(width):
+    return torch.eye(width, dtype=torch.float64) - 1 / width
+
+
+@dataclass
+class DenseNorm:
+    """One call of a norm: its result is (state @ matrix) / sigma + bias."""
+
+    module: torch.nn.Module
+    state: torch.Tensor  # [token, d]
+
+    @property
+    def centre(self):
+        width = self.state.shape[1]
+        name = type(self.module).__name__
+        return centring(width) if "LayerNorm" in name and name != "T5LayerNorm" else torch.eye(width).double()
+
+    @property
+    def gain(self):
+        gain = getattr(self.module, "weight", torch.ones(self.state.shape[1]))
+        return gain.detach().double() + (type(self.module).__name__ in _ADD_ONE)
+
+    @property
+    def bias(self):
+        bias = getattr(self.module, "bias", None)
+        return torch.zeros_like(self.gain) if bias is None else bias.detach().double()
+
+    @property
+    def matrix(self):
+        return self.centre * self.gain
+
+    @property
+    def sigma(self):
+        eps = getattr(self.module, "eps", None) or getattr(self.module, "variance_epsilon", 1e-5)
+        return ((self.state.detach().double() @ self.centre).square().mean(-1) + eps).sqrt()
+
+    @property
+    def plain(self):
+        return self.state.detach().double() @ self.centre / self.sigma[:, None]
+
+
+@dataclass
+class Ends:
+    """What joins a sublayer to the stream. `value` is the norm whose result W_V reads."""
+
+    pre: DenseNorm | None = None
+    value: DenseNorm | None = None
+    post: DenseNorm | None = None
+    multiplier: float | torch.Tensor = 1.0
+
+    def write(self, width):
+        """The matrix that follows W_O, and each query's number."""
+        matrix, scale = torch.eye(width).double(), torch.ones(1).double()
+        if self.post is not None:
+            matrix, scale = self.post.matrix, 1 / self.post.sigma
+        matrix = matrix * self.multiplier
+        if self.pre is not None:
+            matrix, scale = matrix @ self.pre.centre, scale / self.pre.sigma
+        return matrix, scale
+
+
+def follow_norms(model):
+    """Call this before the model runs. Gives the `Ends` of the layer that holds a module, by its norms' known names."""
+    given, names = {}, {module: name for name, module in model.named_modules()}
+
+    def keep(module, args):
+        given[module] = args[0].flatten(0, -2).clone()
+
+    for module in names:
+        if "Norm" in type(module).__name__:
+            module.register_forward_pre_hook(keep)
+
+    def ends(inner):
+        path = names[inner].split(".")
+        block = model.get_submodule(
+            ".".join(path[: max(n for n, part in enumerate(path) if part.isdigit()) + 1])
+        )
+        is_cross = "encoder_attn" in path or "EncDecAttention" in path
+        own = ["encoder_attn_layer_norm"] * is_cross + _PRE_NORMS
+        pre = next((getattr(block, name) for name in own if hasattr(block, name)), None)
+        post = getattr(block, "post_attention_layernorm", None)
+        post = post if hasattr(block, "post_feedforward_layernorm") else None
+        pre, post = (None if norm is None else DenseNorm(norm, given[norm]) for norm in (pre, post))
+        value = None if is_cross else pre
+        if path[-1] == "kv_b_proj":
+            latent = model.get_submodule(".".join(path[:-1])).kv_a_layernorm
+            value = DenseNorm(latent, given[latent])
+        return Ends(pre, value, post, getattr(block, "residual_multiplier", 1.0))
+
+    return ends
 
 
 @dataclass
@@ -18,15 +122,41 @@ class DenseLayer:
     residual: torch.Tensor | None = None
     is_cross: bool = False
     mask: torch.Tensor | None = None  # [query, key]: the model's own, where an edit has removed edges from A
+    ends: Ends | None = None
+    # In the residual basis: what centres the rows of M, and each query's number.
+    centre: torch.Tensor | None = None
+    scale: torch.Tensor | None = None
+
+    def in_basis(self, basis="residual"):
+        if basis == "stored" or self.ends is None:
+            return self
+        norm, (matrix, scale) = self.ends.value, self.ends.write(self.U.shape[2])
+        layer = replace(self, U=self.U @ matrix, scale=scale.expand(self.A.shape[1]), ends=None)
+        if norm is None:
+            return layer
+        # An edit may have changed what W_V read after the norm had run.
+        is_edited = not torch.allclose(self.x, norm.plain * norm.gain + norm.bias, rtol=1e-4, atol=1e-5)
+        x = (self.x - norm.bias) / norm.gain if is_edited else norm.plain
+        b_V = None if self.b_V is None else self.b_V + norm.bias @ self.V
+        return replace(layer, x=x, V=norm.gain[:, None] * self.V, b_V=b_V, centre=norm.centre)
 
     @property
     def M(self):
-        return self.V @ self.U
+        return self.V @ self.U if self.centre is None else self.centre @ self.V @ self.U
 
     @property
     def O(self):  # noqa: E743
         """Every edge's d x d transport."""
-        return torch.einsum("hij,hde->ijde", self.A / self.A.sum(0).clamp(min=1e-300), self.M)
+        transports = torch.einsum("hij,hde->ijde", self.A / self.A.sum(0).clamp(min=1e-300), self.M)
+        return transports if self.scale is None else transports * self.scale[:, None, None, None]
+
+
+def chance(sizes, V):
+    """[query, key], from each head's norm on each edge, [head, query, key]. Heads with one W_V are a group."""
+    squares = torch.stack(
+        [sizes[[torch.equal(own, v) for own in V]].square().sum(0) for v in V.unique(dim=0)]
+    )
+    return (1 / V.shape[1] + squares.square().sum(0) / (V.shape[2] * squares.sum(0).square())).sqrt()
 
 
 def projections(model):
@@ -99,7 +229,7 @@ def head_weights(value, columns, out, heads):
 @torch.no_grad()
 def dense_layers(model, one_input, converted=False):
     model = model if converted else in_float64(model)
-    seen, handles = {}, []
+    seen, handles, ends = {}, [], follow_norms(model)
     for value, _, out in projections(model):
         handles.append(
             value.register_forward_hook(lambda m, args, _: seen.update({m: args[0].flatten(0, -2)}))
@@ -114,11 +244,14 @@ def dense_layers(model, one_input, converted=False):
         projections(model), result.attentions, result.hidden_states, strict=False
     ):
         weights = head_weights(value, columns, out, A.shape[1])
-        layers.append(DenseLayer(A[0].double(), seen[value], *weights, seen[out], residual[0]))
+        layers.append(
+            DenseLayer(A[0].double(), seen[value], *weights, seen[out], residual[0], ends=ends(value))
+        )
     return layers
 
 
-def layer_statistics(layer, previous=None, rows=None, threshold=None, uniform=False):
+def layer_statistics(layer, previous=None, rows=None, threshold=None, uniform=False, basis="residual"):
+    layer = layer.in_basis(basis)
     A, x, O = layer.A, layer.x, layer.O  # noqa: E741
     heads, n, _ = A.shape
     rows = list(range(n)) if rows is None else rows
@@ -134,6 +267,7 @@ def layer_statistics(layer, previous=None, rows=None, threshold=None, uniform=Fa
     deviation = torch.linalg.matrix_norm(G / c[..., None, None] - eye) / d
     off_diagonal = ((G * (1 - eye)).square().sum((-1, -2)) / (d * (d - 1))).sqrt()
     weight = (walk > 0).double() if uniform else walk
+    level = chance(A / A.sum(0).clamp(min=1e-300) * torch.linalg.matrix_norm(layer.M)[:, None, None], layer.V)
     cosine = np.nan
     if previous is not None:
         earlier = previous.A.mean(0)[rows]
@@ -149,11 +283,13 @@ def layer_statistics(layer, previous=None, rows=None, threshold=None, uniform=Fa
         "walk_norm": walk.norm(),
         "walk_drift": 1 - cosine,
         "isometry_deviation": (weight * deviation)[c > 0].sum() / weight[c > 0].sum(),
+        "isometry_chance": (weight * level[rows])[c > 0].sum() / weight[c > 0].sum(),
         "gram_diagonal": (weight * c).sum() / weight.sum(),
         "gram_off_diagonal": (weight * off_diagonal).sum() / weight.sum(),
     }
     if x.shape[1] == d and not layer.is_cross:
-        moved = torch.einsum("jd,ijde->ije", x, O[rows])
+        # As x O, unless an edit has given x a mean, which the layer then does pass on.
+        moved = torch.einsum("jd,ijde->ije", x, replace(layer, centre=None).O[rows])
         own = x[rows, None]
         square = x[rows].square().sum()
         values |= {
@@ -210,5 +346,5 @@ SINKS = [
     "row_mass",
 ]
 WALK = ["walk_norm", "walk_drift"]
-TRANSPORT = ["isometry_deviation", "gram_diagonal", "gram_off_diagonal"]
+TRANSPORT = ["isometry_deviation", "gram_diagonal", "gram_off_diagonal", "isometry_chance"]
 ENERGY = ["connection_energy", "dirichlet_energy", "transport_gain", "transport_alignment"]

@@ -111,6 +111,7 @@ class Small(nn.Module):
 def dense_layers(model, ids):
     """In the order in which they ran."""
     model, layers = copy.deepcopy(model).double(), []
+    ends = reference.follow_norms(model)
 
     def note(mixer, x, output):
         q, k = (part(x).unflatten(-1, (-1, SIZE)).transpose(0, 1) for part in (mixer.a, mixer.b))
@@ -118,7 +119,11 @@ def dense_layers(model, ids):
         weights = reference.head_weights(mixer.c, torch.arange(mixer.c.out_features), mixer.d, HEADS)
         layers.append(
             reference.DenseLayer(
-                scores.masked_fill(~causal(len(x)), -math.inf).softmax(-1), x, *weights, output
+                scores.masked_fill(~causal(len(x)), -math.inf).softmax(-1),
+                x,
+                *weights,
+                output,
+                ends=ends(mixer.c),
             )
         )
 

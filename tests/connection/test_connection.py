@@ -23,8 +23,10 @@ def test_every_view_matches_the_dense_layer(family):
     close(layer.transport(7, 2, batch=1).AB, dense.O[7, 2])
     values = torch.einsum("jd,hdk->hjk", dense.x, dense.V) + dense.b_V[:, None]
     close(layer.head_outputs()[1, :8], (dense.A @ values @ dense.U).transpose(0, 1))
-    gaps = (dense.x[:, None] - torch.einsum("jd,ijde->ije", dense.x, dense.O)).square().sum(-1)
-    close(layer.energy()[1, :8], (walk * gaps).sum(-1) / (2 * dense.x.square().sum()))
+    for basis in ("residual", "stored"):
+        own = dense.in_basis(basis)
+        gaps = (own.x[:, None] - torch.einsum("jd,ijde->ije", own.x, own.O)).square().sum(-1)
+        close(layer.energy(basis=basis)[1, :8], (walk * gaps).sum(-1) / (2 * own.x.square().sum()))
     for padding in (
         layer.energy()[1, 8:],
         layer.output()[1, 8:],

@@ -62,7 +62,7 @@ def sweeps(
     key_real[1:, : (keys - queries) // 2] = False
     own = torch.linspace(0, keys - 1, queries).long().expand(batch, -1) if chosen else None
     visibility = Visibility(rows, key_real, before, 0, own_keys=own)
-    forms = TransportForms(empty(heads), empty(pairs), empty(2, pairs, pairs), width)
+    forms = TransportForms(empty(heads), empty(pairs), empty(2, pairs, pairs), width, groups, width, size)
     draws = draws_per_row(visibility.edge_counts, rows, max_edges)
     plan = EdgePlan(rows, draws, np.zeros((batch, queries), np.uint64), True)
     W_O = empty(width, width, dtype=dtype).T.unflatten(0, (heads, size))

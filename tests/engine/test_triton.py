@@ -223,10 +223,13 @@ def test_edge_means_in_chunks(monkeypatch, queries, keys, heads, draws):
     G = O.mT @ O
     c = G.diagonal(0, -1, -2).mean(-1)
     deviation = ((G / c[..., None, None] - eye).square().sum((-1, -2)).sqrt() / 6).nan_to_num()
-    values = torch.stack([deviation, c, ((G * (1 - eye)).square().sum((-1, -2)) / 30).sqrt(), c > 0], -1)
+    squares = (pattern * torch.linalg.matrix_norm(W_V @ W_O)[:, None, None]).square()
+    chance = (1 / 6 + (squares / squares.sum(1, True)).square().sum(1) / 3).sqrt().nan_to_num()
+    off_diagonal = ((G * (1 - eye)).square().sum((-1, -2)) / 30).sqrt()
+    values = torch.stack([deviation, c, off_diagonal, c > 0, chance], -1)
     assert_close(means.weight, walk.sum(-1))
     for b, i in rows.nonzero().tolist():
-        total, variance = walk[b, i] @ values[b, i], torch.zeros(4).double()
+        total, variance = walk[b, i] @ values[b, i], torch.zeros(5).double()
         if draws[b]:
             running, quantiles = walk[b, i].cumsum(0), plan.quantiles(torch.tensor([b]), slice(None))[0, i]
             drawn = values[b, i, torch.searchsorted(running, quantiles * running[-1])] * running[-1]

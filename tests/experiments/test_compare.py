@@ -15,9 +15,10 @@ INPUTS = token_lists(9, 12, 5)
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
-def assert_distances(result, first, second):
+def assert_distances(result, first, second, basis="residual"):
     for row, runs in enumerate(zip(first, second, strict=True)):
         for number, (a, b) in enumerate(zip(*runs, strict=True)):
+            a, b = a.in_basis(basis), b.in_basis(basis)
             A, B = a.A.mean(0), b.A.mean(0)
             weight = (A + B) / 2 * (A > 0) * (B > 0)
             apart, size = (
@@ -33,11 +34,16 @@ def assert_distances(result, first, second):
                 ), key
 
 
-@pytest.mark.parametrize("host", HOSTS)
-def test_two_checkpoints_with_different_heads_and_windows(host):
+@pytest.mark.parametrize(
+    ("host", "basis"), [*((host, "residual") for host in HOSTS), ("transformers", "stored")]
+)
+def test_two_checkpoints_with_different_heads_and_windows(host, basis):
     a, b = tiny("llama"), tiny("mistral", seed=1, num_attention_heads=2)
-    result = hw.compare(in_host(a, host), b, INPUTS, progress=False)
-    assert_distances(result, *([reference.dense_layers(model, ids) for ids in INPUTS] for model in (a, b)))
+    result = hw.compare(in_host(a, host), b, INPUTS, basis=basis, progress=False)
+    assert result.protocol["basis"] == basis
+    assert_distances(
+        result, *([reference.dense_layers(model, ids) for ids in INPUTS] for model in (a, b)), basis
+    )
 
 
 @pytest.mark.parametrize("name", ["low rank", "drop first", "temperature"])
@@ -74,7 +80,7 @@ def test_unlike_models_are_refused_or_compared_in_part():
         (tiny("gpt2", vocab_size=9), "vocabulary"),
     ):
         with pytest.raises(hw.InputError, match=message):
-            hw.compare(model, other, INPUTS, progress=False)
+            hw.compare(model, other, INPUTS, basis="stored", progress=False)
     with pytest.warns(hw.HeadwalkWarning, match="different shapes"):
         result = hw.compare(model, tiny("gpt2", n_embd=16), INPUTS, progress=False)
     assert np.isnan(result["transport_distance"]).all() and (result["walk_distance"] > 0).all()

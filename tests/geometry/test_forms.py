@@ -48,7 +48,7 @@ def test_a_rotation_has_no_deviation_in_fp32():
     weights = OVWeights(
         torch.eye(8).expand(2, 8, 8), torch.zeros(2, 8), torch.stack([rotation, 3 * rotation]), torch.zeros(8)
     )
-    deviation, diagonal, off_diagonal, _ = forms.transport_forms(weights).evaluate(
+    deviation, diagonal, off_diagonal, _, _ = forms.transport_forms(weights).evaluate(
         torch.tensor([[0.5], [0.5]])
     )
     assert deviation < 1e-6 and off_diagonal < 1e-5

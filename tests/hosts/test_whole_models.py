@@ -1,5 +1,6 @@
 """Models with several towers, other ways in, or layers that cannot be measured: each is measured or named."""
 
+import copy
 import math
 
 import numpy as np
@@ -259,7 +260,8 @@ def qwen_tower():
 @torch.no_grad()
 def qwen_layers(model, qwen, patches, grid):
     """One image's dense layers, with the windows as a mask."""
-    layers, handles = [], []
+    layers, model = [], copy.deepcopy(model)
+    ends = reference.follow_norms(model)
 
     def note(module, args, kwargs, output):
         x = args[0].double()
@@ -271,12 +273,13 @@ def qwen_layers(model, qwen, patches, grid):
         window = torch.repeat_interleave(kwargs["cu_seqlens"].diff())
         A = (q @ k.mT / math.sqrt(8)).masked_fill(window[:, None] != window, -math.inf).softmax(-1)
         weights = reference.head_weights(module.qkv, torch.arange(32, 48), module.proj, 2)
-        layers.append(reference.DenseLayer(A, x, *(w.double() for w in weights), output))
+        layers.append(
+            reference.DenseLayer(A, x, *(w.double() for w in weights), output, ends=ends(module.qkv))
+        )
 
-    handles = [block.attn.register_forward_hook(note, with_kwargs=True) for block in model.blocks]
+    for block in model.blocks:
+        block.attn.register_forward_hook(note, with_kwargs=True)
     model(patches, grid)
-    for handle in handles:
-        handle.remove()
     return layers
 
 

@@ -28,11 +28,11 @@ SAMPLED = {
 }
 
 
-def every_statistic(transport=None, queries=None, **edges):
+def every_statistic(transport=None, queries=None, basis="residual", **edges):
     return [
-        hw.Transport(**transport or {}, **edges, queries=queries),
-        hw.Energy(**edges, queries=queries),
-        hw.HeadWrites(queries=queries),
+        hw.Transport(**transport or {}, **edges, basis=basis, queries=queries),
+        hw.Energy(**edges, basis=basis, queries=queries),
+        hw.HeadWrites(basis=basis, queries=queries),
         hw.Contribution(queries=queries),
         hw.AttentionTo({"rest": slice(2, None)}, queries=queries),
     ]
@@ -131,7 +131,7 @@ def test_the_stated_errors_are_the_size_of_the_real_ones():
 
 
 def assert_connection_matches(connection, layers):
-    writes, contributions, energy = connection.head_outputs(), connection.contributions(), connection.energy()
+    writes, contributions = connection.head_outputs(), connection.contributions()
 
     def close(found, expected):
         assert_close(found.double(), expected, rtol=1e-4, atol=1e-5 * float(expected.abs().max()))
@@ -140,7 +140,12 @@ def assert_connection_matches(connection, layers):
         slots = real.nonzero()[:, 0]
         close(writes[row, real], layer.writes.sum(2).transpose(0, 1))
         close(contributions[row, real][:, real], layer.writes.sum(0).norm(dim=-1))
-        close(energy[row, real], layer.energies.sum(1) / (2 * layer.state.square().sum()))
+        for basis in ("residual", "stored"):
+            own = layer.in_basis(basis)
+            close(
+                connection.energy(basis=basis)[row, real],
+                own.energies.sum(1) / (2 * own.state.square().sum()),
+            )
         if layer.output is not None:
             close(connection.output()[row, real], layer.output)
         for i, j in layer.A.sum(0).nonzero()[::7].tolist():
@@ -267,10 +272,13 @@ def test_packing_and_sampled_rows(family):
     only_full = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
     model = tiny(family, **only_full) if family == "qwen3_5" else model_of(family)
     inputs = token_lists(40, 9)
-    report = watched(model, padded(inputs), every_statistic(), max_rows=16)
+    report = watched(model, padded(inputs), every_statistic(basis="stored"), max_rows=16)
     # In a sliding window only four rows see the first token, too few for eight replicates to give an error.
     but = [key for key in report if "first_token" in key and family == "gemma4"]
-    assert_report_matches(report, [gate_reference.gated_layers(model, ids) for ids in inputs], None, but)
+    assert_report_matches(
+        report, [gate_reference.gated_layers(model, ids) for ids in inputs], None, but, basis="stored"
+    )
+    report = watched(model, padded(inputs), every_statistic(), max_rows=16)
     reference.assert_same(report, watched(model, packed([inputs])[0], every_statistic(), max_rows=16))
 
 
@@ -344,7 +352,7 @@ def test_writes_and_attributions_pass_through_the_gate_after_a_patch(family):
     written = outputs[0] - last.o_proj.bias.detach()
     assert_close(run[1].write(-1), written, rtol=1e-4, atol=1e-4)
     assert float(run.logit_attribution([7]).sel(layer=1).sum()) == pytest.approx(
-        float(run.unembed(written, layer=1)[7]), rel=1e-3
+        float(run.unembed(written, position=-1, layer=1)[7]), rel=1e-3
     )
 
 
@@ -356,6 +364,7 @@ def test_compare_measures_the_scaled_transports():
     for layer, a, b in zip(
         found, dense("bitnet")[0], gate_reference.gated_layers(other, INPUTS[0]), strict=True
     ):
+        a, b = a.in_basis(), b.in_basis()
         weight = (a.A + b.A).mean(0)[..., None, None]
         expected = ((weight * (a.O - b.O) ** 2).sum() / (weight * (a.O**2 + b.O**2) / 2).sum()).sqrt()
         assert float(layer) == pytest.approx(float(expected), rel=1e-4)

@@ -18,17 +18,19 @@ def dense_transport(model, ids, uniform):
     """Row by row, since every edge's d x d transport at once would be large."""
     values = []
     for layer in reference.dense_layers(model, ids):
+        layer = layer.in_basis()
         width, totals = layer.x.shape[1], 0
         for row in range(len(ids)):
             A = layer.A[:, row, : row + 1]
-            O = torch.einsum("hj,hde->jde", A / A.sum(0), layer.M)  # noqa: E741
+            O = torch.einsum("hj,hde->jde", A / A.sum(0), layer.M) * layer.scale[row]  # noqa: E741
             G, eye = O.mT @ O, torch.eye(width)
             c = G.diagonal(0, 1, 2).mean(-1)
             deviation = torch.linalg.matrix_norm(G / c[:, None, None] - eye) / width
             off_diagonal = torch.linalg.matrix_norm(G * (1 - eye)) / (width * (width - 1)) ** 0.5
             weight = torch.ones_like(c) if uniform else A.mean(0)
-            totals = totals + torch.stack([deviation, c, off_diagonal, torch.ones_like(c)]) @ weight
-        values.append(totals[:3] / totals[3])
+            chance = reference.chance(A / A.sum(0) * torch.linalg.matrix_norm(layer.M)[:, None], layer.V)
+            totals = totals + torch.stack([deviation, c, off_diagonal, chance, torch.ones_like(c)]) @ weight
+        values.append(totals[:4] / totals[4])
     return torch.stack(values).T.numpy()
 
 

@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from headwalk._typing import Indices, checked
+from headwalk._typing import Indices, checked, one_of
 from headwalk.connection.exports import to_networkx, token_labels
 from headwalk.connection.factored import Factored
 from headwalk.connection.files import Saved, qk_or_reason, with_qk, write_capture
@@ -17,6 +17,7 @@ from headwalk.connection.operators import Operator
 from headwalk.connection.origin import Origin
 from headwalk.connection.write_origin import written_at
 from headwalk.connection.writes import row_parts, row_results
+from headwalk.engine.basis import BASES
 from headwalk.engine.dense import assemble, full_pattern, pattern_pieces, written_out
 from headwalk.engine.energy import (
     contributions,
@@ -313,10 +314,15 @@ class Connection:
         vector = written.sum(0) if head is None else written[_index(head, heads, "head")]
         return written_at(vector, call.tokens, b, i)
 
+    @checked
     @_computed
-    def energy(self) -> Float[Tensor, "batch query"]:
-        """Each token's part of the connection energy; an input's parts sum to its `connection_energy`."""
-        terms = energy_terms(self._call)
+    def energy(self, *, basis: str = "residual") -> Float[Tensor, "batch query"]:
+        """Each token's part of the connection energy; an input's parts sum to its `connection_energy`.
+
+        `basis` is as for `Transport`.
+        """
+        one_of(basis, "basis", *BASES)
+        terms = energy_terms(self._call, basis)
         total = 2 * terms.square.sum(-1, keepdim=True)
         return terms.energy / total.clamp(min=torch.finfo(total.dtype).tiny)
 

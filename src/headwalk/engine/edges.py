@@ -86,8 +86,8 @@ class EdgeMeans(Reduction):
         batch, _, queries, _ = attention.shape
         self.plan, self.scales = plan, scales
         self.weight = zeros(attention, batch, queries)
-        self.sums = zeros(attention, batch, queries, 4)
-        self.variances = zeros(attention, batch, queries, 4)
+        self.sums = zeros(attention, batch, queries, 5)
+        self.variances = zeros(attention, batch, queries, 5)
 
     def features(self) -> set[str]:
         return self.plan.features | self.scales.features
@@ -121,11 +121,11 @@ class EdgeMeans(Reduction):
         wanted = tile.attention.visibility.real_band(tile.batch, tile.rows, tile.keys, _CPU)
         wanted = wanted & self.plan.exact_rows[tile.batch, tile.rows, None]
         b, r, c = upload(wanted.nonzero(), weight.device).unbind(1)
-        values = weight.new_zeros(*weight.shape, 4)
+        values = weight.new_zeros(*weight.shape, 5)
         values[b, r, c] = self._values_at(tile, b, r, c).T
         self.sums[tile.batch, tile.rows] += (weight[:, :, None] @ values)[:, :, 0]
 
-    def _values_at(self, tile: Tile, b: Tensor, r: Tensor, c: Tensor) -> Float[Tensor, "4 edge"]:
+    def _values_at(self, tile: Tile, b: Tensor, r: Tensor, c: Tensor) -> Float[Tensor, "5 edge"]:
         return self.evaluate(self._mixing(tile, lambda by_head: by_head.transpose(0, 1)[:, b, r, c]))
 
     def _add_sample(self, tile: Tile, weight: Float[Tensor, "b r c"], local: Int[Tensor, "n"]) -> None:
@@ -139,12 +139,12 @@ class EdgeMeans(Reduction):
         self._take(inputs, tile.rows, drawn)
 
     def _take(self, inputs: Int[Tensor, "n"], rows: slice, drawn: Float[Tensor, "head n r draw"]) -> None:
-        self.add_draws(inputs, rows, self.evaluate(drawn.flatten(1)).view(4, *drawn.shape[1:]))
+        self.add_draws(inputs, rows, self.evaluate(drawn.flatten(1)).view(5, *drawn.shape[1:]))
 
     def finish(self) -> None:
         """Call this once the sweep has run."""
 
-    def add_draws(self, inputs: Int[Tensor, "n"], rows: slice, values: Float[Tensor, "4 n r draw"]) -> None:
+    def add_draws(self, inputs: Int[Tensor, "n"], rows: slice, values: Float[Tensor, "5 n r draw"]) -> None:
         """Estimate rows' sums from their draws. An input uses only as many as its plan gives it."""
         draws = upload(self.plan.draws[inputs], values.device)[:, None]
         used = torch.arange(values.shape[-1], device=values.device) < draws[..., None]
@@ -165,7 +165,7 @@ class EdgeMeans(Reduction):
             shares = pick(tile.head_logs).softmax(0)
         return shares if (factors := self.scales.on_edges(tile)) is None else shares * pick(factors)
 
-    def evaluate(self, mixing: Float[Tensor, "head edge"]) -> Float[Tensor, "4 edge"]:
+    def evaluate(self, mixing: Float[Tensor, "head edge"]) -> Float[Tensor, "5 edge"]:
         step = max(1, _CHUNK_ELEMENTS // len(self.forms.trace)) * (1 if mixing.is_cpu else 16)
         return torch.cat([self.forms.evaluate(chunk) for chunk in mixing.split(step, dim=1)], dim=1)
 
@@ -177,10 +177,10 @@ class BuiltMeans(EdgeMeans):
         self._start(attention, plan, scales)
         self._weights = weights
 
-    def _values_at(self, tile: Tile, b: Tensor, r: Tensor, c: Tensor) -> Float[Tensor, "4 edge"]:
+    def _values_at(self, tile: Tile, b: Tensor, r: Tensor, c: Tensor) -> Float[Tensor, "5 edge"]:
         assert self.scales.gate is not None
         mixing = self._mixing(tile, lambda by_head: by_head.transpose(0, 1)[:, b, r, c]).T[..., None]
-        gates, values = tile.of_rows(self.scales.gate), mixing.new_zeros(4, len(b))
+        gates, values = tile.of_rows(self.scales.gate), mixing.new_zeros(5, len(b))
         for start in range(0, len(b), step := edges_at_once(self._weights, self._weights.W_O.shape[2])):
             part = slice(start, start + step)
             values[:, part] = built(self._weights, mixing[part] * gates[b[part], r[part]])
@@ -205,7 +205,7 @@ class ProbedMeans(EdgeMeans):
         plan, drawn, width = self.plan, self._drawn, self._weights.W_O.shape[2]
         assert plan.row_seeds is not None
         is_used = torch.arange(drawn.shape[3], device="cpu") < plan.draws[:, None, None]
-        values = drawn.new_zeros(4, *drawn.shape[1:])
+        values = drawn.new_zeros(5, *drawn.shape[1:])
         for edges in (is_used & plan.rows[..., None]).nonzero().split(edges_at_once(self._weights, _PROBES)):
             inputs, rows, draws = edges.numpy().T
             signs = random_signs(mix(plan.row_seeds[inputs, rows], draws), _PROBES, width, drawn)

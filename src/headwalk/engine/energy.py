@@ -14,6 +14,7 @@ from headwalk.engine.scales import Scales, gated, newest_scales, real_gate
 from headwalk.engine.sweep import Sweep
 from headwalk.engine.tiles import Tile
 from headwalk.errors import NotApplicableError
+from headwalk.geometry.frames import centred
 from headwalk.geometry.ov import OVWeights, is_absent, per_head
 from headwalk.geometry.precision import at_least_fp32
 from headwalk.record import AttentionCall
@@ -157,11 +158,13 @@ class PendingEnergy:
                 RowSums(attention, lambda tile: scaled_mass(tile, by_key).mT, weights.heads)
             )
 
-    def terms(self, gain: PerToken) -> EnergyTerms:
+    def terms(self, gain: PerToken, centres: bool) -> EnergyTerms:
+        """With `centres`, the alignment is that of the centred output."""
         x, mass = self.x, None if self._mass is None else self._mass.mass.mT
+        along = centred(x) if centres else x
         return EnergyTerms(
             torch.linalg.vector_norm(x, dim=-1).square(),
-            alignment(self._call, x, mass if self._bias_mass is None else self._bias_mass.sums),
+            alignment(self._call, along, mass if self._bias_mass is None else self._bias_mass.sums),
             gain,
             None if mass is None else mass.mean(-1),
         )

@@ -19,10 +19,10 @@ _SIGNS, _FEWEST_PROBES, _MOST_PROBES = 4096, 4, 16
 
 def drawn_transports(
     weights: OVWeights, scales: Scales, edges: DrawnEdges, seeds: UInt64[np.ndarray, "edge"]
-) -> Float[Tensor, "4 edge"]:
+) -> Float[Tensor, "5 edge"]:
     """As `TransportForms.evaluate`. Each draw has probes of its own, so the draws' spread takes in their error."""
     assert scales.gate is not None
-    shares, values = edges.shares, edges.shares.new_zeros(4, len(seeds))
+    shares, values = edges.shares, edges.shares.new_zeros(5, len(seeds))
     shares = shares if scales.by_key is None else shares * scales.by_key[edges.inputs, edges.keys[:, 0]]
     width = weights.W_O.shape[2]
     probes = min(max(_SIGNS // width, _FEWEST_PROBES), _MOST_PROBES)

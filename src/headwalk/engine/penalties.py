@@ -4,6 +4,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from headwalk.engine.basis import Basis
 from headwalk.engine.energy import (
     EnergyTerms,
     Squares,
@@ -42,8 +43,10 @@ def _squares(call: AttentionCall, weights: OVWeights) -> Squares:
     return squares_by_grams(call, torch.stack([recomputed(gram_row, h) for h in range(weights.heads)], 2))
 
 
-def energy_terms(call: AttentionCall) -> EnergyTerms:
-    weights = energy_weights(call)
+def energy_terms(call: AttentionCall, basis_name: str) -> EnergyTerms:
+    energy_weights(call)
+    basis = Basis(call, basis_name)
+    call, weights = basis.applied(call), basis.weights
     assert call.compared_state is not None
     x, squares = real_queries(call, call.compared_state), _squares(call, weights)
     by_key = None if is_absent(weights.b_V) else Scales.of(call).by_key
@@ -55,4 +58,5 @@ def energy_terms(call: AttentionCall) -> EnergyTerms:
 
     cost = call.v.shape[3] if call.has_vector_gate else 1
     mass, bias_mass, gain = by_tiles(call.attention, part, 3, random=False, cost=cost).unbind(-1)
-    return EnergyTerms(x.square().sum(-1), alignment(call, x, bias_mass), gain[..., 0], mass.mean(-1))
+    along = basis.scaled(alignment(call, x, bias_mass))
+    return EnergyTerms(x.square().sum(-1), along, basis.scaled(gain[..., 0], 2), mass.mean(-1))

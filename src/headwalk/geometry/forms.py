@@ -20,6 +20,18 @@ _SLICE_ELEMENTS, _MOST_DOUBLES = 2**21, 2**24
 MAX_FORM_HEADS = 64
 
 
+def chance_deviation(
+    squares: Float[Tensor, "head edge"], groups: int, input_width: int, d_head: int
+) -> Float[Tensor, "edge"]:
+    """The deviation of a sum of random maps of rank `d_head` with these squared norms.
+
+    Heads that share their W_V add up to one such map.
+    """
+    by_group = squares.unflatten(0, (groups, -1)).sum(1)
+    shares = by_group / by_group.sum(0).clamp(min=torch.finfo(squares.dtype).tiny)
+    return (1 / input_width + shares.square().sum(0) / d_head).sqrt()
+
+
 @dataclass(frozen=True, eq=False)
 class TransportForms:
     """Forms for heads scaled to unit norm, which keeps fourth powers inside fp32's range."""
@@ -30,9 +42,13 @@ class TransportForms:
     # subtractions are done here in float64, so that a near-isometry loses no digits.
     residuals: Float[Tensor, "2 pair pair"]
     width: int
+    # The shape of W_V.
+    groups: int
+    input_width: int
+    d_head: int
 
-    def evaluate(self, mixing: Float[Tensor, "head edge"]) -> Float[Tensor, "4 edge"]:
-        """Per edge: deviation, mean diagonal, RMS off-diagonal, and 1 where the deviation is defined."""
+    def evaluate(self, mixing: Float[Tensor, "head edge"]) -> Float[Tensor, "5 edge"]:
+        """Per edge: deviation, mean diagonal, RMS off-diagonal, 1 where the deviation is defined, and its chance."""
         heads, edges = mixing.shape
         tiny = torch.finfo(mixing.dtype).tiny
         scaled = mixing * self.head_norms[:, None]
@@ -53,6 +69,7 @@ class TransportForms:
                 trace * size**2 / self.width,
                 norms[1] * size**2 / max(1, self.width * (self.width - 1)) ** 0.5,
                 defined.to(mixing.dtype),
+                chance_deviation(scaled.square(), self.groups, self.input_width, self.d_head) * defined,
             ]
         )
 
@@ -128,7 +145,7 @@ def transport_forms(weights: OVWeights) -> TransportForms:
         )
         square.addmm_(diagonals, diagonals.T, alpha=-1)
     residuals = torch.stack([deviation, _folded(square).to(**like)])
-    return TransportForms(norms.to(**like), trace.to(**like), residuals, width)
+    return TransportForms(norms.to(**like), trace.to(**like), residuals, width, *weights.W_V.shape)
 
 
 def _folded(form: Float[Tensor, "pair pair"]) -> Float[Tensor, "pair pair"]:

@@ -10,7 +10,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from headwalk.geometry.forms import chance_deviation
 from headwalk.geometry.ov import OVWeights
+from headwalk.geometry.precision import at_least_fp32
 
 _SLICE_ELEMENTS = 2**22
 
@@ -42,13 +44,32 @@ def out_of_heads(vectors: Float[Tensor, "m n k"], blocks: Float[Tensor, "n k d"]
 
 def probed(
     weights: OVWeights, mixing: Float[Tensor, "edge head gate_size"], signs: Float[Tensor, "edge probe d"]
-) -> Float[Tensor, "4 edge"]:
+) -> Float[Tensor, "5 edge"]:
     """As `TransportForms.evaluate`, for O = sum_h V_h diag(mixing_h) U_h."""
     V, U, lead = weights.W_V.mT, weights.W_O, signs.shape[:2]
     shares = mixing.unflatten(1, (len(V), -1))[:, None]
     by_group = _into_heads(signs.flatten(0, 1), U).view(*lead, *shares.shape[2:4], -1).mul_(shares).sum(3)
     back = _into_heads(out_of_heads(by_group.flatten(0, 1), V), V).view(*lead, len(V), 1, -1) * shares
-    return _estimates(out_of_heads(back.flatten(2, 3).flatten(0, 1), U).view_as(signs).mul_(signs))
+    terms = out_of_heads(back.flatten(2, 3).flatten(0, 1), U).view_as(signs).mul_(signs)
+    return _with_chance(_estimates(terms), weights, mixing)
+
+
+def _gate_forms(weights: OVWeights) -> Float[Tensor, "head d_head d_head"]:
+    """norm(V diag(g) U)^2 as a quadratic form in g, for each head."""
+    repeats, forms = weights.heads // len(weights.W_V), []
+    for head, W_O in enumerate(weights.W_O.detach()):
+        V, U = at_least_fp32(weights.W_V[head // repeats].detach()), at_least_fp32(W_O)
+        forms.append((V.T @ V) * (U @ U.T))
+    return torch.stack(forms)
+
+
+def _with_chance(
+    values: Float[Tensor, "4 edge"], weights: OVWeights, mixing: Float[Tensor, "edge head gate_size"]
+) -> Float[Tensor, "5 edge"]:
+    forms = weights.derived(_gate_forms).to(mixing.dtype)
+    gates = mixing.transpose(0, 1).expand(-1, -1, forms.shape[1])
+    chance = chance_deviation(((gates @ forms) * gates).sum(2).clamp(min=0), *weights.W_V.shape)
+    return torch.cat([values, (chance * values[3])[None]])
 
 
 def _estimates(terms: Float[Tensor, "edge probe d"]) -> Float[Tensor, "4 edge"]:
@@ -71,7 +92,7 @@ def _estimates(terms: Float[Tensor, "edge probe d"]) -> Float[Tensor, "4 edge"]:
     return torch.stack([deviation * defined, diagonal, off_diagonal, defined.to(diagonal.dtype)])
 
 
-def built(weights: OVWeights, mixing: Float[Tensor, "edge head gate_size"]) -> Float[Tensor, "4 edge"]:
+def built(weights: OVWeights, mixing: Float[Tensor, "edge head gate_size"]) -> Float[Tensor, "5 edge"]:
     """What `probed` estimates, from each edge's whole d x d transport."""
     V, U = weights.W_V.to(mixing.dtype), weights.W_O.to(mixing.dtype)
     by_group = (mixing[..., None] * U).unflatten(1, (len(V), -1)).sum(2).flatten(1, 2)
@@ -85,4 +106,5 @@ def built(weights: OVWeights, mixing: Float[Tensor, "edge head gate_size"]) -> F
     rest = relative.square().sum((1, 2))
     off_diagonal = diagonal * (rest / max(1, width * (width - 1))).sqrt()
     deviation = (on_diagonal + rest).sqrt() / width
-    return torch.stack([deviation * defined, diagonal, off_diagonal, defined.to(diagonal.dtype)])
+    values = torch.stack([deviation * defined, diagonal, off_diagonal, defined.to(diagonal.dtype)])
+    return _with_chance(values, weights, mixing)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import torch
 from jaxtyping import Bool, Float
@@ -12,13 +12,15 @@ from torch import Tensor, nn
 from headwalk.engine.attending import with_row_values
 from headwalk.engine.rewrites import edited_samples, require_repeatable
 from headwalk.errors import NotApplicableError, UnsupportedModelError
-from headwalk.geometry.ov import OVWeights
+from headwalk.geometry.frames import Frame
+from headwalk.geometry.ov import OVWeights, is_absent
+from headwalk.hooks.attaching import opened
 from headwalk.hooks.checks import require_finite, require_finite_z, tolerance
 from headwalk.hooks.forward import Forward
 from headwalk.hooks.sketches import Sketch, sketch_of, weight_marks
 from headwalk.hooks.value_path import NOT_AFFINE_OUTPUT, NOT_AFFINE_VALUES, ValuePath, with_output_gain
 from headwalk.record import Attention, AttentionCall, Tokens
-from headwalk.record.gradients import relaid
+from headwalk.record.gradients import outside_checkpoints, relaid
 from headwalk.record.transforms import require_no_transform
 
 S = TypeVar("S", bound=Tensor | None)
@@ -60,6 +62,22 @@ class LayerEdit(NamedTuple):
     z: Callable[[HeadOutputs, AttentionCall], tuple[HeadOutputs, Amend]]
 
 
+@runtime_checkable
+class FrameReader(Protocol):
+    """Follows the parts round a sublayer. `hosts/surroundings.py` has the one there is."""
+
+    def stream(self, builder: "CallBuilder") -> Tensor | None: ...
+
+    def begins_survey(self, builder: "CallBuilder") -> bool: ...
+
+    def frame(self, builder: "CallBuilder", output: Tensor | None) -> Frame | str: ...
+
+
+def surroundings_key(module: nn.Module) -> Hashable:
+    """The name under which an attention module's `FrameReader` is shared."""
+    return id(module), "surroundings"
+
+
 @dataclass(eq=False)
 class Held:
     """What a decoding step's builder notes in place of checking, for its `DecodingBlock` to check later."""
@@ -71,6 +89,7 @@ class Held:
     output: Tensor | None = None
     gate: Tensor | None = None
     gain: Tensor | None = None
+    surroundings: FrameReader | None = None
     # Of tensors that the model might change before the layer ends.
     copies: dict[str, Tensor] = field(default_factory=dict)
     # Further `[batch, 1, ...]` tables of the step, which its block joins and hands to `take_held`.
@@ -110,10 +129,14 @@ class CallBuilder:
     node_set: Tokens | None = None
     residual: Tensor | None = None
     attention_input: Tensor | None = None
+    unedited_input: Tensor | None = None
+    # What the pre-norm read.
+    stream: Tensor | None = None
     call: AttentionCall | None = None
     # From `attended` until `finish`.
     z: Any = None
     _path: ValuePath | None = None
+    _surroundings: FrameReader | None = None
     _attended: bool = False
     _copies: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
     # Set once the observers have the record. The host's later hooks then leave this builder alone.
@@ -151,7 +174,7 @@ class CallBuilder:
                 point, edited, tokens or self.node_set or self.forward.tokens(*edited.shape[:2])
             )
         if point == "x" and tokens is None and edited is not None and edited.ndim == 3:
-            self.attention_input = edited
+            self.attention_input, self.unedited_input = edited, state
         return edited
 
     def start(
@@ -184,8 +207,12 @@ class CallBuilder:
         self.call = call
         if self.needs_weights:
             require_no_transform("An edit that reads the weights")
+            if self._surroundings is None:
+                self._surroundings = opened(surroundings_key(self.module))
+                self.stream = None if self._surroundings is None else self._surroundings.stream(self)
             try:
-                self._read_values(call, read_values())
+                with outside_checkpoints():
+                    self._read_values(call, read_values())
             except NotApplicableError as reason:
                 self.refuse_transport(str(reason))
             if not self.takes_late_checks and self.edits:
@@ -207,7 +234,8 @@ class CallBuilder:
                 partial(work, *(t if t is None else self._copies[id(t)][1] for t in tensors))
             )
         else:
-            work(*tensors)
+            with outside_checkpoints():
+                work(*tensors)
 
     def _read_values(self, call: AttentionCall, values: Values) -> None:
         x, read_weights = values.x.to(call.v.device), values.read_weights
@@ -331,10 +359,15 @@ class CallBuilder:
         fits = output is not None and output.shape[:-1] == self.call.attention.visibility.query_real.shape
         self.is_finished = True
         if self.held is not None:
-            self.held.gate, self.held.gain = gate, gain
+            self.held.gate, self.held.gain, self.held.surroundings = gate, gain, self._surroundings
+            self.held.tables["stream"] = self.stream
         elif gate is not None and self._path is not None:
             self._soon(partial(self._take_gate, self._path, gain), gate.to(self.call.v.device), self.z)
-        self._soon(self._close, output if fits else None, self.call.residual)
+        is_readable = fits and self._path is not None and self._surroundings is not None
+        if is_readable and self._surroundings is not None and self._surroundings.begins_survey(self):
+            self._close_later(output)
+        else:
+            self._soon(self._close, output if fits else None, self.call.residual, self.stream)
         self._copies.clear()
         self.z = None
 
@@ -346,16 +379,37 @@ class CallBuilder:
             weights = with_output_gain(weights, gain)
         self.call = replace(self.call, gate=gate, weights=weights)
 
-    def _close(self, output: Tensor | None, residual: Tensor | None) -> None:
+    def _close_later(self, output: Any) -> None:
+        """Once the rest of the block has shown what becomes of the output. By then the model may have changed its
+        states in place, or let go of weights that it had fetched.
+        """
+        assert self.call is not None and self.call.weights is not None
+        residual, weights = self.call.residual, self.call.weights
+        if not self.keeps_gradients:
+            output, residual = (
+                output.detach().clone(),
+                None if residual is None else residual.detach().clone(),
+            )
+            parts = {name: getattr(weights, name) for name in ("W_V", "b_V", "W_O", "b_O")}
+            copies = {name: part.detach().clone() for name, part in parts.items() if not is_absent(part)}
+            self.call = replace(self.call, weights=replace(weights, **copies))
+        self.forward.backlog.add(partial(self._close, output, residual, self.stream))
+
+    def _close(self, output: Tensor | None, residual: Tensor | None, stream: Tensor | None) -> None:
         assert self.call is not None and self.deliver is not None
         if residual is not self.call.residual:
             self.call = replace(self.call, residual=residual)
         if self.held is not None:
             self.held.output = output
         else:
-            self._take_output(output)
+            with outside_checkpoints():
+                self._take_output(output)
+                if self._path is not None and self._surroundings is not None:
+                    self.stream = stream
+                    frame = self._surroundings.frame(self, output)
+                    self.call = replace(self.call, frame=frame, stream=_beside(self.call.v, self.stream))
         call, deliver = self.call, self.deliver
-        self.call = self.deliver = self._path = None
+        self.call = self.deliver = self._path = self.stream = None
         deliver(self, call)
 
     def _take_output(self, output: Tensor | None) -> None:
@@ -375,10 +429,12 @@ class CallBuilder:
 
     def take_held(self, held: Held, tables: dict[str, Tensor]) -> None:
         """Before `start`, for a block of decoding steps: the last step's notes, and all the steps' tables."""
+        self._surroundings, self.stream = held.surroundings, tables.get("stream")
 
     def follow_on_from(self, earlier: "CallBuilder") -> None:
         """The module attends again without having been entered again."""
         self.residual, self.attention_input = earlier.residual, earlier.attention_input
+        self.unedited_input = earlier.unedited_input
 
     def leave(self) -> None:
         if self.edits and not self._attended and not self.is_optional:

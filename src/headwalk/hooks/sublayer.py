@@ -114,6 +114,20 @@ class Sublayer(ABC):
         """The weight and bias of each linear layer that might compute q or k."""
         return iter(())
 
+    def laid_out(self, builder: CallBuilder, state: Tensor) -> Tensor | None:
+        """A tensor from inside the block as `[batch, query, d]`. None unless it has one vector for each query."""
+        assert builder.call is not None
+        shape = builder.call.attention.visibility.query_real.shape
+        # TransformerLens may give each head a copy of the state, and OPT's blocks flatten the batch.
+        state = state[:, :, 0] if state.ndim == 4 and state.shape[:2] == shape else state
+        if state.shape[:-1] == shape:
+            return state
+        return (
+            state.reshape(*shape, -1)
+            if state.ndim > 1 and state.shape[:-1].numel() == shape.numel()
+            else None
+        )
+
     def is_live(self) -> bool:
         """False while the layer runs on a placeholder whose result is thrown away."""
         return True

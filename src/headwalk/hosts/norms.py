@@ -1,6 +1,5 @@
 """Reads a LayerNorm or an RMSNorm, of any library, as a linear map at a fixed scale."""
 
-from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from headwalk.geometry.frames import Norm
 from headwalk.geometry.precision import at_least_fp32
 from headwalk.hooks.checks import tolerance
 from headwalk.hooks.introspection import named_parts
@@ -23,9 +23,14 @@ def is_norm(module: nn.Module) -> bool:
     return any("Norm" in kind.__name__ for kind in type(unwrapped(module)).__mro__)
 
 
+def stated_epsilon(norm: nn.Module) -> float | None:
+    eps = _first(unwrapped(norm), "eps", "variance_epsilon", "epsilon")
+    return None if eps is None else float(eps)
+
+
 def epsilon_of(norm: nn.Module, dtype: torch.dtype) -> float:
-    eps = _first(unwrapped(norm), "eps", "variance_epsilon")
-    return float(torch.finfo(dtype).eps if eps is None else eps)
+    eps = stated_epsilon(norm)
+    return torch.finfo(dtype).eps if eps is None else eps
 
 
 def outer_norms(host: Host) -> list[nn.Module]:
@@ -38,31 +43,6 @@ def outer_norms(host: Host) -> list[nn.Module]:
         ):
             return list(filter(is_norm, children))
     return []
-
-
-@dataclass(frozen=True, eq=False)
-class Norm:
-    gain: Float[Tensor, "d"]
-    bias: Float[Tensor, "d"]
-    eps: float
-    centres: bool
-
-    def _centred(self, vectors: Float[Tensor, "*lead d"]) -> Float[Tensor, "*lead d"]:
-        return vectors - vectors.mean(-1, keepdim=True) if self.centres else vectors
-
-    def _scale(self, state: Float[Tensor, "*lead d"]) -> Float[Tensor, "*lead 1"]:
-        return (self._centred(at_least_fp32(state)).square().mean(-1, keepdim=True) + self.eps).sqrt()
-
-    def held(self, vectors: Tensor, state: Tensor) -> Tensor:
-        """What a part of `state` becomes, with the scale held at the whole state's."""
-        return self._centred(vectors) * self.gain.to(vectors) / self._scale(state).to(vectors)
-
-    def held_back(self, directions: Tensor, state: Tensor) -> Tensor:
-        """The transpose of `held`."""
-        return self._centred(directions * self.gain.to(directions)) / self._scale(state).to(directions)
-
-    def whole(self, state: Tensor) -> Tensor:
-        return self.held(at_least_fp32(state), state) + self.bias.to(state.device)
 
 
 @torch.no_grad()

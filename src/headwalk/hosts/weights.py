@@ -18,7 +18,7 @@ def affine_weights(linear: nn.Module) -> Affine:
     """W and b such that the layer computes x W + b. Never packed integers or an adapter's bare base."""
     if hasattr(linear, "base_layer"):
         return _with_adapters(linear)
-    name, weight, bias = type(linear).__name__, _parameter(linear, "weight"), _parameter(linear, "bias")
+    name, weight, bias = type(linear).__name__, fetched(linear, "weight"), fetched(linear, "bias")
     if type(weight).__name__ == "Params4bit":
         weight = _dequantised(linear)
     elif name == "Linear8bitLt":
@@ -39,7 +39,8 @@ def affine_weights(linear: nn.Module) -> Affine:
     return weight, no_bias(weight.shape[1], weight.dtype, weight.device) if bias is None else bias
 
 
-def _parameter(linear: nn.Module, name: str) -> Tensor | None:
+def fetched(linear: nn.Module, name: str) -> Any:
+    """A module's parameter, also if it is offloaded. None if it has no such parameter."""
     parameter = getattr(linear, name, None)
     if parameter is None or not parameter.is_meta:
         return parameter

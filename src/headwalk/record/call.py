@@ -8,6 +8,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from headwalk.errors import NotApplicableError
+from headwalk.geometry.frames import Frame
 from headwalk.geometry.ov import Factors, OVWeights
 from headwalk.record.attention import Attention
 from headwalk.record.routes import EdgeRoutes, Routes
@@ -40,6 +41,9 @@ class AttentionCall:
     # output = (gate * z) W_O + b_O. Its last size is 1 where it is one number for each head.
     gate: Float[Tensor, "batch query head #d_head"] | None = None
     residual: Float[Tensor, "batch query d_model"] | None = None
+    # What joins the sublayer to the residual stream, or why that is unknown; and what its pre-norm read.
+    frame: Frame | str = Frame()  # noqa: RUF009
+    stream: Float[Tensor, "batch new d_model"] | None = None
     # The output projection's own result; None where dropout has made it differ from the pattern's.
     output: Float[Tensor, "batch query d_out"] | None = None
     # The heads' own results, kept only for observers that want them, and never under dropout.

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from headwalk.geometry.frames import Frame, Norm
 from headwalk.geometry.ov import OVWeights
 from headwalk.record.attention import Attention, EdgeSet
 from headwalk.record.call import AttentionCall
@@ -15,14 +16,12 @@ from headwalk.record.routes import EdgeRoutes, Routes
 from headwalk.record.tokens import Tokens
 from headwalk.record.visibility import Visibility
 
-# Written only where a layer has them, so that other captures still open in releases that know none.
-_WHERE_SET = ("state", "value_scale", "gate")
-_OMITTED_IF_NONE = (*_WHERE_SET, "key_slots")
 # What each part keeps. The rest serves only a running call.
 _KEPT: dict[type, tuple[str, ...]] = {
     AttentionCall: (
         *("attention", "tokens", "v", "x", "residual", "output", "z", "weights", "no_transport", "dropout"),
-        *("routes", "source_tokens", "edge_values", "has_true_scores", *_WHERE_SET),
+        *("routes", "source_tokens", "edge_values", "has_true_scores", "state", "value_scale", "gate"),
+        *("frame", "stream"),
     ),
     Attention: (
         *("visibility", "q", "k", "scale", "softcap", "bias", "sink_logits", "given_scores", "given_pattern"),
@@ -31,12 +30,13 @@ _KEPT: dict[type, tuple[str, ...]] = {
     Visibility: ("query_real", "key_real", "before", "after", "irregular", "irregular_counts"),
     Tokens: ("real", "new", "prompt", "ids", "outer_ids", "ended", "rotation"),
     OVWeights: ("W_V", "b_V", "W_O", "b_O"),
-    **{kind: tuple(f.name for f in fields(kind)) for kind in (EdgeSet, EdgeList, Routes, EdgeRoutes)},
+    Frame: ("pre_norm", "value_norm", "post_norm", "gain", "factor"),
+    **{kind: tuple(f.name for f in fields(kind)) for kind in (EdgeSet, EdgeList, Routes, EdgeRoutes, Norm)},
 }
 _KINDS = {kind.__name__: kind for kind in _KEPT}
 _ON_CPU = {"query_real", "key_real", "irregular_counts", *_KEPT[Tokens]}
 _BY_EDGE = {"inputs", "receivers", "senders", "edge_scores", "edge_pattern", "edge_values", "omega"}
-_FOR_ALL_INPUTS = {"sink_logits", "by_product", *_KEPT[OVWeights]}
+_FOR_ALL_INPUTS = {"sink_logits", "by_product", *_KEPT[OVWeights], *_KEPT[Frame]}
 # Takes a field's name and its tensor.
 Change = Callable[[str, Tensor], Any]
 
@@ -54,10 +54,9 @@ def described(part: Any, change: Change, name: str = "") -> Any:
         return [described(item, change) for item in part]
     if type(part) not in _KEPT:
         return part
-    names = [
-        own for own in _KEPT[type(part)] if own not in _OMITTED_IF_NONE or getattr(part, own) is not None
-    ]
-    kept = {own: described(getattr(part, own), change, own) for own in names}
+    # `Attention` has a bias too, which is cut by input as a norm's is not.
+    is_norm = type(part) is Norm
+    kept = {own: described(getattr(part, own), change, name if is_norm else own) for own in _KEPT[type(part)]}
     return {"kind": type(part).__name__, **kept}
 
 

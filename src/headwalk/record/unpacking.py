@@ -60,5 +60,5 @@ def unpacked(call: AttentionCall, documents: Packing | None = None) -> Attention
         row_values=tuple((documents.apart(rows, 2), documents.apart(v, 2)) for rows, v in call.row_values),
         **relaid_fields(call, partial(documents.apart, dim=2), "v"),
         **relaid_fields(call, documents.apart, "x", "state", "value_scale", "gate"),
-        **relaid_fields(call, documents.apart, "residual", "output", "z", "query_state"),
+        **relaid_fields(call, documents.apart, "residual", "stream", "output", "z", "query_state"),
     )

@@ -13,13 +13,14 @@ from torch import Tensor, nn
 
 from headwalk.connection import Connection
 from headwalk.errors import NotApplicableError
+from headwalk.geometry.frames import Norm
 from headwalk.geometry.precision import at_least_fp32, no_autocast
 from headwalk.hooks import Hooks, Sublayer, hidden_state
 from headwalk.hooks.checks import tolerance
 from headwalk.hooks.introspection import named_parts
 from headwalk.hooks.threads import isolated
 from headwalk.hosts import Host
-from headwalk.hosts.norms import Norm, is_norm, outer_norms, read_norm
+from headwalk.hosts.norms import is_norm, outer_norms, read_norm
 from headwalk.inputs.batches import Batch
 from headwalk.inputs.running import inference, run_batch
 from headwalk.runs.attachment import Attachment

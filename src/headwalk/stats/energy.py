@@ -1,16 +1,19 @@
 """How well a layer's transported messages agree with the tokens that receive them."""
 
 from collections.abc import Callable
-from typing import ClassVar
+from dataclasses import replace
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from headwalk.engine.energy import PendingEnergy, energy_grams, energy_weights, real_keys
+from headwalk._typing import Positions, checked, one_of
+from headwalk.engine.basis import BASES
+from headwalk.engine.energy import PendingEnergy, energy_weights, real_keys
 from headwalk.engine.gated import drawn_squares
 from headwalk.engine.reductions import MessageGain, Spread
 from headwalk.geometry.tally import SAMPLING_VARIANCE
-from headwalk.stats.base import ONE_CONVENTION, Key, Keys, OverEdges
+from headwalk.stats.base import Key, Keys, OverEdges
 from headwalk.stats.measurement import Measurement
 from headwalk.stats.sums import Sums
 
@@ -18,11 +21,12 @@ from headwalk.stats.sums import Sums
 class Energy(OverEdges):
     """Keys: `connection_energy`, `dirichlet_energy`, `transport_gain` and `transport_alignment`.
 
-    An untrained layer sits near 0.5. These depend on how the weights are parametrised, such as whether
-    norms are folded, so compare them only under one convention. Under a vector gate the gain, and so the connection
-    energy, comes from up to 512 edges of each input, and the report gives the sampling error.
+    With full rows the connection energy is (1 + gain) / 2 - alignment. Most layers' messages are small beside the
+    stream, so it lies near 0.5, and the gain and the alignment say more. Under a vector gate the gain, and so the
+    connection energy, comes from up to 512 edges of each input, and the report gives the sampling error.
 
     Args:
+        basis: As for `Transport`.
         keys: Sum only over the edges to these keys, such as `slice(1, None)` to leave out a first-token sink. Nothing
             is renormalised, so a set of keys and its complement add up to the whole.
     """
@@ -31,33 +35,54 @@ class Energy(OverEdges):
     _question = "Do the messages agree with the tokens that receive them?"
     _keys: ClassVar[Keys] = {
         "connection_energy": Key("layer", "Σ_ij A_ij ‖x_i - x_j O_ij‖² / 2N †", "Connection energy",
-            "Low where transported messages agree with the token that receives them; near 0.5 untrained.",
-            ONE_CONVENTION),
+            "Low where transported messages agree with the token that receives them.",
+            "It is near 0.5 wherever the messages are small, whichever way they point."),
         "dirichlet_energy": Key("layer", "The same with O = I †", "Dirichlet energy",
             "Low where tokens attend to states like their own.", "It ignores what the layer does to those states."),
         "transport_gain": Key("layer", "Σ_ij A_ij ‖x_j O_ij‖² / N †", "Transport gain",
-            "The squared size of the transported messages, relative to the states.", ONE_CONVENTION),
+            "The squared size of the transported messages, relative to the states.",
+            "It is large where the stream is still small, as in a first layer."),
         "transport_alignment": Key("layer", "Σ_i ⟨x_i, y_i⟩ / HN †", "Transport alignment",
-            "Positive where the layer's output points along its input.", ONE_CONVENTION),
+            "Positive where the layer's output points along its input.",
+            "It grows with the size of the messages, so read it beside the gain."),
     }  # fmt: skip
 
+    @checked
+    def __init__(
+        self,
+        *,
+        basis: str = "residual",
+        keys: Positions | None = None,
+        prefix: str = "",
+        queries: Positions | None = None,
+    ) -> None:
+        super().__init__(keys=keys, prefix=prefix, queries=queries)
+        one_of(basis, "basis", *BASES)
+        self.basis = basis
+
+    def _settings(self) -> dict[str, Any]:
+        return {"basis": self.basis, **super()._settings()}
+
     def _plan(self, at: Measurement) -> Callable[[], Sums]:
-        at = at.of_keys(self.keys)
-        call = at.call
-        energy_weights(call)
-        x, scales = call.compared_state, at.scales
-        assert x is not None
-        sample = None
-        if call.has_vector_gate:
+        energy_weights(at.call)
+        basis, at = at.basis(self.basis), at.of_keys(self.keys)
+        scales, sample = at.scales, None
+        if at.call.has_vector_gate:
             sample = at.sample_edges(lambda tile: tile.walk[:, None])
-        if (place := ("energy", at.sweep)) not in at.for_call:
-            exact = None
+        if (place := ("energy", self.basis, at.sweep)) not in at.for_call:
             if sample is None:
-                grams = at.with_earlier_keys("grams", lambda: energy_grams(call, at.sweep, call.tokens.new))
+                call = basis.uncentred(at.call)
+                grams = at.with_earlier_keys(f"{self.basis} grams", lambda: basis.grams(call, at.sweep))
                 exact = at.sweep.add(MessageGain(call.attention, grams, scales.gate))
-            spread = Spread(call.attention, at.with_earlier_keys("x", lambda: real_keys(call, x)))
-            at.for_call[place] = PendingEnergy(call, at.sweep, scales), exact, at.sweep.add(spread)
-        pending, exact, spread = at.for_call[place]
+            else:
+                call, exact = basis.applied(at.call), None
+            state, own = call.compared_state, at.call.compared_state
+            assert state is not None and own is not None
+            # In the model's own dtype, which the fused kernels multiply fastest.
+            x = at.with_earlier_keys(f"{self.basis} x", lambda: real_keys(call, state.to(own.dtype)))
+            spread = at.sweep.add(Spread(call.attention, x))
+            at.for_call[place] = call, PendingEnergy(call, at.sweep, scales), exact, spread
+        call, pending, exact, spread = at.for_call[place]
 
         def collect() -> Sums:
             sums = {}
@@ -66,9 +91,11 @@ class Energy(OverEdges):
             else:
                 edges = sample.edges
                 drawn = drawn_squares(call, scales, edges, with_bias=False) * edges.weight
+                drawn = basis.scaled_edges(drawn, edges, 2)
                 gain = sample.sums(drawn)[:, 0].to(drawn.dtype).to(drawn.device)
                 sums["variance"] = at.total(sample.covariances(drawn, drawn))
-            terms = pending.terms(gain)
+            terms = pending.terms(gain if sample is not None else basis.scaled(gain, 2), basis.centres)
+            terms = replace(terms, alignment=basis.scaled(terms.alignment))
             parts = terms.square, terms.energy, spread.spread, terms.gain, terms.alignment
             return sums | {"terms": at.total(torch.stack([part.to(terms.square.dtype) for part in parts], 1))}
 

@@ -67,9 +67,11 @@ def _attended(at: Measurement, *columns: Float[Tensor, "batch key head"]) -> Cal
     return read
 
 
-def exact_reads(at: Measurement, weights: OVWeights) -> Callable[[], HeadReads]:
+def exact_reads(at: Measurement, weights: OVWeights, basis: str) -> Callable[[], HeadReads]:
     call, gate = at.call, at.scales.by_query
-    sizes = at.with_earlier_keys("message sizes", lambda: _message_sizes(call, weights, call.key_tokens.new))
+    sizes = at.with_earlier_keys(
+        f"{basis} message sizes", lambda: _message_sizes(call, weights, call.key_tokens.new)
+    )
     attended = _attended(at, *sizes.unbind(-1))
 
     def read() -> HeadReads:

@@ -10,6 +10,7 @@ from jaxtyping import Bool, Float, Int, UInt64
 from torch import Tensor
 from torch.nn.functional import pad
 
+from headwalk.engine.basis import Basis
 from headwalk.engine.edge_sample import EdgeSample, Weigh
 from headwalk.engine.keys import only_keys
 from headwalk.engine.scales import Scales, newest_scales, real_gate
@@ -18,7 +19,7 @@ from headwalk.errors import UnsupportedModelError
 from headwalk.geometry.precision import fp64
 from headwalk.record import AttentionCall, Selection, Tokens, upload
 from headwalk.record.hashing import mix
-from headwalk.record.selection import sought
+from headwalk.record.selection import misjudged_rows, sought
 from headwalk.stats.sampling import sampled_weights
 from headwalk.stats.weighting import Weighting
 
@@ -87,6 +88,13 @@ class Measurement:
             self.for_call[place] = call, self.sweep.beside(call.attention)
         return replace(self, call=self.for_call[place][0], sweep=self.for_call[place][1])
 
+    def basis(self, name: str) -> Basis:
+        """Ask for it before `of_keys`, since a norm after the sublayer sees all the keys."""
+        if (place := ("basis", name, self.call)) not in self.for_call:
+            self.for_call[place] = Basis(self.call, name)
+        self.facts.add(Fact("basis", name))
+        return self.for_call[place]
+
     def show_tokens(self, per_row: dict[str, Tensor]) -> None:
         """For the keys that are a mean or a maximum over rows: each row's own value, `[batch, ..., query]`."""
         if self.takes_tokens is not None:
@@ -115,6 +123,8 @@ class Measurement:
 
     def _weigh(self, queries: Selection | None, skips_rows: bool, max_rows: int | None) -> Weighting:
         tokens = self.call.tokens
+        if queries is not None:
+            self.facts.update(Fact(*lookup) for lookup in misjudged_rows(queries.choose(tokens).lookups))
         rows = self.rows if queries is None else self.rows & self.choose(queries, tokens)[:, tokens.past :]
         most = int(rows.sum(-1).max())
         if max_rows is not None and most > max_rows:
@@ -140,7 +150,8 @@ class Measurement:
     def new_key_count(self) -> Float[Tensor, "inputs"]:
         """It adds up to each input's number of keys. Cross-attention sees the same ones at every decoding step."""
         tokens, are_new = self.call.key_tokens, self.call.source_tokens is None or not self.call.tokens.past
-        return self.per_input(("new keys", tokens), lambda: tokens.counted.sum(-1) * are_new)
+        counted = tokens.counted if tokens.past else tokens.real
+        return self.per_input(("new keys", tokens), lambda: counted.sum(-1) * are_new)
 
     @property
     def is_first(self) -> Float[Tensor, "batch key"]:

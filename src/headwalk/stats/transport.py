@@ -5,20 +5,20 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from headwalk._typing import Positions, checked, one_of
+from headwalk.engine.basis import BASES, Basis
 from headwalk.engine.edges import BuiltMeans, EdgeMeans, EdgePlan, ProbedMeans, draws_per_row
 from headwalk.engine.gated import drawn_transports
 from headwalk.engine.tiles import Tile
 from headwalk.errors import InputError
 from headwalk.geometry.forms import MAX_FORM_HEADS, transport_forms
-from headwalk.geometry.ov import OVWeights
 from headwalk.geometry.tally import SAMPLING_VARIANCE
 from headwalk.record import AttentionCall, upload
-from headwalk.stats.base import ONE_CONVENTION, Key, Keys, OverEdges
-from headwalk.stats.measurement import SAMPLED_EDGES, Measurement
+from headwalk.stats.base import Key, Keys, OverEdges
+from headwalk.stats.measurement import SAMPLED_EDGES, Fact, Measurement
 from headwalk.stats.sums import Sums
 
 # The edges drawn from an input on a layer that has no forms.
@@ -27,14 +27,24 @@ _PROBED_EDGES = 256
 _STEP_DRAWS = 256
 # Under a vector gate: an input's strata, and how many of `max_edges` each drawn edge counts as.
 _GATED_STRATA, _GATED_COST = 64, 128
+# Where each key comes among the values of `TransportForms.evaluate`.
+_COLUMNS = {"isometry_deviation": 0, "isometry_chance": 4, "gram_diagonal": 1, "gram_off_diagonal": 2}
+
+
+def _total_weights(terms: Float[Tensor, "n 5"], weight: Float[Tensor, "n 1"]) -> Float[Tensor, "n 5"]:
+    """What each sum is divided by. An edge whose transport is zero has no deviation, and is left out of that mean."""
+    defined = terms[:, 3:4]
+    return torch.cat([defined, weight, weight, weight, defined], 1)
 
 
 class Transport(OverEdges):
-    """Keys: `isometry_deviation`, `gram_diagonal` and `gram_off_diagonal`, each a mean over edges.
+    """Keys: `isometry_deviation`, `isometry_chance`, `gram_diagonal` and `gram_off_diagonal`, each a mean over edges.
 
-    A low deviation is not by itself learned: an untrained GPT-2 scores lower than a trained one.
+    Read the deviation beside its chance level, which is what random heads of the same sizes would give.
 
     Args:
+        basis: `"residual"` puts both ends of an edge in the residual stream, so that the result is the same however
+            the weights are stored. `"stored"` takes W_V and W_O as they are, as the paper does.
         edges: `"attention"` weights an edge by the walk; `"uniform"` counts every unmasked edge alike.
         max_edges: An input with more unmasked edges than this is sampled, without bias, and the report
             gives the sampling error. `None` is always exact. Otherwise a layer of more than 64 heads is always
@@ -49,18 +59,24 @@ class Transport(OverEdges):
     _keys: ClassVar[Keys] = {
         "isometry_deviation": Key("layer", "‖G / c - I‖_F / d, over the edges where O is not 0",
             "Deviation from an isometry", "Zero where every edge's transport is a scaled rotation.",
-            "A low value need not be learned: untrained models score low. A sink's edge may carry most of the weight, "
-            "and there the value bias, which a transport leaves out, is no small term."),
+            "Random heads score low too, so read it beside isometry_chance. A sink's edge may carry most of the "
+            "weight, and there the value bias, which a transport leaves out, is no small term."),
+        "isometry_chance": Key("layer", "√(1/d + Σ a⁴ / (k (Σ a²)²)), with a_h = w^h ‖M_h‖_F †",
+            "Deviation of random heads", "The deviation that random heads of the same sizes have under this attention.",
+            "It takes the heads' sizes and the attention as given, though training shapes both."),
         "gram_diagonal": Key("layer", "c", "Mean squared transport scale",
-            "How much a transport stretches a typical direction, squared.", ONE_CONVENTION),
+            "How much a transport stretches a typical direction, squared.",
+            "The states need not lie along typical directions; transport_gain uses the states themselves."),
         "gram_off_diagonal": Key("layer", "The root mean square of G's off-diagonal entries †",
-            "Off-diagonal transport mixing", "How far a transport's columns are from orthogonal.", ONE_CONVENTION),
+            "Off-diagonal transport mixing", "How far a transport's columns are from orthogonal.",
+            "It grows with gram_diagonal."),
     }  # fmt: skip
 
     @checked
     def __init__(
         self,
         *,
+        basis: str = "residual",
         edges: str = "attention",
         max_edges: int | None = 16384,
         seed: int = 0,
@@ -69,13 +85,15 @@ class Transport(OverEdges):
         queries: Positions | None = None,
     ) -> None:
         super().__init__(keys=keys, prefix=prefix, queries=queries)
+        one_of(basis, "basis", *BASES)
         one_of(edges, "edges", "attention", "uniform")
         if max_edges is not None and max_edges < 1:
             raise InputError(f"max_edges is a positive number, or None for every edge, not {max_edges}.")
-        self.edges, self.max_edges, self.seed = edges, max_edges, seed
+        self.basis, self.edges, self.max_edges, self.seed = basis, edges, max_edges, seed
 
     def _settings(self) -> dict[str, Any]:
-        return {"edges": self.edges, "max_edges": self.max_edges, "seed": self.seed, **super()._settings()}
+        own = {"basis": self.basis, "edges": self.edges, "max_edges": self.max_edges, "seed": self.seed}
+        return own | super()._settings()
 
     def _is_probed(self, call: AttentionCall) -> bool:
         attention = call.attention
@@ -108,10 +126,11 @@ class Transport(OverEdges):
         return [(rows, drawing)]
 
     def _plan(self, at: Measurement) -> Callable[[], Sums]:
-        at = at.of_keys(self.keys)
-        attention, weights = at.call.attention, at.call.transport_weights(with_scales=True)
+        basis, at = at.basis(self.basis), at.of_keys(self.keys)
+        attention, width = at.call.attention, at.call.transport_weights(with_scales=True).W_V.shape[1]
+        at.facts.add(Fact("width", str(width), at.layer))
         if self._is_gated_sample(at.call):
-            return self._plan_gated(at, weights)
+            return self._plan_gated(at, basis)
         scales, is_probed = at.scales, self._is_probed(at.call)
         # Layers with the same mask choose the same edges, and differ only in their seeds.
         if (place := (id(self), at.weighting, attention.visibility, is_probed)) not in at.for_forward:
@@ -124,13 +143,11 @@ class Transport(OverEdges):
                 at.facts.add(SAMPLED_EDGES)
                 plan = replace(plan, row_seeds=at.row_seeds(self.seed))
             if is_probed:
-                parts.append(at.sweep.add(ProbedMeans(attention, weights, plan, scales)))
+                parts.append(at.sweep.add(ProbedMeans(attention, basis.weights, plan, scales)))
             elif at.call.has_vector_gate:
-                parts.append(at.sweep.add(BuiltMeans(attention, weights, plan, scales)))
+                parts.append(at.sweep.add(BuiltMeans(attention, basis.weights, plan, scales)))
             else:
-                parts.append(
-                    at.sweep.add(EdgeMeans(attention, weights.derived(transport_forms), plan, scales))
-                )
+                parts.append(at.sweep.add(EdgeMeans(attention, basis.derived(transport_forms), plan, scales)))
 
         def collect() -> Sums:
             tables = []
@@ -139,11 +156,14 @@ class Transport(OverEdges):
                 tables.append(torch.cat([means.sums, means.variances, means.weight[..., None]], -1))
             if len(tables) > 1:
                 tables[0] = tables[0].where(upload(plans[0].rows, attention.device)[..., None], tables[1])
-            return {"terms": at.total(tables[0].mT)}
+            table = tables[0].mT
+            # The two Gram means are of degree 2 in the transports, so their variances are of degree 4.
+            table[:, 1:3], table[:, 6:8] = basis.scaled(table[:, 1:3], 2), basis.scaled(table[:, 6:8], 4)
+            return {"terms": at.total(table)}
 
         return collect
 
-    def _plan_gated(self, at: Measurement, weights: OVWeights) -> Callable[[], Sums]:
+    def _plan_gated(self, at: Measurement, basis: Basis) -> Callable[[], Sums]:
         assert self.max_edges is not None
         scales, is_uniform = at.scales, self.edges == "uniform"
 
@@ -155,24 +175,24 @@ class Transport(OverEdges):
 
         def collect() -> Sums:
             edges = sample.edges
-            terms = drawn_transports(weights, scales, edges, sample.seeds).T * edges.weight
-            totals = torch.cat([terms[:, 3:], edges.weight, edges.weight], 1)
+            terms = drawn_transports(basis.weights, scales, edges, sample.seeds).T * edges.weight
+            terms[:, 1:3] = basis.scaled_edges(terms[:, 1:3], edges, 2)
+            totals = _total_weights(terms, edges.weight)
             parts = sample.sums(terms), sample.covariances(terms, terms), sample.sums(edges.weight)
-            of_totals = sample.covariances(terms[:, :3], totals), sample.covariances(totals, totals)
+            of_totals = sample.covariances(terms, totals), sample.covariances(totals, totals)
             return {"terms": at.total(torch.cat(parts, 1)), "of totals": at.total(torch.cat(of_totals, 1))}
 
         return collect
 
     def _values(self, sums: Sums) -> dict[str, Tensor]:
-        terms, variances, weight = sums["terms"].split(4, 1)
-        # An edge whose transport is zero has no deviation, so that mean has its own total weight.
-        totals = torch.cat([terms[:, 3:], weight, weight], 1)
-        means, variances, values = terms[:, :3] / totals, variances[:, :3], {}
+        terms, variances, weight = sums["terms"].split(5, 1)
+        totals = _total_weights(terms, weight)
+        means, values = terms / totals, {}
         if "of totals" in sums:
             # The total weights are estimates too, so each mean is a ratio of two.
             across, own = sums["of totals"].chunk(2, 1)
             variances = (variances - 2 * means * across + means**2 * own).clamp(min=0)
         variances = variances / totals**2
-        for column, key in enumerate(Transport._keys):
+        for key, column in _COLUMNS.items():
             values[key], values[key + SAMPLING_VARIANCE] = means[:, column], variances[:, column]
         return values

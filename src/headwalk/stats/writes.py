@@ -1,18 +1,21 @@
 """What each head writes, and how much of that comes from the first token."""
 
 from collections.abc import Callable, Collection
-from typing import ClassVar
+from dataclasses import replace
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from headwalk._typing import Positions, checked, one_of
+from headwalk.engine.basis import BASES
 from headwalk.engine.energy import real_queries
 from headwalk.engine.routing import head_results
 from headwalk.geometry.messages import head_grams, head_squares
 from headwalk.geometry.ov import is_absent, per_head
 from headwalk.geometry.precision import at_least_fp32
 from headwalk.geometry.tally import SAMPLING_VARIANCE
-from headwalk.stats.base import NO_FIRST_NODE, ONE_CONVENTION, Key, Keys, StreamedStatistic
+from headwalk.stats.base import NO_FIRST_NODE, Key, Keys, StreamedStatistic
 from headwalk.stats.head_reads import exact_reads, sampled_reads
 from headwalk.stats.measurement import Fact, Measurement
 from headwalk.stats.sums import Sums
@@ -31,6 +34,9 @@ class HeadWrites(StreamedStatistic):
 
     The write, the share and the cancellation include the value bias. The other three are `Energy`'s terms for one head.
     Under a vector gate the share, the gain and the energy come from sampled edges, with a sampling error.
+
+    Args:
+        basis: As for `Transport`. In the residual basis, a write has the size at which the next norm would see it.
     """
 
     _command = "headwrites"
@@ -42,19 +48,35 @@ class HeadWrites(StreamedStatistic):
             "A head's messages from the first token", "The first token's share of the sizes of a head's messages.",
             "Other heads may cancel that message."),
         "head_gain": Key("head", "Σ_ij A^h_ij ‖x_j M_h‖² / N", "Gain of a head",
-            "The squared size of a head's messages, relative to the states.", ONE_CONVENTION),
+            "The squared size of a head's messages, relative to the states.",
+            "It is large where the stream is still small, as in a first layer."),
         "head_alignment": Key("head", "Σ_ij A^h_ij ⟨x_i, x_j M_h⟩ / N", "Alignment of a head",
-            "Positive where a head writes along the state that receives it.", ONE_CONVENTION),
+            "Positive where a head writes along the state that receives it.",
+            "It grows with the size of the messages, so read it beside the gain."),
         "head_energy": Key("head", "Σ_ij A^h_ij ‖x_i - x_j M_h‖² / 2N", "Energy of a head",
-            "Low where a head's messages agree with the token that receives them.", ONE_CONVENTION),
+            "Low where a head's messages agree with the token that receives them.",
+            "It is near 0.5 wherever the messages are small, whichever way they point."),
         "first_token_cancellation": Key("layer", "1 - Σ_i ‖Σ_h A^h_i0 m^h_0‖ / Σ_i Σ_h A^h_i0 ‖m^h_0‖",
             "Cancellation of the first token", "Near 1 where the heads' messages from the first token cancel.",
             "H unrelated messages of one size already give about 1 - 1/√H."),
     }  # fmt: skip
 
+    @checked
+    def __init__(
+        self, *, basis: str = "residual", prefix: str = "", queries: Positions | None = None
+    ) -> None:
+        super().__init__(prefix=prefix, queries=queries)
+        one_of(basis, "basis", *BASES)
+        self.basis = basis
+
+    def _settings(self) -> dict[str, Any]:
+        return {"basis": self.basis}
+
     def _plan(self, at: Measurement) -> Callable[[], Sums]:
-        call, weights = at.call, at.call.transport_weights(with_scales=True)
-        read = (sampled_reads if call.has_vector_gate else exact_reads)(at, weights)
+        basis = at.basis(self.basis)
+        call = basis.gated(basis.applied(at.call))
+        at, weights = replace(at, call=call), basis.weights
+        read = sampled_reads(at, weights) if call.has_vector_gate else exact_reads(at, weights, self.basis)
 
         def collect() -> Sums:
             reads, gate = read(), at.scales.gate

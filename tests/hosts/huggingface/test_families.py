@@ -60,12 +60,16 @@ def test_left_padding_under_eager_attention(family):
 
 
 @pytest.mark.parametrize("family", TEXT_FAMILIES)
-def test_compatibility_mode_keeps_patterns_and_describes_its_own_weights(family):
+def test_compatibility_mode_has_the_raw_models_report_and_its_own_stored_weights(family):
     model = tiny(family)
     folded = bridge(model, compatibility=True)
     inputs = token_lists(11, 6)
     report = hw.profile(folded, inputs, per_input=True, progress=False)
-    reference.assert_matches(report, reference.statistics(model, inputs), reference.SINKS + reference.WALK)
+    # With no pre-norm, BERT is measured as stored, and TransformerLens centres its W_O.
+    keys = reference.SINKS + reference.WALK if family == "bert" else None
+    reference.assert_matches(report, reference.statistics(model, inputs), keys)
+    stats = [hw.Sinks(), hw.Walk(), hw.Transport(basis="stored"), hw.Energy(basis="stored")]
+    report = hw.profile(folded, inputs, stats=stats, per_input=True, progress=False)
 
     def from_cache(ids):
         _, cache = folded.run_with_cache(torch.tensor([ids]))

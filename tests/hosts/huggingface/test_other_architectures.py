@@ -118,6 +118,7 @@ def whole_batch(family, sources):
 def dense_sites(model, source, target):
     """Encoder layers, then each decoder layer's self- and cross-attention."""
     model, seen = reference.in_float64(model), {}
+    ends = reference.follow_norms(model)
     order = sorted(
         reference.projections(model),
         key=lambda p: [m for m in model.modules() if hasattr(m, "weight")].index(p[0]),
@@ -138,6 +139,7 @@ def dense_sites(model, source, target):
             *reference.head_weights(value, columns, out, A.shape[1]),
             seen[out],
             is_cross=n in (3, 5),
+            ends=ends(value),
         )
         for n, ((value, columns, out), A) in enumerate(zip(order, patterns, strict=True))
     ]
@@ -150,6 +152,12 @@ def assert_sites_match(report, model, sources, targets):
             zip(sites, [None, sites[0], None, None, sites[2], sites[3]], strict=True)
         ):
             expected = reference.layer_statistics(site, previous)
+            seen = (site.A > 0).any(0).double()
+            uniform = (seen / seen.sum(1, keepdim=True)).mean(0)
+            expected |= {
+                "first_token_chance": uniform[0].numpy(),
+                "sink_chance": uniform[site.A.mean(1).argmax(1)].numpy(),
+            }
             for key in report:
                 actual = np.atleast_1d(report.per_input(key)[row, number])
                 wanted = np.full(actual.shape, np.nan)

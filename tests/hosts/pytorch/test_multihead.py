@@ -32,8 +32,17 @@ def dense_layers(model, x, mask):
         attn, state = layer.self_attn, layer.norm1(x) if layer.norm_first else x
         output, A = attn(state, state, state, attn_mask=mask, average_attn_weights=False)
         V = attn.in_proj_weight[32:].view(4, 4, 16).mT
+        norm = reference.DenseNorm(layer.norm1, x) if layer.norm_first else None
         layers.append(
-            reference.DenseLayer(A, state, V, attn.out_proj.weight.T.reshape(4, 4, 16), None, output)
+            reference.DenseLayer(
+                A,
+                state,
+                V,
+                attn.out_proj.weight.T.reshape(4, 4, 16),
+                None,
+                output,
+                ends=reference.Ends(norm, norm),
+            )
         )
         x = layer(x, mask)
     return layers

@@ -56,7 +56,7 @@ typedef struct {
     float *edge_weight, *edge_sums, *drawn;
     /* Here a null pointer means 1. */
     const float *gain_gate, *edge_gate, *key_scales;
-    int64_t column_sets, previous_keys, x_width, most_draws, width;
+    int64_t column_sets, previous_keys, x_width, most_draws, width, value_groups, input_width, d_head;
 } Job;
 
 typedef union { Integers half[2]; int32_t row[ROWS]; } Whole;
@@ -304,7 +304,8 @@ static void add_spread(const Attention *a, const Job *job, const Block *block, c
 }
 
 /* TransportForms.evaluate, for the shares in s->mixing. */
-static void evaluate_forms(const Job *job, int64_t heads, const Scratch *s, Column values[4]) {
+enum { EDGE_VALUES = 5 };
+static void evaluate_forms(const Job *job, int64_t heads, const Scratch *s, Column values[EDGE_VALUES]) {
     int64_t pairs = heads * (heads + 1) / 2;
     Column size = {0}, trace, norms[2], *w = s->mixing, *product = s->products;
     for (int64_t h = 0; h < heads; h++) HALVES {
@@ -329,12 +330,21 @@ static void evaluate_forms(const Job *job, int64_t heads, const Scratch *s, Colu
         values[0].half[u] = choose(positive > 0, root(norms[0].half[u]) / positive, splat(0));
         values[1].half[u] = positive * square / (float)job->width;
         values[2].half[u] = root(norms[1].half[u]) * square / entries;
+        Vector total = splat(0), fourth = splat(0);
+        for (int64_t start = 0, step = heads / job->value_groups; start < heads; start += step) {
+            Vector group = splat(0);
+            for (int64_t h = start; h < start + step; h++) group += w[h].half[u] * w[h].half[u];
+            total += group;
+            fourth += group * group;
+        }
+        Vector chance = 1 / (float)job->input_width + fourth / larger(total * total * (float)job->d_head, splat(TINY));
+        values[4].half[u] = values[3].half[u] * root(chance);
     }
 }
 
 static void add_edges(const Attention *a, const Job *job, const Block *block, const Scratch *s, int64_t stride) {
     int64_t count = block->last - block->first, at = block->input * a->queries + block->row, draws = job->draws[block->input];
-    Column *running = s->other_walk, values[4], sum = {0}, lost = {0};
+    Column *running = s->other_walk, values[EDGE_VALUES], sum = {0}, lost = {0};
     for (int64_t j = 0; j < count; j++) HALVES {
         Vector term = s->walk[j].half[u] - lost.half[u], next = sum.half[u] + term;
         lost.half[u] = next - sum.half[u] - term;
@@ -356,23 +366,23 @@ static void add_edges(const Attention *a, const Job *job, const Block *block, co
         }
         apply_gate(a, s, job->edge_gate);
         evaluate_forms(job, a->heads, s, values);
-        for (int i = 0; i < 4; i++) store_rows(job->drawn + (i * a->batch * a->queries + at) * job->most_draws + draw, job->most_draws, values[i], block);
+        for (int i = 0; i < EDGE_VALUES; i++) store_rows(job->drawn + (i * a->batch * a->queries + at) * job->most_draws + draw, job->most_draws, values[i], block);
     }
     if (draws) return;
-    Column totals[4] = {0};
+    Column totals[EDGE_VALUES] = {0};
     for (int64_t start = 0; start < count; start += CHUNK) {
-        Column sums[4] = {0};
+        Column sums[EDGE_VALUES] = {0};
         for (int64_t j = start, stop = least(count, start + CHUNK); j < stop; j++) {
             shares(a, s, stride, j);
             if (by_key) for (int64_t h = 0; h < a->heads; h++) HALVES s->mixing[h].half[u] *= by_key[j * a->heads + h];
             apply_gate(a, s, job->edge_gate);
             evaluate_forms(job, a->heads, s, values);
-            for (int i = 0; i < 4; i++) HALVES sums[i].half[u] += s->walk[j].half[u] * values[i].half[u];
+            for (int i = 0; i < EDGE_VALUES; i++) HALVES sums[i].half[u] += s->walk[j].half[u] * values[i].half[u];
         }
-        for (int i = 0; i < 4; i++) HALVES totals[i].half[u] += sums[i].half[u];
+        for (int i = 0; i < EDGE_VALUES; i++) HALVES totals[i].half[u] += sums[i].half[u];
     }
     for (int r = 0; r < block->rows; r++)
-        for (int i = 0; i < 4; i++) job->edge_sums[(at + r) * 4 + i] = job->edge_rows[at + r] ? totals[i].row[r] : 0;
+        for (int i = 0; i < EDGE_VALUES; i++) job->edge_sums[(at + r) * EDGE_VALUES + i] = job->edge_rows[at + r] ? totals[i].row[r] : 0;
 }
 
 /* Subnormal products of tiny attention weights are slow on x86, and too small to matter. */

@@ -59,7 +59,10 @@ class _Job(_Structure):
             "grams gain x x_square spread head_norms trace residuals quantiles edge_rows draws",
         ),
         *_fields(ctypes.c_void_p, "edge_weight edge_sums drawn gain_gate edge_gate key_scales"),
-        *_fields(ctypes.c_int64, "column_sets previous_keys x_width most_draws width"),
+        *_fields(
+            ctypes.c_int64,
+            "column_sets previous_keys x_width most_draws width value_groups input_width d_head",
+        ),
     )
 
 
@@ -122,10 +125,11 @@ def _request(job: _Job, reduction: Reduction, threads: int) -> Callable[[], Any]
             job.set(
                 edge_rows=plan.rows, draws=plan.draws, edge_weight=reduction.weight, edge_sums=reduction.sums
             )
+            job.set(value_groups=forms.groups, input_width=forms.input_width, d_head=forms.d_head)
             job.set(edge_gate=reduction.scales.by_query, key_scales=reduction.scales.by_key)
             if plan.is_sampled:
                 quantiles = plan.quantiles(torch.arange(len(plan.draws), device="cpu"), slice(None))
-                drawn, sampled = quantiles.new_zeros(4, *quantiles.shape), plan.draws.nonzero()[:, 0]
+                drawn, sampled = quantiles.new_zeros(5, *quantiles.shape), plan.draws.nonzero()[:, 0]
                 job.set(quantiles=quantiles, drawn=drawn, most_draws=quantiles.shape[-1])
                 return lambda: reduction.add_draws(sampled, slice(None), drawn[:, sampled])
     return None

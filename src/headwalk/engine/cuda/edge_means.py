@@ -11,7 +11,7 @@ from torch import Tensor
 
 from headwalk.engine.cuda.bands import ROWS
 from headwalk.engine.cuda.device import cdiv, dense, launch, upload_together
-from headwalk.engine.cuda.kernels.edges import EDGES, draw_keys, edge_forms, edge_shares, edge_totals
+from headwalk.engine.cuda.kernels.edges import EDGES, SIZES, draw_keys, edge_forms, edge_shares, edge_totals
 from headwalk.engine.cuda.layers import Prepared
 from headwalk.engine.edges import EdgeMeans
 from headwalk.record import upload
@@ -38,6 +38,11 @@ class Forms(NamedTuple):
     pairs: int
     width: float
     off_diagonal_scale: float
+    # The heads that share a W_V, and its shape.
+    groups: int
+    group_size: int
+    input_width: float
+    d_head: float
 
 
 class PlannedEdges:
@@ -83,13 +88,16 @@ class PlannedEdges:
             dense(t.float()) for t in (given.head_norms, given.trace, given.residuals)
         )
         scale = max(1, given.width * (given.width - 1)) ** 0.5
-        forms = Forms(trace, residuals, self._pairs[0], self._pairs[1], len(trace), float(given.width), scale)
         heads, low = call.layer.heads, 0
+        forms = Forms(
+            trace, residuals, self._pairs[0], self._pairs[1], len(trace), float(given.width), scale,
+            given.groups, heads // given.groups, float(given.input_width), float(given.d_head),
+        )  # fmt: skip
         while low < len(self.lines):
             most = self.starts[low] + SHARE_ELEMENTS // max(heads, 8)
             high = max(low + 1, int(self.starts.searchsorted(most, "right")) - 1)
             stride = cdiv(int(self.starts[high] - self.starts[low]), EDGES.value) * EDGES.value
-            shares, values = call.empty(heads, stride), call.empty(6, stride)
+            shares, values = call.empty(heads, stride), call.empty(SIZES.value + 1, stride)
             launch(
                 edge_shares, (stride // _EDGES_EACH,), call.layer, self.listed, self.drawn, head_norms, shares, values,
                 *call.lengths, low, high, self.draws, SIZE=call.size, H=triton.next_power_of_2(heads), E=_EDGES_EACH,

@@ -20,6 +20,7 @@ from headwalk.hooks.threads import IN_A_HOOK
 from headwalk.hosts.discovery import paths_to
 from headwalk.hosts.projections import Projections, input_width, linears, output_width
 from headwalk.hosts.scalings import OutputScaling, ValueSource, find_output_scaling, find_values
+from headwalk.hosts.surroundings import Surroundings
 from headwalk.hosts.weights import affine_weights
 
 # How many earlier layers may be the one whose values a layer borrows.
@@ -96,6 +97,7 @@ class LinearSublayer(Sublayer):
         self.owners = [self.module] * len(self.candidates)
         for place, linear in enumerate(self.candidates):
             wiring.after(linear, partial(self._after_linear, place))
+        lenders = []
         if _borrows_values(self.module):
             alike = [part for part in named_parts(self.stack) if type(part) is type(self.module)]
             lenders = [part for part in alike[: alike.index(self.module)] if not _borrows_values(part)]
@@ -104,6 +106,10 @@ class LinearSublayer(Sublayer):
                     wiring.hooks.after(linear, partial(self._keep_lent, wiring, len(self.candidates)))
                     self.candidates.append(linear)
                     self.owners.append(lender)
+        Surroundings(self, wiring, lenders[-_LENDERS:])
+
+    def laid_out(self, builder: CallBuilder, state: Tensor) -> Tensor | None:
+        return super().laid_out(builder, self.as_rows(state))
 
     def own_linears(self) -> list[nn.Module]:
         return list(linears(self.module))

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from headwalk.errors import NotApplicableError, UnsupportedModelError
+from headwalk.geometry.ov import is_absent
 from headwalk.hooks import ForwardInputs, Sublayer
 from headwalk.hosts.base import Embeddings, Folding
 from headwalk.hosts.huggingface.host import TransformersHost
@@ -94,7 +95,7 @@ class BridgeHost(TransformersHost):
             W_O, b_O = affine_weights(unwrapped(part_of(block, "attn.o")))
         except (NotApplicableError, AttributeError):
             return Folding.PROCESSED
-        return folding_of(folded, W_O, b_V, b_O)
+        return folding_of(folded, W_O, b_V, b_O, had_value_bias=not is_absent(b_V))
 
     def attach_extras(self, stack: ExitStack) -> None:
         super().attach_extras(stack)

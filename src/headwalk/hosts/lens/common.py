@@ -30,13 +30,13 @@ def follow_generate(model: Any, stack: ExitStack) -> None:
 
 
 @torch.no_grad()
-def folding_of(folded_norms: bool, W_O: Tensor, b_V: Tensor, b_O: Tensor) -> Folding:
+def folding_of(folded_norms: bool, W_O: Tensor, b_V: Tensor, b_O: Tensor, had_value_bias: bool) -> Folding:
     """What weight processing did, from its traces: TransformerLens does not record its options."""
     centred = W_O.float().mean(-1).abs().max() <= 1e-2 * W_O.float().std() / W_O.shape[-1] ** 0.5
     changes = {
         Folding.NORMS_FOLDED: folded_norms,
         Folding.OUTPUTS_CENTRED: centred,
-        Folding.VALUE_BIASES_FOLDED: not b_V.any() and b_O.any(),
+        Folding.VALUE_BIASES_FOLDED: (had_value_bias or folded_norms) and not b_V.any() and b_O.any(),
     }
     return Folding(sum(change.value for change, made in changes.items() if made))
 

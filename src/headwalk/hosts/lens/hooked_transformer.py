@@ -194,7 +194,9 @@ class HookedHost(Host):
         attn, cfg = self.model.blocks[-1].attn, self.model.cfg
         if cfg.load_in_4bit:
             return Folding.NOTHING
-        return folding_of(cfg.normalization_type in ("LNPre", "RMSPre"), attn.W_O, attn.b_V, attn.b_O)
+        had_value_bias = cfg.original_architecture != "GPTNeoForCausalLM"
+        is_folded = cfg.normalization_type in ("LNPre", "RMSPre")
+        return folding_of(is_folded, attn.W_O, attn.b_V, attn.b_O, had_value_bias)
 
     def run(self, batch: Mapping[str, Any]) -> Any:
         tokens = next((batch[name] for name in ("input_ids", "tokens", "input") if name in batch), None)

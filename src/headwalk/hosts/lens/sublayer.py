@@ -33,6 +33,7 @@ from headwalk.hooks.checks import (
 from headwalk.hooks.kernel_edits import whole_edges
 from headwalk.hooks.masks import require_kept_apart
 from headwalk.hosts.lens.points import Points, hook_points, keeping, part_of
+from headwalk.hosts.surroundings import Surroundings
 from headwalk.record import Attention
 
 Pairwise = Float[Tensor, "batch head query key"]
@@ -80,6 +81,9 @@ class PatternSublayer(Sublayer):
 
     @abstractmethod
     def read_values(self, builder: LensBuilder) -> Values: ...
+
+    def read_projections(self, wiring: Wiring) -> None:
+        Surroundings(self, wiring)
 
     def has_alibi(self) -> bool:
         """Whether q and k are right even though their product is not the scores."""

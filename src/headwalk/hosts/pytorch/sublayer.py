@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from headwalk.errors import UnsupportedModelError
 from headwalk.hooks import Arguments, CallBuilder, Sublayer, Wiring, hidden_state, with_hidden_state
 from headwalk.hooks.attaching import with_every_use
-from headwalk.hooks.introspection import named_arguments, parameter_names
+from headwalk.hooks.introspection import is_a, named_arguments, parameter_names
 from headwalk.hooks.masks import hides
 from headwalk.hosts.base import Sizes
 from headwalk.hosts.pytorch.graph_inputs import is_graph, padded
+from headwalk.hosts.surroundings import Surroundings
 from headwalk.record import Attention, AttentionCall, Tokens
 
 Restore = Callable[[Tensor], Tensor]
@@ -160,6 +161,19 @@ class TorchSublayer(Sublayer):
         if state is None or self.block is not self.module:
             return new_args, new_kwargs
         return with_every_use(new_args, new_kwargs, state, hidden_state(new_args, new_kwargs))
+
+    def read_projections(self, wiring: Wiring) -> None:
+        # PyG's own layers have no pre-norm: a norm between two of them acts on the stream itself.
+        if not is_a(self.module, "torch_geometric", "MessagePassing"):
+            Surroundings(self, wiring)
+
+    def laid_out(self, builder: CallBuilder, state: Tensor) -> Tensor | None:
+        try:
+            return (
+                super().laid_out(builder, self.lay_out(builder, state)[0]) if state.ndim in (2, 3) else None
+            )
+        except UnsupportedModelError:
+            return None
 
     def read_residual(self, wiring: Wiring) -> None:
         """Nothing to add: `arrive` takes the stream that `enter_block` left."""

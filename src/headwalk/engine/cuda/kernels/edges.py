@@ -22,6 +22,8 @@ from headwalk.engine.cuda.kernels.common import (
 
 # The edges in one program of `edge_forms`. Tables of edges are padded to a multiple of it.
 EDGES = tl.constexpr(64)
+# The first lines of `values` hold the results of `TransportForms.evaluate`, and the next two the walk and the size.
+RESULTS, WALK, SIZES = tl.constexpr(5), tl.constexpr(5), tl.constexpr(6)
 
 
 @triton.jit
@@ -63,7 +65,7 @@ def edge_shares(
     layer, listed, drawn, head_norms, shares, values, queries, keys, low, high, draws,
     SIZE: tl.constexpr, H: tl.constexpr, E: tl.constexpr,
 ):  # fmt: skip
-    """Writes each head's weight over the largest. `values` gets the walk as line 4, and that largest as line 5."""
+    """Writes each head's weight over the largest. `values` gets the walk, and that largest as the size."""
     edges, stride = tl.program_id(0) * E + tl.arange(0, E), tl.num_programs(0) * E
     wanted = tl.minimum(tl.load(listed.starts + low) + edges, tl.load(listed.starts + high) - 1)
     place = find(listed.starts, low, high, wanted)
@@ -92,8 +94,8 @@ def edge_shares(
     size = tl.max(mixing, 1)
     at = shares + heads[None, :] * stride + edges[:, None]
     tl.store(at, mixing / tl.maximum(size, TINY)[:, None], heads[None, :] < layer.heads)
-    tl.store(values + 4 * stride + edges, total / layer.heads)
-    tl.store(values + 5 * stride + edges, size)
+    tl.store(values + WALK * stride + edges, total / layer.heads)
+    tl.store(values + SIZES * stride + edges, size)
 
 
 @triton.jit
@@ -106,7 +108,7 @@ def _pair_products(forms, shares, stride, pairs):
 
 @kernel()
 def edge_forms(forms, shares, values, OUTER: tl.constexpr, INNER: tl.constexpr):
-    """Writes the four results of `TransportForms.evaluate` as the first lines of `values`."""
+    """Writes the results of `TransportForms.evaluate` as the first lines of `values`."""
     edges, stride = tl.program_id(0) * EDGES + tl.arange(0, EDGES), tl.num_programs(0) * EDGES
     trace = tl.zeros([EDGES], tl.float32)
     deviation, off_diagonal = tl.zeros([EDGES], tl.float32), tl.zeros([EDGES], tl.float32)
@@ -125,33 +127,47 @@ def edge_forms(forms, shares, values, OUTER: tl.constexpr, INNER: tl.constexpr):
         trace += tl.sum(outer * tl.load(forms.trace + pairs, pairs < forms.pairs, 0.0)[None, :], 1)
         deviation += tl.sum(outer * one, 1)
         off_diagonal += tl.sum(outer * two, 1)
-    size, defined, at = tl.load(values + 5 * stride + edges), tl.where(trace > 0, 1.0, 0.0), values + edges
+    size, defined, at = (
+        tl.load(values + SIZES * stride + edges),
+        tl.where(trace > 0, 1.0, 0.0),
+        values + edges,
+    )
     tl.store(at, defined * tl.sqrt(tl.maximum(deviation, 0.0)) / tl.maximum(trace, TINY))
     tl.store(at + stride, defined * trace * size * size / forms.width)
     tl.store(at + 2 * stride, tl.sqrt(tl.maximum(off_diagonal, 0.0)) * size * size / forms.off_diagonal_scale)
     tl.store(at + 3 * stride, defined)
+    total, fourth = tl.zeros([EDGES], tl.float32), tl.zeros([EDGES], tl.float32)
+    for group in range(forms.groups):
+        own = tl.zeros([EDGES], tl.float32)
+        for head in range(forms.group_size):
+            share = tl.load(shares + (group * forms.group_size + head) * stride + edges)
+            own += share * share
+        total, fourth = total + own, fourth + own * own
+    chance = 1.0 / forms.input_width + fourth / tl.maximum(total * total * forms.d_head, TINY)
+    tl.store(at + 4 * stride, defined * tl.sqrt(chance))
 
 
 @kernel("stride", "queries", "low", "draws")
 def edge_totals(listed, values, weight, sums, variances, stride, queries, low, draws, E: tl.constexpr):
     """One row's weighted sums or, from draws, their estimates and the variances of those."""
-    place, origin, parts = low + tl.program_id(0), tl.load(listed.starts + low), tl.arange(0, 4)
+    place, origin, parts = low + tl.program_id(0), tl.load(listed.starts + low), tl.arange(0, 8)
     first = (tl.load(listed.starts + place) - origin).to(tl.int32)
     end = (tl.load(listed.starts + place + 1) - origin).to(tl.int32)
     b, row = _query(tl.load(listed.lines + place), queries)
-    lines, terms = values + parts[:, None] * stride, tl.zeros([4, E], tl.float32)
+    # Triton needs a power of two. The spare lines repeat the last, and are not stored.
+    lines, terms = values + tl.minimum(parts, RESULTS - 1)[:, None] * stride, tl.zeros([8, E], tl.float32)
     for start in range(first, end, E):
         edges = (start + tl.arange(0, E))[None, :]
-        walk = tl.load(values + 4 * stride + edges, edges < end, 0.0)
+        walk = tl.load(values + WALK * stride + edges, edges < end, 0.0)
         terms += tl.load(lines + edges, edges < end, 0.0) * tl.where(draws > 0, 1.0, walk)
-    total, at = tl.sum(terms, 1), (b * queries + row) * 4 + parts
+    total, at = tl.sum(terms, 1), (b * queries + row) * RESULTS + parts
     if draws > 0:
         count, mass = (end - first).to(tl.float32), tl.load(weight + b * queries + row)
-        mean, squares = total / count, tl.zeros([4, E], tl.float32)
+        mean, squares = total / count, tl.zeros([8, E], tl.float32)
         for start in range(first, end, E):
             edges = (start + tl.arange(0, E))[None, :]
             gaps = tl.where(edges < end, tl.load(lines + edges, edges < end, 0.0) - mean[:, None], 0.0)
             squares += gaps * gaps
-        tl.store(variances + at, tl.sum(squares, 1) / (count * (count - 1)) * mass * mass)
+        tl.store(variances + at, tl.sum(squares, 1) / (count * (count - 1)) * mass * mass, parts < RESULTS)
         total = mean * mass
-    tl.store(sums + at, total)
+    tl.store(sums + at, total, parts < RESULTS)

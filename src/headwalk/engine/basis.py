@@ -1,0 +1,179 @@
+"""A call's states and OV maps in the stored basis, or with both ends of each edge in the residual stream.
+
+In the residual basis, x is the pre-norm's result before its gain and bias, M_h is diag(gain) W_V W_O followed by
+whatever acts between the sublayer and the stream, and each query's transports are divided by the scale of its stream.
+That last number is the same for all heads and keys, so it multiplies a row's finished sums and no kernel sees it.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from headwalk.engine.edge_sample import DrawnEdges
+from headwalk.engine.energy import energy_grams, sublayer_output, unbiased_values
+from headwalk.engine.sweep import Sweep
+from headwalk.errors import NotApplicableError
+from headwalk.geometry.frames import Frame, centred
+from headwalk.geometry.ov import OVWeights, per_head
+from headwalk.geometry.precision import at_least_fp32
+from headwalk.record import AttentionCall
+
+T = TypeVar("T")
+BASES = ("residual", "stored")
+
+
+def _mean_writes(weights: OVWeights) -> Float[Tensor, "head d_head 1"]:
+    """W_O times the unit vector along (1, ..., 1)."""
+    W_O = at_least_fp32(weights.W_O.detach())
+    return W_O.sum(2, keepdim=True) / W_O.shape[2] ** 0.5
+
+
+class Basis:
+    """One call in one basis. A whole copy of the weights is made only for what reads them all anyway."""
+
+    def __init__(self, call: AttentionCall, name: str) -> None:
+        self.name, self._call = name, call
+        self._stored = call.transport_weights(with_scales=True)
+        frame = Frame() if name == "stored" else call.frame
+        if isinstance(frame, str):
+            raise NotApplicableError(
+                f"its residual basis is unknown, since {frame}; basis='stored' needs none"
+            )
+        self._frame = frame
+        reads_the_stream = call.source_tokens is None and call.state is None
+        # The norm whose result W_V reads.
+        self._reading = frame.value_norm or (frame.pre_norm if reads_the_stream else None)
+        # Whether what the layer writes is centred, since no LayerNorm can see its mean.
+        self.centres = frame.pre_norm is not None and frame.pre_norm.centres
+        self._has_gains = frame.post_norm is not None or frame.gain is not None
+        self._is_stored = frame.pre_norm is None and self._reading is None and not self._has_gains
+
+    def _memo(self, name: str) -> dict[Any, Any]:
+        """For results that stand while both the weights and the frame do."""
+        memos = self._stored.memo
+        if "frame" not in memos or memos["frame"][0] != self._frame.mark:
+            memos["frame"] = self._frame.mark, {}
+        return memos["frame"][1].setdefault(name, {})
+
+    @cached_property
+    def scale(self) -> Float[Tensor, "batch query"] | None:
+        """What each row's transports are multiplied by, besides what `weights` holds. None where that is 1."""
+        call, frame, divisors = self._call, self._frame, []
+        without_padding = call.attention.visibility.without_padding
+        if frame.pre_norm is not None:
+            assert call.stream is not None
+            divisors.append(frame.pre_norm.scale(without_padding(call.of_queries(call.stream), "query_real")))
+        if frame.post_norm is not None:
+            divisors.append(frame.post_norm.scale(sublayer_output(call)))
+        if not divisors:
+            return None
+        divisor = (divisors[0] if len(divisors) == 1 else divisors[0] * divisors[1])[..., 0]
+        return (frame.factor / divisor.where(divisor > 0, torch.inf)).to(call.attention.dtype)
+
+    def scaled(self, per_row: Tensor, power: int = 1) -> Tensor:
+        """For a `[batch, ..., query]` quantity of this degree in the transports."""
+        if self.scale is None:
+            return per_row
+        factor = self.scale.view(len(per_row), *[1] * (per_row.ndim - 2), -1).to(per_row.device)
+        return per_row * (factor if power == 1 else factor**power)
+
+    def scaled_edges(
+        self, per_edge: Float[Tensor, "edge n"], edges: DrawnEdges, power: int = 1
+    ) -> Float[Tensor, "edge n"]:
+        if self.scale is None:
+            return per_edge
+        return per_edge * self.scale[edges.inputs, edges.queries, None] ** power
+
+    @cached_property
+    def state(self) -> Float[Tensor, "batch pos d"] | None:
+        """What the energies compare the messages with, for all the new tokens."""
+        call, frame = self._call, self._frame
+        norm = frame.pre_norm if call.state is not None else self._reading
+        if norm is None or (state := call.compared_state) is None:
+            return call.compared_state
+        return norm.undone(state, call.stream if norm is frame.pre_norm else None)
+
+    def _written(self, vectors: Tensor, centres: bool) -> Tensor:
+        """The sublayer's output as it joins the stream, but for `scale`."""
+        post_norm, gain, vectors = self._frame.post_norm, self._frame.gain, at_least_fp32(vectors)
+        if post_norm is not None:
+            vectors = (centred(vectors) if post_norm.centres else vectors) * post_norm.gain
+        vectors = vectors if gain is None else vectors * gain
+        return centred(vectors) if centres else vectors
+
+    def _bias_as_values(self) -> Float[Tensor, "group d_head"]:
+        assert self._reading is not None and self._reading.bias is not None
+        W_V = at_least_fp32(self._stored.W_V)
+        return self._reading.bias.to(W_V).expand(W_V.shape[1]) @ W_V
+
+    @cached_property
+    def weights(self) -> OVWeights:
+        if self._is_stored:
+            return self._stored
+        stored, reading = self._stored, self._reading
+        W_V, b_V = stored.W_V, stored.b_V
+        if reading is not None:
+            W_V = W_V * reading.gain[:, None]
+            W_V = centred(W_V, 1) if reading.centres else W_V
+            b_V = b_V if reading.bias is None else b_V + self._bias_as_values()
+        W_O, b_O = (self._written(part, self.centres) for part in (stored.W_O, stored.b_O))
+        return OVWeights(W_V, b_V, W_O, b_O, self.memo)
+
+    @property
+    def memo(self) -> dict[Any, Any]:
+        """That of `weights`."""
+        return self._stored.memo if self._is_stored else self._memo("weights")
+
+    def derived(self, build: Callable[[OVWeights], T]) -> T:
+        """As `weights.derived`, but the weights are built only if the result is not known."""
+        return self.memo[build] if build in self.memo else self.weights.derived(build)
+
+    def _with(self, call: AttentionCall, weights: OVWeights, output: Tensor | None) -> AttentionCall:
+        return replace(call, weights=weights, output=output, state=self.state)
+
+    def applied(self, call: AttentionCall) -> AttentionCall:
+        """This call, or some of its edges, with the basis's weights, output and compared state."""
+        if self._is_stored:
+            return call
+        output = None if call.output is None else self._written(call.output, self.centres)
+        return self._with(call, self.weights, output)
+
+    def gated(self, call: AttentionCall) -> AttentionCall:
+        """With `scale` as a part of its gate, for what does not go through the fused kernels."""
+        if self.scale is None:
+            return call
+        gate = self.scale[..., None, None].expand(-1, -1, call.attention.shape[1], 1)
+        return replace(call, gate=gate if call.gate is None else gate * call.gate)
+
+    def uncentred(self, call: AttentionCall) -> AttentionCall:
+        """As `applied`, for sums over v that never read W_V, and without the last centring of what is written.
+
+        Most models then keep their own W_O. `grams` and the alignment each take the mean off by themselves.
+        """
+        if self._is_stored:
+            return call
+        weights, output, memo = self._stored, call.output, self._memo("bias")
+        if self._reading is not None and self._reading.bias is not None:
+            if "values" not in memo:
+                memo["values"] = self._bias_as_values().detach()
+            weights = replace(weights, b_V=weights.b_V + memo["values"])
+        if self._has_gains:
+            W_O, b_O = (self._written(part, centres=False) for part in (weights.W_O, weights.b_O))
+            weights = replace(weights, W_O=W_O, b_O=b_O, memo=self._memo("uncentred"))
+            output = None if output is None else self._written(output, centres=False)
+        return self._with(call, weights, output)
+
+    def grams(self, uncentred: AttentionCall, sweep: Sweep) -> Float[Tensor, "batch new head head"]:
+        """Of the new tokens' messages, before any gate and before `scale`."""
+        new, weights = uncentred.tokens.new, uncentred.transport_weights(with_scales=True)
+        grams = energy_grams(uncentred, sweep, new)
+        if not self.centres:
+            return grams
+        values = per_head(unbiased_values(uncentred, new), weights.heads, 1)
+        means = torch.linalg.vecdot(values, weights.derived(_mean_writes).mT.to(values.dtype)).mT
+        return grams.addcmul(means[..., None], means[..., None, :], value=-1)
