@@ -181,14 +181,14 @@ def test_length_sweep_and_sink_tokens_and_mean_ablation():
     assert_close(*logits)
 
 
-def test_documents_that_the_model_lets_meet_are_one_input_with_a_warning():
-    model, batch = tiny("llama"), flattened(DOCUMENTS[:3])
-    with pytest.warns(hw.HeadwalkWarning, match="use_cache=False"):
-        report = watched(model, {**batch, "use_cache": True})
-    assert report.protocol["inputs"] == 1 and "attend to each other" in report.protocol["notes"][0]
-    with pytest.warns(hw.HeadwalkWarning, match="use_cache=False"), hw.intervene(model, hw.AblateSink()):
-        model(**batch)
+def test_documents_that_the_model_lets_meet_are_refused():
+    model, batch = tiny("llama"), {**flattened(DOCUMENTS[:3]), "use_cache": True}
+    for block in (hw.watch(model), hw.capture(model), hw.intervene(model, hw.AblateSink())):
+        with pytest.raises(hw.InputError, match="attend to each other"), block:
+            model(**batch)
     assert watched(model, {**batch, "use_cache": False}).protocol["inputs"] == 3
+    meeting = torch.ones(1, 1, 43, 43, dtype=torch.bool).tril()
+    assert watched(model, {**batch, "attention_mask": meeting}).protocol["inputs"] == 1
 
 
 def test_what_only_looks_packed_is_one_input():
@@ -237,7 +237,7 @@ class Encoder(nn.Module):
         layer = nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True)
         self.layers = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
 
-    def forward(self, x, document):
+    def forward(self, x, document, position_ids=None):
         return self.layers(x, document[:, None] != document)
 
 
@@ -253,8 +253,13 @@ def test_a_torch_model_given_a_mask_of_documents():
         reports.append(probe.report())
     assert_same_inputs(*reports)
     assert_close(*outputs)
-    with pytest.warns(hw.HeadwalkWarning, match="pass that mask to the model"), hw.watch(model):
+    with pytest.raises(hw.InputError, match="pass that mask to the model"), hw.watch(model):
         model(x, document)
+    with hw.watch(model) as probe:
+        model(x, document, position_ids=torch.arange(20)[None])
+        with pytest.warns(hw.HeadwalkWarning, match="equal windows"):
+            model(x, torch.arange(20) // 8)
+    assert probe.report().protocol["inputs"] == 2
 
 
 @pytest.mark.parametrize("pad, pad_positions", [(0, [0] * 7), (9, [1] * 7), (0, range(7)), (9, [0] * 7)])
@@ -270,14 +275,13 @@ def test_the_padding_of_packed_rows_never_counts(pad, pad_positions):
             reference.assert_matches(hw.profile(model, given, per_input=True, **QUIET), expected)
 
 
-def test_padding_that_nothing_cuts_off_is_announced():
+def test_padding_that_nothing_cuts_off_is_refused_or_masked():
     model, documents = tiny("gpt2"), token_lists(16, 16, 12, 13)
     batch = packed([documents[:2], documents[2:]])[0]
     batch["position_ids"][1, 25:] = torch.arange(13, 20)
-    with pytest.warns(hw.HeadwalkWarning, match="pads count as tokens"):
+    with pytest.raises(hw.InputError, match="pads would count as text"):
         watched(model, batch)
-    with pytest.warns(hw.HeadwalkWarning, match="Add an attention_mask"):
-        hw.profile(model, batch, **QUIET)
+    reference.assert_matches(hw.profile(model, batch, **QUIET), reference.statistics(model, documents))
     marked = hw.profile(model, {**batch, "attention_mask": batch["input_ids"] != 0}, **QUIET)
     reference.assert_matches(marked, reference.statistics(model, documents))
 

@@ -7,16 +7,22 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor, nn
 
-from headwalk.errors import UnsupportedModelError
+from headwalk.errors import InputError, UnsupportedModelError
 from headwalk.hooks import masks
 from headwalk.hooks.backlog import Backlog
-from headwalk.hooks.documents import NOT_KEPT_APART, UNEXPLAINED_BLOCKS, without_lone_tokens
+from headwalk.hooks.documents import (
+    NOT_KEPT_APART,
+    UNEXPLAINED_BLOCKS,
+    WINDOWS,
+    are_windows,
+    without_lone_tokens,
+)
 from headwalk.hooks.expected import EXPECTED
 from headwalk.hooks.flags import Flags
-from headwalk.hooks.forward_inputs import ForwardInputs
+from headwalk.hooks.forward_inputs import ForwardInputs, unmasked_padding
 from headwalk.hooks.generation import Generation
 from headwalk.hooks.history import Histories
 from headwalk.hooks.sketches import Sketches
@@ -26,6 +32,14 @@ from headwalk.record.tokens import all_real
 
 # A larger mask is quicker to read where it is, at the cost of one wait in the first layer that uses it.
 _SMALL_MASK = 2**20
+_EVICTED = (
+    "Tokens have been evicted from the cache, so it is unknown which token each of its keys is. Keep the whole cache, "
+    "and hide those tokens with hw.Knockout. To go back to an earlier point, use cache.crop."
+)
+_SHIFTED = (
+    "The batch is padded on the left with no position_ids, so the model sees each text at later positions than its "
+    "own. Pad on the right, or pass position_ids=(attention_mask.cumsum(-1) - 1).clamp(min=0)."
+)
 
 
 def _version(mask: Any) -> int | None:
@@ -33,12 +47,20 @@ def _version(mask: Any) -> int | None:
     return mask._version if isinstance(mask, Tensor) and not mask.is_inference() else None
 
 
-def _fitting(ids: Tensor | None, *shape: int) -> Int[Tensor, "batch slot"] | None:
-    return None if ids is None or ids.shape != shape else ids.cpu().clone()
+def _fitting(table: Tensor | None, *shape: int) -> Shaped[Tensor, "batch slot"] | None:
+    return None if table is None or table.shape != shape else table.cpu().clone()
 
 
 def _continued(earlier: Tensor | None, new: Tensor | None) -> Int[Tensor, "batch slot"] | None:
     return None if earlier is None or new is None else torch.cat([earlier, new], 1)
+
+
+def _has_lost_tokens(inputs: ForwardInputs, seen: int) -> bool:
+    if seen == inputs.past:
+        return False
+    return (seen > inputs.past and not inputs.cache_is_cropped) or inputs.boundaries.starts_beyond(
+        inputs.past
+    )
 
 
 class Forward:
@@ -67,7 +89,13 @@ class Forward:
         self.generation = generation
         # The edits in force, which their blocks add as the call begins.
         self.edits: list[object] = []
+        if inputs.past and _has_lost_tokens(inputs, histories.slots_seen(inputs.cache)):
+            raise UnsupportedModelError(_EVICTED)
         self.history = histories.find(inputs.cache, inputs.past)
+        # Whether this is the call in which `generate` reads its prompt.
+        self._opens_generation = generation is not None and histories not in generation.memory
+        if generation is not None:
+            generation.memory[histories] = True
         if self.history.tokens is not None and self.history.tokens.packing is not None:
             raise UnsupportedModelError(
                 "The cache holds packed documents, and a new token could belong to any of them. Decode from a "
@@ -92,8 +120,25 @@ class Forward:
         self.sketches: Sketches = {} if generation is None else generation.memory.setdefault("sketches", {})
         self._histories = histories
         self._tokens: Tokens | None = None
+        # The new slots that the masks leave in, some of which may still prove to be padding.
+        self._unmasked: Tensor | None = None
         self._masks: dict[Any, tuple[Any, Visibility, Tensor | None]] = {}
         self._crossings: dict[Any, tuple[Any, tuple[Tokens, Visibility, Tensor | None]]] = {}
+        if inputs.ambiguity is not None:
+            self._refuse(inputs.ambiguity)
+
+    @property
+    def is_trial(self) -> bool:
+        """Whether the call is no input of the user's, so that it is edited but not observed."""
+        return self.generation is not None and self.generation.is_trial
+
+    def _refuse(self, message: str) -> None:
+        """As a failed check, which a training run's monitor can outlive."""
+
+        def refuse() -> None:
+            raise InputError(message)
+
+        self.flags.add(torch.tensor(True, device="cpu"), refuse)
 
     def _read_ahead(self, table: Any) -> Any:
         """Copy token ids, positions or a small mask to the CPU between layers, so that none need wait for them."""
@@ -137,7 +182,8 @@ class Forward:
         if self._tokens is None and self.inputs.graph is None:
             self.inputs = replace(self.inputs, mask=real)
         self._widen(len(real), real.shape[1], lambda: real)
-        if not torch.equal(self.tokens(*real.shape).real, real):
+        known = self.tokens(*real.shape).real, self._unmasked
+        if not any(table is not None and torch.equal(table, real) for table in known):
             raise UnsupportedModelError(
                 "An attention layer's key_padding_mask or other mask does not match the batch's graphs, its "
                 "attention_mask or an earlier layer's. "
@@ -171,15 +217,25 @@ class Forward:
             return None
         packing, has_others = self.inputs.boundaries.kept_apart(real, layer_mask)
         if has_others:
-            self.note(NOT_KEPT_APART)
+            self._refuse(NOT_KEPT_APART)
         return packing
 
-    def note_unexplained_blocks(self, visibility: Visibility, mask: Any) -> None:
+    def check_blocks(self, visibility: Visibility) -> None:
         """For hosts in which a mask made inside the model might mean documents, or might mean windows."""
-        if visibility.packing is None and visibility.irregular is not None and self.inputs.graph is None:
-            real = visibility.key_real
-            if without_lone_tokens(masks.cuts(mask, real), real).any():
-                self.note(UNEXPLAINED_BLOCKS)
+        is_explained = self.inputs.graph is not None or self.inputs.boundaries.positions is not None
+        if is_explained or visibility.packing is not None or visibility.irregular is None:
+            return
+        real = visibility.key_real
+        if (opens := without_lone_tokens(masks.cuts(visibility.irregular, real), real)).any():
+            if are_windows(opens, real):
+                self.note(WINDOWS)
+            else:
+                self._refuse(UNEXPLAINED_BLOCKS)
+
+    def require_all_keys(self, tokens: Tokens, keys: int) -> None:
+        """A layer's keys are taken for the latest tokens, which only a sliding window makes sure of."""
+        if tokens.past and keys < min(tokens.slots, self.inputs.cache_window or tokens.slots):
+            raise UnsupportedModelError(_EVICTED)
 
     def tokens(self, batch: int, new: int, layer_mask: Any = None) -> Tokens:
         if (misfit := self.misfit(batch, new)) is not None:
@@ -221,10 +277,23 @@ class Forward:
     def _extend_history(self, batch: int, new: int, layer_mask: Any) -> Tokens:
         inputs, earlier = self.inputs, self.history.tokens
         ids, outer_ids = (_fitting(table, batch, new) for table in (inputs.ids, inputs.outer_ids))
-        real = inputs.real_slots(batch, new, ids, layer_mask)
+        real = self._unmasked = inputs.real_slots(batch, new, ids, layer_mask)
         if earlier is None:
-            return self._first_tokens(real, ids, outer_ids, layer_mask)
-        return self._next_tokens(earlier, real, ids, outer_ids)
+            tokens = self._first_tokens(real, ids, outer_ids, layer_mask)
+        else:
+            tokens = self._next_tokens(earlier, real, ids, outer_ids)
+        if inputs.counts_from_left_edge and not tokens.real[:, 0].all():
+            self._refuse(_SHIFTED)
+        return tokens
+
+    def _require_padding_marked(self, ids: Tensor | None, real: Bool[Tensor, "batch new"]) -> None:
+        name, generation = self.inputs.missing_mask, self.generation
+        if generation is not None and (generation.was_given_mask or not self._opens_generation):
+            return
+        if name is None or ids is None or EXPECTED.value.field("attention_mask") is not None:
+            return
+        if self.inputs.has_unmasked_padding(ids, real, self._tokenizer):
+            self._refuse(unmasked_padding(name))
 
     def _first_tokens(
         self, real: Bool[Tensor, "batch new"], ids: Tensor | None, outer_ids: Tensor | None, layer_mask: Any
@@ -235,7 +304,9 @@ class Forward:
             real, ids, outer_ids = torch.cat([inputs.real_before(batch, new), real], 1), None, None
         elif (is_masked := masks.is_pairwise(layer_mask)) or inputs.boundaries.reach_the_kernel:
             pairwise = layer_mask if is_masked else None
-            real = inputs.boundaries.without_filler(real, ids, inputs.fillers, pairwise)
+            known = inputs.stand_in_ids(batch, new) if ids is None else ids
+            real = inputs.boundaries.without_filler(real, known, tuple(inputs.pad_tokens.fillers), pairwise)
+        self._require_padding_marked(outer_ids if ids is None else ids, real)
         EXPECTED.value.require_understood(None if inputs.ids is None else inputs.ids.cpu(), real)
         if not inputs.is_companion and (added := EXPECTED.value.added_tokens(inputs.ids, real)):
             self.note(
@@ -251,6 +322,7 @@ class Forward:
             new,
             prompt,
             ids,
+            ended=_fitting(inputs.after_the_end, batch, new),
             open_ended=self._is_open_ended,
             graph=inputs.graph,
             images=inputs.images,
@@ -272,9 +344,12 @@ class Forward:
         inputs, (batch, new) = self.inputs, real.shape
         if len(earlier.real) != batch:
             raise UnsupportedModelError("The cache's batch size changed between two decoding steps.")
-        ended = None if earlier.ended is None else earlier.ended[:, -1:].expand(-1, new)
+        # A model writes one token at a time. A later `generate` may start on the last of a prompt, or of an answer.
+        is_given = new > 1 or (self._opens_generation and earlier.last_turn_end == earlier.slots)
+        turn = (range(earlier.slots, earlier.slots + new),) if is_given else ()
+        ended = None if earlier.ended is None or is_given else earlier.ended[:, -1:]
         eos = inputs.eos if self.generation is None else self.generation.eos
-        if eos and new == 1 and (known := outer_ids if ids is None else ids) is not None:
+        if eos and not is_given and (known := outer_ids if ids is None else ids) is not None:
             is_eos = torch.isin(known, torch.tensor(eos, device="cpu"))
             ended = is_eos if ended is None else ended | is_eos
         return replace(
@@ -284,6 +359,7 @@ class Forward:
             ids=_continued(earlier.ids, ids),
             outer_ids=_continued(earlier.outer_ids, outer_ids),
             ended=ended,
+            later_turns=earlier.later_turns + turn,
             open_ended=self._is_open_ended,
             graph=None,
             given=None,
@@ -313,6 +389,7 @@ class Forward:
         # Layers share a few masks.
         key = (id(mask), _version(mask), keys, None if masks.is_pairwise(mask) else (causal, window))
         if key not in self._masks:
+            self.require_all_keys(tokens, keys)
             real = tokens.real[:, tokens.past :], tokens.real[:, tokens.slots - keys :]
             if masks.is_pairwise(mask):
                 self._masks[key] = (

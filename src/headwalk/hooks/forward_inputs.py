@@ -4,15 +4,24 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
 from headwalk.errors import InputError, UnsupportedModelError
 from headwalk.hooks import masks
 from headwalk.hooks.documents import Boundaries
+from headwalk.hooks.padding import PadTokens
 from headwalk.record.edges import Graph
 from headwalk.record.images import Images
 from headwalk.record.tokens import all_real
+
+
+def unmasked_padding(argument: str) -> str:
+    return (
+        f"Some rows begin or end in pad tokens, and there is no {argument}, so the pads would count as text. Pass "
+        f"{argument} with the padding masked, or with nothing masked if these tokens are text. hw.profile masks them."
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,12 +43,21 @@ class ForwardInputs:
     # Whether later steps write over the cache's tensors, as in a static cache.
     cache_is_overwritten: bool = False
     eos: tuple[int, ...] = ()
-    # The tokens that a batch may be padded with.
-    fillers: tuple[int, ...] = ()
+    # Whether the cache has been cut back to its first tokens, and the fewest keys that a layer may keep of them all.
+    cache_is_cropped: bool = False
+    cache_window: int | None = None
+    pad_tokens: PadTokens = field(default_factory=PadTokens)
+    # The argument in which the caller could have marked the padding, if they have not.
+    missing_mask: str | None = None
+    # Whether the model takes each slot's number for its position, so that padding on the left would move the text.
+    counts_from_left_edge: bool = False
+    # Tokens that the model reads but that are no part of the input, as after the end of a short clip.
+    after_the_end: Bool[Tensor, "batch query"] | None = None
     # Set by hosts that pad on the right and then pass no mask.
     trailing_pad: int | None = None
-    # Advice for whoever is measuring this call.
-    warning: str | None = None
+    # Why the call's inputs cannot be told apart.
+    ambiguity: str | None = None
+    warning: None = None
     context_length: int | None = None
     is_rotary: bool = False
     graph: Graph | None = None
@@ -80,6 +98,30 @@ class ForwardInputs:
             f"Cannot tell which of {batch} x {new} tokens are padding from an attention_mask of shape "
             f"{list(getattr(mask, 'shape', ()))}. Pass one of shape [batch, pos]."
         )
+
+    def stand_in_ids(self, batch: int, new: int) -> Int[Tensor, "batch new"] | None:
+        """For a model of vectors, whose padding repeats a row's first or last one."""
+        vectors = self.content
+        if not self.boundaries.mask_is_callers or vectors is None or vectors.shape[:-1] != (batch, new):
+            return None
+        is_first, is_last = ((vectors == end).all(-1).cpu() for end in (vectors[:, :1], vectors[:, -1:]))
+        return (
+            torch.arange(new, device="cpu")
+            .repeat(batch, 1)
+            .masked_fill(is_first, 0)
+            .masked_fill(is_last, new)
+        )
+
+    def has_unmasked_padding(
+        self, ids: Int[Tensor, "batch new"], real: Bool[Tensor, "batch new"], tokenizer: Callable[[], Any]
+    ) -> bool:
+        pads, ids = self.pad_tokens, ids.masked_fill(~real, -1)
+        if pads.surely_padded(ids):
+            return True
+        # A config often names no pad token, but loading the tokenizer is slow.
+        ends = ids[:, :2].tolist() + ids[:, -2:].tolist()
+        is_repeated = ids.shape[1] > 2 and any(one == other != -1 for one, other in ends)
+        return is_repeated and pads.with_tokenizer(tokenizer()).surely_padded(ids)
 
     def real_before(self, batch: int, new: int) -> Bool[Tensor, "batch past"]:
         """The same for the tokens of a cache that was filled outside the block."""

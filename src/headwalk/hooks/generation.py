@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -26,6 +26,10 @@ class Generation:
     # Whether the caller holds the cache, and whether code of theirs runs between the steps.
     was_given_cache: bool = False
     calls_back: bool = False
+    # generate makes a mask of ones up, or drops one, so its forward calls cannot show this.
+    was_given_mask: bool = False
+    # Set while it runs the model only to choose a setting, as Whisper does for the language.
+    is_trial: bool = False
     # Without a cache, what must outlast one forward call is kept here.
     memory: dict[Any, Any] = field(default_factory=dict)
     # Work on its steps that has been put off, and must be done before it returns.
@@ -58,7 +62,8 @@ def _run(read: Callable[[dict], Generation], extra: dict, original: Any, /, *arg
         named = inspect.signature(original).bind_partial(*args).arguments
     except TypeError:
         named = {}
-    generation = read({**named, **kwargs})
+    options = {**named, **kwargs}
+    generation = replace(read(options), was_given_mask=options.get("attention_mask") is not None)
     try:
         with GENERATION.set_to(generation):
             result = original(*args, **{**kwargs, **extra})
@@ -76,3 +81,14 @@ def follow(
 ) -> AbstractContextManager[None]:
     """While open, `GENERATION` describes any call of `model.method` in this thread."""
     return shared((id(model), method), lambda: shadow(model, method, partial(_run, read, extra)))
+
+
+def _try_out(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    generation = GENERATION.value
+    with GENERATION.set_to(None if generation is None else replace(generation, is_trial=True)):
+        return original(*args, **kwargs)
+
+
+def follow_trial(model: Any, method: str) -> AbstractContextManager[None]:
+    """While open, the forward calls that `generate` makes through this method are no inputs."""
+    return shared((id(model), method), lambda: shadow(model, method, _try_out))

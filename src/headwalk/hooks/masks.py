@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from jaxtyping import Bool, Float, Shaped
+from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -81,6 +81,22 @@ def cuts(mask: Any, real: Bool[Tensor, "batch slot"]) -> Bool[Tensor, "batch slo
     reach_back = torch.cat(lowest, 1).flip(1).cummin(1).values.flip(1)
     reach_ahead = pad(torch.cat(highest, 1).cummax(1).values, (1, -1), value=-1)
     return (reach_back >= own) & (reach_ahead < own)
+
+
+def readers(
+    mask: Any, real: Bool[Tensor, "batch slot"]
+) -> tuple[Int[Tensor, "batch slot"], Int[Tensor, "batch slot"]]:
+    """For each slot, the first and the last other real token that reads it. With none, they are `slots` and -1."""
+    batch, slots = real.shape
+    first, last = (torch.full((batch, slots), none, device="cpu") for none in (slots, -1))
+    for rows in _chunks(batch, slots, slots):
+        seen = _visible(_rows(mask, rows, slots)).any(1)
+        own = torch.arange(slots, device=seen.device)
+        seen = (seen & real.to(seen.device)[:, rows, None] & (own[rows, None] != own)).to(torch.uint8)
+        is_read = seen.amax(1).cpu() != 0
+        first = first.minimum(torch.where(is_read, rows.start + seen.argmax(1).cpu(), slots))
+        last = torch.where(is_read, rows.stop - 1 - seen.flip(1).argmax(1).cpu(), last)
+    return first, last
 
 
 def require_kept_apart(mask: Any, real: Bool[Tensor, "batch slot"], packing: Packing | None) -> None:

@@ -119,8 +119,6 @@ class Host(ABC):
     has_decoder = False
     # Whether the model can be told which tokens are padding.
     takes_padding = True
-    # Whether the model's own way of saving leaves out all but its adapters.
-    saves_only_adapters = False
     # Whether `run` can be given `logits_to_keep`, to compute logits for only the last slots.
     keeps_last_logits = False
     # Whether the host puts BOS before a string; None leaves that to the tokenizer.

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from headwalk.errors import InputError
 from headwalk.hooks.introspection import is_a
+from headwalk.hosts.huggingface.spectrograms import PADDED_MODELS
 from headwalk.hosts.processors import Processor
 
 _SAMPLES = ("array", "raw")
@@ -108,7 +109,8 @@ class Listening:
         return all(np.shape(value) == np.shape(long[name]) for name, value in short.items())
 
     def note_padding(self, fields: Mapping[str, Any]) -> None:
-        if not any("mask" in name for name in fields) and self._pads:
+        kind = getattr(getattr(self._processor.whole, "config", None), "model_type", None)
+        if kind not in PADDED_MODELS and not any("mask" in name for name in fields) and self._pads:
             self._note(
                 "The processor pads every clip to one length and the model attends to that padding, so it counts "
                 "as tokens."

@@ -44,7 +44,7 @@ class Tokens:
     new: int
     prompt: int
     ids: Int[Tensor, "batch slot"] | None = None
-    # Queries that come after their input's EOS. The model goes on running them, but they no longer count.
+    # Queries that come after their input's EOS, or its clip's end. The model runs them, but they do not count.
     ended: Bool[Tensor, "batch query"] | None = None
     # Whether the caller has said that more tokens may follow.
     open_ended: bool = False

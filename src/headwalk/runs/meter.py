@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -36,9 +36,33 @@ _UNASKED_HISTORY_BYTES = 2**26
 # From this length on, exact statistics cost a good part of the forward call.
 _LONG_INPUT = 4096
 _UNCACHED_LOOP = (
-    "Some inputs are prefixes of each other, as in a sampling loop with no cache. Each call counts as an input of "
-    "its own, so early tokens count many times. To count each once, measure one call on the finished text."
+    "Each call holds the one before and one more token, as in a decoding loop with no cache, so early tokens would "
+    "count many times. Decode outside the block, and measure one call on the finished text. If each prefix is meant "
+    "as an input, pass them to hw.profile."
 )
+
+
+class _Prompt(NamedTuple):
+    """A stack's latest call that continued no cache."""
+
+    ids: Tensor | None
+    # `Meter.next_numbers` then, which tells one of `profile`'s batches from the next.
+    numbers: Tensor | None
+    # Whether it was the call before and one more token. Two such calls may be a minimal pair; three are a loop.
+    continues: bool
+
+
+class _Edits(NamedTuple):
+    """The edits that a call ran under."""
+
+    descriptions: tuple[str, ...]
+    objects: list[object]
+
+    def are_same_objects(self, other: "_Edits") -> bool:
+        return bool(self.objects) and list(map(id, self.objects)) == list(map(id, other.objects))
+
+    def __str__(self) -> str:
+        return "; ".join(self.descriptions) or "no edit"
 
 
 @dataclass(eq=False)
@@ -102,7 +126,9 @@ class Meter(Observer):
         self._followed = {sublayer.previous for sublayer in sublayers}
         self._counts: dict[nn.Module, int] = {}
         self._measured: set[tuple[int, int]] = set()
-        self._last_ids: Tensor | None = None
+        self._prompts: dict[nn.Module, _Prompt] = {}
+        # By stack, and by whether the call continued a cache: the edits of the first call.
+        self._edits: dict[tuple[nn.Module, bool], _Edits] = {}
         self._measuring: WeakKeyDictionary[Forward, list[_Measuring]] = WeakKeyDictionary()
 
     def restore(self, progress: Progress) -> None:
@@ -148,8 +174,6 @@ class Meter(Observer):
                 "criteria or runs on embeddings. Generate one input at a time."
             )
         forward.inputs.require_within_context()
-        if inputs.warning:
-            self.note(inputs.warning)
         self.books.close(finished_only=True)
 
     def can_join(self, step: Tokens, following: Tokens) -> bool:
@@ -161,11 +185,40 @@ class Meter(Observer):
     def observe(
         self, forward: Forward, sublayer: Sublayer, call: AttentionCall, edits: tuple[str, ...]
     ) -> None:
+        if forward.is_trial:
+            return
         if forward not in self._measuring:
-            self._measuring[forward] = self._parts(forward, sublayer, call.tokens.whole or call.tokens)
+            tokens = call.tokens.whole or call.tokens
+            self._require_same_edits(sublayer.stack, tokens, _Edits(edits, forward.edits))
+            self._require_no_loop(sublayer.stack, tokens)
+            self._measuring[forward] = self._parts(forward, sublayer, tokens)
         for measuring in self._measuring[forward]:
             with torch.no_grad(), no_autocast(call.attention.device):
                 self._measure(forward, sublayer, unpacked(call, measuring.documents), edits, measuring)
+
+    def _require_same_edits(self, stack: nn.Module, tokens: Tokens, edits: _Edits) -> None:
+        if stack not in self._counts:
+            # Any earlier call failed, and left nothing to mix with.
+            self._edits.pop((stack, False), None)
+        first = self._edits.setdefault((stack, tokens.past > 0), edits)
+        if first.descriptions == edits.descriptions:
+            return
+        if first.are_same_objects(edits):
+            self.note("An edit changed between calls, as in training, and the means cover all of its states.")
+        else:
+            raise InputError(
+                f"This block has measured calls under {first}, and this one runs under {edits}, so its means would "
+                "mix them. Open one hw.watch for each. To give each input an edit of its own, use hw.each."
+            )
+
+    def _require_no_loop(self, stack: nn.Module, tokens: Tokens) -> None:
+        if tokens.past:
+            return
+        last = self._prompts.get(stack, _Prompt(None, None, False))
+        continues = last.numbers is self.next_numbers and _continues(last.ids, tokens.known_ids)
+        if continues and last.continues:
+            raise UnsupportedModelError(_UNCACHED_LOOP)
+        self._prompts[stack] = _Prompt(tokens.known_ids, self.next_numbers, continues)
 
     def _parts(self, forward: Forward, sublayer: Sublayer, tokens: Tokens) -> list[_Measuring]:
         batch, packing = self._batch_for(forward, sublayer, tokens), tokens.packing
@@ -287,6 +340,8 @@ class Meter(Observer):
         measuring.skipped[place] = reason
 
     def complete(self, forward: Forward) -> None:
+        if forward.is_trial:
+            return
         parts = self._measuring.pop(forward)
         self.passed_over |= forward.passed_over
         void = {
@@ -316,9 +371,6 @@ class Meter(Observer):
             warn(message)
         if tokens.past:
             return
-        if tokens.ids is not None and _continues(self._last_ids, tokens.ids):
-            self.note(_UNCACHED_LOOP)
-        self._last_ids = tokens.ids if self.next_numbers is None else None
         self._counts[batch.stack] = max(self._counts.get(batch.stack, 0), int(batch.numbers.max()) + 1)
         if forward.has_cache and measuring.documents is None:
             self.books.keep_open(batch, forward.history)
@@ -356,10 +408,11 @@ class Meter(Observer):
         return self.books.totals()
 
 
-def _continues(earlier: Int[Tensor, "rows slot"] | None, ids: Int[Tensor, "batch more"]) -> bool:
+def _continues(earlier: Int[Tensor, "rows slot"] | None, ids: Int[Tensor, "batch more"] | None) -> bool:
     """Whether these are the earlier ids and one more, perhaps cropped to a window."""
-    kept = ids.shape[1] - 1
-    if earlier is None or len(earlier) != len(ids) or kept < 2 or earlier.shape[1] - kept not in (0, 1):
+    if earlier is None or ids is None or len(earlier) != len(ids):
+        return False
+    if (kept := ids.shape[1] - 1) < 1 or earlier.shape[1] - kept not in (0, 1):
         return False
     return torch.equal(earlier[:, -kept:], ids[:, :-1]) and not torch.equal(earlier, ids)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from headwalk.connection import Connection
 from headwalk.connection.files import refuse_qk
 from headwalk.connection.origin import Origin
-from headwalk.errors import InputError, NotApplicableError, warn
+from headwalk.errors import InputError, NotApplicableError
 from headwalk.geometry.ov import Factors, OVWeights
 from headwalk.hooks import Forward, Observer, Sublayer
 from headwalk.hooks.flags import read_together
@@ -149,8 +149,6 @@ class Recorder(Observer):
     def begin(self, forward: Forward) -> None:
         self._final = None
         forward.inputs.require_within_context()
-        if forward.inputs.warning:
-            warn(forward.inputs.warning)
 
     def saw_norm(self, args: tuple, output: Any) -> None:
         """A hook for the norms outside the blocks. One that runs after the layers is given the final stream."""
@@ -208,7 +206,10 @@ class Recorder(Observer):
 
     def complete(self, forward: Forward) -> None:
         connections = {}
-        for sublayer, call in self._partial.pop(forward).items():
+        calls = self._partial.pop(forward)
+        if forward.is_trial:
+            return
+        for sublayer, call in calls.items():
             if sublayer.key in forward.no_transport:
                 call = call.without_transport(forward.no_transport[sublayer.key])
             if self.needs_weights and not self.keeps_gradients:

@@ -16,7 +16,6 @@ from headwalk.runs.identity import StatisticSettings, model_fingerprint
 from headwalk.runs.meter import Meter
 from headwalk.runs.omissions import omission_notes, stray_calls
 from headwalk.runs.protocol import node_type_notes, run_protocol
-from headwalk.signals import shielded
 from headwalk.stats import Statistic
 from headwalk.stats.energy import Energy
 from headwalk.stats.measurement import SAMPLED_EDGES, SAMPLED_ROWS, values_of
@@ -114,13 +113,6 @@ class Probe(Attachment):
         with noting(self._keep_note), super()._attached():
             yield
 
-    @shielded
-    def __exit__(self, *error: Any) -> None:
-        try:
-            super().__exit__(*error)
-        finally:
-            self._meter.books.close()
-
     def report(self) -> Report:
         """The statistics so far, inside the block or after it."""
         return self._report({})
@@ -157,8 +149,6 @@ class Probe(Attachment):
             notes.append(stray_calls(meter))
         if meter.missed_other_thread:
             quiet.append("Calls of the model in other threads were not measured.")
-        if len(values_of("edits", totals.facts)) > 1:
-            notes.append("The inputs did not all run under the same edits, and the means mix them.")
         lookups = {(fact.kind, fact.value) for fact in totals.facts}
         unmatched, notes = nothing_matched(lookups), notes + found_late(lookups)
         for note in () if unmatched else notes:

@@ -121,11 +121,11 @@ def test_any_way_in_is_measured_and_edited(way):
     assert not torch.allclose(called, model(IDS))
 
 
-def test_a_sampling_loop_is_warned_of():
+def test_a_sampling_loop_is_refused():
     model = Small()
-    with pytest.warns(hw.HeadwalkWarning, match="prefixes of each other"), hw.watch(model) as probe:
-        text = model.sample(IDS[:1], 4)
-    assert probe.report().protocol["inputs"] == 4
+    with pytest.raises(hw.UnsupportedModelError, match="loop with no cache"), hw.watch(model):
+        model.sample(IDS[:1], 4)
+    text = model.sample(IDS[:1], 4)
     with warnings.catch_warnings(action="error"), hw.watch(model):
         model(text), model(text), model(IDS)
 

@@ -188,6 +188,8 @@ class SoftmaxSublayer(LinearSublayer):
                 f"Layer {self.layer} has {queries} queries and {keys} keys that are not the same tokens, as with a "
                 "learned prefix or pooled keys."
             )
+        if builder.source is None and builder.forward.inputs.past:
+            builder.forward.require_all_keys(builder.forward.tokens(batch, queries, mask), keys)
         return True
 
 

@@ -7,13 +7,14 @@ from itertools import pairwise
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from jaxtyping import Bool, Int
 from torch import Tensor, nn
 
 from headwalk.errors import InputError, NotApplicableError, UnsupportedModelError
 from headwalk.hooks import ForwardInputs, Hooks, Sublayer, Tap
-from headwalk.hooks.documents import Boundaries, ends_in_padding
+from headwalk.hooks.documents import Boundaries
 from headwalk.hooks.entries import follow_forward
-from headwalk.hooks.generation import follow, token_ids
+from headwalk.hooks.generation import GENERATION, follow, follow_trial, token_ids
 from headwalk.hooks.introspection import is_a, named_arguments, named_parts, parameter_names
 from headwalk.hooks.padding import PadTokens
 from headwalk.hosts.base import Embeddings, Host, Sizes
@@ -21,10 +22,12 @@ from headwalk.hosts.calling import call_by_name, takes_any_keyword
 from headwalk.hosts.discovery import all_layers, number_sublayers
 from headwalk.hosts.huggingface.attention_function import FunctionSublayer, calls_attention_function
 from headwalk.hosts.huggingface.by_hand import SoftmaxSublayer, computes_softmax
+from headwalk.hosts.huggingface.caches import is_cropped, shortest_window
 from headwalk.hosts.huggingface.chunked import ChunkedSublayer, attends_in_chunks
 from headwalk.hosts.huggingface.generation import transformers_generation
 from headwalk.hosts.huggingface.loading import load_tokenizer
 from headwalk.hosts.huggingface.outer import EncoderCall, OuterCall, ids_in
+from headwalk.hosts.huggingface.spectrograms import after_the_clip
 from headwalk.hosts.huggingface.sublayer import find_cache, find_sublayers
 from headwalk.hosts.images import images_in
 from headwalk.hosts.projections import unwrapped
@@ -46,6 +49,7 @@ _TOWERS = {
     "pixel_values": "get_image_features",
     "input_features": "get_audio_features",
 }
+_POSITION_TABLES = ("wpe", "position_embeddings", "position_embedding", "positions_embed", "embed_positions")
 _HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads")
 _HEAD_SIZES = ("v_head_dim", "head_dim", "head_size", "attention_head_size", "key_value_proj_dim", "d_head")
 
@@ -67,6 +71,12 @@ def _without_idle(config: dict) -> dict:
         for name, value in config.items()
         if name not in _IDLE_SETTINGS
     }
+
+
+def _position_table(stack: nn.Module) -> nn.Module | None:
+    named = (child for part in named_parts(stack) for child in part._modules.items())
+    tables = (m for name, m in named if name.endswith(_POSITION_TABLES) and hasattr(m, "weight"))
+    return next(map(unwrapped, tables), None)
 
 
 def _reads_text(sublayer: Sublayer) -> bool:
@@ -117,7 +127,6 @@ class TransformersHost(Host):
         self._is_users_wrapper = not is_pretrained_model(module) and not takes_any_keyword(module)
         self.takes_padding = not self._is_users_wrapper or "attention_mask" in parameter_names(module)
         self.keeps_last_logits = "logits_to_keep" in parameter_names(module)
-        self.saves_only_adapters = is_a(module, "peft", "PeftModel")
         self.has_decoder = (
             bool(getattr(getattr(outermost, "config", None), "is_encoder_decoder", False))
             and hasattr(outermost, "get_encoder")
@@ -177,12 +186,16 @@ class TransformersHost(Host):
         return unmeasured_parts(self.module, self.sublayers)
 
     @cached_property
-    def _position_table(self) -> Any:
-        named = (child for part in named_parts(self.sublayers[0].stack) for child in part._modules.items())
-        tables = (
-            m for name, m in named if name.endswith(("wpe", "position_embeddings")) and hasattr(m, "weight")
-        )
-        return next(tables, None)
+    def _stacks_counting_slots(self) -> set[nn.Module]:
+        """Those with absolute positions. OPT's table counts by the mask, and RoBERTa's by the ids."""
+        tables = {stack: _position_table(stack) for stack in {sublayer.stack for sublayer in self.sublayers}}
+        return {
+            stack
+            for stack, table in tables.items()
+            if table is not None
+            and getattr(table, "padding_idx", None) is None
+            and "attention_mask" not in parameter_names(table)
+        }
 
     @cached_property
     def _is_rotary(self) -> bool:
@@ -201,7 +214,7 @@ class TransformersHost(Host):
             stretched = rope.get("original_max_position_embeddings", length) * (rope.get("factor") or 1)
             return max(length, int(stretched))
         # RoBERTa's positions start after its padding index.
-        reserved = getattr(self._position_table, "padding_idx", None)
+        reserved = getattr(_position_table(self.sublayers[0].stack), "padding_idx", None)
         return length if reserved is None else length - reserved - 1
 
     def sizes(self, sublayer: Sublayer) -> Sizes:
@@ -253,20 +266,26 @@ class TransformersHost(Host):
         ]
         if outer := [whole for whole in outer if whole is not stack and stack in set(whole.modules())]:
             self._outer.follow(outer[-1], hooks)
-        if (self._towers or self.has_decoder) and stack is not self.sublayers[0].stack:
+        # Whisper keeps the mask over its frames from its encoder.
+        is_whisper = type(stack).__name__ == "WhisperEncoder"
+        if is_whisper or ((self._towers or self.has_decoder) and stack is not self.sublayers[0].stack):
             self._whole.follow(self._wholes[0], hooks)
         if self.has_decoder and stack is not self.sublayers[0].stack:
             self._encoder.follow(self.sublayers[0].stack, hooks)
 
     def read_inputs(self, stack: nn.Module, args: tuple, kwargs: dict) -> ForwardInputs:
         named = named_arguments(stack, args, kwargs)
-        masks_itself, is_decoder = (
-            "attention_mask" not in parameter_names(stack),
-            "encoder_hidden_states" in named,
-        )
-        if masks_itself and is_decoder and "decoder_attention_mask" in self._whole.value:
-            named["attention_mask"] = self._whole.value["decoder_attention_mask"]
         cache, ids = find_cache(args, kwargs), ids_in(named)
+        is_decoder = self.has_decoder and stack is not self.sublayers[0].stack
+        if is_decoder and named.get("attention_mask") is None:
+            named["attention_mask"] = self._decoder_mask(self._whole.value, ids)
+        mask, is_generating = named.get("attention_mask"), GENERATION.value is not None
+        # The tokens that generate gives a decoder are its own affair.
+        is_callers = not (is_decoder and is_generating)
+        # generate makes up a mask where it was given none, and the Generation knows which it was.
+        may_lack_mask = is_callers and (mask is None or is_generating)
+        mask_name = "decoder_attention_mask" if is_decoder else "attention_mask"
+        is_static = bool(getattr(cache, "is_compileable", False))
         past = 0 if cache is None else int(cache.get_seq_length())
         if ids is None:
             self._require_no_virtual_tokens()
@@ -289,16 +308,22 @@ class TransformersHost(Host):
             outer_ids=ids_in(self._outer.value) if ids is None and not self.has_decoder else None,
             source_ids=self._encoder.ids_of(named.get("encoder_hidden_states")),
             # Whisper's encoder takes a mask over audio frames, and ignores it.
-            mask=None if type(stack).__name__ == "WhisperEncoder" else named.get("attention_mask"),
-            masks_itself=masks_itself,
+            mask=None if type(stack).__name__ == "WhisperEncoder" else mask,
+            after_the_end=after_the_clip(stack, content, self._whole.value.get("attention_mask", mask)),
+            masks_itself="attention_mask" not in parameter_names(stack),
             cache=cache,
             past=past,
             asks_for_cache=named.get("use_cache") is True,
-            cache_is_overwritten=bool(getattr(cache, "is_compileable", False)),
+            cache_is_overwritten=is_static,
+            cache_is_cropped=past > 0 and (is_static or is_cropped(cache)),
+            cache_window=shortest_window(cache, self.config) if past else None,
             eos=token_ids(getattr(config, "eos_token_id", None)),
-            fillers=self.fillers,
+            pad_tokens=self.pad_tokens,
+            missing_mask=mask_name if may_lack_mask else None,
+            counts_from_left_edge=is_callers
+            and named.get("position_ids") is None
+            and stack in self._stacks_counting_slots,
             trailing_pad=self.trailing_pad(),
-            warning=None if past else self._padding_warning(ids, named),
             context_length=self.context_length,
             is_rotary=self._is_rotary,
             images=None if past else images_in(self.module, stack, self._outer.value | named),
@@ -326,23 +351,20 @@ class TransformersHost(Host):
     def trailing_pad(self) -> int | None:
         return None
 
-    def _padding_warning(self, ids: Tensor | None, named: dict) -> str | None:
-        mask, pad = named.get("attention_mask"), getattr(self.config, "pad_token_id", None)
-        if mask is None:
-            might_be_padded = ids is not None and min(ids.shape) > 1 and self.trailing_pad() is None
-            if might_be_padded and ids is not None and ends_in_padding(ids, named, pad, self.fillers):
-                name = "decoder_" * ("encoder_hidden_states" in named and self.has_decoder) + "attention_mask"
-                return f"Some rows end in the pad token but there is no {name}, so the pads count as tokens."
-            return None
-        table = self._position_table
-        absolute = table is not None and getattr(table, "padding_idx", None) is None
-        flat = isinstance(mask, Tensor) and mask.ndim == 2
-        if absolute and flat and named.get("position_ids") is None and not mask[:, 0].all():
-            return (
-                "The batch is padded on the left with no position_ids, so the model sees shifted positions and "
-                "its attention differs from the same text run alone. Pass position_ids, or pad on the right."
-            )
-        return None
+    def _real_labels(self, labels: Int[Tensor, "batch pos"]) -> Bool[Tensor, "batch pos"]:
+        config, real = self._wholes[0].config, labels != -100
+        if config.pad_token_id not in (None, *token_ids(config.eos_token_id)):
+            real &= labels != config.pad_token_id
+        return real
+
+    def _decoder_mask(self, named: Mapping[str, Any], ids: Tensor | None) -> Any:
+        """From the whole model's arguments. A causal decoder needs none, so its padding may show only in the labels."""
+        mask, labels = named.get("decoder_attention_mask"), named.get("labels")
+        if mask is not None or ids is None or not isinstance(labels, Tensor) or labels.shape != ids.shape:
+            return mask
+        real = self._real_labels(labels).long()
+        real[:, 0] = 1
+        return real.flip(1).cummax(1).values.flip(1)
 
     def attach_extras(self, stack: ExitStack) -> None:
         for whole in self._wholes:
@@ -351,16 +373,21 @@ class TransformersHost(Host):
                 # With a static cache, generate would compile the forward call and skip its hooks.
                 read = partial(transformers_generation, whole)
                 stack.enter_context(follow(whole, "generate", read, disable_compile=True))
+            if hasattr(type(whole), "detect_language"):
+                stack.enter_context(follow_trial(whole, "detect_language"))
 
     def with_decoder_inputs(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """Teacher forcing: the decoder reads its start token and then the labels, all but the last."""
         fields, config = dict(batch), self._wholes[0].config
         labels = fields.pop("labels", None)
-        if labels is None or "decoder_input_ids" in fields:
+        if (given := fields.get("decoder_input_ids")) is not None:
+            mask = self._decoder_mask(batch, given)
+            if mask is None and not (real := self.pad_tokens.real(given)).all():
+                mask = real.to(given)
+            return fields if mask is None else {**fields, "decoder_attention_mask": mask}
+        if labels is None:
             return fields
-        real = labels != -100
-        if config.pad_token_id not in (None, *token_ids(config.eos_token_id)):
-            real &= labels != config.pad_token_id
+        real = self._real_labels(labels)
         ids = labels.masked_fill(~real, self.pad_id).roll(1, 1)
         start = getattr(config, "decoder_start_token_id", None)
         ids[:, 0] = self.pad_id if start is None else start

@@ -84,7 +84,7 @@ class DenseAdaptedSublayer(AdaptedSublayer):
         builder.forward.saw_masks(allowed)
         builder.forward.learn_padding(real)
         visibility = read_pairwise(allowed, real, real, builder.forward.packing)[0]
-        builder.forward.note_unexplained_blocks(visibility, allowed)
+        builder.forward.check_blocks(visibility)
         attention, v = Attention(visibility, given_scores=scores), named["values"].transpose(1, 2)
         plain = builder.start(attention, v, partial(self.read_values, builder), dropout)
         if (wanted := builder.edit("scores", "pattern", "values")) is not plain:

@@ -131,17 +131,36 @@ def _labels(parts: list[Tensor], count: int) -> Tensor:
     return torch.cat([torch.zeros(count, 0, dtype=torch.float64, device="cpu"), *columns], 1)
 
 
-def warning_if_disconnected(edge_index: Int[Tensor, "2 edge"], nodes: int, parameter: str) -> str | None:
+def unmarked_batch(edge_index: Int[Tensor, "2 edge"], sizes: list[int], parameter: str) -> str | None:
+    """The error for nodes that lie as a batch's do, in unlinked runs. `sizes` counts the nodes of each type.
+
+    The components of one graph, such as Cora's, are mixed up with each other.
+    """
     from scipy import sparse
     from scipy.sparse.csgraph import connected_components
 
-    ends = tuple(edge_index.cpu().numpy())
-    links = sparse.coo_array((ends[0] * 0 + 1, ends), shape=(nodes, nodes))
-    if connected_components(links, directed=False)[0] == 1:
+    edges, nodes, earlier = edge_index.cpu(), sum(sizes), None
+    links, own = edges, torch.arange(nodes, device="cpu")
+    while True:
+        matrix = sparse.coo_array(
+            (torch.ones(links.shape[1], device="cpu").numpy(), tuple(links.numpy())), shape=(nodes, nodes)
+        )
+        count, found = connected_components(matrix, directed=False)
+        parts = torch.from_numpy(found).long()
+        if count in (1, earlier):
+            break
+        # Join each node to the next of its type, wherever a component lies on both sides.
+        earlier, spans = count, []
+        for places, part in zip(own.split(sizes), parts.split(sizes), strict=True):
+            last = own.new_zeros(count).scatter_reduce(0, part, places, "amax")
+            spans.append(places[last[part].cummax(0).values > places])
+        spanned = torch.cat(spans)
+        links = torch.cat([edges, torch.stack([spanned, spanned + 1])], 1)
+    if len(parts[edges[0, edges[0] != edges[1]]].unique()) < 2:
         return None
     return (
-        "The model was given no batch vector, so this disconnected graph counts as one input. If it is a "
-        f"batch, use hw.profile, or give the model a parameter named {parameter}."
+        "The nodes fall into runs that no edge joins, as in a batch of graphs, and there is no batch vector. "
+        f"Use hw.profile, or give the model the Data object or a parameter named {parameter}, all zeros for one graph."
     )
 
 
@@ -159,7 +178,7 @@ def graph_inputs(named: dict[str, Any]) -> ForwardInputs | None:
         torch.zeros(parts.nodes, dtype=torch.long, device="cpu") if parts.batch is None else parts.batch
     )
     require_nodes(real)
-    node_labels, graph, warning = padded(_labels(parts.node_parts, parts.nodes), real), None, None
+    node_labels, graph, ambiguity = padded(_labels(parts.node_parts, parts.nodes), real), None, None
     if parts.edge_index is None:
         graph = Graph(None, node_labels)
     else:
@@ -168,5 +187,5 @@ def graph_inputs(named: dict[str, Any]) -> ForwardInputs | None:
         types = types.cpu().long() if types is not None and types.shape == (len(edges),) else None
         graph = Graph(edges, node_labels, _labels(parts.edge_parts, len(edges)), types)
         if parts.batch is None and not parts.is_whole:
-            warning = warning_if_disconnected(parts.edge_index, parts.nodes, "batch")
-    return ForwardInputs(content=node_labels, mask=real, graph=graph, warning=warning)
+            ambiguity = unmarked_batch(parts.edge_index, [parts.nodes], "batch")
+    return ForwardInputs(content=node_labels, mask=real, graph=graph, ambiguity=ambiguity)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from headwalk.adapters import DenseAttention, EdgeAttention
@@ -20,6 +21,7 @@ from headwalk.hooks.introspection import (
     parameter_names,
     takes_only_unnamed,
 )
+from headwalk.hooks.padding import PadTokens
 from headwalk.hosts.base import Host, Sizes
 from headwalk.hosts.calling import call_by_name, required_names
 from headwalk.hosts.discovery import all_layers, paths_to
@@ -129,6 +131,13 @@ def _is_square(mask: Any) -> bool:
     return isinstance(mask, Tensor) and mask.ndim > 1 and mask.shape[-1] == mask.shape[-2]
 
 
+def _pad_tokens(model: nn.Module) -> PadTokens:
+    """The largest embedding is taken for the tokens'."""
+    tables = (part for part in named_parts(model) if isinstance(part, nn.Embedding))
+    pad = getattr(max(tables, key=lambda table: table.num_embeddings, default=None), "padding_idx", None)
+    return PadTokens(frozenset() if pad is None else frozenset([pad]))
+
+
 class TorchHost(Host):
     """No config describes such a model, so its tokens come from the tensors that it is given and its layers' masks."""
 
@@ -140,6 +149,7 @@ class TorchHost(Host):
         # All of timm's ViTs are one class.
         self.name = (getattr(module, "pretrained_cfg", None) or {}).get("architecture", self.name)
         self.takes_padding = "attention_mask" in parameter_names(module)
+        self.pad_tokens = _pad_tokens(module)
         self._is_written = all(isinstance(sublayer, WrittenSublayer) for sublayer in sublayers)
         self._batch_first = all(
             sublayer.batch_first for sublayer in sublayers if isinstance(sublayer, TorchSublayer)
@@ -186,7 +196,6 @@ class TorchHost(Host):
         pairwise = any(
             "mask" in name and _is_square(mask) for name, mask in named.items() if "padding" not in name
         )
-        boundaries = Boundaries.among({**named, "attention_mask": None}, mask_is_callers=pairwise)
         # A layer written by hand may show no mask, as a causal one needs none for padding on the right.
         mask = (
             named.get("attention_mask", EXPECTED.value.field("attention_mask")) if self._is_written else None
@@ -196,8 +205,15 @@ class TorchHost(Host):
             if isinstance(mask, Tensor) and mask.ndim == 2 and not (pairwise or mask.is_floating_point())
             else None
         )
+        # A mask of one row for each input says what is padding. A square one may only be causal.
+        tensors = {name: value for name, value in named.items() if isinstance(value, Tensor) and value.ndim}
+        given = [m for name, m in tensors.items() if "mask" in name or m.dtype == torch.bool]
+        is_marked = any(m.ndim == 2 and not _is_square(m) for m in given) or mask is not None
+        boundaries = Boundaries.among(
+            {**named, "attention_mask": None}, mask_is_callers=pairwise, layers_show_padding=not is_marked
+        )
         if (ids := EXPECTED.value.field("input_ids")) is not None:
-            return ForwardInputs(ids=ids, mask=mask, boundaries=boundaries)
+            return ForwardInputs(ids=ids, mask=mask, pad_tokens=self.pad_tokens, boundaries=boundaries)
         first = next((value for value in named.values() if isinstance(value, Tensor)), None)
         if first is None or first.ndim < 2 or first.is_nested:
             return ForwardInputs(boundaries=boundaries)
@@ -206,6 +222,8 @@ class TorchHost(Host):
             ids=first if first.ndim == 2 and not first.is_floating_point() else None,
             content=first,
             mask=mask,
+            pad_tokens=self.pad_tokens,
+            missing_mask=None if is_marked or any(len(m) == len(first) for m in given) else "attention_mask",
             rows=len(first) if first.ndim > 3 and self._is_written else None,
             images=images_in(self.module, self.module, named),
             boundaries=boundaries,

@@ -183,7 +183,7 @@ class MultiheadSublayer(TorchSublayer):
             pairwise = pairwise + _additive(padding).view(batch, 1, 1, keys)
         visibility, bias = read_pairwise(pairwise, real, key_real, None if is_cross else tokens.packing)
         if not is_cross:
-            builder.forward.note_unexplained_blocks(visibility, pairwise)
+            builder.forward.check_blocks(visibility)
         return visibility, bias, source
 
     @torch.no_grad()

@@ -19,7 +19,7 @@ from headwalk.hosts.pytorch.graph_inputs import (
     padded,
     real_nodes,
     require_nodes,
-    warning_if_disconnected,
+    unmarked_batch,
 )
 from headwalk.record.edges import Graph
 
@@ -128,18 +128,18 @@ def _checksums(nodes: _Nodes) -> Tensor:
     return (first * torch.arange(1, first.shape[1] + 1, device="cpu")).sum(1, keepdim=True)
 
 
-def _warning(nodes: dict[str, _Nodes], relations: Relations) -> str | None:
+def _ambiguity(nodes: dict[str, _Nodes], relations: Relations) -> str | None:
     starts = dict(zip(nodes, accumulate((own.size for own in nodes.values()), initial=0), strict=False))
     ends = [
         edge_ends(adjacency)[0].cpu() + torch.tensor([[starts[sender]], [starts[receiver]]], device="cpu")
         for (sender, _, receiver), adjacency in relations.items()
         if sender in nodes and receiver in nodes
     ]
-    total, parameter = (
-        sum(own.size for own in nodes.values()),
+    sizes, parameter = (
+        [own.size for own in nodes.values()],
         "batch" if _TO_TARGET in relations else "batch_dict",
     )
-    return warning_if_disconnected(torch.cat(ends, 1), total, parameter) if ends else None
+    return unmarked_batch(torch.cat(ends, 1), sizes, parameter) if ends else None
 
 
 def typed_inputs(named: dict[str, Any]) -> ForwardInputs | None:
@@ -164,5 +164,5 @@ def typed_inputs(named: dict[str, Any]) -> ForwardInputs | None:
     slots = {name: slice(stop - t.shape[1], stop) for name, t, stop in zip(nodes, tables, stops, strict=True)}
     labels = torch.cat([padded(_checksums(own), t) for own, t in zip(nodes.values(), tables, strict=True)], 1)
     graph = Graph(None, labels, node_types=slots, relations={key: id(own) for key, own in relations.items()})
-    warning = None if data is not None or vectors else _warning(nodes, relations)
-    return ForwardInputs(content=labels, mask=real, graph=graph, warning=warning)
+    ambiguity = None if data is not None or vectors else _ambiguity(nodes, relations)
+    return ForwardInputs(content=labels, mask=real, graph=graph, ambiguity=ambiguity)

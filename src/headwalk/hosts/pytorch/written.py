@@ -29,6 +29,8 @@ class WrittenBuilder(LinearBuilder):
     def start(self, attention: Any, v: Tensor, *rest: Any, **fields: Any) -> Any:
         state = self.attention_input
         _SEEN[self.module] = Sizes(attention.shape[1], 0 if state is None else state.shape[2], v.shape[3])
+        if fields.get("source_tokens") is None:
+            self.forward.check_blocks(attention.visibility)
         return super().start(attention, v, *rest, **fields)
 
 

@@ -1,0 +1,152 @@
+"""A cache that outlives one call: across a chat's turns, across blocks, and after it has lost tokens."""
+
+import copy
+
+import numpy as np
+import pytest
+import reference
+import torch
+from edit_reference import assert_close
+from models import bridge, tiny, token_lists
+from transformers import DynamicCache
+
+import headwalk as hw
+
+IDS = torch.tensor(token_lists(26))
+NEXT = torch.tensor([[5]])
+BLOCKS = {
+    "watch": hw.watch,
+    "capture": hw.capture,
+    "intervene": lambda model: hw.intervene(model, hw.Knockout(None, 14)),
+}
+
+
+@pytest.fixture(autouse=True)
+def without_gradients():
+    with torch.no_grad():
+        yield
+
+
+def evict(cache, layers=slice(None)):
+    """As StreamingLLM: the first four tokens stay, and the last ten."""
+    for layer in cache.layers[layers]:
+        layer.keys, layer.values = (
+            torch.cat([t[:, :, :4], t[:, :, -10:]], 2) for t in (layer.keys, layer.values)
+        )
+    return cache
+
+
+@pytest.mark.parametrize("block", BLOCKS.values(), ids=BLOCKS)
+@pytest.mark.parametrize("family", ["llama", "gptj"])
+def test_a_cache_that_has_lost_tokens_is_refused(family, block):
+    model, position = tiny(family), {"position_ids": torch.tensor([[26]])}
+    for given in ({}, position):
+        with pytest.raises(hw.UnsupportedModelError, match="evicted"), block(model):
+            model(NEXT, past_key_values=evict(model(IDS).past_key_values), **given)
+    outside = evict(model(IDS).past_key_values)
+    with pytest.raises(hw.UnsupportedModelError, match="evicted"), block(model):
+        model(NEXT, past_key_values=outside, **position)
+
+
+@pytest.mark.parametrize("block", BLOCKS.values(), ids=BLOCKS)
+def test_a_later_layer_that_has_lost_tokens_is_refused(block):
+    model = tiny("llama")
+    with pytest.raises(hw.UnsupportedModelError, match="evicted"), block(model):
+        model(NEXT, past_key_values=evict(model(IDS).past_key_values, slice(1, None)))
+
+
+def test_the_bridge_refuses_it_too():
+    lens = bridge(tiny("llama"))
+    with pytest.raises(hw.UnsupportedModelError, match="evicted"), hw.capture(lens):
+        lens(IDS, past_key_values=(cache := DynamicCache()))
+        lens(NEXT, past_key_values=evict(cache))
+
+
+def test_a_cropped_or_copied_cache_is_still_edited():
+    model = tiny("llama")
+    with hw.intervene(model, hw.Knockout(None, 14)):
+        expected, cache = model(IDS[:, :21]).logits[:, -1:], model(IDS).past_key_values
+        cache.crop(-6)
+        copied = copy.deepcopy(cache)
+        for own in (cache, copied):
+            assert_close(model(IDS[:, 20:21], past_key_values=own).logits, expected)
+
+
+def test_the_way_out_of_eviction_gives_the_same_logits():
+    model = tiny("llama")
+    step = {"input_ids": NEXT, "position_ids": torch.tensor([[26]])}
+    expected = model(**step, past_key_values=evict(model(IDS).past_key_values)).logits
+    with hw.intervene(model, hw.Knockout("generated", slice(4, 16))):
+        assert_close(model(**step, past_key_values=model(IDS).past_key_values).logits, expected)
+
+
+def chat(model, cache, turns=(IDS[:, :8], IDS[:, 8:17])):
+    """Four tokens answer each turn. The model reads three of them before the next turn."""
+    text = IDS[:, :0]
+    for turn in turns:
+        text = model.generate(
+            torch.cat([text, turn], 1), past_key_values=cache, max_new_tokens=4, do_sample=False
+        )
+    return text[0, :-1].tolist()
+
+
+GENERATED = [8, 9, 10, 21, 22, 23]
+
+
+def test_generated_leaves_out_a_chats_later_turns():
+    model = tiny("llama")
+    for word, rows in (("generated", GENERATED), ("prompt", [n for n in range(24) if n not in GENERATED])):
+        with hw.watch(model, stats=hw.Sinks(queries=word), per_input=True) as probe:
+            text = chat(model, DynamicCache())
+        expected = reference.statistics(model, [text], rows=rows)
+        np.testing.assert_allclose(probe.report()["entropy"], expected["entropy"][0], rtol=1e-4)
+
+
+def test_an_edit_of_generated_tokens_spares_a_chats_later_turns():
+    model, later = tiny("llama"), int(IDS[0, 12])
+    edits = hw.Knockout("generated", 0), hw.Knockout("generated", hw.matching(later) & "prompt", mode="drop")
+    with hw.intervene(model, *edits), hw.capture(model, layers=[1]) as run:
+        chat(model, DynamicCache())
+    on_first = torch.cat([call[1].pattern()[0, :, :, 0].amax(0) for call in run.calls])
+    assert (on_first == 0).nonzero()[:, 0].tolist() == GENERATED
+    assert not run.calls[-1][1].pattern()[..., 16].any()
+
+
+def test_generate_may_start_on_the_last_token_of_a_cached_prompt():
+    model = tiny("llama")
+    with hw.watch(model, stats=hw.Sinks(queries="generated"), per_input=True) as probe:
+        text = chat(model, model(IDS[:, :7]).past_key_values, [IDS[:, :8]])
+    expected = reference.statistics(model, [text], rows=[8, 9, 10])
+    np.testing.assert_allclose(probe.report()["entropy"], expected["entropy"][0], rtol=1e-4)
+
+
+def test_a_later_turn_counts_after_an_answer_that_ended():
+    model, ids = tiny("llama", eos_token_id=2), IDS[:, :8]
+    with hw.watch(model) as probe:
+        cache = model(ids).past_key_values
+        for part in (NEXT, torch.tensor([[2]]), ids, NEXT):
+            model(part, past_key_values=cache)
+    assert probe.report().protocol["lengths"]["total"] == 8 + 1 + 8 + 1
+
+
+def test_a_probe_entered_again_goes_on_with_its_own_cache():
+    model = tiny("llama")
+    probe, cache = hw.watch(model, per_input=True), DynamicCache()
+    for span in (slice(0, 12), slice(12, 13), slice(13, 26)):
+        with probe:
+            model(IDS[:, span], past_key_values=cache)
+        reference.assert_matches(probe.report(), reference.statistics(model, IDS[:, : span.stop].tolist()))
+    model(NEXT, past_key_values=cache)
+    with pytest.raises(hw.UnsupportedModelError, match="outside the block"), probe:
+        model(NEXT, past_key_values=cache)
+
+
+def test_an_edit_entered_again_knows_where_its_prompt_ended():
+    model = tiny("llama")
+    block, cache = hw.intervene(model, hw.Knockout("generated", 0), hw.Temperature(1.5)), DynamicCache()
+    with block:
+        model(IDS[:, :12], past_key_values=cache), model(IDS[:, 12:13], past_key_values=cache)
+    with block:
+        logits = model(IDS[:, 13:14], past_key_values=cache).logits
+    with hw.intervene(model, hw.Knockout([12, 13], 0), hw.Temperature(1.5)):
+        assert_close(logits, model(IDS[:, :14]).logits[:, -1:])
