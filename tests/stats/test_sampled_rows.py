@@ -48,6 +48,13 @@ def test_every_row_has_a_mean_weight_of_one():
     assert (means - 1).abs().max() < 0.07
 
 
+def scored_on_other_half(sums):
+    """`sums` is [head, set, key], with the estimate first. Its mirror image of a replicate leans on the other rows."""
+    halves, others = sums[:, 1:], 2 * sums[:, :1] - sums[:, 1:]
+    scores = [b.gather(-1, a.argmax(-1, keepdim=True)) for a, b in ((halves, others), (others, halves))]
+    return torch.cat(scores, -1).mean((1, 2)).maximum(sums[:, 0, 0])
+
+
 @pytest.mark.parametrize("backend", ["auto", "torch"])
 @pytest.mark.parametrize("family", ["gpt2", "gpt_oss", "bert", "bloom"])
 def test_the_estimate_is_the_dense_sum_under_the_samples_weights(family, backend, monkeypatch):
@@ -64,7 +71,7 @@ def test_the_estimate_is_the_dense_sum_under_the_samples_weights(family, backend
             A, x, O, walk = layer.A, layer.x, layer.O, layer.A.mean(0) * weights[:, None]  # noqa: E741
             moved, square = torch.einsum("jd,ijde->ije", x, O), weights @ x.square().sum(-1)
             expected = {
-                "sink_score": (weights @ A).amax(-1) / len(ids),
+                "sink_score": scored_on_other_half(drawn[0][row, :, : len(ids)] @ A) / len(ids),
                 "entropy": -torch.xlogy(A, A).sum(-1) @ weights / len(ids),
                 "walk_norm": (walk * A.mean(0)).sum().sqrt(),
                 "gram_diagonal": (walk * O.square().sum((-1, -2))).sum() / walk.sum() / x.shape[1],

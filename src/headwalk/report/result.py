@@ -19,7 +19,7 @@ from headwalk.report.examples import Examples
 from headwalk.report.findings.wording import bulleted, scope
 from headwalk.report.heads import by_head, ranked
 from headwalk.report.intervals import bounds, range_of
-from headwalk.report.names import COUNT, PER_INPUT, RESERVED, STDERR
+from headwalk.report.names import COUNT, PER_INPUT, RESERVED, SAMPLING_ERROR, STDERR
 from headwalk.report.storage import Saved, encode_result, read_result
 from headwalk.report.table import INTERRUPTED, Summary, by_span, means_by, not_shown
 
@@ -94,7 +94,9 @@ class Result:
         if not 0 < confidence < 1:
             raise InputError(f"confidence is between 0 and 1, not {confidence}.")
         mean, within = self[key], range_of(key, self.kind, self.data.attrs)
-        ends = bounds(mean.values, self.stderr(key).values, self.count(key).values, within, confidence)
+        # The inputs' spread can miss an error of sampling that all of them share, as in a maximum over keys.
+        stderr = np.maximum(self.stderr(key).values, np.nan_to_num(self.data.get(key + SAMPLING_ERROR, 0)))
+        ends = bounds(mean.values, stderr, self.count(key).values, within, confidence)
         return mean.expand_dims(bound=["low", "high"], axis=-1).copy(data=ends)
 
     @checked
