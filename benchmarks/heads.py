@@ -47,7 +47,8 @@ def on_gpt2() -> None:
     plain = partial(model, ids, use_cache=False)
     run, spans = partial(watched, model, plain), four_spans(1024)
     wide = hw.AttentionTo({str(start): slice(start, None) for start in range(4)})
-    text = hw.AttentionTo({"text": hw.matching(AutoTokenizer.from_pretrained(GPT2).decode(ids[0, 500:505]))})
+    phrase = AutoTokenizer.from_pretrained(GPT2).decode(ids[0, 500:505])
+    text = hw.AttentionTo({"text": hw.matching(phrase, parts=True)})
     runs = {
         "AttentionTo and HeadWrites": partial(run, [spans, hw.HeadWrites()]),
         "the same, each span nearly the whole text": partial(run, [wide, hw.HeadWrites()]),

@@ -24,7 +24,9 @@ def span_rows(layer, spans):
 
 
 def writes(layer, rows, has_first=True):
-    A, m = layer.A[:, rows], messages(layer)
+    layer = (layer.dense() if hasattr(layer, "dense") else layer).in_basis()
+    scale = 1 if layer.scale is None else layer.scale[rows, None]
+    A, m = layer.A[:, rows] * scale, messages(layer)
     values = {"head_write": (A @ m).norm(dim=-1).mean(-1)}
     if has_first:
         sizes, from_first = A * m.norm(dim=-1)[:, None], A[:, :, :1] * m[:, :1]
@@ -32,7 +34,8 @@ def writes(layer, rows, has_first=True):
         values["first_token_cancellation"] = 1 - from_first.sum(0).norm(dim=-1).sum() / sizes[:, :, 0].sum()
     if getattr(layer, "is_cross", False):
         return values
-    own, moved = layer.x[rows, None], (layer.x @ layer.V @ layer.U)[:, None]
+    A, own, moved = layer.A[:, rows], layer.x[rows, None], (layer.x @ layer.V @ layer.U)[:, None]
+    moved = moved if layer.scale is None else moved * scale[..., None]
     total = own.square().sum()
     values["head_gain"] = (A * moved.square().sum(-1)).sum((1, 2)) / total
     if own.shape[-1] == moved.shape[-1]:

@@ -62,14 +62,14 @@ def test_circuit_analysis_flags(flag):
     assert_matches(hw.profile(hosted, INPUTS, progress=False), statistics(model, INPUTS))
 
 
-def test_processed_weights_are_labelled_and_warned_of():
+def test_processed_weights_are_labelled_and_refuse_a_drop():
     model = tiny("gpt2")
     hosted = hooked(model)
     hosted.process_weights_()
     report = hw.profile(hosted, INPUTS, progress=False)
     assert report.protocol["convention"] == "norms folded, outputs centred, value biases folded"
     assert_matches(report, statistics(model, INPUTS), SINKS + WALK)
-    with pytest.warns(hw.HeadwalkWarning, match="value biases folded"):
+    with pytest.raises(hw.NotApplicableError, match="fold_value_biases=False"):
         hw.intervene(hosted, hw.AblateSink())
 
 

@@ -254,7 +254,7 @@ def test_none_builds_a_whole_pattern():
 def without_keys(layer, keys, rows):
     """The edge statistics, over the edges to `keys` alone."""
     kept = torch.isin(torch.arange(len(layer.x)), torch.tensor(keys))
-    one = reference.DenseLayer(layer.A * kept, layer.x, layer.V, layer.U, layer.b_V, None)
+    one = reference.DenseLayer(layer.A * kept, layer.x, layer.V, layer.U, layer.b_V, None, ends=layer.ends)
     return reference.layer_statistics(one, rows=rows)
 
 

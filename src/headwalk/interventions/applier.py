@@ -47,8 +47,7 @@ class Applier(Editor):
                 "followed. Decode greedily, by sampling or with beams."
             )
         self.saw_forward = True
-        if forward.inputs.warning:
-            warn(forward.inputs.warning)
+        forward.edits += self.plans.values()
 
     def edits(self, forward: Forward, sublayer: Sublayer) -> list[LayerEdit]:
         plans = [plan for plan in self.plans if any(mine.layer == sublayer.layer for mine in plan.sublayers)]

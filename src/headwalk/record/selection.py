@@ -163,8 +163,7 @@ class Phase(Selection):
                 f"The cache was filled outside this block, so {self!r} cannot tell where the prompt ended. Run the "
                 "prompt inside the block, or pass positions."
             )
-        is_prompt = torch.arange(tokens.slots, device="cpu").expand(tokens.real.shape) < tokens.prompt
-        return is_prompt if self.word == "prompt" else ~is_prompt
+        return tokens.generated if self.word == "generated" else ~tokens.generated
 
 
 _PROMPT = Phase("prompt")
@@ -222,12 +221,18 @@ class Combination(Selection):
         return not self._is_within_prompt and any(part.may_change_its_mind for part in self.parts)
 
     def _slots(self, tokens: Tokens, lookups: set[Lookup]) -> Slots:
-        if self._is_within_prompt and tokens.slots > tokens.prompt:
-            # The generated tokens are never read, so one answer serves every step.
-            if (key := (self, *tokens.input_numbers)) not in tokens.lasting:
+        if self._is_within_prompt and tokens.slots > (end := tokens.last_turn_end):
+            # The tokens generated since are never read, so one answer serves every step.
+            if (key := (self, end, *tokens.input_numbers)) not in tokens.lasting:
                 tokens.lasting[key] = self.choose(tokens.of_prompt())
             lookups |= tokens.lasting[key].lookups
-            return pad(tokens.lasting[key].slots, (0, tokens.slots - tokens.prompt))
+            return pad(tokens.lasting[key].slots, (0, tokens.slots - end))
+        if self._is_within_prompt:
+            # What was generated in earlier turns is left out, so it does not matter when a match there showed.
+            own: set[Lookup] = set()
+            slots = torch.stack([part.within(tokens, own) for part in self.parts]).all(0)
+            lookups |= {(kind, label) for kind, label in own if kind != FOUND_LATE}
+            return slots
         parts = torch.stack([part.within(tokens, lookups) for part in self.parts])
         return ~parts[0] if self.sign == "~" else parts.all(0) if self.sign == "&" else parts.any(0)
 

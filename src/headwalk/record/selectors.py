@@ -76,9 +76,9 @@ class Matching(Selection):
         wanted, specials = tokens.lasting[key]
         slots = torch.zeros_like(tokens.real)
         for row, (number, real) in enumerate(zip(tokens.input_numbers, tokens.real, strict=True)):
-            ids, prompt = tokens.known_ids[row, real].tolist(), int(tokens.prompt_lengths[row])
+            ids, generated = tokens.known_ids[row, real].tolist(), tokens.generated[row, real].numpy()
             spelling = tokens.lasting.setdefault((id(tokenizer), number), Spelling(tokenizer, specials))
-            chosen, is_late = spelling.extend(ids).covering(wanted, len(ids), prompt, self.parts)
+            chosen, is_late = spelling.extend(ids).covering(wanted, generated, self.parts)
             slots[row, real] = torch.from_numpy(chosen)
             if is_late:
                 lookups.add((FOUND_LATE, repr(self)))

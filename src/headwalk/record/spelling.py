@@ -85,13 +85,14 @@ class Spelling:
         return self
 
     def covering(
-        self, wanted: str, count: int, prompt: int, parts: bool
+        self, wanted: str, generated: Bool[np.ndarray, "token"], parts: bool
     ) -> tuple[Bool[np.ndarray, "token"], bool]:
-        """Among the first `count` tokens, those that cover any occurrence: as whole words, unless `parts`.
+        """Among the tokens that `generated` describes, those that cover any occurrence: as whole words, unless `parts`.
 
         And whether a generated token has changed the choice among those before it, by completing an occurrence or by
         making a longer word of one.
         """
+        count = len(generated)
         sizes = np.fromiter(map(len, self.pieces), np.int64, count)
         text, chosen, is_late = "".join(self.pieces[:count]), np.zeros(count, bool), False
         starts, stops = sizes.cumsum() - sizes, sizes.cumsum() + np.array(self._spills[:count], bool)
@@ -105,10 +106,11 @@ class Spelling:
             if not parts and _splits_a_word(text, begin):
                 continue
             ends_a_token = stop < count and starts[stop] == end
-            # What the model goes on to write does not take a word out of its prompt.
-            if not parts and _splits_a_word(text, end) and not (ends_a_token and stop == prompt):
-                is_late |= bool(ends_a_token and stop > prompt)
+            # Neither the model nor the user takes a word away from the other by going on from it.
+            ends_a_turn = ends_a_token and generated[stop - 1] != generated[stop]
+            if not parts and _splits_a_word(text, end) and not ends_a_turn:
+                is_late |= bool(ends_a_token and generated[stop])
                 continue
             chosen[first:stop] = True
-            is_late |= stop > max(prompt, first + 1)
+            is_late |= bool(stop > first + 1 and generated[stop - 1])
         return chosen, is_late

@@ -70,9 +70,6 @@ def require_same_meaning(host: Host, edits: Iterable[Edit]) -> None:
             )
 
 
-warn_of_convention = require_same_meaning
-
-
 def flat_edits(edits: Iterable[Any], caller: str) -> list[Edit]:
     flat = [edit for item in edits for edit in (item if isinstance(item, list | tuple) else [item])]
     for edit in flat:
