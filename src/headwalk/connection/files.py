@@ -70,12 +70,16 @@ def write_capture(path: PathLike, saved: Saved) -> None:
 
 
 def _upgraded(saved: Saved, version: int) -> Saved:
-    """A file of any version as today's. Version 1 leaves out what is empty, and may hold the path of a folder."""
+    """A file of any version as today's.
+
+    Version 1 has no frames, leaves out what is empty, and may hold the path of a folder.
+    """
     if version == FORMAT_VERSION:
         return saved
     layers, origin, whole = saved
+    no_frame = "it was captured by a release that did not record its norms"
     return Saved(
-        layers,
+        {layer: (module, replace(call, frame=no_frame)) for layer, (module, call) in layers.items()},
         None if origin is None else replace(origin, name=base_name(origin.name)),
         None if whole is None else {"edits": (), "pictures": (), **whole},
     )
