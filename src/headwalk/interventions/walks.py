@@ -65,8 +65,8 @@ class AblateSink(_Removal):
     Args:
         target: `"first"`, a position among the prompt's real tokens, a `[batch, pos]` mask, a selector, `"sink"`,
             `"random"` or a graph's `"virtual"` node. `"sink"` is each layer's most-attended key, averaged over all
-            heads; in a causal model it is chosen with later queries in view. `"random"` is a control: never the
-            first token, the same in every layer, and independent of batching.
+            heads; in a causal model it is chosen with later queries in view. `"random"` is a seeded draw: never
+            the first token, the same in every layer, and independent of batching.
         mode: `"drop"` zeroes the token's column, so rows sum to less than 1. `"renormalize"` masks the key
             before the softmax; a row with no other key stays as it was.
     """
