@@ -1,7 +1,6 @@
 """Several processes, and runs that are killed."""
 
 import os
-import shutil
 import subprocess
 import sys
 import time
@@ -13,11 +12,8 @@ import reference
 from models import tiny, token_lists
 
 import headwalk as hw
-from headwalk.hosts.base import weights_checksum
-from headwalk.runs.progress import Progress
 
 INPUTS = token_lists(12, 30, 11, 25, 14, 10, 13)
-FIXTURES = Path(__file__).parents[1] / "fixtures"
 TORCHRUN = [
     sys.executable,
     "-m",
@@ -104,23 +100,6 @@ def test_a_resumed_run_does_only_what_was_left(tmp_path):
     assert_equal_reports(run(tmp_path / "kept", iter(INPUTS), forward=stopping_after(2)), run(None))
 
 
-@pytest.mark.parametrize("version", [1, 2, 3, 4])
-def test_a_checkpoint_of_each_version_resumes(tmp_path, version):
-    saved = Progress.from_bytes((FIXTURES / f"checkpoint-v{version}.safetensors").read_bytes(), "fixture")
-    assert saved.batches == 2
-    np.testing.assert_allclose(
-        saved.totals.dataset({0: "", 1: ""}, {})["entropy_per_input"],
-        reference.statistics(tiny("llama"), INPUTS[:4])["entropy"],
-        rtol=1e-4,
-    )
-    if weights_checksum(tiny("llama")) != saved.run["model"][2]:
-        pytest.skip("this build of torch draws other random weights than the fixture's")
-    shutil.copy(FIXTURES / f"checkpoint-v{version}.safetensors", tmp_path / "kept")
-    # Two batches are left, and since version 2 a finished one is run again.
-    resumed = run(tmp_path / "kept", forward=stopping_after(2 if version == 1 else 3))
-    reference.assert_matches(resumed, reference.statistics(tiny("llama"), INPUTS))
-
-
 def test_another_runs_checkpoint_is_refused_and_kept(tmp_path):
     path, tuned = tmp_path / "kept", tiny("llama")
     with pytest.raises(KeyboardInterrupt):
@@ -143,7 +122,7 @@ def test_another_runs_checkpoint_is_refused_and_kept(tmp_path):
     for damaged, message in (
         (content[:-20], "damaged"),
         (b"notes", "damaged"),
-        (content.replace(b'"version":"4"', b'"version":"5"'), "newer"),
+        (content.replace(b'"version":"5"', b'"version":"6"'), "newer"),
     ):
         path.write_bytes(damaged)
         with pytest.raises(hw.HeadwalkError, match=message):

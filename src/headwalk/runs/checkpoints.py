@@ -1,5 +1,6 @@
 """Saves a long run's progress now and then, and finds it again."""
 
+import re
 import time
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,15 @@ def checkpoint_file(path: PathLike, group: Group) -> Path:
     return path if group.size == 1 else path.with_name(f"{path.name}.{group.rank}-of-{group.size}")
 
 
+def _how_to_ask_for(saved: list[str], asked: list[str]) -> str:
+    """Each statistic's text is the call that makes it."""
+    lacking = " ".join(text for text in saved if text not in asked)
+    settings = dict(re.findall(r"\((basis|threshold)='?([a-z]+|[\d.]+)\b", lacking))
+    flags = " ".join(f"--{name} {value}" for name, value in sorted(settings.items()))
+    advice = f"It was run with stats=[{', '.join(f'hw.{text}' for text in saved)}]"
+    return f"{advice} (on the command line, {flags})" if flags else advice
+
+
 class Checkpoint:
     """One process's file. A run calls `read` once, and then `write` whenever `is_due`."""
 
@@ -30,7 +40,10 @@ class Checkpoint:
             progress = Progress.from_bytes(self.path.read_bytes(), str(self.path))
         except OSError as error:
             raise FileError(f"Cannot read {self.path}: {error.strerror}.") from error
-        if name := progress.difference(run):
+        name = progress.difference(run)
+        if name == "statistics":
+            raise self.foreign(f"statistics. {_how_to_ask_for(progress.run[name], run[name])}")
+        if name is not None:
             raise self.foreign(name)
         return progress
 

@@ -1,7 +1,6 @@
 """How far a `profile` run has got, in a form that can be saved or sent to another process."""
 
 import json
-import re
 from collections import Counter
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -16,27 +15,17 @@ from headwalk.geometry.tally import Tally
 from headwalk.report.examples import Examples
 from headwalk.report.protocol import first_difference
 from headwalk.runs.columns import Column
+from headwalk.runs.old_checkpoints import RELEASED_VERSIONS, upgrade
 from headwalk.runs.totals import SIZES, Totals
 from headwalk.runs.witness import Witness
 from headwalk.stats.measurement import Fact
 
 FORMAT = "headwalk-checkpoint"
-FORMAT_VERSION = 4
-
-
-def _fact_in(text: str) -> Fact:
-    """Versions 1 and 2 hold each fact as text."""
-    if parts := re.fullmatch(r"(?s)(undefined Laplacian defect) (\d+) (.*)", text):
-        return Fact(parts[1], parts[3], int(parts[2]))
-    kind, _, value = text.partition(" ")
-    return Fact(kind, value) if kind.islower() else Fact("note", text)
+FORMAT_VERSION = 5
 
 
 def _column_in(saved: list[Any]) -> Column:
-    """Versions 1 to 3 hold only the first three fields."""
-    return Column._make(
-        [*(tuple(part) if isinstance(part, list) else part for part in saved), None, False][:5]
-    )
+    return Column._make(tuple(part) if isinstance(part, list) else part for part in saved)
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +40,7 @@ class Progress:
     checksum: int = 0
     # What is being measured. Two parts of one run agree on this.
     run: dict[str, Any] = field(default_factory=dict)
-    # Version 1 has none of the rest. `contents` follows what `checksum` misses: shapes, and all but tensors.
+    # What `checksum` misses: shapes, and all but tensors. None where the checkpoint did not record it.
     contents: str | None = ""
     witness: Witness | None = None
     # As `Batcher.sizes`.
@@ -96,22 +85,26 @@ class Progress:
             metadata = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])["__metadata__"]
             if metadata["format"] != FORMAT:
                 raise ValueError(f"its format is {metadata['format']}")
-            if int(metadata["version"]) > FORMAT_VERSION:
+            if (version := int(metadata["version"])) > FORMAT_VERSION:
                 raise FileError(f"{name} is a checkpoint from a newer headwalk. Upgrade headwalk.")
-            require_unchanged(tensors, metadata, must_be_sealed=metadata["version"] != "1")
+            require_unchanged(tensors, metadata, must_be_sealed=version > 1)
             fields = json.loads(metadata["fields"])
+            if version in RELEASED_VERSIONS:
+                upgrade(fields, tensors, version, name)
+            elif version != FORMAT_VERSION:
+                raise ValueError(f"no release wrote version {version}")
             columns = {int(n): tuple(map(_column_in, saved)) for n, saved in fields["columns"].items()}
             totals = Totals(
                 columns,
                 {layer: Tally(*tensors[f"tally.{layer}"]) for layer in columns},
                 Counter({int(length): count for length, count in fields["lengths"].items()}),
-                frozenset(_fact_in(f) if isinstance(f, str) else Fact(*f) for f in fields["facts"]),
+                frozenset(Fact(*fact) for fact in fields["facts"]),
                 tuple(
                     (tensors[f"numbers.{n}"], {n: tensors[f"values.{n}"]})
                     for n in (*columns, SIZES)
                     if f"values.{n}" in tensors
                 ),
-                Examples.from_json(fields["examples"]) if fields.get("examples") else None,
+                Examples.from_json(fields["examples"]) if fields["examples"] else None,
             )
             skipped = {(layer, index): reason for layer, index, reason in fields["skipped"]}
             witness = None
@@ -119,14 +112,17 @@ class Progress:
                 batch, length, machine = fields["witness"]
                 sums = {n: tensors[f"witness.{n}"] for n in columns if f"witness.{n}" in tensors}
                 witness = Witness(batch, length, machine, sums)
-            rest = fields["batches"], fields["checksum"], fields["run"], fields.get("contents"), witness
             return cls(
-                totals,
-                skipped,
-                tuple(fields["notes"]),
-                *rest,
-                tuple(map(tuple, fields.get("sizes", ()))),
-                datetime.fromisoformat(fields["started"]) if fields.get("started") else None,
+                totals=totals,
+                skipped=skipped,
+                notes=tuple(fields["notes"]),
+                batches=fields["batches"],
+                checksum=fields["checksum"],
+                run=fields["run"],
+                contents=fields["contents"],
+                witness=witness,
+                sizes=tuple(map(tuple, fields["sizes"])),
+                started=fields["started"] and datetime.fromisoformat(fields["started"]),
             )
         except (safetensors.SafetensorError, LookupError, TypeError, ValueError, RuntimeError) as error:
             raise FileError(
@@ -134,16 +130,11 @@ class Progress:
             ) from error
 
     def difference(self, run: dict[str, Any]) -> str | None:
-        """The first setting in which another run differs."""
+        """The first setting in which another run differs. What this one did not record cannot differ."""
         for name, value in json.loads(json.dumps(run)).items():
-            if name == "model":
-                # Its name comes first, and a folder may have moved.
-                if self.run.get(name, value)[1:] != value[1:]:
-                    return "model's weights or their dtype"
-            elif not name.endswith("settings"):
-                # A checkpoint that does not name these options is of a run without them.
-                if self.run.get(name, None if name in ("max_rows", "examples") else value) != value:
-                    return name
-            elif detail := first_difference(self.run.get(name), value):
-                return f"{name} ({detail})"
+            if name.endswith("settings"):
+                if detail := first_difference(self.run.get(name), value):
+                    return f"{name} ({detail})"
+            elif self.run.get(name, value) != value:
+                return "model's weights or their dtype" if name == "weights" else name
         return None

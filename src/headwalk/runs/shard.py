@@ -60,7 +60,8 @@ class Shard:
     def _describe(self) -> dict[str, Any]:
         host, meter = self._host, self._meter
         return {
-            "model": [host.name, host.convention(), weights_checksum(host.module)],
+            "convention": host.convention(),
+            "weights": weights_checksum(host.module),
             "model settings": model_settings(host),
             "hooks": users_hooks(host.module),
             "layers": [sublayer.layer for sublayer in meter.sublayers.values()],
@@ -141,6 +142,8 @@ class Shard:
             self.progress = replace(self.progress, notes=tuple(self._meter.notes))
 
     def _resume(self, saved: Progress, batches: Iterator[Batch], checkpoint: Checkpoint) -> None:
+        # A run that skipped a default statistic goes on doing so, though its statistics may now have to be named.
+        self._meter.optional |= bool(saved.skipped)
         seen, witnessed = Progress(), None
         for batch in islice(batches, saved.batches):
             witnessed = (
