@@ -65,6 +65,15 @@ def test_windows_each_start_with_bos(headwalk):
         report, reference.statistics(MODEL, [[1, *stream[:10]], [1, *stream[10:20]]]), reference.SINKS
     )
     assert report.protocol["bos"] is True
+    assert (
+        headwalk("sweep model texts.txt --window 11 --bos --limit 2 --lengths 11 --stats walk --out s.json")[
+            0
+        ]
+        == 0
+    )
+    expected = hw.length_sweep(MODEL, [[1, *stream[:10]], [1, *stream[10:20]]], lengths=[11], stats=hw.Walk())
+    reference.assert_same(hw.Result.load("s.json"), expected)
+    assert headwalk("explore model texts.txt --window 11 --index 1 --no-writes")[0] == 0
 
 
 def test_compare_sweep_and_ablate_give_the_librarys_results_and_show_repeats_them(headwalk, tmp_path):

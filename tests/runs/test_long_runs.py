@@ -25,7 +25,7 @@ TORCHRUN = [
 LOOPBACK = {
     **os.environ,
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-    "PYTHONPATH": str(Path(__file__).parents[1]),
+    "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *sys.path]),
 }
 WORKER = """
 import os, sys

@@ -35,7 +35,6 @@ class Key(NamedTuple):
 
 
 Keys = Mapping[str, Key]
-ONE_CONVENTION = "It changes when weights are folded or rescaled, so it compares only under one convention."
 NO_FIRST_NODE = "A graph has no first node, so there are no first-token keys."
 # Filled in as each built-in statistic is defined.
 KEYS: dict[str, Key] = {}
