@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import reference
 import safetensors
 import safetensors.torch
 import torch
@@ -159,3 +160,20 @@ def test_a_partial_result_and_a_watch_keep_their_own_warnings_and_no_others():
     assert NOTE in raised.value.partial_report.protocol["notes"]
     assert probe.report().protocol["notes"] == [NOTE]
     assert hw.profile(MODEL, INPUTS, stats=hw.Walk(), **QUIET).protocol["notes"] == []
+
+
+def test_the_fixtures_of_todays_versions_hold_todays_values():
+    report = hw.Report.load(FIXTURES / "report-v3.json")
+    reference.assert_same(report, fresh := hw.profile(MODEL, INPUTS, **QUIET))
+    assert report._input_digests == fresh._input_digests and len(report._input_digests) == len(INPUTS)
+    layers = hw.load_capture(FIXTURES / "capture-v2.safetensors")
+    torch.testing.assert_close(layers[1].energy(), captured(MODEL)[1].energy())
+    routing = hw.CrossHeadRouting.load(FIXTURES / "routing-v2.safetensors", MODEL)
+    assert routing.strength == 0.7 and all((weights == 0.25).all() for weights in routing.parameters())
+
+
+def test_a_released_capture_gives_its_energy_only_in_the_stored_basis():
+    layer = hw.load_capture(FIXTURES / "capture-v1.safetensors")[0]
+    with pytest.raises(hw.HeadwalkError, match="basis='stored'"):
+        layer.energy()
+    assert layer.energy(basis="stored").isfinite().all()
