@@ -123,7 +123,7 @@ def test_a_released_report_merges_only_with_the_stored_basis():
     with pytest.raises(hw.InputError, match=r"basis \('stored' and 'residual'\)"):
         old.merge(profile(stats=None))
     stored = [hw.Sinks(threshold=0.3), hw.Walk(), hw.Transport(basis="stored"), hw.Energy(basis="stored")]
-    new = profile(stats=stored)
+    new = profile(stats=stored, per_input=True)
     merged = old.merge(new)
     assert merged.keys() == old.keys()
     np.testing.assert_allclose(

@@ -19,7 +19,14 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def stats():
-    return [hw.AttentionTo(SPANS), hw.Sinks(), hw.HeadWrites(), hw.MaxLogit(), hw.HeadRoles(), hw.Received()]
+    return [
+        hw.AttentionTo(SPANS),
+        hw.Sinks(),
+        hw.HeadWrites(basis="stored"),
+        hw.MaxLogit(),
+        hw.HeadRoles(),
+        hw.Received(),
+    ]
 
 
 def run(inputs=INPUTS, **options):

@@ -96,7 +96,7 @@ class Result:
         mean, within = self[key], range_of(key, self.kind, self.data.attrs)
         # The inputs' spread can miss an error of sampling that all of them share, as in a maximum over keys.
         stderr = np.maximum(self.stderr(key).values, np.nan_to_num(self.data.get(key + SAMPLING_ERROR, 0)))
-        ends = bounds(mean.values, stderr, self.count(key).values, within, confidence)
+        ends = bounds(mean.values, np.asarray(stderr), self.count(key).values, within, confidence)
         return mean.expand_dims(bound=["low", "high"], axis=-1).copy(data=ends)
 
     @checked
