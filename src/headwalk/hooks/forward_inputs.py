@@ -57,7 +57,6 @@ class ForwardInputs:
     trailing_pad: int | None = None
     # Why the call's inputs cannot be told apart.
     ambiguity: str | None = None
-    warning: None = None
     context_length: int | None = None
     is_rotary: bool = False
     graph: Graph | None = None
