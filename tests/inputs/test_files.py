@@ -56,6 +56,8 @@ def test_encodings_and_line_ends(tmp_path, name, save):
         ("a.tsv", f"prompt\tid\n{TEXTS[0]}\t1\nprompt\tid\n{TEXTS[1]}\t2\t\n"),
         ("a.json", json.dumps([{"text": text} for text in TEXTS], indent=2)),
         ("a.jsonl", "\n".join(map(json.dumps, TEXTS))),
+        ("a.csv", f"```csv\ntext\n{CLEAN['a.txt']}```\n"),
+        ("a.json", json.dumps({"text": {"10": TEXTS[1], "9": TEXTS[0]}})),
     ],
 )
 def test_layouts(tmp_path, name, content):
@@ -185,6 +187,7 @@ def test_text_is_kept_as_it_is(tmp_path):
         ("a.csv", "text,label\nThe bus\nleft.,0\n", "line 2: 1 cells.*line break"),
         ("a.tsv", 'text\n"Wait, he said\nNext\nno"\nLast\n', "line 2.*--no-quotes.*--quotes"),
         ("a.csv", "id,input_ids\n1,[5 6 7]\n", "line 2.*not JSON"),
+        ("a.jsonl", '{"input_ids": [5, 6], "attention_mask": [1, null]}', "line 1: 'attention_mask' must"),
         ("a.txt", "id,body\n1,Back at six\n", "--format csv"),
         ("a.txt", "Back at six\t0\nA lake\t1\n", "--format csv"),
         ("a.txt", "[5, 6, 7]\n[8, 9]\n", "--format jsonl"),

@@ -241,8 +241,6 @@ class Processing:
         if not self._encoder().encode(text + (pair or ""), 4):
             return {}
         fields, self.limit = self.holder.tokenize(text, pair), self.holder.text_limit
-        if self.holder.caveat:
-            self.notes.setdefault(self.holder.caveat)
         is_cut = fields["input_ids"].shape[1] == self.limit
         if is_cut and self.limit != self._max_length:
             self.notes.setdefault(

@@ -25,8 +25,7 @@ class TokenIds:
 
     @cached_property
     def pad_tokens(self) -> PadTokens:
-        own = getattr(self._host, "pad_tokens", None) or PadTokens.of(getattr(self._host, "config", None))
-        return own.with_tokenizer(self._tokenizer)
+        return self._host.pad_tokens.with_tokenizer(self._tokenizer)
 
     @cached_property
     def bos_id(self) -> int | None:

@@ -180,3 +180,12 @@ def test_a_whole_clip_runs_the_towers_that_have_inputs():
             for key in ("entropy", "isometry_deviation"):
                 wanted = np.nan if tower is None else tower[key].mean(0)
                 np.testing.assert_allclose(report[key].sel(layer=layers), wanted, rtol=1e-4)
+
+
+def test_a_pipeline_that_pairs_texts_with_labels_is_refused_until_the_texts_are_meant_alone():
+    model = bert("BertForSequenceClassification")
+    pipe = tf.pipeline("zero-shot-classification", model=model, tokenizer=tiny_tokenizer(), device="cpu")
+    with pytest.raises(hw.InputError, match="each candidate label"):
+        hw.profile(pipe, ["w5 w6 w7"], progress=False)
+    alone = hw.profile(pipe, ["w5 w6 w7"], tokenizer=pipe.tokenizer, progress=False)
+    assert alone.protocol["lengths"]["total"] == 3

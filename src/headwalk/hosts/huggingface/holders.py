@@ -43,8 +43,6 @@ class HolderHost(TransformersHost):
     reads_pairs = False
     # Where the holder cuts a text, in tokens.
     text_limit: int | None = None
-    # How a call of the holder differs from what `profile` runs.
-    caveat: str | None = None
 
     @abstractmethod
     def tokenize(self, text: str, pair: str | None) -> dict[str, Tensor]:
@@ -65,16 +63,16 @@ class PipelineHost(HolderHost):
         given = given.get("tokenizer_kwargs") or given
         if given.get("truncation") or self._is("TokenClassification"):
             self.text_limit = _limit(given.get("max_length") or model.tokenizer.model_max_length)
-        if self._is("ZeroShotClassification"):
-            self.caveat = (
-                "The pipeline pairs each text with each candidate label, but these texts ran alone. To measure the "
-                "pairs, call the pipeline inside hw.watch."
-            )
 
     def _is(self, *tasks: str) -> bool:
         return any(is_a(self.model, "transformers", f"{task}Pipeline") for task in tasks)
 
     def tokenize(self, text: str, pair: str | None) -> dict[str, Tensor]:
+        if self._is("ZeroShotClassification"):
+            raise InputError(
+                "This pipeline runs each text once for each candidate label. Call it inside hw.watch, where each pair "
+                "is an input. To measure the texts alone, pass tokenizer=pipeline.tokenizer."
+            )
         if not self._is(*_OF_ONE_TEXT) or (pair is not None and not self._is("TextClassification")):
             options = self._settings.get("tokenizer_kwargs") or {}
             return _row(self.tokenizer()(text, pair, return_tensors="pt", **options))

@@ -67,9 +67,15 @@ class Field:
                 f"{self._path}, {place}: expected text, token ids or messages with a role and content, "
                 f"found {str(value)[:40]!r}."
             )
-        row = {name: part for name in ROW_FIELDS if is_id_list(part := parsed(fields.get(name))) and part}
-        row = {name: part for name, part in row.items() if name == "seq_lengths" or len(part) == len(value)}
-        return {**row, "input_ids": value} if row.keys() - {"input_ids"} else value
+        row = {}
+        for name in ROW_FIELDS[1:]:
+            part = parsed(fields.get(name))
+            is_whole = isinstance(part, list) and all(isinstance(n, int | float) and n % 1 == 0 for n in part)
+            if is_whole and (name == "seq_lengths" or len(part) == len(value)):
+                row[name] = list(map(int, part))
+            elif part not in (None, "") and name != "labels" and self._column == "input_ids":
+                raise FileError(f"{self._path}, {place}: {name!r} must hold a whole number for each token.")
+        return {**row, "input_ids": value} if row and value else value
 
     def _cell(self, record: dict[str, Any], place: str) -> Any:
         name = self.among(list(record), place)

@@ -229,7 +229,12 @@ def _data_rows(
     for row in _rows(lines, delimiter if len(names) > 1 else "\0", quotes, path):
         # pandas writes an empty cell that is alone in its row as two quotes.
         is_blank = not _filled(row) and not (len(names) == 1 and row.is_quoted)
-        if is_blank or (header is not None and (row.line <= header.line or row.cells == names)):
+        # A table that was pasted from Markdown ends in a fence.
+        if (
+            is_blank
+            or row.cells == ["```"]
+            or (header is not None and (row.line <= header.line or row.cells == names))
+        ):
             continue
         found = f"{path}, line {row.line}: {len(row.cells)} cells where the first row has {len(names)}."
         if "".join(row.cells[len(names) :]).strip() or (row.is_as_typed and len(row.cells) != len(names)):

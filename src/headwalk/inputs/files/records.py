@@ -106,7 +106,7 @@ def _is_column(cells: Any) -> bool:
     if not isinstance(cells, dict | list) or is_id_list(cells) or is_conversation(cells):
         return False
     # An object is a column by its rows' numbers.
-    has_numbers = isinstance(cells, list) or all(key.isdigit() for key in cells)
+    has_numbers = isinstance(cells, list) or all(key.isdecimal() for key in cells)
     return has_numbers and not any(isinstance(cell, dict) for cell in cells)
 
 
@@ -119,15 +119,15 @@ def _rows_of(table: Any, column: str | None, known: tuple[str, ...]) -> list[Any
         if not _is_column(cells := table[names[index]]):
             return None
         alike = {n: v for n, v in table.items() if isinstance(v, type(cells)) and len(v) == len(cells)}
-        keys = cells if isinstance(cells, dict) else range(len(cells))
+        keys = sorted(cells, key=int) if isinstance(cells, dict) else range(len(cells))
         return [{n: v.get(key) if isinstance(v, dict) else v[key] for n, v in alike.items()} for key in keys]
     rows, header = table.get("data"), table.get("columns")
     if isinstance(rows, list) and isinstance(header, list) and all(isinstance(row, list) for row in rows):
         return [dict(zip(map(str, header), row, strict=False)) for row in rows]
     if isinstance(rows, list):
         return rows
-    is_by_index = all(name.isdigit() and isinstance(row, dict) for name, row in table.items())
-    return list(table.values()) if is_by_index else None
+    is_by_index = all(name.isdecimal() and isinstance(row, dict) for name, row in table.items())
+    return [table[name] for name in sorted(table, key=int)] if is_by_index else None
 
 
 def json_records(
