@@ -95,7 +95,7 @@ def _rows_in(columns: Mapping[str, Any], size: int) -> Iterator[dict[str, Any]]:
     whole = {
         name: cells
         for name, cells in columns.items()
-        if isinstance(cells, list | tuple | Tensor | np.ndarray) and getattr(cells, "ndim", 1)
+        if isinstance(cells, list | tuple) or (isinstance(cells, Tensor | np.ndarray) and cells.ndim > 0)
     }
     for name in whole.keys() & {*ROW_FIELDS, *_CARRIED}:
         if len(whole[name]) != size:

@@ -111,10 +111,10 @@ def with_bos(
     order = (slots - shift).clamp(0, ids.shape[1] - 1)
     fields, layout = _gathered(fields, None if is_wanted else layout, order, stays)
     fields["attention_mask"] = (slots < real.sum(1, keepdim=True) + shift).long()
-    if _is_per_token(positions := fields.get("position_ids"), order):
+    if _is_per_token(fields.get("position_ids"), order):
         # No later position may pass the end of the model's table, so padding stays where it was.
         moved = (slots - order) * fields["attention_mask"]
-        fields["position_ids"] = positions + moved.to(positions.device)
+        fields["position_ids"] += moved.to(fields["position_ids"].device)
     if is_wanted:
         fields["input_ids"][changes, 0] = bos
         if _is_per_token(fields.get("labels"), order) and not stays("labels"):

@@ -124,8 +124,10 @@ def test_a_pipeline_that_runs_an_input_several_times_says_so():
         bert("BertForSequenceClassification", label2id=labels),
         tokenizer=tokenizer,
     )
-    with pytest.warns(hw.HeadwalkWarning, match="these texts ran alone"):
+    with pytest.raises(hw.InputError, match="each candidate label"):
         hw.profile(chooser, TEXTS, progress=False)
+    alone = hw.profile(chooser, TEXTS, tokenizer=tokenizer, progress=False)
+    assert alone.protocol["lengths"]["total"] == sum(len(ids) + 2 for ids in IDS)
     options = dict(tokenizer=tokenizer, stride=2, aggregation_strategy="simple")
     tagger = tf.pipeline("token-classification", bert("BertForTokenClassification"), **options)
     with pytest.raises(hw.InputError, match="2 overlapping pieces"):
@@ -180,12 +182,3 @@ def test_a_whole_clip_runs_the_towers_that_have_inputs():
             for key in ("entropy", "isometry_deviation"):
                 wanted = np.nan if tower is None else tower[key].mean(0)
                 np.testing.assert_allclose(report[key].sel(layer=layers), wanted, rtol=1e-4)
-
-
-def test_a_pipeline_that_pairs_texts_with_labels_is_refused_until_the_texts_are_meant_alone():
-    model = bert("BertForSequenceClassification")
-    pipe = tf.pipeline("zero-shot-classification", model=model, tokenizer=tiny_tokenizer(), device="cpu")
-    with pytest.raises(hw.InputError, match="each candidate label"):
-        hw.profile(pipe, ["w5 w6 w7"], progress=False)
-    alone = hw.profile(pipe, ["w5 w6 w7"], tokenizer=pipe.tokenizer, progress=False)
-    assert alone.protocol["lengths"]["total"] == 3
