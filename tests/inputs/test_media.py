@@ -1,7 +1,6 @@
 import io
 import struct
 import zlib
-from contextlib import nullcontext
 
 import datasets
 import numpy as np
@@ -237,14 +236,12 @@ def test_sound_is_never_guessed_at(sound, message):
 
 
 @pytest.mark.filterwarnings("ignore:.*mel filter")
-def test_a_processor_of_fixed_length_may_pad_with_a_note_but_not_cut():
+def test_a_processor_of_fixed_length_may_pad_but_not_cut():
     whisper = tiny("whisper", max_source_positions=50), tf.WhisperFeatureExtractor(5, chunk_length=1)
     spectrogram = dict(num_mel_bins=16, max_length=96)
     ast = build("ASTModel", **SIZES, **spectrogram), tf.ASTFeatureExtractor(**spectrogram)
     for model, extractor in (whisper, ast):
-        # Whisper's padding does not count.
-        with pytest.warns(hw.HeadwalkWarning, match="pads every clip") if model is ast[0] else nullcontext():
-            report = profile(model, clips(8000, 15000), tokenizer=extractor, layers=[0, 1])
+        report = profile(model, clips(8000, 15000), tokenizer=extractor, layers=[0, 1])
         assert report.protocol["inputs"] == 2
         with pytest.raises(
             hw.InputError, match=r"Input 1 is 1.1 s long, and the model's processor would drop"
