@@ -91,7 +91,7 @@ def test_a_watched_batch_needs_its_batch_vectors():
     with hw.watch(net, per_input=True) as probe:
         run(net)
     reference.assert_matches(probe.report(), expected_for(net))
-    with pytest.warns(hw.HeadwalkWarning, match="parameter named batch_dict"), hw.watch(net):
+    with pytest.raises(hw.InputError, match="parameter named batch_dict"), hw.watch(net):
         net(BATCH.x_dict, BATCH.edge_index_dict)
 
 
