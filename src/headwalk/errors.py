@@ -15,7 +15,8 @@ Keep = Callable[[str], None]
 # One for each run in progress.
 _KEEPERS: ContextVar[tuple[Keep, ...]] = ContextVar("keepers", default=())
 # The folders of an absolute path. They often name the user, and results get shared.
-_FOLDERS = re.compile(r"(?<![^\s('\"])(?:[A-Za-z]:)?[/\\](?:[^\s/\\'\"]+[/\\])+")
+_WORD = r"""[^\s/\\'"]+"""
+_FOLDERS = re.compile(rf"""(?<![^\s('"])(?:[A-Za-z]:)?[/\\](?:{_WORD}(?: {_WORD})?[/\\])+""")
 
 LIBRARIES = {
     "",
@@ -98,7 +99,7 @@ def keeping_notes(function: F) -> F:
     @wraps(function)
     def with_notes(*arguments: Any, **named: Any) -> Any:
         notes: list[str] = []
-        result = None
+        result: Any = None
         try:
             with noting(notes.append):
                 result = function(*arguments, **named)

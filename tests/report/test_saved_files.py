@@ -122,7 +122,7 @@ def test_a_models_folder_is_in_no_output(tmp_path):
 
 
 def warning_inputs(error=None):
-    warn("A reader's warning about /home/someone/corpus.txt, and not 1/2 or openai/gpt2.")
+    warn("A reader's warning about /home/someone/My Texts/corpus.txt, and not 1/2 or openai/gpt2.")
     yield from INPUTS
     if error is not None:
         raise error
