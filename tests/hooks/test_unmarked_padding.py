@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import reference
 import torch
+import transformers as tf
 import written_models as written
 from edit_reference import assert_close
 from models import (
@@ -235,6 +236,21 @@ def test_left_padding_is_measured_where_the_positions_are_right():
     sizes = dict(vocab_size=VOCAB, d_model=16, decoder_layers=1, decoder_attention_heads=2, decoder_ffn_dim=8)
     with pytest.raises(hw.InputError, match="padded on the left"):
         watched(build("BartForCausalLM", **sizes), ids, mask)
+
+
+@pytest.mark.filterwarnings("ignore:.*pin_memory")
+def test_a_refused_batch_does_not_end_a_monitored_training_run(tmp_path):
+    def collate(rows):
+        ids = padded([row["input_ids"] for row in rows])["input_ids"]
+        return {"input_ids": ids, "labels": ids}
+
+    arguments = tf.TrainingArguments(
+        str(tmp_path), max_steps=2, save_strategy="no", use_cpu=True, report_to="none"
+    )
+    rows, monitor = [{"input_ids": text} for text in TEXTS], hw.TrainingMonitor(every=1)
+    with pytest.warns(hw.HeadwalkWarning, match="training goes on.*no attention_mask"):
+        tf.Trainer(tiny("llama"), arguments, collate, rows, callbacks=[monitor]).train()
+    assert monitor.reports == {1: None, 2: None}
 
 
 class Graphs(nn.Module):

@@ -75,8 +75,8 @@ def _without_idle(config: dict) -> dict:
 
 def _position_table(stack: nn.Module) -> nn.Module | None:
     named = (child for part in named_parts(stack) for child in part._modules.items())
-    tables = (m for name, m in named if name.endswith(_POSITION_TABLES) and hasattr(m, "weight"))
-    return next(map(unwrapped, tables), None)
+    tables = (unwrapped(m) for name, m in named if m is not None and name.endswith(_POSITION_TABLES))
+    return next((table for table in tables if hasattr(table, "weight")), None)
 
 
 def _reads_text(sublayer: Sublayer) -> bool:
