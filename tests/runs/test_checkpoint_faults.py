@@ -58,6 +58,14 @@ def test_a_second_run_with_the_same_checkpoint_is_refused(tmp_path):
     assert os.listdir(tmp_path) == ["kept"]
 
 
+def test_another_number_of_processes_does_not_silently_start_afresh(tmp_path):
+    run(tmp_path / "kept.1-of-2", INPUTS[:1])
+    with pytest.raises(hw.FileError, match="number of processes was 2"):
+        run(tmp_path / "kept")
+    (tmp_path / "kept.1-of-2").rename(tmp_path / "kept.old")
+    assert run(tmp_path / "kept").protocol["inputs"] == 4
+
+
 def test_a_template_that_prints_the_date_resumes_after_midnight(tmp_path, monkeypatch):
     class Tomorrow(datetime):
         @classmethod

@@ -43,11 +43,11 @@ def assert_finishes(report):
     whole = run(None, stats=AS_RELEASED)
     assert report.keys() == whole.keys()
     for key in whole:
-        expected = whole.per_input(key).values.copy()
+        expected = whole.per_input(key).copy()
         if key == "isometry_chance":
             expected[:4] = np.nan
         np.testing.assert_allclose(report.per_input(key), expected, rtol=1e-4, atol=1e-6, err_msg=key)
-        np.testing.assert_allclose(report[key], np.nanmean(expected, 0), rtol=1e-4, atol=1e-6, err_msg=key)
+        np.testing.assert_allclose(report[key], expected.mean("input"), rtol=1e-4, atol=1e-6, err_msg=key)
     assert (report.count("isometry_chance") == 3).all()
     assert any("only the later inputs" in note for note in report.protocol["notes"])
 

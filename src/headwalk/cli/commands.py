@@ -102,8 +102,11 @@ def profile(
 @with_job()
 def compare(model: opt.Model, other: opt.Other, job: Job, basis: opt.BasisOption = None) -> None:
     """Print how far two models' walks and transports are apart in each layer, the largest first."""
-    measure = partial(hw.compare, **opt.given(basis=basis))
-    job.run(model, lambda first, inputs, **options: measure(first, job.load(other), inputs, **options))
+    chosen = opt.given(basis=basis)
+    job.run(
+        model,
+        lambda first, inputs, **options: hw.compare(first, job.load(other), inputs, **chosen, **options),
+    )
 
 
 @app.command()

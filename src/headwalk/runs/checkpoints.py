@@ -1,5 +1,6 @@
 """Saves a long run's progress now and then, and finds it again."""
 
+import glob
 import re
 import time
 from pathlib import Path
@@ -31,10 +32,12 @@ class Checkpoint:
 
     def __init__(self, path: PathLike, group: Group, seconds: float) -> None:
         self.path, self._seconds, self._saved_at = checkpoint_file(path, group), seconds, time.monotonic()
+        self._named, self._processes = checkpoint_file(path, Group()), group.size
         require_writable(self.path)
 
     def read(self, run: dict[str, Any]) -> Progress | None:
         if not self.path.exists():
+            self._require_same_processes()
             return None
         try:
             progress = Progress.from_bytes(self.path.read_bytes(), str(self.path))
@@ -46,6 +49,17 @@ class Checkpoint:
         if name is not None:
             raise self.foreign(name)
         return progress
+
+    def _require_same_processes(self) -> None:
+        """Another number of processes would not find its files, and would do all the work again."""
+        name = self._named.name
+        for path in sorted(self._named.parent.glob(f"{glob.escape(name)}*")):
+            share = re.fullmatch(r"(?:\.\d+-of-(\d+))?", path.name.removeprefix(name))
+            if share is not None and (processes := int(share[1] or 1)) != self._processes:
+                raise FileError(
+                    f"The checkpoint {path} is from a run whose number of processes was {processes}, and this one's "
+                    f"is {self._processes}. Resume with as many, or remove that run's files to start afresh."
+                )
 
     def foreign(self, what: str) -> FileError:
         return FileError(

@@ -49,7 +49,9 @@ def upgrade(fields: dict[str, Any], tensors: dict[str, Tensor], version: int, na
                 _insert(tensors, f"tally.{layer}", sum(map(_size, before)), 0)
                 _insert(tensors, f"values.{layer}", sum(map(_size, before)), torch.nan)
                 _insert(tensors, f"witness.{layer}", sum(map(_witnessed_size, before)), torch.nan)
-                added = [[new, [], [], None, False] for new in (chance, chance + SAMPLING_VARIANCE)]
+                added: list[Any] = [
+                    [new, [], [], None, False] for new in (chance, chance + SAMPLING_VARIANCE)
+                ]
                 columns[place + 1 : place + 1] = added
                 notes.add(f"An earlier release began this run, so {chance} covers only the later inputs.")
     fields["notes"] += sorted(notes)
