@@ -282,7 +282,7 @@ class Forward:
             tokens = self._first_tokens(real, ids, outer_ids, layer_mask)
         else:
             tokens = self._next_tokens(earlier, real, ids, outer_ids)
-        if inputs.counts_from_left_edge and not tokens.real[:, 0].all():
+        if inputs.counts_from_left_edge and (tokens.real.any(1) & ~tokens.real[:, 0]).any():
             self._refuse(_SHIFTED)
         return tokens
 

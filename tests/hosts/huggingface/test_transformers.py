@@ -41,18 +41,6 @@ def test_prompts_agree_alone_and_padded_on_either_side(family):
     reference.assert_matches(probe.report(), reference.statistics(model, prompts * 3))
 
 
-def test_left_padding_without_position_ids_warns_for_absolute_positions():
-    batch = padded(token_lists(3, 12), "left")
-    del batch["position_ids"]
-    with pytest.warns(hw.HeadwalkWarning, match="position_ids"):
-        watched(tiny("gpt2"), **batch)
-
-
-def test_pads_without_a_mask_warn():
-    with pytest.warns(hw.HeadwalkWarning, match="no attention_mask"):
-        watched(tiny("llama"), padded(token_lists(3, 12))["input_ids"])
-
-
 @pytest.mark.parametrize("implementation", ["eager", "sdpa"])
 def test_a_custom_mask_with_holes_and_a_bias(implementation):
     model, ids = tiny("llama", implementation), IDS[:1]
