@@ -19,9 +19,10 @@ def test_brute_force_values(gpt2, gpt2_tokenizer, expected, host):
         from transformer_lens.model_bridge import TransformerBridge
 
         model = TransformerBridge.boot_transformers(values["model"], device="cpu")
-    report = hw.profile(model, values["texts"], bos=False, progress=False)
-    assert len(report.keys()) == 16
-    for key in report:
+    stats = [hw.Sinks(threshold=0.3), hw.Walk(), hw.Transport(basis="stored"), hw.Energy(basis="stored")]
+    report = hw.profile(model, values["texts"], stats=stats, bos=False, progress=False)
+    assert len(keys := values.keys() & report.keys()) == 16
+    for key in keys:
         np.testing.assert_allclose(
             report[key], np.array(values[key], dtype=float), rtol=1e-4, atol=1e-7, err_msg=key
         )

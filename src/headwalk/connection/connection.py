@@ -15,6 +15,7 @@ from headwalk.connection.factored import Factored
 from headwalk.connection.files import Saved, qk_or_reason, with_qk, write_capture
 from headwalk.connection.operators import Operator
 from headwalk.connection.origin import Origin
+from headwalk.connection.retaining import retaining, without_retaining
 from headwalk.connection.write_origin import written_at
 from headwalk.connection.writes import row_parts, row_results
 from headwalk.engine.basis import BASES
@@ -191,8 +192,8 @@ class Connection:
 
     @_computed
     def pattern(self) -> Float[Tensor, "batch head query key"]:
-        """Attention before dropout."""
-        return full_pattern(self._call.attention)
+        """Attention before dropout. Under `grad=True`, `retain_grad()` on it gives the loss's gradient there."""
+        return retaining(full_pattern(self._call.attention), self._call)
 
     def tiles(self) -> Iterator[PatternTile]:
         """The pattern in pieces of bounded size. Every real row is in exactly one."""
@@ -213,7 +214,7 @@ class Connection:
     @_computed
     def walk(self) -> Float[Tensor, "batch query key"]:
         """The mean of the heads' patterns."""
-        return assemble(self._call.attention, lambda tile: tile.walk)
+        return without_retaining(assemble(self._call.attention, lambda tile: tile.walk), "walk()")
 
     def _edge(self, query: SupportsIndex, key: SupportsIndex, batch: SupportsIndex) -> tuple[Tile, int]:
         inputs, _, queries, keys = self._call.attention.shape
@@ -280,12 +281,12 @@ class Connection:
         """What each head writes, value bias included. Their sum plus b_O is `output()`."""
         W_O = self._call.transport_weights(with_routes=True, with_scales=True).W_O
         z = gated(self._call, head_results(self._call))
-        return torch.einsum("bqhk,hkd->bqhd", z, W_O.to(z.dtype))
+        return without_retaining(torch.einsum("bqhk,hkd->bqhd", z, W_O.to(z.dtype)), "head_outputs()")
 
     @_computed
     def output(self) -> Float[Tensor, "batch query d_out"]:
         """The sublayer's output, H sum_j A_ij x_j O_ij plus its biases."""
-        return rebuilt_output(self._call)
+        return without_retaining(rebuilt_output(self._call), "output()")
 
     @checked
     @_computed

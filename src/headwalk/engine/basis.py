@@ -36,7 +36,8 @@ def _mean_writes(weights: OVWeights) -> Float[Tensor, "head d_head 1"]:
 class Basis:
     """One call in one basis. A whole copy of the weights is made only for what reads them all anyway."""
 
-    def __init__(self, call: AttentionCall, name: str) -> None:
+    def __init__(self, call: AttentionCall, name: str, centres: bool = False) -> None:
+        """`centres` takes the mean off what the layer writes even if it has no pre-norm."""
         self.name, self._call = name, call
         self._stored = call.transport_weights(with_scales=True)
         frame = Frame() if name == "stored" else call.frame
@@ -49,16 +50,16 @@ class Basis:
         # The norm whose result W_V reads.
         self._reading = frame.value_norm or (frame.pre_norm if reads_the_stream else None)
         # Whether what the layer writes is centred, since no LayerNorm can see its mean.
-        self.centres = frame.pre_norm is not None and frame.pre_norm.centres
+        self.centres = centres or (frame.pre_norm is not None and frame.pre_norm.centres)
         self._has_gains = frame.post_norm is not None or frame.gain is not None
-        self._is_stored = frame.pre_norm is None and self._reading is None and not self._has_gains
+        self._is_stored = not (frame.pre_norm or self._reading or self._has_gains or centres)
 
     def _memo(self, name: str) -> dict[Any, Any]:
         """For results that stand while both the weights and the frame do."""
         memos = self._stored.memo
         if "frame" not in memos or memos["frame"][0] != self._frame.mark:
             memos["frame"] = self._frame.mark, {}
-        return memos["frame"][1].setdefault(name, {})
+        return memos["frame"][1].setdefault((name, self.centres), {})
 
     @cached_property
     def scale(self) -> Float[Tensor, "batch query"] | None:

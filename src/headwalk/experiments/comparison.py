@@ -17,7 +17,7 @@ from headwalk.errors import InputError, NotApplicableError, warn
 from headwalk.experiments.trials import Runner, Trials, Values, require_ran
 from headwalk.geometry.precision import no_autocast
 from headwalk.geometry.reversal_forms import head_products, own_products
-from headwalk.hosts import Host
+from headwalk.hosts import Folding, Host
 from headwalk.inputs.batches import Batch, Batcher
 from headwalk.inputs.running import inference, open_host
 from headwalk.interventions import Edit
@@ -74,13 +74,13 @@ class _Side(NamedTuple):
     transports: tuple[Basis, Scales] | str
 
     @classmethod
-    def of(cls, call: AttentionCall, basis: str) -> "_Side":
+    def of(cls, call: AttentionCall, basis: str, centres: bool) -> "_Side":
         lean = replace(call, x=None, residual=None, stream=None, output=None, query_state=None, read_qk=None)
         try:
             call.fixed_weights()
             with no_autocast(call.v.device):
                 scales = Scales.of(Basis(call, basis).gated(call))
-            return cls(lean, (Basis(lean, basis), scales))
+            return cls(lean, (Basis(lean, basis, centres), scales))
         except NotApplicableError as reason:
             return cls(lean, str(reason))
 
@@ -128,6 +128,8 @@ def compare(
         first, inputs, tokenizer, batch_size, max_length, bos, opaque_allowed=forward is not None, also=second
     )
     trials, other_trials = (Trials(host, batcher, forward) for host in (first, second))
+    # With no pre-norm, as in BERT, the residual basis does not centre W_O, but TransformerLens does.
+    centres = Folding.OUTPUTS_CENTRED in first.folding() ^ second.folding()
     products, skipped, facts = _Products(), dict[str, list[int]](), dict[str, Any]()
 
     def measure(batch: Batch) -> Values:
@@ -137,10 +139,10 @@ def compare(
         def hold(layer: int, call: AttentionCall, edits: tuple[str, ...]) -> None:
             if not held:
                 trials.note_clean_run(call.tokens, facts_of(call, edits))
-            held[layer] = _Side.of(call, basis)
+            held[layer] = _Side.of(call, basis, centres)
 
         def against(layer: int, call: AttentionCall, edits: tuple[str, ...]) -> None:
-            sides = held.pop(layer), _Side.of(call, basis)
+            sides = held.pop(layer), _Side.of(call, basis, centres)
             mine, forms, scales = sides[0].call, None, (Scales(), Scales())
             if not all(
                 torch.equal(x.real, y.real)

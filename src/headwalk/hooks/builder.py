@@ -276,15 +276,19 @@ class CallBuilder:
         newest[self.key] = call.v[:, :, -1].detach().clone()
 
     def edit(self, *points: Literal["scores", "pattern", "values"]) -> AttentionCall:
+        """Those of q and k come with the scores'."""
         assert self.call is not None
         for point in ("q", "k", *points) if "scores" in points else points:
-            for edit in self.edits_at(point):
-                before, self.call = self.call, edit.record(point, self.call)
-                if point == "values" and before.row_values:
-                    others = [
-                        (rows, edit.record(point, replace(before, v=v)).v) for rows, v in before.row_values
-                    ]
-                    self.call = replace(self.call, row_values=(*others, *self.call.row_values[len(others) :]))
+            self.edit_at(point)
+        return self.call
+
+    def edit_at(self, point: str) -> AttentionCall:
+        assert self.call is not None
+        for edit in self.edits_at(point):
+            before, self.call = self.call, edit.record(point, self.call)
+            if point == "values" and before.row_values:
+                others = [(rows, edit.record(point, replace(before, v=v)).v) for rows, v in before.row_values]
+                self.call = replace(self.call, row_values=(*others, *self.call.row_values[len(others) :]))
         return self.call
 
     def refuse_transport(self, reason: str) -> None:

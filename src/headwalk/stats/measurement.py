@@ -92,7 +92,8 @@ class Measurement:
         """Ask for it before `of_keys`, since a norm after the sublayer sees all the keys."""
         if (place := ("basis", name, self.call)) not in self.for_call:
             self.for_call[place] = Basis(self.call, name)
-        self.facts.add(Fact("basis", name))
+        width = self.call.transport_weights(with_scales=True).W_V.shape[1]
+        self.facts.update({Fact("basis", name), Fact("width", str(width), self.layer)})
         return self.for_call[place]
 
     def show_tokens(self, per_row: dict[str, Tensor]) -> None:

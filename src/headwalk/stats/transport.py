@@ -18,7 +18,7 @@ from headwalk.geometry.forms import MAX_FORM_HEADS, transport_forms
 from headwalk.geometry.tally import SAMPLING_VARIANCE
 from headwalk.record import AttentionCall, upload
 from headwalk.stats.base import Key, Keys, OverEdges
-from headwalk.stats.measurement import SAMPLED_EDGES, Fact, Measurement
+from headwalk.stats.measurement import SAMPLED_EDGES, Measurement
 from headwalk.stats.sums import Sums
 
 # The edges drawn from an input on a layer that has no forms.
@@ -127,8 +127,7 @@ class Transport(OverEdges):
 
     def _plan(self, at: Measurement) -> Callable[[], Sums]:
         basis, at = at.basis(self.basis), at.of_keys(self.keys)
-        attention, width = at.call.attention, at.call.transport_weights(with_scales=True).W_V.shape[1]
-        at.facts.add(Fact("width", str(width), at.layer))
+        attention = at.call.attention
         if self._is_gated_sample(at.call):
             return self._plan_gated(at, basis)
         scales, is_probed = at.scales, self._is_probed(at.call)

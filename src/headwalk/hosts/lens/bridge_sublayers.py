@@ -89,9 +89,10 @@ class BridgeSublayer(Bridged, PatternSublayer):
         builder.finish(output, None if gate is None else gate.reshape(*builder.z.shape[:3], -1).sigmoid())
 
     def _enter(self, builder: LensBuilder, args: tuple, kwargs: dict) -> Arguments | None:
+        builder.cache = find_cache(args, kwargs)
+        self.follow_query_key_hooks(builder, has_cache=builder.cache is not None)
         if (x := hidden_state(args, kwargs)) is None:
             return None
-        builder.cache = find_cache(args, kwargs)
         builder.forward.saw_cache(builder.cache)
         builder.mask = kwargs.get("attention_mask")
         # With per-head inputs, v.hook_in does not fire and this stands.
@@ -109,6 +110,9 @@ class BridgeSublayer(Bridged, PatternSublayer):
     ) -> tuple[Tensor, Tensor]:
         builder.k, builder.v = update(*args, **kwargs)
         return builder.k, builder.v
+
+    def query_key_points(self) -> dict[str, tuple[str, ...]]:
+        return {"q": self._POINTS["q"], "k": (*self._POINTS["k"], "hook_k_normed", "hook_rot_k")}
 
     def has_alibi(self) -> bool:
         return getattr(self.module.config, "positional_embedding_type", None) == "alibi"
@@ -167,6 +171,9 @@ class LatentBridgeSublayer(BridgeSublayer):
         "v": ("hook_v",),
     }
     _VALUE = "kv_b_proj", "interleaved"
+
+    def query_key_points(self) -> dict[str, tuple[str, ...]]:
+        return {site: self._POINTS[site] for site in "qk"}
 
     def describe(self, builder: LensBuilder, scores: Pairwise) -> tuple[Attention, Tensor]:
         if (cache := builder.cache) is not None:

@@ -14,6 +14,7 @@ from headwalk.geometry.ov import OVWeights
 from headwalk.hooks import Arguments, ForwardInputs, Hooks, Sublayer, Tap, Wiring, shadow
 from headwalk.hooks.builder import Values
 from headwalk.hooks.generation import GENERATION, token_ids
+from headwalk.hooks.padding import PadTokens
 from headwalk.hooks.threads import PerThread
 from headwalk.hosts.base import Embeddings, Folding, Host, Sizes
 from headwalk.hosts.discovery import number_sublayers
@@ -44,7 +45,11 @@ class HookedSublayer(PatternSublayer):
         x, entry = edited["value_input"], kwargs.get("past_kv_cache_entry")
         # With per-head inputs, the value check shows whether the first stands for them all.
         builder.x, builder.past_values = x if x.ndim == 3 else x[:, :, 0], getattr(entry, "past_values", None)
+        self.follow_query_key_hooks(builder, has_cache=entry is not None)
         return args, {**kwargs, **edited}
+
+    def query_key_points(self) -> dict[str, tuple[str, ...]]:
+        return {site: (f"hook_{site}", f"hook_rot_{site}") for site in "qk"}
 
     def _scores(self, builder: LensBuilder, calculate: Callable[..., Tensor], q: Tensor, k: Tensor) -> Tensor:
         builder.q, builder.k = q.transpose(1, 2), k.transpose(1, 2)
@@ -112,6 +117,7 @@ class HookedHost(Host):
         )
         self.name = cfg.model_name
         self.context_length, self.vocabulary_size = cfg.n_ctx, cfg.d_vocab
+        self.pad_tokens = PadTokens.of(model.tokenizer)
         self.adds_bos = bool(cfg.default_prepend_bos)
 
     def bracket(self, stack: nn.Module, hooks: Hooks, tap: Tap) -> None:
@@ -168,6 +174,8 @@ class HookedHost(Host):
             eos=token_ids(getattr(tokenizer, "eos_token_id", None)),
             trailing_pad=tokenizer.pad_token_id if pads_unmasked else None,
             context_length=self.context_length,
+            pad_tokens=self.pad_tokens,
+            missing_mask="attention_mask" if mask is None else None,
         )
 
     def attach_extras(self, stack: ExitStack) -> None:

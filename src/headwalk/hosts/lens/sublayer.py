@@ -33,6 +33,7 @@ from headwalk.hooks.checks import (
 from headwalk.hooks.kernel_edits import whole_edges
 from headwalk.hooks.masks import require_kept_apart
 from headwalk.hosts.lens.points import Points, hook_points, keeping, part_of
+from headwalk.hosts.lens.query_key_hooks import QueryKeyHooks
 from headwalk.hosts.surroundings import Surroundings
 from headwalk.record import Attention
 
@@ -68,6 +69,7 @@ class LensBuilder(CallBuilder):
     past_values: Tensor | None = None
     mask: Any = None
     cache: Any = None
+    query_key_hooks: QueryKeyHooks | None = None
 
 
 class PatternSublayer(Sublayer):
@@ -84,6 +86,15 @@ class PatternSublayer(Sublayer):
 
     def read_projections(self, wiring: Wiring) -> None:
         Surroundings(self, wiring)
+
+    def follow_query_key_hooks(self, builder: LensBuilder, has_cache: bool) -> None:
+        """Call this as the attention module begins."""
+        if builder.edits_at("q") or builder.edits_at("k"):
+            builder.query_key_hooks = QueryKeyHooks(builder, self.module, self.query_key_points(), has_cache)
+
+    @abstractmethod
+    def query_key_points(self) -> dict[str, tuple[str, ...]]:
+        """The paths of the HookPoints that q and k may pass, in order."""
 
     def has_alibi(self) -> bool:
         """Whether q and k are right even though their product is not the scores."""
@@ -127,7 +138,9 @@ class PatternSublayer(Sublayer):
             self.dropout(),
             has_true_scores=are_true or attention.given_scores is None,
         )
-        edited = builder.edit("scores").attention
+        if builder.query_key_hooks is not None:
+            builder.query_key_hooks.edit()
+        edited = builder.edit_at("scores").attention
         return None if edited is attention else edited
 
     def _on_scores(self, builder: LensBuilder, scores: Pairwise) -> Pairwise:

@@ -7,8 +7,8 @@ from headwalk.report.findings.wording import counted, layers_named, named
 from headwalk.report.result import Result, summarised
 from headwalk.report.table import format_number
 
-# Two runs of one model can be this far apart by rounding alone.
-_ROUNDING = 1e-4
+# Two ways of storing one model can be this far apart by rounding alone, by the coarsest dtype among them.
+_ROUNDING, _HALF_ROUNDING = 1e-4, {"bfloat16": 0.03, "float16": 0.004}
 _DISTANCES = {
     "walk_distance": ("walks", "where the layers read", "the share of attention that moved"),
     "transport_distance": (
@@ -31,7 +31,7 @@ def norm_sweep_findings(result: Result) -> list[str]:
         f"One token (target={protocol['target']}) had its {protocol['site']} scaled, in one layer at a time."
     ]
     if rows.empty:
-        return lines
+        return [*lines, "Too few rows see that token for it to be a sink at any scale."]
     clear = rows[rows["is_clear"] & (rows["mean"] > 0)] if has_baseline else rows[:0]
     best = highest_first(rows if clear.empty else clear).iloc[0]
     where = f"in layer {best['layer']}, after a factor of {best['factor']:g} in layer {best['scaled_layer']}"
@@ -56,14 +56,18 @@ def norm_sweep_findings(result: Result) -> list[str]:
 
 
 def comparison_findings(result: Result) -> list[str]:
-    lines = []
+    dtypes = {
+        dtype for name in ("dtype", "other_dtype") for dtype in result.data.attrs.get(name, "").split(", ")
+    }
+    rounding, lines = max(_HALF_ROUNDING.get(dtype, _ROUNDING) for dtype in dtypes), []
     for key, (parts, meaning, scale) in _DISTANCES.items():
         if key not in result or (rows := highest_first(estimates(result, key))).empty:
             continue
-        best, others, same = rows.iloc[0], rows[1:], rows[rows["mean"] < _ROUNDING]["layer"]
+        best, others, same = rows.iloc[0], rows[1:], rows[rows["mean"] < rounding]["layer"]
         if len(same) == len(rows):
             lines.append(
-                f"The two models' {parts} ({meaning}) agree to within {_ROUNDING:g} in every layer measured."
+                f"The two models' {parts} ({meaning}) agree to within {rounding:g} in every layer measured, "
+                "which rounding alone can explain."
             )
             continue
         line = f"The {parts} ({meaning}) are farthest apart in layer {best['layer']}: {said(best)}, {scale}."
@@ -72,7 +76,7 @@ def comparison_findings(result: Result) -> list[str]:
         elif not others.empty and rows["low"].notna().all():
             line += f" That is clearly more than the next largest, {format_number(others['mean'].max())}."
         lines.append(
-            line + (f" They agree to within {_ROUNDING:g} in {layers_named(same)}." if len(same) else "")
+            line + (f" They agree to within {rounding:g} in {layers_named(same)}." if len(same) else "")
         )
     return lines
 

@@ -1,20 +1,73 @@
-"""Which layer's transport is unlike the others'."""
+"""What a layer's transports are like: beside random heads, beside the other layers, and beside the states."""
+
+from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
 
 from headwalk.report.findings.estimates import estimates, said
-from headwalk.report.findings.wording import layers_named, listed
+from headwalk.report.findings.wording import layers_named
 from headwalk.report.result import Result
 from headwalk.report.table import format_number
 
+TRANSPORT_KEYS = ("isometry_deviation", "transport_gain")
 # With enough inputs any two layers differ, so to stand out takes this factor as well.
 _FACTOR = 1.5
 _FEWEST_LAYERS = 3
-TRANSPORT_KEYS = {
-    "isometry_deviation": "how far it is from a scaled rotation",
-    "connection_energy": "how far its messages are from the tokens that receive them",
-}
+# Intervals over inputs leave out that a layer's weights are a single draw. The deviation of random weights misses its
+# chance level by a share that falls with the width d, and stays below the larger of these two: 5%, and 8 / d.
+_LEAST_MARGIN, _MARGIN_BY_WIDTH = 0.05, 8
+# Unrelated directions have a cosine of about 1 / sqrt(d). Messages are aligned if theirs is this many times that.
+_TIMES_UNRELATED = 2
+
+
+def _by_layer(report: Result, key: str, among_layers: bool = False) -> pd.DataFrame:
+    """With each layer's `width`, which is NaN in an older file."""
+    among = report.data.sizes["layer"] if among_layers else 1
+    layers, widths = estimates(report, key, among=among), report.data.attrs.get("widths", {})
+    layers = layers.assign(width=[widths.get(str(layer), np.nan) for layer in layers["layer"]])
+    return layers.set_index("layer", drop=False).rename_axis(None)
+
+
+def _span(values: pd.Series) -> str:
+    return " to ".join(dict.fromkeys(format_number(end) for end in (values.min(), values.max())))
+
+
+def _rank(value: float) -> str:
+    return f"{value:.1f}" if value < 10 else f"{value:.0f}"
+
+
+def _against_chance(report: Result, prefix: str) -> Iterator[str]:
+    key = f"{prefix}isometry_deviation"
+    layers, chance = _by_layer(report, key), _by_layer(report, f"{prefix}isometry_chance")
+    if layers.empty or not layers.index.equals(chance.index):
+        return
+    margin = np.fmax(_LEAST_MARGIN, _MARGIN_BY_WIDTH / layers["width"])
+    (low, high), (chance_low, chance_high) = (
+        [rows[end].fillna(rows["mean"]) for end in ("low", "high")] for rows in (layers, chance)
+    )
+    is_above, is_below = low > chance_high * (1 + margin), high * (1 + margin) < chance_low
+    sides = {
+        "further from an isometry than random heads of the same sizes would be": is_above,
+        "closer to an isometry than random heads of the same sizes would be": is_below,
+        "not clearly further from an isometry, or closer, than random heads of the same sizes": ~(
+            is_above | is_below
+        ),
+    }
+    for words, chosen in sides.items():
+        if chosen.any():
+            yield (
+                f"In {layers_named(layers['layer'][chosen])} the transports are {words}: {key} is "
+                f"{_span(layers['mean'][chosen])}, against {_span(chance['mean'][chosen])} by chance."
+            )
+    if layers["width"].notna().all():
+        rank, by_chance = (1 / (rows["mean"] ** 2 + 1 / rows["width"]) for rows in (layers, chance))
+        ends = [
+            f"{_rank(rank[n])} of {layers['width'][n]:.0f} in layer {n} ({_rank(by_chance[n])} by chance)"
+            for n in dict.fromkeys([rank.idxmin(), rank.idxmax()])
+        ]
+        reach = f"runs from {ends[0]} to {ends[1]}" if len(ends) > 1 else f"is {ends[0]}"
+        yield f"The transports' effective rank, 1 / ({key}^2 + 1 / width), {reach}."
 
 
 def _beside_the_median(layers: pd.DataFrame) -> pd.DataFrame:
@@ -28,48 +81,81 @@ def _beside_the_median(layers: pd.DataFrame) -> pd.DataFrame:
     )
 
 
-def transport_findings(report: Result, prefix: str, sink_layers: set[int]) -> list[str]:
-    lines, ordinary, tested = [], [], list[int]()
-    for name, meaning in TRANSPORT_KEYS.items():
-        key = prefix + name
-        if key not in report or len(layers := estimates(report, key)) < _FEWEST_LAYERS:
-            continue
-        layers = _beside_the_median(layers)
-        first, unusual = layers.iloc[0], layers[layers["stands_out"]]["layer"].tolist()
-        median = format_number(layers["mean"].median())
-        numbers = (
-            f"{key} ({meaning}) is {said(first)}, against a median of {median} over all {len(layers)} layers."
+def _standing_out(report: Result, key: str) -> Iterator[tuple[int, str]]:
+    """The layer whose deviation is unlike the others', if those are mostly alike."""
+    if len(layers := estimates(report, key)) < _FEWEST_LAYERS:
+        return
+    layers = _beside_the_median(layers)
+    unusual = layers[layers["stands_out"]]["layer"].tolist()
+    if 0 < 2 * len(unusual) < len(layers):
+        also = f" It is also unusual in {layers_named(unusual[1:])}." if unusual[1:] else ""
+        line = (
+            f"Layer {unusual[0]}'s transport stands out: its {key} is {said(layers.iloc[0])}, against a median of "
+            f"{format_number(layers['mean'].median())} over the {len(layers)} layers measured."
         )
-        if 2 * len(unusual) >= len(layers):
-            ends = (layers.loc[row] for row in (layers["mean"].idxmin(), layers["mean"].idxmax()))
-            reach = " to ".join(f"{said(end)} in layer {end['layer']}" for end in ends)
-            lines.append(f"The transport's {key} ({meaning}) varies widely between layers, from {reach}.")
-        elif unusual:
-            also = f" It is also unusual in {layers_named(unusual[1:])}." if unusual[1:] else ""
-            opening = (
-                "Likewise, its"
-                if tested == unusual[:1]
-                else f"Layer {unusual[0]}'s transport stands out: its"
+        yield unusual[0], line + also
+
+
+def _extremes(layers: pd.DataFrame) -> str:
+    ends = [f"{said(layers.loc[n])} in layer {n}" for n in (layers["mean"].idxmin(), layers["mean"].idxmax())]
+    return f"is {ends[0]}" if len(layers) == 1 else f"runs from {ends[0]} to {ends[1]}"
+
+
+def _gain_and_alignment(report: Result, prefix: str) -> Iterator[str]:
+    gain_key, key = f"{prefix}transport_gain", f"{prefix}transport_alignment"
+    if (gains := _by_layer(report, gain_key)).empty:
+        return
+    median = (
+        f", with a median of {format_number(gains['mean'].median())}" if len(gains) >= _FEWEST_LAYERS else ""
+    )
+    yield f"{gain_key}, the squared size of the messages relative to the states, {_extremes(gains)}{median}."
+    if key not in report:
+        return
+    layers = _by_layer(report, key, among_layers=True)
+    if layers["width"].isna().any():
+        yield f"{key}, which is positive where messages point along the states that get them, {_extremes(layers)}."
+        return
+    cosines, bar = layers["mean"] / np.sqrt(gains["mean"]), _TIMES_UNRELATED / np.sqrt(layers["width"])
+    is_aligned = (cosines.abs() > bar) & (layers["is_clear"] | layers["low"].isna())
+    for word, chosen in (("along", is_aligned & (cosines > 0)), ("against", is_aligned & (cosines < 0))):
+        if chosen.any():
+            yield (
+                f"In {layers_named(layers['layer'][chosen])} the messages point partly {word} the states that get "
+                f"them: their cosine, {key} over the root of the gain, is {_span(cosines[chosen])}."
             )
-            lines.append(f"{opening} {numbers}{also}")
-            tested.append(unusual[0])
-        elif layers["low"].isna().any():
-            lines.append(f"In layer {first['layer']}, the transport's {numbers}")
-        else:
-            ordinary.append(key)
-    if ordinary and not lines:
-        return [
-            f"No layer's transport stands out: in {listed(ordinary)}, none is clearly a factor of {_FACTOR:g} from the "
-            "median layer."
-        ]
-    for layer in tested[:1]:
-        if layer in sink_layers:
-            stats = "[hw.Transport(keys=slice(1, None)), hw.Energy(keys=slice(1, None))]"
-            lines.append(
-                f"To see whether the sink's edge explains it: hw.profile(model, inputs, stats={stats})"
-            )
+    if not is_aligned.any() and cosines.notna().any():
+        yield (
+            "In no layer do the messages clearly point along or against the states that get them: their cosine, "
+            f"{key} over the root of the gain, is {_span(cosines)}."
+        )
+
+
+def _next_steps(layer: int, has_sink: bool, is_stored: bool) -> Iterator[str]:
+    if has_sink:
+        options = 'basis="stored", keys=slice(1, None)' if is_stored else "keys=slice(1, None)"
+        yield f"To see whether the sink's edge explains it: hw.profile(model, inputs, stats=[hw.Transport({options})])"
+    yield (
+        f"To test whether the model needs what layer {layer} carries, replace that by its mean and measure your task "
+        f'inside: hw.intervene(model, hw.AblateHeads(None, mode="mean", reference=inputs, layers=[{layer}]))'
+    )
+
+
+def transport_findings(report: Result, prefix: str, sink_layers: set[int]) -> list[str]:
+    lines, steps, key = list[str](), list[str](), f"{prefix}isometry_deviation"
+    is_stored = report.data.attrs.get("basis") == "stored"
+    if key in report:
+        if f"{prefix}isometry_chance" in report:
+            lines += _against_chance(report, prefix)
+        elif not (layers := _by_layer(report, key)).empty:
+            lines.append(f"{key}, which is 0 for a scaled rotation, {_extremes(layers)}.")
+        for layer, line in _standing_out(report, key):
+            lines.append(line)
+            steps += _next_steps(layer, layer in sink_layers, is_stored)
+    lines += steps
+    if f"{prefix}transport_gain" in report:
+        lines += _gain_and_alignment(report, prefix)
+    if lines and is_stored:
         lines.append(
-            f"To test whether the model needs layer {layer}'s transport, cut its rank and measure your task inside: "
-            f"hw.intervene(model, hw.LowRankOV(1, layers=[{layer}]))"
+            "The transports are those of the weights as stored, so folding a norm's gain would change them."
         )
     return lines

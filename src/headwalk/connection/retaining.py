@@ -1,0 +1,64 @@
+"""`retain_grad()` on tensors that a `Connection` rebuilds. The model's loss does not pass through those."""
+
+import weakref
+from functools import partial
+from typing import NoReturn
+
+from jaxtyping import Float
+from torch import Tensor
+
+from headwalk.engine.dense import real_values
+from headwalk.errors import NotApplicableError
+from headwalk.geometry.ov import per_head
+from headwalk.geometry.precision import no_autocast
+from headwalk.hooks.checks import differs_from_z, rounding
+from headwalk.record import AttentionCall
+
+_WAY_OUT = "Call retain_grad() on q, k, v or x, which are the model's own, or use hw.edge_effects."
+
+
+def _refuse(what: str) -> NoReturn:
+    raise NotApplicableError(f"{what}, so the loss's gradient cannot be had there. {_WAY_OUT}")
+
+
+def without_retaining(tensor: Tensor, name: str) -> Tensor:
+    if tensor.requires_grad:
+        vars(tensor)["retain_grad"] = partial(
+            _refuse, f"{name} is rebuilt beside the model's own computation"
+        )
+    return tensor
+
+
+def retaining(pattern: Float[Tensor, "batch head query key"], call: AttentionCall) -> Tensor:
+    """If the pattern retains its gradient, it gets the one that the model's own pattern has."""
+    if pattern.requires_grad:
+        vars(pattern)["retain_grad"] = partial(_retain, weakref.ref(pattern), call)
+    return pattern
+
+
+def _retain(kept: weakref.ref, call: AttentionCall) -> None:
+    pattern, z, attention = kept(), call.z, call.attention
+    if pattern is None or pattern.retains_grad:
+        return
+    if z is None or not z.requires_grad or "_is_relaid" in vars(z) or call.gate is not None:
+        _refuse(
+            "pattern() is rebuilt, and dropout, packing, a gate or a sparse layout hides the model's own z"
+        )
+    if differs_from_z(attention, call.v, z, rounding(call.v), "all").any():
+        _refuse("pattern() is rebuilt, and an edit has made z something other than pattern @ v")
+    Tensor.retain_grad(pattern)
+    values = per_head(real_values(attention, call.v.detach()), attention.shape[1], 1).to(pattern.dtype)
+    # Every path from the loss to a view's values runs through the tensor that owns them.
+    owner = z._base if z._base is not None and z._base.requires_grad else z
+    layout = owner.shape, owner.stride()
+    view = z.shape, z.stride(), z.storage_offset() - owner.storage_offset()
+
+    def pass_on(gradient: Tensor) -> None:
+        if (shown := kept()) is not None:
+            at_z = gradient.new_empty_strided(*layout).copy_(gradient).as_strided(*view)
+            at_z = attention.visibility.without_padding(at_z, "query_real")
+            with no_autocast(values.device):
+                own = at_z.transpose(1, 2).to(values) @ values.mT
+            shown.grad = own if shown.grad is None else shown.grad + own
+
+    owner.register_hook(pass_on)
