@@ -7,7 +7,15 @@ from common import GPT2, SMOL, arguments, load, wikitext
 import headwalk as hw
 
 options = arguments(__doc__, sequences=1024, untrained=128, length=64)
-stats = [hw.Sinks(), hw.Walk(), hw.Transport(), hw.Transport(edges="uniform", prefix="uniform_"), hw.Energy()]
+stats = [
+    hw.Sinks(),
+    hw.Walk(),
+    hw.Transport(),
+    hw.Energy(),
+    # The paper takes the weights as they are stored.
+    hw.Transport(basis="stored", prefix="stored_"),
+    hw.Transport(basis="stored", edges="uniform", prefix="stored_uniform_"),
+]
 
 
 def show(label: str, model: torch.nn.Module, windows: torch.Tensor) -> None:
@@ -17,7 +25,8 @@ def show(label: str, model: torch.nn.Module, windows: torch.Tensor) -> None:
     )
     layers = report.data.sizes["layer"]
     ends = round(0.2 * layers)
-    for key in ("isometry_deviation", "uniform_isometry_deviation"):
+    stored = ("stored_isometry_deviation", "stored_uniform_isometry_deviation")
+    for key in ("isometry_deviation", "isometry_chance", *stored):
         bands = [
             band.mean(1) for band in np.split(report.per_input(key).values, [ends, layers - ends], axis=1)
         ]
@@ -31,4 +40,4 @@ torch.manual_seed(0)
 show("GPT-2, untrained", type(gpt2)(gpt2.config), wikitext(tokenizer, options.untrained, options.length))
 smol, tokenizer = load(SMOL)
 show("SmolLM2-135M", smol, wikitext(tokenizer, options.sequences, options.length))
-print("\nLin et al. report 0.152 / 0.096 / 0.284 for GPT-2.")
+print("\nLin et al. report 0.152 / 0.096 / 0.284 for GPT-2, to set beside the stored keys.")

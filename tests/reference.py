@@ -13,6 +13,7 @@ _PRE_NORMS = [
     "layernorm_before",
     "self_attn_layer_norm",
     "layer_norm",
+    "layer_norm1",
     "norm",
     "norm1",
 ]

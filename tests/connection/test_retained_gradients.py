@@ -23,8 +23,8 @@ def test_the_pattern_gets_the_gradient_that_the_models_own_has(family, host):
     model = bridge(tiny(family)) if host == "bridge" else tiny(family, host)
     with hw.capture(model, grad=True) as run:
         logits = logits_of(model, BATCH)
+    run[0].pattern().retain_grad()
     pattern = run[0].pattern()
-    pattern.retain_grad()
     (loss_of(logits) + 0.5 * (pattern.sum() - pattern.sum().detach())).backward()
     real = BATCH["attention_mask"].bool()
     pairs = (real[:, :, None] & real[:, None])[:, None].expand_as(expected)

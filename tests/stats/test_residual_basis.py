@@ -225,6 +225,19 @@ def test_a_first_call_under_dropout_or_a_steering_hook_finds_the_same_norms(fami
     reference.assert_matches(probe.report(), expected, reference.TRANSPORT + reference.ENERGY)
 
 
+@torch.no_grad()
+def test_an_output_that_rounding_hides_is_no_reason_to_refuse():
+    """As on a first token with massive activations."""
+    model = tiny("llama")
+    model.model.embed_tokens.weight[1] *= 1e5
+    model = model.bfloat16()
+    with hw.watch(model, per_input=True) as probe:
+        model(torch.tensor([[1]]))
+        model(torch.tensor(INPUTS[:1]))
+    expected = reference.statistics(model, INPUTS[:1])["transport_gain"][0]
+    np.testing.assert_allclose(probe.report().per_input("transport_gain")[1], expected, rtol=0.05)
+
+
 def test_decoding_and_a_saved_capture_keep_the_basis(tmp_path):
     model = tiny("gemma2")
     with hw.watch(model) as probe:

@@ -15,11 +15,11 @@ from headwalk.connection.factored import Factored
 from headwalk.connection.files import Saved, qk_or_reason, with_qk, write_capture
 from headwalk.connection.operators import Operator
 from headwalk.connection.origin import Origin
-from headwalk.connection.retaining import retaining, without_retaining
+from headwalk.connection.retaining import RetainablePattern, without_retaining
 from headwalk.connection.write_origin import written_at
 from headwalk.connection.writes import row_parts, row_results
 from headwalk.engine.basis import BASES
-from headwalk.engine.dense import assemble, full_pattern, pattern_pieces, written_out
+from headwalk.engine.dense import assemble, pattern_pieces, written_out
 from headwalk.engine.energy import (
     contributions,
     newest_values,
@@ -107,6 +107,7 @@ class Connection:
         self.module = module
         self._rows = call.tokens.counted if rows is None else rows
         self._rows_were_read = False
+        self._pattern = RetainablePattern()
         self._samples = edited_samples(call.attention)
 
     def __repr__(self) -> str:
@@ -193,7 +194,7 @@ class Connection:
     @_computed
     def pattern(self) -> Float[Tensor, "batch head query key"]:
         """Attention before dropout. Under `grad=True`, `retain_grad()` on it gives the loss's gradient there."""
-        return retaining(full_pattern(self._call.attention), self._call)
+        return self._pattern.of(self._call)
 
     def tiles(self) -> Iterator[PatternTile]:
         """The pattern in pieces of bounded size. Every real row is in exactly one."""

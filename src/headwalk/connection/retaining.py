@@ -7,7 +7,7 @@ from typing import NoReturn
 from jaxtyping import Float
 from torch import Tensor
 
-from headwalk.engine.dense import real_values
+from headwalk.engine.dense import full_pattern, real_values
 from headwalk.errors import NotApplicableError
 from headwalk.geometry.ov import per_head
 from headwalk.geometry.precision import no_autocast
@@ -29,25 +29,38 @@ def without_retaining(tensor: Tensor, name: str) -> Tensor:
     return tensor
 
 
-def retaining(pattern: Float[Tensor, "batch head query key"], call: AttentionCall) -> Tensor:
-    """If the pattern retains its gradient, it gets the one that the model's own pattern has."""
-    if pattern.requires_grad:
-        vars(pattern)["retain_grad"] = partial(_retain, weakref.ref(pattern), call)
-    return pattern
+class RetainablePattern:
+    """Builds one call's pattern. Once that retains its gradient, it is kept, and gets what the model's own has."""
+
+    def __init__(self) -> None:
+        self._kept: Tensor | None = None
+
+    def of(self, call: AttentionCall) -> Float[Tensor, "batch head query key"]:
+        if self._kept is not None:
+            return self._kept
+        pattern = full_pattern(call.attention)
+        if pattern.requires_grad:
+            vars(pattern)["retain_grad"] = partial(self._retain, weakref.ref(pattern), call)
+        return pattern
+
+    def _retain(self, shown: weakref.ref, call: AttentionCall) -> None:
+        # In `pattern().retain_grad()`, nothing holds the pattern by now.
+        pattern = self.of(call) if (alive := shown()) is None else alive
+        _pass_gradient_to(weakref.ref(pattern), call)
+        vars(pattern).pop("retain_grad", None)
+        pattern.retain_grad()
+        self._kept = pattern
 
 
-def _retain(kept: weakref.ref, call: AttentionCall) -> None:
-    pattern, z, attention = kept(), call.z, call.attention
-    if pattern is None or pattern.retains_grad:
-        return
+def _pass_gradient_to(kept: weakref.ref, call: AttentionCall) -> None:
+    z, attention = call.z, call.attention
     if z is None or not z.requires_grad or "_is_relaid" in vars(z) or call.gate is not None:
         _refuse(
             "pattern() is rebuilt, and dropout, packing, a gate or a sparse layout hides the model's own z"
         )
     if differs_from_z(attention, call.v, z, rounding(call.v), "all").any():
         _refuse("pattern() is rebuilt, and an edit has made z something other than pattern @ v")
-    Tensor.retain_grad(pattern)
-    values = per_head(real_values(attention, call.v.detach()), attention.shape[1], 1).to(pattern.dtype)
+    values = per_head(real_values(attention, call.v.detach()), attention.shape[1], 1).to(attention.dtype)
     # Every path from the loss to a view's values runs through the tensor that owns them.
     owner = z._base if z._base is not None and z._base.requires_grad else z
     layout = owner.shape, owner.stride()

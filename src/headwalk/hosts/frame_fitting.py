@@ -20,6 +20,7 @@ from headwalk.hosts.projections import unwrapped
 States = Float[np.ndarray, "token _"]
 # For a norm that does not say which it has.
 _EPSILONS = (1e-5, 1e-6, 2.0**-23, 1e-8, 1e-12)
+_NO_USUAL_NORM = "what makes its input from the stream is neither a LayerNorm nor an RMSNorm"
 # Hand-written norms differ by this much from the usual form, as when epsilon is added after the root.
 _NORM_SLACK = 1e-3
 
@@ -51,8 +52,10 @@ class FrameForm(NamedTuple):
     post_norm: NormForm | None = None
     gain: Place | None = None
     factor: float = 1.0
-    # False where dropout, a hook or an output of zeros hid the exact answer, and this is the nearest one.
+    # False where dropout or a hook hid the exact answer, and this is the nearest one.
     is_exact: bool = True
+    # Set where nothing showed what multiplies the output, so that the next call must be surveyed too.
+    is_guess: bool = False
 
     @property
     def norms(self) -> tuple[NormForm | None, ...]:
@@ -146,13 +149,19 @@ def _fit_norm(passage: Passage, wanted: States | None, seen: Evidence, slack: fl
     return None
 
 
-def _source_of(
-    wanted: States | None, passages: list[Passage], seen: Evidence
-) -> tuple[NormForm, Passage] | None:
+class _Source(NamedTuple):
+    """A norm, with what it took and gave."""
+
+    form: NormForm
+    given: States | None
+    result: States | None
+
+
+def _source_of(wanted: States | None, passages: list[Passage], seen: Evidence) -> _Source | None:
     """The norm that gave `wanted`."""
     for passage in sorted(passages, key=lambda passage: not _same(passage.result, wanted)):
         if (form := _fit_norm(passage, wanted, seen, max(seen.tolerance, _NORM_SLACK))) is not None:
-            return form, passage
+            return _Source(form, passage.given, wanted)
     return None
 
 
@@ -165,7 +174,7 @@ def may_be_norm(part: nn.Module) -> bool:
     return bool(sizes) and max(sizes) <= 1 and not inner._modules
 
 
-def _pre_norm(states: list[States], seen: Evidence) -> tuple[NormForm, Passage] | None:
+def _pre_norm(states: list[States], seen: Evidence) -> _Source | None:
     """The norm that gave the sublayer's input. It may yet prove to be the post-norm of the sublayer before."""
     norms = [passage for passage in seen.before if may_be_norm(passage.part)]
     for state in states:
@@ -179,8 +188,23 @@ def _pre_norm(states: list[States], seen: Evidence) -> tuple[NormForm, Passage] 
         for passage in norms:
             if _same(passage.given, seen.block.given) and is_norm(passage.part):
                 form = _fit_norm(passage, passage.result, seen, np.inf)
-                return None if form is None else (form, passage)
+                return None if form is None else _Source(form, passage.given, passage.result)
     return None
+
+
+def _only_multiplies(passage: Passage, seen: Evidence) -> bool:
+    """As a LayerScale does. On tokens of like size, a norm would fit that too."""
+    given, result = passage.given, passage.result
+    if is_norm(passage.part) or given is None or result is None or given.shape != result.shape:
+        return False
+    gains = (seen.parameters[gain] for gain in _gains(given, seen) if gain.owner() is unwrapped(passage.part))
+    return any((_lengths(given * gain - result) <= seen.tolerance * _lengths(result)).all() for gain in gains)
+
+
+def _gains(like: States, seen: Evidence) -> list[Place]:
+    """The parameters that might multiply the sublayer's output."""
+    fitting = (place for place, values in seen.parameters.items() if len(values) in (1, like.shape[1]))
+    return [place for place in fitting if not is_norm(place.owner())]
 
 
 def _post_norm(seen: Evidence) -> tuple[NormForm | None, States]:
@@ -189,7 +213,8 @@ def _post_norm(seen: Evidence) -> tuple[NormForm | None, States]:
     hooked = seen.module.result if seen.is_disturbed and not seen.module_gets_stream else None
     for passage in seen.after:
         takes_output = _same(passage.given, seen.output) or _same(passage.given, hooked)
-        if takes_output and may_be_norm(passage.part) and passage.part not in seen.outside:
+        is_own_norm = may_be_norm(passage.part) and passage.part not in seen.outside
+        if takes_output and is_own_norm and not _only_multiplies(passage, seen):
             slack = (
                 np.inf if seen.is_disturbed and is_norm(passage.part) else max(seen.tolerance, _NORM_SLACK)
             )
@@ -215,11 +240,7 @@ def _entry(skips: list[States], added: States, seen: Evidence) -> _Entry | None:
     def alike(tables: list[States | None]) -> list[States]:
         return [table for table in tables if table is not None and table.shape == added.shape]
 
-    gains = [
-        place
-        for place, values in seen.parameters.items()
-        if len(values) in (1, added.shape[1]) and not is_norm(place.owner())
-    ]
+    gains = _gains(added, seen)
     terms = [*(added * seen.parameters[gain] for gain in gains), added]
     targets = alike([*(passage.given for passage in seen.after), seen.module.result, seen.block.result])
     others = [np.zeros_like(added), *alike([passage.result for passage in (*seen.after, *seen.before)])]
@@ -246,7 +267,9 @@ def _entry(skips: list[States], added: States, seen: Evidence) -> _Entry | None:
         return None
     factors = shares[:, 1] * lengths[skip] / np.where(counts, shares[:, 0] * lengths[term], 1)
     slack = errors / np.maximum(needed[:, :2].min(1), 1e-30) + 1e-6
-    tied = np.flatnonzero(counts & (errors <= 1.5 * errors[counts].min() + 3e-7))
+    least = errors[counts].min()
+    # Fits that differ only by rounding are tied. Of those, the first that needs no factor is the likeliest.
+    tied = np.flatnonzero(counts & (errors <= (1.5 if least <= seen.tolerance else 1) * least + 3e-7))
     best = min(tied, key=lambda fit: abs(factors[fit] - 1) > slack[fit])
     factor, is_exact = float(factors[best]), bool(errors[best] <= seen.tolerance)
     nearest = min([1.0, *seen.constants], key=lambda constant: abs(constant - factor))
@@ -262,7 +285,7 @@ def _value_norm(seen: Evidence) -> NormForm | None:
     """Where W_V reads a latent, or the state of an earlier layer."""
     passages = [p for p in seen.before if may_be_norm(p.part)] if seen.is_latent else seen.lenders
     found = None if _same(seen.x, seen.state) else _source_of(seen.x, passages, seen)
-    return None if found is None else found[0]
+    return None if found is None else found.form
 
 
 def fit_frame(seen: Evidence) -> FrameForm:
@@ -274,34 +297,36 @@ def fit_frame(seen: Evidence) -> FrameForm:
     is_stream = any(_same(state, seen.block.given) for state in states)
     if not states or (found is None and is_stream and post_norm is None):
         return FrameForm(value_norm=value_norm)
-    stream = seen.block.given if found is None else found[1].given
-    skips = [skip for skip in (stream, states[-1]) if skip is not None and skip.shape == added.shape]
-    entry = _entry(skips[:1] if is_stream and found is None else skips, added, seen) if skips else None
-    if entry is not None and not (entry.is_exact or seen.is_disturbed):
-        entry = None
-    if entry is None:
-        return _unjoined(found, FrameForm(None, value_norm, post_norm), is_stream, seen)
-    # Where the skip connection carries the sublayer's own input, that input is the stream.
-    carries_input = skips[entry.skip] is states[-1] or (is_stream and found is None)
-    if found is None and not carries_input:
-        raise NotApplicableError("what makes its input from the stream is neither a LayerNorm nor an RMSNorm")
-    pre_norm = None if found is None or carries_input else found[0]
-    if pre_norm is None and post_norm is None:
-        return FrameForm(value_norm=value_norm, is_exact=entry.is_exact)
-    return FrameForm(pre_norm, value_norm, post_norm, entry.gain, entry.factor, entry.is_exact)
+    stream, state = (seen.block.given, states[-1]) if found is None else found[1:]
+    skips = [skip for skip in (stream, state) if skip is not None and skip.shape == added.shape]
+    entry = _entry(skips, added, seen) if skips else None
+    form = FrameForm(None if found is None else found.form, value_norm, post_norm)
+    if entry is None or not (entry.is_exact or seen.is_disturbed):
+        return _unjoined(form, added, is_stream, seen)
+    if found is None and not (is_stream or skips[entry.skip] is state):
+        raise NotApplicableError(_NO_USUAL_NORM)
+    # Where the skip connection carries the norm's result, that is the stream, and the norm is no pre-norm.
+    if skips[entry.skip] is state:
+        form = form._replace(pre_norm=None)
+    if form.pre_norm is not None or post_norm is not None:
+        form = form._replace(gain=entry.gain, factor=entry.factor)
+    return form._replace(is_exact=entry.is_exact)
 
 
-def _unjoined(
-    found: tuple[NormForm, Passage] | None, form: FrameForm, is_stream: bool, seen: Evidence
-) -> FrameForm:
+def _unjoined(form: FrameForm, added: States, is_stream: bool, seen: Evidence) -> FrameForm:
     """For a sublayer whose output was not seen to join a skip connection."""
     has_norms = any(is_norm(p.part) and p.part not in seen.outside for p in seen.before)
-    if found is None and has_norms and not is_stream:
-        raise NotApplicableError("what makes its input from the stream is neither a LayerNorm nor an RMSNorm")
-    form = form._replace(pre_norm=None if found is None else found[0])
+    if form.pre_norm is None and has_norms and not is_stream:
+        raise NotApplicableError(_NO_USUAL_NORM)
     # With nothing after the output projection, any skip connection lies outside the block.
-    if _same(seen.block.result, seen.output) or not any(form.norms):
+    if _same(seen.block.result, seen.output) or (form.pre_norm is None and form.post_norm is None):
         return form
-    if seen.is_disturbed or not seen.output.any():
-        return form._replace(is_exact=False)
+    gain = next(iter(_gains(added, seen)), None)
+    factor = seen.constants[0] if len(seen.constants) == 1 else 1.0
+    written = factor * (added if gain is None else added * seen.parameters[gain])
+    # A first token's stream may be so large that its sum with the output rounds the output away.
+    stream = seen.block.result
+    is_lost = stream is not None and np.median(_lengths(written) / _lengths(stream)) <= seen.tolerance
+    if seen.is_disturbed or is_lost:
+        return form._replace(gain=gain, factor=factor, is_exact=False, is_guess=True)
     raise NotApplicableError("its output does not join the stream by a sum, after a norm or a multiplier")

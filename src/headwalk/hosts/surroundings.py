@@ -160,9 +160,12 @@ class Surroundings:
             for child in holder.children()
             if type(child).__name__ != "HookPoint" and child is not unwrapped(block)
         ]
-        everything = named_parts(stack) if lenders or not norms else {}
-        # A block with no norm of its own may be given the result of one.
-        self._outside = set() if norms else {p for p in everything if is_norm(p) and may_be_norm(p)}
+        # A block with no norm beside its attention module may be given the result of one from outside.
+        is_bare = named_parts(module).keys() >= set(norms)
+        everything = named_parts(stack) if lenders or is_bare else {}
+        self._outside = {
+            p for p in everything if is_bare and is_norm(p) and may_be_norm(p) and p not in norms
+        }
         holders = [part for part in everything if any(lender in part._modules.values() for lender in lenders)]
         self._lenders = {child for holder in holders for child in holder.children() if may_be_norm(child)}
         for part in dict.fromkeys((block, module, *children, *norms, *self._outside, *self._lenders)):
@@ -283,8 +286,7 @@ class Surroundings:
             self._known, self._wants_survey = str(reason), False
         else:
             self._known = _Known(self._structure, form)
-            # An output of zeros cannot show what multiplies it.
-            self._wants_survey = not seen.output.any() and not form.is_exact
+            self._wants_survey = form.is_guess
             if not self._wants_survey:
                 _KNOWN[self._sublayer.module] = self._known
         live = {part: builder.forward.residuals.pop((self, part), None) for part in survey.before}
