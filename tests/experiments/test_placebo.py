@@ -86,7 +86,7 @@ def test_where_the_target_is_no_sink_the_findings_say_so_first_and_conclude_noth
 
 
 @pytest.mark.parametrize("family", ["llama", "bert"])
-def test_sink_means_what_it_does_in_the_edit(family):
+def test_sink_means_what_it_does_in_the_edit(family, tmp_path):
     model = tiny(family)
     result = hw.sink_ablation(model, INPUTS, target="sink", metric=lambda logits, _: logits[:, 5, 7], **QUIET)
     for mode in ("drop", "renormalize"):
@@ -103,7 +103,12 @@ def test_sink_means_what_it_does_in_the_edit(family):
     specs = [spec("drop", keys=[key], layers=[layer]) for layer, key in enumerate(controls)]
     expected = edited_run(model, INPUTS[0], specs)[0][5, 7].item()
     assert result.per_input("random")[0, 0] == pytest.approx(expected, rel=1e-4)
-    assert "each layer's most-attended token" in " ".join(str(result).split())
+    result.save(tmp_path / "result.json")
+    loaded = hw.Result.load(tmp_path / "result.json")
+    assert loaded.data.identical(result.data) and "each layer's most-attended token" in text(loaded)
+    assert "excess" in loaded.to_html()
+    by_head = hw.sink_ablation(model, INPUTS, target="sink", by="head", modes="drop", **QUIET)
+    assert by_head["sink_position"].values.tolist() == tops and by_head["excess"].notnull().all()
 
 
 def test_a_metric_that_reads_padding_is_refused():
@@ -245,3 +250,11 @@ def test_norm_sweep_scales_a_token_that_could_become_a_sink():
     with pytest.warns(hw.HeadwalkWarning, match="In 1 of 2 inputs too few rows see the target"):
         late = hw.norm_sweep(model, token_lists(8, 20), target=6, factors=[1, 4], layers=0, **QUIET)
     assert (late.count("sink_share") == 1).all() and (late.count("token_score") == 2).all()
+
+
+def test_a_length_sweep_of_uniform_attention_gives_the_masks_own_part_and_no_sink():
+    sweep = hw.length_sweep(
+        untrained("gpt2"), token_lists(*[32] * 8), lengths=[2, 8, 32], stats=hw.Sinks(), **QUIET
+    )
+    assert not sweep["sink_rate"].any() and "is a sink" not in text(sweep)
+    assert "Under uniform attention it would go from 0.750 to 0.127." in text(sweep)

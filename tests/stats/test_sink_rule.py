@@ -134,3 +134,9 @@ def test_a_sample_does_not_inflate_the_top_score_and_its_interval_covers(family)
         within_error.append(abs(sampled["sink_score"] - truth) <= 2 * sampled.sampling_error("sink_score"))
         assert (sampled["sink_score"] >= sampled["first_token_score"] - 1e-9).all()
     assert 0.85 < np.mean(estimates) < 1.05 and np.mean(covered) > 0.9 and np.mean(within_error) > 0.9
+
+
+def test_the_default_rule_runs_on_the_same_kernels_as_a_number():
+    model, inputs = tiny("llama"), token_lists(40, 33)
+    reports = [hw.profile(model, inputs, stats=hw.Sinks(threshold=t), **QUIET) for t in (None, 0.3)]
+    assert reports[0].protocol["backend"] == reports[1].protocol["backend"]

@@ -356,7 +356,7 @@ def test_what_cannot_be_described_is_refused_or_warned_of():
         conv(graph.x, graph.edge_index)
     conv = GATConv(WIDTH, 3, HEADS)
     for block in (hw.watch(conv), hw.intervene(conv, hw.AblateSink())):
-        with pytest.warns(hw.HeadwalkWarning, match="no batch vector"), block:
+        with pytest.raises(hw.InputError, match="no batch vector"), block:
             conv(edge_index=batch.edge_index, x=batch.x)
     with pytest.raises(hw.InputError, match="Pass forward="):
         hw.profile(GAE(conv), GRAPHS)

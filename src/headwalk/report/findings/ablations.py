@@ -122,7 +122,8 @@ def _one_at_a_time(
     result: Result, mode: str, controls: Mapping[str, tuple[str, str]], concludes: bool
 ) -> str:
     places = int(result["sink_effect"].sel(mode=mode).count())
-    effects, sentences = estimates(result, "sink_effect", mode=mode), []
+    effects = estimates(result, "sink_effect", mode=mode)
+    sentences: list[str] = []
     for name, key in controls.values():
         if (excess := estimates(result, key, among=places, mode=mode)).empty:
             continue
