@@ -446,13 +446,14 @@ def total(output, batch):
 def test_sinks_are_found_by_node_type():
     net = network("gat")
     found = hw.find_sinks(net, GRAPHS, ratio=1.5, layers=1, progress=False)
-    scores = [dense_run(net, graph)[1][1].A.mean((0, 1)) for graph in GRAPHS]
-    expected = {
-        (n, "film", j) for n, s in enumerate(scores) for j in (s > 1.5 * s.mean()).nonzero()[:, 0].tolist()
-    }
+    layers = [dense_run(net, graph)[1][1] for graph in GRAPHS]
+    scores = [layer.A.mean((0, 1)) for layer in layers]
+    chances = [(layer.mask / layer.mask.sum(1, keepdim=True).clamp(min=1)).mean(0) for layer in layers]
+    passed = [s > 1.5 * chance.clamp(min=s.mean()) for s, chance in zip(scores, chances, strict=True)]
+    expected = {(n, "film", j) for n, own in enumerate(passed) for j in own.nonzero()[:, 0].tolist()}
     assert set(found.table[["input", "token", "position"]].itertuples(index=False, name=None)) == expected
     report = hw.profile(net, GRAPHS, stats=[hw.AttentionTo({"found": found})], layers=[0, 1], progress=False)
-    share = np.mean([s[s > 1.5 * s.mean()].sum() for s in scores])
+    share = np.mean([s[own].sum() for s, own in zip(scores, passed, strict=True) if own.any()])
     np.testing.assert_allclose(report["attention_to"].mean(["head", "span"]), [np.nan, share], rtol=1e-4)
 
 
