@@ -41,6 +41,8 @@ def _scored(products, mask, options):
 
 
 class EditedLayer:
+    ends = None
+
     def __init__(self, edits, V, U, b_V):
         self.edits, self.V, self.U, self.b_V = edits, V, U, b_V
 

@@ -147,7 +147,8 @@ def test_a_model_that_takes_no_mask_is_never_shown_padding():
         ]
     )
     reference.assert_matches(hw.profile(model, inputs, progress=False), expected)
-    result = hw.sink_ablation(model, inputs, progress=False)
+    # At this threshold no token is a sink, so even four tokens hold a control.
+    result = hw.sink_ablation(model, inputs, threshold=0.99, progress=False)
     losses = [
         nn.functional.cross_entropy(model(torch.tensor([ids]))[0, :-1], torch.tensor(ids[1:])).item()
         for ids in inputs
