@@ -1,6 +1,7 @@
 """What a tap serves: observers, which read records, and editors, which change them."""
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,6 +11,7 @@ from torch import nn
 from headwalk.errors import HeadwalkError, warn
 from headwalk.hooks.builder import LayerEdit
 from headwalk.hooks.forward import Forward
+from headwalk.hooks.history import Histories
 from headwalk.hooks.sublayer import AllLayers, Sublayer
 from headwalk.hooks.threads import current_scope, in_side_run
 from headwalk.record import AttentionCall, Tokens
@@ -32,6 +34,10 @@ class Client:
         self.optional_keys = {s.key for s in sublayers if s.is_optional} if self.takes_all else set()
         # The layers that were called on their own, outside any call of the model.
         self.strays: set[str] = set()
+        # The stacks whose forward calls it has taken part in.
+        self.stacks_begun: set[nn.Module] = set()
+        # For each stack, the caches that it knew when its block last ended.
+        self.histories: dict[nn.Module, Histories] = defaultdict(Histories)
         # None is every thread.
         self.scope: Hashable = current_scope()
         self.missed_other_thread = False

@@ -119,6 +119,7 @@ class Tap:
 
     @contextmanager
     def serving(self, client: Client) -> Iterator[None]:
+        self._histories.take(client.histories.pop(self.stack, Histories()))
         self.clients.append(client)
         try:
             yield
@@ -131,6 +132,7 @@ class Tap:
 
     def _dismiss(self, client: Client) -> None:
         self.clients.remove(client)
+        client.histories[self.stack].take(self._histories)
         self._abandon()
         client.catch_up()
         error, client.late_error = client.late_error, None
@@ -215,6 +217,7 @@ class Tap:
         with forward.history.lock:
             block = self._block_for(forward, observers, editors)
             for client in clients:
+                client.stacks_begun.add(self.stack)
                 with client.named_in_errors():
                     client.begin(forward)
         if block is None:

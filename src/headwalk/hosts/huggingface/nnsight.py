@@ -1,11 +1,14 @@
 """nnsight wraps a torch module and runs it as usual, so the wrapped model's own host serves."""
 
+from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from headwalk.errors import UnsupportedModelError
+from headwalk.errors import InputError, UnsupportedModelError
 from headwalk.hooks import shadow, shared
+from headwalk.hooks.forward_inputs import unmasked_padding
 from headwalk.hosts.huggingface.host import TransformersHost
+from headwalk.hosts.huggingface.outer import ids_in
 from headwalk.hosts.versions import require_version
 
 
@@ -31,8 +34,23 @@ class NNsightHost(TransformersHost):
     def tokenizer(self) -> Any:
         return getattr(self.model, "tokenizer", None) or super().tokenizer()
 
+    def _batch(self, original: Any, invokes: list, *rest: Any) -> Any:
+        """nnsight gives ids that have no mask one of ones, which would pass for the caller's own."""
+        args, kwargs = original(invokes, *rest)
+        given = (part for inputs, named in invokes for part in (*inputs, named) if isinstance(part, Mapping))
+        ids, mask = ids_in(kwargs), kwargs.get("attention_mask")
+        if ids is not None and mask is not None and all(part.get("attention_mask") is None for part in given):
+            pads = self.pad_tokens.with_tokenizer(self.tokenizer())
+            if pads.surely_padded(ids.cpu().masked_fill(mask.cpu() == 0, -1)):
+                raise InputError(unmasked_padding("attention_mask"))
+        return args, kwargs
+
     def attach_extras(self, stack: ExitStack) -> None:
         super().attach_extras(stack)
+        if hasattr(type(self.model), "pipe"):
+            stack.enter_context(
+                shared((id(self.model), "batch"), lambda: shadow(self.model, "_batch", self._batch))
+            )
         if hasattr(type(self.model), "_remote_backend"):
             key = (id(self.model), "remote")
             stack.enter_context(shared(key, lambda: shadow(self.model, "_remote_backend", _refuse_remote)))
