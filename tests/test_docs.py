@@ -180,11 +180,11 @@ assert (inhibitors["v"] > 0.15).all() and (inhibitors["pattern"].abs() < 0.05).a
 assert restored.loc[(9, 6), "pattern"] < 0 < direct[9, 6]
 assert {(9, 9), (10, 7), (8, 6)} <= set(heads["exact"].sel(site="z").to_series().dropna().index)
 assert raised["token"][0] == " Anna"
-checked = found.edges.dropna()
-agrees = checked["effect"] * checked["exact"] > 0
-assert agrees[checked["key_token"].isin(right)].all() and not agrees[checked["key"] == 0].all()
-low, high = sink.interval("excess").sel(mode="drop").values
-assert low < 0 < high and sink["sink_effect"].sel(mode="renormalize") < -found["baseline"]
+ratios = found.edges["exact"] / found.edges["effect"]
+assert len(ratios) == 40 and (ratios > 0).all() and 1.8 < ratios.max() < 2.5
+assert found.edges["key_token"].isin(right).mean() > 0.5
+assert -0.4 < sink["sink_effect"].sel(mode="drop") / found["baseline"] < -0.25
+assert sink["sink_effect"].sel(mode="renormalize") < -found["baseline"]
 """
     assert sum("image/png" in data for data in run_notebook("circuits.ipynb", checks)) == 2
 

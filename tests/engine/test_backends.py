@@ -301,3 +301,40 @@ def test_what_a_backend_has_not_declared_goes_to_pytorch(backend, monkeypatch):
 )
 def test_a_lack_of_memory_is_known_in_each_wording(message, is_so):
     assert backends.is_out_of_memory(RuntimeError(message)) == is_so
+
+
+@needs_compiler
+@pytest.mark.parametrize("is_inherited", [False, True])
+def test_kernels_are_compared_with_exact_products_in_any_matmul_mode(monkeypatch, is_inherited):
+    products, modes = torch.backends.mkldnn.matmul, set()
+
+    def fill_by_tiles(attention, wanted):
+        modes.add(products.fp32_precision)
+        FILL_BY_TILES(attention, wanted)
+
+    call, _ = random_call(lengths=(90, 70), size=64)
+    monkeypatch.setattr(backends, "_VERDICTS", {})
+    monkeypatch.setattr(comparing, "fill_by_tiles", fill_by_tiles)
+    settings = torch.backends.mkldnn if is_inherited else products
+    settings.fp32_precision = "bf16"
+    try:
+        assert streamed([call], "auto", [hw.Sinks(), hw.Walk(), hw.Transport()])[1] == {"c"}
+        assert products.fp32_precision == "bf16"
+    finally:
+        settings.fp32_precision = "none"
+    assert modes == {"ieee"} and products.fp32_precision == "none"
+
+
+@pytest.mark.parametrize(
+    ("version", "card", "lacking"),
+    [("3.6.0", (8, 0), None), ("3.5.1", (9, 0), "Triton 3.6"), ("3.9.0", (7, 5), "capability 8.0")],
+)
+def test_triton_is_chosen_only_where_its_kernels_can_run(monkeypatch, version, card, lacking):
+    monkeypatch.setattr(pytest.importorskip("triton"), "__version__", version)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: card)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "a card")
+    device = torch.device("cuda", 0)
+    assert backends._automatic.__wrapped__(device) is (None if lacking else backends.TRITON_KERNELS)
+    if lacking:
+        with pytest.raises(hw.UnsupportedModelError, match=lacking):
+            backends.Backend("triton")._kernels(device)

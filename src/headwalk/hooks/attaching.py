@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from headwalk.hooks.introspection import is_a, named_parts
+from headwalk.record.gradients import outside_checkpoints
 
 _LOCK = threading.RLock()
 _GET_STATE = "__getstate__"
@@ -185,9 +186,13 @@ class Hooks(ExitStack):
         self._keep(module, handle)
 
     def after(self, module: nn.Module, hook: Callable[[tuple, Any], Any], always: bool = False) -> None:
-        handle = module.register_forward_hook(
-            lambda called, args, output: hook(args, output) if called is module else None, always_call=always
-        )
+        def run(called: nn.Module, args: tuple, output: Any) -> Any:
+            if called is not module:
+                return None
+            with outside_checkpoints():
+                return hook(args, output)
+
+        handle = module.register_forward_hook(run, always_call=always)
         self._keep(module, handle)
         self._afters.append((module, handle.id))
 
