@@ -20,7 +20,6 @@ class Applier(Editor):
             p for p, edit in given.items() if self.plans[p] is not edit or type(edit)._plan is not Edit._plan
         ]
         super().__init__([sublayer for plan in self.plans for sublayer in plan.sublayers])
-        self.saw_forward = False
         self._open = [plan for plan, edit in self.plans.items() if edit._takes_all_layers]
         named = {sublayer.key for plan in self.plans if plan not in self._open for sublayer in plan.sublayers}
         self.optional_keys = {key for key, s in self.sublayers.items() if s.is_optional} - named
@@ -46,7 +45,6 @@ class Applier(Editor):
                 f"Under {method} a forward call is not the prompt or its next token, so positions cannot be "
                 "followed. Decode greedily, by sampling or with beams."
             )
-        self.saw_forward = True
         forward.edits += self.plans.values()
 
     def edits(self, forward: Forward, sublayer: Sublayer) -> list[LayerEdit]:
@@ -65,6 +63,16 @@ class Applier(Editor):
     def warn_of_late_matches(self) -> None:
         for message in found_late(self.lookups):
             warn(message)
+
+    def require_reached(self) -> None:
+        """Refuse an edit whose part of the model was never called. A call that stopped short of its layers counts."""
+        for plan, edit in self.plans.items():
+            if self.stacks_begun.isdisjoint(sublayer.stack for sublayer in plan.sublayers):
+                raise InputError(
+                    f"{edit} edited nothing: its layers never ran inside the block. Call the model that you passed, "
+                    "and not a copy or another part of it, before the block ends. A generator runs only as it is "
+                    "read. hw.attach leaves an edit on."
+                )
 
     def require_effect(self) -> None:
         """Refuse an edit whose layers have run, but that has not changed what it names."""

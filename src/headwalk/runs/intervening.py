@@ -36,12 +36,7 @@ class Intervention(Attachment):
                 "block acts in the thread that opened it, so open hw.intervene in that thread, or use hw.attach, "
                 "which acts in all."
             )
-        if self._applier.plans and not self._applier.saw_forward:
-            raise InputError(
-                f"{self._applier.describe()[0]} edited nothing: its layers never ran inside hw.intervene. Call the "
-                "model that you passed, and not a copy of it, before the block ends. A generator runs only as it is "
-                "read. hw.attach leaves an edit on."
-            )
+        self._applier.require_reached()
         self._applier.require_effect()
         self._applier.warn_of_late_matches()
 
