@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import reference
 import torch
-from models import VOCAB, bridge, build, padded, tiny, token_lists
+from models import VOCAB, bridge, build, padded, tiny, token_lists, traced, words
 from torch import nn
 from torch.nn import functional as F
 from written_models import WIDTH, Mixer, Small
@@ -223,6 +223,35 @@ def test_a_first_call_under_dropout_or_a_steering_hook_finds_the_same_norms(fami
     with hw.watch(model, layers=[0]) as probe:
         model(**padded(INPUTS))
     reference.assert_matches(probe.report(), expected, reference.TRANSPORT + reference.ENERGY)
+
+
+@pytest.mark.parametrize("side", ["input", "output"])
+def test_a_hook_that_scales_the_first_call_leaves_no_trace(side):
+    model = tiny("gpt2")
+    attention = model.transformer.h[0].attn
+    if side == "input":
+        handle = attention.register_forward_pre_hook(lambda _, args: (args[0] / 2,))
+    else:
+        handle = attention.register_forward_hook(lambda _, args, out: (out[0] / 2, *out[1:]))
+    with hw.watch(model, per_input=True) as probe:
+        model(torch.tensor(INPUTS[:1]))
+        handle.remove()
+        model(torch.tensor(INPUTS[1:2]))
+    expected = reference.statistics(model, INPUTS[1:2])
+    np.testing.assert_allclose(
+        probe.report().per_input("gram_diagonal")[1], expected["gram_diagonal"][0], 1e-4
+    )
+    reference.assert_matches(hw.profile(model, INPUTS[1:2], **QUIET), expected)
+
+
+def test_an_nnsight_edit_in_the_first_call_is_no_reason_to_refuse():
+    model = tiny("gpt2")
+    wrapped, expected = traced(model), reference.statistics(model, INPUTS[:1])
+    with hw.watch(wrapped, layers=[0]) as probe, wrapped.trace(words(INPUTS[0])):
+        wrapped.transformer.h[0].attn.output[0][:, 2:] = 0
+    reference.assert_matches(
+        probe.report(), {key: part[:, :1] for key, part in expected.items()}, reference.ENERGY
+    )
 
 
 @torch.no_grad()

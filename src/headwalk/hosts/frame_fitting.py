@@ -52,9 +52,7 @@ class FrameForm(NamedTuple):
     post_norm: NormForm | None = None
     gain: Place | None = None
     factor: float = 1.0
-    # False where dropout or a hook hid the exact answer, and this is the nearest one.
-    is_exact: bool = True
-    # Set where nothing showed what multiplies the output, so that the next call must be surveyed too.
+    # Set where this call could not show what multiplies the output, so that the next call must be surveyed too.
     is_guess: bool = False
 
     @property
@@ -133,6 +131,10 @@ def _normed(form: NormForm, given: States, seen: Evidence) -> States:
     return result if form.bias is None else result + seen.parameters[form.bias]
 
 
+def _nearest_constant(factor: float, seen: Evidence) -> float:
+    return min([1.0, *seen.constants], key=lambda constant: abs(constant - factor))
+
+
 def _fit_norm(passage: Passage, wanted: States | None, seen: Evidence, slack: float) -> NormForm | None:
     """The form by which a part's input gives `wanted`, to within `slack` in the median token."""
     if passage.given is None or wanted is None or passage.given.shape != wanted.shape:
@@ -145,7 +147,10 @@ def _fit_norm(passage: Passage, wanted: States | None, seen: Evidence, slack: fl
         errors = np.median(gaps / _lengths(wanted), 1)
         if errors.min() <= slack:
             first = int(np.argmax(errors <= 1.5 * errors.min() + 3e-7))
-            return forms[first]._replace(factor=float(factors[first]))
+            factor = float(factors[first])
+            # A hook's own factor is an edit, and no part of the norm.
+            factor = _nearest_constant(factor, seen) if seen.is_disturbed else factor
+            return forms[first]._replace(factor=factor)
     return None
 
 
@@ -209,7 +214,7 @@ def _gains(like: States, seen: Evidence) -> list[Place]:
 
 def _post_norm(seen: Evidence) -> tuple[NormForm | None, States]:
     """Any norm of the output alone, and what then goes on towards the stream."""
-    # A hook may have changed the output on its way out of the attention module.
+    # Dropout or a hook may have changed the output on its way out of the attention module.
     hooked = seen.module.result if seen.is_disturbed and not seen.module_gets_stream else None
     for passage in seen.after:
         takes_output = _same(passage.given, seen.output) or _same(passage.given, hooked)
@@ -222,7 +227,7 @@ def _post_norm(seen: Evidence) -> tuple[NormForm | None, States]:
                 return form, _normed(form, seen.output, seen)
             if is_norm(passage.part):
                 raise NotApplicableError("the norm after it is neither a LayerNorm nor an RMSNorm")
-    return None, seen.output
+    return None, hooked if hooked is not None and hooked.shape == seen.output.shape else seen.output
 
 
 class _Entry(NamedTuple):
@@ -272,12 +277,10 @@ def _entry(skips: list[States], added: States, seen: Evidence) -> _Entry | None:
     tied = np.flatnonzero(counts & (errors <= (1.5 if least <= seen.tolerance else 1) * least + 3e-7))
     best = min(tied, key=lambda fit: abs(factors[fit] - 1) > slack[fit])
     factor, is_exact = float(factors[best]), bool(errors[best] <= seen.tolerance)
-    nearest = min([1.0, *seen.constants], key=lambda constant: abs(constant - factor))
-    if abs(nearest - factor) <= slack[best] * abs(factor) or (seen.is_disturbed and not is_exact):
+    nearest = _nearest_constant(factor, seen)
+    # Under dropout a fit is rough.
+    if abs(nearest - factor) <= (slack[best] if is_exact else 0.5) * abs(factor):
         factor = nearest
-    elif seen.is_disturbed:
-        # A hook's own factor is no part of the layer.
-        factor, is_exact = nearest, False
     return _Entry(int(skip[best] - starts[2]), [*gains, None][term[best] - starts[3]], factor, is_exact)
 
 
@@ -310,7 +313,8 @@ def fit_frame(seen: Evidence) -> FrameForm:
         form = form._replace(pre_norm=None)
     if form.pre_norm is not None or post_norm is not None:
         form = form._replace(gain=entry.gain, factor=entry.factor)
-    return form._replace(is_exact=entry.is_exact)
+    # A factor that the block does not hold may be a hook's, which can go.
+    return form._replace(is_guess=seen.is_disturbed and form.factor not in (1, *seen.constants))
 
 
 def _unjoined(form: FrameForm, added: States, is_stream: bool, seen: Evidence) -> FrameForm:
@@ -328,5 +332,5 @@ def _unjoined(form: FrameForm, added: States, is_stream: bool, seen: Evidence) -
     stream = seen.block.result
     is_lost = stream is not None and np.median(_lengths(written) / _lengths(stream)) <= seen.tolerance
     if seen.is_disturbed or is_lost:
-        return form._replace(gain=gain, factor=factor, is_exact=False, is_guess=True)
+        return form._replace(gain=gain, factor=factor, is_guess=True)
     raise NotApplicableError("its output does not join the stream by a sum, after a norm or a multiplier")

@@ -43,6 +43,8 @@ class _Known:
 
     structure: list[Any]
     form: FrameForm
+    # Whether dropout or a hook was at work. A survey without them is surer.
+    was_disturbed: bool
     frame: Frame | None = None
     # Tells its frames from those of another survey.
     identity: object = field(default_factory=object)
@@ -72,6 +74,22 @@ class _Survey:
 
 def _numbers(part: nn.Module) -> dict[str, float]:
     return {name: value for name, value in vars(unwrapped(part)).items() if type(value) is float}
+
+
+def _drops(part: nn.Module) -> bool:
+    rates = (rate for name, rate in _numbers(part).items() if "drop" in name or isinstance(part, nn.Dropout))
+    return part.training and any(rates)
+
+
+def _is_hooked(part: nn.Module) -> bool:
+    """TransformerLens wraps a user's hook in one of its own, sae-lens swaps the HookPoint, and nnsight the forward."""
+    is_hooked_point = type(part).__name__ == "HookPoint" and bool(part.fwd_hooks)
+    return (
+        bool(users_hooks_on(part))
+        or is_hooked_point
+        or "W_dec" in part._parameters
+        or "__nnsight__" in vars(part)
+    )
 
 
 def _first_tensor(value: Any) -> Tensor | None:
@@ -109,12 +127,13 @@ class Surroundings:
             (id(part), type(part), _numbers(part)) for part in (sublayer.block, sublayer.module, *norms)
         ]
         known = _KNOWN.get(sublayer.module)
-        stands = known is not None and known.structure == self._structure
-        if stands and known is not None and not (known.form.is_exact or self._is_disturbed):
-            stands = False
+        if known is not None and (
+            known.structure != self._structure or (known.was_disturbed and not self._is_disturbed)
+        ):
+            known = None
         # A text is the reason why the layer has no frame.
-        self._known: _Known | str | None = known if stands else None
-        self._wants_survey = not stands
+        self._known: _Known | str | None = known
+        self._wants_survey = known is None
         hooks = wiring.hooks
         hooks.enter_context(shared(surroundings_key(sublayer.module), partial(nullcontext, self)))
         self._all = hooks.enter_context(shared((id(sublayer.stack), "frames"), partial(nullcontext, [])))
@@ -128,21 +147,7 @@ class Surroundings:
 
     @property
     def _is_disturbed(self) -> bool:
-        drops = any(
-            part.training and ((isinstance(part, nn.Dropout) and part.p > 0) or self._has_rate(part))
-            for part in self._inside
-        )
-        return drops or any(map(self._is_hooked, self._inside))
-
-    @staticmethod
-    def _has_rate(part: nn.Module) -> bool:
-        return any("drop" in name and value > 0 for name, value in _numbers(part).items())
-
-    @staticmethod
-    def _is_hooked(part: nn.Module) -> bool:
-        # TransformerLens wraps a user's hook in a function of its own, and sae-lens swaps the HookPoint.
-        is_point = type(part).__name__ == "HookPoint"
-        return bool(users_hooks_on(part) or (is_point and part.fwd_hooks) or hasattr(part, "W_dec"))
+        return any(_drops(part) or _is_hooked(part) for part in self._inside)
 
     @property
     def _source(self) -> nn.Module | None:
@@ -285,7 +290,7 @@ class Surroundings:
         except NotApplicableError as reason:
             self._known, self._wants_survey = str(reason), False
         else:
-            self._known = _Known(self._structure, form)
+            self._known = _Known(self._structure, form, seen.is_disturbed)
             self._wants_survey = form.is_guess
             if not self._wants_survey:
                 _KNOWN[self._sublayer.module] = self._known

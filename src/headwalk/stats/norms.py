@@ -19,10 +19,7 @@ _NO_COSINE = "A layer has no update_cosine where its output is unknown or has an
 
 
 class Norms(StreamedStatistic):
-    """Keys: `max_norm_ratio`, `consensus_distance` and `update_cosine`; on graphs, `graph_dirichlet_energy`.
-
-    No rescaling of the weights changes `update_cosine`, so it compares across models where energies do not.
-    """
+    """Keys: `max_norm_ratio`, `consensus_distance` and `update_cosine`; on graphs, `graph_dirichlet_energy`."""
 
     _command = "norms"
     _question = "What happens to the residual stream?"
