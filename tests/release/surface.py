@@ -1,9 +1,10 @@
-"""Everything that a program can rely on, as JSON. Run it against a release to record that release."""
+"""The names that a program which follows the manual can rely on. Run this file to record those of a release."""
 
 import inspect
 import json
+import re
 import warnings
-from enum import Enum
+from pathlib import Path
 
 import torch
 import typer
@@ -20,8 +21,9 @@ PROTOCOL_METHODS = (
 
 
 def _parameters(function):
+    """Each one's name, its kind, and whether it has a default."""
     return [
-        [p.name, p.kind.name, None if p.default is p.empty else repr(p.default).partition(" at 0x")[0]]
+        [p.name, p.kind.name, p.default is not p.empty]
         for p in inspect.signature(function).parameters.values()
     ]
 
@@ -83,11 +85,9 @@ def _returned(results):
 
 
 def _option(option):
-    default = option.default.value if isinstance(option.default, Enum) else option.default
     return {
         "flags": dict.fromkeys([*option.opts, *option.secondary_opts]),
         "choices": dict.fromkeys(getattr(option.type_descriptor.annotation, "__members__", ())),
-        "default": repr(default),
         "required": option.required,
     }
 
@@ -124,7 +124,7 @@ def surface():
             name: {
                 "keys": dict.fromkeys(result.keys()),
                 "arrays": {str(key): " ".join(array.dims) for key, array in result.data.variables.items()},
-                "protocol": {key: type(value).__name__ for key, value in result.protocol.items()},
+                "protocol": dict.fromkeys(result.protocol),
                 "columns": dict.fromkeys(result.to_frame().columns),
             }
             for name, result in results.items()
@@ -134,5 +134,24 @@ def surface():
     }
 
 
+def shown_in(manual, whole):
+    """`whole` without the members, keys and columns that the manual never names."""
+    words = {*re.findall(r"\w+", manual), *PROTOCOL_METHODS}
+
+    def shown(names):
+        return {name: part for name, part in names.items() if name in words}
+
+    def of_result(result):
+        is_table = "protocol" not in result
+        return shown(result) if is_table else {part: shown(names) for part, names in result.items()}
+
+    return whole | {
+        "members": {name: shown(members) for name, members in whole["members"].items()},
+        "results": {name: of_result(result) for name, result in whole["results"].items()},
+    }
+
+
 if __name__ == "__main__":
-    print(json.dumps(surface(), sort_keys=True, separators=(",", ":")))
+    root = Path(__file__).parents[2]
+    pages = [path.read_text(encoding="utf-8") for path in (root / "README.md", *root.glob("docs/*.md"))]
+    print(json.dumps(shown_in("\n".join(pages), surface()), sort_keys=True, separators=(",", ":")))

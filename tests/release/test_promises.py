@@ -1,4 +1,4 @@
-"""Programs written against a release keep working: its names, signatures, defaults, keys and flags stay."""
+"""A program that follows a release's manual keeps working: the names that it shows stay. Defaults may change."""
 
 import json
 from pathlib import Path
@@ -6,19 +6,20 @@ from pathlib import Path
 import pytest
 from release.surface import surface
 
-RELEASES = sorted((Path(__file__).parents[1] / "fixtures").glob("surface-*.json"))
+RELEASES = sorted((Path(__file__).parents[1] / "fixtures").glob("names-*.json"))
 
 
 def signature_breaks(old, new):
     """A new parameter needs a default, and may not come before one that is passed by position."""
-    now, before = {name: rest for name, *rest in new}, {name: rest for name, *rest in old}
+    kinds = {name: kind for name, kind, _ in new}
+    was_required = {name for name, _, has_default in old if not has_default}
+    for name, kind, _ in old:
+        if kinds.get(name) not in (kind, "POSITIONAL_OR_KEYWORD"):
+            yield f"{name} changed"
+    for name, kind, has_default in new:
+        if not (has_default or name in was_required or kind.startswith("VAR")):
+            yield f"{name} is required"
     by_position = [[name for name, kind, _ in each if "POSITIONAL" in kind] for each in (old, new)]
-    yield from (f"{name} changed" for name in before if now.get(name) != before[name])
-    yield from (
-        f"{name} is required"
-        for name, (kind, default) in now.items()
-        if name not in before and default is None and not kind.startswith("VAR")
-    )
     if by_position[1][: len(by_position[0])] != by_position[0]:
         yield "the order changed"
 
@@ -42,18 +43,18 @@ def test_every_release_is_kept():
         assert list(breaks(json.loads(release.read_text()), current)) == [], release.name
 
 
-MODEL, LAYERS = ["model", "POSITIONAL_OR_KEYWORD", None], ["layers", "KEYWORD_ONLY", "None"]
+MODEL, LAYERS = ["model", "POSITIONAL_OR_KEYWORD", False], ["layers", "KEYWORD_ONLY", True]
 
 
 @pytest.mark.parametrize(
     "new, count",
     [
-        ({"watch": [MODEL, ["rows", "KEYWORD_ONLY", "1"], LAYERS], "more": None}, 0),
+        ({"watch": [MODEL, ["rows", "KEYWORD_ONLY", True], LAYERS], "more": None}, 0),
         ({}, 1),
         ({"watch": [MODEL]}, 1),
-        ({"watch": [MODEL, ["layers", "KEYWORD_ONLY", "0"]]}, 1),
-        ({"watch": [MODEL, LAYERS, ["rows", "KEYWORD_ONLY", None]]}, 1),
-        ({"watch": [["first", "POSITIONAL_OR_KEYWORD", "0"], MODEL, LAYERS]}, 1),
+        ({"watch": [MODEL, ["layers", "KEYWORD_ONLY", False]]}, 1),
+        ({"watch": [MODEL, LAYERS, ["rows", "KEYWORD_ONLY", False]]}, 1),
+        ({"watch": [["first", "POSITIONAL_OR_KEYWORD", True], MODEL, LAYERS]}, 1),
     ],
 )
 def test_only_additions_pass(new, count):
