@@ -146,17 +146,14 @@ def transports(values, stderr=0.001, inputs=16, labels=LAYERS, **others):
 
 def test_a_transport_stands_out_against_the_median_layer():
     found = transports([0.10, 0.11, 0.12, 0.30])
-    assert "Layer 5's transport stands out" in found and "median of 0.115 over all 4 layers" in found
-    assert "hw.LowRankOV(1, layers=[5])" in found and "sink's edge" not in found and "also" not in found
+    assert "Layer 5's transport stands out" in found and "median of 0.115 over the 4 layers" in found
+    assert "reference=inputs, layers=[5])" in found and "sink's edge" not in found and "also" not in found
     assert "Layer 1's transport stands out" in transports([0.10, 0.02, 0.12, 0.11])
     assert "It is also unusual in layer 0." in transports(
         [0.2, 0.1, 0.1, 0.1, 0.9], labels={"layer": range(5)}
     )
     split = transports([0.1, 0.11, 0.8, 0.9])
-    assert (
-        re.search(r"varies widely .* 0\.100 .* layer 0 to 0\.900 .* layer 5", split)
-        and "stands out" not in split
-    )
+    assert re.search(r"runs from 0\.100 .* layer 0 to 0\.900 .* layer 5", split) and "stands out" not in split
     scores = dict.fromkeys(("first_token_score", "sink_score"), noisy(heads_with(0.1, h5_0=0.8), HEADS))
     assert "sink's edge" in transports([0.1, 0.1, 0.1, 0.3], **scores)
     assert "sink's edge" not in transports([0.3, 0.1, 0.1, 0.1], **scores)
@@ -164,9 +161,9 @@ def test_a_transport_stands_out_against_the_median_layer():
 
 def test_a_transport_does_not_stand_out_by_a_little_or_by_chance_or_among_two():
     for found in (transports([0.10, 0.11, 0.12, 0.15]), transports([0.10, 0.11, 0.12, 0.30], stderr=0.03)):
-        assert found.startswith("No layer's transport stands out") and "LowRankOV" not in found
+        assert "runs from 0.100" in found and "stands out" not in found and "To test" not in found
     alone = transports([0.10, 0.11, 0.12, 0.30], inputs=1)
-    assert "stands out" not in alone and "In layer 5" in alone
+    assert "stands out" not in alone and "to 0.300 in layer 5" in alone
     assert "stands out" not in transports([0.1, 0.9], labels={"layer": [0, 1]})
 
 
@@ -254,7 +251,7 @@ def test_an_ablation_of_one_input_gives_no_verdict():
 def test_the_best_of_many_heads_must_allow_for_their_number(errors, is_clear):
     effects = heads_with(0, h5_1=errors * 0.1)
     for line in (ablation(effects, 0, 0.1, MODES | HEADS)[0], patching(effects, 0.1)):
-        assert "is largest in heads 5.1 (" in line and "Allowing for 12 comparisons" in line
+        assert re.search(r"is largest in heads? 5\.1 \(", line) and "Allowing for 12 comparisons" in line
         assert ("it is clear of zero in head 5.1." in line) == is_clear != ("none is clear of zero" in line)
 
 
@@ -277,9 +274,9 @@ def test_a_bootstrap_too_thin_for_many_comparisons_makes_nothing_clear():
 def patching(effects, stderr=0.01, method="exact", exact=None):
     labels = {"site": ["pattern"], **HEADS}
     arrays = {"effect": noisy(effects, labels, stderr), "baseline": noisy(-1, {}), "source": noisy(2, {})}
-    return text(
-        built(Patching, arrays | ({} if exact is None else {"exact": noisy(exact, labels)}), method=method)
-    )
+    if exact is not None:
+        arrays["exact"] = noisy(exact, labels)
+    return text(built(Patching, arrays, method=method, rounding=1e-5))
 
 
 def test_patching_tells_estimates_from_real_effects():
@@ -288,9 +285,10 @@ def test_patching_tells_estimates_from_real_effects():
     assert "where a head reads (pattern) is largest in heads 5.1 (-2.000" in real and "stimate" not in real
     assert "The estimated change" in estimated and "verify=" in estimated
     checked = patching(effects, method="gradient", exact=heads_with(np.nan, h5_1=0.1, h2_0=0.9))
-    assert "Of the 2 that were run for real, 1 had the opposite sign" in checked and "verify=" not in checked
-    assert re.search(r"largest real change is 0\.900 .* from pattern in head 2\.0", checked)
+    assert "Of the 2 estimates checked for real, 1 had the wrong sign" in checked and "verify=" not in checked
+    assert re.search(r"largest in heads 2\.0 \(0\.900 .*\) and 5\.1 \(0\.100\)", checked)
     assert "is zero in every head" in patching(heads_with(0), 0)
+    assert "is zero in every head" in patching(heads_with(0, h5_1=1e-6), 1e-9)
 
 
 def edges(mode="renormalize", **columns):
@@ -307,20 +305,26 @@ def edges(mode="renormalize", **columns):
         {"baseline": noisy(1, {})},
         {f"edge_{name}": ("edge", v) for name, v in columns.items()},
         mode=mode,
+        rounding=1e-5,
     )
 
 
 def test_edges_are_named_by_their_tokens_and_their_real_effects_come_apart():
     found = text(edges())
     assert "-3.000, in input 0, where in head 9.6 query 7 ' to' reads key 1 ' Anna'" in found
-    assert "the most in heads 8.1 and 9.6" in found and "verify=" in found and "real change" not in found
+    assert (
+        "the most in heads 8.1 and 9.6" in found
+        and "verify=" in found
+        and "largest estimated change" in found
+    )
     assert "mode='drop'" not in found and "mode='drop'" in text(edges(key=[0, 0, 2]))
     assert "mode='drop'" not in text(edges("drop", key=[0, 0, 2]))
-    checked = text(edges(exact=[-0.5, 1.0, np.nan]))
+    checked = text(edges(exact=[-0.5, 2.5, np.nan]))
     assert (
-        "Of the 2 that were run for real, none had" in checked
-        and "real change is 1.000, in input 0" in checked
+        "Of the 2 estimates checked for real, none had" in checked and "1 estimate went unchecked" in checked
     )
+    assert "the largest change in the metric from knocking out one is 2.500, in input 0" in checked
+    assert "by more than rounding does" in text(edges(exact=[1e-6, 0.0, -1e-6]))
     assert text(EdgeEffects(edges().data.isel(edge=[]))) == "No edge has an estimated effect on the metric."
 
 
@@ -414,7 +418,8 @@ def test_missing_values_never_reach_a_sentence(path, share, seed):
 def test_the_calls_that_a_report_suggests_run_as_written():
     model, inputs = tiny("llama", num_hidden_layers=3), token_lists(7, 8, 7, 8)
     with torch.no_grad():
-        model.model.layers[2].self_attn.o_proj.weight *= 30
+        weight = model.model.layers[2].self_attn.o_proj.weight
+        weight.copy_(torch.outer(weight[:, 0], weight[0]))
     stats = [hw.Sinks(threshold=0.3), hw.Transport(), hw.Energy()]
     with hw.intervene(model, hw.Temperature(1e6)):
         found = hw.profile(model, inputs, stats=stats, **QUIET).findings()
@@ -425,7 +430,7 @@ def test_the_calls_that_a_report_suggests_run_as_written():
     )
     assert "each input's first token" in text(ablated) and "Layer 2's transport stands out" in text(rerun)
     with block:
-        assert "LowRankOV(1, layers=[2])" in text(hw.profile(model, inputs, **QUIET))
+        assert "under edits: AblateHeads(" in text(hw.profile(model, inputs, **QUIET))
 
 
 def test_an_ablation_spells_the_tokens_that_it_removed():
