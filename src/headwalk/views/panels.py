@@ -26,7 +26,7 @@ _HEADLINES = (
     "entropy",
     "walk_drift",
     "isometry_deviation",
-    "connection_energy",
+    "transport_gain",
 )
 # Dimensions that take the x axis before the layers do.
 _ALONG = ("threshold", "position", "query", "step")

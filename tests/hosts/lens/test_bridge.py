@@ -110,14 +110,15 @@ def test_the_users_own_edits_are_described(edit, edges):
         (f"blocks.0.attn.{edit[0]}", edit[1]),
         ("blocks.0.attn.hook_pattern", lambda p, hook: seen.append(p.detach())),
     ]
-    stats = [hw.Sinks(), hw.Walk(), hw.Transport(edges=edges), hw.Energy()]
+    # A hook that opens masked edges widens the mask, and so the chance level. The reference keeps the causal mask.
+    stats = [hw.Sinks(threshold=0.3), hw.Walk(), hw.Transport(edges=edges), hw.Energy()]
     with hw.watch(lens, stats=stats, layers=[0]) as probe, hw.capture(lens) as run:
         lens.run_with_hooks(IDS[:1], fwd_hooks=hooks)
     dense = reference.dense_layers(model, PROMPTS[0])[0]
     assert not torch.allclose(dense.A, seen[0][0].double(), atol=1e-2)
     dense.A = seen[0][0].double()
     reference.assert_matches(
-        probe.report(), reference.stack_statistics([[dense]], uniform=edges == "uniform")
+        probe.report(), reference.stack_statistics([[dense]], threshold=0.3, uniform=edges == "uniform")
     )
     torch.testing.assert_close(run[0].pattern(), seen[0])
 

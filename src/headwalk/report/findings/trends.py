@@ -18,7 +18,7 @@ from headwalk.report.findings.wording import named
 from headwalk.report.result import Result
 from headwalk.report.table import format_number
 
-_HEADLINES = ("first_token_score", "entropy", "max_logit", "isometry_deviation", "connection_energy")
+_HEADLINES = ("first_token_score", "entropy", "max_logit", "isometry_deviation", "transport_gain")
 _FOLLOW_LENGTH = ("first_token_score", "entropy")
 _MOST_KEYS = 5
 # Relative differences.
