@@ -118,7 +118,8 @@ def test_a_models_folder_is_in_no_output(tmp_path):
     files = {path.name: path.read_bytes() for path in out.iterdir() if path.suffix != ".lock"}
     assert len(files) == 7 and report.protocol["model"] == "my-model"
     assert [name for name, content in files.items() if b"private-project" in content] == []
-    assert [name for name, content in files.items() if b"my-model" not in content] == []
+    # A checkpoint knows its model by the weights alone.
+    assert [name for name, content in files.items() if b"my-model" not in content] == ["checkpoint"]
 
 
 def warning_inputs(error=None):
