@@ -31,6 +31,12 @@ class Place(NamedTuple):
     owner: ref
     name: str
 
+    @property
+    def module(self) -> nn.Module:
+        if (module := self.owner()) is None:
+            raise NotApplicableError("one of its norms was replaced while headwalk was attached")
+        return module
+
 
 class NormForm(NamedTuple):
     """`part`'s input is normalised, times (gain + offset), plus bias, and all of that times factor."""
@@ -209,7 +215,7 @@ def _only_multiplies(passage: Passage, seen: Evidence) -> bool:
 def _gains(like: States, seen: Evidence) -> list[Place]:
     """The parameters that might multiply the sublayer's output."""
     fitting = (place for place, values in seen.parameters.items() if len(values) in (1, like.shape[1]))
-    return [place for place in fitting if not is_norm(place.owner())]
+    return [place for place in fitting if not is_norm(place.module)]
 
 
 def _post_norm(seen: Evidence) -> tuple[NormForm | None, States]:

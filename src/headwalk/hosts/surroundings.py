@@ -350,7 +350,7 @@ class Surroundings:
         """With the parameters as they are now. It is the last call's frame again if they have not changed."""
         form, call = known.form, builder.call
         assert call is not None
-        values = {p: fetched(p.owner(), p.name) if surveyed is None else surveyed[p] for p in form.places}
+        values = {p: fetched(p.module, p.name) if surveyed is None else surveyed[p] for p in form.places}
         ahead = {} if call.v.is_cpu else self._read_ahead(builder.forward)
         copies = {
             place: at_least_fp32(ahead.get(_stamp(value), value).detach().cpu()).flatten()
@@ -369,8 +369,10 @@ class Surroundings:
                 own = {p: at_least_fp32(value).to(call.v.device).flatten() for p, value in values.items()}
             else:
                 own = {place: upload(copy.clone(), call.v.device) for place, copy in copies.items()}
-            norms = [None if norm is None else _norm(norm, own, copies, call.v.device) for norm in form.norms]
-            frame = Frame(*norms, None if form.gain is None else own[form.gain], form.factor, mark)
+            pre, value, post = (
+                None if norm is None else _norm(norm, own, copies, call.v.device) for norm in form.norms
+            )
+            frame = Frame(pre, value, post, None if form.gain is None else own[form.gain], form.factor, mark)
         if not builder.keeps_gradients:
             known.frame = frame
         return frame
