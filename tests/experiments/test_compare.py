@@ -101,7 +101,7 @@ def test_a_length_sweep_uses_the_same_inputs_throughout():
 
 def saved_kinds():
     model = tiny("gpt2")
-    return hw.compare(model, hw.LowRankOV(2), INPUTS, progress=False), hw.length_sweep(
+    return hw.compare(model, hw.LowRankOV(2), INPUTS, basis="stored", progress=False), hw.length_sweep(
         model, INPUTS, lengths=[4, 5], stats=hw.Walk(), progress=False
     )
 

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -278,6 +279,15 @@ def test_decoding_and_a_saved_capture_keep_the_basis(tmp_path):
     run.select(batch=1).save(tmp_path / "run.safetensors")
     energy = hw.load_capture(tmp_path / "run.safetensors")[1].energy().sum()
     assert float(energy) == pytest.approx(expected["connection_energy"][0, 1], rel=1e-4)
+
+
+def test_a_released_capture_has_only_the_stored_basis():
+    layer = next(
+        iter(hw.load_capture(Path(__file__).parents[1] / "fixtures" / "capture-v1.safetensors").values())
+    )
+    with pytest.raises(hw.HeadwalkError, match="did not record its norms; basis='stored'"):
+        layer.energy()
+    assert (layer.energy(basis="stored").sum(-1) > 0).all()
 
 
 def test_a_sample_of_rows_is_unbiased():
