@@ -68,6 +68,7 @@ def test_the_estimate_is_the_dense_sum_under_the_samples_weights(family, backend
     for row, ids in enumerate(inputs):
         weights = drawn[0][row, 0, : len(ids)]
         for number, layer in enumerate(reference.dense_layers(model, ids)):
+            layer = layer.in_basis()
             A, x, O, walk = layer.A, layer.x, layer.O, layer.A.mean(0) * weights[:, None]  # noqa: E741
             moved, square = torch.einsum("jd,ijde->ije", x, O), weights @ x.square().sum(-1)
             expected = {
