@@ -10,6 +10,7 @@ from headwalk.hooks.forward_inputs import unmasked_padding
 from headwalk.hosts.huggingface.host import TransformersHost
 from headwalk.hosts.huggingface.outer import ids_in
 from headwalk.hosts.versions import require_version
+from headwalk.record.transforms import on_fake_tensors
 
 
 def dispatched_module(model: Any) -> Any:
@@ -37,6 +38,8 @@ class NNsightHost(TransformersHost):
     def _batch(self, original: Any, invokes: list, *rest: Any) -> Any:
         """nnsight gives ids that have no mask one of ones, which would pass for the caller's own."""
         args, kwargs = original(invokes, *rest)
+        if on_fake_tensors():
+            return args, kwargs
         given = (part for inputs, named in invokes for part in (*inputs, named) if isinstance(part, Mapping))
         ids, mask = ids_in(kwargs), kwargs.get("attention_mask")
         if ids is not None and mask is not None and all(part.get("attention_mask") is None for part in given):
