@@ -70,10 +70,10 @@ def test_an_image_is_tabled_by_position():
 
 
 @pytest.mark.parametrize("experiment", [hw.massive_activations, hw.sink_tokens])
-def test_a_table_warns_of_its_inputs_as_a_report_does(experiment):
+def test_a_table_treats_its_inputs_as_a_report_does(experiment):
     with pytest.warns(hw.HeadwalkWarning, match="1 empty input"):
         assert experiment(planted(), [*INPUTS, []], progress=False).attrs["inputs"] == 3
     model = planted()
     model.config.pad_token_id = 0
-    with pytest.warns(hw.HeadwalkWarning, match="have no attention_mask"):
-        experiment(model, [[9, 5, 6, 7, 8], [4, 8, 9, 0, 0]], progress=False)
+    padded = experiment(model, [[9, 5, 6, 7, 8], [4, 8, 9, 0, 0]], progress=False)
+    assert padded.equals(experiment(model, [[9, 5, 6, 7, 8], [4, 8, 9]], progress=False))

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 
 from headwalk.engine.backends import is_out_of_memory
 from headwalk.errors import FileError
@@ -41,6 +42,8 @@ def _why_not_loaded(error: Exception, source: str, device: str) -> str:
         return (
             f"It is neither a folder nor in the cache, and {why}. Go online, or name a folder that holds it."
         )
+    if is_from(SafetensorError, EOFError):
+        return f"Its files are damaged or cut short. Copy or download the whole weights again. ({_first_line(error)})"
     if Path(source).is_dir() and not (Path(source) / "config.json").is_file():
         return "The folder has no config.json."
     return f"Loading it on {device} failed: {_first_line(error)}"
