@@ -276,7 +276,9 @@ class TransformersHost(Host):
     def read_inputs(self, stack: nn.Module, args: tuple, kwargs: dict) -> ForwardInputs:
         named = named_arguments(stack, args, kwargs)
         cache, ids = find_cache(args, kwargs), ids_in(named)
-        is_decoder = self.has_decoder and stack is not self.sublayers[0].stack
+        # An encoder may have a vision tower too, and only the decoder is given the encoder's states.
+        is_later = self.has_decoder and stack is not self.sublayers[0].stack
+        is_decoder = is_later and "encoder_hidden_states" in named
         if is_decoder and named.get("attention_mask") is None:
             named["attention_mask"] = self._decoder_mask(self._whole.value, ids)
         mask, is_generating = named.get("attention_mask"), GENERATION.value is not None
