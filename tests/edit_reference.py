@@ -45,6 +45,7 @@ class EditedLayer:
 
     def __init__(self, edits, V, U, b_V):
         self.edits, self.V, self.U, self.b_V = edits, V, U, b_V
+        self.unedited_V = V
 
     def each(self, *kinds):
         return [edit for edit in self.edits if edit["kind"] in kinds]
@@ -156,7 +157,15 @@ class EditedLayer:
 
     def dense(self):
         return DenseLayer(
-            self.A, self.x, self.V, self.U, self.b_V, self.output, mask=self.mask, ends=self.ends
+            self.A,
+            self.x,
+            self.V,
+            self.U,
+            self.b_V,
+            self.output,
+            mask=self.mask,
+            ends=self.ends,
+            unedited_V=self.unedited_V,
         )
 
 

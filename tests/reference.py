@@ -124,6 +124,7 @@ class DenseLayer:
     is_cross: bool = False
     mask: torch.Tensor | None = None  # [query, key]: the model's own, where an edit has removed edges from A
     ends: Ends | None = None
+    unedited_V: torch.Tensor | None = None  # shows the KV groups, where an edit has changed V
     # In the residual basis: what centres the rows of M, and each query's number.
     centre: torch.Tensor | None = None
     scale: torch.Tensor | None = None
@@ -268,7 +269,8 @@ def layer_statistics(layer, previous=None, rows=None, threshold=None, uniform=Fa
     deviation = torch.linalg.matrix_norm(G / c[..., None, None] - eye) / d
     off_diagonal = ((G * (1 - eye)).square().sum((-1, -2)) / (d * (d - 1))).sqrt()
     weight = (walk > 0).double() if uniform else walk
-    level = chance(A / A.sum(0).clamp(min=1e-300) * torch.linalg.matrix_norm(layer.M)[:, None, None], layer.V)
+    sizes = A / A.sum(0).clamp(min=1e-300) * torch.linalg.matrix_norm(layer.M)[:, None, None]
+    level = chance(sizes, layer.V if layer.unedited_V is None else layer.unedited_V)
     cosine = np.nan
     if previous is not None:
         earlier = previous.A.mean(0)[rows]

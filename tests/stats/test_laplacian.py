@@ -32,7 +32,10 @@ def ring(maps, directions):
     attention.o_proj.weight.data = torch.cat([torch.block_diag(*[m] * heads) for m in maps]).T.contiguous()
     hosted, pattern = bridge(model), torch.stack([torch.eye(N).roll(step, 1) for step in directions])[None]
     hosted.add_hook("blocks.0.attn.hook_pattern", lambda p, hook: pattern)
-    with hw.watch(hosted, stats=[hw.Laplacian(), hw.Energy()]) as probe, hw.capture(hosted) as run:
+    with (
+        hw.watch(hosted, stats=[hw.Laplacian(), hw.Energy(basis="stored")]) as probe,
+        hw.capture(hosted) as run,
+    ):
         hosted(torch.tensor(token_lists(N)))
     return probe.report(), run[0]
 

@@ -123,7 +123,7 @@ class Basis:
             W_V = centred(W_V, 1) if reading.centres else W_V
             b_V = b_V if reading.bias is None else b_V + self._bias_as_values()
         W_O, b_O = (self._written(part, self.centres) for part in (stored.W_O, stored.b_O))
-        return OVWeights(W_V, b_V, W_O, b_O, self.memo)
+        return replace(stored, W_V=W_V, b_V=b_V, W_O=W_O, b_O=b_O, memo=self.memo)
 
     @property
     def memo(self) -> dict[Any, Any]:

@@ -42,7 +42,7 @@ class TransportForms:
     # subtractions are done here in float64, so that a near-isometry loses no digits.
     residuals: Float[Tensor, "2 pair pair"]
     width: int
-    # The shape of W_V.
+    # As `OVWeights.sizes`.
     groups: int
     input_width: int
     d_head: int
@@ -145,7 +145,7 @@ def transport_forms(weights: OVWeights) -> TransportForms:
         )
         square.addmm_(diagonals, diagonals.T, alpha=-1)
     residuals = torch.stack([deviation, _folded(square).to(**like)])
-    return TransportForms(norms.to(**like), trace.to(**like), residuals, width, *weights.W_V.shape)
+    return TransportForms(norms.to(**like), trace.to(**like), residuals, width, *weights.sizes)
 
 
 def _folded(form: Float[Tensor, "pair pair"]) -> Float[Tensor, "pair pair"]:

@@ -49,6 +49,14 @@ class OVWeights:
     b_O: Float[Tensor, "d_out"]
     # Results that depend on these values alone. A host shares it between calls until they change.
     memo: dict[Any, Any] = field(default_factory=dict, repr=False)
+    # Set where an edit has given each head its own W_V: the number that the model has.
+    unedited_groups: int | None = None
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        """The model's KV groups, d_in and d_head, from which a chance level is worked out."""
+        groups, width, d_head = self.W_V.shape
+        return self.unedited_groups or groups, width, d_head
 
     @property
     def heads(self) -> int:
@@ -67,7 +75,7 @@ class OVWeights:
         memos[edit] = memos.pop(edit, {})
         if len(memos) > _EDITS_REMEMBERED:
             del memos[next(iter(memos))]
-        return OVWeights(W_V, b_V, self.W_O, self.b_O, memos[edit])
+        return OVWeights(W_V, b_V, self.W_O, self.b_O, memos[edit], self.sizes[0])
 
     def ov(self) -> Factors:
         """M_h = W_V W_O for each query head."""

@@ -68,7 +68,7 @@ def _with_chance(
 ) -> Float[Tensor, "5 edge"]:
     forms = weights.derived(_gate_forms).to(mixing.dtype)
     gates = mixing.transpose(0, 1).expand(-1, -1, forms.shape[1])
-    chance = chance_deviation(((gates @ forms) * gates).sum(2).clamp(min=0), *weights.W_V.shape)
+    chance = chance_deviation(((gates @ forms) * gates).sum(2).clamp(min=0), *weights.sizes)
     return torch.cat([values, (chance * values[3])[None]])
 
 

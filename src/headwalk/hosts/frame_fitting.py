@@ -215,7 +215,7 @@ def _only_multiplies(passage: Passage, seen: Evidence) -> bool:
 def _gains(like: States, seen: Evidence) -> list[Place]:
     """The parameters that might multiply the sublayer's output."""
     fitting = (place for place, values in seen.parameters.items() if len(values) in (1, like.shape[1]))
-    return [place for place in fitting if not is_norm(place.module)]
+    return [place for place in fitting if not is_norm(place.module) and "bias" not in place.name]
 
 
 def _post_norm(seen: Evidence) -> tuple[NormForm | None, States]:
@@ -257,9 +257,17 @@ def _entry(skips: list[States], added: States, seen: Evidence) -> _Entry | None:
     others = [np.zeros_like(added), *alike([passage.result for passage in (*seen.after, *seen.before)])]
     if not targets or len(alike(list(skips))) < len(skips):
         return None
+    # A block may add the output projection's bias itself, or give its skip connection a gain.
+    biases = (
+        values
+        for place, values in seen.parameters.items()
+        if "bias" in place.name and not is_norm(place.module)
+    )
+    others += [np.broadcast_to(bias, added.shape) for bias in biases if len(bias) == added.shape[1]]
+    carried = [*skips, *(skip * seen.parameters[gain] for gain in gains for skip in skips)]
     # Each token counts alike, however large its state.
     sizes = (_lengths(skips[0]) + _lengths(added))[:, None]
-    groups = others, targets, skips, terms
+    groups = others, targets, carried, terms
     vectors = np.stack([(table / sizes).ravel() for group in groups for table in group])
     lengths = np.maximum(np.linalg.norm(vectors, axis=1), 1e-30)
     gram = (vectors @ vectors.T) / np.outer(lengths, lengths)
@@ -287,7 +295,9 @@ def _entry(skips: list[States], added: States, seen: Evidence) -> _Entry | None:
     # Under dropout a fit is rough.
     if abs(nearest - factor) <= (slack[best] if is_exact else 0.5) * abs(factor):
         factor = nearest
-    return _Entry(int(skip[best] - starts[2]), [*gains, None][term[best] - starts[3]], factor, is_exact)
+    return _Entry(
+        int(skip[best] - starts[2]) % len(skips), [*gains, None][term[best] - starts[3]], factor, is_exact
+    )
 
 
 def _value_norm(seen: Evidence) -> NormForm | None:

@@ -81,15 +81,14 @@ def _drops(part: nn.Module) -> bool:
     return part.training and any(rates)
 
 
+def _is_sae(part: nn.Module) -> bool:
+    return type(part).__module__.startswith("sae_lens")
+
+
 def _is_hooked(part: nn.Module) -> bool:
     """TransformerLens wraps a user's hook in one of its own, sae-lens swaps the HookPoint, and nnsight the forward."""
     is_hooked_point = type(part).__name__ == "HookPoint" and bool(part.fwd_hooks)
-    return (
-        bool(users_hooks_on(part))
-        or is_hooked_point
-        or "W_dec" in part._parameters
-        or "__nnsight__" in vars(part)
-    )
+    return bool(users_hooks_on(part)) or is_hooked_point or _is_sae(part) or "__nnsight__" in vars(part)
 
 
 def _first_tensor(value: Any) -> Tensor | None:
@@ -120,7 +119,7 @@ class Surroundings:
 
     def __init__(self, sublayer: Sublayer, wiring: Wiring, lenders: Iterable[nn.Module] = ()) -> None:
         self._sublayer, self._wiring = sublayer, wiring
-        self._inside = list(named_parts(sublayer.block))
+        self._inside = [part for part in named_parts(sublayer.block) if not _is_sae(part)]
         self._surveys: WeakKeyDictionary[Forward, _Survey] = WeakKeyDictionary()
         norms = [part for part in self._inside if is_norm(part)]
         self._structure = [
@@ -147,7 +146,7 @@ class Surroundings:
 
     @property
     def _is_disturbed(self) -> bool:
-        return any(_drops(part) or _is_hooked(part) for part in self._inside)
+        return any(_drops(part) or _is_hooked(part) for part in named_parts(self._sublayer.block))
 
     @property
     def _source(self) -> nn.Module | None:

@@ -29,7 +29,7 @@ _KEPT: dict[type, tuple[str, ...]] = {
     ),
     Visibility: ("query_real", "key_real", "before", "after", "irregular", "irregular_counts"),
     Tokens: ("real", "new", "prompt", "ids", "outer_ids", "ended", "rotation"),
-    OVWeights: ("W_V", "b_V", "W_O", "b_O"),
+    OVWeights: ("W_V", "b_V", "W_O", "b_O", "unedited_groups"),
     Frame: ("pre_norm", "value_norm", "post_norm", "gain", "factor"),
     **{kind: tuple(f.name for f in fields(kind)) for kind in (EdgeSet, EdgeList, Routes, EdgeRoutes, Norm)},
 }

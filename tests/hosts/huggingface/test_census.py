@@ -69,6 +69,7 @@ def test_a_family_that_hangs_is_given_up(census, monkeypatch):
         ("cpmant", "CpmAntForCausalLM"),
         ("squeezebert", "SqueezeBertForMaskedLM"),
         ("doge", "DogeForCausalLM"),
+        ("gpt_neox_japanese", "GPTNeoXJapaneseForCausalLM"),
     ],
 )
 def test_unusual_families_get_every_default_statistic(census, family, class_name):
