@@ -292,8 +292,9 @@ def _entry(skips: list[States], added: States, seen: Evidence) -> _Entry | None:
     best = min(tied, key=lambda fit: abs(factors[fit] - 1) > slack[fit])
     factor, is_exact = float(factors[best]), bool(errors[best] <= seen.tolerance)
     nearest = _nearest_constant(factor, seen)
-    # Under dropout a fit is rough.
-    if abs(nearest - factor) <= (slack[best] if is_exact else 0.5) * abs(factor):
+    # Under dropout a fit is rough, and a dropped path makes what it keeps larger.
+    is_rough = not is_exact or (seen.is_disturbed and factor > nearest)
+    if abs(nearest - factor) <= (0.5 if is_rough else slack[best]) * abs(factor):
         factor = nearest
     return _Entry(
         int(skip[best] - starts[2]) % len(skips), [*gains, None][term[best] - starts[3]], factor, is_exact
