@@ -116,6 +116,23 @@ def test_a_metric_that_reads_padding_is_refused():
         hw.sink_ablation(tiny("gpt2"), INPUTS, metric=lambda logits, _: logits[:, -1, 0], **QUIET)
 
 
+def test_an_accuracy_that_reads_padding_is_refused_in_whichever_batch_it_shows():
+    model, inputs = tiny("gpt2"), token_lists(14, 13, 12, 5)
+    answers = torch.tensor([model(torch.tensor([ids])).logits[0, -1].argmax() for ids in inputs])
+    # The first batch gets no answer right, wherever it is read.
+    answers[:2] = -1
+
+    def accuracy(logits, batch, last=-1):
+        return (logits[range(len(logits)), last].argmax(-1) == answers[batch["input_index"]]).float()
+
+    def mended(logits, batch):
+        return accuracy(logits, batch, batch["attention_mask"].sum(-1) - 1)
+
+    with pytest.raises(hw.InputError, match="reads the logits at input 3's padding"):
+        hw.sink_ablation(model, inputs, metric=accuracy, batch_size=2, **QUIET)
+    assert hw.sink_ablation(model, inputs, metric=mended, batch_size=2, **QUIET)["clean"] == 0.5
+
+
 def test_folded_weights_run_the_mode_that_keeps_its_meaning():
     model = tiny("gpt2")
     folded = bridge(model, compatibility=True)

@@ -150,6 +150,10 @@ def test_fewer_bits_in_a_16_bit_image_need_their_white_level(bits):
     floats = Image.fromarray(np.asarray(grey, dtype=np.float32) / 255)
     rows = [{"image": deep, "white_level": white}, {"image": floats, "white_level": 1}]
     assert_same_inputs(of_vit(rows), of_vit([grey, grey]))
+    with pytest.raises(hw.InputError, match=r"nearly black.*white_level"):
+        of_vit([np.asarray(deep)])
+    arrays = [{"image": np.asarray(deep), "white_level": white}, np.asarray(grey)]
+    assert_same_inputs(of_vit(arrays), of_vit([grey, grey]))
 
 
 def colour_png(samples):

@@ -232,7 +232,8 @@ def test_an_ablation_names_its_token_its_modes_and_what_each_did():
     [
         (-1, -0.2, "mattered more"),
         (1, -0.2, "mattered more"),
-        (0.2, 1, "are clearly different"),
+        (0.2, 1, "mattered less"),
+        (-0.2, -1, "mattered less"),
         (1, -0.99, "are clearly different"),
         (1, 0.99, "not clearly different"),
     ],

@@ -38,6 +38,27 @@ def test_the_chance_level_is_that_of_wide_random_heads(family, sizes):
     np.testing.assert_allclose(report["isometry_deviation"], report["isometry_chance"], rtol=0.02)
 
 
+def test_each_sentence_says_which_edges_it_covers():
+    model, inputs = untrained("gpt2"), token_lists(12, 12)
+    stats = [hw.Transport(keys=slice(1, None), edges="uniform"), hw.Energy(queries=-1), hw.Sinks(queries=-1)]
+    for stat, options in zip(stats, ("keys=slice(1, None", "queries=-1", "queries=-1"), strict=True):
+        lines = hw.profile(model, inputs, stats=stat, **QUIET).findings()
+        claims = [line for line in lines if not line.startswith(("Brackets", type(stat).__name__))]
+        assert claims and all(line.startswith(f"With {options}") for line in claims)
+    assert "With " not in findings(model, inputs)
+
+
+def test_a_last_row_that_reads_itself_is_not_called_a_sink():
+    class ReadsItself(hw.Edit):
+        def scores(self, scores, tile):
+            return scores + 20 * (tile.query_positions[:, None, :, None] == tile.key_positions[:, None, None])
+
+    model = untrained("gpt2")
+    with hw.intervene(model, ReadsItself()):
+        found = findings(model, token_lists(12, 14, 13), stats=hw.Sinks(queries=-1))
+    assert "In 8 heads" in found and "so it shows no sink" in found and "is a sink" not in found
+
+
 @torch.no_grad()
 def test_a_rotation_is_below_chance_and_a_projection_above():
     model = untrained("llama", num_key_value_heads=4, head_dim=16, hidden_size=64)

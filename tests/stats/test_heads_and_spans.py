@@ -243,6 +243,15 @@ def test_a_span_that_some_inputs_lack_has_the_mean_of_those_that_have_it():
         assert whole.count(key)[0, 0].values.tolist() == [2, 3]
 
 
+@pytest.mark.parametrize("kind", [hw.Energy, hw.Transport])
+def test_keys_that_some_inputs_lack_give_the_mean_of_those_that_have_them(kind):
+    model, stat = tiny("gpt2"), kind(keys=hw.matching(7))
+    whole, having = (hw.profile(model, inputs, stats=stat) for inputs in (INPUTS, INPUTS[:2]))
+    for key in having:
+        np.testing.assert_allclose(whole[key], having[key], rtol=1e-5, atol=1e-7, err_msg=key)
+        assert (whole.count(key) == 2).all()
+
+
 def test_none_builds_a_whole_pattern():
     model, ids = tiny("llama", max_position_embeddings=4096), torch.tensor(token_lists(2048))
     chosen = [hw.AttentionTo({"a": 0, "b": hw.matching(7)}, per_query=True), *stats()[1:]]

@@ -223,8 +223,6 @@ class _Experiment:
             else:
                 found = metric_values(metric, output, batch, size, host).detach()
                 self._padding.see(output, batch, found)
-            if self._padding.fault:
-                raise InputError(self._padding.fault)
             return found
 
         return evaluate

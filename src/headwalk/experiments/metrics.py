@@ -182,11 +182,13 @@ def metric_values(metric: Metric, output: Any, batch: Batch, size: int, host: Ho
 
 
 class PaddingTrial:
-    """Tries a user's metric once with other logits at the padding. `fault` is then set if it reads them."""
+    """Tries a user's metric with other logits at the padding, and refuses it if its value changes."""
 
     def __init__(self, metric: Metric | None, host: Host) -> None:
         self._metric = None if isinstance(metric, LogitDiff) or host.has_decoder else metric
-        self._host, self.fault = host, ""
+        self._host = host
+        # The first input of the batch that was tried last.
+        self._tried: int | None = None
 
     @torch.no_grad()
     def see(self, output: Any, batch: Batch, values: Float[Tensor, "batch"]) -> None:
@@ -194,18 +196,27 @@ class PaddingTrial:
         mask = batch.payload.get("attention_mask") if isinstance(batch.payload, Mapping) else None
         if self._metric is None or not isinstance(logits, Tensor) or not isinstance(mask, Tensor):
             return
-        if logits.shape[:-1] != mask.shape or not len(padding := (mask.cpu() == 0).nonzero()):
+        if logits.shape[:-1] != mask.shape or batch.number_of(0) == self._tried:
             return
-        at, changed = tuple(upload(padding, logits.device).T), logits.clone()
-        changed[at] = 1 - logits[at].roll(1, -1)
-        again, self._metric = metric_values(self._metric, changed, batch, len(values), self._host), None
-        if rows := (~torch.isclose(again, values, 1e-4, 1e-6, equal_nan=True)).nonzero()[:, 0].tolist():
-            number = batch.number_of(rows[0])
-            self.fault = (
-                f"The metric reads the logits at input {number}'s padding. Batches are padded on the right, however "
-                "they came, so logits[:, -1] is not a short input's last token. Use hw.logit_diff, index by "
-                "batch['attention_mask'].sum(-1) - 1, or pass texts with batch_size=1."
-            )
+        real = mask.cpu() != 0
+        if real.all():
+            return
+        rows, slots = upload((~real).nonzero(), logits.device).T
+        last_slots = upload(real.cumsum(1).argmax(1), logits.device)
+        # A count, such as accuracy, may ignore noise. It shows under the logits that it was meant to read.
+        fillings = [logits[rows, last_slots[rows]]]
+        if self._tried is None:
+            fillings.append(1 - logits[rows, slots].roll(1, -1))
+        self._tried = batch.number_of(0)
+        for filling in fillings:
+            changed = logits.index_put((rows, slots), filling)
+            again = metric_values(self._metric, changed, batch, len(values), self._host)
+            if moved := (~torch.isclose(again, values, 1e-4, 1e-6, equal_nan=True)).nonzero()[:, 0].tolist():
+                raise InputError(
+                    f"The metric reads the logits at input {batch.number_of(moved[0])}'s padding. Batches are padded "
+                    "on the right, however they came, so logits[:, -1] is not a short input's last token. Use "
+                    "hw.logit_diff, index by batch['attention_mask'].sum(-1) - 1, or pass texts with batch_size=1."
+                )
 
 
 def metric_function(metric: Metric | str) -> Metric:

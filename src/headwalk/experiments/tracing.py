@@ -133,8 +133,6 @@ class Tracer:
     def _metric_of(self, output: Any, batch: Batch, size: int) -> Tensor:
         values = metric_values(self._metric, output, batch, size, self._host)
         self._padding.see(output, batch, values)
-        if self._padding.fault:
-            raise InputError(self._padding.fault)
         if broken := (~values.detach().isfinite()).nonzero()[:, 0].tolist():
             raise InputError(
                 f"The metric is NaN or infinite for input {batch.number_of(broken[0])}. Check the metric, the "

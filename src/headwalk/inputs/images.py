@@ -35,10 +35,17 @@ def is_image(value: Any) -> bool:
     return isinstance(value, Image.Image | PathLike)
 
 
+def is_grey_pixels(value: Any) -> bool:
+    """Token ids can look the same, so ask only where nothing but an image can stand."""
+    return isinstance(value, np.ndarray) and value.ndim == 2 and value.dtype in (np.uint8, np.uint16)
+
+
 def _opened(source: Any, files: ExitStack) -> Image.Image:
     if isinstance(source, Mapping):
         # A `datasets` cell that was not decoded.
         source = BytesIO(source["bytes"]) if source.get("bytes") else source["path"]
+    if is_grey_pixels(source):
+        return Image.fromarray(source)
     if isinstance(source, np.ndarray | Tensor):
         pixels = source.cpu().numpy() if isinstance(source, Tensor) else source
         pixels = pixels if pixels.shape[2] in (1, 3, 4) else pixels.transpose(1, 2, 0)

@@ -20,7 +20,7 @@ from headwalk.inputs.conversations import (
     conversation_in,
     is_conversation,
 )
-from headwalk.inputs.images import has_image_suffix, is_image
+from headwalk.inputs.images import has_image_suffix, is_grey_pixels, is_image
 
 _FIELDS = {"image": ("image", "images", "img"), "audio": ("audio", "audios")}
 # Where a message's part may hold its image or its sound.
@@ -58,7 +58,9 @@ def _is_pair(value: Any) -> bool:
 def _is_source(kind: str, value: Any) -> bool:
     """Whether a cell holds an image or a clip, rather than a batch that is ready for the model."""
     is_file = isinstance(value, str | PathLike) or (isinstance(value, Mapping) and "bytes" in value)
-    return is_file or (is_image(value) if kind == "image" else is_clip(value) or _is_floats(value))
+    return is_file or (
+        is_image(value) or is_grey_pixels(value) if kind == "image" else is_clip(value) or _is_floats(value)
+    )
 
 
 def _cells(kind: str, value: Any) -> list[Any]:
@@ -147,6 +149,8 @@ class Recognizer:
         """The inputs that an item holds, or None if it is of another kind."""
         takes = self.takes or frozenset()
         if isinstance(item, Image.Image) or has_image_suffix(item) or (is_image(item) and "image" in takes):
+            return [Media(images=(item,))]
+        if takes == {"image"} and is_grey_pixels(item):
             return [Media(images=(item,))]
         is_file = isinstance(item, str | PathLike)
         if is_clip(item) or ("audio" in takes and _is_floats(item)) or (is_file and takes == {"audio"}):

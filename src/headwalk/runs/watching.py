@@ -183,6 +183,9 @@ class Probe(Attachment):
             "notes": [*meter.notes, *quiet, *[unmatched] * bool(unmatched)],
             "interrupted": False,
         }
+        narrowed = [stat for stat in meter.stats if stat._is_streamed and stat._scope()]
+        if narrowed:
+            protocol["scopes"] = {stat.prefix + key: stat._scope() for stat in narrowed for key in stat._keys}
         if maxima := [stat.prefix + key for stat in meter.stats for key in stat._maxima()]:
             protocol["maxima"] = maxima
         data.attrs = {**protocol, **known}

@@ -88,6 +88,10 @@ class Statistic:
         shown = (f"{k}={v!r}" for k, v in options.items() if v is not None or k in self._settings())
         return f"{type(self).__name__}({', '.join(shown)})"
 
+    def _scope(self) -> dict[str, str]:
+        """The options, as printed, that make its keys describe other edges than all of them."""
+        return {} if self.queries is None else {"queries": repr(self.queries)}
+
     @property
     def _is_streamed(self) -> bool:
         return False
@@ -225,6 +229,9 @@ class OverEdges(StreamedStatistic):
 
     def _settings(self) -> dict[str, Any]:
         return {} if self.keys is None else {"keys": self.keys}
+
+    def _scope(self) -> dict[str, str]:
+        return super()._scope() | ({} if self.keys is None else {"keys": repr(self.keys)})
 
     def _selections(self) -> list[Selection]:
         return super()._selections() + ([] if self.keys is None else [self.keys])

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
 from headwalk._typing import Positions, checked, one_of
@@ -13,6 +14,7 @@ from headwalk.engine.energy import PendingEnergy, energy_weights, real_keys
 from headwalk.engine.gated import drawn_squares
 from headwalk.engine.reductions import MessageGain, Spread
 from headwalk.geometry.tally import SAMPLING_VARIANCE
+from headwalk.record.selection import Selection
 from headwalk.stats.base import Key, Keys, OverEdges
 from headwalk.stats.measurement import Measurement
 from headwalk.stats.sums import Sums
@@ -28,7 +30,8 @@ class Energy(OverEdges):
     Args:
         basis: As for `Transport`.
         keys: Sum only over the edges to these keys, such as `slice(1, None)` to leave out a first-token sink. Nothing
-            is renormalised, so a set of keys and its complement add up to the whole.
+            is renormalised, so a set of keys and its complement add up to the whole. An input with none of them
+            is left out.
     """
 
     _command = "energy"
@@ -63,6 +66,11 @@ class Energy(OverEdges):
     def _settings(self) -> dict[str, Any]:
         return {"basis": self.basis, **super()._settings()}
 
+    def _chosen_keys(self, at: Measurement, keys: Selection) -> Float[Tensor, "batch_by_set"]:
+        """How many of the chosen keys this call can see. Only whether that is 0 matters."""
+        tokens = at.call.key_tokens
+        return at.per_input(("chosen keys", keys, tokens), lambda: at.choose(keys, tokens).sum(-1))
+
     def _plan(self, at: Measurement) -> Callable[[], Sums]:
         energy_weights(at.call)
         basis, at = at.basis(self.basis), at.of_keys(self.keys)
@@ -85,7 +93,7 @@ class Energy(OverEdges):
         call, pending, exact, spread = at.for_call[place]
 
         def collect() -> Sums:
-            sums = {}
+            sums = {} if self.keys is None else {"keys": self._chosen_keys(at, self.keys)}
             if sample is None:
                 gain = exact.gain
             else:
@@ -104,6 +112,8 @@ class Energy(OverEdges):
     def _values(self, sums: Sums) -> dict[str, Tensor]:
         square, terms = sums["terms"][:, :1], sums["terms"][:, 1:]
         square = square.where(square > 0, torch.nan)
+        if "keys" in sums:
+            square = square.where(sums["keys"][:, None] > 0, torch.nan)
         energy, spread, gain, alignment = (terms / square).unbind(1)
         values = {
             "connection_energy": energy / 2,

@@ -95,6 +95,9 @@ class Transport(OverEdges):
         own = {"basis": self.basis, "edges": self.edges, "max_edges": self.max_edges, "seed": self.seed}
         return own | super()._settings()
 
+    def _scope(self) -> dict[str, str]:
+        return super()._scope() | ({} if self.edges == "attention" else {"edges": repr(self.edges)})
+
     def _is_probed(self, call: AttentionCall) -> bool:
         attention = call.attention
         return attention.shape[1] > MAX_FORM_HEADS and self.max_edges is not None and attention.edges is None

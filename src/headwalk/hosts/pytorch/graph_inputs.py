@@ -160,7 +160,8 @@ def unmarked_batch(edge_index: Int[Tensor, "2 edge"], sizes: list[int], paramete
         return None
     return (
         "The nodes fall into runs that no edge joins, as in a batch of graphs, and there is no batch vector. "
-        f"Use hw.profile, or give the model the Data object or a parameter named {parameter}, all zeros for one graph."
+        f"Use hw.profile, or attach to a module whose forward takes the Data object or a parameter named {parameter}, "
+        "all zeros for one graph."
     )
 
 

@@ -99,6 +99,8 @@ def _verdict(effect: Any, control: Any, excess: Any) -> str:
         return ", so the two are not clearly different"
     if _is_larger(effect, control, excess):
         return ", so the target mattered more"
+    if _is_larger(control, effect, -excess[["mean"]]):
+        return ", so the target mattered less"
     return ", so the two are clearly different"
 
 

@@ -39,9 +39,13 @@ def _largest_heads(rows: pd.DataFrame, subject: str, rounding: float) -> list[st
         parts.append(
             f"{row['place']} (estimated at {value})" if row["is_estimate"] else f"{row['place']} ({value})"
         )
-    clear = which_are_clear(rows.assign(is_clear=rows["is_clear"] & is_real))
-    if (rows["is_clear"] & is_real & rows["is_estimate"]).any():
-        clear += " Some of those are only estimates."
+    is_clear = rows["is_clear"] & is_real
+    if (is_clear & rows["is_estimate"]).any():
+        # An estimate may be small or wrong in sign, however steady it is over the inputs.
+        clear = which_are_clear(rows.assign(is_clear=is_clear & ~rows["is_estimate"]))
+        clear += " That is said only of the heads that were run for real."
+    else:
+        clear = which_are_clear(rows.assign(is_clear=is_clear))
     return [f"{subject} is largest in {named('head', parts)}.{clear}"]
 
 

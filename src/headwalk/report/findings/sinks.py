@@ -7,7 +7,7 @@ import pandas as pd
 import xarray as xr
 
 from headwalk.report.findings.estimates import estimates, first_few, highest_first, said
-from headwalk.report.findings.wording import counted, layers_named
+from headwalk.report.findings.wording import counted, layers_named, scope_of, within_scope
 from headwalk.report.result import Result
 from headwalk.report.table import format_number
 from headwalk.stats.sink_rule import rule_in_words, sink_bar
@@ -91,9 +91,15 @@ def _contribution(report: Result, first: pd.DataFrame, key: str) -> list[str]:
     ]
 
 
-def _other_sinks(others: pd.DataFrame, first: pd.DataFrame, noun: str) -> str:
+def _other_sinks(others: pd.DataFrame, first: pd.DataFrame, noun: str, has_all_rows: bool) -> str:
     """`others` are the heads whose top token is a sink, but whose first token is not clearly one."""
     where = counted(len(others), "other head" if first["is_sink"].any() else "head")
+    if not has_all_rows:
+        return (
+            f"In {where}, in {layers_named(others['layer'])}, one {noun} gets as much of these rows' attention as a "
+            f"sink would, most of all in {first_few(highest_first(others))}. Over few rows that may be just a query's "
+            f"own {noun} or its neighbour, so it shows no sink."
+        )
     line = (
         f"In {where}, in {layers_named(others['layer'])}, each input's most-attended {noun} is a sink on average. "
         f"It gets the most in {first_few(highest_first(others))}."
@@ -133,18 +139,19 @@ def sink_findings(report: Result, prefix: str, threshold: float | None) -> list[
     first = judged(report, prefix, "first_token_score") if has_first else top[:0]
     noun, sinks = "token" if has_first else "node", first.query("is_sink")
     others = top[top["is_sink"] & ~top["place"].isin(sinks["place"])]
+    protocol, key = report.data.attrs, f"{prefix}sink_score"
     if sinks.empty and others.empty:
-        return [_no_sink(report, prefix, top, threshold, noun)]
+        return within_scope(protocol, key, [_no_sink(report, prefix, top, threshold, noun)])
     lines = []
     if not sinks.empty:
         lines.append(_first_token(report, prefix, first, threshold))
         lines += _contribution(report, first, f"{prefix}first_token_contribution")
     if not others.empty:
-        lines.append(_other_sinks(others, first, noun))
+        lines.append(_other_sinks(others, first, noun, not scope_of(protocol, key)))
     target = ", target='first'" if len(sinks) >= len(others) else ""
     return [
-        *lines,
+        *within_scope(protocol, key, lines),
         _how_counted(report, prefix, top, threshold, noun),
-        *_given_threshold(report.data.attrs, threshold),
+        *_given_threshold(protocol, threshold),
         f"To test whether the sink matters: hw.sink_ablation(model, inputs{target})",
     ]

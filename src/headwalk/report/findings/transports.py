@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from headwalk.report.findings.estimates import estimates, said
-from headwalk.report.findings.wording import layers_named
+from headwalk.report.findings.wording import layers_named, within_scope
 from headwalk.report.result import Result
 from headwalk.report.table import format_number
 
@@ -108,7 +108,10 @@ def _gain_and_alignment(report: Result, prefix: str) -> Iterator[str]:
     median = (
         f", with a median of {format_number(gains['mean'].median())}" if len(gains) >= _FEWEST_LAYERS else ""
     )
-    yield f"{gain_key}, the squared size of the messages relative to the states, {_extremes(gains)}{median}."
+    yield (
+        f"{gain_key} {_extremes(gains)}{median}. It is the squared size of one edge's message, a mean over its heads "
+        "without biases, relative to the states. It is not the size of the layer's whole output."
+    )
     if key not in report:
         return
     layers = _by_layer(report, key, among_layers=True)
@@ -121,12 +124,12 @@ def _gain_and_alignment(report: Result, prefix: str) -> Iterator[str]:
         if chosen.any():
             yield (
                 f"In {layers_named(layers['layer'][chosen])} the messages point partly {word} the states that get "
-                f"them: their cosine, {key} over the root of the gain, is {_span(cosines[chosen])}."
+                f"them, biases aside: their cosine, {key} over the root of the gain, is {_span(cosines[chosen])}."
             )
     if not is_aligned.any() and cosines.notna().any():
         yield (
-            "In no layer do the messages clearly point along or against the states that get them: their cosine, "
-            f"{key} over the root of the gain, is {_span(cosines)}."
+            "In no layer do the messages clearly point along or against the states that get them, biases aside: their "
+            f"cosine, {key} over the root of the gain, is {_span(cosines)}."
         )
 
 
@@ -142,7 +145,8 @@ def _next_steps(layer: int, has_sink: bool, is_stored: bool) -> Iterator[str]:
 
 def transport_findings(report: Result, prefix: str, sink_layers: set[int]) -> list[str]:
     lines, steps, key = list[str](), list[str](), f"{prefix}isometry_deviation"
-    is_stored = report.data.attrs.get("basis") == "stored"
+    protocol = report.data.attrs
+    is_stored = protocol.get("basis") == "stored"
     if key in report:
         if f"{prefix}isometry_chance" in report:
             lines += _against_chance(report, prefix)
@@ -151,9 +155,9 @@ def transport_findings(report: Result, prefix: str, sink_layers: set[int]) -> li
         for layer, line in _standing_out(report, key):
             lines.append(line)
             steps += _next_steps(layer, layer in sink_layers, is_stored)
-    lines += steps
-    if f"{prefix}transport_gain" in report:
-        lines += _gain_and_alignment(report, prefix)
+    lines = within_scope(protocol, key, lines) + steps
+    if (gain := f"{prefix}transport_gain") in report:
+        lines += within_scope(protocol, gain, _gain_and_alignment(report, prefix))
     if lines and is_stored:
         lines.append(
             "The transports are those of the weights as stored, so folding a norm's gain would change them."

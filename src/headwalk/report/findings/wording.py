@@ -19,6 +19,18 @@ def listed(parts: Iterable[Any], most: int = _LISTED) -> str:
     return " and ".join(filter(None, (", ".join(words[:-1]), words[-1])))
 
 
+def scope_of(protocol: dict[str, Any], key: str) -> dict[str, str]:
+    return protocol.get("scopes", {}).get(key, {})
+
+
+def within_scope(protocol: dict[str, Any], key: str, lines: Iterable[str]) -> list[str]:
+    """A sentence gets quoted alone, so each says which edges its key covers, unless that is all of them."""
+    if not (scope := scope_of(protocol, key)):
+        return list(lines)
+    options = ", ".join(f"{name}={value}" for name, value in scope.items())
+    return [f"With {options}: {line}" for line in lines]
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
 
