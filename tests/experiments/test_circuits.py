@@ -345,7 +345,7 @@ def test_logit_diff_takes_strings_and_serves_other_experiments():
         ({"metric": hw.logit_diff([4, 5, 6], 7)}, "3 answers, but there are 2 inputs"),
         ({"metric": lambda logits, batch: logits[:, 2].argmax(-1)}, "metric for input 0 has no gradient"),
         ({"metric": lambda logits, batch: logits[:, 2, 0].detach()}, "metric for input 0 has no gradient"),
-        ({"metric": lambda logits, batch: logits[:, -1, 0].round()}, "gradient is zero for input 0"),
+        ({"metric": lambda logits, batch: logits[:, 2, 0].round()}, "gradient is zero for input 0"),
         (
             {"metric": lambda logits, batch: (logits[:, 0, 0] * torch.tensor([1, 0])).abs().sqrt()},
             "gradient is NaN or infinite for input 1",
@@ -395,7 +395,9 @@ def test_an_interrupted_run_keeps_what_had_finished():
     )
 
 
-def test_results_save_and_the_first_formats_still_open(tmp_path):
+def test_results_save_and_the_first_formats_still_open(tmp_path, monkeypatch):
+    # In a narrow terminal, the old file's wider table would be split and repeat its heads.
+    monkeypatch.setenv("COLUMNS", "110")
     model = tiny("llama")
     patches = by_gradient(model, INPUTS, SOURCES, sites=("z", "q"), verify=2)
     edges = edge_effects(model, INPUTS, top=4, verify=2, spans={"first": "first"})
