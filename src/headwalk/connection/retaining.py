@@ -13,6 +13,7 @@ from headwalk.geometry.ov import per_head
 from headwalk.geometry.precision import no_autocast
 from headwalk.hooks.checks import differs_from_z, rounding
 from headwalk.record import AttentionCall
+from headwalk.record.gradients import on_gradient
 
 _WAY_OUT = "Call retain_grad() on q, k, v or x, which are the model's own, or use hw.edge_effects."
 
@@ -61,17 +62,11 @@ def _pass_gradient_to(kept: weakref.ref, call: AttentionCall) -> None:
     if differs_from_z(attention, call.v, z, rounding(call.v), "all").any():
         _refuse("pattern() is rebuilt, and an edit has made z something other than pattern @ v")
     values = per_head(real_values(attention, call.v.detach()), attention.shape[1], 1).to(attention.dtype)
-    # Every path from the loss to a view's values runs through the tensor that owns them.
-    owner = z._base if z._base is not None and z._base.requires_grad else z
-    layout = owner.shape, owner.stride()
-    view = z.shape, z.stride(), z.storage_offset() - owner.storage_offset()
 
-    def pass_on(gradient: Tensor) -> None:
-        if (shown := kept()) is not None:
-            at_z = gradient.new_empty_strided(*layout).copy_(gradient).as_strided(*view)
-            at_z = attention.visibility.without_padding(at_z, "query_real")
-            with no_autocast(values.device):
-                own = at_z.transpose(1, 2).to(values) @ values.mT
-            shown.grad = own if shown.grad is None else shown.grad + own
+    def pass_on(shown: Tensor, gradient: Tensor) -> None:
+        at_z = attention.visibility.without_padding(gradient, "query_real")
+        with no_autocast(values.device):
+            own = at_z.transpose(1, 2).to(values) @ values.mT
+        shown.grad = own if shown.grad is None else shown.grad + own
 
-    owner.register_hook(pass_on)
+    on_gradient(z, kept, pass_on)

@@ -14,9 +14,9 @@ from headwalk.record import Attention, AttentionCall, EdgeSet, Rewrite, upload
 
 
 @torch.no_grad()
-def key_scores(attention: Attention) -> Float[Tensor, "batch head key"]:
-    """The mean attention that each key receives from the real rows."""
-    rows, sweep = attention.visibility.query_real, Sweep(attention)
+def key_scores(attention: Attention, rows: Bool[Tensor, "batch query"]) -> Float[Tensor, "batch head key"]:
+    """The mean attention that each key receives from these rows."""
+    sweep = Sweep(attention)
     with no_autocast(attention.device):
         columns = sweep.add(ColumnSums(attention, rows[:, None].float()))
         sweep.run()

@@ -20,7 +20,7 @@ from headwalk.experiments.positions import AblatedTokens
 from headwalk.experiments.set_metrics import SetMetric, set_metric
 from headwalk.experiments.sink_sets import FoundSinks
 from headwalk.experiments.trials import Runner, Trials, Values
-from headwalk.hosts import Folding, Host
+from headwalk.hosts import Host
 from headwalk.inputs.batches import Batch, Batcher
 from headwalk.inputs.running import open_host
 from headwalk.interventions import AblateSink
@@ -37,7 +37,7 @@ _MODES = ("drop", "renormalize")
 def _modes_for(host: Host, modes: str | Iterable[str] | None) -> tuple[list[str], list[str]]:
     """The modes to run, and a note on any default that these weights do not allow."""
     if modes is None:
-        if (AblateSink(mode="drop")._changed_by() | Folding.PROCESSED) & host.folding():
+        if AblateSink(mode="drop")._changed_in(host):
             return ["renormalize"], [
                 "Mode drop is left out: TransformerLens has processed these weights, so it would not do what it does "
                 "to the original model. To have it, process them with fold_value_biases=False."

@@ -17,9 +17,9 @@ from headwalk.experiments.output_change import by_input, output_change
 from headwalk.geometry.precision import at_least_fp32
 from headwalk.hosts import Host
 from headwalk.inputs.batches import Batch
+from headwalk.inputs.ready import UNSCORED
 from headwalk.record import Tokens, Visibility
 
-_UNSCORED = -100
 _ROWS_AT_ONCE = 256
 
 
@@ -110,14 +110,14 @@ def _token_loss(host: Host, clean: Any, labels: Any, scores: TokenSet) -> Defaul
     if wanted is None or wanted.is_floating_point():
         return None
     # An image's placeholders are no words, so they are never scored.
-    wanted = wanted.long().masked_fill(~tokens.real | tokens.placeholders, _UNSCORED)
+    wanted = wanted.long().masked_fill(~tokens.real | tokens.placeholders, UNSCORED)
     if wanted.max() >= logits.shape[-1]:
         # The output is a state, and not logits.
         return None
     name, targets = "loss on the labels", wanted
     if predicts_next:
         name, targets = "next-token loss", _next_tokens(wanted, scores)
-    return DefaultMetric(name, partial(_mean_loss, targets, scores), (targets != _UNSCORED).any(-1))
+    return DefaultMetric(name, partial(_mean_loss, targets, scores), (targets != UNSCORED).any(-1))
 
 
 def _has_rows(labels: Any) -> bool:
@@ -130,13 +130,13 @@ def _next_tokens(wanted: Int[Tensor, "batch slot"], scores: TokenSet) -> Int[Ten
     """What each real token should predict."""
     tokens = scores.tokens
     # Some models let an image's tokens see each other, or a whole prefix.
-    scored = (wanted != _UNSCORED) & (tokens.positions > 0)
+    scored = (wanted != UNSCORED) & (tokens.positions > 0)
     if any((_seen_early(visibility) & scored).any() for visibility in scores.seeing_ahead):
         raise InputError(
             f"This model sees later tokens, so next-token loss means nothing for it. {OWN_METRIC} Or give labels "
             "that are -100 wherever the model sees ahead."
         )
-    targets = torch.full_like(wanted, _UNSCORED)
+    targets = torch.full_like(wanted, UNSCORED)
     targets[tokens.real & (tokens.positions < tokens.real.sum(-1, keepdim=True) - 1)] = wanted[
         tokens.positions > 0
     ]
@@ -147,6 +147,6 @@ def _mean_loss(targets: Int[Tensor, "batch slot"], scores: TokenSet, output: Any
     """Each input's mean cross-entropy, in nats; NaN where there is nothing to predict."""
     losses = []
     for row, wanted in zip(by_input(logits_in(output), scores), targets, strict=True):
-        slots = (wanted != _UNSCORED).nonzero()[:, 0]
+        slots = (wanted != UNSCORED).nonzero()[:, 0]
         losses.append(cross_entropy(at_least_fp32(row[slots.to(row.device)]), wanted[slots].to(row.device)))
     return torch.stack(losses).cpu().double()

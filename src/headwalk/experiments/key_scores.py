@@ -9,8 +9,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from headwalk._typing import Indices
-from headwalk.engine.reductions import ColumnSums
-from headwalk.engine.sweep import Sweep
+from headwalk.engine.keys import key_scores
 from headwalk.engine.uniform import uniform_sums
 from headwalk.errors import InputError, UnsupportedModelError
 from headwalk.experiments.trials import Trials, require_first_visit
@@ -30,13 +29,10 @@ def scores_and_chance(
     attention: Attention, rows: Bool[Tensor, "batch query"]
 ) -> tuple[Float[Tensor, "batch head key"], Float[Tensor, "batch mask_head key"]]:
     """On the CPU: the mean attention that each key gets from these rows, and would get if they were uniform."""
-    sweep, weights = Sweep(attention), rows[:, None].float()
     with no_autocast(attention.device):
-        columns = sweep.add(ColumnSums(attention, weights))
-        sweep.run()
-        uniform = uniform_sums(attention, weights)
+        uniform = uniform_sums(attention, rows[:, None].float())
     count = rows.sum(-1).clamp(min=1)[:, None, None]
-    return columns.sums[:, 0].cpu() / count, uniform[:, 0].cpu() / count
+    return key_scores(attention, rows).cpu(), uniform[:, 0].cpu() / count
 
 
 @dataclass(eq=False)
@@ -112,12 +108,13 @@ class KeyScores(Observer):
         """The chosen layers' numbers. Only a run shows them all, since a layer that runs twice is two."""
         if layers is None:
             return list(self.heads)
-        for sublayer in host.select(layers):
+        chosen = host.select(layers)
+        for sublayer in chosen:
             if sublayer.layer not in self.heads:
                 idle = "did not run, since a decoder needs labels" if host.has_decoder else "did not run"
                 reason = self.sets[0].forward.passed_over.get(sublayer.name, idle)
                 raise UnsupportedModelError(f"Layer {sublayer.layer} ({sublayer.name}) {reason}.")
-        return [sublayer.layer for sublayer in host.select(layers)]
+        return [sublayer.layer for sublayer in chosen]
 
 
 def scored_run(

@@ -83,7 +83,8 @@ class Target:
                     "The sink is chosen on the prompt, but this cache was filled outside the block. Run the "
                     "prompt inside it, or pass a position or a mask."
                 )
-            scores = pad(key_scores(call.attention).mean(1).cpu(), (call.first_key_slot, 0))
+            by_head = key_scores(call.attention, call.attention.visibility.query_real)
+            scores = pad(by_head.mean(1).cpu(), (call.first_key_slot, 0))
             forward.memory[owner] = tokens.by_input(highest_slots, scores)
         sink = forward.memory[owner]
         return pad(sink, (0, tokens.slots - sink.shape[1]))[:, call.first_key_slot :]

@@ -30,16 +30,30 @@ def _unchanged(saved: tuple[Tensor, int]) -> Tensor:
     return tensor
 
 
+def _owner(tensor: Tensor) -> Tensor:
+    """Every path from the loss to a view's values runs through the tensor that owns them."""
+    return tensor._base if tensor._base is not None and tensor._base.requires_grad else tensor
+
+
+def on_gradient(source: Tensor, shown: weakref.ref, hook: Callable[[Tensor, Tensor], None]) -> None:
+    """While `shown` retains its gradient, call `hook(shown, gradient)` with the gradient of `source`'s values."""
+    owner = _owner(source)
+    layout = owner.shape, owner.stride()
+    view = source.shape, source.stride(), source.storage_offset() - owner.storage_offset()
+
+    def call(gradient: Tensor) -> None:
+        if (alive := shown()) is not None and alive.retains_grad:
+            hook(alive, gradient.new_empty_strided(*layout).copy_(gradient).as_strided(*view))
+
+    owner.register_hook(call)
+
+
 def relaid(source: Tensor, lay_out: Callable[[Tensor], Tensor]) -> Tensor:
     """`lay_out(source)`. If it retains its gradient, it gets the gradient of the values that it shows."""
     result = lay_out(source)
-    # Every path from the loss to a view's values runs through the tensor that owns them.
-    owner = source._base if source._base is not None and source._base.requires_grad else source
-    if not result.requires_grad or result is owner or vars(result).get("_is_relaid"):
+    if not result.requires_grad or result is _owner(source) or vars(result).get("_is_relaid"):
         return result
     vars(result)["_is_relaid"], kept = True, weakref.ref(result)
-    layout = owner.shape, owner.stride()
-    view = source.shape, source.stride(), source.storage_offset() - owner.storage_offset()
     # What reached the result itself in each backward pass, and so is in its `grad` already.
     direct: dict[int, Tensor] = {}
 
@@ -47,14 +61,12 @@ def relaid(source: Tensor, lay_out: Callable[[Tensor], Tensor]) -> Tensor:
         if (shown := kept()) is not None and shown.retains_grad:
             direct[torch._C._current_graph_task_id()] = gradient
 
-    def pass_on(gradient: Tensor) -> None:
-        if (shown := kept()) is not None and shown.retains_grad:
-            whole = lay_out(gradient.new_empty_strided(*layout).copy_(gradient).as_strided(*view))
-            rest = whole - direct.pop(torch._C._current_graph_task_id(), 0)
-            shown.grad = rest if shown.grad is None else shown.grad + rest
+    def pass_on(shown: Tensor, gradient: Tensor) -> None:
+        rest = lay_out(gradient) - direct.pop(torch._C._current_graph_task_id(), 0)
+        shown.grad = rest if shown.grad is None else shown.grad + rest
 
     result.register_hook(note)
-    owner.register_hook(pass_on)
+    on_gradient(source, kept, pass_on)
     return result
 
 

@@ -7,7 +7,7 @@ import pandas as pd
 import xarray as xr
 
 from headwalk.report.findings.estimates import estimates, first_few, highest_first, said
-from headwalk.report.findings.wording import counted, layers_named, scope_of, within_scope
+from headwalk.report.findings.wording import counted, layers_named, scope_of, span, within_scope
 from headwalk.report.result import Result
 from headwalk.report.table import format_number
 from headwalk.stats.sink_rule import rule_in_words, sink_bar
@@ -73,8 +73,7 @@ def _first_token(report: Result, prefix: str, first: pd.DataFrame, threshold: fl
         f"in {first_few(highest_first(sinks))}."
     )
     if threshold is None:
-        ends = dict.fromkeys(map(format_number, (sinks["chance"].min(), sinks["chance"].max())))
-        line += f" Uniform attention would give it {' to '.join(ends)}."
+        line += f" Uniform attention would give it {span(sinks['chance'])}."
     return line
 
 

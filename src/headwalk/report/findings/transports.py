@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from headwalk.report.findings.estimates import estimates, said
-from headwalk.report.findings.wording import layers_named, within_scope
+from headwalk.report.findings.wording import layers_named, span, within_scope
 from headwalk.report.result import Result
 from headwalk.report.table import format_number
 
@@ -27,10 +27,6 @@ def _by_layer(report: Result, key: str, among_layers: bool = False) -> pd.DataFr
     layers, widths = estimates(report, key, among=among), report.data.attrs.get("widths", {})
     layers = layers.assign(width=[widths.get(str(layer), np.nan) for layer in layers["layer"]])
     return layers.set_index("layer", drop=False).rename_axis(None)
-
-
-def _span(values: pd.Series) -> str:
-    return " to ".join(dict.fromkeys(format_number(end) for end in (values.min(), values.max())))
 
 
 def _rank(value: float) -> str:
@@ -58,7 +54,7 @@ def _against_chance(report: Result, prefix: str) -> Iterator[str]:
         if chosen.any():
             yield (
                 f"In {layers_named(layers['layer'][chosen])} the transports are {words}: {key} is "
-                f"{_span(layers['mean'][chosen])}, against {_span(chance['mean'][chosen])} by chance."
+                f"{span(layers['mean'][chosen])}, against {span(chance['mean'][chosen])} by chance."
             )
     if layers["width"].notna().all():
         rank, by_chance = (1 / (rows["mean"] ** 2 + 1 / rows["width"]) for rows in (layers, chance))
@@ -124,12 +120,12 @@ def _gain_and_alignment(report: Result, prefix: str) -> Iterator[str]:
         if chosen.any():
             yield (
                 f"In {layers_named(layers['layer'][chosen])} the messages point partly {word} the states that get "
-                f"them, biases aside: their cosine, {key} over the root of the gain, is {_span(cosines[chosen])}."
+                f"them, biases aside: their cosine, {key} over the root of the gain, is {span(cosines[chosen])}."
             )
     if not is_aligned.any() and cosines.notna().any():
         yield (
             "In no layer do the messages clearly point along or against the states that get them, biases aside: their "
-            f"cosine, {key} over the root of the gain, is {_span(cosines)}."
+            f"cosine, {key} over the root of the gain, is {span(cosines)}."
         )
 
 

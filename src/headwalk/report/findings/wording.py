@@ -6,7 +6,9 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import Any, SupportsIndex
 
-from headwalk.report.table import INTERRUPTED, terminal_width
+import pandas as pd
+
+from headwalk.report.table import INTERRUPTED, format_number, terminal_width
 
 _LISTED = 6
 _INTERVAL = re.compile(r"\d \[\S+, \S+\]")
@@ -47,6 +49,11 @@ def layers_named(layers: Iterable[int]) -> str:
         run = [number for _, number in places]
         parts += [f"{run[0]} to {run[-1]}"] if len(run) > 2 else list(map(str, run))
     return f"layer{'s' * (len(numbers) > 1)} {listed(parts)}"
+
+
+def span(values: pd.Series) -> str:
+    """As in "0.1 to 0.3", or one number if both ends read the same."""
+    return " to ".join(dict.fromkeys(format_number(end) for end in (values.min(), values.max())))
 
 
 def token_at(position: SupportsIndex, token: str) -> str:
