@@ -86,7 +86,18 @@ def test_a_file_that_begins_in_ascii_is_utf_8(tmp_path):
     with pytest.raises(hw.FileError, match="line 20001: not valid UTF-8"):
         read(tmp_path, "a.txt", (start + "Café").encode("cp1252"))
     with pytest.raises(hw.FileError, match="line 2: not valid UTF-8"):
-        read(tmp_path, "a.txt", "é\n".encode() + b"\xff", encoding="utf-8")
+        read(tmp_path, "a.txt", "é\n".encode() + b"\xff")
+
+
+@pytest.mark.parametrize("damage", [b"\xff", b"\xe9", b"\xe2\x80"])
+@pytest.mark.parametrize(
+    "text", ["Le bac a quitté l'île très tôt.", "Паром ушёл на рассвете.", "フェリーは夜明けに出発しました。"]
+)
+def test_utf_8_with_a_damaged_byte_is_refused_at_its_line(tmp_path, text, damage):
+    lines = f"{text}\n".encode() * 3
+    with pytest.raises(hw.FileError, match="line 4: not valid UTF-8"):
+        read(tmp_path, "a.txt", lines + damage + lines)
+    assert read(tmp_path, "a.txt", lines + lines) == [text] * 6
 
 
 @pytest.mark.parametrize(

@@ -57,6 +57,14 @@ def opened(path: Path) -> Iterator[Any]:
         raise FileError(f"Cannot read {path}: {' '.join(reason.split())}.") from error
 
 
+def _is_damaged_utf8(sample: bytes) -> bool:
+    """One bad byte makes chardet name a code page, which would garble every other character beyond ASCII."""
+    text = sample.decode(errors="replace")
+    bad = text.count("\ufffd")
+    good = len(text) - len(text.encode("ascii", errors="ignore")) - bad
+    return 0 < bad <= good
+
+
 def _decoded(stream: Any, path: Path, encoding: str | None) -> io.TextIOWrapper:
     import chardet
 
@@ -66,7 +74,11 @@ def _decoded(stream: Any, path: Path, encoding: str | None) -> io.TextIOWrapper:
         found = chardet.detect(stream.peek(), prefer_superset=False, exclude_encodings=["utf-7", "hz"])
         encoding = "utf-8" if found["encoding"] in (None, "ascii") else str(found["encoding"])
         if not encoding.lower().startswith("utf"):
-            warn(f"{path} is not UTF-8, so it was read as {encoding}. Pass --encoding if it is not.")
+            if _is_damaged_utf8(stream.peek()):
+                # So that it is refused at the line of its first bad byte.
+                encoding = "utf-8"
+            else:
+                warn(f"{path} is not UTF-8, so it was read as {encoding}. Pass --encoding if it is not.")
     try:
         return io.TextIOWrapper(stream, encoding, errors="surrogateescape")
     except LookupError:
