@@ -21,12 +21,12 @@ SIDE_ENVIRONMENTS = {
 }
 # The tests that need no host but transformers, and touch the most of it.
 QUICK = (
-    "tests/hosts/huggingface/test_transformers.py",
-    "tests/hosts/huggingface/test_generation.py",
-    "tests/hooks/test_packing.py",
-    "tests/hosts/huggingface/test_as_really_run.py",
-    "tests/inputs/test_conversations.py",
-    "tests/hosts/huggingface/test_families.py",
+    "tests/hosts/transformers/test_transformers.py",
+    "tests/hosts/transformers/test_generation.py",
+    "tests/tap/test_packing.py",
+    "tests/hosts/transformers/test_as_really_run.py",
+    "tests/data/test_conversations.py",
+    "tests/hosts/transformers/test_families.py",
     "-k",
     "not bridge and not nnsight",
 )

@@ -19,7 +19,7 @@ from transformers import LlamaConfig, LlamaModel
 
 import headwalk as hw
 from headwalk.cli import main as command_line
-from headwalk.inputs.samples import SAMPLE_TEXTS
+from headwalk.data.samples import SAMPLE_TEXTS
 
 WORDS = " ".join(SAMPLE_TEXTS).split()
 TASKS = {

@@ -5,22 +5,22 @@ import re
 from pathlib import Path
 
 import headwalk as hw
-from headwalk.connection.connection import PatternTile
-from headwalk.connection.factored import Factored
-from headwalk.connection.operators import Operator
-from headwalk.experiments.sink_sets import FoundSinks
+from headwalk.api.attach import Handle
+from headwalk.api.capture import Run
+from headwalk.api.watch import Probe
+from headwalk.captures.connection import PatternTile
+from headwalk.captures.factored import Factored
+from headwalk.captures.layers import Layers
+from headwalk.captures.operators import Operator
 from headwalk.record import EditTile
-from headwalk.report.ablation import Ablation
-from headwalk.report.circuits import EdgeEffects, Patching
-from headwalk.report.graphon import Graphon
-from headwalk.report.kinds import Comparison, LengthSweep, NormSweep
-from headwalk.report.series import Series
-from headwalk.runs.capturing import Run
-from headwalk.runs.handles import Handle
-from headwalk.runs.layers import Layers
-from headwalk.runs.watching import Probe
+from headwalk.results.kinds import Comparison, LengthSweep, NormSweep
+from headwalk.results.series import Series
+from headwalk.results.views.explorer import Explorer
 from headwalk.stats import BY_COMMAND_NAME
-from headwalk.views.explorer import Explorer
+from headwalk.studies.circuits.results import EdgeEffects, Patching
+from headwalk.studies.graphons.result import Graphon
+from headwalk.studies.sinks.ablation_result import Ablation
+from headwalk.studies.sinks.sink_sets import FoundSinks
 
 DOCS = Path(__file__).parent
 STATISTICS = sorted(kind.__name__ for kind in BY_COMMAND_NAME.values())

@@ -16,9 +16,10 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 # Triton compiles the kernels' own source, and the other two know their own functions by their code.
 _KERNELS = [
-    f"headwalk.engine.cuda.kernels.{name}" for name in ("common", "rows", "columns", "walk", "edges", "grams")
+    f"headwalk.engine.triton.kernels.{name}"
+    for name in ("common", "rows", "columns", "walk", "edges", "grams")
 ]
-_UNWRAPPED = (*_KERNELS, "headwalk.signals", "headwalk.hooks.attaching")
+_UNWRAPPED = (*_KERNELS, "headwalk.signals", "headwalk.tap.attaching")
 _PACKAGE = Path(find_spec("headwalk").origin).parent
 _MODULES = [
     ".".join(path.relative_to(_PACKAGE.parent).with_suffix("").parts) for path in _PACKAGE.rglob("[!_]*.py")

@@ -7,9 +7,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import headwalk as hw
 from headwalk.engine.backends import Backend
 from headwalk.engine.sweep import Sweep
-from headwalk.geometry.ov import OVWeights
 from headwalk.record import Attention, AttentionCall, Tokens, Visibility
 from headwalk.stats.measurement import Measurement
+from headwalk.transport.ov import OVWeights
 
 
 def random_call(

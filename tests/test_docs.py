@@ -11,12 +11,12 @@ import matplotlib
 import nbformat
 import pytest
 import torch
+from folders import ROOT
 from nbclient import NotebookClient
 
 import headwalk as hw
 from headwalk.cli import main
 
-ROOT = Path(__file__).parents[1]
 PAGES = {
     str(path.relative_to(ROOT)): path.read_text(encoding="utf-8")
     for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))

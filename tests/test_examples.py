@@ -7,7 +7,6 @@ import random
 import re
 import runpy
 import sys
-from pathlib import Path
 from typing import NamedTuple
 
 import matplotlib
@@ -15,10 +14,11 @@ import numpy as np
 import pytest
 import torch
 from example_data import write_movielens
+from folders import ROOT
 from matplotlib import pyplot
 from transformers.utils import logging as transformers_logging
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = ROOT / "examples"
 DISTIL = "--model distilbert/distilgpt2"
 FEW = "--sequences 2 --length 16"
 ONE_SEED = "--seeds 1 --workers 1"

@@ -5,14 +5,14 @@ from argparse import Namespace
 from collections import Counter
 from importlib import import_module
 from itertools import product
-from pathlib import Path
 
 import pytest
 import torch
 from example_data import write_movielens
+from folders import ROOT
 from scipy.stats import chisquare
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = ROOT / "examples"
 DC, EC, PO, EQ, TPP, NTPP, TPPI, NTPPI = range(8)
 CONVERSE = [DC, EC, PO, EQ, TPPI, NTPPI, TPP, NTPP]
 TINY = {

@@ -2,32 +2,18 @@
 
 from headwalk._version import __version__
 from headwalk.adapters import DenseAttention, EdgeAttention
-from headwalk.connection import Connection
-from headwalk.errors import (
-    FileError,
-    HeadwalkError,
-    HeadwalkWarning,
-    InputError,
-    NotApplicableError,
-    UnsupportedModelError,
-)
-from headwalk.experiments import compare, length_sweep, norm_sweep, sink_ablation, sink_tokens
-from headwalk.experiments.copying import copying_scores
-from headwalk.experiments.edges import edge_effects
-from headwalk.experiments.graphon_fit import estimate_graphon
-from headwalk.experiments.graphons import graphons
-from headwalk.experiments.massive import massive_activations
-from headwalk.experiments.metrics import logit_diff
-from headwalk.experiments.overlaying import overlay
-from headwalk.experiments.patching import patch_heads
-from headwalk.experiments.set_metrics import set_metric
-from headwalk.experiments.sink_sets import find_sinks
-from headwalk.geometry.cut_norm import cut_norm
-from headwalk.interventions import (
+from headwalk.api.attach import attach, attached, detach
+from headwalk.api.capture import capture
+from headwalk.api.intervene import intervene
+from headwalk.api.profile import profile
+from headwalk.api.trainer_callback import TrainingMonitor
+from headwalk.api.watch import watch
+from headwalk.captures import Connection
+from headwalk.captures.layers import load_capture
+from headwalk.edits import (
     AblateHeads,
     AblateSink,
     Edit,
-    GraphonAttention,
     Knockout,
     LowRankOV,
     Patch,
@@ -36,17 +22,17 @@ from headwalk.interventions import (
     ScaleToken,
     Temperature,
 )
-from headwalk.record.selectors import each, matching
-from headwalk.report import Report, Result
-from headwalk.report.series import series
-from headwalk.runs.capturing import capture
-from headwalk.runs.handles import attach, attached, detach
-from headwalk.runs.intervening import intervene
-from headwalk.runs.layers import load_capture
-from headwalk.runs.monitoring import TrainingMonitor
-from headwalk.runs.profiling import profile
-from headwalk.runs.routing import CrossHeadRouting
-from headwalk.runs.watching import watch
+from headwalk.errors import (
+    FileError,
+    HeadwalkError,
+    HeadwalkWarning,
+    InputError,
+    NotApplicableError,
+    UnsupportedModelError,
+)
+from headwalk.results import Report, Result
+from headwalk.results.series import series
+from headwalk.select.per_input import each, matching
 from headwalk.stats import Statistic
 from headwalk.stats.bounds import Bounds
 from headwalk.stats.contribution import Contribution
@@ -56,12 +42,30 @@ from headwalk.stats.logits import MaxLogit
 from headwalk.stats.norms import Norms
 from headwalk.stats.received import Received
 from headwalk.stats.roles import HeadRoles
-from headwalk.stats.routes import route_asymmetry
 from headwalk.stats.sinks import Sinks
 from headwalk.stats.spans import AttentionTo
 from headwalk.stats.transport import Transport
 from headwalk.stats.walk import Walk
 from headwalk.stats.writes import HeadWrites
+from headwalk.studies.circuits.copying import copying_scores
+from headwalk.studies.circuits.edge_effects import edge_effects
+from headwalk.studies.circuits.patching import patch_heads
+from headwalk.studies.comparisons.compare import compare
+from headwalk.studies.comparisons.length_sweep import length_sweep
+from headwalk.studies.graphons.cut_norm import cut_norm
+from headwalk.studies.graphons.edit import GraphonAttention
+from headwalk.studies.graphons.fit import estimate_graphon
+from headwalk.studies.graphons.function import graphons
+from headwalk.studies.metrics import logit_diff
+from headwalk.studies.overlay import overlay
+from headwalk.studies.routing.asymmetry import route_asymmetry
+from headwalk.studies.routing.cross_head import CrossHeadRouting
+from headwalk.studies.set_metrics import set_metric
+from headwalk.studies.sinks.ablation import sink_ablation
+from headwalk.studies.sinks.massive import massive_activations
+from headwalk.studies.sinks.norm_sweep import norm_sweep
+from headwalk.studies.sinks.sink_sets import find_sinks
+from headwalk.studies.sinks.sink_table import sink_tokens
 
 __all__ = [
     "AblateHeads",

@@ -15,7 +15,7 @@ import numpy as np
 from torch import Tensor
 
 from headwalk.errors import ArgumentTypeError, InputError, keeping_notes
-from headwalk.record import Selection
+from headwalk.select.selection import Selection
 
 
 @contextmanager
@@ -70,7 +70,7 @@ def _in_words(hint: Any) -> str:
     if get_origin(hint) in (Union, UnionType):
         first, *rest = get_args(hint)
         # An edit's field also holds the edit's own parsed form, which no user passes.
-        public = [kind for kind in rest if not kind.__module__.startswith("headwalk.interventions.")]
+        public = [kind for kind in rest if not kind.__module__.startswith("headwalk.edits.")]
         *others, last = dict.fromkeys(map(_in_words, [first, *public]))
         return f"{', '.join(others)} or {last}" if others else last
     kind = get_origin(hint) or hint

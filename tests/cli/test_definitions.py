@@ -2,7 +2,7 @@
 
 import reference
 from models import tiny, token_lists
-from runs.test_old_checkpoints import AS_RELEASED, INPUTS, assert_finishes, place
+from run.test_old_checkpoints import AS_RELEASED, INPUTS, assert_finishes, place
 
 import headwalk as hw
 

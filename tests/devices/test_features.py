@@ -18,7 +18,7 @@ from devices import fake_device
 from edit_cases import CASES, random_routing
 from graph_models import Net, random_graphs
 from hetero_models import hetero_graph, network
-from hosts.pytorch.test_graph_models import Adapted, Graphormer
+from hosts.pyg.test_graph_models import Adapted, Graphormer
 from matplotlib.figure import Figure
 from models import bridge, packed, padded, tiny, tiny_tokenizer, token_lists, words
 from nnsight import NNsight

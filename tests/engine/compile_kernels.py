@@ -23,11 +23,11 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from headwalk.engine import reductions
-from headwalk.engine.cuda import launch
-from headwalk.engine.edges import EdgeMeans, EdgePlan, draws_per_row
-from headwalk.geometry.forms import TransportForms
-from headwalk.geometry.ov import OVWeights
+from headwalk.engine.edge_means import EdgeMeans, EdgePlan, draws_per_row
+from headwalk.engine.triton import launch
 from headwalk.record import Attention, EdgeSet, Visibility
+from headwalk.transport.forms import TransportForms
+from headwalk.transport.ov import OVWeights
 
 CASES = {
     f"{name}-{size}{'-edited' * edited}": dict(dtype=dtype, size=size, edited=edited)

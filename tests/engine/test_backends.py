@@ -11,7 +11,7 @@ from synthetic import assert_backend_matches, random_call, streamed
 import headwalk as hw
 from headwalk.engine import backends, comparing, reductions
 from headwalk.engine.cpu import build, kernel
-from headwalk.engine.edges import EdgeMeans
+from headwalk.engine.edge_means import EdgeMeans
 from headwalk.record import Attention
 
 FILL_BY_TILES = backends.fill_by_tiles

@@ -12,8 +12,8 @@ from synthetic import LargestTensor
 import headwalk as hw
 from headwalk.engine import reductions, tiles
 from headwalk.engine.dense import full_pattern
-from headwalk.hooks.masks import read_pairwise
 from headwalk.record import Attention
+from headwalk.tap.masks import read_pairwise
 
 
 @pytest.mark.parametrize("family", ["gemma2", "gpt_oss", "bert"])

@@ -16,14 +16,14 @@ from synthetic import assert_backend_matches, random_call, streamed
 
 import headwalk as hw
 from headwalk.engine import backends, comparing, reductions
-from headwalk.engine.edges import EdgeMeans, EdgePlan
-from headwalk.geometry.forms import transport_forms
-from headwalk.geometry.ov import OVWeights
+from headwalk.engine.edge_means import EdgeMeans, EdgePlan
 from headwalk.record import Attention, EdgeSet, Visibility
+from headwalk.transport.forms import transport_forms
+from headwalk.transport.ov import OVWeights
 
 pytest.importorskip("triton")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-CUDA = "headwalk.engine.cuda"
+CUDA = "headwalk.engine.triton"
 # The interpreter multiplies the NaN that padding holds before it masks it.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
 

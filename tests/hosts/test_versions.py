@@ -1,17 +1,17 @@
 """The host libraries' versions, and the private names of theirs that headwalk relies on."""
 
 import tomllib
-from pathlib import Path
 
 import pytest
 import torch
+from folders import ROOT
 from models import bridge, tiny, traced
 from packaging.requirements import Requirement
 
 import headwalk as hw
 from headwalk.hosts import versions
 
-PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 IDS = torch.tensor([[5, 6, 7]])
 
 

@@ -11,10 +11,11 @@ import pytest
 import reference
 import torch
 import transformers as tf
+from folders import TESTS
 from models import tiny, token_lists, traced
 
 import headwalk as hw
-from headwalk.hosts.huggingface import attention_function
+from headwalk.hosts.transformers import function_layers
 
 INPUTS = token_lists(12, 12)
 IDS = torch.tensor(INPUTS)
@@ -156,7 +157,7 @@ def test_a_tensor_parallel_model_is_refused(tmp_path):
     tiny("llama", vocab_size=62).save_pretrained(tmp_path)
     (script := tmp_path / "sharded.py").write_text(SHARDED)
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone", "--local-addr=127.0.0.1"]
-    folders = os.pathsep.join([str(Path(hw.__file__).parents[1]), str(Path(__file__).parents[1])])
+    folders = os.pathsep.join([str(Path(hw.__file__).parents[1]), str(TESTS)])
     done = subprocess.run(
         [sys.executable, *torchrun, script, tmp_path],
         env={**os.environ, "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": folders, "CUDA_VISIBLE_DEVICES": ""},
@@ -169,11 +170,11 @@ def test_a_tensor_parallel_model_is_refused(tmp_path):
 def test_the_trainers_count_of_items_does_not_make_every_row_be_checked(monkeypatch):
     model, checked = tiny("llama"), []
 
-    def differs_from_z(*arguments, real=attention_function.differs_from_z):
+    def differs_from_z(*arguments, real=function_layers.differs_from_z):
         checked.append(arguments[4])
         return real(*arguments)
 
-    monkeypatch.setattr(attention_function, "differs_from_z", differs_from_z)
+    monkeypatch.setattr(function_layers, "differs_from_z", differs_from_z)
     with hw.watch(model):
         for _ in range(2):
             model(IDS, labels=IDS, num_items_in_batch=torch.tensor(22))

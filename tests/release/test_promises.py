@@ -1,12 +1,12 @@
 """A program that follows a release's manual keeps working: the names that it shows stay. Defaults may change."""
 
 import json
-from pathlib import Path
 
 import pytest
+from folders import FIXTURES
 from release.surface import surface
 
-RELEASES = sorted((Path(__file__).parents[1] / "fixtures").glob("names-*.json"))
+RELEASES = sorted(FIXTURES.glob("names-*.json"))
 
 
 def signature_breaks(old, new):

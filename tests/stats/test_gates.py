@@ -18,7 +18,7 @@ from torch_geometric.data import Data
 from torch_geometric.nn import TransformerConv
 
 import headwalk as hw
-from headwalk.connection import Connection
+from headwalk.captures import Connection
 from headwalk.engine.cpu.build import compiler
 
 SAMPLED = {

@@ -6,8 +6,8 @@ from models import padded, tiny, token_lists
 from synthetic import LargestTensor
 
 import headwalk as hw
-from headwalk.geometry import forms, probes
-from headwalk.geometry.ov import OVWeights
+from headwalk.transport import forms, probes
+from headwalk.transport.ov import OVWeights
 
 
 def many(heads, groups):
@@ -53,7 +53,8 @@ def test_a_long_input_is_probed_at_a_bounded_number_of_edges(monkeypatch):
     model, counted = many(72, 8), []
     model.config.max_position_embeddings = 512
     monkeypatch.setattr(
-        "headwalk.engine.edges.probed", lambda *given: counted.append(len(given[2])) or probes.probed(*given)
+        "headwalk.engine.edge_means.probed",
+        lambda *given: counted.append(len(given[2])) or probes.probed(*given),
     )
     report = hw.profile(model, token_lists(400), stats=hw.Transport(), layers=0, progress=False)
     assert sum(counted) == 256 and report.protocol["rows"] == "sampled"

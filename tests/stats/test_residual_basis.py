@@ -2,12 +2,12 @@
 
 import copy
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
 import reference
 import torch
+from folders import FIXTURES
 from models import VOCAB, bridge, build, padded, tiny, token_lists, traced, words
 from torch import nn
 from torch.nn import functional as F
@@ -282,9 +282,7 @@ def test_decoding_and_a_saved_capture_keep_the_basis(tmp_path):
 
 
 def test_a_released_capture_has_only_the_stored_basis():
-    layer = next(
-        iter(hw.load_capture(Path(__file__).parents[1] / "fixtures" / "capture-v1.safetensors").values())
-    )
+    layer = next(iter(hw.load_capture(FIXTURES / "capture-v1.safetensors").values()))
     with pytest.raises(hw.HeadwalkError, match="did not record its norms; basis='stored'"):
         layer.energy()
     assert (layer.energy(basis="stored").sum(-1) > 0).all()

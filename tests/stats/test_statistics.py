@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from models import padded, tiny, token_lists
 
 import headwalk as hw
-from headwalk.geometry.tally import Tally
+from headwalk.transport.tally import Tally
 
 MODEL = tiny("llama")
 

@@ -16,19 +16,19 @@ from headwalk._version import __version__
 from headwalk.cli import options as opt
 from headwalk.cli.job import Job, with_job
 from headwalk.cli.outputs import claimed, require_distinct, unused_name
+from headwalk.data.batches import Batcher
+from headwalk.data.files.pairs import read_pairs
+from headwalk.data.running import inference, run_batch
 from headwalk.engine.backends import is_out_of_memory
 from headwalk.errors import HeadwalkError, HeadwalkWarning, InputError
-from headwalk.experiments.controls import parse_controls, parse_target
-from headwalk.experiments.patching import patched_sites
 from headwalk.hosts import find_host
-from headwalk.hosts.huggingface.loading import silence_transformers
-from headwalk.inputs.batches import Batcher
-from headwalk.inputs.files.pairs import read_pairs
-from headwalk.inputs.running import inference, run_batch
-from headwalk.runs.checkpoints import checkpoint_file
-from headwalk.runs.distributed import Group
+from headwalk.hosts.transformers.loading import silence_transformers
+from headwalk.results.views.explorer import require_short
+from headwalk.run.checkpoints import checkpoint_file
+from headwalk.run.processes import Group
 from headwalk.signals import ENDING_SIGNALS, Guarded
-from headwalk.views.explorer import require_short
+from headwalk.studies.circuits.patching import patched_sites
+from headwalk.studies.sinks.controls import parse_controls, parse_target
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 _PROFILE = opt.defaults(hw.profile)

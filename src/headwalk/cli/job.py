@@ -13,15 +13,15 @@ import typer
 
 from headwalk.cli import options as opt
 from headwalk.cli.outputs import claimed, require_distinct
+from headwalk.data.batches import Batcher
+from headwalk.data.files import read_inputs
+from headwalk.data.samples import SAMPLE_TEXTS
 from headwalk.errors import InputError, noting, warn
 from headwalk.hosts import find_host
-from headwalk.hosts.huggingface.loading import load_model
 from headwalk.hosts.processors import Processor
-from headwalk.inputs.batches import Batcher
-from headwalk.inputs.files import read_inputs
-from headwalk.inputs.samples import SAMPLE_TEXTS
-from headwalk.report import Result
-from headwalk.runs.distributed import Group
+from headwalk.hosts.transformers.loading import load_model
+from headwalk.results import Result
+from headwalk.run.processes import Group
 from headwalk.signals import shielded
 
 # In characters or tokens.

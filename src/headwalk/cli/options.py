@@ -9,10 +9,10 @@ from typing import Annotated, Any
 
 import typer
 
+from headwalk.api.watch import DEFAULT_STATISTICS, Defaults
 from headwalk.errors import InputError
-from headwalk.record import Selection
-from headwalk.record.selectors import matching
-from headwalk.runs.watching import DEFAULT_STATISTICS, Defaults
+from headwalk.select.per_input import matching
+from headwalk.select.selection import Selection
 from headwalk.stats import BY_COMMAND_NAME, Statistic
 from headwalk.stats.spans import AttentionTo
 

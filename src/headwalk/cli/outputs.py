@@ -7,10 +7,10 @@ from pathlib import Path
 
 from headwalk.errors import FileError
 from headwalk.files import require_writable
-from headwalk.report import Result
-from headwalk.report.table import INTERRUPTED
-from headwalk.runs.distributed import Group
-from headwalk.runs.locks import reserved
+from headwalk.results import Result
+from headwalk.results.table import INTERRUPTED
+from headwalk.run.locks import reserved
+from headwalk.run.processes import Group
 
 
 def require_distinct(*paths: Path | None) -> None:

@@ -8,9 +8,9 @@ from torch.nn.functional import dropout, scaled_dot_product_attention
 from headwalk.engine.dense import real_values
 from headwalk.engine.recompute import recomputed_z
 from headwalk.engine.sparse import edge_weights, gathered, sent_values
-from headwalk.geometry.ov import per_head
-from headwalk.geometry.precision import no_autocast
 from headwalk.record import Attention, AttentionCall, upload
+from headwalk.transport.ov import per_head
+from headwalk.transport.precision import no_autocast
 
 HeadResults = Float[Tensor, "batch query head d"]
 Values = Float[Tensor, "batch group key d"]

@@ -19,11 +19,11 @@ from headwalk.engine.matmul_modes import exact_products
 from headwalk.engine.reductions import Reduction, nearly_equal
 from headwalk.engine.support import C_KERNELS, TRITON_KERNELS, Support
 from headwalk.errors import InputError, UnsupportedModelError, warn
-from headwalk.geometry.messages import MAX_KEPT_GRAM_WIDTH, message_grams
-from headwalk.geometry.ov import OVWeights
-from headwalk.geometry.precision import at_least_fp32
 from headwalk.record import Attention, upload
 from headwalk.record.transforms import transforms
+from headwalk.transport.messages import MAX_KEPT_GRAM_WIDTH, message_grams
+from headwalk.transport.ov import OVWeights
+from headwalk.transport.precision import at_least_fp32
 
 # Whether a kernel agreed with PyTorch, for each way in which it has been used.
 _VERDICTS: dict[Hashable, bool] = {}

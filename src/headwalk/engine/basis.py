@@ -18,10 +18,10 @@ from headwalk.engine.edge_sample import DrawnEdges
 from headwalk.engine.energy import energy_grams, sublayer_output, unbiased_values
 from headwalk.engine.sweep import Sweep
 from headwalk.errors import NotApplicableError
-from headwalk.geometry.frames import Frame, centred
-from headwalk.geometry.ov import OVWeights, per_head
-from headwalk.geometry.precision import at_least_fp32
 from headwalk.record import AttentionCall
+from headwalk.transport.frames import Frame, centred
+from headwalk.transport.ov import OVWeights, per_head
+from headwalk.transport.precision import at_least_fp32
 
 T = TypeVar("T")
 BASES = ("residual", "stored")

@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor
 
-from headwalk.engine.edges import EdgeMeans
+from headwalk.engine.edge_means import EdgeMeans
 from headwalk.engine.reductions import (
     ColumnSums,
     MessageGain,

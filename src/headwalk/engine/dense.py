@@ -10,8 +10,8 @@ from torch.nn.functional import pad
 
 from headwalk.engine.sparse import pair_weights
 from headwalk.engine.tiles import Tile, mix_values, tile_slices, tiles
-from headwalk.geometry.precision import no_autocast
 from headwalk.record import Attention, AttentionCall
+from headwalk.transport.precision import no_autocast
 
 
 def assemble(

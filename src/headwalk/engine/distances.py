@@ -11,9 +11,9 @@ from headwalk.engine.scales import Scales
 from headwalk.engine.sparse import pair_weights
 from headwalk.engine.tiles import Tile, edge_tile, tile_slices, with_k_converted
 from headwalk.errors import InputError
-from headwalk.geometry.precision import float64_device, fp64, widest
-from headwalk.geometry.reversal_forms import bilinear
 from headwalk.record import Attention
+from headwalk.transport.precision import float64_device, fp64, widest
+from headwalk.transport.reversal_forms import bilinear
 
 
 def _aligned(first: Attention, second: Attention) -> Iterator[tuple[Tile, Tile]]:

@@ -16,10 +16,10 @@ from headwalk.engine.reductions import Reduction, zeros
 from headwalk.engine.sweep import Sweep
 from headwalk.engine.tiles import Tile
 from headwalk.errors import NotApplicableError
-from headwalk.geometry.precision import fp64
 from headwalk.record import Attention, upload
 from headwalk.record.hashing import mix, uniform
 from headwalk.record.rows import ChosenRows
+from headwalk.transport.precision import fp64
 
 # A tile's weights to draw its keys by: one set for all the heads, or one for each.
 Weigh = Callable[[Tile], Float[Tensor, "b set r c"]]

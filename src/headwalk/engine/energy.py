@@ -14,10 +14,10 @@ from headwalk.engine.scales import Scales, gated, newest_scales, real_gate
 from headwalk.engine.sweep import Sweep
 from headwalk.engine.tiles import Tile
 from headwalk.errors import NotApplicableError
-from headwalk.geometry.frames import centred
-from headwalk.geometry.ov import OVWeights, is_absent, per_head
-from headwalk.geometry.precision import at_least_fp32
 from headwalk.record import AttentionCall
+from headwalk.transport.frames import centred
+from headwalk.transport.ov import OVWeights, is_absent, per_head
+from headwalk.transport.precision import at_least_fp32
 
 PerToken = Float[Tensor, "batch query"]
 # The squared norm of each edge's messages, mixed by the given shares.

@@ -5,13 +5,13 @@ import torch
 from jaxtyping import Float, UInt64
 from torch import Tensor
 
+from headwalk.engine.edge_means import random_signs
 from headwalk.engine.edge_sample import DrawnEdges
-from headwalk.engine.edges import random_signs
 from headwalk.engine.scales import Scales
 from headwalk.engine.tiles import Tile
-from headwalk.geometry.ov import OVWeights, is_absent, per_head
-from headwalk.geometry.probes import edges_at_once, out_of_heads, probed
 from headwalk.record import AttentionCall
+from headwalk.transport.ov import OVWeights, is_absent, per_head
+from headwalk.transport.probes import edges_at_once, out_of_heads, probed
 
 # A wide transport averages over more signs, so it needs fewer probes. On GPT-2's weights, 4 leave a bias under 0.5%.
 _SIGNS, _FEWEST_PROBES, _MOST_PROBES = 4096, 4, 16

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from headwalk.engine.tiles import Tile
 from headwalk.errors import InputError, NotApplicableError
-from headwalk.geometry.graphons import symmetrised
-from headwalk.geometry.precision import no_autocast
-from headwalk.geometry.symmetric import Symmetric
 from headwalk.record import Attention, AttentionCall
+from headwalk.transport.graphons import symmetrised
+from headwalk.transport.precision import no_autocast
+from headwalk.transport.symmetric import Symmetric
 
 _BLOCK_SIDE = 256
 

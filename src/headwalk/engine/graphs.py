@@ -8,7 +8,7 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from headwalk.errors import NotApplicableError
-from headwalk.record.edges import EdgeList, Graph
+from headwalk.record.edge_lists import EdgeList, Graph
 
 # Encodings that are equal in exact arithmetic, such as random-walk returns, differ in their last digits.
 _LABEL_DIGITS = 5

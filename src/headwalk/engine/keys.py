@@ -9,8 +9,8 @@ from torch import Tensor
 from headwalk.engine.reductions import ColumnSums, zeros
 from headwalk.engine.sweep import Sweep
 from headwalk.engine.tiles import tiles
-from headwalk.geometry.precision import no_autocast
 from headwalk.record import Attention, AttentionCall, EdgeSet, Rewrite, upload
+from headwalk.transport.precision import no_autocast
 
 
 @torch.no_grad()

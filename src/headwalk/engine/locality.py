@@ -8,7 +8,7 @@ from headwalk.engine.graphs import hop_distances, neighbours, one_hop_further
 from headwalk.engine.reductions import zeros
 from headwalk.engine.tiles import EdgeTile, tiles
 from headwalk.record import Attention
-from headwalk.record.edges import EdgeList, Graph
+from headwalk.record.edge_lists import EdgeList, Graph
 
 # The largest radius that Bismuth tries.
 NEAR_RADIUS = 3

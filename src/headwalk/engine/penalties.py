@@ -19,9 +19,9 @@ from headwalk.engine.energy import (
 from headwalk.engine.recompute import by_tiles, recomputed
 from headwalk.engine.scales import Scales
 from headwalk.engine.tiles import Tile
-from headwalk.geometry.ov import OVWeights, is_absent, per_head
-from headwalk.geometry.precision import at_least_fp32
 from headwalk.record import Attention, AttentionCall
+from headwalk.transport.ov import OVWeights, is_absent, per_head
+from headwalk.transport.precision import at_least_fp32
 
 
 def row_entropy(attention: Attention) -> Float[Tensor, "batch head query"]:

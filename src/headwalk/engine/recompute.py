@@ -14,11 +14,11 @@ from headwalk.engine.dense import real_values
 from headwalk.engine.reductions import zeros
 from headwalk.engine.rewrites import changed_before_backward
 from headwalk.engine.tiles import Tile, mix_values, tile_slices, tiles, with_k_converted
-from headwalk.geometry.graphons import attend_by_blocks
-from headwalk.geometry.ov import per_head
-from headwalk.geometry.precision import no_autocast
 from headwalk.record import Attention
 from headwalk.record.transforms import transforms
+from headwalk.transport.graphons import attend_by_blocks
+from headwalk.transport.ov import per_head
+from headwalk.transport.precision import no_autocast
 
 # Block scores replace all of these, and with nothing else z needs no tiles.
 _BY_BLOCKS = {"block_scores", "q", "k", "scale", "softcap", "bias", "given_scores"}

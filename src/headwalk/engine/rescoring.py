@@ -9,8 +9,8 @@ from torch import Tensor
 from headwalk.engine.sparse import is_scored
 from headwalk.engine.tiles import Tile, tiles, whole_tile
 from headwalk.errors import NotApplicableError
-from headwalk.geometry.precision import no_autocast
 from headwalk.record import Attention
+from headwalk.transport.precision import no_autocast
 
 # In units of the rounding of the host's scores.
 _SLACK = 8

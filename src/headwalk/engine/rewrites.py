@@ -10,8 +10,8 @@ from torch import Tensor
 from headwalk.engine.sparse import edge_weights, is_scored
 from headwalk.engine.tiles import Tile
 from headwalk.errors import InputError
-from headwalk.geometry.precision import no_autocast
 from headwalk.record import Attention, EditTile, Rewrite
+from headwalk.transport.precision import no_autocast
 
 
 def rewritten_edges(attention: Attention, rewrite: Rewrite, at_scores: bool) -> Attention:

@@ -11,9 +11,9 @@ from headwalk.engine.dense import attend, real_values
 from headwalk.engine.recompute import by_tiles
 from headwalk.engine.sparse import edge_weights, gathered, sent_values
 from headwalk.engine.tiles import EdgeTile, Tile, tiles
-from headwalk.geometry.ov import per_head
 from headwalk.record import Attention, AttentionCall
 from headwalk.record.routes import EdgeRoutes, Routes
+from headwalk.transport.ov import per_head
 
 
 def _cost(attention: Attention) -> int:

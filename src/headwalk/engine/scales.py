@@ -7,9 +7,9 @@ from torch import Tensor
 
 from headwalk.engine.tiles import Tile
 from headwalk.errors import NotApplicableError
-from headwalk.geometry.ov import per_head
-from headwalk.geometry.precision import at_least_fp32
 from headwalk.record import AttentionCall
+from headwalk.transport.ov import per_head
+from headwalk.transport.precision import at_least_fp32
 
 
 def real_gate(call: AttentionCall) -> Float[Tensor, "batch query head gate_size"] | None:

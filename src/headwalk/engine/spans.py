@@ -8,8 +8,8 @@ from torch import Tensor
 
 from headwalk.engine.reductions import Reduction, zeros
 from headwalk.engine.tiles import EdgeTile, Tile, mix_values, top_columns
-from headwalk.geometry.messages import head_squares
 from headwalk.record import Attention, upload
+from headwalk.transport.messages import head_squares
 
 _KEY_BITS = 32
 

@@ -7,7 +7,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from headwalk.record import Attention, EdgeSet
-from headwalk.record.edges import EdgeList
+from headwalk.record.edge_lists import EdgeList
 
 
 class Weights(NamedTuple):

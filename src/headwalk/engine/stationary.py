@@ -12,8 +12,8 @@ from torch import Tensor
 from headwalk.engine.dense import attend_back
 from headwalk.engine.sparse import pair_weights
 from headwalk.engine.tiles import Tile, tile_slices
-from headwalk.geometry.precision import float64_device, fp64, widest
 from headwalk.record import Attention
+from headwalk.transport.precision import float64_device, fp64, widest
 
 # Up to this many tokens, one input's head-averaged walk is solved directly; beyond it, by GMRES over tiles.
 MAX_DIRECT_TOKENS = 2048

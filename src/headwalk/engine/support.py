@@ -7,7 +7,7 @@ from importlib import import_module
 import torch
 
 from headwalk.engine.edge_bits import fits_in_bits
-from headwalk.engine.edges import EdgeMeans
+from headwalk.engine.edge_means import EdgeMeans
 from headwalk.engine.reductions import (
     ColumnSums,
     MessageGain,
@@ -70,4 +70,6 @@ _SCALED_SUMS: dict[type[Reduction], set[str]] = {
     EdgeMeans: _SUMS[EdgeMeans] | {"scalar gate", "value scale"},
 }
 C_KERNELS = Support("c", "headwalk.engine.cpu.kernel", _RECORD | _VISIBILITY, _SCALED_SUMS, fits_in_bits)
-TRITON_KERNELS = Support("triton", "headwalk.engine.cuda.launch", _RECORD | _VISIBILITY, _SUMS, _fits_triton)
+TRITON_KERNELS = Support(
+    "triton", "headwalk.engine.triton.launch", _RECORD | _VISIBILITY, _SUMS, _fits_triton
+)

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from headwalk.engine.sparse import Weights, edited_logs, is_scored, pair_weights, still_kept, weights_at
-from headwalk.geometry.precision import at_least_fp32
 from headwalk.record import Attention, EdgeSet, Rewrite, upload
+from headwalk.transport.precision import at_least_fp32
 
 # Entries in a tile: about a CPU's share of cache, and enough to keep an accelerator busy.
 CPU_TILE_ELEMENTS = 2**20

@@ -9,16 +9,16 @@ from typing import Any
 from torch import nn
 
 from headwalk.errors import UnsupportedModelError
-from headwalk.hooks.introspection import is_a, named_parts
 from headwalk.hosts.base import Folding, Host, Sizes
-from headwalk.hosts.huggingface.attention_function import calls_attention_function
-from headwalk.hosts.huggingface.holders import PipelineHost, SentenceHost, is_pipeline, is_sentence_model
-from headwalk.hosts.huggingface.host import TransformersHost
-from headwalk.hosts.huggingface.nnsight import NNsightHost, dispatched_module
 from headwalk.hosts.lens.bridge import BridgeHost
 from headwalk.hosts.lens.hooked_transformer import HookedHost
-from headwalk.hosts.pytorch.host import TorchHost, torch_sublayers
 from headwalk.hosts.refusals import require_plain
+from headwalk.hosts.torch.host import TorchHost, torch_sublayers
+from headwalk.hosts.transformers.function_layers import calls_attention_function
+from headwalk.hosts.transformers.host import TransformersHost
+from headwalk.hosts.transformers.nnsight import NNsightHost, dispatched_module
+from headwalk.hosts.transformers.pipelines import PipelineHost, SentenceHost, is_pipeline, is_sentence_model
+from headwalk.tap.introspection import is_a, named_parts
 
 __all__ = ["Folding", "Host", "Sizes", "find_host"]
 

@@ -15,13 +15,13 @@ from torch import Tensor, nn
 from headwalk._typing import Indices
 from headwalk.errors import InputError, NotApplicableError
 from headwalk.files import base_name
-from headwalk.hooks import Client, Editor, Hooks, Sublayer, Tap, shared
-from headwalk.hooks.attaching import opened
-from headwalk.hooks.flags import read_together
-from headwalk.hooks.padding import PadTokens
-from headwalk.hooks.repeats import SEEN_TO_REPEAT
-from headwalk.hooks.tap import NEEDS
 from headwalk.record import whole_numbers
+from headwalk.tap import Client, Editor, Hooks, Sublayer, Tap, shared
+from headwalk.tap.attaching import opened
+from headwalk.tap.flags import read_together
+from headwalk.tap.padding import PadTokens
+from headwalk.tap.repeats import SEEN_TO_REPEAT
+from headwalk.tap.tap import NEEDS
 
 _SAMPLED_ENTRIES = 13
 

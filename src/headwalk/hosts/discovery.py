@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from headwalk.hooks import AllLayers, Sublayer
+from headwalk.tap import AllLayers, Sublayer
 
 Path = list[tuple[str, nn.Module]]
 

@@ -7,12 +7,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from headwalk.geometry.frames import Norm
-from headwalk.geometry.precision import at_least_fp32
-from headwalk.hooks.checks import tolerance
-from headwalk.hooks.introspection import named_parts
 from headwalk.hosts.base import Host
 from headwalk.hosts.projections import unwrapped
+from headwalk.tap.checks import tolerance
+from headwalk.tap.introspection import named_parts
+from headwalk.transport.frames import Norm
+from headwalk.transport.precision import at_least_fp32
 
 
 def _first(module: nn.Module, *names: str) -> Any:

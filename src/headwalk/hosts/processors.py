@@ -11,12 +11,12 @@ import numpy as np
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from headwalk.hooks.introspection import is_a, parameter_names
 from headwalk.hosts.base import Host
-from headwalk.hosts.huggingface.holders import is_pipeline, is_sentence_model
-from headwalk.hosts.huggingface.host import is_pretrained_model
-from headwalk.hosts.huggingface.loading import load_processor
+from headwalk.hosts.transformers.host import is_pretrained_model
+from headwalk.hosts.transformers.loading import load_processor
+from headwalk.hosts.transformers.pipelines import is_pipeline, is_sentence_model
 from headwalk.record.fingerprints import digest
+from headwalk.tap.introspection import is_a, parameter_names
 
 # By the names of a transformers model's arguments.
 _ARGUMENTS = {"text": "^input_ids$", "image": "^pixel_values|_patches$", "audio": "input_(features|values)$"}

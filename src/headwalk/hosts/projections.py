@@ -9,8 +9,8 @@ from jaxtyping import Shaped
 from torch import Tensor, nn
 
 from headwalk.errors import NotApplicableError
-from headwalk.geometry.ov import OVWeights
 from headwalk.hosts.weights import affine_weights
+from headwalk.transport.ov import OVWeights
 
 # Where v sits in a projection's output: at its end (separate, GPT-2, Phi-3), or at the end of each KV group's share
 # (NeoX). Otherwise the output is so many shards, and in each, so many pieces of v's size follow v's own (CodeGen).

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from headwalk.hooks.introspection import is_a, parameter_names
 from headwalk.hosts.projections import linears
+from headwalk.tap.introspection import is_a, parameter_names
 
 FUSED = "scaled_dot_product_attention"
 PRODUCTS = {"matmul", "__matmul__", "bmm", "baddbmm", "einsum"}

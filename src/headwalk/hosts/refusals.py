@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 from torch import nn
 
 from headwalk.errors import UnsupportedModelError
-from headwalk.hooks import shadow, shared
-from headwalk.hooks.introspection import is_a
+from headwalk.tap import shadow, shared
+from headwalk.tap.introspection import is_a
 
 _STARTS_WORKER = "init_continuous_batching"
 

@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from torch.nn.functional import silu, softplus
 
 from headwalk.errors import NotApplicableError
-from headwalk.geometry.precision import at_least_fp32
-from headwalk.hooks.checks import tolerance
 from headwalk.hosts.norms import epsilon_of, is_norm
 from headwalk.hosts.projections import Layout, columns_of, layouts, unwrapped
+from headwalk.tap.checks import tolerance
+from headwalk.transport.precision import at_least_fp32
 
 T = TypeVar("T")
 ByHead = Float[Tensor, "batch pos head d_head"]

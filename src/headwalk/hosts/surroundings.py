@@ -17,18 +17,18 @@ import torch
 from torch import Tensor, nn
 
 from headwalk.errors import NotApplicableError
-from headwalk.geometry.frames import Frame, Norm
-from headwalk.geometry.precision import at_least_fp32
-from headwalk.hooks import CallBuilder, Forward, Sublayer, Wiring, hidden_state, shared
-from headwalk.hooks.builder import surroundings_key
-from headwalk.hooks.checks import tolerance
-from headwalk.hooks.flags import read_together
-from headwalk.hooks.introspection import named_parts, users_hooks_on
 from headwalk.hosts.frame_fitting import Evidence, FrameForm, NormForm, Passage, Place, fit_frame, may_be_norm
 from headwalk.hosts.norms import is_norm
 from headwalk.hosts.projections import linears, unwrapped
 from headwalk.hosts.weights import fetched
 from headwalk.record import upload
+from headwalk.tap import CallBuilder, Forward, Sublayer, Wiring, hidden_state, shared
+from headwalk.tap.builder import surroundings_key
+from headwalk.tap.checks import tolerance
+from headwalk.tap.flags import read_together
+from headwalk.tap.introspection import named_parts, users_hooks_on
+from headwalk.transport.frames import Frame, Norm
+from headwalk.transport.precision import at_least_fp32
 
 _TRIAL_TOKENS = 16
 # Of the norms outside a block, only those that ran next to it can be its own.

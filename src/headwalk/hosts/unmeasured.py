@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from headwalk.hooks import Sublayer
-from headwalk.hooks.introspection import is_a, named_parts
-from headwalk.hosts.huggingface.attention_function import calls_attention_function
 from headwalk.hosts.projections import unwrapped
 from headwalk.hosts.recognising import attends, calls_of, sums_over_edges
+from headwalk.hosts.transformers.function_layers import calls_attention_function
+from headwalk.tap import Sublayer
+from headwalk.tap.introspection import is_a, named_parts
 
 _PASS_IT = "pass that part itself to measure it"
 NO_SOFTMAX = "it has no softmax attention that headwalk can see"

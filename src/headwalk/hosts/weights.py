@@ -7,9 +7,9 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from headwalk.errors import NotApplicableError
-from headwalk.geometry.ov import no_bias
-from headwalk.geometry.precision import at_least_fp32, no_autocast
-from headwalk.hooks.introspection import named_parts
+from headwalk.tap.introspection import named_parts
+from headwalk.transport.ov import no_bias
+from headwalk.transport.precision import at_least_fp32, no_autocast
 
 Affine = tuple[Float[Tensor, "d_in d_out"], Float[Tensor, "d_out"]]
 

@@ -4,7 +4,6 @@ from headwalk.record.attention import Attention, EdgeSet, EditTile, Rewrite
 from headwalk.record.call import AttentionCall
 from headwalk.record.numbers import whole_numbers
 from headwalk.record.packing import Packing
-from headwalk.record.selection import Selection
 from headwalk.record.tokens import GivenLayout, Tokens
 from headwalk.record.uploads import upload
 from headwalk.record.visibility import Visibility
@@ -17,7 +16,6 @@ __all__ = [
     "GivenLayout",
     "Packing",
     "Rewrite",
-    "Selection",
     "Tokens",
     "Visibility",
     "upload",

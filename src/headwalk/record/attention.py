@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn.functional import pad
 
-from headwalk.record.edges import EdgeList
+from headwalk.record.edge_lists import EdgeList
 from headwalk.record.uploads import upload
 from headwalk.record.visibility import Visibility
 

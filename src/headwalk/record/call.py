@@ -8,11 +8,11 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from headwalk.errors import NotApplicableError
-from headwalk.geometry.frames import Frame
-from headwalk.geometry.ov import Factors, OVWeights
 from headwalk.record.attention import Attention
 from headwalk.record.routes import EdgeRoutes, Routes
 from headwalk.record.tokens import Tokens
+from headwalk.transport.frames import Frame
+from headwalk.transport.ov import Factors, OVWeights
 
 
 @runtime_checkable

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headwalk.geometry.frames import Frame, Norm
-from headwalk.geometry.ov import OVWeights
 from headwalk.record.attention import Attention, EdgeSet
 from headwalk.record.call import AttentionCall
-from headwalk.record.edges import EdgeList
+from headwalk.record.edge_lists import EdgeList
 from headwalk.record.routes import EdgeRoutes, Routes
 from headwalk.record.tokens import Tokens
 from headwalk.record.visibility import Visibility
+from headwalk.transport.frames import Frame, Norm
+from headwalk.transport.ov import OVWeights
 
 # What each part keeps. The rest serves only a running call.
 _KEPT: dict[type, tuple[str, ...]] = {

@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from headwalk.errors import UnsupportedModelError
-from headwalk.record.edges import Graph
+from headwalk.record.edge_lists import Graph
 from headwalk.record.hashing import mix
-from headwalk.record.images import Images, Patches
 from headwalk.record.packing import Packing
-from headwalk.record.roster import Roster
+from headwalk.record.patches import Images, Patches
+from headwalk.record.run_inputs import Roster
 
 
 def all_real(batch: int, slots: int) -> Bool[Tensor, "batch slot"]:

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from headwalk._typing import Positions, checked
-from headwalk.connection import Connection
+from headwalk.captures import Connection
 from headwalk.engine.sweep import Sweep
 from headwalk.errors import InputError, UnsupportedModelError
-from headwalk.geometry.precision import fp64
-from headwalk.record import AttentionCall, Selection
+from headwalk.record import AttentionCall
+from headwalk.select.selection import Selection
 from headwalk.stats.measurement import Fact, Measurement
 from headwalk.stats.sums import Sums
+from headwalk.transport.precision import fp64
 
 _ROWS = "\0rows"
 

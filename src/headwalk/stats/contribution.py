@@ -11,10 +11,10 @@ from headwalk.engine.gated import drawn_squares, write_norms
 from headwalk.engine.reductions import RowSums
 from headwalk.engine.tiles import Tile
 from headwalk.errors import NotApplicableError
-from headwalk.geometry.tally import SAMPLING_VARIANCE
 from headwalk.stats.base import Key, Keys, StreamedStatistic
 from headwalk.stats.measurement import Measurement
 from headwalk.stats.sums import Sums
+from headwalk.transport.tally import SAMPLING_VARIANCE
 
 
 class Contribution(StreamedStatistic):

@@ -13,11 +13,11 @@ from headwalk.engine.basis import BASES
 from headwalk.engine.energy import PendingEnergy, energy_weights, real_keys
 from headwalk.engine.gated import drawn_squares
 from headwalk.engine.reductions import MessageGain, Spread
-from headwalk.geometry.tally import SAMPLING_VARIANCE
-from headwalk.record.selection import Selection
+from headwalk.select.selection import Selection
 from headwalk.stats.base import Key, Keys, OverEdges
 from headwalk.stats.measurement import Measurement
 from headwalk.stats.sums import Sums
+from headwalk.transport.tally import SAMPLING_VARIANCE
 
 
 class Energy(OverEdges):

@@ -12,11 +12,11 @@ from headwalk.engine.gated import drawn_values, write_norms
 from headwalk.engine.reductions import RowSums
 from headwalk.engine.scales import newest_scales
 from headwalk.engine.tiles import Tile
-from headwalk.geometry.messages import head_grams, head_squares
-from headwalk.geometry.ov import OVWeights, is_absent, per_head
-from headwalk.geometry.precision import at_least_fp32, fp64
 from headwalk.record import AttentionCall
 from headwalk.stats.measurement import Measurement
+from headwalk.transport.messages import head_grams, head_squares
+from headwalk.transport.ov import OVWeights, is_absent, per_head
+from headwalk.transport.precision import at_least_fp32, fp64
 
 PerHead = Float[Tensor, "batch head query"]
 

@@ -13,11 +13,11 @@ from headwalk.engine.reversal import Reversal
 from headwalk.engine.stationary import stationary_measures
 from headwalk.engine.tiles import Tile
 from headwalk.errors import InputError, UnsupportedModelError
-from headwalk.geometry.reversal_forms import bilinear, own_products, round_trip_form, round_trip_traces
 from headwalk.record import AttentionCall
 from headwalk.stats.base import Key, Keys, StreamedStatistic
 from headwalk.stats.measurement import Fact, Measurement
 from headwalk.stats.sums import Sums
+from headwalk.transport.reversal_forms import bilinear, own_products, round_trip_form, round_trip_traces
 
 _TERMS = ("norm", "crossed", "imbalance", "two_way", "transpose", "inverse")
 _CAUSAL = "its walk is causal, so it has no reverse edges and no positive stationary measure"

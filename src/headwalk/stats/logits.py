@@ -8,11 +8,11 @@ from torch import Tensor
 
 from headwalk.engine.scores import highest_scores
 from headwalk.errors import NotApplicableError
-from headwalk.geometry.precision import fp64
 from headwalk.record import AttentionCall
 from headwalk.stats.base import Key, Keys, StreamedStatistic
 from headwalk.stats.measurement import Measurement
 from headwalk.stats.sums import HIGHEST, Sums
+from headwalk.transport.precision import fp64
 
 _NO_SCORE = torch.finfo(torch.float32).min
 

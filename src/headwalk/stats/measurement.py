@@ -16,12 +16,12 @@ from headwalk.engine.keys import only_keys
 from headwalk.engine.scales import Scales, newest_scales, real_gate
 from headwalk.engine.sweep import Sweep
 from headwalk.errors import UnsupportedModelError
-from headwalk.geometry.precision import fp64
-from headwalk.record import AttentionCall, Selection, Tokens, upload
+from headwalk.record import AttentionCall, Tokens, upload
 from headwalk.record.hashing import mix
-from headwalk.record.selection import misjudged_rows, sought
+from headwalk.select.selection import Selection, misjudged_rows, sought
 from headwalk.stats.sampling import sampled_weights
 from headwalk.stats.weighting import Weighting
+from headwalk.transport.precision import fp64
 
 T = TypeVar("T")
 _CPU = torch.device("cpu")

@@ -9,11 +9,11 @@ from torch.nn.functional import pad
 
 from headwalk.engine.energy import real_queries, sublayer_output
 from headwalk.errors import NotApplicableError
-from headwalk.geometry.precision import fp64
 from headwalk.record import AttentionCall
 from headwalk.stats.base import Key, Keys, StreamedStatistic
 from headwalk.stats.measurement import Fact, Measurement
 from headwalk.stats.sums import Sums
+from headwalk.transport.precision import fp64
 
 _NO_COSINE = "A layer has no update_cosine where its output is unknown or has another width than its input."
 

@@ -15,9 +15,9 @@ from jaxtyping import Bool, Float, Int, UInt64
 from scipy.linalg import hadamard
 from torch import Tensor
 
-from headwalk.geometry.tally import SAMPLING_VARIANCE
 from headwalk.record.hashing import uniform
 from headwalk.stats.sums import Sums, padded_to
+from headwalk.transport.tally import SAMPLING_VARIANCE
 
 REPLICATES = 8
 # Sums under a name with this ending are how far each replicate's differ from the estimate's.

@@ -11,12 +11,13 @@ from headwalk._typing import Positions, checked
 from headwalk.engine.scales import real_gate
 from headwalk.engine.spans import Span, SpanReads, TopKeys
 from headwalk.errors import InputError, NotApplicableError
-from headwalk.geometry.messages import head_grams
-from headwalk.geometry.precision import fp64
-from headwalk.record import AttentionCall, Selection
+from headwalk.record import AttentionCall
+from headwalk.select.selection import Selection
 from headwalk.stats.base import Key, Keys, StreamedStatistic
 from headwalk.stats.measurement import Fact, Measurement, values_of
 from headwalk.stats.sums import JOINED, Sums
+from headwalk.transport.messages import head_grams
+from headwalk.transport.precision import fp64
 
 _NO_WRITE = "no write"
 

@@ -10,16 +10,16 @@ from torch import Tensor
 
 from headwalk._typing import Positions, checked, one_of
 from headwalk.engine.basis import BASES, Basis
-from headwalk.engine.edges import BuiltMeans, EdgeMeans, EdgePlan, ProbedMeans, draws_per_row
+from headwalk.engine.edge_means import BuiltMeans, EdgeMeans, EdgePlan, ProbedMeans, draws_per_row
 from headwalk.engine.gated import drawn_transports
 from headwalk.engine.tiles import Tile
 from headwalk.errors import InputError
-from headwalk.geometry.forms import MAX_FORM_HEADS, transport_forms
-from headwalk.geometry.tally import SAMPLING_VARIANCE
 from headwalk.record import AttentionCall, upload
 from headwalk.stats.base import Key, Keys, OverEdges
 from headwalk.stats.measurement import SAMPLED_EDGES, Measurement
 from headwalk.stats.sums import Sums
+from headwalk.transport.forms import MAX_FORM_HEADS, transport_forms
+from headwalk.transport.tally import SAMPLING_VARIANCE
 
 # The edges drawn from an input on a layer that has no forms.
 _PROBED_EDGES = 256

@@ -8,9 +8,9 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from headwalk.geometry.precision import float64_device
 from headwalk.record import upload
 from headwalk.record.rows import ChosenRows
+from headwalk.transport.precision import float64_device
 
 _TABLES: dict[str, Callable[[Tensor], Tensor]] = {
     "mask": lambda weights: weights[:, 0] > 0,

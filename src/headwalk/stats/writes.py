@@ -11,14 +11,14 @@ from headwalk._typing import Positions, checked, one_of
 from headwalk.engine.basis import BASES
 from headwalk.engine.energy import real_queries
 from headwalk.engine.routing import head_results
-from headwalk.geometry.messages import head_grams, head_squares
-from headwalk.geometry.ov import is_absent, per_head
-from headwalk.geometry.precision import at_least_fp32
-from headwalk.geometry.tally import SAMPLING_VARIANCE
 from headwalk.stats.base import NO_FIRST_NODE, Key, Keys, StreamedStatistic
 from headwalk.stats.head_reads import exact_reads, sampled_reads
 from headwalk.stats.measurement import Fact, Measurement
 from headwalk.stats.sums import Sums
+from headwalk.transport.messages import head_grams, head_squares
+from headwalk.transport.ov import is_absent, per_head
+from headwalk.transport.precision import at_least_fp32
+from headwalk.transport.tally import SAMPLING_VARIANCE
 
 _NO_FIRST = Fact("note", NO_FIRST_NODE)
 _NO_STATES = Fact(

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from headwalk.engine.cpu.build import library
 from headwalk.engine.edge_bits import edge_bits
-from headwalk.engine.edges import EdgeMeans
+from headwalk.engine.edge_means import EdgeMeans
 from headwalk.engine.reductions import (
     ColumnSums,
     MessageGain,
@@ -20,9 +20,9 @@ from headwalk.engine.reductions import (
     Spread,
     WalkProducts,
 )
-from headwalk.geometry.messages import output_gram_blocks
-from headwalk.geometry.ov import OVWeights
 from headwalk.record import Attention
+from headwalk.transport.messages import output_gram_blocks
+from headwalk.transport.ov import OVWeights
 
 
 class _Structure(ctypes.Structure):

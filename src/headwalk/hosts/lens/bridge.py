@@ -8,10 +8,7 @@ from typing import Any
 from torch import nn
 
 from headwalk.errors import NotApplicableError, UnsupportedModelError
-from headwalk.geometry.ov import is_absent
-from headwalk.hooks import ForwardInputs, Sublayer
 from headwalk.hosts.base import Embeddings, Folding
-from headwalk.hosts.huggingface.host import TransformersHost
 from headwalk.hosts.lens.bridge_sublayers import (
     Bridged,
     BridgedFunctionSublayer,
@@ -22,8 +19,11 @@ from headwalk.hosts.lens.bridge_sublayers import (
 from headwalk.hosts.lens.common import folding_of, follow_generate
 from headwalk.hosts.lens.points import part_of
 from headwalk.hosts.projections import unwrapped
+from headwalk.hosts.transformers.host import TransformersHost
 from headwalk.hosts.versions import require_version
 from headwalk.hosts.weights import affine_weights
+from headwalk.tap import ForwardInputs, Sublayer
+from headwalk.transport.ov import is_absent
 
 
 class BridgeHost(TransformersHost):

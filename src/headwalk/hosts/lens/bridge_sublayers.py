@@ -8,17 +8,17 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from headwalk.errors import UnsupportedModelError
-from headwalk.hooks import Arguments, CallBuilder, Sublayer, Wiring, hidden_state, with_hidden_state
-from headwalk.hooks.builder import Values
-from headwalk.hooks.masks import is_pairwise
-from headwalk.hosts.huggingface.attention_function import FunctionSublayer
-from headwalk.hosts.huggingface.by_hand import SoftmaxSublayer
-from headwalk.hosts.huggingface.sublayer import find_cache
+from headwalk.hosts.lens.pattern_layers import LensBuilder, Pairwise, PatternSublayer
 from headwalk.hosts.lens.points import keeping, part_of
-from headwalk.hosts.lens.sublayer import LensBuilder, Pairwise, PatternSublayer
 from headwalk.hosts.projections import Layout, Projections, unwrapped
+from headwalk.hosts.transformers.function_layers import FunctionSublayer
+from headwalk.hosts.transformers.linear_layers import find_cache
+from headwalk.hosts.transformers.softmax_layers import SoftmaxSublayer
 from headwalk.hosts.weights import affine_weights
 from headwalk.record import Attention
+from headwalk.tap import Arguments, CallBuilder, Sublayer, Wiring, hidden_state, with_hidden_state
+from headwalk.tap.builder import Values
+from headwalk.tap.masks import is_pairwise
 
 
 def _split_heads(tensor: Tensor, size: int) -> Tensor:

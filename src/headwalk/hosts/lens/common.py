@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from headwalk.errors import UnsupportedModelError
-from headwalk.hooks.generation import Generation, follow, token_ids
 from headwalk.hosts.base import Folding
+from headwalk.tap.generate_call import Generation, follow, token_ids
 
 
 def _generation(model: Any, options: dict) -> Generation:

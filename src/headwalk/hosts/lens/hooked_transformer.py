@@ -10,18 +10,18 @@ import torch
 from torch import Tensor, nn
 
 from headwalk.errors import NotApplicableError, UnsupportedModelError
-from headwalk.geometry.ov import OVWeights
-from headwalk.hooks import Arguments, ForwardInputs, Hooks, Sublayer, Tap, Wiring, shadow
-from headwalk.hooks.builder import Values
-from headwalk.hooks.generation import GENERATION, token_ids
-from headwalk.hooks.padding import PadTokens
-from headwalk.hooks.threads import PerThread
 from headwalk.hosts.base import Embeddings, Folding, Host, Sizes
 from headwalk.hosts.discovery import number_sublayers
 from headwalk.hosts.lens.common import folding_of, follow_generate
+from headwalk.hosts.lens.pattern_layers import LensBuilder, Pairwise, PatternSublayer
 from headwalk.hosts.lens.points import hook_points, keeping
-from headwalk.hosts.lens.sublayer import LensBuilder, Pairwise, PatternSublayer
 from headwalk.record import Attention
+from headwalk.tap import Arguments, ForwardInputs, Hooks, Sublayer, Tap, Wiring, shadow
+from headwalk.tap.builder import Values
+from headwalk.tap.generate_call import GENERATION, token_ids
+from headwalk.tap.padding import PadTokens
+from headwalk.tap.threads import PerThread
+from headwalk.transport.ov import OVWeights
 
 _INPUTS = ("query_input", "key_input", "value_input")
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from headwalk.hooks import Wiring
+from headwalk.tap import Wiring
 
 # For each path, what adds its hooks to the module that stands there.
 Points = Mapping[str, Callable[[nn.Module], None]]

@@ -17,9 +17,9 @@ from torch import Tensor, nn
 
 from headwalk.engine.rescoring import rescored
 from headwalk.errors import UnsupportedModelError
-from headwalk.geometry.ov import per_head
-from headwalk.hooks import CallBuilder, shadow
 from headwalk.hosts.lens.points import part_of
+from headwalk.tap import CallBuilder, shadow
+from headwalk.transport.ov import per_head
 
 
 def _by_head(tensor: Tensor, like: Tensor) -> Tensor:

@@ -1,0 +1,187 @@
+"""`capture`: keep what is needed to look at a few calls in detail."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import pairwise
+from typing import Any, SupportsIndex
+from weakref import WeakKeyDictionary
+
+import torch
+import xarray as xr
+from jaxtyping import Float
+from torch import Tensor
+
+from headwalk._typing import Indices, Positions, checked
+from headwalk.api.attachment import Attachment, never_ran
+from headwalk.captures import Connection
+from headwalk.captures.layers import Layers
+from headwalk.captures.origin import Origin
+from headwalk.captures.pictures import PlacedPicture, placed_pictures
+from headwalk.captures.recorder import Recorder
+from headwalk.errors import InputError
+from headwalk.files import PathLike
+from headwalk.hosts import Host, find_host
+from headwalk.hosts.image_layout import placeholder_ids
+from headwalk.hosts.norms import outer_norms
+from headwalk.record import AttentionCall
+from headwalk.results.views.explorer import Explorer
+from headwalk.studies.circuits.results import EdgeEffects
+from headwalk.tap import Forward, Hooks, Sublayer
+
+
+class _CallRecorder(Recorder):
+    """Keeps each finished call as `Layers`, with the edits that it ran under and the images that it was given."""
+
+    def __init__(self, host: Host, sublayers: list[Sublayer], grad: bool) -> None:
+        self.calls: list[Layers] = []
+        self._module, self._count, self._has_towers = (
+            host.module,
+            host.sublayers[-1].layer + 1,
+            sublayers[0].is_tower,
+        )
+        self._is_unbroken = all(later.previous == sublayer.layer for sublayer, later in pairwise(sublayers))
+        self._given: dict[str, Any] = {}
+        self._edits: WeakKeyDictionary[Forward, tuple[str, ...]] = WeakKeyDictionary()
+        super().__init__(sublayers, grad, Origin.of(host))
+
+    def saw_arguments(self, args: tuple, kwargs: dict) -> None:
+        """A hook for a model of text and images, whose language model never sees the pixels."""
+        if self.is_in_scope:
+            self._given = {
+                name: kwargs[name] for name in ("pixel_values", "image_grid_thw") if name in kwargs
+            }
+
+    def observe(
+        self, forward: Forward, sublayer: Sublayer, call: AttentionCall, edits: tuple[str, ...]
+    ) -> None:
+        super().observe(forward, sublayer, call, edits)
+        self._edits[forward] = edits
+
+    def _pictures(self, forward: Forward, connections: dict[int, Connection]) -> tuple[PlacedPicture, ...]:
+        tokens = connections[min(connections)]._call.tokens
+        given = self._given if tokens.patches is None else {"pixel_values": forward.inputs.content}
+        return placed_pictures(self._module, given, tokens, tuple(connections))
+
+    def keep(self, forward: Forward, connections: dict[int, Connection], final: Tensor | None) -> None:
+        calls = self.calls
+        edits, pictures = self._edits.pop(forward), self._pictures(forward, connections)
+        count = max(self._count, max(connections) + 1)
+        # An encoder's call and its decoder's first one make one call of the model. Towers run in any order.
+        if calls and (
+            max(calls[-1]) < min(connections) or (self._has_towers and min(calls[-1]) > max(connections))
+        ):
+            earlier = calls.pop()
+            connections, pictures = (
+                dict(sorted({**earlier, **connections}.items())),
+                earlier._pictures + pictures,
+            )
+        calls.append(Layers(connections, count, self._is_unbroken, final, edits, pictures))
+
+
+class Run(Attachment):
+    """What `capture` returns: `run[layer]` after one forward call, `run.calls[i][layer]` after several."""
+
+    def __init__(self, host: Host, layers: Indices | None, grad: bool = False) -> None:
+        self._recorder = _CallRecorder(host, host.select(layers), grad)
+        self._calls = self._recorder.calls
+        super().__init__(host, self._recorder)
+
+    @contextmanager
+    def _attached(self) -> Iterator[None]:
+        with super()._attached(), Hooks() as hooks:
+            for norm in outer_norms(self._host):
+                hooks.after(norm, self._recorder.saw_norm)
+            if placeholder_ids(self._host.module, ("image",)):
+                hooks.before(self._host.module, self._recorder.saw_arguments)
+            yield
+
+    @property
+    def calls(self) -> list[Layers]:
+        self._recorder.catch_up()
+        if not self._calls:
+            raise never_ran(self._recorder.unfinished_layers, self._host, self._recorder)
+        return list(self._calls)
+
+    @property
+    def layers(self) -> list[int]:
+        return [sublayer.layer for sublayer in self._recorder.sublayers.values()]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self.layers)
+
+    def _only_call(self, use: str) -> Layers:
+        if len(self.calls) > 1:
+            raise InputError(f"The model ran {len(self.calls)} times in the block. Use run.calls[i]{use}.")
+        return self.calls[0]
+
+    @checked
+    def __getitem__(self, layer: SupportsIndex | slice | list) -> Any:
+        return self._only_call(f"[{layer}]")[layer]
+
+    def select(
+        self, *, layers: Indices | slice | None = None, batch: Indices | slice | None = None
+    ) -> Layers:
+        """`Layers.select` for the block's one forward call. `run[2:5]` selects layers too."""
+        return self._only_call(".select()").select(layers=layers, batch=batch)
+
+    def to(self, device: torch.device | str) -> Layers:
+        """`Layers.to` for the block's one forward call."""
+        return self._only_call(".to()").to(device)
+
+    def save(self, path: PathLike) -> None:
+        """`Layers.save` for the block's one forward call."""
+        self._only_call(".save()").save(path)
+
+    def unembed(
+        self,
+        vector: Tensor,
+        *,
+        position: SupportsIndex | None = None,
+        batch: SupportsIndex | None = None,
+        layer: SupportsIndex | str | None = None,
+        top: int | None = None,
+    ) -> Any:
+        """`Layers.unembed` for the block's one forward call."""
+        return self._only_call(".unembed()").unembed(
+            vector, position=position, batch=batch, layer=layer, top=top
+        )
+
+    def logit_attribution(
+        self, right: Any, wrong: Any = None, *, position: Positions = -1, by_key: bool = False
+    ) -> xr.DataArray:
+        """`Layers.logit_attribution` for the block's one forward call."""
+        return self._only_call(".logit_attribution()").logit_attribution(
+            right, wrong, position=position, by_key=by_key
+        )
+
+    def rollout(self, *, on: str = "attention", residual: float = 0.5) -> Float[Tensor, "batch query key"]:
+        """`Layers.rollout` for the block's one forward call."""
+        return self._only_call(".rollout()").rollout(on=on, residual=residual)
+
+    def explore(
+        self,
+        *,
+        batch: SupportsIndex = 0,
+        tokens: Iterable[str] | None = None,
+        effects: EdgeEffects | None = None,
+        writes: bool | None = None,
+    ) -> Explorer:
+        """`Layers.explore` for the block's one forward call."""
+        return self._only_call(".explore()").explore(
+            batch=batch, tokens=tokens, title=self._host.name, effects=effects, writes=writes
+        )
+
+    def __repr__(self) -> str:
+        return f"Run(layers={self.layers}, calls={len(self._calls)})"
+
+
+@checked
+def capture(model: Any, *, layers: Indices | None = None, grad: bool = False) -> Run:
+    """Keep q, k, v, z and x for each forward call inside the `with` block, as `Connection` objects.
+
+    Args:
+        model: As for `watch`.
+        layers: The model's own layer numbers. `None` is all.
+        grad: Keep the model's own tensors, not copies, so that `entropy()` and `energy()` carry gradients.
+    """
+    return Run(find_host(model), layers, grad)

@@ -1,0 +1,456 @@
+"""One attention layer on one batch, as a walk over tokens with a transport on each edge."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, wraps
+from typing import Any, SupportsIndex, TypeVar, cast
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from headwalk._typing import Indices, checked, one_of
+from headwalk.captures.exports import to_networkx, token_labels
+from headwalk.captures.factored import Factored
+from headwalk.captures.files import Saved, qk_or_reason, with_qk, write_capture
+from headwalk.captures.operators import Operator
+from headwalk.captures.origin import Origin
+from headwalk.captures.retaining import RetainablePattern, without_retaining
+from headwalk.captures.write_origin import written_at
+from headwalk.captures.writes import row_parts, row_results
+from headwalk.engine.basis import BASES
+from headwalk.engine.dense import assemble, pattern_pieces, written_out
+from headwalk.engine.energy import (
+    contributions,
+    newest_values,
+    real_queries,
+    rebuilt_output,
+    square_weights,
+    squares_by_grams,
+    squares_by_values,
+    value_grams,
+)
+from headwalk.engine.penalties import energy_terms, row_entropy
+from headwalk.engine.rewrites import edited_samples, require_repeatable
+from headwalk.engine.routing import head_results, route_of
+from headwalk.engine.scales import gated, newest_scales
+from headwalk.engine.sparse import edge_weights, pair_weights
+from headwalk.engine.sweep import Sweep
+from headwalk.engine.tiles import Tile, edge_tile
+from headwalk.errors import ArgumentTypeError, InputError, NotApplicableError
+from headwalk.files import PathLike
+from headwalk.record import AttentionCall, whole_numbers
+from headwalk.record.flat import moved, of_inputs
+from headwalk.transport.precision import no_autocast
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _computed(method: F) -> F:
+    """Run outside autocast, and say which layer a refusal is about."""
+
+    @wraps(method)
+    def wrapper(self: "Connection", *args: Any, **kwargs: Any) -> Any:
+        require_repeatable(self._call.attention, self._samples)
+        try:
+            with no_autocast(self._call.attention.device):
+                return method(self, *args, **kwargs)
+        except NotApplicableError as reason:
+            if str(reason).startswith("Connection."):
+                raise
+            raise NotApplicableError(
+                f"Connection.{method.__name__} does not apply to layer {self.layer}: {reason}."
+            ) from None
+
+    return cast(F, wrapper)
+
+
+@dataclass(frozen=True, eq=False)
+class PatternTile:
+    """Some whole rows of a layer's attention, from `Connection.tiles`.
+
+    Attributes:
+        batch, rows, keys: Slices. `pattern` equals `connection.pattern()[batch, :, rows, keys]`.
+        pattern: `[batch, head, row, key]`. These rows are zero at all other keys.
+        query_positions: `[batch, row]`. Each row's position among its input's real tokens; -1 for padding.
+        key_positions: `[batch, key]`. The same for the keys.
+    """
+
+    batch: slice
+    rows: slice
+    keys: slice
+    pattern: Float[Tensor, "b head r c"]
+    query_positions: Int[Tensor, "b r"]
+    key_positions: Int[Tensor, "b c"]
+
+
+class Connection:
+    """Holds q, k, v and x, and builds anything larger only when asked.
+
+    Indices are the batch's own, padding included; padding rows and columns are zero. In a cached
+    decoding step the queries are the new tokens, and the keys are those that the cache holds.
+    """
+
+    def __init__(
+        self,
+        call: AttentionCall,
+        layer: int,
+        module: str,
+        rows: Tensor | None = None,
+        tokenizer: Callable[[], Any] = lambda: None,
+        *,
+        _origin: Origin | None = None,
+    ) -> None:
+        self._call, self._origin = call, _origin
+        self._tokenizer = tokenizer if _origin is None else lambda: _origin.tokenizer
+        self.layer = layer
+        self.module = module
+        self._rows = call.tokens.counted if rows is None else rows
+        self._rows_were_read = False
+        self._pattern = RetainablePattern()
+        self._samples = edited_samples(call.attention)
+
+    def __repr__(self) -> str:
+        batch, heads, queries, keys = self._call.attention.shape
+        return f"Connection(layer={self.layer}, batch={batch}, heads={heads}, queries={queries}, keys={keys})"
+
+    @cached_property
+    def _content(self) -> bytes:
+        """Tells this call from one on other inputs, or under other edits."""
+        call = self._call
+        ends = call.v[:, 0, -1] if call.z is None else real_queries(call, call.z.flatten(2)).sum(1)
+        return ends.detach().float().cpu().numpy().tobytes()
+
+    @property
+    def n_heads(self) -> int:
+        return self._call.attention.shape[1]
+
+    @property
+    def query_mask(self) -> Bool[Tensor, "batch query"]:
+        """The rows to average over: real tokens, narrowed by a statistic's `queries=`."""
+        self._rows_were_read = True
+        return self._rows.to(self._call.attention.device)
+
+    @property
+    def key_mask(self) -> Bool[Tensor, "batch key"]:
+        return self._call.attention.visibility.real_on(self._call.attention.device)[1]
+
+    @property
+    def key_positions(self) -> Int[Tensor, "batch key"]:
+        """Each key's position among its input's real tokens; -1 for padding."""
+        return self._call.key_positions.to(self._call.attention.device)
+
+    @property
+    def token_ids(self) -> Int[Tensor, "batch query"] | None:
+        tokens = self._call.tokens
+        return None if tokens.ids is None else tokens.ids[:, tokens.past :].to(self._call.attention.device)
+
+    @property
+    @_computed
+    def q(self) -> Float[Tensor, "batch head query d_key"]:
+        """Queries as the softmax saw them, after any norm and rotation."""
+        return _known(self._call.attention.q, "the host's scores are not a plain product of q and k")
+
+    @property
+    @_computed
+    def k(self) -> Float[Tensor, "batch group key d_key"]:
+        return _known(self._call.attention.k, "the host's scores are not a plain product of q and k")
+
+    @property
+    def v(self) -> Float[Tensor, "batch group key d_head"]:
+        return self._call.v
+
+    @property
+    @_computed
+    def x(self) -> Float[Tensor, "batch pos d_in"]:
+        """What W_V reads: the state after the pre-norm."""
+        return _known(self._call.x, self._call.no_transport or "its value projection was not found")
+
+    @property
+    @_computed
+    def residual(self) -> Float[Tensor, "batch query d_model"]:
+        """The stream that enters this layer's block, after any edit to it."""
+        residual = self._call.residual
+        fits = residual is not None and residual.shape[:2] == self._rows.shape
+        return _known(residual if fits else None, "the residual stream entering its block could not be read")
+
+    @property
+    @_computed
+    def ov(self) -> Factored:
+        """M_h = W_V W_O, factored, `[head, d_model, d_model]`.
+
+        It holds a norm's gain, but not the number by which a norm or a gate scales each token.
+        """
+        return Factored(*self._call.fixed_weights().ov())
+
+    @property
+    @_computed
+    def qk(self) -> Factored:
+        """W_Q W_K^T, factored, without biases or the scale. Only for a layer with no rotation or QK norm."""
+        if self._call.read_qk is None:
+            raise NotApplicableError("its query and key weights were not read")
+        return Factored(*self._call.read_qk())
+
+    @_computed
+    def pattern(self) -> Float[Tensor, "batch head query key"]:
+        """Attention before dropout. Under `grad=True`, `retain_grad()` on it gives the loss's gradient there."""
+        return self._pattern.of(self._call)
+
+    def tiles(self) -> Iterator[PatternTile]:
+        """The pattern in pieces of bounded size. Every real row is in exactly one."""
+        attention = self._call.attention
+        require_repeatable(attention, self._samples)
+        queries, keys = self._call.query_positions.to(attention.device), self.key_positions
+        for batch, rows, columns, pattern in pattern_pieces(attention):
+            yield PatternTile(batch, rows, columns, pattern, queries[batch, rows], keys[batch, columns])
+
+    @_computed
+    def edges(self) -> tuple[Int[Tensor, "3 edge"], Float[Tensor, "edge head"]]:
+        """For a sparse layer, in its own order: each edge's input, query and key, and its attention."""
+        if (edges := self._call.attention.edges) is None:
+            raise NotApplicableError("it is dense, so use pattern()")
+        ends = torch.stack([edges.inputs, edges.receivers, edges.senders])
+        return ends, edge_weights(self._call.attention).pattern
+
+    @_computed
+    def walk(self) -> Float[Tensor, "batch query key"]:
+        """The mean of the heads' patterns."""
+        return without_retaining(assemble(self._call.attention, lambda tile: tile.walk), "walk()")
+
+    def _edge(self, query: SupportsIndex, key: SupportsIndex, batch: SupportsIndex) -> tuple[Tile, int]:
+        inputs, _, queries, keys = self._call.attention.shape
+        b, i, j = _index(batch, inputs, "batch"), _index(query, queries, "query"), _index(key, keys, "key")
+        attention, column = self._call.attention, 0
+        if attention.edges is None:
+            tile = Tile(attention, slice(b, b + 1), slice(i, i + 1))
+            column = j - tile.keys.start
+        else:
+            tile = edge_tile(
+                attention, pair_weights(attention), *torch.tensor([[b], [i], [j]], device=attention.device)
+            )
+        if not (0 <= column < tile.is_edge.shape[2] and tile.is_edge[0, 0, column]):
+            raise InputError(
+                f"There is no edge from query {i} to key {j} in row {b} of layer {self.layer}: it is masked, "
+                "removed or padding, so it has no transport."
+            )
+        return tile, column
+
+    @checked
+    @_computed
+    def mixing_weights(
+        self, query: SupportsIndex, key: SupportsIndex, *, batch: SupportsIndex = 0
+    ) -> Float[Tensor, "head"]:
+        """Each head's share of one edge's attention. Right even where that attention underflows."""
+        tile, column = self._edge(query, key, batch)
+        return tile.head_logs[0, :, 0, column].softmax(0)
+
+    @checked
+    @_computed
+    def transport(self, query: SupportsIndex, key: SupportsIndex, *, batch: SupportsIndex = 0) -> Factored:
+        """O for one edge: the heads' OV maps, mixed by their shares of its attention.
+
+        It includes the key's value scale and the query's gate. It leaves out the value bias, which on a sink's edge
+        is no small term.
+        """
+        call, routes = self._call, self._call.routes
+        left, right = call.transport_weights(with_routes=True, with_scales=True).ov()
+        shares, keys = self.mixing_weights(query, key, batch=batch), call.v.shape[2]
+        b, i, j = (index.__index__() for index in (batch, query, key))
+        if call.value_scale is not None:
+            left = left * newest_scales(call, keys - j % keys)[b, 0, :, None, None]
+        if routes is not None:
+            left = left + routes.strength * torch.einsum(
+                "rs,sdk->rdk", self.route(query, key, batch=batch), left
+            )
+        left = left * shares.to(left)[:, None, None]
+        left = left if call.gate is None else left * call.gate[b, i, :, None].to(left)
+        return Factored(left.transpose(0, 1).flatten(1), right.flatten(0, 1))
+
+    @checked
+    @_computed
+    def route(
+        self, query: SupportsIndex, key: SupportsIndex, *, batch: SupportsIndex = 0
+    ) -> Float[Tensor, "receiver source"]:
+        """Omega for one edge, under `CrossHeadRouting`."""
+        if self._call.routes is None:
+            raise NotApplicableError("no CrossHeadRouting acted on it")
+        tile, column = self._edge(query, key, batch)
+        return route_of(tile, column, self._call.routes)
+
+    @_computed
+    def head_outputs(self) -> Float[Tensor, "batch query head d_out"]:
+        """What each head writes, value bias included. Their sum plus b_O is `output()`."""
+        W_O = self._call.transport_weights(with_routes=True, with_scales=True).W_O
+        z = gated(self._call, head_results(self._call))
+        return without_retaining(torch.einsum("bqhk,hkd->bqhd", z, W_O.to(z.dtype)), "head_outputs()")
+
+    @_computed
+    def output(self) -> Float[Tensor, "batch query d_out"]:
+        """The sublayer's output, H sum_j A_ij x_j O_ij plus its biases."""
+        return without_retaining(rebuilt_output(self._call), "output()")
+
+    @checked
+    @_computed
+    def write(
+        self,
+        query: SupportsIndex,
+        key: SupportsIndex | None = None,
+        *,
+        head: SupportsIndex | None = None,
+        batch: SupportsIndex = 0,
+    ) -> Float[Tensor, "d_out"]:
+        """The vector that an edge, a head or the layer adds at `query`, value bias included.
+
+        With no `key` it is summed over the keys, and with no `head` over the heads. b_O is in none of these.
+        """
+        call, (inputs, heads, queries, keys) = self._call, self._call.attention.shape
+        b, i = _index(batch, inputs, "batch"), _index(query, queries, "query")
+        if not (real := call.attention.visibility.query_real[b])[i]:
+            slots = real.nonzero()[:, 0].tolist()
+            raise InputError(
+                f"Query {i} of row {b} is padding. That row's tokens are {slots[0]} to {slots[-1]}."
+            )
+        z, W_O = row_results(call, b, i)
+        z = z if key is None else row_parts(call, b, i)[:, _index(key, keys, "key")]
+        written = (z[:, None] @ W_O)[:, 0]
+        vector = written.sum(0) if head is None else written[_index(head, heads, "head")]
+        return written_at(vector, call.tokens, b, i)
+
+    @checked
+    @_computed
+    def energy(self, *, basis: str = "residual") -> Float[Tensor, "batch query"]:
+        """Each token's part of the connection energy; an input's parts sum to its `connection_energy`.
+
+        `basis` is as for `Transport`.
+        """
+        one_of(basis, "basis", *BASES)
+        terms = energy_terms(self._call, basis)
+        total = 2 * terms.square.sum(-1, keepdim=True)
+        return terms.energy / total.clamp(min=torch.finfo(total.dtype).tiny)
+
+    @_computed
+    def entropy(self) -> Float[Tensor, "batch head query"]:
+        """Each row's entropy, in nats."""
+        return row_entropy(self._call.attention)
+
+    @_computed
+    def contributions(self) -> Float[Tensor, "batch query key"]:
+        """The norm of the vector that each edge adds to its query, value bias included."""
+        with torch.no_grad():
+            call, keys = self._call, self._call.v.shape[2]
+            if call.has_vector_gate:
+                squares = squares_by_values(call, newest_values(call, keys))
+            else:
+                squares = squares_by_grams(call, value_grams(call, Sweep(call.attention), keys))
+            return assemble(call.attention, lambda tile: contributions(tile, squares))
+
+    @property
+    @_computed
+    def propagator(self) -> Operator:
+        """T, with (T f)_i = sum_j A_ij f_j O_ij. Apart from its biases, the sublayer's output is H T x.
+
+        Like the attention, gates and value scales stay as they were for x.
+        """
+        square_weights(self._call, with_scales=True)
+        if self._call.tokens.past:
+            raise NotApplicableError("a decoding step holds only the operator's last rows")
+        return Operator(self._call, self._samples, 0.0, 1.0, 0.0)
+
+    @property
+    def generator(self) -> Operator:
+        """L = I - T."""
+        return replace(self.propagator, identity=1.0, forward=-1.0)
+
+    def _plain_call(self) -> AttentionCall:
+        require_repeatable(self._call.attention, self._samples)
+        return written_out(self._call)
+
+    @checked
+    def select(self, *, batch: Indices | slice) -> "Connection":
+        """These rows of the batch, in this order. A row may be repeated."""
+        call = of_inputs(self._plain_call(), batch_rows(batch, self._call.tokens.size))
+        return Connection(call, self.layer, self.module, _origin=self._origin)
+
+    @checked
+    def to(self, device: torch.device | str) -> "Connection":
+        """The same on another device."""
+        call, qk = moved(self._plain_call(), torch.device(device)), qk_or_reason(self._call)
+        call = with_qk(call, qk if isinstance(qk, str) else tuple(part.to(device) for part in qk))
+        return Connection(call, self.layer, self.module, _origin=self._origin)
+
+    @checked
+    def save(self, path: PathLike) -> None:
+        """Write versioned safetensors, for `hw.load_capture`."""
+        write_capture(path, Saved({self.layer: (self.module, self._plain_call())}, self._origin, None))
+
+    def _one_input(self, batch: SupportsIndex, tokens: Iterable[str] | None) -> tuple[int, list[str]]:
+        """A row of the batch, and a label for each of its real tokens."""
+        call = self._call
+        call.require_one_token_set()
+        if call.tokens.past:
+            raise NotApplicableError("a decoding step holds only the last rows; capture the finished text")
+        row = _index(batch, len(call.tokens.real), "batch")
+        return row, token_labels(call.tokens, row, tokens, self._tokenizer)
+
+    @checked
+    @_computed
+    def to_networkx(
+        self,
+        *,
+        batch: SupportsIndex = 0,
+        head: SupportsIndex | None = None,
+        threshold: float = 0.0,
+        top_k: int | None = None,
+        tokens: Iterable[str] | None = None,
+    ) -> Any:
+        """One input's walk, or one head's pattern, as a `DiGraph` whose edges run from key to query.
+
+        Nodes are positions among the real tokens. An edge is kept if its `weight` is at least `threshold` and
+        among its query's `top_k`. A causal layer's graph is acyclic apart from self-loops.
+        """
+        row, labels = self._one_input(batch, tokens)
+        chosen = None if head is None else _index(head, self.n_heads, "head")
+        return to_networkx(self._call, row, labels, chosen, threshold, top_k)
+
+    @checked
+    @_computed
+    def to_circuitsvis(
+        self, *, batch: SupportsIndex = 0, tokens: Iterable[str] | None = None
+    ) -> dict[str, Any]:
+        """`tokens` and `attention`, without padding, for `circuitsvis.attention.attention_patterns(**...)`."""
+        row, labels = self._one_input(batch, tokens)
+        real = self._call.tokens.real[row]
+        pattern = assemble(self._call.attention, lambda tile: tile.pattern, self.n_heads, row=row)
+        return {"tokens": labels, "attention": pattern[0].detach().cpu()[:, real][:, :, real].numpy()}
+
+
+def _known(tensor: Tensor | None, reason: str) -> Tensor:
+    if tensor is None:
+        raise NotApplicableError(reason)
+    return tensor
+
+
+def batch_rows(batch: Any, size: int) -> list[int]:
+    if isinstance(batch, slice):
+        rows = list(range(size))[batch]
+    else:
+        given = batch.tolist() if hasattr(batch, "tolist") else batch
+        given = list(given) if isinstance(given, Iterable) else [given]
+        is_mask = len(given) == size and all(isinstance(row, bool) for row in given)
+        rows = (
+            [row for row in range(size) if given[row]]
+            if is_mask
+            else [whole_numbers(row, "batch")[0] for row in given]
+        )
+    if not rows:
+        raise InputError(f"batch chooses none of the call's {size} rows.")
+    return [_index(row, size, "batch") for row in rows]
+
+
+def _index(value: SupportsIndex, size: int, name: str) -> int:
+    if not hasattr(value, "__index__"):
+        raise ArgumentTypeError(f"{name} takes one whole number, not {value!r}.")
+    index = value.__index__()
+    if not -size <= index < size:
+        raise InputError(f"{name} {index} is out of range for a call with {size} of them.")
+    return index % size

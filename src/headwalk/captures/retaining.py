@@ -1,0 +1,72 @@
+"""`retain_grad()` on tensors that a `Connection` rebuilds. The model's loss does not pass through those."""
+
+import weakref
+from functools import partial
+from typing import NoReturn
+
+from jaxtyping import Float
+from torch import Tensor
+
+from headwalk.engine.dense import full_pattern, real_values
+from headwalk.errors import NotApplicableError
+from headwalk.record import AttentionCall
+from headwalk.record.gradients import on_gradient
+from headwalk.tap.checks import differs_from_z, rounding
+from headwalk.transport.ov import per_head
+from headwalk.transport.precision import no_autocast
+
+_WAY_OUT = "Call retain_grad() on q, k, v or x, which are the model's own, or use hw.edge_effects."
+
+
+def _refuse(what: str) -> NoReturn:
+    raise NotApplicableError(f"{what}, so the loss's gradient cannot be had there. {_WAY_OUT}")
+
+
+def without_retaining(tensor: Tensor, name: str) -> Tensor:
+    if tensor.requires_grad:
+        vars(tensor)["retain_grad"] = partial(
+            _refuse, f"{name} is rebuilt beside the model's own computation"
+        )
+    return tensor
+
+
+class RetainablePattern:
+    """Builds one call's pattern. Once that retains its gradient, it is kept, and gets what the model's own has."""
+
+    def __init__(self) -> None:
+        self._kept: Tensor | None = None
+
+    def of(self, call: AttentionCall) -> Float[Tensor, "batch head query key"]:
+        if self._kept is not None:
+            return self._kept
+        pattern = full_pattern(call.attention)
+        if pattern.requires_grad:
+            vars(pattern)["retain_grad"] = partial(self._retain, weakref.ref(pattern), call)
+        return pattern
+
+    def _retain(self, shown: weakref.ref, call: AttentionCall) -> None:
+        # In `pattern().retain_grad()`, nothing holds the pattern by now.
+        pattern = self.of(call) if (alive := shown()) is None else alive
+        _pass_gradient_to(weakref.ref(pattern), call)
+        vars(pattern).pop("retain_grad", None)
+        pattern.retain_grad()
+        self._kept = pattern
+
+
+def _pass_gradient_to(kept: weakref.ref, call: AttentionCall) -> None:
+    z, attention = call.z, call.attention
+    if z is None or not z.requires_grad or "_is_relaid" in vars(z) or call.gate is not None:
+        _refuse(
+            "pattern() is rebuilt, and dropout, packing, a gate or a sparse layout hides the model's own z"
+        )
+    if differs_from_z(attention, call.v, z, rounding(call.v), "all").any():
+        _refuse("pattern() is rebuilt, and an edit has made z something other than pattern @ v")
+    values = per_head(real_values(attention, call.v.detach()), attention.shape[1], 1).to(attention.dtype)
+
+    def pass_on(shown: Tensor, gradient: Tensor) -> None:
+        at_z = attention.visibility.without_padding(gradient, "query_real")
+        with no_autocast(values.device):
+            own = at_z.transpose(1, 2).to(values) @ values.mT
+        shown.grad = own if shown.grad is None else shown.grad + own
+
+    on_gradient(z, kept, pass_on)

@@ -1,0 +1,72 @@
+"""What a head or an edge adds to a token, from a captured record."""
+
+from typing import NamedTuple
+
+from jaxtyping import Float, Int
+from torch import Tensor
+from torch.linalg import vector_norm
+
+from headwalk.engine.dense import real_values, row_pattern
+from headwalk.engine.routing import head_results
+from headwalk.errors import NotApplicableError
+from headwalk.record import AttentionCall
+from headwalk.tap.checks import tolerance
+from headwalk.transport.ov import per_head
+from headwalk.transport.precision import at_least_fp32
+
+# A sum of rounded terms, each of which went through a rounded softmax.
+_SLACK = 8
+TOP_TOKENS = 5
+
+
+class KeyWrites(NamedTuple):
+    """For one input, the tokens that each head raises most when it reads each key.
+
+    The edge from query i to key j in head h adds `A[h, i, j] * scales[h, i] * logits[h, j]` to their logits.
+    """
+
+    ids: Int[Tensor, "head key top"]
+    logits: Float[Tensor, "head key top"]
+    scales: Float[Tensor, "head query"]
+    # If so, these are the effects before the cap.
+    is_soft_capped: bool
+
+
+def row_results(
+    call: AttentionCall, row: int, query: int
+) -> tuple[Float[Tensor, "head d_head"], Float[Tensor, "head d_head d_out"]]:
+    """One token's z, and W_O times its gate. They need no OV map, so they stay right after a patch or an edit of z."""
+
+    def with_gate(W_O: Tensor) -> Tensor:
+        return W_O if call.gate is None else W_O * call.gate[row, query, :, :, None].to(W_O)
+
+    if call.z is None or call.output is None or call.weights is None:
+        W_O = call.transport_weights(with_routes=True, with_scales=True).W_O
+        return head_results(call)[row, query], with_gate(W_O.to(call.attention.dtype))
+    z, W_O, b_O, output = map(
+        at_least_fp32, (call.z[row, query], call.weights.W_O, call.weights.b_O, call.output[row, query])
+    )
+    W_O = with_gate(W_O.to(z))
+    if call.no_transport is not None:
+        written = z[:, None] @ W_O
+        size = vector_norm(written, dim=-1).sum() + vector_norm(b_O)
+        if vector_norm(written.sum((0, 1)) + b_O - output) > tolerance(call.z, call.output) * size:
+            raise NotApplicableError(
+                "its output is not z W_O + b_O: a gate, a norm or a hook acts between them"
+            )
+    return z, W_O
+
+
+def row_parts(call: AttentionCall, row: int, query: int) -> Float[Tensor, "head key d_head"]:
+    """Each key's part of one token's z."""
+    attention = call.attention
+    v = per_head(real_values(attention, call.v)[row].to(attention.dtype), attention.shape[1])
+    parts = row_pattern(attention, row, query)[..., None] * v
+    if call.no_transport is not None or call.routes is not None:
+        error = vector_norm(parts.sum(1) - row_results(call, row, query)[0], dim=-1)
+        if (error > _SLACK * tolerance(call.v) * vector_norm(parts, dim=-1).sum(1)).any():
+            raise NotApplicableError(
+                "this token's z is not a sum over its edges: an edit or a hook replaced it, or routes it. Leave out "
+                "the keys to get each head's whole write"
+            )
+    return parts

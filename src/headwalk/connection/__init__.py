@@ -1,5 +1,0 @@
-"""`Connection`, which shows users one layer's record, and the objects that its methods return."""
-
-from headwalk.connection.connection import Connection
-
-__all__ = ["Connection"]

@@ -1,0 +1,50 @@
+"""Runs batches through a host."""
+
+from collections.abc import Callable, Iterable, Iterator, Sized
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+
+from headwalk.data.batches import Batch, Batcher
+from headwalk.hosts import Host, find_host
+from headwalk.hosts.refusals import require_no_stored_edits
+from headwalk.hosts.transformers.loading import load_model
+from headwalk.signals import Guarded
+from headwalk.tap.attaching import evaluating
+from headwalk.tap.current_batch import EXPECTED, Expected
+
+
+def open_host(model: Any, needs_head: bool = False, every_tower: bool = False) -> Host:
+    host = find_host(load_model(model, needs_head=needs_head) if isinstance(model, str | Path) else model)
+    if not every_tower:
+        host.keep_one_tower()
+    return host
+
+
+def run_batch(host: Host, batch: Batch, forward: Callable[[Any, Any], Any] | None) -> Any:
+    if forward is None:
+        require_no_stored_edits(host.model)
+    payload = batch.on(host.device)
+    with EXPECTED.set_to(Expected(payload, batch.layout, batch.numbers, batch.roster)):
+        return host.run(payload) if forward is None else forward(host.model, payload)
+
+
+def inference(host: Host) -> Guarded:
+    @contextmanager
+    def modes() -> Iterator[None]:
+        with torch.no_grad(), evaluating(host.module):
+            yield
+
+    return Guarded(modes)
+
+
+def with_progress(batcher: Batcher, show: bool, label: str = "headwalk") -> Iterator[Batch]:
+    batches: Iterable[Batch] = batcher.batches()
+    total = sum(batch.size for batch in batches) if isinstance(batches, Sized) else None
+    with tqdm(total=total, desc=label, unit="input", disable=not show) as bar:
+        for batch in batches:
+            yield batch
+            bar.update(batch.size)

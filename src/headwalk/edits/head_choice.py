@@ -1,0 +1,78 @@
+"""Which heads an edit or an experiment acts on."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from headwalk.edits.plan import head_mask
+from headwalk.errors import InputError, UnsupportedModelError
+from headwalk.hosts import Host
+from headwalk.record import whole_numbers
+from headwalk.tap import Sublayer
+
+_NAME = re.compile(r"(\d+)\.(\d+)|L(\d+)\.?H(\d+)", re.IGNORECASE)
+_FORMS = "head numbers, (layer, head) pairs, names such as '5.1', or a dict from each layer to its heads"
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _items(value: Any) -> list[Any]:
+    value = _plain(value)
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        return [value]
+    return [_plain(item) for item in value]
+
+
+def _pair(item: Any) -> tuple[int, int]:
+    if isinstance(item, str) and (name := _NAME.fullmatch(item.strip())):
+        item = [int(number) for number in name.groups() if number is not None]
+    if isinstance(item, list | tuple) and len(item) == 2:
+        layer, head = map(_plain, item)
+        if type(layer) is int and type(head) is int:
+            return layer, head
+    raise InputError(f"heads takes {_FORMS}, all in one form. It cannot read {item!r}.")
+
+
+@dataclass(frozen=True, repr=False)
+class Heads:
+    """Head numbers for every layer, or (layer, head) pairs. With neither, it is no head."""
+
+    numbers: tuple[int, ...] = ()
+    pairs: tuple[tuple[int, int], ...] = ()
+
+    @classmethod
+    def parse(cls, value: Any) -> "Heads":
+        if isinstance(value, cls):
+            return value
+        if isinstance(value, Mapping):
+            value = [(layer, head) for layer, heads in value.items() for head in _items(heads)]
+        items = _items(value)
+        if not items or not all(type(item) is int for item in items):
+            return cls(pairs=tuple(dict.fromkeys(map(_pair, items))))
+        if isinstance(value, tuple) and len(items) == 2:
+            raise InputError(
+                f"heads={value} could be one (layer, head) pair or two heads. Write [{value}] or {list(value)}."
+            )
+        return cls(numbers=whole_numbers(items, "heads"))
+
+    def __repr__(self) -> str:
+        return repr(list(self))
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.numbers or self.pairs)
+
+    def by_layer(self, host: Host, sublayers: list[Sublayer]) -> dict[int, list[int]]:
+        wanted = [(sublayer, head) for sublayer in sublayers for head in self.numbers]
+        wanted += [(host.select(layer)[0], head) for layer, head in self.pairs]
+        numbers: dict[int, list[int]] = {}
+        for sublayer, head in wanted:
+            # Where only a call shows how many heads there are, they are checked then.
+            with suppress(UnsupportedModelError):
+                head_mask([head], host.sizes(sublayer).heads, sublayer.layer)
+            if sublayer in sublayers:
+                numbers.setdefault(sublayer.layer, []).append(head)
+        return numbers

@@ -1,0 +1,178 @@
+"""Takes one part of a head from another run."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from jaxtyping import Bool
+from torch import Tensor
+
+from headwalk._typing import one_of
+from headwalk.captures import Connection
+from headwalk.edits.alignment import Alignment
+from headwalk.edits.base import Edit
+from headwalk.edits.fields import Labelled, built_in
+from headwalk.edits.plan import Place, Plan, takes_whole_heads
+from headwalk.engine.rescoring import require_product, rescored
+from headwalk.engine.sparse import edge_weights
+from headwalk.errors import ArgumentTypeError, InputError, NotApplicableError
+from headwalk.hosts import Host
+from headwalk.record import Attention, AttentionCall, EdgeSet, Rewrite, upload
+from headwalk.tap.builder import Amend, HeadOutputs
+from headwalk.tap.checks import rounding
+from headwalk.transport.ov import per_head
+
+SITES = ("z", "pattern", "v", "q", "k")
+Rows = Bool[Tensor, "batch row_head query"]
+
+
+@contextmanager
+def naming_site(site: str, layer: int) -> Iterator[None]:
+    try:
+        yield
+    except NotApplicableError as reason:
+        others = "'z' or 'v'" if site == "pattern" else "'pattern', 'z' or 'v'"
+        raise NotApplicableError(
+            f"Layer {layer}'s {site} cannot be patched: {reason}. Patch {others}."
+        ) from None
+
+
+def _labelled(source: Any) -> Labelled:
+    source = source._only_call(" as the source") if hasattr(source, "_only_call") else source
+    layers = {source.layer: source} if isinstance(source, Connection) else source
+    if not (
+        isinstance(layers, Mapping) and layers and all(isinstance(c, Connection) for c in layers.values())
+    ):
+        raise ArgumentTypeError(
+            f"Patch takes its source from hw.capture, not a {type(source).__name__}. Run the source's inputs inside "
+            "`with hw.capture(model) as source:`."
+        )
+    if any(connection._call.tokens.past for connection in layers.values()):
+        raise InputError(
+            "The source is a decoding step, which holds only its last rows. Use run.calls[0], which is the prompt's, "
+            "or capture the finished text."
+        )
+    last = list(layers.values())[-1]
+    return Labelled.of("capture", last._content, dict(layers), tuple(map(id, layers.values())))
+
+
+def _as_before_edits(attention: Attention, rows: Rows, are_whole_heads: bool) -> Attention:
+    """Earlier edits leave these rows alone, so that an edge that they removed is an edge again."""
+
+    def narrowed(edges: EdgeSet) -> EdgeSet:
+        rest = edges.rows & ~upload(rows, edges.rows.device)
+        return EdgeSet(rest, edges.keys, edges.takes_whole_heads and are_whole_heads)
+
+    changes: dict[str, Any] = {
+        name: tuple(map(narrowed, getattr(attention, name))) for name in ("masked", "dropped")
+    }
+    for name in ("score_rewrites", "pattern_rewrites"):
+        changes[name] = tuple(replace(old, edges=narrowed(old.edges)) for old in getattr(attention, name))
+    return replace(attention, **changes)
+
+
+def _mixed(own: Tensor, other: Tensor, rows: Rows) -> Tensor:
+    """In the layout of `own`, since a kernel's rounding depends on it."""
+    return torch.empty_like(own).copy_(torch.where(upload(rows, own.device)[..., None], other, own))
+
+
+def _with_heads(own: Tensor, other: Tensor, rows: Rows, heads: int) -> Tensor:
+    """Keys or values for each query head, so that the rest of a patched head's group keeps its own."""
+    return _mixed(per_head(own, heads, dim=1), per_head(other, heads, dim=1), rows.any(-1, keepdim=True))
+
+
+@built_in
+class Patch(Edit):
+    """Take one part of the chosen heads, in the chosen rows, from another run of the same model.
+
+    Patches of several sites combine, so `"q"` with `"k"` equals `"pattern"`. Generated tokens' rows are not patched.
+
+    Args:
+        source: A `capture` of one call, whose inputs have the same real lengths, row by row. Padding may differ.
+        site: `"z"` is the head's result, `"pattern"` where it reads, and `"v"` what it carries. `"q"` and `"k"` are
+            taken as the softmax sees them.
+        layers: `None` is all that the source holds.
+    """
+
+    source: Any
+    site: str = "z"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        one_of(self.site, "site", *SITES)
+        self._set(source=self.source if isinstance(self.source, Labelled) else _labelled(self.source))
+
+    def _own_points(self) -> tuple[str, ...]:
+        return ("values" if self.site == "v" else self.site,)
+
+    def _edits_shared_values(self) -> bool:
+        return self._is_users("values")
+
+    def _plan(self, host: Host) -> Plan:
+        held, plan = self.source.value, super()._plan(host)
+        for origin in {connection._origin for connection in held.values()} - {None}:
+            origin.require_same_model(host, "The source")
+        if self.layers is None and not getattr(self.heads, "pairs", ()):
+            plan.sublayers = [sublayer for sublayer in plan.sublayers if sublayer.layer in held]
+        if lacking := [sublayer.layer for sublayer in plan.sublayers if sublayer.layer not in held]:
+            raise InputError(f"The source holds layers {list(held)}, not {lacking}. Capture those too.")
+        return plan
+
+    def _lined_up(self, place: Place, call: AttentionCall) -> tuple[Alignment, Rows] | None:
+        chosen = place.rows(call)
+        if call.tokens.past >= call.tokens.prompt:
+            return None
+        source = Alignment(self.source.value[place.layer]._call, call)
+        return (source, rows) if place.note(rows := chosen & source.prompt_rows[:, None]) else None
+
+    def _edit_record(self, place: Place, point: str, call: AttentionCall) -> AttentionCall:
+        if (found := self._lined_up(place, call)) is None:
+            return call
+        (source, rows), attention, heads = found, call.attention, call.attention.shape[1]
+        is_whole = takes_whole_heads(rows, call)
+        if self.site == "v":
+            change: Any = (
+                {"v": _with_heads(call.v, source.v, rows, heads)}
+                if is_whole
+                else {"row_values": (*call.row_values, (rows, source.v))}
+            )
+            return replace(call, **change).without_transport("Patch takes its values from another run")
+
+        def lent(lender: Attention) -> Rewrite:
+            edges = EdgeSet(rows, attention.visibility.key_real)
+            return Rewrite(
+                "Patch", place.layer, None, edges, call.query_positions, call.key_positions, lender
+            )
+
+        with naming_site(self.site, place.layer):
+            if self.site == "pattern":
+                return replace(call, attention=_with_pattern(attention, lent(source.attention), is_whole))
+            require_product(attention, rounding(call.v))
+            assert attention.q is not None and attention.k is not None
+            if self.site == "q":
+                new = rescored(attention, q=_mixed(attention.q, source.q, rows))
+            elif is_whole and not attention.score_rewrites:
+                new = rescored(attention, k=_with_heads(attention.k, source.k, rows, heads))
+            else:
+                lender = rescored(replace(attention, score_rewrites=()), k=source.k)
+                new = replace(attention, score_rewrites=(*attention.score_rewrites, lent(lender)))
+        return replace(call, attention=new)
+
+    def _edit_z(self, place: Place, z: HeadOutputs, call: AttentionCall) -> tuple[HeadOutputs, Amend]:
+        if (found := self._lined_up(place, call)) is None:
+            return z, lambda call: call
+        source, rows = found
+        patched = torch.where(upload(rows, z.device).mT[..., None], source.z.to(z.dtype), z)
+        return patched, lambda call: call.without_transport("Patch takes its z from another run")
+
+
+def _with_pattern(attention: Attention, lent: Rewrite, are_whole_heads: bool) -> Attention:
+    assert lent.lender is not None
+    rest, edges = _as_before_edits(attention, lent.edges.rows, are_whole_heads), attention.edges
+    if edges is None:
+        return replace(rest, pattern_rewrites=(*rest.pattern_rewrites, lent))
+    chosen = upload(lent.edges.rows, attention.device)[edges.inputs, :, edges.receivers]
+    theirs, own = edge_weights(lent.lender).pattern, edge_weights(attention).pattern
+    return replace(rest, edge_pattern=torch.where(chosen, theirs.to(own), own))

@@ -1,0 +1,171 @@
+"""Edits to where a layer reads from: its scores and its pattern."""
+
+import math
+from dataclasses import KW_ONLY, field, replace
+
+import torch
+from jaxtyping import Bool
+from torch import Tensor
+
+from headwalk._typing import Positions, one_of
+from headwalk.edits.base import Edit, Pairwise
+from headwalk.edits.choices import Target
+from headwalk.edits.fields import built_in
+from headwalk.edits.plan import Place, takes_whole_heads
+from headwalk.engine.keys import sees_any
+from headwalk.errors import InputError
+from headwalk.hosts import Folding
+from headwalk.record import AttentionCall, EdgeSet, EditTile, upload
+from headwalk.select.selection import Selection
+
+
+def _chosen_keys(keys: Positions | None, place: Place, call: AttentionCall) -> Bool[Tensor, "batch key"]:
+    if not isinstance(keys, Selection):
+        return call.attention.visibility.key_real
+    return place.choose(keys, call.key_tokens)[:, call.first_key_slot :]
+
+
+class _Removal(Edit):
+    """Removes the edges from the chosen rows to `_keys`."""
+
+    mode: str
+
+    def scores(self, scores: Pairwise, tile: EditTile) -> Pairwise:
+        return torch.full_like(scores, -torch.inf)
+
+    def pattern(self, pattern: Pairwise, tile: EditTile) -> Pairwise:
+        return torch.zeros_like(pattern)
+
+    def _own_points(self) -> tuple[str, ...]:
+        return ("pattern",) if self.mode == "drop" else ("scores",)
+
+    def _changed_by(self) -> Folding:
+        return Folding.VALUE_BIASES_FOLDED if self.mode == "drop" else Folding.NOTHING
+
+    def _in_closed_form(self, place: Place, call: AttentionCall) -> AttentionCall | None:
+        attention, drops = call.attention, self.mode == "drop"
+        rows, keys = place.rows(call), self._keys(place, call)
+        unedited = replace(attention, masked=(), score_rewrites=())
+        rows = rows if drops else rows & sees_any(unedited, keys)
+        if not place.note(rows & sees_any(unedited, keys if drops else ~keys)):
+            return call
+        if attention.pattern_rewrites if drops else attention.score_rewrites:
+            return None
+        rows = rows if drops else rows & sees_any(attention, ~keys)
+        is_whole = takes_whole_heads(rows, call)
+        edges = EdgeSet(upload(rows, attention.device), upload(keys, attention.device), is_whole)
+        if drops:
+            return replace(call, attention=replace(attention, dropped=(*attention.dropped, edges)))
+        return replace(call, attention=replace(attention, masked=(*attention.masked, edges)))
+
+
+@built_in
+class AblateSink(_Removal):
+    """Stop queries from reading one token.
+
+    Args:
+        target: `"first"`, a position among the prompt's real tokens, a `[batch, pos]` mask, a selector, `"sink"`,
+            `"random"` or a graph's `"virtual"` node. `"sink"` is each layer's most-attended key, averaged over all
+            heads; in a causal model it is chosen with later queries in view. `"random"` is a seeded draw: never
+            the first token, the same in every layer, and independent of batching.
+        mode: `"drop"` zeroes the token's column, so rows sum to less than 1. `"renormalize"` masks the key
+            before the softmax; a row with no other key stays as it was.
+    """
+
+    target: str | Positions | Target = "first"
+    _: KW_ONLY
+    mode: str = "drop"
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set(mode=one_of(self.mode, "mode", "drop", "renormalize"), target=Target.parse(self.target))
+
+    def _keys(self, place: Place, call: AttentionCall) -> Bool[Tensor, "batch key"]:
+        return Target.parse(self.target).keys(place, call, self.seed)
+
+
+@built_in
+class Knockout(_Removal):
+    """Remove the edges from `queries` to `keys`: positions, slices, masks or selectors, with `None` for all.
+
+    A row that loses every key is zero under `"drop"`, and stays as it was under `"renormalize"`.
+    """
+
+    queries: Positions | None = field()
+    keys: Positions | None
+    _: KW_ONLY
+    mode: str = "renormalize"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        keys = None if self.keys is None else Selection.parse(self.keys, "keys")
+        self._set(mode=one_of(self.mode, "mode", "drop", "renormalize"), keys=keys)
+
+    def _keys(self, place: Place, call: AttentionCall) -> Bool[Tensor, "batch key"]:
+        return _chosen_keys(self.keys, place, call)
+
+
+@built_in
+class ScaleAttention(Edit):
+    """Multiply the attention on `keys` by `factor`, and renormalise each row. A factor of 0 is a `Knockout`.
+
+    It adds log(factor) to those scores, so a learned sink takes part in the renormalising.
+    """
+
+    factor: float
+    keys: Positions
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (math.isfinite(self.factor) and self.factor >= 0):
+            raise InputError(f"factor is a finite number of at least 0, not {self.factor}.")
+        self._set(factor=float(self.factor), keys=Selection.parse(self.keys, "keys"))
+
+    def scores(self, scores: Pairwise, tile: EditTile) -> Pairwise:
+        return scores + (math.log(self.factor) if self.factor else -math.inf)
+
+    def _own_points(self) -> tuple[str, ...]:
+        return ("scores",)
+
+    def _keys(self, place: Place, call: AttentionCall) -> Bool[Tensor, "batch key"]:
+        return _chosen_keys(self.keys, place, call)
+
+    def _in_closed_form(self, place: Place, call: AttentionCall) -> AttentionCall | None:
+        unedited = replace(call.attention, masked=(), score_rewrites=())
+        keys = self._keys(place, call)
+        rows = place.rows(call) & sees_any(unedited, keys)
+        # As under `Knockout`, a row that would have no key left stays as it was.
+        has_edges = place.note(rows if self.factor else rows & sees_any(unedited, ~keys))
+        return None if has_edges and self.factor != 1 else call
+
+
+@built_in
+class Temperature(Edit):
+    """Divide the final scores by `t`, after any soft cap or bias. A learned sink's logit stays as it is."""
+
+    t: float
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (math.isfinite(self.t) and self.t >= 1e-12):
+            raise InputError(f"A temperature is a finite number of at least 1e-12, not {self.t}.")
+        self._set(t=float(self.t))
+
+    def scores(self, scores: Pairwise, tile: EditTile) -> Pairwise:
+        return scores / self.t
+
+    def _own_points(self) -> tuple[str, ...]:
+        return ("scores",)
+
+    def _in_closed_form(self, place: Place, call: AttentionCall) -> AttentionCall | None:
+        attention, rows = call.attention, place.rows(call)
+        if not place.note(rows) or self.t == 1:
+            return call
+        if attention.score_rewrites:
+            return None
+        scale = torch.ones(attention.shape[:3], dtype=attention.dtype, device="cpu").masked_fill(
+            rows, 1 / self.t
+        )
+        scale = upload(scale, attention.device) * (1 if attention.row_scale is None else attention.row_scale)
+        return replace(call, attention=replace(attention, row_scale=scale))

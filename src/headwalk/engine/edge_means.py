@@ -1,0 +1,214 @@
+"""Edge means of the transport forms: over every edge of a short input, over a sample of a long one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float, Int, UInt64
+from torch import Tensor
+
+from headwalk.engine.reductions import Reduction, nearly_equal, zeros
+from headwalk.engine.scales import Scales
+from headwalk.engine.tiles import EdgeTile, Tile
+from headwalk.record import Attention, upload
+from headwalk.record.hashing import bits, mix, uniform
+from headwalk.transport.forms import TransportForms
+from headwalk.transport.ov import OVWeights
+from headwalk.transport.probes import built, edges_at_once, probed
+
+_CHUNK_ELEMENTS = 2**19
+_PROBES = 16
+_CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True, eq=False)
+class EdgePlan:
+    """Which edges to visit. On the CPU, and the same for an input whatever batch it is in."""
+
+    rows: Bool[Tensor, "batch query"]
+    # Keys to draw in each row, with probability in proportion to the edge's weight; 0 visits them all.
+    draws: Int[Tensor, "batch"]
+    # Needed only if some rows draw.
+    row_seeds: UInt64[np.ndarray, "batch query"] | None
+    weighted: bool
+
+    @cached_property
+    def is_sampled(self) -> bool:
+        return bool(self.draws.any())
+
+    @cached_property
+    def features(self) -> set[str]:
+        used = {"exact rows": self.exact_rows.any(), "draws": self.is_sampled, "uniform": not self.weighted}
+        return {name for name, is_used in used.items() if is_used}
+
+    @cached_property
+    def exact_rows(self) -> Bool[Tensor, "batch query"]:
+        return self.rows & (self.draws == 0)[:, None]
+
+    def quantiles(self, inputs: Int[Tensor, "n"], rows: slice) -> Float[Tensor, "n row draw"]:
+        assert self.row_seeds is not None
+        seeds = self.row_seeds[inputs.numpy(), rows, None]
+        return torch.from_numpy(uniform(seeds, np.arange(int(self.draws[inputs].max()))))
+
+
+def draws_per_row(
+    edge_counts: Int[Tensor, "batch query"], rows: Bool[Tensor, "batch query"], max_edges: int | None
+) -> Int[Tensor, "batch"]:
+    if max_edges is None:
+        return torch.zeros(len(rows), dtype=torch.long, device="cpu")
+    # Two draws a row are the fewest that can estimate their own error.
+    draws = (max_edges // rows.sum(-1).clamp(min=1)).clamp(min=2)
+    return torch.where((edge_counts * rows).sum(-1) > max_edges, draws, 0)
+
+
+def random_signs(
+    seeds: UInt64[np.ndarray, "edge"], probes: int, width: int, like: Tensor
+) -> Float[Tensor, "edge probe d"]:
+    ones = upload(torch.from_numpy(bits(seeds, probes * width)), like.device)
+    return ones.view(-1, probes, width).to(like.dtype).mul_(2).sub_(1)
+
+
+class EdgeMeans(Reduction):
+    """Per row: the total edge weight, the weighted sums of the forms, and those sums' sampling variances."""
+
+    outputs = ("weight", "sums", "variances")
+
+    def __init__(
+        self, attention: Attention, forms: TransportForms, plan: EdgePlan, scales: Scales | None = None
+    ) -> None:
+        self.forms = forms
+        self._start(attention, plan, scales or Scales())
+
+    def _start(self, attention: Attention, plan: EdgePlan, scales: Scales) -> None:
+        batch, _, queries, _ = attention.shape
+        self.plan, self.scales = plan, scales
+        self.weight = zeros(attention, batch, queries)
+        self.sums = zeros(attention, batch, queries, 5)
+        self.variances = zeros(attention, batch, queries, 5)
+
+    def features(self) -> set[str]:
+        return self.plan.features | self.scales.features
+
+    def agrees_with(self, twin: Any) -> bool:
+        # Rounding can tip a draw on to the next key, so sampled rows need agree only within their error.
+        rows = self.plan.rows.to(self.sums.device)[..., None]
+        mine, theirs, variances = (
+            torch.where(rows, part, 0).sum(1) for part in (self.sums, twin.sums, twin.variances)
+        )
+        close = (mine - theirs).abs() <= 1e-4 * theirs.abs() + 2 * variances.sqrt() + 1e-12
+        return nearly_equal(self.weight, twin.weight) and bool(close.all())
+
+    def add(self, tile: Tile) -> None:
+        plan = self.plan
+        weight = tile.walk if plan.weighted else tile.is_edge.to(tile.attention.dtype)
+        tile.add_to_rows(self.weight, weight.sum(-1))
+        if isinstance(tile, EdgeTile):
+            edges = torch.arange(len(weight), device=weight.device)
+            tile.add_to_rows(
+                self.sums, weight * self._values_at(tile, edges, edges * 0, edges * 0).T[:, None]
+            )
+            return
+        if plan.exact_rows[tile.batch, tile.rows].any():
+            self._add_every_edge(tile, weight)
+        sampled = (plan.draws[tile.batch] > 0) & plan.rows[tile.batch, tile.rows].any(-1)
+        if sampled.any():
+            self._add_sample(tile, weight, sampled.nonzero()[:, 0])
+
+    def _add_every_edge(self, tile: Tile, weight: Float[Tensor, "b r c"]) -> None:
+        wanted = tile.attention.visibility.real_band(tile.batch, tile.rows, tile.keys, _CPU)
+        wanted = wanted & self.plan.exact_rows[tile.batch, tile.rows, None]
+        b, r, c = upload(wanted.nonzero(), weight.device).unbind(1)
+        values = weight.new_zeros(*weight.shape, 5)
+        values[b, r, c] = self._values_at(tile, b, r, c).T
+        self.sums[tile.batch, tile.rows] += (weight[:, :, None] @ values)[:, :, 0]
+
+    def _values_at(self, tile: Tile, b: Tensor, r: Tensor, c: Tensor) -> Float[Tensor, "5 edge"]:
+        return self.evaluate(self._mixing(tile, lambda by_head: by_head.transpose(0, 1)[:, b, r, c]))
+
+    def _add_sample(self, tile: Tile, weight: Float[Tensor, "b r c"], local: Int[Tensor, "n"]) -> None:
+        inputs = local + tile.batch.start
+        own = upload(local, weight.device) if len(local) < len(weight) else slice(None)
+        running = weight[own].cumsum(-1)
+        quantiles = upload(self.plan.quantiles(inputs, tile.rows), running.device)
+        keys = torch.searchsorted(running, quantiles * running[..., -1:]).clamp(max=running.shape[-1] - 1)
+        keys = keys[:, None].expand(-1, tile.pattern.shape[1], -1, -1)
+        drawn = self._mixing(tile, lambda by_head: by_head[own].gather(3, keys).transpose(0, 1))
+        self._take(inputs, tile.rows, drawn)
+
+    def _take(self, inputs: Int[Tensor, "n"], rows: slice, drawn: Float[Tensor, "head n r draw"]) -> None:
+        self.add_draws(inputs, rows, self.evaluate(drawn.flatten(1)).view(5, *drawn.shape[1:]))
+
+    def finish(self) -> None:
+        """Call this once the sweep has run."""
+
+    def add_draws(self, inputs: Int[Tensor, "n"], rows: slice, values: Float[Tensor, "5 n r draw"]) -> None:
+        """Estimate rows' sums from their draws. An input uses only as many as its plan gives it."""
+        draws = upload(self.plan.draws[inputs], values.device)[:, None]
+        used = torch.arange(values.shape[-1], device=values.device) < draws[..., None]
+        mean = (values * used).sum(-1) / draws
+        variance = ((values - mean[..., None]) * used).square().sum(-1) / (draws * (draws - 1))
+        inputs = upload(inputs, values.device)
+        total = self.weight[inputs, rows]
+        self.sums[inputs, rows] = (mean * total).permute(1, 2, 0)
+        self.variances[inputs, rows] = (variance * total**2).permute(1, 2, 0)
+
+    def _mixing(self, tile: Tile, pick: Callable[[Tensor], Tensor]) -> Float[Tensor, "head *edge"]:
+        """The heads' shares, times their scales, on the edges that `pick` takes from a `[b, head, r, c]` table."""
+        if self.plan.weighted:
+            pattern = pick(tile.pattern)
+            shares = pattern / pattern.sum(0).clamp(min=torch.finfo(pattern.dtype).tiny)
+        else:
+            # An edge counts even where all of its attention underflows.
+            shares = pick(tile.head_logs).softmax(0)
+        return shares if (factors := self.scales.on_edges(tile)) is None else shares * pick(factors)
+
+    def evaluate(self, mixing: Float[Tensor, "head edge"]) -> Float[Tensor, "5 edge"]:
+        step = max(1, _CHUNK_ELEMENTS // len(self.forms.trace)) * (1 if mixing.is_cpu else 16)
+        return torch.cat([self.forms.evaluate(chunk) for chunk in mixing.split(step, dim=1)], dim=1)
+
+
+class BuiltMeans(EdgeMeans):
+    """Exact under a vector gate, at the price of a d x d matrix for each edge. Its plan draws nothing."""
+
+    def __init__(self, attention: Attention, weights: OVWeights, plan: EdgePlan, scales: Scales) -> None:
+        self._start(attention, plan, scales)
+        self._weights = weights
+
+    def _values_at(self, tile: Tile, b: Tensor, r: Tensor, c: Tensor) -> Float[Tensor, "5 edge"]:
+        assert self.scales.gate is not None
+        mixing = self._mixing(tile, lambda by_head: by_head.transpose(0, 1)[:, b, r, c]).T[..., None]
+        gates, values = tile.of_rows(self.scales.gate), mixing.new_zeros(5, len(b))
+        for start in range(0, len(b), step := edges_at_once(self._weights, self._weights.W_O.shape[2])):
+            part = slice(start, start + step)
+            values[:, part] = built(self._weights, mixing[part] * gates[b[part], r[part]])
+        return values
+
+
+class ProbedMeans(EdgeMeans):
+    """For a layer with no forms. Every row is drawn from, and each draw has probes of its own, so that the spread
+    of a row's draws takes in the probes' error too.
+    """
+
+    def __init__(self, attention: Attention, weights: OVWeights, plan: EdgePlan, scales: Scales) -> None:
+        self._start(attention, plan, scales)
+        self._weights = weights
+        self._drawn = zeros(attention, attention.shape[1], *plan.rows.shape, int(plan.draws.max()))
+
+    def _take(self, inputs: Int[Tensor, "n"], rows: slice, drawn: Float[Tensor, "head n r draw"]) -> None:
+        # Probing reads all the weights, so it waits for every tile's draws.
+        self._drawn[:, upload(inputs, drawn.device), rows, : drawn.shape[3]] = drawn
+
+    def finish(self) -> None:
+        plan, drawn, width = self.plan, self._drawn, self._weights.W_O.shape[2]
+        assert plan.row_seeds is not None
+        is_used = torch.arange(drawn.shape[3], device="cpu") < plan.draws[:, None, None]
+        values = drawn.new_zeros(5, *drawn.shape[1:])
+        for edges in (is_used & plan.rows[..., None]).nonzero().split(edges_at_once(self._weights, _PROBES)):
+            inputs, rows, draws = edges.numpy().T
+            signs = random_signs(mix(plan.row_seeds[inputs, rows], draws), _PROBES, width, drawn)
+            places = (slice(None), *upload(edges, drawn.device).T)
+            values[places] = probed(self._weights, drawn[places].T[..., None], signs)
+        self.add_draws(torch.arange(len(plan.draws), device="cpu"), slice(None), values)

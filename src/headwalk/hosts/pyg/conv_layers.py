@@ -1,0 +1,233 @@
+"""PyG's `GATConv`, `GATv2Conv` and `TransformerConv`. None shows its scores, so they are rebuilt and checked."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+from torch.nn.functional import leaky_relu
+
+from headwalk.errors import UnsupportedModelError
+from headwalk.hosts.base import Sizes
+from headwalk.hosts.pyg.edge_layers import EdgeCall, SparseSublayer
+from headwalk.hosts.pyg.graph_inputs import edge_ends, is_sparse_matrix
+from headwalk.hosts.torch.module_layers import TorchBuilder, in_signature_order
+from headwalk.tap import Wiring
+from headwalk.tap.builder import Values
+from headwalk.tap.checks import tolerance
+from headwalk.tap.introspection import named_arguments
+from headwalk.transport.ov import OVWeights
+
+_QUERY_AND_KEY = "receiver's query, sender's edge-adjusted key"
+
+
+def _with_pattern(returned: Any, pattern: Float[Tensor, "edge head"]) -> Any:
+    """What `return_attention_weights` gave, with the edited attention in it."""
+    if not isinstance(returned, tuple):
+        return returned.set_value(pattern, layout="coo")
+    edges, own = returned
+    # GAT's layers also put it into the sparse matrix that they return.
+    if is_sparse_matrix(edges) and torch.equal(edge_ends(edges)[1], own):  # type: ignore[arg-type]
+        if edges.layout == torch.sparse_coo:
+            edges = torch.sparse_coo_tensor(edges.indices(), pattern.to(own), edges.shape).coalesce()
+        else:
+            edges = torch.sparse_csr_tensor(
+                edges.crow_indices(), edges.col_indices(), pattern.to(own), edges.shape
+            )
+    return edges, pattern.to(own)
+
+
+class ConvBuilder(TorchBuilder):
+    # Under `beta=True`, the skip term's share of each node's result. The heads get the rest.
+    beta: Float[Tensor, "node 1"] | None = None
+
+
+class ConvSublayer(SparseSublayer):
+    """These layers have no W_O: their heads are concatenated or averaged. Root and skip terms are left out."""
+
+    builder_type = ConvBuilder
+
+    def value_layer(self) -> Any:
+        raise NotImplementedError
+
+    def edge_call(self, ends: Int[Tensor, "2 edge"], given: dict[str, Any]) -> EdgeCall:
+        """What the layer computed along these edges, from the arguments of its `propagate`."""
+        raise NotImplementedError
+
+    def sizes(self) -> Sizes:
+        heads, size = self.module.heads, self.module.out_channels
+        return Sizes(heads, 0, size, (_QUERY_AND_KEY, 2 * heads * size))
+
+    def receiver_count(self, states: Sequence[Any], args: tuple, kwargs: dict) -> int | None:
+        if states[1] is not None:
+            return super().receiver_count(states, args, kwargs)
+        # GAT needs no state for its receivers.
+        named = named_arguments(self.module, args, kwargs)
+        if is_sparse_matrix(adjacency := named.get("edge_index")):
+            return adjacency.size(0)  # type: ignore[union-attr]
+        return (named.get("size") or (None, None))[1] or len(states[0])
+
+    def install(self, wiring: Wiring) -> None:
+        wiring.around(self.module, "forward", self._forward, "entry")
+        wiring.around(self.module, "edge_updater", self._edge_updater)
+        wiring.around(self.module, "propagate", self._propagate)
+        for name in self.module._modules.keys() & {"lin_skip", "res"}:
+            if (skip := getattr(self.module, name)) is not None:
+                wiring.after(skip, lambda builder, args, output: setattr(builder, "skip", output.detach()))
+        if (beta := getattr(self.module, "lin_beta", None)) is not None:
+            wiring.after(beta, lambda builder, args, output: setattr(builder, "beta", output.sigmoid()))
+
+    def _forward(
+        self, builder: ConvBuilder, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        self.arrive(builder)
+        args, kwargs = self.edit_argument(builder, "x", args, in_signature_order(self.module, kwargs))[1]
+        first, adjacency, *_ = *args, *kwargs.values()
+        states = (first, first) if isinstance(first, Tensor) else first
+        self.locate(builder, adjacency, len(states[0]), self.receiver_count(states, args, kwargs))
+        if builder.sending is not None and self.module.flow != "source_to_target":
+            raise UnsupportedModelError(
+                f"Layer {self.layer} has two sets of nodes and flow='target_to_source', under which PyG mixes up "
+                "their roles. Use the default flow, and flip edge_index."
+            )
+        builder.x = states[0]
+        result = forward(*args, **kwargs)
+        if isinstance(result, tuple) and (pattern := builder.edited_pattern) is not None:
+            result = result[0], _with_pattern(result[1], pattern)
+        if builder.awaits_output:
+            gate = None if builder.beta is None else self.lay_out(builder, 1 - builder.beta)[0]
+            output = self._checked_output(builder, result[0] if isinstance(result, tuple) else result, gate)
+            builder.finish(
+                output, None if gate is None else gate[:, :, None].expand(-1, -1, self.module.heads, 1)
+            )
+        return result
+
+    def _checked_output(
+        self, builder: ConvBuilder, result: Tensor, gate: Float[Tensor, "batch node 1"] | None
+    ) -> Tensor | None:
+        """The heads' part of the layer's result, if the root or skip term is all the rest."""
+        W_O, b_O = self._output_map(builder.z)
+        output = builder.z.flatten(2) @ W_O.flatten(0, 1)
+        output = (output if gate is None else gate * output) + b_O
+        with torch.no_grad():
+            own, skip = output[self.nodes(builder).to(output.device)], builder.skip
+            skip = skip if builder.beta is None else builder.beta * skip
+            if own.shape == (result := result.to(own.device)).shape:
+                size = (result.abs() + abs(skip) + b_O.abs()).amax(-1, keepdim=True)
+                if not ((result - skip - own).abs() > 4 * tolerance(own, result) * size).any():
+                    return output
+        builder.refuse_transport(
+            "its result is not its heads' output plus a skip term: a subclass or a hook changes it"
+        )
+        return None
+
+    def _edge_updater(
+        self, builder: TorchBuilder, update: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        builder.edge_attr = kwargs.get("edge_attr")
+        return update(*args, **kwargs)
+
+    def _propagate(
+        self,
+        builder: TorchBuilder,
+        propagate: Callable[..., Any],
+        edge_index: Any,
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        sent = kwargs
+        if builder.keeps_gradients and "x" in kwargs:
+            # GAT's keys and values are one tensor. A copy gets the values' gradient alone.
+            sent = {**kwargs, "x": (kwargs["x"][0].clone(), kwargs["x"][1])}
+        z = propagate(edge_index, *args, **sent)
+        ends, entries = edge_ends(edge_index)
+        ends = ends if self.module.flow == "source_to_target" else ends.flip(0)
+        features = kwargs.get("edge_attr", builder.edge_attr)
+        if (
+            features is None
+            and entries is not None
+            and (entries.ndim > 1 or not isinstance(edge_index, Tensor))
+        ):
+            features = entries
+        given = self.edge_call(ends, {**kwargs, "edge_attr": features})
+        return self.attend(builder, given if sent is kwargs else given._replace(values=sent["x"][0]), z)
+
+    def _edge_term(self, given: dict[str, Any]) -> Tensor | None:
+        features, module = given["edge_attr"], self.module
+        if features is None or module.lin_edge is None:
+            return None
+        features = features[:, None] if features.ndim == 1 else features
+        return module.lin_edge(features).view(-1, module.heads, module.out_channels)
+
+    def _output_map(self, like: Tensor) -> tuple[Tensor, Tensor]:
+        heads, size, concat = self.module.heads, self.module.out_channels, self.module.concat
+        identity = torch.eye(heads * size if concat else size, dtype=like.dtype, device=like.device)
+        W_O = identity.view(heads, size, -1) if concat else identity.expand(heads, -1, -1) / heads
+        bias = getattr(self.module, "bias", None)
+        return W_O, bias.to(like) if isinstance(bias, Tensor) else like.new_zeros(W_O.shape[2])
+
+    def read_values(self, builder: TorchBuilder) -> Values:
+        assert builder.x is not None
+        x = builder.attention_input if builder.sending is None else None
+        x = self.lay_out(builder, builder.x, builder.sending)[0] if x is None else x
+        layer, heads = self.value_layer(), self.module.heads
+        W_V = layer.weight.unflatten(0, (heads, -1)).mT
+        b_V = W_V.new_zeros(heads, W_V.shape[2]) if layer.bias is None else layer.bias.view(heads, -1)
+        return Values(x, lambda: OVWeights(W_V, b_V, *self._output_map(W_V)))
+
+
+class GATSublayer(ConvSublayer):
+    def value_layer(self) -> Any:
+        return self.module.lin_src if self.module.lin is None else self.module.lin
+
+    def edge_call(self, ends: Int[Tensor, "2 edge"], given: dict[str, Any]) -> EdgeCall:
+        senders, receivers = ends
+        module, (keys, queries), edge = self.module, given["x"], self._edge_term(given)
+        scores = (keys * module.att_src).sum(-1)[senders]
+        scores = scores if queries is None else scores + (queries * module.att_dst).sum(-1)[receivers]
+        scores = scores if edge is None else scores + (edge * module.att_edge).sum(-1)
+
+        def describe() -> Tensor:
+            sent = keys[senders] + (0 if edge is None else edge)
+            return torch.cat(
+                [torch.zeros_like(sent) if queries is None else queries[receivers], sent], 1
+            ).flatten(1)
+
+        return EdgeCall(ends, leaky_relu(scores, module.negative_slope), keys, None, describe)
+
+
+class GATv2Sublayer(ConvSublayer):
+    def sizes(self) -> Sizes:
+        heads, size = self.module.heads, self.module.out_channels
+        return Sizes(heads, 0, size, ("pre-activation sum", heads * size))
+
+    def value_layer(self) -> Any:
+        return self.module.lin_l
+
+    def edge_call(self, ends: Int[Tensor, "2 edge"], given: dict[str, Any]) -> EdgeCall:
+        (left, right), edge = given["x"], self._edge_term(given)
+        total = right[ends[1]] + left[ends[0]]
+        total = total if edge is None else total + edge
+        scores = (leaky_relu(total, self.module.negative_slope) * self.module.att).sum(-1)
+        return EdgeCall(ends, scores, left, None, partial(total.flatten, 1))
+
+
+class TransformerConvSublayer(ConvSublayer):
+    def value_layer(self) -> Any:
+        return self.module.lin_value
+
+    def edge_call(self, ends: Int[Tensor, "2 edge"], given: dict[str, Any]) -> EdgeCall:
+        queries, keys, edge = given["query"][ends[1]], given["key"][ends[0]], self._edge_term(given)
+        keys = keys if edge is None else keys + edge
+        scores = (queries * keys).sum(-1) / self.module.out_channels**0.5
+        return EdgeCall(ends, scores, given["value"], edge, lambda: torch.cat([queries, keys], 1).flatten(1))
+
+
+SUBLAYERS: dict[str, type[ConvSublayer]] = {
+    "GATConv": GATSublayer,
+    "GATv2Conv": GATv2Sublayer,
+    "TransformerConv": TransformerConvSublayer,
+}

@@ -1,0 +1,127 @@
+"""Attention that the user wrote by hand, in a model of no library's."""
+
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch import Tensor, nn
+
+from headwalk.errors import UnsupportedModelError
+from headwalk.hosts.base import Sizes
+from headwalk.hosts.norms import is_norm
+from headwalk.hosts.projections import input_width, linears
+from headwalk.hosts.transformers.linear_layers import LinearBuilder
+from headwalk.hosts.transformers.listener import Listener
+from headwalk.hosts.transformers.softmax_layers import SoftmaxSublayer
+from headwalk.tap import Arguments, CallBuilder, Wiring, hidden_state
+from headwalk.tap.current_batch import EXPECTED
+from headwalk.tap.masks import attended_slots
+from headwalk.tap.threads import PerThread
+
+_HEAD_COUNT = re.compile(r"(n|num|number_of)?_?(attn_|attention_|q_|query_)?heads?|n_?h|h")
+# While a block runs on an edited stream: its layer, and what that returned if it added no skip connection.
+_SKIP = PerThread[tuple[Any, Any] | None](None)
+_SEEN: WeakKeyDictionary[nn.Module, Sizes] = WeakKeyDictionary()
+
+
+class WrittenBuilder(LinearBuilder):
+    def start(self, attention: Any, v: Tensor, *rest: Any, **fields: Any) -> Any:
+        state = self.attention_input
+        _SEEN[self.module] = Sizes(attention.shape[1], 0 if state is None else state.shape[2], v.shape[3])
+        if fields.get("source_tokens") is None:
+            self.forward.check_blocks(attention.visibility)
+        return super().start(attention, v, *rest, **fields)
+
+
+@dataclass(eq=False)
+class WrittenSublayer(SoftmaxSublayer):
+    """Only its code says that it attends. If it does something else, it is passed over and the report says so."""
+
+    builder_type = WrittenBuilder
+    is_optional: bool = True
+
+    @property
+    def _width(self) -> int:
+        return next(map(input_width, linears(self.module)), 0)
+
+    @property
+    def _has_own_norm(self) -> bool:
+        gains = (getattr(child, "weight", None) for child in self.module.children() if is_norm(child))
+        return any(isinstance(gain, Tensor) and gain.numel() == self._width for gain in gains)
+
+    @property
+    def sees_the_stream(self) -> bool:
+        return super().sees_the_stream or self._has_own_norm
+
+    def sizes(self) -> Sizes:
+        if self.module in _SEEN:
+            return _SEEN[self.module]
+        owners = (self.module, self.block, self.stack)
+        settings = (getattr(owner, name, None) for owner in owners for name in ("config", "cfg", "args"))
+        for owner in (*owners, *settings):
+            for name, count in getattr(owner, "__dict__", {}).items():
+                if type(count) is int and _HEAD_COUNT.fullmatch(name):
+                    return Sizes(count, self._width, getattr(self.module, "head_dim", self._width // count))
+        raise UnsupportedModelError(
+            f"Nothing says how many heads layer {self.layer} has. Give its module a num_heads attribute, or first "
+            "run the model once inside hw.watch."
+        )
+
+    def enter_block(self, builder: CallBuilder, args: tuple, kwargs: dict) -> Arguments | None:
+        if builder.edits_at("x") and self._has_own_norm:
+            raise UnsupportedModelError(
+                f"Layer {self.layer} norms its input itself, so the attention input cannot be edited. Use "
+                "site='residual'."
+            )
+        arguments = super().enter_block(builder, args, kwargs)
+        # The block's parts may be called in any order, and on a norm of the stream.
+        builder.residual = hidden_state(*arguments or (args, kwargs)) if self.sees_the_stream else None
+        _SKIP.value = (self, None) if builder.edits_at("residual") else None
+        return arguments
+
+    def read_residual(self, wiring: Wiring) -> None:
+        """Nothing to add: `enter_block` has taken it."""
+
+    def install(self, wiring: Wiring) -> None:
+        super().install(wiring)
+        wiring.hooks.after(self.block, self._require_skip)
+
+    def heard_all(self, listener: Listener, result: Any) -> None:
+        super().heard_all(listener, result)
+        if _SKIP.value is not None and _SKIP.value[0] is self:
+            _SKIP.value = None if listener.added_its_input else (self, result)
+
+    def _require_skip(self, args: tuple, result: Any) -> None:
+        if _SKIP.value is not None and _SKIP.value[0] is self:
+            (_, attended), _SKIP.value = _SKIP.value, None
+            if attended is result:
+                raise UnsupportedModelError(
+                    f"Layer {self.layer}'s skip connection is outside its block, so an edit of the residual stream "
+                    "would miss it. Put x + attention(x) in a module of its own, as an entry of the model's list."
+                )
+
+    def accepts(
+        self, builder: LinearBuilder, batch: int, queries: int, keys: int, mask: Tensor | None
+    ) -> bool:
+        forward, ids = builder.forward, builder.forward.inputs.ids
+        reason = forward.misfit(batch, queries)
+        if reason is None and ids is not None and batch not in ids.shape:
+            reason = f"attends within {batch} separate rows, which are not the model's inputs"
+        if reason is None and keys != queries and builder.source is None:
+            reason = f"has {queries} queries for {keys} keys, as when it pools them or reads a cache of the model's own"
+        if reason is not None:
+            if not builder.is_optional:
+                raise UnsupportedModelError(f"Layer {builder.layer} ({self.name_in(builder)}) {reason}.")
+            forward.passed_over[self.name_in(builder)] = reason
+            if builder.edits:
+                forward.note(f"{self.name_in(builder)} was not edited: it {reason}.")
+            return False
+        if self.is_position_first and EXPECTED.value.field("input_ids") is None:
+            # The ids may have come in either order.
+            forward.inputs = replace(forward.inputs, ids=None) if batch == queries else forward.inputs
+        if mask is not None and builder.source is None and forward.inputs.mask is None:
+            real = attended_slots(mask.detach(), batch, 0, queries)
+            if not real.all():
+                forward.learn_padding(real)
+        return True

@@ -1,0 +1,92 @@
+"""Vision towers such as Qwen2.5-VL's, which lay all their images' patches end to end and attend chunk by chunk.
+
+Such a layer is told that it has one chunk, so that it shows all of q, k and v at once. Its attention function is then
+run on each real chunk, as the layer would have.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from headwalk.errors import UnsupportedModelError
+from headwalk.hosts.transformers.function_layers import FunctionSublayer, RecordedKernelCall
+from headwalk.hosts.transformers.kernels import kernel_name
+from headwalk.hosts.transformers.linear_layers import LinearBuilder
+from headwalk.tap import Arguments, Wiring
+from headwalk.tap.introspection import named_arguments, parameter_names
+from headwalk.tap.packed_rows import PACKING_ARGUMENTS
+
+
+def attends_in_chunks(module: nn.Module) -> bool:
+    names = parameter_names(module)
+    return "cu_seqlens" in names and "attention_mask" not in names
+
+
+@cache
+def _by_chunks(function: Callable[..., Any]) -> Callable[..., Any]:
+    def attend(
+        module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any
+    ) -> tuple[Tensor, None]:
+        chunks = zip(
+            *(part.split(options["cu_seqlens"].diff().tolist(), 2) for part in (q, k, v)), strict=True
+        )
+        options = {name: value for name, value in options.items() if name not in PACKING_ARGUMENTS}
+        return torch.cat([function(module, *chunk, None, **options)[0] for chunk in chunks], 1), None
+
+    # It rounds as the function does, but takes no mask, so no edit may go into one.
+    attend.__name__ = f"{kernel_name(function)}-in-chunks"
+    return attend
+
+
+@dataclass(eq=False)
+class ChunkedBuilder(LinearBuilder):
+    bounds: Tensor | None = None
+
+
+class ChunkedSublayer(FunctionSublayer):
+    builder_type = ChunkedBuilder
+
+    def as_rows(self, states: Tensor) -> Tensor:
+        return states[None] if states.ndim == 2 else states
+
+    def install(self, wiring: Wiring) -> None:
+        super().install(wiring)
+        wiring.before(self.module, self._as_one_chunk)
+
+    def _as_one_chunk(self, builder: ChunkedBuilder, args: tuple, kwargs: dict) -> Arguments | None:
+        named = named_arguments(self.module, args, kwargs)
+        if not isinstance(bounds := named.get("cu_seqlens"), Tensor):
+            return None
+        if builder.forward.inputs.boundaries.bounds is None and len(bounds) > 2:
+            raise UnsupportedModelError(
+                f"Layer {self.layer} attends within chunks of one long row, and the model's arguments do not say "
+                "which chunks belong to one input."
+            )
+        builder.bounds = bounds
+        return (), {**named, "cu_seqlens": bounds[:: len(bounds) - 1]}
+
+    def recorded(self, function: Any, builder: Any, args: tuple, kwargs: dict) -> RecordedKernelCall:
+        if builder.bounds is None:
+            return super().recorded(function, builder, args, kwargs)
+        masks = builder.forward.memory.setdefault("chunks", {})
+        if id(builder.bounds) not in masks:
+            masks[id(builder.bounds)] = builder.bounds, *_on_cpu(builder, args[0].device)
+        _, bounds, mask = masks[id(builder.bounds)]
+        options = {name: value for name, value in kwargs.items() if name != "attention_mask"}
+        return super().recorded(
+            _by_chunks(function), builder, (*args[:3], mask), options | {"cu_seqlens": bounds}
+        )
+
+
+def _on_cpu(builder: ChunkedBuilder, device: torch.device) -> tuple[Tensor, Tensor | None]:
+    """The chunks' bounds, and a mask for them unless each is a whole image."""
+    assert builder.bounds is not None
+    bounds, images = builder.bounds.cpu().long(), builder.forward.inputs.boundaries.bounds
+    if len(bounds) == 2 or torch.equal(bounds, images):
+        return bounds, None
+    chunk = torch.repeat_interleave(bounds.diff()).to(device)
+    return bounds, (chunk[:, None] == chunk)[None, None]

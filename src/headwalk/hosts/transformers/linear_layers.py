@@ -1,0 +1,322 @@
+"""Sublayers whose projections are linear modules, to be told apart on first use."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from headwalk.errors import NotApplicableError, UnsupportedModelError
+from headwalk.hosts.discovery import paths_to
+from headwalk.hosts.projections import Projections, input_width, linears, output_width
+from headwalk.hosts.scalings import OutputScaling, ValueSource, find_output_scaling, find_values
+from headwalk.hosts.surroundings import Surroundings
+from headwalk.hosts.weights import affine_weights
+from headwalk.tap import Arguments, CallBuilder, Sublayer, Wiring, hidden_state, with_hidden_state
+from headwalk.tap.builder import Values
+from headwalk.tap.introspection import named_parts
+from headwalk.tap.threads import IN_A_HOOK
+from headwalk.transport.ov import OVWeights, is_absent
+from headwalk.transport.precision import at_least_fp32
+
+# How many earlier layers may be the one whose values a layer borrows.
+_LENDERS = 8
+_NOT_THE_OUTPUT = re.compile("^g_|gate|query|key")
+
+
+@dataclass(eq=False)
+class _Found:
+    """What a layer's first call showed. It holds no module, since their hooks would keep a dropped model alive."""
+
+    candidates: int
+    values: ValueSource
+    output: int
+    scaling: OutputScaling | None = None
+
+
+_FOUND: WeakKeyDictionary[nn.Module, _Found] = WeakKeyDictionary()
+
+
+def _borrows_values(module: nn.Module) -> bool:
+    """Whether its only projections are for the queries and the output."""
+    own = list(linears(module))
+    return len(own) == 2 and output_width(own[0]) == input_width(own[1])
+
+
+def find_cache(args: tuple, kwargs: dict) -> Any:
+    return next((value for value in (*args, *kwargs.values()) if hasattr(value, "get_seq_length")), None)
+
+
+@dataclass(eq=False)
+class LinearBuilder(CallBuilder):
+    # In cross-attention, the states that the keys come from.
+    source: Tensor | None = None
+    # The state as the module got it, and all its arguments.
+    given: Tensor | None = None
+    arguments: tuple = ()
+    attends_again: bool = False
+    # What each linear layer took and gave, by its place among the candidates.
+    inputs: dict[int, Tensor | None] = field(default_factory=dict)
+    outputs: dict[int, Tensor] = field(default_factory=dict)
+
+    def follow_on_from(self, earlier: CallBuilder) -> None:
+        assert isinstance(earlier, LinearBuilder)
+        super().follow_on_from(earlier)
+        self.source, self.given, self.attends_again = earlier.source, earlier.given, True
+        new = self.forward.history.tokens
+        if new is not None and self.given is not None and self.given.shape[:-1].numel() > new.size * new.new:
+            raise UnsupportedModelError(
+                f"Layer {earlier.layer} attends over a part of its tokens at a time, as in windows or chunks, which "
+                "is not supported."
+            )
+
+
+@dataclass(eq=False)
+class LinearSublayer(Sublayer):
+    """Notes what each linear module takes and gives. A subclass sees the attention itself, and opens the record."""
+
+    builder_type = LinearBuilder
+    # Where BERT-like models keep the output projection: after the attention module, in its parent.
+    parent: nn.Module | None = None
+    candidates: list[nn.Module] = field(default_factory=list)
+    owners: list[nn.Module] = field(default_factory=list)
+
+    def install(self, wiring: Wiring) -> None:
+        wiring.entering(self.module, self._enter)
+        wiring.after(self.module, self._exit)
+
+    def read_projections(self, wiring: Wiring) -> None:
+        own = self.own_linears()
+        nearby = list(linears(self.parent)) if self.parent is not None else []
+        nearby = nearby if own and own[-1] in nearby else []
+        self.candidates = own + (nearby[nearby.index(own[-1]) + 1 :][:1] if nearby else [])
+        self.owners = [self.module] * len(self.candidates)
+        for place, linear in enumerate(self.candidates):
+            wiring.after(linear, partial(self._after_linear, place))
+        lenders = []
+        if _borrows_values(self.module):
+            alike = [part for part in named_parts(self.stack) if type(part) is type(self.module)]
+            lenders = [part for part in alike[: alike.index(self.module)] if not _borrows_values(part)]
+            for lender in lenders[-_LENDERS:]:
+                for linear in list(linears(lender))[1:-1]:
+                    wiring.hooks.after(linear, partial(self._keep_lent, wiring, len(self.candidates)))
+                    self.candidates.append(linear)
+                    self.owners.append(lender)
+        Surroundings(self, wiring, lenders[-_LENDERS:])
+
+    def laid_out(self, builder: CallBuilder, state: Tensor) -> Tensor | None:
+        return super().laid_out(builder, self.as_rows(state))
+
+    def own_linears(self) -> list[nn.Module]:
+        return list(linears(self.module))
+
+    def _keep_lent(self, wiring: Wiring, place: int, args: tuple, output: Tensor) -> None:
+        found = self._found()
+        if (forward := wiring.forward()) is not None and (found is None or found.values.linear == place):
+            forward.lent.setdefault(self.module, {})[place] = args[0], output
+
+    def _found(self) -> _Found | None:
+        found = _FOUND.get(self.module)
+        return found if found is not None and found.candidates == len(self.candidates) else None
+
+    @property
+    def sees_the_stream(self) -> bool:
+        """A bare attention module may be given the stream or a norm of it, and nothing shows which."""
+        return self.block is not self.module
+
+    def enter_block(self, builder: CallBuilder, args: tuple, kwargs: dict) -> Arguments | None:
+        if not builder.edits:
+            return None
+        if not self.sees_the_stream and builder.edits_at("residual"):
+            raise UnsupportedModelError(
+                f"Layer {self.layer} has no block round it, so its residual stream cannot be found. Use "
+                "site='attention_input'."
+            )
+        state = hidden_state(args, kwargs)
+        edited = builder.edit_state("residual", rows := None if state is None else self.as_rows(state))
+        if edited is rows or edited is None or state is None:
+            return None
+        return with_hidden_state(args, kwargs, self.as_given(edited, state))
+
+    def read_residual(self, wiring: Wiring) -> None:
+        if self.sees_the_stream:
+            super().read_residual(wiring)
+
+    def _exit(self, builder: LinearBuilder, args: tuple, output: Any) -> None:
+        if not builder.needs_weights:
+            builder.finish(None)
+
+    def _enter(self, builder: LinearBuilder, args: tuple, kwargs: dict) -> Arguments | None:
+        if (x := hidden_state(args, kwargs)) is None:
+            return None
+        if not builder.forward.has_cache:
+            builder.forward.saw_cache(find_cache(args, kwargs))
+        builder.source, builder.arguments = self.source_among(args, kwargs), (*args, *kwargs.values())
+        for name in ("residual", "source"):
+            if (own := getattr(builder, name)) is not None:
+                setattr(builder, name, self.as_rows(own))
+        edited = builder.edit_state("x", rows := self.as_rows(x))
+        builder.given = x if edited is rows else self.as_given(edited, x)
+        return None if edited is rows else self.with_state(args, kwargs, builder.given)
+
+    def source_among(self, args: tuple, kwargs: dict) -> Tensor | None:
+        given = (
+            kwargs.get(name)
+            for name in ("key_value_states", "encoder_hidden_states", "cross_attention_states")
+        )
+        return next((states for states in given if isinstance(states, Tensor)), None)
+
+    def as_rows(self, states: Tensor) -> Tensor:
+        """As `[batch, pos, d]`."""
+        return states
+
+    def as_given(self, rows: Tensor, like: Tensor) -> Tensor:
+        return rows.view(like.shape)
+
+    def with_state(self, args: tuple, kwargs: dict, state: Tensor) -> Arguments:
+        return with_hidden_state(args, kwargs, state)
+
+    def _after_linear(self, place: int, builder: LinearBuilder, args: tuple, result: Any) -> None:
+        given, call = args[0] if args else None, builder.call
+        output = result[0] if isinstance(result, tuple) else result
+        if (
+            call is not None
+            and given is not builder.given
+            and input_width(self.candidates[place]) == call.attention.source.shape[1] * call.v.shape[3]
+        ):
+            with IN_A_HOOK.set_to(True):
+                builder.finish(
+                    self.as_rows(output),
+                    *self._output_scaling(builder, given if given is None else self.as_rows(given)),
+                )
+            builder.outputs = {}
+        elif builder.needs_weights:
+            builder.inputs[place], builder.outputs[place] = given, self.as_rows(output)
+
+    def _output_scaling(self, builder: LinearBuilder, given: Tensor | None) -> tuple[Tensor | None, ...]:
+        found, z = self._found(), builder.z
+        if (
+            found is None
+            or z is None
+            or given is None
+            or not (builder.needs_weights and builder.awaits_output)
+        ):
+            return ()
+        scaling = found.scaling = found.scaling or find_output_scaling(self.module, builder.outputs, z, given)
+        if scaling is None or not any(scaling):
+            return ()
+        try:
+            if scaling.norm is not None and builder.call is not None and builder.call.dropout:
+                raise NotApplicableError("its norm on z sees the attention's dropout; call model.eval()")
+            with torch.set_grad_enabled(builder.keeps_gradients):
+                return scaling.read(self.module, builder.outputs, z)
+        except NotApplicableError as reason:
+            builder.refuse_transport(str(reason))
+            return ()
+
+    def affine_maps(self) -> Iterator[tuple[Tensor, Tensor]]:
+        return (affine_weights(linear) for linear in linears(self.module))
+
+    def read_values(self, builder: LinearBuilder, v: Tensor, heads: int, queries: int) -> Values:
+        if builder.attends_again:
+            raise NotApplicableError(
+                "it attends more than once in one call, so its projections cannot be told apart"
+            )
+        inputs, outputs, builder.inputs = builder.inputs, dict(builder.outputs), {}
+        for place, lent in builder.forward.lent.pop(self.module, {}).items():
+            inputs[place], outputs[place] = lent
+        found, source, (_, groups, _, size) = self._found(), builder.source, v.shape
+        # Cross-attention computes its values once, and then reads them from the cache.
+        if found is None or (found.values.linear not in outputs and source is None):
+            output = self._output_projection(outputs, heads * size)
+            found = _Found(len(self.candidates), find_values(self.owners, outputs, v), output)
+            _FOUND[self.module] = found
+        if found.scaling is not None and found.scaling.gate is None:
+            builder.outputs = {}
+        values = found.values
+        given = inputs.get(values.linear, source)
+        x = given if given is None or given is source else self.as_rows(given)
+        if x is None or len(x) != len(v) or x.shape[1:-2].numel() != 1 or x.shape[-2] > v.shape[2]:
+            raise NotApplicableError("the input of its value projection is not one vector per token")
+        if source is not None and x.shape[-2] != v.shape[2]:
+            raise NotApplicableError("one softmax covers its own tokens and the encoder's")
+        # Latent attention projects every cached token again.
+        x = x.flatten(1, -2)
+        x = x[:, -queries:] if source is None and x.shape[1] > queries else x
+        scale, state = None, builder.attention_input
+        if values.norm is not None:
+            if source is not None:
+                raise NotApplicableError("it is cross-attention with a norm on its values")
+            with torch.set_grad_enabled(
+                torch.is_grad_enabled() and (builder.keeps_gradients or bool(builder.edits))
+            ):
+                scale = values.scale(self.owners[values.linear], outputs[values.linear], groups, size)
+        is_latent = (
+            state is not None
+            and state.shape[2] != x.shape[2]
+            and source is None
+            and any(other is builder.given for other in inputs.values())
+            and not any(given is argument for argument in builder.arguments)
+        )
+        return Values(
+            x,
+            partial(self._read_weights, found, groups, heads, size),
+            None if scale is None else scale[:, -queries:],
+            state if is_latent else None,
+        )
+
+    def _output_projection(self, outputs: dict[int, Tensor], width: int) -> int:
+        """The first linear layer that has yet to run and could take z. A gate's may be waiting too, or be idle."""
+        others = {part for name, part in self.module.named_children() if _NOT_THE_OUTPUT.search(name)}
+        for place, linear in enumerate(self.candidates):
+            if place not in outputs and input_width(linear) == width and linear not in others:
+                return place
+        raise NotApplicableError(
+            "no one linear layer reads its z alone: it has no output projection, or shares it with experts or another "
+            "branch"
+        )
+
+    def _read_weights(self, found: _Found, groups: int, heads: int, size: int) -> OVWeights:
+        values, owner = found.values, self.owners[found.values.linear]
+        projections = Projections(
+            self.candidates[values.linear], values.layout, self.candidates[found.output]
+        )
+        weights = projections.read(groups, heads, size)
+        if values.shift is not None:
+            weights = replace(weights, b_V=weights.b_V + getattr(owner, values.shift).view(groups, size))
+        if (gain := values.gain(owner, groups, size)) is None:
+            return weights
+        W_V = at_least_fp32(weights.W_V) * (gain[:, None] if isinstance(gain, Tensor) else gain)
+        return replace(weights, W_V=W_V, b_V=weights.b_V if is_absent(weights.b_V) else weights.b_V * gain)
+
+
+def find_sublayers(
+    root: nn.Module,
+    classify: Callable[[nn.Module], type[Sublayer] | None],
+    is_stack: Callable[[nn.Module], bool],
+) -> list[Sublayer]:
+    """A sublayer's stack is the innermost whole model round it, and its block the innermost list entry."""
+    sublayers = []
+    for path in paths_to(root, classify):
+        modules = [module for _, module in path]
+        top = max((depth for depth, module in enumerate(modules[:-1]) if is_stack(module)), default=0)
+        entries = [
+            d for d in range(top + 1, len(path)) if isinstance(modules[d - 1], nn.ModuleList | nn.Sequential)
+        ]
+        if not entries:
+            continue
+        index = path[entries[0]][0]
+        kind = classify(modules[-1])
+        assert kind is not None
+        name = ".".join(name for name, _ in path[1:] if name != "_original_component")
+        sublayer = kind(
+            int(index) if index.isdigit() else 0, name, modules[-1], modules[entries[-1]], modules[top]
+        )
+        if isinstance(sublayer, LinearSublayer):
+            sublayer.parent = modules[-2]
+        sublayers.append(sublayer)
+    return sublayers

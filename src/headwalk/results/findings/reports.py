@@ -1,0 +1,82 @@
+"""A report's findings: its sinks, its transports, and the heads that lead in what else was asked for."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import pandas as pd
+
+from headwalk.results.findings.estimates import estimates, first_few, highest_first, said, unit
+from headwalk.results.findings.sinks import first_token_sinks, sink_findings, sink_thresholds
+from headwalk.results.findings.transports import TRANSPORT_KEYS, transport_findings
+from headwalk.results.result import Result
+from headwalk.results.verdicts import verdict_lines
+from headwalk.stats import KEYS
+
+# Someone who asks for these wants to know which heads lead.
+_RANKED = (
+    "attention_to",
+    "previous_token_score",
+    "duplicate_token_score",
+    "induction_score",
+    "max_logit",
+    "head_write",
+)
+_MOST_RANKED, _MOST_OTHERS = 10, 3
+
+
+def _peak(report: Result, key: str, name: str, along: str, labels: dict[str, Any]) -> Iterator[str]:
+    """A long text has millions of values, so only those at the peak's position get intervals."""
+    if (values := report[key].sel(labels)).isnull().all():
+        return
+    position = values.isel(values.argmax(values.dims))[along].item()
+    rows = estimates(Result(report.data.sel({along: position})), key, **labels)
+    best = highest_first(rows).iloc[0]
+    yield f"On these inputs, {name} peaks at {said(best)}, in {unit(rows)} {best['place']} at {along} {position}."
+
+
+def _highest(rows: pd.DataFrame, name: str) -> Iterator[str]:
+    if len(rows) == 1:
+        yield f"{name} is {said(rows.iloc[0])} in {unit(rows)} {rows['place'].iloc[0]}."
+    elif rows["mean"].nunique() == 1:
+        yield f"{name} is {rows['mean'].iloc[0]:.3g} in every {unit(rows)}."
+    elif not rows.empty:
+        yield f"On these inputs, {name} is highest in {first_few(highest_first(rows))}."
+
+
+def _leaders(report: Result, keys: list[str]) -> Iterator[str]:
+    """A sentence for each key, or each of its spans, that has values by layer or head."""
+    for key in keys:
+        dims = list(map(str, report[key].dims))
+        spans = [dim for dim in dims if dim.endswith("span")]
+        along = [dim for dim in dims if dim.endswith(("query", "position"))][:1]
+        if set(dims) - {*spans, *along} not in ({"layer"}, {"layer", "head"}):
+            continue
+        for labels in [{dim: span} for dim in spans for span in report[key][dim].values.tolist()] or [{}]:
+            name = " ".join([key, *map(repr, labels.values())])
+            if along:
+                yield from _peak(report, key, name, along[0], labels)
+            else:
+                yield from _highest(estimates(report, key, **labels), name)
+
+
+def _sink_layers(report: Result, thresholds: dict[str, float | None]) -> set[int]:
+    return {
+        layer
+        for prefix in thresholds
+        if f"{prefix}first_token_score" in report
+        for layer in first_token_sinks(report, prefix)["layer"]
+    }
+
+
+def report_findings(report: Result) -> list[str]:
+    thresholds, lines = sink_thresholds(report.data.attrs), []
+    for prefix, threshold in thresholds.items():
+        found = sink_findings(report, prefix, threshold)
+        lines += [f"In the keys that begin {prefix!r}: {line}" if prefix else line for line in found]
+    prefixes = (key.removesuffix(name) for key in report for name in TRANSPORT_KEYS if key.endswith(name))
+    for prefix in dict.fromkeys(prefixes):
+        lines += transport_findings(report, prefix, _sink_layers(report, thresholds))
+    ranked = [key for key in report if key.endswith(_RANKED) or not key.endswith(tuple(KEYS))]
+    lines += [*islice(_leaders(report, ranked), _MOST_RANKED), *verdict_lines(report.data)]
+    return list(dict.fromkeys(lines)) or list(islice(_leaders(report, report.keys()), _MOST_OTHERS))

@@ -1,0 +1,156 @@
+"""Where a report's sinks are."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from headwalk.results.findings.estimates import estimates, first_few, highest_first, said
+from headwalk.results.findings.wording import counted, layers_named, scope_of, span, within_scope
+from headwalk.results.result import Result
+from headwalk.results.table import format_number
+from headwalk.stats.sink_rule import rule_in_words, sink_bar
+
+_CHANCE_OF = {"first_token_score": "first_token_chance", "sink_score": "sink_chance"}
+
+
+def sink_thresholds(protocol: dict[str, Any]) -> dict[str, float | None]:
+    """By the prefix of each `Sinks`. Of several thresholds, the middle one. `None` is the default rule."""
+    return {
+        key.removesuffix("sink_rate"): given[len(given) // 2] if isinstance(given, list) else given
+        for key, given in protocol.get("thresholds", {}).items()
+    }
+
+
+def judged(result: Result, prefix: str, key: str) -> pd.DataFrame:
+    """A score's `estimates`, with the `bar` that a sink must pass and, under the default rule, its `chance`.
+
+    `is_sink` is whether the whole interval is above the bar; or for one input, whether the score is.
+    """
+    rows, threshold = estimates(result, prefix + key), sink_thresholds(result.data.attrs)[prefix]
+    rows["chance"] = np.nan
+    if threshold is None:
+        chance = result[prefix + _CHANCE_OF[key]]
+        labels = {dim: ("row", rows[dim].to_numpy()) for dim in chance.dims}
+        rows["chance"] = chance.sel(xr.Dataset(labels).data_vars).values
+    rows["bar"] = sink_bar(threshold, rows["chance"].to_numpy())
+    return rows.assign(is_sink=rows["low"].fillna(rows["mean"]) > rows["bar"])
+
+
+def first_token_sinks(result: Result, prefix: str) -> pd.DataFrame:
+    """The heads in which the first token is a sink, as rows of `judged`."""
+    return judged(result, prefix, "first_token_score").query("is_sink")
+
+
+def _no_sink(report: Result, prefix: str, top: pd.DataFrame, threshold: float | None, noun: str) -> str:
+    best, is_close = highest_first(top).iloc[0], (top["high"] > top["bar"]).any()
+    verdict = "No head clearly has a sink" if is_close else "No head has a sink on average"
+    line = (
+        f"{verdict}. The most attention that a head gives one {noun} is {said(best)}, in head {best['place']}"
+    )
+    if threshold is None:
+        line += f", where uniform attention would give that {noun} {format_number(best['chance'])}"
+    line += f". A sink's score is {rule_in_words(threshold)}."
+    if (rates := _rates(report, prefix, "sink_rate")) is not None and (rates > 0).any():
+        line += f" Single inputs have sinks in {layers_named(rates['layer'][rates > 0].values.tolist())}."
+    return line
+
+
+def _rates(report: Result, prefix: str, key: str) -> xr.DataArray | None:
+    """At the threshold that the findings use."""
+    if prefix + key not in report:
+        return None
+    rates, swept = report[prefix + key], f"{prefix}threshold"
+    return rates.sel({swept: sink_thresholds(report.data.attrs)[prefix]}) if swept in rates.dims else rates
+
+
+def _first_token(report: Result, prefix: str, first: pd.DataFrame, threshold: float | None) -> str:
+    sinks = first.query("is_sink")
+    line = (
+        f"The first token is a sink in {len(sinks)} of {counted(len(first), 'head')}, in "
+        f"{layers_named(sinks['layer'])}: it gets over {sinks['bar'].min():.3g} of their attention. It gets the most "
+        f"in {first_few(highest_first(sinks))}."
+    )
+    if threshold is None:
+        line += f" Uniform attention would give it {span(sinks['chance'])}."
+    return line
+
+
+def _contribution(report: Result, first: pd.DataFrame, key: str) -> list[str]:
+    if key not in report:
+        return []
+    shares = estimates(report, key).set_index("layer")
+    attention = first.groupby("layer")["mean"].mean()
+    has_sink = attention.index.isin(first.query("is_sink")["layer"])
+    return [
+        f"In layer {layer} it gets {format_number(mean)} of the attention, and supplies {said(shares.loc[layer])} of "
+        "what the edges write."
+        for layer, mean in attention[has_sink & attention.index.isin(shares.index)].nlargest(1).items()
+    ]
+
+
+def _other_sinks(others: pd.DataFrame, first: pd.DataFrame, noun: str, has_all_rows: bool) -> str:
+    """`others` are the heads whose top token is a sink, but whose first token is not clearly one."""
+    where = counted(len(others), "other head" if first["is_sink"].any() else "head")
+    if not has_all_rows:
+        return (
+            f"In {where}, in {layers_named(others['layer'])}, one {noun} gets as much of these rows' attention as a "
+            f"sink would, most of all in {first_few(highest_first(others))}. Over few rows that may be just a query's "
+            f"own {noun} or its neighbour, so it shows no sink."
+        )
+    line = (
+        f"In {where}, in {layers_named(others['layer'])}, each input's most-attended {noun} is a sink on average. "
+        f"It gets the most in {first_few(highest_first(others))}."
+    )
+    is_below = first["high"].fillna(first["mean"]) <= first["bar"]
+    if not_first := first[is_below]["place"].isin(others["place"]).sum():
+        line += f" In {not_first} of them the first token is clearly no sink."
+    return f"{line} To see which it is: hw.sink_tokens(model, inputs)"
+
+
+def _how_counted(report: Result, prefix: str, top: pd.DataFrame, threshold: float | None, noun: str) -> str:
+    line = f"A {noun}'s score in a head is the mean attention that it gets, and a sink's is {rule_in_words(threshold)}."
+    if top["low"].isna().all():
+        return line
+    line += " A head is counted if the whole interval of that score passes."
+    if (rates := _rates(report, prefix, "first_token_sink_rate")) is not None and rates.mean() > 0:
+        line += f" Judged input by input, the first token passes in {float(rates.mean()):.1%} of the heads on average."
+    return line
+
+
+def _given_threshold(protocol: dict[str, Any], threshold: float | None) -> list[str]:
+    if threshold is None or not (shortest := protocol.get("lengths", {}).get("min")):
+        return []
+    if np.mean(1 / np.arange(1, shortest + 1)) <= threshold:
+        return []
+    return [
+        f"The shortest input has a length of {shortest}, where uniform attention can pass {threshold:g} too. The "
+        "default, threshold=None, allows for that."
+    ]
+
+
+def sink_findings(report: Result, prefix: str, threshold: float | None) -> list[str]:
+    if f"{prefix}sink_score" not in report or (top := judged(report, prefix, "sink_score")).empty:
+        return []
+    # Only graphs have no first token.
+    has_first = f"{prefix}first_token_score" in report
+    first = judged(report, prefix, "first_token_score") if has_first else top[:0]
+    noun, sinks = "token" if has_first else "node", first.query("is_sink")
+    others = top[top["is_sink"] & ~top["place"].isin(sinks["place"])]
+    protocol, key = report.data.attrs, f"{prefix}sink_score"
+    if sinks.empty and others.empty:
+        return within_scope(protocol, key, [_no_sink(report, prefix, top, threshold, noun)])
+    lines = []
+    if not sinks.empty:
+        lines.append(_first_token(report, prefix, first, threshold))
+        lines += _contribution(report, first, f"{prefix}first_token_contribution")
+    if not others.empty:
+        lines.append(_other_sinks(others, first, noun, not scope_of(protocol, key)))
+    target = ", target='first'" if len(sinks) >= len(others) else ""
+    return [
+        *within_scope(protocol, key, lines),
+        _how_counted(report, prefix, top, threshold, noun),
+        *_given_threshold(protocol, threshold),
+        f"To test whether the sink matters: hw.sink_ablation(model, inputs{target})",
+    ]

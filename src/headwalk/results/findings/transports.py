@@ -1,0 +1,161 @@
+"""What a layer's transports are like: beside random heads, beside the other layers, and beside the states."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from headwalk.results.findings.estimates import estimates, said
+from headwalk.results.findings.wording import layers_named, span, within_scope
+from headwalk.results.result import Result
+from headwalk.results.table import format_number
+
+TRANSPORT_KEYS = ("isometry_deviation", "transport_gain")
+# With enough inputs any two layers differ, so to stand out takes this factor as well.
+_FACTOR = 1.5
+_FEWEST_LAYERS = 3
+# Intervals over inputs leave out that a layer's weights are a single draw. The deviation of random weights misses its
+# chance level by a share that falls with the width d, and stays below the larger of these two: 5%, and 8 / d.
+_LEAST_MARGIN, _MARGIN_BY_WIDTH = 0.05, 8
+# Unrelated directions have a cosine of about 1 / sqrt(d). Messages are aligned if theirs is this many times that.
+_TIMES_UNRELATED = 2
+
+
+def _by_layer(report: Result, key: str, among_layers: bool = False) -> pd.DataFrame:
+    """With each layer's `width`, which is NaN in an older file."""
+    among = report.data.sizes["layer"] if among_layers else 1
+    layers, widths = estimates(report, key, among=among), report.data.attrs.get("widths", {})
+    layers = layers.assign(width=[widths.get(str(layer), np.nan) for layer in layers["layer"]])
+    return layers.set_index("layer", drop=False).rename_axis(None)
+
+
+def _rank(value: float) -> str:
+    return f"{value:.1f}" if value < 10 else f"{value:.0f}"
+
+
+def _against_chance(report: Result, prefix: str) -> Iterator[str]:
+    key = f"{prefix}isometry_deviation"
+    layers, chance = _by_layer(report, key), _by_layer(report, f"{prefix}isometry_chance")
+    if layers.empty or not layers.index.equals(chance.index):
+        return
+    margin = np.fmax(_LEAST_MARGIN, _MARGIN_BY_WIDTH / layers["width"])
+    (low, high), (chance_low, chance_high) = (
+        [rows[end].fillna(rows["mean"]) for end in ("low", "high")] for rows in (layers, chance)
+    )
+    is_above, is_below = low > chance_high * (1 + margin), high * (1 + margin) < chance_low
+    sides = {
+        "further from an isometry than random heads of the same sizes would be": is_above,
+        "closer to an isometry than random heads of the same sizes would be": is_below,
+        "not clearly further from an isometry, or closer, than random heads of the same sizes": ~(
+            is_above | is_below
+        ),
+    }
+    for words, chosen in sides.items():
+        if chosen.any():
+            yield (
+                f"In {layers_named(layers['layer'][chosen])} the transports are {words}: {key} is "
+                f"{span(layers['mean'][chosen])}, against {span(chance['mean'][chosen])} by chance."
+            )
+    if layers["width"].notna().all():
+        rank, by_chance = (1 / (rows["mean"] ** 2 + 1 / rows["width"]) for rows in (layers, chance))
+        ends = [
+            f"{_rank(rank[n])} of {layers['width'][n]:.0f} in layer {n} ({_rank(by_chance[n])} by chance)"
+            for n in dict.fromkeys([rank.idxmin(), rank.idxmax()])
+        ]
+        reach = f"runs from {ends[0]} to {ends[1]}" if len(ends) > 1 else f"is {ends[0]}"
+        yield f"The transports' effective rank, 1 / ({key}^2 + 1 / width), {reach}."
+
+
+def _beside_the_median(layers: pd.DataFrame) -> pd.DataFrame:
+    """Adds `stands_out`. The layer farthest from the median comes first."""
+    median = layers[["mean", "low", "high"]].median(skipna=False)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        distance = np.log(layers["mean"] / median["mean"]).abs()
+    stands_out = (layers["low"] > _FACTOR * median["high"]) | (_FACTOR * layers["high"] < median["low"])
+    return layers.assign(stands_out=stands_out, distance=distance).sort_values(
+        ["stands_out", "distance"], ascending=False, kind="stable"
+    )
+
+
+def _standing_out(report: Result, key: str) -> Iterator[tuple[int, str]]:
+    """The layer whose deviation is unlike the others', if those are mostly alike."""
+    if len(layers := estimates(report, key)) < _FEWEST_LAYERS:
+        return
+    layers = _beside_the_median(layers)
+    unusual = layers[layers["stands_out"]]["layer"].tolist()
+    if 0 < 2 * len(unusual) < len(layers):
+        also = f" It is also unusual in {layers_named(unusual[1:])}." if unusual[1:] else ""
+        line = (
+            f"Layer {unusual[0]}'s transport stands out: its {key} is {said(layers.iloc[0])}, against a median of "
+            f"{format_number(layers['mean'].median())} over the {len(layers)} layers measured."
+        )
+        yield unusual[0], line + also
+
+
+def _extremes(layers: pd.DataFrame) -> str:
+    ends = [f"{said(layers.loc[n])} in layer {n}" for n in (layers["mean"].idxmin(), layers["mean"].idxmax())]
+    return f"is {ends[0]}" if len(layers) == 1 else f"runs from {ends[0]} to {ends[1]}"
+
+
+def _gain_and_alignment(report: Result, prefix: str) -> Iterator[str]:
+    gain_key, key = f"{prefix}transport_gain", f"{prefix}transport_alignment"
+    if (gains := _by_layer(report, gain_key)).empty:
+        return
+    median = (
+        f", with a median of {format_number(gains['mean'].median())}" if len(gains) >= _FEWEST_LAYERS else ""
+    )
+    yield (
+        f"{gain_key} {_extremes(gains)}{median}. It is the squared size of one edge's message, a mean over its heads "
+        "without biases, relative to the states. It is not the size of the layer's whole output."
+    )
+    if key not in report:
+        return
+    layers = _by_layer(report, key, among_layers=True)
+    if layers["width"].isna().any():
+        yield f"{key}, which is positive where messages point along the states that get them, {_extremes(layers)}."
+        return
+    cosines, bar = layers["mean"] / np.sqrt(gains["mean"]), _TIMES_UNRELATED / np.sqrt(layers["width"])
+    is_aligned = (cosines.abs() > bar) & (layers["is_clear"] | layers["low"].isna())
+    for word, chosen in (("along", is_aligned & (cosines > 0)), ("against", is_aligned & (cosines < 0))):
+        if chosen.any():
+            yield (
+                f"In {layers_named(layers['layer'][chosen])} the messages point partly {word} the states that get "
+                f"them, biases aside: their cosine, {key} over the root of the gain, is {span(cosines[chosen])}."
+            )
+    if not is_aligned.any() and cosines.notna().any():
+        yield (
+            "In no layer do the messages clearly point along or against the states that get them, biases aside: their "
+            f"cosine, {key} over the root of the gain, is {span(cosines)}."
+        )
+
+
+def _next_steps(layer: int, has_sink: bool, is_stored: bool) -> Iterator[str]:
+    if has_sink:
+        options = 'basis="stored", keys=slice(1, None)' if is_stored else "keys=slice(1, None)"
+        yield f"To see whether the sink's edge explains it: hw.profile(model, inputs, stats=[hw.Transport({options})])"
+    yield (
+        f"To test whether the model needs what layer {layer} carries, replace that by its mean and measure your task "
+        f'inside: hw.intervene(model, hw.AblateHeads(None, mode="mean", reference=inputs, layers=[{layer}]))'
+    )
+
+
+def transport_findings(report: Result, prefix: str, sink_layers: set[int]) -> list[str]:
+    lines, steps, key = list[str](), list[str](), f"{prefix}isometry_deviation"
+    protocol = report.data.attrs
+    is_stored = protocol.get("basis") == "stored"
+    if key in report:
+        if f"{prefix}isometry_chance" in report:
+            lines += _against_chance(report, prefix)
+        elif not (layers := _by_layer(report, key)).empty:
+            lines.append(f"{key}, which is 0 for a scaled rotation, {_extremes(layers)}.")
+        for layer, line in _standing_out(report, key):
+            lines.append(line)
+            steps += _next_steps(layer, layer in sink_layers, is_stored)
+    lines = within_scope(protocol, key, lines) + steps
+    if (gain := f"{prefix}transport_gain") in report:
+        lines += within_scope(protocol, gain, _gain_and_alignment(report, prefix))
+    if lines and is_stored:
+        lines.append(
+            "The transports are those of the weights as stored, so folding a norm's gain would change them."
+        )
+    return lines

@@ -1,0 +1,107 @@
+"""Reports from several steps of training, as one result."""
+
+from collections.abc import Mapping
+from typing import Any, SupportsIndex
+
+import xarray as xr
+
+from headwalk._typing import checked
+from headwalk.errors import InputError
+from headwalk.results.findings.trends import trend_findings
+from headwalk.results.protocol import MEASURED_ALIKE, combined_lengths, difference
+from headwalk.results.report import Report, with_common_keys
+from headwalk.results.result import Result, aligned
+from headwalk.results.table import Summary
+
+
+class Series(Result, kind="series"):
+    """From `series`: a report's keys, with a dimension `step`. A step that could not be measured is NaN."""
+
+    def _findings(self) -> list[str]:
+        return trend_findings(self, "step")
+
+    def _summary(self) -> Summary:
+        return self._summary_by("step")
+
+
+@checked
+def series(reports: Mapping[Any, Report | None], *, allow_different_models: bool = False) -> Series:
+    """Join reports along a dimension `step`, to plot them against it. They may be of different checkpoints.
+
+    Args:
+        reports: By step number. `None` leaves a step NaN. Each must have the same statistics and layers, and its
+            inputs must have been cut in the same way.
+        allow_different_models: Accept models of different architectures, which cannot be checkpoints of one.
+    """
+    if not all(isinstance(step, SupportsIndex) for step in reports):
+        raise InputError(
+            f"series takes reports by step number, as in {{1000: report}}, not by {list(reports)[:3]}."
+        )
+    steps = {step.__index__(): report for step, report in sorted(reports.items(), key=lambda item: item[0])}
+    if not all(isinstance(report, Report | None) for report in steps.values()):
+        raise InputError("series takes reports, as profile and watch give them.")
+    known = {step: report for step, report in steps.items() if report is not None}
+    if not known:
+        raise InputError("There is no report to make a series of.")
+    _require_alike(known, allow_different_models)
+    parts = aligned(
+        [data.drop_dims("input", errors="ignore") for data in with_common_keys(list(known.values()))]
+    )
+    whole = xr.concat(
+        parts,
+        xr.DataArray(list(known), dims="step"),
+        coords="minimal",
+        compat="override",
+        combine_attrs="drop",
+    )
+    (whole,) = aligned([whole], {"step": list(steps)})
+    return Series(whole.assign_attrs(_joint_protocol(known)))
+
+
+def _require_alike(reports: dict[int, Report], allow_different_models: bool) -> None:
+    end = max(reports)
+    last = reports[end]
+    for step, report in reports.items():
+        unlike = difference(report.data.attrs, last.data.attrs, MEASURED_ALIKE)
+        for dim in ("layer", "head"):
+            if unlike is None and not _same_labels(report, last, dim):
+                unlike = f"{dim}s"
+        if unlike:
+            raise InputError(f"The reports of steps {step} and {end} differ in their {unlike}.")
+    # Checkpoints differ in their names, their weights and even their configs.
+    models = {report.data.attrs["architecture"]: step for step, report in reports.items()}
+    models.pop(None, None)
+    if len(models) > 1 and not allow_different_models:
+        (one, step), (other, later), *_ = models.items()
+        raise InputError(
+            f"The reports of steps {step} and {later} are of different models ({one}; and {other}), not checkpoints "
+            "of one. To set them side by side, pass allow_different_models=True."
+        )
+
+
+def _joint_protocol(reports: dict[int, Report]) -> dict[str, Any]:
+    protocols = [report.protocol for report in reports.values()]
+    joint = protocols[-1] | {
+        "inputs": sum(each["inputs"] for each in protocols),
+        "lengths": combined_lengths(protocols),
+        "mean_lengths": {
+            str(step): each["lengths"]["total"] / max(1, each["inputs"])
+            for step, each in zip(reports, protocols, strict=True)
+        },
+        "models": list(dict.fromkeys(each["model"] for each in protocols)),
+        "dtype": ", ".join(dict.fromkeys(each["dtype"] for each in protocols)),
+        "skipped": {name: why for each in protocols for name, why in each["skipped"].items()},
+        "notes": list(dict.fromkeys(note for each in protocols for note in each["notes"])),
+        "interrupted": any(each["interrupted"] for each in protocols),
+    }
+    if any(each["edits"] != joint["edits"] for each in protocols):
+        joint["edits"] = [
+            f"{edit} at step {step}"
+            for step, each in zip(reports, protocols, strict=True)
+            for edit in each["edits"]
+        ]
+    return joint
+
+
+def _same_labels(a: Report, b: Report, dim: str) -> bool:
+    return list(a.data.indexes.get(dim, ())) == list(b.data.indexes.get(dim, ()))

@@ -1,0 +1,156 @@
+"""The JSON file that holds a result: labelled arrays, their protocol, and a digest of both."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from headwalk._typing import checked
+from headwalk.errors import FileError
+from headwalk.files import CHANGED, PathLike, damaged, require_known_version
+from headwalk.record.fingerprints import digest
+from headwalk.results.examples import Examples
+
+# Version 2 adds `examples`, and version 3 `digest` and `input_sample`.
+FORMAT_VERSION = 3
+# Statistics and edits that keep the label they had before version 3, and not the meaning.
+_REDEFINED = re.compile(r"""matching\(['"<]|^AttentionTo\(|^AblateHeads\(.*mode='mean'.*queries=""")
+
+
+class Saved(NamedTuple):
+    kind: str
+    data: xr.Dataset
+    examples: Examples | None
+    input_digests: frozenset[str]
+
+
+def _encode(array: xr.DataArray) -> dict[str, Any]:
+    values = array.values
+    kind = {"f": "float", "i": "int", "u": "int", "b": "bool"}.get(values.dtype.kind, "str")
+    # JSON has no NaN.
+    data = np.where(np.isnan(values), None, values) if kind == "float" else values  # type: ignore[call-overload]
+    return {"dims": list(array.dims), "type": kind, "data": data.tolist()}
+
+
+def _decode(entry: dict[str, Any]) -> tuple[list[str], np.ndarray]:
+    kind = {"float": np.float64, "int": np.int64, "bool": np.bool_, "str": np.str_}[entry["type"]]
+    return entry["dims"], np.array(entry["data"], dtype=kind)
+
+
+def _text_digest(content: bytes) -> str:
+    """Of the text as written, so that every digit counts. Indenting it or changing its line ends does not."""
+    return digest(content.translate(None, b" \t\r\n"))
+
+
+def encode_result(saved: Saved) -> bytes:
+    document = {
+        "format": f"headwalk-{saved.kind}",
+        "version": FORMAT_VERSION,
+        "digest": "",
+        "protocol": saved.data.attrs,
+        "coordinates": {name: _encode(array) for name, array in saved.data.coords.items()},
+        "variables": {name: _encode(array) for name, array in saved.data.items()},
+        "examples": None if saved.examples is None else saved.examples.to_json(),
+        "input_sample": sorted(saved.input_digests),
+    }
+    content = (json.dumps(document, allow_nan=False) + "\n").encode()
+    return content.replace(b'"digest": ""', f'"digest": "{_text_digest(content)}"'.encode(), 1)
+
+
+def _require_unchanged(content: bytes, document: dict[str, Any]) -> None:
+    """Only a file of a version that had no digest may lack one."""
+    if document["version"] < 3 and "digest" not in document:
+        return
+    stated = str(document.get("digest"))
+    if stated != _text_digest(content.replace(stated.encode(), b"", 1)):
+        raise ValueError(CHANGED)
+
+
+def superseded(labels: list[str], are_rows_sampled: bool) -> list[str]:
+    """What a released file measured by a definition that has since been corrected."""
+    found = [text for text in labels if _REDEFINED.search(text)]
+    if are_rows_sampled and any(text.startswith("Sinks(") for text in labels):
+        found.append("sink_score and peak_share as maxima over a sample (too high on average)")
+    return found
+
+
+def _upgraded(document: dict[str, Any], kind: str) -> dict[str, Any]:
+    """A file of any version as today's. An old protocol keeps each entry, and gains those that were then implied."""
+    if document["version"] == FORMAT_VERSION:
+        return document
+    protocol, implied = document["protocol"], dict[str, Any]()
+    labels = [*protocol.get("statistics", ()), *protocol.get("edits", ())]
+    if "model" in protocol:
+        implied |= {"chat_template": None, "unmeasured": {}, "architecture": None}
+    if kind in ("report", "series", "length-sweep"):
+        implied |= {
+            "backend": "unknown",
+            "settings": [],
+            "fingerprint": {},
+            "rows": "exact",
+            "max_rows": None,
+        }
+    if kind in ("patching", "edge-effects"):
+        implied["rounding"] = 0.0
+    if kind == "ablation":
+        implied |= {
+            "controls": ["random"],
+            "control_rule": "uniform",
+            "unit": "token",
+            "only": None,
+            "threshold": 0.3,
+        }
+        if protocol["target"] == "'sink'":
+            implied["target_rule"] = "top_in_any_head"
+    if kind == "comparison" or any(
+        text.startswith(("Transport(", "Energy(", "HeadWrites(")) for text in labels
+    ):
+        implied["basis"] = "stored"
+    if changed := superseded(labels, protocol.get("rows") == "sampled"):
+        implied["superseded"] = changed
+    missing = {name: value for name, value in implied.items() if name not in protocol}
+    return {"examples": None, "input_sample": [], **document, "protocol": protocol | missing}
+
+
+@checked
+def read_result(path: PathLike, kind: str | None) -> Saved:
+    """With `kind` given, a file of another kind is refused."""
+    try:
+        content = Path(path).expanduser().read_bytes()
+        document = json.loads(content)
+    except OSError as error:
+        raise FileError(f"Cannot read {path}: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise FileError(
+            f"{path} is damaged or is not a headwalk file: it is not valid JSON ({error})."
+            if Path(path).suffix != ".safetensors"
+            else f"{path} is not a result, which is JSON. A saved capture opens with hw.load_capture."
+        ) from error
+    found = document.get("format") if isinstance(document, dict) else None
+    if not isinstance(found, str) or not found.startswith("headwalk-"):
+        raise FileError(f"{path} is not a headwalk {kind or 'result'}.")
+    found, version = found.removeprefix("headwalk-"), document.get("version")
+    if type(version) is int:
+        require_known_version(path, version, FORMAT_VERSION)
+    if kind is not None and found != kind:
+        raise FileError(f"{path} holds a headwalk {found}, not a {kind}.")
+    try:
+        if version not in range(1, FORMAT_VERSION + 1):
+            raise ValueError(f"unknown version {version!r}")
+        _require_unchanged(content, document)
+        document = _upgraded(document, found)
+        variables, coordinates = (
+            {name: _decode(entry) for name, entry in document[part].items()}
+            for part in ("variables", "coordinates")
+        )
+        return Saved(
+            found,
+            xr.Dataset(variables, coordinates, document["protocol"]),
+            None if document["examples"] is None else Examples.from_json(document["examples"]),
+            frozenset(document["input_sample"]),
+        )
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        raise damaged(path, error) from error

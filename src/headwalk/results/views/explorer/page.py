@@ -1,0 +1,155 @@
+"""`Explorer`: gathers one input's layers into a page, if that would be small enough to open."""
+
+import html
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+
+from headwalk._typing import checked
+from headwalk.captures import Connection
+from headwalk.captures.pictures import PlacedPicture
+from headwalk.captures.writes import TOP_TOKENS, KeyWrites
+from headwalk.engine.rewrites import require_repeatable
+from headwalk.errors import InputError
+from headwalk.files import PathLike, write_atomically
+from headwalk.record.token_text import decoded
+from headwalk.results.views.explorer.effects import effects_data
+from headwalk.results.views.explorer.heads import (
+    contribution_data,
+    head_statistics,
+    statistic_texts,
+    writes_data,
+)
+from headwalk.results.views.explorer.labels import visible
+from headwalk.results.views.explorer.pictures import picture_data
+from headwalk.results.views.explorer.scores import Scores
+from headwalk.results.views.templates import render
+from headwalk.studies.circuits.results import EdgeEffects
+from headwalk.transport.precision import no_autocast
+
+MAX_TOKENS = 2048
+MAX_BYTES = 200_000_000
+_LARGE_OUTPUT = 10_000_000
+_FRAME_HEIGHT = 700
+# A frame's prefers-color-scheme follows its element's color-scheme, so this passes on the notebook's theme.
+_NOTEBOOK_THEMES = (
+    '<style>:is([data-jp-theme-light="true"], .vscode-light) .headwalk-explorer { color-scheme: light; } '
+    ':is([data-jp-theme-light="false"], .vscode-dark) .headwalk-explorer { color-scheme: dark; }</style>'
+)
+
+
+def require_short(tokens: int, advice: str = "Shorten it.") -> None:
+    if tokens > MAX_TOKENS:
+        raise InputError(
+            f"The explorer shows up to {MAX_TOKENS:,} tokens, and this input has {tokens:,}. {advice}"
+        )
+
+
+def _planned_scores(connections: list[Connection], row: int, tokens: int) -> list[Scores]:
+    """Refuses at the first layer that does not fit, and names those that do."""
+    planned: list[Scores] = []
+    total = 0
+    for connection in connections:
+        attention, heads = connection._call.attention, connection.n_heads
+        require_repeatable(attention, connection._samples)
+        with no_autocast(attention.device):
+            scores = Scores(attention, row)
+        per_token = 2 * heads * (heads + 1) + heads * (6 * TOP_TOKENS + 4)
+        # Base 64 takes four letters for three bytes.
+        total += (scores.size + tokens * per_token) * 4 // 3
+        if total > MAX_BYTES:
+            advice = "Shorten the input."
+            if planned:
+                first, last = connections[0].layer, connections[len(planned) - 1].layer
+                advice = (
+                    f"Shorten the input, or choose layers: run[{first}:{last + 1}].explore() fits, as does "
+                    f"--layers {first}-{last} on the command line."
+                )
+            raise InputError(
+                f"The explorer's page holds up to {MAX_BYTES / 1e6:.3g} MB, and this one would take about "
+                f"{total * len(connections) / (len(planned) + 1) / 1e6:,.1f} MB. {advice}"
+            )
+        planned.append(scores)
+    return planned
+
+
+def _colours() -> list[str]:
+    from matplotlib import colormaps, colors
+
+    return [colors.to_hex(colormaps["viridis"](step / 63)) for step in range(64)]
+
+
+class Explorer:
+    """Shows itself in a notebook. `save` writes it as one page that works offline."""
+
+    @torch.no_grad()
+    def __init__(
+        self,
+        connections: list[Connection],
+        row: int,
+        tokens: list[str],
+        title: str,
+        *,
+        edits: tuple[str, ...],
+        pictures: tuple[PlacedPicture, ...],
+        effects: EdgeEffects | None,
+        writes_of: Callable[[int], KeyWrites | str],
+    ) -> None:
+        require_short(len(tokens))
+        if not tokens:
+            raise InputError(f"Row {row} of the batch is all padding. Choose another with batch=.")
+        found = None if effects is None else effects_data(effects, connections, row, edits)
+        planned = _planned_scores(connections, row, len(tokens))
+        vocabulary: dict[int, int] = {}
+        summaries, layers = [], []
+        steps = tqdm(connections, "explorer", unit="layer", delay=5, leave=False, disable=None)
+        for connection, scores in zip(steps, planned, strict=True):
+            with no_autocast(connection.v.device):
+                statistics = head_statistics(connection, row)
+                summaries.append(
+                    {"number": connection.layer, "heads": connection.n_heads, "statistics": statistics}
+                )
+                writes = writes_data(writes_of(connection.layer), vocabulary)
+                layers.append(scores.data() | contribution_data(connection, row) | writes)
+        tokenizer = connections[0]._tokenizer() if vocabulary else None
+        data: dict[str, Any] = {
+            "tokens": list(map(visible, tokens)),
+            "layers": summaries,
+            "statistics": statistic_texts(),
+            "vocabulary": [
+                str(n) if tokenizer is None else visible(decoded(tokenizer, [n])) for n in vocabulary
+            ],
+            "edits": edits,
+            "pictures": list(map(picture_data, pictures)),
+            "effects": found,
+            "colours": _colours(),
+        }
+        self._page = render("explorer/page.html", title=title, data=data, layers=layers)
+        self._shape = len(tokens), len(layers)
+
+    def to_html(self) -> str:
+        return self._page
+
+    @checked
+    def save(self, path: PathLike) -> None:
+        write_atomically(path, self._page)
+
+    def __repr__(self) -> str:
+        return "Explorer({} tokens, {} layers): show it in a notebook, or save('explorer.html') and open that.".format(
+            *self._shape
+        )
+
+    def _repr_html_(self) -> str:
+        frame = (
+            'class="headwalk-explorer" sandbox="allow-scripts" title="headwalk explorer" '
+            f'style="width: 100%; height: {_FRAME_HEIGHT}px; border: 0"'
+        )
+        note = (
+            f"<p><small>This output adds {len(self._page) / 1e6:.0f} MB to the notebook. To keep it out, call "
+            "<code>.save('explorer.html')</code> on the explorer and open that file.</small></p>"
+        ) * (len(self._page) > _LARGE_OUTPUT)
+        return (
+            f'<div>{_NOTEBOOK_THEMES}<iframe {frame} srcdoc="{html.escape(self._page)}"></iframe>{note}</div>'
+        )

@@ -1,0 +1,1 @@
+"""The one loop over a data set, with its accumulator, checkpoints and processes."""

@@ -1,1 +1,0 @@
-"""The ways to attach to a model: `watch`, `profile`, `capture` and `intervene`."""

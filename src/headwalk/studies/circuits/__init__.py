@@ -1,0 +1,1 @@
+"""Which heads and edges a behaviour rests on."""

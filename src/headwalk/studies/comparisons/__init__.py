@@ -1,0 +1,1 @@
+"""The same inputs through two models, or at several lengths."""

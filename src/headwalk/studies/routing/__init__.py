@@ -1,0 +1,1 @@
+"""Learned routes between the heads of a layer."""

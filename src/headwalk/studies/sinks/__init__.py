@@ -1,0 +1,1 @@
+"""Where the sinks are, and whether they matter."""

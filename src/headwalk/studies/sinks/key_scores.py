@@ -1,0 +1,141 @@
+"""A run's key scores, each beside the score that uniform attention would give."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from headwalk._typing import Indices
+from headwalk.data.batches import Batch
+from headwalk.edits import Edit
+from headwalk.engine.keys import key_scores
+from headwalk.engine.uniform import uniform_sums
+from headwalk.errors import InputError, UnsupportedModelError
+from headwalk.hosts import Host
+from headwalk.record import Attention, AttentionCall, Tokens, Visibility
+from headwalk.run.protocol import facts_of
+from headwalk.stats.measurement import Fact
+from headwalk.stats.sink_rule import sink_bar
+from headwalk.studies.trials import Trials, require_first_visit
+from headwalk.tap import Forward, Observer, Sublayer
+from headwalk.transport.precision import no_autocast
+
+
+@torch.no_grad()
+def scores_and_chance(
+    attention: Attention, rows: Bool[Tensor, "batch query"]
+) -> tuple[Float[Tensor, "batch head key"], Float[Tensor, "batch mask_head key"]]:
+    """On the CPU: the mean attention that each key gets from these rows, and would get if they were uniform."""
+    with no_autocast(attention.device):
+        uniform = uniform_sums(attention, rows[:, None].float())
+    count = rows.sum(-1).clamp(min=1)[:, None, None]
+    return key_scores(attention, rows).cpu(), uniform[:, 0].cpu() / count
+
+
+@dataclass(eq=False)
+class TokenSet:
+    """The scores of some tokens, in the layers that read them. An encoder-decoder has two such sets."""
+
+    forward: Forward
+    tokens: Tokens
+    by_layer: dict[int, Float[Tensor, "batch head slot"]] = field(default_factory=dict)
+    chance: dict[int, Float[Tensor, "batch mask_head slot"]] = field(default_factory=dict)
+    # The layers' masks, but for the causal ones.
+    seeing_ahead: set[Visibility] = field(default_factory=set)
+
+    @property
+    def is_causal(self) -> bool:
+        """Text with images counts, though an image's tokens may see each other."""
+        return not self.seeing_ahead or bool(self.tokens.placeholders.any())
+
+    def only(self, layers: Iterable[int]) -> "TokenSet":
+        return replace(
+            self, by_layer={layer: self.by_layer[layer] for layer in layers if layer in self.by_layer}
+        )
+
+    def is_sink(self, layer: int, threshold: float | None) -> Bool[Tensor, "batch head slot"]:
+        return self.by_layer[layer] > sink_bar(threshold, self.chance[layer])
+
+    def sinks_by_head(self, threshold: float | None) -> Bool[Tensor, "batch all_heads slot"]:
+        return torch.cat([self.is_sink(layer, threshold) for layer in self.by_layer], 1)
+
+
+class KeyScores(Observer):
+    """Watches one run of the model, and sorts its layers by the tokens that they read."""
+
+    needs_weights = False
+
+    def __init__(self, sublayers: list[Sublayer]) -> None:
+        super().__init__(sublayers)
+        self._sets: dict[Any, TokenSet] = {}
+        # Each layer's number of heads.
+        self.heads: dict[int, int] = {}
+        self.facts: set[Fact] = set()
+
+    @property
+    def sets(self) -> list[TokenSet]:
+        """The input's own tokens come first."""
+        return list(self._sets.values())
+
+    def observe(
+        self, forward: Forward, sublayer: Sublayer, call: AttentionCall, edits: tuple[str, ...]
+    ) -> None:
+        require_first_visit(call, sublayer.layer in self.heads)
+        own, attention = self._set_for(forward, sublayer, call), call.attention
+        found = scores_and_chance(attention, attention.visibility.query_real)
+        own.by_layer[sublayer.layer], own.chance[sublayer.layer] = map(call.key_tokens.in_whole, found)
+        if attention.visibility.after != 0:
+            own.seeing_ahead.add(attention.visibility)
+        self.heads[sublayer.layer] = attention.shape[1]
+        self.facts = facts_of(call, edits)
+
+    def _set_for(self, forward: Forward, sublayer: Sublayer, call: AttentionCall) -> TokenSet:
+        tokens = call.key_tokens.whole or call.key_tokens
+        is_cross = call.source_tokens is not None and tokens.graph is None
+        if is_cross:
+            for (stack, _, _), known in self._sets.items():
+                if stack is not sublayer.stack and torch.equal(known.tokens.real, tokens.real):
+                    return known
+        return self._sets.setdefault((sublayer.stack, is_cross, tokens.slots), TokenSet(forward, tokens))
+
+    def complete(self, forward: Forward) -> None:
+        pass
+
+    def among(self, layers: Indices | None, host: Host) -> list[int]:
+        """The chosen layers' numbers. Only a run shows them all, since a layer that runs twice is two."""
+        if layers is None:
+            return list(self.heads)
+        chosen = host.select(layers)
+        for sublayer in chosen:
+            if sublayer.layer not in self.heads:
+                idle = "did not run, since a decoder needs labels" if host.has_decoder else "did not run"
+                reason = self.sets[0].forward.passed_over.get(sublayer.name, idle)
+                raise UnsupportedModelError(f"Layer {sublayer.layer} ({sublayer.name}) {reason}.")
+        return [sublayer.layer for sublayer in chosen]
+
+
+def scored_run(
+    trials: Trials, batch: Batch, edits: Iterable[Edit] = (), to_the_end: bool = False
+) -> tuple[KeyScores, Any]:
+    """Every layer's key scores and, `to_the_end`, the model's output."""
+    host = trials.host
+    if len({sublayer.stack for sublayer in host.sublayers}) > 1 and not host.has_decoder:
+        raise UnsupportedModelError(
+            "This experiment follows one token through every layer, but the model has several sets of tokens. "
+            "Pass one of its parts, such as model.encoder, or use hw.intervene."
+        )
+    run = KeyScores(host.sublayers)
+    if not to_the_end and trials._forward is None:
+        run.stops_after = host.sublayers[-1].stack
+    output = trials.run(batch, edits, run)
+    needed = {s.layer for s in host.sublayers if not s.is_optional} & set(host.text_layers)
+    if not run.heads or needed - run.heads.keys():
+        raise InputError("forward= must run every layer of the model.")
+    for own in run.sets:
+        trials._passed_over |= {name: f"it {reason}" for name, reason in own.forward.passed_over.items()}
+    if not edits:
+        trials.note_clean_run(run.sets[0].tokens, run.facts)
+    return run, output

@@ -1,0 +1,188 @@
+"""Confirms that a record reproduces what the model really computed."""
+
+from collections.abc import Callable, Iterator
+from functools import cache, partial, wraps
+from itertools import islice
+from typing import Any, Literal, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from headwalk.engine.matmul_modes import matmul_eps
+from headwalk.engine.tiles import Tile, mix_values, tiles
+from headwalk.errors import InputError
+from headwalk.record import Attention, Visibility
+from headwalk.tap.flags import Flags, joined
+from headwalk.transport.precision import no_autocast
+
+T = TypeVar("T")
+
+_SPOT_ROWS = 3
+_PASSED = torch.tensor(False, device="cpu")
+# In a row's attention, and in its scores.
+_VISIBLE_ERROR, _COARSE_SCORES = 0.03, 0.5
+# A first check of every row would cost a long input several forward passes.
+_FIRST_CHECK_EDGES = 2**22
+_LEFT_PADDING = " Padding on the left can cause this too, under eager attention: pad on the right."
+
+
+@cache
+def _eps(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).eps
+
+
+def rounding(*tensors: Tensor) -> float:
+    """The machine epsilon of the coarsest arithmetic that these tensors went through."""
+    dtypes, kind = [tensor.dtype for tensor in tensors], tensors[0].device.type
+    if kind != "meta" and torch.is_autocast_enabled(kind):
+        dtypes.append(torch.get_autocast_dtype(kind))
+    # Even float64 models take their softmax in fp32.
+    return max(matmul_eps(kind), *map(_eps, dtypes))
+
+
+def tolerance(*tensors: Tensor) -> float:
+    """The relative error that rounding alone can explain in a sum of products."""
+    return max(2e-5, 3 * rounding(*tensors))
+
+
+def require_finite(
+    sums: Float[Tensor, "batch query"], dtype: torch.dtype, visibility: Visibility, layer: int
+) -> None:
+    """`sums` holds a sum over each token's activations. This waits for the device, so call it once a flag is set."""
+    if (broken := ~sums.cpu().isfinite() & visibility.query_real).any():
+        raise InputError(
+            f"Layer {layer} has a non-finite activation (NaN or inf) in row {int(broken.any(1).nonzero()[0])} "
+            f"of the batch, in {dtype}. Check the weights and the input, or use bf16 or fp32 if fp16 overflowed."
+            + _LEFT_PADDING
+            * (not visibility.query_real[:, 0].all())
+        )
+
+
+def require_finite_z(
+    flags: Flags, z: Float[Tensor, "batch query head d"], visibility: Visibility, layer: int
+) -> None:
+    sums = z.detach().sum((-2, -1), dtype=torch.promote_types(z.dtype, torch.float32))
+    flags.add(not_finite(sums), partial(require_finite, sums, z.dtype, visibility, layer))
+
+
+def not_finite(tensor: Float[Tensor, "*shape"]) -> Bool[Tensor, "*shape"]:
+    """In two launches, where `isfinite` takes four."""
+    return (tensor - tensor).bool()
+
+
+def _once_for_each_mask(work: Callable[[Visibility], T]) -> Callable[[Visibility], T]:
+    known: WeakKeyDictionary[Visibility, T] = WeakKeyDictionary()
+    return wraps(work)(lambda mask: known[mask] if mask in known else known.setdefault(mask, work(mask)))
+
+
+@_once_for_each_mask
+def _spots(visibility: Visibility) -> list[tuple[slice, slice]]:
+    real, sizes = visibility.query_real, visibility.key_real.sum(-1) + visibility.query_real.sum(-1)
+    rows, spots = real.any(-1).nonzero()[:, 0], []
+    picks = (torch.argmax, torch.argmin) if len(rows) else ()
+    for row in dict.fromkeys(int(rows[pick(sizes[rows])]) for pick in picks):
+        slots = real[row].nonzero()[:, 0]
+        start, stop = int(slots[0]), int(slots[-1]) + 1
+        spots.append((slice(row, row + 1), slice(max(0, stop - _SPOT_ROWS), stop)))
+        # Under a window, only the first rows could reach padding on the left.
+        if 0 < start < stop - _SPOT_ROWS:
+            spots.append((slice(row, row + 1), slice(start, start + _SPOT_ROWS)))
+    return spots
+
+
+def spot_tiles(attention: Attention) -> Iterator[Tile]:
+    """The last real rows of the longest input, which see the most keys; and both ends of the most padded one."""
+    return (Tile(attention, *spot) for spot in _spots(attention.visibility))
+
+
+@_once_for_each_mask
+def layout(visibility: Visibility) -> tuple[bool, ...]:
+    """The features of a mask that an attention function could each get wrong on its own."""
+    real = visibility.key_real
+    rises, falls = (real[:, 1:] > real[:, :-1]).any(), (real[:, 1:] < real[:, :-1]).any()
+    limits = visibility.before, visibility.irregular, visibility.packing
+    return bool(rises), bool(falls), visibility.offset > 0, *(limit is None for limit in limits)
+
+
+def _first_check_tiles(attention: Attention) -> Iterator[Tile]:
+    """Every row, or of a long input an even spread of them."""
+    _, _, queries, keys = attention.shape
+    yield from islice(tiles(attention), 0, None, max(1, queries * keys // _FIRST_CHECK_EDGES))
+    yield from spot_tiles(attention)
+
+
+def score_noise(tile: Tile, score_eps: float) -> Float[Tensor, "b head r"]:
+    """How far rounding may have moved each row's scores, if the host kept them at precision `score_eps`."""
+    attention = tile.attention
+    # A dropped key still sets the scale of its row's scores.
+    pattern = torch.where(tile.allowed, tile.log_pattern.exp(), 0) if attention.dropped else tile.pattern
+    noise: Any = 2 * score_eps * (pattern * tile.scores.abs()).sum(-1) if score_eps else 0
+    if attention.q is not None and attention.k is not None:
+        # Large q and k that cancel lose digits even where the score is small.
+        q = torch.linalg.vector_norm(attention.q[tile.batch, :, tile.rows], dim=-1, dtype=attention.dtype)
+        k = torch.linalg.vector_norm(attention.k[tile.batch, :, tile.keys], dim=-1, dtype=attention.dtype)
+        reach = q * mix_values(pattern, k[..., None].nan_to_num(0, 0))[..., 0]
+        if attention.row_scale is not None:
+            reach = reach * attention.row_scale[tile.batch, :, tile.rows]
+        return noise + 4 * rounding(q) * attention.scale * reach
+    return noise if score_eps else pattern.new_zeros(pattern.shape[:3])
+
+
+def _sink_noise(tile: Tile, total_eps: float) -> Float[Tensor, "b head r"]:
+    """How far each row's scale may be off, if its log-sum-exp was rounded both without the learned sink and with it."""
+    assert tile.attention.sink_logits is not None
+    without = tile.scores.logsumexp(-1)
+    with_sink = torch.logaddexp(without, tile.attention.sink_logits.to(without)[:, None])
+    return total_eps * (without.abs() + with_sink.abs())
+
+
+@torch.no_grad()
+def rounding_matters(attention: Attention, own: Attention) -> bool:
+    """Whether a host that rounds its scores has a pattern, `own`, that q and k would not give."""
+    with no_autocast(own.device):
+        for tile in spot_tiles(attention):
+            error = (tile.pattern - Tile(own, tile.batch, tile.rows).pattern).abs().sum(-1)
+            noise = score_noise(tile, rounding(own.source))
+            if (error > _VISIBLE_ERROR).any() or (noise > _COARSE_SCORES).any():
+                return True
+    return False
+
+
+@torch.no_grad()
+def differs_from_z(
+    attention: Attention,
+    v: Float[Tensor, "batch group key d"],
+    z: Float[Tensor, "batch query head d"],
+    score_eps: float,
+    rows: Literal["few", "first use", "all"],
+    total_eps: float = 0.0,
+) -> Bool[Tensor, "..."]:
+    """Flags for where pattern @ v is not z, to rounding. Non-finite rows pass: they have an error of their own."""
+    failures, allowed = [], tolerance(v, z)
+    chosen: dict[str, Callable[[Attention], Iterator[Tile]]] = {
+        "few": spot_tiles,
+        "first use": _first_check_tiles,
+        "all": tiles,
+    }
+    with no_autocast(z.device):
+        for tile in chosen[rows](attention):
+            values = v[tile.batch, :, tile.keys].to(attention.dtype)
+            sizes = torch.linalg.vector_norm(values, dim=-1, keepdim=True).nan_to_num(0, 0)
+            error = mix_values(tile.pattern, values) - z[tile.batch, tile.rows].transpose(1, 2)
+            size = mix_values(tile.pattern, sizes)[..., 0].add(
+                sizes.amax((1, 2, 3))[:, None, None], alpha=1e-3
+            )
+            error = torch.linalg.vector_norm(error, dim=-1)
+            # On the CPU, where asking costs nothing, most tiles pass before the scores' rounding is allowed for.
+            if error.is_cpu and not (error > allowed * size).any():
+                continue
+            slack = allowed + score_noise(tile, score_eps) if attention.given_pattern is None else allowed
+            if total_eps:
+                slack = slack + _sink_noise(tile, total_eps)
+            wrong = error > slack * size
+            if attention.visibility.padded:
+                wrong &= attention.visibility.on(z.device, "query_real")[tile.batch, None, tile.rows]
+            failures.append(wrong)
+    return joined(failures) if failures else _PASSED

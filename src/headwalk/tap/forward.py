@@ -1,0 +1,442 @@
+"""One forward call of a stack of layers: its tokens, padding, documents and masks."""
+
+import copy
+from collections.abc import Callable, Hashable
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float, Int, Shaped
+from torch import Tensor, nn
+
+from headwalk.errors import InputError, UnsupportedModelError
+from headwalk.record import Packing, Tokens, Visibility
+from headwalk.record.run_inputs import Roster
+from headwalk.record.tokens import all_real
+from headwalk.tap import masks
+from headwalk.tap.backlog import Backlog
+from headwalk.tap.cache_history import Histories
+from headwalk.tap.current_batch import EXPECTED
+from headwalk.tap.flags import Flags
+from headwalk.tap.forward_inputs import ForwardInputs, unmasked_padding
+from headwalk.tap.generate_call import Generation
+from headwalk.tap.packed_rows import (
+    NOT_KEPT_APART,
+    UNEXPLAINED_BLOCKS,
+    WINDOWS,
+    are_windows,
+    without_lone_tokens,
+)
+from headwalk.tap.random_projections import Sketches
+
+# A larger mask is quicker to read where it is, at the cost of one wait in the first layer that uses it.
+_SMALL_MASK = 2**20
+_EVICTED = (
+    "Tokens have been evicted from the cache, so it is unknown which token each of its keys is. Keep the whole cache, "
+    "and hide those tokens with hw.Knockout. To go back to an earlier point, use cache.crop."
+)
+_SHIFTED = (
+    "The batch is padded on the left with no position_ids, so the model sees each text at later positions than its "
+    "own. Pad on the right, or pass position_ids=(attention_mask.cumsum(-1) - 1).clamp(min=0)."
+)
+
+
+def _version(mask: Any) -> int | None:
+    """Tells a mask that a hook has changed in place."""
+    return mask._version if isinstance(mask, Tensor) and not mask.is_inference() else None
+
+
+def _fitting(table: Tensor | None, *shape: int) -> Shaped[Tensor, "batch slot"] | None:
+    return None if table is None or table.shape != shape else table.cpu().clone()
+
+
+def _continued(earlier: Tensor | None, new: Tensor | None) -> Int[Tensor, "batch slot"] | None:
+    return None if earlier is None or new is None else torch.cat([earlier, new], 1)
+
+
+def _has_lost_tokens(inputs: ForwardInputs, seen: int) -> bool:
+    if seen == inputs.past:
+        return False
+    return (seen > inputs.past and not inputs.cache_is_cropped) or inputs.boundaries.starts_beyond(
+        inputs.past
+    )
+
+
+class Forward:
+    """What the sublayers of one forward call share.
+
+    The `Tap` makes it from the host's `ForwardInputs`. The first sublayer to ask for `tokens` settles which slots are
+    real and where the documents are. Each then reads its mask with `visibility`, or `across` for cross-attention.
+    """
+
+    def __init__(
+        self,
+        inputs: ForwardInputs,
+        histories: Histories,
+        generation: Generation | None,
+        note: Callable[[str], None],
+        tokenizer: Callable[[], Any],
+    ) -> None:
+        self._tokenizer = tokenizer
+        # The copies that `_read_ahead` has made, by the mask's id and version.
+        self._copies: dict[tuple[int, int | None], tuple[Any, Tensor]] = {}
+        self.inputs = inputs = self._with_copies(inputs)
+        # Gives a warning to every block that is open on this call.
+        self.note = note
+        # The first pairwise mask that a block or layer was seen to get, until the tokens are known.
+        self.layer_mask: Any = None
+        self.generation = generation
+        # The edits in force, which their blocks add as the call begins.
+        self.edits: list[object] = []
+        if inputs.past and _has_lost_tokens(inputs, histories.slots_seen(inputs.cache)):
+            raise UnsupportedModelError(_EVICTED)
+        self.history = histories.find(inputs.cache, inputs.past)
+        # Whether this is the call in which `generate` reads its prompt.
+        self._opens_generation = generation is not None and histories not in generation.memory
+        if generation is not None:
+            generation.memory[histories] = True
+        if self.history.tokens is not None and self.history.tokens.packing is not None:
+            raise UnsupportedModelError(
+                "The cache holds packed documents, and a new token could belong to any of them. Decode from a "
+                "padded batch."
+            )
+        self.has_cache = inputs.cache is not None
+        # Whatever must stay the same from the prompt to the end of its generation.
+        self.memory = self.history.state if generation is None or generation.cached else generation.memory
+        # The state that entered each block or projection, for hosts that cannot read it later.
+        self.residuals: dict[Any, Tensor | None] = {}
+        # For layers that share an earlier one's values: what its linear layers took and gave.
+        self.lent: dict[nn.Module, dict[int, tuple[Tensor, Tensor]]] = {}
+        # Changes to the caller's own objects, undone when the block ends.
+        self.undo = ExitStack()
+        self.flags, self.backlog = Flags(), Backlog()
+        # Why a layer has no transport, where only its flags showed that.
+        self.no_transport: dict[Hashable, str] = {}
+        # By name, the optional layers that ran but are not attention over these tokens, and why.
+        self.passed_over: dict[str, str] = {}
+        # The layer that ran before each, where layers that run again make that differ from `Sublayer.previous`.
+        self.previous: dict[int, int | None] = {}
+        self.sketches: Sketches = {} if generation is None else generation.memory.setdefault("sketches", {})
+        self._histories = histories
+        self._tokens: Tokens | None = None
+        # The new slots that the masks leave in, some of which may still prove to be padding.
+        self._unmasked: Tensor | None = None
+        self._masks: dict[Any, tuple[Any, Visibility, Tensor | None]] = {}
+        self._crossings: dict[Any, tuple[Any, tuple[Tokens, Visibility, Tensor | None]]] = {}
+        if inputs.ambiguity is not None:
+            self._refuse(inputs.ambiguity)
+
+    @property
+    def is_trial(self) -> bool:
+        """Whether the call is no input of the user's, so that it is edited but not observed."""
+        return self.generation is not None and self.generation.is_trial
+
+    def _refuse(self, message: str) -> None:
+        """As a failed check, which a training run's monitor can outlive."""
+
+        def refuse() -> None:
+            raise InputError(message)
+
+        self.flags.add(torch.tensor(True, device="cpu"), refuse)
+
+    def _read_ahead(self, table: Any) -> Any:
+        """Copy token ids, positions or a small mask to the CPU between layers, so that none need wait for them."""
+        if (
+            isinstance(table, Tensor)
+            and not table.is_cpu
+            and (table.ndim < 4 or table.numel() <= _SMALL_MASK)
+        ):
+            if (key := (id(table), _version(table))) not in self._copies:
+                self._copies[key] = table, table.detach().cpu()
+            return self._copies[key][1]
+        return table
+
+    def _copy_of(self, mask: Any) -> Tensor | None:
+        return self._copies.get((id(mask), _version(mask)), (None, None))[1] if self._copies else None
+
+    def _with_copies(self, inputs: ForwardInputs) -> ForwardInputs:
+        given, read = inputs.boundaries, self._read_ahead
+        # Only a prompt can hold documents.
+        names: tuple[str, ...] = () if inputs.past else ("positions", "bounds", "mask", "numbers")
+        boundaries = (
+            replace(given, **{name: read(getattr(given, name)) for name in names}) if names else given
+        )
+        names = "ids", "outer_ids", "mask", *["source_ids"] * (not inputs.past)
+        return replace(inputs, **{name: read(getattr(inputs, name)) for name in names}, boundaries=boundaries)
+
+    def over(self, tokens: Tokens) -> "Forward":
+        """A call that stands for several decoding steps, of which this is the last."""
+        block = copy.copy(self)
+        block._tokens, block.flags, block.no_transport = tokens, Flags(), {}
+        return block
+
+    def saw_cache(self, cache: Any) -> None:
+        """A model makes its own cache when given none; only its layers' arguments show it."""
+        if cache is not None and not self.has_cache:
+            self.has_cache = True
+            self._histories.link(cache, self.history)
+
+    def learn_padding(self, real: Bool[Tensor, "batch new"]) -> None:
+        """For hosts in which only a layer's own arguments say what is padding."""
+        if self._tokens is None and self.inputs.graph is None:
+            self.inputs = replace(self.inputs, mask=real)
+        self._widen(len(real), real.shape[1], lambda: real)
+        known = self.tokens(*real.shape).real, self._unmasked
+        if not any(table is not None and torch.equal(table, real) for table in known):
+            raise UnsupportedModelError(
+                "An attention layer's key_padding_mask or other mask does not match the batch's graphs, its "
+                "attention_mask or an earlier layer's. "
+                "Without the right mask, real tokens attend to padding."
+            )
+
+    def _widen(self, batch: int, new: int, shown: Callable[[], Bool[Tensor, "batch new"] | None]) -> None:
+        """A model may add a node of its own to each graph, or pad them further."""
+        widened, mask = self.inputs.widened, self.inputs.mask
+        if self._tokens is None and widened is not None and len(mask) == batch and mask.shape[1] < new:
+            self.inputs = widened(new, shown())
+            if added := int(self.inputs.mask[0].sum() - mask[0].sum()):
+                self.note(
+                    f"The model adds {added} of its own nodes to each graph. Lengths and positions count them."
+                )
+
+    @property
+    def packing(self) -> Packing | None:
+        return None if self._tokens is None else self._tokens.packing
+
+    def saw_masks(self, *candidates: Any) -> None:
+        """An edit to the residual stream needs the documents before any attention function has shown its mask."""
+        if self._tokens is None:
+            self.layer_mask = next(filter(masks.is_pairwise, candidates), self.layer_mask)
+        for mask in candidates if self._copies else ():
+            if isinstance(mask, Tensor) and not mask.is_cpu and mask.ndim == 4 and mask.shape[1] == 1:
+                self._read_ahead(mask)
+
+    def _documents(self, real: Bool[Tensor, "batch slot"], layer_mask: Any) -> Packing | None:
+        if self.inputs.past or self.inputs.graph is not None:
+            return None
+        packing, has_others = self.inputs.boundaries.kept_apart(real, layer_mask)
+        if has_others:
+            self._refuse(NOT_KEPT_APART)
+        return packing
+
+    def check_blocks(self, visibility: Visibility) -> None:
+        """For hosts in which a mask made inside the model might mean documents, or might mean windows."""
+        is_explained = self.inputs.graph is not None or self.inputs.boundaries.positions is not None
+        if is_explained or visibility.packing is not None or visibility.irregular is None:
+            return
+        real = visibility.key_real
+        if (opens := without_lone_tokens(masks.cuts(visibility.irregular, real), real)).any():
+            if are_windows(opens, real):
+                self.note(WINDOWS)
+            else:
+                self._refuse(UNEXPLAINED_BLOCKS)
+
+    def require_all_keys(self, tokens: Tokens, keys: int) -> None:
+        """A layer's keys are taken for the latest tokens, which only a sliding window makes sure of."""
+        if tokens.past and keys < min(tokens.slots, self.inputs.cache_window or tokens.slots):
+            raise UnsupportedModelError(_EVICTED)
+
+    def tokens(self, batch: int, new: int, layer_mask: Any = None) -> Tokens:
+        if (misfit := self.misfit(batch, new)) is not None:
+            raise UnsupportedModelError(f"A layer {misfit}.")
+        if self._tokens is None:
+            layer_mask, self.layer_mask = self.layer_mask if layer_mask is None else layer_mask, None
+            layer_mask = layer_mask if (copied := self._copy_of(layer_mask)) is None else copied
+            is_shown = masks.is_pairwise(layer_mask)
+            self._widen(
+                batch, new, lambda: masks.attended_slots(layer_mask, batch, 0, new) if is_shown else None
+            )
+            self._tokens = self.history.tokens = self._extend_history(batch, new, layer_mask)
+        return self._tokens
+
+    def misfit(self, batch: int, new: int) -> str | None:
+        """Why a layer with these queries does not run on the call's tokens."""
+        if (rows := self.inputs.rows) not in (None, batch):
+            return (
+                f"attends within {batch} separate rows where the model was given {rows} inputs. Windows, frames "
+                "and crops that are run as rows of their own are not supported"
+            )
+        if self._tokens is not None and (self._tokens.size, self._tokens.new) != (batch, new):
+            if self.inputs.graph is not None:
+                return (
+                    f"attends over {batch} x {new} nodes where the graphs or an earlier layer had {self._tokens.size} "
+                    f"x {self._tokens.new}. Watch or edit the layers of each kind apart, with layers=. "
+                    "An experiment that follows one node through every layer cannot run on this model"
+                )
+            return (
+                f"attends over {batch} x {new} tokens where an earlier one had {self._tokens.size} x "
+                f"{self._tokens.new}. Windowed, pooled and pruned token sets are not supported"
+            )
+        return None
+
+    @property
+    def has_tokens(self) -> bool:
+        return self._tokens is not None
+
+    def _extend_history(self, batch: int, new: int, layer_mask: Any) -> Tokens:
+        inputs, earlier = self.inputs, self.history.tokens
+        ids, outer_ids = (_fitting(table, batch, new) for table in (inputs.ids, inputs.outer_ids))
+        real = self._unmasked = inputs.real_slots(batch, new, ids, layer_mask)
+        if earlier is None:
+            tokens = self._first_tokens(real, ids, outer_ids, layer_mask)
+        else:
+            tokens = self._next_tokens(earlier, real, ids, outer_ids)
+        if inputs.counts_from_left_edge and (tokens.real.any(1) & ~tokens.real[:, 0]).any():
+            self._refuse(_SHIFTED)
+        return tokens
+
+    def _require_padding_marked(self, ids: Tensor | None, real: Bool[Tensor, "batch new"]) -> None:
+        name, generation = self.inputs.missing_mask, self.generation
+        if generation is not None and (generation.was_given_mask or not self._opens_generation):
+            return
+        if name is None or ids is None or EXPECTED.value.field("attention_mask") is not None:
+            return
+        if self.inputs.has_unmasked_padding(ids, real, self._tokenizer):
+            self._refuse(unmasked_padding(name))
+
+    def _first_tokens(
+        self, real: Bool[Tensor, "batch new"], ids: Tensor | None, outer_ids: Tensor | None, layer_mask: Any
+    ) -> Tokens:
+        """Of a prompt, or of a step whose cache was filled outside the block."""
+        inputs, (batch, new) = self.inputs, real.shape
+        if inputs.past:
+            real, ids, outer_ids = torch.cat([inputs.real_before(batch, new), real], 1), None, None
+        elif (is_masked := masks.is_pairwise(layer_mask)) or inputs.boundaries.reach_the_kernel:
+            pairwise = layer_mask if is_masked else None
+            known = inputs.stand_in_ids(batch, new) if ids is None else ids
+            real = inputs.boundaries.without_filler(real, known, tuple(inputs.pad_tokens.fillers), pairwise)
+        self._require_padding_marked(outer_ids if ids is None else ids, real)
+        EXPECTED.value.require_understood(None if inputs.ids is None else inputs.ids.cpu(), real)
+        if not inputs.is_companion and (added := EXPECTED.value.added_tokens(inputs.ids, real)):
+            self.note(
+                f"The model adds {added} tokens of its own to each input, such as a soft prompt or an image. "
+                "Lengths and positions count them."
+            )
+        prompt = self.memory.setdefault((self._histories, "prompt"), real.shape[1])
+        packing = self._documents(real, layer_mask)
+        count = batch if packing is None else len(packing)
+        own = Roster(self._tokenizer, count, self._unit(packing))
+        return Tokens(
+            real,
+            new,
+            prompt,
+            ids,
+            ended=_fitting(inputs.after_the_end, batch, new),
+            open_ended=self._is_open_ended,
+            graph=inputs.graph,
+            images=inputs.images,
+            given=EXPECTED.value.layout_of(real),
+            packing=packing,
+            rotation=inputs.boundaries.model_positions(real)
+            if inputs.is_rotary and not inputs.past
+            else None,
+            outer_ids=outer_ids,
+            prompt_is_known=not inputs.past or self.generation is not None,
+            has_other_side=inputs.has_other_side,
+            **EXPECTED.value.places(count, own),
+        )
+
+    def _next_tokens(
+        self, earlier: Tokens, real: Bool[Tensor, "batch new"], ids: Tensor | None, outer_ids: Tensor | None
+    ) -> Tokens:
+        """Of a decoding step: the earlier tokens, and then these."""
+        inputs, (batch, new) = self.inputs, real.shape
+        if len(earlier.real) != batch:
+            raise UnsupportedModelError("The cache's batch size changed between two decoding steps.")
+        # A model writes one token at a time. A later `generate` may start on the last of a prompt, or of an answer.
+        is_given = new > 1 or (self._opens_generation and earlier.last_turn_end == earlier.slots)
+        turn = (range(earlier.slots, earlier.slots + new),) if is_given else ()
+        ended = None if earlier.ended is None or is_given else earlier.ended[:, -1:]
+        eos = inputs.eos if self.generation is None else self.generation.eos
+        if eos and not is_given and (known := outer_ids if ids is None else ids) is not None:
+            is_eos = torch.isin(known, torch.tensor(eos, device="cpu"))
+            ended = is_eos if ended is None else ended | is_eos
+        return replace(
+            earlier,
+            real=torch.cat([earlier.real, real], 1),
+            new=new,
+            ids=_continued(earlier.ids, ids),
+            outer_ids=_continued(earlier.outer_ids, outer_ids),
+            ended=ended,
+            later_turns=earlier.later_turns + turn,
+            open_ended=self._is_open_ended,
+            graph=None,
+            given=None,
+            rotation=None,
+            is_reordered=self._searches_beams,
+        )
+
+    @property
+    def _is_open_ended(self) -> bool:
+        return self.inputs.asks_for_cache or self.inputs.cache is not None or self.generation is not None
+
+    @property
+    def _searches_beams(self) -> bool:
+        return self.generation is not None and self.generation.uncountable == "beam search"
+
+    def _unit(self, packing: Packing | None) -> str:
+        if packing is not None:
+            return "documents in the packed batch"
+        return "rows in this call" + " (counting any beams and returned sequences)" * (
+            self.generation is not None
+        )
+
+    def visibility(
+        self, mask: Any, tokens: Tokens, keys: int, causal: bool, window: int | None = None
+    ) -> tuple[Visibility, Float[Tensor, "..."] | None]:
+        """Read a layer's mask. `causal` and `window` speak only where it is not pairwise."""
+        # Layers share a few masks.
+        key = (id(mask), _version(mask), keys, None if masks.is_pairwise(mask) else (causal, window))
+        if key not in self._masks:
+            self.require_all_keys(tokens, keys)
+            real = tokens.real[:, tokens.past :], tokens.real[:, tokens.slots - keys :]
+            if masks.is_pairwise(mask):
+                self._masks[key] = (
+                    mask,
+                    *masks.read_pairwise(mask, *real, tokens.packing, self._copy_of(mask)),
+                )
+            else:
+                reach = None if window is None or window >= keys else window - 1
+                band = Visibility(*real, reach, 0 if causal else reach, packing=tokens.packing)
+                self._masks[key] = mask, band, None
+        return self._masks[key][1:]
+
+    def across(
+        self, mask: Any, tokens: Tokens, keys: int
+    ) -> tuple[Tokens, Visibility, Float[Tensor, "..."] | None]:
+        """For cross-attention: the keys' own tokens, and then as `visibility`."""
+        key = (id(mask), _version(mask), keys)
+        if key not in self._crossings:
+            self._crossings[key] = mask, self._read_across(mask, tokens, keys)
+        return self._crossings[key][1]
+
+    def _read_across(
+        self, mask: Any, tokens: Tokens, keys: int
+    ) -> tuple[Tokens, Visibility, Float[Tensor, "..."] | None]:
+        query_real, bias = tokens.real[:, tokens.past :], None
+        if masks.is_pairwise(mask):
+            copied = self._copy_of(mask)
+            real = masks.attended_keys(mask if copied is None else copied, query_real, keys)
+            visibility, bias = masks.read_pairwise(mask, query_real, real, copy=copied)
+            if visibility.after == 0 and tokens.new == 1:
+                visibility = replace(visibility, before=None, after=None)
+        else:
+            real = all_real(len(query_real), keys) if mask is None else mask.cpu() != 0
+            visibility = Visibility(query_real, real)
+        return self.source_tokens(real, tokens), visibility, bias
+
+    def source_tokens(self, real: Bool[Tensor, "batch key"], queries: Tokens) -> Tokens:
+        """Those that cross-attention reads. They stay the same while the queries are decoded."""
+        if (source := queries.lasting.get("source")) is None or not torch.equal(source.real, real):
+            source = queries.lasting["source"] = Tokens(
+                real,
+                real.shape[1],
+                real.shape[1],
+                given=EXPECTED.value.layout_of(real),
+                numbers=queries.numbers,
+                roster=queries.roster,
+                outer_ids=_fitting(self.inputs.source_ids, *real.shape),
+                has_other_side=queries.has_other_side,
+            )
+        return source

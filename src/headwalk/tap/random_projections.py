@@ -1,0 +1,157 @@
+"""A layer's value and output weights, projected on one fixed random direction.
+
+The projections check the value path in one pass over each tensor. They double as a fingerprint, which sees an edit
+through `.data` that no version counter does, and so finds the results that were derived from these very weights.
+Reading it waits for the device, so all the layers' are read together before the first of them runs.
+"""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary, ref
+
+import torch
+from jaxtyping import Float
+from numpy.linalg import norm
+from torch import Tensor, nn
+
+from headwalk.tap.flags import read_together
+from headwalk.transport.ov import OVWeights
+from headwalk.transport.precision import at_least_fp32, no_autocast
+
+# Enough for a layer's own weights and one temporary change to them.
+_MEMOS_PER_LAYER = 2
+
+
+@lru_cache(maxsize=64)
+@torch.inference_mode(False)
+def _direction(size: int, device: torch.device, dtype: torch.dtype) -> Float[Tensor, "size"]:
+    generator = torch.Generator().manual_seed(size)
+    return torch.randn(size, generator=generator, device="cpu", dtype=torch.float32).to(device, dtype)
+
+
+def project(tensor: Float[Tensor, "*lead d"]) -> Float[Tensor, "*lead"]:
+    tensor = at_least_fp32(tensor)
+    direction = _direction(tensor.shape[-1], tensor.device, tensor.dtype)
+    if tensor.ndim == 3 and tensor.stride(-1) != 1:
+        # Linear stores its weight transposed; from this side the product needs no copy.
+        return (direction.expand(len(tensor), 1, -1) @ tensor.mT)[:, 0]
+    return tensor @ direction
+
+
+def _project_weight(weight: Float[Tensor, "head left right"]) -> Float[Tensor, "head left"]:
+    heads, _, size = weight.shape
+    if weight.stride(0) == size and weight.stride(2) == 1:
+        # GPT-2's heads lie side by side in each row. This reads them in that order, which is twice as fast.
+        rows = at_least_fp32(weight.transpose(0, 1).flatten(1))
+        return (rows @ torch.block_diag(*[_direction(size, rows.device, rows.dtype)[:, None]] * heads)).T
+    step = len(weight) if weight.element_size() >= 4 else max(1, 2**24 // weight[0].numel())
+    return project(weight) if step >= len(weight) else torch.cat([project(p) for p in weight.split(step)])
+
+
+class _View(NamedTuple):
+    """How to find a weight again in the parameter that it is part of, without keeping that alive."""
+
+    parameter: ref
+    layout: tuple
+    geometry: tuple
+
+    @classmethod
+    def of(cls, weight: Tensor) -> "_View | None":
+        base = weight if weight._base is None else weight._base
+        if not isinstance(base, nn.Parameter) or base.is_inference():
+            return None
+        geometry = weight.shape, weight.stride(), weight.storage_offset() - base.storage_offset()
+        return cls(ref(base), (base.shape, base.stride()), geometry)
+
+    def mark(self) -> Hashable:
+        """Equal until the parameter is replaced or written to, unless that is through `.data`."""
+        base = self.parameter()
+        return None if base is None else (id(base), base._version, base.data_ptr(), base.dtype, self.geometry)
+
+    def tensor(self) -> Tensor | None:
+        base, (shape, stride, offset) = self.parameter(), self.geometry
+        if base is not None and not base.is_meta and (base.shape, base.stride()) == self.layout:
+            # A sharded parameter has no storage between calls.
+            with suppress(RuntimeError):
+                return base.detach().as_strided(shape, stride, base.storage_offset() + offset)
+        return None
+
+
+@dataclass(eq=False)
+class _Known:
+    views: tuple[_View, ...] = ()
+    memos: OrderedDict[Hashable, dict[Any, Any]] = field(default_factory=OrderedDict)
+
+
+_KNOWN: WeakKeyDictionary[nn.Module, _Known] = WeakKeyDictionary()
+
+
+class Sketch(NamedTuple):
+    W_V: Float[Tensor, "group d_in"]
+    W_O: Float[Tensor, "head_by_d_head"]
+    # Each projection's norm, over the root of its number of features.
+    sizes: tuple[float, float]
+    memo: dict[Any, Any]
+    # Of the parameters that it was taken from. None if it was taken from the very weights of the call.
+    marks: Hashable
+
+
+Sketches = dict[nn.Module, Sketch]
+
+
+def weight_marks(module: nn.Module) -> Hashable:
+    """Of the parameters that this layer's weights last came from."""
+    return tuple(view.mark() for view in _KNOWN[module].views) if module in _KNOWN else ()
+
+
+@torch.no_grad()
+def sketched(layers: Iterable[tuple[nn.Module, Tensor, Tensor, Hashable]]) -> Sketches:
+    """From each layer's module, W_V, W_O and marks."""
+    taken, sketches = [], {}
+    for module, W_V, W_O, marks in layers:
+        with no_autocast(W_O.device):
+            kind = W_O.device, W_O.dtype, W_V.shape, W_O.shape
+            taken.append((module, _project_weight(W_V), _project_weight(W_O).flatten(), marks, kind))
+    copies = iter(read_together([part for _, *parts, _, _ in taken for part in parts]))
+    for module, W_V, W_O, marks, kind in taken:
+        values, outputs = next(copies).numpy(), next(copies).numpy()
+        sizes = float(norm(values)) / W_V.shape[1] ** 0.5, float(norm(outputs)) / len(W_O) ** 0.5
+        fingerprint = values.tobytes(), outputs.tobytes(), kind
+        memos = _KNOWN.setdefault(module, _Known()).memos
+        memos[fingerprint] = memo = memos.pop(fingerprint, {})
+        if len(memos) > _MEMOS_PER_LAYER:
+            memos.popitem(last=False)
+        sketches[module] = Sketch(W_V, W_O, sizes, memo, marks)
+    return sketches
+
+
+def sketch_ahead(modules: Iterable[nn.Module], sketches: Sketches) -> None:
+    """Bring `sketches` up to date for the layers whose weights have been seen to be plain parameters."""
+
+    def layers() -> Iterator[tuple[nn.Module, Tensor, Tensor, Hashable]]:
+        for module in modules:
+            if (marks := weight_marks(module)) and (
+                module not in sketches or sketches[module].marks != marks
+            ):
+                W_V, W_O = (view.tensor() for view in _KNOWN[module].views)
+                if W_V is not None and W_O is not None:
+                    yield module, W_V, W_O, marks
+
+    sketches.update(sketched(layers()))
+
+
+def sketch_of(module: nn.Module, weights: OVWeights, sketches: Sketches) -> Sketch:
+    """It waits for the device only on a layer's first call, or if the weights are computed afresh for each."""
+    sketch = sketches.get(module)
+    if sketch is not None and sketch.marks is None:
+        return sketch
+    W_V, W_O = _View.of(weights.W_V), _View.of(weights.W_O)
+    _KNOWN.setdefault(module, _Known()).views = () if W_V is None or W_O is None else (W_V, W_O)
+    marks = weight_marks(module)
+    if sketch is None or not marks or sketch.marks != marks:
+        sketch = sketches[module] = sketched([(module, weights.W_V, weights.W_O, marks)])[module]
+    return sketch

@@ -1,0 +1,154 @@
+"""One attention sublayer of a model, and the hooks through which its host reports on it."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from headwalk.tap.attaching import Hooks, hidden_state, shadow, with_hidden_state
+from headwalk.tap.builder import CallBuilder
+from headwalk.tap.forward import Forward
+
+Arguments = tuple[tuple, dict]
+
+
+@dataclass(frozen=True, eq=False)
+class Wiring:
+    """Adds a sublayer's hooks. Each handler runs only in calls that a block cares about, and gets the builder first."""
+
+    hooks: Hooks
+    builder: Callable[[], CallBuilder | None]
+    # The stack's call that is under way in this thread.
+    forward: Callable[[], Forward | None]
+    # As `builder`, at a point that each run of the layer passes once. Passing it again begins another run.
+    reach: Callable[[str], CallBuilder | None]
+
+    def _handling(self, handle: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *given: None if (builder := self.builder()) is None else handle(builder, *given)
+
+    def before(self, module: nn.Module, handle: Callable[..., Arguments | None], first: bool = False) -> None:
+        """`handle(builder, args, kwargs)` may return new arguments."""
+        self.hooks.before(module, self._handling(handle), first)
+
+    def entering(self, module: nn.Module, handle: Callable[..., Arguments | None]) -> None:
+        """As `before`, for the attention module itself."""
+        self.hooks.before(
+            module,
+            lambda *given: None if (builder := self.reach("entry")) is None else handle(builder, *given),
+        )
+
+    def after(self, module: nn.Module, handle: Callable[..., None]) -> None:
+        """`handle(builder, args, output)`."""
+        self.hooks.after(module, self._handling(handle))
+
+    def around(self, target: Any, method: str, handle: Callable[..., Any], point: str | None = None) -> None:
+        """`handle(builder, original, *args, **kwargs)` stands in for the method, which may be a `point` to `reach`."""
+
+        def call(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            builder = self.builder() if point is None else self.reach(point)
+            return (
+                original(*args, **kwargs) if builder is None else handle(builder, original, *args, **kwargs)
+            )
+
+        self.hooks.enter_context(shadow(target, method, call))
+
+
+@dataclass(eq=False)
+class Sublayer(ABC):
+    """One attention module, with the block round it and the stack of blocks that it runs in.
+
+    A `Host` finds them, and each host has its own kinds. The `Tap` calls `install` when the first block attaches,
+    `read_projections` and `read_residual` for the first that needs them, and `enter_block` in every forward call.
+    """
+
+    # The number that users know it by.
+    layer: int
+    name: str
+    module: nn.Module
+    block: nn.Module
+    stack: nn.Module
+    # The number of the sublayer before this one.
+    previous: int | None = None
+    # A walk is compared only with that of a sublayer in the same role.
+    role: Hashable = None
+    # Whether a call may pass it by, unless the user has asked for it by number.
+    is_optional: bool = False
+    # Whether its stack has inputs of its own, and may run before or after the others, or not at all.
+    is_tower: bool = False
+    # How often the module has already run in the same forward call. Each run adds `stride` to the layer's number.
+    run: int = 0
+    stride: int = 0
+    _runs: dict[int, "Sublayer"] = field(default_factory=dict, repr=False)
+    # A subclass with fields for whatever this kind of sublayer must remember between its hooks.
+    builder_type: ClassVar[type[CallBuilder]] = CallBuilder
+
+    @property
+    def key(self) -> Hashable:
+        return (self.module, self.run) if self.run else self.module
+
+    @property
+    def first_run(self) -> "Sublayer":
+        return self._runs.get(0, self)
+
+    def in_run(self, run: int) -> "Sublayer":
+        """The layer that this module is when it has already run so many times."""
+        first = self.first_run
+        if run and run not in self._runs:
+            again = copy.copy(first)
+            again.layer, again.name = first.layer + run * first.stride, f"{first.name} (run {run + 1})"
+            again.run, again.previous = run, None
+            self._runs.update({0: first, run: again})
+        return self._runs[run] if run else first
+
+    @abstractmethod
+    def install(self, wiring: Wiring) -> None:
+        """Add the hooks that take each call's builder from `start` to `finish`."""
+
+    def read_projections(self, wiring: Wiring) -> None:
+        """Add any hooks that are needed only for x and the output."""
+
+    def affine_maps(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """The weight and bias of each linear layer that might compute q or k."""
+        return iter(())
+
+    def laid_out(self, builder: CallBuilder, state: Tensor) -> Tensor | None:
+        """A tensor from inside the block as `[batch, query, d]`. None unless it has one vector for each query."""
+        assert builder.call is not None
+        shape = builder.call.attention.visibility.query_real.shape
+        # TransformerLens may give each head a copy of the state, and OPT's blocks flatten the batch.
+        state = state[:, :, 0] if state.ndim == 4 and state.shape[:2] == shape else state
+        if state.shape[:-1] == shape:
+            return state
+        return (
+            state.reshape(*shape, -1)
+            if state.ndim > 1 and state.shape[:-1].numel() == shape.numel()
+            else None
+        )
+
+    def is_live(self) -> bool:
+        """False while the layer runs on a placeholder whose result is thrown away."""
+        return True
+
+    def enter_block(self, builder: CallBuilder, args: tuple, kwargs: dict) -> Arguments | None:
+        """The block's arguments, if an edit to the residual stream has changed them."""
+        if not builder.edits:
+            return None
+        state = hidden_state(args, kwargs)
+        edited = builder.edit_state("residual", state)
+        return None if edited is state or edited is None else with_hidden_state(args, kwargs, edited)
+
+    def read_residual(self, wiring: Wiring) -> None:
+        # The first part to run gets the stream after any edit to the block's input.
+        def read(builder: CallBuilder, args: tuple, kwargs: dict) -> None:
+            if builder.residual is None and builder.entered_block:
+                builder.residual = hidden_state(args, kwargs)
+
+        for part in getattr(self.block, "original_component", self.block).children():
+            wiring.before(part, read, first=True)
+
+
+class AllLayers(list[Sublayer]):
+    """A model's layers, as far as they are known before it runs. A block that has these takes any further runs too."""

@@ -1,0 +1,153 @@
+"""Transport statistics as small forms in an edge's H mixing weights, so no d x d matrix is built.
+
+With O = sum_h w_h M_h, the Gram matrix G = O^T O is linear in the H(H+1)/2 products w_a w_b. So its
+trace is a linear form in those products, and any squared norm of a part of G is a quadratic one.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from headwalk.transport.ov import OVWeights, per_head
+from headwalk.transport.precision import float64_device, fp64
+
+_SLICE_ELEMENTS, _MOST_DOUBLES = 2**21, 2**24
+# The forms grow as the fourth power of the number of heads.
+MAX_FORM_HEADS = 64
+
+
+def chance_deviation(
+    squares: Float[Tensor, "head edge"], groups: int, input_width: int, d_head: int
+) -> Float[Tensor, "edge"]:
+    """The deviation of a sum of random maps of rank `d_head` with these squared norms.
+
+    Heads that share their W_V add up to one such map.
+    """
+    by_group = squares.unflatten(0, (groups, -1)).sum(1)
+    shares = by_group / by_group.sum(0).clamp(min=torch.finfo(squares.dtype).tiny)
+    return (1 / input_width + shares.square().sum(0) / d_head).sqrt()
+
+
+@dataclass(frozen=True, eq=False)
+class TransportForms:
+    """Forms for heads scaled to unit norm, which keeps fourth powers inside fp32's range."""
+
+    head_norms: Float[Tensor, "head"]
+    trace: Float[Tensor, "pair"]
+    # norm(G - cI)^2 and the off-diagonal part's squared norm, each folded into an upper triangle. The
+    # subtractions are done here in float64, so that a near-isometry loses no digits.
+    residuals: Float[Tensor, "2 pair pair"]
+    width: int
+    # As `OVWeights.sizes`.
+    groups: int
+    input_width: int
+    d_head: int
+
+    def evaluate(self, mixing: Float[Tensor, "head edge"]) -> Float[Tensor, "5 edge"]:
+        """Per edge: deviation, mean diagonal, RMS off-diagonal, 1 where the deviation is defined, and its chance."""
+        heads, edges = mixing.shape
+        tiny = torch.finfo(mixing.dtype).tiny
+        scaled = mixing * self.head_norms[:, None]
+        size = scaled.abs().amax(0)
+        scaled = scaled / size.clamp(min=tiny)
+        products = torch.cat([scaled[a] * scaled[a:] for a in range(heads)])
+        trace = (self.trace @ products).clamp(min=0)
+        norms = (
+            ((self.residuals.flatten(0, 1) @ products).view(2, -1, edges) * products)
+            .sum(1)
+            .clamp(min=0)
+            .sqrt()
+        )
+        defined = trace > 0
+        return torch.stack(
+            [
+                norms[0] / trace.clamp(min=tiny) * defined,
+                trace * size**2 / self.width,
+                norms[1] * size**2 / max(1, self.width * (self.width - 1)) ** 0.5,
+                defined.to(mixing.dtype),
+                chance_deviation(scaled.square(), self.groups, self.input_width, self.d_head) * defined,
+            ]
+        )
+
+
+def _pair_numbers(count: int, device: torch.device) -> Int[Tensor, "n n"]:
+    """Where (a, b) and (b, a) come among the pairs with a <= b."""
+    own = torch.arange(count, device=device)
+    low, high = torch.minimum(own[:, None], own), torch.maximum(own[:, None], own)
+    return low * count - low * (low + 1) // 2 + high
+
+
+class _BlockGram:
+    """blocks[a] @ blocks[b].T. Only the pairs with a <= b are kept, and no whole weight is converted."""
+
+    def __init__(self, blocks: Float[Tensor, "n k d"], heads: int) -> None:
+        (count, size, width), device = blocks.shape, float64_device(blocks.device)
+        self._repeats, self._numbers = heads // count, _pair_numbers(count, device)
+        shape = count * (count + 1) // 2, size, size
+        # Rounding these moves the results far less than the forms' own fp32 entries do.
+        dtype = torch.float64 if math.prod(shape) <= _MOST_DOUBLES else torch.float32
+        self._pairs, step = (
+            torch.empty(shape, dtype=dtype, device=device),
+            max(1, _SLICE_ELEMENTS // (size * width)),
+        )
+        for top in range(0, count, step):
+            left = fp64(blocks[top : top + step])
+            for start in range(top, count, step):
+                right = fp64(blocks[start : start + step])
+                products = (left.flatten(0, 1) @ right.flatten(0, 1).T).view(len(left), size, -1, size)
+                for a, row in enumerate(products.transpose(1, 2), top):
+                    first = max(a, start)
+                    place = a * count - a * (a + 1) // 2 + first
+                    self._pairs[place : place + start + len(right) - first] = row[first - start :]
+
+    def row(self, head: int) -> Float[Tensor, "head k k"]:
+        a = head // self._repeats
+        row = self._pairs[self._numbers[a]].double()
+        row[:a] = row[:a].mT.clone()
+        return per_head(row, len(row) * self._repeats)
+
+
+def _quartic_traces(S: _BlockGram, R: _BlockGram, pair: Int[Tensor, "h h"]) -> Float[Tensor, "pair pair"]:
+    """tr(S_ab R_bc S_cd R_da), summed into the pairs (a, b) and (c, d)."""
+    heads = len(pair)
+    half = torch.zeros([heads * (heads + 1) // 2] * 2, dtype=torch.float64, device=pair.device)
+    for a in range(heads):
+        S_a, R_a = S.row(a), R.row(a)
+        for c in range(a, heads):
+            block = (S_a @ R.row(c).mT).flatten(1) @ (R_a @ S.row(c).mT).flatten(1).T
+            half[pair[a, :, None], pair[c]] += block / 2 if a == c else block
+    return half + half.T
+
+
+def transport_forms(weights: OVWeights) -> TransportForms:
+    heads, size, width = weights.W_O.shape
+    S, R = _BlockGram(weights.W_V.mT, heads), _BlockGram(weights.W_O, heads)
+    K = torch.stack([(S.row(a) * R.row(a)).sum((-1, -2)) for a in range(heads)])
+    norms = K.diagonal().clamp(min=0).sqrt()
+    unit = torch.where(norms > 0, 1 / norms, 0)
+    first, second = torch.triu_indices(heads, heads, device=K.device)
+    scale = unit[first] * unit[second]
+    # A pair of two heads stands for both (a, b) and (b, a).
+    both = scale * (1 + (first != second))
+    trace = K[first, second] * both
+    square = _quartic_traces(S, R, _pair_numbers(heads, K.device)).mul_(scale).mul_(scale[:, None])
+    del R
+    like: Any = {"device": weights.W_O.device, "dtype": torch.promote_types(weights.W_O.dtype, torch.float32)}
+    deviation = _folded(square.addr(trace, trace, alpha=-1 / width)).to(**like)
+    for columns in weights.W_O.split(max(1, _SLICE_ELEMENTS // (heads * size)), 2):
+        U = fp64(columns)
+        diagonals = (
+            torch.cat([((S.row(a)[a:].mT @ U[a]) * U[a:]).sum(1) for a in range(heads)]) * both[:, None]
+        )
+        square.addmm_(diagonals, diagonals.T, alpha=-1)
+    residuals = torch.stack([deviation, _folded(square).to(**like)])
+    return TransportForms(norms.to(**like), trace.to(**like), residuals, width, *weights.sizes)
+
+
+def _folded(form: Float[Tensor, "pair pair"]) -> Float[Tensor, "pair pair"]:
+    form.diagonal().div_(2)
+    return form.triu_().mul_(2)

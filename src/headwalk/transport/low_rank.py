@@ -1,0 +1,25 @@
+"""The truncated SVD of each head's OV map, as a projection of its values."""
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from headwalk.transport.ov import OVWeights, per_head
+from headwalk.transport.precision import fp64
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def singular_bases(
+    weights: OVWeights,
+) -> tuple[Float[Tensor, "head d_head rank"], Float[Tensor, "head rank d_head"]]:
+    """L and R such that W_V L[:, :r] R[:r] W_O is the best rank-r approximation of W_V W_O."""
+    V, U = per_head(fp64(weights.W_V), weights.heads), fp64(weights.W_O)
+    left, sigma, _ = torch.linalg.svd(U, full_matrices=False)
+    inverse = torch.where(sigma > 1e-12 * sigma[:, :1], 1 / sigma, 0)
+    scaled = left * sigma[:, None]
+    rotation = torch.linalg.svd(V @ scaled, full_matrices=False).Vh
+    device, dtype = weights.W_O.device, torch.promote_types(weights.W_O.dtype, torch.float32)
+    return (scaled @ rotation.mT).to(device, dtype), (rotation @ (left * inverse[:, None]).mT).to(
+        device, dtype
+    )

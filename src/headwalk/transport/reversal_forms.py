@@ -1,0 +1,93 @@
+"""Forms that compare an edge's transport with another: its reverse edge's, or another model's."""
+
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from headwalk.transport.ov import OVWeights, per_head
+from headwalk.transport.precision import fp64
+
+_CHUNK_ELEMENTS = 2**21
+
+
+def _factors(
+    weights: OVWeights,
+) -> tuple[Float[Tensor, "head d_head d_in"], Float[Tensor, "head d_head d_out"]]:
+    return per_head(fp64(weights.W_V.detach()), weights.heads).mT, fp64(weights.W_O.detach())
+
+
+def head_products(first: OVWeights, second: OVWeights) -> Float[Tensor, "head other_head"]:
+    """K[a, b] = <M_a, M'_b>, in float64."""
+    (V, U), (other_V, other_U) = _factors(first), _factors(second)
+    other_V, other_U = (part.flatten(0, 1).to(V.device) for part in (other_V, other_U))
+    rows = [
+        ((other_V @ v.T) * (other_U @ u.T)).view(second.heads, -1).sum(1) for v, u in zip(V, U, strict=True)
+    ]
+    return torch.stack(rows)
+
+
+def own_products(weights: OVWeights) -> Float[Tensor, "head head"]:
+    return head_products(weights, weights)
+
+
+def _round_trips(weights: OVWeights) -> Float[Tensor, "head head k k"]:
+    """C[a, b] = W_O^a W_V^b."""
+    V, U = _factors(weights)
+    return (
+        (U.flatten(0, 1) @ V.flatten(0, 1).T)
+        .view(len(U), U.shape[1], len(V), -1)
+        .transpose(1, 2)
+        .contiguous()
+    )
+
+
+def round_trip_traces(weights: OVWeights) -> Float[Tensor, "head head"]:
+    """J[a, b] = tr(M_a M_b)."""
+    C = _round_trips(weights)
+    return torch.einsum("abkl,balk->ab", C, C)
+
+
+@dataclass(frozen=True, eq=False)
+class RoundTripForm:
+    """norm(O O')^2, as a quadratic form in the products of two edges' shares."""
+
+    matrix: Float[Tensor, "pair pair"]
+
+    def evaluate(
+        self, out: Float[Tensor, "edge head"], back: Float[Tensor, "edge head"]
+    ) -> Float[Tensor, "edge"]:
+        step, norms = max(1, _CHUNK_ELEMENTS // len(self.matrix)), []
+        for first, second in zip(out.split(step), back.split(step), strict=True):
+            products = (first[:, :, None] * second[:, None]).flatten(1).to(self.matrix)
+            norms.append(((products @ self.matrix) * products).sum(1))
+        return torch.cat(norms)
+
+
+def round_trip_form(weights: OVWeights) -> RoundTripForm:
+    V, U = _factors(weights)
+    S, R, C, heads = _block_gram(V), _block_gram(U), _round_trips(weights), weights.heads
+    form = S.new_empty(heads, heads, heads, heads)
+    for c in range(heads):
+        for b in range(heads):
+            # <M_a M_b, M_c M_d> = <S_ca C_ab, C_cd R_db>
+            form[:, b, c] = (S[c] @ C[:, b]).flatten(1) @ (C[c] @ R[:, b]).flatten(1).T
+    return RoundTripForm(
+        form.view(heads**2, -1).to(weights.W_O.device, torch.promote_types(weights.W_O.dtype, torch.float32))
+    )
+
+
+def bilinear(
+    left: Float[Tensor, "b head r c"], form: Float[Tensor, "head other"], right: Float[Tensor, "b other r c"]
+) -> Float[Tensor, "b r c"]:
+    """In float64, since these forms are subtracted from each other."""
+    left, right = fp64(left), fp64(right)
+    return ((form.to(left) @ right.flatten(2)).view(left.shape) * left).sum(1)
+
+
+def _block_gram(blocks: Float[Tensor, "n k d"]) -> Float[Tensor, "n n k k"]:
+    """blocks[a] @ blocks[b].T for every a and b."""
+    count, size, _ = blocks.shape
+    flat = blocks.reshape(count * size, -1)
+    return (flat @ flat.T).view(count, size, count, size).transpose(1, 2).contiguous()

@@ -1,5 +1,0 @@
-"""An interactive page for one captured input. These files pack its data, and `assets/explorer/` draws it."""
-
-from headwalk.views.explorer.page import Explorer, require_short
-
-__all__ = ["Explorer", "require_short"]
