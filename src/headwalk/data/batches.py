@@ -73,6 +73,23 @@ class Batch:
     def number_of(self, row: int) -> int:
         return row if self.numbers is None else int(self.numbers[row])
 
+    def digest(self) -> str:
+        """Equal only for batches that hold the same, in any process."""
+        leaves = _leaves([self.payload, self.numbers, self.extras])
+        return digest(" ".join(map(fingerprint, leaves)))
+
+    def inputs(self) -> list[Any]:
+        """What the inputs are made of, in parts that do not depend on how they were padded or batched."""
+        payload: Any = self.payload
+        if is_graph(payload):
+            graphs = payload.to_data_list() if is_graph_batch(payload) else [payload]
+            return [graph.to_dict() for graph in graphs]
+        if "input_ids" not in payload:
+            return [row for value in _tensors(payload) if value.ndim for row in value]
+        real = real_slots(payload["input_ids"], payload.get("attention_mask"))
+        texts = [ids[kept] for ids, kept in zip(payload["input_ids"].cpu().long(), real, strict=True)]
+        return [*texts, *payload.get("pixel_values", ())]
+
     def checksum(self, earlier: int) -> int:
         for tensor in _tensors(self.payload):
             earlier = zlib.crc32(bytes_of(tensor), earlier)
@@ -84,19 +101,7 @@ class Batch:
 
     def content_hash(self) -> int:
         """A sum over the inputs, so that it does not depend on their order, padding or batching."""
-        payload: Any = self.payload
-        if is_graph(payload):
-            rows = [
-                graph.to_dict()
-                for graph in (payload.to_data_list() if is_graph_batch(payload) else [payload])
-            ]
-        elif "input_ids" in payload:
-            real = real_slots(payload["input_ids"], payload.get("attention_mask"))
-            rows = [ids[kept] for ids, kept in zip(payload["input_ids"].cpu().long(), real, strict=True)]
-            rows += list(payload.get("pixel_values", ()))
-        else:
-            rows = [row for value in _tensors(payload) if value.ndim for row in value]
-        return sum(int(digest(fingerprint(row)), 16) for row in rows)
+        return sum(int(digest(fingerprint(row)), 16) for row in self.inputs())
 
     def on(self, device: torch.device) -> Any:
         if is_graph(self.payload):
@@ -107,14 +112,22 @@ class Batch:
         return {name: v.to(device) if isinstance(v, Tensor) else v for name, v in self.payload.items()}
 
 
-def _tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
+def _leaves(value: Any) -> Iterator[Any]:
+    """Everything in nested containers, with the names and lengths that say how they nest."""
+    if is_graph(value):
+        value = value.to_dict()
+    if isinstance(value, Mapping):
+        value = list(value.items())
+    if isinstance(value, list | tuple):
+        yield len(value)
+        for part in value:
+            yield from _leaves(part)
+    else:
         yield value
-    elif is_graph(value):
-        yield from _tensors(value.to_dict())
-    elif isinstance(value, Mapping | list | tuple):
-        for part in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors(part)
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    return [leaf for leaf in _leaves(value) if isinstance(leaf, Tensor)]
 
 
 def _length(single: Any) -> int:
