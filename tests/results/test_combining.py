@@ -11,10 +11,10 @@ from graph_models import Net, random_graphs
 from models import tiny, token_lists
 
 import headwalk as hw
-from headwalk.results.kinds import LengthSweep
-from headwalk.results.overlap import KEPT
-from headwalk.results.result import summarised
+from headwalk.results.arrays import summarised
+from headwalk.results.merging import KEPT
 from headwalk.results.series import Series
+from headwalk.studies.comparisons.results import LengthSweep
 
 MODEL, INPUTS = tiny("llama"), token_lists(12, 30, 10, 25, 11, 14)
 CLAIM = re.compile(r"\b(rose|fell|clear change|earliest)\b")

@@ -13,12 +13,14 @@ from hypothesis import strategies as st
 from models import tiny, token_lists
 
 import headwalk as hw
-from headwalk.results.kinds import Comparison, LengthSweep, NormSweep
-from headwalk.results.result import summarised
+from headwalk.results.arrays import summarised
 from headwalk.results.series import Series
-from headwalk.studies.circuits.results import EdgeEffects, Patching
+from headwalk.studies.circuits.edge_effects_result import EdgeEffects
+from headwalk.studies.circuits.patching_result import Patching
+from headwalk.studies.comparisons.results import Comparison, LengthSweep
 from headwalk.studies.graphons.result import Graphon
 from headwalk.studies.sinks.ablation_result import Ablation, bootstrapped
+from headwalk.studies.sinks.norm_sweep_result import NormSweep
 
 SAVED = sorted(FIXTURES.glob("*-v?.json"))
 HEADS = {"layer": [0, 1, 2, 5], "head": [0, 1, 2]}

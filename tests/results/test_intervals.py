@@ -7,8 +7,8 @@ from folders import FIXTURES
 from scipy import stats
 
 import headwalk as hw
+from headwalk.results.arrays import summarised
 from headwalk.results.intervals import OF_STATISTICS
-from headwalk.results.result import summarised
 from headwalk.stats import KEYS
 
 RUNS = 4000

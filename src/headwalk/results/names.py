@@ -1,7 +1,3 @@
-"""How a key's companions are named in `Report.data`."""
+"""Moved. This file goes once nothing imports it."""
 
-STDERR = "_stderr"
-COUNT = "_count"
-PER_INPUT = "_per_input"
-SAMPLING_ERROR = "_sampling_error"
-RESERVED = (STDERR, COUNT, PER_INPUT, SAMPLING_ERROR)
+from headwalk.results.arrays import COUNT, PER_INPUT, RESERVED, SAMPLING_ERROR, STDERR  # noqa: F401

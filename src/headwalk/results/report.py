@@ -13,14 +13,21 @@ import xarray as xr
 from headwalk._typing import checked
 from headwalk.errors import InputError, MissingKeyError
 from headwalk.record.fingerprints import digest
-from headwalk.results.bins import size_bins
+from headwalk.results.arrays import (
+    COUNT,
+    PER_INPUT,
+    RESERVED,
+    SAMPLING_ERROR,
+    STDERR,
+    aligned,
+    by_head,
+    size_bins,
+    summarised,
+)
 from headwalk.results.findings.reports import report_findings
-from headwalk.results.heads import by_head
-from headwalk.results.names import COUNT, PER_INPUT, RESERVED, SAMPLING_ERROR, STDERR
-from headwalk.results.overlap import lowest, shared_part
-from headwalk.results.protocol import merged_protocol, model_difference
-from headwalk.results.result import Result, aligned, summarised
-from headwalk.results.table import Summary, by_span, means_by, not_shown
+from headwalk.results.merging import lowest, merged_protocol, model_difference, shared_part
+from headwalk.results.result import Result
+from headwalk.results.summary import Summary, by_span, means_by, not_shown
 from headwalk.results.verdicts import verdict_keys, verdicts
 from headwalk.transport.tally import Tally
 

@@ -2,26 +2,33 @@
 
 import copy
 import difflib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, ClassVar, SupportsIndex, TypeVar
 
 import numpy as np
 import pandas as pd
-import torch
 import xarray as xr
 
 from headwalk._typing import checked
 from headwalk.errors import FileError, InputError, MissingKeyError, warn
 from headwalk.files import PathLike, damaged, write_atomically
+from headwalk.results.arrays import (  # noqa: F401
+    COUNT,
+    PER_INPUT,
+    RESERVED,
+    SAMPLING_ERROR,
+    STDERR,
+    aligned,
+    by_head,
+    ranked,
+    summarised,
+)
 from headwalk.results.examples import Examples
 from headwalk.results.findings.wording import bulleted, scope
-from headwalk.results.heads import by_head, ranked
 from headwalk.results.intervals import bounds, range_of
-from headwalk.results.names import COUNT, PER_INPUT, RESERVED, SAMPLING_ERROR, STDERR
 from headwalk.results.storage import Saved, encode_result, read_result
-from headwalk.results.table import INTERRUPTED, Summary, by_span, means_by, not_shown
-from headwalk.transport.tally import Tally
+from headwalk.results.summary import INTERRUPTED, Summary, by_span, means_by, not_shown
 
 R = TypeVar("R", bound="Result")
 _KINDS: dict[str, type["Result"]] = {}
@@ -251,33 +258,3 @@ class Result:
 
     # Arrays that are not means over inputs.
     _plain_arrays: ClassVar[tuple[str, ...]] = ()
-
-
-def aligned(parts: Sequence[xr.Dataset], labels: Mapping[str, list[Any]] | None = None) -> list[xr.Dataset]:
-    """With the same positions, or the given labels. Where a part lacks one it is NaN, with a count of 0."""
-    if labels is None:
-        dims = [dim for dim in ("position", "query") if all(dim in part.indexes for part in parts)]
-        labels = {
-            dim: sorted({label for part in parts for label in part[dim].values.tolist()}) for dim in dims
-        }
-    counts = {
-        name: 0
-        for part in parts
-        for name in part
-        if str(name).endswith(COUNT) and part[name].dtype.kind == "i"
-    }
-    return [part.reindex(labels, fill_value=counts) if labels else part for part in parts]
-
-
-def summarised(per_input: Mapping[str, xr.DataArray], are_maxima: bool = False) -> xr.Dataset:
-    """Each array with its mean, count and standard error over `input`, which is its first dimension."""
-    arrays: dict[str, Any] = {}
-    for key, values in per_input.items():
-        count, mean, stderr = Tally.of(
-            torch.tensor(values.values, dtype=torch.float64, device="cpu"),
-            torch.tensor(True, device="cpu") if are_maxima else None,
-        ).summary()
-        for suffix, part in (("", mean), (STDERR, stderr), (COUNT, count.long())):
-            arrays[key + suffix] = values.dims[1:], part.numpy()
-        arrays[key + PER_INPUT] = values.astype(np.float64)
-    return xr.Dataset(arrays)

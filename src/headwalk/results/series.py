@@ -7,11 +7,12 @@ import xarray as xr
 
 from headwalk._typing import checked
 from headwalk.errors import InputError
+from headwalk.results.arrays import aligned
 from headwalk.results.findings.trends import trend_findings
-from headwalk.results.protocol import MEASURED_ALIKE, combined_lengths, difference
+from headwalk.results.merging import MEASURED_ALIKE, combined_lengths, difference
 from headwalk.results.report import Report, with_common_keys
-from headwalk.results.result import Result, aligned
-from headwalk.results.table import Summary
+from headwalk.results.result import Result
+from headwalk.results.summary import Summary
 
 
 class Series(Result, kind="series"):

@@ -8,7 +8,7 @@ import xarray as xr
 
 from headwalk.results.findings.wording import counted, named
 from headwalk.results.result import Result
-from headwalk.results.table import format_number, with_interval
+from headwalk.results.summary import format_number, with_interval
 
 _HEADS_NAMED = 3
 CHANCE = 0.05
@@ -78,3 +78,12 @@ def which_are_clear(rows: pd.DataFrame) -> str:
     if not clear:
         return f" {allowing}, none is clear of zero."
     return f" {allowing}, it is clear of zero in {named(unit(rows), clear)}."
+
+
+def interval_cells(result: Result, key: str) -> pd.Series:
+    """The text "mean [low, high]" for each combination of a key's labels."""
+    bounds = result.interval(key)
+    low, high = (bounds.sel(bound=side, drop=True) for side in ("low", "high"))
+    return xr.apply_ufunc(
+        with_interval, result[key], low, high, vectorize=True, output_dtypes=[object]
+    ).to_series()

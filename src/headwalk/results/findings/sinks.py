@@ -9,7 +9,7 @@ import xarray as xr
 from headwalk.results.findings.estimates import estimates, first_few, highest_first, said
 from headwalk.results.findings.wording import counted, layers_named, scope_of, span, within_scope
 from headwalk.results.result import Result
-from headwalk.results.table import format_number
+from headwalk.results.summary import format_number
 from headwalk.stats.sink_rule import rule_in_words, sink_bar
 
 _CHANCE_OF = {"first_token_score": "first_token_chance", "sink_score": "sink_chance"}

@@ -8,7 +8,7 @@ import pandas as pd
 from headwalk.results.findings.estimates import estimates, said
 from headwalk.results.findings.wording import layers_named, span, within_scope
 from headwalk.results.result import Result
-from headwalk.results.table import format_number
+from headwalk.results.summary import format_number
 
 TRANSPORT_KEYS = ("isometry_deviation", "transport_gain")
 # With enough inputs any two layers differ, so to stand out takes this factor as well.

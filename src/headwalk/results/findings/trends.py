@@ -16,7 +16,7 @@ from headwalk.results.findings.estimates import (
 from headwalk.results.findings.sinks import first_token_sinks, sink_thresholds
 from headwalk.results.findings.wording import named
 from headwalk.results.result import Result
-from headwalk.results.table import format_number
+from headwalk.results.summary import format_number
 
 _HEADLINES = ("first_token_score", "entropy", "max_logit", "isometry_deviation", "transport_gain")
 _FOLLOW_LENGTH = ("first_token_score", "entropy")

@@ -8,7 +8,7 @@ from typing import Any, SupportsIndex
 
 import pandas as pd
 
-from headwalk.results.table import INTERRUPTED, format_number, terminal_width
+from headwalk.results.summary import INTERRUPTED, format_number, terminal_width
 
 _LISTED = 6
 _INTERVAL = re.compile(r"\d \[\S+, \S+\]")

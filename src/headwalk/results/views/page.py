@@ -14,7 +14,7 @@ from headwalk.results.views.figures import laid_out
 from headwalk.results.views.glossary import entry
 from headwalk.results.views.panels import Panel, overview
 from headwalk.results.views.templates import render
-from headwalk.studies.circuits.results import EdgeEffects
+from headwalk.studies.circuits.edge_effects_result import EdgeEffects
 from headwalk.studies.graphons.result import Graphon
 
 _DOTS_PER_INCH = 150

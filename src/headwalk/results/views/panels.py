@@ -10,14 +10,14 @@ from matplotlib.axes import Axes
 
 from headwalk.errors import InputError
 from headwalk.results import Result
-from headwalk.results.kinds import NormSweep
-from headwalk.results.names import PER_INPUT
-from headwalk.results.result import summarised
+from headwalk.results.arrays import PER_INPUT, summarised
 from headwalk.results.views.drawing import Curve, against, curves, edge_bars, heatmap, mosaic, value_range
 from headwalk.results.views.glossary import entry, in_words
-from headwalk.studies.circuits.results import EdgeEffects, Patching
+from headwalk.studies.circuits.edge_effects_result import EdgeEffects
+from headwalk.studies.circuits.patching_result import Patching
 from headwalk.studies.graphons.result import Graphon
 from headwalk.studies.sinks.ablation_result import Ablation
+from headwalk.studies.sinks.norm_sweep_result import NormSweep
 
 _MAPS = (("layer", "head"), ("receiver", "source"), ("row", "column"))
 _HEADLINES = (

@@ -5,7 +5,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from headwalk.results.table import format_number
+from headwalk.results.summary import format_number
 
 
 @cache

@@ -1,13 +1,14 @@
 """Which heads and edges move the metric, and how far their estimates held."""
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 
+from headwalk.results.arrays import COUNT
 from headwalk.results.findings.estimates import by_size, estimates, said, which_are_clear
 from headwalk.results.findings.wording import counted, named, token_at
-from headwalk.results.names import COUNT
 from headwalk.results.result import Result
-from headwalk.results.table import format_number
+from headwalk.results.summary import format_number
 
 _SITES = {
     "z": "a whole head",
@@ -17,6 +18,7 @@ _SITES = {
     "k": "what the tokens offer a head",
 }
 _HEADS_NAMED = 3
+_HEADS_SHOWN = 6
 # Rounding that is under this share of the largest change is not worth a sentence.
 _NEGLIGIBLE = 0.01
 
@@ -138,3 +140,18 @@ def edge_findings(result: Result, edges: pd.DataFrame) -> list[str]:
             "edge, pass verify=None."
         )
     return lines + _rounding_limit(largest, rounding)
+
+
+def largest(values: xr.DataArray, by: str, also: xr.DataArray | None = None) -> pd.Index:
+    """For each label along `by`, the heads with the largest values, and any that `also` has."""
+    sizes = abs(values).to_series().dropna().sort_values(ascending=False, kind="stable")
+    is_shown = sizes.groupby(level=by).cumcount() < _HEADS_SHOWN
+    if also is not None:
+        is_shown |= also.to_series().notna()[sizes.index]
+    order = {label: place for place, label in enumerate(values[by].values.tolist())}
+    shown = sizes[is_shown].index
+    return shown[np.argsort(shown.get_level_values(by).map(order), kind="stable")]
+
+
+def head_names(index: pd.Index, by: str) -> list[str]:
+    return [f"{row[by]} {row['layer']}.{row['head']}" for row in index.to_frame().to_dict("records")]

@@ -2,13 +2,15 @@
 
 from typing import ClassVar
 
+import pandas as pd
 import torch
 import xarray as xr
 
 from headwalk.errors import InputError
-from headwalk.results.findings.experiments import graphon_findings
+from headwalk.results.findings.estimates import rows_of
+from headwalk.results.findings.wording import counted, named
 from headwalk.results.result import Result
-from headwalk.results.table import Summary, Table, means_by
+from headwalk.results.summary import Summary, Table, format_number, means_by
 from headwalk.studies.graphons.cut_norm import cut_norms
 
 _SUMMARIES = (
@@ -88,3 +90,48 @@ class Graphon(Result, kind="graphon"):
             footer,
             "Not rejecting certifies nothing.",
         )
+
+
+def graphon_findings(result: Result) -> list[str]:
+    data, has_heads = result.data, "head" in result.data.dims
+    tests = data[["slope_p_value"]].assign(
+        tested=data["variance"].notnull().any("size_bin"),
+        rejected=(data["variance"] > data["variance_bound"]).any("size_bin"),
+        clearly=(data["variance_low"] > data["variance_bound"]).any("size_bin"),
+    )
+    rows = rows_of(tests).query("tested")
+    if rows.empty:
+        return ["No size bin has two inputs, so the variance test could not run."]
+
+    def where(chosen: pd.DataFrame) -> str:
+        return f" in {named('head', chosen['place'].tolist())}" * has_heads
+
+    clearly, barely = rows[rows["clearly"]], rows[rows["rejected"] & ~rows["clearly"]]
+    lines = []
+    if not clearly.empty:
+        lines.append(
+            f"The inputs do not share one kernel{where(clearly)}: the variance test clearly rejects it."
+        )
+    if not barely.empty:
+        lines.append(
+            f"The variance is above the test's bound{where(barely)}, but its interval reaches below."
+        )
+    if passed := int((~rows["rejected"] & ~rows["clearly"]).sum()):
+        heads = f" in {passed} of {counted(len(rows), 'head')}" * has_heads
+        lines.append(
+            f"The test does not reject a common kernel{heads}. That does not show that there is one."
+        )
+    if not (slopes := rows["slope_p_value"].dropna()).empty:
+        lines.append(
+            f"In {(slopes < 0.05).sum()} of {counted(len(slopes), 'head')} the variance falls with size at p < 0.05, "
+            f"where chance alone would give about {0.05 * len(slopes):.1f}."
+            if has_heads
+            else f"The test of whether the variance falls with size gives p = {format_number(slopes.iloc[0])}."
+        )
+    return (
+        lines
+        + [
+            "To test whether a kernel can stand for its head, put it in with hw.GraphonAttention and measure your task."
+        ]
+        * has_heads
+    )

@@ -2,7 +2,7 @@
 
 import html
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from tqdm.auto import tqdm
@@ -15,7 +15,6 @@ from headwalk.engine.rewrites import require_repeatable
 from headwalk.errors import InputError
 from headwalk.files import PathLike, write_atomically
 from headwalk.record.token_text import decoded
-from headwalk.results.views.explorer.effects import effects_data
 from headwalk.results.views.explorer.heads import (
     contribution_data,
     head_statistics,
@@ -26,7 +25,6 @@ from headwalk.results.views.explorer.labels import visible
 from headwalk.results.views.explorer.pictures import picture_data
 from headwalk.results.views.explorer.scores import Scores
 from headwalk.results.views.templates import render
-from headwalk.studies.circuits.results import EdgeEffects
 from headwalk.transport.precision import no_autocast
 
 MAX_TOKENS = 2048
@@ -38,6 +36,16 @@ _NOTEBOOK_THEMES = (
     '<style>:is([data-jp-theme-light="true"], .vscode-light) .headwalk-explorer { color-scheme: light; } '
     ':is([data-jp-theme-light="false"], .vscode-dark) .headwalk-explorer { color-scheme: dark; }</style>'
 )
+
+
+@runtime_checkable
+class EdgeEffectsResult(Protocol):
+    """A result that knows how much single edges matter, as that of `edge_effects` does. The explorer draws them."""
+
+    def _explored_edges(
+        self, connections: list[Connection], row: int, edits: tuple[str, ...]
+    ) -> dict[str, Any]:
+        """One captured input's edges, as `assets/explorer/circuit.js` reads them. Another input is refused."""
 
 
 def require_short(tokens: int, advice: str = "Shorten it.") -> None:
@@ -94,13 +102,13 @@ class Explorer:
         *,
         edits: tuple[str, ...],
         pictures: tuple[PlacedPicture, ...],
-        effects: EdgeEffects | None,
+        effects: EdgeEffectsResult | None,
         writes_of: Callable[[int], KeyWrites | str],
     ) -> None:
         require_short(len(tokens))
         if not tokens:
             raise InputError(f"Row {row} of the batch is all padding. Choose another with batch=.")
-        found = None if effects is None else effects_data(effects, connections, row, edits)
+        found = None if effects is None else effects._explored_edges(connections, row, edits)
         planned = _planned_scores(connections, row, len(tokens))
         vocabulary: dict[int, int] = {}
         summaries, layers = [], []
