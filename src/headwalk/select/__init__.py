@@ -1,1 +1,36 @@
-"""Choosing tokens: the one parser behind `queries=`, `keys=` and every other choice of positions."""
+"""Choosing tokens: the one parser behind `queries=`, `keys=`, `target=` and every other choice of positions.
+
+`Selection.parse` turns whatever the user wrote into a `Selection`, and `choose` finds its tokens in a batch.
+"""
+
+from headwalk.select.lookups import (
+    Lookup,
+    found_late,
+    misjudged_rows,
+    nothing_matched,
+    require_matched,
+    sought,
+)
+from headwalk.select.nodes import ByType
+from headwalk.select.per_input import Each, each, matching
+from headwalk.select.positions import Mask, Places
+from headwalk.select.selection import Running, Selection, Slots, Word
+
+__all__ = [
+    "ByType",
+    "Each",
+    "Lookup",
+    "Mask",
+    "Places",
+    "Running",
+    "Selection",
+    "Slots",
+    "Word",
+    "each",
+    "found_late",
+    "matching",
+    "misjudged_rows",
+    "nothing_matched",
+    "require_matched",
+    "sought",
+]

@@ -11,7 +11,8 @@ from torch import Tensor
 from headwalk.errors import InputError
 from headwalk.record.fingerprints import digest
 from headwalk.record.tokens import Tokens
-from headwalk.select.selection import Lookup, Selection, Slots
+from headwalk.select.lookups import Lookup
+from headwalk.select.selection import Selection, Slots
 
 
 def is_node_mask(value: Any) -> bool:

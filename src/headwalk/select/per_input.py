@@ -13,17 +13,10 @@ from headwalk.errors import ArgumentTypeError, InputError, UnsupportedModelError
 from headwalk.record.fingerprints import digest
 from headwalk.record.token_text import Spelling, as_spelled, special_ids
 from headwalk.record.tokens import Tokens
+from headwalk.select.lookups import Lookup, Outcome, never_found, sought
 from headwalk.select.nodes import ByType, chooses_nothing
-from headwalk.select.selection import (
-    FOUND_LATE,
-    Combination,
-    Lookup,
-    Places,
-    Selection,
-    Slots,
-    never_found,
-    sought,
-)
+from headwalk.select.positions import Mask, Places
+from headwalk.select.selection import Combination, Selection, Slots
 
 _LONGEST_LABEL = 70
 
@@ -81,7 +74,7 @@ class Matching(Selection):
             chosen, is_late = spelling.extend(ids).covering(wanted, generated, self.parts)
             slots[row, real] = torch.from_numpy(chosen)
             if is_late:
-                lookups.add((FOUND_LATE, repr(self)))
+                lookups.add(Lookup(Outcome.FOUND_LATE, repr(self)))
         return slots
 
 
@@ -143,7 +136,7 @@ class Each(Selection):
             slots[row] = own[0]
             # The string may yet be generated, or be on the other side of an encoder-decoder.
             if tokens.open_ended or tokens.has_other_side:
-                lookups |= {(kind, f"{label} for input {number}") for kind, label in found}
+                lookups |= {Lookup(each.kind, f"{each.value} for input {number}") for each in found}
             elif missing := never_found(found):
                 raise InputError(
                     f"{missing[0]}, hw.each's entry for input {number}, matches nothing in it. Check its spaces and "
@@ -163,7 +156,7 @@ class Each(Selection):
 
 def _for_one_input(selection: Selection) -> Selection:
     """In an entry, an array or a list with repeats can only mean all of its positions."""
-    if isinstance(selection, Each) or (isinstance(selection, Places) and selection.mask):
+    if isinstance(selection, Each | Mask):
         raise InputError("An entry of hw.each is for one input, so it cannot hold a mask or another hw.each.")
     if isinstance(selection, Combination):
         return replace(selection, parts=tuple(map(_for_one_input, selection.parts)))
