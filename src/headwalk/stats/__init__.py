@@ -3,6 +3,7 @@
 Exporting one from `headwalk` imports its file, which puts it in the glossary and on the command line.
 """
 
-from headwalk.stats.base import BY_COMMAND_NAME, KEYS, Statistic
+from headwalk.stats.base import BY_COMMAND_NAME, Statistic
+from headwalk.stats.keys import KEYS
 
 __all__ = ["BY_COMMAND_NAME", "KEYS", "Statistic"]

@@ -1,7 +1,7 @@
 """The base class of statistics, users' own included."""
 
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from headwalk.engine.sweep import Sweep
 from headwalk.errors import InputError, UnsupportedModelError
 from headwalk.record import AttentionCall
 from headwalk.select.selection import Selection
+from headwalk.stats.keys import KEYS, Keys
 from headwalk.stats.measurement import Fact, Measurement
 from headwalk.stats.sums import Sums
 from headwalk.transport.precision import fp64
@@ -19,26 +20,8 @@ from headwalk.transport.precision import fp64
 _ROWS = "\0rows"
 
 
-class Key(NamedTuple):
-    """One result of a built-in statistic. The manual's tables, the plots and the pages are made from these."""
-
-    per: str
-    # In the notation of docs/statistics.md.
-    formula: str
-    label: str
-    reading: str
-    # What it does not show.
-    caution: str
-    # Whether a report holds the largest of the inputs' values, rather than their mean.
-    is_maximum: bool = False
-    # Its statistic's, filled in as that is defined.
-    question: str = ""
-
-
-Keys = Mapping[str, Key]
 NO_FIRST_NODE = "A graph has no first node, so there are no first-token keys."
 # Filled in as each built-in statistic is defined.
-KEYS: dict[str, Key] = {}
 BY_COMMAND_NAME: dict[str, type["Statistic"]] = {}
 
 
@@ -88,6 +71,12 @@ class Statistic:
         options = {**self._settings(), "prefix": self.prefix or None, "queries": self.queries}
         shown = (f"{k}={v!r}" for k, v in options.items() if v is not None or k in self._settings())
         return f"{type(self).__name__}({', '.join(shown)})"
+
+    def _as_data(self) -> dict[str, Any]:
+        """Its entry in a report's `protocol["statistic_options"]`. A selector is given as it prints."""
+        options = {**self._settings(), "prefix": self.prefix, "queries": self.queries}
+        kind = {"name": type(self).__name__, "is_built_in": type(self).__module__.startswith("headwalk.")}
+        return kind | {name: _as_json(value) for name, value in options.items()}
 
     def _scope(self) -> dict[str, str]:
         """The options, as printed, that make its keys describe other edges than all of them."""
@@ -169,6 +158,12 @@ class Statistic:
     def _finish(self, sums: Sums) -> dict[str, Tensor]:
         """Per-input values from the totals. NaN leaves an input out of that value's mean."""
         return {key: value / _along_batch(sums[_ROWS], value) for key, value in sums.items() if key != _ROWS}
+
+
+def _as_json(option: Any) -> Any:
+    if isinstance(option, dict):
+        return {name: _as_json(value) for name, value in option.items()}
+    return repr(option) if isinstance(option, Selection) else option
 
 
 def _along_batch(per_input: Tensor, like: Tensor) -> Tensor:

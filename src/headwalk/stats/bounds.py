@@ -12,7 +12,8 @@ from headwalk.engine.graphs import orbits
 from headwalk.engine.locality import locality_bounds
 from headwalk.engine.reductions import ColumnSums, LogitRange, RowMass
 from headwalk.record import AttentionCall
-from headwalk.stats.base import Key, Keys, StreamedStatistic
+from headwalk.stats.base import StreamedStatistic
+from headwalk.stats.keys import NOT_NEGATIVE, SHARE, UP_TO_ONE, Key, Keys
 from headwalk.stats.measurement import Fact, Measurement
 from headwalk.stats.sink_rule import checked_threshold, sink_bar, uniform_received
 from headwalk.stats.sums import Sums
@@ -45,22 +46,24 @@ class Bounds(StreamedStatistic):
     _keys: ClassVar[Keys] = {
         "logit_range": Key("head", "The mean range D_i of a row's scores", "Range of the scores",
             "The mean gap between a row's highest and lowest score.",
-            "One very low score widens it as much as one very high."),
+            "One very low score widens it as much as one very high.", NOT_NEGATIVE),
         "spread_bound": Key("head", "mean_i 1 / (1 + (n_i - 1) exp(-D_i)), where row i sees n_i keys",
-            "Spread bound on a score", "No token can get more attention than this, given the scores' range.", _ALLOWS),
+            "Spread bound on a score", "No token can get more attention than this, given the scores' range.", _ALLOWS,
+            UP_TO_ONE),
         "locality_bound": Key("head",
             "On graphs: max over nodes, min over r, of (r-hop ball's size + mass sent beyond r) / n",
-            "Locality bound on a score", "No node can get more than this, given how far attention reaches.", _ALLOWS),
+            "Locality bound on a score", "No node can get more than this, given how far attention reaches.", _ALLOWS,
+            UP_TO_ONE),
         "orbit_bound": Key("head", "On graphs: 1 / the smallest orbit of the automorphisms that keep every attribute",
             "Orbit bound on a score", "No node can get more than this, given the graph's symmetries.",
-            "One node with no twin makes it 1."),
+            "One node with no twin makes it 1.", UP_TO_ONE),
         **{f"{name}_rules_out": Key("head", f"1 if {bound} is too low for a sink", f"Sink ruled out by {words}",
-            "The share of inputs in which the bound is too low for a sink.", _ALLOWS)
+            "The share of inputs in which the bound is too low for a sink.", _ALLOWS, SHARE)
             for name, bound, words in _RULES},
         "structure_rules_out": Key("head",
             "On graphs: 1 if at each node the orbit bound, or the locality bound at r ≤ 3, is too low for a sink",
             "Sink ruled out by the graph", "The share of inputs in which symmetry and locality leave no node that "
-            "could be a sink.", _ALLOWS),
+            "could be a sink.", _ALLOWS, SHARE),
     }  # fmt: skip
     _needs_weights = False
 

@@ -11,7 +11,8 @@ from headwalk.engine.gated import drawn_squares, write_norms
 from headwalk.engine.reductions import RowSums
 from headwalk.engine.tiles import Tile
 from headwalk.errors import NotApplicableError
-from headwalk.stats.base import Key, Keys, StreamedStatistic
+from headwalk.stats.base import StreamedStatistic
+from headwalk.stats.keys import SHARE, Key, Keys
 from headwalk.stats.measurement import Measurement
 from headwalk.stats.sums import Sums
 from headwalk.transport.tally import SAMPLING_VARIANCE
@@ -31,7 +32,7 @@ class Contribution(StreamedStatistic):
         "first_token_contribution": Key("layer", "The first token's share of all the edges' contributions",
             "Output from the first token",
             "The first token's share of what the layer writes; far below its attention for an inert sink.",
-            "It adds up sizes, so it does not show messages that cancel."),
+            "It adds up sizes, so it does not show messages that cancel.", SHARE),
     }  # fmt: skip
 
     def _plan(self, at: Measurement) -> Callable[[], Sums]:

@@ -14,7 +14,8 @@ from headwalk.engine.energy import PendingEnergy, energy_weights, real_keys
 from headwalk.engine.gated import drawn_squares
 from headwalk.engine.reductions import MessageGain, Spread
 from headwalk.select.selection import Selection
-from headwalk.stats.base import Key, Keys, OverEdges
+from headwalk.stats.base import OverEdges
+from headwalk.stats.keys import ANY, NOT_NEGATIVE, Key, Keys
 from headwalk.stats.measurement import Measurement
 from headwalk.stats.sums import Sums
 from headwalk.transport.tally import SAMPLING_VARIANCE
@@ -39,15 +40,16 @@ class Energy(OverEdges):
     _keys: ClassVar[Keys] = {
         "connection_energy": Key("layer", "Σ_ij A_ij ‖x_i - x_j O_ij‖² / 2N †", "Connection energy",
             "Low where transported messages agree with the token that receives them.",
-            "It is near 0.5 wherever the messages are small, whichever way they point."),
+            "It is near 0.5 wherever the messages are small, whichever way they point.", NOT_NEGATIVE),
         "dirichlet_energy": Key("layer", "The same with O = I †", "Dirichlet energy",
-            "Low where tokens attend to states like their own.", "It ignores what the layer does to those states."),
+            "Low where tokens attend to states like their own.", "It ignores what the layer does to those states.",
+            NOT_NEGATIVE),
         "transport_gain": Key("layer", "Σ_ij A_ij ‖x_j O_ij‖² / N †", "Transport gain",
             "The squared size of the transported messages, relative to the states.",
-            "It is large where the stream is still small, as in a first layer."),
+            "It is large where the stream is still small, as in a first layer.", NOT_NEGATIVE),
         "transport_alignment": Key("layer", "Σ_i ⟨x_i, y_i⟩ / HN †", "Transport alignment",
             "Positive where the layer's output points along its input.",
-            "It grows with the size of the messages, so read it beside the gain."),
+            "It grows with the size of the messages, so read it beside the gain.", ANY),
     }  # fmt: skip
 
     @checked

@@ -14,7 +14,8 @@ from headwalk.engine.stationary import stationary_measures
 from headwalk.engine.tiles import Tile
 from headwalk.errors import InputError, UnsupportedModelError
 from headwalk.record import AttentionCall
-from headwalk.stats.base import Key, Keys, StreamedStatistic
+from headwalk.stats.base import StreamedStatistic
+from headwalk.stats.keys import NOT_NEGATIVE, SHARE, UP_TO_ONE, Key, Keys, Range
 from headwalk.stats.measurement import Fact, Measurement
 from headwalk.stats.sums import Sums
 from headwalk.transport.reversal_forms import bilinear, own_products, round_trip_form, round_trip_traces
@@ -40,23 +41,23 @@ class Laplacian(StreamedStatistic):
     _question = "Is the layer a connection Laplacian?"
     _keys: ClassVar[Keys] = {
         "reversibility_defect": Key("layer", "½ Σ_ij abs(π_i A_ij - π_j A_ji)", "Reversibility defect",
-            "Zero where the walk's flow is the same in both directions.", _NOT_CAUSAL),
+            "Zero where the walk's flow is the same in both directions.", _NOT_CAUSAL, UP_TO_ONE),
         "transpose_defect": Key("layer", "The mean of ‖O_ij - O_jiᵀ‖² / (‖O_ij‖² + ‖O_ji‖²)", "Transpose defect",
-            "Zero where each reverse edge carries the transposed transport.", _NOT_CAUSAL),
+            "Zero where each reverse edge carries the transposed transport.", _NOT_CAUSAL, Range(0, 2)),
         "inverse_defect": Key("layer", "The mean of ‖O_ij O_ji - I‖² / d", "Inverse defect",
             "Zero where going along an edge and back changes nothing.",
-            "It sits near 1 for any small transport, and is NaN on causal layers."),
+            "It sits near 1 for any small transport, and is NaN on causal layers.", NOT_NEGATIVE),
         "skew_share": Key("layer", "‖(T - Tᵀ) / 2‖² / ‖T‖²", "Skew share of the operator",
             "Zero for a symmetric operator and near 0.5 for a one-way one.",
-            "A true Laplacian can have a positive share."),
+            "A true Laplacian can have a positive share.", SHARE),
         "is_reversible": Key("layer", "1 if the reversibility defect is within `tol`", "Inputs with a reversible walk",
-            "1 where every input's walk is reversible.", _PASSING),
+            "1 where every input's walk is reversible.", _PASSING, SHARE),
         "is_transpose_consistent": Key("layer", "The same for the transpose defect",
-            "Inputs passing the transpose test", "1 where reverse edges carry transposes.", _PASSING),
+            "Inputs passing the transpose test", "1 where reverse edges carry transposes.", _PASSING, SHARE),
         "is_inverse_consistent": Key("layer", "The same for the inverse defect", "Inputs passing the inverse test",
-            "1 where reverse edges carry inverses.", _PASSING),
+            "1 where reverse edges carry inverses.", _PASSING, SHARE),
         "is_laplacian": Key("layer", "1 if all three are", "Inputs passing all three tests",
-            "1 where the layer is a connection Laplacian.", _PASSING),
+            "1 where the layer is a connection Laplacian.", _PASSING, SHARE),
     }  # fmt: skip
 
     @checked

@@ -9,7 +9,8 @@ from torch import Tensor
 from headwalk.engine.scores import highest_scores
 from headwalk.errors import NotApplicableError
 from headwalk.record import AttentionCall
-from headwalk.stats.base import Key, Keys, StreamedStatistic
+from headwalk.stats.base import StreamedStatistic
+from headwalk.stats.keys import ANY, Key, Keys
 from headwalk.stats.measurement import Measurement
 from headwalk.stats.sums import HIGHEST, Sums
 from headwalk.transport.precision import fp64
@@ -29,7 +30,7 @@ class MaxLogit(StreamedStatistic):
     _keys: ClassVar[Keys] = {
         "max_logit": Key("head", "The largest visible score, before any soft cap", "Largest logit",
             "The largest score in any row of any input.",
-            "Adding a constant to a row's scores changes it, but not the attention.", is_maximum=True),
+            "Adding a constant to a row's scores changes it, but not the attention.", ANY, is_maximum=True),
     }  # fmt: skip
     _needs_weights = False
 

@@ -10,7 +10,8 @@ from torch.nn.functional import pad
 from headwalk.engine.energy import real_queries, sublayer_output
 from headwalk.errors import NotApplicableError
 from headwalk.record import AttentionCall
-from headwalk.stats.base import Key, Keys, StreamedStatistic
+from headwalk.stats.base import StreamedStatistic
+from headwalk.stats.keys import NOT_NEGATIVE, UP_TO_ONE, Key, Keys, Range
 from headwalk.stats.measurement import Fact, Measurement
 from headwalk.stats.sums import Sums
 from headwalk.transport.precision import fp64
@@ -25,15 +26,17 @@ class Norms(StreamedStatistic):
     _question = "What happens to the residual stream?"
     _keys: ClassVar[Keys] = {
         "max_norm_ratio": Key("layer", "max ‖u_j‖² / (mean ‖u_j‖)²", "Largest squared norm ratio",
-            "Large where one token's state dwarfs the rest.", "It does not show that this token is the sink."),
+            "Large where one token's state dwarfs the rest.", "It does not show that this token is the sink.",
+            NOT_NEGATIVE),
         "consensus_distance": Key("layer", "‖u - mean u‖_F / ‖u‖_F †", "Distance from consensus",
-            "Zero where every token has the same state.", "One huge state can keep it high while the rest collapse."),
+            "Zero where every token has the same state.", "One huge state can keep it high while the rest collapse.",
+            UP_TO_ONE),
         "update_cosine": Key("layer", "The mean cosine between u_i and the sublayer's output †",
             "Cosine of state and update", "Negative where attention writes against the stream.",
-            "It does not show the update's size."),
+            "It does not show the update's size.", Range(-1, 1)),
         "graph_dirichlet_energy": Key("layer", "On graphs: Σ ‖u_i - u_j‖² over `edge_index`, over 2 Σ ‖u_i‖²",
             "Energy over the graph's edges", "Low where neighbouring nodes have like states.",
-            "It grows with the mean degree."),
+            "It grows with the mean degree.", NOT_NEGATIVE),
     }  # fmt: skip
 
     _needs_residual = True

@@ -9,7 +9,8 @@ from torch import Tensor
 from headwalk.engine.reductions import ColumnSums
 from headwalk.engine.scores import rows_seeing
 from headwalk.record import AttentionCall
-from headwalk.stats.base import Key, Keys, StreamedStatistic
+from headwalk.stats.base import StreamedStatistic
+from headwalk.stats.keys import SHARE, Key, Keys
 from headwalk.stats.measurement import Measurement
 from headwalk.stats.sums import Sums
 
@@ -25,10 +26,10 @@ class Received(StreamedStatistic):
     _question = "Where does attention gather?"
     _keys: ClassVar[Keys] = {
         "received": Key("head, position", "s^h_j", "Attention received",
-            "The mean attention that each position gets.", "A causal mask alone makes it fall with position."),
+            "The mean attention that each position gets.", "A causal mask alone makes it fall with position.", SHARE),
         "received_per_query": Key("head, position", "Σ_i A^h_ij over the number of rows whose mask shows key j",
             "Attention from rows that see it", "The mean attention on a position, among the rows that can see it.",
-            "The last positions are seen only by themselves and their neighbours."),
+            "The last positions are seen only by themselves and their neighbours.", SHARE),
     }  # fmt: skip
     dims = dict.fromkeys(_keys, ("head", "position"))
     _needs_weights = False

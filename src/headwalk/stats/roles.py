@@ -10,7 +10,8 @@ from headwalk.engine.reductions import RowSums
 from headwalk.engine.tiles import Tile
 from headwalk.errors import NotApplicableError
 from headwalk.record import upload
-from headwalk.stats.base import Key, Keys, StreamedStatistic
+from headwalk.stats.base import StreamedStatistic
+from headwalk.stats.keys import SHARE, Key, Keys
 from headwalk.stats.measurement import Measurement
 from headwalk.stats.sums import Sums
 
@@ -31,11 +32,12 @@ class HeadRoles(StreamedStatistic):
     _question = "What does each head read?"
     _keys: ClassVar[Keys] = {
         "previous_token_score": Key("head", "The share of A^h where j = i - 1", "Previous-token score",
-            "The share of a head's attention on the token just before.", "It does not show what the head copies."),
+            "The share of a head's attention on the token just before.", "It does not show what the head copies.",
+            SHARE),
         "duplicate_token_score": Key("head", "The share where j < i holds the same token as i", "Duplicate-token score",
-            "The share on earlier copies of the query's own token.", _REPEATS),
+            "The share on earlier copies of the query's own token.", _REPEATS, SHARE),
         "induction_score": Key("head", "The share where j ≤ i, and j - 1 holds the same token as i", "Induction score",
-            "The share on the tokens that followed those copies.", _REPEATS),
+            "The share on the tokens that followed those copies.", _REPEATS, SHARE),
     }  # fmt: skip
     _needs_weights = False
 

@@ -9,7 +9,8 @@ from torch import Tensor
 from headwalk._typing import Positions, checked
 from headwalk.engine.reductions import ColumnSums, RowEntropy
 from headwalk.errors import InputError
-from headwalk.stats.base import NO_FIRST_NODE, Key, Keys, StreamedStatistic
+from headwalk.stats.base import NO_FIRST_NODE, StreamedStatistic
+from headwalk.stats.keys import NOT_NEGATIVE, SHARE, UP_TO_ONE, Key, Keys
 from headwalk.stats.measurement import Fact, Measurement
 from headwalk.stats.sampling import SHIFT, highest_of
 from headwalk.stats.sink_rule import checked_threshold, sink_bar, uniform_received
@@ -34,27 +35,31 @@ class Sinks(StreamedStatistic):
     _question = "Where does attention gather?"
     _keys: ClassVar[Keys] = {
         "first_token_score": Key("head", "s^h_0", "Attention on the first token",
-            "The mean attention that the first token gets.", "It does not show whether that token carries anything."),
+            "The mean attention that the first token gets.", "It does not show whether that token carries anything.",
+            SHARE),
         "first_token_sink_rate": Key("head", "1 if the first token is a sink", "Inputs with a first-token sink",
-            "The share of inputs in which the first token is a sink.", "It does not show by how much."),
+            "The share of inputs in which the first token is a sink.", "It does not show by how much.", SHARE),
         "first_token_chance": Key("layer", "s_0 under uniform attention", "Chance level for the first token",
-            "What the mask alone gives the first token.", "It depends on the inputs' lengths, and not on the model."),
+            "What the mask alone gives the first token.", "It depends on the inputs' lengths, and not on the model.",
+            UP_TO_ONE),
         "sink_score": Key("head", "The largest s^h_j", "Attention on the top token",
-            "The mean attention that a head's most-attended token gets.", "It does not say which token that is."),
+            "The mean attention that a head's most-attended token gets.", "It does not say which token that is.",
+            SHARE),
         "sink_chance": Key("head", "That key's score under uniform attention", "Chance level for the top token",
-            "What the mask alone gives a head's most-attended token.", "It does not say which token that is."),
+            "What the mask alone gives a head's most-attended token.", "It does not say which token that is.",
+            UP_TO_ONE),
         "sink_rate": Key("layer", "The largest share of heads that one key is a sink in", "Heads sharing one sink",
             "The largest share of heads in which one token is a sink.",
-            "It does not show that the sink matters; ablate it to find out."),
+            "It does not show that the sink matters; ablate it to find out.", SHARE),
         "peak_share": Key("layer", "n times the largest head-averaged score", "Top token over an even share",
             "How many times an even share the most-attended token gets.",
-            "It grows with length, so compare like lengths."),
+            "It grows with length, so compare like lengths.", NOT_NEGATIVE),
         "entropy": Key("head", "The mean row entropy, in nats", "Attention entropy (nats)",
             "Low for sharp heads and high for diffuse ones.",
-            "Its ceiling grows with length, and it does not say where a head looks."),
+            "Its ceiling grows with length, and it does not say where a head looks.", NOT_NEGATIVE),
         "row_mass": Key("head", "The mean row sum", "Attention row sum",
             "Below 1 where a learned sink or a dropped edge takes attention away.",
-            "It is exactly 1 for an ordinary softmax, sink or no sink."),
+            "It is exactly 1 for an ordinary softmax, sink or no sink.", NOT_NEGATIVE),
     }  # fmt: skip
     _needs_weights = False
 

@@ -13,7 +13,8 @@ from headwalk.engine.spans import Span, SpanReads, TopKeys
 from headwalk.errors import InputError, NotApplicableError
 from headwalk.record import AttentionCall
 from headwalk.select.selection import Selection
-from headwalk.stats.base import Key, Keys, StreamedStatistic
+from headwalk.stats.base import StreamedStatistic
+from headwalk.stats.keys import NOT_NEGATIVE, SHARE, Key, Keys
 from headwalk.stats.measurement import Fact, Measurement, values_of
 from headwalk.stats.sums import JOINED, Sums
 from headwalk.transport.messages import head_grams
@@ -37,13 +38,13 @@ class AttentionTo(StreamedStatistic):
     _keys: ClassVar[Keys] = {
         "attention_to": Key("head, span", "mean_i Σ_{j in the span} A^h_ij", "Attention on the span",
             "The mean attention that a head gives the span's tokens.",
-            "A longer span gets more, and attention does not show that anything is carried."),
+            "A longer span gets more, and attention does not show that anything is carried.", SHARE),
         "write_from": Key("head, span", "mean_i ‖Σ_{j in the span} A^h_ij m^h_j‖", "Write from the span",
             "The size of what a head adds to the stream from the span, value bias included.",
-            "It does not show whether anything later reads it."),
+            "It does not show whether anything later reads it.", NOT_NEGATIVE),
         "top_key_in": Key("head, span", "The share of rows whose most-attended key is in the span",
             "Rows whose top key is in the span", "How often a head's strongest edge goes to the span.",
-            "A sink that is not in the span can win every row."),
+            "A sink that is not in the span can win every row.", SHARE),
     }  # fmt: skip
     _rests_on_transport = False
 

@@ -15,7 +15,8 @@ from headwalk.engine.gated import drawn_transports
 from headwalk.engine.tiles import Tile
 from headwalk.errors import InputError
 from headwalk.record import AttentionCall, upload
-from headwalk.stats.base import Key, Keys, OverEdges
+from headwalk.stats.base import OverEdges
+from headwalk.stats.keys import NOT_NEGATIVE, Key, Keys
 from headwalk.stats.measurement import SAMPLED_EDGES, Measurement
 from headwalk.stats.sums import Sums
 from headwalk.transport.forms import MAX_FORM_HEADS, transport_forms
@@ -60,16 +61,17 @@ class Transport(OverEdges):
         "isometry_deviation": Key("layer", "‖G / c - I‖_F / d, over the edges where O is not 0",
             "Deviation from an isometry", "Zero where every edge's transport is a scaled rotation.",
             "Random heads score low too, so read it beside isometry_chance. A sink's edge may carry most of the "
-            "weight, and there the value bias, which a transport leaves out, is no small term."),
+            "weight, and there the value bias, which a transport leaves out, is no small term.", NOT_NEGATIVE),
         "isometry_chance": Key("layer", "√(1/d + Σ a⁴ / (k (Σ a²)²)), with a_h = w^h ‖M_h‖_F †",
             "Deviation of random heads", "The deviation that random heads of the same sizes have under this attention.",
-            "It takes the heads' sizes and the attention as given, though training shapes both."),
+            "It takes the heads' sizes and the attention as given, though training shapes both.", NOT_NEGATIVE),
         "gram_diagonal": Key("layer", "c", "Mean squared transport scale",
             "How much a transport stretches a typical direction, squared.",
-            "The states need not lie along typical directions; transport_gain uses the states themselves."),
+            "The states need not lie along typical directions; transport_gain uses the states themselves.",
+            NOT_NEGATIVE),
         "gram_off_diagonal": Key("layer", "The root mean square of G's off-diagonal entries †",
             "Off-diagonal transport mixing", "How far a transport's columns are from orthogonal.",
-            "It grows with gram_diagonal."),
+            "It grows with gram_diagonal.", NOT_NEGATIVE),
     }  # fmt: skip
 
     @checked

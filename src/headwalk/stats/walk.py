@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from headwalk.engine.reductions import WalkProducts
-from headwalk.stats.base import Key, Keys, StreamedStatistic
+from headwalk.stats.base import StreamedStatistic
+from headwalk.stats.keys import NOT_NEGATIVE, UP_TO_ONE, Key, Keys
 from headwalk.stats.measurement import Measurement
 from headwalk.stats.sums import Sums
 
@@ -23,10 +24,10 @@ class Walk(StreamedStatistic):
     _question = "How does the walk change with depth?"
     _keys: ClassVar[Keys] = {
         "walk_norm": Key("layer", "The Frobenius norm of A", "Norm of the walk",
-            "Large where the head-averaged attention is concentrated.", "It grows with length."),
+            "Large where the head-averaged attention is concentrated.", "It grows with length.", NOT_NEGATIVE),
         "walk_drift": Key("layer", "1 - cosine between A and the previous attention layer's walk",
             "Drift from the layer before", "One minus the cosine between consecutive layers' walks.",
-            "A shared sink makes two walks alike whatever else they do."),
+            "A shared sink makes two walks alike whatever else they do.", UP_TO_ONE),
     }  # fmt: skip
     _needs_weights = False
 

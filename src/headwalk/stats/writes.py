@@ -11,8 +11,9 @@ from headwalk._typing import Positions, checked, one_of
 from headwalk.engine.basis import BASES
 from headwalk.engine.energy import real_queries
 from headwalk.engine.routing import head_results
-from headwalk.stats.base import NO_FIRST_NODE, Key, Keys, StreamedStatistic
+from headwalk.stats.base import NO_FIRST_NODE, StreamedStatistic
 from headwalk.stats.head_reads import exact_reads, sampled_reads
+from headwalk.stats.keys import ANY, NOT_NEGATIVE, SHARE, Key, Keys
 from headwalk.stats.measurement import Fact, Measurement
 from headwalk.stats.sums import Sums
 from headwalk.transport.messages import head_grams, head_squares
@@ -43,22 +44,23 @@ class HeadWrites(StreamedStatistic):
     _question = "Which tokens and heads supply the output?"
     _keys: ClassVar[Keys] = {
         "head_write": Key("head", "mean_i ‖z^h_i W_O^h‖", "Size of a head's write",
-            "The mean norm of what a head adds to the stream.", "It does not show whether anything later reads it."),
+            "The mean norm of what a head adds to the stream.", "It does not show whether anything later reads it.",
+            NOT_NEGATIVE),
         "head_first_token_share": Key("head", "Σ_i A^h_i0 ‖m^h_0‖ / Σ_ij A^h_ij ‖m^h_j‖",
             "A head's messages from the first token", "The first token's share of the sizes of a head's messages.",
-            "Other heads may cancel that message."),
+            "Other heads may cancel that message.", SHARE),
         "head_gain": Key("head", "Σ_ij A^h_ij ‖x_j M_h‖² / N", "Gain of a head",
             "The squared size of a head's messages, relative to the states.",
-            "It is large where the stream is still small, as in a first layer."),
+            "It is large where the stream is still small, as in a first layer.", NOT_NEGATIVE),
         "head_alignment": Key("head", "Σ_ij A^h_ij ⟨x_i, x_j M_h⟩ / N", "Alignment of a head",
             "Positive where a head writes along the state that receives it.",
-            "It grows with the size of the messages, so read it beside the gain."),
+            "It grows with the size of the messages, so read it beside the gain.", ANY),
         "head_energy": Key("head", "Σ_ij A^h_ij ‖x_i - x_j M_h‖² / 2N", "Energy of a head",
             "Low where a head's messages agree with the token that receives them.",
-            "It is near 0.5 wherever the messages are small, whichever way they point."),
+            "It is near 0.5 wherever the messages are small, whichever way they point.", NOT_NEGATIVE),
         "first_token_cancellation": Key("layer", "1 - Σ_i ‖Σ_h A^h_i0 m^h_0‖ / Σ_i Σ_h A^h_i0 ‖m^h_0‖",
             "Cancellation of the first token", "Near 1 where the heads' messages from the first token cancel.",
-            "H unrelated messages of one size already give about 1 - 1/√H."),
+            "H unrelated messages of one size already give about 1 - 1/√H.", SHARE),
     }  # fmt: skip
 
     @checked

@@ -15,7 +15,8 @@ from headwalk.engine.sparse import edge_weights
 from headwalk.errors import InputError
 from headwalk.record import AttentionCall
 from headwalk.record.routes import EdgeRoutes
-from headwalk.stats.base import Key, Keys, Statistic
+from headwalk.stats.base import Statistic
+from headwalk.stats.keys import ANY, NOT_NEGATIVE, Key, Keys
 
 
 def _edge_types(call: AttentionCall, count: int) -> Int[Tensor, "edge"]:
@@ -75,17 +76,18 @@ class RouteMoments(Statistic):
     _keys: ClassVar[Keys] = {
         "mean_route": Key("receiver, source", "The mean of Omega", "Mean route",
             "How much of a source head's values a receiver takes.",
-            "Heads have unrelated bases, so its sign means nothing alone."),
+            "Heads have unrelated bases, so its sign means nothing alone.", ANY),
         "mean_route_by_type": Key("edge type, receiver, source", "The same by edge type", "Mean route by edge type",
-            "The same, over the edges of one type.", "It hides variation within a type."),
+            "The same, over the edges of one type.", "It hides variation within a type.", ANY),
         "edge_specific": Key("receiver, source", "Its variance over a row's edges", "Variance of a route over edges",
-            "Zero where a fixed mixing of heads would do the same.", "It does not show that the variation helps."),
+            "Zero where a fixed mixing of heads would do the same.", "It does not show that the variation helps.",
+            NOT_NEGATIVE),
         "effective_route": Key("receiver, source", "The mean over edges of D (I + strength Omega)", "Effective route",
             "How much of a source head's values an edge brings to a receiver, attention included.",
-            "It shrinks as tokens have more edges to share their attention."),
+            "It shrinks as tokens have more edges to share their attention.", ANY),
         "effective_route_by_type": Key("edge type, receiver, source", "The same by edge type",
             "Effective route by edge type", "The same, over the edges of one type.",
-            "Types differ even without routing if their receivers differ in degree."),
+            "Types differ even without routing if their receivers differ in degree.", ANY),
     }  # fmt: skip
 
     dims: ClassVar[Mapping[str, tuple[str, ...]]] = {
