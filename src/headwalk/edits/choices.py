@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from headwalk.edits.plan import Place
-from headwalk.engine.keys import key_scores
+from headwalk.engine.sinks import key_scores
 from headwalk.errors import InputError, UnsupportedModelError
 from headwalk.record import AttentionCall, Tokens
 from headwalk.record.hashing import mix

@@ -16,17 +16,17 @@ from headwalk.data.batches import Batch, Batcher
 from headwalk.data.running import open_host
 from headwalk.edits import AblateSink
 from headwalk.edits.choices import Target
+from headwalk.engine.sinks import checked_threshold, rule_in_words
 from headwalk.errors import InputError
 from headwalk.hosts import Host
 from headwalk.results.result import summarised
 from headwalk.select.selection import Lookup, require_matched
-from headwalk.stats.sink_rule import checked_threshold, rule_in_words
-from headwalk.studies.metrics import Metric, PaddingTrial, fitted_metric, metric_arguments, metric_values
-from headwalk.studies.set_metrics import SetMetric, set_metric
+from headwalk.studies.metrics import Metric, Scorer, set_metric
+from headwalk.studies.metrics.default import default_metric
+from headwalk.studies.metrics.whole_set import SetMetric, SetScorer, bootstrap, misshapen
 from headwalk.studies.sinks.ablated_tokens import AblatedTokens
 from headwalk.studies.sinks.ablation_result import SINK_FLAGS, Ablation, bootstrapped, differences
 from headwalk.studies.sinks.controls import Aim, aims_in, parse_controls, parse_target
-from headwalk.studies.sinks.default_metric import default_metric
 from headwalk.studies.sinks.key_scores import KeyScores, scored_run
 from headwalk.studies.sinks.sink_sets import FoundSinks
 from headwalk.studies.trials import Runner, Trials, Values
@@ -114,7 +114,8 @@ def _over_the_set(
     runs = {key: [part[used]] if key == "clean" else part[used].unbind(1) for key, part in conditions.items()}
     outputs = [run for of_key in runs.values() for run in of_key]
     ran = [number for number, run in enumerate(outputs) if not run.isnan().any()]
-    found, notes = metric._bootstrap([outputs[number] for number in ran], values["labels"][used], seed)
+    drawn, notes = bootstrap(metric, [outputs[number] for number in ran], values["labels"][used], seed)
+    found = torch.from_numpy(drawn)
     table = found.new_full((len(found), len(outputs)), torch.nan)
     table[:, ran] = found
     by_key = dict(zip(runs, table.split([*map(len, runs.values())], 1), strict=True))
@@ -144,9 +145,9 @@ class _Experiment:
     def __post_init__(self) -> None:
         self._metric_name = ""
         if self.metric is not None:
-            self.metric, self._metric_name = fitted_metric(self.metric, self.batcher)
-        tried = self.metric._checksums if isinstance(self.metric, SetMetric) else self.metric
-        self._padding = PaddingTrial(tried, self.trials.host)
+            kind: Any = SetScorer if isinstance(self.metric, SetMetric) else Scorer
+            self._scorer = kind(self.metric, self.trials.host, self.batcher.roster)
+            self._metric_name = self._scorer.name
         self._tokens = AblatedTokens(["sink", *self.controls], by_layer=self.target.choice == "sink")
         # The ablated layers' numbers of heads, and the shapes of a set metric's rows.
         self._heads: dict[int, int] = {}
@@ -215,17 +216,12 @@ class _Experiment:
             values["usable"] = values["usable"] & default.has_value
             return default.of_output
 
-        def evaluate(output: Any) -> Tensor:
-            if isinstance(metric, SetMetric):
-                arguments = metric_arguments(metric, output, batch, host)
-                found, values["labels"] = metric._rows(*arguments, size, self._row_shapes)
-                self._padding.see(output, batch, metric._checksums(*arguments))
-            else:
-                found = metric_values(metric, output, batch, size, host).detach()
-                self._padding.see(output, batch, found)
-            return found
-
-        return evaluate
+        if isinstance(metric, SetMetric):
+            outputs, values["labels"] = self._scorer.rows(clean, batch, size)
+            for name, rows in (("outputs", outputs), ("labels", values["labels"])):
+                if self._row_shapes.setdefault(name, rows.shape[1:]) != rows.shape[1:]:
+                    raise misshapen(name, list(rows.shape))
+        return lambda output: self._scorer(output, batch, size).detach()
 
     def _finite(self, found: Tensor, used: Bool[Tensor, "batch"]) -> Tensor:
         if not found[used].isfinite().all():

@@ -11,14 +11,13 @@ from torch import Tensor
 from headwalk._typing import Indices
 from headwalk.data.batches import Batch
 from headwalk.edits import Edit
-from headwalk.engine.keys import key_scores
+from headwalk.engine.sinks import key_scores, sink_bar
 from headwalk.engine.uniform import uniform_sums
 from headwalk.errors import InputError, UnsupportedModelError
 from headwalk.hosts import Host
 from headwalk.record import Attention, AttentionCall, Tokens, Visibility
 from headwalk.run.protocol import facts_of
 from headwalk.stats.measurement import Fact
-from headwalk.stats.sink_rule import sink_bar
 from headwalk.studies.trials import Trials, require_first_visit
 from headwalk.tap import Forward, Observer, Sublayer
 from headwalk.transport.precision import no_autocast

@@ -16,11 +16,11 @@ from headwalk.data.batches import Batch, Batcher
 from headwalk.data.running import open_host
 from headwalk.edits import ScaleToken
 from headwalk.edits.choices import Target, input_hashes, random_slots
+from headwalk.engine.sinks import checked_threshold, sink_bar
 from headwalk.errors import InputError
 from headwalk.results.kinds import NormSweep
 from headwalk.results.result import summarised
 from headwalk.select.selection import Lookup, Places, Slots, require_matched, sought
-from headwalk.stats.sink_rule import checked_threshold, sink_bar
 from headwalk.studies.sinks.key_scores import TokenSet, scored_run
 from headwalk.studies.trials import Runner, Trials, Values
 

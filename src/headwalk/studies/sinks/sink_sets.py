@@ -13,6 +13,7 @@ from headwalk._typing import Indices, Positions, checked, one_of
 from headwalk.captures import Connection
 from headwalk.data.batches import Batch, Batcher
 from headwalk.data.running import open_host, with_progress
+from headwalk.engine.sinks import sink_bar
 from headwalk.errors import InputError, warn
 from headwalk.record import AttentionCall, Tokens
 from headwalk.record.fingerprints import digest
@@ -22,7 +23,6 @@ from headwalk.select.nodes import ByType
 from headwalk.select.per_input import Each
 from headwalk.select.selection import Lookup, Places, Selection, require_matched, sought
 from headwalk.signals import shielded
-from headwalk.stats.sink_rule import sink_bar
 from headwalk.studies.sinks.key_scores import scores_and_chance
 from headwalk.studies.trials import Runner, Trials, require_first_visit
 from headwalk.transport.precision import at_least_fp32

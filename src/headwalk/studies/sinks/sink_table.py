@@ -11,11 +11,11 @@ from torch import Tensor
 from headwalk._typing import Indices, checked
 from headwalk.data.batches import Batch, Batcher
 from headwalk.data.running import open_host, with_progress
+from headwalk.engine.sinks import checked_threshold
 from headwalk.errors import InputError
 from headwalk.record import Tokens
 from headwalk.run.loop import over_batches
 from headwalk.signals import shielded
-from headwalk.stats.sink_rule import checked_threshold
 from headwalk.studies.sinks.key_scores import TokenSet, scored_run
 from headwalk.studies.sinks.node_table import By, NodeTable, node_types
 from headwalk.studies.trials import Runner, Trials

@@ -1,4 +1,9 @@
-"""What `sink_ablation` measures where it is given no metric: the model's loss, or else how far its output moves."""
+"""What `sink_ablation` measures where it is given no metric.
+
+The choice is made from a batch's clean output. Logits with one row for each input are a classifier's, and logits at
+each token are a language model's or a tagger's; both get a cross-entropy. Any other output has no loss to measure, so
+the metric is how far it moves.
+"""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -15,9 +20,8 @@ from headwalk.data.tensor_batches import UNSCORED
 from headwalk.errors import InputError
 from headwalk.hosts import Host
 from headwalk.record import Tokens, Visibility
-from headwalk.studies.metrics import OWN_METRIC, logits_in
+from headwalk.studies.metrics.logit_difference import OWN_METRIC, logits_in
 from headwalk.studies.sinks.key_scores import TokenSet
-from headwalk.studies.sinks.output_change import by_input, output_change
 from headwalk.transport.precision import at_least_fp32
 
 _ROWS_AT_ONCE = 256
@@ -33,7 +37,8 @@ class DefaultMetric(NamedTuple):
 def default_metric(host: Host, clean: Any, batch: Batch, sets: list[TokenSet]) -> DefaultMetric:
     """The metric for this batch, given its clean output."""
     fields = {**batch.extras, **(batch.payload if isinstance(batch.payload, Mapping) else {})}
-    labels, logits = fields.get("labels", fields.get("label")), logits_in(clean)
+    labels = fields.get("labels", fields.get("label"))
+    logits = logits_in(clean)
     # The output's tokens are the decoder's, if there is one.
     scores = sets[-1] if host.has_decoder else sets[0]
     if isinstance(logits, Tensor) and scores.tokens.graph is None:
@@ -42,11 +47,12 @@ def default_metric(host: Host, clean: Any, batch: Batch, sets: list[TokenSet]) -
             return DefaultMetric(name, partial(_class_loss, _classes(logits, labels)))
         if (loss := _token_loss(host, clean, labels, scores)) is not None:
             return loss
-    return DefaultMetric("relative distance from the clean output", output_change(clean, scores))
+    return DefaultMetric("relative distance from the clean output", _output_change(clean, scores))
 
 
 def _picks_a_class(host: Host, output: Any, tokens: Tokens, has_labels: bool) -> bool:
-    logits, settings = logits_in(output), host.settings()
+    logits = logits_in(output)
+    settings = host.settings()
     if logits.ndim != 2 or len(logits) != tokens.size or logits.shape[1] < 2:
         return False
     if settings.get("problem_type") not in (None, "single_label_classification"):
@@ -87,8 +93,9 @@ def _seen_early(visibility: Visibility) -> Bool[Tensor, "batch slot"]:
 
 def _token_loss(host: Host, clean: Any, labels: Any, scores: TokenSet) -> DefaultMetric | None:
     """For logits at each token. Only a causal language model's are set beside the next token's label or id."""
-    tokens, packing = scores.tokens, scores.forward.packing
-    logits = by_input(logits_in(clean), scores)
+    tokens = scores.tokens
+    packing = scores.forward.packing
+    logits = _by_input(logits_in(clean), scores)
     if logits.shape[:-1] != tokens.real.shape:
         return None
     if packing is not None and isinstance(labels, Tensor) and labels.shape == packing.shape:
@@ -114,9 +121,8 @@ def _token_loss(host: Host, clean: Any, labels: Any, scores: TokenSet) -> Defaul
     if wanted.max() >= logits.shape[-1]:
         # The output is a state, and not logits.
         return None
-    name, targets = "loss on the labels", wanted
-    if predicts_next:
-        name, targets = "next-token loss", _next_tokens(wanted, scores)
+    name = "next-token loss" if predicts_next else "loss on the labels"
+    targets = _next_tokens(wanted, scores) if predicts_next else wanted
     return DefaultMetric(name, partial(_mean_loss, targets, scores), (targets != UNSCORED).any(-1))
 
 
@@ -137,16 +143,84 @@ def _next_tokens(wanted: Int[Tensor, "batch slot"], scores: TokenSet) -> Int[Ten
             "that are -100 wherever the model sees ahead."
         )
     targets = torch.full_like(wanted, UNSCORED)
-    targets[tokens.real & (tokens.positions < tokens.real.sum(-1, keepdim=True) - 1)] = wanted[
-        tokens.positions > 0
-    ]
+    has_next = tokens.real & (tokens.positions < tokens.real.sum(-1, keepdim=True) - 1)
+    targets[has_next] = wanted[tokens.positions > 0]
     return targets
 
 
 def _mean_loss(targets: Int[Tensor, "batch slot"], scores: TokenSet, output: Any) -> Float[Tensor, "batch"]:
     """Each input's mean cross-entropy, in nats; NaN where there is nothing to predict."""
     losses = []
-    for row, wanted in zip(by_input(logits_in(output), scores), targets, strict=True):
+    for row, wanted in zip(_by_input(logits_in(output), scores), targets, strict=True):
         slots = (wanted != UNSCORED).nonzero()[:, 0]
         losses.append(cross_entropy(at_least_fp32(row[slots.to(row.device)]), wanted[slots].to(row.device)))
     return torch.stack(losses).cpu().double()
+
+
+def _by_input(output: Tensor, scores: TokenSet) -> Tensor:
+    """With each document of a packed row in a row of its own."""
+    packing = scores.forward.packing
+    return packing.apart(output) if packing is not None and output.shape[:-1] == packing.shape else output
+
+
+def _main_tensors(output: Any, tokens: Tokens) -> dict[str | None, Tensor]:
+    """The logits or the first states. A heterogeneous graph may have a tensor for each node type."""
+    output = logits_in(output)
+    if isinstance(output, Mapping) and output and output.keys() <= tokens.by_type.keys():
+        return {name: at_least_fp32(part) for name, part in output.items() if isinstance(part, Tensor)}
+    if isinstance(output, Mapping):
+        output = list(output.values())
+    parts = output if isinstance(output, list | tuple) else [output]
+    for part in parts:
+        if isinstance(part, Tensor) and part.is_floating_point() and (part.ndim or tokens.size == 1):
+            return {None: at_least_fp32(torch.atleast_1d(part))}
+    raise InputError(f"The model gave a {type(output).__name__}, with no tensor to compare. {OWN_METRIC}")
+
+
+def _node_counts(tokens: Tokens, node_type: str | None) -> list[Tensor]:
+    """How many rows each graph might have in an output with one row for each node."""
+    if node_type is not None:
+        return [tokens.by_type[node_type].real.sum(1)]
+    if tokens.graph is None:
+        return []
+    counts = [own.real.sum(1) for own in (tokens, *tokens.by_type.values())]
+    return [*counts, counts[0] - sum(tokens.graph.added or (1,))]
+
+
+def _squared_norms(values: Tensor, node_type: str | None, scores: TokenSet) -> Float[Tensor, "batch"]:
+    """Of each input's own part of an output, without its padding."""
+    values = _by_input(values, scores)
+    tokens = scores.tokens
+    if values.ndim > 2 and values.shape[:2] == tokens.real.shape:
+        return values.flatten(2).square().sum(-1).cpu().double().where(tokens.real, 0).sum(1)
+    rows = values.reshape(len(values), -1).square().sum(1).cpu().double()
+    if tokens.size == 1:
+        return rows.sum(0, keepdim=True)
+    if len(rows) == tokens.size and node_type is None:
+        return rows
+    fitting = {
+        tuple(counts.tolist()) for counts in _node_counts(tokens, node_type) if counts.sum() == len(rows)
+    }
+    if len(fitting) != 1:
+        raise InputError(
+            f"The model's output has shape {list(values.shape)}, which does not show each of the batch's "
+            f"{tokens.size} inputs' own part. Pass batch_size=1, or a metric. {OWN_METRIC}"
+        )
+    return torch.stack([part.sum() for part in rows.split(list(fitting.pop()))])
+
+
+def _output_change(clean: Any, scores: TokenSet) -> Callable[[Any], Float[Tensor, "batch"]]:
+    """For each input, norm(output - clean) / norm(clean)."""
+    tokens = scores.tokens
+    before = _main_tensors(clean, tokens)
+
+    def norms(parts: dict[str | None, Tensor]) -> Tensor:
+        return torch.stack([_squared_norms(part, name, scores) for name, part in parts.items()]).sum(0).sqrt()
+
+    size = norms(before)
+
+    def change(output: Any) -> Float[Tensor, "batch"]:
+        after = _main_tensors(output, tokens)
+        return norms({name: after[name] - part for name, part in before.items()}) / size
+
+    return change

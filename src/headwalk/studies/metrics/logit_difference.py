@@ -1,6 +1,9 @@
-"""One number for each input, from the model's output."""
+"""`logit_diff`: how far the right answer's logit leads the wrong one's.
 
-import reprlib
+It is an ordinary metric, so users may call it on logits of their own. Inside a study it gets a `MetricBatch`, from
+which it learns what bare tensors do not show: the run's tokenizer, and whether an input was cut short.
+"""
+
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
@@ -12,17 +15,15 @@ from torch import Tensor
 
 from headwalk._typing import Positions
 from headwalk.data.answers import Answers
-from headwalk.data.batches import Batch, Batcher
-from headwalk.errors import ArgumentTypeError, InputError
+from headwalk.data.batches import Batch
+from headwalk.errors import InputError
 from headwalk.hosts import Host
 from headwalk.hosts.objectives import predicts_next_token
-from headwalk.hosts.pyg.graph_inputs import is_graph
 from headwalk.record import Tokens, upload
 from headwalk.record.run_inputs import Roster
 from headwalk.record.tokens import all_real
 from headwalk.select.selection import Selection
 from headwalk.studies.circuits.answer_tokens import AnswerToken, tokens_in
-from headwalk.studies.set_metrics import SetMetric
 from headwalk.transport.precision import at_least_fp32
 
 Metric = Callable[[Any, Any], Any]
@@ -44,7 +45,8 @@ class MetricBatch(dict[str, Any]):
     @classmethod
     def of(cls, fields: Mapping[str, Any], batch: Batch, host: Host) -> "MetricBatch":
         given = cls({"input_index": batch.numbers, **fields})
-        given.batch, given.host = batch, host
+        given.batch = batch
+        given.host = host
         return given
 
 
@@ -63,7 +65,9 @@ class LogitDiff:
 
     def _with_ids(self, find_tokenizer: Callable[[], Any]) -> "LogitDiff":
         find = cache(find_tokenizer if self._tokenizer is None else lambda: self._tokenizer)
-        return replace(self, _right=self._right.as_ids(find), _wrong=self._wrong and self._wrong.as_ids(find))
+        right = self._right.as_ids(find)
+        wrong = None if self._wrong is None else self._wrong.as_ids(find)
+        return replace(self, _right=right, _wrong=wrong)
 
     def _require_count(self, inputs: int) -> None:
         for answers in filter(None, (self._right, self._wrong)):
@@ -72,9 +76,11 @@ class LogitDiff:
     def _slots_after(self, fields: Mapping[str, Any], shape: torch.Size) -> Int[Tensor, "batch"]:
         """How many slots follow the answer's in each row. `shape` serves where the fields show no tokens."""
         numbers = _numbers(fields, shape[0])
-        roster, batch, predicts_next = Roster(lambda: self._tokenizer, len(numbers)), None, None
+        roster = Roster(lambda: self._tokenizer, len(numbers))
+        batch = predicts_next = None
         if isinstance(fields, MetricBatch):
-            roster, predicts_next = fields.batch.roster, predicts_next_token(fields.host)
+            roster = fields.batch.roster
+            predicts_next = predicts_next_token(fields.host)
             if fields.host.has_decoder:
                 # The decoder's tokens are neither cut nor templated.
                 fields = fields.host.with_decoder_inputs(fields)
@@ -153,88 +159,3 @@ def logit_diff(
     if chosen is not None:
         arguments.append(f"position={chosen!r}")
     return LogitDiff(*sides, chosen, tokenizer, f"logit_diff({', '.join(arguments)})")
-
-
-def metric_arguments(metric: Metric, output: Any, batch: Batch, host: Host) -> tuple[Any, Any]:
-    """The logits, or else the whole output; and the batch with its labels and `input_index`."""
-    given = batch.on(host.device)
-    if isinstance(given, Mapping):
-        given = MetricBatch.of({**Batch(batch.extras, None).on(host.device), **given}, batch, host)
-    elif isinstance(metric, LogitDiff):
-        given = MetricBatch.of({}, batch, host)
-    elif is_graph(given) and "input_index" not in given:
-        given["input_index"] = batch.numbers
-    return getattr(output, "logits", output), given
-
-
-def metric_values(metric: Metric, output: Any, batch: Batch, size: int, host: Host) -> Float[Tensor, "batch"]:
-    """On the CPU, with any gradient."""
-    result = metric(*metric_arguments(metric, output, batch, host))
-    try:
-        values = torch.as_tensor(result, device="cpu").double()
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"metric must return a tensor, not {type(result).__name__}.") from error
-    if values.numel() != size:
-        raise InputError(
-            f"metric must return one number for each of the batch's {size} inputs, not shape {list(values.shape)}. "
-            "Do not average over the batch. For a metric of the whole set, sink_ablation takes hw.set_metric."
-        )
-    return values.flatten()
-
-
-class PaddingTrial:
-    """Tries a user's metric with other logits at the padding, and refuses it if its value changes."""
-
-    def __init__(self, metric: Metric | None, host: Host) -> None:
-        self._metric = None if isinstance(metric, LogitDiff) or host.has_decoder else metric
-        self._host = host
-        # The first input of the batch that was tried last.
-        self._tried: int | None = None
-
-    @torch.no_grad()
-    def see(self, output: Any, batch: Batch, values: Float[Tensor, "batch"]) -> None:
-        logits = getattr(output, "logits", output)
-        mask = batch.payload.get("attention_mask") if isinstance(batch.payload, Mapping) else None
-        if self._metric is None or not isinstance(logits, Tensor) or not isinstance(mask, Tensor):
-            return
-        if logits.shape[:-1] != mask.shape or batch.number_of(0) == self._tried:
-            return
-        real = mask.cpu() != 0
-        if real.all():
-            return
-        rows, slots = upload((~real).nonzero(), logits.device).T
-        last_slots = upload(real.cumsum(1).argmax(1), logits.device)
-        # A count, such as accuracy, may ignore noise. It shows under the logits that it was meant to read.
-        fillings = [logits[rows, last_slots[rows]]]
-        if self._tried is None:
-            fillings.append(1 - logits[rows, slots].roll(1, -1))
-        self._tried = batch.number_of(0)
-        for filling in fillings:
-            changed = logits.index_put((rows, slots), filling)
-            again = metric_values(self._metric, changed, batch, len(values), self._host)
-            if moved := (~torch.isclose(again, values, 1e-4, 1e-6, equal_nan=True)).nonzero()[:, 0].tolist():
-                raise InputError(
-                    f"The metric reads the logits at input {batch.number_of(moved[0])}'s padding. Batches are padded "
-                    "on the right, however they came, so logits[:, -1] is not a short input's last token. Use "
-                    "hw.logit_diff, index by batch['attention_mask'].sum(-1) - 1, or pass texts with batch_size=1."
-                )
-
-
-def metric_function(metric: Metric | str) -> Metric:
-    if metric is logit_diff:
-        raise InputError("Call logit_diff with the answers: metric=hw.logit_diff(right, wrong).")
-    if not callable(metric):
-        raise ArgumentTypeError(
-            f"metric is hw.logit_diff(right, wrong) or a function of (logits, batch), not {reprlib.repr(metric)}."
-        )
-    return metric
-
-
-def fitted_metric(metric: Metric, batcher: Batcher) -> tuple[Metric, str]:
-    """With any answers as this run's token ids; and its name, for the protocol."""
-    metric = metric_function(metric)
-    if isinstance(metric, SetMetric):
-        return metric, repr(metric)
-    if isinstance(metric, LogitDiff):
-        return metric._with_ids(batcher.roster.tokenizer), metric._label
-    return metric, getattr(metric, "__name__", type(metric).__name__)

@@ -11,7 +11,7 @@ from sklearn import metrics
 from torch_geometric.nn import global_mean_pool
 
 import headwalk as hw
-from headwalk.studies import set_metrics
+from headwalk.studies.metrics import whole_set
 
 SKLEARN = {"roc_auc": metrics.roc_auc_score, "average_precision": metrics.average_precision_score}
 NET, RESAMPLES = Net("gps"), 20
@@ -81,7 +81,7 @@ def test_the_paired_bootstrap_matches_scikit_learn_on_dense_outputs(name, monkey
     assert found["excess"].std() > 0 and result.count("excess") == 14
     notes = " ".join(result.protocol["notes"])
     assert "4 of 42 labels are NaN" in notes and "1 of 3 tasks lack a class" in notes
-    monkeypatch.setattr(set_metrics, "_BLOCK", 50)
+    monkeypatch.setattr(whole_set, "_DRAWS_AT_ONCE", 50)
     assert ablation(metric, controls=["random", "degree"], seed=3, batch_size=4).data.identical(result.data)
 
 
@@ -92,7 +92,7 @@ def test_ties_and_classes_match_scikit_learn(name, classes):
     # Whole logits give many ties.
     outputs, labels = torch.randint(3, (40, classes)).double(), torch.arange(40) % max(2, classes)
     outputs = outputs if classes < 3 else (outputs + torch.rand(40, classes))[torch.arange(40) % 13]
-    values = hw.set_metric(name, resamples=4)._bootstrap([outputs], labels, 0).values
+    values, _ = whole_set.bootstrap(hw.set_metric(name, resamples=4), [outputs], labels, 0)
     truth = labels[:, None] == (torch.arange(classes) if classes > 2 else 1)
     scores = outputs if classes == 1 else outputs.softmax(1)[:, -truth.shape[1] :]
     expected = [

@@ -1,0 +1,28 @@
+"""A metric turns the model's output into what a study compares: usually one number for each input.
+
+Users give any function of `(logits, batch)`, or `logit_diff`, or `set_metric` for a score of the whole set. A study
+wraps what it was given in a `Scorer`, which calls the metric and checks its answers. `sink_ablation` can also go
+without one, and then `default.py` chooses a loss that fits the model.
+"""
+
+from headwalk.studies.metrics.logit_difference import LogitDiff, Metric, logit_diff
+from headwalk.studies.metrics.scoring import (
+    PaddingTrial,
+    Scorer,
+    fitted_metric,
+    metric_function,
+    metric_values,
+)
+from headwalk.studies.metrics.whole_set import set_metric
+
+__all__ = [
+    "LogitDiff",
+    "Metric",
+    "PaddingTrial",
+    "Scorer",
+    "fitted_metric",
+    "logit_diff",
+    "metric_function",
+    "metric_values",
+    "set_metric",
+]
