@@ -1,8 +1,11 @@
 """Ctrl-C and a scheduler's signals end the program, but never in the middle of attaching or tidying up.
 
-Python runs a signal's handler between any two steps of the main thread, even before the first line of an
-`__exit__`. So while a `Guarded` is open, a signal that lands inside a `shielded` function waits until that function
-returns. A signal for which the user has set a handler is left to that handler.
+Inside `signals_raise()`, each of those signals raises an exception, so that a run can save what it has finished. One
+that lands inside a `@shielded` function waits until that function returns. `Guarded` uses both to open and close
+another context manager. A signal for which the user has set a handler is left to that handler.
+
+Python may run a handler even before the first line of an `__exit__`, so no flag could be set in time. The handler
+therefore looks for a shielded function among the calls under way.
 """
 
 import signal
@@ -38,7 +41,7 @@ def _stop(number: int, frame: FrameType | None) -> None:
 
 
 def shielded(function: F) -> F:
-    """While a `Guarded` is open, signals wait for this function to return."""
+    """Inside `signals_raise()` or a `Guarded`, signals wait for this function to return."""
 
     @wraps(function)
     def shield(*args: Any, **kwargs: Any) -> Any:
@@ -67,7 +70,9 @@ class Guarded:
         make: Callable[[], AbstractContextManager[Any]] = nullcontext,
         signals: Sequence[int] = (signal.SIGINT,),
     ) -> None:
-        self._make, self._signals, self._opened = make, signals, ExitStack()
+        self._make = make
+        self._signals = signals
+        self._opened = ExitStack()
 
     def __enter__(self) -> Any:
         try:
@@ -89,6 +94,11 @@ class Guarded:
     @shielded
     def __exit__(self, *error: Any) -> None:
         self._opened.close()
+
+
+def signals_raise() -> Guarded:
+    """While open, Ctrl-C raises `KeyboardInterrupt`, and the other ending signals raise `SystemExit`."""
+    return Guarded(signals=ENDING_SIGNALS)
 
 
 def uninterrupted(action: Callable[[], Any]) -> None:
