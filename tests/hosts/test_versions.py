@@ -9,7 +9,7 @@ from models import bridge, tiny, traced
 from packaging.requirements import Requirement
 
 import headwalk as hw
-from headwalk.hosts import versions
+from headwalk.hosts import refusals
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 IDS = torch.tensor([[5, 6, 7]])
@@ -29,7 +29,7 @@ IDS = torch.tensor([[5, 6, 7]])
 )
 def test_a_release_that_cannot_work_is_refused_by_name(package, version, make, monkeypatch):
     model = make()
-    monkeypatch.setattr(versions, "_installed", lambda name: version if name == package else None)
+    monkeypatch.setattr(refusals, "_installed", lambda name: version if name == package else None)
     with pytest.raises(hw.UnsupportedModelError, match=f"this is {package} {version}"):
         hw.profile(model, IDS)
 

@@ -10,14 +10,19 @@ from torch import nn
 
 from headwalk.errors import UnsupportedModelError
 from headwalk.hosts.base import Folding, Host, Sizes
-from headwalk.hosts.lens.bridge import BridgeHost
-from headwalk.hosts.lens.hooked_transformer import HookedHost
+from headwalk.hosts.finding.recognising import calls_attention_function
+from headwalk.hosts.lens.host import BridgeHost, HookedHost
 from headwalk.hosts.refusals import require_plain
 from headwalk.hosts.torch.host import TorchHost, torch_sublayers
-from headwalk.hosts.transformers.function_layers import calls_attention_function
 from headwalk.hosts.transformers.host import TransformersHost
-from headwalk.hosts.transformers.nnsight import NNsightHost, dispatched_module
-from headwalk.hosts.transformers.pipelines import PipelineHost, SentenceHost, is_pipeline, is_sentence_model
+from headwalk.hosts.transformers.wrappers import (
+    NNsightHost,
+    PipelineHost,
+    SentenceHost,
+    dispatched_module,
+    is_pipeline,
+    is_sentence_model,
+)
 from headwalk.tap.introspection import is_a, named_parts
 
 __all__ = ["Folding", "Host", "Sizes", "find_host"]

@@ -1,6 +1,6 @@
 """What the rest of headwalk knows of a model, whichever library it came from."""
 
-import zlib
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -15,15 +15,14 @@ from torch import Tensor, nn
 from headwalk._typing import Indices
 from headwalk.errors import InputError, NotApplicableError
 from headwalk.files import base_name
+from headwalk.hosts.finding.layers import unmeasured_parts
+from headwalk.hosts.fingerprints import signature, weights_checksum, weights_sample  # noqa: F401
 from headwalk.record import whole_numbers
 from headwalk.tap import Client, Editor, Hooks, Sublayer, Tap, shared
 from headwalk.tap.attaching import opened
-from headwalk.tap.flags import read_together
 from headwalk.tap.padding import PadTokens
 from headwalk.tap.repeats import SEEN_TO_REPEAT
 from headwalk.tap.tap import NEEDS
-
-_SAMPLED_ENTRIES = 13
 
 
 class Embeddings(NamedTuple):
@@ -52,50 +51,6 @@ class Folding(Flag):
 
     def in_words(self, joint: str = ", ") -> str:
         return joint.join(str(change.name).lower().replace("_", " ") for change in self) or "raw"
-
-
-# Three ways to tell models apart. Routing, capture and checkpoint files each store one, so none can change.
-
-
-def signature(module: nn.Module) -> list[float]:
-    """A sample of the tallest matrix, usually the embedding, to tell a model from another of its shape."""
-    matrices = [p for p in module.parameters() if p.ndim > 1 and p.is_floating_point() and not p.is_meta]
-    if not matrices:
-        return []
-    sample = max(matrices, key=len).detach().flatten()
-    return sample[:: max(1, len(sample) // 127)][:127].tolist()
-
-
-@torch.no_grad()
-def weights_sample(model: nn.Module) -> Float[Tensor, "entry"]:
-    """A few entries of every parameter: cheap, and changed by any training."""
-    samples = []
-    for parameter in model.parameters():
-        # Lazy, sharded and quantised parameters may not be readable. The rest still tell models apart.
-        try:
-            if (
-                parameter.is_floating_point()
-                and not parameter.is_meta
-                and not hasattr(parameter, "device_mesh")
-            ):
-                sample = parameter.flatten()[:: parameter.numel() // _SAMPLED_ENTRIES | 1]
-                samples.append(sample.float())
-        except (RuntimeError, TypeError, ValueError):
-            continue
-    return torch.cat([torch.empty(0, dtype=torch.float32, device="cpu"), *read_together(samples)])
-
-
-def weights_checksum(module: nn.Module) -> int:
-    """Integer sums of the parameters' bits, which are the same on any device, and a few of their entries."""
-    checksum = 0
-    for parameter in (p for p in module.parameters() if not p.is_meta and p.numel()):
-        raw = parameter.data.flatten().view(torch.uint8)
-        words = raw if len(raw) % 4 or raw.storage_offset() % 4 else raw.view(torch.int32)
-        sums = torch.stack([part.sum() for part in words.split(2**22)])
-        checksum = zlib.crc32(
-            repr((sums.tolist(), words[:: max(1, len(words) // 61)].tolist())).encode(), checksum
-        )
-    return checksum
 
 
 class Host(ABC):
@@ -165,6 +120,15 @@ class Host(ABC):
     def logit_cap(self) -> float | None:
         return None
 
+    def predicts_next_token(self) -> bool | None:
+        """True for a model that generates, False for a masked language model, and None where its classes do not say."""
+        kinds = {type(module) for module in self.module.modules()}
+        if any(kind.__name__.endswith("ForMaskedLM") for kind in kinds):
+            return False
+        if any(hasattr(kind, "can_generate") and kind.can_generate() for kind in kinds):
+            return True
+        return None
+
     def settings(self) -> dict[str, Any]:
         """The entries of the model's configuration that might change what it computes."""
         return {}
@@ -179,7 +143,7 @@ class Host(ABC):
     @cached_property
     def unmeasured(self) -> dict[str, str]:
         """By name, the parts that attend but are not among `sublayers`, and why."""
-        return {}
+        return unmeasured_parts(self.module, self.sublayers)
 
     def keep_one_tower(self) -> None:
         """For an experiment, which follows one set of tokens through the layers."""
@@ -253,3 +217,34 @@ class Host(ABC):
         return [
             text for c in self.clients() if isinstance(c, Editor) and c.is_in_scope for text in c.describe()
         ]
+
+
+def _parameters(model: nn.Module) -> list[inspect.Parameter]:
+    return list(inspect.signature(type(model).forward).parameters.values())[1:]
+
+
+def takes_any_keyword(model: nn.Module) -> bool:
+    return any(parameter.kind == parameter.VAR_KEYWORD for parameter in _parameters(model))
+
+
+def _named(model: nn.Module) -> list[inspect.Parameter]:
+    return [p for p in _parameters(model) if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+
+
+def required_names(model: nn.Module) -> list[str]:
+    return [parameter.name for parameter in _named(model) if parameter.default is parameter.empty]
+
+
+def call_by_name(model: nn.Module, fields: Mapping[str, Any]) -> Any:
+    """Each parameter gets the field of its name. Token ids or pixels go first, whatever that parameter is called."""
+    names, given = [p.name for p in _named(model)], [n for n in ("input_ids", "pixel_values") if n in fields]
+    if names and len(given) == 1 and given[0] not in names and names[0] not in fields:
+        fields = {**fields, names[0]: fields[given[0]]}
+    if missing := [name for name in required_names(model) if name not in fields] or ["unnamed arguments"] * (
+        not names
+    ):
+        raise InputError(
+            f"{type(model).__name__} takes {missing[0]}, but the batch has {list(fields)}. Pass "
+            "forward=lambda model, batch: ... to say how to run it."
+        )
+    return model(**{name: fields[name] for name in names if name in fields})

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from headwalk.hosts.base import Host
 from headwalk.hosts.transformers.host import is_pretrained_model
 from headwalk.hosts.transformers.loading import load_processor
-from headwalk.hosts.transformers.pipelines import is_pipeline, is_sentence_model
+from headwalk.hosts.transformers.wrappers import is_pipeline, is_sentence_model
 from headwalk.record.fingerprints import digest
 from headwalk.tap.introspection import is_a, parameter_names
 

@@ -1,8 +1,16 @@
-"""Ways of holding or running a model under which hooks would see only a part of it, or nothing."""
+"""Refuses the models that headwalk cannot follow, before anything is attached.
 
+Either the library's release is too old, or the model is held or run in a way under which hooks would see only a part
+of it, or nothing.
+"""
+
+import sys
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from importlib.metadata import PackageNotFoundError, version
 from typing import Any, NoReturn
 
+from packaging.version import Version
 from torch import nn
 
 from headwalk.errors import UnsupportedModelError
@@ -72,3 +80,24 @@ def without_continuous_batching(model: nn.Module) -> AbstractContextManager[None
     return shared(
         (id(model), _STARTS_WORKER), lambda: shadow(model, _STARTS_WORKER, _refuse_continuous_batching)
     )
+
+
+@cache
+def _installed(package: str) -> str | None:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return getattr(sys.modules.get(package.replace("-", "_")), "__version__", None)
+
+
+def require_version(package: str, oldest: str, what: str = "headwalk", otherwise: str = "") -> None:
+    found = _installed(package)
+    if found is not None and Version(found).release < Version(oldest).release:
+        raise UnsupportedModelError(
+            f"{what} needs {package} {oldest} or later, and this is {package} {found}. Upgrade it with "
+            f"`pip install --upgrade {package}`{otherwise}."
+        )
+
+
+def require_transformers() -> None:
+    require_version("transformers", "5.9")

@@ -2,31 +2,29 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property, partial
-from typing import Any
+from functools import partial
+from itertools import pairwise
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from headwalk.adapters import DenseAttention, EdgeAttention
 from headwalk.errors import InputError
-from headwalk.hosts.base import Host, Sizes
-from headwalk.hosts.calling import call_by_name, required_names
-from headwalk.hosts.discovery import all_layers, paths_to
+from headwalk.hosts.base import Host, Sizes, call_by_name, required_names
+from headwalk.hosts.finding.layers import Location, all_layers, locate
+from headwalk.hosts.finding.recognising import computes_softmax
 from headwalk.hosts.image_layout import images_in
 from headwalk.hosts.pyg import conv_layers
 from headwalk.hosts.pyg.edge_layers import SparseSublayer
 from headwalk.hosts.pyg.graph_inputs import graph_inputs, is_adjacency, is_graph
 from headwalk.hosts.pyg.graph_token import GraphToken
-from headwalk.hosts.pyg.node_types import model_fields, typed_inputs
-from headwalk.hosts.pyg.relations import relation_in
+from headwalk.hosts.pyg.node_types import model_fields, relation_in, typed_inputs
 from headwalk.hosts.torch.adapter_layers import AdaptedSublayer, DenseAdaptedSublayer, EdgeAdaptedSublayer
 from headwalk.hosts.torch.module_layers import TorchSublayer
 from headwalk.hosts.torch.multihead import MultiheadSublayer
 from headwalk.hosts.torch.own_layers import WrittenSublayer
 from headwalk.hosts.transformers.outer_call import OuterCall
-from headwalk.hosts.transformers.softmax_layers import computes_softmax
-from headwalk.hosts.unmeasured import unmeasured_parts
 from headwalk.tap import ForwardInputs, Hooks, Sublayer, Tap
 from headwalk.tap.current_batch import EXPECTED
 from headwalk.tap.entries import follow_forward, follow_method, own_methods
@@ -49,82 +47,82 @@ _LISTS = nn.ModuleList, nn.Sequential, nn.ModuleDict
 _KNOWN_BLOCKS = ("GPSConv", "TransformerEncoderLayer", "TransformerDecoderLayer")
 
 
-def classify(module: nn.Module) -> type[TorchSublayer] | None:
+def _known_kind(module: nn.Module) -> type[TorchSublayer] | None:
+    """For a layer of torch's, PyG's or headwalk's, or a subclass of one."""
     for base in type(module).__mro__:
-        if base in _TORCH_SUBLAYERS or (
-            base.__module__.startswith("torch_geometric") and base.__name__ in conv_layers.SUBLAYERS
-        ):
-            return _TORCH_SUBLAYERS.get(base) or conv_layers.SUBLAYERS[base.__name__]
+        if base in _TORCH_SUBLAYERS:
+            return _TORCH_SUBLAYERS[base]
+        if base.__module__.startswith("torch_geometric") and base.__name__ in conv_layers.SUBLAYERS:
+            return conv_layers.SUBLAYERS[base.__name__]
     return None
 
 
-def _block(modules: list[nn.Module], is_adapted: bool) -> nn.Module:
+def _any_kind(module: nn.Module) -> type[Sublayer] | None:
+    """Also for a module whose own code computes the attention."""
+    if (known := _known_kind(module)) is not None:
+        return known
+    if is_a(module, "torch_geometric", "MessagePassing") or not computes_softmax(module):
+        return None
+    return None if any(map(_known_kind, module.modules())) else WrittenSublayer
+
+
+def _block(at: Location) -> nn.Module:
     """The innermost known block or list entry round a sublayer; failing those, its own layer."""
-    for parent, module in reversed(list(zip([None, *modules], modules, strict=False))):
-        is_entry = isinstance(parent, nn.ModuleList | nn.Sequential) and not isinstance(
-            module, nn.ModuleList | nn.ModuleDict
-        )
+    for parent, module in reversed(list(pairwise((None, *at.modules)))):
+        is_listed = isinstance(parent, nn.ModuleList | nn.Sequential)
+        is_entry = is_listed and not isinstance(module, nn.ModuleList | nn.ModuleDict)
         if is_entry or any(base.__name__ in _KNOWN_BLOCKS for base in type(module).__mro__):
-            return module
-    return modules[-2] if is_adapted and len(modules) > 1 else modules[-1]
+            return cast(nn.Module, module)
+    return at.parent if issubclass(at.kind, AdaptedSublayer) and at.parent is not None else at.module
+
+
+def _known_sublayer(number: int, at: Location, has_decoder: bool) -> Sublayer:
+    stack = at.modules[0]
+    for module in at.modules:
+        if has_decoder and isinstance(module, nn.TransformerEncoder | nn.TransformerDecoder):
+            stack = module
+    # One relation's layer is a block of its own, since those beside it have other nodes.
+    depth = next((depth for depth, name in enumerate(at.names) if relation_in(name)), None)
+    block = _block(at) if depth is None else at.modules[depth]
+    sublayer = at.kind(number, at.name, at.module, block, stack, is_optional=depth is not None)
+    assert isinstance(sublayer, TorchSublayer)
+    sublayer.role = stack, sublayer.is_sparse, at.name.endswith("multihead_attn"), relation_in(at.name)
+    if isinstance(sublayer, AdaptedSublayer):
+        sublayer.parent = at.module if at.parent is None else at.parent
+    return sublayer
+
+
+def _custom_sublayer(number: int, at: Location, is_tower: bool) -> Sublayer:
+    stack = at.modules[1 if is_tower else 0]
+    sublayer = WrittenSublayer(number, at.name, at.module, _block(at), stack, is_tower=is_tower)
+    sublayer.parent = at.parent
+    sublayer.role = stack, "custom", None if sublayer.block is at.module else at.names[-1]
+    return sublayer
+
+
+def _are_in_towers(locations: list[Location]) -> bool:
+    """Whether the lists of blocks lie in separate children of the model, as an encoder's and a decoder's do."""
+    for at in locations:
+        if len(at.modules) <= 3 or isinstance(at.modules[1], _LISTS):
+            return False
+        if not any(isinstance(module, _LISTS) for module in at.modules[2:]):
+            return False
+    return len({at.modules[1] for at in locations}) > 1
 
 
 def torch_sublayers(root: nn.Module) -> list[Sublayer]:
-    """Numbered in order. A walk is compared with the last one of its kind."""
-    has_decoder = any(isinstance(module, nn.TransformerDecoder) for module in root.modules())
-    sublayers: list[Sublayer] = []
-    latest: dict[Any, int] = {}
-    for number, path in enumerate(paths_to(root, classify)):
-        modules, name = [module for _, module in path], ".".join(name for name, _ in path[1:])
-        kind = classify(modules[-1])
-        assert kind is not None
-        stacks = [
-            m for m in modules if has_decoder and isinstance(m, nn.TransformerEncoder | nn.TransformerDecoder)
-        ]
-        # One relation's layer is a block of its own, since those beside it have other nodes.
-        depth = next((n for n, (key, _) in enumerate(path) if relation_in(key)), None)
-        relation = None if depth is None else relation_in(path[depth][0])
-        block = _block(modules, issubclass(kind, AdaptedSublayer)) if depth is None else modules[depth]
-        sublayer = kind(number, name, modules[-1], block, [root, *stacks][-1], is_optional=depth is not None)
-        if isinstance(sublayer, AdaptedSublayer):
-            sublayer.parent = modules[max(0, len(modules) - 2)]
-        role = sublayer.stack, sublayer.is_sparse, name.endswith("multihead_attn"), relation
-        sublayer.role, sublayer.previous, latest[role] = role, latest.get(role), number
-        sublayers.append(sublayer)
-    if not any(is_a(part, "transformers", "PreTrainedModel") for part in named_parts(root)):
-        sublayers += _written_sublayers(root, len(sublayers))
+    """The libraries' layers in order, and then those with attention code of their own."""
+    parts = named_parts(root)
+    has_decoder = any(isinstance(part, nn.TransformerDecoder) for part in parts)
+    # The code in a transformers model is for that library's host to read.
+    has_transformers = any(is_a(part, "transformers", "PreTrainedModel") for part in parts)
+    found = locate(root, _known_kind if has_transformers else _any_kind)
+    known = [at for at in found if at.kind is not WrittenSublayer]
+    custom = [at for at in found if at.kind is WrittenSublayer]
+    are_towers = not known and _are_in_towers(custom)
+    sublayers = [_known_sublayer(number, at, has_decoder) for number, at in enumerate(known)]
+    sublayers += [_custom_sublayer(number, at, are_towers) for number, at in enumerate(custom, len(known))]
     return all_layers(sublayers)
-
-
-def _written_sublayers(root: nn.Module, first_number: int) -> list[Sublayer]:
-    def find(module: nn.Module) -> type[Sublayer] | None:
-        if (known := classify(module)) is not None:
-            return known
-        is_plain = not is_a(module, "torch_geometric", "MessagePassing") and computes_softmax(module)
-        return WrittenSublayer if is_plain and not any(map(classify, module.modules())) else None
-
-    paths = [path for path in paths_to(root, find) if classify(path[-1][1]) is None]
-    sublayers, latest = list[Sublayer](), dict[Any, int]()
-    lineages = [[module for _, module in path] for path in paths]
-    towers = _towers(lineages) if not first_number else [root] * len(paths)
-    for number, (path, modules, stack) in enumerate(zip(paths, lineages, towers, strict=True), first_number):
-        name = ".".join(name for name, _ in path[1:])
-        sublayer = WrittenSublayer(number, name, modules[-1], _block(modules, False), stack)
-        sublayer.parent, sublayer.is_tower = modules[-2] if len(modules) > 1 else None, stack is not root
-        role = stack, "written", path[-1][0] if sublayer.block is not sublayer.module else None
-        sublayer.role, sublayer.previous, latest[role] = role, latest.get(role), number
-        sublayers.append(sublayer)
-    return sublayers
-
-
-def _towers(lineages: list[list[nn.Module]]) -> list[nn.Module]:
-    """Each layer's stack. That is the model, unless its lists of blocks lie in separate parts, as an encoder's and a
-    decoder's do.
-    """
-    parts = [lineage[1] for lineage in lineages if len(lineage) > 3 and not isinstance(lineage[1], _LISTS)]
-    have_lists = all(any(isinstance(module, _LISTS) for module in lineage[2:]) for lineage in lineages)
-    are_apart = len(parts) == len(lineages) and len(set(parts)) > 1 and have_lists
-    return parts if are_apart else [lineage[0] for lineage in lineages]
 
 
 def _is_square(mask: Any) -> bool:
@@ -158,10 +156,6 @@ class TorchHost(Host):
     def sizes(self, sublayer: Sublayer) -> Sizes:
         assert isinstance(sublayer, TorchSublayer | WrittenSublayer)
         return sublayer.sizes()
-
-    @cached_property
-    def unmeasured(self) -> dict[str, str]:
-        return unmeasured_parts(self.module, self.sublayers)
 
     def bracket(self, stack: nn.Module, hooks: Hooks, tap: Tap) -> None:
         def holder_within(module: nn.Module) -> nn.Module | None:

@@ -1,6 +1,7 @@
 """transformers models. nnsight and TransformerLens build on this host."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import cache, cached_property, partial
 from itertools import pairwise
@@ -11,24 +12,21 @@ from jaxtyping import Bool, Int
 from torch import Tensor, nn
 
 from headwalk.errors import InputError, NotApplicableError, UnsupportedModelError
-from headwalk.hosts.base import Embeddings, Host, Sizes
-from headwalk.hosts.calling import call_by_name, takes_any_keyword
-from headwalk.hosts.discovery import all_layers, number_sublayers
+from headwalk.hosts.base import Embeddings, Host, Sizes, call_by_name, takes_any_keyword
+from headwalk.hosts.finding.layers import all_layers, locate, why_no_layers
+from headwalk.hosts.finding.linears import affine_weights, unwrapped
+from headwalk.hosts.finding.recognising import calls_attention_function, computes_softmax
 from headwalk.hosts.image_layout import images_in
-from headwalk.hosts.projections import unwrapped
-from headwalk.hosts.refusals import without_continuous_batching
+from headwalk.hosts.refusals import require_transformers, without_continuous_batching
 from headwalk.hosts.transformers.caches import is_cropped, shortest_window
 from headwalk.hosts.transformers.chunked_layers import ChunkedSublayer, attends_in_chunks
-from headwalk.hosts.transformers.function_layers import FunctionSublayer, calls_attention_function
+from headwalk.hosts.transformers.function_layers import FunctionSublayer
 from headwalk.hosts.transformers.generation import transformers_generation
-from headwalk.hosts.transformers.linear_layers import find_cache, find_sublayers
+from headwalk.hosts.transformers.linear_layers import LinearSublayer, find_cache
 from headwalk.hosts.transformers.loading import load_tokenizer
 from headwalk.hosts.transformers.outer_call import EncoderCall, OuterCall, ids_in
-from headwalk.hosts.transformers.softmax_layers import SoftmaxSublayer, computes_softmax
+from headwalk.hosts.transformers.softmax_layers import SoftmaxSublayer
 from headwalk.hosts.transformers.spectrograms import after_the_clip
-from headwalk.hosts.unmeasured import unmeasured_parts, why_no_layers
-from headwalk.hosts.versions import require_transformers
-from headwalk.hosts.weights import affine_weights
 from headwalk.tap import ForwardInputs, Hooks, Sublayer, Tap
 from headwalk.tap.entries import follow_forward
 from headwalk.tap.generate_call import GENERATION, follow, follow_trial, token_ids
@@ -83,6 +81,16 @@ def _reads_text(sublayer: Sublayer) -> bool:
     return "input_ids" in parameter_names(sublayer.stack)
 
 
+def _numbered(sublayers: list[Sublayer]) -> list[Sublayer]:
+    """Where the model's own layer numbers collide, as in an encoder-decoder, sublayers are numbered in order."""
+    if len({sublayer.layer for sublayer in sublayers}) < len(sublayers):
+        for number, sublayer in enumerate(sublayers):
+            sublayer.layer = number
+            # Layers whose names differ only in their block's number have the same queries and keys.
+            sublayer.role = re.sub(r"\.\d+\.", ".", sublayer.name, count=1)
+    return sublayers
+
+
 def is_pretrained_model(module: nn.Module) -> bool:
     kind: type = type(module)
     return _is_pretrained(kind)
@@ -104,13 +112,13 @@ class TransformersHost(Host):
         self._wholes: list[Any] = [part for part in named_parts(module) if is_pretrained_model(part)]
         if self._wholes:
             require_transformers()
-        sublayers = find_sublayers(module, self.classify, self._is_stack)
+        sublayers = self._find(self.classify)
         if not any(map(_reads_text, sublayers)):
-            by_hand = find_sublayers(module, self.classify_by_hand, self._is_stack)
+            by_hand = self._find(self.classify_by_hand)
             sublayers = list(filter(_reads_text, by_hand)) + sublayers if sublayers else by_hand
         if not sublayers:
             raise UnsupportedModelError(why_no_layers(module))
-        sublayers = number_sublayers(self._own_sublayers(sublayers))
+        sublayers = _numbered(self._own_sublayers(sublayers))
         self.config = getattr(sublayers[0].stack, "config", None)
         # ALBERT goes through each group of layers several times.
         groups = getattr(self.config, "num_hidden_groups", None)
@@ -143,6 +151,23 @@ class TransformersHost(Host):
         return PadTokens.of(
             self.config, *(getattr(whole, "generation_config", None) for whole in self._wholes)
         )
+
+    def _find(self, classify: Callable[[nn.Module], type[Sublayer] | None]) -> list[Sublayer]:
+        """A sublayer's stack is the innermost whole model round it, and its block the innermost list entry."""
+        sublayers = []
+        for at in locate(self.module, classify):
+            outer = at.modules[:-1]
+            top = max((depth for depth, module in enumerate(outer) if self._is_stack(module)), default=0)
+            lists = [d for d in range(top, len(outer)) if isinstance(outer[d], nn.ModuleList | nn.Sequential)]
+            if not lists:
+                continue
+            index = at.names[lists[0] + 1]
+            number = int(index) if index.isdigit() else 0
+            sublayer = at.kind(number, at.name, at.module, at.modules[lists[-1] + 1], outer[top])
+            if isinstance(sublayer, LinearSublayer):
+                sublayer.parent = at.parent
+            sublayers.append(sublayer)
+        return sublayers
 
     def _is_stack(self, module: nn.Module) -> bool:
         halves = (whole._modules.get(name) for whole in self._wholes for name in ("encoder", "decoder"))
@@ -180,10 +205,6 @@ class TransformersHost(Host):
     def keep_one_tower(self) -> None:
         if self._towers:
             self.sublayers = all_layers([s for s in self.sublayers if s.stack is self.sublayers[0].stack])
-
-    @cached_property
-    def unmeasured(self) -> dict[str, str]:
-        return unmeasured_parts(self.module, self.sublayers)
 
     @cached_property
     def _stacks_counting_slots(self) -> set[nn.Module]:

@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 
 from headwalk.engine.backends import is_out_of_memory
 from headwalk.errors import FileError
-from headwalk.hosts.versions import require_transformers
+from headwalk.hosts.refusals import require_transformers
 
 # With no vocabulary file to read, transformers returns a tokenizer that knows only its special tokens.
 _SMALLEST_VOCABULARY = 8

@@ -14,8 +14,8 @@ from jaxtyping import Float
 from torch import nn
 
 from headwalk.errors import NotApplicableError
-from headwalk.hosts.norms import is_norm, stated_epsilon
-from headwalk.hosts.projections import unwrapped
+from headwalk.hosts.finding.linears import unwrapped
+from headwalk.hosts.finding.norms import is_norm, stated_epsilon
 
 States = Float[np.ndarray, "token _"]
 # For a norm that does not say which it has.
