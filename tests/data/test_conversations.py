@@ -15,7 +15,7 @@ import headwalk as hw
 from headwalk.data.batches import Batcher
 from headwalk.data.encoding import rendered
 from headwalk.data.files import read_inputs
-from headwalk.data.items import Sorter
+from headwalk.data.inputs import Splitter
 from headwalk.hosts import find_host
 
 MODEL = tiny("llama")
@@ -112,7 +112,7 @@ def rendered_texts(inputs):
     """What a template that prints all it is given makes of each input."""
     tokenizer = tiny_tokenizer()
     tokenizer.chat_template = "{{ tools | tojson }} {{ messages | tojson }}"
-    rows = Sorter(False, lambda item: None, lambda ids: ids).items(inputs)
+    rows = Splitter(False, lambda item: None, lambda ids: ids).split(inputs)
     return [rendered(tokenizer, row.content, datetime.now()) for row in rows]
 
 

@@ -57,6 +57,9 @@ def test_encodings_and_line_ends(tmp_path, name, save):
         ("a.json", json.dumps([{"text": text} for text in TEXTS], indent=2)),
         ("a.jsonl", "\n".join(map(json.dumps, TEXTS))),
         ("a.csv", f"```csv\ntext\n{CLEAN['a.txt']}```\n"),
+        ("a.jsonl", JSONL.replace('"id": 1', '"id": NaN, "note": "a\tb", "hash": ' + "9" * 30)),
+        ("a.jsonl", JSONL.replace("\n", "\n\ufeff")),
+        ("a.json", "[" + JSONL.replace("\n", ",\n") + "]"),
         ("a.json", json.dumps({"text": {"10": TEXTS[1], "9": TEXTS[0]}})),
     ],
 )

@@ -6,7 +6,7 @@ import pytest
 from transformers import AutoTokenizer
 
 import headwalk as hw
-from headwalk.data import token_stream
+from headwalk.data import encoding
 from headwalk.data.encoding import Encoder
 from headwalk.data.samples import SAMPLE_TEXTS
 
@@ -43,7 +43,7 @@ def lines(seed):
     ],
 )
 def test_windows_are_those_of_the_whole_text(name, monkeypatch):
-    monkeypatch.setattr(token_stream, "PIECE_CHARACTERS", 4000)
+    monkeypatch.setattr(encoding, "PIECE_CHARACTERS", 4000)
     tokenizer = AutoTokenizer.from_pretrained(name)
     encoder = Encoder(tokenizer, False, None)
     tail = encoder.tail
@@ -59,7 +59,7 @@ def test_windows_are_those_of_the_whole_text(name, monkeypatch):
 
 def test_text_with_no_spaces_is_cut_between_tokens(gpt2_tokenizer, monkeypatch):
     for name in ("PIECE_CHARACTERS", "_LONGEST_WORD", "MAX_UNBROKEN_CHARACTERS"):
-        monkeypatch.setattr(token_stream, name, 4000)
+        monkeypatch.setattr(encoding, name, 4000)
     text = "".join(random.Random(0).choices("漢字とかなの文です。", k=20000))
     windows = Encoder(gpt2_tokenizer, False, None).windows([text], 1)
     assert [token for (token,) in windows] == gpt2_tokenizer(text, verbose=False).input_ids

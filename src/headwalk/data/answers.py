@@ -1,4 +1,8 @@
-"""The tokens whose logits a readout or a metric compares."""
+"""The tokens whose logits a readout or a metric compares.
+
+Users give an answer as an id or a string, either one for all inputs or one for each. `Answers.parse` checks the form
+at once, and `as_ids` looks the strings up later, when the model's tokenizer is known.
+"""
 
 import operator
 import reprlib
@@ -16,6 +20,10 @@ from headwalk.record.fingerprints import digest
 from headwalk.record.token_text import decoded
 
 _SHOWN = 3
+_ONE_TOKEN = (
+    "A logit belongs to one token. Choose an answer that is one token (most words are so only with their leading "
+    "space), or pass its first token if that tells the answers apart."
+)
 
 
 def _token(value: Any, name: str) -> int | str:
@@ -103,9 +111,3 @@ class Answers:
                     f"{self._whose(number)} has id {token}, but the model has {vocabulary} logits."
                 )
         return torch.tensor(ids, device="cpu")
-
-
-_ONE_TOKEN = (
-    "A logit belongs to one token. Choose an answer that is one token (most words are so only with their leading "
-    "space), or pass its first token if that tells the answers apart."
-)

@@ -1,4 +1,8 @@
-"""Sound as the model's processor must get it: one channel, at its own rate, and short enough to be heard whole."""
+"""Sound as the model's processor must get it: one channel, at its own rate, and short enough to be heard whole.
+
+A processor accepts almost any array, and silently cuts or misreads one that is wrong. So nothing is converted here.
+A clip that does not fit is refused, with what to do about it.
+"""
 
 from collections.abc import Callable, Mapping
 from functools import cached_property
@@ -38,11 +42,12 @@ def _samples_and_rate(clip: Any) -> tuple[Any, Any]:
     return decoded.data, decoded.sample_rate
 
 
-class Listening:
+class ClipReader:
     """Checks one run's clips against what its processor does."""
 
     def __init__(self, processor: Processor, note: Callable[[str], None]) -> None:
-        self._processor, self._note = processor, note
+        self._processor = processor
+        self._note = note
         self._longest_heard = 0
 
     def samples(self, clip: Any, number: int) -> Float[np.ndarray, "sample"]:
@@ -84,12 +89,11 @@ class Listening:
     def _require_heard(self, samples: Float[np.ndarray, "sample"], number: int) -> None:
         """A processor that states no limit has cut the clip if another ending makes no difference."""
         extractor = self._processor.for_audio
-        rate, limit = (
-            extractor.sampling_rate,
-            getattr(extractor, "n_samples", None) or getattr(extractor, "nb_max_samples", None),
-        )
+        rate = extractor.sampling_rate
+        limit = getattr(extractor, "n_samples", None) or getattr(extractor, "nb_max_samples", None)
         if limit is None:
-            other, tail = samples.copy(), int(_TAIL_SECONDS * rate)
+            other = samples.copy()
+            tail = int(_TAIL_SECONDS * rate)
             other[-tail:] += np.random.default_rng(0).uniform(-0.5, 0.5, tail)
             own, changed = self._processor.audio(samples), self._processor.audio(other)
             if not all(torch.equal(v, changed[name]) for name, v in own.items() if isinstance(v, Tensor)):

@@ -1,34 +1,35 @@
-"""Groups inputs into right-padded batches, in order, and refuses those that the model cannot take."""
+"""Groups a run's inputs into batches, in order.
+
+Single inputs wait until their batch is full, or until one comes that cannot join them. A batch that the user made is
+run as it is, unless its rows are packed with several documents, each of which then gets a row of its own. Inputs are
+numbered as they come, and an empty one is left out but keeps its number.
+"""
 
 import copy
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from functools import cached_property
 from itertools import chain
 from typing import Any
 
 import torch
 from jaxtyping import Int
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from headwalk.data.conversations import Conversation
 from headwalk.data.encoding import Encoder
-from headwalk.data.items import Row, Sorter, as_ids, is_ids, is_per_token
-from headwalk.data.media import Media
-from headwalk.data.processing import TOKENS_PER_IMAGE, Processed, Processing, closes_last_turn, collated
+from headwalk.data.inputs import Input, Splitter
+from headwalk.data.model_processor import TOKENS_PER_IMAGE
+from headwalk.data.processing import Preprocessor
 from headwalk.data.tensor_batches import (
-    UNSCORED,
     Fields,
+    Prepared,
+    TokenBatch,
     can_be_split,
-    documents_of,
-    padded_right,
+    collated,
+    is_for_decoder,
     real_slots,
-    with_bos,
 )
-from headwalk.data.token_ids import TokenIds
 from headwalk.errors import InputError
 from headwalk.hosts import Host
 from headwalk.hosts.processors import tokenizer_in
@@ -45,7 +46,6 @@ _CPU_TOKENS = 1024
 _ACCELERATOR_TOKENS = 8192
 # Pixels and sound are far larger than the files or the text that they were made from.
 _BYTES_AHEAD = 2**28
-_HUGE_TEXT = 2**20
 # Graph models are narrow.
 _NODES_PER_TOKEN = 4
 _NOT_FOR_THE_MODEL = ("labels", "label", "offset_mapping", "special_tokens_mask", "length", "idx")
@@ -130,26 +130,6 @@ def _tensors(value: Any) -> list[Tensor]:
     return [leaf for leaf in _leaves(value) if isinstance(leaf, Tensor)]
 
 
-def _length(single: Any) -> int:
-    if isinstance(single, Processed):
-        return single.length
-    return node_count(single) if is_graph(single) else single.numel()
-
-
-def _lengths(fields: Fields) -> list[int]:
-    """Of the inputs in a ready batch."""
-    real = real_slots(fields["input_ids"], fields.get("attention_mask"))
-    packing = Boundaries.among(fields).intended(real)
-    return (real.sum(-1) if packing is None else packing.widths).tolist()
-
-
-def _kind(single: Any) -> Any:
-    """Only inputs of one kind share a batch."""
-    if isinstance(single, Processed):
-        return single.kind
-    return "graph" if is_graph(single) else single.shape if single.ndim > 1 else "tokens"
-
-
 class Batcher:
     """A run's inputs. The batch loop reads `batches`, and the result then takes its `protocol` and `notes`."""
 
@@ -167,317 +147,202 @@ class Batcher:
         for name, value in (("batch_size", batch_size), ("max_length", max_length)):
             if value is not None and value < 1:
                 raise InputError(f"{name} must be at least 1, not {value}.")
-        self._host, self._inputs = host, inputs
+        self._host = host
+        self._inputs = inputs
+        self._opaque_allowed = opaque_allowed
         given = tokenizer_in(tokenizer)
         self.roster = Roster(host.tokenizer if given is None else lambda: given)
-        self._processing = Processing(host, tokenizer, lambda: self.encoder, max_length, bos)
-        self._max_length, self._bos, self._made = max_length, bos, 0
+        self._preprocessor = Preprocessor(host, tokenizer, self.roster.tokenizer, max_length, bos, also)
+        self._model_processor = self._preprocessor.model_processor
         # From which batch on each size holds. A resumed run begins with the sizes that it had before.
         self.sizes: list[tuple[int, int | None]] = [(0, batch_size)]
-        self._opaque_allowed = opaque_allowed
-        # Every model that will run these batches.
-        self._readers = [host, also or host]
-        self._context = min(filter(None, (host.context_length for host in self._readers)), default=None)
         self._budget = _CPU_TOKENS if host.device.type == "cpu" else _ACCELERATOR_TOKENS
-        self._empty = 0
-        self._saw_strings = self._saw_ids = False
-        self._template: str | None = None
-        self._ids = TokenIds(host, self.roster.tokenizer, bos)
+        self._batches_made = 0
+        self._empty_inputs = 0
 
     @property
     def started(self) -> datetime:
         """The time, to a chat template that prints it. A resumed run sets this to when the run began."""
-        return self._processing.started
+        return self._preprocessor.started
 
     @started.setter
     def started(self, moment: datetime) -> None:
-        self._processing.started = moment
+        self._preprocessor.started = moment
 
     @property
-    def _batch_size(self) -> int | None:
-        return next(size for first, size in reversed(self.sizes) if first <= self._made)
-
-    @cached_property
     def encoder(self) -> Encoder:
-        return Encoder(self.roster.tokenizer(), self._bos, self._host.adds_bos)
-
-    def protocol(self) -> dict[str, Any]:
-        """How the inputs so far became tokens."""
-        bos: bool | str = "as given"
-        processing = self._processing
-        template = self._template or processing.template
-        if self._saw_strings:
-            bos = self.encoder.adds_bos
-        elif self._saw_ids and self._bos is not None:
-            bos = self._bos
-        elif len(processing.starts_with_bos) == 1 and template is None:
-            (bos,) = processing.starts_with_bos
-        elif template is not None:
-            bos = "as in the template" if self._bos is None else self._bos
-        empty = {"empty_inputs": self._empty} if self._empty else {}
-        limit = min(filter(None, (self._max_length, processing.limit)), default=None)
-        return {"bos": bos, "chat_template": template, "max_length": limit, **processing.protocol(), **empty}
+        return self._preprocessor.encoder
 
     @property
     def is_in_memory(self) -> bool:
         return isinstance(self._inputs, list | tuple | Tensor)
 
+    def protocol(self) -> dict[str, Any]:
+        """How the inputs so far became tokens."""
+        protocol = self._preprocessor.protocol()
+        if self._empty_inputs:
+            protocol["empty_inputs"] = self._empty_inputs
+        return protocol
+
     def notes(self) -> list[str]:
-        left_out = f"{self._empty} empty {'inputs were' if self._empty > 1 else 'input was'} left out."
-        return [left_out, *self._processing.notes] if self._empty else list(self._processing.notes)
+        notes = list(self._model_processor.notes)
+        if count := self._empty_inputs:
+            notes.insert(0, f"{count} empty {'inputs were' if count > 1 else 'input was'} left out.")
+        return notes
 
     def batches(self) -> Iterable[Batch]:
         """A list where the inputs are in memory, so that a bad one fails before the model runs."""
         stream = self._counted()
         if not self.is_in_memory:
             return stream
-        made, size = [], 0
+        made = []
+        size = 0
         for batch in stream:
             made.append(batch)
-            size += (
-                sum(tensor.nbytes for tensor in _tensors(batch.payload)) if self._processing.has_run else 0
-            )
+            if self._model_processor.has_run:
+                size += sum(tensor.nbytes for tensor in _tensors(batch.payload))
             if size > _BYTES_AHEAD:
                 return chain(made, stream)
         return made
 
+    @property
+    def _batch_size(self) -> int | None:
+        return next(size for first, size in reversed(self.sizes) if first <= self._batches_made)
+
     def _counted(self) -> Iterator[Batch]:
-        self._made = 0
+        self._batches_made = self._empty_inputs = 0
         for batch in self._stream():
-            self._made += 1
+            self._batches_made += 1
             yield replace(batch, roster=self.roster)
 
     def _stream(self) -> Iterator[Batch]:
-        waiting: dict[int, Any] = {}
-        number = self._empty = 0
+        waiting: dict[int, Prepared] = {}
+        number = 0
         is_counted = True
-        for item in Sorter(self._opaque_allowed, self._media_in, self._ids.real).items(self._inputs):
+        splitter = Splitter(self._opaque_allowed, self._media_in, self._preprocessor.real_in)
+        for item in splitter.split(self._inputs):
             single = self._single(item, number)
-            if single is not None and not _length(single):
-                self._empty, number = self._empty + 1, number + 1
+            if single is not None and not single.length:
+                self._empty_inputs += 1
+                number += 1
                 continue
             if waiting and (single is None or not self._has_room(list(waiting.values()), single)):
                 yield self._collate(waiting)
                 waiting = {}
             if single is None:
-                for batch in self._ready(item, number):
-                    number, is_counted = number + batch.size, is_counted and batch.numbers is not None
+                for batch in self._as_given(item, number):
+                    number += batch.size
+                    is_counted &= batch.numbers is not None
                     yield batch
-            else:
-                waiting[number], number = single, number + 1
-                if len(waiting) == self._batch_size:
-                    yield self._collate(waiting)
-                    waiting = {}
+                continue
+            waiting[number] = single
+            number += 1
+            if len(waiting) == self._batch_size:
+                yield self._collate(waiting)
+                waiting = {}
         if waiting:
             yield self._collate(waiting)
-        if number == self._empty:
+        if number == self._empty_inputs:
             raise InputError(f"There are no inputs to run{': every one is empty' if number else ''}.")
         if is_counted:
             self.roster.close(number)
 
-    def _media_in(self, item: Any) -> list[Media] | None:
+    def _media_in(self, item: Any) -> list[Input] | None:
         """`forward=` gets images and sound as they are, unless it comes with a processor."""
-        is_left = self._opaque_allowed and not self._processing.processor.is_given
-        return None if is_left else self._processing.recognizer(item)
+        if self._opaque_allowed and not self._model_processor.processor.is_given:
+            return None
+        return self._model_processor.media_finder(item)
 
-    def _processed(self, media: Media, number: int) -> Processed:
-        is_first, single = not self._processing.has_run, self._processing(media, number)
-        if is_first and single.others and self._readers[1] is not self._host:
-            self._processing.require_agreement(self._readers[1], media, single, number)
-        if (ids := single.tokens.get("input_ids")) is not None:
-            self._check_tokens(ids, len(ids), f"Input {number}", bool(media.images or media.audio))
-        return single
+    def _single(self, item: Any, number: int) -> Prepared | None:
+        """None for what is a batch already."""
+        if isinstance(item, Input):
+            return self._preprocessor.prepare(item, number)
+        if is_graph(item) and not is_graph_batch(item):
+            return Prepared(graph=item, other_length=node_count(item))
+        if isinstance(item, Tensor) and item.ndim == 3 and not self._opaque_allowed:
+            length = TOKENS_PER_IMAGE if item.numel() else 0
+            return Prepared(others={"pixel_values": item[None]}, other_length=length)
+        return None
 
-    def _single(self, item: Any, number: int) -> Any:
-        """One input's processed fields, pixels or graph; None for a ready batch."""
-        if is_graph(item):
-            return None if is_graph_batch(item) else item
-        if isinstance(item, Media):
-            return self._processed(item, number)
-        if not isinstance(item, Row):
-            is_image = isinstance(item, Tensor) and item.ndim == 3 and not self._opaque_allowed
-            return item if is_image else None
-        content = item.content
-        if isinstance(content, str) and self._processing.holder is not None:
-            return self._processed(Media(content, extras=item.extras), number)
-        if isinstance(content, Conversation) and (media := self._processing.of_conversation(content)):
-            return self._processed(replace(media, extras=item.extras), number)
-        if isinstance(content, str):
-            single = self._of_text(content, number)
-        elif isinstance(content, Conversation):
-            single = self._of_conversation(content, number)
-        else:
-            single = self._of_ids(item)
-        self._check_tokens(single.tokens["input_ids"], single.length, f"Input {number}")
-        extras = {name: value for name, value in item.extras.items() if name not in single.tokens}
-        if self._is_for_decoder("labels") and is_ids(extras.get("labels")):
-            single = replace(single, tokens={**single.tokens, "labels": as_ids(extras.pop("labels"))})
-        return replace(single, extras=extras)
-
-    def _of_tokens(self, ids: Tensor, labels: Tensor | None = None) -> Processed:
-        """Cut to `max_length`."""
-        tokens = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-        tokens |= {} if labels is None else {"labels": labels}
-        tokens = {name: values[: self._max_length] for name, values in tokens.items()}
-        length = len(tokens["input_ids"])
-        return Processed(tokens, length=length, is_cut=length < len(ids))
-
-    def _of_text(self, text: str, number: int) -> Processed:
-        self._saw_strings = True
-        # A huge text is refused as soon as it passes the context, rather than once it is all tokens.
-        limit = self._context if self._max_length is None and len(text) > _HUGE_TEXT else self._max_length
-        ids = self.encoder.encode(text, None if limit is None else limit + 1)
-        is_cut = limit is not None and len(ids) > limit
-        if is_cut and self._max_length is None:
-            raise InputError(
-                f"Input {number} has {len(text):,} characters, far more than the model's context of "
-                f"{self._context} tokens. Set max_length to cut it."
-            )
-        return replace(self._of_tokens(as_ids(self.encoder.shortened(ids, limit))), is_cut=is_cut)
-
-    def _of_conversation(self, talk: Conversation, number: int) -> Processed:
-        options = self._processing.template_options(talk)
-        ids = self.encoder.encode_conversation(talk, number, self.started, **options)
-        self._template = self.encoder.template
-        return replace(self._of_tokens(as_ids(ids)), is_closed=closes_last_turn(options))
-
-    def _of_ids(self, row: Row) -> Processed:
-        """Without their padding, and under the user's `bos`. Labels for each token follow the tokens."""
-        self._saw_ids = True
-        given, labels = as_ids(row.content), row.extras.get("labels")
-        real = self._ids.real(given[None])[0] if row.real is None else torch.as_tensor(row.real, device="cpu")
-        slots = real.nonzero()[:, 0]
-        has_bos = self._bos is not None and given[slots[:1]].tolist() == [self._ids.bos_id]
-        slots = slots[1:] if has_bos and not self._bos else slots
-        ids = given[slots]
-        follows = is_per_token(labels, given) and not self._is_for_decoder("labels")
-        labels = as_ids(labels)[slots] if follows else None
-        if self._bos and not has_bos and len(ids):
-            labels = None if labels is None else torch.cat([labels.new_tensor([UNSCORED]), labels])
-            return self._of_tokens(torch.cat([ids.new_tensor([self._ids.bos_id]), ids]), labels)
-        single = self._of_tokens(ids, labels)
-        if row.place is None:
-            return single
-        number, rows = row.place
-        layout = GivenLayout((number * len(given) + slots)[None, : single.length], (rows, len(given)))
-        return replace(single, layout=layout)
-
-    def _check_tokens(self, ids: Tensor, length: int, label: str, has_media: bool = False) -> None:
-        limit = self._context
-        vocabulary = min(filter(None, (host.vocabulary_size for host in self._readers)), default=None)
-        if limit is not None and length > limit:
-            raise InputError(
-                f"{label} has {length} tokens, more than the model's context of {limit}. Set max_length to cut it."
-            )
-        # An image's token may lie beyond the vocabulary, since it is never embedded.
-        if (
-            vocabulary is not None
-            and not has_media
-            and (outside := ids[(ids < 0) | (ids >= vocabulary)]).numel()
-        ):
-            raise InputError(
-                f"{label} has token id {int(outside[0])}, outside the model's vocabulary of {vocabulary}. "
-                "Is the tokenizer the model's own?"
-            )
-
-    def _has_room(self, waiting: list[Any], new: Any) -> bool:
-        if _kind(new) != _kind(waiting[0]):
+    def _has_room(self, waiting: list[Prepared], new: Prepared) -> bool:
+        if new.kind != waiting[0].kind:
             return False
-        has_tokens = _kind(new) == "tokens" or (isinstance(new, Processed) and new.tokens)
-        if has_tokens and not self._host.takes_padding and _length(new) != _length(waiting[0]):
+        if new.tokens and not self._host.takes_padding and new.length != waiting[0].length:
             return False
-        width = TOKENS_PER_IMAGE if isinstance(_kind(new), torch.Size) else max(map(_length, [*waiting, new]))
-        return self._batch_size is not None or (len(waiting) + 1) * width <= self._budget * (
-            _NODES_PER_TOKEN if is_graph(new) else 1
-        )
+        if self._batch_size is not None:
+            return True
+        budget = self._budget if new.graph is None else self._budget * _NODES_PER_TOKEN
+        return (len(waiting) + 1) * max(single.length for single in (*waiting, new)) <= budget
 
-    def _collate(self, waiting: dict[int, Any]) -> Batch:
-        rows, numbers = list(waiting.values()), torch.tensor(list(waiting), device="cpu")
-        if is_graph(rows[0]):
-            return Batch(self._host.collate(rows), numbers)
-        if isinstance(rows[0], Tensor):
-            return Batch({"pixel_values": torch.stack(rows)}, numbers)
-        fields, extras = collated(rows, self._host.pad_id)
-        if "labels" in fields and not self._is_for_decoder("labels"):
+    def _collate(self, waiting: dict[int, Prepared]) -> Batch:
+        rows = list(waiting.values())
+        numbers = torch.tensor(list(waiting), device="cpu")
+        if rows[0].graph is not None:
+            return Batch(self._host.collate([row.graph for row in rows]), numbers)
+        fields, extras, layout = collated(rows, self._host.pad_id)
+        if "labels" in fields and not self._host.has_decoder:
             extras["labels"] = fields.pop("labels")
-        layout = None
-        if all(row.layout is not None and row.layout.shape == rows[0].layout.shape for row in rows):
-            slots = pad_sequence([row.layout.slots[0] for row in rows], batch_first=True)
-            layout = rows[0].layout._replace(slots=slots)
         cut = frozenset(number for number, row in waiting.items() if row.is_cut)
         closed = frozenset(number for number, row in waiting.items() if row.is_closed)
         return Batch(fields, numbers, extras, layout, cut=cut, closed=closed)
 
-    def _ready(self, item: Any, number: int) -> Iterator[Batch]:
+    def _as_given(self, item: Any, number: int) -> Iterator[Batch]:
+        """The batches to run for one that the user made."""
         if is_graph(item):
             yield Batch(item, torch.arange(number, number + item.num_graphs, device="cpu"))
-        elif not isinstance(item, Mapping) or not any(
-            isinstance(v, Tensor) and v.ndim > 1 for v in item.values()
-        ):
+            return
+        values = item.values() if isinstance(item, Mapping) else ()
+        sizes = [len(value) for value in values if isinstance(value, Tensor) and value.ndim > 1]
+        if not sizes:
             yield Batch(item, None)
         elif not isinstance(item.get("input_ids"), Tensor):
-            sizes = [len(value) for value in item.values() if isinstance(value, Tensor) and value.ndim > 1]
-            yield self._batch_of(dict(item), number, max(sizes), None)
+            yield self._batch_of(dict(item), number, max(sizes))
         else:
-            self._saw_ids = True
-            for fields, layout in self._unpacked(dict(item)):
-                batch = self._tidied(fields, layout, number)
-                yield batch
+            for given in self._one_input_a_row(dict(item)):
+                tokens, are_cut = self._preprocessor.prepare_batch(given, number)
+                cut = frozenset(row for row, is_cut in enumerate(are_cut, number) if is_cut)
+                batch = self._batch_of(tokens.fields, number, len(are_cut))
+                yield replace(batch, layout=tokens.layout, cut=cut)
                 number += batch.size
 
-    def _tidied(self, fields: Fields, layout: GivenLayout | None, number: int) -> Batch:
-        """Padded on the right, and under the user's `bos` and `max_length`."""
-        stays = self._is_for_decoder
-        fields, layout = padded_right(fields, layout, None, stays)
-        if self._bos is not None and self._ids.bos_id is not None:
-            fields, layout = with_bos(fields, layout, self._ids.bos_id, self._bos, stays)
-        whole = lengths = _lengths(fields)
-        if self._max_length is not None:
-            fields, layout = padded_right(fields, layout, self._max_length, stays)
-            lengths = _lengths(fields)
-        self._check_tokens(fields["input_ids"], max(lengths), f"The batch that starts at input {number}")
-        cut = frozenset(number + row for row, length in enumerate(lengths) if length < whole[row])
-        return replace(self._batch_of(fields, number, len(lengths), layout), cut=cut)
-
-    def _unpacked(self, fields: Fields) -> Iterator[tuple[Fields, GivenLayout]]:
+    def _one_input_a_row(self, fields: Fields) -> Iterator[TokenBatch]:
         """Whether a model keeps packed documents apart depends on how it is called, so each gets its own row."""
-        ids = fields["input_ids"]
-        boundaries, given = Boundaries.among(fields), real_slots(ids, mask := fields.get("attention_mask"))
-        real = boundaries.without_filler(given, ids, self._host.fillers)
+        ids, mask = fields["input_ids"], fields.get("attention_mask")
+        boundaries = Boundaries.among(fields)
+        real = boundaries.without_filler(real_slots(ids, mask), ids, self._host.fillers)
         if mask is None and real.all():
             # A packed row's last document may well end in EOS.
             is_packed = boundaries.intended(real) is not None
-            if not is_packed or self._ids.pad_tokens.surely_padded(ids.cpu()):
-                real = self._ids.real(ids)
+            if not is_packed or self._preprocessor.pad_tokens.surely_padded(ids.cpu()):
+                real = self._preprocessor.real_in(ids)
         packing = boundaries.intended(real)
+        if packing is None and mask is None and not real.all():
+            fields["attention_mask"] = real.long()
         if packing is None or not can_be_split(fields):
-            is_newly_padded = packing is None and mask is None and not real.all()
-            yield (
-                fields | ({"attention_mask": real.long()} if is_newly_padded else {}),
-                GivenLayout.whole(ids),
-            )
+            yield TokenBatch(fields, GivenLayout.whole(ids), self._host.has_decoder)
             return
         own = torch.arange(ids.shape[1], device="cpu") - packing.spans[0]
         positions = None if self._opaque_allowed else fields.get("position_ids")
         # Collators count from 0 whatever the model, and RoBERTa's own positions start at 2.
         if isinstance(positions, Tensor) and ((positions.cpu() == own) | ~real).all():
-            fields = {name: value for name, value in fields.items() if name != "position_ids"}
-        first, sizes = 0, [ids[0, :width] for width in packing.widths.tolist()]
-        for stop in range(1, len(sizes) + 1):
-            is_last = stop == len(sizes) or stop - first == self._batch_size
-            if is_last or not self._has_room(sizes[first:stop], sizes[stop]):
-                yield documents_of(fields, packing, slice(first, stop))
+            del fields["position_ids"]
+        packed = TokenBatch(fields, None, self._host.has_decoder)
+        # Only their lengths decide which of them share a batch.
+        documents = [Prepared({"input_ids": ids[0, :width]}) for width in packing.widths.tolist()]
+        first = 0
+        for stop in range(1, len(documents) + 1):
+            is_last = stop == len(documents) or stop - first == self._batch_size
+            if is_last or not self._has_room(documents[first:stop], documents[stop]):
+                yield packed.documents(packing, slice(first, stop))
                 first = stop
 
-    def _batch_of(self, fields: Fields, number: int, size: int, layout: GivenLayout | None) -> Batch:
-        unused = [
-            name
-            for name, v in fields.items()
-            if not (isinstance(v, Tensor) or is_pairwise(v))
-            or (name in _NOT_FOR_THE_MODEL and not self._is_for_decoder(name))
-        ]
-        extras = {} if self._opaque_allowed else {name: fields.pop(name) for name in unused}
-        return Batch(fields, torch.arange(number, number + size, device="cpu"), extras, layout)
-
-    def _is_for_decoder(self, name: str) -> bool:
-        return self._host.has_decoder and (name == "labels" or name.startswith("decoder_"))
+    def _batch_of(self, fields: Fields, number: int, size: int) -> Batch:
+        numbers = torch.arange(number, number + size, device="cpu")
+        if self._opaque_allowed:
+            return Batch(fields, numbers)
+        extras = {}
+        for name, value in list(fields.items()):
+            is_unused = name in _NOT_FOR_THE_MODEL and not is_for_decoder(name, self._host.has_decoder)
+            if is_unused or not (isinstance(value, Tensor) or is_pairwise(value)):
+                extras[name] = fields.pop(name)
+        return Batch(fields, numbers, extras)

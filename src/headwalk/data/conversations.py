@@ -1,4 +1,8 @@
-"""Recognises conversations: lists of messages, each a dict with a role and its content."""
+"""Recognises conversations: lists of messages, each a dict with a role and its content.
+
+A chat template prints whatever it is given. But tables store conversations as JSON text, with nulls for missing
+fields, or with one message to a row. This module undoes all that, so that the text is the same from any store.
+"""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping

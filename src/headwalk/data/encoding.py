@@ -1,18 +1,26 @@
-"""Strings and conversations to token ids, under one explicit BOS rule."""
+"""Strings and conversations to token ids.
+
+An `Encoder` learns from one sample which special tokens its tokenizer puts round a text, and then adds them itself.
+That lets it put BOS first or not as the user asks, and tokenize a text of any length a piece at a time.
+"""
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
-from functools import cached_property
-from itertools import islice
+from itertools import chain, dropwhile, islice
 from typing import Any
 
 from headwalk.data.conversations import Conversation
-from headwalk.data.token_stream import token_stream
 from headwalk.errors import InputError
-from headwalk.record.fingerprints import digest
 
+Encode = Callable[[str], list[int]]
+PIECE_CHARACTERS = 2**16
+MAX_UNBROKEN_CHARACTERS = 2**21
+_MARGIN = 1024
+# How a unigram tokenizer splits a word can depend on its far end, so words are cut only as a last resort.
+_LONGEST_WORD = 2**18
+_WORD_END = re.compile(r"(?<=\S)\s")
 _CLOCK_READING = re.compile(r"""strftime_now\(\s*(['"])([^'"]*)\1\s*\)""")
 
 
@@ -35,6 +43,60 @@ def rendered(owner: Any, conversation: Conversation, moment: datetime, **options
     return owner.apply_chat_template(conversation.messages, tokenize=False, **given, **options)
 
 
+def _cut(text: str, encode: Encode, done: int) -> tuple[list[int], int, int] | None:
+    """The new tokens up to a safe place near the end, that place, and how many tokens the margin before it has."""
+    last = len(text) - 2 * _MARGIN
+    word_ends = (match.start() for match in _WORD_END.finditer(text, last, last + _MARGIN))
+    inside_words = range(last, last + 128) if len(text) > _LONGEST_WORD else ()
+    whole = encode(text)
+    for place in chain(islice(word_ends, 8), inside_words):
+        before, both = encode(text[place - _MARGIN : place]), encode(text[place - _MARGIN :])
+        after = both[len(before) :]
+        # Encoded from the margin on, the text must break there and go on as it does in the whole.
+        if (
+            before
+            and after
+            and both[: len(before)] == before
+            and whole[-len(after) - 1 :] == [before[-1], *after]
+        ):
+            return whole[done : -len(after)], place, len(before)
+    return None
+
+
+def token_stream(pieces: Iterable[str], encode: Encode) -> Iterator[int]:
+    """The tokens of a text that comes in pieces, exactly as the tokenizer would give them for the whole.
+
+    A tokenizer treats the ends of a string specially, and may merge across any place where it is cut. So each piece
+    is encoded with some text on both sides, and is cut only where a token is seen to end.
+    """
+    held: list[str] = []
+    size = 0
+    wanted = PIECE_CHARACTERS
+    # The number of tokens at the start of the held text that have been yielded already.
+    done = 0
+    for piece in pieces:
+        for start in range(0, len(piece), PIECE_CHARACTERS):
+            held.append(piece[start : start + PIECE_CHARACTERS])
+            size += len(held[-1])
+            if size < wanted:
+                continue
+            text = "".join(held)
+            if (found := _cut(text, encode, done)) is not None:
+                tokens, place, done = found
+                yield from tokens
+                held = [text[place - _MARGIN :]]
+                size = len(held[0])
+                wanted = PIECE_CHARACTERS
+            elif size <= MAX_UNBROKEN_CHARACTERS:
+                wanted = 2 * size
+            else:
+                raise InputError(
+                    f"The text goes on for more than {MAX_UNBROKEN_CHARACTERS:,} characters with no place where "
+                    "its tokens can be cut. Check that it is ordinary text."
+                )
+    yield from encode("".join(held))[done:]
+
+
 class Encoder:
     """Puts BOS first or not, as asked, and never twice."""
 
@@ -43,7 +105,7 @@ class Encoder:
             raise InputError(
                 "The inputs are text, but the model has no tokenizer. Pass tokenizer=, or token ids."
             )
-        self._tokenizer, self._bos = tokenizer, bos
+        self._tokenizer = tokenizer
         self.bos_id: Any = bos_of(tokenizer)
         plain, special = self._plain("a"), tokenizer("a")["input_ids"]
         start = next((i for i in range(len(special)) if special[i : i + len(plain)] == plain), 0)
@@ -62,23 +124,25 @@ class Encoder:
             raise InputError(f"The tokenizer cannot encode {text[:40]!r}: {error}") from error
 
     def encode(self, text: str, max_length: int | None = None) -> list[int]:
-        """No tokens for an empty string, not even special ones."""
+        """No tokens for an empty string, not even special ones. Of a long text, only what is needed is read."""
         if max_length is None:
             body = self._plain(text)
         else:
-            # A few more, since `_framed` drops a BOS that the text itself begins with.
+            # A few more, since a BOS that the text itself begins with is dropped.
             body = list(islice(token_stream([text], self._plain), 2 * max_length + 8))
-        return self._framed(body, max_length) if body else []
-
-    @cached_property
-    def template(self) -> str:
-        """A digest of the chat template, for the protocol."""
-        return digest(repr(self._tokenizer.chat_template))
+        if not body:
+            return []
+        ids = self._lead + body
+        if self.adds_bos:
+            ids = [self.bos_id, *dropwhile(lambda token: token == self.bos_id, ids)]
+        if max_length is not None:
+            ids = ids[: max(1, max_length - len(self.tail))]
+        return ids + self.tail
 
     def encode_conversation(
         self, conversation: Conversation, number: int, moment: datetime, **options: bool
     ) -> list[int]:
-        """The template decides on BOS and every other special token, unless `bos` was given."""
+        """The template decides on BOS and every other special token."""
         if not getattr(self._tokenizer, "chat_template", None):
             raise InputError(
                 f"Input {number} is a conversation, but the tokenizer has no chat template. Use an instruction-tuned "
@@ -96,25 +160,7 @@ class Encoder:
         except Exception as error:
             # A template is a program, and may raise anything.
             raise InputError(f"The chat template refuses input {number}: {error}") from error
-        ids = self._plain(text)
-        if self._bos is None:
-            return ids
-        body = ids[1:] if ids[:1] == [self.bos_id] else ids
-        return [self.bos_id, *body] if self._bos else body
-
-    def _framed(self, body: list[int], max_length: int | None) -> list[int]:
-        ids = self._lead + body
-        if self.adds_bos:
-            while ids[:1] == [self.bos_id]:
-                ids = ids[1:]
-            ids = [self.bos_id, *ids]
-        return self.shortened(ids + self.tail, max_length)
-
-    def shortened(self, ids: list[int], max_length: int | None) -> list[int]:
-        """Still with the special tokens that close a text."""
-        if max_length is None or len(ids) <= max_length:
-            return ids
-        return (ids[: max(1, max_length - len(self.tail))] + self.tail)[:max_length]
+        return self._plain(text)
 
     def windows(self, texts: Iterable[str], length: int) -> Iterator[list[int]]:
         """The texts, joined by newlines and cut into inputs of exactly `length` tokens."""
@@ -123,7 +169,8 @@ class Encoder:
         if room < 1:
             raise InputError(f"A window of {length} tokens has no room for text beside its special tokens.")
         joined = ("\n" + text if number else text for number, text in enumerate(texts))
-        tokens, is_first = token_stream(joined, self._plain), True
+        tokens = token_stream(joined, self._plain)
+        is_first = True
         while len(body := list(islice(tokens, room))) == room:
             yield [*start, *body, *self.tail]
             is_first = False

@@ -1,7 +1,11 @@
-"""Recognises inputs that hold images or sound, or two texts, in the forms in which people have them."""
+"""Finds the inputs that hold images or sound, or two texts, in the forms in which people have them.
+
+The same value can mean different things to different models: a string is a text to one and an image's path to
+another. So a `MediaFinder` is told what the model reads. It decodes nothing.
+"""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from numbers import Number
 from os import PathLike
 from typing import Any
@@ -19,25 +23,14 @@ from headwalk.data.conversations import (
     conversation_in,
     is_conversation,
 )
-from headwalk.data.image_modes import has_image_suffix, is_grey_pixels, is_image
+from headwalk.data.images import has_image_suffix, is_grey_pixels, is_image
+from headwalk.data.inputs import Input
 from headwalk.errors import InputError
 
 _FIELDS = {"image": ("image", "images", "img"), "audio": ("audio", "audios")}
 # Where a message's part may hold its image or its sound.
 _SOURCES = ("image", "audio", "image_url", "url", "path")
 _PARTS = {"image": "image", "image_url": "image", "audio": "audio"}
-
-
-@dataclass(frozen=True, eq=False)
-class Media:
-    """One input that needs more than a tokenizer's plain call. Nothing in it has been decoded yet."""
-
-    text: str | Conversation | None = None
-    images: tuple[Any, ...] = ()
-    audio: tuple[Any, ...] = ()
-    pair: str | None = None
-    # A row's other numbers and strings, such as its label.
-    extras: dict[str, Any] = field(default_factory=dict)
 
 
 def _is_scalar(value: Any) -> bool:
@@ -47,8 +40,9 @@ def _is_scalar(value: Any) -> bool:
 def _is_floats(value: Any) -> bool:
     if isinstance(value, list):
         return bool(value) and isinstance(value[0], float)
-    is_array = isinstance(value, Tensor | np.ndarray) and value.ndim == 1
-    return is_array and (value.is_floating_point() if isinstance(value, Tensor) else value.dtype.kind == "f")
+    if isinstance(value, Tensor):
+        return value.ndim == 1 and value.is_floating_point()
+    return isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind == "f"
 
 
 def _is_pair(value: Any) -> bool:
@@ -57,10 +51,11 @@ def _is_pair(value: Any) -> bool:
 
 def _is_source(kind: str, value: Any) -> bool:
     """Whether a cell holds an image or a clip, rather than a batch that is ready for the model."""
-    is_file = isinstance(value, str | PathLike) or (isinstance(value, Mapping) and "bytes" in value)
-    return is_file or (
-        is_image(value) or is_grey_pixels(value) if kind == "image" else is_clip(value) or _is_floats(value)
-    )
+    if isinstance(value, str | PathLike) or (isinstance(value, Mapping) and "bytes" in value):
+        return True
+    if kind == "image":
+        return is_image(value) or is_grey_pixels(value)
+    return is_clip(value) or _is_floats(value)
 
 
 def _cells(kind: str, value: Any) -> list[Any]:
@@ -70,13 +65,21 @@ def _cells(kind: str, value: Any) -> list[Any]:
     return list(value) if is_several and all(_is_source(kind, cell) for cell in value) else []
 
 
-def _with_sources(talk: Conversation, given: dict[str, list[Any]], extras: dict[str, Any]) -> Media:
-    """A part with no source of its own takes the next of the row's, and any left over open the first user's turn."""
-    spare, messages = {kind: list(cells) for kind, cells in given.items()}, []
+def in_parts(talk: Conversation, given: dict[str, list[Any]], extras: dict[str, Any]) -> Input:
+    """A conversation as a processor's template wants it, with each content a list of parts.
+
+    A part with no source of its own takes the next of the row's `given` ones, and any left over open the first user's
+    turn.
+    """
+    spare = {kind: list(cells) for kind, cells in given.items()}
     found: dict[str, list[Any]] = {kind: [] for kind in _FIELDS}
+    messages = []
     for message in talk.messages:
-        content, parts = message.get("content"), []
-        for part in [content] if isinstance(content, str) else () if content is None else content:
+        if (content := message.get("content")) is None:
+            messages.append(message)
+            continue
+        parts = []
+        for part in [content] if isinstance(content, str) else content:
             part = {"type": "text", "text": part} if isinstance(part, str) else part
             if (kind := _PARTS.get(str(part.get("type")))) is None:
                 if part.get("type") != "text":
@@ -93,25 +96,16 @@ def _with_sources(talk: Conversation, given: dict[str, list[Any]], extras: dict[
             source = spare[kind].pop(0) if source is None else source
             found[kind].append(source.get("url", source) if isinstance(source, Mapping) else source)
             parts.append({"type": kind})
-        messages.append(message if content is None else {**message, "content": parts})
+        messages.append({**message, "content": parts})
     first = next((message for message in messages if message["role"] == "user"), messages[0])
     for kind, cells in spare.items():
         if cells and found[kind]:
             raise InputError(
                 f"A row has {len(cells)} more in its {kind} column than its messages have parts for."
             )
-        first["content"], found[kind] = (
-            [{"type": kind}] * len(cells) + (first["content"] or []),
-            found[kind] + cells,
-        )
-    return Media(
-        Conversation(messages, talk.tools), tuple(found["image"]), tuple(found["audio"]), None, extras
-    )
-
-
-def in_parts(talk: Conversation) -> Media:
-    """A conversation as a processor's template wants it, with each content a list of parts."""
-    return _with_sources(talk, {}, {})
+        first["content"] = [{"type": kind}] * len(cells) + (first["content"] or [])
+        found[kind] += cells
+    return Input(Conversation(messages, talk.tools), extras, tuple(found["image"]), tuple(found["audio"]))
 
 
 def _has_media(talk: Conversation) -> bool:
@@ -123,7 +117,8 @@ def _has_media(talk: Conversation) -> bool:
 def _require_nothing_in(row: Mapping, names: tuple[str, ...], kind: str) -> None:
     """Or the row would pass for a text alone."""
     for name in names:
-        if not isinstance(value := row.get(name), Tensor | np.ndarray) and value:
+        value = row.get(name)
+        if not isinstance(value, Tensor | np.ndarray) and value:
             wanted = (
                 "a PIL image or a path" if kind == "image" else "{'array': samples, 'sampling_rate': rate}"
             )
@@ -133,7 +128,7 @@ def _require_nothing_in(row: Mapping, names: tuple[str, ...], kind: str) -> None
 
 
 @dataclass(frozen=True)
-class Recognizer:
+class MediaFinder:
     """A row's columns count only if the model reads their kind, so a text model still gets the captions."""
 
     # Some of text, image and audio. None for a model that does not say.
@@ -145,25 +140,25 @@ class Recognizer:
     # The model's own arguments. A tensor under one of these names is ready for it.
     arguments: tuple[str, ...] = ()
 
-    def __call__(self, item: Any) -> list[Media] | None:
+    def __call__(self, item: Any) -> list[Input] | None:
         """The inputs that an item holds, or None if it is of another kind."""
         takes = self.takes or frozenset()
         if isinstance(item, Image.Image) or has_image_suffix(item) or (is_image(item) and "image" in takes):
-            return [Media(images=(item,))]
+            return [Input(images=(item,))]
         if takes == {"image"} and is_grey_pixels(item):
-            return [Media(images=(item,))]
+            return [Input(images=(item,))]
         is_file = isinstance(item, str | PathLike)
         if is_clip(item) or ("audio" in takes and _is_floats(item)) or (is_file and takes == {"audio"}):
-            return [Media(audio=(item,))]
+            return [Input(audio=(item,))]
         if isinstance(item, str):
-            return [Media(images=(item,))] if takes == {"image"} else None
+            return [Input(images=(item,))] if takes == {"image"} else None
         if isinstance(item, Conversation) or is_conversation(item):
             talk = item if isinstance(item, Conversation) else conversation(item)
-            return [in_parts(talk)] if _has_media(talk) else None
+            return [in_parts(talk, {}, {})] if _has_media(talk) else None
         if isinstance(item, Mapping):
             return self._in_row(item)
         if self.reads_pairs and _is_pair(item):
-            return [Media(item[0], pair=item[1])]
+            return [Input(item[0], pair=item[1])]
         if (
             isinstance(item, tuple)
             and len(item) == 2
@@ -186,7 +181,9 @@ class Recognizer:
             named = [name for name in names if name in row and _cells(kind, row[name])]
             if kind not in (self.takes or ()):
                 has_text = any(name in row for name in (*TEXT_FIELDS, *CONVERSATION_FIELDS))
-                named, told = [], [] if has_text and (not self.takes or "text" in self.takes) else told
+                named = []
+                if has_text and (not self.takes or "text" in self.takes):
+                    told = []
             elif not named and not told:
                 _require_nothing_in(row, names, kind)
             if not named and len(told) > 1:
@@ -195,9 +192,9 @@ class Recognizer:
                 columns[kind] = (named or told)[0]
         return columns
 
-    def _in_row(self, row: Mapping) -> list[Media] | None:
+    def _in_row(self, row: Mapping) -> list[Input] | None:
         if self.reads_text_pair and _is_pair([row.get("text"), row.get("text_pair")]):
-            return [Media(row["text"], pair=row["text_pair"])]
+            return [Input(row["text"], pair=row["text_pair"])]
         is_ready = any(name in row for name in ("input_ids", "input_features", "input_values"))
         if is_ready or any(
             isinstance(row.get(name), Tensor | np.ndarray) for name in ("pixel_values", *self.arguments)
@@ -215,8 +212,8 @@ class Recognizer:
                 raise InputError(f"An input's {name!r} is a {type(text).__name__}, but must be one string.")
             extras = {n: v for n, v in row.items() if _is_scalar(v) and n not in (name, *columns.values())}
             if isinstance(text, Conversation):
-                return [_with_sources(text, cells, extras)]
-            return [Media(text, tuple(cells.get("image", ())), tuple(cells.get("audio", ())), None, extras)]
+                return [in_parts(text, cells, extras)]
+            return [Input(text, extras, tuple(cells.get("image", ())), tuple(cells.get("audio", ())))]
         # Whole columns, as a slice of a data set has them.
         size = len(next(iter(cells.values())))
         if name is not None and len(row[name]) != size:

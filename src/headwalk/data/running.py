@@ -1,4 +1,8 @@
-"""Runs batches through a host."""
+"""Runs batches through a model.
+
+While the model runs, headwalk's hooks see only tensors. So `run_batch` first leaves word of which batch this is, and
+the hooks read from there its inputs' numbers and how the user had laid them out.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import contextmanager

@@ -1,5 +1,10 @@
-"""Reads inputs from corpora as they are published or as spreadsheets save them, a record at a time."""
+"""Reads inputs from corpora as they are published or as spreadsheets save them, a record at a time.
 
+`text.py` turns bytes into text, one module for each format turns that into records, and `columns.py` picks each
+record's input. A folder is read as the paths of its images, each of which is decoded only when its batch is made.
+"""
+
+import os
 from collections.abc import Iterator
 from functools import partial
 from itertools import chain, repeat
@@ -9,13 +14,12 @@ from typing import Any
 from headwalk.data.conversations import CONVERSATION_FIELDS, OTHER_PARTS
 from headwalk.data.files.columns import KNOWN_FIELDS, Field, normal
 from headwalk.data.files.delimited import csv_records, csv_rows, first_lines, looks_like_a_table
-from headwalk.data.files.folders import image_files
+from headwalk.data.files.json_records import json_records, looks_like_json
 from headwalk.data.files.parquet import parquet_records
-from headwalk.data.files.records import json_records, looks_like_json
 from headwalk.data.files.text import MAX_GAP, Text, opened, too_sparse
-from headwalk.data.image_modes import has_image_suffix
-from headwalk.data.items import ROW_FIELDS
-from headwalk.errors import FileError
+from headwalk.data.images import has_image_suffix
+from headwalk.data.inputs import ROW_FIELDS
+from headwalk.errors import FileError, warn
 
 _FORMATS = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
@@ -25,6 +29,34 @@ _FORMATS = {
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 _BINARY = {b"PK\x03\x04": "a zip or Excel file", b"%PDF": "a PDF", b"\xd0\xcf\x11\xe0": "an Office file"}
 _NO_COLUMNS = "{} is read as plain text, which has no columns. Add --format csv or jsonl."
+# What Windows and macOS leave beside images, apart from names that begin with a dot.
+_LITTER = ("thumbs.db", "desktop.ini", "__macosx")
+
+
+def _files(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+    if (real := folder.resolve()) in above:
+        # A link back to a folder that is being listed.
+        return
+    try:
+        names = sorted(os.listdir(folder))
+    except OSError as error:
+        raise FileError(f"Cannot read {folder}: {error.strerror}.") from error
+    for path in (folder / name for name in names if name[0] != "." and name.lower() not in _LITTER):
+        yield from _files(path, (*above, real)) if path.is_dir() else [path]
+
+
+def _image_files(folder: Path) -> list[Path]:
+    """Those in its subfolders too, in the order of their paths."""
+    files = list(_files(folder, ()))
+    images = [path for path in files if has_image_suffix(path)]
+    others = [str(path.relative_to(folder)) for path in files if not has_image_suffix(path)]
+    shown = ", ".join([*others[:3], "..."] if len(others) > 3 else others)
+    if not images:
+        advice = f" It has {shown}; to read texts, name their file." if others else ""
+        raise FileError(f"The folder {folder} holds no images.{advice}")
+    if others:
+        warn(f"Files in {folder} that are not named as images were left out ({len(others)}): {shown}")
+    return images
 
 
 def _format_of(stream: Any, path: Path, given: str | None) -> str | None:
@@ -80,16 +112,20 @@ def read_inputs(
             )
         if not path.exists():
             raise FileError(f"Cannot read {path}: No such file or directory.")
-        yield from image_files(path) if is_folder else [path]
+        yield from _image_files(path) if is_folder else [path]
         return
     count = empty = 0
     for count, value in enumerate(_values(path, format, column, encoding, quotes), 1):
         # Editors add and remove trailing space unseen. Leading space is kept: tokenizers treat it as part of a word.
-        if value := value.rstrip() if isinstance(value, str) else value:
+        if isinstance(value, str):
+            value = value.rstrip()
+        if value:
             yield from repeat("", empty)
             yield value
             empty = 0
-        elif (empty := empty + 1) > MAX_GAP:
+            continue
+        empty += 1
+        if empty > MAX_GAP:
             raise too_sparse(path, f"record {count - MAX_GAP}")
     if count == empty:
         raise FileError(f"{path} holds no inputs.")

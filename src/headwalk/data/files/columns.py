@@ -1,4 +1,8 @@
-"""Which column or field of a file holds its inputs, and what a record's input is."""
+"""Which column or field of a file holds its inputs, and what a record's input is.
+
+The user may name the column. Otherwise it is the first with a well-known name, such as "text", and the file is refused
+if another might be meant just as well.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -13,7 +17,7 @@ from headwalk.data.conversations import (
     parsed,
     rival_of,
 )
-from headwalk.data.items import ROW_FIELDS
+from headwalk.data.inputs import ROW_FIELDS
 from headwalk.errors import FileError, InputError
 
 KNOWN_FIELDS = (*TEXT_FIELDS, "input_ids", *CONVERSATION_FIELDS)
@@ -41,7 +45,9 @@ class Field:
     """Takes each record's input from the field that the first record had it in."""
 
     def __init__(self, path: Path, column: str | None) -> None:
-        self._path, self._column, self._is_chosen = path, column, column is not None
+        self._path = path
+        self._column = column
+        self._is_chosen = column is not None
 
     def among(self, names: list[str], place: str) -> str:
         if (index := choose(names, self._column, KNOWN_FIELDS)) is None:
@@ -85,7 +91,10 @@ class Field:
         if normal(name) not in ("input_ids", *CONVERSATION_FIELDS):
             # Tools that guess types save the text 1984 as a number.
             return str(value) if type(value) is int else value
-        if isinstance(value, str) and value.startswith("[") and isinstance(value := parsed(value), str):
+        if not isinstance(value, str) or not value.startswith("["):
+            return value
+        value = parsed(value)
+        if isinstance(value, str):
             raise InputError(
                 f"{name!r} holds a list that is not JSON. Save the table as JSON Lines or Parquet."
             )

@@ -1,4 +1,8 @@
-"""The cells of a CSV or TSV file, with its title rows, stray quotes and repeated headers."""
+"""The cells of a CSV or TSV file, with its title rows, stray quotes and repeated headers.
+
+The first lines are split by each usual delimiter, and the one under which a header shows is taken. The csv module then
+splits the rows. A row that it would silently misread, as it does after a stray quote, is kept as typed or refused.
+"""
 
 import csv
 import re
@@ -37,7 +41,8 @@ def _filled(row: _Row) -> int:
 
 def first_lines(lines: Iterator[str]) -> list[str]:
     """Takes those among which a header is sought."""
-    start, size = [], 0
+    start = []
+    size = 0
     for line in lines:
         start.append(line)
         size += len(line)
@@ -48,7 +53,8 @@ def first_lines(lines: Iterator[str]) -> list[str]:
 
 def _rows(lines: Iterable[str], delimiter: str, quotes: bool | None, path: Path) -> Iterator[_Row]:
     held: list[str] = []
-    first, between = 1, re.escape(delimiter)
+    first = 1
+    between = re.escape(delimiter)
     cell = re.compile(rf"(?:^|{between})(?:({_QUOTED})(?={between}|$)|([^{between}]*))")
     # Most who write tabs between cells do not quote them.
     is_tabbed = delimiter == "\t" or ".tsv" in path.name.lower()
@@ -67,7 +73,8 @@ def _rows(lines: Iterable[str], delimiter: str, quotes: bool | None, path: Path)
             raise FileError(
                 f"{path}, line {first}: {len(cells):,} cells, past the limit of {MAX_CELLS:,} in a row."
             )
-        text, row = "\n".join(held), _Row(first, cells, is_quoted=held[0].startswith('"'))
+        text = "\n".join(held)
+        row = _Row(first, cells, is_quoted=held[0].startswith('"'))
         if quotes is not False and '"' in text:
             # The csv module drops a quote that opens a cell, even if text follows the one that closes it.
             parts = cell.findall(text)
@@ -125,7 +132,8 @@ def _layout(
     """The delimiter, the header if there is one, and the first row's cells. A hint of the delimiter leaves `start`."""
     delimiters = _DELIMITERS
     if start and (hint := re.fullmatch(r'"?sep=([^"])"?', start[0])):
-        start[0], delimiters = "", hint[1]
+        start[0] = ""
+        delimiters = hint[1]
     rows = {delimiter: _first_rows(start, delimiter, quotes, path) for delimiter in delimiters}
     headers = [
         (delimiter, header) for delimiter in rows if (header := _header(rows[delimiter], column, known))
@@ -141,11 +149,8 @@ def _layout(
         delimiter: next((row.cells for row in rows[delimiter] if _filled(row)), []) for delimiter in rows
     }
     delimiter = max(firsts, key=lambda delimiter: len(firsts[delimiter]))
-    return (
-        delimiter,
-        None,
-        firsts[delimiter] or next(([line] for line in start if line.strip(delimiters + " ")), []),
-    )
+    names = firsts[delimiter] or next(([line] for line in start if line.strip(delimiters + " ")), [])
+    return delimiter, None, names
 
 
 def looks_like_a_table(start: list[str]) -> bool:

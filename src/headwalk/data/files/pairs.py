@@ -1,4 +1,7 @@
-"""A file of prompt pairs with their answers."""
+"""A file of prompt pairs with their answers, for `headwalk patch`.
+
+Each record holds two prompts and two answers, under any of the names that people use for them.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -35,7 +38,8 @@ def _field(record: Any, role: str, place: str, adds_space: bool) -> Any:
             if found
             else f"{place}: no {wanted} among {[name[:30] for name, _ in record]}."
         )
-    (name, value), is_prompt = found[0], role in ("source", "input")
+    name, value = found[0]
+    is_prompt = role in ("source", "input")
     if value is None or (isinstance(value, str) and not value.strip(None if is_prompt else " ")):
         raise FileError(f"{place}: {name!r} is empty.")
     if isinstance(value, str) and is_prompt:
@@ -55,6 +59,7 @@ def _field(record: Any, role: str, place: str, adds_space: bool) -> Any:
 def read_pairs(path: Path, adds_space: bool, **options: Any) -> Iterator[Pair]:
     pair = None
     for place, record in read_records(path, NAMES["source"], **options):
-        yield (pair := Pair(**{role: _field(record, role, f"{path}, {place}", adds_space) for role in NAMES}))
+        pair = Pair(**{role: _field(record, role, f"{path}, {place}", adds_space) for role in NAMES})
+        yield pair
     if pair is None:
         raise FileError(f"{path} holds no pairs.")

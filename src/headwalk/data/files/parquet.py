@@ -53,10 +53,12 @@ def parquet_records(
     with ExitStack() as stack:
         if not (isinstance(getattr(stream, "raw", None), io.FileIO) and stream.seekable()):
             # Parquet keeps its index at the end, so a pipe or a compressed file goes to disk first.
-            shutil.copyfileobj(stream, spooled := stack.enter_context(tempfile.TemporaryFile()))
+            spooled = stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(stream, spooled)
             stream = spooled
         whole = ParquetFile(stream)
-        columns, first = wanted(whole.schema_arrow.names), 1
+        columns = wanted(whole.schema_arrow.names)
+        first = 1
         for number in range(whole.num_row_groups):
             group = whole.metadata.row_group(number)
             chunks = [

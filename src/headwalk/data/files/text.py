@@ -1,4 +1,8 @@
-"""From a file, compressed or not, to its text, in pieces of bounded size."""
+"""From a file, compressed or not, to its text, in pieces of bounded size.
+
+A small compressed file can stand for gigabytes. So the text is never held whole, and reading stops with an error if
+too much of it goes by without an input.
+"""
 
 import io
 import os
@@ -41,11 +45,9 @@ def opened(path: Path) -> Iterator[Any]:
         with ExitStack() as stack:
             # By its descriptor, so that its content decides the compression rather than its name.
             flags = os.O_RDONLY | getattr(os, "O_BINARY", 0)
-            raw = (
-                sys.stdin.buffer
-                if str(path) == "-"
-                else stack.enter_context(open(os.open(path, flags), "rb"))
-            )
+            raw = sys.stdin.buffer
+            if str(path) != "-":
+                raw = stack.enter_context(open(os.open(path, flags), "rb"))
             yield xopen(raw, "rb", threads=0)
     except (HeadwalkError, MemoryError, Warning):
         raise
@@ -89,7 +91,8 @@ class Text:
     """A file's text, with every line ending as a plain newline. Only so much is read between two inputs."""
 
     def __init__(self, stream: Any, path: Path, encoding: str | None) -> None:
-        self._path, self._file = path, _decoded(stream, path, encoding)
+        self._path = path
+        self._file = _decoded(stream, path, encoding)
         self._line = 1
         self.found_input()
 
@@ -112,11 +115,9 @@ class Text:
                 )
             ends = piece.count("\n")
             self._began = self._began or self._line
-            self._size, self._lines, self._line = (
-                self._size + len(piece),
-                self._lines + ends,
-                self._line + ends,
-            )
+            self._size += len(piece)
+            self._lines += ends
+            self._line += ends
             yield piece
 
     def lines(self) -> Iterator[str]:
@@ -124,7 +125,8 @@ class Text:
         for piece in self.pieces():
             *whole, last = piece.split("\n")
             if whole:
-                whole[0], rest = "".join([*rest, whole[0]]), []
+                whole[0] = "".join([*rest, whole[0]])
+                rest = []
             rest.append(last)
             # Joined files carry a byte-order mark at each seam.
             yield from (line.lstrip("\ufeff") for line in whole)

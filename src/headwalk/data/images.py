@@ -1,4 +1,9 @@
-"""An image as a viewer shows it: upright, opaque, and with 8 bits a channel."""
+"""An image as a viewer shows it: upright, opaque, and with 8 bits a channel.
+
+A processor's own conversion to RGB clips deep pixels, ignores a camera's rotation and drops transparency, and the
+model then sees another picture than the user does. So every image is made plain first, or refused where only the user
+can say what it should look like.
+"""
 
 import re
 from collections.abc import Callable, Mapping

@@ -1,4 +1,8 @@
-"""Sorts whatever was passed as `inputs` into single inputs and ready batches."""
+"""Splits whatever was passed as `inputs` into single inputs.
+
+Users pass lists, data sets, data loaders and dicts of columns, nested in each other. One recursive walk takes them
+apart until it reaches an `Input`, a graph, an image's tensor, or a batch of tensors that is to be run as it is.
+"""
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -20,7 +24,6 @@ from headwalk.data.conversations import (
     rival_of,
     with_messages_gathered,
 )
-from headwalk.data.media import Media
 from headwalk.data.tensor_batches import real_slots
 from headwalk.errors import InputError
 from headwalk.hosts.pyg.graph_inputs import is_graph
@@ -33,11 +36,17 @@ _CARRIED = ("labels", "label", "white_level")
 
 
 @dataclass(frozen=True, eq=False)
-class Row:
-    """One text, conversation or sequence of ids, with what came beside it."""
+class Input:
+    """One input with what came beside it. Nothing in it has been tokenized or decoded yet."""
 
-    content: Any
+    # A string, a `Conversation` or token ids. None for an image or a clip alone.
+    content: Any = None
+    # Such as its label.
     extras: dict[str, Any] = field(default_factory=dict)
+    images: tuple[Any, ...] = ()
+    audio: tuple[Any, ...] = ()
+    # The second of two texts that the model reads together.
+    pair: str | None = None
     # For ids: which of them are not padding.
     real: Any = None
     # For a row of a padded table: its number there, and how many rows that has.
@@ -65,17 +74,10 @@ def as_ids(value: Any) -> Tensor:
         raise InputError(f"An input mixes token ids with other things: {str(value)[:60]}") from None
 
 
-def is_per_token(labels: Any, ids: Any) -> bool:
-    return is_ids(labels) and len(labels) == len(ids)
-
-
 def _as_tensor(value: Any) -> Any:
-    is_numbers = isinstance(value, np.ndarray) and value.dtype.kind in "iuf"
-    return (
-        torch.tensor(value.astype(np.int64) if value.dtype.kind == "u" else value, device="cpu")
-        if is_numbers
-        else value
-    )
+    if not isinstance(value, np.ndarray) or value.dtype.kind not in "iuf":
+        return value
+    return torch.tensor(value.astype(np.int64) if value.dtype.kind == "u" else value, device="cpu")
 
 
 def _as_table(rows: Any) -> Tensor | None:
@@ -85,9 +87,9 @@ def _as_table(rows: Any) -> Tensor | None:
     if not isinstance(rows, list | tuple) or not all(is_ids(_as_tensor(row)) for row in rows):
         return None
     lengths = set(map(len, rows))
-    return (
-        torch.stack([as_ids(_as_tensor(row)) for row in rows]) if len(lengths) == 1 and min(lengths) else None
-    )
+    if len(lengths) != 1 or 0 in lengths:
+        return None
+    return torch.stack([as_ids(_as_tensor(row)) for row in rows])
 
 
 def _rows_in(columns: Mapping[str, Any], size: int) -> Iterator[dict[str, Any]]:
@@ -118,15 +120,16 @@ def _packed_row(fields: dict[str, Any]) -> dict[str, Tensor] | None:
 
 
 @dataclass(frozen=True)
-class Sorter:
-    """Yields `Row`s, media, graphs and tensors; with `opaque_allowed`, anything else too."""
+class Splitter:
+    """With `opaque_allowed`, what it does not recognise is passed on, for the user's `forward=` to run."""
 
     opaque_allowed: bool
-    media_in: Callable[[Any], list[Media] | None]
+    # The inputs with images, sound or two texts that an item holds; None if it is of another kind.
+    media_in: Callable[[Any], list[Input] | None]
     # Which slots of a table of ids with no mask are not padding.
     real_in: Callable[[Tensor], Tensor]
 
-    def items(self, inputs: Any) -> Iterator[Any]:
+    def split(self, inputs: Any) -> Iterator[Any]:
         if isinstance(inputs, Path) and inputs.is_dir():
             raise InputError(
                 "inputs is a folder. Pass a list of its images' paths, or use `headwalk profile`."
@@ -157,35 +160,37 @@ class Sorter:
         if not is_one and hasattr(inputs, "columns") and not hasattr(inputs, "column_names"):
             raise InputError(f"inputs is a table. Pass one of its columns: {list(inputs.columns)}.")
         for item in with_messages_gathered([inputs] if is_one else inputs):
-            if (media := self.media_in(item)) is not None:
-                yield from media
-                continue
-            # A DataLoader's batch of them, or a row's conversation.
-            is_list = isinstance(item, list) and item and not is_ids(item) and not is_conversation(item)
-            for part in item if is_list and self.media_in(item[0]) else self._unpack(_as_tensor(item)):
-                yield from self._as_media(part) or [part]
+            yield from self._unpack(item)
 
-    def _as_media(self, part: Any) -> list[Media] | None:
-        if not isinstance(part, Row):
-            return self.media_in(part)
-        return [replace(media, extras=part.extras) for media in self.media_in(part.content) or ()]
-
-    def _unmasked(self, table: Tensor) -> Iterator[Row]:
+    def _unmasked(self, table: Tensor) -> Iterator[Input]:
         """The rows of a table show each other's padding."""
         real = self.real_in(table)
         is_padded = not real.all()
         for number, (ids, kept) in enumerate(zip(table, real, strict=True)):
-            yield Row(ids, real=kept, place=(number, len(table)) if is_padded else None)
+            yield Input(ids, real=kept, place=(number, len(table)) if is_padded else None)
+
+    def _holds_several(self, item: Any) -> bool:
+        """As a DataLoader's batch of texts, conversations or images does."""
+        if not isinstance(item, list | tuple):
+            return False
+        if all(isinstance(part, str) for part in item) or all(map(is_conversation, item)):
+            return True
+        return isinstance(item, list) and bool(self.media_in(item[0]))
 
     def _unpack(self, item: Any) -> Iterator[Any]:
+        if (media := self.media_in(item)) is not None:
+            yield from media
+            return
+        item = _as_tensor(item)
         if isinstance(item, str | Conversation) or is_ids(item):
-            yield Row(item)
+            yield Input(item)
         elif is_graph(item):
             yield item
         elif is_conversation(item):
-            yield Row(conversation(item))
-        elif isinstance(item, list | tuple) and all(map(is_conversation, item)):
-            yield from (Row(conversation(messages)) for messages in item)
+            yield Input(conversation(item))
+        elif self._holds_several(item):
+            for part in item:
+                yield from self._unpack(part)
         elif (
             isinstance(item, list)
             and isinstance(item[0], Mapping)
@@ -198,8 +203,6 @@ class Sorter:
             )
         elif isinstance(item, Mapping):
             yield from self._unpack_mapping(item)
-        elif isinstance(item, list | tuple) and all(isinstance(part, str) for part in item):
-            yield from map(Row, item)
         elif self.opaque_allowed:
             yield item
         elif isinstance(item, Tensor) and item.is_floating_point() and item.ndim in (3, 4):
@@ -209,11 +212,9 @@ class Sorter:
         elif isinstance(item, list | tuple) and len(item) == 1:
             yield from self._unpack(item[0])
         else:
-            shown = (
-                f"{item.dtype} tensor of shape {list(item.shape)}"
-                if isinstance(item, Tensor)
-                else type(item).__name__
-            )
+            shown = type(item).__name__
+            if isinstance(item, Tensor):
+                shown = f"{item.dtype} tensor of shape {list(item.shape)}"
             raise InputError(
                 f"An input is a {shown}. Pass strings, integer token ids, PIL images or dicts of tensors; or pass "
                 "forward=lambda model, batch: ... to say how to run it."
@@ -226,7 +227,7 @@ class Sorter:
         if ids is not None and is_ids(ids):
             if mask is not None and len(mask) != len(ids):
                 raise InputError(f"A row has {len(ids)} input_ids, but an attention_mask of {len(mask)}.")
-            yield _packed_row(fields) or Row(ids, extras, mask)
+            yield _packed_row(fields) or Input(ids, extras, real=mask)
         elif isinstance(ids, list) and not any(isinstance(row, Tensor) for row in ids):
             is_plain = not any(name in fields for name in ("position_ids", "seq_lengths", "seq_idx"))
             if mask is None and is_plain and (table := _as_table(ids)) is not None:
@@ -262,4 +263,4 @@ class Sorter:
                 f"inputs[{rival!r}], or remove the other."
             )
         for part in self._unpack("" if value is None else value):
-            yield replace(part, extras=extras) if isinstance(part, Row) else part
+            yield replace(part, extras=extras) if isinstance(part, Input) else part

@@ -1,4 +1,9 @@
-"""The records of a JSON file: one to a line, in an array, or as a whole table."""
+"""The records of a JSON file: one to a line, in an array, or as a whole table.
+
+The standard library decodes each record, and this module only finds where the next one begins. Streaming parsers such
+as ijson do not serve here. They refuse what real corpora hold, such as a NaN, a raw tab in a string or a comma after
+the last record, and they cannot name a record's line.
+"""
 
 import json
 import re
@@ -31,25 +36,32 @@ class _JsonValues:
     """Values in a row: one to a line, spread over several, or all in one array."""
 
     def __init__(self, pieces: Iterator[str], path: Path, gathers_messages: bool) -> None:
-        self._pieces, self._path = pieces, path
+        self._pieces = pieces
+        self._path = path
         self._gathered = with_messages_gathered if gathers_messages else iter
         self._decoder = json.JSONDecoder(strict=False)
-        self._text, self._at, self._line = "", 0, 1
+        # The text in hand, the place in it up to which it has been read, and that place's line in the file.
+        self._text = ""
+        self._at = 0
+        self._line = 1
         # Where the latest value began.
         self.line = 1
 
     def _read_up_to(self, size: int) -> bool:
         """Whether that brought any more text."""
-        parts, held = [], len(self._text) - self._at
+        parts = []
+        held = len(self._text) - self._at
         while held < size and (piece := next(self._pieces, None)) is not None:
             parts.append(piece)
             held += len(piece)
         if parts:
-            self._text, self._at = "".join([self._text[self._at :], *parts]), 0
+            self._text = "".join([self._text[self._at :], *parts])
+            self._at = 0
         return bool(parts)
 
     def _move_to(self, place: int) -> None:
-        self._line, self._at = self._line + self._text.count("\n", self._at, place), place
+        self._line += self._text.count("\n", self._at, place)
+        self._at = place
 
     def _next_character(self) -> str:
         while True:
