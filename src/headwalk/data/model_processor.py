@@ -25,7 +25,7 @@ from headwalk.errors import FileError, HeadwalkError, InputError
 from headwalk.hosts import Host
 from headwalk.hosts.image_layout import placeholder_ids
 from headwalk.hosts.processors import Processor
-from headwalk.hosts.transformers.pipelines import HolderHost
+from headwalk.hosts.transformers.wrappers import TokenizingHost
 from headwalk.record.fingerprints import digest, fingerprint
 from headwalk.tap.introspection import parameter_names
 
@@ -36,7 +36,7 @@ _TOKENS_PER_CLIP = 512
 
 def template_options(host: Host, talk: Conversation) -> dict[str, bool]:
     """How the model's pipeline would apply the chat template. With none of these set, the last turn is closed."""
-    return host.template_options(talk.messages) if isinstance(host, HolderHost) else {}
+    return host.template_options(talk.messages) if isinstance(host, TokenizingHost) else {}
 
 
 class ModelProcessor:
@@ -50,7 +50,7 @@ class ModelProcessor:
         self._max_length = max_length
         self.processor = Processor(host, given)
         # A tokenizer of the user's overrules the pipeline's way with texts.
-        self._pipeline = host if isinstance(host, HolderHost) and given is None else None
+        self._pipeline = host if isinstance(host, TokenizingHost) and given is None else None
         self.notes: dict[str, None] = {}
         # A digest of the chat template, and the pipeline's own limit on tokens, once they have been used.
         self.template: str | None = None
