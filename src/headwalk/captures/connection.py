@@ -40,7 +40,7 @@ from headwalk.engine.tiles import Tile, edge_tile
 from headwalk.errors import ArgumentTypeError, InputError, NotApplicableError
 from headwalk.files import PathLike
 from headwalk.record import AttentionCall, whole_numbers
-from headwalk.record.flat import moved, of_inputs
+from headwalk.record.reindexing import moved, of_inputs
 from headwalk.transport.precision import no_autocast
 
 F = TypeVar("F", bound=Callable[..., Any])

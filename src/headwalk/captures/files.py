@@ -1,7 +1,8 @@
 """The safetensors file that holds a capture: its tensors, and JSON that says where each belongs."""
 
 import json
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import is_dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,7 +20,8 @@ from headwalk.files import (
     write_atomically,
 )
 from headwalk.record import AttentionCall
-from headwalk.record.flat import compact, described, rebuilt
+from headwalk.record.axes import declared, records_within
+from headwalk.record.tables import compact
 from headwalk.transport.ov import Factors
 
 FORMAT_VERSION = 2
@@ -48,22 +50,45 @@ def with_qk(call: AttentionCall, qk: tuple[Tensor, ...] | str) -> AttentionCall:
     return replace(call, read_qk=partial(refuse_qk, qk) if isinstance(qk, str) else partial(Factors, *qk))
 
 
+def _described(part: Any, tensors: dict[str, Tensor], field: str = "part") -> Any:
+    """A record as JSON. Each tensor is added to `tensors`, and leaves its name there and its shape."""
+    if isinstance(part, Tensor):
+        name = f"{len(tensors)}.{field}"
+        tensors[name] = compact(part).detach().to("cpu", copy=True).contiguous()
+        return {"tensor": name, "shape": list(part.shape)}
+    if isinstance(part, tuple):
+        return [_described(item, tensors) for item in part]
+    if not is_dataclass(part):
+        return part
+    names = [own.name for own in declared(type(part)) if own.is_saved]
+    values = {name: _described(getattr(part, name), tensors, name) for name in names}
+    return {"kind": type(part).__name__, **values}
+
+
+def _rebuilt(part: Any, tensors: Mapping[str, Tensor], kinds: Mapping[str, type]) -> Any:
+    """The inverse of `_described`."""
+    if isinstance(part, list):
+        return tuple(_rebuilt(item, tensors, kinds) for item in part)
+    if not isinstance(part, dict):
+        return part
+    if "kind" not in part:
+        return tensors[part["tensor"]].expand(part["shape"])
+    values = {name: _rebuilt(item, tensors, kinds) for name, item in part.items() if name != "kind"}
+    return kinds[part["kind"]](**values)
+
+
 def write_capture(path: PathLike, saved: Saved) -> None:
     tensors: dict[str, Tensor] = {}
-
-    def keep(field: str, tensor: Tensor) -> dict[str, Any]:
-        name = f"{len(tensors)}.{field or 'part'}"
-        tensors[name] = compact(tensor).detach().to("cpu", copy=True).contiguous()
-        return {"tensor": name, "shape": list(tensor.shape)}
-
     origin = saved.origin
     content = {
         "layers": [
-            described((layer, module, call, qk_or_reason(call)), keep)
+            _described((layer, module, call, qk_or_reason(call)), tensors)
             for layer, (module, call) in saved.layers.items()
         ],
-        "origin": None if origin is None else described((origin.name, origin.dtypes, origin.sample), keep),
-        "whole": None if saved.whole is None else described(tuple(saved.whole.items()), keep),
+        "origin": None
+        if origin is None
+        else _described((origin.name, origin.dtypes, origin.sample), tensors),
+        "whole": None if saved.whole is None else _described(tuple(saved.whole.items()), tensors),
     }
     metadata = {"format": "headwalk-capture", "version": str(FORMAT_VERSION), "content": json.dumps(content)}
     write_atomically(path, sealed(tensors, metadata))
@@ -90,9 +115,9 @@ def read_capture(path: PathLike) -> Saved:
     try:
         require_unchanged(tensors, metadata, must_be_sealed=True)
         content = json.loads(metadata["content"])
+        kinds = {kind.__name__: kind for kind in records_within(AttentionCall)}
         layers, origin, whole = (
-            rebuilt(content[part], lambda entry: tensors[entry["tensor"]].expand(entry["shape"]))
-            for part in ("layers", "origin", "whole")
+            _rebuilt(content[part], tensors, kinds) for part in ("layers", "origin", "whole")
         )
         saved = Saved(
             {layer: (module, with_qk(call, qk)) for layer, module, call, qk in layers},

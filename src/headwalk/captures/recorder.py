@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -15,16 +15,24 @@ from headwalk.captures import Connection
 from headwalk.captures.files import refuse_qk
 from headwalk.captures.origin import Origin
 from headwalk.errors import InputError, NotApplicableError
-from headwalk.record import Attention, AttentionCall
-from headwalk.record.flat import compact
-from headwalk.record.gradients import relaid_fields
+from headwalk.record import AttentionCall, EdgeSet, Tokens, Visibility
+from headwalk.record.attention import BlockScores
+from headwalk.record.autograd import relaid
+from headwalk.record.axes import Axes, as_it_is, map_tensors
+from headwalk.record.edge_lists import EdgeList
+from headwalk.record.tables import compact
 from headwalk.tap import Forward, Observer, Sublayer
 from headwalk.tap.flags import read_together
 from headwalk.tap.query_key import fixed_qk
+from headwalk.transport.frames import Frame
 from headwalk.transport.ov import Factors, OVWeights
 
 T = TypeVar("T")
 _SPARE_SLOTS = 32
+# Nothing writes over these, and the layers of a call may share them.
+_HEADWALKS_OWN = dict.fromkeys((Tokens, Visibility, EdgeSet, EdgeList, BlockScores, Frame), as_it_is)
+# The tensors on which a user may call `retain_grad()`.
+_RETAINABLE = ("q", "k", "v", "x", "state")
 
 
 def _copy(tensor: Tensor) -> Tensor:
@@ -32,27 +40,25 @@ def _copy(tensor: Tensor) -> Tensor:
     return compact(tensor).detach().clone().expand(tensor.shape)
 
 
-def _copied(record: T, *but: str) -> T:
+def _copied(record: T, **given: Any) -> T:
     """The model, a cache or an optimiser may go on to overwrite the tensors that a record points to."""
-    values = {f.name: getattr(record, f.name) for f in fields(record) if f.name not in but}  # type: ignore[arg-type]
-    tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
-    copies = {key: _copy(tensor) for key, tensor in {id(t): t for t in tensors.values()}.items()}
-    return replace(record, **{name: copies[id(t)] for name, t in tensors.items()})  # type: ignore[type-var]
+    copies: dict[int, Tensor] = {}
 
+    def copy(tensor: Tensor, name: str, axes: Axes) -> Tensor:
+        if id(tensor) not in copies:
+            copies[id(tensor)] = _copy(tensor)
+        return copies[id(tensor)]
 
-def _copied_attention(attention: Attention, *but: str) -> Attention:
-    rewrites: dict[str, Any] = {
-        name: tuple(rewrite.with_lender(_copied_attention) for rewrite in getattr(attention, name))
-        for name in ("score_rewrites", "pattern_rewrites")
-    }
-    return replace(_copied(attention, *but), **rewrites)
+    return map_tensors(record, copy, handlers=_HEADWALKS_OWN, **given)
 
 
 def _with_gradients(call: AttentionCall) -> AttentionCall:
     """Hosts hand over views of the model's tensors, and the loss's gradient passes those by."""
 
-    attention = replace(call.attention, **relaid_fields(call.attention, lambda same: same, "q", "k"))
-    return replace(call, attention=attention, **relaid_fields(call, lambda same: same, "v", "x", "state"))
+    def retainable(tensor: Tensor, name: str, axes: Axes) -> Tensor:
+        return relaid(tensor, as_it_is) if name in _RETAINABLE else tensor
+
+    return map_tensors(call, retainable, ("batch",), _HEADWALKS_OWN)
 
 
 def _by_key(call: AttentionCall) -> dict[str, Tensor]:
@@ -145,6 +151,10 @@ class Recorder(Observer):
         self._partial: WeakKeyDictionary[Forward, dict[Sublayer, AttentionCall]] = WeakKeyDictionary()
         self._weights: dict[int, OVWeights] = {}
         self._qk: dict[int, Factors] = {}
+        self._qk_readers: WeakKeyDictionary[object, dict[Sublayer, Callable[[], Factors]]] = (
+            WeakKeyDictionary()
+        )
+        self._cached: WeakKeyDictionary[object, dict[tuple[int, str], _Shared]] = WeakKeyDictionary()
 
     def begin(self, forward: Forward) -> None:
         self._final = None
@@ -166,32 +176,29 @@ class Recorder(Observer):
         self._partial.setdefault(forward, {})[sublayer] = kept
 
     def _detached(self, sublayer: Sublayer, call: AttentionCall) -> AttentionCall:
+        given: dict[str, Any] = {"query_state": None, "read_qk": None}
         # A cache's tensors stay as they are until the next call, so `complete` can compare them with those it has.
-        cached = tuple(_by_key(call)) if call.tokens.past else ()
-        call = (
-            replace(call, query_state=None)
-            if self.needs_weights
-            else replace(call, query_state=None, x=None, state=None)
-        )
-        weights, kept = call.weights, self._weights.get(sublayer.layer)
-        if weights is not None:
-            # Weights that share a memo hold the same matrices, so one copy serves many calls.
-            if kept is not None and kept.memo is weights.memo:
-                weights = _copied(replace(weights, W_V=kept.W_V, W_O=kept.W_O), "W_V", "W_O")
-            else:
-                weights = self._weights[sublayer.layer] = _copied(weights)
-        return replace(
-            _copied(call, *cached),
-            attention=_copied_attention(call.attention, *cached),
-            routes=None if call.routes is None else _copied(call.routes),
-            weights=weights,
-            read_qk=None,
-        )
+        if call.tokens.past:
+            given |= _by_key(call)
+            given["attention"] = _copied(call.attention, k=given.pop("k", None))
+        if not self.needs_weights:
+            given |= {"x": None, "state": None}
+        if call.weights is not None:
+            given["weights"] = self._copied_weights(sublayer.layer, call.weights)
+        return _copied(call, **given)
+
+    def _copied_weights(self, layer: int, weights: OVWeights) -> OVWeights:
+        """Weights that share a memo hold the same matrices, so one copy of those serves many calls."""
+        kept = self._weights.get(layer)
+        if kept is not None and kept.memo is weights.memo:
+            return _copied(weights, W_V=kept.W_V, W_O=kept.W_O)
+        self._weights[layer] = _copied(weights)
+        return self._weights[layer]
 
     def _kept_qk(self, forward: Forward, sublayer: Sublayer, call: AttentionCall) -> Callable[[], Factors]:
-        known = {} if forward.generation is None else forward.generation.memory
+        known = {} if forward.generation is None else self._qk_readers.setdefault(forward.generation, {})
         with suppress(KeyError):
-            return known[self, sublayer]
+            return known[sublayer]
         try:
             new, kept = fixed_qk(sublayer.affine_maps, call), self._qk.get(sublayer.layer)
             if kept is None or not (torch.equal(kept.A, new.A) and torch.equal(kept.B, new.B)):
@@ -201,7 +208,7 @@ class Recorder(Observer):
             read = partial(refuse_qk, str(reason))
         # What a prompt of one token cannot show, the next step can.
         if call.query_positions.max() > 0:
-            known[self, sublayer] = read
+            known[sublayer] = read
         return read
 
     def complete(self, forward: Forward) -> None:
@@ -218,7 +225,7 @@ class Recorder(Observer):
                 call, sublayer.layer, sublayer.name, _origin=self._origin
             )
         if not self.keeps_gradients and (forward.has_cache or forward.inputs.past):
-            self._share(forward.history.state.setdefault((self, "keys"), {}), connections)
+            self._share(self._cached.setdefault(forward.history, {}), connections)
         final, self._final, packing = self._final, None, forward.packing
         self.keep(forward, connections, final if final is None or packing is None else packing.apart(final))
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from headwalk.engine.dense import full_pattern, real_values
 from headwalk.errors import NotApplicableError
 from headwalk.record import AttentionCall
-from headwalk.record.gradients import on_gradient
+from headwalk.record.autograd import on_gradient
 from headwalk.tap.checks import differs_from_z, rounding
 from headwalk.transport.ov import per_head
 from headwalk.transport.precision import no_autocast

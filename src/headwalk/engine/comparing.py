@@ -25,7 +25,7 @@ from headwalk.engine.support import Support
 from headwalk.engine.tiles import tiles
 from headwalk.record import Attention, upload
 from headwalk.record.hashing import uniform
-from headwalk.record.rows import ChosenRows
+from headwalk.record.reindexing import ChosenRows
 
 # An input with more than twice this many rows is compared on this many, spread over its length.
 COMPARED_ROWS = 256

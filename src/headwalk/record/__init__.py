@@ -1,11 +1,15 @@
-"""The one seam: every host turns a live attention call into an `AttentionCall`."""
+"""The record of one attention call, which every host writes and every statistic, edit and capture reads.
+
+`call.py` has the whole, an `AttentionCall`. It holds an `Attention`, the recipe for the pattern, and the batch's
+`Tokens`. Each tensor names its axes in its annotation, and `axes.py` cuts, joins and saves any record by those names.
+"""
 
 from headwalk.record.attention import Attention, EdgeSet, EditTile, Rewrite
 from headwalk.record.call import AttentionCall
+from headwalk.record.inputs import GivenLayout, Packing
 from headwalk.record.numbers import whole_numbers
-from headwalk.record.packing import Packing
-from headwalk.record.tokens import GivenLayout, Tokens
-from headwalk.record.uploads import upload
+from headwalk.record.tables import upload
+from headwalk.record.tokens import Tokens
 from headwalk.record.visibility import Visibility
 
 __all__ = [

@@ -1,7 +1,11 @@
-"""A recipe for one call's attention pattern, from which any tile of it can be computed."""
+"""A recipe for one call's attention pattern, from which any tile of it can be computed.
+
+The pattern itself is n x n for each head, so it is not kept. `Attention` holds what it is made from: q, k, the mask and
+any bias. An edit to the scores or the pattern is one more step in the recipe.
+"""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from functools import cache, cached_property
 from typing import Any
 
@@ -10,8 +14,9 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn.functional import pad
 
+from headwalk.record.axes import Unsaved
 from headwalk.record.edge_lists import EdgeList
-from headwalk.record.uploads import upload
+from headwalk.record.tables import upload
 from headwalk.record.visibility import Visibility
 
 
@@ -36,15 +41,19 @@ class BlockScores:
 
     heads: Bool[Tensor, "head"]
     logits: Float[Tensor, "head block block"]
-    block_of: Int[Tensor, "batch token"]
-    # The queries' blocks, where they are a choice of the tokens.
+    block_of: Int[Tensor, "batch key"]
+    # The queries' blocks. They start as the keys', and differ once some rows have been chosen.
     of_rows: Int[Tensor, "batch query"] | None = None
+
+    def __post_init__(self) -> None:
+        if self.of_rows is None:
+            object.__setattr__(self, "of_rows", self.block_of)
 
     def over(
         self, scores: Float[Tensor, "b head r c"], batch: slice, rows: slice, keys: slice
     ) -> Float[Tensor, "b head r c"]:
-        of_rows = self.block_of if self.of_rows is None else self.of_rows
-        own = self.logits[:, of_rows[batch, rows, None], self.block_of[batch, None, keys]]
+        assert self.of_rows is not None
+        own = self.logits[:, self.of_rows[batch, rows, None], self.block_of[batch, None, keys]]
         return torch.where(self.heads[:, None, None], own.transpose(0, 1).to(scores.dtype), scores)
 
 
@@ -79,16 +88,15 @@ class Rewrite:
     # In place of a function: another recipe with the same visibility, whose rows the chosen ones become.
     lender: "Attention | None" = None
 
-    def with_lender(self, change: Callable[["Attention"], "Attention"]) -> "Rewrite":
-        return self if self.lender is None else replace(self, lender=change(self.lender))
-
     def of_tile(
         self, old: Float[Tensor, "b h r c"], mask: Tensor, batch: slice, rows: slice, keys: slice
     ) -> Float[Tensor, "b h r c"]:
         assert self.function is not None
         # A tile leaves out keys that its rows cannot see, but the method is shown all of them.
-        margins, device = (keys.start, self.key_positions.shape[1] - keys.stop), old.device
-        wide, mask = pad(old, margins), pad(mask.expand(-1, -1, *old.shape[2:]), margins)
+        device = old.device
+        margins = keys.start, self.key_positions.shape[1] - keys.stop
+        wide = pad(old, margins)
+        mask = pad(mask.expand(-1, -1, *old.shape[2:]), margins)
         tables = upload(self.query_positions[batch, rows], device), upload(self.key_positions[batch], device)
         tile = EditTile(self.layer, *tables, mask.expand_as(wide))
         return self.function(wide, self.edges.tile(batch, rows, slice(None), device), tile)[..., keys]
@@ -124,9 +132,9 @@ class Attention:
     row_scale: Float[Tensor, "batch head query"] | None = None
     masked: tuple[EdgeSet, ...] = ()
     dropped: tuple[EdgeSet, ...] = ()
-    block_scores: BlockScores | None = None
-    score_rewrites: tuple[Rewrite, ...] = ()
-    pattern_rewrites: tuple[Rewrite, ...] = ()
+    block_scores: Unsaved[BlockScores | None] = None
+    score_rewrites: Unsaved[tuple[Rewrite, ...]] = ()
+    pattern_rewrites: Unsaved[tuple[Rewrite, ...]] = ()
     edges: EdgeList | None = None
     edge_scores: Float[Tensor, "edge head"] | None = None
     edge_pattern: Float[Tensor, "edge head"] | None = None

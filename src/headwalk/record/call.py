@@ -1,23 +1,47 @@
-"""One attention call, as every host reports it."""
+"""One attention call, as every host reports it.
+
+`AttentionCall` is the whole record: the recipe for the pattern, the values that it mixes, the states that went in and
+came out, and the weights between them. Statistics, edits and captures read nothing else of the model. Each tensor's
+annotation names its axes, and `axes.py` cuts, joins and saves the record by those names.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Protocol, runtime_checkable
 
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from headwalk.errors import NotApplicableError
 from headwalk.record.attention import Attention
-from headwalk.record.routes import EdgeRoutes, Routes
+from headwalk.record.axes import Unsaved
+from headwalk.record.tables import TokenIndex
 from headwalk.record.tokens import Tokens
 from headwalk.transport.frames import Frame
 from headwalk.transport.ov import Factors, OVWeights
 
+# Some heads' rows, on the CPU, and the values that they read.
+RowValues = tuple[Bool[Tensor, "batch row_head query"], Float[Tensor, "batch row_group key d_head"]]
 
-@runtime_checkable
-class Rows(Protocol):
-    def of(self, table: Tensor, dim: int = 1) -> Tensor: ...
+
+@dataclass(frozen=True, eq=False)
+class Routes:
+    """Learned cross-head routes, in parts that are linear in the number of tokens.
+
+    Omega_ij = tanh(products_ij @ by_product + by_query_i + by_key_j), with its diagonal zeroed.
+    """
+
+    by_product: Float[Tensor, "head pair"]
+    by_query: Float[Tensor, "batch query pair"]
+    by_key: Float[Tensor, "batch key pair"]
+    strength: float
+
+
+@dataclass(frozen=True, eq=False)
+class EdgeRoutes:
+    """Omega on a sparse layer, with its diagonal zeroed."""
+
+    omega: Float[Tensor, "edge receiver source"]
+    strength: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,8 +72,8 @@ class AttentionCall:
     output: Float[Tensor, "batch query d_out"] | None = None
     # The heads' own results, kept only for observers that want them, and never under dropout.
     z: Float[Tensor, "batch query head d_head"] | None = None
-    # Until z is known: rows, on the CPU, that read other values than `v`. A later entry overrules an earlier one.
-    row_values: tuple[tuple[Tensor, Tensor], ...] = ()
+    # Until z is known: rows that read other values than `v`. A later entry overrules an earlier one.
+    row_values: Unsaved[tuple[RowValues, ...]] = ()
     weights: OVWeights | None = None
     # Why output = sum of A x W_V W_O does not hold, where it does not.
     no_transport: str | None = None
@@ -59,7 +83,7 @@ class AttentionCall:
     # Reads W_Q W_K^T, or raises `NotApplicableError`.
     read_qk: Callable[[], Factors] | None = None
     # The state that the attention module was given.
-    query_state: Float[Tensor, "batch query d_model"] | None = None
+    query_state: Unsaved[Float[Tensor, "batch query d_model"] | None] = None
     # In cross-attention, the tokens that the keys come from.
     source_tokens: Tokens | None = None
     # On a sparse layer: what each edge adds to its sender's v, and a way to get its routing descriptor.
@@ -68,7 +92,7 @@ class AttentionCall:
     # False where the scores are only the log of the host's pattern, and so are off by a constant in each row.
     has_true_scores: bool = True
     # Set where `attention` and `output` hold only some of the new tokens' rows.
-    rows: Rows | None = None
+    rows: TokenIndex | None = None
 
     def of_queries(self, table: Tensor) -> Tensor:
         """The rows of `attention`, from a `[batch, new token, ...]` table."""

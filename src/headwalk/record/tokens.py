@@ -1,10 +1,15 @@
-"""Which slots of a batch hold real tokens. Kept on the CPU, so the engine never has to ask the device."""
+"""Which slots of a batch hold real tokens, and what follows from that.
+
+A slot is a place in the padded batch, and a position is a token's place among the real tokens of its own input. One
+`Tokens` serves all the layers of a forward call, and works each table out once. It is kept on the CPU, so the engine
+never has to ask the device.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,27 +18,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from headwalk.errors import UnsupportedModelError
+from headwalk.record.axes import Unsaved, fields_along
 from headwalk.record.edge_lists import Graph
 from headwalk.record.hashing import mix
-from headwalk.record.packing import Packing
-from headwalk.record.patches import Images, Patches
-from headwalk.record.run_inputs import Roster
+from headwalk.record.inputs import GivenLayout, Images, Packing, Patches, Roster
 
 
 def all_real(batch: int, slots: int) -> Bool[Tensor, "batch slot"]:
     return torch.ones(batch, slots, dtype=torch.bool, device="cpu")
-
-
-class GivenLayout(NamedTuple):
-    """Where each slot was in the batch as the user gave it, before its padding was moved or it was cut."""
-
-    # Counted through all the rows.
-    slots: Int[Tensor, "batch slot"]
-    shape: tuple[int, ...]
-
-    @classmethod
-    def whole(cls, like: Tensor) -> "GivenLayout":
-        return cls(torch.arange(like.numel(), device="cpu").view(like.shape), tuple(like.shape))
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,33 +37,33 @@ class Tokens:
     prompt: int
     ids: Int[Tensor, "batch slot"] | None = None
     # Queries that come after their input's EOS, or its clip's end. The model runs them, but they do not count.
-    ended: Bool[Tensor, "batch query"] | None = None
+    ended: Bool[Tensor, "batch new"] | None = None
     # Whether the caller has said that more tokens may follow.
-    open_ended: bool = False
-    graph: Graph | None = None
+    open_ended: Unsaved[bool] = False
+    graph: Unsaved[Graph | None] = None
     # Set where these are only one set of a call's nodes: all of its tokens, and this set's type if that is known.
-    whole: "Tokens | None" = None
-    node_type: str | None = None
-    images: Images | None = None
-    given: GivenLayout | None = None
+    whole: "Unsaved[Tokens | None]" = None
+    node_type: Unsaved[str | None] = None
+    images: Unsaved[Images | None] = None
+    given: Unsaved[GivenLayout | None] = None
     # Set where a row holds several inputs. Such a batch is never continued from a cache.
-    packing: Packing | None = None
+    packing: Unsaved[Packing | None] = None
     # The position by which a rotary model turned each q and k. Without position_ids it counts padding.
     rotation: Int[Tensor, "batch slot"] | None = None
     # Whether the new tokens are decoding steps that ran one at a time.
-    by_step: bool = False
+    by_step: Unsaved[bool] = False
     # The rest is for selectors. Each input's place in the roster, where that is known.
-    numbers: Int[Tensor, "input"] | None = None
-    roster: Roster = field(default_factory=Roster)
+    numbers: Unsaved[Int[Tensor, "input"] | None] = None
+    roster: Unsaved[Roster] = field(default_factory=Roster)
     # The ids that another part of the model was given: an encoder, or a model that embeds images among them.
     outer_ids: Int[Tensor, "batch slot"] | None = None
-    prompt_is_known: bool = True
+    prompt_is_known: Unsaved[bool] = True
     # The slots after the prompt that the caller gave too, such as a chat's later turns.
     later_turns: tuple[range, ...] = ()
     # Whether these are an encoder-decoder's tokens, so that a string may be on the other side.
-    has_other_side: bool = False
+    has_other_side: Unsaved[bool] = False
     # Whether beam search may have moved the rows since the prompt.
-    is_reordered: bool = False
+    is_reordered: Unsaved[bool] = False
     # What selectors have worked out for these inputs. A prompt and its decoding steps share it.
     lasting: dict[Any, Any] = field(default_factory=dict, repr=False)
 
@@ -184,8 +176,11 @@ class Tokens:
         return list(range(len(self.prompt_lengths))) if self.numbers is None else self.numbers.tolist()
 
     def _cut(self, cut: Callable[[Tensor], Tensor], **changes: Any) -> "Tokens":
-        names = "real", "ids", "outer_ids", "rotation"
-        tables = {n: cut(table) for n in names if (table := getattr(self, n)) is not None}
+        """With `cut` of each of its own tables of slots."""
+        tables = {}
+        for own in fields_along(Tokens, ("slot",)):
+            if own.axes and (table := getattr(self, own.name)) is not None:
+                tables[own.name] = cut(table)
         whole = None if self.whole is None else self.whole._cut(cut, **changes)
         return replace(self, **{"ended": None, "whole": whole, **tables, **changes})
 
@@ -271,14 +266,12 @@ class Tokens:
         return self if self.packing is None else self.of_documents(self.packing)
 
     def of_documents(self, documents: Packing) -> "Tokens":
-        real, given = (
-            documents.apart(self.real) & documents.inside,
-            self.given or GivenLayout.whole(self.real),
-        )
+        """Some of a packed batch's documents, with one in each row."""
         assert self.packing is not None
-        places = torch.searchsorted(
-            *(part.rows * self.slots + part.starts for part in (self.packing, documents))
-        )
+        real = documents.apart(self.real) & documents.inside
+        given = self.given or GivenLayout.whole(self.real)
+        all_starts = self.packing.rows * self.slots + self.packing.starts
+        places = torch.searchsorted(all_starts, documents.rows * self.slots + documents.starts)
         return self._cut(
             documents.apart,
             real=real,

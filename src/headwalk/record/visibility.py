@@ -1,4 +1,9 @@
-"""Which keys each query may see, as a band plus padding rather than an n x n mask."""
+"""Which keys each query may see.
+
+Nearly every mask is a band round the diagonal, less the padding. So that is what is kept, in place of an n x n table,
+and the mask of any one tile is made when it is needed. The layers of a forward call that share a mask share one
+`Visibility`, and with it the copies that it has sent to the device.
+"""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,8 +13,9 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from headwalk.record.packing import Packing
-from headwalk.record.uploads import upload
+from headwalk.record.axes import Unsaved
+from headwalk.record.inputs import Packing
+from headwalk.record.tables import upload
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,8 +33,8 @@ class Visibility:
     after: int | None = None
     irregular: Bool[Tensor, "batch mask_head query key"] | None = None
     irregular_counts: Int[Tensor, "batch query"] | None = None
-    packing: Packing | None = None
-    own_keys: Int[Tensor, "batch query"] | None = None
+    packing: Unsaved[Packing | None] = None
+    own_keys: Unsaved[Int[Tensor, "batch query"] | None] = None
     _copies: dict[tuple[str, torch.device], Tensor] = field(default_factory=dict, init=False, repr=False)
 
     @property
