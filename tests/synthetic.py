@@ -2,13 +2,10 @@
 
 import reference
 import torch
+from measuring import streamed
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import headwalk as hw
-from headwalk.engine.backends import Backend
-from headwalk.engine.sweep import Sweep
 from headwalk.record import Attention, AttentionCall, Tokens, Visibility
-from headwalk.stats.measurement import Measurement
 from headwalk.transport.ov import OVWeights
 
 
@@ -49,24 +46,6 @@ def random_call(
     return AttentionCall(
         attention, Tokens(real, n, n), (x[:, None] @ W_V).to(device), x.to(device), weights=weights
     ), dense
-
-
-def streamed(calls, backend, stats=None):
-    """The last call's per-input values, with each call as the layer after the one before; and what ran."""
-    stats, shared, ran = stats or [hw.Sinks(), hw.Walk(), hw.Transport(), hw.Energy()], {}, set()
-    for layer, call in enumerate(calls):
-        sweep, rows = Sweep(call.attention, Backend(backend)), call.tokens.counted
-        step = Measurement(
-            call, sweep, layer, "", rows, torch.arange(len(rows)), layer - 1, True, for_forward=shared
-        )
-        collectors = [stat._start(step.narrowed(stat.queries)) for stat in stats]
-        ran |= sweep.run()
-        values = {
-            s.prefix + key: v
-            for s, collect in zip(stats, collectors, strict=True)
-            for key, v in s._finish(collect()).items()
-        }
-    return values, ran
 
 
 def assert_backend_matches(backend, expected_to_run, **options):

@@ -21,11 +21,10 @@ from headwalk.captures.recorder import Recorder
 from headwalk.errors import InputError
 from headwalk.files import PathLike
 from headwalk.hosts import Host, find_host
+from headwalk.hosts.finding.norms import outer_norms
 from headwalk.hosts.image_layout import placeholder_ids
-from headwalk.hosts.norms import outer_norms
 from headwalk.record import AttentionCall
-from headwalk.results.views.explorer import Explorer
-from headwalk.studies.circuits.results import EdgeEffects
+from headwalk.results.views.explorer import EdgeEffectsResult, Explorer
 from headwalk.tap import Forward, Hooks, Sublayer
 
 
@@ -89,7 +88,7 @@ class Run(Attachment):
     @contextmanager
     def _attached(self) -> Iterator[None]:
         with super()._attached(), Hooks() as hooks:
-            for norm in outer_norms(self._host):
+            for norm in outer_norms(self._host.sublayers[-1]):
                 hooks.after(norm, self._recorder.saw_norm)
             if placeholder_ids(self._host.module, ("image",)):
                 hooks.before(self._host.module, self._recorder.saw_arguments)
@@ -163,7 +162,7 @@ class Run(Attachment):
         *,
         batch: SupportsIndex = 0,
         tokens: Iterable[str] | None = None,
-        effects: EdgeEffects | None = None,
+        effects: EdgeEffectsResult | None = None,
         writes: bool | None = None,
     ) -> Explorer:
         """`Layers.explore` for the block's one forward call."""

@@ -11,14 +11,14 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from headwalk.api.attachment import Attachment
 from headwalk.captures import Connection
 from headwalk.captures.recorder import Recorder
 from headwalk.data.batches import Batch
 from headwalk.data.running import inference, run_batch
 from headwalk.errors import NotApplicableError
 from headwalk.hosts import Host
-from headwalk.hosts.norms import is_norm, outer_norms, read_norm
+from headwalk.hosts.attachment import Attachment
+from headwalk.hosts.finding.norms import is_norm, outer_norms, read_norm
 from headwalk.tap import Hooks, Sublayer, hidden_state
 from headwalk.tap.checks import tolerance
 from headwalk.tap.introspection import named_parts
@@ -161,7 +161,7 @@ def _entry(sublayer: Sublayer, connection: Connection, passed: dict[nn.Module, P
 def direct_path(host: Host) -> DirectPath:
     connections, passed, output = trial_run(host)
     logits, (_, W_U, b_U) = _tokens_of(getattr(output, "logits", output)), host.embeddings()
-    finals = list(filter(outer_norms(host).__contains__, passed))[-1:]
+    finals = list(filter(outer_norms(host.sublayers[-1]).__contains__, passed))[-1:]
     stream = passed[finals[0]].given if finals else None
     order = [module for module in passed if module in finals or module is host.sublayers[-1].block]
     if logits is None or stream is None or order[-1] is not finals[0] or len(W_U) != stream.shape[1]:

@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from headwalk.errors import InputError
-from headwalk.hosts.lens.common import factored_matrix
+from headwalk.hosts.lens.host import factored_matrix
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -20,8 +20,7 @@ from headwalk.errors import InputError, MissingKeyError
 from headwalk.files import PathLike
 from headwalk.hosts import find_host
 from headwalk.record import whole_numbers
-from headwalk.results.views.explorer import Explorer
-from headwalk.studies.circuits.results import EdgeEffects
+from headwalk.results.views.explorer import EdgeEffectsResult, Explorer
 
 
 class Layers(Mapping[int, Connection]):
@@ -180,7 +179,7 @@ class Layers(Mapping[int, Connection]):
         batch: SupportsIndex = 0,
         tokens: Iterable[str] | None = None,
         title: str = "headwalk explorer",
-        effects: EdgeEffects | None = None,
+        effects: EdgeEffectsResult | None = None,
         writes: bool | None = None,
     ) -> Explorer:
         """An interactive view of one input of up to 2,048 tokens. `tokens` replaces the tokenizer's labels.

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from headwalk.errors import InputError
 from headwalk.hosts import Host
-from headwalk.hosts.base import weights_sample
+from headwalk.hosts.fingerprints import weights_sample
 
 _CAST_ERROR = 2.0**-7
 
