@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Self
+from typing import TypeVar
 
 from headwalk.errors import InputError
 from headwalk.hosts.base import Host
 from headwalk.signals import Guarded
 from headwalk.tap import Client
 from headwalk.tap.threads import current_scope
+
+A = TypeVar("A", bound="Attachment")
 
 
 class Attachment(Guarded):
@@ -20,7 +22,7 @@ class Attachment(Guarded):
         self._client = client
         self._is_open = False
 
-    def __enter__(self) -> Self:
+    def __enter__(self: A) -> A:
         if self._is_open:
             raise InputError(
                 "This block is already open. Make a new one to nest it or to use another thread."
