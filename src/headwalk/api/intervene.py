@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from typing import Any
 
-from headwalk.api.attachment import Attachment
 from headwalk.edits import Edit
-from headwalk.edits.applier import Applier
-from headwalk.errors import InputError, NotApplicableError
-from headwalk.hosts import Folding, Host, find_host
+from headwalk.edits.applier import Applier, require_same_meaning
+from headwalk.errors import InputError
+from headwalk.hosts import Host, find_host
+from headwalk.hosts.attachment import Attachment
 from headwalk.signals import shielded
 from headwalk.stats import Statistic
 
@@ -16,7 +16,6 @@ class Intervention(Attachment):
     """What `intervene` returns. It may be entered again."""
 
     def __init__(self, host: Host, edits: list[Edit], quiet: bool = False) -> None:
-        """An experiment is `quiet`: it checks once for all its runs, and one of its batches may lack an edge."""
         self._quiet = quiet
         if not quiet:
             require_same_meaning(host, edits)
@@ -27,42 +26,10 @@ class Intervention(Attachment):
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
         if error[0] is None and not self._quiet:
-            self._require_some_effect()
+            self._applier.check_block()
 
     def _require_some_effect(self) -> None:
-        if self._applier.missed_other_thread:
-            raise InputError(
-                f"{self._applier.describe()[0]} missed a call of the model in another thread, which ran unedited. A "
-                "block acts in the thread that opened it, so open hw.intervene in that thread, or use hw.attach, "
-                "which acts in all."
-            )
-        self._applier.require_reached()
-        self._applier.require_effect()
-        self._applier.warn_of_late_matches()
-
-
-# The option of TransformerLens that leaves each kind of processing out.
-_OPTIONS = {
-    Folding.NORMS_FOLDED: "fold_ln=False",
-    Folding.OUTPUTS_CENTRED: "center_writing_weights=False",
-    Folding.VALUE_BIASES_FOLDED: "fold_value_biases=False",
-    Folding.PROCESSED: "no_processing=True",
-}
-
-
-def require_same_meaning(host: Host, edits: Iterable[Edit]) -> None:
-    """Refuse an edit that would do something else on the original weights, which processing does not keep."""
-    for edit in edits:
-        if changes := edit._changed_in(host):
-            mode = getattr(edit, "mode", "")
-            what = f"mode {mode!r}" if mode else type(edit).__name__
-            other = {"drop": "renormalize", "zero": "mean"}.get(mode)
-            raise NotApplicableError(
-                f"TransformerLens has changed this model's weights ({changes.in_words()}), so {what} would not do "
-                f"what it does to the original model. Load it again with {' and '.join(_OPTIONS[c] for c in changes)}, "
-                "in enable_compatibility_mode or from_pretrained"
-                + (f"; or use the mode {other!r}, which is not affected." if other else ".")
-            )
+        self._applier.check_block()
 
 
 def flat_edits(edits: Iterable[Any], caller: str) -> list[Edit]:

@@ -1,7 +1,7 @@
-"""Edits: frozen dataclasses that say what to change. An `Applier` runs them, for `intervene` and `attach`.
+"""Edits: values that say what to change in a model's attention.
 
-An edit's public method, such as `scores`, defines it. A built-in edit may also have a closed form: a change to
-the record that the model's own kernel can run.
+`base.py` has `Edit`, which the built-in edits subclass as a user's do. `applier.py` puts edits on a model, `plan.py`
+works out where each acts, and `methods.py` runs its methods there. The other files hold the built-in edits.
 """
 
 from headwalk.edits.base import Edit

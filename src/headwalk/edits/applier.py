@@ -1,41 +1,116 @@
-"""The client that applies a list of edits to a model."""
+"""Puts a list of edits on a model.
+
+The `Applier` makes a `Plan` for each edit once, and is then the tap's client: at each layer it hands over the edits
+that act there, in the order given. Afterwards it refuses an edit that changed nothing, since a misspelt choice would
+otherwise look like a result.
+"""
 
 from collections.abc import Iterable
+from functools import partial
 
-from headwalk.edits.base import Edit
-from headwalk.errors import InputError, UnsupportedModelError, warn
-from headwalk.hosts import Host
-from headwalk.select.selection import Lookup, found_late, require_matched
+from headwalk.edits.arguments import Heads
+from headwalk.edits.base import POINTS, Edit, defines, is_built_in
+from headwalk.edits.methods import edit_record, edit_state, edit_z
+from headwalk.edits.plan import Place, Plan
+from headwalk.errors import InputError, NotApplicableError, UnsupportedModelError, warn
+from headwalk.hosts import Folding, Host
+from headwalk.select import Lookup, Selection, found_late, require_matched
 from headwalk.tap import Editor, Forward, LayerEdit, Sublayer
+
+# The option of TransformerLens that leaves each kind of processing out.
+_OPTIONS = {
+    Folding.NORMS_FOLDED: "fold_ln=False",
+    Folding.OUTPUTS_CENTRED: "center_writing_weights=False",
+    Folding.VALUE_BIASES_FOLDED: "fold_value_biases=False",
+    Folding.PROCESSED: "no_processing=True",
+}
+_UNAFFECTED_MODES = {"drop": "renormalize", "zero": "mean"}
+
+
+def _names_no_head(edit: Edit) -> bool:
+    return edit.heads is not None and Heads.parse(edit.heads) == Heads()
+
+
+def require_same_meaning(host: Host, edits: Iterable[Edit]) -> None:
+    """Refuse an edit that would do something else on the original weights, which processing does not keep."""
+    for edit in edits:
+        if _names_no_head(edit) or not (changes := edit._changed_in(host)):
+            continue
+        mode = getattr(edit, "mode", "")
+        what = f"mode {mode!r}" if mode else type(edit).__name__
+        other = _UNAFFECTED_MODES.get(mode)
+        raise NotApplicableError(
+            f"TransformerLens has changed this model's weights ({changes.in_words()}), so {what} would not do "
+            f"what it does to the original model. Load it again with {' and '.join(_OPTIONS[c] for c in changes)}, "
+            "in enable_compatibility_mode or from_pretrained"
+            + (f"; or use the mode {other!r}, which is not affected." if other else ".")
+        )
+
+
+def plan_for(edit: Edit, host: Host) -> Plan:
+    name = type(edit).__name__
+    sublayers = host.select(edit.layers)
+    users_points = {p for p in POINTS if defines(edit, p) and not is_built_in(getattr(type(edit), p))}
+    points = users_points.union(edit._own_points())
+    # A user's class may have set these without parsing them.
+    heads = None if edit.heads is None else Heads.parse(edit.heads)
+    queries = None if edit.queries is None else Selection.parse(edit.queries, "queries")
+    if not points:
+        raise InputError(f"{name} edits nothing. Give the class one of the methods {', '.join(POINTS)}.")
+    if _names_no_head(edit):
+        raise InputError("heads is empty, so there is nothing to measure. Pass None for all of them.")
+    if heads is not None and points & {"residual", "x"}:
+        raise InputError(f"{name} edits a state that all heads share, so heads= cannot narrow it.")
+    if queries is not None and defines(edit, "values"):
+        raise InputError(
+            f"{name} edits values, which all rows share, so queries= cannot narrow it. Edit z instead."
+        )
+    takes_all_layers = edit.layers is None
+    by_layer: dict[int, list[int]] = {}
+    if heads is not None:
+        if takes_all_layers and heads.pairs:
+            sublayers = host.select([layer for layer, _ in heads.pairs])
+            takes_all_layers = False
+        by_layer = heads.by_layer(host, sublayers)
+        if not by_layer:
+            raise InputError(f"{edit} selects nothing: none of its (layer, head) pairs is in its layers.")
+        sublayers = [sublayer for sublayer in sublayers if sublayer.layer in by_layer]
+    return Plan(list(sublayers), by_layer, queries, points, users_points, takes_all_layers)
+
+
+def _layer_edit(edit: Edit, plan: Plan, forward: Forward, sublayer: Sublayer) -> LayerEdit:
+    place = Place(plan, forward, sublayer.layer)
+    # Sublayers that share a block share the stream that enters it.
+    opens_block = sublayer.module is next(s.module for s in plan.sublayers if s.block is sublayer.block)
+    return LayerEdit(
+        plan.points if opens_block else plan.points - {"residual"},
+        edit._needs_weights,
+        partial(edit_state, edit, place),
+        partial(edit_record, edit, place),
+        partial(edit_z, edit, place),
+    )
 
 
 class Applier(Editor):
-    """Fits each edit to the model when it is made, and hands the `Tap` their `LayerEdit`s in the order given."""
-
     def __init__(self, host: Host, edits: Iterable[Edit]) -> None:
-        given = {edit._plan(host): edit for edit in edits if not edit._names_no_head}
+        # Fitting may run the model, so every plan is checked first.
+        given = {plan_for(edit, host): edit for edit in edits if not _names_no_head(edit)}
         self.plans = {plan: edit._fitted(host, plan) for plan, edit in given.items()}
-        # These hold something for each of their layers.
-        self._prepared = [
-            p for p, edit in given.items() if self.plans[p] is not edit or type(edit)._plan is not Edit._plan
-        ]
         super().__init__([sublayer for plan in self.plans for sublayer in plan.sublayers])
-        self._open = [plan for plan, edit in self.plans.items() if edit._takes_all_layers]
-        named = {sublayer.key for plan in self.plans if plan not in self._open for sublayer in plan.sublayers}
+        named = {s.key for plan in self.plans if not plan.takes_all_layers for s in plan.sublayers}
         self.optional_keys = {key for key, s in self.sublayers.items() if s.is_optional} - named
 
     def offer(self, again: Sublayer) -> None:
-        for plan in self._open:
-            edit = self.plans[plan]
-            if plan in self._prepared:
+        plans = [plan for plan in self.plans if plan.takes_all_layers]
+        for plan in plans:
+            if plan.is_prepared:
                 raise UnsupportedModelError(
-                    f"{again.first_run.name} runs again as layer {again.layer}, for which {type(edit).__name__} has "
-                    "not been prepared. Give it layers=, with the numbers that a report of this model shows."
+                    f"{again.first_run.name} runs again as layer {again.layer}, for which "
+                    f"{type(self.plans[plan]).__name__} has not been prepared. Give it layers=, with the numbers that "
+                    "a report of this model shows."
                 )
-            plan.sublayers = [*plan.sublayers, again]
-            if (heads := plan.heads.get(again.first_run.layer)) is not None:
-                plan.heads[again.layer] = heads
-        if self._open:
+            plan.add_run(again)
+        if plans:
             self.take(again)
 
     def begin(self, forward: Forward) -> None:
@@ -51,7 +126,7 @@ class Applier(Editor):
         plans = [plan for plan in self.plans if any(mine.layer == sublayer.layer for mine in plan.sublayers)]
         for plan in plans:
             plan.ran = True
-        return [self.plans[plan]._at(plan, forward, sublayer) for plan in plans]
+        return [_layer_edit(self.plans[plan], plan, forward, sublayer) for plan in plans]
 
     def describe(self) -> tuple[str, ...]:
         return tuple(edit._description() for edit in self.plans.values())
@@ -64,8 +139,15 @@ class Applier(Editor):
         for message in found_late(self.lookups):
             warn(message)
 
-    def require_reached(self) -> None:
-        """Refuse an edit whose part of the model was never called. A call that stopped short of its layers counts."""
+    def check_block(self) -> None:
+        """At the end of a block or of a run, in which every edit should have acted."""
+        if self.missed_other_thread:
+            raise InputError(
+                f"{self.describe()[0]} missed a call of the model in another thread, which ran unedited. A "
+                "block acts in the thread that opened it, so open hw.intervene in that thread, or use hw.attach, "
+                "which acts in all."
+            )
+        # A call that stopped short of an edit's layers counts as reaching it.
         for plan, edit in self.plans.items():
             if self.stacks_begun.isdisjoint(sublayer.stack for sublayer in plan.sublayers):
                 raise InputError(
@@ -73,6 +155,8 @@ class Applier(Editor):
                     "and not a copy or another part of it, before the block ends. A generator runs only as it is "
                     "read. hw.attach leaves an edit on."
                 )
+        self.require_effect()
+        self.warn_of_late_matches()
 
     def require_effect(self) -> None:
         """Refuse an edit whose layers have run, but that has not changed what it names."""

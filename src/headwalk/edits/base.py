@@ -1,29 +1,29 @@
-"""`Edit`, the base class of the built-in edits and of users' own."""
+"""`Edit`, the base class of the built-in edits and of users' own.
 
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from typing import Any, TypeVar
+An edit is a value that says what to change. It has a method for each of six points in an attention layer, and acts at
+those that its class defines. That is all that a user's edit needs, and all that a built-in one needs too. A built-in
+edit may go on to use the private hooks, above all to give a closed form that the model's own kernel can run.
+"""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
 
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from headwalk._typing import HeadChoice, Indices, Positions
-from headwalk.edits.head_choice import Heads
-from headwalk.edits.methods import Method
-from headwalk.edits.plan import Place, Plan
-from headwalk.edits.tiling import Pairwise
-from headwalk.errors import InputError, NotApplicableError
+from headwalk.edits.arguments import Heads
+from headwalk.edits.plan import Keys, Place, Plan
 from headwalk.hosts import Folding, Host
-from headwalk.record import AttentionCall, EdgeSet, EditTile, Tokens, whole_numbers
-from headwalk.record.fingerprints import attribute_marks, fingerprint, users_attributes
-from headwalk.select.selection import Selection
-from headwalk.tap import Forward, LayerEdit, Sublayer
+from headwalk.record import AttentionCall, EditTile, Tokens, whole_numbers
+from headwalk.record.fingerprints import fingerprint, users_attributes
+from headwalk.select import Selection
 from headwalk.tap.builder import Amend, HeadOutputs, State
-from headwalk.transport.ov import per_head
 
 POINTS = ("residual", "x", "scores", "pattern", "values", "z")
-Values = Float[Tensor, "batch head key d_head"]
-E = TypeVar("E", bound="Edit")
+Pairwise = Float[Tensor, "batch head row key"]
+HeadValues = Float[Tensor, "batch head key d_head"]
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -68,7 +68,7 @@ class Edit:
         """The same rows after the softmax. Nothing renormalises the result."""
         return pattern
 
-    def values(self, values: Values, tile: EditTile) -> Values:
+    def values(self, values: HeadValues, tile: EditTile) -> HeadValues:
         """Each query head's v, `[batch, head, key, d_head]`, cached keys included."""
         return values
 
@@ -76,144 +76,101 @@ class Edit:
         """The heads' outputs before W_O, `[batch, row, head, d_head]`."""
         return z
 
-    # The rest is for `Applier`, which calls `_plan` and `_fitted` once, then `_at` for each layer of each call.
+    # The hooks for built-in edits. Each is optional. These two are asked once, as the edit is put on a model.
 
-    def _set(self: E, **values: Any) -> E:
+    def _changed_in(self, host: Host) -> Folding:
+        """The kinds of processing that this model's weights have had, and that change what this edit means."""
+        return Folding.NOTHING
+
+    def _fitted(self, host: Host, plan: Plan) -> "Edit":
+        """The edit to run on this model: itself, or a copy that holds what it has worked out. It may refuse."""
+        return self
+
+    # Whether `_edit_record` reads the layer's weights.
+    _needs_weights = False
+
+    def _own_points(self) -> tuple[str, ...]:
+        """Where it acts, if a setting decides that or it has no method there."""
+        return tuple(point for point in POINTS if defines(self, point))
+
+    # These are asked at each of its layers, in each call.
+
+    def _tokens(self, place: Place, tokens: Tokens) -> Bool[Tensor, "batch query"]:
+        """The tokens whose residual or x it changes."""
+        return place.queries(tokens)
+
+    def _keys(self, place: Place, call: AttentionCall) -> Keys:
+        """The keys whose scores, pattern or values it changes."""
+        return place.keys(None, call)
+
+    def _edit_record(self, place: Place, call: AttentionCall) -> AttentionCall | None:
+        """A closed form: a change to the record that keeps the fused kernels or the transports. Or None, to run the
+        edit's method.
+        """
+        return None
+
+    def _edit_z(self, place: Place, z: HeadOutputs, call: AttentionCall) -> tuple[HeadOutputs, Amend] | None:
+        """The same for z: the new z, and how to make a record describe it."""
+        return None
+
+    def _set(self, **values: Any) -> "Edit":
         for name, value in values.items():
             object.__setattr__(self, name, value)
         return self
 
-    def _is_users(self, point: str) -> bool:
-        method = getattr(type(self), point)
-        return callable(method) and not str(getattr(method, "__module__", "")).startswith("headwalk.")
+    def _description(self) -> str:
+        """For the protocol, and so that a resumed run notices another setting."""
+        kinds = (kind for kind in type(self).__mro__ if issubclass(kind, Edit) and kind is not Edit)
+        settings = _as_written(self) if any(map(is_built_in, kinds)) else _attributes(self)
+        return f"{type(self).__name__}({', '.join(settings)})"
 
-    def _own_points(self) -> tuple[str, ...]:
-        """Where a built-in edit acts."""
-        return ()
+    def __repr__(self) -> str:
+        return self._description()
 
-    @cached_property
-    def _points(self) -> set[str]:
-        return {*self._own_points(), *filter(self._is_users, POINTS)}
+    # Until the studies use `plan_for`.
+    def _plan(self, host: Host) -> Plan:
+        from headwalk.edits.applier import plan_for
 
-    def _edits_shared_values(self) -> bool:
-        return "values" in self._points
-
-    def _needs_weights(self) -> bool:
-        return False
-
-    def _changed_by(self) -> Folding:
-        """The kinds of weight processing that change what this edit means."""
-        return Folding.NOTHING
-
-    def _changed_in(self, host: Host) -> Folding:
-        """Those that this model has had."""
-        if not self._changed_by() or self._names_no_head:
-            return Folding.NOTHING
-        return host.folding() & (self._changed_by() | Folding.PROCESSED)
-
-    @property
-    def _names_no_head(self) -> bool:
-        return self.heads is not None and Heads.parse(self.heads) == Heads()
+        return plan_for(self, host)
 
     @property
     def _takes_all_layers(self) -> bool:
         return self.layers is None and (self.heads is None or not Heads.parse(self.heads).pairs)
 
-    def _plan(self, host: Host) -> Plan:
-        name, points, sublayers = type(self).__name__, self._points, host.select(self.layers)
-        if not points:
-            raise InputError(f"{name} edits nothing. Give the class one of the methods {', '.join(POINTS)}.")
-        if self._names_no_head:
-            raise InputError("heads is empty, so there is nothing to measure. Pass None for all of them.")
-        if self.heads is not None and points & {"residual", "x"}:
-            raise InputError(f"{name} edits a state that all heads share, so heads= cannot narrow it.")
-        if self.queries is not None and self._edits_shared_values():
-            raise InputError(
-                f"{name} edits values, which all rows share, so queries= cannot narrow it. Edit z instead."
-            )
-        if self.layers is None and self.heads is not None and (pairs := Heads.parse(self.heads).pairs):
-            sublayers = host.select([layer for layer, _ in pairs])
-        heads = {} if self.heads is None else Heads.parse(self.heads).by_layer(host, sublayers)
-        if self.heads is not None and not heads:
-            raise InputError(f"{self} selects nothing: none of its (layer, head) pairs is in its layers.")
-        queries = None if self.queries is None else Selection.parse(self.queries, "queries")
-        return Plan(
-            [sublayer for sublayer in sublayers if not heads or sublayer.layer in heads], heads, queries
-        )
 
-    def _fitted(self, host: Host, plan: Plan) -> "Edit":
-        """The edit to run on this model: itself, or a copy that holds what it has worked out beforehand."""
-        return self
+def is_built_in(class_or_method: object) -> bool:
+    return str(getattr(class_or_method, "__module__", "")).startswith("headwalk.")
 
-    def _at(self, plan: Plan, forward: Forward, sublayer: Sublayer) -> LayerEdit:
-        # Sublayers that share a block share the stream that enters it.
-        opens_block = sublayer.module is next(s.module for s in plan.sublayers if s.block is sublayer.block)
-        points, place = (
-            self._points - (set() if opens_block else {"residual"}),
-            Place(plan, forward, sublayer.layer),
-        )
-        return LayerEdit(
-            points,
-            self._needs_weights(),
-            partial(self._edit_state, place),
-            partial(self._edit_record, place),
-            partial(self._edit_z, place),
-        )
 
-    def _method(self, point: str, place: Place) -> Method:
-        function = partial(getattr(type(self), point), self)
-        return Method(
-            type(self).__name__, point, function, place, self._is_users(point), partial(attribute_marks, self)
-        )
+def defines(edit: Edit, point: str) -> bool:
+    method = getattr(type(edit), point)
+    # A user's edit may have a setting called x.
+    return callable(method) and method is not getattr(Edit, point)
 
-    def _tokens(self, place: Place, tokens: Tokens) -> Bool[Tensor, "batch query"]:
-        return place.queries(tokens)
 
-    def _keys(self, place: Place, call: AttentionCall) -> Bool[Tensor, "batch key"]:
-        return call.attention.visibility.key_real
+def folded(host: Host, kinds: Folding) -> Folding:
+    """Those of these kinds that the model's weights have had. Processing of an unknown kind may be any of them."""
+    return host.folding() & (kinds | Folding.PROCESSED)
 
-    def _in_closed_form(self, place: Place, call: AttentionCall) -> AttentionCall | None:
-        """A built-in edit as a change to the record that keeps the fused kernels or the transports, if it has one."""
-        return None
 
-    def _described(self, place: Place, call: AttentionCall) -> AttentionCall:
-        """The record after an edit to z."""
-        return call.without_transport(f"{self} replaces z in a way that no OV map describes")
+def _attributes(edit: Edit) -> list[str]:
+    found = {n: v for n, v in users_attributes(edit).items() if not n.startswith("_") and v is not None}
+    if isinstance(edit, nn.Module):
+        found["weights"] = edit
+    return [f"{name}={fingerprint(value)}" for name, value in found.items()]
 
-    def _edit_state(self, place: Place, point: str, state: State, tokens: Tokens) -> State:
-        return self._method(point, place).at_rows(
-            state, self._tokens(place, tokens)[..., None], tokens, tokens.positions
-        )
 
-    def _edit_record(self, place: Place, point: str, call: AttentionCall) -> AttentionCall:
-        if not self._is_users(point) and (edited := self._in_closed_form(place, call)) is not None:
-            return edited
-        method, keys = self._method(point, place), self._keys(place, call)
-        if point != "values":
-            return method.at_edges(call, EdgeSet(place.rows(call), keys))
-        if call.edge_values is not None:
-            raise NotApplicableError(
-                f"{method.name} does not apply to layer {place.layer}: its values depend on the edge."
-            )
-        chosen = keys[:, None, :, None] & place.heads(call)[:, None, None]
-        v = method.at_rows(
-            per_head(call.v, call.attention.shape[1], dim=1), chosen, call.tokens, call.key_positions
-        )
-        return replace(call, v=v).without_transport(
-            f"{method.name} changes its values in a way that no OV map describes"
-        )
-
-    def _edit_z(self, place: Place, z: HeadOutputs, call: AttentionCall) -> tuple[HeadOutputs, Amend]:
-        edited = self._method("z", place).at_rows(
-            z, place.rows(call).mT[..., None], call.tokens, call.key_positions
-        )
-        return edited, partial((Edit if self._is_users("z") else type(self))._described, self, place)
-
-    def _description(self) -> str:
-        """For the protocol, and so that a resumed run notices another setting."""
-        found = {n: v for n, v in users_attributes(self).items() if n[0] != "_" and v is not None}
-        found |= {"weights": self} if isinstance(self, nn.Module) else {}
-        return f"{type(self).__name__}({', '.join(f'{name}={fingerprint(v)}' for name, v in found.items())})"
-
-    def __repr__(self) -> str:
-        return self._description()
+def _as_written(edit: Edit) -> list[str]:
+    """What the edit does, and then where. The mode always shows, since its default differs between edits."""
+    what: list[str] = []
+    where: list[str] = []
+    for name, parameter in inspect.signature(type(edit)).parameters.items():
+        value = getattr(edit, name, None)
+        text = repr(list(value) if isinstance(value, tuple) else value)
+        if parameter.kind is not parameter.KEYWORD_ONLY:
+            what.append(text)
+        elif value is not None and name in Edit.__dataclass_fields__:
+            where.append(f"{name}={text}")
+        elif value is not None and (value != parameter.default or name == "mode"):
+            what.append(f"{name}={text}")
+    return what + where

@@ -1,22 +1,31 @@
-"""Calls an edit's public methods, keeps their results to what was chosen, and checks what a user's return."""
+"""Runs an edit's public methods.
+
+A method sees all heads and rows, and its result is kept only where the edit's choices say. States, values and z are
+edited whole. Scores and patterns are never held whole, so there the method joins the record, and runs on each tile.
+What a user's method returns is checked: for its shape, for NaN, and for whether it depends on the tiling.
+"""
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool
 from torch import Tensor
 
+from headwalk.edits.base import Edit, Pairwise
 from headwalk.edits.plan import Place
-from headwalk.edits.tiling import has_foreign_keys, require_any_tiling
 from headwalk.engine.rewrites import changed_before_backward, rewritten_edges
 from headwalk.engine.sparse import is_scored
-from headwalk.errors import InputError
+from headwalk.errors import InputError, NotApplicableError
 from headwalk.record import AttentionCall, EdgeSet, EditTile, Rewrite, Tokens, upload
+from headwalk.record.fingerprints import attribute_marks
 from headwalk.record.transforms import in_backward
+from headwalk.tap.builder import Amend, HeadOutputs, State
+from headwalk.transport.ov import per_head
 from headwalk.transport.precision import no_autocast
 
 # What a masked score holds. With -inf, the gradient of `scores * weight` would be NaN.
@@ -26,26 +35,62 @@ _ONLY_SOME = (
 )
 
 
-@dataclass(frozen=True, eq=False)
-class Method:
-    """One of an edit's public methods, at one place. `Edit` makes it and calls `at_rows` or `at_edges`."""
+def edit_state(edit: Edit, place: Place, point: str, state: State, tokens: Tokens) -> State:
+    chosen = edit._tokens(place, tokens)[..., None]
+    return _Method(edit, point, place).at_rows(state, chosen, tokens, tokens.positions)
 
-    edit_name: str
+
+def edit_record(edit: Edit, place: Place, point: str, call: AttentionCall) -> AttentionCall:
+    method = _Method(edit, point, place)
+    # A closed form stands for the built-in method, and not for one that a subclass has put in its place.
+    if not method.is_users and (edited := edit._edit_record(place, call)) is not None:
+        return edited
+    keys = edit._keys(place, call)
+    if point != "values":
+        return method.at_edges(call, EdgeSet(place.rows(call), keys))
+    if call.edge_values is not None:
+        raise NotApplicableError(
+            f"{method.name} does not apply to layer {place.layer}: its values depend on the edge."
+        )
+    chosen = keys[:, None, :, None] & place.heads(call)[:, None, None]
+    v = per_head(call.v, call.attention.shape[1], dim=1)
+    edited = replace(call, v=method.at_rows(v, chosen, call.tokens, call.key_positions))
+    return edited.without_transport(f"{method.name} changes its values in a way that no OV map describes")
+
+
+def edit_z(edit: Edit, place: Place, z: HeadOutputs, call: AttentionCall) -> tuple[HeadOutputs, Amend]:
+    method = _Method(edit, "z", place)
+    if not method.is_users and (edited := edit._edit_z(place, z, call)) is not None:
+        return edited
+    z = method.at_rows(z, place.rows(call).mT[..., None], call.tokens, call.key_positions)
+    return z, partial(with_unknown_z, edit)
+
+
+def with_unknown_z(edit: Edit, call: AttentionCall) -> AttentionCall:
+    return call.without_transport(f"{edit} replaces z in a way that no OV map describes")
+
+
+@dataclass(frozen=True, eq=False)
+class _Method:
+    """One of an edit's public methods, at one place."""
+
+    edit: Edit
     point: str
-    function: Callable[[Tensor, EditTile], Any]
     place: Place
-    is_users: bool
-    # Reads the edit's attributes, which must not change before backward has run the method again.
-    settings: Callable[[], dict[str, Any]]
 
     @property
     def name(self) -> str:
-        return f"{self.edit_name}.{self.point}"
+        return f"{type(self.edit).__name__}.{self.point}"
+
+    @property
+    def is_users(self) -> bool:
+        return self.point in self.place.plan.users_points
 
     def _result(self, given: Tensor, tile: EditTile) -> Tensor:
+        function = getattr(type(self.edit), self.point)
         try:
             # A copy, which the method may change in place.
-            new = self.function(given.clone() if self.is_users else given, tile)
+            new = function(self.edit, given.clone() if self.is_users else given, tile)
         except Exception as error:
             error.add_note(
                 f"{self.name} was given a tile of shape {list(given.shape)} in layer {tile.layer}."
@@ -66,10 +111,10 @@ class Method:
         new = self._result(old, tile)
         if self.is_users:
             self._require_valid(old, new, chosen)
-            place, checked = (tile.layer, self.point), self.place.plan.checked
-            if tile.mask is not None and (place not in checked or has_foreign_keys(tile)):
-                require_any_tiling(self.name, self._result, old, new, chosen, tile)
-                checked.add(place)
+            checked = self.place.plan.checked
+            if tile.mask is not None and ((tile.layer, self.point) not in checked or _has_foreign_keys(tile)):
+                _require_any_tiling(self.name, self._result, old, new, chosen, tile)
+                checked.add((tile.layer, self.point))
         return torch.where(chosen, new, old)
 
     def _require_valid(self, old: Tensor, new: Tensor, chosen: Tensor) -> None:
@@ -78,28 +123,29 @@ class Method:
         # What was broken already has an error of its own.
         if invalid.any() and old.isfinite()[chosen.expand_as(old)].all():
             value = new[invalid][0].item()
-            found = (
-                "NaN"
-                if math.isnan(value)
-                else value
-                if math.isinf(value)
-                else f"a negative weight, {value:.3g},"
-            )
+            if math.isnan(value):
+                found = "NaN"
+            elif math.isinf(value):
+                found = str(value)
+            else:
+                found = f"a negative weight, {value:.3g},"
             raise InputError(f"{self.name} returned {found} in layer {self.place.layer}.")
 
     def at_rows(self, old: Tensor, chosen: Tensor, tokens: Tokens, keys: Tensor) -> Tensor:
         """For states, values and z, which are edited whole."""
         if not self.place.note(chosen):
             return old
-        positions = upload(tokens.positions[:, tokens.past :], old.device), upload(keys, old.device)
-        return self._applied(old, upload(chosen, old.device), EditTile(self.place.layer, *positions))
+        queries = tokens.positions[:, tokens.past :]
+        tile = EditTile(self.place.layer, upload(queries, old.device), upload(keys, old.device))
+        return self._applied(old, upload(chosen, old.device), tile)
 
-    def _at_tile(
-        self, settings: dict[str, Any], old: Float[Tensor, "b h r c"], chosen: Tensor, tile: EditTile
-    ) -> Float[Tensor, "b h r c"]:
+    def _at_tile(self, settings: dict[str, Any], old: Pairwise, chosen: Tensor, tile: EditTile) -> Pairwise:
+        """Backward runs this again, and the edit's attributes must still be the `settings` of the forward pass."""
         assert tile.mask is not None
-        if in_backward() and (changed := [n for n, v in self.settings().items() if v != settings.get(n, v)]):
-            raise changed_before_backward(self.name, f"its attribute {changed[0]!r}")
+        if in_backward():
+            for name, mark in attribute_marks(self.edit).items():
+                if mark != settings.get(name, mark):
+                    raise changed_before_backward(self.name, f"its attribute {name!r}")
         if self.point == "pattern":
             # A padding row is shown as uniform. Renormalising its zeros would make every gradient NaN.
             filler = ~tile.mask.any(-1, keepdim=True) / old.shape[3]
@@ -122,7 +168,7 @@ class Method:
         attention = call.attention
         if not self.place.note(edges.rows):
             return call
-        function = partial(self._at_tile, self.settings() if torch.is_grad_enabled() else {})
+        function = partial(self._at_tile, attribute_marks(self.edit) if torch.is_grad_enabled() else {})
         rewrite = Rewrite(
             self.name, self.place.layer, function, edges, call.query_positions, call.key_positions
         )
@@ -134,3 +180,64 @@ class Method:
         else:
             attention = replace(attention, pattern_rewrites=(*attention.pattern_rewrites, rewrite))
         return replace(call, attention=attention)
+
+
+def _has_foreign_keys(tile: EditTile) -> bool:
+    """Whether some keys are padding, or another document's."""
+    keys = tile.key_positions
+    return bool((keys < 0).any() | ((keys == 0).sum(-1) > 1).any())
+
+
+def _own_keys(tile: EditTile) -> Bool[Tensor, "batch row key"]:
+    assert tile.mask is not None
+    visible = tile.mask.any(1)
+    documents = (tile.key_positions == 0).cumsum(-1)
+    of_rows = documents.gather(1, visible.byte().argmax(-1))
+    return visible | ((of_rows[..., None] == documents[:, None]) & (tile.key_positions >= 0)[:, None])
+
+
+@torch.no_grad()
+def _require_any_tiling(
+    name: str,
+    method: Callable[[Tensor, EditTile], Tensor],
+    old: Pairwise,
+    new: Pairwise,
+    chosen: Bool[Tensor, "batch head row key"],
+    tile: EditTile,
+) -> None:
+    """Give the method a few rows alone, then with only their own input's keys. Each must come out as in `new`."""
+    places = chosen.any(3).any(1).nonzero()
+    if not len(places):
+        return
+    own = _own_keys(tile)
+    in_shortest_input = places.flip(0)[own.sum(-1)[places[:, 0], places[:, 1]].flip(0).argmin()]
+
+    def differs(batch: slice, rows: slice, keys: slice | Tensor) -> bool:
+        assert tile.mask is not None
+        given, mask, wanted, counts = (t[batch, :, rows, keys] for t in (old, tile.mask, new, chosen))
+        part = EditTile(tile.layer, tile.query_positions[batch, rows], tile.key_positions[batch, keys], mask)
+        close = torch.isclose(method(given, part), wanted, rtol=1e-3, atol=1e-4, equal_nan=True)
+        return bool((counts & ~close).any())
+
+    def fault(b: int, i: int) -> str | None:
+        row = slice(b, b + 1), slice(i, i + 1)
+        if differs(*row, slice(None)):
+            return (
+                "when it is given that row alone. A tile holds only some rows of some inputs, so choose them with "
+                "queries= or tile.query_positions, not by index"
+            )
+        # A method such as topk(8) may need more keys than a short input has.
+        with suppress(RuntimeError, IndexError):
+            if not own[b, i].all() and differs(*row, own[b, i]):
+                return (
+                    "without the keys that are padding or another document's. Choose keys by tile.key_positions and "
+                    "tile.mask, not by their index or their number"
+                )
+        return None
+
+    with torch.random.fork_rng([old.device] if old.is_cuda else []):
+        sampled = {tuple(place.tolist()) for place in (places[0], places[-1], in_shortest_input)}
+        found = next(filter(None, (fault(*place) for place in sorted(sampled))), None)
+        # A random method differs from itself, which shows nothing.
+        if found and not differs(slice(None), slice(None), slice(None)):
+            raise InputError(f"{name} edits a row differently {found}.")

@@ -2,19 +2,18 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from jaxtyping import Bool
 from torch import Tensor
 
 from headwalk._typing import one_of
 from headwalk.captures import Connection
 from headwalk.edits.alignment import Alignment
+from headwalk.edits.arguments import Labelled, checked
 from headwalk.edits.base import Edit
-from headwalk.edits.fields import Labelled, built_in
-from headwalk.edits.plan import Place, Plan, takes_whole_heads
+from headwalk.edits.plan import Place, Plan, Rows, takes_whole_heads
 from headwalk.engine.rescoring import require_product, rescored
 from headwalk.engine.sparse import edge_weights
 from headwalk.errors import ArgumentTypeError, InputError, NotApplicableError
@@ -25,7 +24,6 @@ from headwalk.tap.checks import rounding
 from headwalk.transport.ov import per_head
 
 SITES = ("z", "pattern", "v", "q", "k")
-Rows = Bool[Tensor, "batch row_head query"]
 
 
 @contextmanager
@@ -83,7 +81,8 @@ def _with_heads(own: Tensor, other: Tensor, rows: Rows, heads: int) -> Tensor:
     return _mixed(per_head(own, heads, dim=1), per_head(other, heads, dim=1), rows.any(-1, keepdim=True))
 
 
-@built_in
+@checked
+@dataclass(frozen=True, repr=False)
 class Patch(Edit):
     """Take one part of the chosen heads, in the chosen rows, from another run of the same model.
 
@@ -107,38 +106,38 @@ class Patch(Edit):
     def _own_points(self) -> tuple[str, ...]:
         return ("values" if self.site == "v" else self.site,)
 
-    def _edits_shared_values(self) -> bool:
-        return self._is_users("values")
-
-    def _plan(self, host: Host) -> Plan:
-        held, plan = self.source.value, super()._plan(host)
+    def _fitted(self, host: Host, plan: Plan) -> Edit:
+        held = self.source.value
         for origin in {connection._origin for connection in held.values()} - {None}:
             origin.require_same_model(host, "The source")
-        if self.layers is None and not getattr(self.heads, "pairs", ()):
+        plan.is_prepared = True
+        if plan.takes_all_layers:
             plan.sublayers = [sublayer for sublayer in plan.sublayers if sublayer.layer in held]
         if lacking := [sublayer.layer for sublayer in plan.sublayers if sublayer.layer not in held]:
             raise InputError(f"The source holds layers {list(held)}, not {lacking}. Capture those too.")
-        return plan
+        return self
 
     def _lined_up(self, place: Place, call: AttentionCall) -> tuple[Alignment, Rows] | None:
         chosen = place.rows(call)
         if call.tokens.past >= call.tokens.prompt:
             return None
         source = Alignment(self.source.value[place.layer]._call, call)
-        return (source, rows) if place.note(rows := chosen & source.prompt_rows[:, None]) else None
+        rows = chosen & source.prompt_rows[:, None]
+        return (source, rows) if place.note(rows) else None
 
-    def _edit_record(self, place: Place, point: str, call: AttentionCall) -> AttentionCall:
+    def _edit_record(self, place: Place, call: AttentionCall) -> AttentionCall:
         if (found := self._lined_up(place, call)) is None:
             return call
-        (source, rows), attention, heads = found, call.attention, call.attention.shape[1]
+        source, rows = found
+        attention = call.attention
+        heads = attention.shape[1]
         is_whole = takes_whole_heads(rows, call)
         if self.site == "v":
-            change: Any = (
-                {"v": _with_heads(call.v, source.v, rows, heads)}
-                if is_whole
-                else {"row_values": (*call.row_values, (rows, source.v))}
-            )
-            return replace(call, **change).without_transport("Patch takes its values from another run")
+            if is_whole:
+                call = replace(call, v=_with_heads(call.v, source.v, rows, heads))
+            else:
+                call = replace(call, row_values=(*call.row_values, (rows, source.v)))
+            return call.without_transport("Patch takes its values from another run")
 
         def lent(lender: Attention) -> Rewrite:
             edges = EdgeSet(rows, attention.visibility.key_real)
@@ -170,7 +169,8 @@ class Patch(Edit):
 
 def _with_pattern(attention: Attention, lent: Rewrite, are_whole_heads: bool) -> Attention:
     assert lent.lender is not None
-    rest, edges = _as_before_edits(attention, lent.edges.rows, are_whole_heads), attention.edges
+    rest = _as_before_edits(attention, lent.edges.rows, are_whole_heads)
+    edges = attention.edges
     if edges is None:
         return replace(rest, pattern_rewrites=(*rest.pattern_rewrites, lent))
     chosen = upload(lent.edges.rows, attention.device)[edges.inputs, :, edges.receivers]

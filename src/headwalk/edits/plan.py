@@ -1,4 +1,9 @@
-"""Where an edit acts: in one model, and at one layer of one forward call."""
+"""Where an edit acts.
+
+An edit names layers, heads and tokens in the user's terms. Its `Plan` has those as one model's own layers and heads,
+and keeps what has come of the edit so far. A `Place` is one layer of one forward call under that plan, and turns the
+choices into masks. The masks are on the CPU, so an edit can see that it has nothing to do without asking the device.
+"""
 
 from dataclasses import dataclass, field
 
@@ -6,19 +11,16 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor
 
-from headwalk.errors import InputError
+from headwalk.edits.arguments import require_heads
 from headwalk.record import AttentionCall, Tokens
-from headwalk.select.selection import Lookup, Selection, misjudged_rows
+from headwalk.select import Lookup, Running, Selection, Slots, misjudged_rows
 from headwalk.tap import Forward, Sublayer
 
-
-def head_mask(numbers: list[int], count: int, layer: int) -> Bool[Tensor, "head"]:
-    if outside := [head for head in numbers if not -count <= head < count]:
-        raise InputError(f"Head {outside[0]} is out of range: layer {layer} has heads 0 to {count - 1}.")
-    return torch.tensor([head in numbers or head - count in numbers for head in range(count)], device="cpu")
+Rows = Bool[Tensor, "batch row_head query"]
+Keys = Bool[Tensor, "batch key"]
 
 
-def takes_whole_heads(rows: Bool[Tensor, "batch row_head query"], call: AttentionCall) -> bool:
+def takes_whole_heads(rows: Rows, call: AttentionCall) -> bool:
     """Whether each head has all of its real rows chosen, or none."""
     return bool(((rows == rows.any(-1, keepdim=True)) | ~call.attention.visibility.query_real[:, None]).all())
 
@@ -31,6 +33,13 @@ class Plan:
     # By layer; a layer that is absent has all of its heads chosen.
     heads: dict[int, list[int]]
     queries: Selection | None
+    # Where the edit acts, and at which of those points it does so through a method that a user wrote.
+    points: set[str]
+    users_points: set[str]
+    # Whether it names no layers, and so also acts when a module runs again as a further layer.
+    takes_all_layers: bool
+    # Whether it has worked something out for each of its layers, which a further layer would lack.
+    is_prepared: bool = False
     ran: bool = False
     selected_something: bool = False
     lookups: set[Lookup] = field(default_factory=set)
@@ -38,6 +47,12 @@ class Plan:
     checked: set[tuple[int, str]] = field(default_factory=set)
     # By layer, `[2, head]`: whether a user's `scores` has taken all of a row's keys, and whether it has changed a row.
     outcomes: dict[int, Tensor] = field(default_factory=dict)
+
+    def add_run(self, again: Sublayer) -> None:
+        # A new list, since other threads may be reading this one.
+        self.sublayers = [*self.sublayers, again]
+        if again.first_run.layer in self.heads:
+            self.heads[again.layer] = self.heads[again.first_run.layer]
 
     def note_scores(self, layer: int, emptied: Bool[Tensor, "head"], changed: Bool[Tensor, "head"]) -> None:
         now = torch.stack([emptied, changed])
@@ -54,32 +69,47 @@ class Plan:
 
 @dataclass(frozen=True, eq=False)
 class Place:
-    """One layer of one forward call, under one plan. An edit's private methods ask it what to change."""
+    """One layer of one forward call, under one plan."""
 
     plan: Plan
     forward: Forward
     layer: int
 
     def heads(self, call: AttentionCall) -> Bool[Tensor, "row_head"]:
-        if (numbers := self.plan.heads.get(self.layer)) is None:
+        numbers, count = self.plan.heads.get(self.layer), call.attention.shape[1]
+        if numbers is None:
             return torch.ones(1, dtype=torch.bool, device="cpu")
-        return head_mask(numbers, call.attention.shape[1], self.layer)
+        require_heads(numbers, count, self.layer)
+        return torch.tensor([h in numbers or h - count in numbers for h in range(count)], device="cpu")
 
     def queries(self, tokens: Tokens) -> Bool[Tensor, "batch query"]:
-        chosen = self.choose(self.plan.queries, tokens)
+        chosen = self._chosen(self.plan.queries, tokens)
         if self.plan.queries is not None:
             self.plan.lookups |= misjudged_rows(self.plan.queries.choose(tokens).lookups)
         return chosen[:, tokens.past :]
 
-    def choose(self, selection: Selection | None, tokens: Tokens) -> Bool[Tensor, "batch slot"]:
+    def rows(self, call: AttentionCall) -> Rows:
+        """The chosen queries of the chosen heads."""
+        return self.queries(call.tokens)[:, None] & self.heads(call)[:, None]
+
+    def keys(self, selection: object, call: AttentionCall) -> Keys:
+        """Those of a parsed selection, or for `None` all."""
+        if not isinstance(selection, Selection):
+            return call.attention.visibility.key_real
+        return self._chosen(selection, call.key_tokens)[:, call.first_key_slot :]
+
+    def target(self, target: object, tokens: Tokens, seed: int, call: AttentionCall | None = None) -> Slots:
+        """A parsed `target=`, whose listed positions must be in the prompt. With `call`, the tokens are its keys."""
+        assert isinstance(target, Selection)
+        target.require_in_range(tokens.as_finished)
+        running = Running(self.forward, call, (self.plan, self.layer), seed)
+        return target.within(tokens, self.plan.lookups, running)
+
+    def _chosen(self, selection: Selection | None, tokens: Tokens) -> Slots:
         if selection is None:
             return tokens.real
         selection.require_in_range(tokens)
         return selection.within(tokens, self.plan.lookups)
-
-    def rows(self, call: AttentionCall) -> Bool[Tensor, "batch row_head query"]:
-        """On the CPU: the chosen queries of the chosen heads."""
-        return self.queries(call.tokens)[:, None] & self.heads(call)[:, None]
 
     def note(self, selected: bool | Tensor) -> bool:
         """Whether there is anything to do here. An edit that never has is an error."""

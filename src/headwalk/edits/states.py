@@ -1,31 +1,33 @@
 """Edits to a token's state before attention reads it."""
 
 import math
-from dataclasses import KW_ONLY
+from dataclasses import KW_ONLY, dataclass, field
 
 import torch
 from jaxtyping import Bool
 from torch import Tensor
 
 from headwalk._typing import Indices, Positions, one_of
-from headwalk.edits.base import Edit
-from headwalk.edits.choices import Target
-from headwalk.edits.fields import built_in, not_offered
+from headwalk.edits.arguments import checked
+from headwalk.edits.base import Edit, folded
 from headwalk.edits.plan import Place
+from headwalk.edits.targets import SINK, TARGET_WORDS
 from headwalk.errors import InputError
 from headwalk.hosts import Folding, Host
-from headwalk.hosts.norms import outer_norms, read_norm
+from headwalk.hosts.finding.norms import outer_norms, read_norm
 from headwalk.record import EditTile, Tokens, upload, whole_numbers
+from headwalk.select import Selection
 from headwalk.tap.builder import State
 
 
 def _has_rms_norms(host: Host) -> bool:
     like = torch.zeros(host.sizes(host.sublayers[-1]).width, device=host.device)
-    norms = [read_norm(module, like) for module in outer_norms(host)]
+    norms = [read_norm(module, like) for module in outer_norms(host.sublayers[-1])]
     return bool(norms) and all(norm is not None and not norm.centres for norm in norms)
 
 
-@built_in
+@checked
+@dataclass(frozen=True, repr=False)
 class ScaleToken(Edit):
     """Multiply one token's state by `factor` in each chosen layer.
 
@@ -38,18 +40,19 @@ class ScaleToken(Edit):
         dims: Scale only these coordinates, such as those that `massive_activations` finds. `None` is all.
     """
 
-    target: str | Positions | Target
+    target: str | Positions
     factor: float
     _: KW_ONLY
     site: str = "residual"
     seed: int = 0
     dims: Indices | None = None
-    heads: None = not_offered()
-    queries: None = not_offered()
+    heads: None = field(default=None, init=False)
+    queries: None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if (target := Target.parse(self.target)).choice == "sink":
+        target = Selection.parse(self.target, "target", TARGET_WORDS)
+        if target == SINK:
             raise InputError(
                 "ScaleToken acts before attention, so it cannot aim at 'sink'. Find the sink in a clean run "
                 "with hw.capture, and pass it as a [batch, pos] mask."
@@ -63,7 +66,8 @@ class ScaleToken(Edit):
     def _scaled(self, state: State) -> State:
         if self.dims is None:
             return state * self.factor
-        dims, width = whole_numbers(self.dims, "dims"), state.shape[2]
+        dims = whole_numbers(self.dims, "dims")
+        width = state.shape[2]
         if outside := [dim for dim in dims if not -width <= dim < width]:
             raise InputError(
                 f"Coordinate {outside[0]} in dims is out of range: the state has 0 to {width - 1}."
@@ -81,18 +85,16 @@ class ScaleToken(Edit):
     def _own_points(self) -> tuple[str, ...]:
         return ("residual",) if self.site == "residual" else ("x",)
 
-    def _changed_by(self) -> Folding:
-        if self.site == "attention_input":
-            return Folding.NORMS_FOLDED
-        # Centring moves every coordinate alike, which the model cannot see until only some of them are scaled.
-        return Folding.NOTHING if self.dims is None else Folding.OUTPUTS_CENTRED
-
     def _changed_in(self, host: Host) -> Folding:
-        changes = super()._changed_in(host)
+        if self.site == "attention_input":
+            changes = folded(host, Folding.NORMS_FOLDED)
+        elif self.dims is not None:
+            # Centring moves every coordinate alike, which the model cannot see until only some of them are scaled.
+            changes = folded(host, Folding.OUTPUTS_CENTRED)
+        else:
+            return Folding.NOTHING
         # It is a norm's bias that folding takes out of x. Its gain commutes with the factor.
         return Folding.NOTHING if changes and _has_rms_norms(host) else changes
 
     def _tokens(self, place: Place, tokens: Tokens) -> Bool[Tensor, "batch query"]:
-        return Target.parse(self.target).slots(place.forward, tokens, self.seed, place.plan.lookups)[
-            :, tokens.past :
-        ]
+        return place.target(self.target, tokens, self.seed)[:, tokens.past :]

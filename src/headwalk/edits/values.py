@@ -1,7 +1,7 @@
 """Edits to what the heads carry. Each is an affine map of v, so the closed forms hold for edited weights."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import KW_ONLY, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from headwalk.edits.base import Edit
-from headwalk.edits.fields import Labelled, built_in, not_offered, unlabelled
+from headwalk.edits.arguments import Labelled, checked, unlabelled
+from headwalk.edits.base import Edit, folded
 from headwalk.edits.plan import Place, Plan
 from headwalk.engine.scales import newest_scales
 from headwalk.errors import InputError, NotApplicableError
@@ -28,7 +28,8 @@ def with_mapped_values(
     shift: Float[Tensor, "head d_head"] | None = None,
 ) -> AttentionCall:
     """v -> linear(v) + value_scale * shift, where `linear` acts on `[..., head, n, d_head]`. The weights follow."""
-    heads, weights = call.attention.shape[1], call.weights
+    heads = call.attention.shape[1]
+    weights = call.weights
 
     def mapped(grouped: Tensor) -> Tensor:
         return linear(per_head(at_least_fp32(grouped), heads, dim=-3))
@@ -48,7 +49,8 @@ def with_mapped_values(
         return replace(call, v=v.to(call.v.dtype), weights=weights, edge_values=extra)
 
 
-@built_in
+@checked
+@dataclass(frozen=True, repr=False)
 class LowRankOV(Edit):
     """Truncate the SVD of each chosen head's W_V W_O to `rank`, keeping the value bias.
 
@@ -57,8 +59,8 @@ class LowRankOV(Edit):
     """
 
     rank: int
-    _: KW_ONLY
-    queries: None = not_offered()
+    queries: None = field(default=None, init=False)
+    _needs_weights = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -68,16 +70,14 @@ class LowRankOV(Edit):
     def _own_points(self) -> tuple[str, ...]:
         return ("values",)
 
-    def _needs_weights(self) -> bool:
-        return True
+    def _changed_in(self, host: Host) -> Folding:
+        return folded(host, Folding.NORMS_FOLDED | Folding.OUTPUTS_CENTRED)
 
-    def _changed_by(self) -> Folding:
-        return Folding.NORMS_FOLDED | Folding.OUTPUTS_CENTRED
-
-    def _in_closed_form(self, place: Place, call: AttentionCall) -> AttentionCall:
+    def _edit_record(self, place: Place, call: AttentionCall) -> AttentionCall:
         place.note(True)
-        rank, weights, size = self.rank, call.weights, call.v.shape[3]
-        if rank >= size:
+        weights = call.weights
+        size = call.v.shape[3]
+        if self.rank >= size:
             return call
         if weights is None:
             raise NotApplicableError(f"LowRankOV does not apply to layer {place.layer}: {call.no_transport}.")
@@ -85,7 +85,7 @@ class LowRankOV(Edit):
             left, right = weights.derived(singular_bases)
             identity = torch.eye(size, dtype=left.dtype, device=left.device)
             chosen = place.heads(call).to(left.device)[:, None, None]
-            projection = torch.where(chosen, left[:, :, :rank] @ right[:, :rank], identity)
+            projection = torch.where(chosen, left[:, :, : self.rank] @ right[:, : self.rank], identity)
             bias = per_head(at_least_fp32(weights.b_V), weights.heads)
             shift = None if is_absent(weights.b_V) else (bias[:, None] @ (identity - projection))[:, 0]
         try:
@@ -94,7 +94,8 @@ class LowRankOV(Edit):
             raise NotApplicableError(f"LowRankOV does not apply to layer {place.layer}: {reason}.") from None
 
 
-@built_in
+@checked
+@dataclass(frozen=True, repr=False)
 class RouteHeads(Edit):
     """Add `matrix[r, s]` times head s's values to head r's, on every edge. The diagonal is ignored.
 
@@ -103,9 +104,8 @@ class RouteHeads(Edit):
     """
 
     matrix: Tensor | np.ndarray | Iterable[Iterable[float]] | Labelled
-    _: KW_ONLY
-    heads: None = not_offered()
-    queries: None = not_offered()
+    heads: None = field(default=None, init=False)
+    queries: None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -122,18 +122,21 @@ class RouteHeads(Edit):
             raise InputError(f"matrix must be square, [head, head], not {list(matrix.shape)}.")
         if not matrix.isfinite().all():
             raise InputError("matrix holds a NaN or an infinity.")
-        entries, size = tuple(map(tuple, matrix.tolist())), len(matrix)
-        self._set(matrix=Labelled.of(f"matrix {size}x{size}", repr(entries).encode(), matrix, entries))
+        entries = tuple(map(tuple, matrix.tolist()))
+        name = f"matrix {len(matrix)}x{len(matrix)}"
+        self._set(matrix=Labelled.of(name, repr(entries).encode(), matrix, entries))
 
     def _own_points(self) -> tuple[str, ...]:
         return ("values",)
 
-    def _changed_by(self) -> Folding:
-        return Folding.VALUE_BIASES_FOLDED
+    def _changed_in(self, host: Host) -> Folding:
+        return folded(host, Folding.VALUE_BIASES_FOLDED)
 
     def _fitted(self, host: Host, plan: Plan) -> Edit:
+        size = len(unlabelled(self.matrix))
         for sublayer in plan.sublayers:
-            if (heads := host.sizes(sublayer).heads) != (size := len(unlabelled(self.matrix))):
+            heads = host.sizes(sublayer).heads
+            if heads != size:
                 raise InputError(f"matrix is {size} x {size}, but layer {sublayer.layer} has {heads} heads.")
         return self
 
@@ -144,7 +147,7 @@ class RouteHeads(Edit):
         group = np.arange(len(entries)) // (len(entries) // groups)
         return bool(entries[group[:, None] != group].any())
 
-    def _in_closed_form(self, place: Place, call: AttentionCall) -> AttentionCall:
+    def _edit_record(self, place: Place, call: AttentionCall) -> AttentionCall:
         place.note(True)
         if call.value_scale is not None and self._crosses(call.value_scale.shape[2]):
             call = call.without_transport("RouteHeads mixes values that a norm has scaled differently")

@@ -1,28 +1,24 @@
-"""Edits to where a layer reads from: its scores and its pattern."""
+"""Edits to where a layer reads from: its scores and its pattern.
+
+Each has a method that defines it. Where it can, it is put into the record as a mask or a scale instead, which the
+fused kernels run. Edits act in the order given, so that is not possible once an earlier one has left a method there.
+"""
 
 import math
-from dataclasses import KW_ONLY, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 
 import torch
-from jaxtyping import Bool
-from torch import Tensor
 
 from headwalk._typing import Positions, one_of
-from headwalk.edits.base import Edit, Pairwise
-from headwalk.edits.choices import Target
-from headwalk.edits.fields import built_in
-from headwalk.edits.plan import Place, takes_whole_heads
+from headwalk.edits.arguments import checked
+from headwalk.edits.base import Edit, Pairwise, folded
+from headwalk.edits.plan import Keys, Place, Rows, takes_whole_heads
+from headwalk.edits.targets import TARGET_WORDS
 from headwalk.engine.keys import sees_any
 from headwalk.errors import InputError
-from headwalk.hosts import Folding
+from headwalk.hosts import Folding, Host
 from headwalk.record import AttentionCall, EdgeSet, EditTile, upload
-from headwalk.select.selection import Selection
-
-
-def _chosen_keys(keys: Positions | None, place: Place, call: AttentionCall) -> Bool[Tensor, "batch key"]:
-    if not isinstance(keys, Selection):
-        return call.attention.visibility.key_real
-    return place.choose(keys, call.key_tokens)[:, call.first_key_slot :]
+from headwalk.select import Selection
 
 
 class _Removal(Edit):
@@ -39,27 +35,36 @@ class _Removal(Edit):
     def _own_points(self) -> tuple[str, ...]:
         return ("pattern",) if self.mode == "drop" else ("scores",)
 
-    def _changed_by(self) -> Folding:
-        return Folding.VALUE_BIASES_FOLDED if self.mode == "drop" else Folding.NOTHING
+    def _changed_in(self, host: Host) -> Folding:
+        return folded(host, Folding.VALUE_BIASES_FOLDED) if self.mode == "drop" else Folding.NOTHING
 
-    def _in_closed_form(self, place: Place, call: AttentionCall) -> AttentionCall | None:
-        attention, drops = call.attention, self.mode == "drop"
+    def _edit_record(self, place: Place, call: AttentionCall) -> AttentionCall | None:
+        attention = call.attention
         rows, keys = place.rows(call), self._keys(place, call)
         unedited = replace(attention, masked=(), score_rewrites=())
-        rows = rows if drops else rows & sees_any(unedited, keys)
-        if not place.note(rows & sees_any(unedited, keys if drops else ~keys)):
+
+        def edges_from(rows: Rows) -> EdgeSet:
+            is_whole = takes_whole_heads(rows, call)
+            return EdgeSet(upload(rows, attention.device), upload(keys, attention.device), is_whole)
+
+        if self.mode == "drop":
+            if not place.note(rows & sees_any(unedited, keys)):
+                return call
+            if attention.pattern_rewrites:
+                return None
+            return replace(call, attention=replace(attention, dropped=(*attention.dropped, edges_from(rows))))
+        # A row that would have no key left stays as it was.
+        rows = rows & sees_any(unedited, keys)
+        if not place.note(rows & sees_any(unedited, ~keys)):
             return call
-        if attention.pattern_rewrites if drops else attention.score_rewrites:
+        if attention.score_rewrites:
             return None
-        rows = rows if drops else rows & sees_any(attention, ~keys)
-        is_whole = takes_whole_heads(rows, call)
-        edges = EdgeSet(upload(rows, attention.device), upload(keys, attention.device), is_whole)
-        if drops:
-            return replace(call, attention=replace(attention, dropped=(*attention.dropped, edges)))
+        edges = edges_from(rows & sees_any(attention, ~keys))
         return replace(call, attention=replace(attention, masked=(*attention.masked, edges)))
 
 
-@built_in
+@checked
+@dataclass(frozen=True, repr=False)
 class AblateSink(_Removal):
     """Stop queries from reading one token.
 
@@ -72,20 +77,22 @@ class AblateSink(_Removal):
             before the softmax; a row with no other key stays as it was.
     """
 
-    target: str | Positions | Target = "first"
+    target: str | Positions = "first"
     _: KW_ONLY
     mode: str = "drop"
     seed: int = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._set(mode=one_of(self.mode, "mode", "drop", "renormalize"), target=Target.parse(self.target))
+        one_of(self.mode, "mode", "drop", "renormalize")
+        self._set(target=Selection.parse(self.target, "target", TARGET_WORDS))
 
-    def _keys(self, place: Place, call: AttentionCall) -> Bool[Tensor, "batch key"]:
-        return Target.parse(self.target).keys(place, call, self.seed)
+    def _keys(self, place: Place, call: AttentionCall) -> Keys:
+        return place.target(self.target, call.key_tokens, self.seed, call)[:, call.first_key_slot :]
 
 
-@built_in
+@checked
+@dataclass(frozen=True, repr=False)
 class Knockout(_Removal):
     """Remove the edges from `queries` to `keys`: positions, slices, masks or selectors, with `None` for all.
 
@@ -99,14 +106,15 @@ class Knockout(_Removal):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        keys = None if self.keys is None else Selection.parse(self.keys, "keys")
-        self._set(mode=one_of(self.mode, "mode", "drop", "renormalize"), keys=keys)
+        self._set(keys=None if self.keys is None else Selection.parse(self.keys, "keys"))
+        one_of(self.mode, "mode", "drop", "renormalize")
 
-    def _keys(self, place: Place, call: AttentionCall) -> Bool[Tensor, "batch key"]:
-        return _chosen_keys(self.keys, place, call)
+    def _keys(self, place: Place, call: AttentionCall) -> Keys:
+        return place.keys(self.keys, call)
 
 
-@built_in
+@checked
+@dataclass(frozen=True, repr=False)
 class ScaleAttention(Edit):
     """Multiply the attention on `keys` by `factor`, and renormalise each row. A factor of 0 is a `Knockout`.
 
@@ -125,13 +133,10 @@ class ScaleAttention(Edit):
     def scores(self, scores: Pairwise, tile: EditTile) -> Pairwise:
         return scores + (math.log(self.factor) if self.factor else -math.inf)
 
-    def _own_points(self) -> tuple[str, ...]:
-        return ("scores",)
+    def _keys(self, place: Place, call: AttentionCall) -> Keys:
+        return place.keys(self.keys, call)
 
-    def _keys(self, place: Place, call: AttentionCall) -> Bool[Tensor, "batch key"]:
-        return _chosen_keys(self.keys, place, call)
-
-    def _in_closed_form(self, place: Place, call: AttentionCall) -> AttentionCall | None:
+    def _edit_record(self, place: Place, call: AttentionCall) -> AttentionCall | None:
         unedited = replace(call.attention, masked=(), score_rewrites=())
         keys = self._keys(place, call)
         rows = place.rows(call) & sees_any(unedited, keys)
@@ -140,7 +145,8 @@ class ScaleAttention(Edit):
         return None if has_edges and self.factor != 1 else call
 
 
-@built_in
+@checked
+@dataclass(frozen=True, repr=False)
 class Temperature(Edit):
     """Divide the final scores by `t`, after any soft cap or bias. A learned sink's logit stays as it is."""
 
@@ -155,17 +161,14 @@ class Temperature(Edit):
     def scores(self, scores: Pairwise, tile: EditTile) -> Pairwise:
         return scores / self.t
 
-    def _own_points(self) -> tuple[str, ...]:
-        return ("scores",)
-
-    def _in_closed_form(self, place: Place, call: AttentionCall) -> AttentionCall | None:
+    def _edit_record(self, place: Place, call: AttentionCall) -> AttentionCall | None:
         attention, rows = call.attention, place.rows(call)
         if not place.note(rows) or self.t == 1:
             return call
         if attention.score_rewrites:
             return None
-        scale = torch.ones(attention.shape[:3], dtype=attention.dtype, device="cpu").masked_fill(
-            rows, 1 / self.t
-        )
-        scale = upload(scale, attention.device) * (1 if attention.row_scale is None else attention.row_scale)
+        ones = torch.ones(attention.shape[:3], dtype=attention.dtype, device="cpu")
+        scale = upload(ones.masked_fill(rows, 1 / self.t), attention.device)
+        if attention.row_scale is not None:
+            scale = scale * attention.row_scale
         return replace(call, attention=replace(attention, row_scale=scale))

@@ -29,7 +29,7 @@ def _letters(text: str) -> str:
     )
 
 
-def as_spelled(tokenizer: Any, text: str) -> str:
+def as_decoded(tokenizer: Any, text: str) -> str:
     """The text as its tokens would decode, if that changes only case, accents and spaces."""
     again = decoded(tokenizer, tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]).strip()
     return text.replace(text.strip(), again) if again and _letters(again) == _letters(text) else text
@@ -51,23 +51,28 @@ def _splits_a_word(text: str, place: int) -> bool:
     return 0 < place < len(text) and _joins_words(text[place - 1]) and _joins_words(text[place])
 
 
-class Spelling:
+class TokenText:
     """Works from the ids, since generated tokens are often not those that their text would be cut into.
 
     A token is decoded after the one before it, which keeps its leading space. `extend` adds generated ones.
+
+    tokenizers' `DecodeStream` would not do. It gives a split character's neighbours to the character's last token,
+    and tokenizers that are written in Python, such as ByT5's, cannot use it.
     """
 
     def __init__(self, tokenizer: Any, special_ids: Set[int] = frozenset()) -> None:
-        self._tokenizer, self._special_ids = tokenizer, special_ids
+        self._tokenizer = tokenizer
+        self._special_ids = special_ids
         self.pieces: list[str] = []
         self._is_special: list[bool] = []
         # Whether each token also holds the first bytes of the next character.
         self._spills: list[bool] = []
         # The tokens to decode a new one after, how many of them are settled, and how much of their text is known.
         self._context: list[int] = []
-        self._settled = self._known = 0
+        self._settled = 0
+        self._known = 0
 
-    def extend(self, ids: Sequence[int]) -> "Spelling":
+    def extend(self, ids: Sequence[int]) -> "TokenText":
         """`ids` begins with those that it has already."""
         for token in ids[len(self.pieces) :]:
             self._context.append(token)
@@ -81,7 +86,8 @@ class Spelling:
                 self._known = max(self._known, len(text))
             else:
                 self._context = self._context[self._settled :]
-                self._settled, self._known = len(self._context), len(decoded(self._tokenizer, self._context))
+                self._settled = len(self._context)
+                self._known = len(decoded(self._tokenizer, self._context))
         return self
 
     def covering(
@@ -94,8 +100,11 @@ class Spelling:
         """
         count = len(generated)
         sizes = np.fromiter(map(len, self.pieces), np.int64, count)
-        text, chosen, is_late = "".join(self.pieces[:count]), np.zeros(count, bool), False
-        starts, stops = sizes.cumsum() - sizes, sizes.cumsum() + np.array(self._spills[:count], bool)
+        text = "".join(self.pieces[:count])
+        starts = sizes.cumsum() - sizes
+        stops = sizes.cumsum() + np.array(self._spills[:count], bool)
+        chosen = np.zeros(count, bool)
+        is_late = False
         begin = -1
         while (begin := text.find(wanted, begin + 1)) >= 0:
             end = begin + len(wanted)
@@ -114,3 +123,7 @@ class Spelling:
             chosen[first:stop] = True
             is_late |= bool(stop > first + 1 and generated[stop - 1])
         return chosen, is_late
+
+
+# Until the examples use the new name.
+Spelling = TokenText

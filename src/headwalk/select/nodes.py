@@ -47,10 +47,12 @@ class NodeMask(Selection):
                 f"A {self.name} mask must have shape [batch, pos], not [{len(self.mask)}]. Only graphs take one "
                 "with a single dimension. To give each input its own positions, use hw.each."
             )
-        if not (types := (tokens.whole or tokens).by_type):
+        types = (tokens.whole or tokens).by_type
+        if not types:
             return self.over(tokens)
         counts = {name: int(part.real.sum()) for name, part in types.items()}
-        if len(fitting := [name for name in counts if counts[name] == len(self.mask)]) != 1:
+        fitting = [name for name in counts if counts[name] == len(self.mask)]
+        if len(fitting) != 1:
             raise InputError(
                 f"The {self.name} mask has {len(self.mask)} entries, and the batch's node types have {counts}. Name "
                 f"the type that it covers, as in {{{(fitting or list(counts))[0]!r}: mask}}."
@@ -59,7 +61,8 @@ class NodeMask(Selection):
 
     def over(self, tokens: Tokens) -> Slots:
         nodes = tokens.given_nodes
-        if (count := int(nodes.sum())) != len(self.mask):
+        count = int(nodes.sum())
+        if count != len(self.mask):
             raise InputError(
                 f"The {self.name} mask has {len(self.mask)} entries for {count} nodes. It covers the batch that is "
                 "running. To give each graph its own mask, however they are batched, use hw.each."

@@ -1,4 +1,8 @@
-"""`each` and `matching`: the selections that differ from one input to the next."""
+"""`each` and `matching`: the selections that differ from one input to the next.
+
+`matching` reads an input's token ids, or the text that they decode to. `each` holds a selection for every input of a
+run, and finds the right one by the input's number, whichever batch it is in.
+"""
 
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Set
@@ -11,7 +15,7 @@ import torch
 
 from headwalk.errors import ArgumentTypeError, InputError, UnsupportedModelError
 from headwalk.record.fingerprints import digest
-from headwalk.record.token_text import Spelling, as_spelled, special_ids
+from headwalk.record.token_text import TokenText, as_decoded, special_ids
 from headwalk.record.tokens import Tokens
 from headwalk.select.lookups import Lookup, Outcome, never_found, sought
 from headwalk.select.nodes import ByType, chooses_nothing
@@ -64,14 +68,15 @@ class Matching(Selection):
                 f"{self} needs a tokenizer, and the model has none. Pass hw.matching(text, tokenizer=...), or a "
                 "token id."
             )
-        if (key := (self, id(tokenizer))) not in tokens.lasting:
-            tokens.lasting[key] = as_spelled(tokenizer, self.what), special_ids(tokenizer)
+        key = self, id(tokenizer)
+        if key not in tokens.lasting:
+            tokens.lasting[key] = as_decoded(tokenizer, self.what), special_ids(tokenizer)
         wanted, specials = tokens.lasting[key]
         slots = torch.zeros_like(tokens.real)
         for row, (number, real) in enumerate(zip(tokens.input_numbers, tokens.real, strict=True)):
-            ids, generated = tokens.known_ids[row, real].tolist(), tokens.generated[row, real].numpy()
-            spelling = tokens.lasting.setdefault((id(tokenizer), number), Spelling(tokenizer, specials))
-            chosen, is_late = spelling.extend(ids).covering(wanted, generated, self.parts)
+            text = tokens.lasting.setdefault((id(tokenizer), number), TokenText(tokenizer, specials))
+            text.extend(tokens.known_ids[row, real].tolist())
+            chosen, is_late = text.covering(wanted, tokens.generated[row, real].numpy(), self.parts)
             slots[row, real] = torch.from_numpy(chosen)
             if is_late:
                 lookups.add(Lookup(Outcome.FOUND_LATE, repr(self)))
@@ -145,7 +150,8 @@ class Each(Selection):
         return slots
 
     def require_in_range(self, tokens: Tokens) -> None:
-        if (key := ("in range", self)) not in tokens.choices:
+        key = "in range", self
+        if key not in tokens.choices:
             for _, number, entry, alone in self._by_input(tokens.apart):
                 try:
                     entry.require_in_range(alone)

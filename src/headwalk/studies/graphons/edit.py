@@ -1,8 +1,7 @@
 """Replaces heads' attention with their graphon, at any size."""
 
-import copy
-from dataclasses import KW_ONLY, replace
-from typing import Any, NamedTuple, Protocol, cast, runtime_checkable
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -10,8 +9,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from headwalk._typing import one_of
+from headwalk.edits.arguments import Labelled, checked, unlabelled
 from headwalk.edits.base import Edit
-from headwalk.edits.fields import Labelled, built_in, not_offered, unlabelled
 from headwalk.edits.plan import Place, Plan
 from headwalk.engine.graphon_scores import edge_weights_of, score_matrices
 from headwalk.errors import InputError, NotApplicableError, UnsupportedModelError
@@ -50,10 +49,19 @@ class Kernels(Protocol):
     data: Any
 
 
-class _Fitted(NamedTuple):
+class _Graphon(NamedTuple):
     kernel: Float[Tensor, "*lead r r"]
     # The mean score that was taken off before the sigmoid.
     centre: Float[Tensor, "*lead"]
+    # The layers that it has kernels for, or None for one kernel that serves them all.
+    layers: tuple[int, ...] | None
+
+    def of_layer(self, layer: int, heads: int) -> tuple[Float[Tensor, "head r r"], Float[Tensor, "head"]]:
+        if self.layers is None:
+            return self.kernel.expand(heads, -1, -1), self.centre.expand(heads)
+        if layer not in self.layers or self.kernel.shape[1] != heads:
+            raise InputError(f"The graphon has no kernels for the {heads} heads of layer {layer}.")
+        return self.kernel[self.layers.index(layer)], self.centre[self.layers.index(layer)].expand(heads)
 
 
 def _labelled(name: str, values: Any) -> Labelled:
@@ -88,7 +96,8 @@ def _scored_by_blocks(
     return Attention(attention.visibility, k @ logits, k, masked=attention.masked)
 
 
-@built_in
+@checked
+@dataclass(frozen=True, repr=False)
 class GraphonAttention(Edit):
     """Set the chosen heads' scores to logit(kernel), with tokens put into blocks by `order`.
 
@@ -104,16 +113,16 @@ class GraphonAttention(Edit):
     graphon: Kernels | Labelled
     _: KW_ONLY
     order: str | Tensor | np.ndarray | Labelled | None = None
-    queries: None = not_offered()
-    _by_layer: dict[int, _Fitted] = not_offered()
+    queries: None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
-        if not isinstance(graphon := self.graphon, Labelled):
+        graphon = self.graphon
+        if not isinstance(graphon, Labelled):
             order = graphon.protocol["order"] if self.order is None else self.order
             own = tuple(graphon.kernel["layer"].values.tolist()) if "layer" in graphon.kernel.dims else None
             kernels = _labelled("kernel", graphon.kernel.values.copy())
             centre = torch.tensor(graphon.data["centre"].values, dtype=torch.float64, device="cpu")
-            kernels = replace(kernels, value=_Fitted(kernels.value, centre), identity=own)
+            kernels = replace(kernels, value=_Graphon(kernels.value, centre, own), identity=own)
             self._set(graphon=kernels, order=order, layers=own if self.layers is None else self.layers)
         super().__post_init__()
         if isinstance(self.order, str):
@@ -121,27 +130,20 @@ class GraphonAttention(Edit):
         else:
             self._set(order=_labelled("order", unlabelled(self.order)))
 
-    @property
-    def _kernel_layers(self) -> Any:
-        """The layers that the graphon has kernels for, or None for one kernel that serves them all."""
-        return cast(Labelled, self.graphon).identity
-
     def _own_points(self) -> tuple[str, ...]:
         return ("scores",)
 
     def _fitted(self, host: Host, plan: Plan) -> Edit:
-        kernels, centres = unlabelled(self.graphon)
-        own, by_layer = self._kernel_layers, {}
+        plan.is_prepared = True
         for sublayer in plan.sublayers:
-            layer, heads = sublayer.layer, host.sizes(sublayer).heads
-            if own is not None and (layer not in own or kernels.shape[1] != heads):
-                raise InputError(f"The graphon has no kernels for the {heads} heads of layer {layer}.")
-            at = ... if own is None else own.index(layer)
-            by_layer[layer] = _Fitted(kernels[at].expand(heads, -1, -1), centres[at].expand(heads))
-        return copy.copy(self)._set(_by_layer=by_layer)
+            # A graphon that does not fit is refused now, rather than in the first call.
+            unlabelled(self.graphon).of_layer(sublayer.layer, host.sizes(sublayer).heads)
+        return self
 
-    def _in_closed_form(self, place: Place, call: AttentionCall) -> AttentionCall:
-        attention, tokens, layer, device = call.attention, call.tokens, place.layer, call.attention.device
+    def _edit_record(self, place: Place, call: AttentionCall) -> AttentionCall:
+        attention, tokens = call.attention, call.tokens
+        layer = place.layer
+        device = attention.device
         if attention.edges is not None or call.source_tokens is not None:
             raise NotApplicableError(
                 f"GraphonAttention does not apply to layer {layer}: it is sparse or cross-attention."
@@ -157,7 +159,7 @@ class GraphonAttention(Edit):
                 f"GraphonAttention would overwrite {attention.score_rewrites[0].name}. Put it first."
             )
         place.note(True)
-        kernel, centre = self._by_layer[layer]
+        kernel, centre = unlabelled(self.graphon).of_layer(layer, attention.shape[1])
         logits = kernel_logits(kernel).to(device, attention.dtype)
         if isinstance(self.order, str) and self.order in _BY_SCORES:
             return self._in_own_order(place, call, self.order, logits, centre)

@@ -17,7 +17,7 @@ from headwalk.files import (
     write_atomically,
 )
 from headwalk.hosts import Host
-from headwalk.hosts.base import signature
+from headwalk.hosts.fingerprints import signature
 from headwalk.tap import Sublayer
 
 FORMAT = "headwalk-routing"

@@ -1,15 +1,19 @@
-"""Which heads an edit or an experiment acts on."""
+"""Two parsed forms of an edit's arguments: a choice of heads, and a value that is too large to print.
+
+An edit parses its arguments as it is made, so that two ways of writing one choice give equal edits. The parsed forms
+are accepted as arguments too, which lets `dataclasses.replace` make one edit from another.
+"""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from headwalk.edits.plan import head_mask
 from headwalk.errors import InputError, UnsupportedModelError
 from headwalk.hosts import Host
 from headwalk.record import whole_numbers
+from headwalk.record.fingerprints import digest
 from headwalk.tap import Sublayer
 
 _NAME = re.compile(r"(\d+)\.(\d+)|L(\d+)\.?H(\d+)", re.IGNORECASE)
@@ -35,6 +39,11 @@ def _pair(item: Any) -> tuple[int, int]:
         if type(layer) is int and type(head) is int:
             return layer, head
     raise InputError(f"heads takes {_FORMS}, all in one form. It cannot read {item!r}.")
+
+
+def require_heads(numbers: list[int], count: int, layer: int) -> None:
+    if outside := [head for head in numbers if not -count <= head < count]:
+        raise InputError(f"Head {outside[0]} is out of range: layer {layer} has heads 0 to {count - 1}.")
 
 
 @dataclass(frozen=True, repr=False)
@@ -72,7 +81,36 @@ class Heads:
         for sublayer, head in wanted:
             # Where only a call shows how many heads there are, they are checked then.
             with suppress(UnsupportedModelError):
-                head_mask([head], host.sizes(sublayer).heads, sublayer.layer)
+                require_heads([head], host.sizes(sublayer).heads, sublayer.layer)
             if sublayer in sublayers:
                 numbers.setdefault(sublayer.layer, []).append(head)
         return numbers
+
+
+@dataclass(frozen=True, repr=False)
+class Labelled:
+    """A large argument, which is printed and compared by a short label."""
+
+    label: str
+    value: Any = field(compare=False)
+    # For a value that the label does not pin down.
+    identity: Hashable = None
+
+    @classmethod
+    def of(cls, name: str, content: bytes, value: Any, identity: Hashable = None) -> "Labelled":
+        return cls(f"{name} {digest(content)}", value, identity)
+
+    def __repr__(self) -> str:
+        return f"<{self.label}>"
+
+
+def unlabelled(argument: Any) -> Any:
+    return argument.value if isinstance(argument, Labelled) else argument
+
+
+def checked(kind: Any) -> Any:
+    """Until the package's own `checked` takes a class."""
+    from headwalk import _typing
+
+    kind.__init__ = _typing.checked(kind.__init__)
+    return kind
