@@ -56,11 +56,10 @@ from headwalk.studies.graphons.cut_norm import cut_norm
 from headwalk.studies.graphons.edit import GraphonAttention
 from headwalk.studies.graphons.fit import estimate_graphon
 from headwalk.studies.graphons.function import graphons
-from headwalk.studies.metrics import logit_diff
+from headwalk.studies.metrics import logit_diff, set_metric
 from headwalk.studies.overlay import overlay
 from headwalk.studies.routing.asymmetry import route_asymmetry
 from headwalk.studies.routing.cross_head import CrossHeadRouting
-from headwalk.studies.set_metrics import set_metric
 from headwalk.studies.sinks.ablation import sink_ablation
 from headwalk.studies.sinks.massive import massive_activations
 from headwalk.studies.sinks.norm_sweep import norm_sweep

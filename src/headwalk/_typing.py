@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import InitVar
 from functools import cache, wraps
 from types import NoneType, UnionType
-from typing import Any, SupportsIndex, TypeVar, Union, cast, get_args, get_origin, get_type_hints
+from typing import Any, SupportsIndex, TypeVar, Union, Unpack, cast, get_args, get_origin, get_type_hints
 
 import numpy as np
 from torch import Tensor
@@ -95,16 +95,39 @@ def _fitting(value: Any, hint: Any, name: str, caller: str) -> Any:
     raise ArgumentTypeError(f"In {caller}, {name} takes {_in_words(hint)}, not {_shown(value)}.")
 
 
+def _with_options_written_out(signature: inspect.Signature) -> inspect.Signature:
+    """`**options: Unpack[Options]` as the keywords of that TypedDict, each of which is `Annotated` with its default."""
+    parameters = list(signature.parameters.values())
+    if not parameters or get_origin(parameters[-1].annotation) is not Unpack:
+        return signature
+    (options,) = get_args(parameters.pop().annotation)
+    for name, annotated in options.__annotations__.items():
+        hint, default = get_args(annotated)
+        parameters.append(
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=hint)
+        )
+    return signature.replace(parameters=parameters)
+
+
 def checked(function: F) -> F:
-    """Marks a public function. An argument that does not fit its annotation is refused in one line, and a result
-    keeps the warnings given while it was made.
+    """Marks a public function or class. An argument that does not fit its annotation is refused in one line, and a
+    result keeps the warnings given while it was made.
     """
-    signature, caller = inspect.signature(function), function.__qualname__.removesuffix(".__init__")
+    if isinstance(function, type):
+        function.__init__ = checked(function.__init__)  # type: ignore[misc]
+        return function
+    declared = inspect.signature(function)
+    signature = _with_options_written_out(declared)
+    options = [
+        signature.parameters[name] for name in signature.parameters.keys() - declared.parameters.keys()
+    ]
+    defaults = {option.name: option.default for option in options}
+    caller = function.__qualname__.removesuffix(".__init__")
 
     # An annotation may name a class that is still being defined.
     @cache
     def hints() -> dict[str, Any]:
-        found = get_type_hints(function)
+        found = get_type_hints(function) | {option.name: option.annotation for option in options}
         return {
             name: found[name]
             for name, parameter in signature.parameters.items()
@@ -118,14 +141,18 @@ def checked(function: F) -> F:
     def call(*args: Any, **kwargs: Any) -> Any:
         try:
             bound = signature.bind(*args, **kwargs)
-        except TypeError:
+        except TypeError as error:
+            if options:
+                raise TypeError(f"{caller}() {error}") from None
             # Python's own message names the function too.
             return function(*args, **kwargs)
         for name, value in bound.arguments.items():
             if name in hints():
                 bound.arguments[name] = _fitting(value, hints()[name], name, caller)
-        return function(*bound.args, **bound.kwargs)
+        return function(*bound.args, **(defaults | bound.kwargs))
 
+    if options:
+        vars(call)["__signature__"] = signature
     return keeping_notes(cast(F, call))
 
 

@@ -13,7 +13,7 @@ from models import padded, tiny, token_lists
 from torch.utils.data import DataLoader
 
 import headwalk as hw
-from headwalk.run.state import Progress
+from headwalk.run.state import RunState
 
 INPUTS = token_lists(10, 11, 30, 12, 13, 14)
 
@@ -200,7 +200,7 @@ def test_one_flipped_bit_is_refused(tmp_path):
     content = (tmp_path / "kept").read_bytes()
     for _ in range(400):
         with pytest.raises(hw.FileError):
-            Progress.from_bytes(flipped(content, generator), "kept")
+            RunState.from_bytes(flipped(content, generator), "kept")
     random_routing(model)[0].save(tmp_path / "routing")
     content = (tmp_path / "routing").read_bytes()
     (tmp_path / "routing").write_bytes(content[:-9] + bytes([content[-9] ^ 1]) + content[-8:])

@@ -130,9 +130,15 @@ def stopped_at_call(number):
 
 
 def test_a_sweep_keeps_the_lengths_that_ran_on_the_same_inputs(monkeypatch):
-    def sweep(inputs, stop):
+    def sweep(inputs, stop, **options):
         result = kept_by(
-            hw.length_sweep, MODEL, inputs, lengths=[5, 8, 11], forward=stopped_at_call(stop), **ONE_BY_ONE
+            hw.length_sweep,
+            MODEL,
+            inputs,
+            lengths=[5, 8, 11],
+            forward=stopped_at_call(stop),
+            progress=False,
+            **options,
         )
         for length in result.data["length"].values:
             expected = reference.statistics(
@@ -143,10 +149,12 @@ def test_a_sweep_keeps_the_lengths_that_ran_on_the_same_inputs(monkeypatch):
             )
         return result.data["length"].values.tolist(), result.protocol["inputs"]
 
-    assert sweep(INPUTS, 5) == ([5], 4)
-    assert sweep(INPUTS, 10) == ([5, 8], 4)
+    assert sweep(INPUTS, 2, batch_size=1) == ([5], 1)
+    assert sweep(INPUTS, 5, batch_size=1) == ([5, 8, 11], 1)
+    assert sweep(INPUTS, 2) == ([5], 4)
+    assert sweep(INPUTS, 3) == ([5, 8], 4)
     monkeypatch.setattr(lengths, "_CHUNK_TOKENS", 22)
-    assert sweep(iter(INPUTS), 10) == ([5, 8, 11], 2)
+    assert sweep(iter(INPUTS), 6) == ([5, 8, 11], 2)
 
 
 def test_ctrl_c_while_the_result_is_built_loses_nothing(monkeypatch):

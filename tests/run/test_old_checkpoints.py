@@ -11,7 +11,7 @@ from models import tiny, token_lists
 
 import headwalk as hw
 from headwalk.files import sealed
-from headwalk.hosts.base import weights_checksum
+from headwalk.hosts.fingerprints import weights_checksum
 
 MODEL, INPUTS = tiny("llama"), token_lists(12, 30, 11, 25, 14, 10, 13)
 AS_RELEASED = [hw.Sinks(threshold=0.3), hw.Walk(), hw.Transport(basis="stored"), hw.Energy(basis="stored")]
@@ -26,7 +26,8 @@ def place(version, path, claimed_version=None, **changes):
         fields["run"]["model"][2] = weights_checksum(MODEL)
     else:
         fields["run"]["weights"] = weights_checksum(MODEL)
-    fields["facts"] += changes.pop("facts", [])
+    if "facts" in changes:
+        fields["facts"] += changes.pop("facts")
     fields["run"] |= changes
     metadata |= {"fields": json.dumps(fields), "version": str(claimed_version or version)}
     path.write_bytes(sealed(tensors, metadata))
@@ -68,7 +69,7 @@ def test_a_released_checkpoint_resumes_with_what_its_refusal_asks_for(tmp_path, 
 
 
 def test_todays_version_resumes(tmp_path):
-    place(5, tmp_path / "kept")
+    place(6, tmp_path / "kept")
     reference.assert_same(run(tmp_path / "kept"), run(None))
 
 

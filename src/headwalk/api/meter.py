@@ -20,7 +20,6 @@ from headwalk.run.accumulator import Totals
 from headwalk.run.examples import BestTokens
 from headwalk.run.open_batches import BatchSums, Books
 from headwalk.run.protocol import NODE_TYPES, facts_of
-from headwalk.run.state import Progress
 from headwalk.stats import Statistic
 from headwalk.stats.measurement import Fact, Measurement
 from headwalk.stats.sampling import with_shifts
@@ -131,18 +130,25 @@ class Meter(Observer):
         self._edits: dict[tuple[nn.Module, bool], _Edits] = {}
         self._measuring: WeakKeyDictionary[Forward, list[_Measuring]] = WeakKeyDictionary()
 
-    def restore(self, progress: Progress) -> None:
-        self.books.restore(progress.totals)
-        self.skipped, self.notes = dict(progress.skipped), list(progress.notes)
+    def follow(self, totals: Totals) -> None:
+        """Go on as if these totals had been measured and taken."""
+        self.books.follow(totals)
+        self.skipped = dict(totals.skipped)
+        self.passed_over = dict(totals.unmeasured)
+        # A run that skipped a default statistic goes on doing so, though its statistics may now have to be named.
+        self.optional |= bool(totals.skipped)
         for first in [
             sublayer for sublayer in self.sublayers.values() if sublayer.stride and not sublayer.run
         ]:
-            for run, layer in (divmod(layer, first.stride) for layer in self.layers_run(progress.totals)):
+            for run, layer in (divmod(layer, first.stride) for layer in self.layers_run(totals)):
                 if layer == first.layer and first.in_run(run).key not in self.sublayers:
                     self.offer(first.in_run(run))
-        self._counts = {
-            sublayer.stack: progress.totals.lengths.total() for sublayer in self.sublayers.values()
-        }
+        self._counts = {sublayer.stack: totals.lengths.total() for sublayer in self.sublayers.values()}
+
+    def take(self) -> Totals:
+        """What has been measured since the last time."""
+        self.catch_up()
+        return replace(self.books.take(), skipped=dict(self.skipped), unmeasured=dict(self.passed_over))
 
     def layers_run(self, totals: Totals) -> set[int]:
         return totals.tallies.keys() | {layer for layer, _ in self.skipped}

@@ -1,19 +1,52 @@
 """`profile`: a data set in one call."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any, SupportsIndex
+from contextlib import suppress
+from typing import Any, SupportsIndex, Unpack
 
 from headwalk._typing import Indices, checked
 from headwalk.api.watch import Probe, Stats
-from headwalk.data.batches import Batcher
-from headwalk.data.running import open_host, with_progress
-from headwalk.files import PathLike
+from headwalk.data.batches import Batch
+from headwalk.data.running import open_host, run_batch
+from headwalk.errors import InputError
 from headwalk.results import Report
-from headwalk.run.checkpoints import Checkpoint
-from headwalk.run.loop import over_batches
-from headwalk.run.processes import Group
-from headwalk.run.share import Shard
+from headwalk.run.accumulator import Totals
+from headwalk.run.loop import Run, RunOptions, batcher_for
+from headwalk.run.sheet import Sheet
+from headwalk.tap import ForwardStopped
+
+
+def measured(run: Run, probe: Probe, batch: Batch) -> Totals:
+    """One batch's statistics, from a probe that is open. Without forward=, the model stops after its last layer."""
+    meter = probe._meter
+    if run.forward is None:
+        meter.stops_after = list(meter.sublayers.values())[-1].stack
+    meter.next_numbers = batch.numbers
+    unfinished = meter.unfinished_calls
+    with suppress(ForwardStopped):
+        run_batch(run.host, batch, run.forward)
+    if meter.unfinished_calls > unfinished:
+        raise InputError(f"forward= ended before layers {meter.unfinished_layers} ran. Pass layers=.")
+    return meter.take()
+
+
+class _Profile(Run):
+    def __init__(self, probe: Probe, inputs: Any, options: RunOptions) -> None:
+        super().__init__("profile", probe._host, batcher_for(probe._host, inputs, options), options)
+        self._probe = probe
+
+    def identity(self) -> dict[str, Any]:
+        return self._probe._identity()
+
+    def resume(self, totals: Totals) -> None:
+        self._probe._meter.follow(totals)
+
+    def step(self, batch: Batch, sheet: Sheet) -> None:
+        sheet.statistics = measured(self, self._probe, batch)
+
+    def report(self, totals: Totals) -> Report:
+        for note in self.batcher.notes():
+            self._probe._meter.note(note)
+        return self._probe._report_of(totals, {**self.batcher.protocol(), "interrupted": self.interrupted})
 
 
 @checked
@@ -23,19 +56,11 @@ def profile(
     *,
     stats: Stats = None,
     layers: Indices | None = None,
-    tokenizer: Any = None,
-    batch_size: int | None = None,
-    max_length: int | None = None,
-    bos: bool | None = None,
     per_input: bool = False,
-    forward: Callable[[Any, Any], Any] | None = None,
-    progress: bool = True,
     backend: str = "auto",
     max_rows: SupportsIndex | None = None,
     examples: SupportsIndex | None = None,
-    distributed: bool = False,
-    checkpoint: PathLike | None = None,
-    checkpoint_seconds: float = 60.0,
+    **options: Unpack[RunOptions],
 ) -> Report:
     """Run the model over `inputs`, in eval mode and no further than the last chosen layer.
 
@@ -65,19 +90,6 @@ def profile(
     """
     host = open_host(model, every_tower=True)
     probe = Probe(host, stats, layers, per_input, backend, max_rows, examples)
-    batcher = Batcher(
-        host, inputs, tokenizer, batch_size, max_length, bos, opaque_allowed=forward is not None
-    )
-    group = Group.launched() if distributed else Group()
-    saving = None if checkpoint is None else Checkpoint(checkpoint, group, checkpoint_seconds)
-    shard, batches = (
-        Shard(probe, forward, group, saving),
-        with_progress(batcher, progress and group.rank == 0),
-    )
-
-    def report(interrupted: bool) -> Report | None:
-        if interrupted and not shard.progress.totals.tallies:
-            return None
-        return shard.report({**batcher.protocol(), "interrupted": interrupted}, batcher.notes())
-
-    return over_batches(host, batches, shard.add, report, partial(shard.run, batches, batcher))
+    run = _Profile(probe, inputs, options)
+    with probe:
+        return run.result(run.step, run.report)

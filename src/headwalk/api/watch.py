@@ -12,6 +12,7 @@ from headwalk.errors import InputError, noting
 from headwalk.hosts import Host, find_host
 from headwalk.hosts.unmeasured import NO_SOFTMAX
 from headwalk.results import Report
+from headwalk.run.accumulator import Totals
 from headwalk.run.identity import StatisticSettings, model_fingerprint
 from headwalk.run.omissions import omission_notes, stray_calls
 from headwalk.run.protocol import node_type_notes, run_protocol
@@ -91,6 +92,7 @@ class Probe(Attachment):
             row_limit(max_rows),
             None if examples is None else examples.__index__(),
         )
+        self._chosen_layers = [sublayer.layer for sublayer in self._meter.sublayers.values()]
         self._convention = host.convention()
         self._settings = StatisticSettings(self._meter.stats)
         self._fingerprint: dict[str, str] = {}
@@ -115,11 +117,27 @@ class Probe(Attachment):
 
     def report(self) -> Report:
         """The statistics so far, inside the block or after it."""
-        return self._report({})
+        return self._report(self._meter.current_totals(), {})
 
-    def _report(self, known: dict[str, Any]) -> Report:
+    def _identity(self) -> dict[str, Any]:
+        """What makes a run of this probe differ from another. Checkpoints hold it, so the names are fixed."""
         meter = self._meter
-        totals = meter.current_totals()
+        return {
+            "layers": self._chosen_layers,
+            "statistics": [repr(stat) for stat in meter.stats],
+            "statistics' settings": self._settings.current(),
+            "per-input setting": meter.per_input,
+            "max_rows": meter.max_rows,
+            "examples": meter.examples,
+        }
+
+    def _report_of(self, totals: Totals, known: dict[str, Any]) -> Report:
+        """Of a run's totals, which may come from other processes or from a checkpoint."""
+        self._meter.follow(totals)
+        return self._report(totals, known)
+
+    def _report(self, totals: Totals, known: dict[str, Any]) -> Report:
+        meter = self._meter
         if not totals.lengths and not totals.tallies:
             if known and not meter.unfinished_layers:
                 raise InputError(
@@ -171,6 +189,7 @@ class Probe(Attachment):
             "chat_template": None,
             "max_length": None,
             "statistics": [repr(stat) for stat in meter.stats],
+            "statistic_options": [stat._as_data() for stat in meter.stats],
             "settings": self._settings.current(),
             "fingerprint": self._fingerprint,
             "thresholds": {f"{s.prefix}sink_rate": s.threshold for s in meter.stats if isinstance(s, Sinks)},

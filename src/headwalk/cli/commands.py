@@ -26,7 +26,7 @@ from headwalk.hosts.transformers.loading import silence_transformers
 from headwalk.results.views.explorer import require_short
 from headwalk.run.checkpoints import checkpoint_file
 from headwalk.run.processes import Group
-from headwalk.signals import ENDING_SIGNALS, Guarded
+from headwalk.signals import signals_raise
 from headwalk.studies.circuits.patching import patched_sites
 from headwalk.studies.sinks.controls import parse_controls, parse_target
 
@@ -254,6 +254,6 @@ def _exit_status() -> int:
 
 def main() -> None:
     silence_transformers()
-    with warnings.catch_warnings(), Guarded(signals=ENDING_SIGNALS):
+    with warnings.catch_warnings(), signals_raise():
         warnings.showwarning = _show_warning
         sys.exit(_exit_status())

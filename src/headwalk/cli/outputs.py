@@ -9,7 +9,7 @@ from headwalk.errors import FileError
 from headwalk.files import require_writable
 from headwalk.results import Result
 from headwalk.results.table import INTERRUPTED
-from headwalk.run.locks import reserved
+from headwalk.run.checkpoints import reserved
 from headwalk.run.processes import Group
 
 

@@ -1,26 +1,36 @@
-"""Everything that finished batches have contributed, and the report that it makes."""
+"""`Totals`, the one accumulator: everything that some batches have contributed to a result.
 
+Totals add up in any order, and can be written out and read back. So one batch, a whole run, a checkpoint and another
+process's share are all the same kind of thing, and whatever keeps its numbers here can be resumed and distributed.
+"""
+
+import operator
 from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 import xarray as xr
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
 from headwalk.errors import InputError
 from headwalk.record import Tokens
 from headwalk.record.fingerprints import digest
+from headwalk.results.arrays import COUNT, PER_INPUT, RESERVED, SAMPLING_ERROR, STDERR
 from headwalk.results.examples import Examples
-from headwalk.results.names import COUNT, PER_INPUT, RESERVED, SAMPLING_ERROR, STDERR
-from headwalk.results.overlap import lowest
-from headwalk.run.columns import Columns, maxima, union, unlike, widened, widened_tally
+from headwalk.results.merging import lowest
+from headwalk.run.columns import Column, Columns, maxima, union, unlike, widened, widened_tally
 from headwalk.stats.measurement import LATEST, Fact, values_of
 from headwalk.tap.flags import read_together
 from headwalk.transport.tally import SAMPLING_VARIANCE, Tally
 
+K = TypeVar("K")
+V = TypeVar("V")
+# Where the inputs' lengths are, among the layers' rows.
 SIZES = -1
 # An input's digest. Its kind begins as it does so that decoding drops it: a prompt may have many continuations.
 _INPUT = LATEST + "input"
@@ -54,17 +64,75 @@ class LayerValues(NamedTuple):
     values: Float[Tensor, "batch column"]
 
 
+class Rows(NamedTuple):
+    """Some inputs' own values."""
+
+    numbers: Int[Tensor, "input"]
+    values: Shaped[Tensor, "input *shape"]
+
+
+def _filler(dtype: torch.dtype) -> float:
+    if dtype == torch.bool:
+        return False
+    return torch.nan if dtype.is_floating_point else -1
+
+
+def _joined(parts: Sequence[Rows], numbers: Int[Tensor, "input"]) -> Shaped[Tensor, "input *shape"]:
+    """A row for each of these sorted numbers. What an input lacks is NaN, -1 or False."""
+    shape = [max(sizes) for sizes in zip(*(part.values.shape[1:] for part in parts), strict=True)]
+    whole = parts[0].values.new_full((len(numbers), *shape), _filler(parts[0].values.dtype))
+    for own, values in parts:
+        whole[(torch.searchsorted(numbers, own), *map(slice, values.shape[1:]))] = values
+    return whole
+
+
+def _merged(mine: dict[K, V], theirs: dict[K, V], combine: Callable[[V, V], V] = operator.add) -> dict[K, V]:
+    return mine | {key: combine(mine[key], value) if key in mine else value for key, value in theirs.items()}
+
+
+def _tuples(saved: Any) -> Any:
+    return tuple(map(_tuples, saved)) if isinstance(saved, list) else saved
+
+
 @dataclass(frozen=True, eq=False)
 class Totals:
     """Immutable, so that Ctrl-C leaves it either with a whole batch or without it."""
 
-    columns: dict[int, Columns] = field(default_factory=dict)
+    # Running means of each layer's statistics, and what their columns hold.
     tallies: dict[int, Tally] = field(default_factory=dict)
+    columns: dict[int, Columns] = field(default_factory=dict)
+    # Each input's own values: a layer's columns under its number, and a study's values under their names.
+    rows: dict[int | str, tuple[Rows, ...]] = field(default_factory=dict)
+    # For tables whose memory must not grow with the corpus. A key is a tuple of numbers, strings and None.
+    sums: dict[tuple, float] = field(default_factory=dict)
+    minima: dict[tuple, float] = field(default_factory=dict)
+    # How many inputs had each length.
     lengths: Counter[int] = field(default_factory=Counter)
     facts: frozenset[Fact] = frozenset()
-    # Input numbers, with their values by layer and their lengths under SIZES.
-    per_input: tuple[tuple[Tensor, dict[int, Tensor]], ...] = ()
+    # Why a default statistic was left out, by layer and its place in stats=.
+    skipped: dict[tuple[int, int], str] = field(default_factory=dict)
+    # Why some part of the model was not measured, by its name.
+    unmeasured: dict[str, str] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
     examples: Examples | None = None
+    # Totals that are kept apart, such as those of each length in a sweep.
+    parts: dict[str, "Totals"] = field(default_factory=dict)
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.lengths or self.tallies or self.parts)
+
+    @cached_property
+    def numbers(self) -> Int[Tensor, "input"]:
+        """Of the inputs that have rows, in order."""
+        return torch.cat([part.numbers for parts in self.rows.values() for part in parts]).unique()
+
+    def __getitem__(self, name: int | str) -> Shaped[Tensor, "input *shape"]:
+        """Every input's value, in the order of `numbers`."""
+        return _joined(self.rows[name], self.numbers)
+
+    def __contains__(self, name: int | str) -> bool:
+        return name in self.rows
 
     def plus(
         self,
@@ -75,28 +143,25 @@ class Totals:
     ) -> "Totals":
         # All the layers at once, side by side, on the CPU.
         columns = {layer: new.columns for layer, new in layers.items()}
-        sizes, values = (
-            [new.values.shape[1] for new in layers.values()],
-            [new.values.T for new in layers.values()],
-        )
-        table = (
-            torch.cat(read_together(values)).view(sum(sizes), len(values[0].T)).T
-            if layers
-            else torch.empty(0, 0, device="cpu")
-        )
+        sizes = [new.values.shape[1] for new in layers.values()]
+        table = torch.empty(0, 0, device="cpu")
+        if layers:
+            values = [new.values.T for new in layers.values()]
+            table = torch.cat(read_together(values)).view(sum(sizes), len(values[0].T)).T
         tallies = dict(zip(layers, Tally.of(table, maxima(*columns.values())).split(sizes), strict=True))
-        own = dict(zip(layers, table.split(sizes, 1), strict=True))
-        own |= {SIZES: torch.tensor(lengths, device="cpu")[:, None]} if lengths else {}
-        per_input = () if input_numbers is None else ((input_numbers, own),)
+        rows: dict[int | str, tuple[Rows, ...]] = {}
+        if input_numbers is not None:
+            for layer, own in zip(layers, table.split(sizes, 1), strict=True):
+                rows[layer] = (Rows(input_numbers, own),)
+            if lengths:
+                rows[SIZES] = (Rows(input_numbers, torch.tensor(lengths, device="cpu")[:, None]),)
         if lengths and not values_of(_INPUT, facts):
             facts = facts | _known_by_values(table)
-        return self + Totals(columns, tallies, Counter(lengths), frozenset(facts), per_input)
+        return self + Totals(tallies, columns, rows, lengths=Counter(lengths), facts=frozenset(facts))
 
     def __add__(self, other: "Totals") -> "Totals":
-        columns, shared = (
-            self.columns | other.columns,
-            [layer for layer in other.columns if layer in self.columns],
-        )
+        columns = self.columns | other.columns
+        shared = [layer for layer in other.columns if layer in self.columns]
         for layer in (layer for layer in shared if self.columns[layer] != other.columns[layer]):
             if changed := unlike(self.columns[layer], other.columns[layer]):
                 raise InputError(
@@ -112,14 +177,62 @@ class Totals:
             tallies.update(
                 zip(shared, merged.split([len(tallies[layer].count) for layer in shared]), strict=True)
             )
-        examples = a.examples + b.examples if a.examples and b.examples else a.examples or b.examples
+        examples = a.examples or b.examples
+        if a.examples and b.examples:
+            examples = a.examples + b.examples
         return Totals(
-            columns,
-            tallies,
-            a.lengths + b.lengths,
-            _sampled(a.facts | b.facts),
-            a.per_input + b.per_input,
-            examples,
+            tallies=tallies,
+            columns=columns,
+            rows=_merged(a.rows, b.rows),
+            sums=_merged(a.sums, b.sums),
+            minima=_merged(a.minima, b.minima, min),
+            lengths=a.lengths + b.lengths,
+            facts=_sampled(a.facts | b.facts),
+            skipped=a.skipped | b.skipped,
+            unmeasured=a.unmeasured | b.unmeasured,
+            notes=tuple(dict.fromkeys(a.notes + b.notes)),
+            examples=examples,
+            parts=_merged(a.parts, b.parts),
+        )
+
+    def to_saved(self) -> dict[str, Any]:
+        """As what JSON holds, with tensors among it."""
+        rows = []
+        for name, parts in self.rows.items():
+            numbers = torch.cat([part.numbers for part in parts]).unique()
+            rows.append([name, numbers, _joined(parts, numbers)])
+        return {
+            "means": [
+                [layer, self.columns[layer], torch.stack([tally.count, tally.mean, tally.squared_deviations])]
+                for layer, tally in self.tallies.items()
+            ],
+            "rows": rows,
+            "sums": list(self.sums.items()),
+            "minima": list(self.minima.items()),
+            "lengths": list(self.lengths.items()),
+            "facts": sorted(self.facts),
+            "skipped": [[*place, reason] for place, reason in self.skipped.items()],
+            "unmeasured": self.unmeasured,
+            "notes": self.notes,
+            "examples": self.examples and self.examples.to_json(),
+            "parts": {name: part.to_saved() for name, part in self.parts.items()},
+        }
+
+    @classmethod
+    def from_saved(cls, saved: dict[str, Any]) -> "Totals":
+        return cls(
+            tallies={layer: Tally(*table) for layer, _, table in saved["means"]},
+            columns={layer: tuple(map(Column._make, _tuples(own))) for layer, own, _ in saved["means"]},
+            rows={name: (Rows(numbers, values),) for name, numbers, values in saved["rows"]},
+            sums=dict(_tuples(saved["sums"])),
+            minima=dict(_tuples(saved["minima"])),
+            lengths=Counter(dict(saved["lengths"])),
+            facts=frozenset(Fact(*fact) for fact in saved["facts"]),
+            skipped={(layer, index): reason for layer, index, reason in saved["skipped"]},
+            unmeasured=saved["unmeasured"],
+            notes=tuple(saved["notes"]),
+            examples=saved["examples"] and Examples.from_json(saved["examples"]),
+            parts={name: cls.from_saved(part) for name, part in saved["parts"].items()},
         )
 
     @property
@@ -131,18 +244,12 @@ class Totals:
         growth = {n: (own, columns[n]) for n, own in self.columns.items() if own != columns[n]}
         if not growth:
             return self
-        return replace(
-            self,
-            tallies=self.tallies
-            | {n: widened_tally(self.tallies[n], *change) for n, change in growth.items()},
-            per_input=tuple(
-                (
-                    numbers,
-                    {n: widened(table, *growth[n]) if n in growth else table for n, table in tables.items()},
-                )
-                for numbers, tables in self.per_input
-            ),
-        )
+        tallies, rows = dict(self.tallies), dict(self.rows)
+        for layer, change in growth.items():
+            tallies[layer] = widened_tally(tallies[layer], *change)
+            if layer in rows:
+                rows[layer] = tuple(Rows(numbers, widened(table, *change)) for numbers, table in rows[layer])
+        return replace(self, tallies=tallies, rows=rows)
 
     @property
     def _positions(self) -> dict[str, list[int]]:
@@ -174,17 +281,11 @@ class Totals:
                 variables[key], variables[key + STDERR] = (dims, mean), (dims, stderr)
                 variables[key + COUNT] = dims, np.nan_to_num(count).astype(np.int64)
         coords: dict[str, Any] = {"layer": layers, "module": ("layer", list(modules.values()))}
-        if self.per_input:
-            numbers = np.unique(torch.cat([batch for batch, _ in self.per_input]).numpy())
-            rows = {
-                layer: np.full((len(numbers), len(tally.count)), np.nan)
-                for layer, tally in self.tallies.items()
-            }
-            rows[SIZES] = np.zeros((len(numbers), 1), dtype=np.int64)
-            for batch, values in self.per_input:
-                for layer, block in values.items():
-                    rows[layer][np.searchsorted(numbers, batch.numpy())] = block.numpy()
-            coords["input_size"] = "input", rows.pop(SIZES)[:, 0]
+        if self.rows:
+            numbers = self.numbers.numpy()
+            rows = {layer: self[layer].numpy() for layer in self.tallies}
+            lengths = self[SIZES][:, 0].clamp(min=0).numpy() if SIZES in self else np.zeros_like(numbers)
+            coords["input_size"] = "input", lengths
             for key, (dims, array) in self._by_key(rows, layers, len(numbers)).items():
                 if not key.endswith(SAMPLING_VARIANCE):
                     variables[key + PER_INPUT] = ("input", *dims), array

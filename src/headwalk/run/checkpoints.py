@@ -3,13 +3,18 @@
 import glob
 import re
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from headwalk.errors import FileError
+from filelock import FileLock, Timeout
+
+from headwalk.errors import FileError, warn
 from headwalk.files import PathLike, require_writable, write_atomically
+from headwalk.run.old_checkpoints import FLAGS
 from headwalk.run.processes import Group
-from headwalk.run.state import Progress
+from headwalk.run.state import RunState
 
 
 def checkpoint_file(path: PathLike, group: Group) -> Path:
@@ -18,37 +23,64 @@ def checkpoint_file(path: PathLike, group: Group) -> Path:
     return path if group.size == 1 else path.with_name(f"{path.name}.{group.rank}-of-{group.size}")
 
 
-def _how_to_ask_for(saved: list[str], asked: list[str]) -> str:
+@contextmanager
+def reserved(path: Path) -> Iterator[None]:
+    """Refuse any other run that asks for `path`. The system lets go of the lock if this process is killed."""
+    target = path.expanduser().resolve()
+    marker = target.with_name(f".{target.name}.lock")
+    with ExitStack() as held:
+        try:
+            held.enter_context(FileLock(marker, timeout=0))
+        except Timeout as error:
+            raise FileError(
+                f"Another run is writing {path}. Wait for it to end, or choose another name."
+            ) from error
+        except (OSError, NotImplementedError):
+            # Some network file systems have no locks, and a run on one must still work.
+            pass
+        else:
+            held.callback(_remove, marker)
+        yield
+
+
+def _remove(marker: Path) -> None:
+    # Windows cannot remove an open file. There, filelock removes it on release.
+    with suppress(OSError):
+        marker.unlink()
+
+
+def _how_to_ask_for(identity: dict[str, Any]) -> str:
     """Each statistic's text is the call that makes it."""
-    lacking = " ".join(text for text in saved if text not in asked)
-    settings = dict(re.findall(r"\((basis|threshold)='?([a-z]+|[\d.]+)\b", lacking))
-    flags = " ".join(f"--{name} {value}" for name, value in sorted(settings.items()))
-    advice = f"It was run with stats=[{', '.join(f'hw.{text}' for text in saved)}]"
-    return f"{advice} (on the command line, {flags})" if flags else advice
+    advice = f"It was run with stats=[{', '.join(f'hw.{text}' for text in identity['statistics'])}]"
+    return f"{advice} (on the command line, {identity[FLAGS]})" if identity.get(FLAGS) else advice
 
 
 class Checkpoint:
     """One process's file. A run calls `read` once, and then `write` whenever `is_due`."""
 
     def __init__(self, path: PathLike, group: Group, seconds: float) -> None:
-        self.path, self._seconds, self._saved_at = checkpoint_file(path, group), seconds, time.monotonic()
-        self._named, self._processes = checkpoint_file(path, Group()), group.size
+        self.path = checkpoint_file(path, group)
+        self._named = checkpoint_file(path, Group())
+        self._processes = group.size
+        self._seconds = seconds
+        self._saved_at = time.monotonic()
+        self._failures: set[str] = set()
         require_writable(self.path)
 
-    def read(self, run: dict[str, Any]) -> Progress | None:
+    def read(self, identity: dict[str, Any]) -> RunState | None:
         if not self.path.exists():
             self._require_same_processes()
             return None
         try:
-            progress = Progress.from_bytes(self.path.read_bytes(), str(self.path))
+            state = RunState.from_bytes(self.path.read_bytes(), str(self.path))
         except OSError as error:
             raise FileError(f"Cannot read {self.path}: {error.strerror}.") from error
-        name = progress.difference(run)
+        name = state.difference(identity)
         if name == "statistics":
-            raise self.foreign(f"statistics. {_how_to_ask_for(progress.run[name], run[name])}")
+            raise self.foreign(f"statistics. {_how_to_ask_for(state.identity)}")
         if name is not None:
             raise self.foreign(name)
-        return progress
+        return state
 
     def _require_same_processes(self) -> None:
         """Another number of processes would not find its files, and would do all the work again."""
@@ -71,8 +103,18 @@ class Checkpoint:
     def is_due(self) -> bool:
         return time.monotonic() - self._saved_at >= self._seconds
 
-    def write(self, progress: Progress) -> None:
+    def write(self, state: RunState) -> None:
+        """A full disk must not end the run, so a failure is only warned of."""
         try:
-            write_atomically(self.path, progress.to_bytes())
+            write_atomically(self.path, state.to_bytes())
+        except FileError as error:
+            # The warning is saved with the result, so it names no folder.
+            reason = getattr(error.__cause__, "strerror", None) or "Not a writable file"
+            if reason not in self._failures:
+                self._failures.add(reason)
+                warn(
+                    f"The checkpoint {self.path.name} could not be written ({reason}). The run goes on, and tries "
+                    "again at each interval."
+                )
         finally:
             self._saved_at = time.monotonic()

@@ -1,15 +1,16 @@
 """What makes a run the same run, so that resuming and merging can notice another."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from numbers import Number
+from types import FunctionType, MethodType
 from typing import Any
 
 from torch import Tensor, nn
 
 from headwalk.hosts import Host
-from headwalk.hosts.base import weights_sample
-from headwalk.hosts.weights import adapter_states
+from headwalk.hosts.fingerprints import adapter_states, weights_checksum, weights_sample
 from headwalk.record.fingerprints import closed_over, digest, fingerprint, users_attributes
 from headwalk.stats import Statistic
 from headwalk.tap.introspection import named_parts, users_hooks_on
@@ -50,6 +51,27 @@ def model_fingerprint(host: Host) -> dict[str, str]:
         "weights": digest(weights_sample(host.module).sort().values.numpy().tobytes()),
         "configuration": digest(repr(sorted(model_settings(host).items()))),
         "hooks": digest(repr(users_hooks(host.module))),
+    }
+
+
+def run_identity(host: Host) -> dict[str, Any]:
+    """The model's part in what makes a run the same run."""
+    return {
+        "convention": host.convention(),
+        "weights": weights_checksum(host.module),
+        "model settings": model_settings(host),
+        "hooks": users_hooks(host.module),
+        "edits": host.edits_in_force(),
+    }
+
+
+def described_arguments(arguments: Mapping[str, Any]) -> dict[str, str]:
+    """A function goes by its name and its constants. What else it does shows when a finished batch runs again."""
+    return {
+        name: _described(value)
+        if isinstance(value, FunctionType | MethodType | partial)
+        else fingerprint(value)
+        for name, value in arguments.items()
     }
 
 

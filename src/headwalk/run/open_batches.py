@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any
 
+import numpy as np
 from jaxtyping import Int
 from torch import Tensor, nn
 
@@ -43,6 +44,16 @@ class BatchSums:
     best: dict[tuple[int, str], BestTokens] = field(default_factory=dict)
 
 
+def _new_examples(now: Examples, before: Examples) -> Examples:
+    """Without the entries that `before` has. A later batch's inputs have other numbers."""
+    rankings = dict(now.rankings)
+    for place in rankings.keys() & before.rankings.keys():
+        entries, earlier = rankings[place].entries.copy(), before.rankings[place].entries
+        entries[np.isin(entries[..., 1], earlier[np.isfinite(earlier[..., 0]), 1]), 0] = -np.inf
+        rankings[place] = rankings[place]._replace(entries=entries)
+    return Examples(now.size, rankings)
+
+
 class Books:
     """A `Meter`'s totals, and the batches that are still open because their cache lives.
 
@@ -57,10 +68,26 @@ class Books:
         self._may_sample, self._examples = may_sample, examples
         # Under `attach`, several threads may run the model at once.
         self.lock = threading.RLock()
-        self.restore(Totals())
+        self.follow(Totals())
 
-    def restore(self, totals: Totals) -> None:
-        self._totals, self._open, self._repeats = totals, list[BatchSums](), Repeats()
+    def follow(self, earlier: Totals) -> None:
+        self._totals, self._open, self._repeats = (
+            Totals(examples=earlier.examples),
+            list[BatchSums](),
+            Repeats(),
+        )
+        self._taken_examples = earlier.examples
+
+    def take(self) -> Totals:
+        """Close every batch, and start the totals afresh."""
+        before = self._taken_examples
+        self.close()
+        totals = self._totals
+        # The best examples so far stay, so that only those that beat them are spelled out.
+        self._totals, self._taken_examples = Totals(examples=totals.examples), totals.examples
+        if totals.examples is None or before is None:
+            return totals
+        return replace(totals, examples=_new_examples(totals.examples, before))
 
     def extend(
         self,

@@ -1,140 +1,135 @@
-"""How far a `profile` run has got, in a form that can be saved or sent to another process."""
+"""How far one process's run has got, and that as bytes: a checkpoint's content, or a message to the other processes."""
 
 import json
-from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors.torch
 import torch
+from torch import Tensor
 
 from headwalk.errors import FileError
 from headwalk.files import require_unchanged, sealed
-from headwalk.results.examples import Examples
-from headwalk.results.protocol import first_difference
-from headwalk.run.accumulator import SIZES, Totals
-from headwalk.run.columns import Column
-from headwalk.run.old_checkpoints import RELEASED_VERSIONS, upgrade
-from headwalk.run.rerun_check import Witness
-from headwalk.stats.measurement import Fact
-from headwalk.transport.tally import Tally
+from headwalk.record.fingerprints import digest
+from headwalk.results.merging import first_difference
+from headwalk.run.accumulator import Totals
+from headwalk.run.old_checkpoints import RELEASED_VERSIONS, upgraded
+from headwalk.run.rerun_check import Readings
 
 FORMAT = "headwalk-checkpoint"
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
+_TENSOR = "$tensor"
 
 
-def _column_in(saved: list[Any]) -> Column:
-    return Column._make(tuple(part) if isinstance(part, list) else part for part in saved)
+class OpenBatch(NamedTuple):
+    """A batch whose first conditions have finished."""
+
+    digest: str
+    conditions: int
+    totals: Totals
 
 
 @dataclass(frozen=True, eq=False)
-class Progress:
-    """The totals so far, and what shows that a later run is the same one. A `Meter` can `restore` it."""
+class Pass:
+    """One pass over the inputs. Each step forward replaces it whole, so a stop never finds it half changed."""
 
+    # Of this process's finished batches.
     totals: Totals = field(default_factory=Totals)
-    skipped: dict[tuple[int, int], str] = field(default_factory=dict)
-    notes: tuple[str, ...] = ()
-    # The batches passed so far, other processes' included, and a running checksum of them.
+    open_batch: OpenBatch | None = None
+    # The batches gone by, other processes' included, and a running digest of them.
     batches: int = 0
-    checksum: int = 0
-    # What is being measured. Two parts of one run agree on this.
-    run: dict[str, Any] = field(default_factory=dict)
-    # What `checksum` misses: shapes, and all but tensors. None where the checkpoint did not record it.
-    contents: str | None = ""
-    witness: Witness | None = None
+    digest: str = ""
+    # The least number that no input of a finished batch has.
+    next_number: int = 0
     # As `Batcher.sizes`.
     sizes: tuple[tuple[int, int | None], ...] = ()
-    # As `Batcher.started`.
-    started: datetime | None = None
+    # Of the batch with the longest input so far, since a window or a rotary scale may show only there.
+    readings: Readings | None = None
 
-    def to_bytes(self) -> bytes:
-        totals = self.totals
-        tensors = {
-            f"tally.{n}": torch.stack([t.count, t.mean, t.squared_deviations]).cpu()
-            for n, t in totals.tallies.items()
+    def past(self, batch_digest: str) -> "Pass":
+        return replace(self, batches=self.batches + 1, digest=digest(f"{self.digest} {batch_digest}"))
+
+    def to_saved(self) -> dict[str, Any]:
+        begun = self.open_batch
+        return vars(self) | {
+            "totals": self.totals.to_saved(),
+            "open_batch": begun and [begun.digest, begun.conditions, begun.totals.to_saved()],
+            "readings": self.readings and vars(self.readings),
         }
-        for layer in {layer for _, values in totals.per_input for layer in values}:
-            parts = [(numbers, values[layer]) for numbers, values in totals.per_input if layer in values]
-            tensors[f"numbers.{layer}"], tensors[f"values.{layer}"] = (
-                torch.cat(part) for part in zip(*parts, strict=True)
-            )
-        fields = {
-            "columns": totals.columns,
-            "lengths": totals.lengths,
-            "examples": totals.examples and totals.examples.to_json(),
-            "started": self.started and self.started.isoformat(),
-            "facts": sorted(totals.facts),
-            "skipped": [[*place, reason] for place, reason in self.skipped.items()],
-            **{
-                name: getattr(self, name)
-                for name in ("notes", "batches", "checksum", "run", "contents", "sizes")
-            },
-        }
-        if (witness := self.witness) is not None:
-            tensors |= {f"witness.{layer}": sums for layer, sums in witness.sums.items()}
-            fields["witness"] = witness.batch, witness.length, witness.machine
-        return sealed(
-            tensors, {"format": FORMAT, "version": str(FORMAT_VERSION), "fields": json.dumps(fields)}
-        )
 
     @classmethod
-    def from_bytes(cls, content: bytes, name: str) -> "Progress":
+    def from_saved(cls, saved: dict[str, Any]) -> "Pass":
+        begun = saved["open_batch"]
+        return cls(
+            totals=Totals.from_saved(saved["totals"]),
+            open_batch=begun and OpenBatch(begun[0], begun[1], Totals.from_saved(begun[2])),
+            batches=saved["batches"],
+            digest=saved["digest"],
+            next_number=saved["next_number"],
+            sizes=tuple(map(tuple, saved["sizes"])),
+            readings=saved["readings"] and Readings.from_saved(saved["readings"]),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class RunState:
+    # What is being measured, as `run_identity` gives it. All the parts of one run agree on this.
+    identity: dict[str, Any]
+    # As `Batcher.started`.
+    started: datetime | None
+    passes: list[Pass]
+    # Of the file that it was read from. A released version has its own digest of the batches.
+    version: int = FORMAT_VERSION
+
+    def to_bytes(self) -> bytes:
+        tensors: dict[str, Tensor] = {}
+
+        def reference_to(tensor: Tensor) -> dict[str, str]:
+            name = str(len(tensors))
+            tensors[name] = tensor.clone(memory_format=torch.contiguous_format)
+            return {_TENSOR: name}
+
+        fields = {
+            "run": self.identity,
+            "started": self.started and self.started.isoformat(),
+            "passes": [each.to_saved() for each in self.passes],
+        }
+        text = json.dumps(fields, default=reference_to)
+        return sealed(tensors, {"format": FORMAT, "version": str(FORMAT_VERSION), "fields": text})
+
+    @classmethod
+    def from_bytes(cls, content: bytes, name: str) -> "RunState":
         try:
             tensors = safetensors.torch.load(content)
             metadata = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])["__metadata__"]
             if metadata["format"] != FORMAT:
                 raise ValueError(f"its format is {metadata['format']}")
-            if (version := int(metadata["version"])) > FORMAT_VERSION:
+            version = int(metadata["version"])
+            if version > FORMAT_VERSION:
                 raise FileError(f"{name} is a checkpoint from a newer headwalk. Upgrade headwalk.")
             require_unchanged(tensors, metadata, must_be_sealed=version > 1)
-            fields = json.loads(metadata["fields"])
+            fields = json.loads(
+                metadata["fields"],
+                object_hook=lambda part: tensors[part[_TENSOR]] if _TENSOR in part else part,
+            )
             if version in RELEASED_VERSIONS:
-                upgrade(fields, tensors, version, name)
+                fields = upgraded(fields, tensors, version, name)
             elif version != FORMAT_VERSION:
                 raise ValueError(f"no release wrote version {version}")
-            columns = {int(n): tuple(map(_column_in, saved)) for n, saved in fields["columns"].items()}
-            totals = Totals(
-                columns,
-                {layer: Tally(*tensors[f"tally.{layer}"]) for layer in columns},
-                Counter({int(length): count for length, count in fields["lengths"].items()}),
-                frozenset(Fact(*fact) for fact in fields["facts"]),
-                tuple(
-                    (tensors[f"numbers.{n}"], {n: tensors[f"values.{n}"]})
-                    for n in (*columns, SIZES)
-                    if f"values.{n}" in tensors
-                ),
-                Examples.from_json(fields["examples"]) if fields["examples"] else None,
-            )
-            skipped = {(layer, index): reason for layer, index, reason in fields["skipped"]}
-            witness = None
-            if "witness" in fields:
-                batch, length, machine = fields["witness"]
-                sums = {n: tensors[f"witness.{n}"] for n in columns if f"witness.{n}" in tensors}
-                witness = Witness(batch, length, machine, sums)
-            return cls(
-                totals=totals,
-                skipped=skipped,
-                notes=tuple(fields["notes"]),
-                batches=fields["batches"],
-                checksum=fields["checksum"],
-                run=fields["run"],
-                contents=fields["contents"],
-                witness=witness,
-                sizes=tuple(map(tuple, fields["sizes"])),
-                started=fields["started"] and datetime.fromisoformat(fields["started"]),
-            )
+            started = fields["started"] and datetime.fromisoformat(fields["started"])
+            return cls(fields["run"], started, list(map(Pass.from_saved, fields["passes"])), version)
         except (safetensors.SafetensorError, LookupError, TypeError, ValueError, RuntimeError) as error:
             raise FileError(
                 f"{name} is damaged or is not a headwalk checkpoint ({error}). Remove it or choose another name."
             ) from error
 
-    def difference(self, run: dict[str, Any]) -> str | None:
-        """The first setting in which another run differs. What this one did not record cannot differ."""
-        for name, value in json.loads(json.dumps(run)).items():
+    def difference(self, identity: dict[str, Any]) -> str | None:
+        """The first thing in which another run differs. What this one did not record cannot differ."""
+        for name, value in json.loads(json.dumps(identity)).items():
             if name.endswith("settings"):
-                if detail := first_difference(self.run.get(name), value):
+                if detail := first_difference(self.identity.get(name), value):
                     return f"{name} ({detail})"
-            elif self.run.get(name, value) != value:
+            elif self.identity.get(name, value) != value:
                 return "model's weights or their dtype" if name == "weights" else name
         return None

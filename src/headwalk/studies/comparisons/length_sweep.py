@@ -1,16 +1,17 @@
 """The same inputs, cut to several lengths."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, Unpack
 
 import torch
 import xarray as xr
 from jaxtyping import Bool
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from headwalk._typing import Indices, checked
+from headwalk.api.profile import measured
 from headwalk.api.watch import Probe, Stats, reusable
 from headwalk.data.batches import Batch, Batcher
 from headwalk.data.running import open_host
@@ -19,15 +20,14 @@ from headwalk.errors import InputError, warn
 from headwalk.hosts import Host
 from headwalk.hosts.image_layout import placeholder_ids
 from headwalk.record import whole_numbers
-from headwalk.results.kinds import LengthSweep
-from headwalk.results.result import aligned
-from headwalk.run.loop import over_batches
-from headwalk.run.share import Shard
-from headwalk.run.state import Progress
-from headwalk.studies.trials import Runner
+from headwalk.results.arrays import aligned
+from headwalk.run.accumulator import Totals
+from headwalk.run.loop import Run, RunOptions, batcher_for
+from headwalk.run.sheet import Sheet
+from headwalk.studies.comparisons.results import LengthSweep
 
-# A stream is swept this many tokens at a time, at every length, so that it is never held whole.
-_CHUNK_TOKENS = 2**16
+# Without a batch_size, inputs are swept this many tokens at a time, at every length.
+_CHUNK_TOKENS = 2**14
 _CHUNK_BYTES = 2**27
 # Some inputs' numbers, with one input's ids or with a batch that also holds images.
 _Part = tuple[list[int], Fields]
@@ -90,23 +90,32 @@ class _LongEnough:
                 "text after it."
             )
 
-    def chunks(self) -> Iterator[list[_Part]]:
-        chunk, size = list[_Part](), 0
+    def chunks(self, sizes: list[tuple[int, int | None]]) -> Iterator[Batch]:
+        """Each holds a list of parts, from which every length makes batches of its own."""
+        numbers: list[int] = []
+        parts: list[Fields] = []
+        size = made = 0
+
+        def chunk() -> Batch:
+            return Batch(parts, torch.tensor(numbers, device="cpu"), roster=self._batcher.roster)
+
         try:
-            for numbers, part in self._parts():
-                chunk.append((numbers, part))
+            for own, part in self._parts():
+                numbers += own
+                parts.append(part)
                 size += sum(getattr(v, "nbytes", 0) for v in part.values())
-                is_long = not self._batcher.is_in_memory and len(chunk) * self._length >= _CHUNK_TOKENS
-                if is_long or size >= _CHUNK_BYTES:
-                    yield chunk
-                    chunk, size = [], 0
+                asked = next(own_size for first, own_size in reversed(sizes) if first <= made)
+                if len(numbers) >= (asked or _CHUNK_TOKENS / self._length) or size >= _CHUNK_BYTES:
+                    yield chunk()
+                    made += 1
+                    numbers, parts, size = [], [], 0
         except Exception:
             # What was read before a stream broke still counts.
-            if chunk:
-                yield chunk
+            if parts:
+                yield chunk()
             raise
-        if chunk:
-            yield chunk
+        if parts:
+            yield chunk()
         if self.longest < self._length:
             raise InputError(f"No input has {self._length} tokens; the longest has {self.longest}.")
 
@@ -127,6 +136,66 @@ def _joined(parts: dict[int, xr.Dataset], notes: list[str]) -> LengthSweep:
     return LengthSweep(whole.assign_attrs(protocols[-1] | {"lengths": lengths, "notes": notes}))
 
 
+class _Sweep(Run):
+    """Each length is a condition of a chunk, and has a probe and totals of its own."""
+
+    def __init__(self, host: Host, inputs: Any, probes: dict[int, Probe], options: RunOptions) -> None:
+        cuts = list(probes)
+        # One at a time, so that a short input can be left out with its images.
+        size = 1 if options["batch_size"] is None else min(options["batch_size"], 1)
+        batcher = Batcher(host, inputs, options["tokenizer"], size, cuts[-1], options["bos"])
+        super().__init__("length_sweep", host, batcher, options)
+        self._probes = probes
+        self._options = options
+        self._sequences = _LongEnough(host, batcher, cuts)
+        for probe in probes.values():
+            probe._meter.suggests_max_rows = False
+
+    def identity(self) -> dict[str, Any]:
+        return {"lengths": list(self._probes)} | next(iter(self._probes.values()))._identity()
+
+    def batches(self) -> Iterable[Batch]:
+        return self._sequences.chunks(self.sizes)
+
+    def resume(self, totals: Totals) -> None:
+        for cut, probe in self._probes.items():
+            probe._meter.follow(totals.parts.get(str(cut), Totals()))
+
+    def step(self, chunk: Batch, sheet: Sheet) -> None:
+        for cut in self._probes:
+            sheet.add_part(str(cut), partial(self._at_length, chunk, cut))
+
+    def _at_length(self, chunk: Batch, cut: int) -> Totals:
+        assert chunk.numbers is not None
+        options = self._options | {"tokenizer": None, "max_length": cut, "bos": None}
+        totals = Totals()
+        with self._probes[cut] as probe:
+            for batch in batcher_for(self.host, chunk.payload, options).batches():
+                numbered = replace(batch, numbers=chunk.numbers[batch.numbers], roster=chunk.roster)
+                totals += measured(self, probe, numbered)
+        return totals
+
+    def build(self, totals: Totals) -> LengthSweep:
+        # Length must be all that changes, so after a stop only lengths that ran on the same inputs are kept.
+        parts = self.totals(whole_batches=True).parts or totals.parts
+        most = max(part.lengths.total() for part in parts.values())
+        notes = self.batcher.notes()
+        if self._sequences.short:
+            notes.append(
+                f"{self._sequences.short} inputs have fewer than {max(self._probes)} tokens, and are left out at "
+                "every length."
+            )
+        for note in notes:
+            warn(note)
+        known = {**self.batcher.protocol(), "max_length": None, "interrupted": self.interrupted}
+        reports = {
+            int(cut): self._probes[int(cut)]._report_of(part, known).data
+            for cut, part in parts.items()
+            if part.lengths.total() == most
+        }
+        return _joined(reports, notes)
+
+
 @checked
 def length_sweep(
     model: Any,
@@ -135,19 +204,18 @@ def length_sweep(
     lengths: Indices,
     stats: Stats = None,
     layers: Indices | None = None,
-    tokenizer: Any = None,
-    batch_size: int | None = None,
-    bos: bool | None = None,
     per_input: bool = False,
-    forward: Runner | None = None,
-    progress: bool = True,
+    **options: Unpack[RunOptions],
 ) -> LengthSweep:
     """`profile` on the first n tokens of each input, for each n in `lengths`.
 
     An input shorter than the longest is left out everywhere, so that length is all that changes. An image among
-    the text stays whole, so every length must reach past it.
+    the text stays whole, so every length must reach past it. The other arguments are as for `profile`.
     """
-    host, cuts = open_host(model, every_tower=True), sorted(whole_numbers(lengths, "lengths"))
+    if options["max_length"] is not None:
+        raise InputError("length_sweep cuts each input to each of lengths=, so leave out max_length.")
+    host = open_host(model, every_tower=True)
+    cuts = sorted(whole_numbers(lengths, "lengths"))
     if cuts[0] < 1:
         raise InputError(f"A length is at least 1, not {cuts[0]}.")
     if host.context_length is not None and cuts[-1] > host.context_length:
@@ -155,54 +223,8 @@ def length_sweep(
     layers = [sublayer.layer for sublayer in host.select(host.text_layers if layers is None else layers)]
     if not set(layers) <= set(host.text_layers):
         raise InputError(f"length_sweep covers only an encoder-decoder's encoder: layers {host.text_layers}.")
-    # One at a time, so that a short input can be left out with its images.
-    batcher = Batcher(host, inputs, tokenizer, 1 if batch_size is None else min(batch_size, 1), cuts[-1], bos)
-    sequences = _LongEnough(host, batcher, cuts)
     stats = reusable(stats)
-    shards = {cut: Shard(Probe(host, stats, layers, per_input, "auto"), forward) for cut in cuts}
-    for shard in shards.values():
-        shard.probe._meter.suggests_max_rows = False
-    # The lengths that have been run on the same inputs.
-    finished: dict[int, Progress] = {}
-
-    def cut_batches() -> Iterator[tuple[int, Batch]]:
-        nonlocal finished
-        with tqdm(desc="headwalk", unit="input", disable=not progress) as bar:
-            for number, chunk in enumerate(sequences.chunks()):
-                numbers = torch.tensor([n for own, _ in chunk for n in own], device="cpu")
-                bar.total = bar.n + len(numbers) * len(cuts) if batcher.is_in_memory else None
-                for cut in cuts:
-                    for batch in Batcher(
-                        host,
-                        [part for _, part in chunk],
-                        None,
-                        batch_size,
-                        cut,
-                        opaque_allowed=forward is not None,
-                    ).batches():
-                        yield cut, replace(batch, numbers=numbers[batch.numbers], roster=batcher.roster)
-                        bar.update(batch.size)
-                    if number == 0 or cut == cuts[-1]:
-                        finished = {done: shards[done].progress for done in cuts if done <= cut}
-
-    def add(item: tuple[int, Batch]) -> None:
-        with shards[item[0]].probe:
-            shards[item[0]].add(item[1])
-
-    def result(interrupted: bool) -> LengthSweep | None:
-        kept = finished or {cuts[0]: shards[cuts[0]].progress}
-        if interrupted and not kept[cuts[0]].totals.tallies:
-            return None
-        notes = batcher.notes()
-        if sequences.short:
-            notes.append(
-                f"{sequences.short} inputs have fewer than {cuts[-1]} tokens, and are left out at every length."
-            )
-        for note in notes:
-            warn(note)
-        known = {**batcher.protocol(), "max_length": None, "interrupted": interrupted}
-        return _joined(
-            {cut: shards[cut].report(known, progress=part).data for cut, part in kept.items()}, notes
-        )
-
-    return over_batches(host, cut_batches(), add, result)
+    sweep = _Sweep(
+        host, inputs, {cut: Probe(host, stats, layers, per_input, "auto") for cut in cuts}, options
+    )
+    return sweep.result(sweep.step, sweep.build)

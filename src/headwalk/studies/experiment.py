@@ -1,0 +1,163 @@
+"""`Experiment`: a `Run` whose step calls the model several times on each batch, under edits or with a listener.
+
+A study's function makes one, and gives its `result` two functions: a step, which writes each input's values on a
+`Sheet`, and a build, which turns the `Totals` of all the sheets into the result.
+"""
+
+from collections.abc import Callable, Container, Iterable, Mapping
+from contextlib import nullcontext, suppress
+from typing import Any
+
+import pandas as pd
+import xarray as xr
+
+from headwalk.data.batches import Batch
+from headwalk.data.running import run_batch
+from headwalk.edits import Edit
+from headwalk.edits.applier import Applier
+from headwalk.errors import InputError, UnsupportedModelError, warn
+from headwalk.hosts import Host
+from headwalk.hosts.attachment import Attachment
+from headwalk.record import AttentionCall
+from headwalk.run.accumulator import Totals
+from headwalk.run.identity import described_arguments
+from headwalk.run.loop import Run, RunOptions, batcher_for
+from headwalk.run.omissions import omission_notes
+from headwalk.run.protocol import facts_of, run_protocol
+from headwalk.run.sheet import Sheet
+from headwalk.tap import Forward, ForwardStopped, Observer, Sublayer
+from headwalk.tap.repeats import SEEN_TO_REPEAT
+
+# Gets a layer's number, its record, and the descriptions of the edits in force.
+Listen = Callable[[int, AttentionCall, tuple[str, ...]], None]
+
+
+def require_first_visit(call: AttentionCall, was_seen: bool) -> None:
+    if call.tokens.past or was_seen:
+        raise UnsupportedModelError(
+            "An experiment needs forward= to call the model once, with no filled cache."
+        )
+
+
+def require_ran(layers: Iterable[int], ran: Container[int]) -> None:
+    if idle := [layer for layer in layers if layer not in ran]:
+        raise InputError(f"Layers {idle} did not run. Choose others with layers=; a decoder needs labels.")
+
+
+class _Relay(Observer):
+    """Hands each layer's record to a function."""
+
+    def __init__(self, sublayers: list[Sublayer], listen: Listen, needs_weights: bool) -> None:
+        super().__init__(sublayers)
+        self._listen = listen
+        self.needs_weights = needs_weights
+
+    def observe(
+        self, forward: Forward, sublayer: Sublayer, call: AttentionCall, edits: tuple[str, ...]
+    ) -> None:
+        self._listen(sublayer.layer, call, edits)
+
+    def complete(self, forward: Forward) -> None:
+        pass
+
+
+class Experiment(Run):
+    """`arguments` are the study's own, by name. A checkpoint or another process that differs in one is refused.
+
+    `also` is a second model that runs the same batches.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        host: Host,
+        inputs: Any,
+        options: RunOptions,
+        arguments: Mapping[str, Any],
+        also: Host | None = None,
+    ) -> None:
+        super().__init__(name, host, batcher_for(host, inputs, options, also), options)
+        self._settings = described_arguments(arguments) if self.is_compared else {}
+
+    def identity(self) -> dict[str, Any]:
+        return {"settings": self._settings}
+
+    def call(
+        self,
+        batch: Batch,
+        edits: Iterable[Edit] = (),
+        observer: Observer | None = None,
+        host: Host | None = None,
+    ) -> Any:
+        """The model's output under these edits. None if the observer stopped the call early."""
+        host = host or self.host
+        edits = list(edits)
+        editing = Attachment(host, Applier(host, edits)) if edits else nullcontext()
+        watching = nullcontext() if observer is None else Attachment(host, observer)
+        with editing, watching, suppress(ForwardStopped):
+            return run_batch(host, batch, self.forward)
+        return None
+
+    def listen(
+        self,
+        batch: Batch,
+        sublayers: list[Sublayer],
+        listen: Listen,
+        *,
+        counting_on: Sheet | None = None,
+        needs_weights: bool = False,
+        host: Host | None = None,
+    ) -> None:
+        """Show `listen` these layers' records. Without forward=, the model stops after the last of them.
+
+        With `counting_on`, this is the batch's clean run, and its inputs are counted on that sheet.
+        """
+
+        def count_and_listen(layer: int, call: AttentionCall, edits: tuple[str, ...]) -> None:
+            if counting_on is not None and not counting_on.lengths:
+                counting_on.count_inputs(call.tokens, facts_of(call, edits))
+            listen(layer, call, edits)
+
+        observer = _Relay(sublayers, count_and_listen, needs_weights)
+        if self.forward is None:
+            observer.stops_after = sublayers[-1].stack
+        self.call(batch, observer=observer, host=host)
+
+    def require_every_run(self) -> None:
+        """After a call, for an experiment that was asked for all layers and listed them beforehand."""
+        known = self.host.sublayers
+        if not any(s.run for s in known) and any(s.module in SEEN_TO_REPEAT for s in known):
+            raise InputError(
+                "This model runs some attention layers several times, which only a call shows. Pass layers=, with "
+                "the numbers that a report of it has."
+            )
+
+    def with_protocol(self, data: xr.Dataset, totals: Totals) -> xr.Dataset:
+        """Add what every result says of its run. Any `notes` among the attributes are warned of."""
+        notes = [
+            *self.batcher.notes(),
+            *omission_notes(totals.unmeasured).values(),
+            *data.attrs.get("notes", []),
+        ]
+        for note in notes:
+            warn(note)
+        protocol = run_protocol(self.host, totals.lengths, totals.facts)
+        protocol["unmeasured"] |= totals.unmeasured
+        return data.assign_attrs(
+            protocol,
+            **self.batcher.protocol(),
+            skipped=data.attrs.get("skipped", {}),
+            notes=notes,
+            interrupted=self.interrupted,
+        )
+
+    def table_with_protocol(self, table: pd.DataFrame, totals: Totals) -> pd.DataFrame:
+        """For an experiment that gives a table in place of a `Result`."""
+        for note in self.batcher.notes():
+            warn(note)
+        table.attrs = {
+            **self.batcher.protocol(),
+            "inputs": totals.lengths.total(),
+            "interrupted": self.interrupted,
+        }
+        return table
