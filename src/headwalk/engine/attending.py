@@ -30,7 +30,8 @@ def attended(
     attention: Attention, v: Values, edge_values: Tensor | None = None, dropout_rate: float = 0.0
 ) -> HeadResults:
     """In at least fp32. Padding rows hold anything."""
-    heads, visibility = attention.shape[1], attention.visibility
+    heads = attention.shape[1]
+    visibility = attention.visibility
     with no_autocast(attention.device):
         if attention.edges is not None:
             pattern = dropout(edge_weights(attention).pattern, dropout_rate)
@@ -50,7 +51,8 @@ def attended(
 
 def change_from_values(call: AttentionCall, v: Values) -> HeadResults:
     """What z gains by reading `v` in place of the call's own: exactly nothing where they are equal."""
-    heads, dtype = call.attention.shape[1], call.attention.dtype
+    heads = call.attention.shape[1]
+    dtype = call.attention.dtype
     new, old = (per_head(part.to(dtype), heads, dim=1) for part in (v, call.v))
     return attended(call.attention, new - old)
 

@@ -56,7 +56,8 @@ def _automatic(device: torch.device) -> Support | None:
 
 def _way(kernels: Support, attention: Attention, reduction: Reduction) -> Hashable:
     """Everything that selects a different kernel, or a different path through one."""
-    visibility, (_, heads, rows, size) = attention.visibility, attention.source.shape
+    visibility = attention.visibility
+    _, heads, rows, size = attention.source.shape
     shape = heads, size, visibility.padded, attention.shape[3] > rows, rows > 128
     work = attention.features, type(reduction), frozenset(reduction.features()), kept_walk(reduction) is None
     return kernels.name, attention.device, attention.source.dtype, shape, work
@@ -100,7 +101,8 @@ class Backend:
         weights: OVWeights,
     ) -> Float[Tensor, "batch key head head"]:
         """Of the messages (values - bias) W_O. The values are in the model's own dtype."""
-        kernels, W_O = self._kernels(values.device), weights.W_O
+        kernels = self._kernels(values.device)
+        W_O = weights.W_O
         fits = (
             W_O.device == values.device and torch.float64 not in (values.dtype, W_O.dtype) and values.numel()
         )
@@ -114,7 +116,8 @@ class Backend:
 
     def fill(self, attention: Attention, reductions: list[Reduction]) -> set[str]:
         """Returns the names of the paths that gave the results."""
-        kernels, fused = self._kernels(attention.device), []
+        kernels = self._kernels(attention.device)
+        fused = []
         if kernels is not None and kernels.covers(attention):
             fused = [reduction for reduction in reductions if kernels.takes(attention, reduction)]
             if self.choice == "auto":
@@ -123,7 +126,10 @@ class Backend:
                 kernels.fill(attention, fused)
         rest = [reduction for reduction in reductions if reduction not in fused]
         fill_by_tiles(attention, rest)
-        return ({"torch"} if rest else set()) | ({kernels.name} if kernels is not None and fused else set())
+        names = {"torch"} if rest else set()
+        if kernels is not None and fused:
+            names.add(kernels.name)
+        return names
 
 
 def _fused_grams(
@@ -151,7 +157,8 @@ def _checked_grams(
     if not _VERDICTS.get(way, True):
         return None
     try:
-        grams, reason = _fused_grams(kernels, values, bias, weights), _DISAGREED
+        grams = _fused_grams(kernels, values, bias, weights)
+        reason = _DISAGREED
         if way not in _VERDICTS:
             every = torch.ones(1, values.shape[2], dtype=torch.bool, device="cpu")
             keys = upload(spread_over(every)[0].nonzero()[:, 0], values.device)
@@ -164,7 +171,8 @@ def _checked_grams(
     except Exception as error:
         if is_out_of_memory(error):
             return None
-        _VERDICTS[way], reason = False, _failed(error)
+        _VERDICTS[way] = False
+        reason = _failed(error)
     _warn(kernels, "message Grams", reason)
     return None
 

@@ -38,7 +38,8 @@ class Basis:
 
     def __init__(self, call: AttentionCall, name: str, centres: bool = False) -> None:
         """`centres` takes the mean off what the layer writes even if it has no pre-norm."""
-        self.name, self._call = name, call
+        self.name = name
+        self._call = call
         self._stored = call.transport_weights(with_scales=True)
         frame = Frame() if name == "stored" else call.frame
         if isinstance(frame, str):
@@ -64,7 +65,9 @@ class Basis:
     @cached_property
     def scale(self) -> Float[Tensor, "batch query"] | None:
         """What each row's transports are multiplied by, besides what `weights` holds. None where that is 1."""
-        call, frame, divisors = self._call, self._frame, []
+        call = self._call
+        frame = self._frame
+        divisors = []
         without_padding = call.attention.visibility.without_padding
         if frame.pre_norm is not None:
             assert call.stream is not None
@@ -101,7 +104,9 @@ class Basis:
 
     def _written(self, vectors: Tensor, centres: bool) -> Tensor:
         """The sublayer's output as it joins the stream, but for `scale`."""
-        post_norm, gain, vectors = self._frame.post_norm, self._frame.gain, at_least_fp32(vectors)
+        post_norm = self._frame.post_norm
+        gain = self._frame.gain
+        vectors = at_least_fp32(vectors)
         if post_norm is not None:
             vectors = (centred(vectors) if post_norm.centres else vectors) * post_norm.gain
         vectors = vectors if gain is None else vectors * gain
@@ -158,7 +163,9 @@ class Basis:
         """
         if self._is_stored:
             return call
-        weights, output, memo = self._stored, call.output, self._memo("bias")
+        weights = self._stored
+        output = call.output
+        memo = self._memo("bias")
         if self._reading is not None and self._reading.bias is not None:
             if "values" not in memo:
                 memo["values"] = self._bias_as_values().detach()
@@ -171,7 +178,8 @@ class Basis:
 
     def grams(self, uncentred: AttentionCall, sweep: Sweep) -> Float[Tensor, "batch new head head"]:
         """Of the new tokens' messages, before any gate and before `scale`."""
-        new, weights = uncentred.tokens.new, uncentred.transport_weights(with_scales=True)
+        new = uncentred.tokens.new
+        weights = uncentred.transport_weights(with_scales=True)
         grams = energy_grams(uncentred, sweep, new)
         if not self.centres:
             return grams

@@ -54,7 +54,8 @@ def row_pattern(attention: Attention, row: int, query: int) -> Float[Tensor, "he
     if attention.edges is None:
         tile = Tile(attention, slice(row, row + 1), slice(query, query + 1))
         return pad(tile.pattern[0, :, 0], (tile.keys.start, keys - tile.keys.stop))
-    (inputs, receivers, senders), weights = attention.edges.pairs.triples, pair_weights(attention).pattern
+    inputs, receivers, senders = attention.edges.pairs.triples
+    weights = pair_weights(attention).pattern
     own = (inputs == row) & (receivers == query)
     return weights.new_zeros(keys, heads).index_put((senders[own],), weights[own]).T
 
@@ -67,7 +68,8 @@ def pattern_pieces(attention: Attention) -> Iterator[tuple[slice, slice, slice, 
                 pattern = tile.pattern.clone() if attention.is_given else tile.pattern
             yield tile.batch, tile.rows, tile.keys, pattern
         return
-    (inputs, receivers, senders), weights = attention.edges.pairs.triples, pair_weights(attention).pattern
+    inputs, receivers, senders = attention.edges.pairs.triples
+    weights = pair_weights(attention).pattern
     for batch, rows in tile_slices(attention):
         own = (
             (batch.start <= inputs)

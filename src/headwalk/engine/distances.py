@@ -18,9 +18,8 @@ from headwalk.transport.reversal_forms import bilinear
 
 def _aligned(first: Attention, second: Attention) -> Iterator[tuple[Tile, Tile]]:
     if first.edges is not None and second.edges is not None:
-        if codes := [
-            edges.pairs.codes.to(first.device) for edges in (first.edges, second.edges) if len(edges)
-        ]:
+        codes = [edges.pairs.codes.to(first.device) for edges in (first.edges, second.edges) if len(edges)]
+        if codes:
             triples = replace(first.edges.pairs, codes=torch.cat(codes).unique()).triples
             yield (
                 edge_tile(first, pair_weights(first), *triples),
@@ -45,7 +44,8 @@ def distances(
     batch, _, queries, _ = first.shape
     sums = widest(fp64(torch.zeros(batch, queries, 3, device=first.device)), first.device)
     for tile, other in _aligned(first, second):
-        walk, other_walk = fp64(tile.walk), fp64(other.walk).to(float64_device(first.device))
+        walk = fp64(tile.walk)
+        other_walk = fp64(other.walk).to(float64_device(first.device))
         parts = [(walk - other_walk).abs() / 2, torch.zeros_like(walk), torch.zeros_like(walk)]
         if products is not None:
             own, across, theirs = products

@@ -1,4 +1,9 @@
-"""Edge means of the transport forms: over every edge of a short input, over a sample of a long one."""
+"""Means of the transport statistics over a layer's edges.
+
+An edge's transport is a mixture of the heads' OV maps, so its statistics follow from its heads' shares alone. A short
+input has every edge visited. A long one has a few keys drawn in each row, and the draws' spread gives the error. An
+`EdgePlan` says which, and the three reductions differ only in how they evaluate one edge.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -84,7 +89,8 @@ class EdgeMeans(Reduction):
 
     def _start(self, attention: Attention, plan: EdgePlan, scales: Scales) -> None:
         batch, _, queries, _ = attention.shape
-        self.plan, self.scales = plan, scales
+        self.plan = plan
+        self.scales = scales
         self.weight = zeros(attention, batch, queries)
         self.sums = zeros(attention, batch, queries, 5)
         self.variances = zeros(attention, batch, queries, 5)
@@ -163,7 +169,8 @@ class EdgeMeans(Reduction):
         else:
             # An edge counts even where all of its attention underflows.
             shares = pick(tile.head_logs).softmax(0)
-        return shares if (factors := self.scales.on_edges(tile)) is None else shares * pick(factors)
+        factors = self.scales.on_edges(tile)
+        return shares if factors is None else shares * pick(factors)
 
     def evaluate(self, mixing: Float[Tensor, "head edge"]) -> Float[Tensor, "5 edge"]:
         step = max(1, _CHUNK_ELEMENTS // len(self.forms.trace)) * (1 if mixing.is_cpu else 16)
@@ -180,8 +187,10 @@ class BuiltMeans(EdgeMeans):
     def _values_at(self, tile: Tile, b: Tensor, r: Tensor, c: Tensor) -> Float[Tensor, "5 edge"]:
         assert self.scales.gate is not None
         mixing = self._mixing(tile, lambda by_head: by_head.transpose(0, 1)[:, b, r, c]).T[..., None]
-        gates, values = tile.of_rows(self.scales.gate), mixing.new_zeros(5, len(b))
-        for start in range(0, len(b), step := edges_at_once(self._weights, self._weights.W_O.shape[2])):
+        gates = tile.of_rows(self.scales.gate)
+        values = mixing.new_zeros(5, len(b))
+        step = edges_at_once(self._weights, self._weights.W_O.shape[2])
+        for start in range(0, len(b), step):
             part = slice(start, start + step)
             values[:, part] = built(self._weights, mixing[part] * gates[b[part], r[part]])
         return values
@@ -202,7 +211,9 @@ class ProbedMeans(EdgeMeans):
         self._drawn[:, upload(inputs, drawn.device), rows, : drawn.shape[3]] = drawn
 
     def finish(self) -> None:
-        plan, drawn, width = self.plan, self._drawn, self._weights.W_O.shape[2]
+        plan = self.plan
+        drawn = self._drawn
+        width = self._weights.W_O.shape[2]
         assert plan.row_seeds is not None
         is_used = torch.arange(drawn.shape[3], device="cpu") < plan.draws[:, None, None]
         values = drawn.new_zeros(5, *drawn.shape[1:])

@@ -44,7 +44,9 @@ class _KeyDraws(Reduction):
     def __init__(
         self, attention: Attention, quantiles: Float[Tensor, "batch row set"], weigh: Weigh, underflows: bool
     ) -> None:
-        self._quantiles, self._weigh, self._underflows = quantiles, weigh, underflows
+        self._quantiles = quantiles
+        self._weigh = weigh
+        self._underflows = underflows
         self.keys = torch.zeros_like(quantiles, dtype=torch.long)
         self.weight = zeros(attention, *quantiles.shape)
         self.shares = zeros(attention, *quantiles.shape[:2], attention.shape[1])
@@ -85,22 +87,28 @@ class EdgeSample:
         own = np.minimum(counts, strata)
         inputs, numbers = np.nonzero(np.arange(own.max()) < own[:, None])
         start, stop = ((numbers + end) * counts[inputs] // own[inputs] for end in (0, 1))
-        homes, sizes = chosen[inputs, start], (stop - start)[:, None]
+        homes = chosen[inputs, start]
+        sizes = (stop - start)[:, None]
         self.seeds = mix(seeds[inputs, homes, None], np.arange(draws)).ravel()
         offsets = (uniform(self.seeds, 0).reshape(-1, draws).astype(float) * sizes).astype(np.int64)
         queries = chosen[inputs[:, None], start[:, None] + np.sort(offsets)].ravel()
         places = inputs.repeat(draws), (numbers[:, None] * draws + np.arange(draws)).ravel()
 
         shape = len(rows), max(1, int(own.max()) * draws)
-        visited, quantiles = np.full(shape, -1), np.zeros((*shape, sets), np.float32)
-        visited[places], quantiles[places] = queries, uniform(self.seeds[:, None], 1, np.arange(sets))
-        table, device = torch.from_numpy(visited), attention.device
+        visited = np.full(shape, -1)
+        quantiles = np.zeros((*shape, sets), np.float32)
+        visited[places] = queries
+        quantiles[places] = uniform(self.seeds[:, None], 1, np.arange(sets))
+        table = torch.from_numpy(visited)
+        device = attention.device
         part = ChosenRows(table.clamp(min=0).cummax(1).values, table >= 0).attention(attention)
         self._keys = sweep.beside(part).add(
             _KeyDraws(part, upload(torch.from_numpy(quantiles), device), weigh, underflows)
         )
         self._places = upload(torch.from_numpy(np.stack([*places, queries, sizes.repeat(draws)])), device)
-        self._homes, self._shape, self._draws = torch.from_numpy(np.stack([inputs, homes])), rows.shape, draws
+        self._homes = torch.from_numpy(np.stack([inputs, homes]))
+        self._shape = rows.shape
+        self._draws = draws
 
     @property
     def edges(self) -> DrawnEdges:

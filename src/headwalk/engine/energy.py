@@ -50,7 +50,8 @@ def real_queries(
 
 def unbiased_values(call: AttentionCall, newest: int) -> Float[Tensor, "batch group newest d_head"]:
     """s x W_V for the newest keys."""
-    v, b_V = at_least_fp32(newest_values(call, newest)), call.transport_weights(with_scales=True).b_V
+    v = at_least_fp32(newest_values(call, newest))
+    b_V = call.transport_weights(with_scales=True).b_V
     if is_absent(b_V):
         return v
     if call.value_scale is None:
@@ -100,9 +101,11 @@ def squares_by_grams(call: AttentionCall, grams: Float[Tensor, "batch key head h
 
 def squares_by_values(call: AttentionCall, v: Float[Tensor, "batch group key d_head"]) -> Squares:
     """Under a vector gate. Every edge takes a product with W_O."""
-    gate, W_O = real_gate(call), call.transport_weights(with_scales=True).W_O
+    gate = real_gate(call)
+    W_O = call.transport_weights(with_scales=True).W_O
     assert gate is not None
-    v, W_O = per_head(v.to(gate.dtype), len(W_O), 1), W_O.to(gate.dtype)
+    v = per_head(v.to(gate.dtype), len(W_O), 1)
+    W_O = W_O.to(gate.dtype)
     return lambda tile, shares: gated_squares(tile, shares, v, gate, W_O)
 
 
@@ -114,7 +117,8 @@ def contributions(tile: Tile, squares: Squares) -> Float[Tensor, "b r c"]:
 
 
 def rebuilt_output(call: AttentionCall) -> Float[Tensor, "batch query d_out"]:
-    weights, z = call.transport_weights(with_routes=True, with_scales=True), gated(call, head_results(call))
+    weights = call.transport_weights(with_routes=True, with_scales=True)
+    z = gated(call, head_results(call))
     return real_queries(call, z.flatten(2) @ weights.W_O.to(z.dtype).flatten(0, 1) + weights.b_O)
 
 
@@ -148,9 +152,12 @@ class PendingEnergy:
     """Asks a sweep for what the energy needs besides the gain; `terms` is ready once it has run."""
 
     def __init__(self, call: AttentionCall, sweep: Sweep, scales: Scales) -> None:
-        attention, weights, by_key = call.attention, energy_weights(call), scales.by_key
+        attention = call.attention
+        weights = energy_weights(call)
+        by_key = scales.by_key
         assert call.compared_state is not None
-        self._call, self._bias_mass = call, None
+        self._call = call
+        self._bias_mass = None
         self.x = real_queries(call, call.of_queries(call.compared_state))
         self._mass = None if attention.has_full_rows else sweep.shared(RowMass, lambda: RowMass(attention))
         if by_key is not None and not is_absent(weights.b_V):
@@ -160,7 +167,8 @@ class PendingEnergy:
 
     def terms(self, gain: PerToken, centres: bool) -> EnergyTerms:
         """With `centres`, the alignment is that of the centred output."""
-        x, mass = self.x, None if self._mass is None else self._mass.mass.mT
+        x = self.x
+        mass = None if self._mass is None else self._mass.mass.mT
         along = centred(x) if centres else x
         return EnergyTerms(
             torch.linalg.vector_norm(x, dim=-1).square(),
@@ -175,7 +183,8 @@ def alignment(
 ) -> PerToken:
     """From the layer's own output, less its biases. `mass` is as `scaled_mass`; None where that is 1."""
     weights = call.transport_weights(with_scales=True)
-    written, bias = sublayer_output(call), None if is_absent(weights.b_O) else weights.b_O
+    written = sublayer_output(call)
+    bias = None if is_absent(weights.b_O) else weights.b_O
     if not is_absent(weights.b_V) and (gate := real_gate(call)) is not None:
         gate = gate if mass is None else gate * mass[..., None]
         if call.has_vector_gate:

@@ -14,7 +14,9 @@ from headwalk.transport.ov import OVWeights, is_absent, per_head
 from headwalk.transport.probes import edges_at_once, out_of_heads, probed
 
 # A wide transport averages over more signs, so it needs fewer probes. On GPT-2's weights, 4 leave a bias under 0.5%.
-_SIGNS, _FEWEST_PROBES, _MOST_PROBES = 4096, 4, 16
+_SIGNS = 4096
+_FEWEST_PROBES = 4
+_MOST_PROBES = 16
 
 
 def drawn_transports(
@@ -22,11 +24,13 @@ def drawn_transports(
 ) -> Float[Tensor, "5 edge"]:
     """As `TransportForms.evaluate`. Each draw has probes of its own, so the draws' spread takes in their error."""
     assert scales.gate is not None
-    shares, values = edges.shares, edges.shares.new_zeros(5, len(seeds))
+    shares = edges.shares
+    values = edges.shares.new_zeros(5, len(seeds))
     shares = shares if scales.by_key is None else shares * scales.by_key[edges.inputs, edges.keys[:, 0]]
     width = weights.W_O.shape[2]
     probes = min(max(_SIGNS // width, _FEWEST_PROBES), _MOST_PROBES)
-    for start in range(0, len(seeds), step := edges_at_once(weights, probes)):
+    step = edges_at_once(weights, probes)
+    for start in range(0, len(seeds), step):
         part = slice(start, start + step)
         mixing = shares[part, :, None] * scales.gate[edges.inputs[part], edges.queries[part]]
         signs = random_signs(seeds[part], probes, width, mixing)
@@ -39,8 +43,10 @@ def drawn_values(
 ) -> Float[Tensor, "edge head d_head"]:
     """g_i * v_j in each head. It is zero where there was no key to draw."""
     assert scales.gate is not None
-    heads, b_V = call.attention.shape[1], call.transport_weights(with_scales=True).b_V
-    each, inputs = torch.arange(heads, device=call.v.device), edges.inputs[:, None]
+    heads = call.attention.shape[1]
+    b_V = call.transport_weights(with_scales=True).b_V
+    each = torch.arange(heads, device=call.v.device)
+    inputs = edges.inputs[:, None]
     v = call.v[inputs, each // (heads // call.v.shape[1]), edges.keys].to(scales.gate.dtype)
     if not with_bias and not is_absent(b_V):
         scale = 1 if scales.by_key is None else scales.by_key[inputs, edges.keys, each, None]
@@ -70,7 +76,9 @@ def gated_squares(
     W_O: Float[Tensor, "head d_head d_out"],
 ) -> Float[Tensor, "b r c"]:
     """As `squared_messages`, a row at a time."""
-    sent, gates, flat = tile.of_keys(v.transpose(1, 2)), tile.of_rows(gate), W_O.flatten(0, 1)
+    sent = tile.of_keys(v.transpose(1, 2))
+    gates = tile.of_rows(gate)
+    flat = W_O.flatten(0, 1)
     rows = [
         ((sent * own[:, None] * weights.mT[..., None]).flatten(2) @ flat).square().sum(-1)
         for own, weights in zip(gates.unbind(1), shares.unbind(2), strict=True)

@@ -18,7 +18,8 @@ _BLOCK_SIDE = 256
 
 def score_matrices(call: AttentionCall) -> Iterator[Symmetric]:
     """One input's symmetrised scores at a time."""
-    attention, visibility = call.attention, call.attention.visibility
+    attention = call.attention
+    visibility = call.attention.visibility
     call.require_one_token_set()
     has_gaps = attention.features & {"before", "irregular_counts", "masked", "score_rewrites"}
     if has_gaps or visibility.after not in (0, None) or call.tokens.past:
@@ -41,7 +42,8 @@ def _score_block(
             scores = scores[:, queries - queries[0]][:, :, keys - keys[0]]
         return scores.double()
 
-    scores, causal = directed(slots[rows], slots[columns]), attention.visibility.after == 0
+    scores = directed(slots[rows], slots[columns])
+    causal = attention.visibility.after == 0
     if rows == columns:
         scores = symmetrised(scores, causal)
     elif not causal:

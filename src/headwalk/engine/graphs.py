@@ -35,7 +35,8 @@ def one_hop_further(ball: EdgeList, near: EdgeList, growing: Bool[Tensor, "batch
     """The pairs of `ball` and, in the graphs that are `growing`, those one hop further apart."""
     from scipy import sparse
 
-    slots, size = ball.slots, len(growing) * ball.slots
+    slots = ball.slots
+    size = len(growing) * ball.slots
 
     def matrix(pairs: EdgeList, kept: Bool[Tensor, "pair"]) -> Any:
         ends = tuple((pairs.inputs * slots + end)[kept].numpy() for end in (pairs.receivers, pairs.senders))
@@ -79,7 +80,8 @@ def orbits(graph: Graph, real: Bool[Tensor, "batch slot"]) -> Int[Tensor, "batch
         import igraph
     except ImportError:
         raise NotApplicableError("the orbit bound needs igraph: pip install igraph") from None
-    edges, first = graph.edges, torch.arange(real.shape[1], device="cpu").repeat(len(real), 1)
+    edges = graph.edges
+    first = torch.arange(real.shape[1], device="cpu").repeat(len(real), 1)
     assert edges is not None and graph.edge_labels is not None
     for row, count in enumerate(real.sum(1).tolist()):
         own = edges.inputs == row

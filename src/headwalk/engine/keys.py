@@ -2,30 +2,18 @@
 
 from dataclasses import replace
 
-import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool
 from torch import Tensor
 
-from headwalk.engine.reductions import ColumnSums, zeros
-from headwalk.engine.sweep import Sweep
+from headwalk.engine.reductions import zeros
 from headwalk.engine.tiles import tiles
 from headwalk.record import Attention, AttentionCall, EdgeSet, Rewrite, upload
-from headwalk.transport.precision import no_autocast
-
-
-@torch.no_grad()
-def key_scores(attention: Attention, rows: Bool[Tensor, "batch query"]) -> Float[Tensor, "batch head key"]:
-    """The mean attention that each key receives from these rows."""
-    sweep = Sweep(attention)
-    with no_autocast(attention.device):
-        columns = sweep.add(ColumnSums(attention, rows[:, None].float()))
-        sweep.run()
-    return columns.sums[:, 0] / upload(rows.sum(-1).clamp(min=1), attention.device)[:, None, None]
 
 
 def only_keys(call: AttentionCall, keys: Bool[Tensor, "batch key"], layer: int) -> AttentionCall:
     """The record of what these keys alone contribute. Nothing is renormalised."""
-    attention, rows = call.attention, call.attention.visibility.query_real[:, None]
+    attention = call.attention
+    rows = call.attention.visibility.query_real[:, None]
     if attention.pattern_rewrites:
         # Those must go on seeing whole rows, and `dropped` would act before them.
         last = Rewrite(
@@ -49,7 +37,8 @@ def sees_any(attention: Attention, keys: Bool[Tensor, "batch key"]) -> Bool[Tens
     if not attention.features & {"irregular_counts", "masked", "score_rewrites"}:
         return (replace(visibility, key_real=visibility.key_real & keys).edge_counts > 0)[:, None]
     batch, heads, queries, _ = attention.shape
-    keys, counts = keys.to(attention.device), zeros(attention, batch, queries, heads)
+    keys = keys.to(attention.device)
+    counts = zeros(attention, batch, queries, heads)
     for tile in tiles(attention):
         hits = (tile.allowed & tile.of_keys(keys)[:, None, None]).sum(-1)
         tile.add_to_rows(counts, hits.mT.to(counts).expand(-1, -1, heads))

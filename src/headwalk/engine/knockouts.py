@@ -53,7 +53,8 @@ class _Rest(NamedTuple):
 
 
 def _rest(scores: Tensor, gains: Tensor, sinks: Tensor | None) -> _Rest:
-    weights, highest = scores.softmax(-1), scores.amax(-1, keepdim=True)
+    weights = scores.softmax(-1)
+    highest = scores.amax(-1, keepdim=True)
     of_keys = highest - weights.amax(-1, keepdim=True).log()
     log_total = of_keys if sinks is None else torch.logaddexp(of_keys, sinks.to(scores)[:, None, None])
     share = (of_keys - log_total).exp()
@@ -62,7 +63,9 @@ def _rest(scores: Tensor, gains: Tensor, sinks: Tensor | None) -> _Rest:
 
 def _renormalised(tile: Tile, gains: Tensor, spans: Sequence[SpanKnockout]) -> tuple[Tensor, list[Tensor]]:
     """Each edge's effect, and for each span each row's. It overwrites `gains` and the tile's scores."""
-    sinks, scores, lowest = tile.attention.sink_logits, tile.scores, torch.finfo(tile.attention.dtype).min
+    sinks = tile.attention.sink_logits
+    scores = tile.scores
+    lowest = torch.finfo(tile.attention.dtype).min
     if tile.attention.dropped:
         gains.masked_fill_(~tile.kept, 0)
     without = [
@@ -91,7 +94,8 @@ def _dropped(tile: Tile, gains: Tensor, spans: Sequence[SpanKnockout]) -> tuple[
 
 def _largest_in(tile: Tile, effects: Float[Tensor, "b head r c"], count: int) -> Largest:
     """The largest edges lie in the rows with the largest edges, so only those rows are sorted."""
-    by_row, (_, _, rows, keys) = effects.flatten(1, 2), effects.shape
+    by_row = effects.flatten(1, 2)
+    _, _, rows, keys = effects.shape
     sizes = torch.maximum(by_row.amax(-1), -by_row.amin(-1))
     best = sizes.topk(min(count, sizes.shape[1])).indices
     among = by_row.gather(1, best[..., None].expand(-1, -1, keys)).flatten(1)
@@ -112,13 +116,15 @@ def dense_knockouts(
 ) -> tuple[Largest, Float[Tensor, "batch head span"]]:
     """`g` is zero in every row that is not chosen, and `rows`, on the CPU, holds those that any head has."""
     batch, heads, _, _ = attention.shape
-    values, g = real_values(attention, v).to(attention.dtype), g.to(attention.dtype).transpose(1, 2)
+    values = real_values(attention, v).to(attention.dtype)
+    g = g.to(attention.dtype).transpose(1, 2)
     largest = Largest(zeros(attention, batch, count), zeros(attention, batch, count, 3).long())
     of_spans = zeros(attention, batch, heads, len(spans))
     for tile in tiles(attention):
         if not tile.of_rows(rows).any():
             continue
-        own, sent = g[tile.batch, :, tile.rows], values[tile.batch, :, tile.keys]
+        own = g[tile.batch, :, tile.rows]
+        sent = values[tile.batch, :, tile.keys]
         gains = (own.reshape(*sent.shape[:2], -1, own.shape[3]) @ sent.mT).view(*own.shape[:3], -1)
         effects, by_row = (_renormalised if renormalises else _dropped)(tile, gains, spans)
         for index, (span, changes) in enumerate(zip(spans, by_row, strict=True)):
@@ -141,20 +147,24 @@ def sparse_knockouts(
     count: int,
 ) -> tuple[Largest, Float[Tensor, "batch head span"]]:
     """Parallel edges go together, as they do under a knockout."""
-    edges, weights, (batch, heads, slots, _) = attention.edges, edge_weights(attention), attention.shape
+    edges = attention.edges
+    weights = edge_weights(attention)
+    batch, heads, slots, _ = attention.shape
     assert edges is not None
     (inputs, receivers, senders), of_edge = edges.pairs.triples, edges.pairs.of_edge
     gains = vecdot(
         g[edges.inputs, edges.receivers].to(attention.dtype), sent_values(attention, v, edge_values)
     )
-    gains, lowest = gains * weights.kept, torch.finfo(attention.dtype).min
+    gains = gains * weights.kept
+    lowest = torch.finfo(attention.dtype).min
     shares = weights.log_pattern.exp() * weights.allowed if renormalises else weights.pattern
     whole = edges.summed(shares * gains, batch)
 
     def change(removed: Bool[Tensor, "edge #head"]) -> Float[Tensor, "batch query head"]:
         if not renormalises:
             return -edges.summed(shares * gains * removed, batch)
-        left, row = weights.allowed & ~removed, edges.inputs * slots + edges.receivers
+        left = weights.allowed & ~removed
+        row = edges.inputs * slots + edges.receivers
         rest = (
             grouped_log_softmax(weights.log_pattern.where(left, lowest), row, batch * slots)[0].exp() * left
         )
@@ -184,12 +194,14 @@ def _largest_pairs(
     batch: int,
     count: int,
 ) -> Largest:
-    heads, flat = effects.shape[1], effects.flatten()
+    heads = effects.shape[1]
+    flat = effects.flatten()
     order = flat.abs().argsort(descending=True, stable=True)
     order = order[inputs[order // heads].argsort(stable=True)]
     owners = inputs[order // heads]
     ranks = torch.arange(len(order), device=order.device) - torch.searchsorted(owners, owners)
-    order, at = order[ranks < count], (owners[ranks < count], ranks[ranks < count])
+    order = order[ranks < count]
+    at = (owners[ranks < count], ranks[ranks < count])
     places = torch.stack([order % heads, receivers[order // heads], senders[order // heads]], -1)
     return Largest(
         flat.new_zeros(batch, count).index_put(at, flat[order]),

@@ -30,10 +30,11 @@ def _balls(attention: Attention, graph: Graph) -> list[EdgeList]:
     return graph.memo["balls"]
 
 
-def _sparse(
+def _sparse_bounds(
     attention: Attention, graph: Graph, rows: Float[Tensor, "batch query 1"]
 ) -> Float[Tensor, "2 batch key head"]:
-    balls, (batch, heads, slots, _) = _balls(attention, graph), attention.shape
+    balls = _balls(attention, graph)
+    batch, heads, slots, _ = attention.shape
     leaks = zeros(attention, batch, slots, 1 + len(balls), heads)
     for tile in tiles(attention):
         assert isinstance(tile, EdgeTile)
@@ -47,13 +48,15 @@ def _sparse(
     return torch.stack([best, best])
 
 
-def _dense(
+def _dense_bounds(
     attention: Attention, graph: Graph, rows: Float[Tensor, "batch query 1"]
 ) -> Float[Tensor, "2 batch key head"]:
     if "hops" not in graph.memo:
         graph.memo["hops"] = hop_distances(graph)
-    hops, (batch, heads, slots, _) = graph.memo["hops"].to(attention.device), attention.shape
-    by_hop, rows = zeros(attention, batch, slots, heads, int(hops.max()) + 1), rows.to(attention.device)
+    hops = graph.memo["hops"].to(attention.device)
+    batch, heads, slots, _ = attention.shape
+    by_hop = zeros(attention, batch, slots, heads, int(hops.max()) + 1)
+    rows = rows.to(attention.device)
     for tile in tiles(attention):
         pattern = tile.pattern.transpose(1, 2)
         mass = torch.zeros_like(tile.of_rows(by_hop)).scatter_add(
@@ -72,6 +75,5 @@ def locality_bounds(
     attention: Attention, graph: Graph, rows: Bool[Tensor, "batch query"]
 ) -> Float[Tensor, "2 batch head key"]:
     """On the CPU, times the number of chosen rows: for each key at its best radius, and its best to `NEAR_RADIUS`."""
-    return (_dense if attention.edges is None else _sparse)(
-        attention, graph, rows[..., None].to(attention.dtype)
-    ).mT
+    bounds = _dense_bounds if attention.edges is None else _sparse_bounds
+    return bounds(attention, graph, rows[..., None].to(attention.dtype)).mT

@@ -46,9 +46,11 @@ def _squares(call: AttentionCall, weights: OVWeights) -> Squares:
 def energy_terms(call: AttentionCall, basis_name: str) -> EnergyTerms:
     energy_weights(call)
     basis = Basis(call, basis_name)
-    call, weights = basis.applied(call), basis.weights
+    call = basis.applied(call)
+    weights = basis.weights
     assert call.compared_state is not None
-    x, squares = real_queries(call, call.compared_state), _squares(call, weights)
+    x = real_queries(call, call.compared_state)
+    squares = _squares(call, weights)
     by_key = None if is_absent(weights.b_V) else Scales.of(call).by_key
 
     def part(tile: Tile) -> Tensor:

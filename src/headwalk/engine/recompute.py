@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn.functional import dropout
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
@@ -16,7 +16,6 @@ from headwalk.engine.rewrites import changed_before_backward
 from headwalk.engine.tiles import Tile, mix_values, tile_slices, tiles, with_k_converted
 from headwalk.record import Attention
 from headwalk.record.transforms import transforms
-from headwalk.transport.graphons import attend_by_blocks
 from headwalk.transport.ov import per_head
 from headwalk.transport.precision import no_autocast
 
@@ -42,7 +41,8 @@ def by_tiles(
         for tile in tiles(attention):
             tile.add_to_rows(whole, part(tile).transpose(1, 2))
         return whole
-    attention, random = with_k_converted(attention), random or bool(attention.rewrites)
+    attention = with_k_converted(attention)
+    random = random or bool(attention.rewrites)
     first_pass: Tensor | None = None
 
     # `source` tells checkpoint which device's random state to replay.
@@ -64,13 +64,33 @@ def by_tiles(
     return whole
 
 
+def _attend_by_blocks(
+    logits: Float[Tensor, "head r r"],
+    block_of: Int[Tensor, "batch n"],
+    real: Bool[Tensor, "batch n"],
+    values: Float[Tensor, "batch head n d"],
+) -> Float[Tensor, "batch head n d"]:
+    """softmax(logits[block_i, block_j]) @ values, in O(n d + r^2 d)."""
+    batch, heads, _, size = values.shape
+    blocks = logits.shape[-1]
+    places = block_of[:, None, :, None].expand_as(values)
+    counts = values.new_zeros(batch, blocks).scatter_add(1, block_of, real.to(values))
+    totals = values.new_zeros(batch, heads, blocks, size).scatter_add(
+        2, places, values * real[:, None, :, None]
+    )
+    pattern = (logits + counts.log()[:, None, None]).softmax(-1)
+    return (pattern @ (totals / counts.clamp(min=1)[:, None, :, None])).gather(2, places)
+
+
 def recomputed_z(
     attention: Attention, v: Float[Tensor, "batch group key d"], dropout_rate: float
 ) -> Float[Tensor, "batch query head d"]:
-    values, blocks = real_values(attention, v).to(attention.dtype), attention.block_scores
+    values = real_values(attention, v).to(attention.dtype)
+    blocks = attention.block_scores
     if blocks is not None and blocks.heads.all() and not dropout_rate and attention.features <= _BY_BLOCKS:
-        real, values = attention.visibility.real_on(v.device)[1], per_head(values, len(blocks.heads), dim=1)
-        return attend_by_blocks(blocks.logits.to(values), blocks.block_of, real, values).transpose(1, 2)
+        real = attention.visibility.real_on(v.device)[1]
+        values = per_head(values, len(blocks.heads), dim=1)
+        return _attend_by_blocks(blocks.logits.to(values), blocks.block_of, real, values).transpose(1, 2)
 
     def part(tile: Tile) -> Tensor:
         return mix_values(dropout(tile.pattern, dropout_rate), values[tile.batch, :, tile.keys])

@@ -163,7 +163,8 @@ class WalkProducts(Reduction):
             other = other_tile.walk
             other_start = other_tile.keys.start + self.key_count - self.previous.shape[-1]
         # Sliding and full layers hold different numbers of keys; both end at the newest token.
-        start, stop = max(tile.keys.start, other_start), min(tile.keys.stop, other_start + other.shape[-1])
+        start = max(tile.keys.start, other_start)
+        stop = min(tile.keys.stop, other_start + other.shape[-1])
         mine = tile.walk[..., start - tile.keys.start : stop - tile.keys.start]
         theirs = other[..., start - other_start : stop - other_start].to(mine)
         self.overlap[tile.batch, tile.rows] = (mine * theirs).sum(-1)
@@ -181,7 +182,8 @@ class MessageGain(Reduction):
         gate: Float[Tensor, "batch query head 1"] | None = None,
     ) -> None:
         batch, _, queries, _ = attention.shape
-        self.grams, self.scales = grams, Scales(gate)
+        self.grams = grams
+        self.scales = Scales(gate)
         self.gain = zeros(attention, batch, queries)
 
     def features(self) -> set[str]:
@@ -200,7 +202,8 @@ class Spread(Reduction):
 
     def __init__(self, attention: Attention, x: Float[Tensor, "batch key d"]) -> None:
         batch, _, queries, _ = attention.shape
-        self.x, self._visibility = x, attention.visibility
+        self.x = x
+        self._visibility = attention.visibility
         self.spread = zeros(attention, batch, queries)
 
     @cached_property
@@ -251,7 +254,8 @@ class RowSums(Reduction):
 
     def __init__(self, attention: Attention, terms: Callable[[Tile], Tensor], *shape: int) -> None:
         batch, _, queries, _ = attention.shape
-        self.terms, self.sums = terms, zeros(attention, batch, queries, *shape)
+        self.terms = terms
+        self.sums = zeros(attention, batch, queries, *shape)
 
     def add(self, tile: Tile) -> None:
         tile.add_to_rows(self.sums, self.terms(tile).to(self.sums.dtype).to(self.sums.device))
@@ -266,7 +270,8 @@ class LogitRange(Reduction):
         self.keys = zeros(attention, batch, queries, heads)
 
     def add(self, tile: Tile) -> None:
-        lowest, allowed = torch.finfo(self.ends.dtype).min, tile.allowed.expand(tile.pattern.shape)
+        lowest = torch.finfo(self.ends.dtype).min
+        allowed = tile.allowed.expand(tile.pattern.shape)
         ends = [torch.where(allowed, sign * tile.log_pattern, lowest).amax(-1).mT for sign in (1, -1)]
         tile.raise_rows(self.ends, torch.stack(ends, 2))
         tile.add_to_rows(self.keys, allowed.sum(-1).mT.to(self.keys.dtype))

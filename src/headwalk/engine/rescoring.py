@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import torch
-from jaxtyping import Float
 from torch import Tensor
 
 from headwalk.engine.sparse import is_scored
@@ -14,11 +13,6 @@ from headwalk.transport.precision import no_autocast
 
 # In units of the rounding of the host's scores.
 _SLACK = 8
-
-
-def _capped_products(tile: Tile) -> Float[Tensor, "b head r c"]:
-    cap = tile.attention.softcap
-    return tile.products() if cap is None else torch.tanh(tile.products() / cap) * cap
 
 
 @torch.no_grad()
@@ -34,15 +28,12 @@ def require_product(attention: Attention, eps: float) -> None:
     at = slice(row, row + 1), slice(max(0, query - 2), query + 1)
     with no_autocast(attention.device):
         given = Tile(replace(bare, given_scores=attention.given_scores), *at).scores
-        products, seen = (
-            _capped_products(tile := Tile(bare, *at)),
-            is_scored(given) & is_scored(given[:, :, -1:]),
-        )
-        rest = (
-            given
-            - products
-            - (0 if attention.bias is None else attention.bias[tile.batch, :, tile.rows, tile.keys])
-        )
+        tile = Tile(bare, *at)
+        products = tile.products(attention.softcap)
+        seen = is_scored(given) & is_scored(given[:, :, -1:])
+        rest = given - products
+        if attention.bias is not None:
+            rest = rest - attention.bias[tile.batch, :, tile.rows, tile.keys]
         gaps = rest - rest[:, :, -1:]
         spread = gaps.where(seen, -torch.inf).amax(-1) - gaps.where(seen, torch.inf).amin(-1)
         size = (given.abs() + products.abs()).where(seen, 0).amax((2, 3))[..., None]
@@ -58,7 +49,7 @@ def rescored(attention: Attention, q: Tensor | None = None, k: Tensor | None = N
     if attention.given_scores is None:
         return new
     with no_autocast(attention.device):
-        change = _capped_products(whole_tile(new)) - _capped_products(whole_tile(attention))
+        change = whole_tile(new).products(new.softcap) - whole_tile(attention).products(attention.softcap)
     return replace(new, given_scores=attention.given_scores + change)
 
 

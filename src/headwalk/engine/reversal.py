@@ -33,7 +33,8 @@ class _PartialRows(Tile):
 
 class Reversal:
     def __init__(self, attention: Attention) -> None:
-        self._attention, self._totals = with_k_converted(attention), zeros(attention, *attention.shape[:3], 2)
+        self._attention = with_k_converted(attention)
+        self._totals = zeros(attention, *attention.shape[:3], 2)
         if attention.edges is not None:
             self._weights = pair_weights(attention)
         elif attention.given_pattern is None or attention.given_scores is not None:

@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from headwalk.engine.sparse import edge_weights, is_scored
+from headwalk.engine.sparse import edge_weights, is_scored, scaled_scores
 from headwalk.engine.tiles import Tile
 from headwalk.errors import InputError
 from headwalk.record import Attention, EditTile, Rewrite
@@ -16,21 +16,25 @@ from headwalk.transport.precision import no_autocast
 
 def rewritten_edges(attention: Attention, rewrite: Rewrite, at_scores: bool) -> Attention:
     """Each receiver is shown as an input of one row. Those of like degree share a tile, so cost follows the edges."""
-    edges, weights, device = attention.edges, edge_weights(attention), attention.device
-    assert edges is not None and attention.edge_scores is not None and rewrite.function is not None
-    values, mask, by_row = weights.pattern, weights.kept, (edges.inputs, slice(None), edges.receivers)
+    edges = attention.edges
+    weights = edge_weights(attention)
+    device = attention.device
+    assert edges is not None and rewrite.function is not None
     if at_scores:
-        scale = 1 if attention.row_scale is None else attention.row_scale[by_row]
-        values, mask = attention.edge_scores.to(attention.dtype) * scale, weights.allowed
-        values = values.masked_fill(~mask, torch.finfo(values.dtype).min)
+        mask = weights.allowed
+        values = scaled_scores(attention).masked_fill(~mask, torch.finfo(attention.dtype).min)
+    else:
+        mask = weights.kept
+        values = weights.pattern
     chosen = (
-        rewrite.edges.rows.to(device)[by_row]
+        rewrite.edges.rows.to(device)[edges.inputs, :, edges.receivers]
         & rewrite.edges.keys.to(device)[edges.inputs, edges.senders, None]
     )
     positions, key_positions = rewrite.query_positions.to(device), rewrite.key_positions.to(device)
     receivers, order = (edges.inputs * edges.slots + edges.receivers).sort(stable=True)
     rows, degrees = receivers.unique_consecutive(return_counts=True)
-    starts, levels = degrees.cumsum(0) - degrees, degrees.float().log2().ceil()
+    starts = degrees.cumsum(0) - degrees
+    levels = degrees.float().log2().ceil()
     for level in levels.unique().tolist():
         group = levels == level
         columns = torch.arange(2 ** int(level), device=device)

@@ -76,7 +76,8 @@ class RowMoments(NamedTuple):
 def route_moments(attention: Attention, routes: Routes | EdgeRoutes) -> RowMoments:
     batch, heads, queries, _ = attention.shape
     if isinstance(routes, EdgeRoutes):
-        edges, weight = attention.edges, edge_weights(attention).pattern[..., None]
+        edges = attention.edges
+        weight = edge_weights(attention).pattern[..., None]
         assert edges is not None
         mass = edges.summed(weight, batch)
         weight = weight / mass[edges.inputs, edges.receivers].clamp(min=torch.finfo(weight.dtype).tiny)

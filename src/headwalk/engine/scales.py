@@ -1,4 +1,9 @@
-"""A layer's gates and value scales, with which O_ij = sum_h w^h_ij s^h_j V_h diag(g^h_i) U_h."""
+"""A layer's gates and value scales.
+
+Some layers multiply each head's result by a gate g that depends on the query, and some scale each value by a number s
+that depends on the key. An edge's transport is then O_ij = sum_h w^h_ij s^h_j V_h diag(g^h_i) U_h. Where g is one
+number for each head, both simply multiply the heads' shares.
+"""
 
 from dataclasses import dataclass
 
@@ -21,7 +26,8 @@ def real_gate(call: AttentionCall) -> Float[Tensor, "batch query head gate_size"
 
 def gated(call: AttentionCall, z: Float[Tensor, "batch query head d"]) -> Float[Tensor, "batch query head d"]:
     """What W_O reads."""
-    return at_least_fp32(z) if (gate := real_gate(call)) is None else z * gate
+    gate = real_gate(call)
+    return at_least_fp32(z) if gate is None else z * gate
 
 
 def newest_scales(call: AttentionCall, newest: int) -> Float[Tensor, "batch newest head"]:
@@ -32,7 +38,8 @@ def newest_scales(call: AttentionCall, newest: int) -> Float[Tensor, "batch newe
             "a norm scaled its cached values, and this decoding step does not hold the earlier tokens' scales. "
             "Run the finished text in one forward call"
         )
-    attention, scales = call.attention, call.value_scale[:, -newest:].to(call.attention.dtype)
+    attention = call.attention
+    scales = call.value_scale[:, -newest:].to(call.attention.dtype)
     return per_head(attention.visibility.without_padding(scales, "key_real"), attention.shape[1], 2)
 
 
@@ -69,4 +76,5 @@ class Scales:
         return None if either is None else either.expand_as(tile.pattern)
 
     def times(self, tile: Tile, by_head: Float[Tensor, "b head r c"]) -> Float[Tensor, "b head r c"]:
-        return by_head if (factors := self.on_edges(tile)) is None else by_head * factors
+        factors = self.on_edges(tile)
+        return by_head if factors is None else by_head * factors

@@ -7,33 +7,18 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from headwalk.engine.reductions import zeros
-from headwalk.engine.sparse import edge_weights
-from headwalk.engine.tiles import tile_slices, tiles
+from headwalk.engine.sparse import edge_weights, scaled_scores
+from headwalk.engine.tiles import tiles
+from headwalk.engine.uniform import mask_sums
 from headwalk.errors import NotApplicableError
-from headwalk.record import Attention, upload
+from headwalk.record import Attention
 
 
 def rows_seeing(
     attention: Attention, rows: Bool[Tensor, "batch query"]
 ) -> Float[Tensor, "batch mask_head key"]:
     """How many of these rows the model's own mask lets see each key. `rows` is on the CPU."""
-    visibility, (batch, _, _, keys), device = attention.visibility, attention.shape, attention.device
-    if attention.edges is not None:
-        inputs, receivers, senders = attention.edges.pairs.triples
-        counted = upload(rows, device)[inputs, receivers].to(attention.dtype)
-        return zeros(attention, batch, keys).index_put((inputs, senders), counted, accumulate=True)[:, None]
-    if visibility.irregular is None:
-        start, stop = visibility.key_ranges
-        changes = torch.zeros(batch, keys + 1, dtype=torch.long, device="cpu")
-        changes.scatter_add_(1, start, rows.long()).scatter_add_(1, stop, -rows.long())
-        return upload(
-            (changes.cumsum(1)[:, None, :-1] * visibility.key_real[:, None]).to(attention.dtype), device
-        )
-    counts, rows = zeros(attention, batch, visibility.irregular.shape[1], keys), upload(rows, device)
-    for some, part in tile_slices(attention):
-        seen = visibility.allowed(some, part, slice(0, keys), device)
-        counts[some] += (seen & rows[some, None, part, None]).sum(2)
-    return counts
+    return mask_sums(attention, rows[:, None].float(), is_spread=False)[:, 0]
 
 
 def highest_scores(attention: Attention) -> Float[Tensor, "batch head query"]:
@@ -42,10 +27,7 @@ def highest_scores(attention: Attention) -> Float[Tensor, "batch head query"]:
     lowest = torch.finfo(attention.dtype).min
     highest = zeros(attention, batch, queries, heads).fill_(lowest)
     if (edges := attention.edges) is not None:
-        assert attention.edge_scores is not None
-        scores = attention.edge_scores.to(attention.dtype)
-        if attention.row_scale is not None:
-            scores = scores * attention.row_scale[edges.inputs, :, edges.receivers]
+        scores = scaled_scores(attention)
         rows = (edges.inputs * queries + edges.receivers)[:, None].expand_as(scores)
         highest.view(-1, heads).scatter_reduce_(
             0, rows, scores.where(edge_weights(attention).allowed, lowest), "amax"

@@ -23,7 +23,8 @@ class Span:
         # Copying scattered columns out of a tile pays only if that leaves out most of them.
         self._is_run = 4 * len(columns) >= stop - first
         self._columns = torch.arange(first, stop, device="cpu") if self._is_run else columns
-        self._first, self._device = first, device
+        self._first = first
+        self._device = device
         self.keys = upload(keys, device)
 
     @cached_property
@@ -36,11 +37,8 @@ class Span:
         if self._is_run:
             return table.narrow(dim, self._first + low - start, high - low)
         index = self._index[part] - start if start else self._index[part]
-        return (
-            table.movedim(dim, -1)
-            .gather(-1, index.expand(*table.movedim(dim, -1).shape[:-1], -1))
-            .movedim(-1, dim)
-        )
+        table = table.movedim(dim, -1)
+        return table.gather(-1, index.expand(*table.shape[:-1], -1)).movedim(-1, dim)
 
     def part_in(self, keys: slice) -> slice:
         return slice(*self._columns.numpy().searchsorted([keys.start, keys.stop]).tolist())
@@ -58,26 +56,32 @@ class SpanReads(Reduction):
         gate: Float[Tensor, "batch query head #d"] | None = None,
     ) -> None:
         batch, heads, queries, _ = attention.shape
-        self._span, self._grams, self._is_sparse = span, grams, attention.edges is not None
+        self._span = span
+        self._grams = grams
+        self._is_sparse = attention.edges is not None
         self._gate = gate
         self.mass = zeros(attention, batch, queries, heads)
         # A sparse layer's tiles hold parts of rows, whose vectors must be added up before their norm is taken.
         self._sums = zeros(attention, batch, queries, heads, v.shape[3] if self._is_sparse else 1)
-        inside, v = (
-            (span.keys, v) if self._is_sparse else (span.columns_of(span.keys, 1), span.columns_of(v, 2))
-        )
+        inside = span.keys
+        if not self._is_sparse:
+            inside = span.columns_of(inside, 1)
+            v = span.columns_of(v, 2)
         self._inside = inside.to(attention.dtype)
         self._v = v if grams is None else v.where(inside[:, None, :, None], 0).to(attention.dtype)
 
     def add(self, tile: Tile) -> None:
         if isinstance(tile, EdgeTile):
-            pattern, inside = tile.pattern, tile.of_keys(self._inside)
+            pattern = tile.pattern
+            inside = tile.of_keys(self._inside)
             v = tile.of_keys(self._v.transpose(1, 2)).transpose(1, 2)
-        elif (part := self._span.part_in(tile.keys)).start == part.stop:
-            return
         else:
+            part = self._span.part_in(tile.keys)
+            if part.start == part.stop:
+                return
             pattern = self._span.columns_of(tile.pattern, 3, part, tile.keys.start)
-            inside, v = self._inside[tile.batch, part], self._v[tile.batch, :, part]
+            inside = self._inside[tile.batch, part]
+            v = self._v[tile.batch, :, part]
         tile.add_to_rows(self.mass, (pattern.flatten(1, 2) @ inside[..., None]).view(pattern.shape[:3]).mT)
         if self._grams is not None:
             z = mix_values(pattern, v)

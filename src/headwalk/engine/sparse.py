@@ -1,4 +1,8 @@
-"""Attention on an edge list. Everything here costs time and memory in proportion to the edges."""
+"""Attention on an edge list, as graph layers have it.
+
+Each edge has a score, and the softmax runs over the edges into each node. Two nodes may be joined by several edges,
+which count as one pair wherever a pattern is shown. Everything here costs time and memory in proportion to the edges.
+"""
 
 from typing import NamedTuple
 
@@ -57,13 +61,22 @@ def _outside(
     return inside
 
 
+def scaled_scores(attention: Attention) -> Float[Tensor, "edge head"]:
+    """With any edit's scale for each row, but before masking."""
+    edges = attention.edges
+    assert edges is not None and attention.edge_scores is not None
+    scores = attention.edge_scores.to(attention.dtype)
+    if attention.row_scale is None:
+        return scores
+    return scores * attention.row_scale[edges.inputs, :, edges.receivers]
+
+
 def edge_weights(attention: Attention) -> Weights:
     edges = attention.edges
     assert edges is not None and attention.edge_scores is not None
-    scores, lowest = attention.edge_scores.to(attention.dtype), torch.finfo(attention.dtype).min
-    allowed = _outside(attention.masked, edges, scores != -torch.inf)
-    if attention.row_scale is not None:
-        scores = scores * attention.row_scale[edges.inputs, :, edges.receivers]
+    scores = scaled_scores(attention)
+    lowest = torch.finfo(attention.dtype).min
+    allowed = _outside(attention.masked, edges, attention.edge_scores != -torch.inf)
     rows = edges.inputs * edges.slots + edges.receivers
     groups = attention.shape[0] * edges.slots
     logs = grouped_log_softmax(torch.where(allowed, scores, lowest), rows, groups)[0]
@@ -77,7 +90,8 @@ def edge_weights(attention: Attention) -> Weights:
 def pair_weights(attention: Attention) -> Weights:
     """Parallel edges count as one, with their attention summed."""
     assert attention.edges is not None
-    pairs, by_edge = attention.edges.pairs, edge_weights(attention)
+    pairs = attention.edges.pairs
+    by_edge = edge_weights(attention)
     logs = grouped_log_softmax(by_edge.log_pattern, pairs.of_edge, len(pairs.codes))[1]
     pattern, allowed, kept = (
         torch.zeros_like(logs).index_add(0, pairs.of_edge, part.to(logs))

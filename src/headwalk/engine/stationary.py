@@ -1,7 +1,6 @@
 """The stationary measure of each input's walk, where it has a positive one."""
 
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -68,9 +67,11 @@ def _sparse_walks(attention: Attention) -> Iterator[Any]:
     from scipy import sparse
 
     assert attention.edges is not None
-    weights, real = pair_weights(attention), attention.visibility.query_real
+    weights = pair_weights(attention)
+    real = attention.visibility.query_real
     inputs, receivers, senders = (part.cpu().numpy() for part in attention.edges.pairs.triples)
-    walk, slots = (fp64(weights.log_pattern).exp() * fp64(weights.kept)).mean(1).cpu().numpy(), real.shape[1]
+    walk = (fp64(weights.log_pattern).exp() * fp64(weights.kept)).mean(1).cpu().numpy()
+    slots = real.shape[1]
     whole = sparse.csr_array((walk, (inputs * slots + receivers, senders)), shape=(real.numel(), slots))
     for row, own in enumerate(real.numpy()):
         yield whole[row * slots : (row + 1) * slots][own][:, own]
@@ -80,7 +81,8 @@ def _iterated(attention: Attention, row: int) -> np.ndarray | str:
     from scipy.sparse.linalg import LinearOperator, gmres
 
     real = attention.visibility.query_real[row]
-    heads, count = attention.shape[1], int(real.sum())
+    heads = attention.shape[1]
+    count = int(real.sum())
 
     def step(measure: np.ndarray) -> np.ndarray:
         field = torch.zeros(*attention.visibility.query_real.shape, dtype=torch.float64, device="cpu")
@@ -104,15 +106,15 @@ def _iterated(attention: Attention, row: int) -> np.ndarray | str:
 def stationary_measures(attention: Attention) -> tuple[Float[Tensor, "batch token"], list[str | None]]:
     """Zero for an input that has none, beside the reason."""
     real = attention.visibility.query_real
-    measures, reasons = torch.zeros(real.shape, dtype=torch.float64, device="cpu"), list[str | None]()
+    measures = torch.zeros(real.shape, dtype=torch.float64, device="cpu")
+    reasons: list[str | None] = []
+    rows = range(len(real))
     if attention.edges is not None:
-        results = map(partial(_solved, _slack(attention)), _sparse_walks(attention))
+        results = (_solved(_slack(attention), walk) for walk in _sparse_walks(attention))
     elif real.shape[1] <= MAX_DIRECT_TOKENS:
-        results = map(
-            partial(_solved, _slack(attention)), (_dense_walk(attention, row) for row in range(len(real)))
-        )
+        results = (_solved(_slack(attention), _dense_walk(attention, row)) for row in rows)
     else:
-        results = map(partial(_iterated, attention), range(len(real)))
+        results = (_iterated(attention, row) for row in rows)
     for row, found in enumerate(results):
         reasons.append(found if isinstance(found, str) else None)
         if not isinstance(found, str):

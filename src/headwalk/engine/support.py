@@ -37,7 +37,8 @@ class Support:
         )
 
     def takes(self, attention: Attention, reduction: Reduction) -> bool:
-        known, others = self.reductions.get(type(reduction)), reduction.other_layers()
+        known = self.reductions.get(type(reduction))
+        others = reduction.other_layers()
         are_covered = all(other.device == attention.device and self.covers(other) for other in others)
         return known is not None and reduction.features() <= known and are_covered
 

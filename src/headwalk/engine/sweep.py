@@ -38,7 +38,9 @@ class Sweep:
 
     def run(self) -> set[str]:
         """Returns the names of the backends that ran."""
-        own = (
-            self.backend.fill(self.attention, list(self._reductions.values())) if self._reductions else set()
-        )
-        return own.union(*(other.run() for other in self._others))
+        names = set()
+        if self._reductions:
+            names = self.backend.fill(self.attention, list(self._reductions.values()))
+        for other in self._others:
+            names |= other.run()
+        return names

@@ -1,4 +1,9 @@
-"""A tile is a few whole rows of attention, for all heads. Its parts are computed once, on demand."""
+"""A tile is a few whole rows of attention, for all heads.
+
+A record holds the recipe for its pattern: q, k, the mask and any edits. A `Tile` works out from that recipe whichever
+of its parts is asked for, such as scores, pattern or walk, and only once. `tiles` covers a call with tiles of bounded
+size. An `EdgeTile` gives a sparse layer's edges the same shape, so that most code serves both kinds of layer.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -106,14 +111,15 @@ class Tile:
             pieces.append(pad(part(whole), margins, value=fill)[..., self.keys].contiguous())
         return torch.cat(pieces, 2)
 
-    def products(self) -> Float[Tensor, "b head r c"]:
-        """q.k times the scale."""
+    def products(self, softcap: float | None = None) -> Float[Tensor, "b head r c"]:
+        """q.k times the scale, and under the soft cap if one is given."""
         attention = self.attention
         assert attention.q is not None and attention.k is not None
         q = at_least_fp32(attention.q[self.batch, :, self.rows]) * attention.scale
         k = attention.k[self.batch, :, self.keys].to(q.dtype)
         batch, heads, rows, size = q.shape
-        return (q.reshape(batch, k.shape[1], -1, size) @ k.mT).view(batch, heads, rows, -1)
+        products = (q.reshape(batch, k.shape[1], -1, size) @ k.mT).view(batch, heads, rows, -1)
+        return products if softcap is None else torch.tanh(products / softcap) * softcap
 
     @cached_property
     def scores(self) -> Float[Tensor, "b head r c"]:
@@ -125,21 +131,20 @@ class Tile:
         if attention.given_scores is not None:
             scores = self._cut(attention.given_scores).clamp(min=lowest)
         else:
-            scores = self.products()
-            if attention.softcap is not None:
-                scores = torch.tanh(scores / attention.softcap) * attention.softcap
+            scores = self.products(attention.softcap)
             if attention.bias is not None:
                 scores = scores + self._cut(attention.bias)
         if attention.block_scores is not None:
             scores = attention.block_scores.over(scores, self.batch, self.rows, self.keys)
         if attention.row_scale is not None:
             scores = (scores * attention.row_scale[self.batch, :, self.rows, None]).clamp(min=lowest)
-        if not self._is_plain_band:
+        if self._is_plain_band:
+            for edge in self._band_edges():
+                outside = ~attention.visibility.band(self.rows, edge, attention.device)
+                columns = slice(edge.start - self.keys.start, edge.stop - self.keys.start)
+                scores[..., columns].masked_fill_(outside, lowest)
+        else:
             scores.masked_fill_(~self._unmasked, lowest)
-        for edge in self._band_edges() if self._is_plain_band else ():
-            outside = ~attention.visibility.band(self.rows, edge, attention.device)
-            columns = slice(edge.start - self.keys.start, edge.stop - self.keys.start)
-            scores[..., columns].masked_fill_(outside, lowest)
         for rewrite in attention.score_rewrites:
             scores = self._rewritten(rewrite, "scores", scores, is_scored(scores))
         return scores
@@ -147,7 +152,8 @@ class Tile:
     def _rewritten(
         self, rewrite: Rewrite, part: str, old: Float[Tensor, "b head r c"], mask: Tensor
     ) -> Float[Tensor, "b head r c"]:
-        if not (chosen := rewrite.edges.rows[self.batch, :, self.rows, None]).any():
+        chosen = rewrite.edges.rows[self.batch, :, self.rows, None]
+        if not chosen.any():
             return old
         if rewrite.lender is None:
             return rewrite.of_tile(old, mask, self.batch, self.rows, self.keys)
@@ -156,7 +162,8 @@ class Tile:
 
     def _band_edges(self) -> list[slice]:
         """The key ranges in which some of the tile's rows fall outside the band."""
-        visibility, keys = self.attention.visibility, self.keys
+        visibility = self.attention.visibility
+        keys = self.keys
         reach = self.rows.stop - self.rows.start - 1
         edges = []
         if reach and visibility.before is not None:
@@ -238,8 +245,10 @@ class EdgeTile(Tile):
     def __init__(
         self, attention: Attention, weights: Weights, inputs: Tensor, receivers: Tensor, senders: Tensor
     ) -> None:
-        self.attention, self.triples = attention, (inputs, receivers, senders)
-        self._rows, self._keys = (inputs, receivers), (inputs, senders)
+        self.attention = attention
+        self.triples = (inputs, receivers, senders)
+        self._rows = (inputs, receivers)
+        self._keys = (inputs, senders)
         vars(self).update({name: part[..., None, None] for name, part in weights._asdict().items()})
 
     def of_rows(self, table: Tensor) -> Tensor:
@@ -319,8 +328,9 @@ def tiles(attention: Attention, cost: int = 1) -> Iterator[Tile]:
         parts = (
             part.split(EDGES_PER_TILE) for part in (*pair_weights(attention), *attention.edges.pairs.triples)
         )
-        for pieces in zip(*parts, strict=True) if len(attention.edges) else ():
-            yield EdgeTile(attention, Weights(*pieces[:4]), *pieces[4:])
+        if len(attention.edges):
+            for pieces in zip(*parts, strict=True):
+                yield EdgeTile(attention, Weights(*pieces[:4]), *pieces[4:])
         return
     attention = with_k_converted(attention)
     visibility = attention.visibility

@@ -15,7 +15,8 @@ from torch import Tensor
 from headwalk.transport.ov import OVWeights, per_head
 from headwalk.transport.precision import float64_device, fp64
 
-_SLICE_ELEMENTS, _MOST_DOUBLES = 2**21, 2**24
+_SLICE_ELEMENTS = 2**21
+_MOST_DOUBLES = 2**24
 # The forms grow as the fourth power of the number of heads.
 MAX_FORM_HEADS = 64
 
@@ -77,7 +78,8 @@ class TransportForms:
 def _pair_numbers(count: int, device: torch.device) -> Int[Tensor, "n n"]:
     """Where (a, b) and (b, a) come among the pairs with a <= b."""
     own = torch.arange(count, device=device)
-    low, high = torch.minimum(own[:, None], own), torch.maximum(own[:, None], own)
+    low = torch.minimum(own[:, None], own)
+    high = torch.maximum(own[:, None], own)
     return low * count - low * (low + 1) // 2 + high
 
 
@@ -85,15 +87,15 @@ class _BlockGram:
     """blocks[a] @ blocks[b].T. Only the pairs with a <= b are kept, and no whole weight is converted."""
 
     def __init__(self, blocks: Float[Tensor, "n k d"], heads: int) -> None:
-        (count, size, width), device = blocks.shape, float64_device(blocks.device)
-        self._repeats, self._numbers = heads // count, _pair_numbers(count, device)
+        count, size, width = blocks.shape
+        device = float64_device(blocks.device)
+        self._repeats = heads // count
+        self._numbers = _pair_numbers(count, device)
         shape = count * (count + 1) // 2, size, size
         # Rounding these moves the results far less than the forms' own fp32 entries do.
         dtype = torch.float64 if math.prod(shape) <= _MOST_DOUBLES else torch.float32
-        self._pairs, step = (
-            torch.empty(shape, dtype=dtype, device=device),
-            max(1, _SLICE_ELEMENTS // (size * width)),
-        )
+        self._pairs = torch.empty(shape, dtype=dtype, device=device)
+        step = max(1, _SLICE_ELEMENTS // (size * width))
         for top in range(0, count, step):
             left = fp64(blocks[top : top + step])
             for start in range(top, count, step):

@@ -20,13 +20,10 @@ def symmetrised(scores: Matrices, causal: bool) -> Matrices:
 
 def _overlaps(blocks: int, size: int) -> Float[Tensor, "blocks size"]:
     """The share of each block that each node covers."""
-    starts, nodes = (
-        torch.arange(blocks, device="cpu")[:, None] * size,
-        torch.arange(size, device="cpu") * blocks,
-    )
-    return (torch.minimum(starts + size, nodes + blocks) - torch.maximum(starts, nodes)).clamp(
-        min=0
-    ).double() / size
+    starts = torch.arange(blocks, device="cpu")[:, None] * size
+    nodes = torch.arange(size, device="cpu") * blocks
+    overlaps = torch.minimum(starts + size, nodes + blocks) - torch.maximum(starts, nodes)
+    return overlaps.clamp(min=0).double() / size
 
 
 def _spectral_key(weights: Symmetric) -> Float[Tensor, "*lead n"]:
@@ -57,7 +54,8 @@ def order_key(weights: Symmetric, order: str) -> Float[Tensor, "*lead n"]:
 def block_means(weights: Symmetric, resolution: int, order: str | Tensor) -> Float[Tensor, "*lead r r"]:
     """Sort the nodes, ascending, and average into equal blocks. Nodes that tie share their places equally."""
     key = order_key(weights, order) if isinstance(order, str) else order.double()
-    ordered, slack = key.sort(-1).values, 1e-9 * key.abs().amax(-1, keepdim=True)
+    ordered = key.sort(-1).values
+    slack = 1e-9 * key.abs().amax(-1, keepdim=True)
     first, last = (
         torch.searchsorted(ordered.contiguous(), (key + sign * slack).contiguous(), side=side)
         for sign, side in ((-1, "left"), (1, "right"))
@@ -101,20 +99,3 @@ def blocks_of(
     ordered = key.sort(-1).values
     middle = torch.searchsorted(ordered, key, side="left") + torch.searchsorted(ordered, key, side="right")
     return (middle * blocks // (2 * real.sum(-1, keepdim=True))).clamp(max=blocks - 1)
-
-
-def attend_by_blocks(
-    logits: Float[Tensor, "head r r"],
-    block_of: Int[Tensor, "batch n"],
-    real: Bool[Tensor, "batch n"],
-    values: Float[Tensor, "batch head n d"],
-) -> Float[Tensor, "batch head n d"]:
-    """softmax(logits[block_i, block_j]) @ values, in O(n d + r^2 d)."""
-    (batch, heads, _, size), blocks = values.shape, logits.shape[-1]
-    places = block_of[:, None, :, None].expand_as(values)
-    counts = values.new_zeros(batch, blocks).scatter_add(1, block_of, real.to(values))
-    totals = values.new_zeros(batch, heads, blocks, size).scatter_add(
-        2, places, values * real[:, None, :, None]
-    )
-    pattern = (logits + counts.log()[:, None, None]).softmax(-1)
-    return (pattern @ (totals / counts.clamp(min=1)[:, None, :, None])).gather(2, places)

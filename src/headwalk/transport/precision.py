@@ -9,11 +9,9 @@ from torch import Tensor
 
 
 def at_least_fp32(tensor: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
-    return (
-        tensor
-        if tensor.dtype is torch.float32
-        else tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-    )
+    if tensor.dtype is torch.float32:
+        return tensor
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def fp64(tensor: Shaped[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:

@@ -1,7 +1,7 @@
 """An edge's transport statistics where there are no forms: for very many heads, or under a vector gate.
 
-G u takes four thin products with the weights. For random sign vectors u, u * Gu estimates G's diagonal, and its
-variance the rest.
+For a transport O, the statistics describe G = O^T O. G u takes only four thin products with the weights. For random
+sign vectors u, called probes, u * Gu estimates G's diagonal, and its variance the rest.
 """
 
 from collections.abc import Iterator
@@ -35,7 +35,9 @@ def _into_heads(vectors: Float[Tensor, "m d"], blocks: Float[Tensor, "n k d"]) -
 
 
 def out_of_heads(vectors: Float[Tensor, "m n k"], blocks: Float[Tensor, "n k d"]) -> Float[Tensor, "m d"]:
-    flat, total, start = vectors.flatten(1), vectors.new_zeros(len(vectors), blocks.shape[2]), 0
+    flat = vectors.flatten(1)
+    total = vectors.new_zeros(len(vectors), blocks.shape[2])
+    start = 0
     for part in _slices(blocks, vectors.dtype):
         total.addmm_(flat[:, start : start + len(part)], part)
         start += len(part)
@@ -46,7 +48,9 @@ def probed(
     weights: OVWeights, mixing: Float[Tensor, "edge head gate_size"], signs: Float[Tensor, "edge probe d"]
 ) -> Float[Tensor, "5 edge"]:
     """As `TransportForms.evaluate`, for O = sum_h V_h diag(mixing_h) U_h."""
-    V, U, lead = weights.W_V.mT, weights.W_O, signs.shape[:2]
+    V = weights.W_V.mT
+    U = weights.W_O
+    lead = signs.shape[:2]
     shares = mixing.unflatten(1, (len(V), -1))[:, None]
     by_group = _into_heads(signs.flatten(0, 1), U).view(*lead, *shares.shape[2:4], -1).mul_(shares).sum(3)
     back = _into_heads(out_of_heads(by_group.flatten(0, 1), V), V).view(*lead, len(V), 1, -1) * shares
@@ -56,7 +60,8 @@ def probed(
 
 def _gate_forms(weights: OVWeights) -> Float[Tensor, "head d_head d_head"]:
     """norm(V diag(g) U)^2 as a quadratic form in g, for each head."""
-    repeats, forms = weights.heads // len(weights.W_V), []
+    repeats = weights.heads // len(weights.W_V)
+    forms = []
     for head, W_O in enumerate(weights.W_O.detach()):
         V, U = at_least_fp32(weights.W_V[head // repeats].detach()), at_least_fp32(W_O)
         forms.append((V.T @ V) * (U @ U.T))
@@ -82,7 +87,8 @@ def _estimates(terms: Float[Tensor, "edge probe d"]) -> Float[Tensor, "4 edge"]:
     # All of the probes, and then all but each one.
     used = 1 - torch.eye(probes + 1, dtype=terms.dtype, device=terms.device)[1:]
     count = used.sum(0)
-    shift, square = relative.mean(2) @ used / count, products.diagonal(0, 1, 2) @ used / count
+    shift = relative.mean(2) @ used / count
+    square = products.diagonal(0, 1, 2) @ used / count
     spread = (square - (products @ used * used).sum(1) / count**2) * count / (count - 1)
     deviation = (square - width * shift**2).clamp(min=0).sqrt() / (width * (1 + shift).clamp(min=1e-6))
     off_diagonal = diagonal[:, None] * (spread.clamp(min=0) / max(1, width * (width - 1))).sqrt()
@@ -96,7 +102,8 @@ def built(weights: OVWeights, mixing: Float[Tensor, "edge head gate_size"]) -> F
     """What `probed` estimates, from each edge's whole d x d transport."""
     V, U = weights.W_V.to(mixing.dtype), weights.W_O.to(mixing.dtype)
     by_group = (mixing[..., None] * U).unflatten(1, (len(V), -1)).sum(2).flatten(1, 2)
-    transports, width = V.transpose(0, 1).flatten(1) @ by_group, U.shape[2]
+    transports = V.transpose(0, 1).flatten(1) @ by_group
+    width = U.shape[2]
     G = transports.mT @ transports
     diagonal = G.diagonal(0, 1, 2).mean(-1)
     defined = diagonal > 0

@@ -32,20 +32,17 @@ def own_products(weights: OVWeights) -> Float[Tensor, "head head"]:
     return head_products(weights, weights)
 
 
-def _round_trips(weights: OVWeights) -> Float[Tensor, "head head k k"]:
-    """C[a, b] = W_O^a W_V^b."""
-    V, U = _factors(weights)
-    return (
-        (U.flatten(0, 1) @ V.flatten(0, 1).T)
-        .view(len(U), U.shape[1], len(V), -1)
-        .transpose(1, 2)
-        .contiguous()
-    )
+def _head_pairs(left: Float[Tensor, "n k d"], right: Float[Tensor, "n k d"]) -> Float[Tensor, "n n k k"]:
+    """left[a] @ right[b].T for every a and b."""
+    count, size, _ = left.shape
+    products = left.flatten(0, 1) @ right.flatten(0, 1).T
+    return products.view(count, size, count, size).transpose(1, 2).contiguous()
 
 
 def round_trip_traces(weights: OVWeights) -> Float[Tensor, "head head"]:
     """J[a, b] = tr(M_a M_b)."""
-    C = _round_trips(weights)
+    V, U = _factors(weights)
+    C = _head_pairs(U, V)
     return torch.einsum("abkl,balk->ab", C, C)
 
 
@@ -58,7 +55,8 @@ class RoundTripForm:
     def evaluate(
         self, out: Float[Tensor, "edge head"], back: Float[Tensor, "edge head"]
     ) -> Float[Tensor, "edge"]:
-        step, norms = max(1, _CHUNK_ELEMENTS // len(self.matrix)), []
+        step = max(1, _CHUNK_ELEMENTS // len(self.matrix))
+        norms = []
         for first, second in zip(out.split(step), back.split(step), strict=True):
             products = (first[:, :, None] * second[:, None]).flatten(1).to(self.matrix)
             norms.append(((products @ self.matrix) * products).sum(1))
@@ -67,7 +65,8 @@ class RoundTripForm:
 
 def round_trip_form(weights: OVWeights) -> RoundTripForm:
     V, U = _factors(weights)
-    S, R, C, heads = _block_gram(V), _block_gram(U), _round_trips(weights), weights.heads
+    heads = weights.heads
+    S, R, C = _head_pairs(V, V), _head_pairs(U, U), _head_pairs(U, V)
     form = S.new_empty(heads, heads, heads, heads)
     for c in range(heads):
         for b in range(heads):
@@ -84,10 +83,3 @@ def bilinear(
     """In float64, since these forms are subtracted from each other."""
     left, right = fp64(left), fp64(right)
     return ((form.to(left) @ right.flatten(2)).view(left.shape) * left).sum(1)
-
-
-def _block_gram(blocks: Float[Tensor, "n k d"]) -> Float[Tensor, "n n k k"]:
-    """blocks[a] @ blocks[b].T for every a and b."""
-    count, size, _ = blocks.shape
-    flat = blocks.reshape(count * size, -1)
-    return (flat @ flat.T).view(count, size, count, size).transpose(1, 2).contiguous()

@@ -12,7 +12,9 @@ from headwalk.errors import HeadwalkError
 
 Part = Float[Tensor, "*lead rows columns"]
 DIRECT_ELEMENTS = 2**22
-_WIDTH, _LARGEST_BASIS, _MOST_PRODUCTS = 4, 32, 2000
+_WIDTH = 4
+_LARGEST_BASIS = 32
+_MOST_PRODUCTS = 2000
 
 
 @dataclass(frozen=True, eq=False)
