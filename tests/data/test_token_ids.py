@@ -151,3 +151,19 @@ def test_a_batch_says_which_inputs_were_cut_or_closed():
     talks = [[{"role": "user", "content": words(ids)}] for ids in TEXTS]
     (batch,) = batches([words(TEXTS[2]), *talks], tokenizer=tokenizer, max_length=8)
     assert (batch.cut, batch.closed) == ({1, 2}, {1, 2, 3})
+
+
+def test_a_batchs_digest_changes_with_anything_in_it():
+    def digest(ids=(5, 6, 7, 8), label=0, **options):
+        (batch,) = batches([{"input_ids": list(ids), "label": label}], **options)
+        return batch.digest()
+
+    assert digest() == digest()
+    assert len({digest(), digest(ids=(5, 6, 8, 7)), digest(label=1), digest(max_length=3)}) == 4
+
+    def of_opaque(value):
+        (batch,) = batches([{"a": {"b": {"c": {"d": value}}}}], opaque_allowed=True)
+        return batch.digest()
+
+    values = [torch.zeros(2, 3), torch.zeros(3, 2), torch.ones(2, 3), "x", [[1], 2], [[1, 2]]]
+    assert len(set(map(of_opaque, values))) == len(values)
