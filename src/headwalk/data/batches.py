@@ -6,7 +6,6 @@ numbered as they come, and an empty one is left out but keeps its number.
 """
 
 import copy
-import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -36,7 +35,7 @@ from headwalk.hosts.processors import tokenizer_in
 from headwalk.hosts.pyg.graph_inputs import is_graph, is_graph_batch
 from headwalk.hosts.pyg.node_types import node_count
 from headwalk.record import GivenLayout
-from headwalk.record.fingerprints import bytes_of, digest, fingerprint
+from headwalk.record.fingerprints import digest, fingerprint
 from headwalk.record.run_inputs import Roster
 from headwalk.tap.masks import is_pairwise
 from headwalk.tap.packed_rows import Boundaries
@@ -89,19 +88,6 @@ class Batch:
         real = real_slots(payload["input_ids"], payload.get("attention_mask"))
         texts = [ids[kept] for ids, kept in zip(payload["input_ids"].cpu().long(), real, strict=True)]
         return [*texts, *payload.get("pixel_values", ())]
-
-    def checksum(self, earlier: int) -> int:
-        for tensor in _tensors(self.payload):
-            earlier = zlib.crc32(bytes_of(tensor), earlier)
-        return zlib.crc32(repr(self.size).encode(), earlier)
-
-    def description(self) -> str:
-        """Equal only for equal batches, whatever they hold."""
-        return fingerprint(self.payload.to_dict() if is_graph(self.payload) else self.payload)
-
-    def content_hash(self) -> int:
-        """A sum over the inputs, so that it does not depend on their order, padding or batching."""
-        return sum(int(digest(fingerprint(row)), 16) for row in self.inputs())
 
     def on(self, device: torch.device) -> Any:
         if is_graph(self.payload):
