@@ -54,6 +54,19 @@ def test_readouts_match_in_other_families(family):
     assert_readouts_match(tiny(family), tiny(family))
 
 
+def test_a_decoder_whose_cross_attention_never_runs_has_readouts():
+    sizes = {"d_model": 32, "decoder_layers": 2, "decoder_attention_heads": 4, "decoder_ffn_dim": 32}
+    special = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"], 0)
+    model, seen = build("WhisperForCausalLM", "sdpa", vocab_size=64, **sizes, **special), []
+    norm = model.model.decoder.layer_norm
+    norm.register_forward_hook(lambda module, args, output: seen.append(args[0]))
+    with torch.no_grad(), hw.capture(model) as run:
+        logits = model(torch.arange(1, 8)[None]).logits
+    offset = model.proj_out(norm.bias).detach()
+    assert_close(run.unembed(seen[0][0, 2], position=2) + offset, logits[0, 2])
+    assert np.isfinite(run.logit_attribution(3)).all()
+
+
 def test_multipliers_are_applied_and_need_the_layer():
     model = build("GraniteForCausalLM", "sdpa", **_GROUPED, residual_multiplier=0.22, logits_scaling=8.0)
     assert_readouts_match(model, model)

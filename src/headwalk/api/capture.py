@@ -1,25 +1,27 @@
-"""`capture`: keep what is needed to look at a few calls in detail."""
+"""`capture`: keep what is needed to look at a few calls in detail.
 
-from collections.abc import Iterable, Iterator
+While the block is open, a `Recorder` copies each chosen layer's record. When a forward call ends, those become one
+`Layers`. The `Run` that the user holds is the list of these, and stands for its one entry if there is only one.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import wraps
 from itertools import pairwise
-from typing import Any, SupportsIndex
+from typing import Any, Concatenate, ParamSpec, SupportsIndex, TypeVar
 from weakref import WeakKeyDictionary
 
-import torch
-import xarray as xr
-from jaxtyping import Float
 from torch import Tensor
 
-from headwalk._typing import Indices, Positions, checked
+from headwalk._typing import Indices, checked
 from headwalk.api.attachment import Attachment, never_ran
+from headwalk.api.layers import Layers
 from headwalk.captures import Connection
-from headwalk.captures.layers import Layers
+from headwalk.captures.files import WholeCall
 from headwalk.captures.origin import Origin
 from headwalk.captures.pictures import PlacedPicture, placed_pictures
 from headwalk.captures.recorder import Recorder
 from headwalk.errors import InputError
-from headwalk.files import PathLike
 from headwalk.hosts import Host, find_host
 from headwalk.hosts.finding.norms import outer_norms
 from headwalk.hosts.image_layout import placeholder_ids
@@ -27,17 +29,18 @@ from headwalk.record import AttentionCall
 from headwalk.results.views.explorer import EdgeEffectsResult, Explorer
 from headwalk.tap import Forward, Hooks, Sublayer
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
 
 class _CallRecorder(Recorder):
     """Keeps each finished call as `Layers`, with the edits that it ran under and the images that it was given."""
 
     def __init__(self, host: Host, sublayers: list[Sublayer], grad: bool) -> None:
         self.calls: list[Layers] = []
-        self._module, self._count, self._has_towers = (
-            host.module,
-            host.sublayers[-1].layer + 1,
-            sublayers[0].is_tower,
-        )
+        self._module = host.module
+        self._count = host.sublayers[-1].layer + 1
+        self._has_towers = sublayers[0].is_tower
         self._is_unbroken = all(later.previous == sublayer.layer for sublayer, later in pairwise(sublayers))
         self._given: dict[str, Any] = {}
         self._edits: WeakKeyDictionary[Forward, tuple[str, ...]] = WeakKeyDictionary()
@@ -61,28 +64,43 @@ class _CallRecorder(Recorder):
         given = self._given if tokens.patches is None else {"pixel_values": forward.inputs.content}
         return placed_pictures(self._module, given, tokens, tuple(connections))
 
+    def _continues_last_call(self, connections: dict[int, Connection]) -> bool:
+        """An encoder's call and its decoder's first one make one call of the model. Towers run in any order."""
+        if not self.calls:
+            return False
+        last = self.calls[-1]
+        return max(last) < min(connections) or (self._has_towers and min(last) > max(connections))
+
     def keep(self, forward: Forward, connections: dict[int, Connection], final: Tensor | None) -> None:
-        calls = self.calls
-        edits, pictures = self._edits.pop(forward), self._pictures(forward, connections)
+        pictures = self._pictures(forward, connections)
         count = max(self._count, max(connections) + 1)
-        # An encoder's call and its decoder's first one make one call of the model. Towers run in any order.
-        if calls and (
-            max(calls[-1]) < min(connections) or (self._has_towers and min(calls[-1]) > max(connections))
-        ):
-            earlier = calls.pop()
-            connections, pictures = (
-                dict(sorted({**earlier, **connections}.items())),
-                earlier._pictures + pictures,
-            )
-        calls.append(Layers(connections, count, self._is_unbroken, final, edits, pictures))
+        if self._continues_last_call(connections):
+            earlier = self.calls.pop()
+            connections = dict(sorted({**earlier, **connections}.items()))
+            pictures = earlier._whole.pictures + pictures
+        whole = WholeCall(count, self._is_unbroken, final, self._edits.pop(forward), pictures)
+        self.calls.append(Layers(connections, whole))
+
+
+def _on_only_call(method: Callable[Concatenate[Layers, P], T]) -> Callable[Concatenate["Run", P], T]:
+    """A method of `Layers` as one of `Run`."""
+
+    @wraps(method)
+    def forwarded(self: "Run", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return method(self._only_call(f".{method.__name__}()"), *args, **kwargs)
+
+    forwarded.__doc__ = f"`Layers.{method.__name__}` for the block's one forward call."
+    return forwarded
 
 
 class Run(Attachment):
-    """What `capture` returns: `run[layer]` after one forward call, `run.calls[i][layer]` after several."""
+    """What `capture` returns: `run[layer]` after one forward call, `run.calls[i][layer]` after several.
+
+    `run[2:5]` selects layers.
+    """
 
     def __init__(self, host: Host, layers: Indices | None, grad: bool = False) -> None:
         self._recorder = _CallRecorder(host, host.select(layers), grad)
-        self._calls = self._recorder.calls
         super().__init__(host, self._recorder)
 
     @contextmanager
@@ -97,9 +115,9 @@ class Run(Attachment):
     @property
     def calls(self) -> list[Layers]:
         self._recorder.catch_up()
-        if not self._calls:
+        if not self._recorder.calls:
             raise never_ran(self._recorder.unfinished_layers, self._host, self._recorder)
-        return list(self._calls)
+        return list(self._recorder.calls)
 
     @property
     def layers(self) -> list[int]:
@@ -117,45 +135,12 @@ class Run(Attachment):
     def __getitem__(self, layer: SupportsIndex | slice | list) -> Any:
         return self._only_call(f"[{layer}]")[layer]
 
-    def select(
-        self, *, layers: Indices | slice | None = None, batch: Indices | slice | None = None
-    ) -> Layers:
-        """`Layers.select` for the block's one forward call. `run[2:5]` selects layers too."""
-        return self._only_call(".select()").select(layers=layers, batch=batch)
-
-    def to(self, device: torch.device | str) -> Layers:
-        """`Layers.to` for the block's one forward call."""
-        return self._only_call(".to()").to(device)
-
-    def save(self, path: PathLike) -> None:
-        """`Layers.save` for the block's one forward call."""
-        self._only_call(".save()").save(path)
-
-    def unembed(
-        self,
-        vector: Tensor,
-        *,
-        position: SupportsIndex | None = None,
-        batch: SupportsIndex | None = None,
-        layer: SupportsIndex | str | None = None,
-        top: int | None = None,
-    ) -> Any:
-        """`Layers.unembed` for the block's one forward call."""
-        return self._only_call(".unembed()").unembed(
-            vector, position=position, batch=batch, layer=layer, top=top
-        )
-
-    def logit_attribution(
-        self, right: Any, wrong: Any = None, *, position: Positions = -1, by_key: bool = False
-    ) -> xr.DataArray:
-        """`Layers.logit_attribution` for the block's one forward call."""
-        return self._only_call(".logit_attribution()").logit_attribution(
-            right, wrong, position=position, by_key=by_key
-        )
-
-    def rollout(self, *, on: str = "attention", residual: float = 0.5) -> Float[Tensor, "batch query key"]:
-        """`Layers.rollout` for the block's one forward call."""
-        return self._only_call(".rollout()").rollout(on=on, residual=residual)
+    select = _on_only_call(Layers.select)
+    to = _on_only_call(Layers.to)
+    save = _on_only_call(Layers.save)
+    unembed = _on_only_call(Layers.unembed)
+    logit_attribution = _on_only_call(Layers.logit_attribution)
+    rollout = _on_only_call(Layers.rollout)
 
     def explore(
         self,
@@ -171,7 +156,7 @@ class Run(Attachment):
         )
 
     def __repr__(self) -> str:
-        return f"Run(layers={self.layers}, calls={len(self._calls)})"
+        return f"Run(layers={self.layers}, calls={len(self._recorder.calls)})"
 
 
 @checked

@@ -1,4 +1,8 @@
-"""One attention layer on one batch, as a walk over tokens with a transport on each edge."""
+"""`Connection`: one attention layer on one batch, as a walk over tokens with a transport on each edge.
+
+It is the public face of one layer's record. It holds no results: each method checks its arguments, has the engine work
+the answer out from the record, and says which layer a refusal is about.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -11,13 +15,11 @@ from torch import Tensor
 
 from headwalk._typing import Indices, checked, one_of
 from headwalk.captures.exports import to_networkx, token_labels
-from headwalk.captures.factored import Factored
 from headwalk.captures.files import Saved, qk_or_reason, with_qk, write_capture
-from headwalk.captures.operators import Operator
+from headwalk.captures.linear_maps import Factored, Operator
 from headwalk.captures.origin import Origin
 from headwalk.captures.retaining import RetainablePattern, without_retaining
-from headwalk.captures.write_origin import written_at
-from headwalk.captures.writes import row_parts, row_results
+from headwalk.captures.writes import row_parts, row_results, written_at
 from headwalk.engine.basis import BASES
 from headwalk.engine.dense import assemble, pattern_pieces, written_out
 from headwalk.engine.energy import (
@@ -97,12 +99,11 @@ class Connection:
         layer: int,
         module: str,
         rows: Tensor | None = None,
-        tokenizer: Callable[[], Any] = lambda: None,
         *,
         _origin: Origin | None = None,
     ) -> None:
-        self._call, self._origin = call, _origin
-        self._tokenizer = tokenizer if _origin is None else lambda: _origin.tokenizer
+        self._call = call
+        self._origin = _origin
         self.layer = layer
         self.module = module
         self._rows = call.tokens.counted if rows is None else rows
@@ -113,6 +114,9 @@ class Connection:
     def __repr__(self) -> str:
         batch, heads, queries, keys = self._call.attention.shape
         return f"Connection(layer={self.layer}, batch={batch}, heads={heads}, queries={queries}, keys={keys})"
+
+    def _tokenizer(self) -> Any:
+        return None if self._origin is None else self._origin.tokenizer
 
     @cached_property
     def _content(self) -> bytes:
@@ -209,8 +213,7 @@ class Connection:
         """For a sparse layer, in its own order: each edge's input, query and key, and its attention."""
         if (edges := self._call.attention.edges) is None:
             raise NotApplicableError("it is dense, so use pattern()")
-        ends = torch.stack([edges.inputs, edges.receivers, edges.senders])
-        return ends, edge_weights(self._call.attention).pattern
+        return edges.ends, edge_weights(self._call.attention).pattern
 
     @_computed
     def walk(self) -> Float[Tensor, "batch query key"]:
@@ -220,14 +223,14 @@ class Connection:
     def _edge(self, query: SupportsIndex, key: SupportsIndex, batch: SupportsIndex) -> tuple[Tile, int]:
         inputs, _, queries, keys = self._call.attention.shape
         b, i, j = _index(batch, inputs, "batch"), _index(query, queries, "query"), _index(key, keys, "key")
-        attention, column = self._call.attention, 0
+        attention = self._call.attention
         if attention.edges is None:
             tile = Tile(attention, slice(b, b + 1), slice(i, i + 1))
             column = j - tile.keys.start
         else:
-            tile = edge_tile(
-                attention, pair_weights(attention), *torch.tensor([[b], [i], [j]], device=attention.device)
-            )
+            ends = torch.tensor([[b], [i], [j]], device=attention.device)
+            tile = edge_tile(attention, pair_weights(attention), *ends)
+            column = 0
         if not (0 <= column < tile.is_edge.shape[2] and tile.is_edge[0, 0, column]):
             raise InputError(
                 f"There is no edge from query {i} to key {j} in row {b} of layer {self.layer}: it is masked, "
@@ -252,18 +255,19 @@ class Connection:
         It includes the key's value scale and the query's gate. It leaves out the value bias, which on a sink's edge
         is no small term.
         """
-        call, routes = self._call, self._call.routes
+        call = self._call
         left, right = call.transport_weights(with_routes=True, with_scales=True).ov()
-        shares, keys = self.mixing_weights(query, key, batch=batch), call.v.shape[2]
+        shares = self.mixing_weights(query, key, batch=batch)
         b, i, j = (index.__index__() for index in (batch, query, key))
         if call.value_scale is not None:
+            keys = call.v.shape[2]
             left = left * newest_scales(call, keys - j % keys)[b, 0, :, None, None]
-        if routes is not None:
-            left = left + routes.strength * torch.einsum(
-                "rs,sdk->rdk", self.route(query, key, batch=batch), left
-            )
+        if call.routes is not None:
+            omega = self.route(query, key, batch=batch)
+            left = left + call.routes.strength * torch.einsum("rs,sdk->rdk", omega, left)
         left = left * shares.to(left)[:, None, None]
-        left = left if call.gate is None else left * call.gate[b, i, :, None].to(left)
+        if call.gate is not None:
+            left = left * call.gate[b, i, :, None].to(left)
         return Factored(left.transpose(0, 1).flatten(1), right.flatten(0, 1))
 
     @checked
@@ -303,15 +307,18 @@ class Connection:
 
         With no `key` it is summed over the keys, and with no `head` over the heads. b_O is in none of these.
         """
-        call, (inputs, heads, queries, keys) = self._call, self._call.attention.shape
+        call = self._call
+        inputs, heads, queries, keys = call.attention.shape
         b, i = _index(batch, inputs, "batch"), _index(query, queries, "query")
-        if not (real := call.attention.visibility.query_real[b])[i]:
+        real = call.attention.visibility.query_real[b]
+        if not real[i]:
             slots = real.nonzero()[:, 0].tolist()
             raise InputError(
                 f"Query {i} of row {b} is padding. That row's tokens are {slots[0]} to {slots[-1]}."
             )
         z, W_O = row_results(call, b, i)
-        z = z if key is None else row_parts(call, b, i)[:, _index(key, keys, "key")]
+        if key is not None:
+            z = row_parts(call, b, i)[:, _index(key, keys, "key")]
         written = (z[:, None] @ W_O)[:, 0]
         vector = written.sum(0) if head is None else written[_index(head, heads, "head")]
         return written_at(vector, call.tokens, b, i)
@@ -337,7 +344,8 @@ class Connection:
     def contributions(self) -> Float[Tensor, "batch query key"]:
         """The norm of the vector that each edge adds to its query, value bias included."""
         with torch.no_grad():
-            call, keys = self._call, self._call.v.shape[2]
+            call = self._call
+            keys = call.v.shape[2]
             if call.has_vector_gate:
                 squares = squares_by_values(call, newest_values(call, keys))
             else:
@@ -374,7 +382,8 @@ class Connection:
     @checked
     def to(self, device: torch.device | str) -> "Connection":
         """The same on another device."""
-        call, qk = moved(self._plain_call(), torch.device(device)), qk_or_reason(self._call)
+        call = moved(self._plain_call(), torch.device(device))
+        qk = qk_or_reason(call)
         call = with_qk(call, qk if isinstance(qk, str) else tuple(part.to(device) for part in qk))
         return Connection(call, self.layer, self.module, _origin=self._origin)
 
@@ -431,17 +440,17 @@ def _known(tensor: Tensor | None, reason: str) -> Tensor:
 
 
 def batch_rows(batch: Any, size: int) -> list[int]:
+    """The rows that a slice, a mask, a number or a list of numbers chooses."""
     if isinstance(batch, slice):
         rows = list(range(size))[batch]
     else:
         given = batch.tolist() if hasattr(batch, "tolist") else batch
         given = list(given) if isinstance(given, Iterable) else [given]
         is_mask = len(given) == size and all(isinstance(row, bool) for row in given)
-        rows = (
-            [row for row in range(size) if given[row]]
-            if is_mask
-            else [whole_numbers(row, "batch")[0] for row in given]
-        )
+        if is_mask:
+            rows = [row for row in range(size) if given[row]]
+        else:
+            rows = [whole_numbers(row, "batch")[0] for row in given]
     if not rows:
         raise InputError(f"batch chooses none of the call's {size} rows.")
     return [_index(row, size, "batch") for row in rows]

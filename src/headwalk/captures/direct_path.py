@@ -55,7 +55,8 @@ class DirectPath:
 
 
 def _tokens_of(value: Any) -> Tensor | None:
-    value = value[0] if isinstance(value, tuple | list) and value else value
+    if isinstance(value, tuple | list) and value:
+        value = value[0]
     if not isinstance(value, Tensor) or not value.is_floating_point():
         return None
     # OPT's blocks flatten the batch.
@@ -98,88 +99,104 @@ class Fit(NamedTuple):
     error: float
     factor: float
 
+    def is_nearly_as_good_as(self, other: "Fit") -> bool:
+        return self.error <= 1.5 * other.error + 1e-7
+
 
 def _fit(target: Tensor, terms: list[Tensor], size: Tensor) -> Fit:
     """The first term's factor in the sum that comes nearest the target. It is 1 if that does nearly as well."""
     wanted, *columns = ((part.cpu().double() / size.cpu()).flatten() for part in (target, *terms))
     basis = torch.stack(columns, 1)
-    best, plain = (
-        Fit(float((basis @ factors - wanted).view(len(target), -1).norm(dim=1).max()), float(factors[0]))
-        for factors in (torch.linalg.lstsq(basis, wanted, driver="gelsd").solution, torch.ones_like(basis[0]))
-    )
-    return plain if plain.error <= 1.5 * best.error + 1e-7 else best
+
+    def fit_with(factors: Tensor) -> Fit:
+        errors = (basis @ factors - wanted).view(len(target), -1).norm(dim=1)
+        return Fit(float(errors.max()), float(factors[0]))
+
+    best = fit_with(torch.linalg.lstsq(basis, wanted, driver="gelsd").solution)
+    plain = fit_with(torch.ones_like(basis[0]))
+    return plain if plain.is_nearly_as_good_as(best) else best
 
 
-def _is_same(a: Tensor | None, b: Tensor | None) -> bool:
-    return (
-        a is not None
-        and b is not None
-        and a.shape == b.shape
-        and torch.equal(a.cpu().float(), b.cpu().float())
-    )
+def _is_same(a: Tensor | None, b: Tensor) -> bool:
+    return a is not None and torch.equal(a.cpu().float(), b.cpu().float())
 
 
 def _entry(sublayer: Sublayer, connection: Connection, passed: dict[nn.Module, Passed]) -> Entry | str:
     """A block must give the stream that it took, plus its attention's output, plus that of one other part."""
-    output, (stream, following) = connection._call.output, passed.get(sublayer.block, Passed(None, None))
+    output = connection._call.output
+    stream, following = passed.get(sublayer.block, Passed(None, None))
     if output is None or stream is None or following is None or output[0].shape != following.shape:
         return f"layer {sublayer.layer}'s output could not be followed into the residual stream"
     parts = [module for module in list(named_parts(sublayer.block))[1:] if module in passed]
 
-    after = [module for module in parts if is_norm(module) and _is_same(passed[module].given, output[0])]
-    if (norm := read_norm(after[0], output) if after else None) is None and after:
-        return f"the norm after layer {sublayer.layer} is neither a LayerNorm nor an RMSNorm"
-    added, stream, following = (
-        output[0] if norm is None else norm.whole(output[0]),
-        stream.cpu().double(),
-        following.cpu().double(),
-    )
-    others = [
-        [result] for m in parts if (result := passed[m].result) is not None and result.shape == stream.shape
-    ]
+    norm, added = None, output[0]
+    norms_after = [module for module in parts if is_norm(module) and _is_same(passed[module].given, added)]
+    if norms_after:
+        norm = read_norm(norms_after[0], output)
+        if norm is None:
+            return f"the norm after layer {sublayer.layer} is neither a LayerNorm nor an RMSNorm"
+        added = norm.whole(added)
+
+    stream, following = stream.cpu().double(), following.cpu().double()
     size = (following.norm(dim=1) + stream.norm(dim=1))[:, None]
+    results = [passed[module].result for module in parts]
+    sums = [[added, other] for other in results if other is not None and other.shape == stream.shape]
+    fits = [_fit(following - stream, terms, size) for terms in ([added], *sums)]
     # A part that gives the sum of both branches would fit too, with nothing left for the attention.
-    fits = [
-        fit
-        for rest in ([], *others)
-        if abs((fit := _fit(following - stream, [added, *rest], size)).factor) > 0.02
-    ]
-    if fits and min(fits).error <= tolerance(output):
-        return Entry(
-            norm,
-            1.0
-            if any(fit.factor == 1 and fit.error <= 1.5 * min(fits).error + 1e-7 for fit in fits)
-            else min(fits).factor,
-        )
+    fits = [fit for fit in fits if abs(fit.factor) > 0.02]
+    best = min(fits, default=None)
+    if best is not None and best.error <= tolerance(output):
+        is_plain = any(fit.factor == 1 and fit.is_nearly_as_good_as(best) for fit in fits)
+        return Entry(norm, 1.0 if is_plain else best.factor)
     return (
         f"layer {sublayer.layer}'s block does not just add to the residual stream: a norm, a scale or a hook acts "
         "on it"
     )
 
 
+def _entries(
+    host: Host, connections: dict[int, Connection], passed: dict[nn.Module, Passed]
+) -> dict[int, Entry | str]:
+    """What a layer adds must also come through every later block. An optional layer may not have run."""
+    entries: dict[int, Entry | str] = {}
+    obstacle = None
+    for sublayer in reversed(host.sublayers):
+        if sublayer.layer in connections:
+            entry = _entry(sublayer, connections[sublayer.layer], passed)
+            if isinstance(entry, str):
+                obstacle = entry
+            entries[sublayer.layer] = obstacle or entry
+    return entries
+
+
+def _final_norm(host: Host, passed: dict[nn.Module, Passed]) -> nn.Module | None:
+    """The last of the norms outside the blocks to run, if it ran after the last block."""
+    last = host.sublayers[-1]
+    norms = outer_norms(last)
+    in_order = [module for module in passed if module in norms or module is last.block]
+    return in_order[-1] if in_order and in_order[-1] in norms else None
+
+
 @torch.no_grad()
 def direct_path(host: Host) -> DirectPath:
     connections, passed, output = trial_run(host)
-    logits, (_, W_U, b_U) = _tokens_of(getattr(output, "logits", output)), host.embeddings()
-    finals = list(filter(outer_norms(host.sublayers[-1]).__contains__, passed))[-1:]
-    stream = passed[finals[0]].given if finals else None
-    order = [module for module in passed if module in finals or module is host.sublayers[-1].block]
-    if logits is None or stream is None or order[-1] is not finals[0] or len(W_U) != stream.shape[1]:
+    logits = _tokens_of(getattr(output, "logits", output))
+    _, W_U, b_U = host.embeddings()
+    module = _final_norm(host, passed)
+    stream = None if module is None else passed[module].given
+    if logits is None or module is None or stream is None or len(W_U) != stream.shape[1]:
         raise NotApplicableError("the model does not end in a final norm and an unembedding")
-    if (final_norm := read_norm(finals[0], stream)) is None:
+    final_norm = read_norm(module, stream)
+    if final_norm is None:
         raise NotApplicableError("the model's final norm is neither a LayerNorm nor an RMSNorm")
-    cap, some = host.logit_cap(), slice(0, _CHECKED_LOGITS)
-    normed, real = final_norm.whole(stream).to(W_U.device), at_least_fp32(logits[:, some])
-    plain, size = normed @ W_U[:, some].to(normed) + b_U[some], real.norm(dim=1, keepdim=True)
-    fit = _fit(real, [plain if cap is None else (plain / cap).tanh() * cap], size)
+
+    normed = final_norm.whole(stream).to(W_U.device)
+    expected = normed @ W_U[:, :_CHECKED_LOGITS].to(normed) + b_U[:_CHECKED_LOGITS]
+    cap = host.logit_cap()
+    if cap is not None:
+        expected = (expected / cap).tanh() * cap
+    real = at_least_fp32(logits[:, :_CHECKED_LOGITS])
+    fit = _fit(real, [expected], real.norm(dim=1, keepdim=True))
     if fit.error > 2 * tolerance(logits, stream) or (cap is not None and fit.factor != 1):
         raise NotApplicableError("the model's logits are not its final norm's result times W_U")
-    entries = {
-        sublayer.layer: _entry(sublayer, connections[sublayer.layer], passed) for sublayer in host.sublayers
-    }
-    # What a layer adds must also come through every later block.
-    blocked: str | None = None
-    for layer in reversed(entries):
-        blocked = entry if isinstance(entry := entries[layer], str) else blocked
-        entries[layer] = blocked or entry
-    return DirectPath(entries, final_norm, W_U.detach(), fit.factor, cap)
+    return DirectPath(_entries(host, connections, passed), final_norm, W_U.detach(), fit.factor, cap)

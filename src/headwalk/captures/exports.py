@@ -1,6 +1,6 @@
-"""One input of a captured layer, in other libraries' forms."""
+"""One input of a captured layer, in the forms that other libraries draw: a label for each token, and a graph."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -14,44 +14,51 @@ from headwalk.record import AttentionCall, Tokens
 _MOST_PARTS = 8
 
 
-def _decoded(ids: list[int], tokenizer: Any) -> Iterator[str]:
+def _whole_characters(ids: list[int], tokenizer: Any) -> tuple[int, str]:
+    """How many of the first tokens it takes to make whole characters, and their text."""
+    for count in range(1, len(ids) + 1):
+        text = tokenizer.decode(ids[:count])
+        if "\ufffd" not in text:
+            return count, text
+    return 1, tokenizer.decode(ids[:1])
+
+
+def _decoded(ids: list[int], tokenizer: Any) -> list[str]:
     """Tokens that are only some of a character's bytes are numbered parts of the text that they make up."""
-    start = 0
-    while start < len(ids):
-        pieces = (
-            (count, tokenizer.decode(ids[start : start + count])) for count in range(1, _MOST_PARTS + 1)
-        )
-        count, text = next(
-            (piece for piece in pieces if "\ufffd" not in piece[1]),
-            (1, tokenizer.decode(ids[start : start + 1])),
-        )
-        yield from [text] if count == 1 else (f"{text} ({part + 1}/{count})" for part in range(count))
-        start += count
+    labels: list[str] = []
+    while len(labels) < len(ids):
+        count, text = _whole_characters(ids[len(labels) : len(labels) + _MOST_PARTS], tokenizer)
+        if count == 1:
+            labels.append(text)
+        else:
+            labels += [f"{text} ({part + 1}/{count})" for part in range(count)]
+    return labels
 
 
 def token_labels(
     tokens: Tokens, row: int, given: Iterable[str] | None, find_tokenizer: Callable[[], Any]
 ) -> list[str]:
+    """The user's labels, or else each token's text, its id or its position: the first of those that is known."""
     real = tokens.real[row]
+    length = int(real.sum())
     if given is not None:
-        if len(labels := list(map(str, given))) != real.sum():
-            raise InputError(
-                f"tokens has {len(labels)} labels, but the input has {int(real.sum())} real tokens."
-            )
+        labels = list(map(str, given))
+        if len(labels) != length:
+            raise InputError(f"tokens has {len(labels)} labels, but the input has {length} real tokens.")
         return labels
     if tokens.ids is None:
-        return list(map(str, range(int(real.sum()))))
-    ids, tokenizer = tokens.ids[row, real].tolist(), find_tokenizer()
-    return list(map(str, ids) if tokenizer is None else _decoded(ids, tokenizer))
+        return list(map(str, range(length)))
+    ids = tokens.ids[row, real].tolist()
+    tokenizer = find_tokenizer()
+    return list(map(str, ids if tokenizer is None else _decoded(ids, tokenizer)))
 
 
 def _weighted_edges(
     call: AttentionCall, row: int, head: int | None
 ) -> tuple[Tensor, Tensor, Float[Tensor, "edge"]]:
     """Receivers, senders and weights."""
-    parts: list[tuple[Tensor, ...]] = [
-        (torch.zeros(0, dtype=torch.long, device="cpu"),) * 2 + (torch.zeros(0, device="cpu"),)
-    ]
+    no_tokens = torch.zeros(0, dtype=torch.long, device="cpu")
+    parts: list[tuple[Tensor, ...]] = [(no_tokens, no_tokens, torch.zeros(0, device="cpu"))]
     for tile in tiles(call.attention):
         weights = (tile.walk if head is None else tile.pattern[:, head]).detach().cpu()
         b, r, c = weights.nonzero().T
@@ -76,14 +83,9 @@ def to_networkx(
     order = order[receivers[order].argsort(stable=True)]
     ranks = torch.arange(len(order), device="cpu") - torch.searchsorted(receivers[order], receivers[order])
     kept = order[(weights[order] >= threshold) & (ranks < (top_k or len(order)))]
-    positions, graph = call.tokens.positions[row], nx.DiGraph()
+    positions = call.tokens.positions[row]
+    keys, queries = positions[senders[kept]].tolist(), positions[receivers[kept]].tolist()
+    graph = nx.DiGraph()
     graph.add_nodes_from((position, {"token": token}) for position, token in enumerate(tokens))
-    graph.add_weighted_edges_from(
-        zip(
-            positions[senders[kept]].tolist(),
-            positions[receivers[kept]].tolist(),
-            weights[kept].tolist(),
-            strict=True,
-        )
-    )
+    graph.add_weighted_edges_from(zip(keys, queries, weights[kept].tolist(), strict=True))
     return graph

@@ -1,14 +1,20 @@
-"""The safetensors file that holds a capture: its tensors, and JSON that says where each belongs."""
+"""The safetensors file that holds a capture: its tensors, and JSON that says where each belongs.
+
+The JSON mirrors the record. Each dataclass becomes a dict of its saved fields, with its class's name as "kind", and
+each tensor becomes a name in the file. Which fields are saved is read from their annotations (`record/axes.py`).
+"""
 
 import json
 from collections.abc import Mapping
-from dataclasses import is_dataclass, replace
+from dataclasses import astuple, dataclass, is_dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
+from jaxtyping import Float
 from torch import Tensor
 
 from headwalk.captures.origin import Origin
+from headwalk.captures.pictures import PlacedPicture
 from headwalk.errors import NotApplicableError
 from headwalk.files import (
     PathLike,
@@ -21,21 +27,38 @@ from headwalk.files import (
 )
 from headwalk.record import AttentionCall
 from headwalk.record.axes import declared, records_within
+from headwalk.record.inputs import Patches
 from headwalk.record.tables import compact
 from headwalk.transport.ov import Factors
 
 FORMAT_VERSION = 2
+_PARTS = ("layers", "origin", "whole")
+
+
+@dataclass(frozen=True, eq=False)
+class WholeCall:
+    """What a capture knows of a forward call beyond each layer's record."""
+
+    # Of the model's layers, captured or not.
+    count: int
+    # Whether each captured layer follows the one before it.
+    is_unbroken: bool
+    # The stream that entered the final norm.
+    final: Float[Tensor, "batch query d"] | None
+    # For the explorer: the edits that were in force, and the images that the call was given.
+    edits: tuple[str, ...] = ()
+    pictures: tuple[PlacedPicture, ...] = ()
 
 
 class Saved(NamedTuple):
     # By layer: its module's name, and its record.
     layers: dict[int, tuple[str, AttentionCall]]
     origin: Origin | None
-    # The other arguments of a `Layers`. None for one `Connection`.
-    whole: dict[str, Any] | None
+    # None for one `Connection`.
+    whole: WholeCall | None
 
 
-def refuse_qk(reason: str) -> Factors:
+def _refuse(reason: str) -> Factors:
     raise NotApplicableError(reason)
 
 
@@ -47,7 +70,8 @@ def qk_or_reason(call: AttentionCall) -> Factors | str:
 
 
 def with_qk(call: AttentionCall, qk: tuple[Tensor, ...] | str) -> AttentionCall:
-    return replace(call, read_qk=partial(refuse_qk, qk) if isinstance(qk, str) else partial(Factors, *qk))
+    """The call with these factors of W_Q W_K^T, or this reason for having none, in place of reading the model's."""
+    return replace(call, read_qk=partial(_refuse, qk) if isinstance(qk, str) else partial(Factors, *qk))
 
 
 def _described(part: Any, tensors: dict[str, Tensor], field: str = "part") -> Any:
@@ -78,27 +102,22 @@ def _rebuilt(part: Any, tensors: Mapping[str, Tensor], kinds: Mapping[str, type]
 
 
 def write_capture(path: PathLike, saved: Saved) -> None:
+    layers, origin, whole = saved
+    content: dict[str, Any] = {"origin": None, "whole": None}
+    content["layers"] = tuple((n, module, call, qk_or_reason(call)) for n, (module, call) in layers.items())
+    if origin is not None:
+        content["origin"] = origin.name, origin.dtypes, origin.sample
+    if whole is not None:
+        pictures = tuple((p.row, p.layers, p.pixels, astuple(p.patches), p.positions) for p in whole.pictures)
+        content["whole"] = tuple({**vars(whole), "pictures": pictures}.items())
     tensors: dict[str, Tensor] = {}
-    origin = saved.origin
-    content = {
-        "layers": [
-            _described((layer, module, call, qk_or_reason(call)), tensors)
-            for layer, (module, call) in saved.layers.items()
-        ],
-        "origin": None
-        if origin is None
-        else _described((origin.name, origin.dtypes, origin.sample), tensors),
-        "whole": None if saved.whole is None else _described(tuple(saved.whole.items()), tensors),
-    }
-    metadata = {"format": "headwalk-capture", "version": str(FORMAT_VERSION), "content": json.dumps(content)}
+    text = json.dumps({part: _described(content[part], tensors) for part in _PARTS})
+    metadata = {"format": "headwalk-capture", "version": str(FORMAT_VERSION), "content": text}
     write_atomically(path, sealed(tensors, metadata))
 
 
 def _upgraded(saved: Saved, version: int) -> Saved:
-    """A file of any version as today's.
-
-    Version 1 has no frames, leaves out what is empty, and may hold the path of a folder.
-    """
+    """A file of any version as today's. Version 1 has no frames, and may hold the path of a folder."""
     if version == FORMAT_VERSION:
         return saved
     layers, origin, whole = saved
@@ -106,23 +125,29 @@ def _upgraded(saved: Saved, version: int) -> Saved:
     return Saved(
         {layer: (module, replace(call, frame=no_frame)) for layer, (module, call) in layers.items()},
         None if origin is None else replace(origin, name=base_name(origin.name)),
-        None if whole is None else {"edits": (), "pictures": (), **whole},
+        whole,
     )
+
+
+def _whole_call(pictures: tuple[tuple, ...] = (), **facts: Any) -> WholeCall:
+    placed = tuple(
+        PlacedPicture(row, layers, pixels, Patches(*patches), positions)
+        for row, layers, pixels, patches, positions in pictures
+    )
+    return WholeCall(**facts, pictures=placed)
 
 
 def read_capture(path: PathLike) -> Saved:
     tensors, metadata = read_tensors(path, "capture", FORMAT_VERSION)
+    kinds = {kind.__name__: kind for kind in records_within(AttentionCall)}
     try:
         require_unchanged(tensors, metadata, must_be_sealed=True)
         content = json.loads(metadata["content"])
-        kinds = {kind.__name__: kind for kind in records_within(AttentionCall)}
-        layers, origin, whole = (
-            _rebuilt(content[part], tensors, kinds) for part in ("layers", "origin", "whole")
-        )
+        layers, origin, whole = (_rebuilt(content[part], tensors, kinds) for part in _PARTS)
         saved = Saved(
             {layer: (module, with_qk(call, qk)) for layer, module, call, qk in layers},
             None if origin is None else Origin(*origin),
-            None if whole is None else dict(whole),
+            None if whole is None else _whole_call(**dict(whole)),
         )
         return _upgraded(saved, int(metadata["version"]))
     except (KeyError, TypeError, ValueError) as error:

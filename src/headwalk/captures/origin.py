@@ -1,6 +1,10 @@
-"""Which model a capture came from."""
+"""Which model a capture came from.
 
-from dataclasses import dataclass, field
+Patching from a capture, or unembedding its vectors, is only right with the model that made it. So a capture keeps a
+small sample of that model's weights, and compares it with the model that it is later used with.
+"""
+
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -23,8 +27,6 @@ class Origin:
     dtypes: str
     sample: Float[Tensor, "entry"]
     host: Host | None = None
-    # What readouts have worked out about the model.
-    memo: dict[Any, Any] = field(default_factory=dict, repr=False)
 
     @classmethod
     def of(cls, host: Host) -> "Origin":
@@ -43,13 +45,14 @@ class Origin:
         )
 
     def require_same_model(self, host: Host, what: str) -> None:
-        if (self.host is None or self.host.module is not host.module) and not self.has_weights_of(host):
+        is_same_object = self.host is not None and self.host.module is host.module
+        if is_same_object or self.has_weights_of(host):
+            return
+        if self.name != host.name:
+            named = f"{self.name}, not {host.name}"
+        else:
             named = (
-                f"{self.name}, not {host.name}"
-                if self.name != host.name
-                else f"a {self.name} with other weights. Training changes them, and so does loading into "
-                "TransformerLens or its compatibility mode"
+                f"a {self.name} with other weights. Training changes them, and so does loading into TransformerLens "
+                "or its compatibility mode"
             )
-            raise InputError(
-                f"{what} was captured from another model: {named}. Capture it again, from this one."
-            )
+        raise InputError(f"{what} was captured from another model: {named}. Capture it again, from this one.")

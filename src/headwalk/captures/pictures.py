@@ -1,7 +1,6 @@
 """The images that a captured call was given, and which of its tokens hold them."""
 
 from collections.abc import Mapping
-from dataclasses import astuple
 from typing import Any, NamedTuple
 
 from jaxtyping import Shaped
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 from headwalk.errors import NotApplicableError
 from headwalk.hosts.image_layout import pictures_among_text
 from headwalk.record import Tokens
-from headwalk.record.patches import Patches, Picture
+from headwalk.record.inputs import Patches, Picture
 
 
 class PlacedPicture(NamedTuple):
@@ -21,15 +20,6 @@ class PlacedPicture(NamedTuple):
     patches: Patches
     # Among the row's real tokens: those that the model adds, and then the patches.
     positions: tuple[int, ...]
-
-    def plain(self) -> tuple[Any, ...]:
-        """As tuples, numbers and one tensor, which a capture's file can hold."""
-        return self.row, self.layers, self.pixels, astuple(self.patches), self.positions
-
-    @classmethod
-    def from_plain(cls, parts: tuple[Any, ...]) -> "PlacedPicture":
-        row, layers, pixels, patches, positions = parts
-        return cls(row, layers, pixels, Patches(*patches), positions)
 
 
 def placed_pictures(
@@ -42,7 +32,8 @@ def placed_pictures(
     if (grid := tokens.patches) is not None:
         if pixels.ndim != 4 or len(pixels) != tokens.size:
             return ()
-        pictures, places = [Picture(image, grid) for image in pixels], tokens.real.nonzero()
+        places = tokens.real.nonzero()
+        pictures = [Picture(image, grid) for image in pixels]
     else:
         places = tokens.in_image.nonzero()
         try:

@@ -1,8 +1,14 @@
-"""Direct effects on the logits, for one captured call."""
+"""Direct effects on the logits, for one captured call.
+
+What a layer adds to the residual stream reaches the logits through the final norm and the unembedding. With each norm
+held at the scale that it had in this call, that way is linear. So it can carry one vector forwards to the logits, or
+one direction in the logits backwards to every head. `direct_path.py` finds the way, once for each capture.
+"""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, SupportsIndex
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
@@ -13,25 +19,30 @@ from torch import Tensor
 
 from headwalk.captures import Connection
 from headwalk.captures.direct_path import DirectPath, Entry, direct_path
-from headwalk.captures.write_origin import position_of, row_of
-from headwalk.captures.writes import row_parts, row_results
+from headwalk.captures.origin import Origin
+from headwalk.captures.writes import position_of, row_of, row_parts, row_results
 from headwalk.data.answers import Answers
 from headwalk.errors import InputError, NotApplicableError, warn
 from headwalk.record import Tokens
-from headwalk.record.run_inputs import Roster
+from headwalk.record.inputs import Roster
 from headwalk.record.token_text import decoded
 from headwalk.select.selection import Selection
 from headwalk.transport.precision import at_least_fp32, no_autocast
 
 _LOGITS_AT_ONCE = 2**13
+_PATHS: WeakKeyDictionary[Origin, DirectPath] = WeakKeyDictionary()
 
 
 @contextmanager
-def refused_as(name: str) -> Iterator[None]:
+def _reworded(before: str, after: str = "") -> Iterator[None]:
     try:
         yield
     except NotApplicableError as reason:
-        raise NotApplicableError(f"{name} does not apply: {reason}.") from None
+        raise NotApplicableError(f"{before}{reason}{after}") from None
+
+
+def refused_as(name: str) -> AbstractContextManager[None]:
+    return _reworded(f"{name} does not apply: ", ".")
 
 
 class Readout:
@@ -44,21 +55,26 @@ class Readout:
         warns: bool = True,
     ) -> None:
         last = list(layers.values())[-1]
-        if (origin := last._origin) is None or (host := origin.host) is None:
+        origin = last._origin
+        if origin is None or origin.host is None:
             raise InputError(
                 "A loaded capture has no unembedding. Pass the model: hw.load_capture(path, model)."
             )
-        if not origin.has_weights_of(host):
+        if not origin.has_weights_of(origin.host):
             raise InputError(
                 "The model's weights have changed since this capture, so its logits have too. Capture again."
             )
-        if DirectPath not in origin.memo:
-            origin.memo[DirectPath] = direct_path(host)
+        if origin not in _PATHS:
+            _PATHS[origin] = direct_path(origin.host)
         if final is None:
             raise NotApplicableError("this call stopped before the model's final norm")
-        self._layers, self._final, self._origin, self._tokens = layers, final, origin, last._call.tokens
-        self._path: DirectPath = origin.memo[DirectPath]
-        self.unembedding, self.is_soft_capped = self._path.W_U, self._path.soft_cap is not None
+        self._layers = layers
+        self._final = final
+        self._origin = origin
+        self._tokens = last._call.tokens
+        self._path = _PATHS[origin]
+        self.unembedding = self._path.W_U
+        self.is_soft_capped = self._path.soft_cap is not None
         if self.is_soft_capped and warns:
             warn(
                 f"This model soft-caps its logits at {self._path.soft_cap:g}. Direct effects are on the logits before "
@@ -81,20 +97,21 @@ class Readout:
         return chosen.byte().argmax(-1)
 
     def _entry(self, layer: int) -> Entry:
-        if isinstance(entry := self._path.entries[layer], str):
+        entry = self._path.entries.get(layer, f"layer {layer} does not run on token ids alone")
+        if isinstance(entry, str):
             raise NotApplicableError(entry)
         return entry
 
     def _output(self, layer: int) -> Float[Tensor, "batch query d"]:
-        if layer not in self._layers or (output := self._layers[layer]._call.output) is None:
+        output = self._layers[layer]._call.output if layer in self._layers else None
+        if output is None:
             raise InputError(
                 f"The norm after layer {layer} needs that layer's output. Capture it, in eval mode."
             )
         return output
 
     def _require_plain_entries(self) -> None:
-        entries = [entry for entry in self._path.entries.values() if not isinstance(entry, str)]
-        if len(entries) < len(self._path.entries) or any(entry != (None, 1.0) for entry in entries):
+        if any(entry != Entry(None, 1.0) for entry in self._path.entries.values()):
             raise InputError(
                 "This model passes an attention layer's output through a norm or a multiplier before adding it to the "
                 "stream. Pass layer=, the one that wrote the vector, or layer='stream' if it is in the stream already."
@@ -104,9 +121,9 @@ class Readout:
         """What the unembedding gets of vectors that `layer` wrote. With no layer, they are in the stream already."""
         if layer is not None:
             norm, factor = self._entry(layer)
-            vectors = factor * (
-                vectors if norm is None else norm.held(vectors, self._output(layer)[row, query])
-            )
+            if norm is not None:
+                vectors = norm.held(vectors, self._output(layer)[row, query])
+            vectors = factor * vectors
         return self._path.factor * self._path.final_norm.held(vectors, self._final[row, query])
 
     def logits(
@@ -137,46 +154,45 @@ class Readout:
         return pd.DataFrame({"token": names, "id": ids, "logit": values})
 
     def _columns(self, answers: Any, name: str) -> Float[Tensor, "batch d"]:
-        parsed, W_U = Answers.parse(answers, name), self._path.W_U
+        W_U = self._path.W_U
+        parsed = Answers.parse(answers, name)
         parsed.require_count(self._tokens.size)
         ids = parsed.as_ids(lambda: self._origin.tokenizer).of_inputs(range(self._tokens.size), W_U.shape[1])
         return at_least_fp32(W_U[:, ids.to(W_U.device)].T)
 
     @torch.no_grad()
     def attribution(self, right: Any, wrong: Any, position: Any, by_key: bool) -> xr.DataArray:
-        path, size = self._path, self._tokens.size
-        roster = Roster(lambda: self._origin.tokenizer, size)
-        tokens = self._tokens.on_their_own(roster)
-        at = torch.arange(size, device="cpu"), self._queries(position, tokens)
-        direction = self._columns(right, "right") - (0 if wrong is None else self._columns(wrong, "wrong"))
-        direction = path.factor * path.final_norm.held_back(direction, self._final[at])
-        heads, keys = max(layer.n_heads for layer in self._layers.values()), int(tokens.real.sum(-1).max())
-        shape = (size, len(self._layers), heads, keys) if by_key else (size, len(self._layers), heads)
-        values = np.full(shape, np.nan)
+        size = self._tokens.size
+        tokens = self._tokens.on_their_own(Roster(lambda: self._origin.tokenizer, size))
+        queries = self._queries(position, tokens)
+        at = torch.arange(size, device="cpu"), queries
+        direction = self._columns(right, "right")
+        if wrong is not None:
+            direction = direction - self._columns(wrong, "wrong")
+        in_stream = self._path.factor * self._path.final_norm.held_back(direction, self._final[at])
+
+        heads = max(layer.n_heads for layer in self._layers.values())
+        labels: dict[str, Any] = {"input": range(size), "layer": list(self._layers), "head": range(heads)}
+        lengths = tokens.real.sum(-1).tolist()
+        if by_key:
+            labels["key"] = range(max(lengths))
+        values = np.full([len(along) for along in labels.values()], np.nan)
         for index, (number, layer) in enumerate(self._layers.items()):
-            (norm, factor), call = self._entry(number), layer._call
-            own = factor * (
-                direction if norm is None else norm.held_back(direction, self._output(number)[at])
+            call = layer._call
+            norm, factor = self._entry(number)
+            in_output = factor * (
+                in_stream if norm is None else norm.held_back(in_stream, self._output(number)[at])
             )
-            for row, query in enumerate(at[1].tolist()):
-                with no_autocast(call.v.device), _in_layer(number):
+            for row, query in enumerate(queries.tolist()):
+                with no_autocast(call.v.device), _reworded(f"in layer {number}, "):
                     z, W_O = row_results(call, row, query)
-                    read, found = W_O @ own[row].to(W_O), values[row, index, : len(z)]
+                    in_z = W_O @ in_output[row].to(W_O)
+                    found = values[row, index, : len(z)]
                     if by_key:
-                        parts = (row_parts(call, row, query) @ read[..., None])[..., 0].cpu().numpy()
+                        parts = (row_parts(call, row, query) @ in_z[..., None])[..., 0].cpu().numpy()
                         positions = call.key_positions[row].numpy()
-                        found[:, : int(tokens.real[row].sum())] = 0
+                        found[:, : lengths[row]] = 0
                         found[:, positions[positions >= 0]] = parts[:, positions >= 0]
                     else:
-                        found[:] = (z * read).sum(-1).cpu().numpy()
-        labels: dict[str, Any] = {"input": range(size), "layer": list(self._layers), "head": range(heads)}
-        labels |= {"key": range(keys)} if by_key else {}
+                        found[:] = (z * in_z).sum(-1).cpu().numpy()
         return xr.DataArray(values, labels, list(labels), "logit_attribution")
-
-
-@contextmanager
-def _in_layer(layer: int) -> Iterator[None]:
-    try:
-        yield
-    except NotApplicableError as reason:
-        raise NotApplicableError(f"in layer {layer}, {reason}") from None

@@ -1,9 +1,11 @@
-"""The observer behind `capture`. It copies each record, and keeps each cached key and value only once."""
+"""The observer behind `capture`, which turns each layer's record into a `Connection`.
 
-from collections.abc import Callable
-from contextlib import suppress
+A record points to the model's own tensors, which a cache, an optimiser or the model itself may go on to overwrite. So
+the recorder copies it, unless gradients are wanted. Each decoding step holds the keys and values of all the steps
+before it, and copying those every time would take memory quadratic in the length. So they share one `_CacheCopy`.
+"""
+
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -12,7 +14,7 @@ from jaxtyping import Bool
 from torch import Tensor
 
 from headwalk.captures import Connection
-from headwalk.captures.files import refuse_qk
+from headwalk.captures.files import with_qk
 from headwalk.captures.origin import Origin
 from headwalk.errors import InputError, NotApplicableError
 from headwalk.record import AttentionCall, EdgeSet, Tokens, Visibility
@@ -68,14 +70,16 @@ def _by_key(call: AttentionCall) -> dict[str, Tensor]:
 
 
 def _point(connection: Connection, name: str, tensor: Tensor) -> None:
-    call, change = connection._call, dict[str, Any]({name: tensor})
-    connection._call = replace(
-        call, **({"attention": replace(call.attention, k=tensor)} if name == "k" else change)
+    """Make one of a connection's `_by_key` tensors this one."""
+    call = connection._call
+    change: dict[str, Any] = (
+        {"attention": replace(call.attention, k=tensor)} if name == "k" else {name: tensor}
     )
+    connection._call = replace(call, **change)
 
 
 @dataclass(eq=False)
-class _Shared:
+class _CacheCopy:
     """One layer's k or v for a run of slots. Each call's record holds a view of it."""
 
     name: str
@@ -87,7 +91,8 @@ class _Shared:
 
     def add_scales(self, connection: Connection, slots: range) -> None:
         """Give a decoding step the scales of the cached values too."""
-        call, earlier = connection._call, self.scales
+        call = connection._call
+        earlier = self.scales
         self.scales = new = call.value_scale
         if earlier is not None and new is not None and new.shape[1] == slots.stop - self.slots.stop:
             self.scales = torch.cat([earlier, new], 1)[:, -len(slots) :]
@@ -96,35 +101,36 @@ class _Shared:
     def _view(self, start: int, stop: int) -> Tensor:
         return self.buffer[..., start - self.slots.start : stop - self.slots.start, :]
 
-    def differs_from(self, given: Tensor, slots: range) -> Bool[Tensor, ""] | None:
-        """Whether the keys that both hold have changed. None if `given` cannot follow on from these."""
-        kinds = {(t.shape[:-2], t.shape[-1], t.dtype, t.device) for t in (given, self.buffer)}
-        if len(kinds) > 1 or not self.slots.start <= slots.start <= self.slots.stop <= slots.stop:
-            return None
+    def can_take(self, given: Tensor, slots: range) -> bool:
+        """Whether `given` has the form of these keys, and follows on from them."""
+        forms = {(t.shape[:-2], t.shape[-1], t.dtype, t.device) for t in (given, self.buffer)}
+        return len(forms) == 1 and self.slots.start <= slots.start <= self.slots.stop <= slots.stop
+
+    def differs_from(self, given: Tensor, slots: range) -> Bool[Tensor, ""]:
+        """Whether the keys that both hold have changed."""
         old, new = self._view(slots.start, self.slots.stop), given[..., : self.slots.stop - slots.start, :]
         # Padding may hold NaN.
         return ((old != new) & ((old == old) | (new == new))).any()
 
     def add(self, connection: Connection, given: Tensor, slots: range) -> None:
-        size, known = slots.stop - self.slots.start, self.slots.stop
+        """Take the slots of `given` that are new, and point the connection at its own."""
+        known = self.slots.stop
         with torch.inference_mode(False):
-            if size > self.buffer.shape[-2]:
-                old, shape = self._view(self.slots.start, known), self.buffer.shape
-                self.buffer = torch.empty(
-                    *shape[:-2],
-                    size + max(_SPARE_SLOTS, size // 16),
-                    shape[-1],
-                    dtype=old.dtype,
-                    device=old.device,
-                )
-                self._view(self.slots.start, known).copy_(old)
-                for user, own in self.users:
-                    _point(user, self.name, self._view(own.start, own.stop))
+            if slots.stop - self.slots.start > self.buffer.shape[-2]:
+                self._grow(slots.stop - self.slots.start)
             if slots.stop > known:
                 self._view(known, slots.stop).copy_(given[..., known - slots.start :, :])
         self.slots = range(self.slots.start, slots.stop)
         self.users.append((connection, slots))
         _point(connection, self.name, self._view(slots.start, slots.stop))
+
+    def _grow(self, size: int) -> None:
+        old = self._view(self.slots.start, self.slots.stop)
+        shape = *old.shape[:-2], size + max(_SPARE_SLOTS, size // 16), old.shape[-1]
+        self.buffer = torch.empty(shape, dtype=old.dtype, device=old.device)
+        self._view(self.slots.start, self.slots.stop).copy_(old)
+        for user, own in self.users:
+            _point(user, self.name, self._view(own.start, own.stop))
 
 
 class Recorder(Observer):
@@ -143,7 +149,8 @@ class Recorder(Observer):
         lean: bool = False,
     ) -> None:
         super().__init__(sublayers)
-        self.keeps_gradients, self._origin = grad, origin
+        self.keeps_gradients = grad
+        self._origin = origin
         self.connections: dict[int, Connection] = {}
         self.needs_weights = self.needs_residual = not lean
         self._final: Tensor | None = None
@@ -151,10 +158,9 @@ class Recorder(Observer):
         self._partial: WeakKeyDictionary[Forward, dict[Sublayer, AttentionCall]] = WeakKeyDictionary()
         self._weights: dict[int, OVWeights] = {}
         self._qk: dict[int, Factors] = {}
-        self._qk_readers: WeakKeyDictionary[object, dict[Sublayer, Callable[[], Factors]]] = (
-            WeakKeyDictionary()
-        )
-        self._cached: WeakKeyDictionary[object, dict[tuple[int, str], _Shared]] = WeakKeyDictionary()
+        self._qk_by_generation: WeakKeyDictionary[object, dict[Sublayer, Factors | str]] = WeakKeyDictionary()
+        # For each cache's history: by layer and tensor.
+        self._cached: WeakKeyDictionary[object, dict[tuple[int, str], _CacheCopy]] = WeakKeyDictionary()
 
     def begin(self, forward: Forward) -> None:
         self._final = None
@@ -195,21 +201,26 @@ class Recorder(Observer):
         self._weights[layer] = _copied(weights)
         return self._weights[layer]
 
-    def _kept_qk(self, forward: Forward, sublayer: Sublayer, call: AttentionCall) -> Callable[[], Factors]:
-        known = {} if forward.generation is None else self._qk_readers.setdefault(forward.generation, {})
-        with suppress(KeyError):
+    def _kept_qk(self, forward: Forward, sublayer: Sublayer, call: AttentionCall) -> Factors | str:
+        """W_Q and W_K, or why there are none. They are read once in a `generate`, and kept once until they change."""
+        known = (
+            {} if forward.generation is None else self._qk_by_generation.setdefault(forward.generation, {})
+        )
+        if sublayer in known:
             return known[sublayer]
+        qk: Factors | str
         try:
-            new, kept = fixed_qk(sublayer.affine_maps, call), self._qk.get(sublayer.layer)
-            if kept is None or not (torch.equal(kept.A, new.A) and torch.equal(kept.B, new.B)):
-                kept = self._qk[sublayer.layer] = new
-            read: Callable[[], Factors] = partial(Factors, kept.A, kept.B)
+            qk = fixed_qk(sublayer.affine_maps, call)
+            kept = self._qk.get(sublayer.layer)
+            if kept is not None and torch.equal(kept.A, qk.A) and torch.equal(kept.B, qk.B):
+                qk = kept
+            self._qk[sublayer.layer] = qk
         except NotApplicableError as reason:
-            read = partial(refuse_qk, str(reason))
+            qk = str(reason)
         # What a prompt of one token cannot show, the next step can.
         if call.query_positions.max() > 0:
-            known[sublayer] = read
-        return read
+            known[sublayer] = qk
+        return qk
 
     def complete(self, forward: Forward) -> None:
         connections = {}
@@ -220,34 +231,40 @@ class Recorder(Observer):
             if sublayer.key in forward.no_transport:
                 call = call.without_transport(forward.no_transport[sublayer.key])
             if self.needs_weights and not self.keeps_gradients:
-                call = replace(call, read_qk=self._kept_qk(forward, sublayer, call))
+                call = with_qk(call, self._kept_qk(forward, sublayer, call))
             connections[sublayer.layer] = Connection(
                 call, sublayer.layer, sublayer.name, _origin=self._origin
             )
         if not self.keeps_gradients and (forward.has_cache or forward.inputs.past):
             self._share(self._cached.setdefault(forward.history, {}), connections)
-        final, self._final, packing = self._final, None, forward.packing
-        self.keep(forward, connections, final if final is None or packing is None else packing.apart(final))
+        final, self._final = self._final, None
+        if final is not None and forward.packing is not None:
+            final = forward.packing.apart(final)
+        self.keep(forward, connections, final)
 
     def keep(self, forward: Forward, connections: dict[int, Connection], final: Tensor | None) -> None:
         self.connections.update(connections)
 
-    def _share(self, shared: dict[tuple[int, str], _Shared], connections: dict[int, Connection]) -> None:
-        parts: dict[tuple[int, str], tuple[Connection, Tensor, range]] = {}
+    def _share(self, shared: dict[tuple[int, str], _CacheCopy], connections: dict[int, Connection]) -> None:
+        """Point the connections at the copies of the cache. One whose keys have changed since is begun afresh."""
+        parts, differences = {}, {}
         for layer, connection in connections.items():
-            slots = range(connection._call.first_key_slot, connection._call.key_tokens.slots)
-            parts |= {
-                (layer, name): (connection, part, slots) for name, part in _by_key(connection._call).items()
-            }
-        flags = {at: shared[at].differs_from(*parts[at][1:]) for at in parts.keys() & shared.keys()}
-        compared = {at: flag for at, flag in flags.items() if flag is not None}
-        changed = dict(zip(compared, read_together(list(compared.values())), strict=True))
-        for at, (connection, part, slots) in parts.items():
-            if changed.get(at, True):
-                shared[at] = _Shared(at[1], _copy(part) if connection._call.tokens.past else part, slots)
-            if at[1] == "v":
-                shared[at].add_scales(connection, slots)
-            shared[at].add(connection, part, slots)
+            call = connection._call
+            slots = range(call.first_key_slot, call.key_tokens.slots)
+            for name, part in _by_key(call).items():
+                parts[layer, name] = connection, part, slots
+                if (layer, name) in shared and shared[layer, name].can_take(part, slots):
+                    differences[layer, name] = shared[layer, name].differs_from(part, slots)
+        has_changed = dict(zip(differences, read_together(list(differences.values())), strict=True))
+        for (layer, name), (connection, part, slots) in parts.items():
+            if has_changed.get((layer, name), True):
+                # A prompt's tensors have been copied already.
+                shared[layer, name] = _CacheCopy(
+                    name, _copy(part) if connection._call.tokens.past else part, slots
+                )
+            if name == "v":
+                shared[layer, name].add_scales(connection, slots)
+            shared[layer, name].add(connection, part, slots)
 
     def abandon(self, forward: Forward, missing: list[int]) -> None:
         self._partial.pop(forward, None)

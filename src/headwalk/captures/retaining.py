@@ -1,4 +1,8 @@
-"""`retain_grad()` on tensors that a `Connection` rebuilds. The model's loss does not pass through those."""
+"""`retain_grad()` on tensors that a `Connection` rebuilds.
+
+The model's loss does not pass through those, so they would silently get no gradient. For the pattern it can be worked
+out from the gradient at the model's own z. Any other such tensor refuses.
+"""
 
 import weakref
 from functools import partial
@@ -46,7 +50,9 @@ class RetainablePattern:
 
     def _retain(self, shown: weakref.ref, call: AttentionCall) -> None:
         # In `pattern().retain_grad()`, nothing holds the pattern by now.
-        pattern = self.of(call) if (alive := shown()) is None else alive
+        pattern = shown()
+        if pattern is None:
+            pattern = self.of(call)
         _pass_gradient_to(weakref.ref(pattern), call)
         vars(pattern).pop("retain_grad", None)
         pattern.retain_grad()

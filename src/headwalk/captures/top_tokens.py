@@ -22,17 +22,19 @@ from headwalk.transport.precision import at_least_fp32
 
 # Multiplications. A CPU core takes about a minute over so many.
 _MOST_WORK_UNASKED = 2e12
-_LOGITS_AT_ONCE, _KEYS_AT_ONCE, _BLOCK = 2**14, 128, 32
+_LOGITS_AT_ONCE = 2**14
+_KEYS_AT_ONCE = 128
+_GROUP = 32
 
 
 def _highest(logits: Float[Tensor, "key logit"]) -> tuple[Float[Tensor, "key top"], Int[Tensor, "key top"]]:
-    """As `topk`, which is slow on long rows. The highest entries lie in the blocks whose maxima are highest."""
+    """As `topk`, which is slow on long rows. The highest entries lie in the groups whose maxima are highest."""
     keys, size = logits.shape
-    if size % _BLOCK or size < _BLOCK * TOP_TOKENS:
+    if size % _GROUP or size < _GROUP * TOP_TOKENS:
         return tuple(logits.topk(min(TOP_TOKENS, size)))  # type: ignore[return-value]
-    blocks = logits.view(keys, _BLOCK, -1).amax(1).topk(TOP_TOKENS).indices
-    starts = torch.arange(0, size, size // _BLOCK, device=logits.device)
-    ids = (blocks[..., None] + starts).flatten(1)
+    groups = logits.view(keys, _GROUP, -1).amax(1).topk(TOP_TOKENS).indices
+    starts = torch.arange(0, size, size // _GROUP, device=logits.device)
+    ids = (groups[..., None] + starts).flatten(1)
     values, places = logits.gather(1, ids).topk(TOP_TOKENS)
     return values, ids.gather(1, places)
 
@@ -46,8 +48,9 @@ def _ranked(
     v: Float[Tensor, "head key d_head"], W_O: Float[Tensor, "head d_head d"], W_U: Float[Tensor, "d logit"]
 ) -> tuple[Float[Tensor, "head key top"], Int[Tensor, "head key top"]]:
     direct, factored = _work(v.shape[1], *W_O.shape[1:])
-    size, found = W_U.shape[1], []
-    starts = sorted({*range(0, size, _LOGITS_AT_ONCE), size - size % _BLOCK, size})
+    size = W_U.shape[1]
+    found = []
+    starts = sorted({*range(0, size, _LOGITS_AT_ONCE), size - size % _GROUP, size})
     for start, stop in pairwise(starts):
         part = W_U[:, start:stop].to(v)
         if direct <= factored:
@@ -62,13 +65,15 @@ def _ranked(
 
 
 def _key_writes(readout: Readout, layer: int, call: AttentionCall, row: int) -> KeyWrites:
-    W_O, W_U = call.transport_weights(with_scales=True).W_O, readout.unembedding
+    W_O = call.transport_weights(with_scales=True).W_O
+    W_U = readout.unembedding
     if call.has_vector_gate:
         raise NotApplicableError(
             "a gate gives each query its own output weights; use run.unembed for one edge"
         )
     slots = call.tokens.real[row].nonzero()[:, 0]
-    real, first = upload(slots, W_U.device), int(slots[0])
+    real = upload(slots, W_U.device)
+    first = int(slots[0])
     v = per_head(at_least_fp32(call.v[row].to(W_U.device))[:, real], len(W_O))
     logits, ids = _ranked(v, readout.normed(W_O.to(v), layer, row, first), W_U)
     # Any vector shows how the norms' scales differ from one query to the next.
@@ -92,7 +97,10 @@ class TopTokens:
         row: int,
         asked: bool | None,
     ) -> None:
-        self._layers, self._final, self._row, self._asked = layers, final, row, asked
+        self._layers = layers
+        self._final = final
+        self._row = row
+        self._asked = asked
 
     @cached_property
     def _readout(self) -> Readout | str:
@@ -112,7 +120,8 @@ class TopTokens:
         # The user's own hooks may not expect the few tokens that are run, and the rest of the page needs none.
         except Exception as error:
             return f"Finding the unembedding runs the model on a few tokens, which failed: {error!r}."
-        (width, size), tokens = readout.unembedding.shape, int(last._call.tokens.real[self._row].sum())
+        width, size = readout.unembedding.shape
+        tokens = int(last._call.tokens.real[self._row].sum())
         work = sum(
             layer.n_heads * size * min(_work(tokens, layer.v.shape[3], width))
             for layer in self._layers.values()

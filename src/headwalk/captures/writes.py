@@ -1,4 +1,9 @@
-"""What a head or an edge adds to a token, from a captured record."""
+"""What a head or an edge adds to a token, from a captured record.
+
+A head writes its z times its part of W_O, and an edge writes its own share of that z. To turn such a vector into logits
+takes the final norm's scale at the token that it was added to. So the vector is marked with that token, and `unembed`
+reads the mark.
+"""
 
 from typing import NamedTuple
 
@@ -8,8 +13,8 @@ from torch.linalg import vector_norm
 
 from headwalk.engine.dense import real_values, row_pattern
 from headwalk.engine.routing import head_results
-from headwalk.errors import NotApplicableError
-from headwalk.record import AttentionCall
+from headwalk.errors import InputError, NotApplicableError
+from headwalk.record import AttentionCall, Tokens
 from headwalk.tap.checks import tolerance
 from headwalk.transport.ov import per_head
 from headwalk.transport.precision import at_least_fp32
@@ -17,6 +22,8 @@ from headwalk.transport.precision import at_least_fp32
 # A sum of rounded terms, each of which went through a rounded softmax.
 _SLACK = 8
 TOP_TOKENS = 5
+# Holds a plain list, so that a saved tensor still loads without headwalk. Arithmetic gives a tensor that lacks it.
+_MARK = "_headwalk_written_at"
 
 
 class KeyWrites(NamedTuple):
@@ -70,3 +77,38 @@ def row_parts(call: AttentionCall, row: int, query: int) -> Float[Tensor, "head 
                 "the keys to get each head's whole write"
             )
     return parts
+
+
+def written_at(vector: Float[Tensor, "d"], tokens: Tokens, row: int, query: int) -> Float[Tensor, "d"]:
+    """`vector`, marked as a write to this query of this row."""
+    position = int(tokens.positions[row, tokens.past + query])
+    setattr(vector, _MARK, [tokens.id_digests().tolist(), row, position])
+    return vector
+
+
+def row_of(vector: Tensor, tokens: Tokens) -> int:
+    """The row of `tokens` that a vector belongs to. A write may come from a selection of those rows."""
+    if tokens.size == 1:
+        return 0
+    if hasattr(vector, _MARK):
+        digests, row, _ = getattr(vector, _MARK)
+        own = tokens.id_digests().tolist()
+        if own == digests:
+            return row
+        if own.count(digests[row]) == 1:
+            return own.index(digests[row])
+    raise InputError(
+        f"This capture has {tokens.size} inputs, and the vector does not say which it belongs to. Pass batch=."
+    )
+
+
+def position_of(vector: Tensor, tokens: Tokens, row: int) -> int:
+    """The position in that row at which a vector was written."""
+    if hasattr(vector, _MARK):
+        digests, own_row, position = getattr(vector, _MARK)
+        if digests[own_row] == int(tokens.id_digests()[row]):
+            return position
+    raise InputError(
+        "The final norm's scale differs from token to token, and only a vector straight from this input's write() "
+        "says which token it belongs to. Pass position=, such as -1 for the last."
+    )

@@ -47,7 +47,8 @@ def _index_into(source: Tokens, tokens: Tokens, first: int) -> TokenIndex | None
 
 def _same_inputs(source: AttentionCall, tokens: Tokens) -> AttentionCall:
     """Row by row; or, where a run's inputs come a batch at a time, those of this batch."""
-    size, numbers = source.tokens.size, tokens.input_numbers
+    size = source.tokens.size
+    numbers = tokens.input_numbers
     if size == len(numbers):
         return source
     if tokens.numbers is None or tokens.roster.size not in (None, size) or max(numbers) >= size:
@@ -83,7 +84,8 @@ class Alignment:
         return self._lined_up(theirs, axes).to(own.dtype)
 
     def _require_same_rotation(self) -> None:
-        tokens, theirs = self._call.tokens, self._source.tokens.rotation
+        tokens = self._call.tokens
+        theirs = self._source.tokens.rotation
         if theirs is None or tokens.rotation is None:
             return
         theirs = self._lined_up(theirs, "batch query")
@@ -118,19 +120,13 @@ class Alignment:
     def prompt_rows(self) -> Bool[Tensor, "batch query"]:
         """The rows that the source has: not those of generated tokens."""
         tokens = self._call.tokens
-        return tokens.real[:, tokens.past :] & (
-            torch.arange(tokens.past, tokens.slots, device="cpu") < tokens.prompt
-        )
+        in_prompt = torch.arange(tokens.past, tokens.slots, device="cpu") < tokens.prompt
+        return tokens.real[:, tokens.past :] & in_prompt
 
     def _has_same_edges(self) -> bool:
         theirs, own = self._source.attention, self._call.attention
         if own.edges is not None:
-            ends = [
-                torch.stack([a.edges.inputs, a.edges.receivers, a.edges.senders])
-                for a in (theirs, own)
-                if a.edges is not None
-            ]
-            return len(ends) == 2 and torch.equal(*ends)
+            return theirs.edges is not None and torch.equal(theirs.edges.ends, own.edges.ends)
         counts = self._lined_up(theirs.visibility.edge_counts, "batch query")
         if (counts != own.visibility.edge_counts)[self.prompt_rows].any():
             return False

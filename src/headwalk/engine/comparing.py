@@ -1,4 +1,8 @@
-"""Compares what a fused kernel gave with PyTorch's result. On a long input it does so on a spread of the rows."""
+"""Compares what a fused kernel gave with PyTorch's result.
+
+Each reduction that a kernel has filled gets an empty twin, which PyTorch fills one tile at a time. On a long input that
+would cost more than the kernel saves, so the record and the kernel's results are first cut down to a spread of rows.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -24,6 +28,7 @@ from headwalk.engine.scales import Scales
 from headwalk.engine.support import Support
 from headwalk.engine.tiles import tiles
 from headwalk.record import Attention, upload
+from headwalk.record.axes import map_tensors
 from headwalk.record.hashing import uniform
 from headwalk.record.reindexing import ChosenRows
 
@@ -34,7 +39,9 @@ _MOST_DRAWS = 2**21
 
 
 def fill_by_tiles(attention: Attention, reductions: list[Reduction]) -> None:
-    for tile in tiles(attention) if reductions else ():
+    if not reductions:
+        return
+    for tile in tiles(attention):
         for reduction in reductions:
             reduction.add(tile)
 
@@ -60,12 +67,13 @@ def compare(kernels: Support, attention: Attention, filled: list[Reduction]) -> 
             for reduction in filled
         }
         attention = part
-    twins: dict[Reduction, Any] = {reduction: result.twin() for reduction, result in results.items()}
-    walks = {
-        reduction: walk for reduction, result in results.items() if (walk := kept_walk(result)) is not None
-    }
-    for reduction, walk in walks.items():
-        twins[reduction].kept = torch.zeros_like(walk)
+    twins: dict[Reduction, Any] = {}
+    walks = {}
+    for reduction, result in results.items():
+        twins[reduction] = result.twin()
+        if (walk := kept_walk(result)) is not None:
+            walks[reduction] = walk
+            twins[reduction].kept = torch.zeros_like(walk)
     fill_by_tiles(attention, list(twins.values()))
     # A non-finite activation says nothing about the kernel, and has an error of its own.
     return {
@@ -78,10 +86,12 @@ def compare(kernels: Support, attention: Attention, filled: list[Reduction]) -> 
 
 def spread_over(wanted: Bool[Tensor, "batch query"]) -> Bool[Tensor, "batch query"]:
     """Of each input's wanted rows, both ends and one from each of equal strata, at no fixed place in a block."""
-    chosen, strata = np.zeros(wanted.shape, bool), np.arange(COMPARED_ROWS)
+    chosen = np.zeros(wanted.shape, bool)
+    strata = np.arange(COMPARED_ROWS)
     places = np.concatenate([(strata + uniform(strata).astype(float)) / COMPARED_ROWS, [0]])
     for own, row in zip(chosen, wanted.numpy(), strict=True):
-        if len(rows := row.nonzero()[0]):
+        rows = row.nonzero()[0]
+        if len(rows):
             own[rows if len(rows) <= 2 * COMPARED_ROWS else rows[(places * len(rows)).astype(int)]] = True
             own[rows[-1]] = True
     return torch.from_numpy(chosen)
@@ -103,7 +113,7 @@ def _on_rows(
         return torch.where(real, own, torch.zeros_like(own)).movedim(1, dim)
 
     def cut_scales(scales: Scales) -> Scales:
-        return scales if scales.gate is None else replace(scales, gate=cut(scales.gate))
+        return map_tensors(scales, lambda table, name, axes: cut(table, axes.index("query")), ("query",))
 
     result: Reduction
     match filled:
@@ -111,25 +121,30 @@ def _on_rows(
             # These mix all the rows, so the kernel runs again with weights on the chosen ones alone.
             batch, sets, queries = filled.weights.shape
             noise = torch.from_numpy(uniform(np.arange(batch * sets * queries))).view(batch, sets, queries)
-            fill(again := ColumnSums(whole, noise * chosen[:, None]))
+            again = ColumnSums(whole, noise * chosen[:, None])
+            fill(again)
             result = ColumnSums(part, cut(again.weights, 2))
             result.sums = again.sums
             return result
         case EdgeMeans():
             # The tolerance rests on the number of draws, so the kernel runs again with all of them in the chosen rows.
-            plan, fewer = filled.plan, filled.plan.rows & chosen
+            plan = filled.plan
+            fewer = plan.rows & chosen
             more = plan.draws * plan.rows.sum(1) // fewer.sum(1).clamp(min=1)
             plan = replace(
                 plan, rows=fewer, draws=more.clamp(max=_MOST_DRAWS // fewer.numel()).maximum(plan.draws)
             )
-            fill(filled := EdgeMeans(whole, filled.forms, plan, filled.scales))
+            filled = EdgeMeans(whole, filled.forms, plan, filled.scales)
+            fill(filled)
             seeds = plan.row_seeds
             seeds = None if seeds is None else np.take_along_axis(seeds, rows.queries.numpy(), 1)
             result = EdgeMeans(
                 part, filled.forms, replace(plan, rows=cut(fewer), row_seeds=seeds), cut_scales(filled.scales)
             )
         case WalkProducts():
-            result, previous, kept = WalkProducts(part, None, keep=False), filled.previous, kept_walk(filled)
+            result = WalkProducts(part, None, keep=False)
+            previous = filled.previous
+            kept = kept_walk(filled)
             if previous is not None:
                 result.previous = cut(previous) if isinstance(previous, Tensor) else rows.attention(previous)
             result.kept = None if kept is None else cut(kept)

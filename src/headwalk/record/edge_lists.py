@@ -1,4 +1,8 @@
-"""The edges of a sparse attention call, and of the graphs that a batch holds."""
+"""The edges of a sparse attention call, and of the graphs that a batch holds.
+
+A graph layer scores only the edges that it is given, so its record has a list of them in place of a mask. Each graph is
+one row of a padded batch, and its nodes are that row's slots. An edge is then an input, a receiver and a sender.
+"""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -47,6 +51,10 @@ class EdgeList:
     def __len__(self) -> int:
         return len(self.inputs)
 
+    @property
+    def ends(self) -> Int[Tensor, "3 edge"]:
+        return torch.stack([self.inputs, self.receivers, self.senders])
+
     @cached_property
     def pairs(self) -> Pairs:
         key_slots = self.key_slots or self.slots
@@ -61,9 +69,8 @@ class EdgeList:
 
     def summed(self, per_edge: Float[Tensor, "edge *rest"], batch: int) -> Float[Tensor, "batch slot *rest"]:
         total = per_edge.new_zeros(batch * self.slots, *per_edge.shape[1:])
-        return total.index_add(0, self.inputs * self.slots + self.receivers, per_edge).unflatten(
-            0, (batch, -1)
-        )
+        total = total.index_add(0, self.inputs * self.slots + self.receivers, per_edge)
+        return total.unflatten(0, (batch, -1))
 
 
 @dataclass(frozen=True, eq=False)

@@ -56,7 +56,8 @@ class Visibility:
     @property
     def key_ranges(self) -> tuple[Int[Tensor, "batch query"], Int[Tensor, "batch query"]]:
         """Each query's first key in the band, and one past its last."""
-        own, keys = self.own, self.key_real.shape[1]
+        own = self.own
+        keys = self.key_real.shape[1]
         start = torch.zeros_like(own) if self.before is None else (own - self.before).clamp(0, keys)
         stop = torch.full_like(own, keys) if self.after is None else (own + self.after + 1).clamp(0, keys)
         if self.packing is not None:
@@ -118,8 +119,8 @@ class Visibility:
         else:
             own = self.on(device, "own")[batch, rows, None]
             ahead = torch.arange(keys.start, keys.stop, device=device) - own
-            lowest = None if self.before is None else -self.before
-            if (lowest, self.after) != (None, None):
+            if self.before is not None or self.after is not None:
+                lowest = None if self.before is None else -self.before
                 inside &= ahead == ahead.clamp(lowest, self.after)
         if self.packing is None:
             return inside
