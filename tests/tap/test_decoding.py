@@ -15,7 +15,7 @@ from models import DECODERS, bridge, padded, tiny, token_lists
 
 import headwalk as hw
 from headwalk.hosts.projections import Projections
-from headwalk.tap import decoding
+from headwalk.tap import queue
 
 ALL = [
     hw.Sinks(),
@@ -67,7 +67,7 @@ def generator(model, lengths, steps=9, **options):
 def test_blocks_of_any_size_equal_single_steps(family, lengths, cache, size, eos):
     model = tiny(family)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(decoding, "MAX_STEPS", size)
+        patch.setattr(queue, "MAX_STEPS", size)
         both_ways(model, generator(model, lengths, cache_implementation=cache, eos_token_id=eos))
 
 

@@ -6,7 +6,7 @@ import torch
 from models import tiny, token_lists
 
 import headwalk as hw
-from headwalk.tap import backlog
+from headwalk.tap import queue
 
 INPUTS = token_lists(12, 12)
 IDS = torch.tensor(INPUTS)
@@ -29,7 +29,7 @@ def scaling(weight, factor):
 @torch.no_grad()
 @pytest.mark.parametrize("budget", [0, 1500, 2**19])
 def test_tensors_that_the_model_overwrites_later_do_not_change_the_result(budget, monkeypatch):
-    monkeypatch.setattr(backlog, "_BUDGET", budget)
+    monkeypatch.setattr(queue, "PROMPT_BUDGET", budget)
     model, used = seen(num_hidden_layers=5), []
     expected, stats = (
         reference.statistics(model, INPUTS),

@@ -1,4 +1,8 @@
-"""Ways to attach to someone else's objects, each of which undoes itself."""
+"""Ways to attach to someone else's objects, each of which undoes itself.
+
+`Hooks` adds torch hooks, and `shadow` stands in for one object's method. Neither changes a class, shows in a copy or a
+pickle of the model, or removes anybody else's patch. `shared` lets several users open one such attachment.
+"""
 
 import inspect
 import threading
@@ -15,7 +19,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from headwalk.record.gradients import outside_checkpoints
-from headwalk.tap.introspection import is_a, named_parts
+from headwalk.tap.introspection import named_parts
 
 _LOCK = threading.RLock()
 _GET_STATE = "__getstate__"
@@ -43,7 +47,8 @@ def shared(key: Hashable, open_resource: Callable[[], AbstractContextManager[Any
     """Open a resource for its first user and close it after its last, whatever their order or thread."""
     with _LOCK:
         if (entry := _SHARED.get(key)) is None:
-            entry = _SHARED[key] = _Shared(closer := ExitStack(), closer.enter_context(open_resource()))
+            closer = ExitStack()
+            entry = _SHARED[key] = _Shared(closer, closer.enter_context(open_resource()))
         entry.users += 1
     try:
         yield entry.resource
@@ -102,7 +107,8 @@ class _OwnState:
     """`copy.deepcopy` and `pickle` ask a module for its state, and get it without what headwalk has attached."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._module, self._users = module, 0
+        self._module = module
+        self._users = 0
 
     def __call__(self) -> dict[str, Any]:
         return _state_without_hooks(self._module)
@@ -127,7 +133,9 @@ class _OwnState:
 @contextmanager
 def shadow(target: Any, name: str, around: Callable[..., Any]) -> Iterator[None]:
     """Route one object's method through `around(original, *args, **kwargs)`."""
-    original, previous, is_open = getattr(target, name), vars(target).get(name), True
+    original = getattr(target, name)
+    previous = vars(target).get(name)
+    is_open = True
 
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         # A copy that a class makes in its own way inherits this method, and must act on itself.
@@ -150,7 +158,8 @@ def shadow(target: Any, name: str, around: Callable[..., Any]) -> Iterator[None]
             is_open = False
             if vars(target).get(name) is own:
                 del vars(target)[name]
-                vars(target).update({} if previous is None else {name: previous})
+                if previous is not None:
+                    vars(target)[name] = previous
 
 
 class Hooks(ExitStack):
@@ -201,13 +210,10 @@ class Hooks(ExitStack):
         for module, hook_id in self._afters:
             module._forward_hooks.move_to_end(hook_id)  # type: ignore[attr-defined]
 
-    def others_may_edit(self, module: nn.Module) -> bool:
-        """Whether anything but these hooks and TransformerLens's cache is on a HookPoint, or in its place."""
+    def others_after(self, module: nn.Module) -> list[Callable[..., Any]]:
+        """The forward hooks on a module that are not among these."""
         own = {hook_id for _, hook_id in self._afters}
-        foreign = (hook for hook_id, hook in module._forward_hooks.items() if hook_id not in own)
-        has_editor = any(not getattr(hook, "_is_caching_hook", False) for hook in foreign)
-        is_replaced = "forward" in vars(module) or not is_a(module, "transformer_lens", "HookPoint")
-        return has_editor or len(module._forward_pre_hooks) > 1 or is_replaced
+        return [hook for hook_id, hook in module._forward_hooks.items() if hook_id not in own]
 
 
 def hidden_state(args: tuple, kwargs: dict) -> Tensor | None:

@@ -1,4 +1,8 @@
-"""Confirms that a record reproduces what the model really computed."""
+"""The arithmetic behind the checks: how much error rounding can explain, and which rows are worth recomputing.
+
+Recomputing all of z would cost as much as the attention itself. So a layer's first call is compared with its record on
+every row, and later calls on a few rows where a wrong mask would show.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import cache, partial, wraps
@@ -14,10 +18,11 @@ from headwalk.engine.matmul_modes import matmul_eps
 from headwalk.engine.tiles import Tile, mix_values, tiles
 from headwalk.errors import InputError
 from headwalk.record import Attention, Visibility
-from headwalk.tap.flags import Flags, joined
+from headwalk.tap.verdicts import Verdict, joined
 from headwalk.transport.precision import no_autocast
 
 T = TypeVar("T")
+CheckedRows = Literal["few", "first use", "all"]
 
 _SPOT_ROWS = 3
 _PASSED = torch.tensor(False, device="cpu")
@@ -35,7 +40,8 @@ def _eps(dtype: torch.dtype) -> float:
 
 def rounding(*tensors: Tensor) -> float:
     """The machine epsilon of the coarsest arithmetic that these tensors went through."""
-    dtypes, kind = [tensor.dtype for tensor in tensors], tensors[0].device.type
+    dtypes = [tensor.dtype for tensor in tensors]
+    kind = tensors[0].device.type
     if kind != "meta" and torch.is_autocast_enabled(kind):
         dtypes.append(torch.get_autocast_dtype(kind))
     # Even float64 models take their softmax in fp32.
@@ -51,20 +57,22 @@ def require_finite(
     sums: Float[Tensor, "batch query"], dtype: torch.dtype, visibility: Visibility, layer: int
 ) -> None:
     """`sums` holds a sum over each token's activations. This waits for the device, so call it once a flag is set."""
-    if (broken := ~sums.cpu().isfinite() & visibility.query_real).any():
+    broken = ~sums.cpu().isfinite() & visibility.query_real
+    if broken.any():
+        hint = "" if visibility.query_real[:, 0].all() else _LEFT_PADDING
         raise InputError(
             f"Layer {layer} has a non-finite activation (NaN or inf) in row {int(broken.any(1).nonzero()[0])} "
-            f"of the batch, in {dtype}. Check the weights and the input, or use bf16 or fp32 if fp16 overflowed."
-            + _LEFT_PADDING
-            * (not visibility.query_real[:, 0].all())
+            f"of the batch, in {dtype}. Check the weights and the input, or use bf16 or fp32 if fp16 overflowed.{hint}"
         )
 
 
-def require_finite_z(
-    flags: Flags, z: Float[Tensor, "batch query head d"], visibility: Visibility, layer: int
-) -> None:
+def finite_z_verdict(z: Float[Tensor, "batch query head d"], visibility: Visibility, layer: int) -> Verdict:
     sums = z.detach().sum((-2, -1), dtype=torch.promote_types(z.dtype, torch.float32))
-    flags.add(not_finite(sums), partial(require_finite, sums, z.dtype, visibility, layer))
+    return Verdict(not_finite(sums), partial(require_finite, sums, z.dtype, visibility, layer))
+
+
+def require_finite_z(flags: Any, z: Tensor, visibility: Visibility, layer: int) -> None:  # COMPAT
+    flags.add(*finite_z_verdict(z, visibility, layer)[:2])
 
 
 def not_finite(tensor: Float[Tensor, "*shape"]) -> Bool[Tensor, "*shape"]:
@@ -74,15 +82,25 @@ def not_finite(tensor: Float[Tensor, "*shape"]) -> Bool[Tensor, "*shape"]:
 
 def _once_for_each_mask(work: Callable[[Visibility], T]) -> Callable[[Visibility], T]:
     known: WeakKeyDictionary[Visibility, T] = WeakKeyDictionary()
-    return wraps(work)(lambda mask: known[mask] if mask in known else known.setdefault(mask, work(mask)))
+
+    @wraps(work)
+    def once(visibility: Visibility) -> T:
+        if visibility not in known:
+            known[visibility] = work(visibility)
+        return known[visibility]
+
+    return once
 
 
 @_once_for_each_mask
 def _spots(visibility: Visibility) -> list[tuple[slice, slice]]:
-    real, sizes = visibility.query_real, visibility.key_real.sum(-1) + visibility.query_real.sum(-1)
-    rows, spots = real.any(-1).nonzero()[:, 0], []
-    picks = (torch.argmax, torch.argmin) if len(rows) else ()
-    for row in dict.fromkeys(int(rows[pick(sizes[rows])]) for pick in picks):
+    real = visibility.query_real
+    sizes = visibility.key_real.sum(-1) + real.sum(-1)
+    rows = real.any(-1).nonzero()[:, 0]
+    if not len(rows):
+        return []
+    spots = []
+    for row in dict.fromkeys(int(rows[pick(sizes[rows])]) for pick in (torch.argmax, torch.argmin)):
         slots = real[row].nonzero()[:, 0]
         start, stop = int(slots[0]), int(slots[-1]) + 1
         spots.append((slice(row, row + 1), slice(max(0, stop - _SPOT_ROWS), stop)))
@@ -111,6 +129,13 @@ def _first_check_tiles(attention: Attention) -> Iterator[Tile]:
     _, _, queries, keys = attention.shape
     yield from islice(tiles(attention), 0, None, max(1, queries * keys // _FIRST_CHECK_EDGES))
     yield from spot_tiles(attention)
+
+
+_TILES: dict[CheckedRows, Callable[[Attention], Iterator[Tile]]] = {
+    "few": spot_tiles,
+    "first use": _first_check_tiles,
+    "all": tiles,
+}
 
 
 def score_noise(tile: Tile, score_eps: float) -> Float[Tensor, "b head r"]:
@@ -156,18 +181,14 @@ def differs_from_z(
     v: Float[Tensor, "batch group key d"],
     z: Float[Tensor, "batch query head d"],
     score_eps: float,
-    rows: Literal["few", "first use", "all"],
+    rows: CheckedRows,
     total_eps: float = 0.0,
 ) -> Bool[Tensor, "..."]:
     """Flags for where pattern @ v is not z, to rounding. Non-finite rows pass: they have an error of their own."""
-    failures, allowed = [], tolerance(v, z)
-    chosen: dict[str, Callable[[Attention], Iterator[Tile]]] = {
-        "few": spot_tiles,
-        "first use": _first_check_tiles,
-        "all": tiles,
-    }
+    failures = []
+    allowed = tolerance(v, z)
     with no_autocast(z.device):
-        for tile in chosen[rows](attention):
+        for tile in _TILES[rows](attention):
             values = v[tile.batch, :, tile.keys].to(attention.dtype)
             sizes = torch.linalg.vector_norm(values, dim=-1, keepdim=True).nan_to_num(0, 0)
             error = mix_values(tile.pattern, values) - z[tile.batch, tile.rows].transpose(1, 2)

@@ -1,20 +1,27 @@
-"""What a tap serves: observers, which read records, and editors, which change them."""
+"""What a tap serves. An `Observer` reads each layer's record, and an `Editor` changes it.
+
+Each `hw.watch`, `hw.capture`, `hw.intervene` or `hw.attach` is one such client. A client names the sublayers that it
+wants, and acts only on the forward calls of its own scope, which is usually the thread that attached it.
+"""
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from headwalk.errors import HeadwalkError, warn
 from headwalk.record import AttentionCall, Tokens
-from headwalk.tap.builder import LayerEdit
-from headwalk.tap.cache_history import Histories
+from headwalk.tap.decoding import Histories
+from headwalk.tap.draft import LayerEdit
 from headwalk.tap.forward import Forward
 from headwalk.tap.sublayer import AllLayers, Sublayer
 from headwalk.tap.threads import current_scope, in_side_run
+
+if TYPE_CHECKING:
+    from headwalk.tap.queue import Queue
 
 
 class ForwardStopped(Exception):
@@ -36,7 +43,7 @@ class Client:
         self.strays: set[str] = set()
         # The stacks whose forward calls it has taken part in.
         self.stacks_begun: set[nn.Module] = set()
-        # For each stack, the caches that it knew when its block last ended.
+        # For each stack, the caches that it knew when it was last detached.
         self.histories: dict[nn.Module, Histories] = defaultdict(Histories)
         # None is every thread.
         self.scope: Hashable = current_scope()
@@ -45,29 +52,33 @@ class Client:
         self.tokenizer: Callable[[], Any] = lambda: None
         # Kept alive for as long as this client is attached.
         self.owner: object = None
-        # Work that the tap has put off, so as not to wait for the device.
-        self.unfinished: dict[Hashable, Callable[[], None]] = {}
+        # The queues that may hold entries for it, oldest first.
+        self.queues: dict[Queue, None] = {}
         # From a check that could be read only after its forward call had been stopped.
         self.late_error: HeadwalkError | None = None
 
     def offer(self, again: Sublayer) -> None:
         """One of its modules is about to run again, as a layer that it does not have."""
         if self.takes_all:
-            self.take(again)
+            self.add_run(again)
 
-    def take(self, again: Sublayer) -> None:
+    def add_run(self, again: Sublayer) -> None:
         # New objects, since other threads may be reading these.
         self.optional_keys = self.optional_keys | {again.key}
         self.sublayers = {s.key: s for s in sorted([*self.sublayers.values(), again], key=lambda s: s.layer)}
 
+    take = add_run  # COMPAT
+
     def catch_up(self) -> None:
         """Call this before reading any result."""
-        for work in list(self.unfinished.values()):
-            work()
+        for queue in list(self.queues):
+            queue.flush()
 
     @property
     def is_in_scope(self) -> bool:
-        return not in_side_run() if self.scope is None else self.scope == current_scope()
+        if self.scope is None:
+            return not in_side_run()
+        return self.scope == current_scope()
 
     @contextmanager
     def named_in_errors(self) -> Iterator[None]:

@@ -13,7 +13,7 @@ from headwalk.record.run_inputs import Roster
 from headwalk.tap.threads import PerThread
 
 
-class Expected(NamedTuple):
+class CurrentBatch(NamedTuple):
     """`run_batch` sets this just before it runs a batch, and the `Forward` reads it."""
 
     payload: Any = None
@@ -40,11 +40,9 @@ class Expected(NamedTuple):
     def added_tokens(self, ids: Tensor | None, real: Bool[Tensor, "batch slot"]) -> int:
         """How many more slots the layers got than the batch has, where the model embedded the ids itself."""
         own = self.field("input_ids")
-        return (
-            max(0, real.shape[1] - own.shape[1])
-            if own is not None and ids is None and len(own) == len(real)
-            else 0
-        )
+        if own is None or ids is not None or len(own) != len(real):
+            return 0
+        return max(0, real.shape[1] - own.shape[1])
 
     def require_understood(self, ids: Tensor | None, real: Bool[Tensor, "batch slot"]) -> None:
         """Refuse a model that took this batch's padding for tokens, or its rows for positions."""
@@ -62,4 +60,5 @@ class Expected(NamedTuple):
             )
 
 
-EXPECTED = PerThread(Expected())
+CURRENT_BATCH = PerThread(CurrentBatch())
+EXPECTED, Expected = CURRENT_BATCH, CurrentBatch  # COMPAT

@@ -1,246 +1,163 @@
-"""Decoding in blocks. A step only keeps its rows; many steps are then checked and measured at once, as a prompt is."""
+"""What outlasts one forward call while a model decodes.
 
+A `History` follows one batch of inputs through all the calls that share its cache. A `Generation` holds what a running
+`generate` has been told, which its forward calls do not show. To keep something of your own for as long as either
+lives, use it as the key of a `WeakKeyDictionary`.
+"""
+
+import inspect
+import threading
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from jaxtyping import Float
-from torch import Tensor, nn
-from torch.nn.functional import pad
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
-from headwalk.errors import NotApplicableError
-from headwalk.record import Attention, AttentionCall, Tokens, Visibility
-from headwalk.record.joining import joined_tokens, joined_visibility
-from headwalk.tap.builder import CallBuilder, Held, Values
-from headwalk.tap.clients import Observer
-from headwalk.tap.delivery import Delivery
-from headwalk.tap.forward import Forward
-from headwalk.tap.random_projections import sketched
-from headwalk.tap.sublayer import Sublayer
-from headwalk.transport.ov import OVWeights
+from headwalk.record import Tokens
+from headwalk.tap.attaching import shadow, shared
+from headwalk.tap.random_projections import Projected
+from headwalk.tap.threads import PerThread
 
-MAX_STEPS, MAX_BYTES = 64, 2**28
-_PAIRWISE = ("bias", "given_scores", "given_pattern")
+if TYPE_CHECKING:
+    from headwalk.tap.queue import Queue
 
 
-def _needs_q_and_k(attention: Attention) -> bool:
-    """The host's own scores serve instead, unless they have been capped."""
-    return attention.given_scores is None or attention.softcap is not None
+class History:
+    """One batch of inputs, across the forward calls that share its cache."""
+
+    def __init__(self) -> None:
+        self.tokens: Tokens | None = None
+        # By each layer's key, its newest value vectors, to notice a cache that was reordered between calls.
+        self.newest_values: dict[Hashable, Tensor] = {}
+        self.queue: Queue | None = None
+        # Under `attach`, another thread may ask for a report, which drains that queue.
+        self.lock = threading.RLock()
+        self.state: dict[Any, Any] = {}  # COMPAT
+
+    @property
+    def decoding_block(self) -> Any:  # COMPAT
+        return range(self.queued_steps)
+
+    @property
+    def queued_steps(self) -> int:
+        """How many decoding steps have run that the observers have not been shown."""
+        return 0 if self.queue is None else len(self.queue.steps)
 
 
-class _Keys:
-    """One layer's k and v, for all the slots that a block's steps saw.
+class Histories:
+    """Finds a cache's history, and forgets it when the cache is freed. Each stack of layers has its own."""
 
-    A cache that only grows holds them all, so its latest tensors serve. If it drops keys or is written over, they are
-    the tensors of the last step before that, and each later step's newest key.
-    """
+    def __init__(self) -> None:
+        self._by_cache = WeakIdKeyDictionary()
 
-    def __init__(self, is_overwritten: bool) -> None:
-        self._is_overwritten, self.first_slot = is_overwritten, 0
-        self._pieces: list[list[Tensor]] = []
+    def find(self, cache: Any, past: int) -> History:
+        if past and self.slots_seen(cache) == past:
+            return self._by_cache[cache]
+        history = History()
+        self.link(cache, history)
+        return history
 
-    def add(self, call: AttentionCall) -> None:
-        k, is_cross = call.attention.k, call.source_tokens is not None
-        parts = [call.v] if k is None or not _needs_q_and_k(call.attention) else [call.v, k]
-        if not self._pieces:
-            self.first_slot = call.first_key_slot
-            self._pieces = [[part.clone() if self._is_overwritten else part] for part in parts]
-        elif is_cross:
-            return
-        elif self._is_overwritten or call.first_key_slot > self.first_slot:
-            for pieces, part in zip(self._pieces, parts, strict=False):
-                pieces.append(part[:, :, -1:].clone())
-        else:
-            self._pieces = [[part] for part in parts]
+    def slots_seen(self, cache: Any) -> int:
+        """How many tokens the cache held after the last call that was seen."""
+        history = self._by_cache.get(cache)
+        return 0 if history is None or history.tokens is None else history.tokens.slots
 
-    def between(self, start: int, stop: int) -> list[Float[Tensor, "batch group key _"]]:
-        """v, and k where the scores come from it."""
-        wholes = (pieces[0] if len(pieces) == 1 else torch.cat(pieces, 2) for pieces in self._pieces)
-        return [whole[:, :, start - self.first_slot : stop - self.first_slot] for whole in wholes]
+    def link(self, cache: Any, history: History) -> None:
+        if cache is not None:
+            self._by_cache[cache] = history
 
+    def take(self, other: "Histories") -> None:
+        """Learn of the caches that only `other` knows. So a client that is attached again goes on with its own."""
+        for cache, history in list(other._by_cache.items()):
+            self._by_cache.setdefault(cache, history)
 
-@dataclass(eq=False)
-class _Row:
-    """What one step leaves of one layer."""
-
-    visibility: Visibility
-    slots: range
-    # Steps can be joined if these are equal.
-    kind: Hashable
-    tables: dict[str, Tensor]
+    def clear(self) -> None:
+        self._by_cache.clear()
 
 
-@dataclass(eq=False)
-class _Track:
-    """One layer through a block. Only its latest record is kept whole."""
+@dataclass(frozen=True, eq=False)
+class Generation:
+    """One `generate` call, as its host read it from the options."""
 
-    keys: _Keys
-    # As the model ran, since it sets how much rounding a check allows.
-    autocast: Callable[[], Any]
-    read_weights: Callable[[], OVWeights] | None = None
-    latest: dict[Hashable, tuple[AttentionCall, Held]] = field(default_factory=dict)
-
-
-class DecodingBlock:
-    """The steps of one `generate` that have run but are not yet measured.
-
-    The `Tap` gives `hold` each layer's record, and calls `add` when the step has ended. `finish` runs when the block
-    is full, when `generate` ends, and before anything reads the observers' results.
-    """
-
-    def __init__(self, observers: list[Observer], stack: nn.Module, first: Forward) -> None:
-        assert first.generation is not None
-        self.observers, self.generation, self._stack = observers, first.generation, stack
-        self._listed_in = [*(observer.unfinished for observer in observers), first.generation.unfinished]
-        self._tracks: dict[Hashable, _Track] = {}
-        self._steps: list[tuple[Tokens, dict[Hashable, _Row]]] = []
-        self._rows: dict[Hashable, _Row] = {}
-        self._last: Forward | None = None
-        self._step_bytes = 0
-        self._lock = first.history.lock
-
-    def __len__(self) -> int:
-        return len(self._steps)
-
-    def hold(self, builder: CallBuilder, call: AttentionCall) -> None:
-        held, attention = builder.held, call.attention
-        assert held is not None
-        if (track := self._tracks.get(builder.key)) is None:
-            track = self._tracks[builder.key] = _new_track(builder, call)
-        track.keys.add(call)
-        tables = {
-            "q": attention.q if _needs_q_and_k(attention) else None,
-            "bias": attention.bias,
-            "given_scores": attention.given_scores,
-            "given_pattern": attention.given_pattern,
-            "pattern": held.pattern,
-            "x": call.x if builder.needs_weights and call.source_tokens is None else None,
-            "value_scale": call.value_scale,
-            "state": call.state,
-            "gate": held.gate,
-            "residual": call.residual,
-            "output": held.output,
-            **held.tables,
-        }
-        kept = held.copies
-        for name, table in tables.items():
-            if table is not None:
-                kept[name] = table.clone()
-        kind = tuple(kept), attention.scale, attention.softcap, call.dropout, call.no_transport
-        track.latest[kind] = call, held
-        slots = range(call.first_key_slot, call.key_tokens.slots)
-        self._rows[builder.key] = _Row(attention.visibility, slots, kind, kept)
-
-    def lacks(self, delivery: Delivery) -> bool:
-        """Whether some layer of this step has not run. If so, the delivery is left waiting for those."""
-        if self._rows and all(keys <= self._rows.keys() for keys in delivery.waiting.values()):
-            return False
-        # None of the observers has been shown the step, so none may count it.
-        missing = set().union(*delivery.waiting.values()) - self._rows.keys()
-        delivery.waiting = {o: keys & missing or keys for o, keys in delivery.waiting.items()}
-        self._rows = {}
-        return True
-
-    def add(self, forward: Forward) -> None:
-        with self._lock:
-            rows, self._rows, self._last = self._rows, {}, forward
-            assert forward.history.tokens is not None
-            self._steps.append((forward.history.tokens, rows))
-            if len(self._steps) == 1:
-                self._step_bytes = sum(table.nbytes for row in rows.values() for table in row.tables.values())
-                forward.history.decoding_block = self
-                for unfinished in self._listed_in:
-                    unfinished[self] = self.finish
-            if len(self) >= MAX_STEPS or len(self) * self._step_bytes >= MAX_BYTES:
-                self.finish()
+    eos: tuple[int, ...]
+    cached: bool = True
+    # A decoding method whose forward calls are not one row per input, by name.
+    uncountable: str | None = None
+    # Whether a row can end in a way that its tokens do not show.
+    custom_stopping: bool = False
+    # Whether the caller holds the cache, and whether code of theirs runs between the steps.
+    was_given_cache: bool = False
+    calls_back: bool = False
+    # generate makes a mask of ones up, or drops one, so its forward calls cannot show this.
+    was_given_mask: bool = False
+    # Set while it runs the model only to choose a setting, as Whisper does for the language.
+    is_trial: bool = False
+    # The stacks that have run, each by its `Histories`. Without a cache, only this knows the length of their prompts.
+    stacks_begun: set[Histories] = field(default_factory=set)
+    prompt_lengths: dict[Histories, int] = field(default_factory=dict)
+    projected: Projected = field(default_factory=dict)
+    # The `flush` of each queue that has held its steps.
+    on_end: list[Callable[[], None]] = field(default_factory=list)
+    memory: dict[Any, Any] = field(default_factory=dict)  # COMPAT
 
     def finish(self) -> None:
-        with self._lock:
-            steps, self._steps, last, self._last = self._steps, [], self._last, None
-            if last is None:
-                return
-            last.history.decoding_block = None
-            for unfinished in self._listed_in:
-                unfinished.pop(self, None)
-            with torch.no_grad():
-                cuts = [
-                    stop for stop in range(1, len(steps)) if not self._can_join(*steps[stop - 1 : stop + 1])
-                ]
-                for start, stop in pairwise([0, *cuts, len(steps)]):
-                    self._measure(last, *zip(*steps[start:stop], strict=True))
-
-    def _can_join(self, *pair: tuple[Tokens, dict[Hashable, _Row]]) -> bool:
-        kinds = [[(key, row.kind) for key, row in rows.items()] for _, rows in pair]
-        return kinds[0] == kinds[1] and all(o.can_join(pair[0][0], pair[1][0]) for o in self.observers)
-
-    def _measure(self, last: Forward, tokens: tuple[Tokens, ...], steps: tuple[dict, ...]) -> None:
-        forward, visibilities = last.over(joined_tokens(tokens)), {}
-        forward.sketches = {**forward.sketches, **sketched(self._unsketched(forward))}
-        with Delivery(forward, self.observers, self._stack).finishing() as delivery:
-            for key in steps[0]:
-                track, rows = self._tracks[key], [step[key] for step in steps]
-                alike = tuple(row.visibility for row in rows)
-                if alike not in visibilities:
-                    visibilities[alike] = joined_visibility(alike, [row.slots for row in rows])
-                builder = delivery.builder(CallBuilder, self._sublayer(key), [])
-                builder.postpones = False
-                with track.autocast():
-                    _replay(builder, track, rows, visibilities[alike])
-
-    def _sublayer(self, key: Hashable) -> Sublayer:
-        return next(observer.sublayers[key] for observer in self.observers if key in observer.sublayers)
-
-    def _unsketched(self, forward: Forward) -> Iterator[tuple[nn.Module, Tensor, Tensor, Hashable]]:
-        """The prompt's sketch of plain parameters still stands."""
-        for key, track in self._tracks.items():
-            module = self._sublayer(key).module
-            if track.read_weights is not None and not getattr(forward.sketches.get(module), "marks", None):
-                with suppress(NotApplicableError):
-                    weights = track.read_weights()
-                    yield module, weights.W_V, weights.W_O, None
+        while self.on_end:
+            self.on_end.pop(0)()
 
 
-def _new_track(builder: CallBuilder, call: AttentionCall) -> _Track:
-    assert builder.held is not None
-    forward, read_weights, kind = builder.forward, builder.held.read_weights, call.v.device.type
-    is_cast = torch.is_autocast_enabled(kind)
-    autocast = partial(torch.autocast, kind, torch.get_autocast_dtype(kind)) if is_cast else nullcontext
-    keys = _Keys(forward.inputs.cache_is_overwritten)
-    return _Track(keys, autocast, read_weights)
+GENERATION = PerThread[Generation | None](None)
 
 
-def _joined(name: str, rows: list[_Row], slots: range) -> Tensor:
-    parts = [row.tables[name] for row in rows]
-    if name in (*_PAIRWISE, "pattern"):
-        margins = ((row.slots.start - slots.start, slots.stop - row.slots.stop) for row in rows)
-        return torch.cat([pad(part, margin) for part, margin in zip(parts, margins, strict=True)], 2)
-    return torch.cat(parts, 2 if name == "q" else 1)
+def token_ids(value: Any) -> tuple[int, ...]:
+    return () if value is None else tuple(torch.as_tensor(value, device="cpu").flatten().tolist())
 
 
-def _replay(builder: CallBuilder, track: _Track, rows: list[_Row], visibility: Visibility) -> None:
-    """Take a builder through the calls that a host would make, had these steps been one call."""
-    call, held = track.latest[rows[0].kind]
-    slots = range(rows[0].slots.start, rows[-1].slots.stop)
-    tables = {name: _joined(name, rows, slots) for name in rows[0].tables}
-    v, *k = track.keys.between(slots.start, slots.stop)
-    recipe: dict[str, Any] = {name: tables.get(name) for name in ("q", *_PAIRWISE)}
-    attention = replace(call.attention, visibility=visibility, k=k[0] if k else None, **recipe)
+def _stream(generation: Generation, steps: Iterator[Any]) -> Iterator[Any]:
+    finished = object()
+    while True:
+        with GENERATION.set_to(generation):
+            step = next(steps, finished)
+        if step is finished:
+            return generation.finish()
+        yield step
 
-    def read_values() -> Values:
-        if track.read_weights is None or held.read_weights is None or call.x is None:
-            raise NotApplicableError(call.no_transport)
-        return Values(
-            tables.get("x", call.x), track.read_weights, tables.get("value_scale"), tables.get("state")
-        )
 
-    builder.residual = tables.get("residual")
-    builder.take_held(held, tables)
-    builder.start(attention, v, read_values, call.dropout, source_tokens=call.source_tokens)
-    if held.check is not None:
-        builder.verify(held.check, tables.get("checked z", tables["z"]), tables.get("pattern"))
-    builder.attended(tables["z"])
-    builder.finish(tables.get("output"), tables.get("gate"), held.gain)
+def _run(read: Callable[[dict], Generation], extra: dict, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        named = inspect.signature(original).bind_partial(*args).arguments
+    except TypeError:
+        named = {}
+    options = {**named, **kwargs}
+    generation = replace(read(options), was_given_mask=options.get("attention_mask") is not None)
+    try:
+        with GENERATION.set_to(generation):
+            result = original(*args, **{**kwargs, **extra})
+    except Exception:
+        # The steps that had run still count, and must not keep the cache alive.
+        with suppress(Exception):
+            generation.finish()
+        raise
+    generation.finish()
+    return _stream(generation, result) if inspect.isgenerator(result) else result
+
+
+def follow(
+    model: Any, method: str, read: Callable[[dict], Generation], **extra: Any
+) -> AbstractContextManager[None]:
+    """While open, `GENERATION` describes any call of `model.method` in this thread."""
+    return shared((id(model), method), lambda: shadow(model, method, partial(_run, read, extra)))
+
+
+def _try_out(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    generation = GENERATION.value
+    with GENERATION.set_to(None if generation is None else replace(generation, is_trial=True)):
+        return original(*args, **kwargs)
+
+
+def follow_trial(model: Any, method: str) -> AbstractContextManager[None]:
+    """While open, the forward calls that `generate` makes through this method are no inputs."""
+    return shared((id(model), method), lambda: shadow(model, method, _try_out))

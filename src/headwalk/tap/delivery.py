@@ -1,29 +1,48 @@
-"""Hands one forward call's records to its observers, and tells them when the checks have passed."""
+"""The far end of the queue. A `Delivery` checks one forward call's entries, and shows their records to its observers.
 
-import threading
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+An observer may work on a record at once, but it must hand out no number until `complete`. That comes only when all of
+its layers have run and the call's verdicts have been read. Otherwise it is told to `abandon` the call.
+"""
+
+from collections.abc import Hashable, Iterable
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from torch import nn
 
 from headwalk.errors import HeadwalkError
 from headwalk.record import AttentionCall
+from headwalk.record.gradients import outside_checkpoints
 from headwalk.record.unpacking import unpacked
-from headwalk.tap.builder import CallBuilder, LayerEdit
 from headwalk.tap.clients import ForwardStopped, Observer
+from headwalk.tap.draft import beside
+from headwalk.tap.entry import Entry, Needs, checked
 from headwalk.tap.forward import Forward
 from headwalk.tap.query_key import fixed_qk
-from headwalk.tap.sublayer import Sublayer
+
+
+def check(entry: Entry) -> None:
+    """Its verdicts are left with its forward call, to be read with the others."""
+    if not entry.evidence.is_checked:
+        entry.call, verdicts = checked(entry)
+        entry.forward.verdicts += verdicts
+        entry.evidence.is_checked = True
+
+
+def _record_of(entry: Entry) -> AttentionCall:
+    with outside_checkpoints():
+        check(entry)
+        has_weights = entry.evidence.weights is not None
+        # Under dropout the output is rebuilt from the weights, which must be right.
+        if not entry.needs.takes_late_checks or (entry.call.dropout and has_weights):
+            entry.call = entry.forward.confirmed(entry.key, entry.call)
+        if not has_weights or entry.surroundings is None:
+            return entry.call
+        frame = entry.surroundings.frame(entry, entry.evidence.output)
+        return replace(entry.call, frame=frame, stream=beside(entry.call.v, entry.stream))
 
 
 class Delivery:
-    """`builder` makes each layer's builder, whose record goes to `observe`. `finish` then reads the call's flags and
-    completes the observers that have seen all their layers, and `abandon` gives up on the rest.
-    """
-
     def __init__(
         self,
         forward: Forward,
@@ -33,102 +52,86 @@ class Delivery:
         is_partial: bool = False,
     ) -> None:
         """A call that `is_partial` came in by another method than `forward`, and may run only some of the layers."""
-        self.forward, self._stack, self._edits = forward, stack, edits
-        self.waiting = {
-            observer: {key for key, sublayer in observer.sublayers.items() if sublayer.stack is stack}
-            - (observer.sublayers.keys() if is_partial and observer.takes_all else observer.optional_keys)
-            for observer in observers
-        }
-        self._shown: set[Observer] = set()
-        self._last = {next(reversed(observer.sublayers)) for observer in observers}
+        self.forward = forward
+        self._stack = stack
+        self._edits = edits
+        # For each observer that is not complete, the layers that it must still be shown.
+        self.waiting: dict[Observer, set[Hashable]] = {}
+        for observer in observers:
+            keys = {key for key, sublayer in observer.sublayers.items() if sublayer.stack is stack}
+            self.waiting[observer] = (
+                set() if is_partial and observer.takes_all else keys - observer.optional_keys
+            )
+        self.last_keys = {next(reversed(observer.sublayers)) for observer in observers}
         self.stops_at_end = False
-        self._needs: dict[tuple[Observer, ...], dict[str, Any]] = {}
+        self._shown: set[Observer] = set()
+        self._needs: dict[tuple[Observer, ...], Needs] = {}
 
-    def observers_of(self, key: Hashable) -> list[Observer]:
+    def _observers_of(self, key: Hashable) -> list[Observer]:
         return [observer for observer in self.waiting if key in observer.sublayers]
 
-    def builder(self, kind: type[CallBuilder], sublayer: Sublayer, edits: list[LayerEdit]) -> CallBuilder:
-        key = sublayer.key
-        observers = tuple(self.observers_of(key))
+    def needs_at(self, key: Hashable) -> Needs | None:
+        """None for a layer that nobody observes."""
+        if not (observers := tuple(self._observers_of(key))):
+            return None
         if observers not in self._needs:
-            self._needs[observers] = {
-                **{
-                    name: any(getattr(o, name) for o in observers)
-                    for name in ("needs_weights", "keeps_gradients", "keeps_z")
-                },
-                **{
-                    name: all(getattr(o, name) for o in observers)
-                    for name in ("takes_late_checks", "streams")
-                },
-            }
-        needs, deliver = self._needs[observers], self._deliver if observers else None
-        # An observer's last layer clears the backlog, so that it can end the forward call there.
-        postpones = needs["streams"] and key not in self._last
-        return kind(
-            self.forward, sublayer.module, sublayer.layer, edits, deliver, key, postpones=postpones, **needs
-        )
+            self._needs[observers] = Needs(
+                weights=any(observer.needs_weights for observer in observers),
+                gradients=any(observer.keeps_gradients for observer in observers),
+                z=any(observer.keeps_z for observer in observers),
+                takes_late_checks=all(observer.takes_late_checks for observer in observers),
+                streams=all(observer.streams for observer in observers),
+            )
+        return self._needs[observers]
 
-    def _deliver(self, builder: CallBuilder, call: AttentionCall) -> None:
-        key, observers = builder.key, self.observers_of(builder.key)
-        sublayer, stop = observers[0].sublayers[key], False
+    @property
+    def ready(self) -> list[Observer]:
+        """Those that have been shown all their layers."""
+        return [observer for observer, keys in self.waiting.items() if not keys and observer in self._shown]
+
+    def show(self, entry: Entry) -> None:
+        call = _record_of(entry)
+        key, observers = entry.key, self._observers_of(entry.key)
+        sublayer = observers[0].sublayers[key]
         call = replace(call, read_qk=partial(fixed_qk, sublayer.affine_maps, call))
+        may_stop = False
         for observer in observers:
             shown = call if observer.takes_packed_rows else unpacked(call)
             with observer.named_in_errors():
                 observer.observe(self.forward, observer.sublayers[key], shown, self._edits)
             self._shown.add(observer)
             self.waiting[observer].discard(key)
-            if not self.waiting[observer]:
-                observer.unfinished[self] = partial(self._finish_in, threading.get_ident())
-                stop |= observer.stops_after is self._stack and not sublayer.is_tower
-        self.stops_at_end = stop and not any(self.waiting.values())
+            may_stop |= observer.stops_after is self._stack and not sublayer.is_tower
+        self.stops_at_end = may_stop and not any(self.waiting.values())
         # What follows the last layer may be the first again, and only running on shows that.
         if self.stops_at_end and not any(observer.takes_all for observer in self.waiting):
             self.finish()
             raise ForwardStopped
 
-    def _finish_in(self, thread: int) -> None:
-        """To another thread, a call that is still running does not count yet."""
-        if threading.get_ident() == thread:
-            self.finish()
-
-    def finish(self) -> None:
+    def finish(self, entries: Iterable[Entry] = ()) -> None:
+        """Show these last entries, read the verdicts, and complete the observers that are ready."""
         try:
-            self.forward.backlog.clear()
-            ready = [
-                observer for observer, keys in self.waiting.items() if not keys and observer in self._shown
-            ]
-            for observer in ready:
-                observer.unfinished.pop(self, None)
-            self.forward.flags.read()
-            for observer in ready:
+            for entry in entries:
+                self.show(entry)
+            self.forward.read_verdicts()
+            for observer in self.ready:
                 with observer.named_in_errors():
                     observer.complete(self.forward)
                 del self.waiting[observer]
         except BaseException as error:
-            is_excused = isinstance(error, HeadwalkError) and {o.outlives(error) for o in self.waiting} == {
-                True
-            }
+            outlived = [o.outlives(error) for o in self.waiting] if isinstance(error, HeadwalkError) else []
             self.abandon(failed=True)
-            if not is_excused:
+            if not (outlived and all(outlived)):
                 raise
 
     def abandon(self, failed: bool = False) -> list[int]:
         """Returns the layers that did not run. If a check `failed`, none of an observer's layers count."""
-        waiting, self.waiting, missed = self.waiting, {}, set()
+        waiting, self.waiting = self.waiting, {}
+        missed: set[int] = set()
         for observer, keys in waiting.items():
-            observer.unfinished.pop(self, None)
-            sublayers = observer.sublayers
-            own = (key for key in sublayers if sublayers[key].stack is self._stack)
-            layers = sorted(sublayers[key].layer for key in (own if failed or not keys else keys))
+            if failed or not keys:
+                keys = {key for key, sublayer in observer.sublayers.items() if sublayer.stack is self._stack}
+            layers = sorted(observer.sublayers[key].layer for key in keys)
             observer.abandon(self.forward, layers)
             missed.update(layers)
         return sorted(missed)
-
-    @contextmanager
-    def finishing(self) -> Iterator["Delivery"]:
-        try:
-            yield self
-            self.finish()
-        finally:
-            self.abandon(failed=True)

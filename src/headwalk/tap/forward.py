@@ -1,7 +1,12 @@
-"""One forward call of a stack of layers: its tokens, padding, documents and masks."""
+"""A `Forward` is what the layers of one forward call share.
+
+Every layer needs to know which tokens are real, what their positions are, where any packed documents begin, and which
+keys each may see. The first layer to ask settles that, on the CPU, and the others reuse it. The call's verdicts also
+gather here, until they are read.
+"""
 
 import copy
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -11,30 +16,33 @@ from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor, nn
 
 from headwalk.errors import InputError, UnsupportedModelError
-from headwalk.record import Packing, Tokens, Visibility
+from headwalk.record import AttentionCall, Packing, Tokens, Visibility
 from headwalk.record.run_inputs import Roster
 from headwalk.record.tokens import all_real
 from headwalk.tap import masks
-from headwalk.tap.backlog import Backlog
-from headwalk.tap.cache_history import Histories
-from headwalk.tap.current_batch import EXPECTED
-from headwalk.tap.flags import Flags
+from headwalk.tap.checks import tolerance
+from headwalk.tap.current_batch import CURRENT_BATCH
+from headwalk.tap.decoding import Generation, Histories, History
 from headwalk.tap.forward_inputs import ForwardInputs, unmasked_padding
-from headwalk.tap.generate_call import Generation
 from headwalk.tap.packed_rows import (
     NOT_KEPT_APART,
-    UNEXPLAINED_BLOCKS,
+    UNEXPLAINED_CUTS,
     WINDOWS,
     are_windows,
     without_lone_tokens,
 )
-from headwalk.tap.random_projections import Sketches
+from headwalk.tap.random_projections import Projected
+from headwalk.tap.verdicts import Verdict, raising, read_verdicts
 
 # A larger mask is quicker to read where it is, at the cost of one wait in the first layer that uses it.
 _SMALL_MASK = 2**20
 _EVICTED = (
     "Tokens have been evicted from the cache, so it is unknown which token each of its keys is. Keep the whole cache, "
     "and hide those tokens with hw.Knockout. To go back to an earlier point, use cache.crop."
+)
+_CHANGED_CACHE = (
+    "The cache changed between two decoding steps: it was reordered (as in beam search), edited or quantised. Its "
+    "rows can no longer be matched to their inputs."
 )
 _SHIFTED = (
     "The batch is padded on the left with no position_ids, so the model sees each text at later positions than its "
@@ -58,16 +66,13 @@ def _continued(earlier: Tensor | None, new: Tensor | None) -> Int[Tensor, "batch
 def _has_lost_tokens(inputs: ForwardInputs, seen: int) -> bool:
     if seen == inputs.past:
         return False
-    return (seen > inputs.past and not inputs.cache_is_cropped) or inputs.boundaries.starts_beyond(
-        inputs.past
-    )
+    has_shrunk = seen > inputs.past and not inputs.cache_is_cropped
+    return has_shrunk or inputs.boundaries.starts_beyond(inputs.past)
 
 
 class Forward:
-    """What the sublayers of one forward call share.
-
-    The `Tap` makes it from the host's `ForwardInputs`. The first sublayer to ask for `tokens` settles which slots are
-    real and where the documents are. Each then reads its mask with `visibility`, or `across` for cross-attention.
+    """The `Tap` makes it from the host's `ForwardInputs`. Each sublayer asks for its `tokens`, and then reads its mask
+    with `visibility`, or `across` for cross-attention.
     """
 
     def __init__(
@@ -82,48 +87,51 @@ class Forward:
         # The copies that `_read_ahead` has made, by the mask's id and version.
         self._copies: dict[tuple[int, int | None], tuple[Any, Tensor]] = {}
         self.inputs = inputs = self._with_copies(inputs)
-        # Gives a warning to every block that is open on this call.
+        # Gives a warning to every client of this call.
         self.note = note
         # The first pairwise mask that a block or layer was seen to get, until the tokens are known.
         self.layer_mask: Any = None
         self.generation = generation
-        # The edits in force, which their blocks add as the call begins.
+        # The edits in force, which their editors add as the call begins.
         self.edits: list[object] = []
         if inputs.past and _has_lost_tokens(inputs, histories.slots_seen(inputs.cache)):
             raise UnsupportedModelError(_EVICTED)
         self.history = histories.find(inputs.cache, inputs.past)
         # Whether this is the call in which `generate` reads its prompt.
-        self._opens_generation = generation is not None and histories not in generation.memory
+        self._opens_generation = generation is not None and histories not in generation.stacks_begun
         if generation is not None:
-            generation.memory[histories] = True
+            generation.stacks_begun.add(histories)
         if self.history.tokens is not None and self.history.tokens.packing is not None:
             raise UnsupportedModelError(
                 "The cache holds packed documents, and a new token could belong to any of them. Decode from a "
                 "padded batch."
             )
         self.has_cache = inputs.cache is not None
-        # Whatever must stay the same from the prompt to the end of its generation.
-        self.memory = self.history.state if generation is None or generation.cached else generation.memory
+        self.memory = (
+            self.history.state if generation is None or generation.cached else generation.memory
+        )  # COMPAT
+        self.residuals: dict[Any, Tensor | None] = {}  # COMPAT
+        self.backlog: Any = None  # COMPAT
         # The state that entered each block or projection, for hosts that cannot read it later.
-        self.residuals: dict[Any, Tensor | None] = {}
+        self.states: dict[nn.Module, Tensor | None] = {}
         # For layers that share an earlier one's values: what its linear layers took and gave.
         self.lent: dict[nn.Module, dict[int, tuple[Tensor, Tensor]]] = {}
-        # Changes to the caller's own objects, undone when the block ends.
+        # Changes to the caller's own objects, undone when the layer's block ends.
         self.undo = ExitStack()
-        self.flags, self.backlog = Flags(), Backlog()
-        # Why a layer has no transport, where only its flags showed that.
+        self.verdicts: list[Verdict] = []
+        # Why a layer has no transport, where only a verdict showed that.
         self.no_transport: dict[Hashable, str] = {}
         # By name, the optional layers that ran but are not attention over these tokens, and why.
         self.passed_over: dict[str, str] = {}
         # The layer that ran before each, where layers that run again make that differ from `Sublayer.previous`.
         self.previous: dict[int, int | None] = {}
-        self.sketches: Sketches = {} if generation is None else generation.memory.setdefault("sketches", {})
+        self.projected: Projected = {} if generation is None else generation.projected
         self._histories = histories
         self._tokens: Tokens | None = None
         # The new slots that the masks leave in, some of which may still prove to be padding.
         self._unmasked: Tensor | None = None
-        self._masks: dict[Any, tuple[Any, Visibility, Tensor | None]] = {}
-        self._crossings: dict[Any, tuple[Any, tuple[Tokens, Visibility, Tensor | None]]] = {}
+        self._masks: dict[Hashable, tuple[Any, Visibility, Tensor | None]] = {}
+        self._crossings: dict[Hashable, tuple[Any, tuple[Tokens, Visibility, Tensor | None]]] = {}
         if inputs.ambiguity is not None:
             self._refuse(inputs.ambiguity)
 
@@ -132,44 +140,78 @@ class Forward:
         """Whether the call is no input of the user's, so that it is edited but not observed."""
         return self.generation is not None and self.generation.is_trial
 
+    @property
+    def lifetime(self) -> History | Generation:
+        """Lives from the prompt to the end of its generation. Use it as a weak key for what must last as long."""
+        return self.history if self.generation is None or self.generation.cached else self.generation
+
     def _refuse(self, message: str) -> None:
         """As a failed check, which a training run's monitor can outlive."""
+        self.verdicts.append(Verdict(torch.tensor(True, device="cpu"), raising(message, InputError)))
 
-        def refuse() -> None:
-            raise InputError(message)
+    @property
+    def flags(self) -> Any:  # COMPAT
+        return self
 
-        self.flags.add(torch.tensor(True, device="cpu"), refuse)
+    def add(self, failed: Tensor, react: Any) -> None:  # COMPAT
+        self.verdicts.append(Verdict(failed, react))
+
+    def read_verdicts(self) -> None:
+        """This waits for the device, and raises if a check has failed."""
+        verdicts, self.verdicts = self.verdicts, []
+        for key, reason in read_verdicts(verdicts).items():
+            self.no_transport.setdefault(key, reason)
+
+    def confirmed(self, key: Hashable, call: AttentionCall) -> AttentionCall:
+        """A layer's record once the verdicts so far have been read, for a client that cannot wait for the rest."""
+        self.read_verdicts()
+        return call.without_transport(self.no_transport[key]) if key in self.no_transport else call
+
+    def follow_cache(self, key: Hashable, call: AttentionCall) -> None:
+        """Check that the last token before this call still has the values that it was cached with."""
+        if not self.has_cache or call.source_tokens is not None:
+            return
+        earlier = self.history.newest_values.get(key)
+        index = call.v.shape[2] - call.tokens.new - 1
+        if earlier is not None and index >= 0:
+            # Latent attention rebuilds its values at every step, with different rounding.
+            differs = (earlier - call.v[:, :, index]).abs() > tolerance(call.v) * earlier.abs().amax()
+            self.verdicts.append(Verdict(differs.any(), raising(_CHANGED_CACHE)))
+        self.history.newest_values[key] = call.v[:, :, -1].detach().clone()
 
     def _read_ahead(self, table: Any) -> Any:
         """Copy token ids, positions or a small mask to the CPU between layers, so that none need wait for them."""
-        if (
-            isinstance(table, Tensor)
-            and not table.is_cpu
-            and (table.ndim < 4 or table.numel() <= _SMALL_MASK)
-        ):
-            if (key := (id(table), _version(table))) not in self._copies:
-                self._copies[key] = table, table.detach().cpu()
-            return self._copies[key][1]
-        return table
+        if not isinstance(table, Tensor) or table.is_cpu or (table.ndim >= 4 and table.numel() > _SMALL_MASK):
+            return table
+        key = id(table), _version(table)
+        if key not in self._copies:
+            self._copies[key] = table, table.detach().cpu()
+        return self._copies[key][1]
 
-    def _copy_of(self, mask: Any) -> Tensor | None:
-        return self._copies.get((id(mask), _version(mask)), (None, None))[1] if self._copies else None
+    def _on_cpu(self, mask: Any) -> Any:
+        """The copy that was read ahead, if there is one."""
+        known = self._copies.get((id(mask), _version(mask))) if self._copies else None
+        return mask if known is None else known[1]
 
     def _with_copies(self, inputs: ForwardInputs) -> ForwardInputs:
-        given, read = inputs.boundaries, self._read_ahead
-        # Only a prompt can hold documents.
-        names: tuple[str, ...] = () if inputs.past else ("positions", "bounds", "mask", "numbers")
-        boundaries = (
-            replace(given, **{name: read(getattr(given, name)) for name in names}) if names else given
-        )
-        names = "ids", "outer_ids", "mask", *["source_ids"] * (not inputs.past)
-        return replace(inputs, **{name: read(getattr(inputs, name)) for name in names}, boundaries=boundaries)
+        def copies(owner: object, *names: str) -> dict[str, Any]:
+            return {name: self._read_ahead(getattr(owner, name)) for name in names}
 
-    def over(self, tokens: Tokens) -> "Forward":
-        """A call that stands for several decoding steps, of which this is the last."""
-        block = copy.copy(self)
-        block._tokens, block.flags, block.no_transport = tokens, Flags(), {}
-        return block
+        changes = copies(inputs, "ids", "outer_ids", "mask")
+        # Only a prompt can hold documents, or bring an encoder's tokens.
+        if not inputs.past:
+            marks = copies(inputs.boundaries, "positions", "bounds", "mask", "numbers")
+            changes |= copies(inputs, "source_ids") | {"boundaries": replace(inputs.boundaries, **marks)}
+        return replace(inputs, **changes)
+
+    @staticmethod
+    def of_steps(steps: Sequence["Forward"], tokens: Tokens) -> "Forward":
+        """A call that stands for several decoding steps."""
+        joined = copy.copy(steps[-1])
+        joined._tokens = tokens
+        joined.verdicts = [verdict for step in steps for verdict in step.verdicts]
+        joined.no_transport = {}
+        return joined
 
     def saw_cache(self, cache: Any) -> None:
         """A model makes its own cache when given none; only its layers' arguments show it."""
@@ -208,7 +250,9 @@ class Forward:
         """An edit to the residual stream needs the documents before any attention function has shown its mask."""
         if self._tokens is None:
             self.layer_mask = next(filter(masks.is_pairwise, candidates), self.layer_mask)
-        for mask in candidates if self._copies else ():
+        if not self._copies:
+            return
+        for mask in candidates:
             if isinstance(mask, Tensor) and not mask.is_cpu and mask.ndim == 4 and mask.shape[1] == 1:
                 self._read_ahead(mask)
 
@@ -220,7 +264,7 @@ class Forward:
             self._refuse(NOT_KEPT_APART)
         return packing
 
-    def check_blocks(self, visibility: Visibility) -> None:
+    def check_cuts(self, visibility: Visibility) -> None:
         """For hosts in which a mask made inside the model might mean documents, or might mean windows."""
         is_explained = self.inputs.graph is not None or self.inputs.boundaries.positions is not None
         if is_explained or visibility.packing is not None or visibility.irregular is None:
@@ -230,7 +274,7 @@ class Forward:
             if are_windows(opens, real):
                 self.note(WINDOWS)
             else:
-                self._refuse(UNEXPLAINED_BLOCKS)
+                self._refuse(UNEXPLAINED_CUTS)
 
     def require_all_keys(self, tokens: Tokens, keys: int) -> None:
         """A layer's keys are taken for the latest tokens, which only a sliding window makes sure of."""
@@ -241,8 +285,8 @@ class Forward:
         if (misfit := self.misfit(batch, new)) is not None:
             raise UnsupportedModelError(f"A layer {misfit}.")
         if self._tokens is None:
-            layer_mask, self.layer_mask = self.layer_mask if layer_mask is None else layer_mask, None
-            layer_mask = layer_mask if (copied := self._copy_of(layer_mask)) is None else copied
+            layer_mask = self._on_cpu(self.layer_mask if layer_mask is None else layer_mask)
+            self.layer_mask = None
             is_shown = masks.is_pairwise(layer_mask)
             self._widen(
                 batch, new, lambda: masks.attended_slots(layer_mask, batch, 0, new) if is_shown else None
@@ -290,7 +334,7 @@ class Forward:
         name, generation = self.inputs.missing_mask, self.generation
         if generation is not None and (generation.was_given_mask or not self._opens_generation):
             return
-        if name is None or ids is None or EXPECTED.value.field("attention_mask") is not None:
+        if name is None or ids is None or CURRENT_BATCH.value.field("attention_mask") is not None:
             return
         if self.inputs.has_unmasked_padding(ids, real, self._tokenizer):
             self._refuse(unmasked_padding(name))
@@ -299,22 +343,27 @@ class Forward:
         self, real: Bool[Tensor, "batch new"], ids: Tensor | None, outer_ids: Tensor | None, layer_mask: Any
     ) -> Tokens:
         """Of a prompt, or of a step whose cache was filled outside the block."""
-        inputs, (batch, new) = self.inputs, real.shape
+        inputs = self.inputs
+        batch, new = real.shape
         if inputs.past:
-            real, ids, outer_ids = torch.cat([inputs.real_before(batch, new), real], 1), None, None
+            real = torch.cat([inputs.real_before(batch, new), real], 1)
+            ids = outer_ids = None
         elif (is_masked := masks.is_pairwise(layer_mask)) or inputs.boundaries.reach_the_kernel:
             pairwise = layer_mask if is_masked else None
             known = inputs.stand_in_ids(batch, new) if ids is None else ids
             real = inputs.boundaries.without_filler(real, known, tuple(inputs.pad_tokens.fillers), pairwise)
         self._require_padding_marked(outer_ids if ids is None else ids, real)
-        EXPECTED.value.require_understood(None if inputs.ids is None else inputs.ids.cpu(), real)
-        if not inputs.is_companion and (added := EXPECTED.value.added_tokens(inputs.ids, real)):
+        CURRENT_BATCH.value.require_understood(None if inputs.ids is None else inputs.ids.cpu(), real)
+        if not inputs.is_companion and (added := CURRENT_BATCH.value.added_tokens(inputs.ids, real)):
             self.note(
                 f"The model adds {added} tokens of its own to each input, such as a soft prompt or an image. "
                 "Lengths and positions count them."
             )
-        prompt = self.memory.setdefault((self._histories, "prompt"), real.shape[1])
+        prompt = real.shape[1]
+        if isinstance(self.lifetime, Generation):
+            prompt = self.lifetime.prompt_lengths.setdefault(self._histories, prompt)
         packing = self._documents(real, layer_mask)
+        rotation = inputs.boundaries.model_positions(real) if inputs.is_rotary and not inputs.past else None
         count = batch if packing is None else len(packing)
         own = Roster(self._tokenizer, count, self._unit(packing))
         return Tokens(
@@ -326,22 +375,21 @@ class Forward:
             open_ended=self._is_open_ended,
             graph=inputs.graph,
             images=inputs.images,
-            given=EXPECTED.value.layout_of(real),
+            given=CURRENT_BATCH.value.layout_of(real),
             packing=packing,
-            rotation=inputs.boundaries.model_positions(real)
-            if inputs.is_rotary and not inputs.past
-            else None,
+            rotation=rotation,
             outer_ids=outer_ids,
             prompt_is_known=not inputs.past or self.generation is not None,
             has_other_side=inputs.has_other_side,
-            **EXPECTED.value.places(count, own),
+            **CURRENT_BATCH.value.places(count, own),
         )
 
     def _next_tokens(
         self, earlier: Tokens, real: Bool[Tensor, "batch new"], ids: Tensor | None, outer_ids: Tensor | None
     ) -> Tokens:
         """Of a decoding step: the earlier tokens, and then these."""
-        inputs, (batch, new) = self.inputs, real.shape
+        inputs = self.inputs
+        batch, new = real.shape
         if len(earlier.real) != batch:
             raise UnsupportedModelError("The cache's batch size changed between two decoding steps.")
         # A model writes one token at a time. A later `generate` may start on the last of a prompt, or of an answer.
@@ -378,9 +426,9 @@ class Forward:
     def _unit(self, packing: Packing | None) -> str:
         if packing is not None:
             return "documents in the packed batch"
-        return "rows in this call" + " (counting any beams and returned sequences)" * (
-            self.generation is not None
-        )
+        if self.generation is not None:
+            return "rows in this call (counting any beams and returned sequences)"
+        return "rows in this call"
 
     def visibility(
         self, mask: Any, tokens: Tokens, keys: int, causal: bool, window: int | None = None
@@ -392,10 +440,7 @@ class Forward:
             self.require_all_keys(tokens, keys)
             real = tokens.real[:, tokens.past :], tokens.real[:, tokens.slots - keys :]
             if masks.is_pairwise(mask):
-                self._masks[key] = (
-                    mask,
-                    *masks.read_pairwise(mask, *real, tokens.packing, self._copy_of(mask)),
-                )
+                self._masks[key] = mask, *masks.read_pairwise(mask, *real, tokens.packing, self._on_cpu(mask))
             else:
                 reach = None if window is None or window >= keys else window - 1
                 band = Visibility(*real, reach, 0 if causal else reach, packing=tokens.packing)
@@ -414,16 +459,16 @@ class Forward:
     def _read_across(
         self, mask: Any, tokens: Tokens, keys: int
     ) -> tuple[Tokens, Visibility, Float[Tensor, "..."] | None]:
-        query_real, bias = tokens.real[:, tokens.past :], None
+        query_real = tokens.real[:, tokens.past :]
         if masks.is_pairwise(mask):
-            copied = self._copy_of(mask)
-            real = masks.attended_keys(mask if copied is None else copied, query_real, keys)
+            copied = self._on_cpu(mask)
+            real = masks.attended_keys(copied, query_real, keys)
             visibility, bias = masks.read_pairwise(mask, query_real, real, copy=copied)
             if visibility.after == 0 and tokens.new == 1:
                 visibility = replace(visibility, before=None, after=None)
         else:
             real = all_real(len(query_real), keys) if mask is None else mask.cpu() != 0
-            visibility = Visibility(query_real, real)
+            visibility, bias = Visibility(query_real, real), None
         return self.source_tokens(real, tokens), visibility, bias
 
     def source_tokens(self, real: Bool[Tensor, "batch key"], queries: Tokens) -> Tokens:
@@ -433,7 +478,7 @@ class Forward:
                 real,
                 real.shape[1],
                 real.shape[1],
-                given=EXPECTED.value.layout_of(real),
+                given=CURRENT_BATCH.value.layout_of(real),
                 numbers=queries.numbers,
                 roster=queries.roster,
                 outer_ids=_fitting(self.inputs.source_ids, *real.shape),

@@ -1,4 +1,8 @@
-"""Reads a host's attention mask, in whichever form it comes, into a `Visibility`."""
+"""Reads a host's attention mask, in whichever form it comes, into a `Visibility`.
+
+A pairwise mask has an entry for each query and key. Most are only a band and some padding, and a `Visibility` says so
+in a few numbers. A mask is read some rows at a time, so that no second n x n tensor is made.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -10,7 +14,7 @@ from torch.nn.functional import pad
 
 from headwalk.errors import UnsupportedModelError
 from headwalk.record import Packing, Visibility, upload
-from headwalk.tap.flags import read_together
+from headwalk.tap.verdicts import read_together
 
 # Additive masks use the dtype's minimum, -inf, -1e9 or -1e4, which bf16 rounds to this.
 _MASKED = -9984.0
@@ -23,8 +27,8 @@ def is_pairwise(mask: Any) -> bool:
 
 def _rows(mask: Any, rows: slice, keys: int) -> Shaped[Tensor, "b h r key"]:
     if isinstance(mask, Tensor):
-        block = mask[:, :, rows, :keys] if mask.shape[2] > 1 else mask[..., :keys]
-        return block.expand(-1, -1, rows.stop - rows.start, -1)
+        part = mask[:, :, rows, :keys] if mask.shape[2] > 1 else mask[..., :keys]
+        return part.expand(-1, -1, rows.stop - rows.start, -1)
     from torch.nn.attention.flex_attention import create_mask
 
     batch, heads = mask.shape[:2]
@@ -38,8 +42,8 @@ def _rows(mask: Any, rows: slice, keys: int) -> Shaped[Tensor, "b h r key"]:
     )
 
 
-def _visible(block: Shaped[Tensor, "*shape"]) -> Bool[Tensor, "*shape"]:
-    return block > _MASKED if block.is_floating_point() else block.bool()
+def _visible(part: Shaped[Tensor, "*shape"]) -> Bool[Tensor, "*shape"]:
+    return part > _MASKED if part.is_floating_point() else part.bool()
 
 
 def hides(additive: Float[Tensor, "*shape"]) -> Bool[Tensor, "*shape"]:
@@ -70,7 +74,8 @@ def attended_keys(mask: Any, query_real: Bool[Tensor, "batch query"], keys: int)
 def cuts(mask: Any, real: Bool[Tensor, "batch slot"]) -> Bool[Tensor, "batch slot"]:
     """The slots that no edge between real tokens passes in front of, in either direction."""
     batch, slots = real.shape
-    own, lowest, highest = torch.arange(slots, device="cpu"), [], []
+    own = torch.arange(slots, device="cpu")
+    lowest, highest = [], []
     for rows in _chunks(batch, slots, slots):
         seen = _visible(_rows(mask, rows, slots)).any(1)
         there = real.to(seen.device)
@@ -112,27 +117,30 @@ def read_pairwise(
     query_real: Bool[Tensor, "batch query"],
     key_real: Bool[Tensor, "batch key"],
     packing: Packing | None = None,
-    copy: Tensor | None = None,
+    copy: Any = None,
 ) -> tuple[Visibility, Float[Tensor, "..."] | None]:
     """The tightest band that holds the mask, and the mask again if it also shifts the scores.
 
     Given a `copy` of the mask on the CPU, it asks the device nothing.
     """
-    (batch, queries), keys, read = query_real.shape, key_real.shape[1], mask if copy is None else copy
+    batch, queries = query_real.shape
+    keys = key_real.shape[1]
+    read = mask if copy is None else copy
     require_kept_apart(read, key_real, packing)
     counts, by_chunk = [], []
     for rows in _chunks(batch, queries, keys):
-        block = _rows(read, rows, keys)
-        visible = _visible(block) & upload(query_real[:, None, rows, None], block.device)
+        part = _rows(read, rows, keys)
+        visible = _visible(part) & upload(query_real[:, None, rows, None], part.device)
         union = visible.any(1) if visible.shape[1] > 1 else visible[:, 0]
         counts.append(union.sum(-1))
-        anywhere, no = union.any(0).to(torch.uint8), union.new_zeros(())
-        own = torch.arange(rows.start, rows.stop, device=block.device) + keys - queries
+        anywhere = union.any(0).to(torch.uint8)
+        no = union.new_zeros(())
+        own = torch.arange(rows.start, rows.stop, device=part.device) + keys - queries
         occupied = anywhere.amax(-1)
         found = (
-            ((block != 0) & visible).any() if block.is_floating_point() else no,
+            ((part != 0) & visible).any() if part.is_floating_point() else no,
             (visible != union[:, None]).any() if visible.shape[1] > 1 else no,
-            (union & upload(~key_real[:, None], block.device)).any(),
+            (union & upload(~key_real[:, None], part.device)).any(),
             ((own - anywhere.argmax(-1)) * occupied).max(),
             ((keys - 1 - anywhere.flip(-1).argmax(-1) - own) * occupied).max(),
         )

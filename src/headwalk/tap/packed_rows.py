@@ -1,4 +1,9 @@
-"""Finds the documents in packed rows: where a call's arguments put them, and whether the model kept them apart."""
+"""Finds the documents in packed rows.
+
+A training batch may lay several documents end to end in one row. Its arguments can say where they begin: by positions
+that start again, by cumulative lengths, or by a mask. Each counts as an input of its own, but only if the model really
+kept them apart. Such a row has no ordinary padding mask either, so its padding is found here too.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -22,7 +27,7 @@ NOT_KEPT_APART = (
     "[batch, 1, pos, pos] attention_mask, or use hw.profile, which runs each document on its own. If the row is one "
     "input, pass a mask of that shape in which its parts meet."
 )
-UNEXPLAINED_BLOCKS = (
+UNEXPLAINED_CUTS = (
     "A layer's mask cuts a row into uneven parts that cannot see each other. If they are documents, pass that mask to "
     "the model as an argument with 'mask' in its name. If the row is one input, pass the model position_ids that "
     "count through it."

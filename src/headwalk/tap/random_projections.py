@@ -1,12 +1,12 @@
 """A layer's value and output weights, projected on one fixed random direction.
 
-The projections check the value path in one pass over each tensor. They double as a fingerprint, which sees an edit
+The projections check v and the output in one pass over each tensor. They double as a fingerprint, which sees an edit
 through `.data` that no version counter does, and so finds the results that were derived from these very weights.
 Reading it waits for the device, so all the layers' are read together before the first of them runs.
 """
 
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -18,7 +18,7 @@ from jaxtyping import Float
 from numpy.linalg import norm
 from torch import Tensor, nn
 
-from headwalk.tap.flags import read_together
+from headwalk.tap.verdicts import read_together
 from headwalk.transport.ov import OVWeights
 from headwalk.transport.precision import at_least_fp32, no_autocast
 
@@ -90,17 +90,27 @@ class _Known:
 _KNOWN: WeakKeyDictionary[nn.Module, _Known] = WeakKeyDictionary()
 
 
-class Sketch(NamedTuple):
+class ProjectedWeights(NamedTuple):
     W_V: Float[Tensor, "group d_in"]
     W_O: Float[Tensor, "head_by_d_head"]
     # Each projection's norm, over the root of its number of features.
-    sizes: tuple[float, float]
+    size_of_V: float
+    size_of_O: float
+    # For `OVWeights.memo`. Weights with the same projections share one.
     memo: dict[Any, Any]
     # Of the parameters that it was taken from. None if it was taken from the very weights of the call.
     marks: Hashable
 
 
-Sketches = dict[nn.Module, Sketch]
+class Unprojected(NamedTuple):
+    module: nn.Module
+    W_V: Float[Tensor, "group d_in d_head"]
+    W_O: Float[Tensor, "head d_head d_out"]
+    marks: Hashable
+
+
+# By attention module.
+Projected = dict[nn.Module, ProjectedWeights]
 
 
 def weight_marks(module: nn.Module) -> Hashable:
@@ -109,49 +119,48 @@ def weight_marks(module: nn.Module) -> Hashable:
 
 
 @torch.no_grad()
-def sketched(layers: Iterable[tuple[nn.Module, Tensor, Tensor, Hashable]]) -> Sketches:
-    """From each layer's module, W_V, W_O and marks."""
-    taken, sketches = [], {}
+def project_weights(layers: Iterable[Unprojected]) -> Projected:
+    """It waits for the device once, and holds only one layer's weights at a time."""
+    taken = []
     for module, W_V, W_O, marks in layers:
         with no_autocast(W_O.device):
             kind = W_O.device, W_O.dtype, W_V.shape, W_O.shape
             taken.append((module, _project_weight(W_V), _project_weight(W_O).flatten(), marks, kind))
     copies = iter(read_together([part for _, *parts, _, _ in taken for part in parts]))
+    projected = {}
     for module, W_V, W_O, marks, kind in taken:
         values, outputs = next(copies).numpy(), next(copies).numpy()
-        sizes = float(norm(values)) / W_V.shape[1] ** 0.5, float(norm(outputs)) / len(W_O) ** 0.5
         fingerprint = values.tobytes(), outputs.tobytes(), kind
         memos = _KNOWN.setdefault(module, _Known()).memos
         memos[fingerprint] = memo = memos.pop(fingerprint, {})
         if len(memos) > _MEMOS_PER_LAYER:
             memos.popitem(last=False)
-        sketches[module] = Sketch(W_V, W_O, sizes, memo, marks)
-    return sketches
+        size_of_V = float(norm(values)) / W_V.shape[1] ** 0.5
+        size_of_O = float(norm(outputs)) / len(W_O) ** 0.5
+        projected[module] = ProjectedWeights(W_V, W_O, size_of_V, size_of_O, memo, marks)
+    return projected
 
 
-def sketch_ahead(modules: Iterable[nn.Module], sketches: Sketches) -> None:
-    """Bring `sketches` up to date for the layers whose weights have been seen to be plain parameters."""
-
-    def layers() -> Iterator[tuple[nn.Module, Tensor, Tensor, Hashable]]:
-        for module in modules:
-            if (marks := weight_marks(module)) and (
-                module not in sketches or sketches[module].marks != marks
-            ):
-                W_V, W_O = (view.tensor() for view in _KNOWN[module].views)
-                if W_V is not None and W_O is not None:
-                    yield module, W_V, W_O, marks
-
-    sketches.update(sketched(layers()))
+def project_ahead(modules: Iterable[nn.Module], projected: Projected) -> None:
+    """Bring `projected` up to date for the layers whose weights have been seen to be plain parameters."""
+    stale = []
+    for module in modules:
+        marks = weight_marks(module)
+        if marks and (module not in projected or projected[module].marks != marks):
+            W_V, W_O = (view.tensor() for view in _KNOWN[module].views)
+            if W_V is not None and W_O is not None:
+                stale.append(Unprojected(module, W_V, W_O, marks))
+    projected.update(project_weights(stale))
 
 
-def sketch_of(module: nn.Module, weights: OVWeights, sketches: Sketches) -> Sketch:
+def projection_of(module: nn.Module, weights: OVWeights, projected: Projected) -> ProjectedWeights:
     """It waits for the device only on a layer's first call, or if the weights are computed afresh for each."""
-    sketch = sketches.get(module)
-    if sketch is not None and sketch.marks is None:
-        return sketch
+    known = projected.get(module)
+    if known is not None and known.marks is None:
+        return known
     W_V, W_O = _View.of(weights.W_V), _View.of(weights.W_O)
     _KNOWN.setdefault(module, _Known()).views = () if W_V is None or W_O is None else (W_V, W_O)
     marks = weight_marks(module)
-    if sketch is None or not marks or sketch.marks != marks:
-        sketch = sketches[module] = sketched([(module, weights.W_V, weights.W_O, marks)])[module]
-    return sketch
+    if known is None or not marks or known.marks != marks:
+        projected.update(project_weights([Unprojected(module, weights.W_V, weights.W_O, marks)]))
+    return projected[module]

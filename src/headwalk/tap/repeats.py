@@ -1,4 +1,8 @@
-"""Counts how often each attention module runs in one forward call, since each run is a layer of its own."""
+"""Some models run the same attention module several times in one forward call, as ALBERT does.
+
+Each run counts as a layer of its own, with the next free number. Nothing shows beforehand how many there will be, so
+the runs are counted as they come, and a client that asked for all layers is offered each new one.
+"""
 
 from collections import Counter
 from collections.abc import Hashable
@@ -18,7 +22,8 @@ class RunCounter:
     """The `Tap` calls `start` as each run begins, and `comes_round_to` at the points that a run passes once."""
 
     def __init__(self, forward: Forward, clients: list[Client]) -> None:
-        self._forward, self._clients = forward, clients
+        self._forward = forward
+        self._clients = clients
         self._counts: Counter[nn.Module] = Counter()
         self._passed: dict[nn.Module, set[str]] = {}
         self._latest: dict[Hashable, Sublayer] = {}
@@ -30,7 +35,8 @@ class RunCounter:
         module, latest = sublayer.module, self._latest.get(sublayer.role)
         self._counts[module] += 1
         sublayer = self.latest_of(sublayer)
-        self._passed[module], self._latest[sublayer.role] = set(), sublayer
+        self._passed[module] = set()
+        self._latest[sublayer.role] = sublayer
         if latest is not None and (sublayer.run or (latest.run and self._follows(sublayer, latest))):
             self._forward.previous[sublayer.layer] = latest.layer
         if sublayer.run:
@@ -54,20 +60,22 @@ class RunCounter:
 
     def require_all_ran(self, missed: list[int], stack: nn.Module) -> None:
         """`missed` are the layers that observers waited for in vain."""
-        for client in self._clients:
-            for key, chosen in client.sublayers.items() if missed or isinstance(client, Editor) else ():
+        editors = [client for client in self._clients if isinstance(client, Editor)]
+        passed_over = self._forward.passed_over
+        for client in self._clients if missed else editors:
+            for key, chosen in client.sublayers.items():
                 count = self._counts[chosen.module]
                 if chosen.stack is stack and 0 < count <= chosen.run and key not in client.optional_keys:
                     raise InputError(
                         f"Layer {chosen.layer} is out of range: it would be run {chosen.run + 1} of layer "
                         f"{chosen.first_run.layer}, which ran {'once' if count == 1 else f'{count} times'}."
                     )
-        for client in self._clients if (passed_over := self._forward.passed_over) else ():
-            ran = {s.name for s in client.sublayers.values() if s.run < self._counts[s.module]}
-            if isinstance(client, Editor) and ran and ran <= passed_over.keys():
+        for editor in editors:
+            ran = {s.name for s in editor.sublayers.values() if s.run < self._counts[s.module]}
+            if ran and ran <= passed_over.keys():
                 raise UnsupportedModelError(f"No layer could be edited: {min(ran)} {passed_over[min(ran)]}.")
-        if missed and self._forward.passed_over:
-            name, reason = next(iter(self._forward.passed_over.items()))
+        if missed and passed_over:
+            name, reason = next(iter(passed_over.items()))
             raise UnsupportedModelError(f"Layers {missed} could not be measured: {name} {reason}.")
         if missed:
             raise UnsupportedModelError(

@@ -1,4 +1,9 @@
-"""One attention sublayer of a model, and the hooks through which its host reports on it."""
+"""A `Sublayer` is one attention layer of a model, as a host has found it.
+
+It knows where that layer's tensors pass. Its `install` puts hooks there through a `Wiring`, and in each forward call
+those hooks fill in the layer's `Draft`. A "block" is the module round the attention that also holds its norm and its
+skip connection, and a "stack" is the module that runs the blocks in order.
+"""
 
 import copy
 from abc import ABC, abstractmethod
@@ -9,7 +14,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from headwalk.tap.attaching import Hooks, hidden_state, shadow, with_hidden_state
-from headwalk.tap.builder import CallBuilder
+from headwalk.tap.draft import Draft
 from headwalk.tap.forward import Forward
 
 Arguments = tuple[tuple, dict]
@@ -17,41 +22,45 @@ Arguments = tuple[tuple, dict]
 
 @dataclass(frozen=True, eq=False)
 class Wiring:
-    """Adds a sublayer's hooks. Each handler runs only in calls that a block cares about, and gets the builder first."""
+    """Adds a sublayer's hooks. Each handler runs only in calls that a client cares about, and gets the draft first."""
 
     hooks: Hooks
-    builder: Callable[[], CallBuilder | None]
+    draft: Callable[[], Draft | None]
     # The stack's call that is under way in this thread.
     forward: Callable[[], Forward | None]
-    # As `builder`, at a point that each run of the layer passes once. Passing it again begins another run.
-    reach: Callable[[str], CallBuilder | None]
+    # As `draft`, at a point that each run of the layer passes once. Passing it again begins another run.
+    reach: Callable[[str], Draft | None]
 
-    def _handling(self, handle: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *given: None if (builder := self.builder()) is None else handle(builder, *given)
+    def _handling(self, handle: Callable[..., Any], point: str | None = None) -> Callable[..., Any]:
+        def hook(*given: Any) -> Any:
+            draft = self.draft() if point is None else self.reach(point)
+            return None if draft is None else handle(draft, *given)
+
+        return hook
+
+    def builder(self) -> Draft | None:  # COMPAT
+        return self.draft()
 
     def before(self, module: nn.Module, handle: Callable[..., Arguments | None], first: bool = False) -> None:
-        """`handle(builder, args, kwargs)` may return new arguments."""
+        """`handle(draft, args, kwargs)` may return new arguments."""
         self.hooks.before(module, self._handling(handle), first)
 
     def entering(self, module: nn.Module, handle: Callable[..., Arguments | None]) -> None:
         """As `before`, for the attention module itself."""
-        self.hooks.before(
-            module,
-            lambda *given: None if (builder := self.reach("entry")) is None else handle(builder, *given),
-        )
+        self.hooks.before(module, self._handling(handle, "entry"))
 
     def after(self, module: nn.Module, handle: Callable[..., None]) -> None:
-        """`handle(builder, args, output)`."""
+        """`handle(draft, args, output)`."""
         self.hooks.after(module, self._handling(handle))
 
     def around(self, target: Any, method: str, handle: Callable[..., Any], point: str | None = None) -> None:
-        """`handle(builder, original, *args, **kwargs)` stands in for the method, which may be a `point` to `reach`."""
+        """`handle(draft, original, *args, **kwargs)` stands in for the method, which may be a `point` to `reach`."""
 
         def call(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            builder = self.builder() if point is None else self.reach(point)
-            return (
-                original(*args, **kwargs) if builder is None else handle(builder, original, *args, **kwargs)
-            )
+            draft = self.draft() if point is None else self.reach(point)
+            if draft is None:
+                return original(*args, **kwargs)
+            return handle(draft, original, *args, **kwargs)
 
         self.hooks.enter_context(shadow(target, method, call))
 
@@ -60,7 +69,7 @@ class Wiring:
 class Sublayer(ABC):
     """One attention module, with the block round it and the stack of blocks that it runs in.
 
-    A `Host` finds them, and each host has its own kinds. The `Tap` calls `install` when the first block attaches,
+    A `Host` finds them, and each host has its own kinds. The `Tap` calls `install` when the first client attaches,
     `read_projections` and `read_residual` for the first that needs them, and `enter_block` in every forward call.
     """
 
@@ -81,13 +90,20 @@ class Sublayer(ABC):
     # How often the module has already run in the same forward call. Each run adds `stride` to the layer's number.
     run: int = 0
     stride: int = 0
+    # All the hooks that are on it now.
+    hooks: list[Hooks] = field(default_factory=list, repr=False)
     _runs: dict[int, "Sublayer"] = field(default_factory=dict, repr=False)
     # A subclass with fields for whatever this kind of sublayer must remember between its hooks.
-    builder_type: ClassVar[type[CallBuilder]] = CallBuilder
+    draft_type: ClassVar[type[Draft]] = Draft
 
     @property
     def key(self) -> Hashable:
         return (self.module, self.run) if self.run else self.module
+
+    @property
+    def running_block(self) -> nn.Module:
+        """The module that holds the block's parts and runs them, where a library has wrapped it in `block`."""
+        return self.block
 
     @property
     def first_run(self) -> "Sublayer":
@@ -98,14 +114,16 @@ class Sublayer(ABC):
         first = self.first_run
         if run and run not in self._runs:
             again = copy.copy(first)
-            again.layer, again.name = first.layer + run * first.stride, f"{first.name} (run {run + 1})"
-            again.run, again.previous = run, None
+            again.layer = first.layer + run * first.stride
+            again.name = f"{first.name} (run {run + 1})"
+            again.run = run
+            again.previous = None
             self._runs.update({0: first, run: again})
         return self._runs[run] if run else first
 
     @abstractmethod
     def install(self, wiring: Wiring) -> None:
-        """Add the hooks that take each call's builder from `start` to `finish`."""
+        """Add the hooks that take each call's draft from `start` to `finish`."""
 
     def read_projections(self, wiring: Wiring) -> None:
         """Add any hooks that are needed only for x and the output."""
@@ -114,41 +132,38 @@ class Sublayer(ABC):
         """The weight and bias of each linear layer that might compute q or k."""
         return iter(())
 
-    def laid_out(self, builder: CallBuilder, state: Tensor) -> Tensor | None:
+    def laid_out(self, draft: Draft, state: Tensor) -> Tensor | None:
         """A tensor from inside the block as `[batch, query, d]`. None unless it has one vector for each query."""
-        assert builder.call is not None
-        shape = builder.call.attention.visibility.query_real.shape
-        # TransformerLens may give each head a copy of the state, and OPT's blocks flatten the batch.
+        shape = draft.call.attention.visibility.query_real.shape
+        # A model may give each head a copy of the state, or flatten the batch.
         state = state[:, :, 0] if state.ndim == 4 and state.shape[:2] == shape else state
         if state.shape[:-1] == shape:
             return state
-        return (
-            state.reshape(*shape, -1)
-            if state.ndim > 1 and state.shape[:-1].numel() == shape.numel()
-            else None
-        )
+        if state.ndim > 1 and state.shape[:-1].numel() == shape.numel():
+            return state.reshape(*shape, -1)
+        return None
 
     def is_live(self) -> bool:
         """False while the layer runs on a placeholder whose result is thrown away."""
         return True
 
-    def enter_block(self, builder: CallBuilder, args: tuple, kwargs: dict) -> Arguments | None:
+    def enter_block(self, draft: Draft, args: tuple, kwargs: dict) -> Arguments | None:
         """The block's arguments, if an edit to the residual stream has changed them."""
-        if not builder.edits:
+        if not draft.edits:
             return None
         state = hidden_state(args, kwargs)
-        edited = builder.edit_state("residual", state)
+        edited = draft.edit_state("residual", state)
         return None if edited is state or edited is None else with_hidden_state(args, kwargs, edited)
 
     def read_residual(self, wiring: Wiring) -> None:
         # The first part to run gets the stream after any edit to the block's input.
-        def read(builder: CallBuilder, args: tuple, kwargs: dict) -> None:
-            if builder.residual is None and builder.entered_block:
-                builder.residual = hidden_state(args, kwargs)
+        def read(draft: Draft, args: tuple, kwargs: dict) -> None:
+            if draft.residual is None and draft.entered_block:
+                draft.residual = hidden_state(args, kwargs)
 
-        for part in getattr(self.block, "original_component", self.block).children():
+        for part in self.running_block.children():
             wiring.before(part, read, first=True)
 
 
 class AllLayers(list[Sublayer]):
-    """A model's layers, as far as they are known before it runs. A block that has these takes any further runs too."""
+    """A model's layers, as far as they are known before it runs. A client that has these takes any further runs too."""

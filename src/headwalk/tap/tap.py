@@ -1,16 +1,19 @@
-"""The one attachment to a stack of layers, which every `with` block on that stack shares.
+"""A `Tap` is the one attachment to a stack of layers, which all the clients on that stack share.
 
-Sharing it is what lets blocks nest in any order: at each layer the tap applies all the edits, and then
-shows the edited call to all the observers.
+For each forward call it makes a `Forward`, and picks the `Queue` that the call's entries will go to. At each layer that
+a client cares about it makes a `Draft`, with all the editors' edits. That is why `with` statements nest in any order:
+every edit is applied, and then every observer sees the edited call.
 """
 
 import sys
 import threading
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
@@ -23,24 +26,24 @@ from headwalk.record.transforms import (
     require_uncompiled,
     transforms,
 )
-from headwalk.tap.attaching import Hooks, shadow, shared
-from headwalk.tap.builder import CallBuilder, Held, LayerEdit
-from headwalk.tap.cache_history import Histories
+from headwalk.tap.attaching import shadow, shared
 from headwalk.tap.clients import Client, Editor, ForwardStopped, Observer
-from headwalk.tap.decoding import DecodingBlock
+from headwalk.tap.decoding import GENERATION, Generation, Histories
 from headwalk.tap.delivery import Delivery
+from headwalk.tap.draft import Draft
+from headwalk.tap.entry import Needs
 from headwalk.tap.forward import Forward
 from headwalk.tap.forward_inputs import ForwardInputs
-from headwalk.tap.generate_call import GENERATION
 from headwalk.tap.introspection import is_librarys, named_parts, users_hooks_on
-from headwalk.tap.random_projections import sketch_ahead
+from headwalk.tap.queue import Queue
+from headwalk.tap.random_projections import project_ahead
 from headwalk.tap.repeats import RunCounter
-from headwalk.tap.sublayer import Arguments, Sublayer, Wiring
+from headwalk.tap.sublayer import Arguments, Sublayer
 from headwalk.tap.threads import in_side_run
 
+# The attribute by which a block that is checkpointed runs itself.
+NEEDS = ("needs_weights", "needs_residual")  # COMPAT
 _CHECKPOINT = "_gradient_checkpointing_func"
-# The attributes by which a client asks for more hooks.
-NEEDS = ("needs_weights", "needs_residual")
 
 
 @dataclass(eq=False)
@@ -50,76 +53,61 @@ class _Running:
     forward: Forward
     clients: list[Client]
     editors: list[Editor]
+    queue: Queue
     delivery: Delivery
-    # Set for a decoding step that is only kept, to be measured with its block.
-    block: DecodingBlock | None
     runs: RunCounter
     patches: ExitStack = field(default_factory=ExitStack)
 
-    def edits_of(self, key: Hashable) -> list[LayerEdit]:
-        if not self.editors:
-            return []
-        editors = (editor for editor in self.editors if key in editor.sublayers)
-        return [edit for editor in editors for edit in editor.edits(self.forward, editor.sublayers[key])]
-
-
-def _steps_are_undisturbed(forward: Forward, stack: nn.Module) -> bool:
-    """Whether none of the user's code can change the cache between steps, as a loop or a hook of their own could."""
-    generation, cache = forward.generation, forward.inputs.cache
-    if generation is None:
-        return False
-    if (key := ("undisturbed", stack)) not in generation.memory:
-        hooks = [(module, number) for module in named_parts(stack) for number in users_hooks_on(module)]
-        sees_cache = any(
-            number in module._forward_pre_hooks_with_kwargs or number in module._forward_hooks_with_kwargs
-            for module, number in hooks
+    def new_draft(self, sublayer: Sublayer, needs: Needs | None) -> Draft | None:
+        """`needs` are the observers', if it has any."""
+        key = sublayer.key
+        editors = [editor for editor in self.editors if key in editor.sublayers]
+        edits = [edit for editor in editors for edit in editor.edits(self.forward, editor.sublayers[key])]
+        if needs is None and not edits:
+            return None
+        draft = sublayer.draft_type(
+            self.forward, sublayer.module, sublayer.layer, key, needs or Needs(), edits=edits
         )
-        holds_cache = generation.was_given_cache and (bool(hooks) or generation.calls_back)
-        is_plain = all(is_librarys(part) for part in (cache, *getattr(cache, "layers", ())))
-        generation.memory[key] = is_plain and not (sees_cache or holds_cache)
-    return generation.memory[key]
-
-
-def _first_known(sources: list[Callable[[], Any]]) -> Any:
-    return next((found for source in sources if (found := source()) is not None), None)
+        draft.queue = None if needs is None else self.queue
+        draft.is_optional = all(key in c.optional_keys for c in self.clients if key in c.sublayers)
+        return draft
 
 
 class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.running: _Running | None = None
-        self.builders: dict[nn.Module, CallBuilder] = {}
+        self.drafts: dict[nn.Module, Draft] = {}
         # The arguments of the methods under way, outermost first, that are a forward call only if they reach a layer.
-        self.entries: list[Callable[[], ForwardInputs]] = []
-
-
-# Arranges for the tap's `begin` to be called before each forward call's first layer, and `end` after it, failed or not.
-Bracket = Callable[[nn.Module, Hooks, "Tap"], None]
+        self.methods: list[Callable[[], ForwardInputs]] = []
 
 
 class Tap:
-    """The hooks on one stack of layers, and the clients that they serve.
+    """In each forward call the hooks run `begin`, then `enter` and `leave` at each sublayer's block, and last `end`."""
 
-    `Host.attached` opens it. In each forward call it runs `begin`, then at each sublayer `_enter` and
-    `_leave`, and last `end`, which reads the checks' flags.
-    """
+    def attached(self) -> Any:  # COMPAT
+        from headwalk.tap.installing import _new_tap
 
-    def __init__(self, stack: nn.Module, bracket: Bracket) -> None:
-        self.stack = stack
-        self.clients: list[Client] = []
-        self._bracket = bracket
-        self._histories = Histories()
-        self._state = _ThreadState()
+        return _new_tap(self.stack, self._bracket)
 
     @contextmanager
-    def attached(self) -> Iterator["Tap"]:
-        with Hooks() as hooks:
-            self._bracket(self.stack, hooks, self)
-            hooks.callback(self._histories.clear)
-            yield self
+    def hooked(self, sublayer: Sublayer) -> Iterator[Any]:  # COMPAT
+        from headwalk.tap.installing import _hooked, _wired
+
+        further = dict(zip(NEEDS, (sublayer.read_projections, sublayer.read_residual), strict=True))
+        with _hooked(self, sublayer):
+            yield lambda need: _wired(self, sublayer, further[need])
+
+    def __init__(self, stack: nn.Module, bracket: Any = None) -> None:
+        self._bracket = bracket  # COMPAT
+        self.stack = stack
+        self.clients: list[Client] = []
+        self.histories = Histories()
+        self._state = _ThreadState()
+        self._undisturbed: WeakKeyDictionary[Generation, bool] = WeakKeyDictionary()
 
     @contextmanager
     def serving(self, client: Client) -> Iterator[None]:
-        self._histories.take(client.histories.pop(self.stack, Histories()))
+        self.histories.take(client.histories.pop(self.stack, Histories()))
         self.clients.append(client)
         try:
             yield
@@ -132,76 +120,46 @@ class Tap:
 
     def _dismiss(self, client: Client) -> None:
         self.clients.remove(client)
-        client.histories[self.stack].take(self._histories)
+        client.histories[self.stack].take(self.histories)
         self._abandon()
         client.catch_up()
         error, client.late_error = client.late_error, None
         if error is not None:
             raise error
 
-    @contextmanager
-    def hooked(self, sublayer: Sublayer) -> Iterator[Callable[[str], AbstractContextManager[None]]]:
-        """Gives a way to add the further hooks that one of `NEEDS` takes."""
-        live: list[Hooks] = []
-        further = dict(zip(NEEDS, (sublayer.read_projections, sublayer.read_residual), strict=True))
-
-        @contextmanager
-        def wired(install: Callable[[Wiring], None]) -> Iterator[None]:
-            with Hooks() as hooks:
-                live.append(hooks)
-                hooks.callback(live.remove, hooks)
-                install(
-                    Wiring(
-                        hooks,
-                        partial(self._builder_of, sublayer.module),
-                        self._forward,
-                        partial(self._reach, sublayer),
-                    )
-                )
-                yield
-
-        def install(wiring: Wiring) -> None:
-            wiring.hooks.before(sublayer.block, partial(self._enter, sublayer, live))
-            sublayer.install(wiring)
-            wiring.hooks.after(sublayer.block, lambda args, output: self._leave(sublayer))
-
-        with wired(install):
-            yield lambda need: wired(further[need])
-
-    def _forward(self) -> Forward | None:
+    def forward(self) -> Forward | None:
         return None if self._state.running is None else self._state.running.forward
 
-    def _builder_of(self, module: nn.Module) -> CallBuilder | None:
-        builder = self._state.builders.get(module)
-        return None if builder is None or builder.is_finished else builder
+    def draft_of(self, module: nn.Module) -> Draft | None:
+        draft = self._state.drafts.get(module)
+        return None if draft is None or draft.is_finished else draft
 
     @property
     def is_running(self) -> bool:
         return self._state.running is not None
 
-    def entered(self, read_inputs: Callable[[], ForwardInputs], method: Callable[[], Any]) -> Any:
+    def run_method(self, read_inputs: Callable[[], ForwardInputs], method: Callable[[], Any]) -> Any:
         """Run a method such as `encode`. If it reaches a layer by no other way in, it is a forward call."""
         if self.is_running:
             return method()
-        entries, output = self._state.entries, None
-        entries.append(read_inputs)
+        self._state.methods.append(read_inputs)
+        output = None
         try:
-            return (output := method())
+            output = method()
+            return output
         finally:
-            entries.pop()
+            self._state.methods.pop()
             self.end(output)
 
     def begin(self, read_inputs: Callable[[], ForwardInputs], is_partial: bool = False) -> None:
         require_uncompiled()
         self._abandon()
-        clients = [client for client in self.clients if client.is_in_scope]
-        if len(clients) < len(self.clients) and not in_side_run():
-            self._mark_missed(clients)
-        if in_backward():
-            clients = [client for client in clients if isinstance(client, Editor)]
+        clients = self._acting_clients()
         if not clients or on_fake_tensors():
             return
-        if any(isinstance(client, Observer) for client in clients):
+        observers = [client for client in clients if isinstance(client, Observer)]
+        editors = [client for client in clients if isinstance(client, Editor)]
+        if observers:
             require_no_transform("Measuring")
         elif "Vmap" in transforms():
             require_no_transform("An edit")
@@ -210,61 +168,79 @@ class Tap:
             for client in clients:
                 client.note(message)
 
-        tokenizer = partial(_first_known, [client.tokenizer for client in clients])
-        forward = Forward(read_inputs(), self._histories, GENERATION.value, note, tokenizer)
-        observers = [client for client in clients if isinstance(client, Observer)]
-        editors = [client for client in clients if isinstance(client, Editor)]
+        def tokenizer() -> Any:
+            return next((found for load in loaders if (found := load()) is not None), None)
+
+        # The tokens outlive the call, and must not keep its clients alive.
+        loaders = [client.tokenizer for client in clients]
+        forward = Forward(read_inputs(), self.histories, GENERATION.value, note, tokenizer)
         with forward.history.lock:
-            block = self._block_for(forward, observers, editors)
+            queue = self._queue_for(forward, observers, editors)
             for client in clients:
                 client.stacks_begun.add(self.stack)
                 with client.named_in_errors():
                     client.begin(forward)
-        if block is None:
-            weighed = (s for o in observers if o.needs_weights for s in o.sublayers.values())
-            sketch_ahead(dict.fromkeys(s.module for s in weighed if s.stack is self.stack), forward.sketches)
-        edits = tuple(text for editor in editors for text in editor.describe()) if observers else ()
-        delivery = Delivery(forward, observers, self.stack, edits, is_partial)
-        running = self._state.running = _Running(
-            forward, clients, editors, delivery, block, RunCounter(forward, clients)
-        )
-        for sublayer in (sublayer for editor in running.editors for sublayer in editor.sublayers.values()):
-            inner = getattr(sublayer.block, "original_component", sublayer.block)
-            if sublayer.stack is self.stack and inner.training and _CHECKPOINT in vars(inner):
-                patch = partial(shadow, inner, _CHECKPOINT, partial(self._checkpoint, sublayer.first_run))
-                running.patches.enter_context(shared((id(inner), _CHECKPOINT), patch))
+            if not queue.holds_steps:
+                weighed = (s for o in observers if o.needs_weights for s in o.sublayers.values())
+                project_ahead(
+                    dict.fromkeys(s.module for s in weighed if s.stack is self.stack), forward.projected
+                )
+            edits = tuple(text for editor in editors for text in editor.describe()) if observers else ()
+            delivery = Delivery(forward, observers, self.stack, edits, is_partial)
+            running = _Running(forward, clients, editors, queue, delivery, RunCounter(forward, clients))
+            self._state.running = running
+            queue.begin(delivery)
+        forward.backlog = SimpleNamespace(clear=queue.drain)  # COMPAT
+        for sublayer in (sublayer for editor in editors for sublayer in editor.sublayers.values()):
+            block = sublayer.running_block
+            if sublayer.stack is self.stack and block.training and _CHECKPOINT in vars(block):
+                patch = partial(shadow, block, _CHECKPOINT, partial(self._checkpoint, sublayer.first_run))
+                running.patches.enter_context(shared((id(block), _CHECKPOINT), patch))
 
-    def _mark_missed(self, acting: list[Client]) -> None:
-        """A thread that has an `intervene` block of its own has said which edits it wants."""
-        has_own_edits = any(isinstance(client, Editor) and client.scope is not None for client in acting)
-        for client in self.clients:
-            if client not in acting and not (has_own_edits and isinstance(client, Editor)):
-                client.missed_other_thread = True
+    def _acting_clients(self) -> list[Client]:
+        acting = [client for client in self.clients if client.is_in_scope]
+        if len(acting) < len(self.clients) and not in_side_run():
+            # A thread that has an `intervene` of its own has said which edits it wants.
+            has_own_edits = any(isinstance(client, Editor) and client.scope is not None for client in acting)
+            for client in self.clients:
+                if client not in acting and not (has_own_edits and isinstance(client, Editor)):
+                    client.missed_other_thread = True
+        if in_backward():
+            return [client for client in acting if isinstance(client, Editor)]
+        return acting
 
-    def _block_for(
-        self, forward: Forward, observers: list[Observer], editors: list[Editor]
-    ) -> DecodingBlock | None:
-        """The block that a decoding step joins, if it can wait. Otherwise its cache's earlier steps go first."""
-        inputs, block = forward.inputs, forward.history.decoding_block
+    def _queue_for(self, forward: Forward, observers: list[Observer], editors: list[Editor]) -> Queue:
+        """A decoding step that can wait joins the steps before it. Otherwise those go first."""
+        inputs, earlier = forward.inputs, forward.history.queue
         given = inputs.content if inputs.ids is None else inputs.ids
         is_step = forward.history.tokens is not None and given is not None and given.shape[1] == 1
-        can_wait = all(observer.streams for observer in observers) and not (
-            editors or torch.is_grad_enabled()
-        )
-        waits = is_step and can_wait and _steps_are_undisturbed(forward, self.stack)
-        if (
-            waits
-            and block is not None
-            and (block.observers, block.generation) == (observers, forward.generation)
-        ):
-            return block
-        if block is not None:
-            block.finish()
-        return DecodingBlock(observers, self.stack, forward) if waits else None
+        can_wait = not editors and not torch.is_grad_enabled() and all(o.streams for o in observers)
+        waits = is_step and can_wait and self._steps_are_undisturbed(forward)
+        if earlier is not None and earlier.holds_steps:
+            if waits and earlier.observers == observers and earlier.generation is forward.generation:
+                return earlier
+            earlier.flush()
+        return Queue(forward, observers, self.stack, holds_steps=waits)
+
+    def _steps_are_undisturbed(self, forward: Forward) -> bool:
+        """Whether none of the user's code can change the cache between steps, as their own loop or hook could."""
+        generation, cache = forward.generation, forward.inputs.cache
+        if generation is None:
+            return False
+        if generation not in self._undisturbed:
+            hooks = [(part, number) for part in named_parts(self.stack) for number in users_hooks_on(part)]
+            sees_cache = any(
+                number in part._forward_pre_hooks_with_kwargs or number in part._forward_hooks_with_kwargs
+                for part, number in hooks
+            )
+            holds_cache = generation.was_given_cache and (bool(hooks) or generation.calls_back)
+            is_plain = all(is_librarys(part) for part in (cache, *getattr(cache, "layers", ())))
+            self._undisturbed[generation] = is_plain and not (sees_cache or holds_cache)
+        return self._undisturbed[generation]
 
     def _stop(self) -> _Running | None:
         running, self._state.running = self._state.running, None
-        self._state.builders.clear()
+        self._state.drafts.clear()
         if running is not None:
             running.patches.close()
             running.forward.undo.close()
@@ -275,9 +251,7 @@ class Tap:
         if (running := self._stop()) is None:
             return
         try:
-            if running.block is not None and not running.block.lacks(running.delivery):
-                return running.block.add(running.forward)
-            running.delivery.finish()
+            running.queue.end()
         except HeadwalkError as error:
             # torch drops an error that a hook raises while another is on its way out.
             for client in running.clients:
@@ -285,23 +259,20 @@ class Tap:
                     client.late_error = error
                 else:
                     warn(str(error))
-        running.delivery.abandon()
 
     def end(self, output: Any) -> None:
-        if (running := self._state.running) is None or (output is None and sys.exc_info()[0] is not None):
+        running = self._state.running
+        if running is None or (output is None and sys.exc_info()[0] is not None):
             return self._abandon()
         try:
             # A model that is its own block ends here, before the block's own hook.
-            for builder in list(self._state.builders.values()):
-                builder.leave()
+            for draft in list(self._state.drafts.values()):
+                draft.leave()
         except BaseException:
             self._abandon()
             raise
         self._stop()
-        if (block := running.block) is not None and not block.lacks(running.delivery):
-            return block.add(running.forward)
-        running.delivery.finish()
-        running.runs.require_all_ran(running.delivery.abandon(), self.stack)
+        running.runs.require_all_ran(running.queue.end(), self.stack)
         if running.delivery.stops_at_end:
             raise ForwardStopped
 
@@ -322,79 +293,78 @@ class Tap:
                     "Gradient checkpointing runs the layers again during backward, and the edits are no "
                     "longer attached. Call backward() inside the hw.intervene block."
                 )
-            module, edits = sublayer.module, running.edits_of(sublayer.key)
-            self._state.builders[module] = sublayer.builder_type(
-                running.forward, module, sublayer.layer, edits, None, is_optional=sublayer.is_optional
+            draft = running.new_draft(sublayer, None)
+            # A run that had no edit needs a draft all the same, to show that it has not been called on its own.
+            self._state.drafts[sublayer.module] = draft or sublayer.draft_type(
+                running.forward, sublayer.module, sublayer.layer, sublayer.key, Needs()
             )
             try:
                 return layer(*args, **kwargs)
             finally:
-                self._state.builders.pop(sublayer.module, None)
+                self._state.drafts.pop(sublayer.module, None)
 
         return checkpoint(replayable, *args, **kwargs)
 
-    def _enter(self, sublayer: Sublayer, live: list[Hooks], args: tuple, kwargs: dict) -> Arguments | None:
-        replayed = self._state.builders.pop(sublayer.module, None) if self._state.running is None else None
+    def enter(self, sublayer: Sublayer, args: tuple, kwargs: dict) -> Arguments | None:
+        state = self._state
+        replayed = state.drafts.pop(sublayer.module, None) if state.running is None else None
         if not sublayer.is_live() or on_fake_tensors():
             return None
-        if replayed is None and not self.is_running and self._state.entries:
-            self.begin(self._state.entries[-1], is_partial=True)
-        builder = replayed or self._new_builder(sublayer)
-        for hooks in live if self.is_running or builder is not None else ():
+        if replayed is None and state.running is None and state.methods:
+            self.begin(state.methods[-1], is_partial=True)
+        if replayed is None and state.running is None:
+            return self._called_on_its_own(sublayer)
+        draft = replayed or self._begin_run(sublayer)
+        for hooks in sublayer.hooks:
             hooks.move_last()
-        if builder is None:
+        if draft is None:
             return None
-        builder.forward.saw_masks(kwargs.get("attention_mask"), *args[1:], *kwargs.values())
-        self._state.builders[sublayer.module] = builder
-        return sublayer.enter_block(builder, args, kwargs)
+        draft.forward.saw_masks(kwargs.get("attention_mask"), *args[1:], *kwargs.values())
+        state.drafts[sublayer.module] = draft
+        return sublayer.enter_block(draft, args, kwargs)
 
-    def _new_builder(self, sublayer: Sublayer) -> CallBuilder | None:
-        running, module = self._state.running, sublayer.module
-        if running is None:
+    def _begin_run(self, sublayer: Sublayer) -> Draft | None:
+        running = self._state.running
+        assert running is not None
+        sublayer = running.runs.start(sublayer)
+        return running.new_draft(sublayer, running.delivery.needs_at(sublayer.key))
+
+    def _called_on_its_own(self, sublayer: Sublayer) -> None:
+        for client in self.clients:
+            if sublayer.module not in client.sublayers:
+                continue
             # A GPU's backward pass has a thread of its own.
-            editors = (c for c in self.clients if isinstance(c, Editor) and module in c.sublayers)
-            if any(in_backward() or editor.is_in_scope for editor in editors):
+            if isinstance(client, Editor) and (in_backward() or client.is_in_scope):
                 raise UnsupportedModelError(
                     f"Layer {sublayer.layer} was called on its own, so its padding and positions are unknown and it "
                     "cannot be edited. Call the model as model(...), or attach to the part that you call, such as "
                     "model.encoder. To checkpoint layers, use gradient_checkpointing_enable()."
                 )
-            for client in self.clients if not in_backward() else ():
-                client.strays |= (
-                    {sublayer.name} if client.is_in_scope and module in client.sublayers else set()
-                )
-            return None
-        sublayer = running.runs.start(sublayer)
-        key = sublayer.key
-        edits = running.edits_of(key)
-        if not edits and not running.delivery.observers_of(key):
-            return None
-        builder = running.delivery.builder(sublayer.builder_type, sublayer, edits)
-        builder.is_optional = all(key in c.optional_keys for c in running.clients if key in c.sublayers)
-        if running.block is not None:
-            builder.held, builder.deliver = Held(), running.block.hold
-        return builder
+            if client.is_in_scope and not in_backward():
+                client.strays.add(sublayer.name)
 
-    def _reach(self, sublayer: Sublayer, point: str) -> CallBuilder | None:
-        running, builders = self._state.running, self._state.builders
+    def reach(self, sublayer: Sublayer, point: str) -> Draft | None:
+        """The draft, at a point that each run of a layer passes once. Passing it again begins another run."""
+        running, drafts = self._state.running, self._state.drafts
         if running is not None and running.runs.comes_round_to(sublayer, point) and sublayer.is_live():
-            if (earlier := builders.pop(sublayer.module, None)) is not None:
+            if (earlier := drafts.pop(sublayer.module, None)) is not None:
                 earlier.leave()
-            if (builder := self._new_builder(sublayer)) is not None:
-                builders[sublayer.module], builder.entered_block = builder, False
-                if builder.edits_at("residual") and builder.key is sublayer.module:
+            if (draft := self._begin_run(sublayer)) is not None:
+                drafts[sublayer.module] = draft
+                draft.entered_block = False
+                if draft.edits_at("residual") and draft.key is sublayer.module:
                     raise UnsupportedModelError(
                         f"The model calls the forward of layer {sublayer.layer}'s block directly, so its residual "
                         "stream cannot be edited. Use site='attention_input'."
                     )
                 if earlier is not None and point != "entry":
-                    builder.follow_on_from(earlier)
+                    draft.follow_on_from(earlier)
             running.runs.comes_round_to(sublayer, "entry")
             running.runs.comes_round_to(sublayer, point)
-        return self._builder_of(sublayer.module)
+        return self.draft_of(sublayer.module)
 
-    def _leave(self, sublayer: Sublayer) -> None:
+    def leave(self, sublayer: Sublayer) -> None:
         if self._state.running is not None:
             self._state.running.forward.undo.close()
-        if (builder := self._state.builders.pop(sublayer.module, None)) is not None:
-            builder.leave()
+        if (draft := self._state.drafts.pop(sublayer.module, None)) is not None:
+            draft.leave()

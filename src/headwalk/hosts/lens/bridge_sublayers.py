@@ -1,4 +1,8 @@
-"""The attention layers of TransformerLens's `TransformerBridge`."""
+"""The attention layers of TransformerLens's `TransformerBridge`.
+
+A bridge wraps each part of a transformers model. For most families it computes the attention itself, so the scores and
+the pattern pass HookPoints. For the rest it leaves that to transformers, and the layer is followed as usual.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,16 +12,14 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from headwalk.errors import UnsupportedModelError
-from headwalk.hosts.lens.pattern_layers import LensBuilder, Pairwise, PatternSublayer
+from headwalk.hosts.finding.linears import Layout, Projections, affine_weights, unwrapped
+from headwalk.hosts.lens.pattern_layers import LensDraft, Pairwise, PatternSublayer
 from headwalk.hosts.lens.points import keeping, part_of
-from headwalk.hosts.projections import Layout, Projections, unwrapped
 from headwalk.hosts.transformers.function_layers import FunctionSublayer
 from headwalk.hosts.transformers.linear_layers import find_cache
 from headwalk.hosts.transformers.softmax_layers import SoftmaxSublayer
-from headwalk.hosts.weights import affine_weights
 from headwalk.record import Attention
-from headwalk.tap import Arguments, CallBuilder, Sublayer, Wiring, hidden_state, with_hidden_state
-from headwalk.tap.builder import Values
+from headwalk.tap import Arguments, Draft, Sublayer, ValueOrigin, Wiring, hidden_state, with_hidden_state
 from headwalk.tap.masks import is_pairwise
 
 
@@ -28,15 +30,19 @@ def _split_heads(tensor: Tensor, size: int) -> Tensor:
 class Bridged(Sublayer):
     later_blocks: tuple[nn.Module, ...] = ()
 
+    @property
+    def running_block(self) -> nn.Module:
+        return getattr(self.block, "original_component", self.block)
+
     def is_live(self) -> bool:
         # With start_at_layer, the bridge still runs the earlier blocks, on a placeholder.
         return all(vars(block).get("_start_at_layer_idx") is None for block in self.later_blocks)
 
-    def enter_block(self, builder: CallBuilder, args: tuple, kwargs: dict) -> Arguments | None:
+    def enter_block(self, draft: Draft, args: tuple, kwargs: dict) -> Arguments | None:
         # The block named by start_at_layer swaps its argument for this.
         if (start := vars(self.block).get("_start_residual")) is None:
-            return super().enter_block(builder, args, kwargs)
-        vars(self.block)["_start_residual"] = builder.edit_state("residual", start)
+            return super().enter_block(draft, args, kwargs)
+        vars(self.block)["_start_residual"] = draft.edit_state("residual", start)
         return None
 
 
@@ -76,27 +82,27 @@ class BridgeSublayer(Bridged, PatternSublayer):
         points = {path: keeping(wiring, name) for name, paths in self._POINTS.items() for path in paths}
         # use_attn_result skips the projection module.
         points["hook_out"] = lambda point: wiring.before(
-            point, lambda builder, args, kwargs: self._finish(builder, args[0])
+            point, lambda draft, args, kwargs: self._finish(draft, args[0])
         )
         wiring.around(attn, "_update_kv_cache", self._update_cache)
         self.wire(
             wiring, None if self._is_native else "hook_attn_scores", "hook_pattern", "o.hook_in", points
         )
-        wiring.after(unwrapped(attn.o), lambda builder, args, output: self._finish(builder, output))
+        wiring.after(unwrapped(attn.o), lambda draft, args, output: self._finish(draft, output))
 
-    def _finish(self, builder: LensBuilder, output: Tensor) -> None:
-        gate = None if builder.z is None else builder.gate
-        builder.finish(output, None if gate is None else gate.reshape(*builder.z.shape[:3], -1).sigmoid())
+    def _finish(self, draft: LensDraft, output: Tensor) -> None:
+        gate = None if draft.z is None else draft.gate
+        draft.finish(output, None if gate is None else gate.reshape(*draft.z.shape[:3], -1).sigmoid())
 
-    def _enter(self, builder: LensBuilder, args: tuple, kwargs: dict) -> Arguments | None:
-        builder.cache = find_cache(args, kwargs)
-        self.follow_query_key_hooks(builder, has_cache=builder.cache is not None)
+    def _enter(self, draft: LensDraft, args: tuple, kwargs: dict) -> Arguments | None:
+        draft.cache = find_cache(args, kwargs)
+        self.follow_query_key_hooks(draft, has_cache=draft.cache is not None)
         if (x := hidden_state(args, kwargs)) is None:
             return None
-        builder.forward.saw_cache(builder.cache)
-        builder.mask = kwargs.get("attention_mask")
+        draft.forward.saw_cache(draft.cache)
+        draft.mask = kwargs.get("attention_mask")
         # With per-head inputs, v.hook_in does not fire and this stands.
-        edited = builder.x = builder.edit_state("x", x)
+        edited = draft.x = draft.edit_state("x", x)
         if edited is x:
             return None
         if any(getattr(self.module.config, flag, False) for flag in ("use_split_qkv_input", "use_attn_in")):
@@ -106,10 +112,10 @@ class BridgeSublayer(Bridged, PatternSublayer):
         return with_hidden_state(args, kwargs, edited)
 
     def _update_cache(
-        self, builder: LensBuilder, update: Any, *args: Any, **kwargs: Any
+        self, draft: LensDraft, update: Any, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
-        builder.k, builder.v = update(*args, **kwargs)
-        return builder.k, builder.v
+        draft.k, draft.v = update(*args, **kwargs)
+        return draft.k, draft.v
 
     def query_key_points(self) -> dict[str, tuple[str, ...]]:
         return {"q": self._POINTS["q"], "k": (*self._POINTS["k"], "hook_k_normed", "hook_rot_k")}
@@ -124,20 +130,20 @@ class BridgeSublayer(Bridged, PatternSublayer):
             return rate.p if rate.training else 0.0
         return float(rate) if self.module.training else 0.0
 
-    def describe(self, builder: LensBuilder, scores: Pairwise) -> tuple[Attention, Tensor]:
-        inner, mask = unwrapped(self.module), builder.mask
+    def describe(self, draft: LensDraft, scores: Pairwise) -> tuple[Attention, Tensor]:
+        inner, mask = unwrapped(self.module), draft.mask
         batch, heads, queries, width = scores.shape
         if self._is_native and is_pairwise(mask):
             raise UnsupportedModelError("A boot_native model takes only a [batch, pos] attention_mask here.")
-        tokens = builder.forward.tokens(batch, queries, mask)
+        tokens = draft.forward.tokens(batch, queries, mask)
         keys = min(width, tokens.slots)
         causal = bool(getattr(inner, "causal", True) if self._is_native else self.module.is_causal)
         padding_only = is_pairwise(mask) and mask.shape[2] == 1 < queries
-        visibility, bias = builder.forward.visibility(None if padding_only else mask, tokens, keys, causal)
-        size = builder.k.shape[-1] if builder.k.ndim == 4 else self.module.config.d_head
-        q, k, v = (_split_heads(part, size) for part in (builder.q, builder.k, builder.v))
-        builder.v = v = v[:, :, :keys]
-        builder.heads = heads
+        visibility, bias = draft.forward.visibility(None if padding_only else mask, tokens, keys, causal)
+        size = draft.k.shape[-1] if draft.k.ndim == 4 else self.module.config.d_head
+        q, k, v = (_split_heads(part, size) for part in (draft.q, draft.k, draft.v))
+        draft.v = v = v[:, :, :keys]
+        draft.heads = heads
         attention = Attention(
             visibility,
             scale=float(getattr(inner, "scaling", size**-0.5)),
@@ -153,12 +159,12 @@ class BridgeSublayer(Bridged, PatternSublayer):
         parts = (part_of(self.module, name) for name in "qk")
         return (affine_weights(unwrapped(part)) for part in parts if part is not None)
 
-    def read_values(self, builder: LensBuilder) -> Values:
-        _, groups, _, size = builder.v.shape
+    def value_origin(self, draft: LensDraft) -> ValueOrigin:
+        _, groups, _, size = draft.v.shape
         projections = Projections(
             unwrapped(part_of(self.module, self._VALUE[0])), self._VALUE[1], unwrapped(self.module.o)
         )
-        return Values(builder.x, partial(projections.read, groups, builder.heads, size))
+        return ValueOrigin(draft.x, partial(projections.read, groups, draft.heads, size))
 
 
 class LatentBridgeSublayer(BridgeSublayer):
@@ -175,13 +181,13 @@ class LatentBridgeSublayer(BridgeSublayer):
     def query_key_points(self) -> dict[str, tuple[str, ...]]:
         return {site: self._POINTS[site] for site in "qk"}
 
-    def describe(self, builder: LensBuilder, scores: Pairwise) -> tuple[Attention, Tensor]:
-        if (cache := builder.cache) is not None:
+    def describe(self, draft: LensDraft, scores: Pairwise) -> tuple[Attention, Tensor]:
+        if (cache := draft.cache) is not None:
             kept = cache.layers[unwrapped(self.module).layer_idx]
-            builder.k, builder.v = kept.keys, kept.values
-        return super().describe(builder, scores)
+            draft.k, draft.v = kept.keys, kept.values
+        return super().describe(draft, scores)
 
-    def read_values(self, builder: LensBuilder) -> Values:
-        values, state = super().read_values(builder), builder.attention_input
+    def value_origin(self, draft: LensDraft) -> ValueOrigin:
+        values, state = super().value_origin(draft), draft.attention_input
         is_latent = state is not None and state.shape[2] != values.x.shape[-1]
         return values._replace(state=state) if is_latent else values

@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from headwalk.errors import NotApplicableError, UnsupportedModelError
-from headwalk.hosts.lens.pattern_layers import LensBuilder, Pairwise, PatternSublayer
+from headwalk.hosts.lens.pattern_layers import LensDraft, Pairwise, PatternSublayer
 from headwalk.hosts.lens.points import hook_points, keeping
 from headwalk.record import Attention
-from headwalk.tap import Arguments, Wiring
-from headwalk.tap.builder import Values
+from headwalk.tap import Arguments, ValueOrigin, Wiring
 from headwalk.transport.ov import OVWeights
 
 _INPUTS = ("query_input", "key_input", "value_input")
@@ -26,41 +25,41 @@ class HookedSublayer(PatternSublayer):
         wiring.before(attn, self._enter)
         wiring.around(attn, "calculate_attention_scores", self._scores)
         self.wire(wiring, "hook_attn_scores", "hook_pattern", "hook_z", {"hook_v": keeping(wiring, "v")})
-        wiring.after(attn, lambda builder, args, output: builder.finish(output))
+        wiring.after(attn, lambda draft, args, output: draft.finish(output))
 
     def read_residual(self, wiring: Wiring) -> None:
         hook_points(wiring, self.block, {"hook_resid_pre": keeping(wiring, "residual")})
 
-    def _enter(self, builder: LensBuilder, args: tuple, kwargs: dict) -> Arguments | None:
-        edited = {name: builder.edit_state("x", kwargs[name]) for name in _INPUTS}
+    def _enter(self, draft: LensDraft, args: tuple, kwargs: dict) -> Arguments | None:
+        edited = {name: draft.edit_state("x", kwargs[name]) for name in _INPUTS}
         x, entry = edited["value_input"], kwargs.get("past_kv_cache_entry")
         # With per-head inputs, the value check shows whether the first stands for them all.
-        builder.x, builder.past_values = x if x.ndim == 3 else x[:, :, 0], getattr(entry, "past_values", None)
-        self.follow_query_key_hooks(builder, has_cache=entry is not None)
+        draft.x, draft.past_values = x if x.ndim == 3 else x[:, :, 0], getattr(entry, "past_values", None)
+        self.follow_query_key_hooks(draft, has_cache=entry is not None)
         return args, {**kwargs, **edited}
 
     def query_key_points(self) -> dict[str, tuple[str, ...]]:
         return {site: (f"hook_{site}", f"hook_rot_{site}") for site in "qk"}
 
-    def _scores(self, builder: LensBuilder, calculate: Callable[..., Tensor], q: Tensor, k: Tensor) -> Tensor:
-        builder.q, builder.k = q.transpose(1, 2), k.transpose(1, 2)
+    def _scores(self, draft: LensDraft, calculate: Callable[..., Tensor], q: Tensor, k: Tensor) -> Tensor:
+        draft.q, draft.k = q.transpose(1, 2), k.transpose(1, 2)
         return calculate(q, k)
 
-    def describe(self, builder: LensBuilder, scores: Pairwise) -> tuple[Attention, Tensor]:
-        attn, cfg, v, past = self.module, self.module.cfg, builder.v, builder.past_values
+    def describe(self, draft: LensDraft, scores: Pairwise) -> tuple[Attention, Tensor]:
+        attn, cfg, v, past = self.module, self.module.cfg, draft.v, draft.past_values
         if clip := getattr(cfg, "clip_qkv", None):
             v = v.clamp(-clip, clip)
-        builder.v = v = (v if past is None else torch.cat([past, v], 1)).transpose(1, 2)
-        tokens, causal = builder.forward.tokens(len(scores), scores.shape[2]), cfg.attention_dir == "causal"
+        draft.v = v = (v if past is None else torch.cat([past, v], 1)).transpose(1, 2)
+        tokens, causal = draft.forward.tokens(len(scores), scores.shape[2]), cfg.attention_dir == "causal"
         if not causal and not tokens.real.all():
             raise UnsupportedModelError(
                 "A bidirectional HookedTransformer attends to padding whatever the mask says. Use batch_size=1."
             )
         window = cfg.window_size if causal and attn.attn_type == "local" else None
         attention = Attention(
-            builder.forward.visibility(None, tokens, v.shape[2], causal, window)[0],
-            builder.q,
-            builder.k,
+            draft.forward.visibility(None, tokens, v.shape[2], causal, window)[0],
+            draft.q,
+            draft.k,
             scale=1 / float(attn.attn_scale),
             softcap=float(cfg.attn_scores_soft_cap) if cfg.attn_scores_soft_cap > 0 else None,
             sink_logits=attn.sinks if getattr(cfg, "use_attention_sinks", False) else None,
@@ -78,14 +77,14 @@ class HookedSublayer(PatternSublayer):
             grouped if grouped is not None and groups in (None, len(grouped)) else getattr(self.module, name)
         )
 
-    def read_values(self, builder: LensBuilder) -> Values:
-        groups = builder.v.shape[1]
+    def value_origin(self, draft: LensDraft) -> ValueOrigin:
+        groups = draft.v.shape[1]
 
         def read() -> OVWeights:
             W_V, b_V, W_O, b_O = (self._weight(name, groups) for name in ("W_V", "b_V", "W_O", "b_O"))
             return OVWeights(W_V, b_V, W_O, b_O)
 
-        return Values(builder.x, read)
+        return ValueOrigin(draft.x, read)
 
     def affine_maps(self) -> Iterator[tuple[Tensor, Tensor]]:
         for name in "QK":

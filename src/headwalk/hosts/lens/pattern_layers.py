@@ -18,12 +18,12 @@ from torch.nn.functional import pad
 from headwalk.engine.dense import full_pattern, real_values
 from headwalk.engine.tiles import Tile, mix_values, tiles, whole_tile
 from headwalk.errors import UnsupportedModelError
-from headwalk.hosts.lens.points import Points, hook_points, keeping, part_of
+from headwalk.hosts.finding.surroundings import Surroundings
+from headwalk.hosts.lens.points import Points, hook_points, keeping, others_may_edit, part_of
 from headwalk.hosts.lens.query_key_hooks import QueryKeyHooks
-from headwalk.hosts.surroundings import Surroundings
+from headwalk.hosts.transformers.kernels import whole_edges
 from headwalk.record import Attention
-from headwalk.tap import Arguments, CallBuilder, Hooks, Sublayer, Wiring
-from headwalk.tap.builder import Values
+from headwalk.tap import Arguments, Draft, Hooks, Sublayer, ValueOrigin, Wiring, ZCheck
 from headwalk.tap.checks import (
     differs_from_z,
     rounding,
@@ -32,7 +32,6 @@ from headwalk.tap.checks import (
     spot_tiles,
     tolerance,
 )
-from headwalk.tap.kernel_edits import whole_edges
 from headwalk.tap.masks import require_kept_apart
 from headwalk.transport.ov import per_head
 from headwalk.transport.precision import no_autocast
@@ -55,7 +54,7 @@ _ONLY_MASKED = {
 }
 
 
-class LensBuilder(CallBuilder):
+class LensDraft(Draft):
     """Holds the last value that passed each HookPoint. A layer has only some of them."""
 
     x: Tensor
@@ -75,22 +74,22 @@ class LensBuilder(CallBuilder):
 class PatternSublayer(Sublayer):
     """A subclass hands `wire` its HookPoints. The scores open the record, through `describe`, and z follows."""
 
-    builder_type = LensBuilder
+    draft_type = LensDraft
 
     @abstractmethod
-    def describe(self, builder: LensBuilder, scores: Pairwise) -> tuple[Attention, Tensor]:
+    def describe(self, draft: LensDraft, scores: Pairwise) -> tuple[Attention, Tensor]:
         """The attention as q and k would give it (without them if they are unknown), and all of v."""
 
     @abstractmethod
-    def read_values(self, builder: LensBuilder) -> Values: ...
+    def value_origin(self, draft: LensDraft) -> ValueOrigin: ...
 
     def read_projections(self, wiring: Wiring) -> None:
         Surroundings(self, wiring)
 
-    def follow_query_key_hooks(self, builder: LensBuilder, has_cache: bool) -> None:
+    def follow_query_key_hooks(self, draft: LensDraft, has_cache: bool) -> None:
         """Call this as the attention module begins."""
-        if builder.edits_at("q") or builder.edits_at("k"):
-            builder.query_key_hooks = QueryKeyHooks(builder, self.module, self.query_key_points(), has_cache)
+        if draft.edits_at("q", "k"):
+            draft.query_key_hooks = QueryKeyHooks(draft, self.module, self.query_key_points(), has_cache)
 
     @abstractmethod
     def query_key_points(self) -> dict[str, tuple[str, ...]]:
@@ -107,8 +106,8 @@ class PatternSublayer(Sublayer):
         """All are paths from the attention module."""
 
         def editing(handle: Callable[..., Tensor], kept_as: str | None, point: nn.Module) -> None:
-            def at(builder: LensBuilder, args: tuple, kwargs: dict) -> Arguments | None:
-                result = handle(builder, args[0])
+            def at(draft: LensDraft, args: tuple, kwargs: dict) -> Arguments | None:
+                result = handle(draft, args[0])
                 return None if result is args[0] else ((result,), kwargs)
 
             wiring.before(point, at)
@@ -120,34 +119,34 @@ class PatternSublayer(Sublayer):
         on_z = partial(self._on_z, wiring.hooks, list(points))
         hook_points(wiring, self.module, {**others, **points, z: partial(editing, on_z, None)})
 
-    def _open(self, builder: LensBuilder, scores: Pairwise, are_true: bool = True) -> Attention | None:
+    def _open(self, draft: LensDraft, scores: Pairwise, are_true: bool = True) -> Attention | None:
         """Start the record. Returns its attention after the score edits, or None if they changed nothing."""
-        attention, v = self.describe(builder, scores)
+        attention, v = self.describe(draft, scores)
         given = replace(attention, given_scores=scores[..., : v.shape[2]])
         # Only q and k show what a capped score was before the cap.
-        is_unasked = builder.takes_hosts_pattern(scores.device) and attention.softcap is None
+        is_unasked = draft.takes_hosts_pattern(scores.device) and attention.softcap is None
         factored = attention.q is not None and not is_unasked and _same_pattern(attention, given)
         if not factored:
             attention = given if self.has_alibi() else replace(given, q=None, k=None)
-        elif builder.edits_at("q") or builder.edits_at("k") or rounding_matters(attention, given):
+        elif draft.edits_at("q", "k") or rounding_matters(attention, given):
             attention = given
-        builder.start(
+        draft.start(
             attention,
             v,
-            lambda: self.read_values(builder),
+            lambda: self.value_origin(draft),
             self.dropout(),
             has_true_scores=are_true or attention.given_scores is None,
         )
-        if builder.query_key_hooks is not None:
-            builder.query_key_hooks.edit()
-        edited = builder.edit_at("scores").attention
+        if draft.query_key_hooks is not None:
+            draft.query_key_hooks.edit()
+        edited = draft.edit("scores").attention
         return None if edited is attention else edited
 
-    def _on_scores(self, builder: LensBuilder, scores: Pairwise) -> Pairwise:
-        if (attention := self._open(builder, scores)) is None:
+    def _on_scores(self, draft: LensDraft, scores: Pairwise) -> Pairwise:
+        if (attention := self._open(draft, scores)) is None:
             return scores
         limits, width = torch.finfo(scores.dtype), scores.shape[3]
-        if attention.features <= _ONLY_MASKED and not (builder.edits_at("q") or builder.edits_at("k")):
+        if attention.features <= _ONLY_MASKED and not draft.edits_at("q", "k"):
             return scores.masked_fill(whole_edges(attention.masked, width), limits.min)
         # From the host's own scores, so that those which no edit chose stay as they are.
         own = scores[..., : attention.shape[3]] if attention.given_scores is None else attention.given_scores
@@ -158,19 +157,17 @@ class PatternSublayer(Sublayer):
         margins = 0, width - attention.shape[3]
         return torch.where(pad(visible, margins), pad(edited.to(scores), margins), scores)
 
-    def _on_pattern(self, builder: LensBuilder, pattern: Pairwise) -> Pairwise:
-        if builder.call is None:
+    def _on_pattern(self, draft: LensDraft, pattern: Pairwise) -> Pairwise:
+        if not draft.is_started:
             edited = self._open(
-                builder, pattern.clamp(min=torch.finfo(pattern.dtype).tiny).log(), are_true=False
+                draft, pattern.clamp(min=torch.finfo(pattern.dtype).tiny).log(), are_true=False
             )
             pattern = pattern if edited is None else full_pattern(edited).to(pattern)
-        attention, width = builder.edit("pattern").attention, pattern.shape[3]
+        attention, width = draft.edit("pattern").attention, pattern.shape[3]
         if not attention.pattern_rewrites:
-            return (
-                pattern.masked_fill(whole_edges(attention.dropped, width), 0)
-                if attention.dropped
-                else pattern
-            )
+            if attention.dropped:
+                return pattern.masked_fill(whole_edges(attention.dropped, width), 0)
+            return pattern
         if self.dropout():
             raise UnsupportedModelError(
                 f"{attention.pattern_rewrites[0].name} needs layer {self.layer}'s pattern before dropout, which "
@@ -182,71 +179,60 @@ class PatternSublayer(Sublayer):
             ).pattern
         return pad(rewritten.to(pattern), (0, width - attention.shape[3]))
 
-    def _on_z(self, hooks: Hooks, paths: list[str], builder: LensBuilder, given_z: Tensor) -> Tensor:
-        assert builder.call is not None
+    def _on_z(self, hooks: Hooks, paths: list[str], draft: LensDraft, given_z: Tensor) -> Tensor:
         points = [part_of(self.module, path) for path in paths]
         # A rewrite that ranks or thresholds could choose other edges from q and k than from the host's own scores.
-        is_rewritten = builder.call.attention.rewrites and (builder.scores is not None or not self.dropout())
-        if is_rewritten or any(hooks.others_may_edit(point) for point in points):
-            attention = self._as_hooks_left_it(builder, hooks.others_may_edit(points[-1]))
-            builder.call = replace(builder.call, attention=attention)
-        v, visibility = builder.call.v, builder.call.attention.visibility
-        batch, heads, queries, keys = builder.call.attention.shape
-        z, pattern, gate = (
-            given_z.reshape(batch, queries, heads, -1),
-            builder.pattern[..., :keys],
-            builder.gate,
-        )
-        new_v, applied = builder.edit("values").v, Attention(visibility, given_pattern=pattern)
+        is_rewritten = draft.call.attention.rewrites and (draft.scores is not None or not self.dropout())
+        if is_rewritten or any(others_may_edit(hooks, point) for point in points):
+            attention = self._as_hooks_left_it(draft, others_may_edit(hooks, points[-1]))
+            draft.call = replace(draft.call, attention=attention)
+        v, visibility = draft.call.v, draft.call.attention.visibility
+        batch, heads, queries, keys = draft.call.attention.shape
+        z = given_z.reshape(batch, queries, heads, -1)
+        pattern, gate = draft.pattern[..., :keys], draft.gate
+        applied = Attention(visibility, given_pattern=pattern)
+        new_v = draft.edit("values").v
 
         def mixed(values: Tensor) -> Tensor:
             return mix_values(pattern, real_values(applied, values)).transpose(1, 2).to(given_z)
 
         # A gated layer's hook_z comes after its gate, and edits belong before it.
         z = z if gate is None else mixed(v)
-        if builder.needs_weights and not builder.edits:
-            builder.verify(_check_z, z, pattern)
-        edited = builder.attended(
-            z if new_v is v else z + mixed(per_head(new_v, heads, dim=1) - per_head(v, heads, dim=1))
-        )
-        if edited is not z:
-            builder.refuse_if(
-                differs_from_z(applied, v, z, 0.0, "few"),
-                f"Layer {self.layer}'s z is not pattern @ v, so its values cannot be edited here. Pass the "
-                "transformers model instead.",
-            )
-        elif builder.needs_weights and builder.edits:
-            builder.refuse_transport_if(differs_from_z(applied, v, z, 0.0, "few"), _GATED)
+        if draft.needs.weights and not draft.edits:
+            draft.verify(ZCheck(_GATED, trusts_pattern=True), z, pattern)
+        if new_v is v:
+            edited = draft.attended(z)
+        else:
+            edited = draft.attended(z + mixed(per_head(new_v, heads, dim=1) - per_head(v, heads, dim=1)))
         if edited is z:
+            if draft.needs.weights and draft.edits:
+                draft.refuse_transport_if(differs_from_z(applied, v, z, 0.0, "few"), _GATED)
             return given_z
+        draft.refuse_if(
+            differs_from_z(applied, v, z, 0.0, "few"),
+            f"Layer {self.layer}'s z is not pattern @ v, so its values cannot be edited here. Pass the "
+            "transformers model instead.",
+        )
         edited = edited if gate is None else edited * gate.reshape(*z.shape[:3], -1).sigmoid()
         return edited.reshape(given_z.shape)
 
-    def _as_hooks_left_it(self, builder: LensBuilder, pattern_is_hooked: bool) -> Attention:
-        assert builder.call is not None
-        known = builder.call.attention
+    def _as_hooks_left_it(self, draft: LensDraft, pattern_is_hooked: bool) -> Attention:
+        known = draft.call.attention
         keys = known.shape[3]
-        scores = None if builder.scores is None else builder.scores[..., :keys]
+        scores = None if draft.scores is None else draft.scores[..., :keys]
         attention = replace(
             known, given_scores=scores, row_scale=None, masked=(), block_scores=None, score_rewrites=()
         )
         if not self.dropout():
             attention = replace(
-                attention, given_pattern=builder.pattern[..., :keys], dropped=(), pattern_rewrites=()
+                attention, given_pattern=draft.pattern[..., :keys], dropped=(), pattern_rewrites=()
             )
         elif pattern_is_hooked:
             raise UnsupportedModelError(
                 f"A hook on layer {self.layer}'s hook_pattern acts after attention dropout, so the pattern "
                 "before dropout is unknown. Call model.eval()."
             )
-        return _widened_to_fit(attention, builder.pattern[..., :keys], self.layer)
-
-
-def _check_z(builder: CallBuilder, z: Tensor, pattern: Tensor | None) -> None:
-    assert builder.call is not None
-    applied = Attention(builder.call.attention.visibility, given_pattern=pattern)
-    rows: Any = "all" if builder.call.tokens.by_step else "few"
-    builder.refuse_transport_if(differs_from_z(applied, builder.call.v, z, 0.0, rows), _GATED)
+        return _widened_to_fit(attention, draft.pattern[..., :keys], self.layer)
 
 
 @torch.no_grad()

@@ -1,11 +1,14 @@
-"""HookPoints by their path, since sae-lens swaps one for a module of its own, even inside a block."""
+"""TransformerLens shows a layer's tensors at HookPoints. They are followed here by their path, not as modules, since
+sae-lens swaps one for a module of its own, even while headwalk is attached.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
 
-from headwalk.tap import Wiring
+from headwalk.tap import Hooks, Wiring
+from headwalk.tap.introspection import is_a
 
 # For each path, what adds its hooks to the module that stands there.
 Points = Mapping[str, Callable[[nn.Module], None]]
@@ -36,5 +39,12 @@ def hook_points(wiring: Wiring, parent: nn.Module, points: Points) -> None:
 
 
 def keeping(wiring: Wiring, name: str) -> Callable[[nn.Module], None]:
-    """Notes a HookPoint's final value as the builder's `name`. The last one to fire wins."""
-    return lambda point: wiring.after(point, lambda builder, args, output: setattr(builder, name, output))
+    """Notes a HookPoint's final value as the draft's `name`. The last one to fire wins."""
+    return lambda point: wiring.after(point, lambda draft, args, output: setattr(draft, name, output))
+
+
+def others_may_edit(hooks: Hooks, point: nn.Module) -> bool:
+    """Whether anything but these hooks and TransformerLens's cache is on a HookPoint, or in its place."""
+    has_editor = any(not getattr(hook, "_is_caching_hook", False) for hook in hooks.others_after(point))
+    is_replaced = "forward" in vars(point) or not is_a(point, "transformer_lens", "HookPoint")
+    return has_editor or len(point._forward_pre_hooks) > 1 or is_replaced

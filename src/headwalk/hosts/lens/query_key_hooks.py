@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from headwalk.engine.rescoring import rescored
 from headwalk.errors import UnsupportedModelError
 from headwalk.hosts.lens.points import part_of
-from headwalk.tap import CallBuilder, shadow
+from headwalk.tap import Draft, shadow
 from headwalk.transport.ov import per_head
 
 
@@ -38,14 +38,16 @@ class QueryKeyHooks:
     """For one call of a layer whose q or k is patched. It is made as the attention module begins."""
 
     def __init__(
-        self, builder: CallBuilder, module: nn.Module, paths: Mapping[str, Sequence[str]], has_cache: bool
+        self, draft: Draft, module: nn.Module, paths: Mapping[str, Sequence[str]], has_cache: bool
     ) -> None:
         """`paths` are those of the HookPoints that q and k may pass, in order."""
-        self._builder, self._thread, self._shadows = builder, threading.get_ident(), ExitStack()
+        self._draft = draft
+        self._thread = threading.get_ident()
+        self._shadows = ExitStack()
         self._held: dict[str, tuple[Callable[[Tensor], Tensor], Tensor]] = {}
         self._changed: dict[str, list[tuple[str, Bool[Tensor, "..."]]]] = {"q": [], "k": []}
-        builder.forward.undo.enter_context(self._shadows)
-        for site in filter(builder.edits_at, paths):
+        draft.forward.undo.enter_context(self._shadows)
+        for site in filter(draft.edits_at, paths):
             points = {path: point for path in paths[site] if (point := part_of(module, path)) is not None}
             for path, point in points.items():
                 # The cache takes k at once, as the hooks leave it.
@@ -60,7 +62,7 @@ class QueryKeyHooks:
             return fire(tensor)
         if holds:
             self._held[site] = fire, tensor
-            setattr(self._builder, site, tensor)
+            setattr(self._draft, site, tensor)
             return tensor
         before = tensor.detach().clone()
         result = fire(tensor)
@@ -71,9 +73,8 @@ class QueryKeyHooks:
         """Patch the open record's q and k, and then run the hooks that were held back."""
         self._shadows.close()
         for site in ("q", "k"):
-            assert self._builder.call is not None
-            before = self._builder.call.attention
-            after = self._builder.edit_at(site).attention
+            before = self._draft.call.attention
+            after = self._draft.edit(site).attention
             old, new = getattr(before, site), getattr(after, site)
             if old is None:
                 continue
@@ -84,9 +85,7 @@ class QueryKeyHooks:
             if site in self._held:
                 hooked = self._fired(site, old, new if is_one_tensor else old)
                 if is_one_tensor:
-                    self._builder.call = replace(
-                        self._builder.call, attention=rescored(after, **{site: hooked})
-                    )
+                    self._draft.call = replace(self._draft.call, attention=rescored(after, **{site: hooked}))
                 else:
                     self._changed[site].append(("the last HookPoint", hooked != old))
             if after is not before:
@@ -96,7 +95,7 @@ class QueryKeyHooks:
         fire, given = self._held.pop(site)
         if not torch.equal(_by_head(given, unpatched).to(unpatched), unpatched):
             raise UnsupportedModelError(
-                f"Layer {self._builder.layer} changes {site} after its last HookPoint, so a hook there cannot follow "
+                f"Layer {self._draft.layer} changes {site} after its last HookPoint, so a hook there cannot follow "
                 f"a patch of {site}. Remove that hook, or patch site='pattern'."
             )
         is_by_head = _by_head(given, unpatched) is given
@@ -111,9 +110,9 @@ class QueryKeyHooks:
             if patched is not None:
                 changed = _by_head(changed, like).any(-1)
                 changed = changed & patched[:, :, -changed.shape[2] :]
-            self._builder.refuse_if(
+            self._draft.refuse_if(
                 changed,
-                f"A hook on {path} changed layer {self._builder.layer}'s {site} before the patch, which would undo "
+                f"A hook on {path} changed layer {self._draft.layer}'s {site} before the patch, which would undo "
                 f"that. The patch takes {site} as the softmax sees it, so on a rotary model hook hook_rot_{site} "
                 "instead. For k, also pass use_cache=False, and patch every row of a whole KV group.",
             )

@@ -13,9 +13,8 @@ from headwalk.errors import UnsupportedModelError
 from headwalk.hosts.base import Sizes
 from headwalk.hosts.pyg.edge_layers import EdgeCall, SparseSublayer
 from headwalk.hosts.pyg.graph_inputs import edge_ends, is_sparse_matrix
-from headwalk.hosts.torch.module_layers import TorchBuilder, in_signature_order
-from headwalk.tap import Wiring
-from headwalk.tap.builder import Values
+from headwalk.hosts.torch.module_layers import TorchDraft, in_signature_order
+from headwalk.tap import ValueOrigin, Wiring
 from headwalk.tap.checks import tolerance
 from headwalk.tap.introspection import named_arguments
 from headwalk.transport.ov import OVWeights
@@ -39,7 +38,7 @@ def _with_pattern(returned: Any, pattern: Float[Tensor, "edge head"]) -> Any:
     return edges, pattern.to(own)
 
 
-class ConvBuilder(TorchBuilder):
+class ConvDraft(TorchDraft):
     # Under `beta=True`, the skip term's share of each node's result. The heads get the rest.
     beta: Float[Tensor, "node 1"] | None = None
 
@@ -47,7 +46,7 @@ class ConvBuilder(TorchBuilder):
 class ConvSublayer(SparseSublayer):
     """These layers have no W_O: their heads are concatenated or averaged. Root and skip terms are left out."""
 
-    builder_type = ConvBuilder
+    draft_type = ConvDraft
 
     def value_layer(self) -> Any:
         raise NotImplementedError
@@ -75,63 +74,61 @@ class ConvSublayer(SparseSublayer):
         wiring.around(self.module, "propagate", self._propagate)
         for name in self.module._modules.keys() & {"lin_skip", "res"}:
             if (skip := getattr(self.module, name)) is not None:
-                wiring.after(skip, lambda builder, args, output: setattr(builder, "skip", output.detach()))
+                wiring.after(skip, lambda draft, args, output: setattr(draft, "skip", output.detach()))
         if (beta := getattr(self.module, "lin_beta", None)) is not None:
-            wiring.after(beta, lambda builder, args, output: setattr(builder, "beta", output.sigmoid()))
+            wiring.after(beta, lambda draft, args, output: setattr(draft, "beta", output.sigmoid()))
 
-    def _forward(
-        self, builder: ConvBuilder, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
-    ) -> Any:
-        self.arrive(builder)
-        args, kwargs = self.edit_argument(builder, "x", args, in_signature_order(self.module, kwargs))[1]
+    def _forward(self, draft: ConvDraft, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self.arrive(draft)
+        args, kwargs = self.edit_argument(draft, "x", args, in_signature_order(self.module, kwargs))[1]
         first, adjacency, *_ = *args, *kwargs.values()
         states = (first, first) if isinstance(first, Tensor) else first
-        self.locate(builder, adjacency, len(states[0]), self.receiver_count(states, args, kwargs))
-        if builder.sending is not None and self.module.flow != "source_to_target":
+        self.locate(draft, adjacency, len(states[0]), self.receiver_count(states, args, kwargs))
+        if draft.sending is not None and self.module.flow != "source_to_target":
             raise UnsupportedModelError(
                 f"Layer {self.layer} has two sets of nodes and flow='target_to_source', under which PyG mixes up "
                 "their roles. Use the default flow, and flip edge_index."
             )
-        builder.x = states[0]
+        draft.x = states[0]
         result = forward(*args, **kwargs)
-        if isinstance(result, tuple) and (pattern := builder.edited_pattern) is not None:
+        if isinstance(result, tuple) and (pattern := draft.edited_pattern) is not None:
             result = result[0], _with_pattern(result[1], pattern)
-        if builder.awaits_output:
-            gate = None if builder.beta is None else self.lay_out(builder, 1 - builder.beta)[0]
-            output = self._checked_output(builder, result[0] if isinstance(result, tuple) else result, gate)
-            builder.finish(
+        if draft.awaits_output:
+            gate = None if draft.beta is None else self.lay_out(draft, 1 - draft.beta)[0]
+            output = self._checked_output(draft, result[0] if isinstance(result, tuple) else result, gate)
+            draft.finish(
                 output, None if gate is None else gate[:, :, None].expand(-1, -1, self.module.heads, 1)
             )
         return result
 
     def _checked_output(
-        self, builder: ConvBuilder, result: Tensor, gate: Float[Tensor, "batch node 1"] | None
+        self, draft: ConvDraft, result: Tensor, gate: Float[Tensor, "batch node 1"] | None
     ) -> Tensor | None:
         """The heads' part of the layer's result, if the root or skip term is all the rest."""
-        W_O, b_O = self._output_map(builder.z)
-        output = builder.z.flatten(2) @ W_O.flatten(0, 1)
+        W_O, b_O = self._output_map(draft.z)
+        output = draft.z.flatten(2) @ W_O.flatten(0, 1)
         output = (output if gate is None else gate * output) + b_O
         with torch.no_grad():
-            own, skip = output[self.nodes(builder).to(output.device)], builder.skip
-            skip = skip if builder.beta is None else builder.beta * skip
+            own, skip = output[self.nodes(draft).to(output.device)], draft.skip
+            skip = skip if draft.beta is None else draft.beta * skip
             if own.shape == (result := result.to(own.device)).shape:
                 size = (result.abs() + abs(skip) + b_O.abs()).amax(-1, keepdim=True)
                 if not ((result - skip - own).abs() > 4 * tolerance(own, result) * size).any():
                     return output
-        builder.refuse_transport(
+        draft.refuse_transport(
             "its result is not its heads' output plus a skip term: a subclass or a hook changes it"
         )
         return None
 
     def _edge_updater(
-        self, builder: TorchBuilder, update: Callable[..., Any], /, *args: Any, **kwargs: Any
+        self, draft: TorchDraft, update: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
-        builder.edge_attr = kwargs.get("edge_attr")
+        draft.edge_attr = kwargs.get("edge_attr")
         return update(*args, **kwargs)
 
     def _propagate(
         self,
-        builder: TorchBuilder,
+        draft: TorchDraft,
         propagate: Callable[..., Any],
         edge_index: Any,
         /,
@@ -139,13 +136,13 @@ class ConvSublayer(SparseSublayer):
         **kwargs: Any,
     ) -> Any:
         sent = kwargs
-        if builder.keeps_gradients and "x" in kwargs:
+        if draft.needs.gradients and "x" in kwargs:
             # GAT's keys and values are one tensor. A copy gets the values' gradient alone.
             sent = {**kwargs, "x": (kwargs["x"][0].clone(), kwargs["x"][1])}
         z = propagate(edge_index, *args, **sent)
         ends, entries = edge_ends(edge_index)
         ends = ends if self.module.flow == "source_to_target" else ends.flip(0)
-        features = kwargs.get("edge_attr", builder.edge_attr)
+        features = kwargs.get("edge_attr", draft.edge_attr)
         if (
             features is None
             and entries is not None
@@ -153,7 +150,7 @@ class ConvSublayer(SparseSublayer):
         ):
             features = entries
         given = self.edge_call(ends, {**kwargs, "edge_attr": features})
-        return self.attend(builder, given if sent is kwargs else given._replace(values=sent["x"][0]), z)
+        return self.attend(draft, given if sent is kwargs else given._replace(values=sent["x"][0]), z)
 
     def _edge_term(self, given: dict[str, Any]) -> Tensor | None:
         features, module = given["edge_attr"], self.module
@@ -169,14 +166,14 @@ class ConvSublayer(SparseSublayer):
         bias = getattr(self.module, "bias", None)
         return W_O, bias.to(like) if isinstance(bias, Tensor) else like.new_zeros(W_O.shape[2])
 
-    def read_values(self, builder: TorchBuilder) -> Values:
-        assert builder.x is not None
-        x = builder.attention_input if builder.sending is None else None
-        x = self.lay_out(builder, builder.x, builder.sending)[0] if x is None else x
+    def value_origin(self, draft: TorchDraft) -> ValueOrigin:
+        assert draft.x is not None
+        x = draft.attention_input if draft.sending is None else None
+        x = self.lay_out(draft, draft.x, draft.sending)[0] if x is None else x
         layer, heads = self.value_layer(), self.module.heads
         W_V = layer.weight.unflatten(0, (heads, -1)).mT
         b_V = W_V.new_zeros(heads, W_V.shape[2]) if layer.bias is None else layer.bias.view(heads, -1)
-        return Values(x, lambda: OVWeights(W_V, b_V, *self._output_map(W_V)))
+        return ValueOrigin(x, lambda: OVWeights(W_V, b_V, *self._output_map(W_V)))
 
 
 class GATSublayer(ConvSublayer):

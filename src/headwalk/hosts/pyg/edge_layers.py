@@ -11,11 +11,10 @@ from torch.nn.functional import dropout
 from headwalk.engine.sparse import edge_weights, gathered, sent_values
 from headwalk.errors import NotApplicableError, UnsupportedModelError
 from headwalk.hosts.pyg.graph_inputs import edge_list, padded
-from headwalk.hosts.pyg.relations import node_sets
-from headwalk.hosts.torch.module_layers import TorchBuilder, TorchSublayer
+from headwalk.hosts.pyg.node_types import node_sets
+from headwalk.hosts.torch.module_layers import TorchDraft, TorchSublayer
 from headwalk.record import Attention, Visibility
-from headwalk.tap import Arguments, CallBuilder, with_hidden_state
-from headwalk.tap.builder import Values
+from headwalk.tap import Arguments, Draft, ValueOrigin, with_hidden_state
 from headwalk.tap.checks import rounding, tolerance
 
 
@@ -34,38 +33,36 @@ class SparseSublayer(TorchSublayer):
 
     is_sparse = True
 
-    def read_values(self, builder: TorchBuilder) -> Values:
+    def value_origin(self, draft: TorchDraft) -> ValueOrigin:
         raise NotImplementedError
 
-    def locate(self, builder: TorchBuilder, adjacency: Any, senders: int, receivers: int | None) -> None:
+    def locate(self, draft: TorchDraft, adjacency: Any, senders: int, receivers: int | None) -> None:
         """Settle the layer's node sets, as `node_sets` finds them."""
-        builder.node_set = None
-        whole = builder.forward.tokens(*self.nodes(builder).shape)
-        sending, builder.node_set = node_sets(whole, self.name, adjacency, senders, receivers)
-        builder.sending = None if receivers is None else sending
+        draft.node_set = None
+        whole = draft.forward.tokens(*self.nodes(draft).shape)
+        sending, draft.node_set = node_sets(whole, self.name, adjacency, senders, receivers)
+        draft.sending = None if receivers is None else sending
 
     def edit_argument(
-        self, builder: CallBuilder, point: Literal["residual", "x"], args: tuple, kwargs: dict
+        self, draft: Draft, point: Literal["residual", "x"], args: tuple, kwargs: dict
     ) -> tuple[Tensor | None, Arguments]:
         """A node's state may come as one of a pair, for the senders and the receivers. Both are edited."""
-        assert isinstance(builder, TorchBuilder)
+        assert isinstance(draft, TorchDraft)
         first, *others = (*args, *kwargs.values(), None)
         is_pair = isinstance(first, tuple | list) and len(first) == 2
         states = first if is_pair else (first, first)
-        is_typed = (graph := builder.forward.inputs.graph) is not None and bool(graph.node_types)
+        is_typed = (graph := draft.forward.inputs.graph) is not None and bool(graph.node_types)
         if not isinstance(states[0], Tensor) or not (is_pair or is_typed):
-            return super().edit_argument(builder, point, args, kwargs)
+            return super().edit_argument(draft, point, args, kwargs)
         try:
-            self.locate(builder, others[0], len(states[0]), self.receiver_count(states, args, kwargs))
+            self.locate(draft, others[0], len(states[0]), self.receiver_count(states, args, kwargs))
         except UnsupportedModelError:
-            return builder.edit_state(point, None), (args, kwargs)
+            return draft.edit_state(point, None), (args, kwargs)
         if not is_pair:
-            return super().edit_argument(builder, point, args, kwargs)
-        laid_out, receiving = (None, None) if states[1] is None else self.edited(builder, point, states[1])
+            return super().edit_argument(draft, point, args, kwargs)
+        laid_out, receiving = (None, None) if states[1] is None else self.edited(draft, point, states[1])
         sending = (
-            receiving
-            if states[0] is states[1]
-            else self.edited(builder, point, states[0], builder.sending)[1]
+            receiving if states[0] is states[1] else self.edited(draft, point, states[0], draft.sending)[1]
         )
         return laid_out, with_hidden_state(args, kwargs, (sending, receiving))  # type: ignore[arg-type]
 
@@ -74,38 +71,38 @@ class SparseSublayer(TorchSublayer):
         return None if states[1] is states[0] or states[1] is None else len(states[1])
 
     def attend(
-        self, builder: TorchBuilder, given: EdgeCall, own_z: Float[Tensor, "node head d_head"]
+        self, draft: TorchDraft, given: EdgeCall, own_z: Float[Tensor, "node head d_head"]
     ) -> Float[Tensor, "node head d_head"]:
         """Record the call, check it against the layer's own z, and return the z that the edits ask for."""
-        real, source = self.nodes(builder), builder.sending
+        real, source = self.nodes(draft), draft.sending
         key_real = real if source is None else source.real
-        for side, own in (("senders", source), ("receivers", builder.node_set)):
+        for side, own in (("senders", source), ("receivers", draft.node_set)):
             if own is not None and own.whole is not None and own.node_type is None:
-                builder.forward.note(
-                    f"The {side} of layer {builder.layer} are not known to be one type of the graph's nodes. Its "
+                draft.forward.note(
+                    f"The {side} of layer {draft.layer} are not known to be one type of the graph's nodes. Its "
                     "scores and positions refer to the rows of its own states, which may be a sample or copies."
                 )
-        z = self.lay_out(builder, own_z.flatten(1))[0].unflatten(2, own_z.shape[1:])
-        v = builder.relaid(given.values, lambda values: padded(values, key_real).transpose(1, 2))
+        z = self.lay_out(draft, own_z.flatten(1))[0].unflatten(2, own_z.shape[1:])
+        v = draft.relaid(given.values, lambda values: padded(values, key_real).transpose(1, 2))
         edges = edge_list(given.edge_index, real, None if source is None else key_real)
         visibility = Visibility(real, key_real, irregular_counts=edges.degrees(len(real)))
         attention = Attention(visibility, edges=edges, edge_scores=given.scores)
 
-        def read_values() -> Values:
+        def value_origin() -> ValueOrigin:
             if given.edge_values is not None:
                 raise NotApplicableError("its values depend on the edge, so they are not x W_V")
-            return self.read_values(builder)
+            return self.value_origin(draft)
 
         of_edges = {"edge_values": given.edge_values, "describe_edges": given.describe_edges}
-        plain = builder.start(attention, v, read_values, self.dropout, source_tokens=source, **of_edges)
+        plain = draft.start(attention, v, value_origin, self.dropout, source_tokens=source, **of_edges)
         if not self.dropout:
             self._require_reproduced(attention, sent_values(attention, v, given.edge_values), z)
-        wanted = builder.edit("scores", "pattern", "values")
+        wanted = draft.edit()
         if wanted is not plain:
-            pattern = builder.edited_pattern = edge_weights(wanted.attention).pattern
+            pattern = draft.edited_pattern = edge_weights(wanted.attention).pattern
             sent = sent_values(attention, wanted.v, wanted.edge_values)
             z = gathered(attention, dropout(pattern, self.dropout), sent).to(z.dtype)
-        builder.z = final = builder.attended(z)
+        final = draft.attended(z)
         return own_z if wanted is plain and final is z else final[real.to(z.device)]
 
     @torch.no_grad()

@@ -12,12 +12,11 @@ from headwalk.engine.dense import full_pattern
 from headwalk.engine.recompute import recomputed_z
 from headwalk.errors import UnsupportedModelError
 from headwalk.hosts.base import Sizes
-from headwalk.hosts.torch.module_layers import TorchBuilder, TorchSublayer, real_tokens
-from headwalk.hosts.weights import affine_weights
+from headwalk.hosts.finding.linears import affine_weights
+from headwalk.hosts.torch.module_layers import TorchDraft, TorchSublayer, real_tokens
 from headwalk.record import Attention, Tokens, Visibility
 from headwalk.record.tokens import all_real
-from headwalk.tap import CallBuilder, Wiring
-from headwalk.tap.builder import Values
+from headwalk.tap import Draft, ValueOrigin, Wiring
 from headwalk.tap.checks import rounding, tolerance
 from headwalk.tap.introspection import named_arguments
 from headwalk.tap.masks import attended_keys, read_pairwise
@@ -59,28 +58,26 @@ class MultiheadSublayer(TorchSublayer):
     def _pairwise(self, mask: Tensor) -> Tensor:
         return _additive(mask).view(-1, self.module.num_heads if mask.ndim == 3 else 1, *mask.shape[-2:])
 
-    def show_mask(self, builder: CallBuilder, named: dict[str, Any]) -> None:
+    def show_mask(self, draft: Draft, named: dict[str, Any]) -> None:
         for mask in (named.get(name) for name in ("attn_mask", "src_mask", "tgt_mask")):
             if not isinstance(mask, Tensor) or mask.ndim not in (2, 3) or mask.shape[-1] != mask.shape[-2]:
                 continue
             if mask.ndim == 2 or len(mask) % self.module.num_heads == 0:
-                builder.forward.saw_masks(self._pairwise(mask))
+                draft.forward.saw_masks(self._pairwise(mask))
 
     def _attended(
-        self, builder: CallBuilder, mask: Tensor | None, batch: int, slots: int
+        self, draft: Draft, mask: Tensor | None, batch: int, slots: int
     ) -> Bool[Tensor, "batch slot"]:
         """With no padding mask, that is every slot, unless a graph model has folded its padding into its bias."""
-        if mask is None or builder.forward.inputs.graph is None:
+        if mask is None or draft.forward.inputs.graph is None:
             return all_real(batch, slots)
-        real = builder.forward.tokens(batch, slots, pairwise := self._pairwise(mask)).real
+        real = draft.forward.tokens(batch, slots, pairwise := self._pairwise(mask)).real
         return real | attended_keys(pairwise, real, slots)
 
-    def _forward(
-        self, builder: TorchBuilder, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
-    ) -> Any:
-        self.arrive(builder)
+    def _forward(self, draft: TorchDraft, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self.arrive(draft)
         named = named_arguments(self.module, args, kwargs)
-        (query, restore), (key, _), (value, _) = (self.lay_out(builder, named[name]) for name in _STATES)
+        (query, restore), (key, _), (value, _) = (self.lay_out(draft, named[name]) for name in _STATES)
         is_cross = named["key"] is not named["query"] and not (
             key.shape == query.shape and torch.equal(key, query)
         )
@@ -89,35 +86,36 @@ class MultiheadSublayer(TorchSublayer):
                 query if named[name] is named["query"] else own
                 for name, own in (("key", key), ("value", value))
             )
-            self.show_mask(builder, named)
-            self.learn_padding(builder, named["query"], named.get("key_padding_mask"))
+            self.show_mask(draft, named)
+            self.learn_padding(draft, named["query"], named.get("key_padding_mask"))
             if not named["query"].is_nested and named.get("key_padding_mask") is None:
-                builder.forward.learn_padding(
-                    self._attended(builder, named.get("attn_mask"), *query.shape[:2])
-                )
-        edited_value = value if is_cross else builder.edit_state("x", value)
-        if (edited := builder.edit_state("x", query)) is not query:
+                draft.forward.learn_padding(self._attended(draft, named.get("attn_mask"), *query.shape[:2]))
+        edited_value = value if is_cross else draft.edit_state("x", value)
+        if (edited := draft.edit_state("x", query)) is not query:
             same = named["value"] is named["query"]
-            query, key, value = edited, key if is_cross else edited, edited_value
+            query, value = edited, edited_value
             named["query"] = restore(query)
             if not is_cross:
-                named["key"], named["value"] = named["query"], named["query"] if same else restore(value)
+                key = query
+                named["key"] = named["query"]
+                named["value"] = named["query"] if same else restore(value)
         result, weights = forward(**named)
         device = self.module.out_proj.weight.device
         device = result.device if device.type == "meta" else device
-        states, output = tuple(s.to(device) for s in (query, key, value)), self.lay_out(builder, result)[0]
-        output, attention = self._attend(builder, named, states, output.to(device), is_cross)
+        states = tuple(state.to(device) for state in (query, key, value))
+        output = self.lay_out(draft, result)[0].to(device)
+        output, attention = self._attend(draft, named, states, output, is_cross)
         if attention is not None and weights is not None:
             pattern = full_pattern(attention)
             pattern = pattern if pattern.numel() == weights.numel() else pattern.mean(1)
             weights = pattern.view(weights.shape).to(weights)
-        return restore(
-            output.to(result.device)
-        ) if builder.edits or builder.keeps_gradients else result, weights
+        if draft.takes_part:
+            result = restore(output.to(result.device))
+        return result, weights
 
     def _attend(
         self,
-        builder: CallBuilder,
+        draft: Draft,
         named: dict[str, Any],
         states: tuple[Tensor, ...],
         output: Tensor,
@@ -130,48 +128,49 @@ class MultiheadSublayer(TorchSublayer):
             linear(state, W.T, b).unflatten(-1, (heads, size)).transpose(1, 2)
             for state, (W, b) in zip(states, maps, strict=True)
         )
-        tokens = builder.forward.tokens(*output.shape[:2])
-        visibility, bias, source = self._visibility(builder, named, tokens, k.shape[2], is_cross)
+        tokens = draft.forward.tokens(*output.shape[:2])
+        visibility, bias, source = self._visibility(draft, named, tokens, k.shape[2], is_cross)
         attention = Attention(
             visibility, q, k, size**-0.5, bias=None if bias is None else bias.expand(*q.shape[:3], -1)
         )
         (W_V, b_V), (W_O, b_O) = maps[2], affine_weights(module.out_proj)
         by_head = W_V.unflatten(1, (heads, size)).transpose(0, 1), b_V.view(heads, size)
         weights = OVWeights(*by_head, W_O.unflatten(0, (heads, size)), b_O)
-        plain = builder.start(
-            attention, v, lambda: Values(states[2], lambda: weights), dropout, source_tokens=source
+        plain = draft.start(
+            attention, v, lambda: ValueOrigin(states[2], lambda: weights), dropout, source_tokens=source
         )
         real = visibility.real_on(output.device)[0][..., None]
-        takes_part = bool(builder.edits) or builder.keeps_gradients
-        with torch.set_grad_enabled(torch.is_grad_enabled() and takes_part):
+        with torch.set_grad_enabled(torch.is_grad_enabled() and draft.takes_part):
             z = recomputed_z(attention, v, 0.0).to(v.dtype)
             if not dropout:
                 self._require_reproduced(attention, linear(z.flatten(2), W_O.T, b_O), output, real)
-            wanted = builder.edit("scores", "pattern", "values")
-            if is_replaced := wanted is not plain or bool(dropout and takes_part):
+            wanted = draft.edit()
+            is_replaced = wanted is not plain or bool(dropout and draft.takes_part)
+            if is_replaced:
                 z = recomputed_z(wanted.attention, wanted.v, dropout).to(v.dtype)
-            final = builder.attended(z)
+            final = draft.attended(z)
             rebuilt = linear(final.flatten(2), W_O.T, b_O)
         if is_replaced:
             output = torch.where(real, rebuilt, output)
-        elif builder.keeps_gradients and final is z:
+        elif draft.needs.gradients and final is z:
             # The module's own values, with the gradient led through the record's q, k and v.
             output = torch.where(real, output.detach() + (rebuilt - rebuilt.detach()), output)
         elif final is not z:
             # As a change to the module's own output, so that an idle edit keeps it bit for bit.
             output = output + torch.where(real, (final - z).flatten(2) @ W_O, 0)
-        builder.finish(rebuilt if dropout else output)
+        draft.finish(rebuilt if dropout else output)
         return output, None if wanted.attention is attention else wanted.attention
 
     def _visibility(
-        self, builder: CallBuilder, named: dict[str, Any], tokens: Tokens, keys: int, is_cross: bool
+        self, draft: Draft, named: dict[str, Any], tokens: Tokens, keys: int, is_cross: bool
     ) -> tuple[Visibility, Tensor | None, Tokens | None]:
         padding, mask = named.get("key_padding_mask"), named.get("attn_mask")
-        real, batch = tokens.real, len(tokens.real)
-        key_real = (
-            real if not is_cross else all_real(batch, keys) if padding is None else real_tokens(padding)
-        )
-        source = builder.forward.source_tokens(key_real, tokens) if is_cross else None
+        real = key_real = tokens.real
+        batch = len(real)
+        source = None
+        if is_cross:
+            key_real = all_real(batch, keys) if padding is None else real_tokens(padding)
+            source = draft.forward.source_tokens(key_real, tokens)
         shifts = (
             padding is not None and padding.is_floating_point() and torch.atleast_2d(padding)[key_real].any()
         )
@@ -183,7 +182,7 @@ class MultiheadSublayer(TorchSublayer):
             pairwise = pairwise + _additive(padding).view(batch, 1, 1, keys)
         visibility, bias = read_pairwise(pairwise, real, key_real, None if is_cross else tokens.packing)
         if not is_cross:
-            builder.forward.check_blocks(visibility)
+            draft.forward.check_cuts(visibility)
         return visibility, bias, source
 
     @torch.no_grad()

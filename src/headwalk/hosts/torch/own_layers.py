@@ -9,13 +9,13 @@ from torch import Tensor, nn
 
 from headwalk.errors import UnsupportedModelError
 from headwalk.hosts.base import Sizes
-from headwalk.hosts.norms import is_norm
-from headwalk.hosts.projections import input_width, linears
-from headwalk.hosts.transformers.linear_layers import LinearBuilder
+from headwalk.hosts.finding.linears import input_width, linears
+from headwalk.hosts.finding.norms import is_norm
+from headwalk.hosts.transformers.linear_layers import LinearDraft
 from headwalk.hosts.transformers.listener import Listener
 from headwalk.hosts.transformers.softmax_layers import SoftmaxSublayer
-from headwalk.tap import Arguments, CallBuilder, Wiring, hidden_state
-from headwalk.tap.current_batch import EXPECTED
+from headwalk.tap import Arguments, Draft, Wiring, hidden_state
+from headwalk.tap.current_batch import CURRENT_BATCH
 from headwalk.tap.masks import attended_slots
 from headwalk.tap.threads import PerThread
 
@@ -25,20 +25,20 @@ _SKIP = PerThread[tuple[Any, Any] | None](None)
 _SEEN: WeakKeyDictionary[nn.Module, Sizes] = WeakKeyDictionary()
 
 
-class WrittenBuilder(LinearBuilder):
+class CustomDraft(LinearDraft):
     def start(self, attention: Any, v: Tensor, *rest: Any, **fields: Any) -> Any:
         state = self.attention_input
         _SEEN[self.module] = Sizes(attention.shape[1], 0 if state is None else state.shape[2], v.shape[3])
         if fields.get("source_tokens") is None:
-            self.forward.check_blocks(attention.visibility)
+            self.forward.check_cuts(attention.visibility)
         return super().start(attention, v, *rest, **fields)
 
 
 @dataclass(eq=False)
-class WrittenSublayer(SoftmaxSublayer):
+class CustomSublayer(SoftmaxSublayer):
     """Only its code says that it attends. If it does something else, it is passed over and the report says so."""
 
-    builder_type = WrittenBuilder
+    draft_type = CustomDraft
     is_optional: bool = True
 
     @property
@@ -68,16 +68,16 @@ class WrittenSublayer(SoftmaxSublayer):
             "run the model once inside hw.watch."
         )
 
-    def enter_block(self, builder: CallBuilder, args: tuple, kwargs: dict) -> Arguments | None:
-        if builder.edits_at("x") and self._has_own_norm:
+    def enter_block(self, draft: Draft, args: tuple, kwargs: dict) -> Arguments | None:
+        if draft.edits_at("x") and self._has_own_norm:
             raise UnsupportedModelError(
                 f"Layer {self.layer} norms its input itself, so the attention input cannot be edited. Use "
                 "site='residual'."
             )
-        arguments = super().enter_block(builder, args, kwargs)
+        arguments = super().enter_block(draft, args, kwargs)
         # The block's parts may be called in any order, and on a norm of the stream.
-        builder.residual = hidden_state(*arguments or (args, kwargs)) if self.sees_the_stream else None
-        _SKIP.value = (self, None) if builder.edits_at("residual") else None
+        draft.residual = hidden_state(*arguments or (args, kwargs)) if self.sees_the_stream else None
+        _SKIP.value = (self, None) if draft.edits_at("residual") else None
         return arguments
 
     def read_residual(self, wiring: Wiring) -> None:
@@ -101,27 +101,28 @@ class WrittenSublayer(SoftmaxSublayer):
                     "would miss it. Put x + attention(x) in a module of its own, as an entry of the model's list."
                 )
 
-    def accepts(
-        self, builder: LinearBuilder, batch: int, queries: int, keys: int, mask: Tensor | None
-    ) -> bool:
-        forward, ids = builder.forward, builder.forward.inputs.ids
+    def accepts(self, draft: LinearDraft, batch: int, queries: int, keys: int, mask: Tensor | None) -> bool:
+        forward, ids = draft.forward, draft.forward.inputs.ids
         reason = forward.misfit(batch, queries)
         if reason is None and ids is not None and batch not in ids.shape:
             reason = f"attends within {batch} separate rows, which are not the model's inputs"
-        if reason is None and keys != queries and builder.source is None:
+        if reason is None and keys != queries and draft.source is None:
             reason = f"has {queries} queries for {keys} keys, as when it pools them or reads a cache of the model's own"
         if reason is not None:
-            if not builder.is_optional:
-                raise UnsupportedModelError(f"Layer {builder.layer} ({self.name_in(builder)}) {reason}.")
-            forward.passed_over[self.name_in(builder)] = reason
-            if builder.edits:
-                forward.note(f"{self.name_in(builder)} was not edited: it {reason}.")
+            if not draft.is_optional:
+                raise UnsupportedModelError(f"Layer {draft.layer} ({self.name_in(draft)}) {reason}.")
+            forward.passed_over[self.name_in(draft)] = reason
+            if draft.edits:
+                forward.note(f"{self.name_in(draft)} was not edited: it {reason}.")
             return False
-        if self.is_position_first and EXPECTED.value.field("input_ids") is None:
+        if self.is_position_first and CURRENT_BATCH.value.field("input_ids") is None:
             # The ids may have come in either order.
             forward.inputs = replace(forward.inputs, ids=None) if batch == queries else forward.inputs
-        if mask is not None and builder.source is None and forward.inputs.mask is None:
+        if mask is not None and draft.source is None and forward.inputs.mask is None:
             real = attended_slots(mask.detach(), batch, 0, queries)
             if not real.all():
                 forward.learn_padding(real)
         return True
+
+
+WrittenSublayer = CustomSublayer  # COMPAT

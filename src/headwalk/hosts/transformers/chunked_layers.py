@@ -8,17 +8,22 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from headwalk.errors import UnsupportedModelError
 from headwalk.hosts.transformers.function_layers import FunctionSublayer, RecordedKernelCall
 from headwalk.hosts.transformers.kernels import kernel_name
-from headwalk.hosts.transformers.linear_layers import LinearBuilder
-from headwalk.tap import Arguments, Wiring
+from headwalk.hosts.transformers.linear_layers import LinearDraft
+from headwalk.tap import Arguments, Forward, Wiring
 from headwalk.tap.introspection import named_arguments, parameter_names
 from headwalk.tap.packed_rows import PACKING_ARGUMENTS
+
+# In each forward call, by the bounds that a layer was given: what `_on_cpu` made of them.
+_CHUNKS: WeakKeyDictionary[Forward, WeakIdKeyDictionary] = WeakKeyDictionary()
 
 
 def attends_in_chunks(module: nn.Module) -> bool:
@@ -43,12 +48,12 @@ def _by_chunks(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @dataclass(eq=False)
-class ChunkedBuilder(LinearBuilder):
+class ChunkedDraft(LinearDraft):
     bounds: Tensor | None = None
 
 
 class ChunkedSublayer(FunctionSublayer):
-    builder_type = ChunkedBuilder
+    draft_type = ChunkedDraft
 
     def as_rows(self, states: Tensor) -> Tensor:
         return states[None] if states.ndim == 2 else states
@@ -57,35 +62,35 @@ class ChunkedSublayer(FunctionSublayer):
         super().install(wiring)
         wiring.before(self.module, self._as_one_chunk)
 
-    def _as_one_chunk(self, builder: ChunkedBuilder, args: tuple, kwargs: dict) -> Arguments | None:
+    def _as_one_chunk(self, draft: ChunkedDraft, args: tuple, kwargs: dict) -> Arguments | None:
         named = named_arguments(self.module, args, kwargs)
         if not isinstance(bounds := named.get("cu_seqlens"), Tensor):
             return None
-        if builder.forward.inputs.boundaries.bounds is None and len(bounds) > 2:
+        if draft.forward.inputs.boundaries.bounds is None and len(bounds) > 2:
             raise UnsupportedModelError(
                 f"Layer {self.layer} attends within chunks of one long row, and the model's arguments do not say "
                 "which chunks belong to one input."
             )
-        builder.bounds = bounds
+        draft.bounds = bounds
         return (), {**named, "cu_seqlens": bounds[:: len(bounds) - 1]}
 
-    def recorded(self, function: Any, builder: Any, args: tuple, kwargs: dict) -> RecordedKernelCall:
-        if builder.bounds is None:
-            return super().recorded(function, builder, args, kwargs)
-        masks = builder.forward.memory.setdefault("chunks", {})
-        if id(builder.bounds) not in masks:
-            masks[id(builder.bounds)] = builder.bounds, *_on_cpu(builder, args[0].device)
-        _, bounds, mask = masks[id(builder.bounds)]
+    def recorded(self, function: Any, draft: Any, args: tuple, kwargs: dict) -> RecordedKernelCall:
+        if draft.bounds is None:
+            return super().recorded(function, draft, args, kwargs)
+        known = _CHUNKS.setdefault(draft.forward, WeakIdKeyDictionary())
+        if draft.bounds not in known:
+            known[draft.bounds] = _on_cpu(draft, args[0].device)
+        bounds, mask = known[draft.bounds]
         options = {name: value for name, value in kwargs.items() if name != "attention_mask"}
         return super().recorded(
-            _by_chunks(function), builder, (*args[:3], mask), options | {"cu_seqlens": bounds}
+            _by_chunks(function), draft, (*args[:3], mask), options | {"cu_seqlens": bounds}
         )
 
 
-def _on_cpu(builder: ChunkedBuilder, device: torch.device) -> tuple[Tensor, Tensor | None]:
+def _on_cpu(draft: ChunkedDraft, device: torch.device) -> tuple[Tensor, Tensor | None]:
     """The chunks' bounds, and a mask for them unless each is a whole image."""
-    assert builder.bounds is not None
-    bounds, images = builder.bounds.cpu().long(), builder.forward.inputs.boundaries.bounds
+    assert draft.bounds is not None
+    bounds, images = draft.bounds.cpu().long(), draft.forward.inputs.boundaries.bounds
     if len(bounds) == 2 or torch.equal(bounds, images):
         return bounds, None
     chunk = torch.repeat_interleave(bounds.diff()).to(device)

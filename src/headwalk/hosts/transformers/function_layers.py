@@ -4,35 +4,36 @@ The function is looked up on every call through `ALL_ATTENTION_FUNCTIONS.get_int
 lookup leaves the model's config and kernel alone, and a module that is not attached passes straight through.
 """
 
-import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
-from functools import cache, partial
+from collections.abc import Callable
+from functools import partial
 from typing import Any, no_type_check
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakValueDictionary
 
 import torch
 from jaxtyping import Float
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import pad
 
 from headwalk.engine.dense import full_pattern
 from headwalk.engine.recompute import recomputed_z
 from headwalk.errors import UnsupportedModelError
-from headwalk.hosts.projections import unwrapped
-from headwalk.hosts.transformers.kernels import autocast_inputs, ignored_keywords, kernel_name
-from headwalk.hosts.transformers.linear_layers import LinearBuilder, LinearSublayer
+from headwalk.hosts.finding.linears import unwrapped
+from headwalk.hosts.finding.recognising import REGISTRY, registry_user
+from headwalk.hosts.transformers.kernels import (
+    KernelInputs,
+    autocast_inputs,
+    edited_inputs,
+    ignored_keywords,
+    kernel_name,
+    kernel_passes,
+    whole_edges,
+)
+from headwalk.hosts.transformers.linear_layers import LinearDraft, LinearSublayer
 from headwalk.record import Attention, AttentionCall, upload
-from headwalk.tap import CallBuilder, Wiring, shadow, shared
-from headwalk.tap.checks import differs_from_z, layout, rounding, rounding_matters
-from headwalk.tap.kernel_edits import KernelInputs, edited_inputs, kernel_passes, whole_edges
+from headwalk.tap import Wiring, ZCheck, shadow, shared
 from headwalk.tap.packed_rows import PACKING_ARGUMENTS
 
-_REGISTRY = "ALL_ATTENTION_FUNCTIONS"
 _ATTACHED: WeakValueDictionary[int, "FunctionSublayer"] = WeakValueDictionary()
-# The ways of calling each layer that have passed their first check.
-_VERIFIED: WeakKeyDictionary[nn.Module, set[Any]] = WeakKeyDictionary()
 _UNDERSTOOD = {"scaling", "softcap", "s_aux", "sliding_window", "position_bias", "dropout", "is_causal"}
 _FUSED = ("sdpa", "flash", "flex")
 _HARMLESS = {
@@ -43,53 +44,32 @@ _HARMLESS = {
     "output_router_logits",
     "num_items_in_batch",
 }
+_KNOWN = {"attention_mask", *_UNDERSTOOD, *_HARMLESS, *PACKING_ARGUMENTS}
 _CHANGED_KEYS = (
     " Or the cache was changed between decoding steps. To do that, call the model in a loop of your own, whose "
     "steps are measured one at a time."
 )
 
 
-def calls_attention_function(module: nn.Module) -> bool:
-    kind: type = type(module)
-    return _registry_user(kind) is not None
-
-
-@cache
-def _registry_user(kind: type) -> Any:
-    """The `forward` that names the registry of attention functions."""
-    forwards = (inspect.unwrap(vars(base).get("forward", len)) for base in kind.__mro__)
-    return next(
-        (f for f in forwards if _REGISTRY in getattr(getattr(f, "__code__", None), "co_names", ())), None
-    )
-
-
 class FunctionSublayer(LinearSublayer):
-    builder: Callable[[], Any]
-
     def install(self, wiring: Wiring) -> None:
         super().install(wiring)
         from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
         # A model's file may have a registry of its own.
         kind: type = type(unwrapped(self.module))
-        registry = getattr(_registry_user(kind), "__globals__", {}).get(_REGISTRY, ALL_ATTENTION_FUNCTIONS)
-        wiring.hooks.enter_context(shared((id(registry), "functions"), partial(_intercepting, registry)))
-        _ATTACHED[id(self.module)], self.builder = self, partial(wiring.reach, "attention")
+        registry = getattr(registry_user(kind), "__globals__", {}).get(REGISTRY, ALL_ATTENTION_FUNCTIONS)
+        intercept = partial(shadow, registry, "get_interface", _look_up)
+        wiring.hooks.enter_context(shared((id(registry), "functions"), intercept))
+        _ATTACHED[id(self.module)] = self
         wiring.hooks.callback(_ATTACHED.pop, id(self.module), None)
 
-    def recorded(
-        self, function: Any, builder: LinearBuilder, args: tuple, kwargs: dict
-    ) -> "RecordedKernelCall":
-        return RecordedKernelCall(function, self, builder, args, kwargs)
+    def recorded(self, function: Any, draft: LinearDraft, args: tuple, kwargs: dict) -> "RecordedKernelCall":
+        return RecordedKernelCall(function, self, draft, args, kwargs)
 
 
-@contextmanager
-def _intercepting(registry: Any) -> Iterator[None]:
-    def look_up(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return _wrapped(original(*args, **kwargs))
-
-    with shadow(registry, "get_interface", look_up):
-        yield
+def _look_up(get_interface: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return _wrapped(get_interface(*args, **kwargs))
 
 
 @no_type_check
@@ -97,56 +77,46 @@ def _wrapped(function):
     # nnsight's `.source` looks through a wrapper only if it calls one closed-over function by name.
     @no_type_check
     def attention(module, *args, **kwargs):
-        kernel_call = _KernelCall.open(function, module, args, kwargs)
-        if kernel_call.function is not function:
-            return kernel_call.run()
-        result = function(kernel_call.module, *kernel_call.args, **kernel_call.kwargs)
-        return kernel_call.close(result)
+        recorded = _recorded(function, module, args, kwargs)
+        if recorded is not None:
+            if recorded.function is not function:
+                return recorded.run()
+            module, args, kwargs = recorded.module, recorded.args, recorded.kwargs
+        result = function(module, *args, **kwargs)
+        return result if recorded is None else recorded.close(result)
 
     return attention
 
 
-class _KernelCall:
-    """One call of an attention function. This base class changes nothing."""
-
-    def __init__(self, function: Any, module: Any, args: tuple, kwargs: dict) -> None:
-        self.function, self.module, self.args, self.kwargs = function, module, args, kwargs
-
-    @staticmethod
-    def open(function: Callable[..., Any], module: Any, args: tuple, kwargs: dict) -> "_KernelCall":
-        if (sublayer := _ATTACHED.get(id(module))) is None or (builder := sublayer.builder()) is None:
-            return _KernelCall(function, module, args, kwargs)
-        by_name = [name for name in ("query", "key", "value")[len(args) :] if name in kwargs]
-        args, kwargs = (
-            (*args, *map(kwargs.get, by_name)),
-            {n: v for n, v in kwargs.items() if n not in by_name},
-        )
-        return sublayer.recorded(function, builder, args, kwargs)
-
-    def run(self) -> Any:
-        return self.close(self.function(self.module, *self.args, **self.kwargs))
-
-    def close(self, result: Any) -> Any:
-        return result
+def _recorded(function: Any, module: Any, args: tuple, kwargs: dict) -> "RecordedKernelCall | None":
+    if (sublayer := _ATTACHED.get(id(module))) is None or (draft := sublayer.attending()) is None:
+        return None
+    by_name = [name for name in ("query", "key", "value")[len(args) :] if name in kwargs]
+    others = {name: value for name, value in kwargs.items() if name not in by_name}
+    return sublayer.recorded(function, draft, (*args, *map(kwargs.get, by_name)), others)
 
 
-class RecordedKernelCall(_KernelCall):
-    """One call of an attention function that a block cares about.
+class RecordedKernelCall:
+    """One call of an attention function that a client cares about.
 
     Making it opens the record and puts the edits into the kernel's inputs. The caller then runs the kernel on
     `module`, `args` and `kwargs`. `close` checks the result, and recomputes z for edits that did not fit.
     """
 
     def __init__(
-        self, function: Any, sublayer: LinearSublayer, builder: LinearBuilder, args: tuple, kwargs: dict
+        self, function: Any, sublayer: LinearSublayer, draft: LinearDraft, args: tuple, kwargs: dict
     ) -> None:
-        super().__init__(function, sublayer.module, args, kwargs)
-        if builder.call is not None:
+        if draft.is_started:
             raise UnsupportedModelError(
                 f"Layer {sublayer.layer} calls its attention function more than once, which gradient "
                 "checkpointing cannot replay under an edit."
             )
-        self.sublayer, self.builder = sublayer, builder
+        self.sublayer = sublayer
+        self.draft = draft
+        self.function = function
+        self.module: Any = sublayer.module
+        self.args = args
+        self.kwargs = kwargs
         self.kernel = kernel_name(function)
         self.is_eager = self.kernel.startswith("eager")
         self.dropout = float(kwargs.get("dropout") or 0.0)
@@ -155,17 +125,20 @@ class RecordedKernelCall(_KernelCall):
         # Further calls of the kernel, for the rows that other recipes lend.
         self._lent: list[tuple[Tensor, KernelInputs]] = []
         self.mask = args[3] if len(args) > 3 else kwargs.get("attention_mask")
-        # What the kernel is about to compute, and what the edits ask for.
         q, k, v = args[:3] if self.is_eager else autocast_inputs(*args[:3])
         # A function of the user's own may round them or not, so it gets them as they were.
         self.may_not_round = self.kernel not in _FUSED and q is not args[0]
         # Rounding before the kernel has repeated k and v would change the last bits of their gradients.
-        if not self.may_not_round and (builder.edits or builder.keeps_gradients):
+        if not self.may_not_round and draft.takes_part:
             self.args = (q, k, v, *args[3:])
-        self.computed = plain = self._record(q, k, v, self.mask)
-        self.wanted = builder.edit("scores", "pattern", "values") if builder.edits else plain
-        if self.wanted is not plain:
+        # What the kernel is about to compute, and what the edits ask for.
+        self.computed = self._record(q, k, v, self.mask)
+        self.wanted = draft.edit()
+        if self.wanted is not self.computed:
             self._edit_inputs()
+
+    def run(self) -> Any:
+        return self.close(self.function(self.module, *self.args, **self.kwargs))
 
     def _edit_inputs(self) -> None:
         q, k, v = self.args[:3]
@@ -174,11 +147,9 @@ class RecordedKernelCall(_KernelCall):
         inputs: list[Any] = [edited_inputs(given, self.kernel, self.computed.attention, c) for _, c in passes]
         if any(edited is None for edited in inputs):
             return
-        self.computed, self.module, self.args = (
-            passes[0][1],
-            inputs[0].module,
-            (*inputs[0][1:], *self.args[4:]),
-        )
+        self.computed = passes[0][1]
+        self.module = inputs[0].module
+        self.args = (*inputs[0][1:], *self.args[4:])
         self._lent = [
             (rows, edited) for (rows, _), edited in zip(passes, inputs, strict=True) if rows is not None
         ]
@@ -193,15 +164,16 @@ class RecordedKernelCall(_KernelCall):
     def _record(self, q: Tensor, k: Tensor, v: Tensor, mask: Any) -> AttentionCall:
         ignored = ignored_keywords(self.function, (self.module, *self.args[:3]), self.kwargs)
         kwargs = {**self.kwargs, **dict.fromkeys(ignored)} if ignored else self.kwargs
-        forward = self.builder.forward
+        forward = self.draft.forward
         batch, heads, queries, size = q.shape
         tokens = forward.tokens(batch, queries, mask)
-        if self.builder.source is not None:
+        if self.draft.source is not None:
             keys = k.shape[2]
             source_tokens, visibility, bias = forward.across(mask, tokens, keys)
         else:
             # A static cache hands over slots that are not filled yet.
-            keys, source_tokens = min(k.shape[2], tokens.slots), None
+            keys = min(k.shape[2], tokens.slots)
+            source_tokens = None
             if keys < queries or k.shape[1] != v.shape[1] or (k.shape[2] > keys and not forward.has_cache):
                 raise UnsupportedModelError(
                     f"Layer {self.sublayer.layer} has {queries} queries and {k.shape[2]} keys that are not the same "
@@ -226,18 +198,23 @@ class RecordedKernelCall(_KernelCall):
             bias=None if bias is None else bias.expand(batch, heads, queries, keys),
             sink_logits=kwargs.get("s_aux"),
         )
-        read_values = partial(self.sublayer.read_values, self.builder, v, heads, queries)
-        return self.builder.start(attention, v, read_values, self.dropout, source_tokens=source_tokens)
+        origin = partial(self.sublayer.value_origin, self.draft, v, heads, queries)
+        return self.draft.start(attention, v, origin, self.dropout, source_tokens=source_tokens)
 
     def close(self, result: Any) -> Any:
-        z, weights, attention = result[0], result[1], self.wanted.attention
-        z = self._own_features(z)
+        z, weights = self._own_features(result[0]), result[1]
+        attention = self.wanted.attention
         has_pattern = isinstance(weights, Tensor) and weights.ndim == 4
         is_own = has_pattern and self.is_eager and self.computed is self.wanted and not self.dropout
-        self.builder.verify(
-            self._check,
+        check = self._z_check()
+        batch, heads, queries, _ = attention.shape
+        if z.shape != (batch, queries, heads, self.computed.v.shape[3]):
+            raise UnsupportedModelError(check.refusal)
+        self.draft.verify(
+            check,
             self._own_features(self._without_dropout()) if self.dropout else z,
             weights[..., : self.wanted.v.shape[2]] if is_own else None,
+            self.computed,
         )
         for rows, inputs in self._lent:
             lent = self.function(*inputs, *self.args[4:], **self.kwargs)[0][..., : self.size]
@@ -248,58 +225,36 @@ class RecordedKernelCall(_KernelCall):
                 weights = pad(full_pattern(attention), (0, weights.shape[3] - attention.shape[3])).to(weights)
         elif attention.dropped and has_pattern:
             weights = weights.masked_fill(whole_edges(attention.dropped, weights.shape[3]), 0)
-        return self.builder.attended(z), weights, *result[2:]
+        return self.draft.attended(z), weights, *result[2:]
 
     @torch.no_grad()
     def _without_dropout(self) -> Float[Tensor, "batch query head d"]:
         return self.function(self.module, *self.args, **{**self.kwargs, "dropout": 0.0})[0]
 
-    def _check(self, builder: CallBuilder, z: Tensor, pattern: Tensor | None) -> None:
-        """`builder` is this call's own, or that of a block of decoding steps which ends with this call."""
-        assert builder.call is not None
-        call = self.computed if builder is self.builder else builder.call
-        attention, (batch, heads, queries, _) = call.attention, call.attention.shape
-        given = {name for name, value in self.kwargs.items() if value is not None}
-        unknown = sorted(given - _UNDERSTOOD - _HARMLESS - {"attention_mask", *PACKING_ARGUMENTS})
-        refusal = self._refusal(call, unknown)
-        if z.shape != (batch, queries, heads, call.v.shape[3]):
-            raise UnsupportedModelError(refusal)
-        way = (self.function, tuple(unknown), z.dtype, layout(attention.visibility))
-        verified = _VERIFIED.setdefault(self.sublayer.module, set())
-        # A keyword that holds a tensor could change any row of any call, and each decoding step is a call.
-        is_each = call.tokens.by_step or any(isinstance(self.kwargs[name], Tensor) for name in unknown)
-        rows: Any = "all" if is_each else "few" if way in verified else "first use"
-        rounds_scores = self.is_eager or self.may_not_round or attention.row_scale is not None
-        score_eps = rounding(attention.source, z) if rounds_scores else 0.0
-        # Flex attention applies learned sinks afterwards, from a log-sum-exp that it has rounded.
-        total_eps = rounding(call.v) if self.kernel == "flex" and attention.sink_logits is not None else 0.0
-        builder.refuse_if(differs_from_z(attention, call.v, z, score_eps, rows, total_eps), refusal)
-        if queries > 1 and way not in verified and not is_each:
-            builder.forward.flags.when_passed(partial(verified.add, way))
-        if pattern is not None and builder.deliver is not None:
-            own = replace(attention, given_pattern=pattern)
-            if attention.sink_logits is None:
-                is_taken = builder.takes_hosts_pattern(z.device) or rounding_matters(attention, own)
-            else:
-                # Some models apply a learned sink to z, and hand over the pattern without it.
-                is_taken = not builder.takes_hosts_pattern(z.device) and rounding_matters(attention, own)
-                is_taken = is_taken and not differs_from_z(own, call.v, z, 0.0, "few").any()
-            if is_taken:
-                builder.call = replace(builder.call, attention=own)
-
-    def _refusal(self, call: AttentionCall, unknown: list[str]) -> str:
-        visibility = call.attention.visibility
-        message = (
-            f"Layer {self.sublayer.layer} ({self.sublayer.name}) does not compute softmax attention from its q, k "
-            f"and mask: {getattr(self.function, '__name__', 'its attention function')} or a hook inside "
-            "it changes the scores or the pattern."
+    def _z_check(self) -> ZCheck:
+        attention = self.computed.attention
+        unknown = sorted(name for name in self.kwargs.keys() - _KNOWN if self.kwargs[name] is not None)
+        return ZCheck(
+            self._refusal(unknown),
+            between_steps=_CHANGED_KEYS,
+            rounds_scores=self.is_eager or self.may_not_round or attention.row_scale is not None,
+            # Flex attention applies learned sinks afterwards, from a log-sum-exp that it has rounded.
+            rounds_totals=self.kernel == "flex" and attention.sink_logits is not None,
+            way=(self.function, *unknown),
+            every_row=any(isinstance(self.kwargs[name], Tensor) for name in unknown),
         )
-        if (
-            more := self.args[1].shape[2] - call.v.shape[2]
-        ) and not self.builder.forward.inputs.cache_is_overwritten:
-            message = (
-                f"Layer {self.sublayer.layer} ({self.sublayer.name}) attends to {more} keys that are not tokens, such "
-                "as compressed or learned ones."
+
+    def _refusal(self, unknown: list[str]) -> str:
+        visibility = self.computed.attention.visibility
+        more = self.args[1].shape[2] - self.computed.v.shape[2]
+        message = f"Layer {self.sublayer.layer} ({self.sublayer.name}) "
+        if more and not self.draft.forward.inputs.cache_is_overwritten:
+            message += f"attends to {more} keys that are not tokens, such as compressed or learned ones."
+        else:
+            name = getattr(self.function, "__name__", "its attention function")
+            message += (
+                f"does not compute softmax attention from its q, k and mask: {name} or a hook inside it changes the "
+                "scores or the pattern."
             )
         if unknown:
             message += f" It was also given {', '.join(unknown)}, which headwalk does not know."
@@ -308,4 +263,4 @@ class RecordedKernelCall(_KernelCall):
                 " It was given no mask, though the batch is padded or packed: a function registered with "
                 "AttentionInterface needs an entry in AttentionMaskInterface too."
             )
-        return message + _CHANGED_KEYS * call.tokens.by_step
+        return message

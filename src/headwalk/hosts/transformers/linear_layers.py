@@ -1,4 +1,8 @@
-"""Sublayers whose projections are linear modules, to be told apart on first use."""
+"""Sublayers whose projections are linear modules.
+
+Their names differ from family to family, so nothing here goes by name. Hooks note what each linear module takes and
+gives. On a layer's first call that shows which of them gave v and which reads z, and later calls rely on it.
+"""
 
 import re
 from collections.abc import Callable, Iterator
@@ -11,13 +15,11 @@ import torch
 from torch import Tensor, nn
 
 from headwalk.errors import NotApplicableError, UnsupportedModelError
-from headwalk.hosts.discovery import paths_to
-from headwalk.hosts.projections import Projections, input_width, linears, output_width
-from headwalk.hosts.scalings import OutputScaling, ValueSource, find_output_scaling, find_values
-from headwalk.hosts.surroundings import Surroundings
-from headwalk.hosts.weights import affine_weights
-from headwalk.tap import Arguments, CallBuilder, Sublayer, Wiring, hidden_state, with_hidden_state
-from headwalk.tap.builder import Values
+from headwalk.hosts.finding.linears import Projections, affine_weights, input_width, linears, output_width
+from headwalk.hosts.finding.scalings import OutputScaling, ValueSource, find_output_scaling, find_values
+from headwalk.hosts.finding.surroundings import Surroundings
+from headwalk.record import AttentionCall
+from headwalk.tap import Arguments, Draft, Sublayer, ValueOrigin, Wiring, hidden_state, with_hidden_state
 from headwalk.tap.introspection import named_parts
 from headwalk.tap.threads import IN_A_HOOK
 from headwalk.transport.ov import OVWeights, is_absent
@@ -52,7 +54,7 @@ def find_cache(args: tuple, kwargs: dict) -> Any:
 
 
 @dataclass(eq=False)
-class LinearBuilder(CallBuilder):
+class LinearDraft(Draft):
     # In cross-attention, the states that the keys come from.
     source: Tensor | None = None
     # The state as the module got it, and all its arguments.
@@ -63,10 +65,17 @@ class LinearBuilder(CallBuilder):
     inputs: dict[int, Tensor | None] = field(default_factory=dict)
     outputs: dict[int, Tensor] = field(default_factory=dict)
 
-    def follow_on_from(self, earlier: CallBuilder) -> None:
-        assert isinstance(earlier, LinearBuilder)
+    def lay_out_states(self, as_rows: Callable[[Tensor], Tensor], *names: str) -> None:
+        for name in names:
+            if (state := getattr(self, name)) is not None:
+                setattr(self, name, as_rows(state))
+
+    def follow_on_from(self, earlier: Draft) -> None:
+        assert isinstance(earlier, LinearDraft)
         super().follow_on_from(earlier)
-        self.source, self.given, self.attends_again = earlier.source, earlier.given, True
+        self.source = earlier.source
+        self.given = earlier.given
+        self.attends_again = True
         new = self.forward.history.tokens
         if new is not None and self.given is not None and self.given.shape[:-1].numel() > new.size * new.new:
             raise UnsupportedModelError(
@@ -79,21 +88,28 @@ class LinearBuilder(CallBuilder):
 class LinearSublayer(Sublayer):
     """Notes what each linear module takes and gives. A subclass sees the attention itself, and opens the record."""
 
-    builder_type = LinearBuilder
+    draft_type = LinearDraft
     # Where BERT-like models keep the output projection: after the attention module, in its parent.
     parent: nn.Module | None = None
     candidates: list[nn.Module] = field(default_factory=list)
     owners: list[nn.Module] = field(default_factory=list)
+    wiring: Wiring = field(init=False, repr=False)
+
+    def attending(self) -> Any:
+        """The draft, for the hook that sees the attention itself. Each call after the first begins another run."""
+        return self.wiring.reach("attention")
 
     def install(self, wiring: Wiring) -> None:
+        self.wiring = wiring
         wiring.entering(self.module, self._enter)
         wiring.after(self.module, self._exit)
 
     def read_projections(self, wiring: Wiring) -> None:
         own = self.own_linears()
-        nearby = list(linears(self.parent)) if self.parent is not None else []
-        nearby = nearby if own and own[-1] in nearby else []
-        self.candidates = own + (nearby[nearby.index(own[-1]) + 1 :][:1] if nearby else [])
+        nearby = [] if self.parent is None else list(linears(self.parent))
+        self.candidates = list(own)
+        if own and own[-1] in nearby:
+            self.candidates += nearby[nearby.index(own[-1]) + 1 :][:1]
         self.owners = [self.module] * len(self.candidates)
         for place, linear in enumerate(self.candidates):
             wiring.after(linear, partial(self._after_linear, place))
@@ -103,20 +119,20 @@ class LinearSublayer(Sublayer):
             lenders = [part for part in alike[: alike.index(self.module)] if not _borrows_values(part)]
             for lender in lenders[-_LENDERS:]:
                 for linear in list(linears(lender))[1:-1]:
-                    wiring.hooks.after(linear, partial(self._keep_lent, wiring, len(self.candidates)))
+                    wiring.hooks.after(linear, partial(self._keep_lent, len(self.candidates)))
                     self.candidates.append(linear)
                     self.owners.append(lender)
         Surroundings(self, wiring, lenders[-_LENDERS:])
 
-    def laid_out(self, builder: CallBuilder, state: Tensor) -> Tensor | None:
-        return super().laid_out(builder, self.as_rows(state))
+    def laid_out(self, draft: Draft, state: Tensor) -> Tensor | None:
+        return super().laid_out(draft, self.as_rows(state))
 
     def own_linears(self) -> list[nn.Module]:
         return list(linears(self.module))
 
-    def _keep_lent(self, wiring: Wiring, place: int, args: tuple, output: Tensor) -> None:
+    def _keep_lent(self, place: int, args: tuple, output: Tensor) -> None:
         found = self._found()
-        if (forward := wiring.forward()) is not None and (found is None or found.values.linear == place):
+        if (forward := self.wiring.forward()) is not None and (found is None or found.values.linear == place):
             forward.lent.setdefault(self.module, {})[place] = args[0], output
 
     def _found(self) -> _Found | None:
@@ -128,16 +144,17 @@ class LinearSublayer(Sublayer):
         """A bare attention module may be given the stream or a norm of it, and nothing shows which."""
         return self.block is not self.module
 
-    def enter_block(self, builder: CallBuilder, args: tuple, kwargs: dict) -> Arguments | None:
-        if not builder.edits:
+    def enter_block(self, draft: Draft, args: tuple, kwargs: dict) -> Arguments | None:
+        if not draft.edits:
             return None
-        if not self.sees_the_stream and builder.edits_at("residual"):
+        if not self.sees_the_stream and draft.edits_at("residual"):
             raise UnsupportedModelError(
                 f"Layer {self.layer} has no block round it, so its residual stream cannot be found. Use "
                 "site='attention_input'."
             )
         state = hidden_state(args, kwargs)
-        edited = builder.edit_state("residual", rows := None if state is None else self.as_rows(state))
+        rows = None if state is None else self.as_rows(state)
+        edited = draft.edit_state("residual", rows)
         if edited is rows or edited is None or state is None:
             return None
         return with_hidden_state(args, kwargs, self.as_given(edited, state))
@@ -146,22 +163,22 @@ class LinearSublayer(Sublayer):
         if self.sees_the_stream:
             super().read_residual(wiring)
 
-    def _exit(self, builder: LinearBuilder, args: tuple, output: Any) -> None:
-        if not builder.needs_weights:
-            builder.finish(None)
+    def _exit(self, draft: LinearDraft, args: tuple, output: Any) -> None:
+        if not draft.needs.weights:
+            draft.finish(None)
 
-    def _enter(self, builder: LinearBuilder, args: tuple, kwargs: dict) -> Arguments | None:
+    def _enter(self, draft: LinearDraft, args: tuple, kwargs: dict) -> Arguments | None:
         if (x := hidden_state(args, kwargs)) is None:
             return None
-        if not builder.forward.has_cache:
-            builder.forward.saw_cache(find_cache(args, kwargs))
-        builder.source, builder.arguments = self.source_among(args, kwargs), (*args, *kwargs.values())
-        for name in ("residual", "source"):
-            if (own := getattr(builder, name)) is not None:
-                setattr(builder, name, self.as_rows(own))
-        edited = builder.edit_state("x", rows := self.as_rows(x))
-        builder.given = x if edited is rows else self.as_given(edited, x)
-        return None if edited is rows else self.with_state(args, kwargs, builder.given)
+        if not draft.forward.has_cache:
+            draft.forward.saw_cache(find_cache(args, kwargs))
+        draft.source = self.source_among(args, kwargs)
+        draft.arguments = (*args, *kwargs.values())
+        draft.lay_out_states(self.as_rows, "residual", "source")
+        rows = self.as_rows(x)
+        edited = draft.edit_state("x", rows)
+        draft.given = x if edited is rows else self.as_given(edited, x)
+        return None if edited is rows else self.with_state(args, kwargs, draft.given)
 
     def source_among(self, args: tuple, kwargs: dict) -> Tensor | None:
         given = (
@@ -180,63 +197,59 @@ class LinearSublayer(Sublayer):
     def with_state(self, args: tuple, kwargs: dict, state: Tensor) -> Arguments:
         return with_hidden_state(args, kwargs, state)
 
-    def _after_linear(self, place: int, builder: LinearBuilder, args: tuple, result: Any) -> None:
-        given, call = args[0] if args else None, builder.call
-        output = result[0] if isinstance(result, tuple) else result
-        if (
-            call is not None
-            and given is not builder.given
-            and input_width(self.candidates[place]) == call.attention.source.shape[1] * call.v.shape[3]
-        ):
+    def _after_linear(self, place: int, draft: LinearDraft, args: tuple, result: Any) -> None:
+        given = args[0] if args else None
+        output = self.as_rows(result[0] if isinstance(result, tuple) else result)
+        if draft.is_started and given is not draft.given and self._could_read_z(place, draft.call):
             with IN_A_HOOK.set_to(True):
-                builder.finish(
-                    self.as_rows(output),
-                    *self._output_scaling(builder, given if given is None else self.as_rows(given)),
-                )
-            builder.outputs = {}
-        elif builder.needs_weights:
-            builder.inputs[place], builder.outputs[place] = given, self.as_rows(output)
+                draft.finish(output, *self._output_scaling(draft, given))
+            draft.outputs = {}
+        elif draft.needs.weights:
+            draft.inputs[place] = given
+            draft.outputs[place] = output
 
-    def _output_scaling(self, builder: LinearBuilder, given: Tensor | None) -> tuple[Tensor | None, ...]:
-        found, z = self._found(), builder.z
-        if (
-            found is None
-            or z is None
-            or given is None
-            or not (builder.needs_weights and builder.awaits_output)
-        ):
+    def _could_read_z(self, place: int, call: AttentionCall) -> bool:
+        return input_width(self.candidates[place]) == call.attention.source.shape[1] * call.v.shape[3]
+
+    def _output_scaling(self, draft: LinearDraft, given: Tensor | None) -> tuple[Tensor | None, ...]:
+        """Any gate and gain that lie between z and what the output projection was `given`."""
+        found, z = self._found(), draft.z
+        if found is None or given is None or not (draft.needs.weights and draft.awaits_output):
             return ()
-        scaling = found.scaling = found.scaling or find_output_scaling(self.module, builder.outputs, z, given)
+        given = self.as_rows(given)
+        scaling = found.scaling = found.scaling or find_output_scaling(self.module, draft.outputs, z, given)
         if scaling is None or not any(scaling):
             return ()
         try:
-            if scaling.norm is not None and builder.call is not None and builder.call.dropout:
+            if scaling.norm is not None and draft.call.dropout:
                 raise NotApplicableError("its norm on z sees the attention's dropout; call model.eval()")
-            with torch.set_grad_enabled(builder.keeps_gradients):
-                return scaling.read(self.module, builder.outputs, z)
+            with torch.set_grad_enabled(draft.needs.gradients):
+                return scaling.read(self.module, draft.outputs, z)
         except NotApplicableError as reason:
-            builder.refuse_transport(str(reason))
+            draft.refuse_transport(str(reason))
             return ()
 
     def affine_maps(self) -> Iterator[tuple[Tensor, Tensor]]:
         return (affine_weights(linear) for linear in linears(self.module))
 
-    def read_values(self, builder: LinearBuilder, v: Tensor, heads: int, queries: int) -> Values:
-        if builder.attends_again:
+    def value_origin(self, draft: LinearDraft, v: Tensor, heads: int, queries: int) -> ValueOrigin:
+        if draft.attends_again:
             raise NotApplicableError(
                 "it attends more than once in one call, so its projections cannot be told apart"
             )
-        inputs, outputs, builder.inputs = builder.inputs, dict(builder.outputs), {}
-        for place, lent in builder.forward.lent.pop(self.module, {}).items():
+        inputs, outputs = draft.inputs, dict(draft.outputs)
+        draft.inputs = {}
+        for place, lent in draft.forward.lent.pop(self.module, {}).items():
             inputs[place], outputs[place] = lent
-        found, source, (_, groups, _, size) = self._found(), builder.source, v.shape
+        found, source = self._found(), draft.source
+        _, groups, _, size = v.shape
         # Cross-attention computes its values once, and then reads them from the cache.
         if found is None or (found.values.linear not in outputs and source is None):
             output = self._output_projection(outputs, heads * size)
             found = _Found(len(self.candidates), find_values(self.owners, outputs, v), output)
             _FOUND[self.module] = found
         if found.scaling is not None and found.scaling.gate is None:
-            builder.outputs = {}
+            draft.outputs = {}
         values = found.values
         given = inputs.get(values.linear, source)
         x = given if given is None or given is source else self.as_rows(given)
@@ -247,22 +260,21 @@ class LinearSublayer(Sublayer):
         # Latent attention projects every cached token again.
         x = x.flatten(1, -2)
         x = x[:, -queries:] if source is None and x.shape[1] > queries else x
-        scale, state = None, builder.attention_input
+        scale = None
         if values.norm is not None:
             if source is not None:
                 raise NotApplicableError("it is cross-attention with a norm on its values")
-            with torch.set_grad_enabled(
-                torch.is_grad_enabled() and (builder.keeps_gradients or bool(builder.edits))
-            ):
+            with torch.set_grad_enabled(torch.is_grad_enabled() and draft.takes_part):
                 scale = values.scale(self.owners[values.linear], outputs[values.linear], groups, size)
+        state = draft.attention_input
         is_latent = (
             state is not None
             and state.shape[2] != x.shape[2]
             and source is None
-            and any(other is builder.given for other in inputs.values())
-            and not any(given is argument for argument in builder.arguments)
+            and any(other is draft.given for other in inputs.values())
+            and not any(given is argument for argument in draft.arguments)
         )
-        return Values(
+        return ValueOrigin(
             x,
             partial(self._read_weights, found, groups, heads, size),
             None if scale is None else scale[:, -queries:],
@@ -292,31 +304,3 @@ class LinearSublayer(Sublayer):
             return weights
         W_V = at_least_fp32(weights.W_V) * (gain[:, None] if isinstance(gain, Tensor) else gain)
         return replace(weights, W_V=W_V, b_V=weights.b_V if is_absent(weights.b_V) else weights.b_V * gain)
-
-
-def find_sublayers(
-    root: nn.Module,
-    classify: Callable[[nn.Module], type[Sublayer] | None],
-    is_stack: Callable[[nn.Module], bool],
-) -> list[Sublayer]:
-    """A sublayer's stack is the innermost whole model round it, and its block the innermost list entry."""
-    sublayers = []
-    for path in paths_to(root, classify):
-        modules = [module for _, module in path]
-        top = max((depth for depth, module in enumerate(modules[:-1]) if is_stack(module)), default=0)
-        entries = [
-            d for d in range(top + 1, len(path)) if isinstance(modules[d - 1], nn.ModuleList | nn.Sequential)
-        ]
-        if not entries:
-            continue
-        index = path[entries[0]][0]
-        kind = classify(modules[-1])
-        assert kind is not None
-        name = ".".join(name for name, _ in path[1:] if name != "_original_component")
-        sublayer = kind(
-            int(index) if index.isdigit() else 0, name, modules[-1], modules[entries[-1]], modules[top]
-        )
-        if isinstance(sublayer, LinearSublayer):
-            sublayer.parent = modules[-2]
-        sublayers.append(sublayer)
-    return sublayers

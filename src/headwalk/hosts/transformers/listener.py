@@ -14,16 +14,16 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
 from headwalk.engine.dense import full_pattern
-from headwalk.engine.recompute import recomputed_z
-from headwalk.hosts.einsums import as_product
-from headwalk.hosts.recognising import FUSED, PRODUCTS
+from headwalk.hosts.finding.einsums import as_product
+from headwalk.hosts.finding.recognising import FUSED, PRODUCTS
 from headwalk.hosts.transformers.function_layers import RecordedKernelCall
-from headwalk.hosts.transformers.linear_layers import LinearBuilder
+from headwalk.hosts.transformers.linear_layers import LinearDraft
 from headwalk.record import Attention
 from headwalk.tap.masks import read_pairwise
 from headwalk.tap.threads import IN_A_HOOK
 
-_SUMS, _SCALINGS = {"add", "add_", "__add__", "__iadd__"}, {"mul", "mul_", "__mul__", "__imul__"}
+_SUMS = {"add", "add_", "__add__", "__iadd__"}
+_SCALINGS = {"mul", "mul_", "__mul__", "__imul__"}
 _HEARD = {FUSED, "softmax", "dropout", "linear", *PRODUCTS, *_SUMS, *_SCALINGS}
 
 
@@ -37,9 +37,9 @@ def sdpa_by_hand(
     ).transpose(1, 2), None
 
 
-def _batch_of(builder: LinearBuilder, by_query: Tensor) -> int:
+def _batch_of(draft: LinearDraft, by_query: Tensor) -> int:
     """With three dimensions, the heads may be folded into the batch."""
-    state = builder.attention_input
+    state = draft.attention_input
     if by_query.ndim != 3 or state is None:
         return len(by_query) if by_query.ndim > 2 else 1
     batch = state.shape[0] if state.shape[1] == by_query.shape[1] else state.shape[1]
@@ -55,7 +55,8 @@ class Listener(TorchFunctionMode):
 
     def __init__(self, sublayer: Any, given: Tensor | None) -> None:
         super().__init__()
-        self._sublayer, self._given = sublayer, given
+        self._sublayer = sublayer
+        self._given = given
         # The output projection's result, once it has run.
         self.projected: Tensor | None = None
         self.added_its_input = self.gated_its_output = False
@@ -91,11 +92,11 @@ class Listener(TorchFunctionMode):
         ):
             self._sublayer.heard_projection(args[0], tensors, result)
         elif name == "softmax":
-            self._scores = tensors[0] if result.ndim > 1 else self._scores
+            if result.ndim > 1:
+                self._scores = tensors[0]
         elif name == "dropout":
-            self._dropout = (
-                float(kwargs["p"]) if self._scores is not None and kwargs.get("training") else self._dropout
-            )
+            if self._scores is not None and kwargs.get("training"):
+                self._dropout = float(kwargs["p"])
         elif self._scores is None:
             self._factors = [] if name == "einsum" else tensors[-2:]
         elif len(tensors) == 2 and tensors[0].numel() == self._scores.numel():
@@ -107,7 +108,8 @@ class Listener(TorchFunctionMode):
                 laid_out = product.result(result)
                 z = self._attended(product.pattern(scores), product.values(tensors[1]), laid_out, shape)
                 result = result if z is laid_out else product.back(z)
-            self._factors, self._dropout = [], 0.0
+            self._factors = []
+            self._dropout = 0.0
         return result
 
     def _fused(
@@ -123,9 +125,9 @@ class Listener(TorchFunctionMode):
         enable_gqa: bool = False,
     ) -> Tensor:
         sublayer, shape = self._sublayer, (*query.shape[:-1], value.shape[-1])
-        if (builder := sublayer.builder()) is None:
+        if (draft := sublayer.attending()) is None:
             return as_given()
-        batch = _batch_of(builder, query)
+        batch = _batch_of(draft, query)
         q, k, v = (_by_head(part, batch) for part in (query, key, value))
         if attn_mask is not None:
             if is_causal:
@@ -136,53 +138,59 @@ class Listener(TorchFunctionMode):
             if query.ndim != 4:
                 attn_mask = _by_head(attn_mask.expand(*shape[:-1], k.shape[2]), batch)
             attn_mask = attn_mask[(None,) * (4 - attn_mask.ndim)]
-        sublayer.learn_layout(builder, builder.given, batch, q.shape[2], v)
-        if not sublayer.accepts(builder, batch, q.shape[2], k.shape[2], attn_mask):
+        sublayer.learn_layout(draft, draft.given, batch, q.shape[2], v)
+        if not sublayer.accepts(draft, batch, q.shape[2], k.shape[2], attn_mask):
             return as_given()
         options = {"dropout": dropout_p, "scaling": scale, "is_causal": is_causal}
         call = RecordedKernelCall(
-            sdpa_by_hand, sublayer, builder, (q, *sublayer.grouped(k, v), attn_mask), options
+            sdpa_by_hand, sublayer, draft, (q, *sublayer.grouped(k, v), attn_mask), options
         )
-        if builder.edits or builder.keeps_gradients:
+        if draft.takes_part:
             return call.run()[0].transpose(1, 2).reshape(shape)
         # Another layout may take another kernel, and so change the last bits.
-        call.close((_by_head(own := as_given(), batch).transpose(1, 2), None))
+        own = as_given()
+        call.close((_by_head(own, batch).transpose(1, 2), None))
         return own
 
     def _attended(self, scores: Tensor, values: Tensor, result: Tensor, shape: torch.Size) -> Tensor:
         sublayer = self._sublayer
-        if (builder := sublayer.builder()) is None:
+        if (draft := sublayer.attending()) is None:
             return result
-        by_head = partial(_by_head, batch=(batch := _batch_of(builder, scores)))
+        batch = _batch_of(draft, scores)
+        by_head = partial(_by_head, batch=batch)
         scores, z, v = by_head(scores), by_head(result).transpose(1, 2), by_head(values)
         _, heads, queries, width = scores.shape
-        sublayer.learn_layout(builder, builder.given, batch, queries, v)
-        if not sublayer.accepts(builder, batch, queries, width, scores):
+        sublayer.learn_layout(draft, draft.given, batch, queries, v)
+        if not sublayer.accepts(draft, batch, queries, width, scores):
             return result
         # Only the scores show every mask that the layer has applied.
-        tokens, source, keys = builder.forward.tokens(batch, queries, scores), None, width
-        if builder.source is None:
-            keys = min(width, tokens.slots)
+        tokens = draft.forward.tokens(batch, queries, scores)
+        keys = min(width, tokens.slots) if draft.source is None else width
+        if draft.source is None:
+            source = None
             real = tokens.real[:, tokens.past :], tokens.real[:, -keys:]
             visibility = read_pairwise(scores.detach(), *real, tokens.packing)[0]
         else:
-            source, visibility, _ = builder.forward.across(scores.detach(), tokens, keys)
+            source, visibility, _ = draft.forward.across(scores.detach(), tokens, keys)
         attention = Attention(visibility, given_scores=scores[..., :keys])
-        if [factor.shape[-1 - (i == 0)] for i, factor in enumerate(self._factors)] == [queries, width]:
-            q, (k, v) = by_head(self._factors[0]), sublayer.grouped(by_head(self._factors[1]).mT, v)
+        if len(factors := self._factors) == 2 and (factors[0].shape[-2], factors[1].shape[-1]) == (
+            queries,
+            width,
+        ):
+            q = by_head(factors[0])
+            k, v = sublayer.grouped(by_head(factors[1]).mT, v)
             attention = replace(attention, q=q, k=k[:, :, :keys], scale=q.shape[3] ** -0.5)
         else:
             v = sublayer.grouped(v, v)[1]
         v = v[:, :, :keys]
-        read_values = partial(sublayer.read_values, builder, v, heads, queries)
-        plain = builder.start(attention, v, read_values, self._dropout, source_tokens=source)
+        origin = partial(sublayer.value_origin, draft, v, heads, queries)
+        draft.start(attention, v, origin, self._dropout, source_tokens=source)
         if not self._dropout:
-            builder.verify(sublayer.check, z)
+            draft.verify(sublayer.z_check, z)
         own = z
-        if (wanted := builder.edit("scores", "pattern", "values")) is not plain:
-            self._edited = shape, wanted.attention
-            z = recomputed_z(wanted.attention, wanted.v, self._dropout).to(z.dtype)
-        z = builder.attended(z)
+        z, edited = draft.edit_after_the_fact(z)
+        if edited is not None:
+            self._edited = shape, edited
         return result if z is own else z.transpose(1, 2).reshape(result.shape).contiguous()
 
     def with_edited_pattern(self, result: Any) -> Any:

@@ -1,8 +1,12 @@
-"""Sublayers that write attention out by hand, as BLOOM, Falcon, GPT-J and users' own models do."""
+"""Sublayers that write attention out by hand, as BLOOM, Falcon, GPT-J and users' own models do.
+
+No function or module marks the attention in such a layer. So its `forward` runs under a `Listener`, which hears every
+torch call. What it hears also shows how the layer lays out its states, and whether its heads share k and v.
+"""
 
 import re
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -10,14 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from headwalk.errors import UnsupportedModelError
-from headwalk.hosts.einsums import WeightMap, weight_maps
-from headwalk.hosts.projections import linears, output_width, unwrapped
-from headwalk.hosts.recognising import is_innermost_attention, sums_over_edges
-from headwalk.hosts.transformers.linear_layers import LinearBuilder, LinearSublayer
+from headwalk.hosts.finding.einsums import WeightMap, weight_maps
+from headwalk.hosts.finding.linears import linears, output_width, unwrapped
+from headwalk.hosts.transformers.linear_layers import LinearDraft, LinearSublayer
 from headwalk.hosts.transformers.listener import Listener
-from headwalk.tap import Arguments, CallBuilder, Wiring, hidden_state, shadow
+from headwalk.tap import Arguments, Draft, Wiring, ZCheck, hidden_state, shadow
 from headwalk.tap.attaching import with_every_use
-from headwalk.tap.checks import differs_from_z, rounding
 from headwalk.tap.introspection import named_arguments, named_parts
 from headwalk.tap.threads import PerThread
 
@@ -36,25 +38,14 @@ _NO_PRODUCT = (
 )
 
 
-def computes_softmax(module: nn.Module) -> bool:
-    is_candidate = not isinstance(module, nn.MultiheadAttention) and is_innermost_attention(module)
-    return is_candidate and not sums_over_edges(module)
-
-
 class SoftmaxSublayer(LinearSublayer):
     """Its `forward` runs under a `Listener`, which hears the attention among the torch calls and opens the record."""
 
-    builder: Callable[[], Any]
-    _current: Callable[[], Any]
-    _forward: Callable[[], Any]
-
     def install(self, wiring: Wiring) -> None:
         super().install(wiring)
-        self.builder, self._current = partial(wiring.reach, "attention"), wiring.builder
-        self._forward = wiring.forward
 
         def forward(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            is_wanted = wiring.forward() is not None or wiring.builder() is not None
+            is_wanted = wiring.forward() is not None or wiring.draft() is not None
             return self._listened_to(original, args, kwargs) if is_wanted else original(*args, **kwargs)
 
         wiring.hooks.enter_context(shadow(self.module, "forward", forward))
@@ -63,8 +54,8 @@ class SoftmaxSublayer(LinearSublayer):
         with Listener(self, hidden_state(args, kwargs)) as listener, _LISTENER.set_to(listener):
             result = forward(*args, **kwargs)
         self.heard_all(listener, result)
-        if (builder := self._current()) is not None and builder.call is None:
-            builder.forward.passed_over.setdefault(self.name_in(builder), _NO_PRODUCT)
+        if (draft := self.wiring.draft()) is not None and not draft.is_started:
+            draft.forward.passed_over.setdefault(self.name_in(draft), _NO_PRODUCT)
         return listener.with_edited_pattern(result)
 
     def source_among(self, args: tuple, kwargs: dict) -> Tensor | None:
@@ -80,38 +71,38 @@ class SoftmaxSublayer(LinearSublayer):
     def with_state(self, args: tuple, kwargs: dict, state: Tensor) -> Arguments:
         return with_every_use(args, kwargs, hidden_state(args, kwargs), state)
 
-    def name_in(self, builder: CallBuilder) -> str:
-        return self.in_run((builder.layer - self.layer) // max(1, self.stride)).name
+    def name_in(self, draft: Draft) -> str:
+        return self.in_run((draft.layer - self.layer) // max(1, self.stride)).name
 
     def heard_all(self, listener: Listener, result: Any) -> None:
-        if listener.gated_its_output and (forward := self._forward()) is not None:
+        if listener.gated_its_output and (forward := self.wiring.forward()) is not None:
             forward.note(
                 "An attention module gates the result of its output projection. Outputs, transports and energies "
                 "describe it before that gate."
             )
 
-    def _after_linear(self, place: int, builder: LinearBuilder, args: tuple, result: Any) -> None:
-        super()._after_linear(place, builder, args, result)
-        if builder.is_finished and _LISTENER.value is not None:
+    def _after_linear(self, place: int, draft: LinearDraft, args: tuple, result: Any) -> None:
+        super()._after_linear(place, draft, args, result)
+        if draft.is_finished and _LISTENER.value is not None:
             _LISTENER.value.projected = result
 
     def heard_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, *, result: Tensor) -> None:
         """A layer may use a linear module's weight with a bias of its own, and so never call that module."""
-        if bias is None or (builder := self._current()) is None or not builder.needs_weights:
+        if bias is None or (draft := self.wiring.draft()) is None or not draft.needs.weights:
             return
         for place, linear in enumerate(self.candidates):
             if linear._parameters.get("weight") is weight and linear._parameters.get("bias") is None:
-                self._after_linear(place, builder, (x,), result.detach() - bias.detach())
+                self._after_linear(place, draft, (x,), result.detach() - bias.detach())
 
     def own_linears(self) -> list[nn.Module]:
         return super().own_linears() or list(weight_maps(self.module))
 
     def heard_projection(self, equation: str, operands: list[Tensor], result: Tensor) -> None:
-        if (builder := self._current()) is None or not builder.needs_weights:
+        if (draft := self.wiring.draft()) is None or not draft.needs.weights:
             return
         for place, linear in enumerate(self.candidates):
             if isinstance(linear, WeightMap) and (heard := linear.heard(equation, operands, result)):
-                self._after_linear(place, builder, heard[:1], heard[1])
+                self._after_linear(place, draft, heard[:1], heard[1])
 
     def as_rows(self, states: Tensor) -> Tensor:
         if states.ndim != 3:
@@ -128,7 +119,7 @@ class SoftmaxSublayer(LinearSublayer):
         return isinstance(next(linears(self.module), None), nn.Conv1d)
 
     def learn_layout(
-        self, builder: LinearBuilder, state: Tensor | None, batch: int, length: int, v: Tensor | None = None
+        self, draft: LinearDraft, state: Tensor | None, batch: int, length: int, v: Tensor | None = None
     ) -> None:
         if state is None or state.shape[:2] != (length, batch) or self._has_features_first:
             return
@@ -137,33 +128,28 @@ class SoftmaxSublayer(LinearSublayer):
         if self.module in _POSITION_FIRST or not is_position_first:
             return
         _POSITION_FIRST.update(part for part in named_parts(self.stack) if type(part) is type(self.module))
-        if v is not None and (builder.edits_at("x") or builder.edits_at("residual")):
+        if v is not None and (draft.edits_at("x", "residual")):
             raise UnsupportedModelError(
                 f"Layer {self.layer} holds its states as [pos, batch, d], which showed only after they had been "
                 "edited. That is known now, so run the call again."
             )
-        builder.outputs = {place: self.as_rows(output) for place, output in builder.outputs.items()}
-        for name in ("attention_input", "residual", "source"):
-            if (own := getattr(builder, name)) is not None:
-                setattr(builder, name, self.as_rows(own))
+        draft.outputs = {place: self.as_rows(output) for place, output in draft.outputs.items()}
+        draft.lay_out_states(self.as_rows, "attention_input", "residual", "source")
 
     @property
     def is_position_first(self) -> bool:
         return self.module in _POSITION_FIRST
 
-    def enter_block(self, builder: Any, args: tuple, kwargs: dict) -> Arguments | None:
-        if (ids := builder.forward.inputs.ids) is not None:
-            self.learn_layout(builder, hidden_state(args, kwargs), *ids.shape)
-        return super().enter_block(builder, args, kwargs)
+    def enter_block(self, draft: Any, args: tuple, kwargs: dict) -> Arguments | None:
+        if (ids := draft.forward.inputs.ids) is not None:
+            self.learn_layout(draft, hidden_state(args, kwargs), *ids.shape)
+        return super().enter_block(draft, args, kwargs)
 
-    def not_softmax(self) -> str:
-        return f"Layer {self.layer} ({self.name}) is not softmax self-attention: its z is not its pattern times v."
-
-    def check(self, builder: CallBuilder, z: Tensor, pattern: Tensor | None) -> None:
-        assert builder.call is not None
-        attention, rows = builder.call.attention, "all" if builder.call.tokens.by_step else "few"
-        wrong = differs_from_z(attention, builder.call.v, z, rounding(attention.source, z), rows)  # type: ignore[arg-type]
-        builder.refuse_if(wrong, self.not_softmax())
+    @property
+    def z_check(self) -> ZCheck:
+        return ZCheck(
+            f"Layer {self.layer} ({self.name}) is not softmax self-attention: its z is not its pattern times v."
+        )
 
     def grouped(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """A layer may copy each KV group's k and v to all of its heads."""
@@ -176,20 +162,18 @@ class SoftmaxSublayer(LinearSublayer):
         step = v.shape[1] // (_GROUPS[self.module] or v.shape[1])
         return (k[:, ::step], v[:, ::step]) if step > 1 else (k, v)
 
-    def accepts(
-        self, builder: LinearBuilder, batch: int, queries: int, keys: int, mask: Tensor | None
-    ) -> bool:
+    def accepts(self, draft: LinearDraft, batch: int, queries: int, keys: int, mask: Tensor | None) -> bool:
         """Whether this is attention that the layer's record can describe. `mask` may be the scores themselves."""
-        if builder.source is None and (
-            keys < queries
-            or (keys > queries and not builder.forward.has_cache and not builder.forward.inputs.past)
-        ):
+        if draft.source is not None:
+            return True
+        forward = draft.forward
+        if keys < queries or (keys > queries and not forward.has_cache and not forward.inputs.past):
             raise UnsupportedModelError(
                 f"Layer {self.layer} has {queries} queries and {keys} keys that are not the same tokens, as with a "
                 "learned prefix or pooled keys."
             )
-        if builder.source is None and builder.forward.inputs.past:
-            builder.forward.require_all_keys(builder.forward.tokens(batch, queries, mask), keys)
+        if forward.inputs.past:
+            forward.require_all_keys(forward.tokens(batch, queries, mask), keys)
         return True
 
 

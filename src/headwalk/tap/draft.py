@@ -1,0 +1,332 @@
+"""A host's hooks fill in a `Draft` while a layer runs. Every host goes through the same steps.
+
+The draft opens the record, applies the edits to it at each point, and collects the evidence of what the model
+computed. Once the output is known, it goes to the queue. It checks nothing itself, but for what an edit is about to
+replace.
+"""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from headwalk.engine.attending import with_row_values
+from headwalk.engine.recompute import recomputed_z
+from headwalk.engine.rewrites import edited_samples, require_repeatable
+from headwalk.errors import NotApplicableError, UnsupportedModelError
+from headwalk.record import Attention, AttentionCall, Tokens
+from headwalk.record.gradients import outside_checkpoints, relaid
+from headwalk.record.transforms import require_no_transform
+from headwalk.tap.attaching import opened
+from headwalk.tap.checks import finite_z_verdict
+from headwalk.tap.entry import (
+    Entry,
+    Evidence,
+    ZCheck,
+    as_the_host_ran,
+    no_transport,
+    surroundings_key,
+    values_verdict,
+    z_verdict,
+)
+from headwalk.tap.verdicts import Verdict, raising
+from headwalk.transport.ov import OVWeights
+
+if TYPE_CHECKING:
+    from headwalk.tap.queue import Queue
+
+S = TypeVar("S", bound=Tensor | None)
+
+State = Float[Tensor, "batch query d"]
+HeadOutputs = Float[Tensor, "batch query head d_head"]
+# Changes a record so that it describes what an edit did to z.
+Amend = Callable[[AttentionCall], AttentionCall]
+# Points that only built-in edits have: "q" and "k" come before "scores", and "attended" just before "z".
+_NEED_Q_AND_K = ("q", "k", "attended")
+
+
+class ValueOrigin(NamedTuple):
+    """Where a call's values came from. The last two are as in the record."""
+
+    x: Float[Tensor, "batch pos d_in"]
+    # It may raise `NotApplicableError`.
+    read_weights: Callable[[], OVWeights]
+    value_scale: Float[Tensor, "batch pos group"] | None = None
+    state: Float[Tensor, "batch pos d_model"] | None = None
+
+
+class LayerEdit(NamedTuple):
+    """One edit at one layer of one forward call. An `Editor` makes it, and a `Draft` calls it at `points`."""
+
+    points: Collection[str]
+    needs_weights: bool
+    state: Callable[[str, State, Tokens], State]
+    record: Callable[[str, AttentionCall], AttentionCall]
+    z: Callable[[HeadOutputs, AttentionCall], tuple[HeadOutputs, Amend]]
+
+
+@dataclass(eq=False)
+class Draft(Entry):
+    """The entry of one sublayer in one forward call, while it is being written.
+
+    The `Tap` makes one as the layer's block is entered. The host's hooks then call, in order: `edit_state` for the
+    residual and for x, `start` with the attention, `edit` for scores, pattern and values, `verify` and `attended`
+    with z, and `finish` with the output. A host's subclass has fields for what its hooks tell each other.
+    """
+
+    edits: list[LayerEdit] = field(default_factory=list)
+    # None where no observer wants this layer.
+    queue: "Queue | None" = field(default=None, init=False)
+    is_optional: bool = False
+    # False for a run that began inside its block, where the stream has gone by.
+    entered_block: bool = True
+    # Its queries, where they are not all of the forward call's tokens.
+    node_set: Tokens | None = None
+    residual: Tensor | None = None
+    attention_input: Tensor | None = None
+    unedited_input: Tensor | None = None
+    # Whether it has a `call`.
+    is_started: bool = False
+    # What `attended` gave back.
+    z: Any = None
+    # Set once it has gone to the queue. The host's later hooks then leave it alone.
+    is_finished: bool = False
+
+    def __post_init__(self) -> None:
+        if self.needs.gradients and not torch.is_grad_enabled():
+            self.needs = self.needs._replace(gradients=False)
+        if not self.edits:
+            return
+        self.evidence.is_edited = True
+        if any(edit.needs_weights for edit in self.edits):
+            self.needs = self.needs._replace(weights=True, takes_late_checks=False, streams=False)
+        if any(map(self.edits_at, _NEED_Q_AND_K)):
+            self.needs = self.needs._replace(streams=False)
+
+    needs_weights = property(lambda self: self.needs.weights)  # COMPAT
+    held = property(lambda self: self.is_step or None)  # COMPAT
+    deliver = property(lambda self: self.queue)  # COMPAT
+    postpones = False  # COMPAT
+
+    @property
+    def is_step(self) -> bool:
+        """Whether it is of a decoding step that will be checked and measured with others."""
+        return self.queue is not None and self.queue.holds_steps
+
+    @property
+    def takes_part(self) -> bool:
+        """Whether the model must go on with the record's own tensors, to get its edits or give it gradients."""
+        return bool(self.edits) or self.needs.gradients
+
+    @property
+    def awaits_output(self) -> bool:
+        return self.z is not None and self.queue is not None
+
+    def takes_hosts_pattern(self, device: torch.device) -> bool:
+        """Whether to describe the call by the host's own scores, rather than wait to learn if q and k give them."""
+        return self.needs.streams and (self.is_step or device.type != "cpu")
+
+    def edits_at(self, *points: str) -> list[LayerEdit]:
+        if not self.edits:
+            return []
+        return [edit for point in points for edit in self.edits if point in edit.points]
+
+    def relaid(self, source: Tensor, lay_out: Callable[[Tensor], Tensor]) -> Tensor:
+        """A copy of one of the model's tensors in the record's layout."""
+        return relaid(source, lay_out) if self.needs.gradients else lay_out(source)
+
+    def edit_state(self, point: Literal["residual", "x"], state: S, tokens: Tokens | None = None) -> S:
+        """`tokens` are given for another set than the queries."""
+        edited: Any = state
+        for edit in self.edits_at(point):
+            if edited is None or edited.ndim != 3:
+                raise UnsupportedModelError(
+                    f"Layer {self.layer} is not given one state for each token as its first argument, so a "
+                    f"token's {'attention input' if point == 'x' else point} cannot be edited."
+                )
+            own_tokens = tokens or self.node_set or self.forward.tokens(*edited.shape[:2])
+            edited = edit.state(point, edited, own_tokens)
+        if point == "x" and tokens is None and edited is not None and edited.ndim == 3:
+            self.attention_input = edited
+            self.unedited_input = state
+        return edited
+
+    def start(
+        self,
+        attention: Attention,
+        v: Float[Tensor, "batch group key d_head"],
+        find_origin: Callable[[], ValueOrigin],
+        dropout: float = 0.0,
+        **fields: Any,
+    ) -> AttentionCall:
+        """Open the record, with any further `fields`. `find_origin` may raise `NotApplicableError`."""
+        tokens = self.node_set or self.forward.tokens(*attention.visibility.query_real.shape)
+        is_cross = fields.get("source_tokens") is not None
+        if is_cross and tokens.packing is not None:
+            raise UnsupportedModelError(
+                f"Layer {self.layer} is cross-attention from packed rows, so each document's keys are unknown. "
+                "Use a padded batch."
+            )
+        if self.queue is not None and self.queue.awaits_block_end:
+            self.queue.drain()
+        # Under a device map, a hook sees a layer's arguments before they are moved to its device.
+        state = beside(v, self.attention_input)
+        fields.update(x=None if is_cross else state, query_state=state, residual=beside(v, self.residual))
+        if self.needs.weights:
+            fields.update(self._value_fields(v, find_origin))
+        self.call = AttentionCall(attention, tokens, v, dropout=dropout, **fields)
+        self.is_started = True
+        if self.queue is not None and not self.is_step:
+            self.forward.follow_cache(self.key, self.call)
+        if self.needs.weights:
+            self.surroundings = opened(surroundings_key(self.module))
+            self.stream = None if self.surroundings is None else self.surroundings.stream(self)
+        if self.edits and self.needs.weights:
+            if self.evidence.weights is not None:
+                self.forward.verdicts.append(values_verdict(self))
+            if not self.needs.takes_late_checks:
+                self.call = self.forward.confirmed(self.key, self.call)
+        return self.call
+
+    def _value_fields(self, v: Tensor, find_origin: Callable[[], ValueOrigin]) -> dict[str, Any]:
+        require_no_transform("An edit that reads the weights")
+        evidence = self.evidence
+        try:
+            with outside_checkpoints():
+                origin = find_origin()
+                if self.is_step:
+                    evidence.read_weights = origin.read_weights
+                else:
+                    evidence.take_weights(origin.read_weights(), self.module, self.forward)
+        except NotApplicableError as reason:
+            return {"no_transport": str(reason)}
+        return {
+            "x": beside(v, origin.x),
+            "value_scale": beside(v, origin.value_scale),
+            "state": beside(v, origin.state),
+            "weights": evidence.weights,
+        }
+
+    def edit(self, *points: str) -> AttentionCall:
+        """Apply the edits at these points of the record; by default, at all of them."""
+        if not self.edits:
+            return self.call
+        for point in points or ("q", "k", "scores", "pattern", "values"):
+            for edit in self.edits_at(point):
+                before = self.call
+                self.call = edit.record(point, before)
+                if point == "values" and before.row_values:
+                    old = [
+                        (rows, edit.record(point, replace(before, v=v)).v) for rows, v in before.row_values
+                    ]
+                    self.call = replace(self.call, row_values=(*old, *self.call.row_values[len(old) :]))
+        return self.call
+
+    def refuse_transport(self, reason: str) -> None:
+        self.call = self.call.without_transport(reason)
+
+    def refuse_transport_if(self, failed: Bool[Tensor, "..."], reason: str) -> None:
+        self.forward.verdicts.append(Verdict(failed, no_transport=no_transport(self, reason)))
+
+    def refuse_if(self, failed: Bool[Tensor, "..."], message: str) -> None:
+        self.forward.verdicts.append(Verdict(failed, raising(message)))
+
+    def verify(
+        self, check: ZCheck, z: Tensor, pattern: Tensor | None = None, computed: AttentionCall | None = None
+    ) -> None:
+        """Have the host's z, and any pattern, checked against the record, or against the one that it `computed`."""
+        if not self.edits and not self.call.dropout:
+            # `attended` is about to get this same z.
+            self.evidence.z_check = check
+            self.evidence.pattern = pattern
+            return
+        with outside_checkpoints():
+            self.forward.verdicts.append(z_verdict(self, check, computed or self.call, z, pattern))
+            if self.queue is not None and pattern is not None:
+                self.call = replace(self.call, attention=as_the_host_ran(self, check, z, pattern))
+
+    def attended(self, z: HeadOutputs) -> HeadOutputs:
+        """Take the heads' outputs, and give back what the output projection should get."""
+        if self.edits:
+            z = self._edited_z(z)
+        if self.needs.z and not self.call.dropout:
+            self.call = replace(self.call, z=z)
+        if self.queue is not None and (not self.edits or self.evidence.weights is not None):
+            self.evidence.z = z.detach().clone()
+        self.z = z
+        return z
+
+    def edit_after_the_fact(self, z: HeadOutputs) -> tuple[HeadOutputs, Attention | None]:
+        """`edit` and `attended`, for a host that has computed z already. Also gives the attention, if z is new."""
+        plain = self.call
+        wanted = self.edit()
+        if wanted is plain:
+            return self.attended(z), None
+        return self.attended(
+            recomputed_z(wanted.attention, wanted.v, plain.dropout).to(z.dtype)
+        ), wanted.attention
+
+    def _edited_z(self, z: HeadOutputs) -> HeadOutputs:
+        given = self.call
+        z = with_row_values(z, given)
+        if self.queue is not None:
+            self.forward.verdicts.append(finite_z_verdict(z, given.attention.visibility, self.layer))
+            if given.attention.rewrites:
+                require_repeatable(given.attention, edited_samples(given.attention))
+        for edit in self.edits_at("attended", "z"):
+            z, amend = edit.z(z, given)
+            self.call = amend(self.call)
+        if given.row_values:
+            self.call = replace(self.call, row_values=())
+        return z
+
+    def finish(
+        self,
+        output: Tensor | None,
+        gate: Float[Tensor, "batch query head _"] | None = None,
+        gain: Float[Tensor, "head d_head"] | None = None,
+    ) -> None:
+        """Queue the entry, with the output projection's result. That read z times any `gate` and any `gain`."""
+        if self.queue is None or not self.awaits_output:
+            return
+        evidence = self.evidence
+        if output is not None and output.shape[:-1] == self.call.attention.visibility.query_real.shape:
+            evidence.output = output
+        evidence.gate = beside(self.call.v, gate)
+        evidence.gain = gain
+        self.is_finished = True
+        self.z = None
+        is_readable = evidence.output is not None and evidence.weights is not None
+        if is_readable and self.surroundings is not None and self.surroundings.begins_survey(self):
+            self.queue.add_until_block_end(self)
+            return
+        entry = self.with_record(self.call, evidence, self.stream)
+        # The draft lives until its block ends, and must not keep q, k and v for so long.
+        del self.call
+        self.evidence = Evidence()
+        self.stream = None
+        self.queue.add(entry)
+
+    def follow_on_from(self, earlier: "Draft") -> None:
+        """The module attends again without having been entered again."""
+        self.residual = earlier.residual
+        self.attention_input = earlier.attention_input
+        self.unedited_input = earlier.unedited_input
+
+    def leave(self) -> None:
+        if self.edits and self.z is None and not self.is_finished and not self.is_optional:
+            raise UnsupportedModelError(
+                f"Layer {self.layer} ran without calling its attention function, so it could not be edited. "
+                "It was skipped, or it took a fused path that headwalk cannot see."
+            )
+        self.finish(None)
+
+
+def beside(other: Tensor, tensor: Tensor | None) -> Tensor | None:
+    """On the other's device."""
+    if tensor is None or (tensor.is_cpu and other.is_cpu):
+        return tensor
+    return tensor.to(other.device)
