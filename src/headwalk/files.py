@@ -1,4 +1,8 @@
-"""Writes files so that a crash never leaves half of one, and damage is noticed."""
+"""Writes files so that a crash never leaves half of one, and damage is noticed.
+
+A file is written under a scratch name and then moved into place. It holds its format, its version and a digest of its
+content, and reading checks all three.
+"""
 
 import os
 import shutil
@@ -78,9 +82,8 @@ def sealed(tensors: dict[str, Tensor], metadata: dict[str, str]) -> bytes:
 def require_unchanged(
     tensors: Mapping[str, Tensor], metadata: Mapping[str, str], must_be_sealed: bool
 ) -> None:
-    if (must_be_sealed or _DIGEST in metadata) and metadata.get(_DIGEST) != _content_digest(
-        tensors, metadata
-    ):
+    is_sealed = must_be_sealed or _DIGEST in metadata
+    if is_sealed and metadata.get(_DIGEST) != _content_digest(tensors, metadata):
         raise ValueError(CHANGED)
 
 
@@ -100,15 +103,16 @@ def read_tensors(path: PathLike, kind: str, newest: int) -> tuple[dict[str, Tens
     """A safetensors file of this kind, in a version that this release knows."""
     try:
         with safetensors.safe_open(Path(path).expanduser(), "pt") as file:
-            metadata, names = file.metadata() or {}, file.keys()
+            metadata = file.metadata() or {}
             if metadata.get("format") != f"headwalk-{kind}":
                 raise FileError(f"{path} is not a headwalk {kind} file.")
-            tensors = {name: file.get_tensor(name) for name in names}
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except OSError as error:
         raise FileError(f"Cannot read {path}: {error.strerror or error}.") from error
     except safetensors.SafetensorError as error:
         raise FileError(f"{path} is damaged or is not a safetensors file ({error}).") from error
-    if not (version := metadata.get("version", "")).isdecimal():
+    version = metadata.get("version", "")
+    if not version.isdecimal():
         raise FileError(f"{path} is damaged: its version is {version!r}.")
     require_known_version(path, int(version), newest)
     return tensors, metadata

@@ -32,6 +32,7 @@ QUIET = {"progress": False}
 ABLATED = {
     "metric": "loss",
     "target": "'sink'",
+    "target_rule": "sink",
     "layers": [0, 1, 2],
     "only": None,
     "unit": "token",
@@ -128,8 +129,9 @@ def test_what_the_sink_supplies_is_given_only_where_there_is_one():
 
 
 def test_findings_carry_the_conditions_that_change_their_meaning():
-    scores, limited = heads_with(0.5), "Sinks(threshold=0.3, queries=-1)"
-    found = sinks(scores, edits=["Temperature(2.0)"], interrupted=True, statistics=[limited, "Walk()"])
+    scores, limited = heads_with(0.5), hw.Sinks(threshold=0.3, queries=-1)
+    options = [limited._as_data(), hw.Walk()._as_data()]
+    found = sinks(scores, edits=["Temperature(2.0)"], interrupted=True, statistic_options=options)
     assert (
         "under edits: Temperature(2.0)." in found
         and "Interrupted" in found
@@ -222,7 +224,7 @@ def test_an_ablation_names_its_token_its_modes_and_what_each_did():
         and "token" not in nodes
         and "position" not in nodes
     )
-    assert "the tokens that find_sinks found." in ablation(1, 0, target="find_sinks(<9 by norm>)")[2]
+    assert "the tokens that find_sinks found." in ablation(1, 0, target_rule="found")[2]
     weak = xr.DataArray([1.0] * 3 + [0.0] * 13, {"input": range(16)})
     seldom, often = (ablation(1, 0, flags={"target_is_sink": flags}) for flags in (weak, 1 - weak))
     assert seldom[0].startswith("The target is a sink in only 3 of 16") and "mattered" not in " ".join(seldom)
@@ -354,7 +356,8 @@ def test_scaling_makes_a_sink_only_by_a_clear_rise_over_no_scaling():
 
 def test_a_comparison_singles_a_layer_out_only_if_its_interval_stands_apart():
     def found(distances, stderr=0.001, inputs=16):
-        return text(built(Comparison, {"walk_distance": noisy(distances, LAYERS, stderr, inputs)}))
+        arrays = {"walk_distance": noisy(distances, LAYERS, stderr, inputs)}
+        return text(built(Comparison, arrays, dtype="float32", other_dtype="float32"))
 
     apart, close = found([0, 0.1, 0.4, 0.35]), found([0.01, 0.1, 0.4, 0.35], 0.02)
     assert "farthest apart in layer 2" in apart and "clearly more" in apart and "0.0001 in layer 0." in apart

@@ -8,8 +8,7 @@ from scipy import stats
 
 import headwalk as hw
 from headwalk.results.arrays import summarised
-from headwalk.results.intervals import OF_STATISTICS
-from headwalk.stats import KEYS
+from headwalk.stats.keys import ANY, KEYS
 
 RUNS = 4000
 
@@ -25,7 +24,9 @@ def ends(key, values, **protocol):
 
 
 def test_every_built_in_key_has_a_range():
-    assert not KEYS.keys() - OF_STATISTICS.keys()
+    signed = {"transport_alignment", "head_alignment", "max_logit"}
+    signed |= {f"{kind}_route{by}" for kind in ("mean", "effective") for by in ("", "_by_type")}
+    assert {name for name, key in KEYS.items() if key.within == ANY} == signed
 
 
 @pytest.mark.parametrize("hits", [0, 7])
@@ -56,7 +57,7 @@ def test_other_keys_and_values_out_of_range_keep_students():
     student = stats.t.interval(0.95, 2, values.mean(), stats.sem(values))
     for key in ("transport_alignment", "change_in_entropy", "first_token_score"):
         np.testing.assert_allclose(ends(key, values), student)
-    assert ends("late_entropy", values, statistics=[repr(hw.Sinks(prefix="late_"))])[0] > 0
+    assert ends("late_entropy", values, statistic_options=[hw.Sinks(prefix="late_")._as_data()])[0] > 0
     assert np.isnan(ends("first_token_score", [1.0])).all()
 
 

@@ -49,6 +49,19 @@ def test_a_released_result_is_in_the_stored_basis():
         assert result.protocol["basis"] == "stored" and "basis: stored" in " ".join(str(result).split())
 
 
+def test_the_facts_in_a_released_files_labels_are_read_as_data(tmp_path):
+    document = json.loads((FIXTURES / "report-v1.json").read_text())
+    document["protocol"]["statistics"][0] = "Sinks(threshold=0.3, prefix='late_', queries=slice(4, None, 1))"
+    document["variables"] = {
+        name.replace("entropy", "late_entropy"): array for name, array in document["variables"].items()
+    }
+    (tmp_path / "old.json").write_text(json.dumps(document))
+    report, unchanged = hw.Report.load(tmp_path / "old.json"), hw.Report.load(FIXTURES / "report-v1.json")
+    np.testing.assert_array_equal(report.interval("late_entropy"), unchanged.interval("entropy"))
+    assert "Sinks covers only the rows that its queries= chose." in report.findings()
+    assert not any("covers only" in line for line in unchanged.findings())
+
+
 @pytest.fixture
 def saved(tmp_path):
     hw.profile(MODEL, INPUTS, stats=hw.Sinks(), layers=0, **QUIET).save(tmp_path / "r.json")

@@ -1,4 +1,9 @@
-"""How a result lays its numbers out."""
+"""How a result lays its numbers out in an `xarray.Dataset`.
+
+A key, such as `entropy`, is a mean over inputs. Beside it stand arrays of the same name with a suffix: its standard
+error, the number of inputs, and sometimes each input's own value. Where nothing was measured, the mean is NaN and the
+count is 0.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -17,6 +22,20 @@ SAMPLING_ERROR = "_sampling_error"
 RESERVED = (STDERR, COUNT, PER_INPUT, SAMPLING_ERROR)
 
 
+def summarised(per_input: Mapping[str, xr.DataArray], are_maxima: bool = False) -> xr.Dataset:
+    """Each array with its mean, count and standard error over `input`, which is its first dimension."""
+    arrays: dict[str, Any] = {}
+    for key, values in per_input.items():
+        count, mean, stderr = Tally.of(
+            torch.tensor(values.values, dtype=torch.float64, device="cpu"),
+            torch.tensor(True, device="cpu") if are_maxima else None,
+        ).summary()
+        for suffix, part in (("", mean), (STDERR, stderr), (COUNT, count.long())):
+            arrays[key + suffix] = values.dims[1:], part.numpy()
+        arrays[key + PER_INPUT] = values.astype(np.float64)
+    return xr.Dataset(arrays)
+
+
 def aligned(parts: Sequence[xr.Dataset], labels: Mapping[str, list[Any]] | None = None) -> list[xr.Dataset]:
     """With the same positions, or the given labels. Where a part lacks one it is NaN, with a count of 0."""
     if labels is None:
@@ -33,41 +52,28 @@ def aligned(parts: Sequence[xr.Dataset], labels: Mapping[str, list[Any]] | None 
     return [part.reindex(labels, fill_value=counts) if labels else part for part in parts]
 
 
-def summarised(per_input: Mapping[str, xr.DataArray], are_maxima: bool = False) -> xr.Dataset:
-    """Each array with its mean, count and standard error over `input`, which is its first dimension."""
-    arrays: dict[str, Any] = {}
-    for key, values in per_input.items():
-        count, mean, stderr = Tally.of(
-            torch.tensor(values.values, dtype=torch.float64, device="cpu"),
-            torch.tensor(True, device="cpu") if are_maxima else None,
-        ).summary()
-        for suffix, part in (("", mean), (STDERR, stderr), (COUNT, count.long())):
-            arrays[key + suffix] = values.dims[1:], part.numpy()
-        arrays[key + PER_INPUT] = values.astype(np.float64)
-    return xr.Dataset(arrays)
-
-
 def by_head(array: xr.DataArray, labels: Mapping[str, Any]) -> xr.DataArray:
     """Narrowed by `labels` to one value for each layer and head."""
     if not {"layer", "head"} <= set(array.dims):
         raise InputError(f"{array.name} has no value for each head; its dimensions are {list(array.dims)}.")
-    # A prefixed statistic's spans run along a prefixed dimension.
     others = {str(dim): array[dim].values.tolist() for dim in array.dims if dim not in ("layer", "head")}
     for name, label in labels.items():
         if name in ("layer", "head"):
             array = array.where(array[name].isin(label))
             continue
+        # A prefixed statistic's spans run along a prefixed dimension.
         dim = next((dim for dim in others if dim.endswith(name)), None)
         if dim is None:
             raise InputError(f"{array.name} has no {name}s to choose from. Leave out {name}=.")
-        if label not in (known := others.pop(dim)):
+        known = others.pop(dim)
+        if label not in known:
             raise InputError(f"{array.name} has no {name} {label!r}. It has {_some(known)}.")
         array = array.sel({dim: label})
-    if unchosen := [dim for dim, known in others.items() if len(known) > 1]:
-        dim, known = unchosen[0], others[unchosen[0]]
-        raise InputError(
-            f"{array.name} has a value for each {dim}: {_some(known)}. Choose one, as in {dim}={known[0]!r}."
-        )
+    for dim, known in others.items():
+        if len(known) > 1:
+            raise InputError(
+                f"{array.name} has a value for each {dim}: {_some(known)}. Choose one, as in {dim}={known[0]!r}."
+            )
     return array.squeeze(list(others)).transpose("layer", "head")
 
 
@@ -75,17 +81,20 @@ def _some(labels: list[Any]) -> str:
     return ", ".join(map(repr, labels)) if len(labels) <= 8 else f"{labels[0]!r} to {labels[-1]!r}"
 
 
-def ranked(array: xr.DataArray, count: int, lowest: bool = False) -> list[tuple[int, int]]:
-    values = array.to_series().dropna().sort_values(ascending=lowest, kind="stable")
-    return [(int(layer), int(head)) for layer, head in values.index[:count]]
-
-
 def size_bins(sizes: np.ndarray, bins: int | Iterable[int]) -> tuple[list[str], list[np.ndarray]]:
-    """Each bin's range of sizes, and its inputs' places. Empty bins are left out."""
+    """Groups inputs by their number of tokens or nodes: each bin's range of sizes, and its inputs' places.
+
+    Empty bins are left out.
+    """
     if isinstance(bins, int):
         if bins < 1:
             raise InputError(f"bins must be at least 1, not {bins}.")
         bins = np.sort(sizes)[np.arange(1, bins) * len(sizes) // bins].tolist()
     which = np.searchsorted(np.unique(list(bins)), sizes, side="right")
     members = [np.flatnonzero(which == number) for number in np.unique(which)]
-    return ["-".join(map(str, dict.fromkeys((sizes[m].min(), sizes[m].max())))) for m in members], members
+    return [from_to(sizes[own].min(), sizes[own].max(), "-") for own in members], members
+
+
+def from_to(low: Any, high: Any, between: str = " to ") -> str:
+    """As in "3 to 9", or one number if both ends are the same."""
+    return str(low) if low == high else f"{low}{between}{high}"

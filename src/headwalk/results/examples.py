@@ -1,4 +1,8 @@
-"""The inputs and the tokens on which each head scored highest. Their number does not grow with the corpus."""
+"""The inputs and the tokens on which each head scored highest.
+
+Only the best few are kept. Adding two sets of examples keeps the best few of both, so their number does not grow with
+the corpus, and batches, processes and merged reports all combine in the same way.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -38,7 +42,8 @@ class Examples:
     rankings: dict[Place, Ranking] = field(default_factory=dict)
 
     def __add__(self, other: "Examples") -> "Examples":
-        size, both = min(self.size, other.size), self.rankings.keys() & other.rankings.keys()
+        size = min(self.size, other.size)
+        both = self.rankings.keys() & other.rankings.keys()
         joined = {place: self.rankings[place].beside(other.rankings[place]) for place in both}
         return Examples(
             size, {at: part.best(size) for at, part in (self.rankings | other.rankings | joined).items()}
@@ -61,7 +66,8 @@ class Examples:
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Examples":
-        texts, rankings = np.fromiter(saved["texts"], object), {}
+        texts = np.fromiter(saved["texts"], object)
+        rankings = {}
         for part in saved["rankings"]:
             entries = np.array(part["entries"], float).reshape(*part["shape"], 3)
             layer, key, kind = part["of"]

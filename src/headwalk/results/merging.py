@@ -1,4 +1,10 @@
-"""Which reports may be merged, or set side by side."""
+"""Which reports may be merged into one, or set side by side in a series.
+
+Two reports belong together if their protocols show that they measure the same thing. To be merged they must also be of
+one model, and of different inputs. A report keeps a sample of its inputs' digests for that last question. The sample is
+the lowest digests, so it does not grow with the corpus, and an input that two reports share is either in both samples
+or, above the lower of their two ends, is looked for in neither.
+"""
 
 import re
 from collections.abc import Iterable
@@ -28,6 +34,8 @@ RUN_ALIKE = ("dtype", "edits", "skipped")
 _WHERE_BOTH_HAVE = ("basis", "processor")
 # These give the same numbers however the weights are folded, unless they are in the stored basis.
 _OF_THE_FUNCTION = {"Sinks", "Walk", "Transport", "Energy", "MaxLogit", "HeadRoles", "Received", "Bounds"}
+# How many digests a report keeps.
+KEPT = 256
 _SEVERAL_MODELS = "The means mix several models."
 
 
@@ -37,15 +45,13 @@ def _without_entries(labels: list[str]) -> list[str]:
 
 
 def _comparable(protocol: Protocol, name: str) -> Any:
-    value = protocol.get(name)
-    if name not in ("statistics", "edits"):
-        return value
-    # A label that names no basis is in the stored one.
-    return [re.sub(r"basis='stored'(, )?", "", text) for text in _without_entries(protocol[name])]
+    if name == "statistics":
+        return _without_entries(protocol.get("statistics_as_now_written", protocol[name]))
+    return _without_entries(protocol[name]) if name == "edits" else protocol.get(name)
 
 
 def _rests_on_convention(protocol: Protocol) -> bool:
-    names = {text.partition("(")[0] for text in protocol["statistics"]}
+    names = {statistic["name"] for statistic in protocol["statistic_options"]}
     return "stored" in protocol.get("basis", "") or bool(protocol["edits"] or names - _OF_THE_FUNCTION)
 
 
@@ -62,14 +68,14 @@ def difference(a: Protocol, b: Protocol, names: tuple[str, ...]) -> str | None:
             return f"definition of {(a.get(name) or b[name])[0]}, which has changed since one of them was measured"
         return f"{name} ({a.get(name)!r} and {b.get(name)!r})"
     setting = first_difference(a["settings"], b["settings"])
-    return setting and f"statistics' settings ({setting})"
+    return None if setting is None else f"statistics' settings ({setting})"
 
 
 def first_difference(a: Any, b: Any) -> str | None:
     """Between two lists of settings, or two dicts of them. What only one of them records cannot differ."""
-    for mine, theirs in zip(
-        *([part] if isinstance(part, dict) else part or [] for part in (a, b)), strict=False
-    ):
+    if isinstance(a, dict) and isinstance(b, dict):
+        a, b = [a], [b]
+    for mine, theirs in zip(a or [], b or [], strict=False):
         for name in sorted(mine.keys() & theirs.keys()):
             if mine[name] != theirs[name]:
                 is_readable = "<" not in mine[name] + theirs[name]
@@ -80,8 +86,10 @@ def first_difference(a: Any, b: Any) -> str | None:
 def _unlike_fingerprints(a: Protocol, b: Protocol) -> list[str]:
     # TransformerLens lays the same weights out in another way, and each convention in yet another.
     layouts = {("transformer_lens" in each["host"], each["convention"]) for each in (a, b)}
+    if len(layouts) > 1:
+        return []
     mine, theirs = a["fingerprint"], b["fingerprint"]
-    return [name for name in mine if len(layouts) == 1 and theirs.get(name, mine[name]) != mine[name]]
+    return [name for name in mine if theirs.get(name, mine[name]) != mine[name]]
 
 
 def model_difference(a: Protocol, b: Protocol) -> str | None:
@@ -116,18 +124,14 @@ def merged_protocol(a: Protocol, b: Protocol) -> Protocol:
     if empty := a.get("empty_inputs", 0) + b.get("empty_inputs", 0):
         merged["empty_inputs"] = empty
     mixture = [_SEVERAL_MODELS] if model_difference(a, b) else []
+    mixed = dict.fromkeys(_unlike_fingerprints(a, b), "mixed")
     return merged | {
-        "fingerprint": b["fingerprint"]
-        | a["fingerprint"]
-        | dict.fromkeys(_unlike_fingerprints(a, b), "mixed"),
+        "fingerprint": b["fingerprint"] | a["fingerprint"] | mixed,
         "inputs": a["inputs"] + b["inputs"],
         "lengths": combined_lengths([a, b]),
         "notes": list(dict.fromkeys([*a["notes"], *b["notes"], *mixture])),
         "interrupted": a["interrupted"] or b["interrupted"],
     }
-
-
-KEPT = 256
 
 
 def lowest(digests: Iterable[str]) -> frozenset[str]:

@@ -1,9 +1,13 @@
-"""`Report`: a thin wrapper round an `xarray.Dataset`."""
+"""`Report`: what `profile` and `watch` measured, by layer and head.
 
-from collections.abc import Iterable
+A report holds each key's mean, count and standard error. Those are enough to merge two reports into the one that a
+single run over all their inputs would have given. merging.py has the rules for when that is allowed.
+"""
+
+from collections.abc import Iterable, Mapping
 from functools import reduce
 from itertools import combinations
-from typing import Any, SupportsIndex
+from typing import Any, ClassVar, SupportsIndex
 
 import numpy as np
 import pandas as pd
@@ -24,18 +28,76 @@ from headwalk.results.arrays import (
     size_bins,
     summarised,
 )
-from headwalk.results.findings.reports import report_findings
+from headwalk.results.findings.report import report_findings, verdict_keys, verdicts
 from headwalk.results.merging import lowest, merged_protocol, model_difference, shared_part
-from headwalk.results.result import Result
-from headwalk.results.summary import Summary, by_span, means_by, not_shown
-from headwalk.results.verdicts import verdict_keys, verdicts
+from headwalk.results.result import Entry, Result
+from headwalk.results.summary import Summary, means_by
+from headwalk.results.views.panels import Dimension, Panel
+from headwalk.stats.keys import KEYS
 from headwalk.transport.tally import Tally
 
 # Any two parts of a corpus share a few inputs, such as headings. This many change a standard error by about 2%.
 _REPEATS_BY_CHANCE = 0.05
+_HEADLINES = (
+    "first_token_score",
+    "sink_rate",
+    "entropy",
+    "walk_drift",
+    "isometry_deviation",
+    "transport_gain",
+)
+_MOST_LAYERS_OF_ROUTES = 6
 
 
-class Report(Result, kind="report"):
+class StatisticsResult(Result):
+    """A result whose keys come from statistics, which describe their own keys: a report, or several side by side."""
+
+    _question = "What else was measured?"
+    _dimensions: ClassVar[Mapping[str, Dimension]] = {
+        "query": Dimension("Position of the query"),
+        "position": Dimension("Position of the key"),
+        "receiver": Dimension("Receiver head"),
+        "source": Dimension("Source head"),
+    }
+
+    def _entry(self, key: str) -> Entry:
+        """A user's own key has only its name, even if that ends as a built-in one does."""
+        for prefix in ("", *(statistic["prefix"] for statistic in self._protocol["statistic_options"])):
+            known = KEYS.get(key.removeprefix(prefix))
+            if known is not None:
+                label = f"{known.label} ({prefix.strip('_')})" if prefix else known.label
+                return Entry(label, known.reading, known.caution, known.within, known.question)
+        return super()._entry(key)
+
+    def _summary_by(self, dim: str, columns: dict[str, xr.DataArray], *footer: str) -> Summary:
+        """One table, with these columns and one for each span of the keys that have spans."""
+        columns = dict(columns)
+        hidden = []
+        for key in self:
+            last = str(self[key].dims[-1])
+            if last.endswith("span"):
+                columns |= {f"{key} {span}": self[key].sel({last: span}) for span in self[last].values}
+            elif key not in columns:
+                hidden.append(key)
+        lines = list(footer) if columns else []
+        if hidden:
+            lines.append(f"Not shown: {', '.join(hidden)}. Read or plot each by its key.")
+        return Summary.of(self._protocol, [means_by(dim, columns, self._protocol["maxima"])], *lines)
+
+    def _headline_keys(self, keys: list[str]) -> list[str]:
+        headlines = [key for key in _HEADLINES if key in keys]
+        if len(headlines) <= 3:
+            return keys
+        return headlines + [key for key in keys if key.endswith("attention_to")]
+
+    def _overview(self, keys: list[str], is_overlaid: bool) -> list[Panel]:
+        # A key of routes takes a panel for each layer, and for each type of edge.
+        if "mean_route" in keys and self.data.sizes.get("layer", 0) > _MOST_LAYERS_OF_ROUTES:
+            keys = ["mean_route"]
+        return super()._overview([key for key in keys if key != "mean_route_by_type"], is_overlaid)
+
+
+class Report(StatisticsResult, kind="report"):
     """Means over inputs, labelled with the model's own layer and head numbers.
 
     `report[key]` is an `xarray.DataArray`. `data` holds every array: each key, with `key_stderr`,
@@ -68,7 +130,7 @@ class Report(Result, kind="report"):
         if "input_size" not in values.coords:
             raise MissingKeyError("This report does not hold its inputs' sizes.")
         labels, members = size_bins(values["input_size"].values, bins)
-        is_maximum = key in self.data.attrs.get("maxima", ())
+        is_maximum = key in self._protocol["maxima"]
         parts = [summarised({key: values.isel(input=own)}, is_maximum).drop_dims("input") for own in members]
         return xr.concat(parts, xr.DataArray(labels, dims="size_bin")).rename(
             {key: "mean", key + STDERR: "stderr", key + COUNT: "count"}
@@ -98,7 +160,8 @@ class Report(Result, kind="report"):
                 f"{key} has a value for each position already, so it keeps no examples. Read report.per_input, after a "
                 "run with per_input=True; or leave out per_query."
             )
-        array, pair = by_head(self[key], labels), [part.__index__() for part in head]
+        array = by_head(self[key], labels)
+        pair = [part.__index__() for part in head]
         if self._examples is None:
             raise MissingKeyError(
                 "Examples were not kept. Run again with examples=5, or as many as you want."
@@ -107,9 +170,8 @@ class Report(Result, kind="report"):
             raise InputError(
                 f"head is one of the report's (layer, head) pairs, as top() gives them, not {head}."
             )
-        if (ranking := self._examples.rankings.get((pair[0], key, kind))) is None or pair[1] >= len(
-            ranking.texts
-        ):
+        ranking = self._examples.rankings.get((pair[0], key, kind))
+        if ranking is None or pair[1] >= len(ranking.texts):
             known = dict.fromkeys(at[1] for at in self._examples.rankings if at[::2] == (pair[0], kind))
             raise MissingKeyError(
                 f"Head {tuple(pair)} has no best {kind}s for {key}. "
@@ -140,15 +202,14 @@ class Report(Result, kind="report"):
         merged = reduce(_merged, others, self)
         samples = [(report.data.attrs, report._known_inputs()) for report in (self, *others)]
         for (a, mine), (b, theirs) in combinations(samples, 2):
-            if (models := model_difference(a, b)) and not allow_different_models:
+            models = model_difference(a, b)
+            if models and not allow_different_models:
                 raise InputError(
                     f"These reports cannot be merged: they are of different models ({models}). To average over "
                     "models, pass allow_different_models=True."
                 )
-            if (
-                not (models or allow_shared_inputs)
-                and (part := shared_part(mine, theirs)) > _REPEATS_BY_CHANCE
-            ):
+            part = shared_part(mine, theirs)
+            if part > _REPEATS_BY_CHANCE and not (models or allow_shared_inputs):
                 raise InputError(
                     f"These reports cannot be merged: {part:.0%} of the inputs of one are in another too, and counting "
                     "them twice would make the errors too small. If the corpus itself repeats them, pass "
@@ -167,7 +228,7 @@ class Report(Result, kind="report"):
         """The number that follows this report's inputs."""
         if "input" in self.data.dims:
             return int(self.data["input"].max()) + 1
-        return self.data.attrs["inputs"] + self.data.attrs.get("empty_inputs", 0)
+        return self._protocol["inputs"] + self._protocol["empty_inputs"]
 
     def _require_whole(self) -> None:
         merged_protocol(self.protocol, self.protocol)
@@ -177,21 +238,14 @@ class Report(Result, kind="report"):
         return report_findings(self)
 
     def _summary(self) -> Summary:
-        shown = [key for key in self if set(self[key].dims) <= {"layer", "head"}]
-        routes = [key for key in self if self[key].dims == ("layer", "receiver", "source")]
-        spans = by_span(self.data, self.keys())
-        columns, footer = [*shown, *routes, *spans], []
-        if columns:
-            footer.append("Means over inputs, and over heads where a key has them.")
-        footer += [f"{key} is the maximum over both." for key in self.data.attrs.get("maxima", ())]
-        if routes:
-            footer.append("Routes are mean absolute values over pairs of heads.")
-        footer += not_shown(self.keys(), columns)
-        data = self.data.assign(
-            {key: abs(self[key]).where(self.data["receiver"] != self.data["source"]) for key in routes}
-            | spans
-        )
-        return Summary.of(self.data.attrs, [means_by(data, columns, "layer")], *footer)
+        columns = {key: self[key] for key in self if set(self[key].dims) <= {"layer", "head"}}
+        footer = ["Means over inputs, and over heads where a key has them."]
+        footer += [f"{key} is the maximum over both." for key in self._protocol["maxima"]]
+        for key in self:
+            if self[key].dims == ("layer", "receiver", "source"):
+                columns[key] = abs(self[key]).where(self.data["receiver"] != self.data["source"])
+                footer.append("Routes are mean absolute values over pairs of heads.")
+        return self._summary_by("layer", columns, *footer)
 
 
 def with_common_keys(reports: list[Report]) -> list[xr.Dataset]:
@@ -212,7 +266,9 @@ def _merged(a: Report, b: Report) -> Report:
         raise InputError("These reports cannot be merged: they cover different layers.")
     if (a._examples is None) != (b._examples is None):
         raise InputError("These reports cannot be merged: only one of them has examples.")
-    examples = a._examples and b._examples and a._examples + b._examples.renumbered(a._next_number)
+    examples = None
+    if a._examples is not None and b._examples is not None:
+        examples = a._examples + b._examples.renumbered(a._next_number)
     inputs = lowest(a._known_inputs() | b._known_inputs())
     a, b = map(Report, aligned(with_common_keys([a, b])))
     if not a.keys() or any(a[key].shape != b[key].shape for key in a):
@@ -228,7 +284,7 @@ def _merged(a: Report, b: Report) -> Report:
             )
             for r in (a, b)
         ]
-        maxima = torch.tensor(True, device="cpu") if key in protocol.get("maxima", ()) else None
+        maxima = torch.tensor(True, device="cpu") if key in a._protocol["maxima"] else None
         count, mean, stderr = (part.numpy() for part in tallies[0].plus(tallies[1], maxima).summary())
         dims = a[key].dims
         variables.update(
@@ -248,5 +304,6 @@ def _merged(a: Report, b: Report) -> Report:
         if all("input_size" in r.data.coords for r in (a, b)):
             coords["input_size"] = "input", np.concatenate([a.data["input_size"], b.data["input_size"]])
     merged = Report(xr.Dataset(variables, coords, protocol))
-    merged._examples, merged._input_digests = examples, inputs
+    merged._examples = examples
+    merged._input_digests = inputs
     return merged

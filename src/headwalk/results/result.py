@@ -1,10 +1,17 @@
-"""`Result`: means over inputs with their errors, in an `xarray.Dataset`. Every kind of result is one."""
+"""`Result`: means over inputs with their errors, in an `xarray.Dataset`. Every kind of result is one.
+
+A study needs only to name its kind, as in `class Depths(Result, kind="depths")`, and to make one from `summarised`
+arrays. It then saves, loads, prints, plots and makes a page. To say more than the defaults do, it describes its keys in
+the class variables, and overrides some of the methods at the end of the class.
+"""
 
 import copy
 import difflib
-from collections.abc import Callable, Iterable, Iterator
+import re
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, SupportsIndex, TypeVar
+from typing import Any, ClassVar, NamedTuple, SupportsIndex, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -21,42 +28,85 @@ from headwalk.results.arrays import (  # noqa: F401
     STDERR,
     aligned,
     by_head,
-    ranked,
     summarised,
 )
 from headwalk.results.examples import Examples
-from headwalk.results.findings.wording import bulleted, scope
-from headwalk.results.intervals import bounds, range_of
+from headwalk.results.intervals import bounds
 from headwalk.results.storage import Saved, encode_result, read_result
-from headwalk.results.summary import INTERRUPTED, Summary, by_span, means_by, not_shown
+from headwalk.results.summary import INTERRUPTED, Summary, Table, means_by, with_interval
+from headwalk.results.views.panels import Dimension, Panel, in_words
+from headwalk.stats.keys import ANY, Range
 
 R = TypeVar("R", bound="Result")
 _KINDS: dict[str, type["Result"]] = {}
+# A protocol has these entries only where they apply. This is what it means by leaving one out.
+_UNLESS_STATED: dict[str, Any] = {
+    **dict.fromkeys(("notes", "edits", "statistic_options", "maxima", "models", "superseded"), ()),
+    **{name: {} for name in ("skipped", "thresholds", "scopes", "widths", "mean_lengths")},
+    **dict.fromkeys(("basis", "edges", "rows", "max_rows", "max_length", "window", "chat_template"), None),
+    "inputs": 0,
+    "empty_inputs": 0,
+    "interrupted": False,
+}
+_MOST_KEYS_SAID = 5
+_BRACKETS = re.compile(r"\d \[\S+, \S+\]")
+
+
+class Entry(NamedTuple):
+    """A key in words, for plots and pages, and the values that it can take, for its intervals."""
+
+    label: str
+    reading: str = ""
+    # What it does not show.
+    caution: str = ""
+    within: Range = ANY
+    # The heading of its plots on a page, if that is not the whole result's.
+    question: str = ""
 
 
 class Result:
     """Labelled means over inputs. `result[key]` is an `xarray.DataArray`, and `data` holds every array."""
 
     kind: ClassVar[str | None] = None
+    # The heading of its plots on a page.
+    _question: ClassVar[str] = "What was measured?"
+    # Its keys and dimensions in words. One that is not here goes by its name.
+    _glossary: ClassVar[Mapping[str, Entry]] = {}
+    _dimensions: ClassVar[Mapping[str, Dimension]] = {}
+    # Arrays that are not means over inputs.
+    _plain_arrays: ClassVar[tuple[str, ...]] = ()
+    # The dimensions, beside layer and head, that the page's table of heads has rows for.
+    _listed_by: ClassVar[tuple[str, ...]] = ("span",)
+
     _examples: Examples | None = None
     # A sample of the inputs' digests, by which `merge` knows inputs that it has already counted.
     _input_digests: frozenset[str] = frozenset()
 
     def __init_subclass__(cls, kind: str | None = None) -> None:
         if kind is not None:
-            cls.kind, _KINDS[kind] = kind, cls
+            cls.kind = kind
+            _KINDS[kind] = cls
 
     def __init__(self, data: xr.Dataset) -> None:
         self.data = data
+
+    def _with(self: R, data: xr.Dataset) -> R:
+        """The same kind of result and the same protocol, round other arrays."""
+        return type(self)(data.assign_attrs(self.data.attrs))
 
     @property
     def protocol(self) -> dict[str, Any]:
         """How the numbers were measured."""
         return copy.deepcopy(self.data.attrs)
 
+    @property
+    def _protocol(self) -> Mapping[str, Any]:
+        """For reading: not a copy, and with every optional entry."""
+        return ChainMap(self.data.attrs, _UNLESS_STATED)
+
     def _keep_note(self, note: str) -> None:
-        if note not in self.data.attrs["notes"]:
-            self.data.attrs["notes"] = [*self.data.attrs["notes"], note]
+        if note not in self._protocol["notes"]:
+            self.data.attrs["notes"] = [*self._protocol["notes"], note]
 
     def keys(self) -> list[str]:
         return [
@@ -78,7 +128,7 @@ class Result:
         close = difflib.get_close_matches(key, self.keys(), n=1, cutoff=0.8)
         hint = f"Did you mean {close[0]!r}?" if close else f"It has {', '.join(self.keys())}."
         raise MissingKeyError(
-            " ".join([f"The {self.kind} has no {key!r}.", hint, *self.data.attrs["skipped"].values()])
+            " ".join([f"The {self.kind} has no {key!r}.", hint, *self._protocol["skipped"].values()])
         )
 
     @checked
@@ -100,7 +150,8 @@ class Result:
         """
         if not 0 < confidence < 1:
             raise InputError(f"confidence is between 0 and 1, not {confidence}.")
-        mean, within = self[key], range_of(key, self.kind, self.data.attrs)
+        mean = self[key]
+        within = self._entry(key).within
         # The inputs' spread can miss an error of sampling that all of them share, as in a maximum over keys.
         stderr = np.maximum(self.stderr(key).values, np.nan_to_num(self.data.get(key + SAMPLING_ERROR, 0)))
         ends = bounds(mean.values, np.asarray(stderr), self.count(key).values, within, confidence)
@@ -125,18 +176,30 @@ class Result:
         """
         if n.__index__() < 1:
             raise InputError(f"n is a number of heads, at least 1, not {n}.")
-        return ranked(by_head(self[key], labels), n.__index__(), lowest)
+        values = by_head(self[key], labels).to_series().dropna().sort_values(ascending=lowest, kind="stable")
+        return [(int(layer), int(head)) for layer, head in values.index[: n.__index__()]]
 
     def findings(self) -> list[str]:
         """A few sentences on what the numbers show. They lead the printed form, the notebook view and the page.
 
         They are for reading, and their wording may change between releases. Programs should read the arrays.
         """
-        lines = self._findings() or ["There is nothing here to put in a sentence; read each key's array."]
-        return lines + scope(self.data.attrs, lines)
-
-    def _findings(self) -> list[str]:
-        return []
+        lines = [*self._findings()] or ["There is nothing here to put in a sentence; read each key's array."]
+        protocol = self._protocol
+        # The rest is what a reader of the findings alone must know of how they were measured.
+        if protocol["inputs"] == 1:
+            lines.append(
+                "There is only one input, so there are no intervals, and these numbers describe it alone."
+            )
+        if any(map(_BRACKETS.search, lines)):
+            lines.append("Brackets hold 95% intervals over the inputs.")
+        narrowed = dict.fromkeys(each["name"] for each in protocol["statistic_options"] if each["queries"])
+        lines += [f"{name} covers only the rows that its queries= chose." for name in narrowed]
+        if protocol["edits"]:
+            lines.append(f"This was measured under edits: {'; '.join(protocol['edits'])}.")
+        if protocol["interrupted"]:
+            lines.append(INTERRUPTED)
+        return lines
 
     def to_frame(self) -> pd.DataFrame:
         """One row for each key and combination of labels, with `mean`, `stderr` and `count`."""
@@ -149,10 +212,8 @@ class Result:
             name for name, labels in self.data.coords.items() if labels.dtype.kind == "i" and name in frame
         ]
         frame = frame.astype(dict.fromkeys(whole, "Int64"))
-        first, last = (
-            [n for n in ("key", "layer", "module", "head") if n in frame],
-            ["mean", "stderr", "count"],
-        )
+        first = [name for name in ("key", "layer", "module", "head") if name in frame]
+        last = ["mean", "stderr", "count"]
         return frame[first + [name for name in frame if name not in first + last] + last]
 
     @checked
@@ -166,14 +227,14 @@ class Result:
 
     def _outdoes(self, path: Path) -> bool:
         try:
-            other = read_result(path, None).data.attrs
+            other = Result(read_result(path, None).data)._protocol
         except FileError:
             return not path.stat().st_size
-        return bool(other.get("interrupted")) and other.get("inputs", 0) <= self.data.attrs["inputs"]
+        return bool(other["interrupted"]) and other["inputs"] <= self._protocol["inputs"]
 
     def _place(self, path: PathLike, may_replace: Callable[[Path], bool]) -> PathLike:
         wanted = chosen = Path(path).expanduser()
-        while self.data.attrs.get("interrupted") and chosen.is_file() and not may_replace(chosen):
+        while self._protocol["interrupted"] and chosen.is_file() and not may_replace(chosen):
             chosen = chosen.with_stem(f"{chosen.stem}.partial")
         if chosen == wanted:
             return path
@@ -189,12 +250,19 @@ class Result:
                 f"{path} holds a headwalk {saved.kind}, which this release does not know. Upgrade headwalk."
             )
         result: Any = _KINDS[saved.kind](saved.data)
-        result._examples, result._input_digests = saved.examples, saved.input_digests
+        result._examples = saved.examples
+        result._input_digests = saved.input_digests
         try:
             result._require_whole()
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise damaged(path, error) from error
         return result
+
+    def _require_whole(self) -> None:
+        self._summary().text([])
+        known = {key + suffix for key in self for suffix in ("", *RESERVED)} | set(self._plain_arrays)
+        if stray := sorted(set(map(str, self.data)) - known):
+            raise ValueError(f"{stray[0]} lacks its mean, count or standard error")
 
     def plot(
         self,
@@ -212,7 +280,7 @@ class Result:
             others: Results of the same kind to overlay, and `labels` names for all of them, this one first.
             selection: Narrows a dimension by its labels, as in `layer=5` or `mode="drop"`.
         """
-        from headwalk.results.views.figures import plot
+        from headwalk.results.views.plots import plot
 
         return plot([self, *others], key, ax, None if labels is None else list(labels), selection)
 
@@ -226,35 +294,75 @@ class Result:
             write_atomically(self._place(path, lambda old: INTERRUPTED.encode() in old.read_bytes()), page)
         return page
 
-    def _summary(self) -> Summary:
-        return Summary([f"{type(self).__name__} with {', '.join(self)}"], [], [])
-
-    def _summary_by(self, dim: str) -> Summary:
-        """For reports that have been joined along `dim`."""
-        spans = by_span(self.data, self.keys())
-        shown = [*(key for key in self if set(self[key].dims) <= {dim, "layer", "head"}), *spans]
-        footer = [f"{key} is the maximum." for key in self.data.attrs.get("maxima", ())]
-        return Summary.of(
-            self.data.attrs,
-            [means_by(self.data.assign(spans), shown, dim)],
-            "Means over inputs, layers and heads.",
-            *footer,
-            *not_shown(self.keys(), shown),
-        )
-
     def __repr__(self) -> str:
-        return f"{bulleted(self.findings())}\n\n{self._summary().text()}"
+        return self._summary().text(self.findings())
 
     def _repr_html_(self) -> str:
-        from headwalk.results.views.templates import render
+        from headwalk.results.views.page import render
 
         return render("summary.html", findings=self.findings(), summary=self._summary())
 
-    def _require_whole(self) -> None:
-        self._summary().text()
-        known = {key + suffix for key in self for suffix in ("", *RESERVED)} | set(self._plain_arrays)
-        if stray := sorted(set(map(str, self.data)) - known):
-            raise ValueError(f"{stray[0]} lacks its mean, count or standard error")
+    def _with_intervals(self, key: str) -> xr.DataArray:
+        """Each mean as the text "mean [low, high]"."""
+        ends = self.interval(key)
+        low, high = (ends.sel(bound=side, drop=True) for side in ("low", "high"))
+        return xr.apply_ufunc(with_interval, self[key], low, high, vectorize=True, output_dtypes=[object])
 
-    # Arrays that are not means over inputs.
-    _plain_arrays: ClassVar[tuple[str, ...]] = ()
+    def _dimension(self, name: str) -> Dimension:
+        return self._dimensions.get(name, Dimension(in_words(name)))
+
+    # A kind of result overrides what follows.
+
+    def _entry(self, key: str) -> Entry:
+        return self._glossary.get(key, Entry(in_words(key)))
+
+    def _findings(self) -> list[str]:
+        """Where each of the first few keys is highest."""
+        lines = []
+        for key in [key for key in self if self[key].notnull().any()][:_MOST_KEYS_SAID]:
+            means, texts = self[key], self._with_intervals(key)
+            if not means.ndim:
+                lines.append(f"{key} is {texts.item()}.")
+                continue
+            labels = {dim: means[dim].values for dim in means.dims}
+            best = texts.assign_coords(labels).isel(means.argmax(means.dims))
+            place = ", ".join(f"{dim} {best[dim].item()}" for dim in means.dims)
+            lines.append(f"On these inputs, {key} is highest at {place}: {best.item()}.")
+        return lines
+
+    def _summary(self) -> Summary:
+        """A table of the keys that are one number, and one for each dimension that other keys begin with."""
+        single = {key: self._with_intervals(key).item() for key in self if not self[key].ndim}
+        tables = [Table("key", list(single), {"mean": list(single.values())})]
+        for dim in dict.fromkeys(self[key].dims[0] for key in self if self[key].ndim):
+            tables.append(
+                means_by(str(dim), {key: self[key] for key in self if self[key].dims[:1] == (dim,)})
+            )
+        return Summary.of(
+            self._protocol, tables, "Means over inputs, and over any dimension that is not shown."
+        )
+
+    def _panels(self, key: str, is_overlaid: bool) -> list[Panel]:
+        """What `plot(key)` draws. If other results are overlaid, `Curves` should have one line, to join theirs."""
+        from headwalk.results.views.plots import usual_panels
+
+        return usual_panels(self, key, is_overlaid)
+
+    def _overview(self, keys: list[str], is_overlaid: bool) -> list[Panel]:
+        """What the page and `plot()` draw. `keys` are those that may be shown."""
+        return [panel for key in keys if self[key].ndim for panel in self._panels(key, is_overlaid)]
+
+    def _headline_keys(self, keys: list[str]) -> list[str]:
+        """The few that `plot()` shows. A page shows them all."""
+        return keys
+
+    def _page_tables(self) -> dict[str, pd.DataFrame]:
+        """Sortable tables, by their titles. This one has a row for each head, with every key that has heads."""
+        keys = [
+            key
+            for key in (*self, *self._plain_arrays)
+            if key in self and set(self[key].dims) - set(self._listed_by) == {"layer", "head"}
+        ]
+        if not keys:
+            return {}
+        return {"heads": self.data[keys].reset_coords(drop=True).to_dataframe().dropna(how="all")}

@@ -1,4 +1,8 @@
-"""Reports from several steps of training, as one result."""
+"""Reports from several steps of training, as one result.
+
+A series sets its reports side by side and pools nothing, so they may be of different weights and of the same inputs.
+They must still measure the same thing.
+"""
 
 from collections.abc import Mapping
 from typing import Any, SupportsIndex
@@ -8,21 +12,32 @@ import xarray as xr
 from headwalk._typing import checked
 from headwalk.errors import InputError
 from headwalk.results.arrays import aligned
-from headwalk.results.findings.trends import trend_findings
 from headwalk.results.merging import MEASURED_ALIKE, combined_lengths, difference
 from headwalk.results.report import Report, with_common_keys
-from headwalk.results.result import Result
-from headwalk.results.summary import Summary
+from headwalk.results.trend import LENGTH_EFFECT, Trend
+
+_OF_TRAINING = ["first_token_sink_rate", "entropy", "max_logit"]
+# Mean lengths that differ by less than this share count as alike.
+_LIKE_LENGTHS = 0.1
 
 
-class Series(Result, kind="series"):
+class Series(Trend, kind="series"):
     """From `series`: a report's keys, with a dimension `step`. A step that could not be measured is NaN."""
 
-    def _findings(self) -> list[str]:
-        return trend_findings(self, "step")
+    _along = "step"
 
-    def _summary(self) -> Summary:
-        return self._summary_by("step")
+    def _headline_keys(self, keys: list[str]) -> list[str]:
+        if "step" in self.data.dims and set(_OF_TRAINING) <= set(keys):
+            return _OF_TRAINING
+        return super()._headline_keys(keys)
+
+    def _from_length_alone(self) -> list[str]:
+        lengths = list(self._protocol["mean_lengths"].values())
+        if not lengths or abs(lengths[-1] - lengths[0]) <= _LIKE_LENGTHS * lengths[0]:
+            return []
+        return [
+            f"The inputs' mean length also went from {lengths[0]:.0f} to {lengths[-1]:.0f}, and {LENGTH_EFFECT}"
+        ]
 
 
 @checked

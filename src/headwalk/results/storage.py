@@ -1,4 +1,8 @@
-"""The JSON file that holds a result: labelled arrays, their protocol, and a digest of both."""
+"""The JSON file that holds a result: labelled arrays, their protocol, and a digest of both.
+
+Every kind of result has the same layout, so nothing here depends on the kind but `_upgraded`. That one function turns
+a file of any earlier version into today's, and no other code need know that there were earlier versions.
+"""
 
 import json
 import re
@@ -78,41 +82,65 @@ def superseded(labels: list[str], are_rows_sampled: bool) -> list[str]:
 
 
 def _upgraded(document: dict[str, Any], kind: str) -> dict[str, Any]:
-    """A file of any version as today's. An old protocol keeps each entry, and gains those that were then implied."""
-    if document["version"] == FORMAT_VERSION:
-        return document
-    protocol, implied = document["protocol"], dict[str, Any]()
-    labels = [*protocol.get("statistics", ()), *protocol.get("edits", ())]
-    if "model" in protocol:
-        implied |= {"chat_template": None, "unmeasured": {}, "architecture": None}
-    if kind in ("report", "series", "length-sweep"):
-        implied |= {
-            "backend": "unknown",
-            "settings": [],
-            "fingerprint": {},
-            "rows": "exact",
-            "max_rows": None,
-        }
-    if kind in ("patching", "edge-effects"):
-        implied["rounding"] = 0.0
+    """A file of any version as today's. An old protocol keeps each entry, and gains those that were then implied.
+
+    Earlier releases recorded some facts only as printed, so this is the one place that reads facts out of such labels.
+    """
+    protocol = document["protocol"]
+    statistics = protocol.get("statistics", [])
+    implied: dict[str, Any] = {}
+    if statistics:
+        implied["statistic_options"] = [_options_in(label) for label in statistics]
+
+    if document["version"] < 3:
+        if "inputs" not in protocol:
+            raise ValueError("its protocol is missing")
+        document = {"examples": None, "input_sample": [], **document}
+        if "model" in protocol:
+            implied |= {"chat_template": None, "unmeasured": {}, "architecture": None}
+        if statistics:
+            implied |= {"backend": "unknown", "settings": [], "fingerprint": {}}
+            implied |= {"rows": "exact", "max_rows": None}
+        if kind in ("patching", "edge-effects"):
+            implied["rounding"] = 0.0
+        if kind == "ablation":
+            implied |= {"controls": ["random"], "control_rule": "uniform", "unit": "token"}
+            implied |= {"only": None, "threshold": 0.3}
+            if protocol["target"] == "'sink'":
+                implied["target_rule"] = "top_in_any_head"
+        relabelled = [with_stored_basis(label) for label in statistics]
+        if relabelled != statistics:
+            implied |= {"basis": "stored", "statistics_as_now_written": relabelled}
+        if kind == "comparison":
+            implied["basis"] = "stored"
+        changed = superseded([*statistics, *protocol.get("edits", [])], protocol.get("rows") == "sampled")
+        if changed:
+            implied["superseded"] = changed
+
     if kind == "ablation":
-        implied |= {
-            "controls": ["random"],
-            "control_rule": "uniform",
-            "unit": "token",
-            "only": None,
-            "threshold": 0.3,
-        }
-        if protocol["target"] == "'sink'":
-            implied["target_rule"] = "top_in_any_head"
-    if kind == "comparison" or any(
-        text.startswith(("Transport(", "Energy(", "HeadWrites(")) for text in labels
-    ):
-        implied["basis"] = "stored"
-    if changed := superseded(labels, protocol.get("rows") == "sampled"):
-        implied["superseded"] = changed
+        target = protocol["target"]
+        if target in ("'sink'", "'mean_sink'", "'first'", "'virtual'"):
+            implied.setdefault("target_rule", target.strip("'"))
+        else:
+            implied["target_rule"] = "found" if target.startswith("find_sinks(") else "given"
     missing = {name: value for name, value in implied.items() if name not in protocol}
-    return {"examples": None, "input_sample": [], **document, "protocol": protocol | missing}
+    return document | {"protocol": protocol | missing}
+
+
+def _options_in(label: str) -> dict[str, Any]:
+    """From a label such as "Sinks(threshold=0.3, prefix='late_', queries=-1)", whose last two come in that order."""
+    prefix = re.search(r"""prefix=(['"])(.*?)\1""", label)
+    queries = re.search(r"queries=(.*)\)$", label)
+    return {
+        "name": label.partition("(")[0],
+        "prefix": prefix[2] if prefix else "",
+        "queries": queries[1] if queries else None,
+    }
+
+
+def with_stored_basis(label: str) -> str:
+    """A statistic's label from before there was a choice of basis, as it would be written today."""
+    return re.sub(r"^(Transport|Energy|HeadWrites)\(", r"\1(basis='stored', ", label).replace(", )", ")")
 
 
 @checked
@@ -124,15 +152,15 @@ def read_result(path: PathLike, kind: str | None) -> Saved:
     except OSError as error:
         raise FileError(f"Cannot read {path}: {error.strerror}.") from error
     except (ValueError, RecursionError) as error:
-        raise FileError(
-            f"{path} is damaged or is not a headwalk file: it is not valid JSON ({error})."
-            if Path(path).suffix != ".safetensors"
-            else f"{path} is not a result, which is JSON. A saved capture opens with hw.load_capture."
-        ) from error
+        problem = f"is damaged or is not a headwalk file: it is not valid JSON ({error})."
+        if Path(path).suffix == ".safetensors":
+            problem = "is not a result, which is JSON. A saved capture opens with hw.load_capture."
+        raise FileError(f"{path} {problem}") from error
     found = document.get("format") if isinstance(document, dict) else None
     if not isinstance(found, str) or not found.startswith("headwalk-"):
         raise FileError(f"{path} is not a headwalk {kind or 'result'}.")
-    found, version = found.removeprefix("headwalk-"), document.get("version")
+    found = found.removeprefix("headwalk-")
+    version = document.get("version")
     if type(version) is int:
         require_known_version(path, version, FORMAT_VERSION)
     if kind is not None and found != kind:

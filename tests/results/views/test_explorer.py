@@ -24,7 +24,7 @@ from playwright.sync_api import expect
 from results.views.awkward import AWKWARD
 
 import headwalk as hw
-from headwalk.results.views.explorer import page as explorer_page
+from headwalk.results.views import explorer as explorer_page
 
 OPENED = "#view=head"
 # Long enough that q and k take less room than the scores.

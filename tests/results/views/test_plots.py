@@ -10,7 +10,6 @@ from matplotlib import pyplot
 from models import padded, tiny, tiny_tokenizer, token_lists, traced
 
 import headwalk as hw
-from headwalk.results.views.glossary import entry
 
 INPUTS = token_lists(12, 10, 11, 12)
 SOURCES, CIRCUIT = token_lists(12, 10, 11, 12, seed=1), {"metric": hw.logit_diff(7, 11), "progress": False}
@@ -80,7 +79,8 @@ def test_every_built_in_key_has_words():
         hw.profile(tiny("gpt2"), INPUTS, stats=EVERYTHING, progress=False),
         hw.profile(Net("gps"), random_graphs(9), stats=[hw.Norms(), hw.Bounds()], progress=False),
     )
-    assert all(entry(key).reading and entry(key).caution for key in (*text, *graphs))
+    entries = [report._entry(key) for report in (text, graphs) for key in report]
+    assert all(entry.reading and entry.caution for entry in entries)
 
 
 def test_plots_hold_the_reports_numbers_on_the_users_axes():

@@ -1,25 +1,35 @@
-"""Where a report's sinks are."""
+"""Where a report's sinks are.
 
-from typing import Any
+A token is a sink in a head if the whole interval of its score is above the bar. The findings ask that of the first
+token, and then of each input's most-attended token in the heads that remain.
+"""
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from headwalk.results.findings.estimates import estimates, first_few, highest_first, said
-from headwalk.results.findings.wording import counted, layers_named, scope_of, span, within_scope
+from headwalk.engine.sinks import rule_in_words, sink_bar
+from headwalk.results.findings.wording import (
+    counted,
+    estimates,
+    first_few,
+    highest_first,
+    layers_named,
+    said,
+    span,
+    within_scope,
+)
 from headwalk.results.result import Result
 from headwalk.results.summary import format_number
-from headwalk.stats.sink_rule import rule_in_words, sink_bar
 
 _CHANCE_OF = {"first_token_score": "first_token_chance", "sink_score": "sink_chance"}
 
 
-def sink_thresholds(protocol: dict[str, Any]) -> dict[str, float | None]:
+def sink_thresholds(result: Result) -> dict[str, float | None]:
     """By the prefix of each `Sinks`. Of several thresholds, the middle one. `None` is the default rule."""
     return {
         key.removesuffix("sink_rate"): given[len(given) // 2] if isinstance(given, list) else given
-        for key, given in protocol.get("thresholds", {}).items()
+        for key, given in result._protocol["thresholds"].items()
     }
 
 
@@ -28,7 +38,8 @@ def judged(result: Result, prefix: str, key: str) -> pd.DataFrame:
 
     `is_sink` is whether the whole interval is above the bar; or for one input, whether the score is.
     """
-    rows, threshold = estimates(result, prefix + key), sink_thresholds(result.data.attrs)[prefix]
+    rows = estimates(result, prefix + key)
+    threshold = sink_thresholds(result)[prefix]
     rows["chance"] = np.nan
     if threshold is None:
         chance = result[prefix + _CHANCE_OF[key]]
@@ -44,7 +55,8 @@ def first_token_sinks(result: Result, prefix: str) -> pd.DataFrame:
 
 
 def _no_sink(report: Result, prefix: str, top: pd.DataFrame, threshold: float | None, noun: str) -> str:
-    best, is_close = highest_first(top).iloc[0], (top["high"] > top["bar"]).any()
+    best = highest_first(top).iloc[0]
+    is_close = (top["high"] > top["bar"]).any()
     verdict = "No head clearly has a sink" if is_close else "No head has a sink on average"
     line = (
         f"{verdict}. The most attention that a head gives one {noun} is {said(best)}, in head {best['place']}"
@@ -52,7 +64,8 @@ def _no_sink(report: Result, prefix: str, top: pd.DataFrame, threshold: float | 
     if threshold is None:
         line += f", where uniform attention would give that {noun} {format_number(best['chance'])}"
     line += f". A sink's score is {rule_in_words(threshold)}."
-    if (rates := _rates(report, prefix, "sink_rate")) is not None and (rates > 0).any():
+    rates = _rates(report, prefix, "sink_rate")
+    if rates is not None and (rates > 0).any():
         line += f" Single inputs have sinks in {layers_named(rates['layer'][rates > 0].values.tolist())}."
     return line
 
@@ -61,8 +74,9 @@ def _rates(report: Result, prefix: str, key: str) -> xr.DataArray | None:
     """At the threshold that the findings use."""
     if prefix + key not in report:
         return None
-    rates, swept = report[prefix + key], f"{prefix}threshold"
-    return rates.sel({swept: sink_thresholds(report.data.attrs)[prefix]}) if swept in rates.dims else rates
+    rates = report[prefix + key]
+    swept = f"{prefix}threshold"
+    return rates.sel({swept: sink_thresholds(report)[prefix]}) if swept in rates.dims else rates
 
 
 def _first_token(report: Result, prefix: str, first: pd.DataFrame, threshold: float | None) -> str:
@@ -114,15 +128,17 @@ def _how_counted(report: Result, prefix: str, top: pd.DataFrame, threshold: floa
     if top["low"].isna().all():
         return line
     line += " A head is counted if the whole interval of that score passes."
-    if (rates := _rates(report, prefix, "first_token_sink_rate")) is not None and rates.mean() > 0:
+    rates = _rates(report, prefix, "first_token_sink_rate")
+    if rates is not None and rates.mean() > 0:
         line += f" Judged input by input, the first token passes in {float(rates.mean()):.1%} of the heads on average."
     return line
 
 
-def _given_threshold(protocol: dict[str, Any], threshold: float | None) -> list[str]:
-    if threshold is None or not (shortest := protocol.get("lengths", {}).get("min")):
+def _given_threshold(report: Result, threshold: float | None) -> list[str]:
+    if threshold is None or "lengths" not in report._protocol:
         return []
-    if np.mean(1 / np.arange(1, shortest + 1)) <= threshold:
+    shortest = report._protocol["lengths"]["min"]
+    if not shortest or np.mean(1 / np.arange(1, shortest + 1)) <= threshold:
         return []
     return [
         f"The shortest input has a length of {shortest}, where uniform attention can pass {threshold:g} too. The "
@@ -131,26 +147,30 @@ def _given_threshold(protocol: dict[str, Any], threshold: float | None) -> list[
 
 
 def sink_findings(report: Result, prefix: str, threshold: float | None) -> list[str]:
-    if f"{prefix}sink_score" not in report or (top := judged(report, prefix, "sink_score")).empty:
+    key = f"{prefix}sink_score"
+    if key not in report:
+        return []
+    top = judged(report, prefix, "sink_score")
+    if top.empty:
         return []
     # Only graphs have no first token.
     has_first = f"{prefix}first_token_score" in report
     first = judged(report, prefix, "first_token_score") if has_first else top[:0]
-    noun, sinks = "token" if has_first else "node", first.query("is_sink")
+    noun = "token" if has_first else "node"
+    sinks = first.query("is_sink")
     others = top[top["is_sink"] & ~top["place"].isin(sinks["place"])]
-    protocol, key = report.data.attrs, f"{prefix}sink_score"
     if sinks.empty and others.empty:
-        return within_scope(protocol, key, [_no_sink(report, prefix, top, threshold, noun)])
+        return within_scope(report, key, [_no_sink(report, prefix, top, threshold, noun)])
     lines = []
     if not sinks.empty:
         lines.append(_first_token(report, prefix, first, threshold))
         lines += _contribution(report, first, f"{prefix}first_token_contribution")
     if not others.empty:
-        lines.append(_other_sinks(others, first, noun, not scope_of(protocol, key)))
+        lines.append(_other_sinks(others, first, noun, key not in report._protocol["scopes"]))
     target = ", target='first'" if len(sinks) >= len(others) else ""
     return [
-        *within_scope(protocol, key, lines),
+        *within_scope(report, key, lines),
         _how_counted(report, prefix, top, threshold, noun),
-        *_given_threshold(protocol, threshold),
+        *_given_threshold(report, threshold),
         f"To test whether the sink matters: hw.sink_ablation(model, inputs{target})",
     ]

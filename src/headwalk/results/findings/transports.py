@@ -1,12 +1,15 @@
-"""What a layer's transports are like: beside random heads, beside the other layers, and beside the states."""
+"""What a layer's transports are like.
+
+A transport's numbers mean little alone, so each sentence sets them beside something: random heads of the same sizes,
+the model's other layers, or the states that the messages reach.
+"""
 
 from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
 
-from headwalk.results.findings.estimates import estimates, said
-from headwalk.results.findings.wording import layers_named, span, within_scope
+from headwalk.results.findings.wording import estimates, layers_named, said, span, within_scope
 from headwalk.results.result import Result
 from headwalk.results.summary import format_number
 
@@ -16,7 +19,8 @@ _FACTOR = 1.5
 _FEWEST_LAYERS = 3
 # Intervals over inputs leave out that a layer's weights are a single draw. The deviation of random weights misses its
 # chance level by a share that falls with the width d, and stays below the larger of these two: 5%, and 8 / d.
-_LEAST_MARGIN, _MARGIN_BY_WIDTH = 0.05, 8
+_LEAST_MARGIN = 0.05
+_MARGIN_BY_WIDTH = 8
 # Unrelated directions have a cosine of about 1 / sqrt(d). Messages are aligned if theirs is this many times that.
 _TIMES_UNRELATED = 2
 
@@ -24,7 +28,8 @@ _TIMES_UNRELATED = 2
 def _by_layer(report: Result, key: str, among_layers: bool = False) -> pd.DataFrame:
     """With each layer's `width`, which is NaN in an older file."""
     among = report.data.sizes["layer"] if among_layers else 1
-    layers, widths = estimates(report, key, among=among), report.data.attrs.get("widths", {})
+    layers = estimates(report, key, among=among)
+    widths = report._protocol["widths"]
     layers = layers.assign(width=[widths.get(str(layer), np.nan) for layer in layers["layer"]])
     return layers.set_index("layer", drop=False).rename_axis(None)
 
@@ -42,13 +47,13 @@ def _against_chance(report: Result, prefix: str) -> Iterator[str]:
     (low, high), (chance_low, chance_high) = (
         [rows[end].fillna(rows["mean"]) for end in ("low", "high")] for rows in (layers, chance)
     )
-    is_above, is_below = low > chance_high * (1 + margin), high * (1 + margin) < chance_low
+    is_above = low > chance_high * (1 + margin)
+    is_below = high * (1 + margin) < chance_low
+    is_neither = ~(is_above | is_below)
     sides = {
         "further from an isometry than random heads of the same sizes would be": is_above,
         "closer to an isometry than random heads of the same sizes would be": is_below,
-        "not clearly further from an isometry, or closer, than random heads of the same sizes": ~(
-            is_above | is_below
-        ),
+        "not clearly further from an isometry, or closer, than random heads of the same sizes": is_neither,
     }
     for words, chosen in sides.items():
         if chosen.any():
@@ -79,7 +84,8 @@ def _beside_the_median(layers: pd.DataFrame) -> pd.DataFrame:
 
 def _standing_out(report: Result, key: str) -> Iterator[tuple[int, str]]:
     """The layer whose deviation is unlike the others', if those are mostly alike."""
-    if len(layers := estimates(report, key)) < _FEWEST_LAYERS:
+    layers = estimates(report, key)
+    if len(layers) < _FEWEST_LAYERS:
         return
     layers = _beside_the_median(layers)
     unusual = layers[layers["stands_out"]]["layer"].tolist()
@@ -99,11 +105,12 @@ def _extremes(layers: pd.DataFrame) -> str:
 
 def _gain_and_alignment(report: Result, prefix: str) -> Iterator[str]:
     gain_key, key = f"{prefix}transport_gain", f"{prefix}transport_alignment"
-    if (gains := _by_layer(report, gain_key)).empty:
+    gains = _by_layer(report, gain_key)
+    if gains.empty:
         return
-    median = (
-        f", with a median of {format_number(gains['mean'].median())}" if len(gains) >= _FEWEST_LAYERS else ""
-    )
+    median = ""
+    if len(gains) >= _FEWEST_LAYERS:
+        median = f", with a median of {format_number(gains['mean'].median())}"
     yield (
         f"{gain_key} {_extremes(gains)}{median}. It is the squared size of one edge's message, a mean over its heads "
         "without biases, relative to the states. It is not the size of the layer's whole output."
@@ -114,7 +121,8 @@ def _gain_and_alignment(report: Result, prefix: str) -> Iterator[str]:
     if layers["width"].isna().any():
         yield f"{key}, which is positive where messages point along the states that get them, {_extremes(layers)}."
         return
-    cosines, bar = layers["mean"] / np.sqrt(gains["mean"]), _TIMES_UNRELATED / np.sqrt(layers["width"])
+    cosines = layers["mean"] / np.sqrt(gains["mean"])
+    bar = _TIMES_UNRELATED / np.sqrt(layers["width"])
     is_aligned = (cosines.abs() > bar) & (layers["is_clear"] | layers["low"].isna())
     for word, chosen in (("along", is_aligned & (cosines > 0)), ("against", is_aligned & (cosines < 0))):
         if chosen.any():
@@ -140,20 +148,21 @@ def _next_steps(layer: int, has_sink: bool, is_stored: bool) -> Iterator[str]:
 
 
 def transport_findings(report: Result, prefix: str, sink_layers: set[int]) -> list[str]:
-    lines, steps, key = list[str](), list[str](), f"{prefix}isometry_deviation"
-    protocol = report.data.attrs
-    is_stored = protocol.get("basis") == "stored"
+    lines: list[str] = []
+    steps: list[str] = []
+    key, gain = f"{prefix}isometry_deviation", f"{prefix}transport_gain"
+    is_stored = report._protocol["basis"] == "stored"
     if key in report:
         if f"{prefix}isometry_chance" in report:
             lines += _against_chance(report, prefix)
-        elif not (layers := _by_layer(report, key)).empty:
-            lines.append(f"{key}, which is 0 for a scaled rotation, {_extremes(layers)}.")
+        elif report[key].notnull().any():
+            lines.append(f"{key}, which is 0 for a scaled rotation, {_extremes(_by_layer(report, key))}.")
         for layer, line in _standing_out(report, key):
             lines.append(line)
             steps += _next_steps(layer, layer in sink_layers, is_stored)
-    lines = within_scope(protocol, key, lines) + steps
-    if (gain := f"{prefix}transport_gain") in report:
-        lines += within_scope(protocol, gain, _gain_and_alignment(report, prefix))
+    lines = within_scope(report, key, lines) + steps
+    if gain in report:
+        lines += within_scope(report, gain, _gain_and_alignment(report, prefix))
     if lines and is_stored:
         lines.append(
             "The transports are those of the weights as stored, so folding a norm's gain would change them."

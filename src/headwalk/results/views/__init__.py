@@ -1,1 +1,1 @@
-"""Plots, pages and exports. Nothing here computes a statistic."""
+"""Plots and pages. Nothing here computes a statistic, and matplotlib loads only when something is drawn."""

@@ -1,4 +1,7 @@
-"""Draws a grid of values, or of marks, on an image."""
+"""Draws a grid of values, or of marks, on an image.
+
+The image is the model's own pixels, and the grid has a cell for each of its patches, so the two line up.
+"""
 
 from typing import Any
 
@@ -10,7 +13,7 @@ from matplotlib.patches import Rectangle
 from matplotlib.patheffects import withStroke
 
 from headwalk.record.patches import Picture
-from headwalk.results.views.drawing import plain, value_range
+from headwalk.results.views.panels import plain, value_range
 
 _OPACITY = 0.65
 
@@ -21,7 +24,9 @@ def draw_overlay(picture: Picture, cells: Shaped[np.ndarray, "row column"], labe
         ax = pyplot.figure(figsize=(5.2, 4.2), layout="constrained").add_subplot()
     # Grey needs no knowledge of how the processor scaled each channel, and leaves colour to the values.
     grey = picture.pixels.detach().float().mean(0).cpu().numpy()
-    (high, wide), (top, left), (height, width) = picture.patches.step, picture.patches.origin, grey.shape
+    high, wide = picture.patches.step
+    top, left = picture.patches.origin
+    height, width = grey.shape
     # Black is lifted, so that a value's colour depends less on what lies under it.
     black = grey.min() - 0.4 * np.ptp(grey)
     ax.imshow(grey, cmap="gray", vmin=black, extent=(0, width, height, 0), origin="upper", zorder=0)

@@ -1,50 +1,56 @@
-"""A result as one page that needs no network."""
+"""A result as one page that needs no network.
+
+The page is the template `assets/result.html`, filled with what the result says of itself: its findings, its summary,
+its panels as pictures, its tables and its glossary. Everything is escaped, so users' text stays text.
+"""
 
 import base64
 import io
 from collections import defaultdict
+from functools import cache
 from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
+from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from headwalk.errors import InputError
-from headwalk.results import Result
-from headwalk.results.views.figures import laid_out
-from headwalk.results.views.glossary import entry
-from headwalk.results.views.panels import Panel, overview
-from headwalk.results.views.templates import render
-from headwalk.studies.circuits.edge_effects_result import EdgeEffects
-from headwalk.studies.graphons.result import Graphon
+from headwalk.results.result import Result
+from headwalk.results.summary import format_number
+from headwalk.results.views.panels import Panel
+from headwalk.results.views.plots import laid_out
 
 _DOTS_PER_INCH = 150
-_EDGES_LISTED = 2000
 # Values this close, relative to their size, differ by rounding.
 _SAME = 1e-5
-# A statistic has a question of its own. These are the experiments'.
-_QUESTIONS = {
-    "ablation": "Does the target matter more than another token?",
-    "norm-sweep": "Does a large state make a sink?",
-    "comparison": "Where do the two models differ?",
-    "graphon": "Do the inputs share one kernel?",
-    "patching": "Which heads move the metric?",
-    "edge-effects": "Which edges move the metric?",
-}
 
 
-def _figure(panel: Panel) -> dict[str, Any]:
-    figure, buffer, words = Figure(), io.BytesIO(), entry(panel.key)
-    laid_out([panel], figure)
-    figure.savefig(buffer, format="png", dpi=_DOTS_PER_INCH)
-    labels = filter(
-        None, (panel.title, *(ax.get_ylabel() for ax in reversed(figure.axes)), figure.axes[0].get_xlabel())
+@cache
+def _environment() -> Environment:
+    loader = PackageLoader("headwalk.results.views", "assets")
+    environment = Environment(
+        loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
+    environment.filters["number"] = format_number
+    return environment
+
+
+def render(template: str, **values: Any) -> str:
+    return _environment().get_template(template).render(**values)
+
+
+def _picture(result: Result, panel: Panel) -> dict[str, Any]:
+    from matplotlib.figure import Figure
+
+    figure = Figure()
+    laid_out([panel], figure, result._dimension)
+    file = io.BytesIO()
+    figure.savefig(file, format="png", dpi=_DOTS_PER_INCH)
+    labels = [panel.title, *(ax.get_ylabel() for ax in reversed(figure.axes)), figure.axes[0].get_xlabel()]
     return {
         "is_wide": panel.width > 1,
-        "png": base64.b64encode(buffer.getvalue()).decode(),
-        "alt": "; ".join(labels).replace("\n", " "),
-        "title": words.label,
-        "reading": words.reading,
+        "png": base64.b64encode(file.getvalue()).decode(),
+        "alt": "; ".join(filter(None, labels)).replace("\n", " "),
+        "entry": result._entry(panel.key),
     }
 
 
@@ -60,76 +66,44 @@ def _constant(result: Result, key: str) -> str | None:
     return None
 
 
-def _plots(result: Result) -> dict[str, Any]:
-    """The figures by the question that they answer, and apart from them those of constant keys."""
-    try:
-        panels = overview([result], [""], everything=True)
-    except InputError as reason:
-        return {"no_plots": f"There are too many panels for one page; use plot(). {reason}"}
-    questions, folded, constants = defaultdict(list), [], {}
-    for panel in panels:
-        if constant := _constant(result, panel.key):
-            constants[panel.key] = constant
-            folded.append(_figure(panel))
-        else:
-            question = entry(panel.key).question or _QUESTIONS.get(
-                str(result.kind), "What else was measured?"
-            )
-            questions[question].append(_figure(panel))
-    return {"questions": questions, "folded": folded, "constants": list(constants.values())}
-
-
-def _heads(result: Result) -> Any:
-    """A row for each layer and head, with every key that has them."""
-    keys = [
-        key
-        for key in (*result, *result._plain_arrays)
-        if key in result
-        and {"layer", "head"} <= set(result[key].dims) <= {"mode", "length", "span", "site", "layer", "head"}
-    ]
-    return result.data[keys].reset_coords(drop=True).to_dataframe().dropna(how="all") if keys else None
-
-
-def _edges(result: Result) -> Any:
-    if not isinstance(result, EdgeEffects):
-        return None
-    edges = (
-        result._largest_edges(_EDGES_LISTED)
-        .drop(columns="ends")
-        .set_index(["input", "layer", "head", "query", "key"])
-    )
-    return edges.assign(**{name: edges[name].map(repr) for name in ("query_token", "key_token")})
-
-
-def _in_words(value: Any) -> str:
+def _as_text(value: Any) -> str:
     if isinstance(value, dict):
         return "; ".join(f"{name}: {'default' if part is None else part}" for name, part in value.items())
     if isinstance(value, list):
-        return "; ".join(filter(None, map(_in_words, value)))
+        return "; ".join(filter(None, map(_as_text, value)))
     return "" if value is None else str(value)
 
 
 def result_page(result: Result) -> str:
+    no_plots = None
+    try:
+        panels = result._overview(result.keys(), is_overlaid=False)
+    except InputError as reason:
+        panels = []
+        no_plots = f"There are too many panels for one page; use plot(). {reason}"
+
+    # The pictures go under the question that they answer, and those of constant keys are folded away.
+    questions, folded = defaultdict(list), defaultdict(list)
+    for panel in panels:
+        if constant := _constant(result, panel.key):
+            folded[constant].append(_picture(result, panel))
+        else:
+            questions[result._entry(panel.key).question or result._question].append(_picture(result, panel))
+
     keys = result.keys()
-    if isinstance(result, Graphon):
-        keys = ["kernel", "variance", *keys]
-    elif isinstance(result, EdgeEffects):
-        keys = ["effect", *keys]
+    entries = {key: result._entry(key) for key in [*(p.key for p in panels if p.key not in keys), *keys]}
+    protocol = {name.replace("_", " "): _as_text(value) for name, value in result.data.attrs.items()}
+    # "statistics" says the same, in fewer words.
+    protocol.pop("statistic options", None)
     return render(
         "result.html",
         title=f"headwalk {str(result.kind).replace('-', ' ')}",
         findings=result.findings(),
         summary=result._summary(),
-        protocol={
-            name.replace("_", " "): words
-            for name, value in result.protocol.items()
-            if (words := _in_words(value))
-        },
-        plots=_plots(result),
-        tables={
-            name: table
-            for name, table in (("edges", _edges(result)), ("heads", _heads(result)))
-            if table is not None
-        },
-        glossary={key: entry(key) for key in keys if entry(key).reading},
+        no_plots=no_plots,
+        questions=questions,
+        folded=folded,
+        tables=result._page_tables(),
+        glossary={key: entry for key, entry in entries.items() if entry.reading},
+        protocol={name: text for name, text in protocol.items() if text},
     )

@@ -1,261 +1,268 @@
-"""Which panels show a key, and which make a result's overview."""
+"""The few kinds of panel that every plot is made of.
 
-from collections.abc import Callable, Container
-from functools import partial
-from itertools import product
+A panel is a description of one pair of axes: its numbers and its labels. A result makes panels without drawing them,
+and plots.py then lays them out and calls `draw`. matplotlib is imported only inside that call.
+"""
+
+import textwrap
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import cycle, islice
 from typing import Any, NamedTuple
 
+import numpy as np
 import xarray as xr
-from matplotlib.axes import Axes
 
-from headwalk.errors import InputError
-from headwalk.results import Result
-from headwalk.results.arrays import PER_INPUT, summarised
-from headwalk.results.views.drawing import Curve, against, curves, edge_bars, heatmap, mosaic, value_range
-from headwalk.results.views.glossary import entry, in_words
-from headwalk.studies.circuits.edge_effects_result import EdgeEffects
-from headwalk.studies.circuits.patching_result import Patching
-from headwalk.studies.graphons.result import Graphon
-from headwalk.studies.sinks.ablation_result import Ablation
-from headwalk.studies.sinks.norm_sweep_result import NormSweep
-
-_MAPS = (("layer", "head"), ("receiver", "source"), ("row", "column"))
-_HEADLINES = (
-    "first_token_score",
-    "sink_rate",
-    "entropy",
-    "walk_drift",
-    "isometry_deviation",
-    "transport_gain",
-)
-# Dimensions that take the x axis before the layers do.
-_ALONG = ("threshold", "position", "query", "step")
-_OF_TRAINING = ("first_token_sink_rate", "entropy", "max_logit")
-_EDGES_DRAWN = 14
-MAX_PANELS = 64
+# Okabe and Ito's colours, with markers so that no reading rests on colour alone.
+_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+_MARKERS = "os^Dv<>"
+_LEGEND_ABOVE = {"loc": "lower left", "bbox_to_anchor": (0, 1), "frameon": False, "fontsize": "small"}
 
 
-class Panel(NamedTuple):
-    draw: Callable[[Axes], None]
+class Dimension(NamedTuple):
+    """How an axis shows one of a result's dimensions."""
+
+    label: str
+    is_logarithmic: bool = False
+
+
+# From a dimension's name.
+Describe = Callable[[str], Dimension]
+
+
+def in_words(name: str) -> str:
+    return name.replace("_", " ").strip().capitalize()
+
+
+def plain(text: str, width: int = 34) -> str:
+    """Wrapped, and safe from matplotlib's maths."""
+    return textwrap.fill(text, width).replace("$", r"\$")
+
+
+def value_range(*arrays: xr.DataArray) -> tuple[float, float]:
+    """A colour scale for all of them. It is centred on zero if any value is negative."""
+    finite = np.concatenate([array.values[np.isfinite(array.values)] for array in arrays])
+    reach = float(np.abs(finite).max(initial=0)) or 1.0
+    return (-reach if (finite < 0).any() else 0.0), reach
+
+
+@dataclass(frozen=True, kw_only=True)
+class Panel:
+    # The key that it is mainly about. A page puts that key's description above it.
+    key: str
+    # What its values are.
+    label: str
     title: str = ""
-    # In ordinary panels' widths.
-    width: float = 1.0
-    # The key that it is mainly about.
-    key: str = ""
+
+    @property
+    def width(self) -> float:
+        """In ordinary panels' widths."""
+        return 1.0
+
+    def draw(self, ax: Any, describe: Describe) -> None:
+        raise NotImplementedError
 
 
-def _curve(result: Result, key: str, name: str, over_heads: bool) -> Curve:
-    if key not in result.keys():  # noqa: SIM118
-        return Curve(
-            name, result[key].mean("head") if over_heads and "head" in result[key].dims else result[key]
+@dataclass(frozen=True)
+class Heatmap(Panel):
+    """The first dimension runs down. Signed values get a diverging scale."""
+
+    values: xr.DataArray
+    limits: tuple[float, float] | None = None
+
+    def draw(self, ax: Any, describe: Describe) -> None:
+        from matplotlib import colormaps
+
+        low, high = self.limits or value_range(self.values)
+        scale = colormaps["RdBu_r" if low < 0 else "viridis"].with_extremes(bad="0.8")
+        cells = self.values.values.astype(float)
+        image = ax.imshow(cells, cmap=scale, vmin=low, vmax=high, aspect="auto", interpolation="nearest")
+        for axis, dim in zip((ax.yaxis, ax.xaxis), self.values.dims, strict=True):
+            _label_cells(axis, self.values[dim], describe)
+        ax.figure.colorbar(image, ax=ax, label=plain(self.label))
+
+
+@dataclass(frozen=True)
+class Mosaic(Panel):
+    """A small square of values from 0 to 1 for every layer and head, side by side."""
+
+    squares: xr.DataArray
+
+    @property
+    def width(self) -> float:
+        return max(1.0, len(self.squares) / 12)
+
+    def draw(self, ax: Any, describe: Describe) -> None:
+        layers, heads, side, _ = self.squares.shape
+        gap = max(1, side // 10)
+        framed = np.pad(self.squares.values, ((0, 0), (0, 0), (0, gap), (0, gap)), constant_values=np.nan)
+        whole = framed.transpose(1, 2, 0, 3).reshape(heads * (side + gap), -1)
+        extent = -0.5, layers - 0.5, heads - 0.5, -0.5
+        image = ax.imshow(whole, cmap="viridis", vmin=0, vmax=1, aspect="auto", extent=extent)
+        _label_cells(ax.xaxis, self.squares["layer"], describe)
+        _label_cells(ax.yaxis, self.squares["head"], describe)
+        ax.figure.colorbar(image, ax=ax, label=plain(self.label))
+
+
+def _label_cells(axis: Any, coordinate: xr.DataArray, describe: Describe) -> None:
+    from matplotlib.ticker import MaxNLocator
+
+    labels = coordinate.values
+
+    def label(place: float, _: Any) -> str:
+        value = labels[int(place)] if place == int(place) and 0 <= place < len(labels) else ""
+        return f"{value:g}" if isinstance(value, float) else str(value)
+
+    most = 12 if labels.dtype.kind == "i" else 7
+    axis.set_major_locator(MaxNLocator(most, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
+    axis.set_major_formatter(label)
+    axis.set_label_text(plain(describe(str(coordinate.name)).label))
+
+
+class Line(NamedTuple):
+    name: str
+    mean: xr.DataArray
+    # With a dimension `bound`.
+    interval: xr.DataArray | None = None
+
+    def at(self, labels: dict[Any, Any]) -> "Line":
+        return Line(
+            self.name, self.mean.sel(labels), None if self.interval is None else self.interval.sel(labels)
         )
-    if over_heads and key in result.data.attrs.get("maxima", ()):
-        return Curve(name, result[key].max("head"))
-    if over_heads and "head" in result[key].dims:
-        if key + PER_INPUT in result:
-            means = summarised({key: result.per_input(key).mean("head")})
-            result = type(result)(means.assign_attrs(result.data.attrs))
-        else:
-            # The mean of the heads' intervals holds whatever their correlation.
-            return Curve(name, result[key].mean("head"), result.interval(key).mean("head"))
-    return Curve(name, result[key], result.interval(key))
 
 
-def _at(series: Curve, place: dict[Any, Any], name: str | None = None) -> Curve:
-    return Curve(
-        name or series.name,
-        series.mean.sel(place),
-        None if series.interval is None else series.interval.sel(place),
-    )
+@dataclass(frozen=True)
+class Curves(Panel):
+    """Lines with their intervals, along one dimension. If its labels are not numbers, they are points with bars."""
 
+    lines: Sequence[Line]
+    # The dimension whose labels name the lines. If there are many, they go on a colour scale.
+    across: str | None = None
+    # Lines to compare with, which are drawn once however many results are overlaid.
+    references: Sequence[Line] = ()
 
-def _facets(array: xr.DataArray, shown: tuple[Any, ...]) -> list[tuple[dict[Any, Any], str]]:
-    dims = [dim for dim in array.dims if dim not in shown]
-    places = [
-        dict(zip(dims, labels, strict=True))
-        for labels in product(*(array[dim].values.tolist() for dim in dims))
-    ]
-    if len(places) > MAX_PANELS:
-        raise InputError(
-            f"This would take {len(places)} panels. Narrow it, as in {dims[0]}={places[0][dims[0]]!r}."
-        )
-    return [
-        (place, ", ".join(f"{in_words(str(dim))} {label}" for dim, label in place.items()))
-        for place in places
-    ]
+    def draw(self, ax: Any, describe: Describe) -> None:
+        from matplotlib.cm import ScalarMappable
+        from matplotlib.colors import Normalize
 
+        lines = [*self.lines, *self.references]
+        dim = str(lines[0].mean.dims[0])
+        places = lines[0].mean[dim].values
+        is_named = places.dtype.kind not in "iuf"
+        legend_title = None if self.across is None else describe(self.across).label
+        shade = None
+        if legend_title is not None and len(lines) > len(_COLOURS):
+            numbers = [float(line.name) for line in lines]
+            shade = ScalarMappable(Normalize(min(numbers), max(numbers)), "viridis")
+            ax.figure.colorbar(shade, ax=ax, label=plain(legend_title))
 
-def key_panels(results: list[Result], names: list[str], key: str) -> list[Panel]:
-    return [panel._replace(key=key) for panel in _panels_of(results, names, key)]
+        # The user's axes may hold lines already, whose styles are then skipped.
+        taken = len(ax.get_legend_handles_labels()[0])
+        styles = islice(cycle(zip(_COLOURS, _MARKERS, strict=True)), taken, None)
+        form = {"markersize": 5, "linestyle": ""} if is_named else {"markersize": 3, "linestyle": "-"}
+        for number, (line, (own_colour, marker)) in enumerate(zip(lines, styles, strict=False)):
+            x = line.mean[dim].values
+            if is_named:
+                x = np.arange(len(places)) + 0.16 * (number - (len(lines) - 1) / 2)
+            colour = own_colour if shade is None else shade.to_rgba(np.array(float(line.name)))
+            ax.plot(x, line.mean, marker=marker, color=colour, label=plain(line.name, 26), **form)
+            if line.interval is not None and shade is None:
+                low, high = line.interval.transpose("bound", dim).values
+                if is_named or len(x) == 1:
+                    ax.vlines(x, low, high, color=colour)
+                else:
+                    ax.fill_between(x, low, high, alpha=0.2, linewidth=0, color=colour)
 
-
-def _panels_of(results: list[Result], names: list[str], key: str) -> list[Panel]:
-    array, label = results[0][key], entry(key).label
-    if array.dtype.kind not in "iuf" or not array.ndim:
-        raise InputError(f"{key} is a single value or text, so there is nothing to plot.")
-    if isinstance(results[0], Graphon) and key == "variance":
-        return [Panel(partial(_variance_curves, results, names))]
-    if spans := [dim for dim in array.dims if str(dim).endswith("span")]:
-        # Each span gets panels of its own.
-        return (
-            [
-                panel._replace(title=", ".join(filter(None, (title, panel.title))))
-                for place, title in _facets(array, tuple(dim for dim in array.dims if dim != spans[0]))
-                for panel in key_panels(
-                    [type(result)(result.data.sel(place)) for result in results], names, key
-                )
-            ]
-            if array.ndim > 1
-            else _curves_of(results, names, key)
-        )
-    if array.dims == ("layer", "head", "row", "column"):
-        return [
-            Panel(partial(mosaic, kernels=result[key]), name * (len(results) > 1), max(1, len(array) / 12))
-            for result, name in zip(results, names, strict=True)
-        ]
-    is_map = array.dims[-2:] in _MAPS and (
-        array.dims[-1] != "head" or (len(results) == 1 and not {"length", "step"} & set(array.dims))
-    )
-    if is_map:
-        limits = value_range(xr.DataArray([end for result in results for end in value_range(result[key])]))
-        return [
-            Panel(
-                partial(heatmap, values=result[key].sel(place), label=label, limits=limits),
-                ", ".join(filter(None, (name * (len(results) > 1), title))),
+        _scale_x(ax, places, describe(dim))
+        _scale_y(ax, lines)
+        ax.set_ylabel(plain(self.label))
+        ax.spines[["top", "right"]].set_visible(False)
+        if shade is None and taken + len(lines) > 1:
+            spacing = {"columnspacing": 1, "handlelength": 1.4, "ncols": 4 if self.across else 2}
+            ax.legend(
+                title=legend_title, title_fontsize="small", alignment="left", **spacing, **_LEGEND_ABOVE
             )
-            for result, name in zip(results, names, strict=True)
-            for place, title in _facets(array, array.dims[-2:])
-        ]
-    return _curves_of(results, names, key)
 
 
-def _curves_of(results: list[Result], names: list[str], key: str) -> list[Panel]:
-    array, label = results[0][key], entry(key).label
-    over_heads = "head" in array.dims and array.ndim > 1
-    is_maximum = key in results[0].data.attrs.get("maxima", ())
-    series = [_curve(result, key, name, over_heads) for result, name in zip(results, names, strict=True)]
-    dims, label = (
-        series[0].mean.dims,
-        label + (", highest head" if is_maximum else ", mean of heads") * over_heads,
-    )
-    along = next(
-        (dim for dim in reversed(dims) if str(dim).endswith(_ALONG)), "layer" if "layer" in dims else dims[-1]
-    )
-    across = next((dim for dim in reversed(dims) if dim != along), None) if len(results) == 1 else None
-    panels = []
-    for place, title in _facets(series[0].mean, (along, across)):
-        lines = [_at(one, place) for one in series]
-        if across is not None:
-            lines = [
-                _at(lines[0], {across: value}, f"{value:g}" if isinstance(value, float) else str(value))
-                for value in array[across].values.tolist()
-            ]
-        panels.append(
-            Panel(
-                partial(curves, series=lines, label=label, shaded_by=None if across is None else str(across)),
-                title,
-            )
-        )
-    return panels
+def _scale_x(ax: Any, places: np.ndarray, dimension: Dimension) -> None:
+    from matplotlib.ticker import MaxNLocator, NullLocator
 
-
-def _variance_curves(results: list[Result], names: list[str], ax: Axes) -> None:
-    def by_size(result: Result, *keys: str) -> xr.DataArray:
-        parts = xr.concat(
-            [result[key].mean([dim for dim in result[key].dims if dim != "size_bin"]) for key in keys],
-            "bound",
-        )
-        return parts.assign_coords(bin_size=result["bin_size"]).swap_dims(size_bin="bin_size")
-
-    series = [
-        Curve(
-            name if len(results) > 1 else "measured",
-            by_size(result, "variance")[0],
-            by_size(result, "variance_low", "variance_high"),
-        )
-        for result, name in zip(results, names, strict=True)
-    ]
-    series += [
-        Curve(name, by_size(results[0], key)[0])
-        for name, key in (("rejection bound", "variance_bound"), ("random scores", "null_variance"))
-    ]
-    curves(ax, series, entry("variance").label + ", mean of heads" * ("head" in results[0].data.dims))
-
-
-def _ablation_panels(result: Ablation) -> list[Panel]:
-    excess = result[result._excess]
-    if "head" in excess.dims or not excess.ndim:
-        return [
-            panel for key in result if key.endswith("excess") for panel in key_panels([result], [""], key)
-        ]
-    series = [
-        _curve(result, f"{key}_effect", result._in_words(key), False) for key in ("sink", *result._controls)
-    ]
-    label, along = f"Change in {result.protocol['metric']}", excess.dims[-1]
-    return [
-        Panel(
-            partial(curves, series=[_at(one, place) for one in series], label=label), title, key="sink_effect"
-        )
-        for place, title in _facets(excess, (along,))
-    ]
-
-
-def _patching_panels(results: list[Result], names: list[str]) -> list[Panel]:
-    first = results[0]
-    if first["restored"].notnull().any():
-        panels = key_panels(results, names, "restored")
+    ax.set_xlabel(plain(dimension.label))
+    if places.dtype.kind not in "iuf":
+        ax.set_xticks(range(len(places)), [plain(str(place), 14) for place in places])
+        ax.set_xlim(-0.5, len(places) - 0.5)
+    elif dimension.is_logarithmic and places.min() > 0:
+        ax.set_xscale("log")
+        ax.set_xticks(places, [f"{place:.4g}" for place in places])
+        ax.xaxis.set_minor_locator(NullLocator())
     else:
-        checked: list[Result] = [result._checked() for result in results if isinstance(result, Patching)]
-        panels = key_panels(checked, names, "effect")
-    if len(results) == 1 and "exact" in first:
-        panels.append(Panel(partial(against, estimates=first["effect"], exact=first["exact"]), key="exact"))
-    return panels
+        ax.xaxis.set_major_locator(MaxNLocator(8, integer=places.dtype.kind != "f", min_n_ticks=1))
 
 
-def _edge_panels(results: list[Result], names: list[str]) -> list[Panel]:
-    panels = [
-        Panel(
-            partial(
-                edge_bars,
-                edges=result._largest_edges(_EDGES_DRAWN),
-                label="Change in the metric if knocked out",
-            ),
-            name * (len(results) > 1),
-            1.6,
-            "effect",
-        )
-        for result, name in zip(results, names, strict=True)
-        if isinstance(result, EdgeEffects)
-    ]
-    return panels + (
-        key_panels(results, names, "span_effect") if all("span_effect" in r for r in results) else []
-    )
+def _scale_y(ax: Any, lines: list[Line]) -> None:
+    values = np.concatenate([line.mean.values for line in lines])
+    finite = values[np.isfinite(values)]
+    # A logarithmic scale would hide that an interval reaches zero.
+    reaches_zero = any(line.interval is not None and (line.interval <= 0).any() for line in lines)
+    if not len(finite):
+        ax.text(0.5, 0.5, "Not defined here", ha="center", transform=ax.transAxes)
+    elif not reaches_zero and finite.min() > 0 and finite.max() > 100 * finite.min():
+        ax.set_yscale("log")
+    elif np.ptp(finite) < 1e-5 * abs(finite).max():
+        ax.set_ylim(*sorted((0, 1.1 * finite[0])))
+    if ax.get_yscale() == "linear" and ax.dataLim.y0 < 0 < ax.dataLim.y1:
+        ax.axhline(0, color="0.7", linewidth=0.8, zorder=0)
 
 
-def overview(
-    results: list[Result], names: list[str], everything: bool = False, among: Container[str] | None = None
-) -> list[Panel]:
-    first = results[0]
-    if isinstance(first, Ablation):
-        return _ablation_panels(first) if len(results) == 1 else key_panels(results, names, first._excess)
-    if isinstance(first, Patching | EdgeEffects):
-        return (_patching_panels if isinstance(first, Patching) else _edge_panels)(results, names)
-    if isinstance(first, NormSweep) and len(results) == 1 and first["sink_share"].ndim == 3:
-        return [
-            Panel(
-                partial(heatmap, values=first.highest(key), label=f"{entry(key).label}, highest layer"),
-                key=key,
-            )
-            for key in first
-        ]
-    keys = [key for key in first if all(key in result for result in results) and key != "mean_route_by_type"]
-    keys = [key for key in keys if among is None or key in among]
-    if isinstance(first, Graphon):
-        keys = ["kernel", "variance"]
-    elif "step" in first.data.dims and set(_OF_TRAINING) <= set(keys) and not everything:
-        keys = list(_OF_TRAINING)
-    elif len(headlines := [key for key in _HEADLINES if key in keys]) > 3 and not everything:
-        keys = headlines + [key for key in keys if key.endswith("attention_to")]
-    elif "mean_route" in keys and first.data.sizes.get("layer", 0) > 6:
-        keys = ["mean_route"]
-    return [panel for key in keys for panel in key_panels(results, names, key)]
+@dataclass(frozen=True)
+class Bars(Panel):
+    """A bar for each real value with a mark for its estimate, or a paler bar where `real` is NaN."""
+
+    names: list[str]
+    estimates: np.ndarray
+    real: np.ndarray
+    # What the names are, and what gave the real values.
+    names_label: str
+    real_label: str
+
+    @property
+    def width(self) -> float:
+        return 1.6
+
+    def draw(self, ax: Any, describe: Describe) -> None:
+        places = np.arange(len(self.names))
+        is_real = ~np.isnan(self.real)
+        if is_real.any():
+            ax.barh(places[is_real], self.real[is_real], color=_COLOURS[5], label=self.real_label)
+            marks = self.estimates[is_real], places[is_real]
+            ax.plot(*marks, "D", color=_COLOURS[6], markersize=4, label="its estimate")
+        if not is_real.all():
+            bars = places[~is_real], self.estimates[~is_real]
+            ax.barh(*bars, color=_COLOURS[5], alpha=0.45, label="estimate only")
+        if self.names:
+            ax.legend(ncols=3, **_LEGEND_ABOVE)
+        ax.set_yticks(places, [plain(name, 200) for name in self.names], fontsize="small")
+        ax.axvline(0, color="0.5", linewidth=0.8)
+        ax.set(xlabel=plain(self.label, 60), ylabel=self.names_label, ylim=(len(places) - 0.4, -0.6))
+        ax.spines[["top", "right"]].set_visible(False)
+
+
+@dataclass(frozen=True)
+class Agreement(Panel):
+    """Estimates against their real values, with a marker for each label along `by`. On the line, the two agree."""
+
+    estimates: xr.DataArray
+    real: xr.DataArray
+    by: str
+
+    def draw(self, ax: Any, describe: Describe) -> None:
+        for name, colour, marker in zip(np.ravel(self.real[self.by]), _COLOURS, _MARKERS, strict=False):
+            chosen = {self.by: name} if self.by in self.real.dims else {}
+            x, y = (part.sel(chosen).values.ravel() for part in (self.real, self.estimates))
+            if not np.isnan(x).all():
+                ax.plot(x, y, marker, color=colour, markersize=5, label=str(name))
+        ax.axline((0, 0), slope=1, color="0.7", linewidth=0.8, zorder=0)
+        ax.set(xlabel=plain(self.label), ylabel="Estimate")
+        if ax.get_legend_handles_labels()[0]:
+            ax.legend(title=describe(self.by).label, frameon=False, fontsize="small", title_fontsize="small")
+        ax.spines[["top", "right"]].set_visible(False)

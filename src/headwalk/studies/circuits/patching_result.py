@@ -1,22 +1,37 @@
-"""The result of `patch_heads`."""
+"""The result of `patch_heads`: how far patching each head moves the metric.
 
-from typing import Any, SupportsIndex
+By gradient, the largest estimates are also run for real. The arrays keep both, as `effect` and `exact`, but whatever
+ranks, describes or draws the heads goes through `_checked`, where each real value has replaced its estimate.
+"""
 
-import numpy as np
+from collections.abc import Mapping
+from typing import Any, ClassVar, SupportsIndex
+
 import xarray as xr
 
 from headwalk._typing import checked
 from headwalk.errors import MissingKeyError
 from headwalk.results.arrays import COUNT, PER_INPUT, STDERR, summarised
-from headwalk.results.findings.estimates import interval_cells
-from headwalk.results.result import Result
-from headwalk.results.summary import Summary, Table, format_number
+from headwalk.results.findings.wording import estimate, said, unfinished_conditions
+from headwalk.results.result import Entry, Result
+from headwalk.results.summary import Summary, format_number
+from headwalk.results.views.panels import Agreement, Panel
 from headwalk.studies.circuits.findings import (
-    head_names,
-    largest,
-    patching_findings,
+    GLOSSARY,
+    how_estimates_held,
+    largest_heads,
+    rounding_limit,
     rounding_of_mean,
+    table_of_largest,
 )
+
+_SITES = {
+    "z": "a whole head",
+    "pattern": "where a head reads",
+    "v": "what a head carries",
+    "q": "what a head looks for",
+    "k": "what the tokens offer a head",
+}
 
 
 def _checked_effects(data: xr.Dataset) -> xr.DataArray:
@@ -27,18 +42,23 @@ def _checked_effects(data: xr.Dataset) -> xr.DataArray:
 
 def share_restored(data: xr.Dataset) -> tuple[dict[str, xr.DataArray], list[str]]:
     """A ratio of two means, whose error comes from each input's first-order part in it. And any notes."""
-    effects, gaps = _checked_effects(data), data["source" + PER_INPUT] - data["baseline" + PER_INPUT]
-    gap, notes = float(gaps.mean()), []
-    if abs(gap) <= rounding_of_mean(data):
-        gap = np.nan
+    effects = _checked_effects(data)
+    # After an interruption a patch may lack some inputs, and both of its means must be over the same ones.
+    gaps = (data["source" + PER_INPUT] - data["baseline" + PER_INPUT]).where(effects.notnull())
+    of_gaps = summarised({"gap": gaps})
+    is_undefined = abs(of_gaps["gap"]) <= rounding_of_mean(data)
+    gap = of_gaps["gap"].where(~is_undefined)
+    ratio = effects.where(gaps.notnull()).mean("input") / gap
+    parts = summarised({"restored": (effects - ratio * gaps) / gap + ratio})
+    # A ratio whose denominator may be zero has no bounded interval.
+    is_unbounded = abs(gap) < 2 * of_gaps["gap" + STDERR]
+    parts["restored" + STDERR] = parts["restored" + STDERR].where(~is_unbounded)
+    notes = []
+    if is_undefined.any():
         notes.append(
             "The metric's mean is the same on the inputs and their sources, so restored is not defined."
         )
-    ratio = effects.mean("input") / gap
-    parts = summarised({"restored": (effects - ratio * gaps) / gap + ratio, "gap": gaps})
-    if abs(gap) < 2 * parts["gap" + STDERR]:
-        # A ratio whose denominator may be zero has no bounded interval.
-        parts["restored" + STDERR] *= np.nan
+    if is_unbounded.any():
         notes.append(
             "The metric does not clearly differ between the inputs and their sources, so restored has no interval."
         )
@@ -52,6 +72,10 @@ class Patching(Result, kind="patching"):
     `source - baseline`. By gradient, `effect` is the estimate, and `exact` holds the real effects of the patches that
     were verified, with NaN elsewhere. `restored`, `top`, the findings and the plots use those wherever they exist.
     """
+
+    _question = "Which heads move the metric?"
+    _glossary: ClassVar[Mapping[str, Entry]] = GLOSSARY
+    _listed_by = ("site",)
 
     def _checked(self) -> "Patching":
         """The same result, with the exact value as `effect` wherever there is one."""
@@ -75,14 +99,37 @@ class Patching(Result, kind="patching"):
         return super().per_input(key)
 
     def _findings(self) -> list[str]:
-        return patching_findings(self._checked(), self["effect"])
+        best = self._checked()
+        rounding = rounding_of_mean(self.data)
+        is_unchecked = self._protocol["method"] == "gradient" and "exact" not in self
+        lines = []
+        if self["baseline"].notnull() and self["source"].notnull():
+            baseline, source = (said(estimate(self, key)) for key in ("baseline", "source"))
+            lines.append(
+                f"The metric is {baseline} on the inputs, and {source} on the sources that patches come from."
+            )
+        change = "estimated change" if is_unchecked else "change"
+        for site in self.data["site"].values.tolist():
+            is_estimate = None
+            if "exact" in self:
+                # An interrupted run may have verified a patch on only some inputs.
+                is_estimate = (self.count("exact") < best.count("effect")).sel(site=site)
+            subject = f"The {change} from patching {_SITES[site]} ({site})"
+            lines += largest_heads(best, "effect", {"site": site}, subject, is_estimate)
+        if "exact" in self:
+            exact = self["exact"].to_series().dropna()
+            lines += how_estimates_held(self["effect"].to_series()[exact.index], exact, rounding)
+        elif is_unchecked:
+            lines.append(
+                "No estimate was checked, and they can be wrong in sign. To check the largest, pass verify=10."
+            )
+        lines += rounding_limit(float(abs(best["effect"]).max()), rounding)
+        return lines + unfinished_conditions(self, "effect")
 
     def _summary(self) -> Summary:
-        protocol, exact = self.protocol, self.data.get("exact")
-        shown = largest(self._checked()["effect"], "site", exact)
-        columns = {
-            key: interval_cells(self, key)[shown] for key in ("effect", "exact", "restored") if key in self
-        }
+        protocol = self._protocol
+        keys = [key for key in ("effect", "exact", "restored") if key in self]
+        table = table_of_largest(self, keys, self._checked()["effect"], "site", self.data.get("exact"))
         baseline, source = (format_number(self[key].item()) for key in ("baseline", "source"))
         footer = [
             f"Change in {protocol['metric']}, which is {baseline} on the inputs and {source} on their sources. These "
@@ -97,4 +144,12 @@ class Patching(Result, kind="patching"):
             )
         elif protocol["method"] == "gradient":
             footer.append("effect and restored are first-order estimates.")
-        return Summary.of(protocol, [Table("site head", head_names(shown, "site"), columns)], *footer)
+        return Summary.of(protocol, [table], *footer)
+
+    def _overview(self, keys: list[str], is_overlaid: bool) -> list[Panel]:
+        key = "restored" if self["restored"].notnull().any() else "effect"
+        panels = self._checked()._panels(key, is_overlaid)
+        if "exact" in self and not is_overlaid:
+            label = self._entry("exact").label
+            panels.append(Agreement(self["effect"], self["exact"], "site", key="exact", label=label))
+        return panels

@@ -1,28 +1,39 @@
-"""The result of `sink_ablation`."""
+"""The result of `sink_ablation`: whether removing the target matters more than removing another token.
+
+A condition is the clean model, the model without the target, or the model without a control. Every other key is one
+condition less another on the same input. The findings rest on the excess, which is the target less a control, and they
+draw a conclusion about sinks only if the target is a sink in most inputs.
+"""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
 from headwalk._typing import checked
+from headwalk.engine.sinks import rule_in_words
 from headwalk.errors import MissingKeyError
-from headwalk.results.arrays import COUNT, STDERR
-from headwalk.results.findings.estimates import (
+from headwalk.results.arrays import COUNT, STDERR, from_to
+from headwalk.results.findings.wording import (
     by_size,
+    counted,
+    estimate,
     estimates,
     first_few,
-    interval_cells,
+    layers_named,
+    listed,
     said,
+    unfinished_conditions,
     unit,
     which_are_clear,
 )
-from headwalk.results.findings.wording import counted, layers_named, listed
-from headwalk.results.result import Result
+from headwalk.results.result import Entry, Result
 from headwalk.results.summary import Summary, Table, format_number
-from headwalk.stats.sink_rule import rule_in_words
+from headwalk.results.views.panels import Curves, Line, Panel
+from headwalk.results.views.plots import facets
+from headwalk.stats.keys import SHARE
 
 # Each control, and what plots and findings call it.
 CONTROLS = {"random": "random token", "degree": "highest-degree node", "second_sink": "second sink"}
@@ -31,6 +42,59 @@ _RANDOM = {"uniform": "random token", "nearest": "neighbouring token", "mixed": 
 SINK_FLAGS = ("has_sink", "target_is_sink")
 _RESAMPLES = "_resamples"
 _LONGEST_TABLE = 32
+# By the protocol's `target_rule`.
+_TARGETS = {
+    "sink": "each layer's most-attended {unit}",
+    "mean_sink": "each input's {unit} with the most attention over all heads",
+    # What "sink" meant in earlier releases.
+    "top_in_any_head": "each input's {unit} with the most attention in any one head",
+    "first": "each input's first {unit}",
+    "virtual": "each graph's virtual node",
+    "found": "the {unit}s that find_sinks found",
+    "given": "what target={target} picks",
+}
+_MODES = {
+    "drop": "Mode drop sets the attention on the target to zero, and leaves the other weights as they were.",
+    "renormalize": "Mode renormalize hides the target before the softmax, so its attention moves to the other keys.",
+}
+_NEIGHBOUR = (
+    "In a causal layer, the control is the nearest token before or after the target, by a seeded coin, that is not a "
+    "sink, the first or the last."
+)
+_UNPAIRED = "Its interval is not paired; use the effects."
+_CAUSE = "It does not show which later computation depends on the token."
+_GLOSSARY = {
+    "clean": Entry("Metric with no edit", "The baseline.", "It says nothing of any token."),
+    "sink": Entry("Metric without the sink", "The metric once the sink is ablated.", _UNPAIRED),
+    "random": Entry("Metric without the control", "The metric once the control is ablated.", _UNPAIRED),
+    "sink_effect": Entry("Change from ablating the sink", "The paired change in the metric.", _CAUSE),
+    "random_effect": Entry("Change from the control", "The same for the control.",
+        "In a causal model the control is a neighbour of the target, so that about as many queries see it."),
+    "excess": Entry("Sink's effect over the control's",
+        "Away from zero where the sink matters more than another token.", _CAUSE),
+    "degree": Entry("Metric without the highest-degree node",
+        "The metric once the node with the most neighbours is ablated.", _UNPAIRED),
+    "degree_effect": Entry("Change from the highest-degree node", "The paired change for that control.",
+        "That node may be the sink itself."),
+    "degree_excess": Entry("Sink's effect over the highest-degree node's",
+        "Away from zero where the sink matters more than the node with the most neighbours.",
+        "Graphs in which the two are one node count as 0."),
+    "second_sink": Entry("Metric without the second sink", "The metric once the next strongest token is ablated.",
+        _UNPAIRED),
+    "second_sink_effect": Entry("Change from the second sink", "The paired change for that control.",
+        "That token need not be a sink."),
+    "second_sink_excess": Entry("Sink's effect over the second sink's",
+        "Away from zero where the sink matters more than the next strongest token.", _CAUSE),
+    "has_sink": Entry("Inputs with a sink",
+        "The share of inputs in which some token is a sink in a head of the ablated layers.",
+        "It does not say which token that is.", SHARE),
+    "target_is_sink": Entry("Inputs whose target is a sink", "The share in which an ablated token is a sink.",
+        "One head is enough.", SHARE),
+}  # fmt: skip
+
+
+def _excess_over(control: str) -> str:
+    return "excess" if control == "random" else f"{control}_excess"
 
 
 def differences(controls: Iterable[str]) -> dict[str, tuple[str, str]]:
@@ -38,7 +102,7 @@ def differences(controls: Iterable[str]) -> dict[str, tuple[str, str]]:
     pairs = {"sink_effect": ("sink", "clean")}
     for name in controls:
         pairs[f"{name}_effect"] = name, "clean"
-        pairs["excess" if name == "random" else f"{name}_excess"] = "sink", name
+        pairs[_excess_over(name)] = "sink", name
     return pairs
 
 
@@ -50,7 +114,8 @@ def bootstrapped(arrays: Mapping[str, xr.DataArray], conditions: list[str], inpu
         count = drawn.count("resample")
         spread = ((drawn - drawn.mean("resample")) ** 2).sum("resample") / (count - 1).where(count > 1)
         data = data.assign({key: whole, key + STDERR: spread**0.5, key + COUNT: whole.notnull() * inputs})
-        data = data.assign({key + _RESAMPLES: drawn} if key in conditions else {})
+        if key in conditions:
+            data[key + _RESAMPLES] = drawn
     return data
 
 
@@ -70,7 +135,10 @@ class Ablation(Result, kind="ablation"):
     With a `set_metric`, each condition's key is its value on the whole set, and its standard error is the bootstrap's.
     """
 
-    _plain_arrays: ClassVar[tuple[str, ...]] = (
+    _question = "Does the target matter more than another token?"
+    _glossary: ClassVar[Mapping[str, Entry]] = _GLOSSARY
+    _listed_by = ("mode",)
+    _plain_arrays = (
         *(f"{name}_position" for name in ("sink", *CONTROLS)),
         "sink_type",
         *(name + _RESAMPLES for name in ("clean", "sink", *CONTROLS)),
@@ -79,7 +147,8 @@ class Ablation(Result, kind="ablation"):
     @checked
     def interval(self, key: str, *, confidence: float = 0.95) -> xr.DataArray:
         """As for any result; but with a `set_metric`, the percentile interval of the paired bootstrap."""
-        bounds, drawn = super().interval(key, confidence=confidence), self._resamples(key)
+        bounds = super().interval(key, confidence=confidence)
+        drawn = self._resamples(key)
         if drawn is None:
             return bounds
         # A resample is undefined for every condition or for none.
@@ -94,7 +163,7 @@ class Ablation(Result, kind="ablation"):
         """Each input's own value. A `set_metric` has none."""
         if self._resamples(key) is not None:
             raise MissingKeyError(
-                f"{self.data.attrs['metric']} is a metric of the whole set, so {key} has no value for one input."
+                f"{self._protocol['metric']} is a metric of the whole set, so {key} has no value for one input."
             )
         return super().per_input(key)
 
@@ -106,24 +175,154 @@ class Ablation(Result, kind="ablation"):
 
     @property
     def _controls(self) -> list[str]:
-        return self.data.attrs["controls"]
+        return self._protocol["controls"]
 
     @property
-    def _excess(self) -> str:
-        """The key that compares the sink with the first control."""
-        return list(differences(self._controls))[2]
+    def _target_rule(self) -> str:
+        target = self._protocol["target"]
+        named = "found" if target.startswith("find_sinks(") else target.strip("'")
+        return self._protocol.get("target_rule", named if named in _TARGETS else "given")
 
     def _in_words(self, condition: str) -> str:
-        protocol = self.data.attrs
-        names = CONTROLS | {"random": _RANDOM[protocol["control_rule"]]}
-        words = names.get(condition, condition).replace("token", protocol["unit"])
+        names = CONTROLS | {"random": _RANDOM[self._protocol["control_rule"]]}
+        words = names.get(condition, condition).replace("token", self._protocol["unit"])
         return f"{words}s" if "member" in self.data.dims else words
+
+    def _has_value(self, key: str, mode: str) -> bool:
+        return bool(self[key].sel(mode=mode).notnull().any())
+
+    def _findings(self) -> list[str]:
+        modes = self.data["mode"].values.tolist()
+        measured = [mode for mode in modes if self._has_value("sink_effect", mode)]
+        if not measured:
+            return ["There is no value with the target removed, so nothing can be said of it."]
+        how_often, concludes = self._how_often_a_sink()
+        outcome = self._one_at_a_time if "layer" in self["sink_effect"].dims else self._at_once
+        outcomes = [outcome(mode, concludes) for mode in measured]
+        outcomes += unfinished_conditions(self, *map(_excess_over, self._controls))
+        terms = " ".join(
+            ["The excess is the target's effect less the control's.", *map(_MODES.__getitem__, modes)]
+        )
+        if concludes:
+            return [*outcomes, self._removed() + how_often, terms]
+        return [how_often, *outcomes, self._removed(), terms]
+
+    def _how_often_a_sink(self) -> tuple[str, bool]:
+        """How often the target is a sink, and whether that is often enough to speak of sinks."""
+        # find_sinks has a test of its own, and looks for sets in which no one token need pass this one.
+        if "target_is_sink" not in self or self._target_rule == "found":
+            return "", True
+        sinks = int(self.per_input("target_is_sink").sum())
+        inputs = self.count("clean").item()
+        of_inputs = f"{sinks} of {counted(inputs, 'input')}"
+        if 2 * sinks > inputs:
+            return f" The target is a sink in {of_inputs}.", True
+        consequence = "so what follows supports no conclusion about sinks."
+        if not sinks:
+            return f"The target is a sink in {of_inputs}, {consequence}", False
+        way_out = "To measure those alone, add only='target_is_sink'."
+        return f"The target is a sink in only {of_inputs}, {consequence} {way_out}", False
+
+    @property
+    def _metric(self) -> str:
+        return "the metric" if self._protocol["metric"] == "<lambda>" else self._protocol["metric"]
+
+    def _at_once(self, mode: str, concludes: bool) -> str:
+        effect = estimate(self, "sink_effect", mode=mode)
+        change = (
+            f"the target changed {self._metric} by {said(effect)} from {format_number(self['clean'].item())}"
+        )
+        excesses, others = [], []
+        for name in self._controls:
+            if not self._has_value(_excess_over(name), mode):
+                continue
+            control = estimate(self, f"{name}_effect", mode=mode)
+            excess = estimate(self, _excess_over(name), mode=mode)
+            verdict = _verdict(effect, control, excess) if concludes else ""
+            excesses.append(f"the target's excess over the {self._in_words(name)} is {said(excess)}{verdict}")
+            others.append(f"the {self._in_words(name)} by {format_number(control['mean'])}")
+        if not excesses:
+            return f"Under {mode}, removing {change}. No control has a value to set beside that."
+        return f"Under {mode}, {'; '.join(excesses)}. Removing {change}, and removing {listed(others)}."
+
+    def _one_at_a_time(self, mode: str, concludes: bool) -> str:
+        effects = estimates(self, "sink_effect", mode=mode)
+        opening = f"Under {mode}, one {unit(effects)} at a time,"
+        change = f"the target changed {self._metric} most in {first_few(by_size(effects))}."
+        sentences: list[str] = []
+        for name in self._controls:
+            excess = estimates(self, _excess_over(name), among=len(effects), mode=mode)
+            if excess.empty:
+                continue
+            whose = "Its" if sentences else f"{opening} the target's"
+            verdict = which_are_clear(excess) if concludes else ""
+            sentences.append(
+                f"{whose} excess over the {self._in_words(name)} is largest in {first_few(by_size(excess))}.{verdict}"
+            )
+        if not sentences:
+            return f"{opening} removing {change} No control has a value to set beside that."
+        return " ".join([*sentences, f"Removing {change}"])
+
+    def _removed(self) -> str:
+        protocol = self._protocol
+        rule, noun = self._target_rule, protocol["unit"]
+        target = _TARGETS[rule].format(unit=noun, target=protocol["target"])
+        line = f"In {layers_named(protocol['layers'])}, queries were stopped from reading {target}."
+        # Inputs that were left out have no control.
+        control = self[f"{self._controls[0]}_position"]
+        chosen = self["sink_position"][(control >= 0).any(control.dims[1:])]
+        inputs = counted(len(chosen), "input")
+        if chosen.sizes.get("member", 1) > 1:
+            if "layer" not in chosen.dims:
+                line += f" That was {int((chosen >= 0).sum())} {noun}s in {inputs}."
+        elif noun == "token" and rule != "first":
+            places, counts = np.unique(chosen.values[chosen.values >= 0], return_counts=True)
+            among = f"{counts.sum()} pairs of an input and a layer" if "layer" in chosen.dims else inputs
+            line += f" It was at position {places[counts.argmax()]} in {counts.max()} of {among}."
+        if protocol.get("target_texts"):
+            times = (f"{text!r} ({count})" for text, count in protocol["target_texts"])
+            line += f" Its commonest texts, with their counts, were {listed(times)}."
+        if protocol["control_rule"] != "uniform" and "random_position" in self:
+            line += f" {_NEIGHBOUR}"
+        return line
+
+    def _summary(self) -> Summary:
+        protocol = self._protocol
+        clean = format_number(self["clean"].item())
+        footer = [f"Change in {protocol['metric']} from a clean {clean}, with paired 95% intervals."]
+        if protocol.get("resamples"):
+            footer.append(
+                f"The metric is over all {self.count('clean').item()} inputs at once, and the intervals are from "
+                f"{protocol['resamples']} bootstrap resamples of them."
+            )
+        if "member" in self["sink_position"].dims:
+            sizes = (self[f"{self._controls[0]}_position"] >= 0).sum("member").values
+            size = from_to(sizes[sizes > 0].min(), sizes.max())
+            each = self._in_words("random") if self._controls == ["random"] else "tokens for each control"
+            footer.append(f"Each input's set of {size} is ablated together, and as many {each}.")
+        if "degree" in self._controls:
+            sink, hub = self["sink_position"], self["degree_position"]
+            others = sink.dims[1:]
+            same = (sink == hub).all(others) & (hub >= 0).any(others)
+            footer.append(f"In {int(same.sum())} inputs the control of highest degree is the target itself.")
+        was_run = self["sink_effect"].to_series().notna()
+        shown = self[_excess_over(self._controls[0])].to_series()[was_run]
+        if len(shown) > 2 * _LONGEST_TABLE:
+            footer.append(f"These are the {_LONGEST_TABLE} largest of {len(shown)}; to_frame() has them all.")
+            shown = shown.abs().fillna(-1).nlargest(_LONGEST_TABLE)
+        columns = {
+            key: self._with_intervals(key).to_series()[shown.index] for key in differences(self._controls)
+        }
+        rows = [" ".join(map(str, row)) if isinstance(row, tuple) else row for row in shown.index]
+        table = Table(" ".join(shown.index.names), rows, columns)
+        return Summary.of(protocol, [table], *footer, *self._sinks_counted())
 
     def _sinks_counted(self) -> list[str]:
         if "has_sink" not in self:
             return []
         anywhere, ablated = (int(self.per_input(key).sum()) for key in SINK_FLAGS)
-        protocol, inputs = self.data.attrs, self.count("has_sink").item()
+        protocol = self._protocol
+        inputs = self.count("has_sink").item()
         line = (
             f"{anywhere} of {inputs} inputs have a sink in a head of the ablated layers, and the target is a sink in "
             f"{ablated} of the {inputs}. A sink's score is {rule_in_words(protocol['threshold'])}."
@@ -132,123 +331,33 @@ class Ablation(Result, kind="ablation"):
             line += f" The table covers only the {self.count('clean').item()} with {protocol['only']}."
         return [line]
 
-    def _findings(self) -> list[str]:
-        excess = {pair[1]: key for key, pair in differences(self._controls).items()}
-        return ablation_findings(
-            self, {name: (self._in_words(name), excess[name]) for name in self._controls}
-        )
-
-    def _summary(self) -> Summary:
-        excess, clean = self[self._excess].to_series().dropna(), format_number(self["clean"].item())
-        footer = [f"Change in {self.protocol['metric']} from a clean {clean}, with paired 95% intervals."]
-        if resamples := self.protocol.get("resamples"):
-            footer.append(
-                f"The metric is over all {self.count('clean').item()} inputs at once, and the intervals are from "
-                f"{resamples} bootstrap resamples of them."
-            )
-        if "member" in self["sink_position"].dims:
-            sizes = (self[f"{self._controls[0]}_position"] >= 0).sum("member").values
-            span = " to ".join(map(str, sorted({sizes[sizes > 0].min(), sizes.max()})))
-            each = self._in_words("random") if self._controls == ["random"] else "tokens for each control"
-            footer.append(f"Each input's set of {span} is ablated together, and as many {each}.")
-        if "degree" in self._controls:
-            sink, hub = self["sink_position"], self["degree_position"]
-            others = sink.dims[1:]
-            same = (sink == hub).all(others) & (hub >= 0).any(others)
-            footer.append(f"In {int(same.sum())} inputs the control of highest degree is the target itself.")
-        if len(excess) > 2 * _LONGEST_TABLE:
-            footer.append(
-                f"These are the {_LONGEST_TABLE} largest of {len(excess)}; to_frame() has them all."
-            )
-            excess = excess.abs().nlargest(_LONGEST_TABLE)
-        columns = {key: interval_cells(self, key)[excess.index] for key in differences(self._controls)}
-        rows = [" ".join(map(str, row)) if isinstance(row, tuple) else row for row in excess.index]
-        table = Table(" ".join(excess.index.names), rows, columns)
-        return Summary.of(self.data.attrs, [table], *footer, *self._sinks_counted())
+    def _overview(self, keys: list[str], is_overlaid: bool) -> list[Panel]:
+        """The target's effect beside the controls'; or where that would be too many lines, the excess."""
+        excesses = [_excess_over(name) for name in self._controls]
+        dims = self["sink_effect"].dims
+        if is_overlaid:
+            return super()._overview(excesses[:1], is_overlaid)
+        if "head" in dims or not dims:
+            return super()._overview(excesses, is_overlaid)
+        lines = [
+            Line(self._in_words(name), self[f"{name}_effect"], self.interval(f"{name}_effect"))
+            for name in ("sink", *self._controls)
+        ]
+        label = f"Change in {self._protocol['metric']}"
+        return [
+            Curves([line.at(place) for line in lines], key="sink_effect", label=label, title=title)
+            for place, title in facets(self, "sink_effect", dims[:-1])
+        ]
 
 
-_TARGETS = {
-    "'sink'": "each layer's most-attended {}",
-    "'mean_sink'": "each input's {} with the most attention over all heads",
-    # What "sink" meant in earlier releases, whose files name it as their `target_rule`.
-    "top_in_any_head": "each input's {} with the most attention in any one head",
-    "'first'": "each input's first {}",
-    "'virtual'": "each graph's virtual node",
-}
-_MODES = {
-    "drop": "Mode drop sets the attention on the target to zero, and leaves the other weights as they were.",
-    "renormalize": "Mode renormalize hides the target before the softmax, so its attention moves to the other keys.",
-}
-
-_NEIGHBOUR = (
-    "In a causal layer, the control is the nearest token before or after the target, by a seeded coin, that is not a "
-    "sink, the first or the last."
-)
-
-
-def _is_found(protocol: dict[str, Any]) -> bool:
-    return protocol["target"].startswith("find_sinks(")
-
-
-def _target(protocol: dict[str, Any]) -> str:
-    target, noun = protocol.get("target_rule", protocol["target"]), protocol["unit"]
-    if target in _TARGETS:
-        return _TARGETS[target].format(noun)
-    return f"the {noun}s that find_sinks found" if _is_found(protocol) else f"what target={target} picks"
-
-
-def _metric(result: Result) -> str:
-    return "the metric" if (name := result.data.attrs["metric"]) == "<lambda>" else name
-
-
-def _removed(result: Result) -> str:
-    protocol, noun = result.data.attrs, result.data.attrs["unit"]
-    # Inputs that were left out have no control.
-    control = result[f"{protocol['controls'][0]}_position"]
-    chosen = result["sink_position"][(control >= 0).any(control.dims[1:])]
-    line = f"In {layers_named(protocol['layers'])}, queries were stopped from reading {_target(protocol)}."
-    inputs = counted(len(chosen), "input")
-    if chosen.sizes.get("member", 1) > 1:
-        if "layer" not in chosen.dims:
-            line += f" That was {int((chosen >= 0).sum())} {noun}s in {inputs}."
-    elif noun == "token" and protocol["target"] != "'first'":
-        places, counts = np.unique(chosen.values[chosen.values >= 0], return_counts=True)
-        among = f"{counts.sum()} pairs of an input and a layer" if "layer" in chosen.dims else inputs
-        line += f" It was at position {places[counts.argmax()]} in {counts.max()} of {among}."
-    if texts := protocol.get("target_texts"):
-        times = (f"{text!r} ({count})" for text, count in texts)
-        line += f" Its commonest texts, with their counts, were {listed(times)}."
-    if protocol["control_rule"] != "uniform" and "random_position" in result:
-        line += f" {_NEIGHBOUR}"
-    return line
-
-
-def _sink_count(result: Result) -> tuple[str, bool]:
-    """How often the target is a sink, and whether that is often enough to speak of sinks."""
-    # find_sinks has a test of its own, and looks for sets in which no one token need pass this one.
-    if "target_is_sink" not in result or _is_found(result.data.attrs):
-        return "", True
-    sinks, inputs = int(result.per_input("target_is_sink").sum()), result.count("clean").item()
-    of_inputs = f"{sinks} of {counted(inputs, 'input')}"
-    if 2 * sinks > inputs:
-        return f" The target is a sink in {of_inputs}.", True
-    consequence = "so what follows supports no conclusion about sinks."
-    if not sinks:
-        return f"The target is a sink in {of_inputs}, {consequence}", False
-    return (
-        f"The target is a sink in only {of_inputs}, {consequence} To measure those alone, add only='target_is_sink'.",
-        False,
-    )
-
-
-def _is_larger(effect: Any, control: Any, excess: Any) -> bool:
+def _is_larger(effect: pd.Series, control: pd.Series, excess: pd.Series) -> bool:
     """A clear difference is not enough, since the control may move the metric as far the other way."""
     sign = np.sign(effect["mean"])
     least = min(sign * effect["low"], sign * effect["high"])
     return bool(sign * excess["mean"] > 0 and least > max(0, -sign * control["low"], -sign * control["high"]))
 
 
-def _verdict(effect: Any, control: Any, excess: Any) -> str:
+def _verdict(effect: pd.Series, control: pd.Series, excess: pd.Series) -> str:
     if pd.isna(excess["low"]):
         return ""
     if not excess["is_clear"]:
@@ -258,52 +367,3 @@ def _verdict(effect: Any, control: Any, excess: Any) -> str:
     if _is_larger(control, effect, -excess[["mean"]]):
         return ", so the target mattered less"
     return ", so the two are clearly different"
-
-
-def _at_once(result: Result, mode: str, controls: Mapping[str, tuple[str, str]], concludes: bool) -> str:
-    def one(key: str) -> Any:
-        return estimates(result, key, mode=mode).reindex([0]).iloc[0]
-
-    effect, excesses, others = one("sink_effect"), [], []
-    for key, (name, excess_key) in controls.items():
-        control, excess = one(f"{key}_effect"), one(excess_key)
-        verdict = _verdict(effect, control, excess) if concludes else ""
-        excesses.append(f"the target's excess over the {name} is {said(excess)}{verdict}")
-        others.append(f"the {name} by {format_number(control['mean'])}")
-    return (
-        f"Under {mode}, {'; '.join(excesses)}. Removing the target changed {_metric(result)} by {said(effect)} from "
-        f"{format_number(result['clean'].item())}, and removing {listed(others)}."
-    )
-
-
-def _one_at_a_time(
-    result: Result, mode: str, controls: Mapping[str, tuple[str, str]], concludes: bool
-) -> str:
-    places = int(result["sink_effect"].sel(mode=mode).count())
-    effects = estimates(result, "sink_effect", mode=mode)
-    sentences: list[str] = []
-    for name, key in controls.values():
-        if (excess := estimates(result, key, among=places, mode=mode)).empty:
-            continue
-        opening = "Its" if sentences else f"Under {mode}, one {unit(effects)} at a time, the target's"
-        verdict = which_are_clear(excess) if concludes else ""
-        sentences.append(
-            f"{opening} excess over the {name} is largest in {first_few(by_size(excess))}.{verdict}"
-        )
-    sentences.append(f"Removing the target changed {_metric(result)} most in {first_few(by_size(effects))}.")
-    return " ".join(sentences)
-
-
-def ablation_findings(result: Result, controls: Mapping[str, tuple[str, str]]) -> list[str]:
-    """`controls` gives each control's name in words, and the key that compares the sink with it."""
-    modes = result.data["mode"].values.tolist()
-    outcome = _one_at_a_time if "layer" in result["sink_effect"].dims else _at_once
-    measured = [mode for mode in modes if result["sink_effect"].sel(mode=mode).notnull().any()]
-    count, concludes = _sink_count(result)
-    outcomes = [outcome(result, mode, controls, concludes) for mode in measured]
-    terms = " ".join(
-        ["The excess is the target's effect less the control's.", *(_MODES[mode] for mode in modes)]
-    )
-    if concludes:
-        return [*outcomes, _removed(result) + count, terms]
-    return [count, *outcomes, _removed(result), terms]

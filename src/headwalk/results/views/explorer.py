@@ -1,10 +1,18 @@
-"""`Explorer`: gathers one input's layers into a page, if that would be small enough to open."""
+"""`Explorer`: an interactive page for one captured input.
 
+Python only packs the input's tokens, pictures and layers into the page, if that would be small enough to open. The
+scripts in `assets/explorer/` then work out the chosen head's pattern in the browser, and draw it.
+"""
+
+import base64
 import html
+import io
+import unicodedata
 from collections.abc import Callable
 from typing import Any, Protocol, runtime_checkable
 
 import torch
+from PIL import Image
 from tqdm.auto import tqdm
 
 from headwalk._typing import checked
@@ -15,16 +23,14 @@ from headwalk.engine.rewrites import require_repeatable
 from headwalk.errors import InputError
 from headwalk.files import PathLike, write_atomically
 from headwalk.record.token_text import decoded
-from headwalk.results.views.explorer.heads import (
+from headwalk.results.views.explorer_layer import (
+    Scores,
     contribution_data,
     head_statistics,
     statistic_texts,
     writes_data,
 )
-from headwalk.results.views.explorer.labels import visible
-from headwalk.results.views.explorer.pictures import picture_data
-from headwalk.results.views.explorer.scores import Scores
-from headwalk.results.views.templates import render
+from headwalk.results.views.page import render
 from headwalk.transport.precision import no_autocast
 
 MAX_TOKENS = 2048
@@ -36,6 +42,9 @@ _NOTEBOOK_THEMES = (
     '<style>:is([data-jp-theme-light="true"], .vscode-light) .headwalk-explorer { color-scheme: light; } '
     ':is([data-jp-theme-light="false"], .vscode-dark) .headwalk-explorer { color-scheme: dark; }</style>'
 )
+# Controls, marks of direction or of no width, halves of a pair, and spaces of every kind.
+_UNSEEN = {"Cc", "Cf", "Cs", "Zl", "Zp", "Zs"}
+_LONGEST_SIDE = 768
 
 
 @runtime_checkable
@@ -123,19 +132,19 @@ class Explorer:
                 layers.append(scores.data() | contribution_data(connection, row) | writes)
         tokenizer = connections[0]._tokenizer() if vocabulary else None
         data: dict[str, Any] = {
-            "tokens": list(map(visible, tokens)),
+            "tokens": list(map(_visible, tokens)),
             "layers": summaries,
             "statistics": statistic_texts(),
             "vocabulary": [
-                str(n) if tokenizer is None else visible(decoded(tokenizer, [n])) for n in vocabulary
+                str(n) if tokenizer is None else _visible(decoded(tokenizer, [n])) for n in vocabulary
             ],
             "edits": edits,
-            "pictures": list(map(picture_data, pictures)),
+            "pictures": list(map(_picture_data, pictures)),
             "effects": found,
             "colours": _colours(),
         }
         self._page = render("explorer/page.html", title=title, data=data, layers=layers)
-        self._shape = len(tokens), len(layers)
+        self._size = f"{len(tokens)} tokens, {len(layers)} layers"
 
     def to_html(self) -> str:
         return self._page
@@ -145,19 +154,51 @@ class Explorer:
         write_atomically(path, self._page)
 
     def __repr__(self) -> str:
-        return "Explorer({} tokens, {} layers): show it in a notebook, or save('explorer.html') and open that.".format(
-            *self._shape
-        )
+        return f"Explorer({self._size}): show it in a notebook, or save('explorer.html') and open that."
 
     def _repr_html_(self) -> str:
         frame = (
             'class="headwalk-explorer" sandbox="allow-scripts" title="headwalk explorer" '
             f'style="width: 100%; height: {_FRAME_HEIGHT}px; border: 0"'
         )
-        note = (
-            f"<p><small>This output adds {len(self._page) / 1e6:.0f} MB to the notebook. To keep it out, call "
-            "<code>.save('explorer.html')</code> on the explorer and open that file.</small></p>"
-        ) * (len(self._page) > _LARGE_OUTPUT)
+        note = ""
+        if len(self._page) > _LARGE_OUTPUT:
+            note = (
+                f"<p><small>This output adds {len(self._page) / 1e6:.0f} MB to the notebook. To keep it out, call "
+                "<code>.save('explorer.html')</code> on the explorer and open that file.</small></p>"
+            )
         return (
             f'<div>{_NOTEBOOK_THEMES}<iframe {frame} srcdoc="{html.escape(self._page)}"></iframe>{note}</div>'
         )
+
+
+def _visible(token: str) -> str:
+    """With nothing in it that would not show. A token with a word keeps its spaces, and one with none shows them."""
+    text = "".join(
+        letter.encode("unicode_escape").decode() if unicodedata.category(letter) in _UNSEEN else letter
+        for letter in token
+    )
+    if token.strip():
+        return text
+    return text.replace(" ", "␣") or "∅"
+
+
+def _picture_data(placed: PlacedPicture) -> dict[str, Any]:
+    # Grey needs no knowledge of how the processor scaled each channel, and leaves colour to the values.
+    grey = placed.pixels.cpu().float().mean(0).nan_to_num()
+    grey = (grey - grey.min()) / (grey.max() - grey.min()).clamp(min=1e-12)
+    image = Image.fromarray((255 * grey).round().byte().numpy())
+    image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+    file = io.BytesIO()
+    image.save(file, "PNG")
+    patches = placed.patches
+    return {
+        "source": "data:image/png;base64," + base64.b64encode(file.getvalue()).decode(),
+        "size": list(grey.shape),
+        "rows": patches.rows,
+        "columns": patches.columns,
+        "step": patches.step,
+        "origin": patches.origin,
+        "added": placed.positions[: len(patches.added)],
+        "cells": placed.positions[len(patches.added) :],
+    }

@@ -1,17 +1,21 @@
-"""A report's findings: its sinks, its transports, and the heads that lead in what else was asked for."""
+"""A report's findings: its sinks, its transports, the heads that lead in what else was asked for, and any verdicts.
+
+A report may hold one statistic twice, under different prefixes, so the sentences are made once for each prefix.
+"""
 
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import pandas as pd
+import xarray as xr
 
-from headwalk.results.findings.estimates import estimates, first_few, highest_first, said, unit
 from headwalk.results.findings.sinks import first_token_sinks, sink_findings, sink_thresholds
 from headwalk.results.findings.transports import TRANSPORT_KEYS, transport_findings
+from headwalk.results.findings.wording import estimates, first_few, highest_first, said, unit
 from headwalk.results.result import Result
-from headwalk.results.verdicts import verdict_lines
-from headwalk.stats import KEYS
+from headwalk.stats.keys import KEYS
 
 # Someone who asks for these wants to know which heads lead.
 _RANKED = (
@@ -22,15 +26,23 @@ _RANKED = (
     "max_logit",
     "head_write",
 )
-_MOST_RANKED, _MOST_OTHERS = 10, 3
+_MOST_RANKED = 10
+_MOST_OTHERS = 3
+_VERDICT = "laplacian_verdict"
+_FAULTS = {
+    "is_reversible": "the walk is not reversible",
+    "is_transpose_consistent": "O_ji is not O_ij transposed",
+    "is_inverse_consistent": "O_ji is not O_ij inverted",
+}
 
 
 def _peak(report: Result, key: str, name: str, along: str, labels: dict[str, Any]) -> Iterator[str]:
     """A long text has millions of values, so only those at the peak's position get intervals."""
-    if (values := report[key].sel(labels)).isnull().all():
+    values = report[key].sel(labels)
+    if values.isnull().all():
         return
     position = values.isel(values.argmax(values.dims))[along].item()
-    rows = estimates(Result(report.data.sel({along: position})), key, **labels)
+    rows = estimates(report._with(report.data.sel({along: position})), key, **labels)
     best = highest_first(rows).iloc[0]
     yield f"On these inputs, {name} peaks at {said(best)}, in {unit(rows)} {best['place']} at {along} {position}."
 
@@ -69,8 +81,43 @@ def _sink_layers(report: Result, thresholds: dict[str, float | None]) -> set[int
     }
 
 
+def verdict_keys(data: xr.Dataset) -> list[str]:
+    prefixes = (str(name).removesuffix("is_laplacian") for name in data if str(name).endswith("is_laplacian"))
+    return [prefix + _VERDICT for prefix in prefixes if all(prefix + key in data for key in _FAULTS)]
+
+
+def verdicts(data: xr.Dataset, key: str) -> xr.DataArray:
+    """`Laplacian`'s result for each layer, in words. It is worked out from the shares, so it survives a merge."""
+    prefix = key.removesuffix(_VERDICT)
+
+    def verdict(layer: xr.Dataset) -> str:
+        if np.isnan(layer[f"{prefix}is_laplacian"]):
+            return "not measured"
+        if np.isnan(layer[f"{prefix}transpose_defect"]):
+            return "not a Laplacian: the walk is not reversible, and has no reverse edges"
+        shares = {fault: float(layer[prefix + name]) for name, fault in _FAULTS.items()}
+        faults = [
+            f"{fault} in {1 - share:.0%} of inputs" if share > 0 else fault
+            for fault, share in shares.items()
+            if share < 1
+        ]
+        return f"not a Laplacian: {'; '.join(faults)}" if faults else "a connection Laplacian"
+
+    texts = [verdict(data.sel(layer=layer)) for layer in data["layer"].values]
+    return xr.DataArray(texts, data[f"{prefix}is_laplacian"].coords, "layer", key)
+
+
+def _verdict_lines(data: xr.Dataset) -> list[str]:
+    lines = []
+    for key in verdict_keys(data):
+        texts = verdicts(data, key).to_series()
+        lines += [f"Layers {texts.index[texts == text].tolist()}: {text}." for text in texts.unique()]
+    return lines
+
+
 def report_findings(report: Result) -> list[str]:
-    thresholds, lines = sink_thresholds(report.data.attrs), []
+    thresholds = sink_thresholds(report)
+    lines = []
     for prefix, threshold in thresholds.items():
         found = sink_findings(report, prefix, threshold)
         lines += [f"In the keys that begin {prefix!r}: {line}" if prefix else line for line in found]
@@ -78,5 +125,5 @@ def report_findings(report: Result) -> list[str]:
     for prefix in dict.fromkeys(prefixes):
         lines += transport_findings(report, prefix, _sink_layers(report, thresholds))
     ranked = [key for key in report if key.endswith(_RANKED) or not key.endswith(tuple(KEYS))]
-    lines += [*islice(_leaders(report, ranked), _MOST_RANKED), *verdict_lines(report.data)]
+    lines += [*islice(_leaders(report, ranked), _MOST_RANKED), *_verdict_lines(report.data)]
     return list(dict.fromkeys(lines)) or list(islice(_leaders(report, report.keys()), _MOST_OTHERS))
