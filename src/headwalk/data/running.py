@@ -18,7 +18,7 @@ from headwalk.hosts.refusals import require_no_stored_edits
 from headwalk.hosts.transformers.loading import load_model
 from headwalk.signals import Guarded
 from headwalk.tap.attaching import evaluating
-from headwalk.tap.current_batch import EXPECTED, Expected
+from headwalk.tap.current_batch import CURRENT_BATCH, CurrentBatch
 
 
 def open_host(model: Any, needs_head: bool = False, every_tower: bool = False) -> Host:
@@ -32,7 +32,7 @@ def run_batch(host: Host, batch: Batch, forward: Callable[[Any, Any], Any] | Non
     if forward is None:
         require_no_stored_edits(host.model)
     payload = batch.on(host.device)
-    with EXPECTED.set_to(Expected(payload, batch.layout, batch.numbers, batch.roster)):
+    with CURRENT_BATCH.set_to(CurrentBatch(payload, batch.layout, batch.numbers, batch.roster)):
         return host.run(payload) if forward is None else forward(host.model, payload)
 
 
