@@ -45,9 +45,9 @@ def _without_entries(labels: list[str]) -> list[str]:
 
 
 def _comparable(protocol: Protocol, name: str) -> Any:
-    if name == "statistics":
-        return _without_entries(protocol.get("statistics_as_now_written", protocol[name]))
-    return _without_entries(protocol[name]) if name == "edits" else protocol.get(name)
+    if name == "statistics" and "statistics_as_now_written" in protocol:
+        return _without_entries(protocol["statistics_as_now_written"])
+    return _without_entries(protocol[name]) if name in ("statistics", "edits") else protocol.get(name)
 
 
 def _rests_on_convention(protocol: Protocol) -> bool:
