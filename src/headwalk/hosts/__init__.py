@@ -1,6 +1,7 @@
-"""Turns a live attention call into an `AttentionCall`, whichever library runs the model.
+"""All that knows a model's library. The rest of headwalk sees only a `Host`, which `find_host` picks for the model.
 
-Only this package knows a host library, and it imports one only when handed one of its models.
+Each library has a folder, with its `Host` and its kinds of attention layer. `finding` has what they share: how to find
+a model's layers, projections and norms. A library is imported only once headwalk is handed one of its models.
 """
 
 from pathlib import Path
@@ -33,8 +34,13 @@ def find_host(model: Any) -> Host:
         raise UnsupportedModelError(
             f"Load {str(model)!r} first: a `with` block needs the model that you will run."
         )
-    wrapped = is_a(model, "nnsight", "Envoy")
-    module = dispatched_module(model) if wrapped else model.model if is_pipeline(model) else model
+    is_nnsight = is_a(model, "nnsight", "Envoy")
+    if is_nnsight:
+        module = dispatched_module(model)
+    elif is_pipeline(model):
+        module = model.model
+    else:
+        module = model
     if any(is_a(module, "transformer_lens", name) for name in ("BridgeCore", "TransformerBridge")):
         return BridgeHost(module)
     if is_a(module, "transformer_lens", "HookedTransformer"):
@@ -49,6 +55,8 @@ def find_host(model: Any) -> Host:
     is_transformers = any(calls_attention_function(part) for part in parts)
     if not is_transformers and (sublayers := torch_sublayers(module)):
         return TorchHost(model, module, sublayers)
-    if is_pipeline(model) or is_sentence_model(model):
-        return (PipelineHost if is_pipeline(model) else SentenceHost)(model, module)
-    return (NNsightHost if wrapped else TransformersHost)(model, module)
+    if is_pipeline(model):
+        return PipelineHost(model, module)
+    if is_sentence_model(model):
+        return SentenceHost(model, module)
+    return NNsightHost(model, module) if is_nnsight else TransformersHost(model, module)

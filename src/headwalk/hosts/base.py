@@ -1,4 +1,8 @@
-"""What the rest of headwalk knows of a model, whichever library it came from."""
+"""`Host`: what the rest of headwalk knows of a model, whichever library it came from.
+
+A new library needs a subclass that fills in `sublayers` and writes the three abstract methods. Everything else has a
+default, which is the answer for a plain torch module.
+"""
 
 import inspect
 from abc import ABC, abstractmethod
@@ -49,8 +53,8 @@ class Folding(Flag):
     # In a way that the weights do not show.
     PROCESSED = auto()
 
-    def in_words(self, joint: str = ", ") -> str:
-        return joint.join(str(change.name).lower().replace("_", " ") for change in self) or "raw"
+    def in_words(self) -> str:
+        return ", ".join(str(change.name).lower().replace("_", " ") for change in self) or "raw"
 
 
 class Host(ABC):
@@ -61,11 +65,7 @@ class Host(ABC):
     """
 
     library: str
-    # The object that the user passed, and the torch module that holds its layers.
-    model: Any
-    module: nn.Module
     sublayers: list[Sublayer]
-    _name: str
     context_length: int | None = None
     vocabulary_size: int | None = None
     pad_id: int = 0
@@ -81,14 +81,12 @@ class Host(ABC):
     # Whether nothing but a run can show how often its layers run.
     may_loop = False
 
-    @property
-    def name(self) -> str:
-        """What results, pages and files call the model. It never holds the path of a folder."""
-        return self._name
-
-    @name.setter
-    def name(self, given: str) -> None:
-        self._name = base_name(str(given))
+    def __init__(self, model: Any, module: nn.Module, name: object) -> None:
+        # The object that the user passed, and the torch module that holds its layers.
+        self.model = model
+        self.module = module
+        # What results, pages and files call the model. It never holds the path of a folder.
+        self.name = base_name(str(name))
 
     @property
     def fillers(self) -> tuple[int, ...]:
@@ -166,7 +164,8 @@ class Host(ABC):
         if layers is None:
             return self.sublayers
         known = {sublayer.layer: sublayer for sublayer in self.sublayers}
-        numbers, chosen = list(known), {}
+        numbers = list(known)
+        chosen = {}
         for layer in whole_numbers(layers, "layers"):
             number = layer + max(numbers) + 1 if layer < 0 else layer
             if (sublayer := known.get(number) or self._later_run(number)) is None:
@@ -178,7 +177,9 @@ class Host(ABC):
         return [chosen[number] for number in sorted(chosen)]
 
     def _later_run(self, number: int) -> Sublayer | None:
-        for sublayer in self.sublayers if number > 0 else ():
+        if number <= 0:
+            return None
+        for sublayer in self.sublayers:
             may_repeat = sublayer.stride and (self.may_loop or sublayer.module in SEEN_TO_REPEAT)
             if may_repeat and number % sublayer.stride == sublayer.layer:
                 return sublayer.in_run(number // sublayer.stride)
@@ -219,32 +220,29 @@ class Host(ABC):
         ]
 
 
-def _parameters(model: nn.Module) -> list[inspect.Parameter]:
-    return list(inspect.signature(type(model).forward).parameters.values())[1:]
-
-
 def takes_any_keyword(model: nn.Module) -> bool:
-    return any(parameter.kind == parameter.VAR_KEYWORD for parameter in _parameters(model))
+    parameters = inspect.signature(type(model).forward).parameters.values()
+    return any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters)
 
 
-def _named(model: nn.Module) -> list[inspect.Parameter]:
-    return [p for p in _parameters(model) if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-
-
-def required_names(model: nn.Module) -> list[str]:
-    return [parameter.name for parameter in _named(model) if parameter.default is parameter.empty]
+def forward_parameters(model: nn.Module) -> dict[str, bool]:
+    """The named parameters of its `forward`, and whether each is required."""
+    parameters = list(inspect.signature(type(model).forward).parameters.values())[1:]
+    named = (p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
+    return {parameter.name: parameter.default is parameter.empty for parameter in named}
 
 
 def call_by_name(model: nn.Module, fields: Mapping[str, Any]) -> Any:
     """Each parameter gets the field of its name. Token ids or pixels go first, whatever that parameter is called."""
-    names, given = [p.name for p in _named(model)], [n for n in ("input_ids", "pixel_values") if n in fields]
+    is_required = forward_parameters(model)
+    names = list(is_required)
+    given = [name for name in ("input_ids", "pixel_values") if name in fields]
     if names and len(given) == 1 and given[0] not in names and names[0] not in fields:
         fields = {**fields, names[0]: fields[given[0]]}
-    if missing := [name for name in required_names(model) if name not in fields] or ["unnamed arguments"] * (
-        not names
-    ):
+    missing = [name for name in names if is_required[name] and name not in fields]
+    if missing or not names:
         raise InputError(
-            f"{type(model).__name__} takes {missing[0]}, but the batch has {list(fields)}. Pass "
-            "forward=lambda model, batch: ... to say how to run it."
+            f"{type(model).__name__} takes {missing[0] if missing else 'unnamed arguments'}, but the batch has "
+            f"{list(fields)}. Pass forward=lambda model, batch: ... to say how to run it."
         )
     return model(**{name: fields[name] for name in names if name in fields})

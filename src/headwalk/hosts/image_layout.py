@@ -1,4 +1,8 @@
-"""Reads where a model puts the images that it is given."""
+"""Reads where a model puts the images that it is given, so that a token can be traced back to its pixels.
+
+In a vision model, the tokens are a few learned ones and then a grid of patches, which the first convolution cuts. In a
+model of text and images, each patch takes the place of a placeholder token among the text.
+"""
 
 import math
 from collections.abc import Mapping
@@ -60,16 +64,14 @@ def _lineage(model: nn.Module, part: nn.Module) -> list[nn.Module]:
     return [model.get_submodule(".".join(path[:depth])) for depth in range(len(path), 0, -1)] + [model]
 
 
-def _added_tokens(holders: list[nn.Module], width: int) -> tuple[str, ...]:
+def _added_tokens(owners: list[nn.Module], width: int) -> tuple[str, ...]:
     added: list[str] = []
     for kind, names in _ADDED.items():
-        found = (holder._parameters.get(name) for holder in holders for name in names)
+        found = (owner._parameters.get(name) for owner in owners for name in names)
         count = next((token.numel() // width for token in found if token is not None), 0)
         added += [kind] if count == 1 and kind != "register" else [f"{kind} {n}" for n in range(count)]
     # timm counts them itself.
-    count = next(
-        (vars(h)["num_prefix_tokens"] for h in holders if "num_prefix_tokens" in vars(h)), len(added)
-    )
+    count = next((vars(h)["num_prefix_tokens"] for h in owners if "num_prefix_tokens" in vars(h)), len(added))
     return tuple(added) if count == len(added) else tuple(f"prefix {n}" for n in range(count))
 
 
@@ -84,14 +86,14 @@ def _of_pixels(model: nn.Module, stack: nn.Module, pixels: Tensor) -> Images:
     cut = next((p for p in parts if isinstance(p, nn.Conv2d) and p.in_channels == pixels.shape[1]), None)
     if cut is None or cut.padding == "same":
         return Images(unknown="no convolution was found that cuts the pixels into patches")
-    holders = _lineage(model, cut)
-    if any(hasattr(holder, "random_masking") for holder in holders):
+    owners = _lineage(model, cut)
+    if any(hasattr(owner, "random_masking") for owner in owners):
         return Images(unknown="the model shuffles its patches and drops some, as a masked autoencoder does")
     paddings = (0, 0) if isinstance(cut.padding, str) else cut.padding
     sides = list(zip(pixels.shape[2:], cut.kernel_size, cut.stride, paddings, strict=True))
     rows, columns = ((size + 2 * padding - kernel) // step + 1 for size, kernel, step, padding in sides)
     top, left = ((kernel - step) / 2 - padding for _, kernel, step, padding in sides)
-    added = _added_tokens(holders, cut.out_channels)
+    added = _added_tokens(owners, cut.out_channels)
     return Images(patches=Patches(added, rows, columns, (cut.stride[0], cut.stride[1]), (top, left)))
 
 
@@ -100,9 +102,10 @@ def pictures_among_text(model: nn.Module, batch: Mapping[str, Any], tokens: int)
     pixels = batch["pixel_values"]
     if pixels.ndim == 2 and "image_grid_thw" in batch:
         readings = _from_flat_patches(model, pixels, batch["image_grid_thw"].tolist())
-    elif (grid := (images := _of_pixels(model, model, pixels)).patches) is None:
-        raise NotApplicableError(images.unknown)
     else:
+        images = _of_pixels(model, model, pixels)
+        if (grid := images.patches) is None:
+            raise NotApplicableError(images.unknown)
         pools = (part.kernel_size for part in model.modules() if isinstance(part, nn.AvgPool2d))
         # The tower's tokens go to the language model with or without the added ones, or are pooled first.
         grids = [grid, *(grid.merged(side) for side in (1, *pools) if isinstance(side, int))]
@@ -123,7 +126,8 @@ def _from_flat_patches(
     side = getattr(getattr(model.config, "vision_config", None), "spatial_merge_size", None)
     if cut is None or side is None or cut.weight.shape[1:].numel() != pixels.shape[1]:
         return []
-    (channels, _, high, wide), pictures = cut.weight.shape[1:], []
+    channels, _, high, wide = cut.weight.shape[1:]
+    pictures = []
     for own, (_, rows, columns) in zip(pixels.split([math.prod(size) for size in sizes]), sizes, strict=True):
         patches = own[: rows * columns].view(
             rows // side, columns // side, side, side, channels, -1, high, wide

@@ -1,11 +1,14 @@
-"""Finds what turns images and sound into a model's tensors, and calls it."""
+"""Finds what turns images and sound into a model's tensors, and calls it.
+
+That may be a transformers image processor or feature extractor, a bundle of those with a tokenizer, or a plain
+transform such as timm's. The user passes any of them as `tokenizer=`. Otherwise the model's own is used.
+"""
 
 import re
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import chain
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 from jaxtyping import Float
@@ -13,14 +16,13 @@ from torch import Tensor, nn
 
 from headwalk.hosts.base import Host
 from headwalk.hosts.transformers.host import is_pretrained_model
-from headwalk.hosts.transformers.loading import load_processor
+from headwalk.hosts.transformers.loading import saved_processor
 from headwalk.hosts.transformers.wrappers import is_pipeline, is_sentence_model
 from headwalk.record.fingerprints import digest
 from headwalk.tap.introspection import is_a, parameter_names
 
 # By the names of a transformers model's arguments.
 _ARGUMENTS = {"text": "^input_ids$", "image": "^pixel_values|_patches$", "audio": "input_(features|values)$"}
-_LOADED: WeakKeyDictionary[nn.Module, dict[str, Any]] = WeakKeyDictionary()
 
 
 def _is_bundle(value: Any) -> bool:
@@ -102,7 +104,9 @@ class Processor:
         # The user's module round a vision tower may read text by itself.
         has_text = self.has_tokenizer or "input_ids" in parameter_names(self._host.module)
         is_wrapped = self._wholes != [self._host.module]
-        return kinds | ({"text"} if has_text and is_wrapped else set()) if kinds else None
+        if kinds and has_text and is_wrapped:
+            kinds.add("text")
+        return kinds or None
 
     @property
     def unused_settings(self) -> list[str]:
@@ -128,15 +132,11 @@ class Processor:
                 return parts
         if whole is not None and not is_pretrained_model(whole):
             return [_timm_transform(whole)]
-        if not (source := getattr(whole, "name_or_path", "")):
-            return []
-        if source not in (loaded := _LOADED.setdefault(whole, {})):
-            loaded[source] = load_processor(source)
-        return [loaded[source]]
+        return [saved_processor(whole)]
 
     @cached_property
     def _parts(self) -> list[Any]:
-        return [*self._found, *(vars(self.bundle).values() if self.bundle is not None else ())]
+        return self._found if self.bundle is None else [*self._found, *vars(self.bundle).values()]
 
     @cached_property
     def bundle(self) -> Any:
@@ -173,5 +173,6 @@ class Processor:
             settings = re.sub(r" at 0x\w+", "", repr(part))
             name = "timm's transform" if not self.is_given else getattr(part, "__name__", type(part).__name__)
         else:
-            settings, name = part.to_json_string(), type(part).__name__
+            settings = part.to_json_string()
+            name = type(part).__name__
         return f"{name} {digest(settings)[:8]}"

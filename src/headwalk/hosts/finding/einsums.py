@@ -1,4 +1,8 @@
-"""Reads the einsums of attention that is written by hand: its pattern times its values, and its projections."""
+"""Reads the einsums in a layer's own attention code, so that they can be treated as matmuls and linear layers.
+
+`as_product` reads the einsum of a pattern with its values. A `WeightMap` stands for a projection that is written as an
+einsum with a parameter.
+"""
 
 import re
 from collections.abc import Callable
@@ -81,19 +85,19 @@ class WeightMap(nn.Linear):
 
     def heard(self, equation: str, operands: list[Tensor], result: Tensor) -> tuple[Tensor, Tensor] | None:
         """What this einsum took and gave, as a linear layer would have."""
-        place = int(operands[1] is self.parameter)
+        place = 1 if operands[1] is self.parameter else 0
         if operands[place] is not self.parameter or len(terms := _terms(equation)) != 3:
             return None
         own, given, written = terms[place], terms[1 - place], terms[2]
-        lead, read = "".join(s for s in given if s not in own), "".join(s for s in own if s not in written)
+        lead = "".join(s for s in given if s not in own)
+        read = "".join(s for s in own if s not in written)
         outs = "".join(s for s in own if s in written)
         if len(own) != 3 or not read or set(given) != set(lead + read) or set(written) != set(lead + outs):
             return None
         self.axes = [own.index(s) for s in outs], [own.index(s) for s in read]
+        taken = _move(given, lead + read)(operands[1 - place]).flatten(-len(read))
         output = _move(written, lead + outs)(result).flatten(-len(outs))
-        return _move(given, lead + read)(operands[1 - place]).flatten(-len(read)), (
-            output if self.bias is None else output + self.bias
-        )
+        return taken, output if self.bias is None else output + self.bias
 
 
 def weight_maps(module: nn.Module) -> list[WeightMap]:

@@ -1,12 +1,16 @@
-"""Works out a sublayer's `Frame` from what the parts round it took and gave on a few tokens, with no list of families.
+"""Works out how an attention layer is joined to the residual stream, from what the parts round it took and gave.
 
-It names the parts and their parameters, so that later calls can read those afresh.
+The answer has the shape of a `Frame`: the layer reads `pre_norm(stream)`, and adds `post_norm(output) * gain * factor`
+to the stream. `fit_frame` looks for each piece in turn. A norm is the nearby part whose input, once normalised, gives
+the state in question. The gain and the factor come from the later state that is a sum of the stream and the output.
+
+Dropout or a user's hook may have changed the states on their way. Such a call is "disturbed": nothing need fit it
+exactly, so the parts' names are trusted more, and what is only guessed is looked at again in the next call.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
-from typing import NamedTuple
+from typing import NamedTuple, cast
 from weakref import ref
 
 import numpy as np
@@ -15,18 +19,15 @@ from torch import nn
 
 from headwalk.errors import NotApplicableError
 from headwalk.hosts.finding.linears import unwrapped
-from headwalk.hosts.finding.norms import is_norm, stated_epsilon
+from headwalk.hosts.finding.norms import NormForm, States, Vector, fit_norm, is_norm, lengths, may_be_norm
 
-States = Float[np.ndarray, "token _"]
-# For a norm that does not say which it has.
-_EPSILONS = (1e-5, 1e-6, 2.0**-23, 1e-8, 1e-12)
 _NO_USUAL_NORM = "what makes its input from the stream is neither a LayerNorm nor an RMSNorm"
 # Hand-written norms differ by this much from the usual form, as when epsilon is added after the root.
 _NORM_SLACK = 1e-3
 
 
-class Place(NamedTuple):
-    """A parameter. It keeps no module alive."""
+class ParameterRef(NamedTuple):
+    """Where to read a parameter. It keeps no module alive."""
 
     owner: ref
     name: str
@@ -38,41 +39,27 @@ class Place(NamedTuple):
         return module
 
 
-class NormForm(NamedTuple):
-    """`part`'s input is normalised, times (gain + offset), plus bias, and all of that times factor."""
-
-    part: ref
-    gain: Place | None
-    bias: Place | None
-    offset: int
-    centres: bool
-    eps: float
-    factor: float = 1.0
-
-
 class FrameForm(NamedTuple):
-    """As `Frame`."""
+    """A `Frame` with references in place of its values, so that each call can read those afresh."""
 
     pre_norm: NormForm | None = None
     value_norm: NormForm | None = None
     post_norm: NormForm | None = None
-    gain: Place | None = None
+    gain: ParameterRef | None = None
     factor: float = 1.0
+    # The part that holds the pre-norm, and so takes the stream as its input.
+    reads_stream: ref | None = None
     # Set where this call could not show what multiplies the output, so that the next call must be surveyed too.
     is_guess: bool = False
 
-    @property
-    def norms(self) -> tuple[NormForm | None, ...]:
-        return self.pre_norm, self.value_norm, self.post_norm
-
-    @property
-    def places(self) -> list[Place]:
-        own = (place for norm in self.norms if norm is not None for place in (norm.gain, norm.bias))
-        return [place for place in (*own, self.gain) if place is not None]
+    def parameters(self) -> list[ParameterRef]:
+        norms = filter(None, (self.pre_norm, self.value_norm, self.post_norm))
+        keys = [key for norm in norms for key in (norm.gain, norm.bias)]
+        return [cast(ParameterRef, key) for key in (*keys, self.gain) if key is not None]
 
 
-@dataclass(eq=False)
-class Passage:
+@dataclass(frozen=True, eq=False)
+class PartStates:
     """What one call of a module took and gave, where those are one vector for each token."""
 
     part: nn.Module
@@ -80,274 +67,274 @@ class Passage:
     result: States | None
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Evidence:
     """One call of a sublayer, on a few of its tokens."""
 
-    block: Passage
-    module: Passage
+    block: PartStates
+    module: PartStates
     # The attention module's input before any edit, and what W_V read, if that is of the same tokens.
     state: States | None
     x: States | None
     is_latent: bool
     output: States
     # The parts that began before the output projection ended, and those that began after it.
-    before: list[Passage]
-    after: list[Passage]
+    before: list[PartStates]
+    after: list[PartStates]
+    # Which of those parts lie outside the block.
+    outside: set[nn.Module]
     # The norms of earlier layers whose values this one may borrow.
-    lenders: list[Passage]
-    # Each small parameter of those parts, and the block's numbers.
-    parameters: dict[Place, Float[np.ndarray, "n"]]
+    lenders: list[PartStates]
+    # Each small parameter of all these parts, and the block's numbers.
+    parameters: dict[ParameterRef, Vector]
     constants: list[float]
     # The relative error that rounding can explain.
     tolerance: float
-    # Whether dropout or a hook may have changed the states on their way.
     is_disturbed: bool
     # Whether the attention module is given the stream, and so may add it to its result itself, as BLOOM's does.
     module_gets_stream: bool
-    # The parts that lie outside the block.
-    outside: set[nn.Module]
+
+    def parameters_of(self, part: nn.Module) -> dict[ParameterRef, Vector]:
+        return {key: values for key, values in self.parameters.items() if key.owner() is unwrapped(part)}
+
+    def gains(self, width: int) -> list[ParameterRef]:
+        """The parameters that might multiply the sublayer's output."""
+        fitting = (key for key, values in self.parameters.items() if len(values) in (1, width))
+        return [key for key in fitting if "bias" not in key.name and not is_norm(key.module)]
+
+    def biases(self, width: int) -> list[Vector]:
+        """The parameters that might be added to it."""
+        fitting = (key for key, values in self.parameters.items() if len(values) == width)
+        return [self.parameters[key] for key in fitting if "bias" in key.name and not is_norm(key.module)]
+
+    def nearest_constant(self, factor: float) -> float:
+        return min([1.0, *self.constants], key=lambda constant: abs(constant - factor))
+
+
+def fit_frame(seen: Evidence) -> FrameForm:
+    """Raises `NotApplicableError` where the sublayer is joined to the stream in a way that a `Frame` cannot hold."""
+    form = FrameForm(value_norm=_value_norm(seen))
+    # What W_V read is the layer's input, unless it is a latent or another layer's.
+    own_x = None if seen.is_latent or form.value_norm is not None else seen.x
+    inputs = [state for state in (own_x, seen.state) if state is not None]
+    is_stream = any(_same(state, seen.block.given) for state in inputs)
+    pre = _pre_norm(inputs, is_stream, seen)
+    post_norm, added = _post_norm(seen)
+    if not inputs or (pre is None and is_stream and post_norm is None):
+        return form
+
+    # The skip connection carries either what the pre-norm took, or what the layer itself took.
+    form = form._replace(post_norm=post_norm)
+    if pre is None:
+        stream, state = seen.block.given, inputs[-1]
+    else:
+        stream, state = pre.states.given, cast(States, pre.states.result)
+        form = form._replace(pre_norm=pre.form, reads_stream=ref(pre.states.part))
+    join = _join(_shaped_like(added, stream, state), added, seen)
+    if join is None or not (join.is_exact or seen.is_disturbed):
+        return _unjoined(form, added, is_stream, seen)
+    if join.skip is state:
+        # Then that is the stream, and any norm that gave it is the post-norm of the sublayer before.
+        form = form._replace(pre_norm=None, reads_stream=None)
+    elif pre is None and not is_stream:
+        raise NotApplicableError(_NO_USUAL_NORM)
+    if form.pre_norm is None and post_norm is None:
+        return form
+    # A factor that the block does not hold may be a hook's, which can go.
+    is_guess = seen.is_disturbed and join.factor not in (1, *seen.constants)
+    return form._replace(gain=join.gain, factor=join.factor, is_guess=is_guess)
 
 
 def _same(a: States | None, b: States | None) -> bool:
     return a is not None and b is not None and np.array_equal(a, b)
 
 
-def _lengths(states: States) -> Float[np.ndarray, "token"]:
-    return np.maximum(np.linalg.norm(states, axis=1), 1e-30)
+def _shaped_like(like: States, *tables: States | None) -> list[States]:
+    return [table for table in tables if table is not None and table.shape == like.shape]
 
 
-def _norm_forms(part: nn.Module, width: int, seen: Evidence) -> Iterator[NormForm]:
-    """The likeliest first, since untrained gains and a stream that is already centred leave ties."""
-    inner, eps = unwrapped(part), stated_epsilon(part)
-    own = [p for p, values in seen.parameters.items() if p.owner() is inner and len(values) in (1, width)]
-    centrings = (False, True) if "rms" in type(inner).__name__.lower() else (True, False)
-    for gain, bias in product([*own, None], repeat=2):
-        if gain is None or gain != bias:
-            offsets = (0,) if gain is None else (0, 1)
-            for rest in product(offsets, centrings, _EPSILONS if eps is None else (eps,)):
-                yield NormForm(ref(part), gain, bias, *rest)
-
-
-def _normed(form: NormForm, given: States, seen: Evidence) -> States:
-    given = given - given.mean(1, keepdims=True) if form.centres else given
-    result = given / np.sqrt(np.square(given).mean(1, keepdims=True) + form.eps + 1e-300)
-    if form.gain is not None:
-        result = result * (seen.parameters[form.gain] + form.offset)
-    return result if form.bias is None else result + seen.parameters[form.bias]
-
-
-def _nearest_constant(factor: float, seen: Evidence) -> float:
-    return min([1.0, *seen.constants], key=lambda constant: abs(constant - factor))
-
-
-def _fit_norm(passage: Passage, wanted: States | None, seen: Evidence, slack: float) -> NormForm | None:
-    """The form by which a part's input gives `wanted`, to within `slack` in the median token."""
-    if passage.given is None or wanted is None or passage.given.shape != wanted.shape:
-        return None
-    forms = list(_norm_forms(passage.part, wanted.shape[1], seen))
-    guesses = np.stack([_normed(form, passage.given, seen) for form in forms])
-    ratios = np.median((guesses * wanted).sum(2) / np.maximum(np.square(guesses).sum(2), 1e-300), 1)
-    for factors in (np.ones_like(ratios), ratios):
-        gaps = np.linalg.norm(guesses * factors[:, None, None] - wanted, axis=2)
-        errors = np.median(gaps / _lengths(wanted), 1)
-        if errors.min() <= slack:
-            first = int(np.argmax(errors <= 1.5 * errors.min() + 3e-7))
-            factor = float(factors[first])
-            # A hook's own factor is an edit, and no part of the norm.
-            factor = _nearest_constant(factor, seen) if seen.is_disturbed else factor
-            return forms[first]._replace(factor=factor)
-    return None
-
-
-class _Source(NamedTuple):
-    """A norm, with what it took and gave."""
-
+class _FoundNorm(NamedTuple):
     form: NormForm
-    given: States | None
-    result: States | None
+    states: PartStates
 
 
-def _source_of(wanted: States | None, passages: list[Passage], seen: Evidence) -> _Source | None:
-    """The norm that gave `wanted`."""
-    for passage in sorted(passages, key=lambda passage: not _same(passage.result, wanted)):
-        if (form := _fit_norm(passage, wanted, seen, max(seen.tolerance, _NORM_SLACK))) is not None:
-            return _Source(form, passage.given, wanted)
+def _as_norm(states: PartStates, seen: Evidence, must_fit: bool = True) -> _FoundNorm | None:
+    """The norm that turns what the part took into what it gave. Unless it must fit, the nearest will do."""
+    if states.given is None or states.result is None:
+        return None
+    slack = max(seen.tolerance, _NORM_SLACK) if must_fit else np.inf
+    form = fit_norm(states.part, seen.parameters_of(states.part), states.given, states.result, slack)
+    if form is None:
+        return None
+    if seen.is_disturbed:
+        # A hook's own factor is an edit, and no part of the norm.
+        form = form._replace(factor=seen.nearest_constant(form.factor))
+    return _FoundNorm(form, states)
+
+
+def _norm_behind(wanted: States | None, candidates: list[PartStates], seen: Evidence) -> _FoundNorm | None:
+    """The part whose input, once normalised, is `wanted`. Those that gave that very state are tried first."""
+    for states in sorted(candidates, key=lambda states: not _same(states.result, wanted)):
+        if (found := _as_norm(replace(states, result=wanted), seen)) is not None:
+            return found
     return None
 
 
-def may_be_norm(part: nn.Module) -> bool:
-    """By its name, or by having only vectors for parameters. A wrapper round a norm and a layer is none."""
-    inner = unwrapped(part)
-    sizes = [parameter.ndim for parameter in inner.parameters(recurse=False)]
-    if is_norm(part):
-        return not any(True for child in inner.children() for _ in child.parameters())
-    return bool(sizes) and max(sizes) <= 1 and not inner._modules
+def _value_norm(seen: Evidence) -> NormForm | None:
+    """Where W_V reads a latent, or the state of an earlier layer."""
+    if _same(seen.x, seen.state):
+        return None
+    candidates = [own for own in seen.before if may_be_norm(own.part)] if seen.is_latent else seen.lenders
+    found = _norm_behind(seen.x, candidates, seen)
+    return None if found is None else found.form
 
 
-def _pre_norm(states: list[States], seen: Evidence) -> _Source | None:
-    """The norm that gave the sublayer's input. It may yet prove to be the post-norm of the sublayer before."""
-    norms = [passage for passage in seen.before if may_be_norm(passage.part)]
-    for state in states:
-        if (found := _source_of(state, norms, seen)) is not None:
+def _pre_norm(inputs: list[States], is_stream: bool, seen: Evidence) -> _FoundNorm | None:
+    """The norm that gave the sublayer's input."""
+    norms = [states for states in seen.before if may_be_norm(states.part)]
+    for state in inputs:
+        if (found := _norm_behind(state, norms, seen)) is not None:
             return found
     # A norm may be a function, in the attention module or in its block.
-    for holder, state in product((seen.module, seen.block), states):
-        if not _same(holder.given, state) and (found := _source_of(state, [holder], seen)) is not None:
+    for owner, state in product((seen.module, seen.block), inputs):
+        if not _same(owner.given, state) and (found := _norm_behind(state, [owner], seen)) is not None:
             return found
-    if seen.is_disturbed and not any(_same(seen.block.given, state) for state in states):
-        for passage in norms:
-            if _same(passage.given, seen.block.given) and is_norm(passage.part):
-                form = _fit_norm(passage, passage.result, seen, np.inf)
-                return None if form is None else _Source(form, passage.given, passage.result)
+    if seen.is_disturbed and not is_stream:
+        for states in norms:
+            if _same(states.given, seen.block.given) and is_norm(states.part):
+                return _as_norm(states, seen, must_fit=False)
     return None
 
 
-def _only_multiplies(passage: Passage, seen: Evidence) -> bool:
+def _only_multiplies(states: PartStates, seen: Evidence) -> bool:
     """As a LayerScale does. On tokens of like size, a norm would fit that too."""
-    given, result = passage.given, passage.result
-    if is_norm(passage.part) or given is None or result is None or given.shape != result.shape:
+    given, result = states.given, states.result
+    if is_norm(states.part) or given is None or result is None or given.shape != result.shape:
         return False
-    gains = (seen.parameters[gain] for gain in _gains(given, seen) if gain.owner() is unwrapped(passage.part))
-    return any((_lengths(given * gain - result) <= seen.tolerance * _lengths(result)).all() for gain in gains)
-
-
-def _gains(like: States, seen: Evidence) -> list[Place]:
-    """The parameters that might multiply the sublayer's output."""
-    fitting = (place for place, values in seen.parameters.items() if len(values) in (1, like.shape[1]))
-    return [place for place in fitting if not is_norm(place.module) and "bias" not in place.name]
+    own = seen.parameters_of(states.part)
+    guesses = (given * own[gain] for gain in seen.gains(given.shape[1]) if gain in own)
+    return any((lengths(guess - result) <= seen.tolerance * lengths(result)).all() for guess in guesses)
 
 
 def _post_norm(seen: Evidence) -> tuple[NormForm | None, States]:
     """Any norm of the output alone, and what then goes on towards the stream."""
     # Dropout or a hook may have changed the output on its way out of the attention module.
     hooked = seen.module.result if seen.is_disturbed and not seen.module_gets_stream else None
-    for passage in seen.after:
-        takes_output = _same(passage.given, seen.output) or _same(passage.given, hooked)
-        is_own_norm = may_be_norm(passage.part) and passage.part not in seen.outside
-        if takes_output and is_own_norm and not _only_multiplies(passage, seen):
-            slack = (
-                np.inf if seen.is_disturbed and is_norm(passage.part) else max(seen.tolerance, _NORM_SLACK)
-            )
-            if (form := _fit_norm(passage, passage.result, seen, slack)) is not None:
-                return form, _normed(form, seen.output, seen)
-            if is_norm(passage.part):
-                raise NotApplicableError("the norm after it is neither a LayerNorm nor an RMSNorm")
-    return None, hooked if hooked is not None and hooked.shape == seen.output.shape else seen.output
+    for states in seen.after:
+        takes_output = _same(states.given, seen.output) or _same(states.given, hooked)
+        is_own_norm = may_be_norm(states.part) and states.part not in seen.outside
+        if not (takes_output and is_own_norm) or _only_multiplies(states, seen):
+            continue
+        found = _as_norm(states, seen, must_fit=not (seen.is_disturbed and is_norm(states.part)))
+        if found is not None:
+            return found.form, found.form.applied(seen.output, seen.parameters)
+        if is_norm(states.part):
+            raise NotApplicableError("the norm after it is neither a LayerNorm nor an RMSNorm")
+    return None, _shaped_like(seen.output, hooked, seen.output)[0]
 
 
-class _Entry(NamedTuple):
-    """A later state is `skips[skip] + added * gain * factor`, perhaps plus another part's result, up to a scale."""
+class _Join(NamedTuple):
+    """A later state is `skip + added * gain * factor`, perhaps plus another part's result, up to a scale."""
 
-    skip: int
-    gain: Place | None
+    skip: States
+    gain: ParameterRef | None
     factor: float
     is_exact: bool
 
 
-def _entry(skips: list[States], added: States, seen: Evidence) -> _Entry | None:
-    """The best of the sums in which both a skip and what the sublayer adds play a part."""
-
-    def alike(tables: list[States | None]) -> list[States]:
-        return [table for table in tables if table is not None and table.shape == added.shape]
-
-    gains = _gains(added, seen)
-    terms = [*(added * seen.parameters[gain] for gain in gains), added]
-    targets = alike([*(passage.given for passage in seen.after), seen.module.result, seen.block.result])
-    others = [np.zeros_like(added), *alike([passage.result for passage in (*seen.after, *seen.before)])]
-    if not targets or len(alike(list(skips))) < len(skips):
+def _join(skips: list[States], added: States, seen: Evidence) -> _Join | None:
+    """How what the sublayer adds is joined to one of the skips."""
+    later = [states.given for states in seen.after]
+    targets = _shaped_like(added, *later, seen.module.result, seen.block.result)
+    if not skips or not targets:
         return None
-    # A block may add the output projection's bias itself, or give its skip connection a gain.
-    biases = (
-        values
-        for place, values in seen.parameters.items()
-        if "bias" in place.name and not is_norm(place.module)
-    )
-    others += [np.broadcast_to(bias, added.shape) for bias in biases if len(bias) == added.shape[1]]
-    carried = [*skips, *(skip * seen.parameters[gain] for gain in gains for skip in skips)]
+    gains = seen.gains(added.shape[1])
+    terms = [added * seen.parameters[gain] for gain in gains]
+    # A block may give its skip connection a gain, or add the output projection's bias itself.
+    carried = [skip * seen.parameters[gain] for gain in gains for skip in skips]
+    biases = [np.broadcast_to(bias, added.shape) for bias in seen.biases(added.shape[1])]
+    results = _shaped_like(added, *(states.result for states in (*seen.after, *seen.before)))
     # Each token counts alike, however large its state.
-    sizes = (_lengths(skips[0]) + _lengths(added))[:, None]
-    groups = others, targets, carried, terms
-    vectors = np.stack([(table / sizes).ravel() for group in groups for table in group])
-    lengths = np.maximum(np.linalg.norm(vectors, axis=1), 1e-30)
-    gram = (vectors @ vectors.T) / np.outer(lengths, lengths)
+    sizes = lengths(skips[0]) + lengths(added)
+    best = _best_sum(targets, skips + carried, [*terms, added], results + biases, sizes, seen.tolerance)
+    if best is None:
+        return None
+
+    factor, nearest = best.factor, seen.nearest_constant(best.factor)
+    is_exact = best.error <= seen.tolerance
+    # Under dropout a fit is rough, and a dropped path makes what it keeps larger.
+    is_rough = not is_exact or (seen.is_disturbed and factor > nearest)
+    if abs(nearest - factor) <= (0.5 if is_rough else best.factor_slack) * abs(factor):
+        factor = nearest
+    return _Join(skips[best.skip % len(skips)], [*gains, None][best.term], factor, is_exact)
+
+
+class _Sum(NamedTuple):
+    # Places in the lists of skips and of terms.
+    skip: int
+    term: int
+    # The term's weight over the skip's, and by how much the fit's error could move that.
+    factor: float
+    factor_slack: float
+    error: float
+
+
+def _best_sum(
+    targets: list[States],
+    skips: list[States],
+    terms: list[States],
+    others: list[States],
+    sizes: Float[np.ndarray, "token"],
+    tolerance: float,
+) -> _Sum | None:
+    """Fits each target by each skip, term and at most one other, and keeps the best that needs its skip and term."""
+    # All the least-squares fits are solved at once, from one table of the vectors' cosines.
+    groups = [np.zeros_like(targets[0]), *others], targets, skips, terms
+    vectors = np.stack([(table / sizes[:, None]).ravel() for group in groups for table in group])
+    norms = lengths(vectors)
+    cosines = (vectors @ vectors.T) / np.outer(norms, norms)
     starts = np.cumsum([0, *map(len, groups)])
     other, target, skip, term = np.array(list(product(*map(range, starts[:-1], starts[1:])))).T
     columns = np.stack([skip, term, other], 1)
-    products = gram[columns, target[:, None]]
-    inverse = np.linalg.pinv(gram[columns[:, :, None], columns[:, None]], 1e-14, hermitian=True)
-    shares = (inverse @ products[..., None])[..., 0]
-    errors = np.sqrt(np.maximum(1 - (shares * products).sum(1), 1e-14))
-    # A column plays a part if leaving it out would add to the error.
-    needed = np.abs(shares) / np.sqrt(np.maximum(inverse.diagonal(0, 1, 2), 1e-30))
-    is_distinct = np.linalg.matrix_rank(gram[columns[:, :, None], columns[:, None]], 1e-12) == 2 + (other > 0)
-    counts = is_distinct & (needed[:, :2] > errors[:, None] + 3e-7).all(1)
-    if not counts.any():
+    gram = cosines[columns[:, :, None], columns[:, None]]
+    products = cosines[columns, target[:, None]]
+    inverse = np.linalg.pinv(gram, 1e-14, hermitian=True)
+    weights = (inverse @ products[..., None])[..., 0]
+    errors = np.sqrt(np.maximum(1 - (weights * products).sum(1), 1e-14))
+
+    # A column is needed if leaving it out would add to the error.
+    losses = np.abs(weights) / np.sqrt(np.maximum(inverse.diagonal(0, 1, 2), 1e-30))
+    least_loss = losses[:, :2].min(1)
+    are_independent = np.linalg.matrix_rank(gram, 1e-12) == np.where(other > 0, 3, 2)
+    is_valid = are_independent & (least_loss > errors + 3e-7)
+    if not is_valid.any():
         return None
-    factors = shares[:, 1] * lengths[skip] / np.where(counts, shares[:, 0] * lengths[term], 1)
-    slack = errors / np.maximum(needed[:, :2].min(1), 1e-30) + 1e-6
-    least = errors[counts].min()
+    factors = weights[:, 1] * norms[skip] / np.where(is_valid, weights[:, 0] * norms[term], 1)
+    slacks = errors / np.maximum(least_loss, 1e-30) + 1e-6
+
     # Fits that differ only by rounding are tied. Of those, the first that needs no factor is the likeliest.
-    tied = np.flatnonzero(counts & (errors <= (1.5 if least <= seen.tolerance else 1) * least + 3e-7))
-    best = min(tied, key=lambda fit: abs(factors[fit] - 1) > slack[fit])
-    factor, is_exact = float(factors[best]), bool(errors[best] <= seen.tolerance)
-    nearest = _nearest_constant(factor, seen)
-    # Under dropout a fit is rough, and a dropped path makes what it keeps larger.
-    is_rough = not is_exact or (seen.is_disturbed and factor > nearest)
-    if abs(nearest - factor) <= (0.5 if is_rough else slack[best]) * abs(factor):
-        factor = nearest
-    return _Entry(
-        int(skip[best] - starts[2]) % len(skips), [*gains, None][term[best] - starts[3]], factor, is_exact
-    )
-
-
-def _value_norm(seen: Evidence) -> NormForm | None:
-    """Where W_V reads a latent, or the state of an earlier layer."""
-    passages = [p for p in seen.before if may_be_norm(p.part)] if seen.is_latent else seen.lenders
-    found = None if _same(seen.x, seen.state) else _source_of(seen.x, passages, seen)
-    return None if found is None else found.form
-
-
-def fit_frame(seen: Evidence) -> FrameForm:
-    """Raises `NotApplicableError` where the sublayer is joined to the stream in a way that a `Frame` cannot hold."""
-    value_norm = _value_norm(seen)
-    own_x = None if seen.is_latent or value_norm is not None else seen.x
-    states = [state for state in (own_x, seen.state) if state is not None]
-    found, (post_norm, added) = _pre_norm(states, seen), _post_norm(seen)
-    is_stream = any(_same(state, seen.block.given) for state in states)
-    if not states or (found is None and is_stream and post_norm is None):
-        return FrameForm(value_norm=value_norm)
-    stream, state = (seen.block.given, states[-1]) if found is None else found[1:]
-    skips = [skip for skip in (stream, state) if skip is not None and skip.shape == added.shape]
-    entry = _entry(skips, added, seen) if skips else None
-    form = FrameForm(None if found is None else found.form, value_norm, post_norm)
-    if entry is None or not (entry.is_exact or seen.is_disturbed):
-        return _unjoined(form, added, is_stream, seen)
-    if found is None and not (is_stream or skips[entry.skip] is state):
-        raise NotApplicableError(_NO_USUAL_NORM)
-    # Where the skip connection carries the norm's result, that is the stream, and the norm is no pre-norm.
-    if skips[entry.skip] is state:
-        form = form._replace(pre_norm=None)
-    if form.pre_norm is not None or post_norm is not None:
-        form = form._replace(gain=entry.gain, factor=entry.factor)
-    # A factor that the block does not hold may be a hook's, which can go.
-    return form._replace(is_guess=seen.is_disturbed and form.factor not in (1, *seen.constants))
+    least = errors[is_valid].min()
+    margin = 1.5 if least <= tolerance else 1
+    tied = np.flatnonzero(is_valid & (errors <= margin * least + 3e-7))
+    best = min(tied, key=lambda fit: abs(factors[fit] - 1) > slacks[fit])
+    places = int(skip[best] - starts[2]), int(term[best] - starts[3])
+    return _Sum(*places, float(factors[best]), float(slacks[best]), float(errors[best]))
 
 
 def _unjoined(form: FrameForm, added: States, is_stream: bool, seen: Evidence) -> FrameForm:
     """For a sublayer whose output was not seen to join a skip connection."""
-    has_norms = any(is_norm(p.part) and p.part not in seen.outside for p in seen.before)
+    has_norms = any(is_norm(own.part) and own.part not in seen.outside for own in seen.before)
     if form.pre_norm is None and has_norms and not is_stream:
         raise NotApplicableError(_NO_USUAL_NORM)
     # With nothing after the output projection, any skip connection lies outside the block.
     if _same(seen.block.result, seen.output) or (form.pre_norm is None and form.post_norm is None):
         return form
-    gain = next(iter(_gains(added, seen)), None)
+    gain = next(iter(seen.gains(added.shape[1])), None)
     factor = seen.constants[0] if len(seen.constants) == 1 else 1.0
     written = factor * (added if gain is None else added * seen.parameters[gain])
     # A first token's stream may be so large that its sum with the output rounds the output away.
     stream = seen.block.result
-    is_lost = stream is not None and np.median(_lengths(written) / _lengths(stream)) <= seen.tolerance
+    is_lost = stream is not None and np.median(lengths(written) / lengths(stream)) <= seen.tolerance
     if seen.is_disturbed or is_lost:
         return form._replace(gain=gain, factor=factor, is_guess=True)
     raise NotApplicableError("its output does not join the stream by a sum, after a norm or a multiplier")

@@ -85,11 +85,9 @@ def _reason(module: nn.Module) -> str | None:
     kind: type = type(module)
     if kernels := sorted(filter(_KERNEL.search, calls_of(kind).names)):
         return f"it attends through {kernels[0]}, which headwalk cannot follow"
-    return (
-        NO_SOFTMAX
-        if kind.__name__.endswith("Attention") and not any(map(_reason, module.children()))
-        else None
-    )
+    if kind.__name__.endswith("Attention") and not any(map(_reason, module.children())):
+        return NO_SOFTMAX
+    return None
 
 
 def why_no_layers(root: nn.Module) -> str:
@@ -110,26 +108,26 @@ def why_no_layers(root: nn.Module) -> str:
 
 
 def unmeasured_parts(root: nn.Module, sublayers: list[Sublayer]) -> dict[str, str]:
-    known, blocks = (
-        {sublayer.module for sublayer in sublayers},
-        {s.block for s in sublayers if s.block is not s.module},
-    )
-    names, seen = named_parts(root), set()
+    """By name, the outermost parts that attend but hold none of these layers, and why each is left out."""
+    known = {sublayer.module for sublayer in sublayers}
+    blocks = {sublayer.block for sublayer in sublayers if sublayer.block is not sublayer.module}
+    names = named_parts(root)
     paths = [names[module].split(".") for module in known if module in names]
-    holders = {".".join(path[:depth]) for path in paths for depth in range(len(path) + 1)}
+    ancestors = {".".join(path[:depth]) for path in paths for depth in range(len(path) + 1)}
+    seen = set()
 
     def left_out(module: nn.Module) -> Iterator[tuple[nn.Module, str]]:
         if module in known or module in seen:
             return
         seen.add(module)
-        if names[module] not in holders and (reason := _reason(unwrapped(module))):
+        if names[module] not in ancestors and (reason := _reason(unwrapped(module))):
             yield module, reason
             return
         children = [child for child in module._modules.values() if child is not None]
         is_stack = isinstance(module, nn.ModuleList) and not blocks.isdisjoint(children)
         for child in children:
             found = list(left_out(child))
-            is_apart = names[child] not in holders
+            is_apart = names[child] not in ancestors
             if found and is_apart and is_a(child, "transformers", "PreTrainedModel"):
                 yield child, f"it is a model of its own, with other tokens; {_PASS_IT}"
             elif not found and is_apart and is_stack:

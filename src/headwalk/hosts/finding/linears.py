@@ -66,7 +66,9 @@ def layouts(groups: int) -> Iterator[Layout]:
 def columns_of(
     columns: Shaped[Tensor, "*lead out"], layout: Layout, groups: int, size: int
 ) -> Shaped[Tensor, "*lead group size"] | None:
-    shards, following = (1 if layout == "last" else groups, 0) if isinstance(layout, str) else layout
+    if isinstance(layout, str):
+        layout = (1 if layout == "last" else groups), 0
+    shards, following = layout
     piece = groups * size // shards
     stop = columns.shape[-1] // shards - following * piece
     if stop < piece or columns.shape[-1] % shards:
@@ -97,7 +99,8 @@ def affine_weights(linear: nn.Module) -> Affine:
     """W and b such that the layer computes x W + b. Never packed integers or an adapter's bare base."""
     if hasattr(linear, "base_layer"):
         return _with_adapters(linear)
-    name, weight, bias = type(linear).__name__, fetched(linear, "weight"), fetched(linear, "bias")
+    name = type(linear).__name__
+    weight, bias = fetched(linear, "weight"), fetched(linear, "bias")
     if type(weight).__name__ == "Params4bit":
         weight = _dequantised(linear)
     elif name == "Linear8bitLt":

@@ -1,4 +1,8 @@
-"""Tells an attention module by what its code calls, whatever its class is named."""
+"""Tells an attention module by what its code calls, whatever its class is named.
+
+`calls_of` reads the bytecode of a module's `forward`, and of the functions that it names. A module attends if that
+code uses transformers' registry of attention functions, or calls sdpa, or has a softmax and two matrix products.
+"""
 
 import dis
 import inspect
@@ -35,7 +39,10 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
 @cache
 def calls_of(kind: type, start: Any = None) -> Calls:
     """What `forward` names, and the methods and functions that it names, short of torch's own."""
-    names, products, waiting, seen = set[str](), 0, [start or kind.forward], set()  # type: ignore[attr-defined]
+    names: set[str] = set()
+    products = 0
+    waiting = [start or kind.forward]  # type: ignore[attr-defined]
+    seen = set()
     while waiting:
         function = inspect.unwrap(waiting.pop())
         if not inspect.isfunction(function):
@@ -45,7 +52,8 @@ def calls_of(kind: type, start: Any = None) -> Calls:
             continue
         seen.add(function)
         for step in _instructions(function.__code__):
-            products += step.argrepr == "@"
+            if step.argrepr == "@":
+                products += 1
             if step.opname in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD"):
                 if step.opname == "LOAD_GLOBAL":
                     meant = [function.__globals__.get(step.argval)]
@@ -53,7 +61,9 @@ def calls_of(kind: type, start: Any = None) -> Calls:
                     meant = [vars(base).get(step.argval) for base in kind.__mro__]
                 routines = [part for part in meant if inspect.isroutine(part)]
                 own = {step.argval, *(getattr(part, "__name__", "") for part in routines)}
-                names, products = names | own, products + bool(own & PRODUCTS)
+                names |= own
+                if own & PRODUCTS:
+                    products += 1
                 waiting += routines
             elif step.opname == "LOAD_SUPER_ATTR":
                 waiting += filter(None, (vars(base).get(step.argval) for base in kind.__mro__))
@@ -65,10 +75,9 @@ def _attends_itself(module: nn.Module) -> bool:
     names, products = calls_of(kind)
     for name in names & vars(module).keys():
         if inspect.isroutine(held := vars(module)[name]):
-            names, products = (
-                names | {held.__name__} | calls_of(kind, held).names,
-                products + calls_of(kind, held).products,
-            )
+            calls = calls_of(kind, held)
+            names = names | {held.__name__} | calls.names
+            products += calls.products
     has_softmax = bool(names & {"softmax", "Softmax"}) or any(
         isinstance(child, nn.Softmax) for child in module._modules.values()
     )

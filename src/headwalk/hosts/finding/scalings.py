@@ -16,7 +16,7 @@ from torch.nn.functional import silu, softplus
 
 from headwalk.errors import NotApplicableError
 from headwalk.hosts.finding.linears import Layout, columns_of, layouts, unwrapped
-from headwalk.hosts.finding.norms import epsilon_of, is_norm
+from headwalk.hosts.finding.norms import NormForm, epsilon_of, is_norm, norm_forms
 from headwalk.tap.checks import tolerance
 from headwalk.transport.precision import at_least_fp32
 
@@ -27,14 +27,14 @@ Outputs = Mapping[int, Tensor]
 _ACTIVATIONS: tuple[Callable[[Tensor], Tensor], ...] = (torch.sigmoid, silu, softplus)
 # Enough tokens to tell the candidates apart.
 _TRIAL_TOKENS = 64
-_VALUE_BIAS = re.compile("^v|_[vV]$")
 
 
-class RmsNorm(NamedTuple):
+class HeadNorm(NamedTuple):
+    """An RMS norm among the layer's children, over each head's vector or over all the heads together."""
+
     name: str
+    form: NormForm
     is_per_head: bool
-    # Gemma's add 1 to their gain.
-    offset: int
 
     def scale(self, layer: nn.Module, vectors: ByHead) -> Float[Tensor, "batch pos head 1"]:
         eps = epsilon_of(layer.get_submodule(self.name), vectors.dtype)
@@ -42,38 +42,47 @@ class RmsNorm(NamedTuple):
         return (square + eps).rsqrt().expand(*vectors.shape[:3], 1)
 
     def gain(self, layer: nn.Module, heads: int, size: int) -> Float[Tensor, "head d_head"] | None:
-        if (weight := _gain_of(layer.get_submodule(self.name))) is None:
+        if self.form.gain is None:
             return None
+        weight = getattr(unwrapped(layer.get_submodule(self.name)), str(self.form.gain))
         if weight.is_meta:
             raise NotApplicableError(f"the gain of its {self.name} is offloaded")
-        return (at_least_fp32(weight) + self.offset).view(-1, size).expand(heads, size)
+        return (at_least_fp32(weight) + self.form.offset).view(-1, size).expand(heads, size)
 
     def applied(self, layer: nn.Module, vectors: ByHead) -> ByHead:
-        gain = self.gain(layer, *vectors.shape[2:])
-        return vectors * self.scale(layer, vectors) * (1 if gain is None else gain)
+        normed, gain = vectors * self.scale(layer, vectors), self.gain(layer, *vectors.shape[2:])
+        return normed if gain is None else normed * gain
 
 
-def _gain_of(norm: nn.Module) -> Tensor | None:
-    weight = getattr(unwrapped(norm), "weight", None)
-    return weight if isinstance(weight, Tensor) and weight.ndim else None
-
-
-def _norms(layer: nn.Module, heads: int, size: int) -> Iterator[RmsNorm | None]:
+def _head_norms(layer: nn.Module, heads: int, size: int) -> Iterator[HeadNorm]:
     """Untrained norms all act alike, so those of q and k come last."""
-    yield None
-    for name, part in sorted(layer.named_children(), key=lambda child: child[0][0] in "qk"):
-        gain = _gain_of(part) if is_norm(part) else None
-        if is_norm(part) and (gain is None or (gain.numel() in (size, heads * size) and not gain.is_meta)):
-            yield from (RmsNorm(name, *form) for form in product((True, False), (0, 1)))
+    norms = [(name, part) for name, part in layer.named_children() if is_norm(part)]
+    for name, part in sorted(norms, key=lambda child: child[0][0] in "qk"):
+        weight = getattr(unwrapped(part), "weight", None)
+        gains = []
+        if isinstance(weight, Tensor) and weight.ndim:
+            if weight.is_meta or weight.numel() not in (size, heads * size):
+                continue
+            gains = ["weight"]
+        # `scale` asks for the epsilon at each call, so any will do here.
+        forms = [form for form in norm_forms(part, gains, [0.0]) if form.bias is None and not form.centres]
+        yield from (HeadNorm(name, form, is_per_head) for is_per_head in (True, False) for form in forms)
+
+
+def _parameters_like(layer: nn.Module, name_pattern: str, size: int) -> list[str]:
+    own = layer.named_parameters(recurse=False)
+    return [name for name, p in own if re.search(name_pattern, name) and p.numel() == size and not p.is_meta]
 
 
 def _closest(guesses: Iterator[tuple[T, Tensor]], real: Tensor) -> T | None:
     """The first of the guesses that come nearest, if it is right to rounding."""
-    slack, real = tolerance(real), at_least_fp32(real).nan_to_num(0, 0, 0)
+    slack = tolerance(real)
+    real = at_least_fp32(real).nan_to_num(0, 0, 0)
     best, least = None, slack * float(real.norm())
     for answer, guess in guesses:
-        error = float((guess.to(real).nan_to_num(0, 0, 0) - real[:, -guess.shape[1] :]).norm())
-        best, least = (answer, error) if error < least else (best, least)
+        error = float((guess.to(real).nan_to_num(0, 0, 0) - real).norm())
+        if error < least:
+            best, least = answer, error
     return best
 
 
@@ -83,7 +92,7 @@ class ValueSource(NamedTuple):
     linear: int
     layout: Layout
     shift: str | None = None
-    norm: RmsNorm | None = None
+    norm: HeadNorm | None = None
     constant: str | None = None
 
     def unscaled(self, layer: nn.Module, output: Tensor, groups: int, size: int) -> ByHead | None:
@@ -112,40 +121,36 @@ def find_values(
     owners: Sequence[nn.Module], outputs: Outputs, v: Float[Tensor, "batch group key d_head"]
 ) -> ValueSource:
     """`owners` holds the attention module of each candidate, which is an earlier one where values are shared."""
-    (batch, groups, keys, size), v = v.shape, v.transpose(1, 2)
+    batch, groups, keys, size = v.shape
+    v = v.transpose(1, 2)
+    tried: list[tuple[ValueSource, ByHead]] = []
+    count = _TRIAL_TOKENS
+    for linear, output in reversed(list(outputs.items())):
+        shifts = _parameters_like(owners[linear], "^v|_[vV]$", groups * size)
+        for layout, shift in product(layouts(groups), (*shifts, None)):
+            source = ValueSource(linear, layout, shift)
+            columns = source.unscaled(owners[linear], output, groups, size)
+            if columns is None or len(columns) != batch or columns.shape[1] > keys:
+                continue
+            columns = columns.to(v.device)
+            if torch.equal(columns.to(v).nan_to_num(), v[:, -columns.shape[1] :].nan_to_num()):
+                return source
+            count = min(count, columns.shape[1])
+            if isinstance(layout, str):
+                tried.append((source, columns))
 
-    def sources() -> Iterator[ValueSource]:
-        for linear in reversed(list(outputs)):
-            own = owners[linear].named_parameters(recurse=False)
-            shifts = [
-                name
-                for name, p in own
-                if _VALUE_BIAS.search(name) and p.numel() == groups * size and not p.is_meta
-            ]
-            yield from (ValueSource(linear, *form) for form in product(layouts(groups), (*shifts, None)))
+    def guesses() -> Iterator[tuple[ValueSource, ByHead]]:
+        for source, columns in tried:
+            layer, columns = owners[source.linear], columns[:, -count:]
+            if source.shift is not None:
+                yield source, columns
+            for norm in _head_norms(layer, groups, size):
+                yield source._replace(norm=norm), norm.applied(layer, columns)
+            for name, constant in vars(layer).items():
+                if isinstance(constant, float):
+                    yield source._replace(constant=name), columns * constant
 
-    def plain() -> Iterator[tuple[ValueSource, ByHead]]:
-        for source in sources():
-            columns = source.unscaled(owners[source.linear], outputs[source.linear], groups, size)
-            if columns is not None and len(columns) == batch and columns.shape[1] <= keys:
-                yield source, columns.to(v.device)
-
-    def scaled(count: int) -> Iterator[tuple[ValueSource, ByHead]]:
-        for source, columns in plain():
-            layer = owners[source.linear]
-            constants = {name: value for name, value in vars(layer).items() if isinstance(value, float)}
-            if (columns := columns[:, -count:]).shape[1] == count and isinstance(source.layout, str):
-                if source.shift is not None:
-                    yield source, columns
-                for norm in filter(None, _norms(layer, groups, size)):
-                    yield source._replace(norm=norm), norm.applied(layer, columns)
-                yield from ((source._replace(constant=name), columns * c) for name, c in constants.items())
-
-    for source, columns in plain():
-        if torch.equal(columns.to(v).nan_to_num(), v[:, -columns.shape[1] :].nan_to_num()):
-            return source
-    count = min([_TRIAL_TOKENS, *(columns.shape[1] for _, columns in plain())])
-    if (found := _closest(scaled(count), v[:, -count:])) is None:
+    if (found := _closest(guesses(), v[:, -count:])) is None:
         raise NotApplicableError(
             "its values are not a linear layer's output, nor that under an RMS norm or a constant: a hook, a clamp or "
             "a mix of several changes them on the way"
@@ -158,7 +163,7 @@ class Gate(NamedTuple):
 
     linear: int
     layout: Layout
-    activation: int
+    activation: Callable[[Tensor], Tensor]
     # 1, or the head's size.
     size: int
     # A parameter with one number for each head, added before the function.
@@ -170,13 +175,13 @@ class Gate(NamedTuple):
         if (columns := columns_of(outputs[self.linear], self.layout, heads, self.size)) is None:
             return None
         columns = columns if self.shift is None else columns + getattr(layer, self.shift).view(heads, 1)
-        return _ACTIVATIONS[self.activation](at_least_fp32(columns))
+        return self.activation(at_least_fp32(columns))
 
 
 class OutputScaling(NamedTuple):
     """The output projection reads z, perhaps normed, perhaps times a gate."""
 
-    norm: RmsNorm | None = None
+    norm: HeadNorm | None = None
     gate: Gate | None = None
 
     def read(
@@ -195,7 +200,8 @@ def find_output_scaling(layer: nn.Module, outputs: Outputs, z: ByHead, given: Te
     """From what the output projection was `given`. None where nothing fits, or a z of zeros cannot tell."""
     if given.numel() != z.numel() or not z.any():
         return None
-    given, (heads, size) = given.reshape(z.shape).to(z.device), z.shape[2:]
+    heads, size = z.shape[2:]
+    given = given.reshape(z.shape).to(z.device)
     if torch.equal(given.nan_to_num(), z.to(given).nan_to_num()):
         return OutputScaling()
     # The largest rows, since padding may be all zeros.
@@ -204,14 +210,15 @@ def find_output_scaling(layer: nn.Module, outputs: Outputs, z: ByHead, given: Te
         n: part.flatten(0, 1)[None, chosen] for n, part in outputs.items() if part.shape[:-1] == z.shape[:2]
     }
     z, given = (part.flatten(0, 1)[None, chosen] for part in (z, given))
-    own = layer.named_parameters(recurse=False)
-    shifts = [name for name, part in own if "gate" in name and part.numel() == heads and not part.is_meta]
-    forms = product(tried, ("last", "interleaved"), range(len(_ACTIVATIONS)), (1, size), (*shifts, None))
-    read = ((gate := Gate(*form), gate.read(layer, tried, heads)) for form in forms)  # type: ignore[arg-type]
-    gates = {gate: values for gate, values in read if values is not None}
+    shifts = _parameters_like(layer, "gate", heads)
+    gates = {}
+    for form in product(tried, ("last", "interleaved"), _ACTIVATIONS, (1, size), (*shifts, None)):
+        gate = Gate._make(form)
+        if (values := gate.read(layer, tried, heads)) is not None:
+            gates[gate] = values
 
     def guesses() -> Iterator[tuple[OutputScaling, ByHead]]:
-        for norm in _norms(layer, heads, size):
+        for norm in (None, *_head_norms(layer, heads, size)):
             normed = z if norm is None else norm.applied(layer, z)
             yield OutputScaling(norm), normed
             yield from ((OutputScaling(norm, gate), normed * values) for gate, values in gates.items())

@@ -8,14 +8,15 @@ changes. Either may have had its weights processed, which `Folding` describes.
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
 from headwalk.errors import NotApplicableError, UnsupportedModelError
+from headwalk.files import base_name
 from headwalk.hosts.base import Embeddings, Folding, Host, Sizes
 from headwalk.hosts.finding.layers import link_by_role
 from headwalk.hosts.finding.linears import affine_weights, unwrapped
@@ -29,6 +30,7 @@ from headwalk.hosts.lens.bridge_sublayers import (
 from headwalk.hosts.lens.hooked_layers import HookedSublayer
 from headwalk.hosts.lens.points import part_of
 from headwalk.hosts.refusals import require_version
+from headwalk.hosts.transformers.calls import CallReader
 from headwalk.hosts.transformers.host import TransformersHost
 from headwalk.tap import ForwardInputs, Hooks, Sublayer, Tap, shadow
 from headwalk.tap.generate_call import GENERATION, Generation, follow, token_ids
@@ -85,24 +87,28 @@ class HookedHost(Host):
 
     def __init__(self, model: Any) -> None:
         cfg = model.cfg
-        self.model = self.module = model
+        super().__init__(model, model, cfg.model_name)
         blocks = enumerate(model.blocks)
         self.sublayers = link_by_role(
             [HookedSublayer(n, f"blocks.{n}.attn", b.attn, b, model) for n, b in blocks]
         )
-        self.name = cfg.model_name
         # Every block has one attention layer, and nothing else attends.
         self.unmeasured = {}
-        self.context_length, self.vocabulary_size = cfg.n_ctx, cfg.d_vocab
+        self.context_length = cfg.n_ctx
+        self.vocabulary_size = cfg.d_vocab
         self.pad_tokens = PadTokens.of(model.tokenizer)
         self.adds_bos = bool(cfg.default_prepend_bos)
+        # generate embeds its tokens itself, and passes only their states.
+        self._embedded: WeakKeyDictionary[Generation, list[Tensor]] = WeakKeyDictionary()
 
     def bracket(self, stack: nn.Module, hooks: Hooks, tap: Tap) -> None:
         # generate and run_with_hooks call `forward` directly, which fires no hook on the model itself.
-        model, kind, pending = self.model, type(self.model), PerThread[dict | None](None)
+        model, kind = self.model, type(self.model)
+        pending = PerThread[dict | None](None)
 
         def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            named, output = _named(kind.forward, model, args, kwargs), None
+            named = _named(kind.forward, model, args, kwargs)
+            output = None
             try:
                 if named.get("start_at_layer") is None:
                     pending.value = named
@@ -127,17 +133,15 @@ class HookedHost(Host):
 
         def embedded(args: tuple, output: Tensor) -> None:
             if (generation := GENERATION.value) is not None:
-                generation.memory.setdefault((model, "ids"), []).append(args[0])
+                self._embedded.setdefault(generation, []).append(args[0])
 
         hooks.enter_context(shadow(model, "forward", forward))
         hooks.enter_context(shadow(model, "get_residual", get_residual))
         hooks.after(model.embed, embedded)
 
     def _ids_of_states(self, named: dict[str, Any]) -> Tensor | None:
-        """generate embeds its tokens itself, and passes only their states."""
-        generation, new = GENERATION.value, named["input"].shape[1]
-        parts = None if generation is None else generation.memory.get((self.model, "ids"))
-        return torch.cat(parts, 1)[:, -new:] if parts else named.get("tokens")
+        parts = None if GENERATION.value is None else self._embedded.get(GENERATION.value)
+        return torch.cat(parts, 1)[:, -named["input"].shape[1] :] if parts else named.get("tokens")
 
     def _inputs(self, named: dict[str, Any], ids: Tensor | None, mask: Tensor | None) -> ForwardInputs:
         cache, tokenizer = named.get("past_kv_cache"), self.model.tokenizer
@@ -173,7 +177,8 @@ class HookedHost(Host):
         return Embeddings(self.model.W_E, self.model.W_U, self.model.b_U)
 
     def logit_cap(self) -> float | None:
-        return cap if (cap := self.model.cfg.output_logits_soft_cap) > 0 else None
+        cap = self.model.cfg.output_logits_soft_cap
+        return cap if cap > 0 else None
 
     def folding(self) -> Folding:
         attn, cfg = self.model.blocks[-1].attn, self.model.cfg
@@ -190,10 +195,26 @@ class HookedHost(Host):
         return self.model(tokens, attention_mask=batch.get("attention_mask"))
 
 
+class _BridgeCallReader(CallReader):
+    def ids_among(self, args: tuple, named: dict[str, Any]) -> Tensor | None:
+        """A model of TransformerLens's own has no config, and another name for its ids."""
+        ids = super().ids_among(args, named)
+        if ids is None and self._config is None and args and not args[0].is_floating_point():
+            return args[0]
+        return ids
+
+    def trailing_pad(self) -> int | None:
+        # The bridge pads a batch of strings on the right, and a causal model needs no mask for that.
+        bridge = self.host.model
+        is_causal = getattr(bridge.adapter, "supports_causal_loss", False)
+        return bridge.tokenizer.pad_token_id if bridge.tokenizer is not None and is_causal else None
+
+
 class BridgeHost(TransformersHost):
     """A bridge rewrites a transformers model in place, so this finds its layers as for that model."""
 
     library = "transformer_lens"
+    reader_type = _BridgeCallReader
 
     def __init__(self, bridge: Any) -> None:
         require_version(
@@ -207,10 +228,12 @@ class BridgeHost(TransformersHost):
         except AttributeError as error:
             raise UnsupportedModelError("This bridge has no local torch model to attach to.") from error
         super().__init__(bridge, module)
-        self.name = getattr(module, "name_or_path", None) or self.name
-        self.adds_bos, self.keeps_last_logits = bool(bridge.cfg.default_prepend_bos), False
+        self.name = base_name(str(getattr(module, "name_or_path", None) or self.name))
+        self.adds_bos = bool(bridge.cfg.default_prepend_bos)
+        self.keeps_last_logits = False
         if self.config is None:
-            self.context_length, self.vocabulary_size = bridge.cfg.n_ctx, bridge.cfg.d_vocab
+            self.context_length = bridge.cfg.n_ctx
+            self.vocabulary_size = bridge.cfg.d_vocab
         for index, sublayer in enumerate(self.sublayers):
             assert isinstance(sublayer, Bridged)
             sublayer.later_blocks = tuple(
@@ -225,28 +248,16 @@ class BridgeHost(TransformersHost):
             return BridgeSublayer if part_of(module, "kv_b_proj") is None else LatentBridgeSublayer
         return BridgedFunctionSublayer if super().classify(module) else None
 
-    def classify_by_hand(self, module: nn.Module) -> type[Sublayer] | None:
-        return BridgedSoftmaxSublayer if super().classify_by_hand(module) else None
+    def classify_softmax(self, module: nn.Module) -> type[Sublayer] | None:
+        return BridgedSoftmaxSublayer if super().classify_softmax(module) else None
 
     def tokenizer(self) -> Any:
         return self.model.tokenizer
 
     def embeddings(self) -> Embeddings:
-        if self._wholes:
+        if self._pretrained:
             return super().embeddings()
         return Embeddings(self.model.W_E, *affine_weights(unwrapped(self.model.unembed)))
-
-    def trailing_pad(self) -> int | None:
-        # The bridge pads a batch of strings on the right, and a causal model needs no mask for that.
-        tokenizer = self.model.tokenizer
-        is_causal = getattr(self.model.adapter, "supports_causal_loss", False)
-        return tokenizer.pad_token_id if tokenizer is not None and is_causal else None
-
-    def read_inputs(self, stack: nn.Module, args: tuple, kwargs: dict) -> ForwardInputs:
-        inputs = super().read_inputs(stack, args, kwargs)
-        if inputs.ids is None and self.config is None and args and not args[0].is_floating_point():
-            return replace(inputs, ids=args[0])
-        return inputs
 
     def folding(self) -> Folding:
         if not self.model._weights_processed:

@@ -1,6 +1,9 @@
-"""Finds the graphs among a model's arguments, and lays their nodes out as a padded batch."""
+"""Finds the graphs among a model's arguments, and lays their nodes out as a padded batch.
 
-from dataclasses import dataclass
+PyG joins a batch into one large graph, and a vector says which graph each node is in. headwalk gives each graph a row
+instead, as it does each text, so a node's place in its graph is its slot.
+"""
+
 from typing import Any
 
 import torch
@@ -44,9 +47,10 @@ def edge_ends(adjacency: Any) -> tuple[Int[Tensor, "2 edge"], Tensor | None]:
     return ends.flip(0), values
 
 
-def real_nodes(batch: Int[Tensor, "node"], graphs: int = 0) -> Bool[Tensor, "batch slot"]:
-    """From each node's graph. There is always a slot, even with no node to fill it."""
-    if ((batch := batch.cpu()).diff() < 0).any() or (batch < 0).any():
+def real_nodes(batch: Int[Tensor, "node"] | None, nodes: int, graphs: int = 0) -> Bool[Tensor, "batch slot"]:
+    """From each node's graph, or None for a single graph. There is always a slot, even with no node to fill it."""
+    batch = torch.zeros(nodes, dtype=torch.long, device="cpu") if batch is None else batch.cpu()
+    if (batch.diff() < 0).any() or (batch < 0).any():
         raise InputError("The batch vector must be sorted, with each graph's nodes together.")
     sizes = batch.bincount(minlength=max(graphs, 1))
     return torch.arange(max(1, int(sizes.max())), device="cpu") < sizes[:, None]
@@ -78,56 +82,17 @@ def edge_list(
         places.append(own[nodes].T.contiguous())
     (their_graphs, senders), (graphs, receivers) = places
     if (their_graphs != graphs).any():
-        raise UnsupportedModelError(
-            "An edge joins two graphs of the batch, so they are not separate inputs."
-            + " Between two sets of nodes, a layer needs add_self_loops=False." * (sending is not None)
-        )
+        message = "An edge joins two graphs of the batch, so they are not separate inputs."
+        if sending is not None:
+            message += " Between two sets of nodes, a layer needs add_self_loops=False."
+        raise UnsupportedModelError(message)
     return EdgeList(graphs, receivers, senders, real.shape[1], None if sending is None else sending.shape[1])
 
 
-@dataclass(frozen=True)
-class _Parts:
-    nodes: int
-    batch: Tensor | None
-    edge_index: Tensor | None
-    node_parts: list[Tensor]
-    edge_parts: list[Tensor]
-    edge_types: Tensor | None
-    # Whether it is known that a missing batch vector means a single graph.
-    is_whole: bool
-
-
-def _parts(named: dict[str, Any], nodes: int | None, is_whole: bool) -> _Parts | None:
-    tensors = {
-        name: value
-        for name, value in named.items()
-        if isinstance(value, Tensor) and value.ndim and value.layout == torch.strided
-    }
-    edge_index = next(
-        (t for name, t in tensors.items() if "edge_index" in name and t.ndim == 2 and len(t) == 2), None
-    )
-    matrix = next((v for name, v in named.items() if is_adjacency(name) and is_sparse_matrix(v)), None)
-    if edge_index is None and matrix is not None:
-        edge_index, entries = edge_ends(matrix)
-        tensors |= {} if entries is None else {"edge_entries": entries}
-    vectors = {name: t for name, t in tensors.items() if t.ndim == 1 and t.dtype == torch.long}
-    batch = next((t for name, t in vectors.items() if name.startswith("batch")), None)
-    rest = {
-        n: t for n, t in tensors.items() if n not in _NOT_LABELS and t is not batch and t is not edge_index
-    }
-    edges = None if edge_index is None else edge_index.shape[1]
-    of_edges = [t for name, t in rest.items() if name.startswith("edge_") and len(t) == edges]
-    others = [t for name, t in rest.items() if not name.startswith("edge_")]
-    if nodes is None:
-        if batch is None and (edge_index is None or not others):
-            return None
-        nodes = len(others[0] if batch is None else batch)
-    of_nodes = [t for t in others if len(t) == nodes]
-    return _Parts(nodes, batch, edge_index, of_nodes, of_edges, tensors.get("edge_type"), is_whole)
-
-
-def _labels(parts: list[Tensor], count: int) -> Tensor:
-    columns = (part.detach().cpu().double().reshape(count, part.shape[1:].numel()) for part in parts)
+def _labels(features: list[Tensor], count: int) -> Tensor:
+    """Side by side, those of the features that have a row for each of so many nodes or edges."""
+    own = (part for part in features if len(part) == count)
+    columns = (part.detach().cpu().double().reshape(count, part.shape[1:].numel()) for part in own)
     return torch.cat([torch.zeros(count, 0, dtype=torch.float64, device="cpu"), *columns], 1)
 
 
@@ -139,8 +104,10 @@ def unmarked_batch(edge_index: Int[Tensor, "2 edge"], sizes: list[int], paramete
     from scipy import sparse
     from scipy.sparse.csgraph import connected_components
 
-    edges, nodes, earlier = edge_index.cpu(), sum(sizes), None
-    links, own = edges, torch.arange(nodes, device="cpu")
+    nodes = sum(sizes)
+    own = torch.arange(nodes, device="cpu")
+    edges = links = edge_index.cpu()
+    earlier = None
     while True:
         matrix = sparse.coo_array(
             (torch.ones(links.shape[1], device="cpu").numpy(), tuple(links.numpy())), shape=(nodes, nodes)
@@ -150,7 +117,8 @@ def unmarked_batch(edge_index: Int[Tensor, "2 edge"], sizes: list[int], paramete
         if count in (1, earlier):
             break
         # Join each node to the next of its type, wherever a component lies on both sides.
-        earlier, spans = count, []
+        earlier = count
+        spans = []
         for places, part in zip(own.split(sizes), parts.split(sizes), strict=True):
             last = own.new_zeros(count).scatter_reduce(0, part, places, "amax")
             spans.append(places[last[part].cummax(0).values > places])
@@ -170,23 +138,45 @@ def data_among(named: dict[str, Any]) -> Any:
 
 
 def graph_inputs(named: dict[str, Any]) -> ForwardInputs | None:
-    """For graphs with one type of node. None if the call is not on graphs."""
+    """For graphs with one type of node, in a `Data` object or as loose arguments. None if the call is not on graphs."""
     data = data_among(named)
-    parts = _parts(named, None, False) if data is None else _parts(data.to_dict(), data.num_nodes, True)
-    if parts is None:
-        return None
-    real = real_nodes(
-        torch.zeros(parts.nodes, dtype=torch.long, device="cpu") if parts.batch is None else parts.batch
+    fields = named if data is None else data.to_dict()
+    tensors = {
+        name: value
+        for name, value in fields.items()
+        if isinstance(value, Tensor) and value.ndim and value.layout == torch.strided
+    }
+    edge_index = next(
+        (t for name, t in tensors.items() if "edge_index" in name and t.ndim == 2 and len(t) == 2), None
     )
+    matrix = next((v for name, v in fields.items() if is_adjacency(name) and is_sparse_matrix(v)), None)
+    if edge_index is None and matrix is not None:
+        edge_index, entries = edge_ends(matrix)
+        if entries is not None:
+            tensors["edge_entries"] = entries
+    vectors = {name: t for name, t in tensors.items() if t.ndim == 1 and t.dtype == torch.long}
+    batch = next((t for name, t in vectors.items() if name.startswith("batch")), None)
+    features = {
+        n: t for n, t in tensors.items() if n not in _NOT_LABELS and t is not batch and t is not edge_index
+    }
+    of_edges = [t for name, t in features.items() if name.startswith("edge_")]
+    of_nodes = [t for name, t in features.items() if not name.startswith("edge_")]
+
+    nodes = None if data is None else data.num_nodes
+    if nodes is None:
+        if batch is None and (edge_index is None or not of_nodes):
+            return None
+        nodes = len(of_nodes[0] if batch is None else batch)
+    real = real_nodes(batch, nodes)
     require_nodes(real)
-    node_labels, graph, ambiguity = padded(_labels(parts.node_parts, parts.nodes), real), None, None
-    if parts.edge_index is None:
-        graph = Graph(None, node_labels)
-    else:
-        edges = edge_list(edge_ends(parts.edge_index)[0].cpu(), real)
-        types = parts.edge_types
-        types = types.cpu().long() if types is not None and types.shape == (len(edges),) else None
-        graph = Graph(edges, node_labels, _labels(parts.edge_parts, len(edges)), types)
-        if parts.batch is None and not parts.is_whole:
-            ambiguity = unmarked_batch(parts.edge_index, [parts.nodes], "batch")
+    node_labels = padded(_labels(of_nodes, nodes), real)
+    if edge_index is None:
+        return ForwardInputs(content=node_labels, mask=real, graph=Graph(None, node_labels))
+
+    edges = edge_list(edge_ends(edge_index)[0].cpu(), real)
+    types = tensors.get("edge_type")
+    types = types.cpu().long() if types is not None and types.shape == (len(edges),) else None
+    graph = Graph(edges, node_labels, _labels(of_edges, len(edges)), types)
+    # Only a `Data` object shows that a missing batch vector means a single graph.
+    ambiguity = unmarked_batch(edge_index, [nodes], "batch") if batch is None and data is None else None
     return ForwardInputs(content=node_labels, mask=real, graph=graph, ambiguity=ambiguity)

@@ -1,4 +1,8 @@
-"""Follows a graph token: a learned node that a dense model adds to each graph, as Graphormer does."""
+"""Follows a graph token: a learned node that a dense model adds to each graph, as Graphormer does.
+
+The first layer then has more slots than the graphs have nodes. Which slots are the token's shows where one of the
+model's parameters turns up among the states, or failing that in the layer's mask.
+"""
 
 from dataclasses import replace
 from functools import partial
@@ -34,8 +38,10 @@ def _layouts(
     nodes: Bool[Tensor, "batch node"], width: int, count: int
 ) -> list[tuple[_Layout, Bool[Tensor, "batch slot"]]]:
     """With the tokens' own slots: before the nodes, straight after them, or after the padding."""
-    slots, sizes = torch.arange(width, device="cpu").expand(len(nodes), -1), nodes.sum(1, keepdim=True)
-    compact, last = slots < sizes + count, slots >= width - count
+    slots = torch.arange(width, device="cpu").expand(len(nodes), -1)
+    sizes = nodes.sum(1, keepdim=True)
+    compact = slots < sizes + count
+    last = slots >= width - count
     return [
         (_Layout(compact, (count, 0)), slots < count),
         (_Layout(compact, (0, count)), compact & (slots >= sizes)),
@@ -83,7 +89,8 @@ def _laid_out(graph: Graph, nodes: Bool[Tensor, "batch node"], layout: _Layout) 
     labels = graph.node_labels.new_zeros(*is_node.shape, graph.node_labels.shape[2] + 1)
     labels[..., :-1][is_node] = graph.node_labels[nodes]
     # Each token has a label of its own, so that no symmetry exchanges it.
-    labels[..., -1] = (is_token := layout.real & ~is_node).cumsum(1) * is_token
+    is_token = layout.real & ~is_node
+    labels[..., -1] = is_token.cumsum(1).where(is_token, 0)
     edges = None if layout.added is None else graph.edges
     if edges is not None:
         edges = replace(
@@ -97,7 +104,8 @@ class GraphToken:
 
     def __init__(self, stack: nn.Module, sublayers: list[Sublayer], hooks: Hooks) -> None:
         # The call's nodes until the token is seen, and then its layout.
-        self._nodes, self._seen = PerThread[Tensor | None](None), PerThread[_Layout | None](None)
+        self._nodes = PerThread[Tensor | None](None)
+        self._seen = PerThread[_Layout | None](None)
         self._stack, self._sublayers, self._hooks = stack, sublayers, hooks
         self._tokens: list[Tensor] | None = None
 
@@ -106,8 +114,9 @@ class GraphToken:
         inner -= named_parts(self._sublayers[0].block).keys()
         parts = [part for part in named_parts(self._stack) if part not in inner]
         tokens = [token for part in parts for token in _might_be_tokens(part)]
-        for part in parts[1:] if tokens else ():
-            self._hooks.before(part, partial(self._look, tokens), first=True)
+        if tokens:
+            for part in parts[1:]:
+                self._hooks.before(part, partial(self._look, tokens), first=True)
         return tokens
 
     def _look(self, tokens: list[Tensor], args: tuple, kwargs: dict) -> None:
@@ -121,7 +130,8 @@ class GraphToken:
         ):
             return
         if layout := next(filter(None, (_sighted(state, token, nodes) for token in tokens)), None):
-            self._nodes.value, self._seen.value = None, layout
+            self._nodes.value = None
+            self._seen.value = layout
 
     def expecting(self, inputs: ForwardInputs) -> ForwardInputs:
         """Call this as a forward call begins."""
@@ -137,10 +147,12 @@ class GraphToken:
         self, inputs: ForwardInputs, width: int, shown: Bool[Tensor, "batch slot"] | None
     ) -> ForwardInputs:
         assert inputs.graph is not None
-        layout, self._nodes.value = self._seen.value, None
+        self._nodes.value = None
+        layout = self._seen.value
         # torch's encoder may trim the padding, and a token of zeros looks like it, so a mask has the last word.
         if layout is None or shown is not None or layout.real.shape[1] != width:
-            seen, layout = layout and layout.added, _from_mask(inputs.mask, width, shown)
+            seen = None if layout is None else layout.added
+            layout = _from_mask(inputs.mask, width, shown)
             if layout.added is None and seen and sum(seen) == layout.real[0].sum() - inputs.mask[0].sum():
                 layout = layout._replace(added=seen)
         graph = _laid_out(inputs.graph, inputs.mask, layout)

@@ -95,19 +95,12 @@ def _of_data(data: Any) -> tuple[dict[str, _Nodes], Relations]:
 
 def _of_arguments(named: dict[str, Any]) -> tuple[dict[str, _Nodes], Relations]:
     def by_type(value: Any) -> dict[str, Tensor]:
-        is_pair = isinstance(value, tuple | list) and len(value) == 2
-        items = (
-            value.items()
-            if isinstance(value, Mapping)
-            else zip(_SIDES, value, strict=True)
-            if is_pair
-            else ()
-        )
-        return {
-            key: part
-            for key, part in items
-            if isinstance(key, str) and isinstance(part, Tensor) and part.ndim
-        }
+        if isinstance(value, tuple | list) and len(value) == 2:
+            value = dict(zip(_SIDES, value, strict=True))
+        if not isinstance(value, Mapping):
+            return {}
+        parts = ((name, part) for name, part in value.items() if isinstance(name, str))
+        return {name: part for name, part in parts if isinstance(part, Tensor) and part.ndim}
 
     if (adjacency := _adjacency(named)) is None:
         return {}, {}
@@ -122,7 +115,8 @@ def _of_arguments(named: dict[str, Any]) -> tuple[dict[str, _Nodes], Relations]:
     batches_by_type = next((by_type(value) for name, value in named.items() if name.startswith("batch")), {})
     features: dict[str, Tensor] = {}
     for value in named.values():
-        features = features | by_type(value) | features
+        for name, part in by_type(value).items():
+            features.setdefault(name, part)
     nodes = {name: _Nodes(len(part), part, batches_by_type.get(name)) for name, part in features.items()}
     return nodes, dict(adjacency) if isinstance(adjacency, Mapping) else {_TO_TARGET: adjacency}
 
@@ -143,10 +137,8 @@ def _ambiguity(nodes: dict[str, _Nodes], relations: Relations) -> str | None:
         for (sender, _, receiver), adjacency in relations.items()
         if sender in nodes and receiver in nodes
     ]
-    sizes, parameter = (
-        [own.size for own in nodes.values()],
-        "batch" if _TO_TARGET in relations else "batch_dict",
-    )
+    sizes = [own.size for own in nodes.values()]
+    parameter = "batch" if _TO_TARGET in relations else "batch_dict"
     return unmarked_batch(torch.cat(ends, 1), sizes, parameter) if ends else None
 
 
@@ -161,13 +153,9 @@ def typed_inputs(named: dict[str, Any]) -> ForwardInputs | None:
     graphs = data.num_graphs if is_graph_batch(data) else graphs
     # Of a type with no batch vector, it is unknown which graph each node is in.
     nodes = {name: own for name, own in nodes.items() if own.batch is not None or graphs == 1}
-    tables = [
-        real_nodes(
-            torch.zeros(own.size, dtype=torch.long, device="cpu") if own.batch is None else own.batch, graphs
-        )
-        for own in nodes.values()
-    ]
-    require_nodes(real := torch.cat(tables, 1))
+    tables = [real_nodes(own.batch, own.size, graphs) for own in nodes.values()]
+    real = torch.cat(tables, 1)
+    require_nodes(real)
     stops = accumulate(table.shape[1] for table in tables)
     slots = {name: slice(stop - t.shape[1], stop) for name, t, stop in zip(nodes, tables, stops, strict=True)}
     labels = torch.cat([padded(_checksums(own), t) for own, t in zip(nodes.values(), tables, strict=True)], 1)
@@ -194,13 +182,12 @@ def node_sets(
 ) -> tuple[Tokens, Tokens]:
     """The sending and the receiving set. `receivers` is None for a layer that was given the states of one set."""
     assert whole.graph is not None
-    sets, counts = (
-        list(whole.by_type.values()) or [whole],
-        (senders, senders if receivers is None else receivers),
-    )
+    sets = list(whole.by_type.values()) or [whole]
+    counts = senders, senders if receivers is None else receivers
     sides = [[own for own in sets if _count(own) == count] for count in counts]
     pairs = [(a, b) for a, b in product(*sides) if receivers is not None or a is b]
-    relations, own_relation = whole.graph.relations, relation_in(name)
+    relations = whole.graph.relations
+    own_relation = relation_in(name)
     for known in (
         [relation for relation, given in relations.items() if given == id(adjacency)],
         [relation for relation in relations if _plain("_".join(relation)) == own_relation],

@@ -1,4 +1,8 @@
-"""Any torch module that holds `nn.MultiheadAttention`, PyG's layers, headwalk's adapters or attention of its own."""
+"""Any torch module that holds `nn.MultiheadAttention`, PyG's layers, headwalk's adapters or attention of its own.
+
+No config describes such a model. Its layers and blocks are told from its structure, and its tokens from the tensors
+that it is given and from its layers' masks.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,7 +15,7 @@ from torch import Tensor, nn
 
 from headwalk.adapters import DenseAttention, EdgeAttention
 from headwalk.errors import InputError
-from headwalk.hosts.base import Host, Sizes, call_by_name, required_names
+from headwalk.hosts.base import Host, Sizes, call_by_name, forward_parameters
 from headwalk.hosts.finding.layers import Location, all_layers, locate
 from headwalk.hosts.finding.recognising import computes_softmax
 from headwalk.hosts.image_layout import images_in
@@ -24,7 +28,7 @@ from headwalk.hosts.torch.adapter_layers import AdaptedSublayer, DenseAdaptedSub
 from headwalk.hosts.torch.module_layers import TorchSublayer
 from headwalk.hosts.torch.multihead import MultiheadSublayer
 from headwalk.hosts.torch.own_layers import WrittenSublayer
-from headwalk.hosts.transformers.outer_call import OuterCall
+from headwalk.hosts.transformers.calls import OuterCall
 from headwalk.tap import ForwardInputs, Hooks, Sublayer, Tap
 from headwalk.tap.current_batch import EXPECTED
 from headwalk.tap.entries import follow_forward, follow_method, own_methods
@@ -137,18 +141,17 @@ def _pad_tokens(model: nn.Module) -> PadTokens:
 
 
 class TorchHost(Host):
-    """No config describes such a model, so its tokens come from the tensors that it is given and its layers' masks."""
-
     library = "torch"
     may_loop = True
 
     def __init__(self, model: Any, module: nn.Module, sublayers: list[Sublayer]) -> None:
-        self.model, self.module, self.sublayers, self.name = model, module, sublayers, type(module).__name__
         # All of timm's ViTs are one class.
-        self.name = (getattr(module, "pretrained_cfg", None) or {}).get("architecture", self.name)
+        timm_config = getattr(module, "pretrained_cfg", None) or {}
+        super().__init__(model, module, timm_config.get("architecture", type(module).__name__))
+        self.sublayers = sublayers
         self.takes_padding = "attention_mask" in parameter_names(module)
         self.pad_tokens = _pad_tokens(module)
-        self._is_written = all(isinstance(sublayer, WrittenSublayer) for sublayer in sublayers)
+        self._is_custom = all(isinstance(sublayer, WrittenSublayer) for sublayer in sublayers)
         self._batch_first = all(
             sublayer.batch_first for sublayer in sublayers if isinstance(sublayer, TorchSublayer)
         )
@@ -158,53 +161,52 @@ class TorchHost(Host):
         return sublayer.sizes()
 
     def bracket(self, stack: nn.Module, hooks: Hooks, tap: Tap) -> None:
-        def holder_within(module: nn.Module) -> nn.Module | None:
+        own = [sublayer for sublayer in self.sublayers if sublayer.stack is stack]
+        blocks = {sublayer.block for sublayer in own}
+        dense = [sublayer for sublayer in own if not isinstance(sublayer, SparseSublayer)]
+        token = GraphToken(stack, dense, hooks)
+        whole = OuterCall()
+        if stack not in (self.module, self.sublayers[0].stack):
+            whole.follow(self.module, hooks)
+
+        def child_with_blocks(module: nn.Module) -> nn.Module | None:
             return next((child for child in module.children() if blocks <= named_parts(child).keys()), None)
 
         def read(module: nn.Module, method: str, args: tuple, kwargs: dict) -> ForwardInputs:
             # A method such as GAE's `encode` names nothing, and passes its arguments on.
-            while takes_only_unnamed(module, method) and (inner := holder_within(module)) is not None:
+            while takes_only_unnamed(module, method) and (inner := child_with_blocks(module)) is not None:
                 module, method = inner, "forward"
             inputs = self._inputs(named_arguments(module, args, kwargs, method))
             return replace(token.expecting(inputs) if dense else inputs, is_companion=bool(whole.value))
 
-        own = [sublayer for sublayer in self.sublayers if sublayer.stack is stack]
-        dense = [sublayer for sublayer in own if not isinstance(sublayer, SparseSublayer)]
-        whole, token = OuterCall(), GraphToken(stack, dense, hooks)
-        if stack not in (self.module, self.sublayers[0].stack):
-            whole.follow(self.module, hooks)
-
         follow_forward(stack, hooks, tap, partial(read, stack, "forward"))
-        blocks = {sublayer.block for sublayer in own}
-        holder: nn.Module | None = stack
         # Down from the stack, each module that holds all the blocks is another way in.
-        while holder is not None and (holder is stack or holder not in blocks):
-            methods = [*own_methods(holder), *["forward"] * (holder is not stack)]
-            for method in methods if not isinstance(holder, _LISTS) else ():
-                follow_method(holder, method, hooks, tap, partial(read, holder, method))
-            holder = holder_within(holder)
+        entry: nn.Module | None = stack
+        while entry is not None and (entry is stack or entry not in blocks):
+            if not isinstance(entry, _LISTS):
+                methods = own_methods(entry) if entry is stack else [*own_methods(entry), "forward"]
+                for method in methods:
+                    follow_method(entry, method, hooks, tap, partial(read, entry, method))
+            entry = child_with_blocks(entry)
 
     def _inputs(self, named: dict[str, Any]) -> ForwardInputs:
         if (inputs := typed_inputs(named) or graph_inputs(named)) is not None:
             return inputs
-        pairwise = any(
+        is_pairwise = any(
             "mask" in name and _is_square(mask) for name, mask in named.items() if "padding" not in name
         )
-        # A layer written by hand may show no mask, as a causal one needs none for padding on the right.
-        mask = (
-            named.get("attention_mask", EXPECTED.value.field("attention_mask")) if self._is_written else None
-        )
-        mask = (
-            mask
-            if isinstance(mask, Tensor) and mask.ndim == 2 and not (pairwise or mask.is_floating_point())
-            else None
-        )
+        # A custom layer may show no mask, as a causal one needs none for padding on the right.
+        mask = None
+        if self._is_custom and not is_pairwise:
+            padding = named.get("attention_mask", EXPECTED.value.field("attention_mask"))
+            if isinstance(padding, Tensor) and padding.ndim == 2 and not padding.is_floating_point():
+                mask = padding
         # A mask of one row for each input says what is padding. A square one may only be causal.
         tensors = {name: value for name, value in named.items() if isinstance(value, Tensor) and value.ndim}
         given = [m for name, m in tensors.items() if "mask" in name or m.dtype == torch.bool]
         is_marked = any(m.ndim == 2 and not _is_square(m) for m in given) or mask is not None
         boundaries = Boundaries.among(
-            {**named, "attention_mask": None}, mask_is_callers=pairwise, layers_show_padding=not is_marked
+            {**named, "attention_mask": None}, mask_is_callers=is_pairwise, layers_show_padding=not is_marked
         )
         if (ids := EXPECTED.value.field("input_ids")) is not None:
             return ForwardInputs(ids=ids, mask=mask, pad_tokens=self.pad_tokens, boundaries=boundaries)
@@ -218,7 +220,7 @@ class TorchHost(Host):
             mask=mask,
             pad_tokens=self.pad_tokens,
             missing_mask=None if is_marked or any(len(m) == len(first) for m in given) else "attention_mask",
-            rows=len(first) if first.ndim > 3 and self._is_written else None,
+            rows=len(first) if first.ndim > 3 and self._is_custom else None,
             images=images_in(self.module, self.module, named),
             boundaries=boundaries,
         )
@@ -235,7 +237,7 @@ class TorchHost(Host):
 
     def run(self, batch: Any) -> Any:
         """A model of one argument gets the graphs whole; otherwise each parameter gets the field of its name."""
-        required = required_names(self.module)
+        required = [name for name, is_required in forward_parameters(self.module).items() if is_required]
         if (
             is_graph(batch)
             and len(required) == 1

@@ -1,4 +1,9 @@
-"""transformers models. nnsight and TransformerLens build on this host."""
+"""transformers models. The hosts of nnsight, pipelines and TransformerLens's bridge build on this one.
+
+A model may hold several `PreTrainedModel`s, such as a language model and a vision tower. Each of those, and each half
+of an encoder-decoder, is a stack of layers with tokens of its own. This host finds the layers, reads the config and
+runs a batch. `calls` reads what each call of a stack was given.
+"""
 
 import re
 from collections.abc import Callable, Mapping
@@ -6,42 +11,38 @@ from contextlib import ExitStack
 from functools import cache, cached_property, partial
 from itertools import pairwise
 from typing import Any
-from weakref import WeakKeyDictionary
 
-from jaxtyping import Bool, Int
-from torch import Tensor, nn
+from torch import nn
 
 from headwalk.errors import InputError, NotApplicableError, UnsupportedModelError
 from headwalk.hosts.base import Embeddings, Host, Sizes, call_by_name, takes_any_keyword
 from headwalk.hosts.finding.layers import all_layers, locate, why_no_layers
 from headwalk.hosts.finding.linears import affine_weights, unwrapped
 from headwalk.hosts.finding.recognising import calls_attention_function, computes_softmax
-from headwalk.hosts.image_layout import images_in
 from headwalk.hosts.refusals import require_transformers, without_continuous_batching
-from headwalk.hosts.transformers.caches import is_cropped, shortest_window
+from headwalk.hosts.transformers.calls import (
+    CallReader,
+    EncoderCall,
+    decoder_mask,
+    read_generate,
+    real_labels,
+)
 from headwalk.hosts.transformers.chunked_layers import ChunkedSublayer, attends_in_chunks
 from headwalk.hosts.transformers.function_layers import FunctionSublayer
-from headwalk.hosts.transformers.generation import transformers_generation
-from headwalk.hosts.transformers.linear_layers import LinearSublayer, find_cache
-from headwalk.hosts.transformers.loading import load_tokenizer
-from headwalk.hosts.transformers.outer_call import EncoderCall, OuterCall, ids_in
+from headwalk.hosts.transformers.linear_layers import LinearSublayer
+from headwalk.hosts.transformers.loading import saved_tokenizer
 from headwalk.hosts.transformers.softmax_layers import SoftmaxSublayer
-from headwalk.hosts.transformers.spectrograms import after_the_clip
-from headwalk.tap import ForwardInputs, Hooks, Sublayer, Tap
+from headwalk.tap import Hooks, Sublayer, Tap
 from headwalk.tap.entries import follow_forward
-from headwalk.tap.generate_call import GENERATION, follow, follow_trial, token_ids
-from headwalk.tap.introspection import is_a, named_arguments, named_parts, parameter_names
-from headwalk.tap.packed_rows import Boundaries
+from headwalk.tap.generate_call import follow, follow_trial
+from headwalk.tap.introspection import named_parts, parameter_names
 from headwalk.tap.padding import PadTokens
 
-_CONTENT = ("inputs_embeds", "pixel_values", "input_features", "input_values")
 # Entries of a config that change no number.
 _IDLE_SETTINGS = {
     *("_name_or_path", "architectures", "dtype", "transformers_version"),
     *("output_attentions", "output_hidden_states", "return_dict", "use_cache"),
 }
-# Selectors ask at every call, and loading takes most of a second.
-_TOKENIZERS: WeakKeyDictionary[nn.Module, dict[str, Any]] = WeakKeyDictionary()
 _TOWERS = {
     "input_ids": "get_text_features",
     "pixel_values": "get_image_features",
@@ -55,12 +56,6 @@ _HEAD_SIZES = ("v_head_dim", "head_dim", "head_size", "attention_head_size", "ke
 def _first_number(sources: tuple[Any, ...], names: tuple[str, ...]) -> int | None:
     values = (getattr(source, name, None) for source in sources for name in names)
     return next((value for value in values if isinstance(value, int)), None)
-
-
-def _content(named: dict[str, Any], outer: Tensor | None = None) -> Tensor | None:
-    """What a call with no token ids was given. States come last, since their rounding depends on the batch."""
-    found = (*(named.get(name) for name in _CONTENT), outer, named.get("hidden_states"))
-    return next((value for value in found if isinstance(value, Tensor)), None)
 
 
 def _without_idle(config: dict) -> dict:
@@ -102,31 +97,35 @@ def _is_pretrained(kind: type) -> bool:
 
 
 class TransformersHost(Host):
-    """A stack is a `PreTrainedModel` or its encoder or decoder. `read_inputs` reads each call by argument name."""
-
     library = "transformers"
+    reader_type = CallReader
 
     def __init__(self, model: Any, module: nn.Module) -> None:
-        self.model, self.module = model, module
-        self._outer, self._whole, self._encoder = OuterCall(), OuterCall(), EncoderCall()
-        self._wholes: list[Any] = [part for part in named_parts(module) if is_pretrained_model(part)]
-        if self._wholes:
+        # Every `PreTrainedModel` in the module, from the outside in. A user's own module may hold none.
+        self._pretrained: list[Any] = [part for part in named_parts(module) if is_pretrained_model(part)]
+        if self._pretrained:
             require_transformers()
-        sublayers = self._find(self.classify)
-        if not any(map(_reads_text, sublayers)):
-            by_hand = self._find(self.classify_by_hand)
-            sublayers = list(filter(_reads_text, by_hand)) + sublayers if sublayers else by_hand
-        if not sublayers:
-            raise UnsupportedModelError(why_no_layers(module))
-        sublayers = _numbered(self._own_sublayers(sublayers))
+        outermost = self._pretrained[0] if self._pretrained else module
+        super().__init__(model, module, getattr(outermost, "name_or_path", None) or type(outermost).__name__)
+
+        sublayers = self._find_sublayers()
         self.config = getattr(sublayers[0].stack, "config", None)
         # ALBERT goes through each group of layers several times.
         groups = getattr(self.config, "num_hidden_groups", None)
-        self.sublayers = all_layers(
-            sublayers, getattr(self.config, "num_hidden_layers", 0) // groups if groups else 1
+        runs = getattr(self.config, "num_hidden_layers", 0) // groups if groups else 1
+        self.sublayers = all_layers(sublayers, runs)
+        self.has_decoder = (
+            bool(getattr(getattr(outermost, "config", None), "is_encoder_decoder", False))
+            and hasattr(outermost, "get_encoder")
+            and len({sublayer.stack for sublayer in sublayers}) > 1
         )
-        outermost = self._wholes[0] if self._wholes else module
-        self.name = getattr(outermost, "name_or_path", None) or type(outermost).__name__
+        if not self.has_decoder:
+            # A decoder on its own passes its cross-attention by.
+            for earlier, sublayer in pairwise(sublayers):
+                is_cross = "cross_attention_states" in parameter_names(sublayer.module)
+                sublayer.is_optional = is_cross or sublayer.block is earlier.block
+        self._encoder_call = EncoderCall()
+
         self.vocabulary_size = getattr(self.config, "vocab_size", None)
         pad = getattr(self.config, "pad_token_id", None)
         self.pad_id = pad if isinstance(pad, int) and 0 <= pad < (self.vocabulary_size or 0) else 0
@@ -135,24 +134,25 @@ class TransformersHost(Host):
         self._is_users_wrapper = not is_pretrained_model(module) and not takes_any_keyword(module)
         self.takes_padding = not self._is_users_wrapper or "attention_mask" in parameter_names(module)
         self.keeps_last_logits = "logits_to_keep" in parameter_names(module)
-        self.has_decoder = (
-            bool(getattr(getattr(outermost, "config", None), "is_encoder_decoder", False))
-            and hasattr(outermost, "get_encoder")
-            and len({sublayer.stack for sublayer in self.sublayers}) > 1
-        )
-        # A decoder on its own passes its cross-attention by.
-        for earlier, sublayer in pairwise(sublayers) if not self.has_decoder else ():
-            is_cross = "cross_attention_states" in parameter_names(sublayer.module)
-            sublayer.is_optional = is_cross or sublayer.block is earlier.block
 
     def _pad_tokens(self) -> PadTokens:
         if str(getattr(self.config, "model_type", "")).startswith("siglip"):
             return PadTokens(reads_padding=True)
         return PadTokens.of(
-            self.config, *(getattr(whole, "generation_config", None) for whole in self._wholes)
+            self.config, *(getattr(whole, "generation_config", None) for whole in self._pretrained)
         )
 
-    def _find(self, classify: Callable[[nn.Module], type[Sublayer] | None]) -> list[Sublayer]:
+    def _find_sublayers(self) -> list[Sublayer]:
+        sublayers = self._locate(self.classify)
+        if not any(map(_reads_text, sublayers)):
+            # Older families write their softmax out, perhaps beside a vision tower that does not.
+            others = self._locate(self.classify_softmax)
+            sublayers = [*filter(_reads_text, others), *sublayers] if sublayers else others
+        if not sublayers:
+            raise UnsupportedModelError(why_no_layers(self.module))
+        return _numbered(self._own_sublayers(sublayers))
+
+    def _locate(self, classify: Callable[[nn.Module], type[Sublayer] | None]) -> list[Sublayer]:
         """A sublayer's stack is the innermost whole model round it, and its block the innermost list entry."""
         sublayers = []
         for at in locate(self.module, classify):
@@ -170,7 +170,7 @@ class TransformersHost(Host):
         return sublayers
 
     def _is_stack(self, module: nn.Module) -> bool:
-        halves = (whole._modules.get(name) for whole in self._wholes for name in ("encoder", "decoder"))
+        halves = (whole._modules.get(name) for whole in self._pretrained for name in ("encoder", "decoder"))
         return is_pretrained_model(module) or (module in halves and "input_ids" in parameter_names(module))
 
     def classify(self, module: nn.Module) -> type[Sublayer] | None:
@@ -178,14 +178,14 @@ class TransformersHost(Host):
             return None
         return ChunkedSublayer if attends_in_chunks(module) else FunctionSublayer
 
-    def classify_by_hand(self, module: nn.Module) -> type[Sublayer] | None:
+    def classify_softmax(self, module: nn.Module) -> type[Sublayer] | None:
         return SoftmaxSublayer if computes_softmax(module) else None
 
     def _own_sublayers(self, sublayers: list[Sublayer]) -> list[Sublayer]:
         """In a model that generates text from images or sound, the layers meant are the language model's."""
         if len({sublayer.stack for sublayer in sublayers}) == 1:
             return sublayers
-        whole = self._wholes[0]
+        whole = self._pretrained[0]
         if self._towers:
             for sublayer in sublayers:
                 sublayer.is_tower = True
@@ -198,7 +198,7 @@ class TransformersHost(Host):
     @cached_property
     def _towers(self) -> dict[str, str]:
         """For a model such as CLIP: by the field that it reads, the method that runs each tower alone."""
-        whole = self._wholes[0] if self._wholes else None
+        whole = self._pretrained[0] if self._pretrained else None
         towers = {name: method for name, method in _TOWERS.items() if hasattr(whole, method)}
         return towers if "input_ids" in towers and not hasattr(whole, "generate") else {}
 
@@ -218,14 +218,6 @@ class TransformersHost(Host):
             and "attention_mask" not in parameter_names(table)
         }
 
-    @cached_property
-    def _is_rotary(self) -> bool:
-        is_set = any(
-            getattr(self.config, name, None) for name in ("rope_parameters", "rope_theta", "rotary_dim")
-        )
-        # Falcon's config has both.
-        return is_set and not getattr(self.config, "alibi", False)
-
     def _context_length(self) -> int | None:
         length = getattr(self.config, "max_position_embeddings", None)
         if not isinstance(length, int) or length < 1:
@@ -239,9 +231,10 @@ class TransformersHost(Host):
         return length if reserved is None else length - reserved - 1
 
     def sizes(self, sublayer: Sublayer) -> Sizes:
-        configs = getattr(sublayer.stack, "config", None), getattr(self.model, "cfg", None)
-        sources = unwrapped(sublayer.module), *configs
-        heads, width = (_first_number(sources, names) for names in (_HEAD_COUNTS, ("hidden_size", "d_model")))
+        config = getattr(sublayer.stack, "config", None)
+        sources = unwrapped(sublayer.module), config, getattr(self.model, "cfg", None)
+        heads = _first_number(sources, _HEAD_COUNTS)
+        width = _first_number(sources, ("hidden_size", "d_model"))
         if heads is None or width is None:
             raise UnsupportedModelError(
                 f"Cannot tell how many heads layer {sublayer.layer} has, or how wide it is."
@@ -249,168 +242,58 @@ class TransformersHost(Host):
         return Sizes(heads, width, _first_number(sources, _HEAD_SIZES) or width // heads)
 
     def embeddings(self) -> Embeddings:
-        if (head := self._wholes[0].get_output_embeddings() if self._wholes else None) is None:
+        head = self._pretrained[0].get_output_embeddings() if self._pretrained else None
+        if head is None:
             raise NotApplicableError(
                 "the model has no language-model head; load it with AutoModelForCausalLM"
             )
-        return Embeddings(self._wholes[0].get_input_embeddings().weight, *affine_weights(unwrapped(head)))
+        return Embeddings(self._pretrained[0].get_input_embeddings().weight, *affine_weights(unwrapped(head)))
 
     def logit_cap(self) -> float | None:
         return getattr(self.config, "final_logit_softcapping", None)
 
     def settings(self) -> dict[str, Any]:
-        return _without_idle(self._wholes[0].config.to_dict()) if self._wholes else {}
+        return _without_idle(self._pretrained[0].config.to_dict()) if self._pretrained else {}
 
     def tokenizer(self) -> Any:
-        source = getattr(self._wholes[0], "name_or_path", "") if self._wholes else ""
-        if not source:
-            return None
-        loaded = _TOKENIZERS.setdefault(self._wholes[0], {})
-        if source not in loaded and (tokenizer := load_tokenizer(source)) is not None:
-            loaded[source] = tokenizer
-        return loaded.get(source)
+        return saved_tokenizer(self._pretrained[0]) if self._pretrained else None
 
     def bracket(self, stack: nn.Module, hooks: Hooks, tap: Tap) -> None:
-        follow_forward(stack, hooks, tap, partial(self.read_inputs, stack))
+        counts_slots = stack in self._stacks_counting_slots
+        reader = self.reader_type(
+            self, stack, self._pretrained, bool(self._towers), counts_slots, self._encoder_call
+        )
+        follow_forward(stack, hooks, tap, reader.read)
+        reader.follow_other_calls(hooks)
         if "logits_to_keep" in parameter_names(stack) and getattr(stack, "base_model", None) is stack:
             # Gemma 4 would drop the prompt's rows before its last layers. The model's head picks its logits anyway.
             hooks.before(
                 stack, lambda args, kwargs: (args, {n: v for n, v in kwargs.items() if n != "logits_to_keep"})
             )
-        takers = [whole for whole in self._wholes if {"input_ids", *_CONTENT} & set(parameter_names(whole))]
-        # DINOv2's layers are a model of their own that is given only states; the pixels go to the one round it.
-        # In the same way, a model of text and images embeds the ids for its language model.
-        outer = [
-            whole
-            for whole in takers
-            if stack not in takers or whole.config.get_text_config() is not whole.config
-        ]
-        if outer := [whole for whole in outer if whole is not stack and stack in set(whole.modules())]:
-            self._outer.follow(outer[-1], hooks)
-        # Whisper keeps the mask over its frames from its encoder.
-        is_whisper = type(stack).__name__ == "WhisperEncoder"
-        if is_whisper or ((self._towers or self.has_decoder) and stack is not self.sublayers[0].stack):
-            self._whole.follow(self._wholes[0], hooks)
-        if self.has_decoder and stack is not self.sublayers[0].stack:
-            self._encoder.follow(self.sublayers[0].stack, hooks)
-
-    def read_inputs(self, stack: nn.Module, args: tuple, kwargs: dict) -> ForwardInputs:
-        named = named_arguments(stack, args, kwargs)
-        cache, ids = find_cache(args, kwargs), ids_in(named)
-        # An encoder may have a vision tower too, and only the decoder is given the encoder's states.
-        is_later = self.has_decoder and stack is not self.sublayers[0].stack
-        is_decoder = is_later and "encoder_hidden_states" in named
-        if is_decoder and named.get("attention_mask") is None:
-            named["attention_mask"] = self._decoder_mask(self._whole.value, ids)
-        mask, is_generating = named.get("attention_mask"), GENERATION.value is not None
-        # The tokens that generate gives a decoder are its own affair.
-        is_callers = not (is_decoder and is_generating)
-        # generate makes up a mask where it was given none, and the Generation knows which it was.
-        may_lack_mask = is_callers and (mask is None or is_generating)
-        mask_name = "decoder_attention_mask" if is_decoder else "attention_mask"
-        is_static = bool(getattr(cache, "is_compileable", False))
-        past = 0 if cache is None else int(cache.get_seq_length())
-        if ids is None:
-            self._require_no_virtual_tokens()
-        configs = [getattr(whole, "generation_config", None) for whole in self._wholes]
-        config = next((config for config in configs if config is not None), self.config)
-        content = _content(named, _content(self._outer.value))
-        boundaries = Boundaries.among(named, reach_the_kernel=self._kernel_reads_boundaries(stack, named))
-        if isinstance(grid := named.get("grid_thw"), Tensor) and content is not None and content.ndim == 2:
-            # One row holds all the images' patches.
-            bounds = nn.functional.pad(grid.cpu().long().prod(-1).cumsum(0), (1, 0))
-            content, boundaries = content[None], Boundaries(bounds=bounds, reach_the_kernel=True)
-        return ForwardInputs(
-            ids=ids,
-            content=content,
-            is_companion=stack is not self.sublayers[0].stack
-            and bool(self._towers)
-            and ids_in(self._whole.value) is not None,
-            has_other_side=self.has_decoder,
-            rows=len(content) if ids is None and content is not None and content.ndim > 3 else None,
-            outer_ids=ids_in(self._outer.value) if ids is None and not self.has_decoder else None,
-            source_ids=self._encoder.ids_of(named.get("encoder_hidden_states")),
-            # Whisper's encoder takes a mask over audio frames, and ignores it.
-            mask=None if type(stack).__name__ == "WhisperEncoder" else mask,
-            after_the_end=after_the_clip(stack, content, self._whole.value.get("attention_mask", mask)),
-            masks_itself="attention_mask" not in parameter_names(stack),
-            cache=cache,
-            past=past,
-            asks_for_cache=named.get("use_cache") is True,
-            cache_is_overwritten=is_static,
-            cache_is_cropped=past > 0 and (is_static or is_cropped(cache)),
-            cache_window=shortest_window(cache, self.config) if past else None,
-            eos=token_ids(getattr(config, "eos_token_id", None)),
-            pad_tokens=self.pad_tokens,
-            missing_mask=mask_name if may_lack_mask else None,
-            counts_from_left_edge=is_callers
-            and named.get("position_ids") is None
-            and stack in self._stacks_counting_slots,
-            trailing_pad=self.trailing_pad(),
-            context_length=self.context_length,
-            is_rotary=self._is_rotary,
-            images=None if past else images_in(self.module, stack, self._outer.value | named),
-            boundaries=boundaries,
-        )
-
-    def _kernel_reads_boundaries(self, stack: nn.Module, named: dict) -> bool:
-        kernel = str(getattr(getattr(stack, "config", None), "_attn_implementation", None) or "eager")
-        if "flash" not in kernel:
-            return kernel not in ("eager", "sdpa", "flex_attention")
-        positions = named.get("position_ids")
-        is_one_row = isinstance(positions, Tensor) and positions.shape[-2] == 1
-        return is_one_row or named.get("cu_seq_lens_q") is not None
-
-    def _require_no_virtual_tokens(self) -> None:
-        is_peft = is_a(self.module, "peft", "PeftModel")
-        config = getattr(self.module, "active_peft_config", None) if is_peft else None
-        if getattr(config, "is_prompt_learning", False):
-            raise UnsupportedModelError(
-                f"PEFT's prompt tuning puts {getattr(config, 'num_virtual_tokens', '')} virtual tokens before each "
-                "input, so positions and lengths would not be those of your text. To count them as its first "
-                "tokens, attach to model.get_base_model(), and run the PEFT model inside the block."
-            )
-
-    def trailing_pad(self) -> int | None:
-        return None
-
-    def _real_labels(self, labels: Int[Tensor, "batch pos"]) -> Bool[Tensor, "batch pos"]:
-        config, real = self._wholes[0].config, labels != -100
-        if config.pad_token_id not in (None, *token_ids(config.eos_token_id)):
-            real &= labels != config.pad_token_id
-        return real
-
-    def _decoder_mask(self, named: Mapping[str, Any], ids: Tensor | None) -> Any:
-        """From the whole model's arguments. A causal decoder needs none, so its padding may show only in the labels."""
-        mask, labels = named.get("decoder_attention_mask"), named.get("labels")
-        if mask is not None or ids is None or not isinstance(labels, Tensor) or labels.shape != ids.shape:
-            return mask
-        real = self._real_labels(labels).long()
-        real[:, 0] = 1
-        return real.flip(1).cummax(1).values.flip(1)
 
     def attach_extras(self, stack: ExitStack) -> None:
-        for whole in self._wholes:
+        for whole in self._pretrained:
             stack.enter_context(without_continuous_batching(whole))
             if hasattr(type(whole), "generate"):
                 # With a static cache, generate would compile the forward call and skip its hooks.
-                read = partial(transformers_generation, whole)
+                read = partial(read_generate, whole)
                 stack.enter_context(follow(whole, "generate", read, disable_compile=True))
             if hasattr(type(whole), "detect_language"):
                 stack.enter_context(follow_trial(whole, "detect_language"))
 
     def with_decoder_inputs(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """Teacher forcing: the decoder reads its start token and then the labels, all but the last."""
-        fields, config = dict(batch), self._wholes[0].config
+        config = self._pretrained[0].config
+        fields = dict(batch)
         labels = fields.pop("labels", None)
         if (given := fields.get("decoder_input_ids")) is not None:
-            mask = self._decoder_mask(batch, given)
+            mask = decoder_mask(config, batch, given)
             if mask is None and not (real := self.pad_tokens.real(given)).all():
                 mask = real.to(given)
             return fields if mask is None else {**fields, "decoder_attention_mask": mask}
         if labels is None:
             return fields
-        real = self._real_labels(labels)
+        real = real_labels(config, labels)
         ids = labels.masked_fill(~real, self.pad_id).roll(1, 1)
         start = getattr(config, "decoder_start_token_id", None)
         ids[:, 0] = self.pad_id if start is None else start
@@ -420,16 +303,18 @@ class TransformersHost(Host):
         if self.has_decoder:
             batch = self.with_decoder_inputs(batch)
             if not any(name.startswith("decoder_input") for name in batch):
-                return self._wholes[0].get_encoder()(**batch)
+                return self._pretrained[0].get_encoder()(**batch)
         if self._towers and "input_ids" not in batch and all(map(_reads_text, self.sublayers)):
             raise InputError(
                 f"On a whole {type(self.module).__name__}, an experiment studies the text tower. For other inputs, "
                 "pass their tower, such as model.vision_model."
             )
-        if len(towers := [method for name, method in self._towers.items() if name in batch]) == 1:
-            return getattr(self._wholes[0], towers[0])(**batch)
+        towers = [method for name, method in self._towers.items() if name in batch]
+        if len(towers) == 1:
+            return getattr(self._pretrained[0], towers[0])(**batch)
         if "grid_thw" in parameter_names(self.module) and "image_grid_thw" in batch:
             return self.module(batch["pixel_values"], grid_thw=batch["image_grid_thw"])
-        caches = bool({"past_key_values", "use_cache"} & set(parameter_names(self.sublayers[-1].stack)))
-        fields = {**batch, **({"use_cache": False} if caches else {})}
+        fields = dict(batch)
+        if {"past_key_values", "use_cache"} & set(parameter_names(self.sublayers[-1].stack)):
+            fields["use_cache"] = False
         return call_by_name(self.module, fields) if self._is_users_wrapper else self.module(**fields)

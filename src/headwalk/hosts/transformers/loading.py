@@ -1,9 +1,14 @@
-"""Loads a transformers model, tokenizer or processor from a hub name or a folder."""
+"""Loads a transformers model from a hub name or a folder, and the tokenizer or processor that was saved with one.
+
+transformers fails in many ways, and fills missing weights with random numbers. Each of those becomes one `FileError`
+that names the cause.
+"""
 
 import os
 import re
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from safetensors import SafetensorError
@@ -14,6 +19,9 @@ from headwalk.hosts.refusals import require_transformers
 
 # With no vocabulary file to read, transformers returns a tokenizer that knows only its special tokens.
 _SMALLEST_VOCABULARY = 8
+# By model, and then by its name or path. Selectors ask at every call, and loading takes most of a second.
+_TOKENIZERS: WeakKeyDictionary[torch.nn.Module, dict[str, Any]] = WeakKeyDictionary()
+_PROCESSORS: WeakKeyDictionary[torch.nn.Module, dict[str, Any]] = WeakKeyDictionary()
 
 
 def _first_line(error: Exception) -> str:
@@ -62,8 +70,10 @@ def load_model(
             "pass the model."
         )
     gpus = torch.cuda.device_count()
-    device = device or (f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % gpus}" if gpus else "cpu")
-    dtype = dtype or ("float32" if device == "cpu" else "auto")
+    if not device:
+        device = f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % gpus}" if gpus else "cpu"
+    if not dtype:
+        dtype = "float32" if device == "cpu" else "auto"
     try:
         config = transformers.AutoConfig.from_pretrained(str(source))
         saved_as = (config.architectures or [""])[0]
@@ -87,7 +97,8 @@ def load_model(
 
 def _require_weights(model: Any, loading: dict[str, Any], source: str, needs_head: bool) -> None:
     """transformers fills a weight that the files lack with random numbers."""
-    has_head, missing = model.base_model is not model, sorted(loading["missing_keys"])
+    has_head = model.base_model is not model
+    missing = sorted(loading["missing_keys"])
     if not (needs_head and has_head):
         body = f"{model.base_model_prefix}." if has_head else ""
         heads = ("lm_head.", "pooler.", "mask_token", "masked_spec_embed")
@@ -95,45 +106,52 @@ def _require_weights(model: Any, loading: dict[str, Any], source: str, needs_hea
             name for name in missing if name.startswith(body) and not any(part in name for part in heads)
         ]
     if missing:
-        unused = sorted(loading["unexpected_keys"])
-        raise FileError(
+        message = (
             f"{source!r} lacks {len(missing)} of the model's weights, which would be random: "
             f"{', '.join(missing[:3])}{', ...' if len(missing) > 3 else ''}."
-            + (
-                f" It holds others under names such as {unused[0]}; rename them and save it again."
-                if unused
-                else ""
-            )
         )
+        if unused := loading["unexpected_keys"]:
+            message += f" It holds others under names such as {min(unused)}; rename them and save it again."
+        raise FileError(message)
 
 
-def load_tokenizer(source: str) -> Any:
-    """The tokenizer saved with a model, or None if there is none."""
-    from transformers import AutoTokenizer
-
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(source)
-    except MemoryError:
-        raise
-    except Exception:
+def saved_tokenizer(model: Any) -> Any:
+    """The tokenizer in the place that a model was loaded from, or None."""
+    if not (source := getattr(model, "name_or_path", "")):
         return None
-    return tokenizer if len(tokenizer) >= _SMALLEST_VOCABULARY else None
+    loaded = _TOKENIZERS.setdefault(model, {})
+    if source not in loaded:
+        from transformers import AutoTokenizer
+
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(source)
+        except MemoryError:
+            raise
+        except Exception:
+            return None
+        if len(tokenizer) >= _SMALLEST_VOCABULARY:
+            loaded[source] = tokenizer
+    return loaded.get(source)
 
 
-def load_processor(source: str) -> Any:
-    """The processor saved with a model, or None if there is none."""
-    from transformers import AutoProcessor
-
-    try:
-        return AutoProcessor.from_pretrained(source)
-    except ImportError as error:
-        raise FileError(
-            f"The processor of {source!r} needs another package. ({_first_line(error)})"
-        ) from error
-    except MemoryError:
-        raise
-    except Exception:
+def saved_processor(model: Any) -> Any:
+    """The processor in the place that a model was loaded from, or None."""
+    if not (source := getattr(model, "name_or_path", "")):
         return None
+    loaded = _PROCESSORS.setdefault(model, {})
+    if source not in loaded:
+        from transformers import AutoProcessor
+
+        try:
+            loaded[source] = AutoProcessor.from_pretrained(source)
+        except ImportError as error:
+            reason = _first_line(error)
+            raise FileError(f"The processor of {source!r} needs another package. ({reason})") from error
+        except MemoryError:
+            raise
+        except Exception:
+            loaded[source] = None
+    return loaded[source]
 
 
 def silence_transformers() -> None:

@@ -13,7 +13,8 @@ PADDED_MODELS = ("whisper", "audio-spectrogram-transformer")
 def _frames_of_sound(features: Float[Tensor, "batch frame bin"]) -> Int[Tensor, "batch"]:
     """Padding has one value, in every bin of every frame. Where there is only that, the silence is the input."""
     is_flat = (features == features[:, -1:, -1:]).all(-1).cpu()
-    return features.shape[1] - is_flat.flip(1).cumprod(1).sum(1) * ~is_flat.all(1)
+    padding = is_flat.flip(1).cumprod(1).sum(1)
+    return features.shape[1] - padding.masked_fill(is_flat.all(1), 0)
 
 
 def _whisper_padding(features: Float[Tensor, "batch bin frame"], mask: Any) -> Bool[Tensor, "batch slot"]:

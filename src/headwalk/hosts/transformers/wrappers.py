@@ -16,8 +16,8 @@ from torch import Tensor, nn
 
 from headwalk.errors import InputError, UnsupportedModelError
 from headwalk.hosts.refusals import require_version
+from headwalk.hosts.transformers.calls import ids_in
 from headwalk.hosts.transformers.host import TransformersHost
-from headwalk.hosts.transformers.outer_call import ids_in
 from headwalk.record.transforms import on_fake_tensors
 from headwalk.tap import shadow, shared
 from headwalk.tap.forward_inputs import unmasked_padding
@@ -71,8 +71,8 @@ class TokenizingHost(TransformersHost):
 class PipelineHost(TokenizingHost):
     def __init__(self, model: Any, module: nn.Module) -> None:
         super().__init__(model, module)
-        self._settings = given = model._preprocess_params
-        given = given.get("tokenizer_kwargs") or given
+        self._settings = model._preprocess_params
+        given = self._settings.get("tokenizer_kwargs") or self._settings
         if given.get("truncation") or self._is("TokenClassification"):
             self.text_limit = _limit(given.get("max_length") or model.tokenizer.model_max_length)
 
@@ -199,7 +199,8 @@ def running_trainer(model: nn.Module) -> Training | None:
     frame = inspect.currentframe()
     while frame is not None:
         if frame.f_code.co_name == "train" and is_a(frame.f_locals.get("self"), "transformers", "Trainer"):
-            trainer, checkpoint = frame.f_locals["self"], frame.f_locals.get("resume_from_checkpoint")
+            trainer = frame.f_locals["self"]
+            checkpoint = frame.f_locals.get("resume_from_checkpoint")
             if model in trainer.model.modules():
                 return Training(trainer, Path(checkpoint) if checkpoint else None)
         frame = frame.f_back
