@@ -82,11 +82,12 @@ def _described(part: Any, tensors: dict[str, Tensor], field: str = "part") -> An
         return {"tensor": name, "shape": list(part.shape)}
     if isinstance(part, tuple):
         return [_described(item, tensors) for item in part]
+    kind: Any = type(part)
     if not is_dataclass(part):
         return part
-    names = [own.name for own in declared(type(part)) if own.is_saved]
+    names = [own.name for own in declared(kind) if own.is_saved]
     values = {name: _described(getattr(part, name), tensors, name) for name in names}
-    return {"kind": type(part).__name__, **values}
+    return {"kind": kind.__name__, **values}
 
 
 def _rebuilt(part: Any, tensors: Mapping[str, Tensor], kinds: Mapping[str, type]) -> Any:

@@ -51,10 +51,12 @@ def _same_inputs(source: AttentionCall, tokens: Tokens) -> AttentionCall:
     numbers = tokens.input_numbers
     if size == len(numbers):
         return source
-    if tokens.numbers is None or tokens.roster.size not in (None, size) or max(numbers) >= size:
+    run = tokens.roster
+    if tokens.numbers is None or run.size not in (None, size) or max(numbers) >= size:
+        found = run.size or f"at least {max(numbers) + 1}"
         raise InputError(
-            f"The source holds {size} inputs, but there are {tokens.roster.size or f'at least {max(numbers) + 1}'} "
-            f"{tokens.roster.unit}. Patch needs one source for each. source.select(batch=[...]) picks or repeats rows."
+            f"The source holds {size} inputs, but there are {found} {run.unit}. Patch needs one source for each. "
+            "source.select(batch=[...]) picks or repeats rows."
         )
     return of_inputs(written_out(source), numbers)
 

@@ -140,7 +140,8 @@ def map_tensors(
     `given` are new values for some of its own fields. An inner record that nothing changes stays the same object, and
     so keeps what it has cached.
     """
-    for field in fields_along(record.__class__, along):
+    kind: Any = record.__class__
+    for field in fields_along(kind, along):
         old = getattr(record, field.name)
         if old is None or field.name in given or (old.__class__ is tuple and not old):
             continue
@@ -148,8 +149,8 @@ def map_tensors(
             given[field.name] = new
     if not given:
         return record
-    values = {field.name: getattr(record, field.name) for field in declared(record.__class__)}
-    return record.__class__(**values | given)
+    values = {field.name: getattr(record, field.name) for field in declared(kind)}
+    return kind(**values | given)
 
 
 def _mapped(value: Any, field: Field, place: int, change: Change, along: Axes, handlers: Handlers) -> Any:
@@ -204,7 +205,7 @@ def cat(records: Sequence[T], *along: str, key_margins: Sequence[tuple[int, int]
     They must agree in all else: a tensor with none of those axes has to be the same object in each. Where they see
     different keys, `key_margins` says how many zeros go before and after each one's, in the tensors that are joined.
     """
-    kind = records[0].__class__
+    kind: Any = records[0].__class__
     joined = {}
     for field in declared(kind):
         values = [getattr(record, field.name) for record in records]
@@ -216,6 +217,7 @@ def _joined(
     values: Sequence[Any], field: Field, place: int, along: Axes, key_margins: Sequence[tuple[int, int]]
 ) -> Any:
     first = values[0]
+    kind = first.__class__
     is_one_object = len(set(map(id, values))) == 1
     if isinstance(first, Tensor) and NoneType not in map(type, values):
         axes = field.axes[place % len(field.axes)]
@@ -223,7 +225,7 @@ def _joined(
             return _joined_tensors(values, axes, along, key_margins)
     elif len(set(map(type, values))) == 1:
         if isinstance(first, field.records):
-            if not is_one_object or fields_along(first.__class__, along):
+            if not is_one_object or fields_along(kind, along):
                 return cat(values, *along, key_margins=key_margins)
         elif isinstance(first, tuple) and len(set(map(len, values))) == 1:
             items = enumerate(zip(*values, strict=True))
@@ -251,7 +253,7 @@ def as_saved(value: Any) -> Any:
     kind = value.__class__
     if kind is tuple:
         return tuple(map(as_saved, value))
-    if not is_dataclass(kind):
+    if not is_dataclass(value):
         return value
     saved = {}
     for field in declared(kind):

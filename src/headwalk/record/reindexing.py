@@ -114,7 +114,7 @@ def of_inputs(call: AttentionCall, rows: list[int]) -> AttentionCall:
     """These rows of a captured call, in this order. Its recipe must have no function in it."""
     chosen = torch.tensor(rows, device="cpu")
     indices = {"batch": chosen}
-    handlers = {}
+    handlers: dict[type, Any] = {}
     if (edges := call.attention.edges) is not None:
         inputs, indices["edge"] = (edges.inputs == upload(chosen, edges.inputs.device)[:, None]).nonzero().T
         handlers[EdgeList] = lambda old: take(old, indices, inputs=inputs)

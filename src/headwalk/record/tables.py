@@ -35,9 +35,10 @@ def selected(table: Tensor, dim: int, index: Int[Tensor, "chosen"] | slice) -> T
     if isinstance(index, slice):
         return table[(slice(None),) * dim + (index,)]
     part = compact(table)
-    if part.shape[dim] != 1:
-        part = part.index_select(dim, upload(index, table.device))
-    return part.expand(*table.shape[:dim], len(index), *table.shape[dim + 1 :])
+    picked = part if part.shape[dim] == 1 else part.index_select(dim, upload(index, table.device))
+    if part is table and picked.shape[dim] == len(index):
+        return picked
+    return picked.expand(*table.shape[:dim], len(index), *table.shape[dim + 1 :])
 
 
 class TokenIndex:
