@@ -20,7 +20,8 @@ def random_call(
     real = real.flip(1) if left else real
     q, k = (torch.randn(batch, n, h, size).mul(1.5).to(dtype).transpose(1, 2) for h in (heads, groups))
     x, W_V, W_O = torch.randn(batch, n, width), torch.randn(groups, width, 3), torch.randn(heads, 3, width)
-    sink_logits, group = torch.randn(heads) + 2 if sinks else None, torch.arange(heads) // (heads // groups)
+    sink_logits = torch.randn(heads) + 2 if sinks else None
+    group = torch.arange(heads) // (heads // groups)
     dense = []
     for row, own in enumerate(real):
         scores = q[row][:, own].double() @ k[row, group][:, own].double().mT / size**0.5
@@ -40,7 +41,7 @@ def random_call(
     attention = Attention(
         Visibility(real, real, before, after), q, k, size**-0.5, softcap,
         sink_logits=sink_logits.to(device) if sinks else None,
-        row_scale=temperature and torch.full((batch, heads, n), 1 / temperature, device=device),
+        row_scale=torch.full((batch, heads, n), 1 / temperature, device=device) if temperature else None,
     )  # fmt: skip
     weights = OVWeights(*(t.to(device) for t in (W_V, torch.zeros(groups, 3), W_O, torch.zeros(width))))
     return AttentionCall(

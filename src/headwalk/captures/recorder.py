@@ -24,8 +24,8 @@ from headwalk.record.axes import Axes, as_it_is, map_tensors
 from headwalk.record.edge_lists import EdgeList
 from headwalk.record.tables import compact
 from headwalk.tap import Forward, Observer, Sublayer
-from headwalk.tap.flags import read_together
 from headwalk.tap.query_key import fixed_qk
+from headwalk.tap.verdicts import read_together
 from headwalk.transport.frames import Frame
 from headwalk.transport.ov import Factors, OVWeights
 

@@ -48,7 +48,7 @@ class EdgeRoutes:
 class AttentionCall:
     """The record of one sublayer in one forward call: its attention, values, states and weights.
 
-    A `CallBuilder` makes it, each edit returns a changed copy, and the observers read the last.
+    A `Draft` makes it, each edit returns a changed copy, and the observers read the last.
     The keys are the last slots of `tokens`: all of them, unless a sliding cache has dropped some.
     """
 
