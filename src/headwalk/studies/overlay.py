@@ -1,6 +1,9 @@
-"""Finds one input's image and its tokens, to draw a value for each on it."""
+"""Finds one input's image and its tokens, to draw a value for each on it.
 
-from collections.abc import Mapping
+Only a call shows which tokens are the image's, so the model runs as far as its first attention layer.
+"""
+
+from collections.abc import Callable, Mapping
 from typing import Any, SupportsIndex
 
 import numpy as np
@@ -9,27 +12,29 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from headwalk._typing import checked
-from headwalk.data.batches import Batch, Batcher
+from headwalk.data.batches import Batch
 from headwalk.data.running import inference, open_host
 from headwalk.errors import InputError, NotApplicableError, UnsupportedModelError
 from headwalk.hosts import Host
 from headwalk.hosts.image_layout import pictures_among_text
 from headwalk.record import Tokens
 from headwalk.record.patches import Picture
-from headwalk.select.selection import Selection
-from headwalk.studies.trials import Runner, Trials
+from headwalk.run.loop import RunOptions
+from headwalk.select import Selection
+from headwalk.studies.experiment import Experiment
 
 
-def _tokens_of(
-    host: Host, batcher: Batcher, number: int, forward: Runner | None
-) -> tuple[Batch, Tokens, int]:
+def _tokens_of(experiment: Experiment, number: int) -> tuple[Batch, Tokens, int]:
     """The input's batch, that batch's tokens as the first layer gets them, and the input's row."""
+    host = experiment.host
+    batcher = experiment.batcher
     for batch in batcher.batches():
         if batch.numbers is None:
             raise InputError(
                 "overlay cannot find the pixels in these inputs. Pass dicts that hold pixel_values."
             )
-        if number in (numbers := batch.numbers.tolist()):
+        numbers = batch.numbers.tolist()
+        if number in numbers:
             break
     else:
         raise InputError(
@@ -40,7 +45,7 @@ def _tokens_of(
     firsts = {sublayer.stack: sublayer for sublayer in reversed(host.sublayers)}
     heard = host.sublayers[:1] if host.has_decoder else sorted(firsts.values(), key=lambda first: first.layer)
     with inference(host):
-        Trials(host, batcher, forward).listen(batch, heard, lambda _, call, edits: seen.append(call.tokens))
+        experiment.listen(batch, heard, lambda _, call, edits: seen.append(call.tokens))
     seen.sort(key=lambda tokens: tokens.why_no_image is not None)
     if not seen or seen[0].size != len(numbers):
         raise InputError("overlay needs the model's first attention layer to run on one row for each input.")
@@ -105,7 +110,7 @@ def overlay(
     label: str = "",
     ax: Any = None,
     tokenizer: Any = None,
-    forward: Runner | None = None,
+    forward: Callable[[Any, Any], Any] | None = None,
 ) -> Any:
     """Draw a value for each token on the image that the model saw, in grey. Returns the matplotlib Figure.
 
@@ -122,9 +127,20 @@ def overlay(
     from headwalk.results.views.overlay import draw_overlay
 
     selection = Selection.parse(values, "values") if isinstance(values, Selection | str) else None
-    host, number, which = open_host(model, every_tower=True), input.__index__(), image.__index__()
-    batcher = Batcher(host, inputs, tokenizer, 1, opaque_allowed=forward is not None)
-    batch, tokens, row = _tokens_of(host, batcher, number, forward)
+    host = open_host(model, every_tower=True)
+    number = input.__index__()
+    which = image.__index__()
+    options = RunOptions(
+        tokenizer=tokenizer,
+        forward=forward,
+        batch_size=1,
+        max_length=None,
+        bos=None,
+        progress=False,
+        distributed=False,
+        checkpoint=None,
+    )
+    batch, tokens, row = _tokens_of(Experiment("overlay", host, inputs, options, {}), number)
     try:
         pictures = _pictures(host, batch, tokens, row)
     except NotApplicableError as reason:

@@ -18,7 +18,6 @@ from headwalk.data.answers import Answers
 from headwalk.data.batches import Batch
 from headwalk.errors import InputError
 from headwalk.hosts import Host
-from headwalk.hosts.objectives import predicts_next_token
 from headwalk.record import Tokens, upload
 from headwalk.record.run_inputs import Roster
 from headwalk.record.tokens import all_real
@@ -80,7 +79,7 @@ class LogitDiff:
         batch = predicts_next = None
         if isinstance(fields, MetricBatch):
             roster = fields.batch.roster
-            predicts_next = predicts_next_token(fields.host)
+            predicts_next = fields.host.predicts_next_token()
             if fields.host.has_decoder:
                 # The decoder's tokens are neither cut nor templated.
                 fields = fields.host.with_decoder_inputs(fields)

@@ -156,16 +156,13 @@ def bootstrap(
     return values, notes
 
 
-def misshapen(name: str, shape: list[int]) -> InputError:
-    """For outputs or labels that have this shape in a batch of `shape[0]` inputs."""
-    return _misshapen(name, shape, shape[0])
-
-
-def _misshapen(name: str, shape: list[int], size: int) -> InputError:
-    return InputError(
-        f"The {name} have shape {shape}, which is not a number, or a vector of one fixed length, for each of the "
-        f"batch's {size} inputs. {_OWN_READER}"
-    )
+def require_one_shape(name: str, shapes: list[str]) -> None:
+    """`shapes` are those that one input's outputs, or its labels, have had in any batch."""
+    if len(shapes) > 1:
+        raise InputError(
+            f"The {name} have shape {shapes[0]} for some inputs and {shapes[1]} for others, so they are not a "
+            f"number, or a vector of one fixed length, for each. {_OWN_READER}"
+        )
 
 
 def _as_rows(given: Any, name: str, size: int) -> Shaped[Tensor, "input *row"]:
@@ -175,7 +172,10 @@ def _as_rows(given: Any, name: str, size: int) -> Shaped[Tensor, "input *row"]:
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"The {name} are a {type(given).__name__}, not numbers. {_OWN_READER}") from error
     if rows.ndim > 2 or len(rows) != size:
-        raise _misshapen(name, list(rows.shape), size)
+        raise InputError(
+            f"The {name} have shape {list(rows.shape)}, which is not a number, or a vector of one fixed length, for "
+            f"each of the batch's {size} inputs. {_OWN_READER}"
+        )
     return rows
 
 

@@ -1,4 +1,8 @@
-"""A run's key scores, each beside the score that uniform attention would give."""
+"""One call of the model that keeps every token's score in every head, as `engine/sinks.py` defines it.
+
+`sink_ablation`, `norm_sweep` and `sink_tokens` all begin a batch with this call. They follow a token through the
+layers, so the layers are grouped by the tokens that they read.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -11,27 +15,15 @@ from torch import Tensor
 from headwalk._typing import Indices
 from headwalk.data.batches import Batch
 from headwalk.edits import Edit
-from headwalk.engine.sinks import key_scores, sink_bar
-from headwalk.engine.uniform import uniform_sums
+from headwalk.engine.sinks import chance_scores, key_scores, sink_bar
 from headwalk.errors import InputError, UnsupportedModelError
 from headwalk.hosts import Host
-from headwalk.record import Attention, AttentionCall, Tokens, Visibility
+from headwalk.record import AttentionCall, Tokens, Visibility
 from headwalk.run.protocol import facts_of
+from headwalk.run.sheet import Sheet
 from headwalk.stats.measurement import Fact
-from headwalk.studies.trials import Trials, require_first_visit
+from headwalk.studies.experiment import Experiment, require_first_visit
 from headwalk.tap import Forward, Observer, Sublayer
-from headwalk.transport.precision import no_autocast
-
-
-@torch.no_grad()
-def scores_and_chance(
-    attention: Attention, rows: Bool[Tensor, "batch query"]
-) -> tuple[Float[Tensor, "batch head key"], Float[Tensor, "batch mask_head key"]]:
-    """On the CPU: the mean attention that each key gets from these rows, and would get if they were uniform."""
-    with no_autocast(attention.device):
-        uniform = uniform_sums(attention, rows[:, None].float())
-    count = rows.sum(-1).clamp(min=1)[:, None, None]
-    return key_scores(attention, rows).cpu(), uniform[:, 0].cpu() / count
 
 
 @dataclass(eq=False)
@@ -83,9 +75,11 @@ class KeyScores(Observer):
         self, forward: Forward, sublayer: Sublayer, call: AttentionCall, edits: tuple[str, ...]
     ) -> None:
         require_first_visit(call, sublayer.layer in self.heads)
-        own, attention = self._set_for(forward, sublayer, call), call.attention
-        found = scores_and_chance(attention, attention.visibility.query_real)
-        own.by_layer[sublayer.layer], own.chance[sublayer.layer] = map(call.key_tokens.in_whole, found)
+        own = self._set_for(forward, sublayer, call)
+        attention = call.attention
+        rows = attention.visibility.query_real
+        own.by_layer[sublayer.layer] = call.key_tokens.in_whole(key_scores(attention, rows))
+        own.chance[sublayer.layer] = call.key_tokens.in_whole(chance_scores(attention, rows))
         if attention.visibility.after != 0:
             own.seeing_ahead.add(attention.visibility)
         self.heads[sublayer.layer] = attention.shape[1]
@@ -117,24 +111,31 @@ class KeyScores(Observer):
 
 
 def scored_run(
-    trials: Trials, batch: Batch, edits: Iterable[Edit] = (), to_the_end: bool = False
+    experiment: Experiment, batch: Batch, edits: Iterable[Edit] = (), to_the_end: bool = False
 ) -> tuple[KeyScores, Any]:
     """Every layer's key scores and, `to_the_end`, the model's output."""
-    host = trials.host
+    host = experiment.host
     if len({sublayer.stack for sublayer in host.sublayers}) > 1 and not host.has_decoder:
         raise UnsupportedModelError(
             "This experiment follows one token through every layer, but the model has several sets of tokens. "
             "Pass one of its parts, such as model.encoder, or use hw.intervene."
         )
     run = KeyScores(host.sublayers)
-    if not to_the_end and trials._forward is None:
+    if not to_the_end and experiment.forward is None:
         run.stops_after = host.sublayers[-1].stack
-    output = trials.run(batch, edits, run)
+    output = experiment.call(batch, edits, run)
     needed = {s.layer for s in host.sublayers if not s.is_optional} & set(host.text_layers)
     if not run.heads or needed - run.heads.keys():
         raise InputError("forward= must run every layer of the model.")
+    return run, output
+
+
+def clean_run(
+    experiment: Experiment, batch: Batch, sheet: Sheet, to_the_end: bool = False
+) -> tuple[KeyScores, Any]:
+    """The same with no edits. It enters the batch's inputs on the sheet."""
+    run, output = scored_run(experiment, batch, to_the_end=to_the_end)
+    sheet.count_inputs(run.sets[0].tokens, run.facts)
     for own in run.sets:
-        trials._passed_over |= {name: f"it {reason}" for name, reason in own.forward.passed_over.items()}
-    if not edits:
-        trials.note_clean_run(run.sets[0].tokens, run.facts)
+        sheet.unmeasured |= {name: f"it {reason}" for name, reason in own.forward.passed_over.items()}
     return run, output

@@ -1,21 +1,26 @@
-"""The few huge entries of the residual stream that come with a sink. After Sun et al. (arXiv 2402.17762)."""
+"""The few huge entries of the residual stream that come with a sink. After Sun et al. (arXiv 2402.17762).
+
+Entries that share a layer, a token, a coordinate and a sign make one row of the table, and only each row's sums are
+kept.
+"""
 
 from collections import defaultdict
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, Unpack
 
 import pandas as pd
 
 from headwalk._typing import Indices, checked
 from headwalk.captures import Connection
-from headwalk.data.batches import Batch, Batcher
-from headwalk.data.running import open_host, with_progress
+from headwalk.data.batches import Batch
+from headwalk.data.running import open_host
 from headwalk.errors import InputError
 from headwalk.record import AttentionCall
 from headwalk.record.token_text import decoded
-from headwalk.run.loop import over_batches
-from headwalk.signals import shielded
-from headwalk.studies.trials import Runner, Trials, require_ran
+from headwalk.run.accumulator import Totals
+from headwalk.run.loop import RunOptions
+from headwalk.run.sheet import Sheet
+from headwalk.studies.experiment import Experiment, require_ran
+from headwalk.studies.sinks.sheet_values import keep_keys, kept_keys
 from headwalk.transport.precision import at_least_fp32
 
 _TYPES = {
@@ -28,44 +33,15 @@ _TYPES = {
     "ratio": "float64",
     "occurrences": "int64",
 }
-# A layer, a token's id (or with no ids, its position), whether it is first, a coordinate, and the entry's sign.
-_Group = tuple[int, int | None, int, int, bool]
 
 
-@dataclass
-class _Total:
-    position: int = 2**62
-    value: float = 0.0
-    ratio: float = 0.0
-    occurrences: int = 0
-
-
-def _entries(
-    layer: int, call: AttentionCall, min_size: float, min_ratio: float
-) -> list[tuple[_Group, int, float, float]]:
-    """Each massive entry's group, position, value and ratio."""
-    stream, tokens, found = Connection(call, layer, "").residual, call.tokens, []
-    for row, counted in enumerate(tokens.counted):
-        states = at_least_fp32(stream[row, counted.to(stream.device)])
-        sizes, slots = states.abs(), counted.nonzero()[:, 0] + tokens.past
-        median = sizes.median()
-        is_massive = (sizes >= min_size) & (sizes >= min_ratio * median) & (sizes > 0)
-        places, dims = is_massive.nonzero().cpu().T
-        values, positions = states[is_massive], tokens.positions[row, slots[places]].tolist()
-        ids = (
-            [None] * len(dims) if tokens.known_ids is None else tokens.known_ids[row, slots[places]].tolist()
-        )
-        columns = ids, positions, dims.tolist(), values.tolist(), (values.abs() / median).tolist()
-        found += [
-            (
-                (layer, token, position if token is None else min(position, 1), dim, value > 0),
-                position,
-                value,
-                ratio,
-            )
-            for token, position, dim, value, ratio in zip(*columns, strict=True)
-        ]
-    return found
+class _Row(NamedTuple):
+    layer: int
+    id: int | None
+    # 0 for a first token and 1 for any other. Where tokens have no ids, it is the position.
+    place: int
+    dim: int
+    is_positive: bool
 
 
 @checked
@@ -76,12 +52,7 @@ def massive_activations(
     min_size: float = 100.0,
     min_ratio: float = 1000.0,
     layers: Indices | None = None,
-    tokenizer: Any = None,
-    batch_size: int | None = None,
-    max_length: int | None = None,
-    bos: bool | None = None,
-    forward: Runner | None = None,
-    progress: bool = True,
+    **options: Unpack[RunOptions],
 ) -> pd.DataFrame:
     """One row for each `layer`, `token` and coordinate `dim` at which the stream entering the block was massive.
 
@@ -100,51 +71,63 @@ def massive_activations(
     sublayers = host.select(layers)
     if layers is None and len(host.text_layers) < len(sublayers):
         sublayers = host.select(host.text_layers)
-    batcher = Batcher(
-        host, inputs, tokenizer, batch_size, max_length, bos, opaque_allowed=forward is not None
-    )
-    trials, totals, inputs_done = Trials(host, batcher, forward), defaultdict[_Group, _Total](_Total), 0
+    chosen = [sublayer.layer for sublayer in sublayers]
+    arguments = {"min_size": min_size, "min_ratio": min_ratio, "layers": None if layers is None else chosen}
+    experiment = Experiment("massive_activations", host, inputs, options, arguments)
 
-    @shielded
-    def count(entries: list[tuple[_Group, int, float, float]], size: int) -> None:
-        nonlocal inputs_done
-        for group, position, value, ratio in entries:
-            old = totals[group]
-            totals[group] = _Total(
-                min(old.position, position), old.value + value, old.ratio + ratio, old.occurrences + 1
-            )
-        inputs_done += size
-
-    def add(batch: Batch) -> None:
-        entries, sizes = [], dict.fromkeys((sublayer.layer for sublayer in sublayers), 0)
+    def step(batch: Batch, sheet: Sheet) -> None:
+        # By layer. forward= may call the model several times, and a decoding step brings no new input.
+        lengths: dict[int, list[int]] = defaultdict(list)
 
         def listen(layer: int, call: AttentionCall, edits: tuple[str, ...]) -> None:
-            entries.extend(_entries(layer, call, min_size, min_ratio))
-            sizes[layer] = sizes.get(layer, 0) + call.tokens.size * (not call.tokens.past)
+            _add_entries(sheet, layer, call, min_size, min_ratio)
+            if not call.tokens.past:
+                lengths[layer] += call.tokens.real.sum(-1).tolist()
 
-        trials.listen(batch, sublayers, listen)
-        require_ran(sizes, [layer for layer, size in sizes.items() if size])
-        count(entries, max(sizes.values()))
+        experiment.listen(batch, sublayers, listen, counting_on=sheet)
+        require_ran(chosen, lengths)
+        sheet.lengths = max(lengths.values(), key=len)
 
-    def table(interrupted: bool) -> pd.DataFrame | None:
-        if not inputs_done:
-            return None
-        speller = batcher.roster.tokenizer()
-        rows = [
-            (
-                layer,
-                None if speller is None or token is None else decoded(speller, [token]),
-                token,
-                total.position,
-                dim,
-                total.value / total.occurrences,
-                total.ratio / total.occurrences,
-                total.occurrences,
+    def build(totals: Totals) -> pd.DataFrame:
+        tokenizer = experiment.batcher.roster.tokenizer()
+        rows = []
+        for row in map(_Row._make, kept_keys(totals, "row")):
+            count = totals.sums["occurrences", *row]
+            text = None if tokenizer is None or row.id is None else decoded(tokenizer, [row.id])
+            value = totals.sums["value", *row] / count
+            ratio = totals.sums["ratio", *row] / count
+            rows.append(
+                (row.layer, text, row.id, totals.minima["position", *row], row.dim, value, ratio, count)
             )
-            for (layer, token, _, dim, _), total in totals.items()
-        ]
-        rows.sort(key=lambda row: (row[0], -abs(row[5])))
-        frame = pd.DataFrame(rows, columns=list(_TYPES)).astype(_TYPES)
-        return trials.finish_table(frame, inputs_done, interrupted)
+        table = pd.DataFrame(rows, columns=list(_TYPES)).astype(_TYPES)
+        table = table.sort_values("value", key=lambda values: -values.abs(), kind="stable")
+        return experiment.table_with_protocol(
+            table.sort_values("layer", kind="stable", ignore_index=True), totals
+        )
 
-    return over_batches(host, with_progress(batcher, progress), add, table)
+    return experiment.result(step, build)
+
+
+def _add_entries(sheet: Sheet, layer: int, call: AttentionCall, min_size: float, min_ratio: float) -> None:
+    stream = Connection(call, layer, "").residual
+    tokens = call.tokens
+    rows = []
+    for number, counted in enumerate(tokens.counted):
+        states = at_least_fp32(stream[number, counted.to(stream.device)])
+        sizes = states.abs()
+        median = sizes.median()
+        is_massive = (sizes >= min_size) & (sizes >= min_ratio * median) & (sizes > 0)
+        queries, dims = is_massive.nonzero().cpu().T
+        slots = counted.nonzero()[queries, 0] + tokens.past
+        values = states[is_massive]
+        positions = tokens.positions[number, slots].tolist()
+        ids = [None] * len(dims) if tokens.known_ids is None else tokens.known_ids[number, slots].tolist()
+        columns = ids, positions, dims.tolist(), values.tolist(), (values.abs() / median).tolist()
+        for token, position, dim, value, ratio in zip(*columns, strict=True):
+            row = _Row(layer, token, position if token is None else min(position, 1), dim, value > 0)
+            rows.append(row)
+            sheet.sums["occurrences", *row] += 1
+            sheet.sums["value", *row] += value
+            sheet.sums["ratio", *row] += ratio
+            sheet.minima["position", *row] = min(position, sheet.minima.get(("position", *row), position))
+    keep_keys(sheet, "row", rows)

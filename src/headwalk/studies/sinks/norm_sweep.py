@@ -1,28 +1,147 @@
-"""Does a large state make a token a sink? After Bismuth (arXiv 2610.19324)."""
+"""Does a large state make a token a sink? After Bismuth (arXiv 2610.19324).
+
+One token of each input is chosen in a clean run. The batch then runs again for each layer and factor, with that
+token's state scaled there, and the token's score is read in every layer.
+"""
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, SupportsFloat
+from functools import partial
+from itertools import product
+from typing import Any, SupportsFloat, Unpack
 
-import numpy as np
 import torch
 import xarray as xr
-from jaxtyping import Bool
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from headwalk._typing import Indices, Positions, checked
-from headwalk.api.intervene import require_same_meaning
-from headwalk.data.batches import Batch, Batcher
+from headwalk.data.batches import Batch
 from headwalk.data.running import open_host
 from headwalk.edits import ScaleToken
-from headwalk.edits.choices import Target, input_hashes, random_slots
+from headwalk.edits.applier import require_same_meaning
+from headwalk.edits.targets import RANDOM, TARGET_WORDS, input_hashes, random_slots
 from headwalk.engine.sinks import checked_threshold, sink_bar
 from headwalk.errors import InputError
-from headwalk.results.kinds import NormSweep
-from headwalk.results.result import summarised
-from headwalk.select.selection import Lookup, Places, Slots, require_matched, sought
-from headwalk.studies.sinks.key_scores import TokenSet, scored_run
-from headwalk.studies.trials import Runner, Trials, Values
+from headwalk.results.arrays import summarised
+from headwalk.run.accumulator import Totals
+from headwalk.run.loop import RunOptions
+from headwalk.run.sheet import Sheet
+from headwalk.select import Lookup, Mask, Running, Selection, Slots, require_matched, sought
+from headwalk.studies.experiment import Experiment
+from headwalk.studies.sinks.key_scores import TokenSet, clean_run, scored_run
+from headwalk.studies.sinks.norm_sweep_result import NormSweep
+from headwalk.studies.sinks.sheet_values import keep_layers, keep_lookups, kept_layers, layer_indices
+
+_KEYS = ("sink_share", "token_score")
+
+
+@checked
+def norm_sweep(
+    model: Any,
+    inputs: Any,
+    *,
+    factors: Iterable[SupportsFloat] = (1, 2, 4, 8, 16),
+    target: str | Positions = "random",
+    layers: Indices | None = None,
+    site: str = "residual",
+    threshold: float | None = None,
+    seed: int = 0,
+    **options: Unpack[RunOptions],
+) -> NormSweep:
+    """Scale one token's state in one layer at a time, and see in what share of heads it becomes a sink.
+
+    A pre-norm model normalises a scaled residual away within that layer, so look at the later ones. In a
+    causal model a late token has too few queries to be a sink at any scale, so such an input has no `sink_share`.
+
+    Args:
+        target, site, seed: As for `ScaleToken`. In a causal model, `"random"` is drawn from the first quarter.
+        layers: The layers to scale in, one at a time; of an encoder-decoder, the encoder's. Every layer that reads
+            the token is measured.
+        threshold: As for `Sinks`. The other arguments are as for `profile`.
+    """
+    host = open_host(model)
+    scales = list(dict.fromkeys(map(float, factors)))
+    if not scales:
+        raise InputError("factors is empty.")
+    threshold = checked_threshold(threshold)
+    if host.has_decoder and layers is None:
+        layers = host.text_layers
+    listed = [sublayer.layer for sublayer in host.select(layers)]
+    if host.has_decoder and not set(listed) <= set(host.text_layers):
+        raise InputError(
+            f"norm_sweep scales only in an encoder-decoder's encoder: layers {host.text_layers}."
+        )
+    chosen_layers = None if layers is None else listed
+    selection = Selection.parse(target, "target", TARGET_WORDS)
+    edits = [ScaleToken(selection, factor, layers=listed[0], site=site, seed=seed) for factor in scales]
+    require_same_meaning(host, edits[:1])
+    protocol = {"target": repr(selection), "site": site, "threshold": threshold, "seed": seed}
+    arguments = {"factors": scales, "layers": chosen_layers, **protocol}
+    experiment = Experiment("norm_sweep", host, inputs, options, arguments)
+
+    def step(batch: Batch, sheet: Sheet) -> None:
+        # The clean run, and from it the token to scale.
+        run, _ = clean_run(experiment, batch, sheet)
+        clean = run.sets[0]
+        scaled_layers = run.among(chosen_layers, host)
+        keep_layers(sheet, "scaled", scaled_layers)
+        keep_layers(sheet, "measured", clean.by_layer)
+        aim = selection
+        if selection == RANDOM and clean.is_causal:
+            aim = Mask.of(_early_token(clean, seed), "target", as_run=True)
+        lookups: set[Lookup] = set()
+        aim.require_in_range(clean.tokens.as_finished)
+        token = aim.within(clean.tokens, lookups, Running(clean.forward, seed=seed))
+        keep_lookups(sheet, lookups | sought(f"target={selection}", token))
+        sheet["has_token"] = token.any(-1)
+        sheet["could_be_sink"] = _could_be_sink(clean, token, threshold)
+
+        # A run for each layer and factor.
+        def scaled(edit: ScaleToken) -> Tensor:
+            scores = clean if edit.factor == 1 else scored_run(experiment, batch, [edit])[0].sets[0]
+            return _share_and_score(scores, token, threshold)
+
+        indices = layer_indices(scaled_layers, chosen_layers)
+        sheet.add_table(
+            "score", len(token), max(indices) + 1, len(edits), max(clean.by_layer) + 1, len(_KEYS)
+        )
+        for (row, layer), (column, edit) in product(
+            zip(indices, scaled_layers, strict=True), enumerate(edits)
+        ):
+            sheet.add_condition(
+                "score", (row, column), partial(scaled, replace(edit, target=aim, layers=layer))
+            )
+
+    def build(totals: Totals) -> NormSweep:
+        if not experiment.interrupted:
+            require_matched(totals.facts)
+        labels: dict[str, Any] = {
+            "input": totals.numbers.numpy(),
+            "scaled_layer": kept_layers(totals, "scaled"),
+            "factor": scales,
+            "layer": kept_layers(totals, "measured"),
+        }
+        table = totals["score"][:, layer_indices(labels["scaled_layer"], chosen_layers)][
+            :, :, :, labels["layer"]
+        ]
+        shares, scores = table.unbind(-1)
+        shares[~totals["could_be_sink"]] = torch.nan
+        scores[~totals["has_token"]] = torch.nan
+        arrays = {
+            key: xr.DataArray(values.numpy(), labels, list(labels))
+            for key, values in zip(_KEYS, (shares, scores), strict=True)
+        }
+        notes = []
+        if late := int((totals["has_token"] & ~totals["could_be_sink"]).sum()):
+            notes.append(
+                f"In {late} of {len(table)} inputs too few rows see the target for it to be a sink at any scale, so "
+                "they are left out of sink_share. Choose an earlier token."
+            )
+        data = summarised(arrays).assign_attrs(protocol, notes=notes)
+        return NormSweep(experiment.with_protocol(data, totals))
+
+    return experiment.result(step, build)
 
 
 def _early_token(scores: TokenSet, seed: int) -> Slots:
@@ -43,92 +162,13 @@ def _could_be_sink(scores: TokenSet, chosen: Slots, threshold: float | None) -> 
     return (chosen & (ceiling > sink_bar(threshold, lowest_chance))).any(-1)
 
 
-@checked
-def norm_sweep(
-    model: Any,
-    inputs: Any,
-    *,
-    factors: Iterable[SupportsFloat] = (1, 2, 4, 8, 16),
-    target: str | Positions = "random",
-    layers: Indices | None = None,
-    site: str = "residual",
-    threshold: float | None = None,
-    seed: int = 0,
-    tokenizer: Any = None,
-    batch_size: int | None = None,
-    max_length: int | None = None,
-    bos: bool | None = None,
-    forward: Runner | None = None,
-    progress: bool = True,
-) -> NormSweep:
-    """Scale one token's state in one layer at a time, and see in what share of heads it becomes a sink.
-
-    A pre-norm model normalises a scaled residual away within that layer, so look at the later ones. In a
-    causal model a late token has too few queries to be a sink at any scale, so such an input has no `sink_share`.
-
-    Args:
-        target, site, seed: As for `ScaleToken`. In a causal model, `"random"` is drawn from the first quarter.
-        layers: The layers to scale in, one at a time; of an encoder-decoder, the encoder's. Every layer that reads
-            the token is measured.
-        threshold: As for `Sinks`. The other arguments are as for `profile`.
-    """
-    host, scales = open_host(model), list(dict.fromkeys(map(float, factors)))
-    if not scales:
-        raise InputError("factors is empty.")
-    threshold = checked_threshold(threshold)
-    if host.has_decoder and layers is None:
-        layers = host.text_layers
-    scaled_layers = [chosen.layer for chosen in host.select(layers)]
-    if host.has_decoder and not set(scaled_layers) <= set(host.text_layers):
-        raise InputError(
-            f"norm_sweep scales only in an encoder-decoder's encoder: layers {host.text_layers}."
-        )
-    edits = [ScaleToken(target, f, layers=scaled_layers[0], site=site, seed=seed) for f in scales]
-    require_same_meaning(host, edits[:1])
-    batcher = Batcher(
-        host, inputs, tokenizer, batch_size, max_length, bos, opaque_allowed=forward is not None
-    )
-    trials, lookups, measured = Trials(host, batcher, forward), set[Lookup](), list[int]()
-
-    def measure(batch: Batch) -> Values:
-        run, _ = scored_run(trials, batch)
-        clean, aim = run.sets[0], Target.parse(target)
-        measured[:], scaled_layers[:] = clean.by_layer, run.among(layers, host)
-        if aim.choice == "random" and clean.is_causal:
-            aim = Target(replace(Places.of(_early_token(clean, seed), "target"), as_run=True))
-        chosen = aim.slots(clean.forward, clean.tokens, seed, lookups)
-        lookups.update(sought(f"target={edits[0].target}", chosen))
-        shares, scores = [], []
-        for scaling in (replace(edit, target=aim, layers=layer) for layer in scaled_layers for edit in edits):
-            scaled = clean if scaling.factor == 1 else scored_run(trials, batch, [scaling])[0].sets[0]
-            for layer, of_layer in scaled.by_layer.items():
-                shares.append((scaled.is_sink(layer, threshold) & chosen[:, None]).any(-1).double().mean(1))
-                scores.append((of_layer.double() * chosen[:, None]).amax(-1).mean(1))
-        could_be_sink = _could_be_sink(clean, chosen, threshold)
-        return {
-            "sink_share": torch.stack(shares, 1).where(could_be_sink[:, None], torch.nan),
-            "token_score": torch.stack(scores, 1).where(chosen.any(-1, keepdim=True), torch.nan),
-        }
-
-    def build(values: Values, numbers: np.ndarray) -> xr.Dataset:
-        labels: dict[str, Any] = {
-            "input": numbers,
-            "scaled_layer": scaled_layers,
-            "factor": scales,
-            "layer": measured,
-        }
-        shape = [len(part) for part in labels.values()]
-        arrays = {
-            key: xr.DataArray(part.view(shape).numpy(), labels, list(labels)) for key, part in values.items()
-        }
-        notes = []
-        if late := int((values["sink_share"].isnan() & ~values["token_score"].isnan())[:, 0].sum()):
-            notes.append(
-                f"In {late} of {len(numbers)} inputs too few rows see the target for it to be a sink at any scale, so "
-                "they are left out of sink_share. Choose an earlier token."
-            )
-        return summarised(arrays).assign_attrs(
-            target=repr(edits[0].target), site=site, threshold=threshold, seed=seed, notes=notes
-        )
-
-    return trials.result(measure, build, NormSweep, progress, lambda: require_matched(lookups))
+def _share_and_score(
+    scores: TokenSet, token: Slots, threshold: float | None
+) -> Float[Tensor, "batch layer 2"]:
+    """By layer number: the share of heads in which the token is a sink, and its mean score."""
+    shape = len(token), max(scores.by_layer) + 1, len(_KEYS)
+    table = torch.full(shape, torch.nan, dtype=torch.float64, device="cpu")
+    for layer, by_head in scores.by_layer.items():
+        table[:, layer, 0] = (scores.is_sink(layer, threshold) & token[:, None]).any(-1).double().mean(1)
+        table[:, layer, 1] = (by_head.double() * token[:, None]).amax(-1).mean(1)
+    return table

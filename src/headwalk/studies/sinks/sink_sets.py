@@ -1,8 +1,12 @@
-"""Each input's set of sinks, such as a ViT's high-norm patches. After Darcet et al. (arXiv 2309.16588)."""
+"""Each input's set of sinks, such as a ViT's high-norm patches. After Darcet et al. (arXiv 2309.16588).
+
+Sinks that share the attention between them may each fall short of the usual rule. So here a token is compared with
+the usual token of its own input, in each layer, and is taken if it stands out in any of them.
+"""
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, Unpack
 
 import pandas as pd
 import torch
@@ -11,20 +15,23 @@ from torch import Tensor
 
 from headwalk._typing import Indices, Positions, checked, one_of
 from headwalk.captures import Connection
-from headwalk.data.batches import Batch, Batcher
-from headwalk.data.running import open_host, with_progress
-from headwalk.engine.sinks import sink_bar
+from headwalk.data.batches import Batch
+from headwalk.data.running import open_host
+from headwalk.engine.sinks import chance_scores, key_scores, sink_bar
 from headwalk.errors import InputError, warn
+from headwalk.hosts import Host
 from headwalk.record import AttentionCall, Tokens
 from headwalk.record.fingerprints import digest
+from headwalk.record.run_inputs import Roster
 from headwalk.record.token_text import decoded
-from headwalk.run.loop import over_batches
-from headwalk.select.nodes import ByType
-from headwalk.select.per_input import Each
-from headwalk.select.selection import Lookup, Places, Selection, require_matched, sought
-from headwalk.signals import shielded
-from headwalk.studies.sinks.key_scores import scores_and_chance
-from headwalk.studies.trials import Runner, Trials, require_first_visit
+from headwalk.run.accumulator import Totals
+from headwalk.run.loop import RunOptions
+from headwalk.run.sheet import Sheet
+from headwalk.select import ByType, Each, Lookup, Places, Selection, Slots, require_matched, sought
+from headwalk.stats.measurement import Fact
+from headwalk.studies.experiment import Experiment, require_first_visit
+from headwalk.studies.sinks.sheet_values import keep_lookups, name_codes, names_by_code, of_chosen
+from headwalk.tap import Sublayer
 from headwalk.transport.precision import at_least_fp32
 
 _RATIO = 5.0
@@ -37,6 +44,7 @@ _TYPES = {
     "ratio": "float64",
     "attention": "float64",
 }
+_HAS_NODE_TYPES = Fact("heterogeneous graphs")
 
 
 @dataclass(frozen=True, repr=False)
@@ -53,79 +61,14 @@ class FoundSinks(Each):
     table: pd.DataFrame = field(default_factory=pd.DataFrame, compare=False)
 
 
-def _usual_attention(
-    scores: Float[Tensor, "batch slot"], chance: Float[Tensor, "batch slot"]
-) -> Float[Tensor, "batch slot"]:
-    """Each token's part of the candidates' attention, if it were uniform. The others' scores are NaN.
-
-    It is never less than the mean. So few rows see a late token that its own would make it stand out.
-    """
-    mean_chance = chance.where(~scores.isnan(), torch.nan).nanmean(1, keepdim=True)
-    return scores.nanmean(1, keepdim=True) * (chance / mean_chance).clamp(min=1)
-
-
-class _Peaks:
-    """For one batch: each token's highest ratio in any layer, with that layer and the token's attention there."""
+class _Standing(NamedTuple):
+    """How each token stands out in one layer."""
 
     tokens: Tokens
-
-    def __init__(
-        self, by: str, among: Selection | None, queries: Selection | None, lookups: set[Lookup]
-    ) -> None:
-        self._by, self._among, self._queries, self._lookups = by, among, queries, lookups
-        # Each token's ratio, its attention, and 1 if that makes it a sink by the rule of `Sinks`.
-        self._layers: dict[int, Float[Tensor, "3 batch slot"]] = {}
-
-    def _chosen(self, selection: Selection | None, name: str, tokens: Tokens) -> Bool[Tensor, "batch slot"]:
-        if selection is None:
-            return tokens.real
-        selection.require_in_range(tokens.as_finished)
-        chosen = selection.within(tokens, self._lookups)
-        self._lookups |= sought(f"{name}={selection}", chosen)
-        return chosen
-
-    def listen(self, layer: int, call: AttentionCall, edits: tuple[str, ...]) -> None:
-        require_first_visit(call, layer in self._layers)
-        tokens = call.tokens if self._by == "norm" else call.key_tokens
-        whole = tokens.whole or tokens
-        if self._layers and not torch.equal(whole.real, self.tokens.real):
-            raise InputError("The layers differ in their tokens. Choose like ones with layers=.")
-        self.tokens = whole
-        candidates = self._chosen(self._among, "among", tokens)
-        rows = call.attention.visibility.query_real & self._chosen(self._queries, "queries", call.tokens)
-        attention, chance = (part.double().mean(1) for part in scores_and_chance(call.attention, rows))
-        sizes = attention
-        if self._by == "norm":
-            attention = attention if tokens is call.key_tokens else torch.zeros_like(candidates).double()
-            sizes = at_least_fp32(Connection(call, layer, "").residual).norm(dim=-1).cpu().double()
-        if not sizes[candidates].isfinite().all():
-            raise InputError(
-                f"Layer {layer} has a NaN or infinite {self._by}. If fp16 overflowed, use bf16 or fp32."
-            )
-        sizes = sizes.where(candidates, torch.nan)
-        if self._by == "norm":
-            usual, is_sink = sizes.nanquantile(0.5, 1, keepdim=True), torch.zeros_like(candidates)
-        else:
-            usual, is_sink = _usual_attention(sizes, chance), sizes > sink_bar(None, chance)
-        ratios = (sizes / usual).nan_to_num(0, math.inf)
-        self._layers[layer] = tokens.in_whole(torch.stack([ratios, attention, is_sink.double()]))
-
-    def above(self, ratio: float | None) -> tuple[list[tuple[Any, ...]], float]:
-        """A row of the table for each sink, with its row in the batch first; and the highest ratio of any token."""
-        if not self._layers:
-            raise InputError("None of the chosen layers ran. Choose others with layers=.")
-        tokens, layers, found = self.tokens, list(self._layers), []
-        ratios, attention, is_sink = torch.stack(list(self._layers.values()), -1)
-        peaks, where = ratios.max(-1)
-        passed = (peaks > _RATIO) | is_sink.any(-1) if ratio is None else peaks > ratio
-        for row, slot in passed.nonzero().tolist():
-            position, index = int(tokens.positions[row, slot]), int(where[row, slot])
-            name = None if tokens.patches is None else tokens.patches.name(position)
-            name = str(tokens.slot_types[slot]) if tokens.by_type else name
-            token = None if tokens.known_ids is None else int(tokens.known_ids[row, slot])
-            sizes = float(peaks[row, slot]), float(attention[row, slot, index])
-            found.append((row, position, name, token, layers[index], *sizes))
-        return found, float(peaks.max())
+    ratio: Float[Tensor, "batch slot"]
+    attention: Float[Tensor, "batch slot"]
+    # By the rule of `Sinks`, for the mean over heads.
+    is_sink: Bool[Tensor, "batch slot"]
 
 
 @checked
@@ -138,12 +81,7 @@ def find_sinks(
     among: Positions | None = None,
     queries: Positions | None = None,
     layers: Indices | None = None,
-    tokenizer: Any = None,
-    batch_size: int | None = None,
-    max_length: int | None = None,
-    bos: bool | None = None,
-    forward: Runner | None = None,
-    progress: bool = True,
+    **options: Unpack[RunOptions],
 ) -> FoundSinks:
     """Each input's tokens that stand out in any of the chosen layers, as a selector with a `table` that lists them.
 
@@ -167,64 +105,154 @@ def find_sinks(
     candidates = None if among is None else Selection.parse(among, "among")
     rows_counted = None if queries is None else Selection.parse(queries, "queries")
     host = open_host(model, every_tower=True)
+    sublayers = _layers_of_one_stack(host, layers)
+    chosen = None if layers is None else [sublayer.layer for sublayer in sublayers]
+    arguments = {"by": by, "ratio": ratio, "among": candidates, "queries": rows_counted, "layers": chosen}
+    experiment = Experiment("find_sinks", host, inputs, options, arguments)
+
+    def step(batch: Batch, sheet: Sheet) -> None:
+        by_layer: dict[int, _Standing] = {}
+        lookups: set[Lookup] = set()
+
+        def listen(layer: int, call: AttentionCall, edits: tuple[str, ...]) -> None:
+            require_first_visit(call, layer in by_layer)
+            tokens = call.tokens if by == "norm" else call.key_tokens
+            earlier = next(iter(by_layer.values()), None)
+            if earlier is not None and not torch.equal((tokens.whole or tokens).real, earlier.tokens.real):
+                raise InputError("The layers differ in their tokens. Choose like ones with layers=.")
+            compared = _chosen(candidates, "among", tokens, lookups)
+            rows = _chosen(rows_counted, "queries", call.tokens, lookups)
+            by_layer[layer] = _standing(by, layer, call, tokens, compared, rows)
+
+        experiment.listen(batch, sublayers, listen, counting_on=sheet)
+        if not by_layer:
+            raise InputError("None of the chosen layers ran. Choose others with layers=.")
+        keep_lookups(sheet, lookups)
+        _keep_sinks(sheet, by_layer, ratio)
+
+    def build(totals: Totals) -> FoundSinks:
+        if not experiment.interrupted:
+            require_matched(totals.facts)
+        roster = experiment.batcher.roster
+        table = experiment.table_with_protocol(_table(totals, roster), totals)
+        if table.empty:
+            warn(
+                f"No token has over {ratio or _RATIO:g} times the usual {by}; the highest has "
+                f"{totals['highest ratio'].max():.3g}. Lower ratio=."
+            )
+        is_typed = _HAS_NODE_TYPES in totals.facts
+        by_input = {number: _selection(own, is_typed) for number, own in table.groupby("input")}
+        size = int(totals.numbers[-1]) + 1
+        if not experiment.interrupted and roster.size:
+            size = roster.size
+        entries = tuple(map(by_input.get, range(size)))
+        label = f"find_sinks(<{len(table)} by {by} in {size} inputs {digest(repr(entries))}>)"
+        return FoundSinks(label, entries, table=table)
+
+    return experiment.result(step, build)
+
+
+def _layers_of_one_stack(host: Host, layers: Indices | None) -> list[Sublayer]:
     sublayers = host.select(host.text_layers if layers is None and host.has_decoder else layers)
-    if len({sublayer.stack for sublayer in sublayers}) > 1 or (
-        host.has_decoder and sublayers[0].layer not in host.text_layers
-    ):
+    is_in_decoder = host.has_decoder and sublayers[0].layer not in host.text_layers
+    if is_in_decoder or len({sublayer.stack for sublayer in sublayers}) > 1:
         stacks = dict.fromkeys(s.stack for s in (host.sublayers[:1] if host.has_decoder else host.sublayers))
         choices = " or ".join(str([s.layer for s in host.sublayers if s.stack is stack]) for stack in stacks)
         raise InputError(
             f"find_sinks covers one set of tokens, an encoder's or a tower's. Choose layers= among {choices}."
         )
-    batcher = Batcher(
-        host, inputs, tokenizer, batch_size, max_length, bos, opaque_allowed=forward is not None
-    )
-    trials, lookups, rows = Trials(host, batcher, forward), set[Lookup](), list[tuple[Any, ...]]()
-    inputs_done, following, highest, is_typed = 0, 0, 0.0, False
+    return sublayers
 
-    @shielded
-    def count(batch: Batch, peaks: _Peaks) -> None:
-        nonlocal inputs_done, following, highest, is_typed
-        is_typed = bool(peaks.tokens.by_type)
-        (found, top), size = peaks.above(ratio), peaks.tokens.size
-        is_numbered = batch.numbers is not None and len(batch.numbers) == size
-        numbers = [batch.number_of(row) if is_numbered else following + row for row in range(size)]
-        rows.extend((numbers[row], *rest) for row, *rest in found)
-        inputs_done, following, highest = inputs_done + size, numbers[-1] + 1, max(highest, top)
 
-    def add(batch: Batch) -> None:
-        peaks = _Peaks(by, candidates, rows_counted, lookups)
-        trials.listen(batch, sublayers, peaks.listen)
-        count(batch, peaks)
+def _chosen(selection: Selection | None, name: str, tokens: Tokens, lookups: set[Lookup]) -> Slots:
+    if selection is None:
+        return tokens.real
+    selection.require_in_range(tokens.as_finished)
+    chosen = selection.within(tokens, lookups)
+    lookups |= sought(f"{name}={selection}", chosen)
+    return chosen
 
-    def result(interrupted: bool) -> FoundSinks | None:
-        if not inputs_done:
-            return None
-        if not interrupted:
-            require_matched(lookups)
-        table = trials.finish_table(_table(rows, batcher), inputs_done, interrupted)
-        if not rows:
-            warn(
-                f"No token has over {ratio or _RATIO:g} times the usual {by}; the highest has {highest:.3g}. "
-                "Lower ratio=."
-            )
-        places = {n: _selection(own, is_typed) for n, own in table.groupby("input")}
-        size = following if interrupted else batcher.roster.size or following
-        entries = tuple(map(places.get, range(size)))
-        label = f"find_sinks(<{len(rows)} by {by} in {size} inputs {digest(repr(entries))}>)"
-        return FoundSinks(label, entries, table=table)
 
-    return over_batches(host, with_progress(batcher, progress), add, result)
+def _standing(
+    by: str, layer: int, call: AttentionCall, tokens: Tokens, compared: Slots, rows: Slots
+) -> _Standing:
+    """`tokens` are those that have a norm, or that get attention. Only the `compared` among them have a ratio."""
+    rows = rows & call.attention.visibility.query_real
+    # A relation between two types of node gives no attention to the nodes whose states it updates.
+    attention = torch.zeros_like(compared).double()
+    if tokens is call.key_tokens:
+        attention = key_scores(call.attention, rows).double().mean(1)
+    sizes = attention
+    if by == "norm":
+        sizes = at_least_fp32(Connection(call, layer, "").residual).norm(dim=-1).cpu().double()
+    if not sizes[compared].isfinite().all():
+        raise InputError(f"Layer {layer} has a NaN or infinite {by}. If fp16 overflowed, use bf16 or fp32.")
+    sizes = sizes.where(compared, torch.nan)
+    if by == "norm":
+        usual = sizes.nanquantile(0.5, 1, keepdim=True)
+        is_sink = torch.zeros_like(compared)
+    else:
+        chance = chance_scores(call.attention, rows).double().mean(1)
+        usual = _usual_attention(sizes, chance)
+        is_sink = sizes > sink_bar(None, chance)
+    ratio = (sizes / usual).nan_to_num(0, math.inf)
+    return _Standing(tokens.whole or tokens, *map(tokens.in_whole, (ratio, attention, is_sink)))
+
+
+def _usual_attention(
+    scores: Float[Tensor, "batch slot"], chance: Float[Tensor, "batch slot"]
+) -> Float[Tensor, "batch slot"]:
+    """Each token's part of the candidates' attention, if it were uniform. The others' scores are NaN.
+
+    It is never less than the mean. So few rows see a late token that its own would make it stand out.
+    """
+    mean_chance = chance.where(~scores.isnan(), torch.nan).nanmean(1, keepdim=True)
+    return scores.nanmean(1, keepdim=True) * (chance / mean_chance).clamp(min=1)
+
+
+def _keep_sinks(sheet: Sheet, by_layer: dict[int, _Standing], least: float | None) -> None:
+    """Keep each of the table's columns, with an entry for each of an input's sinks."""
+    standings = list(by_layer.values())
+    tokens = standings[-1].tokens
+    ratios, peak = torch.stack([own.ratio for own in standings], -1).max(-1)
+    attention = torch.stack([own.attention for own in standings], -1).gather(-1, peak[..., None])[..., 0]
+    if least is None:
+        is_sink = (ratios > _RATIO) | torch.stack([own.is_sink for own in standings]).any(0)
+    else:
+        is_sink = ratios > least
+
+    names = torch.full_like(tokens.positions, -1)
+    if tokens.by_type:
+        sheet.facts.add(_HAS_NODE_TYPES)
+        names = name_codes(sheet, tokens.slot_types.tolist())[None]
+    elif tokens.patches is not None:
+        names[is_sink] = name_codes(sheet, list(map(tokens.patches.name, tokens.positions[is_sink].tolist())))
+    columns = {
+        "position": tokens.positions,
+        "token": names,
+        "id": torch.full_like(tokens.positions, -1) if tokens.known_ids is None else tokens.known_ids,
+        "layer": torch.tensor(list(by_layer), device="cpu")[peak],
+        "ratio": ratios,
+        "attention": attention,
+    }
+    for name, values in columns.items():
+        sheet[name] = of_chosen(values, is_sink)
+    sheet["highest ratio"] = ratios.amax(1)
+
+
+def _table(totals: Totals, roster: Roster) -> pd.DataFrame:
+    is_sink = totals["position"] >= 0
+    columns = {"input": totals.numbers[is_sink.nonzero()[:, 0]].tolist()}
+    columns |= {name: totals[name][is_sink].tolist() for name in _TYPES if name != "input"}
+    columns["token"] = list(map(names_by_code(totals).get, columns["token"]))
+    columns["id"] = [None if token < 0 else token for token in columns["id"]]
+    table = pd.DataFrame(columns).astype(_TYPES)
+    if table["id"].notna().any() and (tokenizer := roster.tokenizer()) is not None:
+        table["token"] = [decoded(tokenizer, [int(token)]) for token in table["id"]]
+    return table.sort_values(["input", "ratio"], ascending=[True, False], ignore_index=True)
 
 
 def _selection(sinks: pd.DataFrame, is_typed: bool) -> Selection:
     if is_typed:
         return ByType(tuple((str(kind), _selection(own, False)) for kind, own in sinks.groupby("token")))
     return Places("find_sinks", tuple(sorted(sinks["position"].tolist())))
-
-
-def _table(rows: list[tuple[Any, ...]], batcher: Batcher) -> pd.DataFrame:
-    table = pd.DataFrame(rows, columns=list(_TYPES)).astype(_TYPES)
-    if table["id"].notna().any() and (speller := batcher.roster.tokenizer()) is not None:
-        table["token"] = [decoded(speller, [int(token)]) for token in table["id"]]
-    return table.sort_values(["input", "ratio"], ascending=[True, False], ignore_index=True)

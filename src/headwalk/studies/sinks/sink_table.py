@@ -1,36 +1,30 @@
-"""Which tokens act as sinks."""
+"""Which tokens, or which types of node, act as sinks.
 
-from collections import defaultdict
-from typing import Any
+Each token that a batch holds is counted under what makes it the same as one in another input: its id, its place in an
+image, or its node's type. Only those counts are kept, so memory grows with the vocabulary and not with the corpus.
+"""
+
+from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool
-from torch import Tensor
 
 from headwalk._typing import Indices, checked
-from headwalk.data.batches import Batch, Batcher
-from headwalk.data.running import open_host, with_progress
+from headwalk.data.batches import Batch
+from headwalk.data.running import open_host
 from headwalk.engine.sinks import checked_threshold
 from headwalk.errors import InputError
 from headwalk.record import Tokens
-from headwalk.run.loop import over_batches
-from headwalk.signals import shielded
-from headwalk.studies.sinks.key_scores import TokenSet, scored_run
-from headwalk.studies.sinks.node_table import By, NodeTable, node_types
-from headwalk.studies.trials import Runner, Trials
+from headwalk.record.run_inputs import Roster
+from headwalk.run.accumulator import Totals
+from headwalk.run.loop import RunOptions
+from headwalk.run.sheet import Sheet
+from headwalk.studies.experiment import Experiment
+from headwalk.studies.sinks.key_scores import TokenSet, clean_run
+from headwalk.studies.sinks.node_types import By, node_types
+from headwalk.studies.sinks.sheet_values import keep_keys, kept_keys
 
 _COLUMNS = ["token", "id", "is_first", "occurrences", "as_sink", "head_share"]
-
-
-def _identities(tokens: Tokens) -> list[Any]:
-    """For each real token, what makes it the same as one in another input."""
-    if tokens.known_ids is not None:
-        return tokens.known_ids[tokens.real].tolist()
-    positions = tokens.positions[tokens.real].tolist()
-    if tokens.patches is not None:
-        return list(map(tokens.patches.name, positions))
-    return [f"position {position}" for position in positions]
 
 
 @checked
@@ -41,12 +35,7 @@ def sink_tokens(
     by: By | None = None,
     threshold: float | None = None,
     layers: Indices | None = None,
-    tokenizer: Any = None,
-    batch_size: int | None = None,
-    max_length: int | None = None,
-    bos: bool | None = None,
-    forward: Runner | None = None,
-    progress: bool = True,
+    **options: Unpack[RunOptions],
 ) -> pd.DataFrame:
     """One row for each token that was ever a sink, counted apart when it comes first. The strongest lead.
 
@@ -64,64 +53,96 @@ def sink_tokens(
             of one graph. A field or a function gives each node a name, a whole number or a one-hot row.
             Heterogeneous graphs go by their own node types, which a field or a function's dict splits further.
     """
-    host, threshold = open_host(model), checked_threshold(threshold)
-    host.select(layers)
-    batcher = Batcher(
-        host, inputs, tokenizer, batch_size, max_length, bos, opaque_allowed=forward is not None
-    )
-    trials = Trials(host, batcher, forward)
-    # By id or place, and whether it is first: its occurrences, those as a sink, and the shares of heads summed.
-    totals: dict[tuple[int | str, bool], np.ndarray] = defaultdict(lambda: np.zeros(3))
-    nodes, inputs_done = NodeTable(), 0
+    host = open_host(model)
+    threshold = checked_threshold(threshold)
+    chosen = None if layers is None else [sublayer.layer for sublayer in host.select(layers)]
+    arguments = {"by": by, "threshold": threshold, "layers": chosen}
+    experiment = Experiment("sink_tokens", host, inputs, options, arguments)
 
-    @shielded
-    def count(sets: list[TokenSet]) -> None:
-        nonlocal inputs_done
-        for scores in sets:
-            tokens, passed = scores.tokens, scores.sinks_by_head(threshold)
-            columns = (column[tokens.real].tolist() for column in (tokens.positions == 0, passed.sum(1)))
-            for token, is_first, heads in zip(_identities(tokens), *columns, strict=True):
-                totals[token, is_first] += 1, heads > 0, heads / passed.shape[1]
-        inputs_done += sets[0].tokens.size
-
-    @shielded
-    def count_nodes(types: list[Any], tokens: Tokens, passed: Bool[Tensor, "batch head slot"]) -> None:
-        nonlocal inputs_done
-        nodes.add(types, tokens, passed)
-        inputs_done += tokens.size
-
-    def add(batch: Batch) -> None:
-        run, _ = scored_run(trials, batch)
-        chosen = run.among(layers, host)
-        sets = [own for scores in run.sets if (own := scores.only(chosen)).by_layer]
-        if (tokens := sets[0].tokens).graph is not None:
-            count_nodes(node_types(batch.payload, tokens, by), tokens, sets[0].sinks_by_head(threshold))
-        elif by is None:
-            count(sets)
-        else:
+    def step(batch: Batch, sheet: Sheet) -> None:
+        run, _ = clean_run(experiment, batch, sheet)
+        counted_layers = run.among(chosen, host)
+        sets = [scores.only(counted_layers) for scores in run.sets]
+        sets = [scores for scores in sets if scores.by_layer]
+        if sets[0].tokens.graph is not None:
+            types = node_types(batch.payload, sets[0].tokens, by)
+            _count(sheet, "type", list(zip(types)), sets[0], threshold)
+            return
+        if by is not None:
             raise InputError(
                 "by= sorts a graph's nodes into types, but these inputs are not graphs. Leave it out."
             )
+        for scores in sets:
+            _count(sheet, "token", _identities(scores.tokens), scores, threshold)
 
-    def table(interrupted: bool) -> pd.DataFrame | None:
-        if not inputs_done:
-            return None
-        decoder = batcher.roster.tokenizer() if any(isinstance(token, int) for token, _ in totals) else None
-        rows = [
-            (
-                token if isinstance(token, str) else None if decoder is None else decoder.decode([token]),
-                None if isinstance(token, str) else token,
-                is_first,
-                int(seen),
-                int(as_sink),
-                shares / seen,
-            )
-            for (token, is_first), (seen, as_sink, shares) in sorted(
-                totals.items(), key=lambda item: -round(item[1][2], 9)
-            )
-            if as_sink
-        ]
-        frame = nodes.frame() if nodes else pd.DataFrame(rows, columns=_COLUMNS)
-        return trials.finish_table(frame, inputs_done, interrupted)
+    def build(totals: Totals) -> pd.DataFrame:
+        if kept_keys(totals, "type"):
+            return experiment.table_with_protocol(_node_table(totals), totals)
+        return experiment.table_with_protocol(_token_table(totals, experiment.batcher.roster), totals)
 
-    return over_batches(host, with_progress(batcher, progress), add, table)
+    return experiment.result(step, build)
+
+
+def _identities(tokens: Tokens) -> list[tuple[int | str, bool]]:
+    """For each real token, its id or else its place, and whether it is first."""
+    positions = tokens.positions[tokens.real].tolist()
+    if tokens.known_ids is not None:
+        names = tokens.known_ids[tokens.real].tolist()
+    elif tokens.patches is not None:
+        names = list(map(tokens.patches.name, positions))
+    else:
+        names = [f"position {position}" for position in positions]
+    return [(name, position == 0) for name, position in zip(names, positions, strict=True)]
+
+
+def _count(sheet: Sheet, kind: str, keys: list[tuple], scores: TokenSet, threshold: float | None) -> None:
+    """Add each real token to the sums of its key."""
+    real = scores.tokens.real
+    by_head = scores.sinks_by_head(threshold)
+    is_sink = by_head.any(1)
+    columns = {"occurrences": real, "as_sink": is_sink, "head_shares": by_head.double().mean(1)}
+    if kind == "type":
+        # Chance is taken within each graph, since a small graph's nodes pass the threshold more easily.
+        columns["expected"] = (is_sink.sum(1).double() / real.sum(1))[:, None].expand_as(real)
+    keep_keys(sheet, kind, keys)
+    for column, values in columns.items():
+        for key, value in zip(keys, values[real].tolist(), strict=True):
+            if value:
+                sheet.sums[column, *key] += value
+
+
+def _token_table(totals: Totals, roster: Roster) -> pd.DataFrame:
+    sinks = [key for key in kept_keys(totals, "token") if ("as_sink", *key) in totals.sums]
+    sinks.sort(key=lambda key: -round(totals.sums["head_shares", *key], 9))
+    tokenizer = roster.tokenizer() if any(isinstance(name, int) for name, _ in sinks) else None
+    rows = []
+    for name, is_first in sinks:
+        token_id = name if isinstance(name, int) else None
+        text = name
+        if token_id is not None:
+            text = None if tokenizer is None else tokenizer.decode([token_id])
+        seen, as_sink, shares = (
+            totals.sums[column, name, is_first] for column in ("occurrences", "as_sink", "head_shares")
+        )
+        rows.append((text, token_id, is_first, int(seen), int(as_sink), shares / seen))
+    return pd.DataFrame(rows, columns=_COLUMNS)
+
+
+def _node_table(totals: Totals) -> pd.DataFrame:
+    types = [name for (name,) in kept_keys(totals, "type")]
+    types.sort(key=lambda name: (-round(totals.sums.get(("head_shares", name), 0), 9), str(name).zfill(20)))
+    nodes, sinks, shares, expected = (
+        np.array([totals.sums.get((column, name), 0.0) for name in types])
+        for column in ("occurrences", "as_sink", "head_shares", "expected")
+    )
+    return pd.DataFrame(
+        {
+            "type": types,
+            "occurrences": nodes.astype(np.int64),
+            "as_sink": sinks.astype(np.int64),
+            "head_share": shares / nodes,
+            "node_share": nodes / nodes.sum(),
+            "expected": expected,
+            "enrichment": sinks / np.where(expected > 0, expected, np.nan),
+        }
+    )

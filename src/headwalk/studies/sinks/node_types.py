@@ -1,13 +1,13 @@
-"""Which kinds of node act as sinks."""
+"""What `sink_tokens` counts a graph's node under, since it has no id.
 
-from collections import defaultdict
+That is its degree, a field of its graph, or what a function of the user's says. A heterogeneous graph has types of its
+own, which a field or a function may split further.
+"""
+
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-import pandas as pd
-import torch
-from jaxtyping import Bool
 from torch import Tensor
 
 from headwalk.engine.graphs import degrees
@@ -53,11 +53,11 @@ def _types_of(graph: Any, nodes: int, by: By) -> list[Any]:
 
 def _subtypes_of(graph: Any, counts: dict[str, int], by: By | None) -> list[str]:
     """A heterogeneous graph's own types. Those that `by` gives values for are split by them."""
-    if isinstance(by, str):
-        stores = graph.node_items() if is_heterogeneous(graph) else ()
-        given = {name: store[by] for name, store in stores if by in store}
-    else:
-        given = {} if by is None else by(graph)
+    given: Any = {}
+    if callable(by):
+        given = by(graph)
+    elif by is not None and is_heterogeneous(graph):
+        given = {name: store[by] for name, store in graph.node_items() if by in store}
     if by is not None and not (isinstance(given, Mapping) and given and given.keys() <= counts.keys()):
         raise InputError(
             f"These graphs have the node types {', '.join(counts)}. Leave out by= to count those. To split them, give "
@@ -98,35 +98,3 @@ def node_types(graphs: Any, tokens: Tokens, by: By | None) -> list[Any]:
         found = degrees(tokens.graph.edges, tokens.real)[given].tolist()
     in_turn = iter(found)
     return [next(in_turn) if is_given else "added" for is_given in given[tokens.real].tolist()]
-
-
-class NodeTable:
-    def __init__(self) -> None:
-        # By type: its nodes, those that are sinks, their shares of heads summed, and the sinks that chance would give.
-        self._totals: dict[Any, np.ndarray] = defaultdict(lambda: np.zeros(4))
-
-    def __bool__(self) -> bool:
-        return bool(self._totals)
-
-    def add(self, types: list[Any], tokens: Tokens, passed: Bool[Tensor, "batch head slot"]) -> None:
-        is_sink, real = passed.any(1), tokens.real
-        # Chance is taken within each graph, since a small graph's nodes pass the threshold more easily.
-        chance = (is_sink.sum(1).double() / real.sum(1))[:, None].expand_as(real)
-        columns = torch.stack([real.double(), is_sink.double(), passed.double().mean(1), chance], -1)
-        for name, row in zip(types, columns[real].numpy(), strict=True):
-            self._totals[name] += row
-
-    def frame(self) -> pd.DataFrame:
-        order = sorted(self._totals, key=lambda name: (-round(self._totals[name][2], 9), str(name).zfill(20)))
-        nodes, sinks, shares, expected = np.array([self._totals[name] for name in order]).T
-        return pd.DataFrame(
-            {
-                "type": order,
-                "occurrences": nodes.astype(np.int64),
-                "as_sink": sinks.astype(np.int64),
-                "head_share": shares / nodes,
-                "node_share": nodes / nodes.sum(),
-                "expected": expected,
-                "enrichment": sinks / np.where(expected > 0, expected, np.nan),
-            }
-        )

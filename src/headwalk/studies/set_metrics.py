@@ -1,3 +1,0 @@
-from headwalk.studies.metrics import set_metric
-
-__all__ = ["set_metric"]
