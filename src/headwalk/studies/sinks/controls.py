@@ -96,7 +96,7 @@ class TokenChoice:
         parts = run.sets
         if self.target == SINK:
             parts = [scores.only([layer]) for scores in parts for layer in scores.by_layer]
-        hashes = _hashes(run.sets[0]) if "random" in self.controls else np.zeros(0, np.uint64)
+        hashes = _hashes(run.sets[0]) if "random" in self.controls else None
         aims = []
         for scores in parts:
             ablated = scores.only(layers)
@@ -128,7 +128,7 @@ class TokenChoice:
         return self.target.within(tokens, lookups)
 
     def _control_slots(
-        self, name: str, scores: TokenSet, targets: Slots, sinks: Slots, hashes: Hashes
+        self, name: str, scores: TokenSet, targets: Slots, sinks: Slots, hashes: Hashes | None
     ) -> Slots:
         """As many tokens as the targets, and of the same kinds, where an input has enough."""
         tokens = scores.tokens
@@ -145,6 +145,7 @@ class TokenChoice:
                 return top_tokens(self._strength(scores), among, count)
             if name == "degree":
                 return lowest_ranked(-_degrees(tokens), among, count)
+            assert hashes is not None
             draws = _draws(tokens, hashes, self.seed)
             if scores.is_causal:
                 # Fewer rows see a later token, and none but its own sees the last. So a fair control is a neighbour.

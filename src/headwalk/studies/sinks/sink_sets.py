@@ -174,7 +174,12 @@ def _chosen(selection: Selection | None, name: str, tokens: Tokens, lookups: set
 
 
 def _standing(
-    by: str, layer: int, call: AttentionCall, tokens: Tokens, compared: Slots, rows: Slots
+    by: str,
+    layer: int,
+    call: AttentionCall,
+    tokens: Tokens,
+    compared: Slots,
+    rows: Bool[Tensor, "batch query"],
 ) -> _Standing:
     """`tokens` are those that have a norm, or that get attention. Only the `compared` among them have a ratio."""
     rows = rows & call.attention.visibility.query_real
