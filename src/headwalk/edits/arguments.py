@@ -106,11 +106,3 @@ class Labelled:
 
 def unlabelled(argument: Any) -> Any:
     return argument.value if isinstance(argument, Labelled) else argument
-
-
-def checked(kind: Any) -> Any:
-    """Until the package's own `checked` takes a class."""
-    from headwalk import _typing
-
-    kind.__init__ = _typing.checked(kind.__init__)
-    return kind

@@ -12,11 +12,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from headwalk._typing import HeadChoice, Positions, one_of
+from headwalk._typing import HeadChoice, Positions, checked, one_of
 from headwalk.data.batches import Batcher
 from headwalk.data.running import inference, run_batch
 from headwalk.edits.applier import Applier
-from headwalk.edits.arguments import Labelled, checked
+from headwalk.edits.arguments import Labelled
 from headwalk.edits.base import Edit, folded
 from headwalk.edits.methods import with_unknown_z
 from headwalk.edits.plan import Place, Plan

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headwalk._typing import one_of
+from headwalk._typing import checked, one_of
 from headwalk.captures import Connection
 from headwalk.edits.alignment import Alignment
-from headwalk.edits.arguments import Labelled, checked
+from headwalk.edits.arguments import Labelled
 from headwalk.edits.base import Edit
 from headwalk.edits.plan import Place, Plan, Rows, takes_whole_heads
 from headwalk.engine.rescoring import require_product, rescored

@@ -7,8 +7,7 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor
 
-from headwalk._typing import Indices, Positions, one_of
-from headwalk.edits.arguments import checked
+from headwalk._typing import Indices, Positions, checked, one_of
 from headwalk.edits.base import Edit, folded
 from headwalk.edits.plan import Place
 from headwalk.edits.targets import SINK, TARGET_WORDS

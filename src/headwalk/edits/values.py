@@ -9,7 +9,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from headwalk.edits.arguments import Labelled, checked, unlabelled
+from headwalk._typing import checked
+from headwalk.edits.arguments import Labelled, unlabelled
 from headwalk.edits.base import Edit, folded
 from headwalk.edits.plan import Place, Plan
 from headwalk.engine.scales import newest_scales

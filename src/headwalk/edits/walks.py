@@ -9,8 +9,7 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 
 import torch
 
-from headwalk._typing import Positions, one_of
-from headwalk.edits.arguments import checked
+from headwalk._typing import Positions, checked, one_of
 from headwalk.edits.base import Edit, Pairwise, folded
 from headwalk.edits.plan import Keys, Place, Rows, takes_whole_heads
 from headwalk.edits.targets import TARGET_WORDS

@@ -8,8 +8,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from headwalk._typing import one_of
-from headwalk.edits.arguments import Labelled, checked, unlabelled
+from headwalk._typing import checked, one_of
+from headwalk.edits.arguments import Labelled, unlabelled
 from headwalk.edits.base import Edit
 from headwalk.edits.plan import Place, Plan
 from headwalk.engine.graphon_scores import edge_weights_of, score_matrices
