@@ -111,7 +111,7 @@ class Applier(Editor):
                 )
             plan.add_run(again)
         if plans:
-            self.take(again)
+            self.add_run(again)
 
     def begin(self, forward: Forward) -> None:
         method = None if forward.generation is None else forward.generation.uncountable

@@ -19,7 +19,7 @@ from headwalk.hosts import Folding, Host
 from headwalk.record import AttentionCall, EditTile, Tokens, whole_numbers
 from headwalk.record.fingerprints import fingerprint, users_attributes
 from headwalk.select import Selection
-from headwalk.tap.builder import Amend, HeadOutputs, State
+from headwalk.tap.draft import Amend, HeadOutputs, State
 
 POINTS = ("residual", "x", "scores", "pattern", "values", "z")
 Pairwise = Float[Tensor, "batch head row key"]

@@ -27,8 +27,8 @@ from headwalk.hosts.attachment import Attachment
 from headwalk.record import AttentionCall, EditTile, upload
 from headwalk.record.fingerprints import digest, fingerprint
 from headwalk.select import Selection
-from headwalk.tap.builder import Amend, HeadOutputs
-from headwalk.tap.checks import require_finite_z
+from headwalk.tap.checks import finite_z_verdict
+from headwalk.tap.draft import Amend, HeadOutputs
 from headwalk.tap.threads import isolated
 from headwalk.transport.precision import fp64
 
@@ -69,7 +69,7 @@ def _mean_z(
     counts: Counter[int] = Counter()
 
     def add(place: Place, call: AttentionCall, z: HeadOutputs) -> HeadOutputs:
-        require_finite_z(place.forward.flags, z, call.attention.visibility, place.layer)
+        place.forward.verdicts.append(finite_z_verdict(z, call.attention.visibility, place.layer))
         try:
             real = call.tokens.counted & place.queries(call.tokens)
         except InputError as error:

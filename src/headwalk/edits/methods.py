@@ -24,7 +24,7 @@ from headwalk.errors import InputError, NotApplicableError
 from headwalk.record import AttentionCall, EdgeSet, EditTile, Rewrite, Tokens, upload
 from headwalk.record.fingerprints import attribute_marks
 from headwalk.record.transforms import in_backward
-from headwalk.tap.builder import Amend, HeadOutputs, State
+from headwalk.tap.draft import Amend, HeadOutputs, State
 from headwalk.transport.ov import per_head
 from headwalk.transport.precision import no_autocast
 

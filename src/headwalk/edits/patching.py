@@ -19,8 +19,8 @@ from headwalk.engine.sparse import edge_weights
 from headwalk.errors import ArgumentTypeError, InputError, NotApplicableError
 from headwalk.hosts import Host
 from headwalk.record import Attention, AttentionCall, EdgeSet, Rewrite, upload
-from headwalk.tap.builder import Amend, HeadOutputs
 from headwalk.tap.checks import rounding
+from headwalk.tap.draft import Amend, HeadOutputs
 from headwalk.transport.ov import per_head
 
 SITES = ("z", "pattern", "v", "q", "k")

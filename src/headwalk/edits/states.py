@@ -16,7 +16,7 @@ from headwalk.hosts import Folding, Host
 from headwalk.hosts.finding.norms import outer_norms, read_norm
 from headwalk.record import EditTile, Tokens, upload, whole_numbers
 from headwalk.select import Selection
-from headwalk.tap.builder import State
+from headwalk.tap.draft import State
 
 
 def _has_rms_norms(host: Host) -> bool:

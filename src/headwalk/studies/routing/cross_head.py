@@ -31,7 +31,7 @@ from headwalk.results import Report
 from headwalk.studies.routing.asymmetry import RouteMoments
 from headwalk.studies.routing.files import Origin, read_routing, write_routing
 from headwalk.studies.routing.training import TrainingChecks
-from headwalk.tap.builder import Amend, HeadOutputs
+from headwalk.tap.draft import Amend, HeadOutputs
 from headwalk.transport.ov import per_head
 from headwalk.transport.precision import no_autocast
 
