@@ -6,6 +6,7 @@ choices into masks. The masks are on the CPU, so an edit can see that it has not
 """
 
 from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
 
 import torch
 from jaxtyping import Bool
@@ -43,6 +44,8 @@ class Plan:
     ran: bool = False
     selected_something: bool = False
     lookups: set[Lookup] = field(default_factory=set)
+    # By layer, what a target chose on each prompt that may yet be continued.
+    targets: dict[int, WeakKeyDictionary[object, Slots]] = field(default_factory=dict)
     # The layers and points at which the edit has been seen not to depend on the tiling.
     checked: set[tuple[int, str]] = field(default_factory=set)
     # By layer, `[2, head]`: whether a user's `scores` has taken all of a row's keys, and whether it has changed a row.
@@ -102,8 +105,10 @@ class Place:
         """A parsed `target=`, whose listed positions must be in the prompt. With `call`, the tokens are its keys."""
         assert isinstance(target, Selection)
         target.require_in_range(tokens.as_finished)
-        running = Running(self.forward, call, (self.plan, self.layer), seed)
-        return target.within(tokens, self.plan.lookups, running)
+        kept = self.plan.targets.setdefault(self.layer, WeakKeyDictionary())
+        return target.within(
+            tokens, self.plan.lookups, Running(self.forward, call, (self.plan, self.layer), seed, kept)
+        )
 
     def _chosen(self, selection: Selection | None, tokens: Tokens) -> Slots:
         if selection is None:

@@ -6,7 +6,7 @@ for each slot, on the CPU. The answer is kept with the tokens, so all of a call'
 
 import ast
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, MutableMapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -38,6 +38,8 @@ class Running(NamedTuple):
     # Stands for one edit in one layer, so that a choice made on the prompt can be kept for the decoding steps.
     owner: Hashable = None
     seed: int = 0
+    # One edit's choices in one layer, by `forward.lifetime`, so that one made on the prompt lasts through decoding.
+    kept: MutableMapping[Any, Slots] | None = None
 
 
 class Selection(ABC):
