@@ -3,24 +3,26 @@
 import torch
 
 import headwalk as hw
+from headwalk.api.layer_sums import Options, measure_layer
 from headwalk.engine.backends import Backend
 from headwalk.engine.sweep import Sweep
-from headwalk.stats.measurement import Measurement
+from headwalk.record.facts import values_of
+from headwalk.stats.measurement import AcrossLayers, LayerCall
 
 
 def streamed(calls, backend, stats=None):
     """The last call's per-input values, with each call as the layer after the one before; and what ran."""
-    stats, shared, ran = stats or [hw.Sinks(), hw.Walk(), hw.Transport(), hw.Energy()], {}, set()
-    for layer, call in enumerate(calls):
-        sweep, rows = Sweep(call.attention, Backend(backend)), call.tokens.counted
-        step = Measurement(
-            call, sweep, layer, "", rows, torch.arange(len(rows)), layer - 1, True, for_forward=shared
-        )
-        collectors = [stat._start(step.narrowed(stat.queries)) for stat in stats]
-        ran |= sweep.run()
-        values = {
-            s.prefix + key: v
-            for s, collect in zip(stats, collectors, strict=True)
-            for key, v in s._finish(collect()).items()
-        }
-    return values, ran
+    options = Options(stats or [hw.Sinks(), hw.Walk(), hw.Transport(), hw.Energy()], Backend(backend))
+    forward = AcrossLayers(torch.arange(len(calls[0].tokens.counted)))
+    for number, call in enumerate(calls):
+        sweep = Sweep(call.attention, options.backend)
+        layer = LayerCall(call, sweep, number, "", call.tokens.counted, forward, number - 1, has_next=True)
+        result = measure_layer(options, layer)
+        if result.skipped:
+            raise hw.NotApplicableError(*result.skipped.values())
+    values = {
+        stat.prefix + key: value
+        for index, stat in enumerate(options.stats)
+        for key, value in stat._finish(result.sums[index], may_sample=False)[0].items()
+    }
+    return values, set(values_of("backend", forward.facts))

@@ -11,7 +11,7 @@ from models import bridge, packed, padded, tiny, token_lists
 from torch.utils.flop_counter import FlopCounterMode
 
 import headwalk as hw
-from headwalk.stats.sampling import sampled_weights
+from headwalk.stats.rows import RowChoice, sampled_weights
 
 QUIET = {"progress": False}
 FURTHER = [hw.Contribution(), hw.HeadRoles(), hw.Bounds(), hw.Laplacian(), hw.Norms()]
@@ -185,7 +185,9 @@ def test_a_few_rows_alone_equal_the_same_rows_of_a_whole_sweep(case, backend, mo
             return watched(model, batch, stats=[kind(queries=[1, 2, -1]) for kind in kinds], backend=backend)
 
     alone = measure()
-    monkeypatch.setattr(hw.Statistic, "_skips_rows", lambda *_: False)
+    monkeypatch.setattr(
+        hw.Statistic, "_row_choice", lambda stat, *_: RowChoice(stat.queries, visits_all=True)
+    )
     reference.assert_same(alone, measure())
 
 

@@ -1,32 +1,33 @@
-"""The observer behind `watch`: it runs the statistics on each layer's calls."""
+"""The observer behind `watch`, which follows each forward call from its first layer to the totals.
 
-import weakref
-from collections.abc import Callable, Sequence
+`begin` refuses a call whose tokens could not each be counted once. `observe` measures one layer, with `measure_layer`.
+Nothing counts until the call has ended and its checks have passed. `complete` then hands its sums to `OpenBatches`.
+"""
+
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 from jaxtyping import Int
 from torch import Tensor, nn
 
-from headwalk.engine.backends import Backend
+from headwalk.api.layer_sums import LayerSums, Options, measure_layer
+from headwalk.api.open_batches import BatchSums, OpenBatches
+from headwalk.api.report import NODE_TYPES, layers_run, skip_reasons
 from headwalk.engine.sweep import Sweep
 from headwalk.errors import InputError, NotApplicableError, UnsupportedModelError, warn
 from headwalk.record import AttentionCall, Packing, Tokens
+from headwalk.record.facts import Fact
 from headwalk.record.unpacking import unpacked
 from headwalk.run.accumulator import Totals
-from headwalk.run.examples import BestTokens
-from headwalk.run.open_batches import BatchSums, Books
-from headwalk.run.protocol import NODE_TYPES, facts_of
-from headwalk.stats import Statistic
-from headwalk.stats.measurement import Fact, Measurement
-from headwalk.stats.sampling import with_shifts
-from headwalk.stats.sums import Sums
-from headwalk.tap import Forward, Observer, Sublayer
+from headwalk.run.protocol import facts_of
+from headwalk.stats.measurement import AcrossLayers, LayerCall
+from headwalk.tap import Forward, Observer, Sublayer, Verdict
 from headwalk.tap.checks import not_finite
-from headwalk.tap.flags import joined
+from headwalk.tap.verdicts import joined
 from headwalk.transport.precision import no_autocast
 
 # transformers returns a cache by default, used or not. States are kept for it only up to this size,
@@ -64,99 +65,98 @@ class _Edits(NamedTuple):
         return "; ".join(self.descriptions) or "no edit"
 
 
-@dataclass(eq=False)
-class _Measuring:
-    """One forward call under way, or one part of it. It counts only if all of its layers run."""
+@dataclass(frozen=True, eq=False)
+class _Part:
+    """One forward call under way. Packed rows are measured in several parts, each of some inputs of like length."""
 
+    stack: nn.Module
+    is_prompt: bool
     batch: BatchSums
-    tokens: Tokens
-    # Packed rows are measured in parts, each of some documents of like length.
-    documents: Packing | None = None
-    sums: dict[tuple[int, int], Sums] = field(default_factory=dict)
-    # What the layers share, for each node set that is only part of the tokens, or else under None.
-    shared: dict[Tokens | None, dict[Any, Any]] = field(default_factory=dict)
-    facts: set[Fact] = field(default_factory=set)
-    skipped: dict[tuple[int, int], str] = field(default_factory=dict)
+    packing: Packing | None
+    # A heterogeneous graph has one for each set of nodes. Any other call has one, under None.
+    shared: dict[Tokens | None, AcrossLayers] = field(default_factory=dict)
     # The layers whose sums are not all finite.
     suspects: list[int] = field(default_factory=list)
-    best: dict[tuple[int, str], BestTokens] = field(default_factory=dict)
 
 
 class Meter(Observer):
-    """The observer that runs the statistics. A `Probe` owns it and makes reports from its `current_totals`.
-
-    `observe` measures one layer into a `_Measuring`. Once the call's checks have passed, `complete` enters that in
-    the `Books`.
-    """
+    """A `Probe` owns it, and makes reports from its totals."""
 
     takes_packed_rows = True
 
-    def __init__(
-        self,
-        sublayers: list[Sublayer],
-        stats: Sequence[Statistic],
-        optional: bool,
-        per_input: bool,
-        backend: Backend,
-        max_rows: int | None = None,
-        examples: int | None = None,
-    ) -> None:
+    def __init__(self, sublayers: list[Sublayer], options: Options, may_skip: bool) -> None:
+        """With `may_skip`, a statistic that does not apply to a layer is skipped there, and not refused."""
         super().__init__(sublayers)
-        self.stats, self.optional, self.per_input = list(stats), optional, per_input
-        self.needs_weights = any(stat._needs_weights or not stat._is_streamed for stat in stats)
-        self.needs_residual = any(stat._needs_residual or not stat._is_streamed for stat in stats)
-        self.backend, self.max_rows, self.examples = backend, max_rows, examples
-        self._fickle = [s for stat in stats for s in stat._selections() if s.may_change_its_mind]
-        self.streams = self.takes_late_checks = all(stat._is_streamed for stat in stats)
+        self.options = options
+        self._may_skip = may_skip
+        stats = options.stats
+        calls_update = any(stat._has_update for stat in stats)
+        self.needs_weights = calls_update or any(stat._needs_weights for stat in stats)
+        self.needs_residual = calls_update or any(stat._needs_residual for stat in stats)
+        self.streams = self.takes_late_checks = not calls_update
+        self._unsettled = [s for stat in stats for s in stat._selections() if s.may_change_its_mind]
         # Cleared once it has been said, and by callers that have no such option.
-        self.suggests_max_rows = max_rows is None
-        self.books = Books(self.stats, per_input, max_rows is not None, examples)
-        # Why a default statistic was left out, by (layer, index in stats).
-        self.skipped: dict[tuple[int, int], str] = {}
+        self.suggests_max_rows = options.max_rows is None
         self.notes: list[str] = []
         self.unfinished_calls = 0
         self.unfinished_layers: list[int] = []
         # Numbers for the next batch's inputs, where the caller knows better than a running count.
         self.next_numbers: Tensor | None = None
+
+        self.batches = OpenBatches(options)
+        # As in `Totals`.
+        self._skipped: dict[tuple[int, int], str] = {}
+        self._unmeasured: dict[str, str] = {}
+        # The layers and statistics that have given sums.
+        self._measured: set[tuple[int, int]] = set()
         self._first_stack = sublayers[0].stack
         self._may_loop = self.takes_all or any(sublayer.run for sublayer in sublayers)
-        # As `Forward.passed_over`.
-        self.passed_over: dict[str, str] = {}
         self._followed = {sublayer.previous for sublayer in sublayers}
+        # By stack: how many inputs it has counted.
         self._counts: dict[nn.Module, int] = {}
-        self._measured: set[tuple[int, int]] = set()
         self._prompts: dict[nn.Module, _Prompt] = {}
         # By stack, and by whether the call continued a cache: the edits of the first call.
         self._edits: dict[tuple[nn.Module, bool], _Edits] = {}
-        self._measuring: WeakKeyDictionary[Forward, list[_Measuring]] = WeakKeyDictionary()
+        self._parts: WeakKeyDictionary[Forward, list[_Part]] = WeakKeyDictionary()
+
+    def totals(self, take: bool = False) -> Totals:
+        """Everything so far. With `take`, the open batches end here and the totals start afresh."""
+        self.catch_up()
+        totals = self.batches.take() if take else self.batches.totals()
+        return replace(totals, skipped=dict(self._skipped), unmeasured=dict(self._unmeasured))
+
+    def current_totals(self) -> Totals:
+        return self.totals()
+
+    @property
+    def books(self) -> OpenBatches:
+        return self.batches
+
+    @property
+    def stats(self) -> list:
+        return self.options.stats
 
     def follow(self, totals: Totals) -> None:
         """Go on as if these totals had been measured and taken."""
-        self.books.follow(totals)
-        self.skipped = dict(totals.skipped)
-        self.passed_over = dict(totals.unmeasured)
+        self.batches = OpenBatches(self.options, totals.examples)
+        self._skipped = dict(totals.skipped)
+        self._unmeasured = dict(totals.unmeasured)
         # A run that skipped a default statistic goes on doing so, though its statistics may now have to be named.
-        self.optional |= bool(totals.skipped)
-        for first in [
-            sublayer for sublayer in self.sublayers.values() if sublayer.stride and not sublayer.run
-        ]:
-            for run, layer in (divmod(layer, first.stride) for layer in self.layers_run(totals)):
+        self._may_skip |= bool(totals.skipped)
+        # A module that runs several times in a call is a new layer each time.
+        looped = [sublayer for sublayer in self.sublayers.values() if sublayer.stride and not sublayer.run]
+        for first in looped:
+            for run, layer in (divmod(layer, first.stride) for layer in layers_run(totals)):
                 if layer == first.layer and first.in_run(run).key not in self.sublayers:
                     self.offer(first.in_run(run))
         self._counts = {sublayer.stack: totals.lengths.total() for sublayer in self.sublayers.values()}
-
-    def take(self) -> Totals:
-        """What has been measured since the last time."""
-        self.catch_up()
-        return replace(self.books.take(), skipped=dict(self.skipped), unmeasured=dict(self.passed_over))
-
-    def layers_run(self, totals: Totals) -> set[int]:
-        return totals.tallies.keys() | {layer for layer, _ in self.skipped}
 
     def note(self, message: str) -> None:
         if message not in self.notes:
             self.notes.append(message)
             warn(message)
+
+    # Before a call is measured.
 
     def begin(self, forward: Forward) -> None:
         generation, inputs = forward.generation, forward.inputs
@@ -165,8 +165,9 @@ class Meter(Observer):
                 f"hw.watch cannot count each token once under {generation.uncountable or 'uncached generate'}. "
                 "Use greedy or sampled decoding with the cache on, or profile the finished text."
             )
-        measured = inputs.past - len(forward.history.decoding_block or ())
-        if inputs.past and not self.books.is_open(forward.history, measured):
+        batch = self.batches.of(forward.history) if inputs.past else None
+        measured = inputs.past - forward.history.queued_steps
+        if inputs.past and (batch is None or batch.slots != measured):
             raise UnsupportedModelError(
                 f"The cache holds {inputs.past} tokens that this block did not measure: it was filled outside the "
                 "block, or copied or cropped since. Run the prompt inside the block. Prefix tuning is not supported."
@@ -174,33 +175,19 @@ class Meter(Observer):
         hides_end = generation and (
             generation.custom_stopping or (generation.eos and inputs.ids is inputs.outer_ids is None)
         )
-        if hides_end and inputs.past and len(self.books.batch_of(forward.history).numbers) > 1:
+        if hides_end and batch is not None and len(batch.numbers) > 1:
             raise UnsupportedModelError(
                 "hw.watch cannot see where each row of this batch ends, because generate has custom stopping "
                 "criteria or runs on embeddings. Generate one input at a time."
             )
-        forward.inputs.require_within_context()
-        self.books.close(finished_only=True)
+        inputs.require_within_context()
+        self.batches.close(finished_only=True)
 
     def can_join(self, step: Tokens, following: Tokens) -> bool:
         return all(
-            torch.equal(s.choose(step).slots, s.choose(following).slots[:, : step.slots])
-            for s in self._fickle
+            torch.equal(selection.choose(step).slots, selection.choose(following).slots[:, : step.slots])
+            for selection in self._unsettled
         )
-
-    def observe(
-        self, forward: Forward, sublayer: Sublayer, call: AttentionCall, edits: tuple[str, ...]
-    ) -> None:
-        if forward.is_trial:
-            return
-        if forward not in self._measuring:
-            tokens = call.tokens.whole or call.tokens
-            self._require_same_edits(sublayer.stack, tokens, _Edits(edits, forward.edits))
-            self._require_no_loop(sublayer.stack, tokens)
-            self._measuring[forward] = self._parts(forward, sublayer, tokens)
-        for measuring in self._measuring[forward]:
-            with torch.no_grad(), no_autocast(call.attention.device):
-                self._measure(forward, sublayer, unpacked(call, measuring.documents), edits, measuring)
 
     def _require_same_edits(self, stack: nn.Module, tokens: Tokens, edits: _Edits) -> None:
         if stack not in self._counts:
@@ -226,192 +213,175 @@ class Meter(Observer):
             raise UnsupportedModelError(_UNCACHED_LOOP)
         self._prompts[stack] = _Prompt(tokens.known_ids, self.next_numbers, continues)
 
-    def _parts(self, forward: Forward, sublayer: Sublayer, tokens: Tokens) -> list[_Measuring]:
-        batch, packing = self._batch_for(forward, sublayer, tokens), tokens.packing
-        if packing is None:
-            return [_Measuring(batch, tokens)]
+    def _numbers(self, forward: Forward, stack: nn.Module, tokens: Tokens) -> Int[Tensor, "input"]:
+        """Each input's place in the run."""
+        if tokens.past:
+            batch = self.batches.of(forward.history)
+            assert batch is not None
+            return batch.numbers
+        if not tokens.real.any(-1).all():
+            raise InputError("A row of the batch is all padding: its attention_mask has no 1. Leave it out.")
+        size = len(tokens.prompt_lengths)
+        count = self._counts.get(stack, 0)
+        given = self.next_numbers
+        # forward= may run more inputs than a batch has, and then the next batch's own numbers are taken.
+        if given is None or len(given) != size or given.min() < count:
+            return torch.arange(count, count + size, device="cpu")
+        return given
+
+    def _new_parts(self, forward: Forward, sublayer: Sublayer, tokens: Tokens) -> list[_Part]:
+        stack = sublayer.stack
+        numbers = self._numbers(forward, stack, tokens)
+        is_apart = sublayer.is_tower and not forward.inputs.is_companion
+        holds_inputs = is_apart or stack is self._first_stack
+
+        def part(numbers: Tensor, packing: Packing | None) -> _Part:
+            own = tokens if packing is None else tokens.of_documents(packing)
+            hashes = None if own.past else own.content_hash
+            batch = BatchSums(numbers, own.counted.sum(-1), own.slots, hashes, holds_inputs)
+            return _Part(stack, not own.past, batch, packing)
+
+        if tokens.packing is None:
+            return [part(numbers, None)]
         return [
-            _Measuring(
-                BatchSums(
-                    batch.stack,
-                    batch.numbers[chosen],
-                    batch.lengths[chosen],
-                    batch.history,
-                    batch.holds_inputs,
-                ),
-                tokens.of_documents(packing.only(chosen)),
-                packing.only(chosen),
-            )
-            for chosen in packing.of_like_length()
+            part(numbers[chosen], tokens.packing.only(chosen)) for chosen in tokens.packing.of_like_length()
         ]
 
-    def _measure(
-        self,
-        forward: Forward,
-        sublayer: Sublayer,
-        call: AttentionCall,
-        edits: tuple[str, ...],
-        measuring: _Measuring,
+    # At each layer.
+
+    def observe(
+        self, forward: Forward, sublayer: Sublayer, call: AttentionCall, edits: tuple[str, ...]
     ) -> None:
-        measuring.batch.heads[sublayer.layer] = call.attention.shape[1]
-        if self.examples:
-            measuring.batch.tokens[sublayer.layer] = call.tokens, call.key_tokens
-        measuring.facts |= facts_of(call, edits)
+        if forward.is_trial:
+            return
+        if forward not in self._parts:
+            tokens = call.tokens.whole or call.tokens
+            self._require_same_edits(sublayer.stack, tokens, _Edits(edits, forward.edits))
+            self._require_no_loop(sublayer.stack, tokens)
+            self._parts[forward] = self._new_parts(forward, sublayer, tokens)
+        for part in self._parts[forward]:
+            part.batch.facts.update(facts_of(call, edits))
+            with torch.no_grad(), no_autocast(call.attention.device):
+                self._measure(forward, sublayer, unpacked(call, part.packing), part)
+
+    def _measure(self, forward: Forward, sublayer: Sublayer, call: AttentionCall, part: _Part) -> None:
+        number, batch = sublayer.layer, part.batch
         if call.tokens.node_type or call.key_tokens.node_type:
             ends = (tokens.node_type or "other" for tokens in (call.key_tokens, call.tokens))
-            measuring.facts.add(Fact(NODE_TYPES, " to ".join(ends), sublayer.layer))
+            batch.facts.add(Fact(NODE_TYPES, " to ".join(ends), number))
         if call.attention.edges is not None and not call.attention.visibility.edge_counts.any(-1).all():
             self.note(
                 "A graph has no edge in some layer, so it is left out of that layer's edge means and drift."
             )
-        measurement = Measurement(
+        nodes = None if call.tokens.whole is None else call.tokens
+        if nodes not in part.shared:
+            part.shared[nodes] = AcrossLayers(batch.numbers, batch.facts)
+        layer = LayerCall(
             call,
-            Sweep(call.attention, self.backend),
-            sublayer.layer,
+            Sweep(call.attention, self.options.backend),
+            number,
             sublayer.name,
             call.tokens.counted,
-            measuring.batch.numbers,
-            previous=forward.previous.get(sublayer.layer, sublayer.previous),
-            has_next=self._may_loop or sublayer.layer in self._followed,
-            for_forward=measuring.shared.setdefault(call.tokens.whole and call.tokens, {}),
-            for_decoding=None if measuring.documents else self._decoding_memory(forward, sublayer, call),
-            facts=measuring.facts,
+            part.shared[nodes],
+            previous=forward.previous.get(number, sublayer.previous),
+            has_next=self._may_loop or number in self._followed,
+            earlier_keys=self._earlier_keys(forward, number, call) if part.packing is None else None,
         )
-        started = {index: self._start(index, measurement, measuring) for index in range(len(self.stats))}
-        measuring.facts |= {Fact("backend", name) for name in measurement.sweep.run()}
-        sums = {(sublayer.layer, index): collect() for index, collect in started.items() if collect}
-        if parts := [part for own in sums.values() for part in own.values()]:
-            forward.flags.add(
-                not_finite(joined(parts).sum()), partial(measuring.suspects.append, sublayer.layer)
-            )
-        measuring.sums.update(sums)
+        if self.suggests_max_rows and call.tokens.new >= _LONG_INPUT and call.attention.edges is None:
+            self._suggest_max_rows(layer)
 
-    def _batch_for(self, forward: Forward, sublayer: Sublayer, tokens: Tokens) -> BatchSums:
-        size = len(tokens.prompt_lengths)
-        if tokens.past:
-            return self.books.batch_of(forward.history)
-        if not tokens.real.any(-1).all():
-            raise InputError("A row of the batch is all padding: its attention_mask has no 1. Leave it out.")
-        count, numbers = self._counts.get(sublayer.stack, 0), self.next_numbers
-        # forward= may run more inputs than a batch has, and then the next batch's own numbers are taken.
-        if numbers is None or len(numbers) != size or numbers.min() < count:
-            numbers = torch.arange(count, count + size, device="cpu")
-        is_apart = sublayer.is_tower and not forward.inputs.is_companion
-        holds_inputs = is_apart or sublayer.stack is self._first_stack
-        return BatchSums(
-            sublayer.stack, numbers, torch.zeros_like(numbers), weakref.ref(forward.history), holds_inputs
-        )
+        own = batch.layers[number] = measure_layer(self.options, layer, self._skipped)
+        self._require_skippable(number, own)
+        if tensors := [tensor for sums in own.sums.values() for tensor in sums.values()]:
+            is_broken = not_finite(joined(tensors).sum())
+            forward.verdicts.append(Verdict(is_broken, partial(part.suspects.append, number)))
 
-    def _decoding_memory(
-        self, forward: Forward, sublayer: Sublayer, call: AttentionCall
-    ) -> dict[Any, Any] | None:
+    def _earlier_keys(self, forward: Forward, layer: int, call: AttentionCall) -> dict[str, Tensor] | None:
         size = 0 if call.x is None else call.x.numel() * 4 * len(self.sublayers)
         if not forward.has_cache or (not call.tokens.open_ended and size > _UNASKED_HISTORY_BYTES):
             return None
-        return self.books.memory(forward.history, sublayer.layer)
+        return self.batches.earlier_keys(forward.history, layer)
 
-    def _start(
-        self, index: int, measurement: Measurement, measuring: _Measuring
-    ) -> Callable[[], Sums] | None:
-        stat, place, call = self.stats[index], (measurement.layer, index), measurement.call
-        if place in self.skipped:
-            return None
-        skips_rows = stat._skips_rows(call)
-        at = measurement.narrowed(stat.queries, skips_rows, stat._max_rows(call, self.max_rows))
-        if self.examples:
-            at = replace(at, takes_tokens=partial(_take_tokens, measuring, stat.prefix, self.examples))
-        try:
-            collect = stat._start(at)
-        except NotApplicableError as reason:
-            if not stat._is_streamed:
-                raise
-            self._skip(measuring, place, str(reason))
-            return None
-        is_long = call.tokens.new >= _LONG_INPUT and skips_rows and call.attention.edges is None
-        if is_long and self.suggests_max_rows and (rows := int(at.rows.sum(-1).max())) >= _LONG_INPUT:
-            self.suggests_max_rows = False
-            warn(
-                f"Exact statistics over {rows} rows take time that grows with the square of the length. "
-                "max_rows=256 (--max-rows 256) estimates them in linear time, and reports its sampling error."
-            )
-        return collect if at.weighting.sets == 1 else lambda: with_shifts(collect())
+    def _suggest_max_rows(self, layer: LayerCall) -> None:
+        for stat in self.options.stats:
+            choice = stat._row_choice(layer.call, None)
+            rows = 0 if choice.visits_all else int(layer.through(choice).rows.sum(-1).max())
+            if rows >= _LONG_INPUT:
+                self.suggests_max_rows = False
+                warn(
+                    f"Exact statistics over {rows} rows take time that grows with the square of the length. "
+                    "max_rows=256 (--max-rows 256) estimates them in linear time, and reports its sampling error."
+                )
+                return
 
-    def _skip(self, measuring: _Measuring, place: tuple[int, int], reason: str) -> None:
-        if not self.optional or place in self._measured:
-            when = "no longer applies" if place in self._measured else "does not apply"
-            raise NotApplicableError(
-                f"{type(self.stats[place[1]]).__name__} {when} to layer {place[0]}: {reason}. Leave it out of "
-                "stats=, or the layer out of layers=."
-            ) from None
-        measuring.skipped[place] = reason
+    def _require_skippable(self, layer: int, own: LayerSums) -> None:
+        for index, reason in own.skipped.items():
+            was_measured = (layer, index) in self._measured
+            if was_measured or not self._may_skip:
+                when = "no longer applies" if was_measured else "does not apply"
+                raise NotApplicableError(
+                    f"{type(self.options.stats[index]).__name__} {when} to layer {layer}: {reason}. Leave it out of "
+                    "stats=, or the layer out of layers=."
+                )
+
+    # Once the call has ended.
 
     def complete(self, forward: Forward) -> None:
         if forward.is_trial:
             return
-        parts = self._measuring.pop(forward)
-        self.passed_over |= forward.passed_over
-        void = {
-            self.sublayers[m].layer: why for m, why in forward.no_transport.items() if m in self.sublayers
-        }
-        for measuring in parts:
-            for layer, index in list(measuring.sums) if void else ():
-                if layer in void and self.stats[index]._rests_on_transport:
-                    self._skip(measuring, (layer, index), void[layer])
-                    del measuring.sums[layer, index]
-                elif layer in void:
-                    measuring.sums[layer, index] = self.stats[index]._without_transport(
-                        measuring.sums[layer, index], void[layer], layer, measuring.facts
+        parts = self._parts.pop(forward)
+        self._unmeasured |= forward.passed_over
+        for part in parts:
+            for key, reason in forward.no_transport.items():
+                if key in self.sublayers and self.sublayers[key].layer in part.batch.layers:
+                    self._void_transport(part.batch, self.sublayers[key].layer, reason)
+            self._require_finite(part.batch, part.suspects)
+        with self.batches.lock:
+            for part in parts:
+                self._count(forward, part)
+
+    def _void_transport(self, batch: BatchSums, layer: int, reason: str) -> None:
+        """The layer's checks, read only now, have shown that it has no transport."""
+        own = batch.layers[layer]
+        for index, stat in enumerate(self.options.stats):
+            # `update` was shown the record only after its checks.
+            if index in own.sums and not stat._has_update:
+                try:
+                    own.sums[index] = stat._without_transport(own.sums[index], reason, layer, batch.facts)
+                except NotApplicableError:
+                    del own.sums[index]
+                    own.skipped[index] = reason
+        self._require_skippable(layer, own)
+
+    def _require_finite(self, batch: BatchSums, layers: Iterable[int]) -> None:
+        for layer in layers:
+            for index, sums in batch.layers[layer].sums.items():
+                stat = self.options.stats[index]
+                # `update` may return NaN to leave an input out.
+                broken = (part.isinf() if stat._has_update else ~part.isfinite() for part in sums.values())
+                if any(part.any() for part in broken):
+                    raise InputError(
+                        f"{type(stat).__name__} met a non-finite activation or result (NaN or inf) at layer {layer}."
                     )
-            self._require_finite(measuring)
-        with self.books.lock:
-            for measuring in parts:
-                self._count(forward, measuring)
 
-    def _count(self, forward: Forward, measuring: _Measuring) -> None:
-        batch, tokens = measuring.batch, measuring.tokens
-        self.books.extend(batch, tokens, measuring.sums, measuring.facts, measuring.best)
-        self._measured.update(measuring.sums)
-        new = {place: reason for place, reason in measuring.skipped.items() if place not in self.skipped}
-        self.skipped.update(new)
-        for message in self.skip_reasons(new).values():
+    def _count(self, forward: Forward, part: _Part) -> None:
+        batch = part.batch
+        skipped = {}
+        for layer, own in batch.layers.items():
+            self._measured.update((layer, index) for index in own.sums)
+            skipped |= {(layer, i): why for i, why in own.skipped.items() if (layer, i) not in self._skipped}
+        self._skipped |= skipped
+        for message in skip_reasons(self.options.stats, skipped).values():
             warn(message)
-        if tokens.past:
-            return
-        self._counts[batch.stack] = max(self._counts.get(batch.stack, 0), int(batch.numbers.max()) + 1)
-        if forward.has_cache and measuring.documents is None:
-            self.books.keep_open(batch, forward.history)
-        else:
-            self.books.add(batch)
-
-    def _require_finite(self, measuring: _Measuring) -> None:
-        for (layer, index), sums in measuring.sums.items() if measuring.suspects else ():
-            stat = self.stats[index]
-            # A user's statistic may return NaN to leave an input out.
-            broken = (~part.isfinite() if stat._is_streamed else part.isinf() for part in sums.values())
-            if layer in measuring.suspects and any(part.any() for part in broken):
-                raise InputError(
-                    f"{type(stat).__name__} met a non-finite activation or result (NaN or inf) at layer {layer}."
-                )
+        if part.is_prompt:
+            self._counts[part.stack] = max(self._counts.get(part.stack, 0), int(batch.numbers.max()) + 1)
+        stays_open = not part.is_prompt or (forward.has_cache and part.packing is None)
+        self.batches.add(batch, part.stack, forward.history if stays_open else None)
 
     def abandon(self, forward: Forward, missing: list[int]) -> None:
-        self._measuring.pop(forward, None)
+        self._parts.pop(forward, None)
         self.unfinished_calls += 1
         self.unfinished_layers = missing
-
-    def skip_reasons(self, skipped: dict[tuple[int, int], str]) -> dict[str, str]:
-        by_stat: dict[str, dict[str, list[int]]] = {}
-        for (layer, index), reason in sorted(skipped.items()):
-            by_stat.setdefault(type(self.stats[index]).__name__, {}).setdefault(reason, []).append(layer)
-        return {
-            name: " ".join(
-                f"{name} was skipped in layers {layers}: {reason}." for reason, layers in reasons.items()
-            )
-            for name, reasons in by_stat.items()
-        }
-
-    def current_totals(self) -> Totals:
-        self.catch_up()
-        return self.books.totals()
 
 
 def _continues(earlier: Int[Tensor, "rows slot"] | None, ids: Int[Tensor, "batch more"] | None) -> bool:
@@ -421,10 +391,3 @@ def _continues(earlier: Int[Tensor, "rows slot"] | None, ids: Int[Tensor, "batch
     if (kept := ids.shape[1] - 1) < 1 or earlier.shape[1] - kept not in (0, 1):
         return False
     return torch.equal(earlier[:, -kept:], ids[:, :-1]) and not torch.equal(earlier, ids)
-
-
-def _take_tokens(
-    measuring: _Measuring, prefix: str, size: int, at: Measurement, per_row: dict[str, Tensor]
-) -> None:
-    for key, scores in per_row.items():
-        measuring.best[at.layer, prefix + key] = BestTokens.of_rows(at, scores, size)

@@ -1,32 +1,23 @@
-"""`profile`: a data set in one call."""
+"""`profile`: a data set in one call.
 
-from contextlib import suppress
+It is a `Run` whose step measures one batch with an open `Probe`. The run does the batching, the checkpoints and the
+processes, as it does for every experiment.
+"""
+
 from typing import Any, SupportsIndex, Unpack
 
 from headwalk._typing import Indices, checked
 from headwalk.api.watch import Probe, Stats
 from headwalk.data.batches import Batch
-from headwalk.data.running import open_host, run_batch
-from headwalk.errors import InputError
+from headwalk.data.running import open_host
 from headwalk.results import Report
 from headwalk.run.accumulator import Totals
 from headwalk.run.loop import Run, RunOptions, batcher_for
 from headwalk.run.sheet import Sheet
-from headwalk.tap import ForwardStopped
 
 
 def measured(run: Run, probe: Probe, batch: Batch) -> Totals:
-    """One batch's statistics, from a probe that is open. Without forward=, the model stops after its last layer."""
-    meter = probe._meter
-    if run.forward is None:
-        meter.stops_after = list(meter.sublayers.values())[-1].stack
-    meter.next_numbers = batch.numbers
-    unfinished = meter.unfinished_calls
-    with suppress(ForwardStopped):
-        run_batch(run.host, batch, run.forward)
-    if meter.unfinished_calls > unfinished:
-        raise InputError(f"forward= ended before layers {meter.unfinished_layers} ran. Pass layers=.")
-    return meter.take()
+    return probe._measure(batch, run.forward)
 
 
 class _Profile(Run):
@@ -38,15 +29,14 @@ class _Profile(Run):
         return self._probe._identity()
 
     def resume(self, totals: Totals) -> None:
-        self._probe._meter.follow(totals)
+        self._probe._follow(totals)
 
     def step(self, batch: Batch, sheet: Sheet) -> None:
-        sheet.statistics = measured(self, self._probe, batch)
+        sheet.statistics = self._probe._measure(batch, self.forward)
 
     def report(self, totals: Totals) -> Report:
-        for note in self.batcher.notes():
-            self._probe._meter.note(note)
-        return self._probe._report_of(totals, {**self.batcher.protocol(), "interrupted": self.interrupted})
+        protocol = {**self.batcher.protocol(), "interrupted": self.interrupted}
+        return self._probe._report_of(totals, protocol, self.batcher.notes())
 
 
 @checked

@@ -1,4 +1,8 @@
-"""`TrainingMonitor`: attention statistics in the logs of transformers' `Trainer`."""
+"""`TrainingMonitor`: attention statistics in the logs of transformers' `Trainer`.
+
+On a measured step the callback opens a probe before the step and closes it after. A failure of headwalk's must not end
+a training run, so that probe's meter keeps its first error instead of raising it.
+"""
 
 import inspect
 import math
@@ -75,7 +79,8 @@ def _calling_trainer() -> Any:
     """A callback is not given its Trainer, and only that can log to the callbacks that report."""
     frame = inspect.currentframe()
     while frame is not None:
-        if hasattr(caller := frame.f_locals.get("self"), "callback_handler") and hasattr(caller, "log"):
+        caller = frame.f_locals.get("self")
+        if hasattr(caller, "callback_handler") and hasattr(caller, "log"):
             return caller
         frame = frame.f_back
     raise InputError("TrainingMonitor is a callback for transformers' Trainer. Pass it in callbacks=[...].")
@@ -109,11 +114,13 @@ class TrainingMonitor:
     ) -> None:
         if every.__index__() < 1:
             raise InputError(f"every is a number of steps, at least 1, not {every}.")
-        self._every, self._max_rows = every.__index__(), row_limit(max_rows)
+        self._every = every.__index__()
+        self._max_rows = row_limit(max_rows)
         self._layers = None if layers is None else whole_numbers(layers, "layers")
         self._stats = [Sinks(threshold=threshold), MaxLogit()]
         self._probe: _StepProbe | None = None
-        self._attached, self._failures = ExitStack(), set[str]()
+        self._attached = ExitStack()
+        self._failures: set[str] = set()
         self.reports: dict[int, Report | None] = {}
 
     def series(self) -> Series:
@@ -153,7 +160,8 @@ class TrainingMonitor:
             self._attached.enter_context(self._probe)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if (probe := self._probe) is None:
+        probe = self._probe
+        if probe is None:
             return
         self._probe = None
         self._attached.close()
@@ -174,7 +182,8 @@ class TrainingMonitor:
     def _of_all_processes(self, own: Report | str, step: int) -> Report | None:
         outcomes: list[Any] = [own]
         if dist.is_available() and dist.is_initialized():
-            dist.all_gather_object(outcomes := [None] * Group.launched().size, own)
+            outcomes = [None] * Group.launched().size
+            dist.all_gather_object(outcomes, own)
         failure = next((outcome for outcome in outcomes if isinstance(outcome, str)), None)
         if failure is None:
             try:

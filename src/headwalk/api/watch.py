@@ -1,37 +1,41 @@
-"""`watch`: statistics for whatever the user's own code runs."""
+"""`watch`: statistics for whatever the user's own code runs.
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+A `Probe` is the `with` block. It puts a `Meter` on the model, and makes a report of that meter's totals when asked.
+`profile`, `length_sweep`, `attach` and `TrainingMonitor` all measure through a probe too.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any, ClassVar, SupportsIndex
 
 from headwalk._typing import Indices, checked
-from headwalk.api.attachment import Attachment, never_ran
+from headwalk.api.layer_sums import Options
 from headwalk.api.meter import Meter
+from headwalk.api.report import DECODER_HINT, report_of, warnings_about
+from headwalk.data.batches import Batch
+from headwalk.data.running import run_batch
 from headwalk.engine.backends import Backend
 from headwalk.errors import InputError, noting
 from headwalk.hosts import Host, find_host
-from headwalk.hosts.unmeasured import NO_SOFTMAX
+from headwalk.hosts.attachment import Attachment
 from headwalk.results import Report
 from headwalk.run.accumulator import Totals
 from headwalk.run.identity import StatisticSettings, model_fingerprint
-from headwalk.run.omissions import omission_notes, stray_calls
-from headwalk.run.protocol import node_type_notes, run_protocol
-from headwalk.select.selection import found_late, nothing_matched
+from headwalk.run.omissions import never_ran, stray_calls
+from headwalk.select import nothing_matched
 from headwalk.stats import Statistic
 from headwalk.stats.energy import Energy
-from headwalk.stats.measurement import SAMPLED_EDGES, SAMPLED_ROWS, values_of
 from headwalk.stats.sinks import Sinks
 from headwalk.stats.transport import Transport
 from headwalk.stats.walk import Walk
+from headwalk.tap import Client, ForwardStopped
 
 Stats = Statistic | Iterable[Any] | None
 _MOST_EXAMPLES = 100
-DECODER_HINT = "The decoder needs batches that hold labels or decoder_input_ids."
 _FORWARD_HINT = (
     "forward= must call the model itself. To run only a part, pass that part, such as model.encoder."
 )
-
-
 DEFAULT_STATISTICS = (Sinks, Walk, Transport, Energy)
 
 
@@ -78,32 +82,31 @@ class Probe(Attachment):
         backend: str,
         max_rows: SupportsIndex | None = None,
         examples: SupportsIndex | None = None,
+        suggests_max_rows: bool = True,
     ) -> None:
         if examples is not None and not 1 <= examples.__index__() <= _MOST_EXAMPLES:
             raise InputError(
                 f"examples is a number from 1 to {_MOST_EXAMPLES}, not {examples}. per_input=True keeps every input."
             )
-        self._meter = self._meter_type(
-            host.select(layers),
-            _statistics(stats),
-            stats is None or isinstance(stats, Defaults),
-            per_input,
-            Backend(backend),
-            row_limit(max_rows),
-            None if examples is None else examples.__index__(),
-        )
-        self._chosen_layers = [sublayer.layer for sublayer in self._meter.sublayers.values()]
+        sublayers = host.select(layers)
+        self._stats = _statistics(stats)
+        size = None if examples is None else examples.__index__()
+        self._options = Options(self._stats, Backend(backend), per_input, row_limit(max_rows), size)
+        self._meter = self._meter_type(sublayers, self._options, stats is None or isinstance(stats, Defaults))
+        self._meter.suggests_max_rows &= suggests_max_rows
+        self._chosen_layers = [sublayer.layer for sublayer in sublayers]
         self._convention = host.convention()
-        self._settings = StatisticSettings(self._meter.stats)
+        self._settings = StatisticSettings(self._stats)
         self._fingerprint: dict[str, str] = {}
         super().__init__(host, self._meter)
 
-    def _fingerprinted(self) -> "Probe":
+    def _client_for_attach(self) -> Client:
+        """The meter, for a caller that is about to put it on the model."""
         self._fingerprint = self._fingerprint or model_fingerprint(self._host)
-        return self
+        return self._meter
 
     def __enter__(self) -> "Probe":
-        self._fingerprinted()
+        self._client_for_attach()
         return super().__enter__()
 
     def _keep_note(self, note: str) -> None:
@@ -115,107 +118,96 @@ class Probe(Attachment):
         with noting(self._keep_note), super()._attached():
             yield
 
+    @property
+    def _has_run(self) -> bool:
+        return bool(self._meter.totals().tallies or self._meter.unfinished_layers)
+
+    def _close(self) -> None:
+        """No decoding step will follow, so let go of what was kept for one."""
+        self._meter.batches.close()
+
     def report(self) -> Report:
         """The statistics so far, inside the block or after it."""
-        return self._report(self._meter.current_totals(), {})
-
-    def _identity(self) -> dict[str, Any]:
-        """What makes a run of this probe differ from another. Checkpoints hold it, so the names are fixed."""
         meter = self._meter
-        return {
-            "layers": self._chosen_layers,
-            "statistics": [repr(stat) for stat in meter.stats],
-            "statistics' settings": self._settings.current(),
-            "per-input setting": meter.per_input,
-            "max_rows": meter.max_rows,
-            "examples": meter.examples,
-        }
-
-    def _report_of(self, totals: Totals, known: dict[str, Any]) -> Report:
-        """Of a run's totals, which may come from other processes or from a checkpoint."""
-        self._meter.follow(totals)
-        return self._report(totals, known)
-
-    def _report(self, totals: Totals, known: dict[str, Any]) -> Report:
-        meter = self._meter
-        if not totals.lengths and not totals.tallies:
-            if known and not meter.unfinished_layers:
-                raise InputError(
-                    f"No chosen layer ran. {DECODER_HINT if self._host.has_decoder else _FORWARD_HINT}"
-                )
+        totals = meter.totals()
+        if totals.is_empty:
             raise never_ran(meter.unfinished_layers, self._host, meter)
-
-        notes = [note for stat in meter.stats for note in stat._notes(totals.lengths, totals.facts)]
-        if meter.unfinished_calls and not known:
+        notes = []
+        if meter.unfinished_calls:
             notes.append(
                 f"Forward calls that ended before all chosen layers ran are left out: {meter.unfinished_calls}."
             )
-        ran = meter.layers_run(totals)
-        idle = {s.layer: s.name for s in meter.sublayers.values() if s.layer not in ran}
-        unmeasured = self._host.unmeasured | {
-            name: f"it {reason}" for name, reason in meter.passed_over.items()
-        }
-        omissions = omission_notes(unmeasured)
-        # A hybrid model's other blocks are no surprise, so they are noted without a warning.
-        quiet = [omissions.pop(NO_SOFTMAX)] if NO_SOFTMAX in omissions else []
-        quiet += node_type_notes(totals.facts)
-        notes += omissions.values()
-        if idle := {layer: name for layer, name in idle.items() if name not in unmeasured}:
-            hint = DECODER_HINT * self._host.has_decoder
-            notes.append(f"Layers {list(idle)} never ran, so they are NaN. {hint}".strip())
+        return self._report(totals, {}, notes)
+
+    def _report(self, totals: Totals, protocol: dict[str, Any], notes: list[str]) -> Report:
+        meter = self._meter
+        modules = {sublayer.layer: sublayer.name for sublayer in meter.sublayers.values()}
         if meter.strays:
             notes.append(stray_calls(meter))
+        # A selector that matched nothing is an error, which these would only hide.
+        if not nothing_matched(totals.facts):
+            for note in warnings_about(totals, self._stats, self._host, modules) + notes:
+                meter.note(note)
+        kept = list(meter.notes)
         if meter.missed_other_thread:
-            quiet.append("Calls of the model in other threads were not measured.")
-        lookups = {(fact.kind, fact.value) for fact in totals.facts}
-        unmatched, notes = nothing_matched(lookups), notes + found_late(lookups)
-        for note in () if unmatched else notes:
-            meter.note(note)
-        coordinates = {dim: labels for stat in meter.stats for dim, labels in stat._coordinates().items()}
-        data = totals.dataset(
-            {sublayer.layer: sublayer.name for sublayer in meter.sublayers.values()}, coordinates
-        )
-        counts = (array.values for name, array in data.variables.items() if str(name).endswith("_count"))
-        is_narrowed = any(stat.queries is not None for stat in meter.stats)
-        if is_narrowed and not unmatched and not any(array.any() for array in counts):
-            raise InputError(
-                "queries= selected no row of any input: its positions are out of range, or nothing was generated."
-            )
-        protocol = {
-            **run_protocol(self._host, totals.lengths, totals.facts),
+            kept.append("Calls of the model in other threads were not measured.")
+        own = {
             "convention": self._convention,
-            "backend": ", ".join(values_of("backend", totals.facts)) or "torch",
-            "bos": "as given",
-            "chat_template": None,
-            "max_length": None,
-            "statistics": [repr(stat) for stat in meter.stats],
-            "statistic_options": [stat._as_data() for stat in meter.stats],
             "settings": self._settings.current(),
             "fingerprint": self._fingerprint,
-            "thresholds": {f"{s.prefix}sink_rate": s.threshold for s in meter.stats if isinstance(s, Sinks)},
-            "edges": "sampled" if SAMPLED_EDGES in totals.facts else "exact",
-            "rows": "sampled" if SAMPLED_ROWS in totals.facts else "exact",
-            "max_rows": meter.max_rows,
-            "skipped": meter.skip_reasons(meter.skipped)
-            | {key: why for s in meter.stats for key, why in s._left_out(totals.facts).items()},
-            "unmeasured": unmeasured | dict.fromkeys(idle.values(), "it never ran"),
-            "notes": [*meter.notes, *quiet, *[unmatched] * bool(unmatched)],
-            "interrupted": False,
         }
-        narrowed = [stat for stat in meter.stats if stat._is_streamed and stat._scope()]
-        if narrowed:
-            protocol["scopes"] = {stat.prefix + key: stat._scope() for stat in narrowed for key in stat._keys}
-        if maxima := [stat.prefix + key for stat in meter.stats for key in stat._maxima()]:
-            protocol["maxima"] = maxima
-        data.attrs = {**protocol, **known}
-        report = Report(data)
-        report._examples = totals.examples
-        report._input_digests = totals.input_digests
-        if unmatched and not known.get("interrupted"):
-            error = InputError(unmatched)
-            error.partial_report = report
-            raise error
-        return report
+        return report_of(
+            replace(totals, notes=tuple(kept)), self._options, self._host, modules, own | protocol
+        )
+
+    # For a `Run`, which keeps the totals itself.
+
+    def _identity(self) -> dict[str, Any]:
+        """What makes a run of this probe differ from another. Checkpoints hold it, so the names are fixed."""
+        return {
+            "layers": self._chosen_layers,
+            "statistics": [repr(stat) for stat in self._stats],
+            "statistics' settings": self._settings.current(),
+            "per-input setting": self._options.per_input,
+            "max_rows": self._options.max_rows,
+            "examples": self._options.examples,
+        }
+
+    def _follow(self, totals: Totals) -> None:
+        """The next batch comes after these totals, which may be from a checkpoint."""
+        self._meter.follow(totals)
+
+    def _measure(self, batch: Batch, forward: Callable[[Any, Any], Any] | None) -> Totals:
+        """Run one batch inside the block. Without `forward`, the model stops after the last chosen layer."""
+        meter = self._meter
+        if forward is None:
+            meter.stops_after = list(meter.sublayers.values())[-1].stack
+        meter.next_numbers = batch.numbers
+        unfinished = meter.unfinished_calls
+        with suppress(ForwardStopped):
+            run_batch(self._host, batch, forward)
+        if meter.unfinished_calls > unfinished:
+            raise InputError(f"forward= ended before layers {meter.unfinished_layers} ran. Pass layers=.")
+        return meter.totals(take=True)
+
+    def _report_of(self, totals: Totals, protocol: dict[str, Any], notes: Iterable[str] = ()) -> Report:
+        """Of a run's totals, with what the run knows of its inputs: entries for the protocol, and warnings."""
+        meter = self._meter
+        for note in notes:
+            meter.note(note)
+        if totals.is_empty and meter.unfinished_layers:
+            raise never_ran(meter.unfinished_layers, self._host, meter)
+        if totals.is_empty:
+            raise InputError(
+                f"No chosen layer ran. {DECODER_HINT if self._host.has_decoder else _FORWARD_HINT}"
+            )
+        # Other processes may have met layers that this one has not.
+        meter.follow(totals)
+        return self._report(totals, protocol, [])
+
+    def _fingerprinted(self) -> "Probe":
+        self._client_for_attach()
+        return self
 
 
 @checked

@@ -1,5 +1,7 @@
-"""Statistics, one in each file. Each turns a layer's calls into per-input values, which a tally then averages.
+"""Statistics: what is measured of each layer's attention, as sums for each input.
 
+`base.py` has the class that every statistic derives from, and `measurement.py` what its hook is given. `rows.py` says
+which rows count, `sums.py` how sums add up, and `keys.py` how a result is described. Every other file is one statistic.
 Exporting one from `headwalk` imports its file, which puts it in the glossary and on the command line.
 """
 

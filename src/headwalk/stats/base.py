@@ -1,5 +1,14 @@
-"""The base class of statistics, users' own included."""
+"""The base class of every statistic, built in or a user's own.
 
+A statistic has two halves. `plan_sums` runs for each layer of each forward call. It asks the shared sweep for what it
+needs, and once that has run it gives each input's sums. Those add up over decoding steps. When the inputs have ended,
+`finish_sums` turns the sums into values.
+
+The simpler `update` is the default form of the same two halves. Its values are multiplied by the number of rows that
+they cover, added up, and divided again.
+"""
+
+import inspect
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, ClassVar
 
@@ -9,24 +18,25 @@ from torch import Tensor
 from headwalk._typing import Positions, checked
 from headwalk.captures import Connection
 from headwalk.engine.sweep import Sweep
-from headwalk.errors import InputError, UnsupportedModelError
+from headwalk.errors import InputError, NotApplicableError, UnsupportedModelError
 from headwalk.record import AttentionCall
-from headwalk.select.selection import Selection
+from headwalk.record.facts import Fact
+from headwalk.select import Selection
 from headwalk.stats.keys import KEYS, Keys
-from headwalk.stats.measurement import Fact, Measurement
-from headwalk.stats.sums import Sums
+from headwalk.stats.measurement import AcrossLayers, LayerCall, Measurement, described
+from headwalk.stats.rows import RowChoice
+from headwalk.stats.sums import ROWS, FinalSums, Sums, along_inputs, with_errors, with_shifts
 from headwalk.transport.precision import fp64
 
-_ROWS = "\0rows"
-
-
 NO_FIRST_NODE = "A graph has no first node, so there are no first-token keys."
-# Filled in as each built-in statistic is defined.
+# The statistics that `--stats` offers, by their class names in lower case. Filled in as each is defined.
 BY_COMMAND_NAME: dict[str, type["Statistic"]] = {}
+# The options that can make a statistic cover only some edges, each with the value at which it covers all.
+_NARROWING = {"queries": None, "keys": None, "edges": "attention"}
 
 
 class Statistic:
-    """Subclass this and write `update`. headwalk averages what it returns over inputs.
+    """Subclass this and write `update`, or for speed `plan_sums`. headwalk averages the results over inputs.
 
     Args:
         prefix: Put before each key, so that two settings of one statistic can share a run.
@@ -35,25 +45,30 @@ class Statistic:
     """
 
     # Names for the dimensions after the batch, by key. A lone one of length H defaults to "head".
-    dims: ClassVar[Mapping[str, tuple[str, ...]]] = {}
-    # Set this if every value is a mean over `connection.query_mask`; cached decoding needs it.
+    dims: Mapping[str, tuple[str, ...]] = {}
+    # Set this if every value from `update` is a mean over `connection.query_mask`; cached decoding needs it.
     averages_rows: ClassVar[bool] = False
 
     prefix: str = ""
     queries: Selection | None = None
-    _needs_weights: ClassVar[bool] = True
-    _needs_residual: ClassVar[bool] = False
-    # A built-in statistic's name in `--stats`, the heading of its plots, and its results.
-    _command: ClassVar[str]
+
+    # A built-in statistic describes its results here, and gives the heading of its plots.
+    _keys: ClassVar[Keys] = {}
     _question: ClassVar[str] = ""
-    _keys: ClassVar[Keys]
+    # Whether `plan_sums` reads W_V, W_O, x or the output; and the residual stream. Each takes more hooks.
+    _needs_weights: ClassVar[bool] = False
+    _needs_residual: ClassVar[bool] = False
+    # The arguments of a built-in statistic's `__init__`, which it keeps as attributes of the same names.
+    _option_names: ClassVar[tuple[str, ...]] = ("prefix", "queries")
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if cls.__module__.startswith("headwalk."):
-            keys = vars(cls).get("_keys", {})
-            KEYS.update({name: key._replace(question=cls._question) for name, key in keys.items()})
-            BY_COMMAND_NAME.update({cls._command: cls} if "_command" in vars(cls) else {})
+            own = [name for name in inspect.signature(cls).parameters if name not in Statistic._option_names]
+            cls._option_names = (*own, *Statistic._option_names)
+            KEYS.update({name: key._replace(question=cls._question) for name, key in cls._keys.items()})
+        if cls.__module__.startswith("headwalk.stats."):
+            BY_COMMAND_NAME[cls.__name__.lower()] = cls
 
     @checked
     def __init__(self, *, prefix: str = "", queries: Positions | None = None) -> None:
@@ -62,50 +77,68 @@ class Statistic:
 
     def update(self, connection: Connection) -> Mapping[str, Tensor]:
         """Named tensors for one layer and one batch, each with the batch as its first dimension."""
-        raise InputError(f"{type(self).__name__} must define update(self, connection).")
+        if type(self).plan_sums is Statistic.plan_sums:
+            raise InputError(f"{type(self).__name__} must define update(self, connection).")
+        call, rows = connection._call, connection.query_mask.cpu()
+        forward = AcrossLayers(torch.arange(len(rows), device="cpu"))
+        layer = LayerCall(call, Sweep(call.attention), connection.layer, connection.module, rows, forward)
+        at = layer.through(RowChoice(self.queries, visits_all=True))
+        collect = self.plan_sums(at)
+        layer.run_sweep()
+        return self.finish_sums(FinalSums({**collect(), ROWS: at.row_count}))
 
-    def _settings(self) -> dict[str, Any]:
-        return {}
+    def plan_sums(self, at: Measurement) -> Callable[[], Sums]:
+        """Ask the one sweep over a layer's attention for what is needed, and return a function that is called after it.
 
-    def __repr__(self) -> str:
-        options = {**self._settings(), "prefix": self.prefix or None, "queries": self.queries}
-        shown = (f"{k}={v!r}" for k, v in options.items() if v is not None or k in self._settings())
-        return f"{type(self).__name__}({', '.join(shown)})"
+        That gives named tensors from `at.total`, which headwalk adds up over decoding steps. By default they come
+        from `update`.
+        """
+        name = type(self).__name__
+        if at.call.tokens.past and type(self).plan_sums is not Statistic.plan_sums:
+            raise UnsupportedModelError(f"{name} overrides update, so it cannot follow cached decoding.")
+        if at.call.tokens.past and not self.averages_rows:
+            raise UnsupportedModelError(
+                f"Cached decoding shows {name} a few rows at a time. If each of its values is a mean over "
+                "connection.query_mask, set `averages_rows = True` on the class; otherwise run the finished "
+                "text in one forward call."
+            )
+        connection = Connection(at.call, at.layer, at.shared.module, at.rows)
+        values = self.update(connection)
+        if self.queries is not None and not connection._rows_were_read:
+            raise InputError(f"{name} was given queries=, but its update never reads connection.query_mask.")
+        _require_per_input(values, len(at.rows), f"{name}.update")
+        sums = {}
+        for key, value in values.items():
+            rows = along_inputs(at.row_count, value)
+            sums[key] = torch.where(rows > 0, fp64(value.detach()).to(rows.device) * rows, 0)
+        return lambda: sums
 
-    def _as_data(self) -> dict[str, Any]:
-        """Its entry in a report's `protocol["statistic_options"]`. A selector is given as it prints."""
-        options = {**self._settings(), "prefix": self.prefix, "queries": self.queries}
-        kind = {"name": type(self).__name__, "is_built_in": type(self).__module__.startswith("headwalk.")}
-        return kind | {name: _as_json(value) for name, value in options.items()}
+    def finish_sums(self, sums: FinalSums) -> dict[str, Tensor]:
+        """Each input's values, from its final sums. NaN leaves an input out. By default they are means over rows."""
+        return {name: sums.mean(name) for name in sums}
 
-    def _scope(self) -> dict[str, str]:
-        """The options, as printed, that make its keys describe other edges than all of them."""
-        return {} if self.queries is None else {"queries": repr(self.queries)}
+    # A built-in statistic overrides those of these that it needs.
 
-    @property
-    def _is_streamed(self) -> bool:
-        return False
+    def _rows(self, call: AttentionCall, max_rows: int | None) -> RowChoice:
+        return RowChoice(self.queries, max_rows)
 
-    def _coordinates(self) -> dict[str, list[Any]]:
-        return {}
+    def _without_transport(self, sums: Sums, reason: str, layer: int, facts: set[Fact]) -> Sums:
+        """What stands of its sums once the layer's checks have shown that it has no transport."""
+        if self._needs_weights:
+            raise NotApplicableError(reason)
+        return sums
 
-    def _selections(self) -> list[Selection]:
-        return [] if self.queries is None else [self.queries]
-
-    def _maxima(self) -> list[str]:
-        return [name for name, key in self._keys.items() if key.is_maximum] if self._is_streamed else []
-
-    def _labels(self, sums: Sums) -> tuple[int, ...] | None:
-        """For a statistic whose last dimension runs over positions: those that these inputs have."""
+    def _positions(self, sums: FinalSums) -> tuple[int, ...] | None:
+        """If its last dimension runs over positions: those that these inputs have."""
         return None
 
-    def _by_key(self, sums: Sums) -> dict[str, Tensor]:
+    def _key_scores(self, sums: FinalSums) -> dict[str, Tensor]:
         """For the keys that are a maximum over key tokens: each token's own value, `[batch, ..., slot]`."""
         return {}
 
-    def _without_transport(self, sums: Sums, reason: str, layer: int, facts: set[Fact]) -> Sums:
-        """What stands of its sums once the layer has proved to have no transport, if they do not rest on that."""
-        return sums
+    def _coordinates(self) -> dict[str, list[Any]]:
+        """Labels for its own dimensions."""
+        return {}
 
     def _notes(self, lengths: Mapping[int, int], facts: Collection[Fact]) -> list[str]:
         """Warnings about the finished run, given how many inputs had each length."""
@@ -115,49 +148,77 @@ class Statistic:
         """Keys that these inputs do not have, with the reason."""
         return {}
 
+    # What the meter and the report ask of any statistic.
+
     @property
-    def _rests_on_transport(self) -> bool:
-        """Whether its sums are void if the layer's checks then show that it has no transport."""
-        return self._is_streamed and self._needs_weights
+    def _has_update(self) -> bool:
+        """Whether it is measured by `update`, which wins if a class has both forms.
 
-    def _skips_rows(self, call: AttentionCall) -> bool:
-        """Whether it can be given a call that holds only some rows, each with a weight."""
-        return self._is_streamed
+        A user's code then sees the whole `Connection`. So it needs every part of the record, checked, at every step.
+        """
+        return type(self).update is not Statistic.update or type(self).plan_sums is Statistic.plan_sums
 
-    def _max_rows(self, call: AttentionCall, asked: int | None) -> int | None:
-        return asked
+    @property
+    def _known_keys(self) -> Keys:
+        """Its keys by their names in a report, where those are known before it runs."""
+        if self._has_update:
+            return {}
+        return {self.prefix + name: key for name, key in self._keys.items()}
+
+    def _row_choice(self, call: AttentionCall, max_rows: int | None) -> RowChoice:
+        return RowChoice(self.queries, visits_all=True) if self._has_update else self._rows(call, max_rows)
 
     def _start(self, at: Measurement) -> Callable[[], Sums]:
-        """Ask the sweep for what is needed. The result is called once the sweep has run."""
+        """`plan_sums`, with its result checked and made ready to add up."""
         name = type(self).__name__
-        if at.call.tokens.past and not self.averages_rows:
-            raise UnsupportedModelError(
-                f"Cached decoding shows {name} a few rows at a time. If each of its values is a mean over "
-                "connection.query_mask, set `averages_rows = True` on the class; otherwise run the finished "
-                "text in one forward call."
-            )
-        connection = Connection(at.call, at.layer, at.module, at.rows)
-        values = self.update(connection)
-        if self.queries is not None and not connection._rows_were_read:
-            raise InputError(f"{name} was given queries=, but its update never reads connection.query_mask.")
-        if not isinstance(values, Mapping) or not values:
-            raise InputError(f"{name}.update must return a dict of tensors, not {type(values).__name__}.")
-        sums = {_ROWS: at.row_count}
-        for key, value in values.items():
-            is_per_input = isinstance(value, Tensor) and value.shape[:1] == at.rows.shape[:1]
-            if not isinstance(key, str) or not is_per_input:
-                found = f"of shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
-                raise InputError(
-                    f"{name}.update must return one value per input: {key!r} should be a tensor whose first "
-                    f"dimension is {len(at.rows)}, not {found}."
-                )
-            rows = _along_batch(at.row_count, value)
-            sums[key] = torch.where(rows > 0, fp64(value.detach()).to(rows.device) * rows, 0)
-        return lambda: sums
+        collect = Statistic.plan_sums(self, at) if self._has_update else self.plan_sums(at)
+        if not callable(collect):
+            raise InputError(f"{name}.plan_sums must return a function, not {type(collect).__name__}.")
 
-    def _finish(self, sums: Sums) -> dict[str, Tensor]:
-        """Per-input values from the totals. NaN leaves an input out of that value's mean."""
-        return {key: value / _along_batch(sums[_ROWS], value) for key, value in sums.items() if key != _ROWS}
+        def checked_sums() -> Sums:
+            sums, rows = collect(), at.row_count
+            _require_per_input(sums, rows.shape[0], f"The function from {name}.plan_sums")
+            sums = {**sums, ROWS: rows}
+            return sums if at.weighting.sets == 1 else with_shifts(sums)
+
+        return checked_sums
+
+    def _finish(self, sums: Sums, may_sample: bool) -> tuple[dict[str, Tensor], tuple[int, ...] | None]:
+        """`finish_sums` with any sampling variances, and `_positions`."""
+        final = FinalSums(sums)
+        if self._has_update:
+            return Statistic.finish_sums(self, final), None
+
+        def finish(sums: FinalSums) -> dict[str, Tensor]:
+            values = self.finish_sums(sums)
+            _require_per_input(values, len(sums.rows), f"{type(self).__name__}.finish_sums")
+            return {key: fp64(value) for key, value in values.items()}
+
+        return with_errors(finish, final, may_sample), self._positions(final)
+
+    def _options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._option_names}
+
+    def __repr__(self) -> str:
+        shown = [
+            f"{name}={value!r}"
+            for name, value in self._options().items()
+            if name not in ("keys", "prefix", "queries") or value not in (None, "")
+        ]
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+    def _as_data(self) -> dict[str, Any]:
+        """Its entry in a report's `protocol["statistic_options"]`. A selector is given as it prints."""
+        kind = {"name": type(self).__name__, "is_built_in": type(self).__module__.startswith("headwalk.")}
+        return kind | _as_json(self._options())
+
+    def _scope(self) -> dict[str, str]:
+        """The options, as printed, that make its keys describe other edges than all of them."""
+        options = _NARROWING | self._options()
+        return {name: repr(options[name]) for name, whole in _NARROWING.items() if options[name] != whole}
+
+    def _selections(self) -> list[Selection]:
+        return _selections_in(self._options())
 
 
 def _as_json(option: Any) -> Any:
@@ -166,68 +227,18 @@ def _as_json(option: Any) -> Any:
     return repr(option) if isinstance(option, Selection) else option
 
 
-def _along_batch(per_input: Tensor, like: Tensor) -> Tensor:
-    return per_input.view(-1, *[1] * (like.ndim - 1))
+def _selections_in(option: Any) -> list[Selection]:
+    if isinstance(option, dict):
+        return [selection for value in option.values() for selection in _selections_in(value)]
+    return [option] if isinstance(option, Selection) else []
 
 
-class StreamedStatistic(Statistic):
-    """A built-in statistic, fed from the one pass over the tiles that all of them share.
-
-    For each layer of each call, the `Meter` calls `_plan`, which asks the sweep for reductions. It runs the sweep, and
-    calls what `_plan` returned, which gives each input's sums. Those add up over decoding steps. Once the inputs have
-    ended, `_values` turns the sums into `_keys`.
-    """
-
-    averages_rows = True
-
-    def _plan(self, at: Measurement) -> Callable[[], Sums]:
-        raise NotImplementedError
-
-    def _values(self, sums: Sums) -> dict[str, Tensor]:
-        raise NotImplementedError
-
-    def update(self, connection: Connection) -> Mapping[str, Tensor]:
-        call, rows = connection._call, connection.query_mask.cpu()
-        place, numbers = (connection.layer, connection.module), torch.arange(len(rows), device="cpu")
-        at = Measurement(call, Sweep(call.attention), *place, rows, numbers)
-        collect = self._plan(at.narrowed(self.queries))
-        at.sweep.run()
-        return self._values(collect())
-
-    @property
-    def _is_streamed(self) -> bool:
-        return type(self).update is StreamedStatistic.update
-
-    def _start(self, at: Measurement) -> Callable[[], Sums]:
-        if self._is_streamed:
-            return self._plan(at)
-        if at.call.tokens.past:
-            raise UnsupportedModelError(
-                f"{type(self).__name__} overrides update, so it cannot follow cached decoding."
+def _require_per_input(values: Any, inputs: int, source: str) -> None:
+    if not isinstance(values, Mapping) or not values:
+        raise InputError(f"{source} must return a dict of tensors, not {type(values).__name__}.")
+    for key, value in values.items():
+        if not isinstance(key, str) or not isinstance(value, Tensor) or value.shape[:1] != (inputs,):
+            raise InputError(
+                f"{source} must return one value per input: {key!r} should be a tensor whose first "
+                f"dimension is {inputs}, not {described(value)}."
             )
-        return super()._start(at)
-
-    def _finish(self, sums: Sums) -> dict[str, Tensor]:
-        return self._values(sums) if self._is_streamed else super()._finish(sums)
-
-
-class OverEdges(StreamedStatistic):
-    """A built-in statistic that sums over edges, and so can leave out those to some keys."""
-
-    keys: Selection | None = None
-
-    @checked
-    def __init__(
-        self, *, keys: Positions | None = None, prefix: str = "", queries: Positions | None = None
-    ) -> None:
-        super().__init__(prefix=prefix, queries=queries)
-        self.keys = None if keys is None else Selection.parse(keys, "keys")
-
-    def _settings(self) -> dict[str, Any]:
-        return {} if self.keys is None else {"keys": self.keys}
-
-    def _scope(self) -> dict[str, str]:
-        return super()._scope() | ({} if self.keys is None else {"keys": repr(self.keys)})
-
-    def _selections(self) -> list[Selection]:
-        return super()._selections() + ([] if self.keys is None else [self.keys])

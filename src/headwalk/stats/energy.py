@@ -1,27 +1,44 @@
-"""How well a layer's transported messages agree with the tokens that receive them."""
+"""How well a layer's transported messages agree with the tokens that receive them.
+
+The energy expands into three terms: the states' own sizes, the messages' sizes (the gain), and their inner product (the
+alignment). The alignment comes from the layer's output, so only the gain needs the sweep. Under a vector gate it is
+sampled.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from headwalk._typing import Positions, checked, one_of
-from headwalk.engine.basis import BASES
+from headwalk.engine.basis import BASES, Basis
 from headwalk.engine.energy import PendingEnergy, energy_weights, real_keys
 from headwalk.engine.gated import drawn_squares
 from headwalk.engine.reductions import MessageGain, Spread
-from headwalk.select.selection import Selection
-from headwalk.stats.base import OverEdges
+from headwalk.record import AttentionCall
+from headwalk.select import Selection
+from headwalk.stats.base import Statistic
 from headwalk.stats.keys import ANY, NOT_NEGATIVE, Key, Keys
 from headwalk.stats.measurement import Measurement
-from headwalk.stats.sums import Sums
+from headwalk.stats.sums import FinalSums, Sums
 from headwalk.transport.tally import SAMPLING_VARIANCE
 
 
-class Energy(OverEdges):
+class _Reductions(NamedTuple):
+    """What every `Energy` with one basis and one sweep shares."""
+
+    # In that basis.
+    call: AttentionCall
+    energy: PendingEnergy
+    # None where the gain is sampled.
+    gain: MessageGain | None
+    spread: Spread
+
+
+class Energy(Statistic):
     """Keys: `connection_energy`, `dirichlet_energy`, `transport_gain` and `transport_alignment`.
 
     With full rows the connection energy is (1 + gain) / 2 - alignment. Most layers' messages are small beside the
@@ -35,7 +52,6 @@ class Energy(OverEdges):
             is left out.
     """
 
-    _command = "energy"
     _question = "Do the messages agree with the tokens that receive them?"
     _keys: ClassVar[Keys] = {
         "connection_energy": Key("layer", "Σ_ij A_ij ‖x_i - x_j O_ij‖² / 2N †", "Connection energy",
@@ -51,6 +67,7 @@ class Energy(OverEdges):
             "Positive where the layer's output points along its input.",
             "It grows with the size of the messages, so read it beside the gain.", ANY),
     }  # fmt: skip
+    _needs_weights = True
 
     @checked
     def __init__(
@@ -61,57 +78,60 @@ class Energy(OverEdges):
         prefix: str = "",
         queries: Positions | None = None,
     ) -> None:
-        super().__init__(keys=keys, prefix=prefix, queries=queries)
-        one_of(basis, "basis", *BASES)
-        self.basis = basis
-
-    def _settings(self) -> dict[str, Any]:
-        return {"basis": self.basis, **super()._settings()}
+        super().__init__(prefix=prefix, queries=queries)
+        self.keys = None if keys is None else Selection.parse(keys, "keys")
+        self.basis = one_of(basis, "basis", *BASES)
 
     def _chosen_keys(self, at: Measurement, keys: Selection) -> Float[Tensor, "batch_by_set"]:
         """How many of the chosen keys this call can see. Only whether that is 0 matters."""
         tokens = at.call.key_tokens
-        return at.per_input(("chosen keys", keys, tokens), lambda: at.choose(keys, tokens).sum(-1))
+        return at.per_input(("chosen keys", keys, tokens), lambda: at.choose_keys(keys).sum(-1))
 
-    def _plan(self, at: Measurement) -> Callable[[], Sums]:
-        energy_weights(at.call)
-        basis, at = at.basis(self.basis), at.of_keys(self.keys)
-        scales, sample = at.scales, None
+    def _add_reductions(self, at: Measurement, basis: Basis) -> _Reductions:
+        scales = at.scales
         if at.call.has_vector_gate:
-            sample = at.sample_edges(lambda tile: tile.walk[:, None])
-        if (place := ("energy", self.basis, at.sweep)) not in at.for_call:
-            if sample is None:
-                call = basis.uncentred(at.call)
-                grams = at.with_earlier_keys(f"{self.basis} grams", lambda: basis.grams(call, at.sweep))
-                exact = at.sweep.add(MessageGain(call.attention, grams, scales.gate))
-            else:
-                call, exact = basis.applied(at.call), None
-            state, own = call.compared_state, at.call.compared_state
-            assert state is not None and own is not None
-            # In the model's own dtype, which the fused kernels multiply fastest.
-            x = at.with_earlier_keys(f"{self.basis} x", lambda: real_keys(call, state.to(own.dtype)))
-            spread = at.sweep.add(Spread(call.attention, x))
-            at.for_call[place] = call, PendingEnergy(call, at.sweep, scales), exact, spread
-        call, pending, exact, spread = at.for_call[place]
+            call = basis.applied(at.call)
+            gain = None
+        else:
+            call = basis.uncentred(at.call)
+            grams = at.with_earlier_keys(f"{self.basis} grams", lambda: basis.grams(call, at.sweep))
+            gain = at.sweep.add(MessageGain(call.attention, grams, scales.gate))
+        state, own = call.compared_state, at.call.compared_state
+        assert state is not None and own is not None
+        # In the model's own dtype, which the fused kernels multiply fastest.
+        x = at.with_earlier_keys(f"{self.basis} x", lambda: real_keys(call, state.to(own.dtype)))
+        spread = at.sweep.add(Spread(call.attention, x))
+        return _Reductions(call, PendingEnergy(call, at.sweep, scales), gain, spread)
+
+    def plan_sums(self, at: Measurement) -> Callable[[], Sums]:
+        # This refuses a layer that has no energy.
+        energy_weights(at.call)
+        basis = at.basis(self.basis)
+        at = at.of_keys(self.keys)
+        sample = at.sample_edges(lambda tile: tile.walk[:, None]) if at.call.has_vector_gate else None
+        call, pending, exact, spread = at.shared.memo.get(
+            ("energy", self.basis, at.sweep), lambda: self._add_reductions(at, basis)
+        )
 
         def collect() -> Sums:
             sums = {} if self.keys is None else {"keys": self._chosen_keys(at, self.keys)}
             if sample is None:
-                gain = exact.gain
+                assert exact is not None
+                gain = basis.scaled(exact.gain, 2)
             else:
                 edges = sample.edges
-                drawn = drawn_squares(call, scales, edges, with_bias=False) * edges.weight
+                drawn = drawn_squares(call, at.scales, edges, with_bias=False) * edges.weight
                 drawn = basis.scaled_edges(drawn, edges, 2)
                 gain = sample.sums(drawn)[:, 0].to(drawn.dtype).to(drawn.device)
                 sums["variance"] = at.total(sample.covariances(drawn, drawn))
-            terms = pending.terms(gain if sample is not None else basis.scaled(gain, 2), basis.centres)
+            terms = pending.terms(gain, basis.centres)
             terms = replace(terms, alignment=basis.scaled(terms.alignment))
             parts = terms.square, terms.energy, spread.spread, terms.gain, terms.alignment
             return sums | {"terms": at.total(torch.stack([part.to(terms.square.dtype) for part in parts], 1))}
 
         return collect
 
-    def _values(self, sums: Sums) -> dict[str, Tensor]:
+    def finish_sums(self, sums: FinalSums) -> dict[str, Tensor]:
         square, terms = sums["terms"][:, :1], sums["terms"][:, 1:]
         square = square.where(square > 0, torch.nan)
         if "keys" in sums:

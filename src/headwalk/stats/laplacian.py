@@ -1,35 +1,38 @@
-"""Which conditions of a classical connection Laplacian a layer meets."""
+"""Which conditions of a classical connection Laplacian a layer meets.
+
+Each condition compares an edge with its reverse, so every tile is set beside the tile of its reversed edges. The
+transports enter only through quadratic forms in the heads' shares, so none is built.
+"""
 
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from headwalk._typing import Positions, checked
 from headwalk.engine.energy import square_weights
-from headwalk.engine.reductions import RowSums
 from headwalk.engine.reversal import Reversal
 from headwalk.engine.stationary import stationary_measures
 from headwalk.engine.tiles import Tile
 from headwalk.errors import InputError, UnsupportedModelError
 from headwalk.record import AttentionCall
-from headwalk.stats.base import StreamedStatistic
+from headwalk.record.facts import Fact, layers_by_value
+from headwalk.stats.base import Statistic
 from headwalk.stats.keys import NOT_NEGATIVE, SHARE, UP_TO_ONE, Key, Keys, Range
-from headwalk.stats.measurement import Fact, Measurement
-from headwalk.stats.sums import Sums
+from headwalk.stats.measurement import Measurement
+from headwalk.stats.rows import RowChoice
+from headwalk.stats.sums import FinalSums, Sums
 from headwalk.transport.reversal_forms import bilinear, own_products, round_trip_form, round_trip_traces
 
 _TERMS = ("norm", "crossed", "imbalance", "two_way", "transpose", "inverse")
 _CAUSAL = "its walk is causal, so it has no reverse edges and no positive stationary measure"
 _UNDEFINED = "undefined Laplacian defect"
-
-
 _NOT_CAUSAL = "It is NaN on causal layers, which have no reverse edges."
 _PASSING = "It counts inputs within the tolerance, and does not show how near the others come."
 
 
-class Laplacian(StreamedStatistic):
+class Laplacian(Statistic):
     """Keys: `reversibility_defect`, `transpose_defect`, `inverse_defect` and `skew_share`.
 
     `is_reversible`, `is_transpose_consistent`, `is_inverse_consistent` and `is_laplacian` are the shares of
@@ -37,7 +40,6 @@ class Laplacian(StreamedStatistic):
     edges, so its defects are NaN and it passes nothing. `skew_share` can be positive for a true Laplacian.
     """
 
-    _command = "laplacian"
     _question = "Is the layer a connection Laplacian?"
     _keys: ClassVar[Keys] = {
         "reversibility_defect": Key("layer", "½ Σ_ij abs(π_i A_ij - π_j A_ji)", "Reversibility defect",
@@ -59,6 +61,7 @@ class Laplacian(StreamedStatistic):
         "is_laplacian": Key("layer", "1 if all three are", "Inputs passing all three tests",
             "1 where the layer is a connection Laplacian.", _PASSING, SHARE),
     }  # fmt: skip
+    _needs_weights = True
 
     @checked
     def __init__(self, *, tol: float = 1e-3, prefix: str = "", queries: Positions | None = None) -> None:
@@ -67,23 +70,22 @@ class Laplacian(StreamedStatistic):
             raise InputError(f"tol is a finite number of at least 0, not {tol}.")
         self.tol = float(tol)
 
-    def _settings(self) -> dict[str, Any]:
-        return {"tol": self.tol}
-
-    def _skips_rows(self, call: AttentionCall) -> bool:
+    def _rows(self, call: AttentionCall, max_rows: int | None) -> RowChoice:
         # Reverse edges and the stationary measure need every row.
-        return super()._skips_rows(call) and call.attention.visibility.after == 0
+        return RowChoice(self.queries, max_rows, visits_all=call.attention.visibility.after != 0)
 
-    def _plan(self, at: Measurement) -> Callable[[], Sums]:
-        attention, weights = at.call.attention, square_weights(at.call)
+    def plan_sums(self, at: Measurement) -> Callable[[], Sums]:
+        attention = at.call.attention
+        weights = square_weights(at.call)
         causal = attention.visibility.after == 0
         if at.call.tokens.past and not causal:
             raise UnsupportedModelError(
                 "Laplacian needs a bidirectional layer's whole input in one forward call."
             )
-        K, J, width = weights.derived(own_products), weights.derived(round_trip_traces), weights.W_O.shape[2]
+        K, J = weights.derived(own_products), weights.derived(round_trip_traces)
+        width = weights.W_O.shape[2]
         measure, reasons = (None, [_CAUSAL] * len(at.rows)) if causal else stationary_measures(attention)
-        at.facts.update(Fact(_UNDEFINED, reason, at.layer) for reason in reasons if reason)
+        at.note(*(Fact(_UNDEFINED, reason, at.layer) for reason in reasons if reason))
         reversal = None if causal else Reversal(attention)
         slots = torch.arange(attention.shape[3], device=attention.device).expand(len(at.rows), -1)
 
@@ -92,8 +94,8 @@ class Laplacian(StreamedStatistic):
             if reversal is None or measure is None:
                 own = tile.of_rows(attention.visibility.on(attention.device, "own"))[..., None]
                 loops = (tile.pattern * (own == tile.of_keys(slots)[:, None])[:, None]).sum(-1, keepdim=True)
-                parts = torch.stack([norm.sum(-1), bilinear(loops, J, loops)[..., 0]], -1)
-                return torch.nn.functional.pad(parts, (0, len(_TERMS) - 2))
+                parts = torch.stack([norm.sum(-1), bilinear(loops, J, loops)[..., 0]], 1)
+                return torch.nn.functional.pad(parts, (0, 0, 0, len(_TERMS) - 2))
             back = reversal.of(tile)
             flow_back = tile.of_keys(measure)[:, None] * back.pattern.mean(1)
             flow = tile.of_rows(measure)[..., None] * tile.walk - flow_back
@@ -107,29 +109,24 @@ class Laplacian(StreamedStatistic):
                 (sizes - 2 * trace) / sizes.clamp(min=1e-300),
                 (trip.view(trace.shape).to(trace) - 2 * trace) / width + 1,
             )
-            plain = [norm, bilinear(tile.pattern, J, back.pattern), flow.clamp(min=0).to(norm), two_way]
-            return torch.stack(
-                [part.sum(-1) for part in (*plain, *(two_way * d.clamp(min=0) for d in defects))], -1
-            )
+            by_edge = [norm, bilinear(tile.pattern, J, back.pattern), flow.clamp(min=0).to(norm), two_way]
+            by_edge += [two_way * defect.clamp(min=0) for defect in defects]
+            return torch.stack([part.sum(-1) for part in by_edge], 1)
 
-        rows = at.sweep.add(RowSums(attention, terms, len(_TERMS)))
+        by_row = at.row_sums(terms, shape=(len(_TERMS),))
         solved = at.row_count * at.per_input(
             ("solved", *reasons), lambda: torch.tensor([reason is None for reason in reasons], device="cpu")
         )
-        return lambda: {
-            "solved": solved,
-            "rows": at.row_count,
-            **dict(zip(_TERMS, at.total(rows.sums.mT).T, strict=True)),
-        }
+        return lambda: {"solved": solved, **dict(zip(_TERMS, at.total(by_row()).T, strict=True))}
 
-    def _values(self, sums: Sums) -> dict[str, Tensor]:
+    def finish_sums(self, sums: FinalSums) -> dict[str, Tensor]:
         defects = {
             "reversibility_defect": sums["imbalance"].where(sums["solved"] > 0, torch.nan),
             "transpose_defect": sums["transpose"] / sums["two_way"],
             "inverse_defect": sums["inverse"] / sums["two_way"],
         }
         passes = torch.stack([defect <= self.tol for defect in defects.values()])
-        counts = torch.where(sums["rows"] > 0, 1, torch.nan).to(sums["norm"])
+        counts = torch.where(sums.rows > 0, 1, torch.nan).to(sums["norm"])
         names = ("is_reversible", "is_transpose_consistent", "is_inverse_consistent", "is_laplacian")
         return {
             **defects,
@@ -138,10 +135,7 @@ class Laplacian(StreamedStatistic):
         }
 
     def _notes(self, lengths: Mapping[int, int], facts: Collection[Fact]) -> list[str]:
-        layers: dict[str, list[int]] = {}
-        for fact in sorted((fact for fact in facts if fact.kind == _UNDEFINED), key=lambda fact: fact.layer):
-            layers.setdefault(fact.value, []).append(fact.layer)
         return [
             f"In layers {numbers}, an input has a NaN defect and counts as not reversible: {reason}."
-            for reason, numbers in layers.items()
+            for reason, numbers in layers_by_value(_UNDEFINED, facts).items()
         ]

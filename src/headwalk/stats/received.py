@@ -1,4 +1,7 @@
-"""The attention that each position receives."""
+"""The attention that each position receives.
+
+The sums are kept by position and not by slot, so that inputs line up however they were padded.
+"""
 
 from collections.abc import Callable
 from typing import ClassVar
@@ -9,20 +12,20 @@ from torch import Tensor
 from headwalk.engine.reductions import ColumnSums
 from headwalk.engine.scores import rows_seeing
 from headwalk.record import AttentionCall
-from headwalk.stats.base import StreamedStatistic
+from headwalk.stats.base import Statistic
 from headwalk.stats.keys import SHARE, Key, Keys
 from headwalk.stats.measurement import Measurement
-from headwalk.stats.sums import Sums
+from headwalk.stats.rows import RowChoice
+from headwalk.stats.sums import FinalSums, Sums
 
 
-class Received(StreamedStatistic):
+class Received(Statistic):
     """Keys: `received` and `received_per_query`, by layer, head and `position`.
 
     An input that is too short for a position is left out there; `report.count(key)` says how many are in. It is
     exact under `max_rows` too, since a sample would miss the few rows that see a late key.
     """
 
-    _command = "received"
     _question = "Where does attention gather?"
     _keys: ClassVar[Keys] = {
         "received": Key("head, position", "s^h_j", "Attention received",
@@ -32,12 +35,11 @@ class Received(StreamedStatistic):
             "The last positions are seen only by themselves and their neighbours.", SHARE),
     }  # fmt: skip
     dims = dict.fromkeys(_keys, ("head", "position"))
-    _needs_weights = False
 
-    def _max_rows(self, call: AttentionCall, asked: int | None) -> int | None:
-        return None
+    def _rows(self, call: AttentionCall, max_rows: int | None) -> RowChoice:
+        return RowChoice(self.queries, max_rows=None)
 
-    def _plan(self, at: Measurement) -> Callable[[], Sums]:
+    def plan_sums(self, at: Measurement) -> Callable[[], Sums]:
         attention, tokens = at.call.attention, at.call.key_tokens
         columns = at.sweep.add(ColumnSums(attention, at.weighting.on(attention.device)))
         mask = attention.visibility, attention.edges
@@ -51,17 +53,17 @@ class Received(StreamedStatistic):
         return lambda: {
             "received": by_position(columns.sums[:, 0]),
             "seeing": by_position(seeing.expand_as(columns.sums[:, 0])),
-            "rows": at.row_count,
             "tokens": at.new_key_count,
         }
 
-    def _labels(self, sums: Sums) -> tuple[int, ...]:
+    def _positions(self, sums: FinalSums) -> tuple[int, ...]:
         return tuple(range(int(sums["tokens"].max())))
 
-    def _values(self, sums: Sums) -> dict[str, Tensor]:
-        received, seeing = (sums[name][..., : len(self._labels(sums))] for name in ("received", "seeing"))
+    def finish_sums(self, sums: FinalSums) -> dict[str, Tensor]:
+        longest = len(self._positions(sums))
+        received, seeing = sums["received"][..., :longest], sums["seeing"][..., :longest]
         is_there = torch.arange(received.shape[2], device=received.device) < sums["tokens"][:, None, None]
         return {
-            "received": (received / sums["rows"][:, None, None]).where(is_there, torch.nan),
+            "received": (received / sums.rows[:, None, None]).where(is_there, torch.nan),
             "received_per_query": (received / seeing).where(is_there & (seeing > 0), torch.nan),
         }

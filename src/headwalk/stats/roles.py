@@ -1,34 +1,33 @@
-"""Heads that attend to the previous token, to earlier copies of their own, or to what followed those."""
+"""Heads that attend to the previous token, to earlier copies of their own, or to what followed those.
+
+Each role is a mask on the edges, made from the tokens' ids and positions. A score is the attention under that mask.
+"""
 
 from collections.abc import Callable
 from typing import ClassVar
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
-from headwalk.engine.reductions import RowSums
 from headwalk.engine.tiles import Tile
 from headwalk.errors import NotApplicableError
 from headwalk.record import upload
-from headwalk.stats.base import StreamedStatistic
+from headwalk.stats.base import Statistic
 from headwalk.stats.keys import SHARE, Key, Keys
 from headwalk.stats.measurement import Measurement
-from headwalk.stats.sums import Sums
-
-_KEYS = ("previous_token_score", "duplicate_token_score", "induction_score")
-
+from headwalk.stats.sums import FinalSums, Sums
 
 _REPEATS = "It is zero on text with no repeated token, whatever the head could do."
 
 
-class HeadRoles(StreamedStatistic):
+class HeadRoles(Statistic):
     """Keys: `previous_token_score`, `duplicate_token_score` and `induction_score`.
 
     Each is a share of the head's attention, as in TransformerLens's head detector. The last two are zero on
     a text with no repeated token, whatever the head could do. An image's tokens are no copies of each other.
     """
 
-    _command = "headroles"
     _question = "What does each head read?"
     _keys: ClassVar[Keys] = {
         "previous_token_score": Key("head", "The share of A^h where j = i - 1", "Previous-token score",
@@ -39,20 +38,15 @@ class HeadRoles(StreamedStatistic):
         "induction_score": Key("head", "The share where j ≤ i, and j - 1 holds the same token as i", "Induction score",
             "The share on the tokens that followed those copies.", _REPEATS, SHARE),
     }  # fmt: skip
-    _needs_weights = False
 
-    def _plan(self, at: Measurement) -> Callable[[], Sums]:
+    def plan_sums(self, at: Measurement) -> Callable[[], Sums]:
         call, tokens = at.call, at.call.tokens
         call.require_one_token_set()
         if tokens.known_ids is None:
-            raise NotApplicableError(
-                "its inputs are not token ids"
-                + (
-                    ""
-                    if tokens.patches is None
-                    else " but an image's patches, which neither repeat nor have one order"
-                )
-            )
+            reason = "its inputs are not token ids"
+            if tokens.patches is not None:
+                reason += " but an image's patches, which neither repeat nor have one order"
+            raise NotApplicableError(reason)
         # Each placeholder holds other features, so each gets an id of its own.
         ids = torch.where(tokens.placeholders, -2 - tokens.positions, tokens.known_ids)
         last_real = torch.where(tokens.real, torch.arange(tokens.slots, device="cpu"), 0).cummax(1).values
@@ -70,17 +64,22 @@ class HeadRoles(StreamedStatistic):
                 (before_key == token) & (key_position <= position),
             ]
             wanted = torch.stack([*roles, torch.ones_like(roles[0])], -1).to(tile.pattern.dtype)
-            return tile.pattern.transpose(1, 2) @ wanted
+            return (tile.pattern.transpose(1, 2) @ wanted).movedim(1, -1)
 
-        rows = at.sweep.add(RowSums(call.attention, terms, call.attention.shape[1], 4))
+        # For each head, the attention in the three roles and then all of it.
+        by_row = at.row_sums(terms, shape=(call.attention.shape[1], 4))
 
         def collect() -> Sums:
-            sums = rows.sums.movedim(1, -1)
-            if at.takes_tokens is not None:
-                at.show_tokens(dict(zip(_KEYS, (sums[:, :, :3] / sums[:, :, 3:]).unbind(2), strict=True)))
-            return {"sums": at.total(sums)}
+            attention = by_row()
+            if at.row_scores is not None:
+                at.show_tokens(_shares(attention))
+            return {"attention": at.total(attention)}
 
         return collect
 
-    def _values(self, sums: Sums) -> dict[str, Tensor]:
-        return {key: sums["sums"][..., column] / sums["sums"][..., 3] for column, key in enumerate(_KEYS)}
+    def finish_sums(self, sums: FinalSums) -> dict[str, Tensor]:
+        return _shares(sums["attention"])
+
+
+def _shares(attention: Float[Tensor, "batch head 4 *rest"]) -> dict[str, Tensor]:
+    return {key: attention[:, :, role] / attention[:, :, 3] for role, key in enumerate(HeadRoles._keys)}

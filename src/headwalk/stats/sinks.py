@@ -1,25 +1,39 @@
-"""Which keys soak up attention."""
+"""Which keys soak up attention.
+
+A key's score is the mean of its column of the pattern. The same column sums under uniform attention give its chance
+level, and `engine/sinks.py` says from the two whether it is a sink.
+"""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, ClassVar, SupportsFloat
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
 from headwalk._typing import Positions, checked
 from headwalk.engine.reductions import ColumnSums, RowEntropy
+from headwalk.engine.sinks import checked_threshold, sink_bar
+from headwalk.engine.uniform import uniform_sums
 from headwalk.errors import InputError
-from headwalk.stats.base import NO_FIRST_NODE, StreamedStatistic
+from headwalk.record.facts import Fact
+from headwalk.stats.base import NO_FIRST_NODE, Statistic
 from headwalk.stats.keys import NOT_NEGATIVE, SHARE, UP_TO_ONE, Key, Keys
-from headwalk.stats.measurement import Fact, Measurement
-from headwalk.stats.sampling import SHIFT, highest_of
-from headwalk.stats.sink_rule import checked_threshold, sink_bar, uniform_received
-from headwalk.stats.sums import Sums
+from headwalk.stats.measurement import Measurement
+from headwalk.stats.sums import FinalSums, Sums, highest_of
 
-_CAUSAL, _GRAPHS = Fact("causal"), Fact("graphs")
+_CAUSAL = Fact("causal")
+_GRAPHS = Fact("graphs")
 
 
-class Sinks(StreamedStatistic):
+def uniform_received(at: Measurement) -> Float[Tensor, "inputs mask_head slot"]:
+    """The column sums of uniform attention. Layers with the same mask share one result."""
+    attention, weighting = at.call.attention, at.weighting
+    name = "uniform", attention.visibility, attention.edges, weighting, at.call.first_key_slot
+    return at.once(name, lambda: at.by_slot(uniform_sums(attention, weighting.weights).flatten(0, 1)))
+
+
+class Sinks(Statistic):
     """A key's score in a head is the mean attention it receives. Where that is high enough, it is a sink there.
 
     Keys: `first_token_score`, `first_token_sink_rate`, `sink_score`, `entropy` and `row_mass` per head;
@@ -31,7 +45,6 @@ class Sinks(StreamedStatistic):
             give the two rates a dimension `threshold`.
     """
 
-    _command = "sinks"
     _question = "Where does attention gather?"
     _keys: ClassVar[Keys] = {
         "first_token_score": Key("head", "s^h_0", "Attention on the first token",
@@ -61,7 +74,6 @@ class Sinks(StreamedStatistic):
             "Below 1 where a learned sink or a dropped edge takes attention away.",
             "It is exactly 1 for an ordinary softmax, sink or no sink.", NOT_NEGATIVE),
     }  # fmt: skip
-    _needs_weights = False
 
     @checked
     def __init__(
@@ -80,15 +92,12 @@ class Sinks(StreamedStatistic):
         if not self.threshold:
             raise InputError("threshold is empty.")
         swept = f"{prefix}threshold"
-        vars(self)["dims"] = {"first_token_sink_rate": ("head", swept), "sink_rate": (swept,)}
+        self.dims = {"first_token_sink_rate": ("head", swept), "sink_rate": (swept,)}
 
     def _coordinates(self) -> dict[str, list[Any]]:
         return {f"{self.prefix}threshold": self.threshold} if isinstance(self.threshold, list) else {}
 
-    def _settings(self) -> dict[str, Any]:
-        return {"threshold": self.threshold}
-
-    def _plan(self, at: Measurement) -> Callable[[], Sums]:
+    def plan_sums(self, at: Measurement) -> Callable[[], Sums]:
         attention, tokens = at.call.attention, at.call.key_tokens
         columns = at.sweep.add(ColumnSums(attention, at.weighting.on(attention.device)))
         entropy = at.sweep.shared(RowEntropy, lambda: RowEntropy(attention))
@@ -100,35 +109,32 @@ class Sinks(StreamedStatistic):
                 name = "uniform first", attention.visibility, at.weighting, tokens
                 uniform["uniform first"] = at.once(name, lambda: (uniform["uniform"] @ is_first).mean((1, 2)))
         if attention.visibility.after == 0:
-            at.facts.add(_CAUSAL)
+            at.note(_CAUSAL)
         if tokens.graph is not None:
-            at.facts.add(_GRAPHS)
+            at.note(_GRAPHS)
 
         def collect() -> Sums:
             at.show_tokens({"entropy": entropy.entropy})
             received = at.by_slot(columns.sums.flatten(0, 1))
-            return {
-                "received": received,
-                **({"first": (received @ is_first)[..., 0]} if tokens.graph is None else {}),
-                "entropy": at.total(entropy.entropy),
-                "rows": at.row_count,
-                "tokens": at.new_key_count,
-                **uniform,
-            }
+            sums = {"received": received, "entropy": at.total(entropy.entropy), "tokens": at.new_key_count}
+            if tokens.graph is None:
+                sums["first"] = (received @ is_first)[..., 0]
+            return sums | uniform
 
         return collect
 
-    def _values(self, sums: Sums) -> dict[str, Tensor]:
-        rows = sums["rows"][:, None]
-        scores = sums["received"] / rows[..., None]
-        chance = sums["uniform"] / rows[..., None] if self.threshold is None else None
-        # Where rows were sampled: how far each replicate's scores are from these.
-        shifts = sums["received" + SHIFT] / rows[..., None, None] if "received" + SHIFT in sums else None
+    def finish_sums(self, sums: FinalSums) -> dict[str, Tensor]:
+        scores = sums.mean("received")
+        chance = sums.mean("uniform") if self.threshold is None else None
+        shifts = sums.shifts("received")
+        if shifts is not None:
+            shifts = shifts / sums.rows[:, None, None, None]
 
         values = {}
         if "first" in sums:
-            first = values["first_token_score"] = sums["first"] / rows
-            first_chance = None if chance is None else sums["uniform first"][:, None] / rows
+            first = sums.mean("first")
+            first_chance = None if chance is None else sums.mean("uniform first")[:, None]
+            values["first_token_score"] = first
             values["first_token_sink_rate"] = self._rate(first, first_chance, lambda passed: passed)
             if first_chance is not None:
                 values["first_token_chance"] = first_chance[:, 0]
@@ -139,14 +145,15 @@ class Sinks(StreamedStatistic):
             # The first token is a candidate that the sample did not choose, so all of the sample may score it.
             if top_chance is not None and first_chance is not None:
                 top_chance = torch.where(first > top, first_chance, top_chance)
-            top, peak = torch.maximum(top, first), torch.maximum(peak, first.mean(1))
+            top = torch.maximum(top, first)
+            peak = torch.maximum(peak, first.mean(1))
         values["sink_score"] = top
         if top_chance is not None:
             values["sink_chance"] = top_chance
         return values | {
             "sink_rate": self._rate(scores, chance, lambda passed: passed.mean(1).amax(-1)),
             "peak_share": sums["tokens"] * peak,
-            "entropy": sums["entropy"] / rows,
+            "entropy": sums.mean("entropy"),
             "row_mass": scores.sum(-1),
         }
 
@@ -159,8 +166,8 @@ class Sinks(StreamedStatistic):
             return torch.stack([at(threshold) for threshold in self.threshold], -1)
         return at(self.threshold)
 
-    def _by_key(self, sums: Sums) -> dict[str, Tensor]:
-        return {"sink_score": sums["received"] / sums["rows"][:, None, None]}
+    def _key_scores(self, sums: FinalSums) -> dict[str, Tensor]:
+        return {"sink_score": sums.mean("received")}
 
     def _left_out(self, facts: Collection[Fact]) -> dict[str, str]:
         return {"first_token_score": NO_FIRST_NODE} if _GRAPHS in facts else {}

@@ -1,4 +1,8 @@
-"""How much each head reads from named sets of tokens."""
+"""How much each head reads from named sets of tokens.
+
+As a rule the rows are averaged. With `per_query` they are kept, end to end with their positions, and are laid out by
+position only once the inputs have ended.
+"""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, ClassVar
@@ -12,18 +16,20 @@ from headwalk.engine.scales import real_gate
 from headwalk.engine.spans import Span, SpanReads, TopKeys
 from headwalk.errors import InputError, NotApplicableError
 from headwalk.record import AttentionCall
-from headwalk.select.selection import Selection
-from headwalk.stats.base import StreamedStatistic
+from headwalk.record.facts import Fact, layers_by_value
+from headwalk.select import Selection
+from headwalk.stats.base import Statistic
 from headwalk.stats.keys import NOT_NEGATIVE, SHARE, Key, Keys
-from headwalk.stats.measurement import Fact, Measurement, values_of
-from headwalk.stats.sums import JOINED, Sums
+from headwalk.stats.measurement import Measurement
+from headwalk.stats.rows import RowChoice
+from headwalk.stats.sums import JOINED, FinalSums, Sums, along_inputs
 from headwalk.transport.messages import head_grams
 from headwalk.transport.precision import fp64
 
 _NO_WRITE = "no write"
 
 
-class AttentionTo(StreamedStatistic):
+class AttentionTo(Statistic):
     """Keys: `attention_to`, `write_from` and `top_key_in`, by layer, head and `span`.
 
     An input in which a span has no token is left out of its means. A span that has none in any input is an error.
@@ -33,7 +39,6 @@ class AttentionTo(StreamedStatistic):
         per_query: Keep the rows apart, along a dimension `query` of positions. `max_rows` then does not apply.
     """
 
-    _command = "attentionto"
     _question = "What does each head read?"
     _keys: ClassVar[Keys] = {
         "attention_to": Key("head, span", "mean_i Σ_{j in the span} A^h_ij", "Attention on the span",
@@ -46,7 +51,7 @@ class AttentionTo(StreamedStatistic):
             "Rows whose top key is in the span", "How often a head's strongest edge goes to the span.",
             "A sink that is not in the span can win every row.", SHARE),
     }  # fmt: skip
-    _rests_on_transport = False
+    _needs_weights = True
 
     @checked
     def __init__(
@@ -64,22 +69,17 @@ class AttentionTo(StreamedStatistic):
             )
         self.spans = {name: Selection.parse(keys, f"span {name!r}") for name, keys in spans.items()}
         self.per_query = per_query
-        vars(self)["dims"] = dict.fromkeys(self._keys, ("head", f"{prefix}span", *["query"] * per_query))
-
-    def _settings(self) -> dict[str, Any]:
-        return {"spans": self.spans, "per_query": self.per_query}
-
-    def _selections(self) -> list[Selection]:
-        return [*super()._selections(), *self.spans.values()]
+        dims = ("head", f"{prefix}span", "query") if per_query else ("head", f"{prefix}span")
+        self.dims = dict.fromkeys(self._keys, dims)
 
     def _coordinates(self) -> dict[str, list[Any]]:
         return {f"{self.prefix}span": list(self.spans)}
 
-    def _max_rows(self, call: AttentionCall, asked: int | None) -> int | None:
-        return None if self.per_query else asked
+    def _rows(self, call: AttentionCall, max_rows: int | None) -> RowChoice:
+        return RowChoice(self.queries, None if self.per_query else max_rows)
 
     def _slots(self, at: Measurement, name: str) -> Bool[Tensor, "batch slot"]:
-        return at.choose(self.spans[name], at.call.key_tokens, f"the span {self.prefix + name!r}")
+        return at.choose_keys(self.spans[name], f"the span {self.prefix + name!r}")
 
     def _span(self, at: Measurement, name: str) -> Span:
         call = at.call
@@ -98,12 +98,13 @@ class AttentionTo(StreamedStatistic):
 
         return at.per_input((id(self), "span tokens", tokens), counted)
 
-    def _plan(self, at: Measurement) -> Callable[[], Sums]:
-        call, attention, grams = at.call, at.call.attention, None
+    def plan_sums(self, at: Measurement) -> Callable[[], Sums]:
+        call, attention = at.call, at.call.attention
         try:
             grams = call.transport_weights(with_scales=True).derived(head_grams).to(attention.dtype)
         except NotApplicableError as reason:
-            at.facts.add(Fact(_NO_WRITE, str(reason), at.layer))
+            grams = None
+            at.note(Fact(_NO_WRITE, str(reason), at.layer))
         spans = [self._span(at, name) for name in self.spans]
         gate = real_gate(call)
         reads = [at.sweep.add(SpanReads(attention, span, call.v, grams, gate)) for span in spans]
@@ -117,10 +118,10 @@ class AttentionTo(StreamedStatistic):
             rows = torch.stack(by_span, 3)
             sums = {"unwritten": at.row_count * (grams is None), "tokens": self._new_tokens(at)}
             if not self.per_query:
-                at.show_tokens(
-                    {"attention_to": rows[:, 0]} | ({} if grams is None else {"write_from": rows[:, 1]})
-                )
-                return sums | {"terms": at.total(rows), "rows": at.row_count}
+                at.show_tokens({"attention_to": rows[:, 0]})
+                if grams is not None:
+                    at.show_tokens({"write_from": rows[:, 1]})
+                return sums | {"terms": at.total(rows)}
             chosen = at.weighting.chosen
             positions = at.per_input(
                 ("chosen positions", at.weighting),
@@ -135,14 +136,15 @@ class AttentionTo(StreamedStatistic):
         facts.add(Fact(_NO_WRITE, reason, layer))
         return sums | {"unwritten": sums["unwritten"] + 1}
 
-    def _labels(self, sums: Sums) -> tuple[int, ...] | None:
+    def _positions(self, sums: FinalSums) -> tuple[int, ...] | None:
         if not self.per_query:
             return None
         return tuple(int(position) for position in sums["positions" + JOINED].cpu().unique() if position >= 0)
 
-    def _values(self, sums: Sums) -> dict[str, Tensor]:
-        if (labels := self._labels(sums)) is None:
-            terms = sums["terms"] / sums["rows"].view(-1, 1, 1, 1)
+    def finish_sums(self, sums: FinalSums) -> dict[str, Tensor]:
+        labels = self._positions(sums)
+        if labels is None:
+            terms = sums.mean("terms")
         else:
             rows, positions = sums["terms" + JOINED], sums["positions" + JOINED]
             wanted = positions.new_tensor(labels)
@@ -153,11 +155,9 @@ class AttentionTo(StreamedStatistic):
         has_span = sums["tokens"][:, None, None] > 0
         terms = terms.where(has_span if labels is None else has_span[..., None], torch.nan)
         values = dict(zip(AttentionTo._keys, terms.unbind(1), strict=True))
-        is_written = sums["unwritten"].view(-1, *[1] * (terms.ndim - 2)) == 0
+        is_written = along_inputs(sums["unwritten"], values["write_from"]) == 0
         return values | {"write_from": values["write_from"].where(is_written, torch.nan)}
 
     def _notes(self, lengths: Mapping[int, int], facts: Collection[Fact]) -> list[str]:
-        return [
-            f"write_from is NaN in layers {sorted(f.layer for f in facts if f[:2] == (_NO_WRITE, reason))}: {reason}."
-            for reason in values_of(_NO_WRITE, facts)
-        ]
+        by_reason = sorted(layers_by_value(_NO_WRITE, facts).items())
+        return [f"write_from is NaN in layers {layers}: {reason}." for reason, layers in by_reason]

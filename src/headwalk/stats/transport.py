@@ -1,8 +1,13 @@
-"""How far each edge's transport is from a scaled rotation."""
+"""How far each edge's transport is from a scaled rotation.
+
+Each key is a mean over edges of a polynomial in the heads' shares, whose coefficients are the layer's forms. This file
+decides which edges to visit and by which method, and `engine/edge_means.py` does the sums. A long input's edges are
+sampled. A layer with too many heads for forms, or with a vector gate, is probed with random vectors.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -15,10 +20,13 @@ from headwalk.engine.gated import drawn_transports
 from headwalk.engine.tiles import Tile
 from headwalk.errors import InputError
 from headwalk.record import AttentionCall, upload
-from headwalk.stats.base import OverEdges
+from headwalk.record.facts import SAMPLED_EDGES
+from headwalk.select import Selection
+from headwalk.stats.base import Statistic
 from headwalk.stats.keys import NOT_NEGATIVE, Key, Keys
-from headwalk.stats.measurement import SAMPLED_EDGES, Measurement
-from headwalk.stats.sums import Sums
+from headwalk.stats.measurement import Measurement
+from headwalk.stats.rows import RowChoice
+from headwalk.stats.sums import FinalSums, Sums
 from headwalk.transport.forms import MAX_FORM_HEADS, transport_forms
 from headwalk.transport.tally import SAMPLING_VARIANCE
 
@@ -27,7 +35,8 @@ _PROBED_EDGES = 256
 # Those drawn from a decoding step with more keys than `max_edges`.
 _STEP_DRAWS = 256
 # Under a vector gate: an input's strata, and how many of `max_edges` each drawn edge counts as.
-_GATED_STRATA, _GATED_COST = 64, 128
+_GATED_STRATA = 64
+_GATED_COST = 128
 # Where each key comes among the values of `TransportForms.evaluate`.
 _COLUMNS = {"isometry_deviation": 0, "isometry_chance": 4, "gram_diagonal": 1, "gram_off_diagonal": 2}
 
@@ -38,7 +47,7 @@ def _total_weights(terms: Float[Tensor, "n 5"], weight: Float[Tensor, "n 1"]) ->
     return torch.cat([defined, weight, weight, weight, defined], 1)
 
 
-class Transport(OverEdges):
+class Transport(Statistic):
     """Keys: `isometry_deviation`, `isometry_chance`, `gram_diagonal` and `gram_off_diagonal`, each a mean over edges.
 
     Read the deviation beside its chance level, which is what random heads of the same sizes would give.
@@ -55,7 +64,6 @@ class Transport(OverEdges):
             carries most of the weight, and where the value bias that a transport omits is no small term.
     """
 
-    _command = "transport"
     _question = "What does a layer do to the features on the way?"
     _keys: ClassVar[Keys] = {
         "isometry_deviation": Key("layer", "‖G / c - I‖_F / d, over the edges where O is not 0",
@@ -73,6 +81,7 @@ class Transport(OverEdges):
             "Off-diagonal transport mixing", "How far a transport's columns are from orthogonal.",
             "It grows with gram_diagonal.", NOT_NEGATIVE),
     }  # fmt: skip
+    _needs_weights = True
 
     @checked
     def __init__(
@@ -86,19 +95,14 @@ class Transport(OverEdges):
         prefix: str = "",
         queries: Positions | None = None,
     ) -> None:
-        super().__init__(keys=keys, prefix=prefix, queries=queries)
-        one_of(basis, "basis", *BASES)
-        one_of(edges, "edges", "attention", "uniform")
+        super().__init__(prefix=prefix, queries=queries)
+        self.keys = None if keys is None else Selection.parse(keys, "keys")
+        self.basis = one_of(basis, "basis", *BASES)
+        self.edges = one_of(edges, "edges", "attention", "uniform")
         if max_edges is not None and max_edges < 1:
             raise InputError(f"max_edges is a positive number, or None for every edge, not {max_edges}.")
-        self.basis, self.edges, self.max_edges, self.seed = basis, edges, max_edges, seed
-
-    def _settings(self) -> dict[str, Any]:
-        own = {"basis": self.basis, "edges": self.edges, "max_edges": self.max_edges, "seed": self.seed}
-        return own | super()._settings()
-
-    def _scope(self) -> dict[str, str]:
-        return super()._scope() | ({} if self.edges == "attention" else {"edges": repr(self.edges)})
+        self.max_edges = max_edges
+        self.seed = seed
 
     def _is_probed(self, call: AttentionCall) -> bool:
         attention = call.attention
@@ -107,44 +111,47 @@ class Transport(OverEdges):
     def _is_gated_sample(self, call: AttentionCall) -> bool:
         return call.has_vector_gate and self.max_edges is not None and call.attention.edges is None
 
-    def _max_rows(self, call: AttentionCall, asked: int | None) -> int | None:
+    def _rows(self, call: AttentionCall, max_rows: int | None) -> RowChoice:
         if self._is_gated_sample(call):
-            return None  # It visits only a few rows anyway.
-        return min(asked or _PROBED_EDGES, _PROBED_EDGES // 2) if self._is_probed(call) else asked
+            # It visits only a few rows anyway.
+            max_rows = None
+        elif self._is_probed(call):
+            max_rows = min(max_rows or _PROBED_EDGES, _PROBED_EDGES // 2)
+        return RowChoice(self.queries, max_rows)
 
     def _draws(self, at: Measurement) -> list[tuple[Bool[Tensor, "batch query"], Int[Tensor, "batch"]]]:
         """Rows, and how many keys each of them draws. A decoding step counts as a call of its own."""
         call, rows, most = at.call, at.rows, self.max_edges
-        counts, is_step = (
-            call.attention.visibility.edge_counts,
-            call.tokens.by_step or call.tokens.is_one_step,
-        )
+        counts = call.attention.visibility.edge_counts
+        is_step = call.tokens.by_step or call.tokens.is_one_step
         if self._is_probed(call):
             draws = (_PROBED_EDGES // rows.sum(-1).clamp(min=1)).clamp(min=2)
             return [(rows, torch.full_like(draws, 2) if is_step else draws)]
         if most is None or call.attention.edges is not None or not is_step:
             return [(rows, draws_per_row(counts, rows, most if call.attention.edges is None else None))]
         long = rows & (counts > most)
-        short, drawing = rows & ~long, long.any(-1) * max(2, min(most, _STEP_DRAWS))
+        short = rows & ~long
+        drawing = long.any(-1) * max(2, min(most, _STEP_DRAWS))
         if (short.any(-1) & long.any(-1)).any():
             return [(short, drawing * 0), (long, drawing)]
         return [(rows, drawing)]
 
-    def _plan(self, at: Measurement) -> Callable[[], Sums]:
-        basis, at = at.basis(self.basis), at.of_keys(self.keys)
-        attention = at.call.attention
+    def plan_sums(self, at: Measurement) -> Callable[[], Sums]:
+        basis = at.basis(self.basis)
+        at = at.of_keys(self.keys)
         if self._is_gated_sample(at.call):
             return self._plan_gated(at, basis)
-        scales, is_probed = at.scales, self._is_probed(at.call)
+        attention, scales = at.call.attention, at.scales
+        is_probed = self._is_probed(at.call)
         # Layers with the same mask choose the same edges, and differ only in their seeds.
-        if (place := (id(self), at.weighting, attention.visibility, is_probed)) not in at.for_forward:
-            weighted = self.edges == "attention"
-            at.for_forward[place] = [EdgePlan(*choice, None, weighted) for choice in self._draws(at)]
-        plans: list[EdgePlan] = at.for_forward[place]
+        plans = at.shared.forward.memo.get(
+            (id(self), at.weighting, attention.visibility, is_probed),
+            lambda: [EdgePlan(*choice, None, self.edges == "attention") for choice in self._draws(at)],
+        )
         parts: list[EdgeMeans] = []
         for plan in plans:
             if plan.is_sampled:
-                at.facts.add(SAMPLED_EDGES)
+                at.note(SAMPLED_EDGES)
                 plan = replace(plan, row_seeds=at.row_seeds(self.seed))
             if is_probed:
                 parts.append(at.sweep.add(ProbedMeans(attention, basis.weights, plan, scales)))
@@ -162,14 +169,16 @@ class Transport(OverEdges):
                 tables[0] = tables[0].where(upload(plans[0].rows, attention.device)[..., None], tables[1])
             table = tables[0].mT
             # The two Gram means are of degree 2 in the transports, so their variances are of degree 4.
-            table[:, 1:3], table[:, 6:8] = basis.scaled(table[:, 1:3], 2), basis.scaled(table[:, 6:8], 4)
+            table[:, 1:3] = basis.scaled(table[:, 1:3], 2)
+            table[:, 6:8] = basis.scaled(table[:, 6:8], 4)
             return {"terms": at.total(table)}
 
         return collect
 
     def _plan_gated(self, at: Measurement, basis: Basis) -> Callable[[], Sums]:
         assert self.max_edges is not None
-        scales, is_uniform = at.scales, self.edges == "uniform"
+        scales = at.scales
+        is_uniform = self.edges == "uniform"
 
         def weigh(tile: Tile) -> Tensor:
             return (tile.is_edge.to(tile.attention.dtype) if is_uniform else tile.walk)[:, None]
@@ -188,15 +197,17 @@ class Transport(OverEdges):
 
         return collect
 
-    def _values(self, sums: Sums) -> dict[str, Tensor]:
+    def finish_sums(self, sums: FinalSums) -> dict[str, Tensor]:
         terms, variances, weight = sums["terms"].split(5, 1)
         totals = _total_weights(terms, weight)
-        means, values = terms / totals, {}
+        means = terms / totals
         if "of totals" in sums:
             # The total weights are estimates too, so each mean is a ratio of two.
             across, own = sums["of totals"].chunk(2, 1)
             variances = (variances - 2 * means * across + means**2 * own).clamp(min=0)
         variances = variances / totals**2
+        values = {}
         for key, column in _COLUMNS.items():
-            values[key], values[key + SAMPLING_VARIANCE] = means[:, column], variances[:, column]
+            values[key] = means[:, column]
+            values[key + SAMPLING_VARIANCE] = variances[:, column]
         return values

@@ -1,24 +1,34 @@
-"""What each head writes, and how much of that comes from the first token."""
+"""What each head writes, and how much of that comes from the first token.
+
+A head's write comes from its result z. The other keys need the sizes of the messages that it reads. As a rule each key
+has one size in each head, and a row's sum is the pattern times those. Under a vector gate the size depends on the query
+too, so the edges to all but the first token are sampled.
+"""
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
 from headwalk._typing import Positions, checked, one_of
 from headwalk.engine.basis import BASES
-from headwalk.engine.energy import real_queries
+from headwalk.engine.energy import newest_values, of_first_key, real_queries
+from headwalk.engine.gated import drawn_values, write_norms
 from headwalk.engine.routing import head_results
-from headwalk.stats.base import NO_FIRST_NODE, StreamedStatistic
-from headwalk.stats.head_reads import exact_reads, sampled_reads
+from headwalk.engine.scales import newest_scales
+from headwalk.engine.tiles import Tile
+from headwalk.record import AttentionCall
+from headwalk.record.facts import Fact
+from headwalk.stats.base import NO_FIRST_NODE, Statistic
 from headwalk.stats.keys import ANY, NOT_NEGATIVE, SHARE, Key, Keys
-from headwalk.stats.measurement import Fact, Measurement
-from headwalk.stats.sums import Sums
+from headwalk.stats.measurement import Measurement
+from headwalk.stats.sums import FinalSums, Sums
 from headwalk.transport.messages import head_grams, head_squares
-from headwalk.transport.ov import is_absent, per_head
-from headwalk.transport.precision import at_least_fp32
+from headwalk.transport.ov import OVWeights, is_absent, per_head
+from headwalk.transport.precision import at_least_fp32, fp64
 from headwalk.transport.tally import SAMPLING_VARIANCE
 
 _NO_FIRST = Fact("note", NO_FIRST_NODE)
@@ -28,8 +38,123 @@ _NO_STATES = Fact(
     "head_alignment or head_energy.",
 )
 
+PerHead = Float[Tensor, "batch head query"]
 
-class HeadWrites(StreamedStatistic):
+
+class _Reads(NamedTuple):
+    """Sums over the keys j of A^h_ij times: 1, s_j, norm(m_ij), and the square of that without the value bias."""
+
+    mass: PerHead
+    bias_mass: PerHead
+    size: PerHead
+    gain: PerHead
+    # The first token's part of `size`, and the norm of what all the heads read from it.
+    first: PerHead
+    together: Float[Tensor, "batch query"]
+    # Of `size` and `gain`, where those are sampled.
+    variances: dict[str, Tensor]
+
+
+def _message_sizes(call: AttentionCall, weights: OVWeights, newest: int) -> Float[Tensor, "batch key head 2"]:
+    """norm(m_j) and norm(s_j x_j M)^2 for the newest keys, which differ by the value bias."""
+    v = per_head(at_least_fp32(newest_values(call, newest)), weights.heads, 1)
+    grams = weights.derived(head_grams).to(v.dtype)
+    image = v @ grams
+    whole = square = torch.linalg.vecdot(image, v)
+    if not is_absent(weights.b_V):
+        bias = per_head(weights.b_V.to(v.dtype), weights.heads)[:, None]
+        scale = 1 if call.value_scale is None else newest_scales(call, newest).mT[..., None]
+        square = image.sub_(scale * (bias @ grams)).mul_(v - scale * bias).sum(-1)
+    return torch.stack([whole.clamp(min=0).sqrt(), square.clamp(min=0)], -1).transpose(1, 2)
+
+
+def _attended(at: Measurement, *columns: Float[Tensor, "batch key head"]) -> Callable[[], list[PerHead]]:
+    """The attention on the first key, the mass, the bias's mass, and each of `columns` summed under the attention."""
+    attention, by_key = at.call.attention, at.scales.by_key
+    first = at.is_first[..., None].expand(-1, -1, attention.shape[1])
+    own = [first, torch.ones_like(first), *columns]
+    if by_key is not None:
+        own.append(by_key)
+    # With the keys innermost, the product below is three times as fast.
+    table = torch.stack([column.mT for column in own], 2)
+
+    def terms(tile: Tile) -> Tensor:
+        return tile.of_keys(table.movedim(-1, 1)).movedim(1, -1) @ tile.pattern.mT
+
+    by_row = at.row_sums(terms, shape=(attention.shape[1], len(own)))
+
+    def read() -> list[Tensor]:
+        sums = by_row().movedim(2, 0)
+        return [sums[0], sums[1], sums[1 if by_key is None else -1], *sums[2 : 2 + len(columns)]]
+
+    return read
+
+
+def _exact_reads(at: Measurement, weights: OVWeights, basis: str) -> Callable[[], _Reads]:
+    call, gate = at.call, at.scales.by_query
+    sizes = at.with_earlier_keys(
+        f"{basis} message sizes", lambda: _message_sizes(call, weights, call.key_tokens.new)
+    )
+    attended = _attended(at, *sizes.unbind(-1))
+
+    def read() -> _Reads:
+        on_first, mass, bias_mass, size, gain = attended()
+        if gate is not None:
+            on_first, size, gain = on_first * gate.mT, size * gate.mT.abs(), gain * gate.mT**2
+        v_0 = of_first_key(call.v, at.is_first, weights.heads)
+        m_0 = fp64(v_0.transpose(0, 1).flatten(1, 2) @ at_least_fp32(weights.W_O)).transpose(0, 1)
+        # In float64, since the sum may be far smaller than its parts.
+        gram = m_0 @ m_0.mT
+        on_first = fp64(on_first)
+        first = on_first.abs() * gram.diagonal(0, 1, 2).sqrt()[..., None]
+        together = ((gram @ on_first) * on_first).sum(1).clamp(min=0).sqrt()
+        return _Reads(mass, bias_mass, size, gain, first, together, {})
+
+    return read
+
+
+def _sampled_reads(at: Measurement, weights: OVWeights) -> Callable[[], _Reads]:
+    """Under a vector gate. The first token's terms are exact, and each head draws its own keys from the rest."""
+    call, scales, is_first = at.call, at.scales, at.is_first
+    heads = weights.heads
+    sample = at.sample_edges(
+        lambda tile: tile.pattern * (1 - tile.of_keys(is_first))[:, None, None], sets=heads
+    )
+    attended = _attended(at)
+    grams = weights.derived(head_grams)
+
+    def read() -> _Reads:
+        assert scales.gate is not None
+        on_first, mass, bias_mass = attended()
+        edges = sample.edges
+        gate = scales.gate.transpose(1, 2)
+
+        def drawn(with_bias: bool) -> Tensor:
+            values = drawn_values(call, scales, edges, with_bias)
+            return head_squares(values.transpose(0, 1)[None], grams)[0].T
+
+        v_0 = of_first_key(call.v, is_first, heads)
+        whole = unbiased = drawn(with_bias=True)
+        whole_0 = unbiased_0 = head_squares(gate * v_0, grams)
+        if not is_absent(weights.b_V):
+            s_0 = 1 if scales.by_key is None else of_first_key(scales.by_key.mT[..., None], is_first, heads)
+            unbiased = drawn(with_bias=False)
+            unbiased_0 = head_squares(gate * (v_0 - s_0 * per_head(weights.b_V, heads)[:, None]), grams)
+        sizes, gains = whole.sqrt() * edges.weight, unbiased * edges.weight
+        first = fp64(on_first * whole_0.sqrt())
+        size = first + sample.sums(sizes)
+        gain = fp64(on_first * unbiased_0) + sample.sums(gains)
+        together = write_norms((on_first[..., None] * gate * v_0).transpose(1, 2), weights.W_O)
+        variances = {
+            "size variance": sample.covariances(sizes, sizes),
+            "gain variance": sample.covariances(gains, gains),
+        }
+        return _Reads(mass, bias_mass, size, gain, first, together, variances)
+
+    return read
+
+
+class HeadWrites(Statistic):
     """Keys: `head_write`, `head_first_token_share`, `head_gain`, `head_alignment` and `head_energy` per head, and
     `first_token_cancellation` per layer.
 
@@ -40,7 +165,6 @@ class HeadWrites(StreamedStatistic):
         basis: As for `Transport`. In the residual basis, a write has the size at which the next norm would see it.
     """
 
-    _command = "headwrites"
     _question = "Which tokens and heads supply the output?"
     _keys: ClassVar[Keys] = {
         "head_write": Key("head", "mean_i ‖z^h_i W_O^h‖", "Size of a head's write",
@@ -62,38 +186,37 @@ class HeadWrites(StreamedStatistic):
             "Cancellation of the first token", "Near 1 where the heads' messages from the first token cancel.",
             "H unrelated messages of one size already give about 1 - 1/√H.", SHARE),
     }  # fmt: skip
+    _needs_weights = True
 
     @checked
     def __init__(
         self, *, basis: str = "residual", prefix: str = "", queries: Positions | None = None
     ) -> None:
         super().__init__(prefix=prefix, queries=queries)
-        one_of(basis, "basis", *BASES)
-        self.basis = basis
+        self.basis = one_of(basis, "basis", *BASES)
 
-    def _settings(self) -> dict[str, Any]:
-        return {"basis": self.basis}
-
-    def _plan(self, at: Measurement) -> Callable[[], Sums]:
+    def plan_sums(self, at: Measurement) -> Callable[[], Sums]:
         basis = at.basis(self.basis)
         call = basis.gated(basis.applied(at.call))
-        at, weights = replace(at, call=call), basis.weights
-        read = sampled_reads(at, weights) if call.has_vector_gate else exact_reads(at, weights, self.basis)
+        at = replace(at, call=call)
+        weights = basis.weights
+        read = _sampled_reads(at, weights) if call.has_vector_gate else _exact_reads(at, weights, self.basis)
 
         def collect() -> Sums:
-            reads, gate = read(), at.scales.gate
+            reads = read()
             z = (head_results(call) if call.z is None else at_least_fp32(call.z)).transpose(1, 2)
-            gate = None if gate is None else gate.transpose(1, 2)
+            gate = None if at.scales.gate is None else at.scales.gate.transpose(1, 2)
             write = head_squares(z if gate is None else z * gate, weights.derived(head_grams)).sqrt()
             at.show_tokens({"head_write": write})
-            sums = {"write": at.total(write), "rows": at.row_count[:, None]}
+            sums = {"write": at.total(write)}
             sums |= {name: at.total(part) for name, part in reads.variances.items()}
             if call.tokens.graph is None:
                 parts = {"first": reads.first, "together": reads.together, "size": reads.size}
                 sums |= {name: at.total(part) for name, part in parts.items()}
             else:
-                at.facts.add(_NO_FIRST)
-            if call.source_tokens is None and (state := call.compared_state) is not None:
+                at.note(_NO_FIRST)
+            state = call.compared_state
+            if call.source_tokens is None and state is not None:
                 x = real_queries(call, call.of_queries(state))
                 square = torch.linalg.vector_norm(x, dim=-1).square()[:, None]
                 sums |= {"square": at.total(square), "gain": at.total(reads.gain)}
@@ -104,13 +227,14 @@ class HeadWrites(StreamedStatistic):
                         z = z.addcmul(reads.bias_mass[..., None], bias, value=-1)
                     alignment = back.transpose(1, 2).mul_(z if gate is None else z * gate).sum(-1)
                     sums |= {"alignment": at.total(alignment), "own": at.total(reads.mass * square)}
-            at.facts.update([_NO_STATES] * ("alignment" not in sums))
+            if "alignment" not in sums:
+                at.note(_NO_STATES)
             return sums
 
         return collect
 
-    def _values(self, sums: Sums) -> dict[str, Tensor]:
-        values, variances = {"head_write": sums["write"] / sums["rows"]}, {}
+    def finish_sums(self, sums: FinalSums) -> dict[str, Tensor]:
+        values = {"head_write": sums.mean("write")}
         if "first" in sums:
             values["head_first_token_share"] = sums["first"] / sums["size"]
         if "square" in sums:
@@ -121,6 +245,7 @@ class HeadWrites(StreamedStatistic):
             values["head_energy"] = (sums["own"] - 2 * sums["alignment"] + sums["gain"]) / (2 * square)
         if "first" in sums:
             values["first_token_cancellation"] = 1 - sums["together"] / sums["first"].sum(1)
+        variances = {}
         if "first" in sums and "size variance" in sums:
             variances["head_first_token_share"] = (
                 sums["size variance"] * (sums["first"] / sums["size"] ** 2) ** 2

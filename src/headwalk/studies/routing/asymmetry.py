@@ -1,7 +1,10 @@
-"""What learned routes do on average, and how that differs by the type of an edge."""
+"""What learned routes do on average, and how that differs by the type of an edge.
+
+`RouteMoments` is an ordinary statistic, which `CrossHeadRouting.routes` passes to `profile`.
+"""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 import xarray as xr
@@ -49,20 +52,24 @@ def _unweighted(omega: Float[Tensor, "*edge head head"], strength: float) -> Flo
 
 
 def _by_type(call: AttentionCall, count: int) -> dict[str, Float[Tensor, "batch type receiver source"]]:
-    types, edges, routes = _edge_types(call, count).to(call.v.device), call.attention.edges, call.routes
+    types = _edge_types(call, count).to(call.v.device)
+    edges, routes = call.attention.edges, call.routes
     assert edges is not None and isinstance(routes, EdgeRoutes)
-    batch, kinds = call.attention.shape[0], count + 1
+    batch = call.attention.shape[0]
+    # The last is for the self-loops that the layer added.
+    all_types = count + 1
 
     def summed(per_edge: Tensor) -> Tensor:
-        total = per_edge.new_zeros(batch, kinds, *per_edge.shape[1:])
+        total = per_edge.new_zeros(batch, all_types, *per_edge.shape[1:])
         return total.index_put((edges.inputs, types), per_edge, accumulate=True)[:, :count]
 
     weight = edge_weights(call.attention).pattern[..., None]
     # Parallel edges of one type count as one.
     _, group, sizes = torch.unique(
-        edges.pairs.of_edge * kinds + types, return_inverse=True, return_counts=True
+        edges.pairs.of_edge * all_types + types, return_inverse=True, return_counts=True
     )
-    number, mass = summed(1 / sizes[group, None, None].to(weight)), summed(weight)
+    number = summed(1 / sizes[group, None, None].to(weight))
+    mass = summed(weight)
     return {
         "mean_route_by_type": summed(weight * routes.omega) / mass,
         "effective_route_by_type": summed(weight * _unweighted(routes.omega, routes.strength)) / number,
@@ -90,7 +97,7 @@ class RouteMoments(Statistic):
             "Types differ even without routing if their receivers differ in degree.", ANY),
     }  # fmt: skip
 
-    dims: ClassVar[Mapping[str, tuple[str, ...]]] = {
+    dims: Mapping[str, tuple[str, ...]] = {
         "mean_route": ("receiver", "source"),
         "edge_specific": ("receiver", "source"),
         "effective_route": ("receiver", "source"),
@@ -102,16 +109,14 @@ class RouteMoments(Statistic):
         super().__init__()
         self.edge_types = edge_types
 
-    def _settings(self) -> dict[str, Any]:
-        return {"edge_types": self.edge_types}
-
     def update(self, connection: Connection) -> Mapping[str, Tensor]:
         call = connection._call
         if call.routes is None:
             raise InputError(f"Layer {connection.layer} has no routing.")
         counts = call.attention.visibility.edge_counts.to(call.v.device) * connection.query_mask
         counts = counts[..., None, None]
-        rows, moments = counts > 0, route_moments(call.attention, call.routes)
+        rows = counts > 0
+        moments = route_moments(call.attention, call.routes)
         effective = moments.mass * _unweighted(moments.mean, call.routes.strength)
         values = {
             "mean_route": (moments.mean * rows).sum(1) / rows.sum(1),

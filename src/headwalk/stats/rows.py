@@ -1,0 +1,136 @@
+"""Which rows of attention a statistic adds up, and with what weights.
+
+Most often that is every real row, each with a weight of 1. `queries=` keeps only some of them. `max_rows` draws a
+sample: an input's rows are cut into strata, and two are drawn from each. Beside the sample's own weights come those of
+eight replicates, each of which leans on one row of every pair. `stats/sums.py` turns their spread into an error.
+
+All of this is worked out on the CPU, once for a forward call, and its layers share the answer.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float, Int, UInt64
+from scipy.linalg import hadamard
+from torch import Tensor
+
+from headwalk.record import upload
+from headwalk.record.hashing import uniform
+from headwalk.record.rows import ChosenRows
+from headwalk.select import Selection
+from headwalk.transport.precision import float64_device
+
+REPLICATES = 8
+# Early rows see few keys, so they change fastest. This share of the strata is spread evenly in log position.
+_EARLY_SHARE = 0.25
+
+
+class RowChoice(NamedTuple):
+    """The rows that a statistic asks for."""
+
+    queries: Selection | None
+    # An input with more rows than this is sampled.
+    max_rows: int | None = None
+    # Whether the sweep must visit the other rows too. Nothing is then sampled.
+    visits_all: bool = False
+
+
+_TABLES: dict[str, Callable[[Tensor], Tensor]] = {
+    "mask": lambda weights: weights[:, 0] > 0,
+    "single": Tensor.float,
+    "double": Tensor.double,
+    "count": lambda weights: weights.double().sum(-1).flatten(),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Weighting:
+    """One set of weights on the rows; or for a sample, one for the estimate and one for each replicate."""
+
+    weights: Float[Tensor, "batch set row"]
+    # Set where only these rows are visited. `weights` then covers them alone.
+    only: ChosenRows | None = None
+    _tables: dict[tuple[str, torch.device], Tensor] = field(default_factory=dict, repr=False)
+
+    @classmethod
+    def of_only(cls, weights: Float[Tensor, "batch set query"]) -> "Weighting":
+        only = ChosenRows.where(weights[:, 0] > 0)
+        return cls(only.of(weights, 2) * only.real[:, None], only)
+
+    @property
+    def sets(self) -> int:
+        return self.weights.shape[1]
+
+    @cached_property
+    def chosen(self) -> ChosenRows:
+        """The rows that count, among those that are visited."""
+        return ChosenRows.where(self.weights[:, 0] > 0)
+
+    @cached_property
+    def _has_every_row(self) -> bool:
+        return bool(self.weights[:, 0].all())
+
+    def _table(self, name: str, device: torch.device) -> Tensor:
+        if (name, device) not in self._tables:
+            self._tables[name, device] = upload(_TABLES[name](self.weights), device)
+        return self._tables[name, device]
+
+    def mask(self, device: torch.device) -> Bool[Tensor, "batch row"]:
+        return self._table("mask", device)
+
+    def on(self, device: torch.device) -> Float[Tensor, "batch set row"]:
+        return self._table("single", device)
+
+    def count(self, device: torch.device) -> Float[Tensor, "batch_by_set"]:
+        return self._table("count", float64_device(device))
+
+    def total(self, per_row: Float[Tensor, "batch *middle row"]) -> Float[Tensor, "batch_by_set *middle"]:
+        device = float64_device(per_row.device)
+        shape = per_row.shape
+        # Padding may hold NaN, which a zero weight would not cancel.
+        if not self._has_every_row:
+            per_row = per_row.where(self.mask(per_row.device).view(shape[0], *[1] * (len(shape) - 2), -1), 0)
+        if self.sets == 1:
+            return per_row.to(device).sum(-1, dtype=torch.float64)
+        table = per_row.to(device).double().reshape(shape[0], -1, shape[-1])
+        return (self._table("double", device) @ table.mT).reshape(-1, *shape[1:-1])
+
+
+def _strata(rows: int, count: int) -> Int[np.ndarray, "bound"]:
+    """The bounds of `count` strata, each of at least two rows."""
+    spare = np.arange(rows - 2 * count + 1)
+    covered = (1 - _EARLY_SHARE) * spare / spare[-1] + _EARLY_SHARE * np.log1p(spare) / np.log1p(spare[-1])
+    bounds = np.interp(np.linspace(0, 1, count + 1), covered, spare).round().astype(np.int64)
+    return bounds + 2 * np.arange(count + 1)
+
+
+def _draw(rows: int, most: int, seed: int) -> Float[np.ndarray, "set row"]:
+    count, odd = divmod(most, 2)
+    weights = np.zeros((1 + REPLICATES, rows))
+    weights[:, :odd] = 1
+    bounds = _strata(rows - odd, count) + odd
+    numbers = np.arange(count)
+    sizes = np.diff(bounds)
+    first = (uniform(seed, numbers, 0).astype(float) * sizes).astype(np.int64)
+    second = (first + 1 + (uniform(seed, numbers, 1).astype(float) * (sizes - 1)).astype(np.int64)) % sizes
+    # A stratum that the pair covers whole adds no error.
+    lean = np.pad(hadamard(REPLICATES), ((1, 0), (0, 0)))[:, numbers % REPLICATES] * np.sqrt(1 - 2 / sizes)
+    weights[:, bounds[:-1] + first] = sizes / 2 * (1 + lean)
+    weights[:, bounds[:-1] + second] = sizes / 2 * (1 - lean)
+    return weights
+
+
+def sampled_weights(
+    chosen: Bool[Tensor, "batch query"], most: int, seeds: UInt64[np.ndarray, "batch query"]
+) -> Float[Tensor, "batch set query"]:
+    """The estimate's weight on each row, and then each replicate's. An input's first chosen row seeds its sample."""
+    weights = np.repeat(chosen.numpy()[:, None].astype(float), 1 + REPLICATES, 1)
+    for own, marks, seed in zip(weights, chosen.numpy(), seeds, strict=True):
+        rows = marks.nonzero()[0]
+        if len(rows) > most:
+            own[:, rows] = _draw(len(rows), most, int(seed[rows[0]]))
+    return torch.from_numpy(weights)
