@@ -35,7 +35,7 @@ class Key(NamedTuple):
     # What it does not show.
     caution: str
     # The interval of its mean stays within this.
-    within: Range = ANY
+    within: Range
     # Whether a report holds the largest of the inputs' values, rather than their mean.
     is_maximum: bool = False
     # Its statistic's, filled in as that is defined.
