@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from enum import Flag, auto
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -20,13 +20,11 @@ from headwalk._typing import Indices
 from headwalk.errors import InputError, NotApplicableError
 from headwalk.files import base_name
 from headwalk.hosts.finding.layers import unmeasured_parts
-from headwalk.hosts.fingerprints import signature, weights_checksum, weights_sample  # noqa: F401
 from headwalk.record import whole_numbers
-from headwalk.tap import Client, Editor, Hooks, Sublayer, Tap, shared
-from headwalk.tap.attaching import opened
+from headwalk.tap import Client, Editor, Hooks, Sublayer, Tap
+from headwalk.tap.installing import attached, clients_on
 from headwalk.tap.padding import PadTokens
 from headwalk.tap.repeats import SEEN_TO_REPEAT
-from headwalk.tap.tap import NEEDS
 
 
 class Embeddings(NamedTuple):
@@ -87,10 +85,6 @@ class Host(ABC):
         self.module = module
         # What results, pages and files call the model. It never holds the path of a folder.
         self.name = base_name(str(name))
-
-    @property
-    def fillers(self) -> tuple[int, ...]:
-        return tuple(self.pad_tokens.fillers)
 
     @abstractmethod
     def bracket(self, stack: nn.Module, hooks: Hooks, tap: Tap) -> None:
@@ -190,34 +184,16 @@ class Host(ABC):
         with ExitStack() as stack:
             self.attach_extras(stack)
             client.tokenizer = self.tokenizer
-            taps: dict[nn.Module, Tap] = {}
-            chosen = list(client.sublayers.values())
-            # Which layer a later run follows shows only if all are hooked.
-            looping = {sublayer.stack for sublayer in chosen if sublayer.run}
-            for sublayer in (*chosen, *(other for other in self.sublayers if other.stack in looping)):
-                sublayer = sublayer.first_run
-                if sublayer.stack not in taps:
-                    tap = Tap(sublayer.stack, self.bracket)
-                    taps[sublayer.stack] = stack.enter_context(
-                        shared((id(sublayer.stack), "tap"), tap.attached)
-                    )
-                hooked = partial(taps[sublayer.stack].hooked, sublayer)
-                further = stack.enter_context(shared((id(sublayer.module), "sublayer"), hooked))
-                for need in (need for need in NEEDS if getattr(client, need)):
-                    stack.enter_context(shared((id(sublayer.module), need), partial(further, need)))
-            for tap in taps.values():
-                stack.enter_context(tap.serving(client))
+            stack.enter_context(attached(client, self.sublayers, self.bracket))
             yield
 
     def clients(self) -> list[Client]:
         """Everything that is attached to this model or a part of it."""
-        taps = (opened((id(module), "tap")) for module in self.module.modules())
-        return list(dict.fromkeys(client for tap in taps if tap is not None for client in tap.clients))
+        return clients_on(self.module)
 
     def edits_in_force(self) -> list[str]:
-        return [
-            text for c in self.clients() if isinstance(c, Editor) and c.is_in_scope for text in c.describe()
-        ]
+        editors = [client for client in self.clients() if isinstance(client, Editor) and client.is_in_scope]
+        return [text for editor in editors for text in editor.describe()]
 
 
 def takes_any_keyword(model: nn.Module) -> bool:

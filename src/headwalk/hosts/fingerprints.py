@@ -15,8 +15,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from headwalk.tap.flags import read_together
 from headwalk.tap.introspection import named_parts
+from headwalk.tap.verdicts import read_together
 
 _SAMPLED_ENTRIES = 13
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from headwalk.errors import NotApplicableError
 from headwalk.record.patches import Images, Patches, Picture
-from headwalk.tap.generate_call import token_ids
+from headwalk.tap.decoding import token_ids
 from headwalk.tap.introspection import parameter_names
 
 # The learned tokens that go before the patches, in that order, by the names of their parameters.

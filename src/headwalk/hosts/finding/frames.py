@@ -68,7 +68,7 @@ class PartStates:
 
 
 @dataclass(frozen=True, eq=False)
-class Evidence:
+class SurveyedCall:
     """One call of a sublayer, on a few of its tokens."""
 
     block: PartStates
@@ -111,7 +111,7 @@ class Evidence:
         return min([1.0, *self.constants], key=lambda constant: abs(constant - factor))
 
 
-def fit_frame(seen: Evidence) -> FrameForm:
+def fit_frame(seen: SurveyedCall) -> FrameForm:
     """Raises `NotApplicableError` where the sublayer is joined to the stream in a way that a `Frame` cannot hold."""
     form = FrameForm(value_norm=_value_norm(seen))
     # What W_V read is the layer's input, unless it is a latent or another layer's.
@@ -158,7 +158,7 @@ class _FoundNorm(NamedTuple):
     states: PartStates
 
 
-def _as_norm(states: PartStates, seen: Evidence, must_fit: bool = True) -> _FoundNorm | None:
+def _as_norm(states: PartStates, seen: SurveyedCall, must_fit: bool = True) -> _FoundNorm | None:
     """The norm that turns what the part took into what it gave. Unless it must fit, the nearest will do."""
     if states.given is None or states.result is None:
         return None
@@ -172,7 +172,9 @@ def _as_norm(states: PartStates, seen: Evidence, must_fit: bool = True) -> _Foun
     return _FoundNorm(form, states)
 
 
-def _norm_behind(wanted: States | None, candidates: list[PartStates], seen: Evidence) -> _FoundNorm | None:
+def _norm_behind(
+    wanted: States | None, candidates: list[PartStates], seen: SurveyedCall
+) -> _FoundNorm | None:
     """The part whose input, once normalised, is `wanted`. Those that gave that very state are tried first."""
     for states in sorted(candidates, key=lambda states: not _same(states.result, wanted)):
         if (found := _as_norm(replace(states, result=wanted), seen)) is not None:
@@ -180,7 +182,7 @@ def _norm_behind(wanted: States | None, candidates: list[PartStates], seen: Evid
     return None
 
 
-def _value_norm(seen: Evidence) -> NormForm | None:
+def _value_norm(seen: SurveyedCall) -> NormForm | None:
     """Where W_V reads a latent, or the state of an earlier layer."""
     if _same(seen.x, seen.state):
         return None
@@ -189,7 +191,7 @@ def _value_norm(seen: Evidence) -> NormForm | None:
     return None if found is None else found.form
 
 
-def _pre_norm(inputs: list[States], is_stream: bool, seen: Evidence) -> _FoundNorm | None:
+def _pre_norm(inputs: list[States], is_stream: bool, seen: SurveyedCall) -> _FoundNorm | None:
     """The norm that gave the sublayer's input."""
     norms = [states for states in seen.before if may_be_norm(states.part)]
     for state in inputs:
@@ -206,7 +208,7 @@ def _pre_norm(inputs: list[States], is_stream: bool, seen: Evidence) -> _FoundNo
     return None
 
 
-def _only_multiplies(states: PartStates, seen: Evidence) -> bool:
+def _only_multiplies(states: PartStates, seen: SurveyedCall) -> bool:
     """As a LayerScale does. On tokens of like size, a norm would fit that too."""
     given, result = states.given, states.result
     if is_norm(states.part) or given is None or result is None or given.shape != result.shape:
@@ -216,7 +218,7 @@ def _only_multiplies(states: PartStates, seen: Evidence) -> bool:
     return any((lengths(guess - result) <= seen.tolerance * lengths(result)).all() for guess in guesses)
 
 
-def _post_norm(seen: Evidence) -> tuple[NormForm | None, States]:
+def _post_norm(seen: SurveyedCall) -> tuple[NormForm | None, States]:
     """Any norm of the output alone, and what then goes on towards the stream."""
     # Dropout or a hook may have changed the output on its way out of the attention module.
     hooked = seen.module.result if seen.is_disturbed and not seen.module_gets_stream else None
@@ -242,7 +244,7 @@ class _Join(NamedTuple):
     is_exact: bool
 
 
-def _join(skips: list[States], added: States, seen: Evidence) -> _Join | None:
+def _join(skips: list[States], added: States, seen: SurveyedCall) -> _Join | None:
     """How what the sublayer adds is joined to one of the skips."""
     later = [states.given for states in seen.after]
     targets = _shaped_like(added, *later, seen.module.result, seen.block.result)
@@ -321,7 +323,7 @@ def _best_sum(
     return _Sum(*places, float(factors[best]), float(slacks[best]), float(errors[best]))
 
 
-def _unjoined(form: FrameForm, added: States, is_stream: bool, seen: Evidence) -> FrameForm:
+def _unjoined(form: FrameForm, added: States, is_stream: bool, seen: SurveyedCall) -> FrameForm:
     """For a sublayer whose output was not seen to join a skip connection."""
     has_norms = any(is_norm(own.part) and own.part not in seen.outside for own in seen.before)
     if form.pre_norm is None and has_norms and not is_stream:

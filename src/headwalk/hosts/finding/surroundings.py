@@ -21,10 +21,10 @@ from headwalk.hosts.finding.linears import fetched
 from headwalk.hosts.finding.norms import NormForm, is_norm
 from headwalk.hosts.finding.survey import Neighbours, Survey, float_attributes, is_disturbed, is_sae
 from headwalk.record import upload
-from headwalk.tap import CallBuilder, Forward, Sublayer, Wiring, hidden_state, shared
-from headwalk.tap.builder import surroundings_key
-from headwalk.tap.flags import read_together
+from headwalk.tap import Draft, Entry, Forward, Sublayer, Wiring, hidden_state, shared
+from headwalk.tap.entry import surroundings_key
 from headwalk.tap.introspection import named_parts
+from headwalk.tap.verdicts import read_together
 from headwalk.transport.frames import Frame, Norm
 from headwalk.transport.precision import at_least_fp32
 
@@ -73,13 +73,13 @@ class _ReadAhead:
         return self._copies[forward]
 
 
-def _is_observed(builder: CallBuilder | None) -> bool:
+def _is_observed(draft: Draft | None) -> bool:
     """Whether someone is waiting for this call's record. A decoding step's waits for later steps instead."""
-    return builder is not None and builder.deliver is not None and builder.held is None
+    return draft is not None and draft.queue is not None and not draft.is_step
 
 
 class Surroundings:
-    """One sublayer's, while a block that needs its weights is open. Its `CallBuilder` calls the public methods."""
+    """One sublayer's, while a block that needs its weights is open. Its `Draft` calls the public methods."""
 
     def __init__(self, sublayer: Sublayer, wiring: Wiring, lenders: Sequence[nn.Module] = ()) -> None:
         self._sublayer = sublayer
@@ -108,8 +108,8 @@ class Surroundings:
             for part in self._neighbours.followed:
                 hooks.before(part, partial(self._took, part))
                 hooks.after(part, partial(self._gave, part))
-        elif (part := self._stream_reader()) is not None:
-            hooks.before(part, partial(self._took, part))
+        elif (reader := self._stream_reader()) is not None:
+            hooks.before(reader, partial(self._took, reader))
 
     def _earlier_fit(self) -> _Fit | None:
         fit = _FITS.get(self._sublayer.module)
@@ -123,9 +123,9 @@ class Surroundings:
             return None
         return self.fit.form.reads_stream()
 
-    def _enter_block(self, builder: CallBuilder, args: tuple, kwargs: dict) -> None:
-        if builder.needs_weights and _is_observed(builder):
-            self._ahead.copies(builder.forward)
+    def _enter_block(self, draft: Draft, args: tuple, kwargs: dict) -> None:
+        if draft.needs.weights and _is_observed(draft):
+            self._ahead.copies(draft.forward)
 
     def _took(self, part: nn.Module, args: tuple, kwargs: dict) -> None:
         if (forward := self._wiring.forward()) is None:
@@ -136,7 +136,7 @@ class Surroundings:
             return
         if forward not in self._surveys:
             # A part outside the block runs before it is known whether anyone observes the layer.
-            if not (_is_observed(self._wiring.builder()) or part in self._neighbours.elsewhere):
+            if not (_is_observed(self._wiring.draft()) or part in self._neighbours.elsewhere):
                 return
             self._surveys[forward] = Survey(self._sublayer, self._neighbours)
         self._surveys[forward].took(part, args, kwargs)
@@ -148,44 +148,44 @@ class Surroundings:
         survey.gave(part, result)
         if part is not self._sublayer.block:
             return
-        if survey.builder is None:
+        if survey.draft is None:
             del self._surveys[forward]
-        elif not (survey.builder.postpones or self._neighbours.outside):
+        elif survey.draft.queue is not None and not self._neighbours.outside:
             # The survey is complete, so the record that waits for its frame can be closed.
-            forward.backlog.clear()
+            survey.draft.queue.drain()
 
-    def stream(self, builder: CallBuilder) -> Tensor | None:
+    def stream(self, draft: Draft) -> Tensor | None:
         """What the pre-norm has just read."""
-        state = self._streams.pop(builder.forward, None)
-        return None if state is None else self._sublayer.laid_out(builder, state)
+        state = self._streams.pop(draft.forward, None)
+        return None if state is None else self._sublayer.laid_out(draft, state)
 
-    def begins_survey(self, builder: CallBuilder) -> bool:
+    def begins_survey(self, draft: Draft) -> bool:
         """Called once the output projection has run. If true, the frame must wait for the rest of the block."""
-        if not self._wants_survey or (survey := self._surveys.get(builder.forward)) is None:
+        if not self._wants_survey or (survey := self._surveys.get(draft.forward)) is None:
             return False
-        survey.reached_output(builder)
+        survey.reached_output(draft)
         return True
 
-    def frame(self, builder: CallBuilder, output: Tensor | None) -> Frame | str:
-        """A text is the reason why there is none. Also sets the builder's stream, if this call was surveyed."""
-        survey = self._surveys.pop(builder.forward, None) if self._wants_survey else None
+    def frame(self, entry: Entry, output: Tensor | None) -> Frame | str:
+        """A text is the reason why there is none. Also sets the entry's stream, if this call was surveyed."""
+        survey = self._surveys.pop(entry.forward, None) if self._wants_survey else None
         surveyed = None
-        if survey is not None and survey.builder is builder and output is not None:
-            self._learn_from(survey, builder, output)
+        if survey is not None and survey.draft is entry and output is not None:
+            self._learn_from(survey, entry, output)
             surveyed = survey.parameters
         if self.fit is None:
             return self._why_no_fit
-        if self.fit.form.pre_norm is not None and builder.stream is None:
+        if self.fit.form.pre_norm is not None and entry.stream is None:
             _FITS.pop(self._sublayer.module, None)
             return "its pre-norm was not seen to run on its tokens"
         try:
             values = surveyed or {key: fetched(key.module, key.name) for key in self.fit.parameters}
         except NotApplicableError as reason:
             return str(reason)
-        return self._filled_in(self.fit, values, builder)
+        return self._filled_in(self.fit, values, entry)
 
-    def _learn_from(self, survey: Survey, builder: CallBuilder, output: Tensor) -> None:
-        seen = survey.evidence(builder, output)
+    def _learn_from(self, survey: Survey, entry: Entry, output: Tensor) -> None:
+        seen = survey.findings(output)
         try:
             form = fit_frame(seen)
         except NotApplicableError as reason:
@@ -198,20 +198,18 @@ class Surroundings:
         if not form.is_guess:
             _FITS[self._sublayer.module] = self.fit
         if (part := self._stream_reader()) is not None:
-            state = survey.input_of(part, builder.keeps_gradients)
-            builder.stream = None if state is None else self._sublayer.laid_out(builder, state)
+            entry.stream = survey.input_of(part)
 
-    def _filled_in(self, fit: _Fit, values: Mapping[ParameterRef, Tensor], builder: CallBuilder) -> Frame:
+    def _filled_in(self, fit: _Fit, values: Mapping[ParameterRef, Tensor], entry: Entry) -> Frame:
         """The last call's frame again, if the values have not changed."""
-        assert builder.call is not None
-        v, form = builder.call.v, fit.form
-        ahead = {} if v.is_cpu else self._ahead.copies(builder.forward)
+        v, form = entry.call.v, fit.form
+        ahead = {} if v.is_cpu else self._ahead.copies(entry.forward)
         on_cpu = {
             key: at_least_fp32(ahead.get(_stamp(values[key]), values[key]).detach().cpu()).flatten()
             for key in fit.parameters
         }
         mark = fit.identity, v.device, v.dtype, *(copy.numpy().tobytes() for copy in on_cpu.values())
-        if fit.frame is not None and fit.frame.mark == mark and not builder.keeps_gradients:
+        if fit.frame is not None and fit.frame.mark == mark and not entry.needs.gradients:
             return fit.frame
 
         def norm(own: NormForm | None) -> Norm | None:
@@ -220,8 +218,8 @@ class Surroundings:
             is_readable = bool(own.filled_in(on_cpu, "cpu").readable.all())
             return replace(own.filled_in(on_device, v.device), is_readable=is_readable)
 
-        with torch.inference_mode(False), torch.set_grad_enabled(builder.keeps_gradients):
-            if builder.keeps_gradients:
+        with torch.inference_mode(False), torch.set_grad_enabled(entry.needs.gradients):
+            if entry.needs.gradients:
                 on_device = {key: at_least_fp32(values[key]).to(v.device).flatten() for key in on_cpu}
             else:
                 on_device = {key: upload(copy.clone(), v.device) for key, copy in on_cpu.items()}
@@ -229,6 +227,6 @@ class Surroundings:
             frame = Frame(
                 norm(form.pre_norm), norm(form.value_norm), norm(form.post_norm), gain, form.factor, mark
             )
-        if not builder.keeps_gradients:
+        if not entry.needs.gradients:
             fit.frame = frame
         return frame

@@ -1,4 +1,4 @@
-"""Notes what each part near an attention layer takes and gives in one call, as the `Evidence` for `fit_frame`.
+"""Notes what each part near an attention layer takes and gives in one call, for `fit_frame` to work from.
 
 The output projection divides the call in two. The parts that began before it ended may hold the pre-norm. Those that
 begin after it may hold the post-norm, or take the sum of the output and the stream.
@@ -14,11 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from headwalk.hosts.finding.frames import Evidence, ParameterRef, PartStates
+from headwalk.hosts.finding.frames import ParameterRef, PartStates, SurveyedCall
 from headwalk.hosts.finding.linears import linears, unwrapped
 from headwalk.hosts.finding.norms import States, in_float64, is_norm, may_be_norm, vector_parameters
 from headwalk.record import upload
-from headwalk.tap import CallBuilder, Sublayer, hidden_state
+from headwalk.tap import Draft, Sublayer, hidden_state
 from headwalk.tap.checks import tolerance
 from headwalk.tap.introspection import named_parts, users_hooks_on
 
@@ -103,7 +103,7 @@ class Survey:
         self._after: dict[nn.Module, _PartCall] = {}
         self._module_gets_stream = False
         # These are set once the output projection has run.
-        self.builder: CallBuilder | None = None
+        self.draft: Draft | None = None
         self.parameters: dict[ParameterRef, Tensor] = {}
 
     def _kept(self, part: nn.Module, value: Any) -> Tensor | None:
@@ -118,7 +118,7 @@ class Survey:
         """Of a part that runs several times, the calls nearest to the output projection are kept."""
         state = hidden_state(args, kwargs)
         call = _PartCall(state, self._kept(part, state))
-        if self.builder is not None:
+        if self.draft is not None:
             self._after.setdefault(part, call)
             return
         self._before.pop(part, None)
@@ -132,22 +132,25 @@ class Survey:
         if call is not None and call.result is None:
             call.result = self._kept(part, result)
 
-    def reached_output(self, builder: CallBuilder) -> None:
+    def reached_output(self, draft: Draft) -> None:
         """Copies the parameters too, since sharded and offloaded ones may be gone when the block ends."""
-        self.builder = builder
+        self.draft = draft
         projections = {part for linear in linears(self._sublayer.block) for part in named_parts(linear)}
         parts = [*self._neighbours.inside, *self._neighbours.elsewhere]
         for part in dict.fromkeys(unwrapped(part) for part in parts if part not in projections):
             for name, value in vector_parameters(part).items():
                 self.parameters[ParameterRef(ref(part), name)] = value.clone()
 
-    def input_of(self, part: nn.Module, with_gradient: bool) -> Tensor | None:
-        return self._before[part].live if with_gradient else self._before[part].given
+    def input_of(self, part: nn.Module) -> Tensor | None:
+        assert self.draft is not None
+        state = self._before[part].live if self.draft.needs.gradients else self._before[part].given
+        return None if state is None else self._sublayer.laid_out(self.draft, state)
 
     @torch.no_grad()
-    def evidence(self, builder: CallBuilder, output: Tensor) -> Evidence:
-        call, sublayer = builder.call, self._sublayer
-        assert call is not None
+    def findings(self, output: Tensor) -> SurveyedCall:
+        draft, sublayer = self.draft, self._sublayer
+        assert draft is not None
+        call = draft.call
         real = call.attention.visibility.query_real.nonzero()
         chosen = real[:: max(1, len(real) // _TRIAL_TOKENS)][-_TRIAL_TOKENS:]
 
@@ -159,7 +162,7 @@ class Survey:
 
         def states(calls: dict[nn.Module, _PartCall], part: nn.Module) -> PartStates:
             own = calls.get(part, _PartCall())
-            tables = (None if t is None else sublayer.laid_out(builder, t) for t in (own.given, own.result))
+            tables = (None if t is None else sublayer.laid_out(draft, t) for t in (own.given, own.result))
             return PartStates(part, *map(few, tables))
 
         outside, lent = self._neighbours.outside, self._neighbours.lenders_norms
@@ -172,10 +175,10 @@ class Survey:
         numbers = float_attributes(sublayer.block)
         written = few(output)
         assert written is not None
-        return Evidence(
+        return SurveyedCall(
             block=states(self._before, sublayer.block),
             module=states(self._before, sublayer.module),
-            state=few(builder.unedited_input),
+            state=few(draft.unedited_input),
             x=few(call.x) if call.source_tokens is None else None,
             is_latent=call.state is not None,
             output=written,

@@ -33,7 +33,7 @@ from headwalk.hosts.refusals import require_version
 from headwalk.hosts.transformers.calls import CallReader
 from headwalk.hosts.transformers.host import TransformersHost
 from headwalk.tap import ForwardInputs, Hooks, Sublayer, Tap, shadow
-from headwalk.tap.generate_call import GENERATION, Generation, follow, token_ids
+from headwalk.tap.decoding import GENERATION, Generation, follow, token_ids
 from headwalk.tap.padding import PadTokens
 from headwalk.tap.threads import PerThread
 from headwalk.transport.ov import is_absent

@@ -13,7 +13,7 @@ from torch import Tensor
 from headwalk.errors import InputError, UnsupportedModelError
 from headwalk.record.edge_lists import EdgeList, Graph
 from headwalk.tap import ForwardInputs
-from headwalk.tap.current_batch import EXPECTED
+from headwalk.tap.current_batch import CURRENT_BATCH
 from headwalk.tap.introspection import is_a
 
 _NOT_LABELS = ("batch", "ptr", "edge_index", "y", "n_id", "e_id")
@@ -134,7 +134,7 @@ def unmarked_batch(edge_index: Int[Tensor, "2 edge"], sizes: list[int], paramete
 
 
 def data_among(named: dict[str, Any]) -> Any:
-    return next((value for value in (*named.values(), EXPECTED.value.payload) if is_graph(value)), None)
+    return next((value for value in (*named.values(), CURRENT_BATCH.value.payload) if is_graph(value)), None)
 
 
 def graph_inputs(named: dict[str, Any]) -> ForwardInputs | None:

@@ -27,11 +27,11 @@ from headwalk.hosts.pyg.node_types import model_fields, relation_in, typed_input
 from headwalk.hosts.torch.adapter_layers import AdaptedSublayer, DenseAdaptedSublayer, EdgeAdaptedSublayer
 from headwalk.hosts.torch.module_layers import TorchSublayer
 from headwalk.hosts.torch.multihead import MultiheadSublayer
-from headwalk.hosts.torch.own_layers import WrittenSublayer
+from headwalk.hosts.torch.own_layers import CustomSublayer
 from headwalk.hosts.transformers.calls import OuterCall
 from headwalk.tap import ForwardInputs, Hooks, Sublayer, Tap
-from headwalk.tap.current_batch import EXPECTED
-from headwalk.tap.entries import follow_forward, follow_method, own_methods
+from headwalk.tap.current_batch import CURRENT_BATCH
+from headwalk.tap.installing import follow_forward, follow_method, own_methods
 from headwalk.tap.introspection import (
     is_a,
     named_arguments,
@@ -67,7 +67,7 @@ def _any_kind(module: nn.Module) -> type[Sublayer] | None:
         return known
     if is_a(module, "torch_geometric", "MessagePassing") or not computes_softmax(module):
         return None
-    return None if any(map(_known_kind, module.modules())) else WrittenSublayer
+    return None if any(map(_known_kind, module.modules())) else CustomSublayer
 
 
 def _block(at: Location) -> nn.Module:
@@ -98,7 +98,7 @@ def _known_sublayer(number: int, at: Location, has_decoder: bool) -> Sublayer:
 
 def _custom_sublayer(number: int, at: Location, is_tower: bool) -> Sublayer:
     stack = at.modules[1 if is_tower else 0]
-    sublayer = WrittenSublayer(number, at.name, at.module, _block(at), stack, is_tower=is_tower)
+    sublayer = CustomSublayer(number, at.name, at.module, _block(at), stack, is_tower=is_tower)
     sublayer.parent = at.parent
     sublayer.role = stack, "custom", None if sublayer.block is at.module else at.names[-1]
     return sublayer
@@ -121,8 +121,8 @@ def torch_sublayers(root: nn.Module) -> list[Sublayer]:
     # The code in a transformers model is for that library's host to read.
     has_transformers = any(is_a(part, "transformers", "PreTrainedModel") for part in parts)
     found = locate(root, _known_kind if has_transformers else _any_kind)
-    known = [at for at in found if at.kind is not WrittenSublayer]
-    custom = [at for at in found if at.kind is WrittenSublayer]
+    known = [at for at in found if at.kind is not CustomSublayer]
+    custom = [at for at in found if at.kind is CustomSublayer]
     are_towers = not known and _are_in_towers(custom)
     sublayers = [_known_sublayer(number, at, has_decoder) for number, at in enumerate(known)]
     sublayers += [_custom_sublayer(number, at, are_towers) for number, at in enumerate(custom, len(known))]
@@ -151,13 +151,13 @@ class TorchHost(Host):
         self.sublayers = sublayers
         self.takes_padding = "attention_mask" in parameter_names(module)
         self.pad_tokens = _pad_tokens(module)
-        self._is_custom = all(isinstance(sublayer, WrittenSublayer) for sublayer in sublayers)
+        self._is_custom = all(isinstance(sublayer, CustomSublayer) for sublayer in sublayers)
         self._batch_first = all(
             sublayer.batch_first for sublayer in sublayers if isinstance(sublayer, TorchSublayer)
         )
 
     def sizes(self, sublayer: Sublayer) -> Sizes:
-        assert isinstance(sublayer, TorchSublayer | WrittenSublayer)
+        assert isinstance(sublayer, TorchSublayer | CustomSublayer)
         return sublayer.sizes()
 
     def bracket(self, stack: nn.Module, hooks: Hooks, tap: Tap) -> None:
@@ -198,7 +198,7 @@ class TorchHost(Host):
         # A custom layer may show no mask, as a causal one needs none for padding on the right.
         mask = None
         if self._is_custom and not is_pairwise:
-            padding = named.get("attention_mask", EXPECTED.value.field("attention_mask"))
+            padding = named.get("attention_mask", CURRENT_BATCH.value.field("attention_mask"))
             if isinstance(padding, Tensor) and padding.ndim == 2 and not padding.is_floating_point():
                 mask = padding
         # A mask of one row for each input says what is padding. A square one may only be causal.
@@ -208,7 +208,7 @@ class TorchHost(Host):
         boundaries = Boundaries.among(
             {**named, "attention_mask": None}, mask_is_callers=is_pairwise, layers_show_padding=not is_marked
         )
-        if (ids := EXPECTED.value.field("input_ids")) is not None:
+        if (ids := CURRENT_BATCH.value.field("input_ids")) is not None:
             return ForwardInputs(ids=ids, mask=mask, pad_tokens=self.pad_tokens, boundaries=boundaries)
         first = next((value for value in named.values() if isinstance(value, Tensor)), None)
         if first is None or first.ndim < 2 or first.is_nested:

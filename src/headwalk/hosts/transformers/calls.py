@@ -19,7 +19,7 @@ from headwalk.hosts.image_layout import images_in
 from headwalk.hosts.transformers.linear_layers import find_cache
 from headwalk.hosts.transformers.spectrograms import after_the_clip
 from headwalk.tap import ForwardInputs, Hooks
-from headwalk.tap.generate_call import GENERATION, Generation, token_ids
+from headwalk.tap.decoding import GENERATION, Generation, token_ids
 from headwalk.tap.introspection import is_a, named_arguments, parameter_names
 from headwalk.tap.packed_rows import Boundaries
 from headwalk.tap.threads import PerThread

@@ -33,8 +33,8 @@ from headwalk.hosts.transformers.linear_layers import LinearSublayer
 from headwalk.hosts.transformers.loading import saved_tokenizer
 from headwalk.hosts.transformers.softmax_layers import SoftmaxSublayer
 from headwalk.tap import Hooks, Sublayer, Tap
-from headwalk.tap.entries import follow_forward
-from headwalk.tap.generate_call import follow, follow_trial
+from headwalk.tap.decoding import follow, follow_trial
+from headwalk.tap.installing import follow_forward
 from headwalk.tap.introspection import named_parts, parameter_names
 from headwalk.tap.padding import PadTokens
 
