@@ -177,12 +177,6 @@ class Ablation(Result, kind="ablation"):
     def _controls(self) -> list[str]:
         return self._protocol["controls"]
 
-    @property
-    def _target_rule(self) -> str:
-        target = self._protocol["target"]
-        named = "found" if target.startswith("find_sinks(") else target.strip("'")
-        return self._protocol.get("target_rule", named if named in _TARGETS else "given")
-
     def _in_words(self, condition: str) -> str:
         names = CONTROLS | {"random": _RANDOM[self._protocol["control_rule"]]}
         words = names.get(condition, condition).replace("token", self._protocol["unit"])
@@ -210,7 +204,7 @@ class Ablation(Result, kind="ablation"):
     def _how_often_a_sink(self) -> tuple[str, bool]:
         """How often the target is a sink, and whether that is often enough to speak of sinks."""
         # find_sinks has a test of its own, and looks for sets in which no one token need pass this one.
-        if "target_is_sink" not in self or self._target_rule == "found":
+        if "target_is_sink" not in self or self._protocol["target_rule"] == "found":
             return "", True
         sinks = int(self.per_input("target_is_sink").sum())
         inputs = self.count("clean").item()
@@ -265,7 +259,7 @@ class Ablation(Result, kind="ablation"):
 
     def _removed(self) -> str:
         protocol = self._protocol
-        rule, noun = self._target_rule, protocol["unit"]
+        rule, noun = protocol["target_rule"], protocol["unit"]
         target = _TARGETS[rule].format(unit=noun, target=protocol["target"])
         line = f"In {layers_named(protocol['layers'])}, queries were stopped from reading {target}."
         # Inputs that were left out have no control.
