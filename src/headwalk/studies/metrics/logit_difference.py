@@ -16,13 +16,13 @@ from torch import Tensor
 from headwalk._typing import Positions
 from headwalk.data.answers import Answers
 from headwalk.data.batches import Batch
+from headwalk.data.tensor_batches import real_slots
 from headwalk.errors import InputError
 from headwalk.hosts import Host
 from headwalk.record import Tokens, upload
 from headwalk.record.run_inputs import Roster
 from headwalk.record.tokens import all_real
-from headwalk.select.selection import Selection
-from headwalk.studies.circuits.answer_tokens import AnswerToken, tokens_in
+from headwalk.select import Places, Selection, Slots
 from headwalk.transport.precision import at_least_fp32
 
 Metric = Callable[[Any, Any], Any]
@@ -73,9 +73,14 @@ class LogitDiff:
             answers.require_count(inputs)
 
     def _slots_after(self, fields: Mapping[str, Any], shape: torch.Size) -> Int[Tensor, "batch"]:
-        """How many slots follow the answer's in each row. `shape` serves where the fields show no tokens."""
+        """How many slots follow the answer's in each row. A model may add tokens at the start, or skip their logits.
+
+        The answer is at `position` if there is one; otherwise at the mask token of a model that fills those in, or
+        else at the last token. `shape` serves where the fields show no tokens.
+        """
         numbers = _numbers(fields, shape[0])
         roster = Roster(lambda: self._tokenizer, len(numbers))
+        # Only a study knows how the tokens were made, and what the model predicts.
         batch = predicts_next = None
         if isinstance(fields, MetricBatch):
             roster = fields.batch.roster
@@ -85,11 +90,16 @@ class LogitDiff:
                 fields = fields.host.with_decoder_inputs(fields)
             else:
                 batch = fields.batch
-        tokens = tokens_in(fields, numbers, roster)
-        if tokens is None:
-            tokens = Tokens(all_real(shape[0], shape[1]), shape[1], shape[1], numbers=numbers, roster=roster)
-        find_tokenizer = roster.tokenizer if self._tokenizer is None else lambda: self._tokenizer
-        return AnswerToken(self._position, find_tokenizer, predicts_next).slots_after(tokens, batch)
+        tokens = _tokens_in(fields, shape, numbers, roster)
+        chosen = None
+        if self._position is not None:
+            chosen = _at_position(self._position, tokens, batch)
+        elif not predicts_next:
+            tokenizer = roster.tokenizer() if self._tokenizer is None else self._tokenizer
+            chosen = _mask_tokens(tokens, tokenizer, is_masked_model=predicts_next is not None)
+        if chosen is None:
+            chosen = _last_tokens(tokens, batch)
+        return chosen.flip(1).byte().argmax(-1)
 
     def _logits_needed(self, batch: Batch, host: Host) -> dict[str, int]:
         """An argument that spares a transformers model the logits of all earlier tokens."""
@@ -158,3 +168,84 @@ def logit_diff(
     if chosen is not None:
         arguments.append(f"position={chosen!r}")
     return LogitDiff(*sides, chosen, tokenizer, f"logit_diff({', '.join(arguments)})")
+
+
+def _tokens_in(
+    fields: Mapping[str, Any], shape: torch.Size, numbers: Int[Tensor, "batch"], roster: Roster
+) -> Tokens:
+    """The tokens that the logits run along, which are the decoder's if there is one."""
+    for prefix in ("decoder_", ""):
+        ids = fields.get(f"{prefix}input_ids")
+        mask = fields.get(f"{prefix}attention_mask")
+        like = mask if ids is None else ids
+        if isinstance(like, Tensor) and like.ndim == 2:
+            width = like.shape[1]
+            own_ids = None if ids is None else ids.cpu()
+            return Tokens(real_slots(like, mask), width, width, own_ids, numbers=numbers, roster=roster)
+    return Tokens(all_real(shape[0], shape[1]), shape[1], shape[1], numbers=numbers, roster=roster)
+
+
+def _at_position(position: Selection, tokens: Tokens, batch: Batch | None) -> Slots:
+    if batch is not None:
+        tokens = replace(tokens, given=batch.layout)
+        if isinstance(position, Places) and min(position.positions or [0]) < 0:
+            _require_uncut(batch)
+    chosen = position.choose(tokens).slots
+    for number, count in zip(tokens.input_numbers, chosen.sum(-1).tolist(), strict=True):
+        if count != 1:
+            raise InputError(
+                f"logit_diff reads one token of each input, but position={position!r} picks {count} in input "
+                f"{number}. It counts real tokens, and hw.each gives every input its own."
+            )
+    return chosen
+
+
+def _mask_tokens(tokens: Tokens, tokenizer: Any, is_masked_model: bool) -> Slots | None:
+    """None if the model is not known to fill in masks, and its tokens do not suggest so either."""
+
+    def holding(name: str) -> Slots:
+        token = getattr(tokenizer, name, None)
+        if token is None or tokens.ids is None:
+            return torch.zeros_like(tokens.real)
+        return (tokens.ids == token) & tokens.real
+
+    masks = holding("mask_token_id")
+    ends_in_separator = (holding("sep_token_id") & _last(tokens)).any()
+    if not is_masked_model and not masks.any() and not ends_in_separator:
+        return None
+    if tokenizer is None:
+        raise InputError(
+            "On a masked language model logit_diff reads the mask token, but there is no tokenizer to say which "
+            "that is. Pass tokenizer=, or give logit_diff a position=."
+        )
+    for number, count in zip(tokens.input_numbers, masks.sum(-1).tolist(), strict=True):
+        if count != 1:
+            raise InputError(
+                f"On a masked language model logit_diff reads the mask token, but input {number} has {count} of "
+                "them. Give each input one, within any max_length, or give logit_diff a position=."
+            )
+    return masks
+
+
+def _last_tokens(tokens: Tokens, batch: Batch | None) -> Slots:
+    if batch is not None:
+        _require_uncut(batch)
+        if batch.closed:
+            raise InputError(
+                f"Input {min(batch.closed)} is a conversation whose last turn is closed, so the token after it "
+                "is no answer. Pass the ids from apply_chat_template, with add_generation_prompt=True or "
+                "continue_final_message=True, or give logit_diff a position=."
+            )
+    return _last(tokens)
+
+
+def _last(tokens: Tokens) -> Slots:
+    return tokens.real & (tokens.positions == tokens.lengths_by_slot - 1)
+
+
+def _require_uncut(batch: Batch) -> None:
+    if batch.cut:
+        raise InputError(
+            f"max_length cut the end off input {min(batch.cut)}, which is where logit_diff reads. Raise max_length, "
+            "shorten the input from its start, or give logit_diff a position= that counts from the start."
+        )
