@@ -29,11 +29,11 @@ class _Sink(Word):
     """Each layer's most-attended key, over all of its heads. The one chosen on the prompt stays while decoding."""
 
     def within(self, tokens: Tokens, lookups: set[Lookup], running: Running | None = None) -> Slots:
-        if running is None or running.call is None:
+        if running is None or running.call is None or running.kept is None:
             return super().within(tokens, lookups)
         call = running.call
-        memory = running.forward.memory
-        if running.owner not in memory:
+        lifetime = running.forward.lifetime
+        if lifetime not in running.kept:
             if call.tokens.past:
                 raise UnsupportedModelError(
                     "The sink is chosen on the prompt, but this cache was filled outside the block. Run the "
@@ -41,8 +41,8 @@ class _Sink(Word):
                 )
             by_head = key_scores(call.attention, call.attention.visibility.query_real)
             scores = pad(by_head.mean(1), (call.first_key_slot, 0))
-            memory[running.owner] = tokens.by_input(lambda own, part: top_tokens(part, own.real), scores)
-        sink = memory[running.owner]
+            running.kept[lifetime] = tokens.by_input(lambda own, part: top_tokens(part, own.real), scores)
+        sink = running.kept[lifetime]
         return pad(sink, (0, tokens.slots - sink.shape[1]))
 
 

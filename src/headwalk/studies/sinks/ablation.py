@@ -28,17 +28,24 @@ from headwalk.results.arrays import summarised
 from headwalk.run.accumulator import Totals
 from headwalk.run.loop import RunOptions
 from headwalk.run.sheet import Sheet
-from headwalk.select import Lookup, require_matched
+from headwalk.select import require_matched
 from headwalk.stats.measurement import Fact, values_of
 from headwalk.studies.experiment import Experiment
 from headwalk.studies.metrics import Metric, Scorer, set_metric
 from headwalk.studies.metrics.default import default_metric
 from headwalk.studies.metrics.whole_set import SetMetric, SetScorer, bootstrap, require_one_shape
-from headwalk.studies.sinks.ablated_tokens import ablated_arrays, commonest_texts, keep_ablated
 from headwalk.studies.sinks.ablation_result import SINK_FLAGS, Ablation, bootstrapped, differences
-from headwalk.studies.sinks.controls import Aim, TokenChoice, parse_controls, parse_target
+from headwalk.studies.sinks.controls import (
+    Aim,
+    TokenChoice,
+    ablated_arrays,
+    commonest_texts,
+    keep_ablated,
+    parse_controls,
+    parse_target,
+)
 from headwalk.studies.sinks.key_scores import KeyScores, clean_run
-from headwalk.studies.sinks.sheet_values import keep_layers, keep_lookups, kept_layers, layer_indices
+from headwalk.studies.sinks.sheet_values import keep_layers, kept_layers, layer_indices
 from headwalk.studies.sinks.sink_sets import FoundSinks
 
 _MODES = ("drop", "renormalize")
@@ -151,9 +158,7 @@ class _Study:
         run, output = clean_run(self.experiment, batch, sheet, to_the_end=True)
         layers = run.among(self.layers, self.experiment.host)
         keep_layers(sheet, "ablated", layers)
-        lookups: set[Lookup] = set()
-        aims = self.choice.aims(run, layers, lookups)
-        keep_lookups(sheet, lookups)
+        aims = self.choice.aims(run, layers, sheet)
         sheet.facts |= {
             Fact("control rule", "nearest" if aim.scores.is_causal else "uniform") for aim in aims
         }

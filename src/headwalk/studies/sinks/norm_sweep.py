@@ -27,11 +27,11 @@ from headwalk.results.arrays import summarised
 from headwalk.run.accumulator import Totals
 from headwalk.run.loop import RunOptions
 from headwalk.run.sheet import Sheet
-from headwalk.select import Lookup, Mask, Running, Selection, Slots, require_matched, sought
+from headwalk.select import Mask, Running, Selection, Slots, require_matched
 from headwalk.studies.experiment import Experiment
 from headwalk.studies.sinks.key_scores import TokenSet, clean_run, scored_run
 from headwalk.studies.sinks.norm_sweep_result import NormSweep
-from headwalk.studies.sinks.sheet_values import keep_layers, keep_lookups, kept_layers, layer_indices
+from headwalk.studies.sinks.sheet_values import choose, keep_layers, kept_layers, layer_indices
 
 _KEYS = ("sink_share", "token_score")
 
@@ -90,10 +90,8 @@ def norm_sweep(
         aim = selection
         if selection == RANDOM and clean.is_causal:
             aim = Mask.of(_early_token(clean, seed), "target", as_run=True)
-        lookups: set[Lookup] = set()
-        aim.require_in_range(clean.tokens.as_finished)
-        token = aim.within(clean.tokens, lookups, Running(clean.forward, seed=seed))
-        keep_lookups(sheet, lookups | sought(f"target={selection}", token))
+        running = Running(clean.forward, seed=seed)
+        token = choose(sheet, aim, clean.tokens, needed_as=f"target={selection}", running=running)
         sheet["has_token"] = token.any(-1)
         sheet["could_be_sink"] = _could_be_sink(clean, token, threshold)
 

@@ -1,7 +1,7 @@
 """How the sink studies write on a `Sheet` what is not one number for each input.
 
 A sheet holds only tensors, sums and minima, since those can be saved and merged. These functions put lists of tokens,
-names and the order in which things were met into that form, and read them back from the `Totals`.
+names, what a selection found and the order in which things were met into that form, and read them back.
 """
 
 from collections.abc import Iterable
@@ -11,10 +11,11 @@ from jaxtyping import Int, Shaped
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from headwalk.record import Tokens
 from headwalk.record.fingerprints import digest
 from headwalk.run.accumulator import Totals
 from headwalk.run.sheet import Sheet
-from headwalk.select import Lookup, Slots
+from headwalk.select import Lookup, Running, Selection, Slots, sought
 from headwalk.stats.measurement import Fact
 
 # More than one batch can hold.
@@ -27,8 +28,17 @@ def of_chosen(values: Shaped[Tensor, "#batch slot"], chosen: Slots) -> Shaped[Te
     return pad_sequence(list(rows), batch_first=True, padding_value=-1)
 
 
-def keep_lookups(sheet: Sheet, lookups: set[Lookup]) -> None:
+def choose(
+    sheet: Sheet, selection: Selection, tokens: Tokens, *, needed_as: str = "", running: Running | None = None
+) -> Slots:
+    """The selection's tokens. If it is `needed_as` some argument, `require_matched` refuses a run that has none."""
+    lookups: set[Lookup] = set()
+    selection.require_in_range(tokens.as_finished)
+    chosen = selection.within(tokens, lookups, running)
+    if needed_as:
+        lookups |= sought(needed_as, chosen)
     sheet.facts |= {Fact(*lookup) for lookup in lookups}
+    return chosen
 
 
 def keep_keys(sheet: Sheet, kind: str, keys: Iterable[tuple]) -> None:

@@ -27,10 +27,10 @@ from headwalk.record.token_text import decoded
 from headwalk.run.accumulator import Totals
 from headwalk.run.loop import RunOptions
 from headwalk.run.sheet import Sheet
-from headwalk.select import ByType, Each, Lookup, Places, Selection, Slots, require_matched, sought
+from headwalk.select import ByType, Each, Places, Selection, Slots, require_matched
 from headwalk.stats.measurement import Fact
 from headwalk.studies.experiment import Experiment, require_first_visit
-from headwalk.studies.sinks.sheet_values import keep_lookups, name_codes, names_by_code, of_chosen
+from headwalk.studies.sinks.sheet_values import choose, name_codes, names_by_code, of_chosen
 from headwalk.tap import Sublayer
 from headwalk.transport.precision import at_least_fp32
 
@@ -112,7 +112,6 @@ def find_sinks(
 
     def step(batch: Batch, sheet: Sheet) -> None:
         by_layer: dict[int, _Standing] = {}
-        lookups: set[Lookup] = set()
 
         def listen(layer: int, call: AttentionCall, edits: tuple[str, ...]) -> None:
             require_first_visit(call, layer in by_layer)
@@ -120,14 +119,13 @@ def find_sinks(
             earlier = next(iter(by_layer.values()), None)
             if earlier is not None and not torch.equal((tokens.whole or tokens).real, earlier.tokens.real):
                 raise InputError("The layers differ in their tokens. Choose like ones with layers=.")
-            compared = _chosen(candidates, "among", tokens, lookups)
-            rows = _chosen(rows_counted, "queries", call.tokens, lookups)
+            compared = _chosen(sheet, candidates, "among", tokens)
+            rows = _chosen(sheet, rows_counted, "queries", call.tokens)
             by_layer[layer] = _standing(by, layer, call, tokens, compared, rows)
 
         experiment.listen(batch, sublayers, listen, counting_on=sheet)
         if not by_layer:
             raise InputError("None of the chosen layers ran. Choose others with layers=.")
-        keep_lookups(sheet, lookups)
         _keep_sinks(sheet, by_layer, ratio)
 
     def build(totals: Totals) -> FoundSinks:
@@ -164,13 +162,12 @@ def _layers_of_one_stack(host: Host, layers: Indices | None) -> list[Sublayer]:
     return sublayers
 
 
-def _chosen(selection: Selection | None, name: str, tokens: Tokens, lookups: set[Lookup]) -> Slots:
-    if selection is None:
-        return tokens.real
-    selection.require_in_range(tokens.as_finished)
-    chosen = selection.within(tokens, lookups)
-    lookups |= sought(f"{name}={selection}", chosen)
-    return chosen
+def _chosen(sheet: Sheet, selection: Selection | None, name: str, tokens: Tokens) -> Slots:
+    return (
+        tokens.real
+        if selection is None
+        else choose(sheet, selection, tokens, needed_as=f"{name}={selection}")
+    )
 
 
 def _standing(
