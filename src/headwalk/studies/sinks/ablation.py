@@ -24,12 +24,12 @@ from headwalk.edits.applier import require_same_meaning
 from headwalk.engine.sinks import checked_threshold, rule_in_words
 from headwalk.errors import InputError
 from headwalk.hosts import Host
+from headwalk.record.facts import Fact, values_of
 from headwalk.results.arrays import summarised
 from headwalk.run.accumulator import Totals
 from headwalk.run.loop import RunOptions
 from headwalk.run.sheet import Sheet
 from headwalk.select import require_matched
-from headwalk.stats.measurement import Fact, values_of
 from headwalk.studies.experiment import Experiment
 from headwalk.studies.metrics import Metric, Scorer, set_metric
 from headwalk.studies.metrics.default import default_metric

@@ -24,13 +24,13 @@ from headwalk.engine.graphs import degrees
 from headwalk.engine.sinks import lowest_ranked, top_tokens
 from headwalk.errors import InputError
 from headwalk.record import Tokens
+from headwalk.record.facts import Fact
 from headwalk.record.hashing import mix
 from headwalk.record.run_inputs import Roster
 from headwalk.record.token_text import decoded
 from headwalk.run.accumulator import Totals
 from headwalk.run.sheet import Sheet
 from headwalk.select import Mask, Selection, Slots, Word
-from headwalk.stats.measurement import Fact
 from headwalk.studies.sinks.ablation_result import CONTROLS
 from headwalk.studies.sinks.key_scores import KeyScores, TokenSet
 from headwalk.studies.sinks.sheet_values import choose, name_codes, names_by_code, of_chosen

@@ -19,9 +19,9 @@ from headwalk.engine.sinks import chance_scores, key_scores, sink_bar
 from headwalk.errors import InputError, UnsupportedModelError
 from headwalk.hosts import Host
 from headwalk.record import AttentionCall, Tokens, Visibility
+from headwalk.record.facts import Fact
 from headwalk.run.protocol import facts_of
 from headwalk.run.sheet import Sheet
-from headwalk.stats.measurement import Fact
 from headwalk.studies.experiment import Experiment, require_first_visit
 from headwalk.tap import Forward, Observer, Sublayer
 

@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from headwalk.record import Tokens
+from headwalk.record.facts import Fact
 from headwalk.record.fingerprints import digest
 from headwalk.run.accumulator import Totals
 from headwalk.run.sheet import Sheet
 from headwalk.select import Lookup, Running, Selection, Slots, sought
-from headwalk.stats.measurement import Fact
 
 # More than one batch can hold.
 _MOST_KEYS = 2**32

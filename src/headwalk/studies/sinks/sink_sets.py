@@ -21,6 +21,7 @@ from headwalk.engine.sinks import chance_scores, key_scores, sink_bar
 from headwalk.errors import InputError, warn
 from headwalk.hosts import Host
 from headwalk.record import AttentionCall, Tokens
+from headwalk.record.facts import Fact
 from headwalk.record.fingerprints import digest
 from headwalk.record.run_inputs import Roster
 from headwalk.record.token_text import decoded
@@ -28,7 +29,6 @@ from headwalk.run.accumulator import Totals
 from headwalk.run.loop import RunOptions
 from headwalk.run.sheet import Sheet
 from headwalk.select import ByType, Each, Places, Selection, Slots, require_matched
-from headwalk.stats.measurement import Fact
 from headwalk.studies.experiment import Experiment, require_first_visit
 from headwalk.studies.sinks.sheet_values import choose, name_codes, names_by_code, of_chosen
 from headwalk.tap import Sublayer
