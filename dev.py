@@ -1,4 +1,7 @@
-"""Sets up .venv on first use, then runs a task: python dev.py demo | test | versions | lint | api | setup | gpu"""
+"""Sets up .venv on first use, then runs a task.
+
+python dev.py demo | test [--all] | versions | lint | api | setup | gpu
+"""
 
 import hashlib
 import os
@@ -87,17 +90,19 @@ def pytest(*options: str) -> None:
 
 
 def test(*options: str) -> None:
+    """The core. With --all, the slow tests too, and unless tests are named, the two suites that must run apart."""
     pytest(*options)
-    if not options:
-        # One core would stand idle if these ran alone.
+    if "--all" in options and set(options) <= {"--all", "--no-skips"}:
+        # One core would stand idle if these ran one after the other.
         with ThreadPoolExecutor() as pool:
-            lens3 = pool.submit(
-                lambda: run(
-                    "pytest", "--quiet", "tests/lens3", python=side_environment("lens3"), OMP_NUM_THREADS="1"
-                )
-            )
-            pytest("tests/devices")
+            lens3 = pool.submit(test_lens3, *options)
+            pytest("tests/devices", *options)
             lens3.result()
+
+
+def test_lens3(*options: str) -> None:
+    python = side_environment("lens3")
+    run("pytest", "--quiet", "tests/lens3", *options, python=python, OMP_NUM_THREADS="1")
 
 
 def versions() -> None:
@@ -121,7 +126,10 @@ def gpu(*options: str) -> None:
     folders = [str(ROOT / "src"), os.environ.get("PYTHONPATH", "")]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, folders))}
     benchmark = [python, "benchmarks/gpu.py", *options]
-    tests = [python, "-m", "pytest", "--quiet", "tests/engine/test_triton.py", "tests/hosts/test_gpu.py"]
+    # Compiling for every dtype and size takes minutes and needs no GPU, so one case is enough here.
+    chosen = ["-m", "", "-k", "not compiles_within or bf16-128"]
+    files = ["tests/engine/test_triton.py", "tests/hosts/test_gpu.py"]
+    tests = [python, "-m", "pytest", "--quiet", *chosen, *files]
     codes = [subprocess.run(command, cwd=ROOT, env=environment).returncode for command in (benchmark, tests)]
     sys.exit(any(codes))
 

@@ -10,6 +10,8 @@ import torch
 import typechecker
 from hypothesis import settings
 
+pytest_plugins = ["tiers", "pytester"]
+
 # A shell starts background jobs with Ctrl-C ignored, and some tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 if not torch.cuda.is_available():
@@ -37,6 +39,13 @@ def pytest_collection_finish():
 
 def pytest_runtest_setup():
     typechecker.calls.clear()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(call, item):
+    if call.excinfo is not None and not item.config.getoption("fulltrace"):
+        typechecker.hide_own_frames(call.excinfo.value)
+    return (yield)
 
 
 @pytest.fixture(scope="session")

@@ -107,11 +107,17 @@ CLAIMS = {
     "docs/training.md": check_training,
     "docs/graphs.md": check_graphs,
 }
-# tests/experiments/test_graphon_checks.py runs that page.
+# tests/studies/graphons/test_graphon_checks.py runs that page.
 RUN_HERE = [page for page in PAGES if blocks(page, "python") and page != "docs/graphons.md"]
 
 
-@pytest.mark.parametrize("page", RUN_HERE)
+def slow_if_on_real_weights(page):
+    if re.search("from_pretrained|boot_transformers|gpt2", "".join(blocks(page, "python"))):
+        return pytest.param(page, marks=pytest.mark.slow)
+    return page
+
+
+@pytest.mark.parametrize("page", [slow_if_on_real_weights(page) for page in RUN_HERE])
 def test_python_blocks_run_in_order_and_give_what_the_page_says(page, tmp_path, monkeypatch, capsys):
     matplotlib.use("Agg")
     monkeypatch.chdir(tmp_path)
@@ -134,6 +140,7 @@ def test_the_first_page_has_a_script_that_draws_its_picture():
     assert any("12 / 32 = 0.375" in ax.get_title() for ax in figure.axes)
 
 
+@pytest.mark.slow
 def test_commands_run_in_order(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "examples").symlink_to(ROOT / "examples")

@@ -175,6 +175,7 @@ def ratings(tmp_path_factory):
     return write_movielens(tmp_path_factory.mktemp("ratings"))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*(no variance|no sink|pin_memory)")
 @pytest.mark.parametrize("name", RUNS)
 def test_the_script_runs_at_a_tiny_size(name, as_a_script, request, ratings, tmp_path, monkeypatch, capsys):

@@ -42,6 +42,7 @@ def test_importing_loads_no_host_and_arguments_are_checked(tmp_path):
     assert printed(ALONE, tmp_path) == "[]\nTrue True\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "order",
     [

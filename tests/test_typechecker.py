@@ -1,3 +1,5 @@
+import traceback
+
 import jaxtyping
 import pytest
 import torch
@@ -33,9 +35,37 @@ def test_a_result_must_share_the_arguments_axes():
 
 @pytest.mark.parametrize("test", range(2))
 def test_every_test_has_its_first_calls_checked(test):
-    for _ in range(typechecker.CHECKED_CALLS):
+    for _ in range(typechecker.FIRST_CALLS):
         with pytest.raises(BeartypeCallHintParamViolation):
             joined(torch.ones(1, 2), torch.ones(1, 3))
+
+
+@pytest.mark.slow
+def test_under_all_every_call_is_checked(pytestconfig):
+    if not pytestconfig.getoption("all"):
+        pytest.skip("needs --all")
+    for _ in range(1000):
+        joined(torch.ones(1, 2), torch.ones(1, 2))
+    with pytest.raises(BeartypeCallHintReturnViolation):
+        joined(torch.ones(1, 2), torch.ones(1, 2), extra=1)
+
+
+@jaxtyping.jaxtyped(typechecker=typechecker.check)
+def fall(depth: int) -> None:
+    if depth == 0:
+        raise ValueError
+    fall(depth - 1)
+
+
+def test_a_traceback_and_its_cause_show_none_of_the_checkers_frames():
+    with pytest.raises(KeyError) as caught:
+        try:
+            fall(2)
+        except ValueError as cause:
+            raise KeyError from cause
+    typechecker.hide_own_frames(caught.value)
+    frames = traceback.extract_tb(caught.value.__cause__.__traceback__)
+    assert [frame.name for frame in frames[1:]] == ["fall"] * 3
 
 
 def test_the_package_is_checked():

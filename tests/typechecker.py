@@ -1,4 +1,7 @@
-"""Checks the package's annotations as the tests run. An int passes for a float, as in mypy."""
+"""Checks the package's annotations, shapes included, as the tests run. An int passes for a float, as in mypy.
+
+Under `--all` every call is checked. The core run, to be quick, checks each test's first calls of each function.
+"""
 
 import inspect
 from collections import Counter
@@ -8,8 +11,10 @@ import jaxtyping
 from beartype import BeartypeConf, beartype
 from jaxtyping import jaxtyped
 
-# A test's later calls of a function repeat its first ones, and checking them all is slow. Each test starts anew.
-CHECKED_CALLS, calls = 8, Counter()
+FIRST_CALLS = 8
+# tiers.py lifts the limit under --all, and conftest.py clears the counts before each test.
+limit: float = FIRST_CALLS
+calls = Counter()
 check = beartype(conf=BeartypeConf(is_pep484_tower=True))
 
 
@@ -21,12 +26,13 @@ def _checked_once(function=None, **options):
     if not inspect.isfunction(function) or inspect.isgeneratorfunction(function):
         return jaxtyped(function, **options)
     # Most functions never run in a given process, and beartype is slow to prepare one.
-    checked, own_axes = cache(partial(check, function)), jaxtyped("context")
+    checked = cache(partial(check, function))
+    own_axes = jaxtyped("context")
 
     @wraps(function)
     def call(*arguments, **keywords):
         calls[function.__code__] += 1
-        if calls[function.__code__] > CHECKED_CALLS:
+        if calls[function.__code__] > limit:
             return function(*arguments, **keywords)
         with own_axes:
             return checked()(*arguments, **keywords)
@@ -37,3 +43,21 @@ def _checked_once(function=None, **options):
 def install(modules):
     jaxtyping.jaxtyped = _checked_once
     jaxtyping.install_import_hook(modules, "typechecker.check")
+
+
+def hide_own_frames(error):
+    """Takes the checker's two frames a call out of the tracebacks of an error and of those that led to it.
+
+    `__tracebackhide__` cannot do it, since beartype writes its wrappers itself.
+    """
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        entry = error.__traceback__
+        while entry is not None and entry.tb_next is not None:
+            file = entry.tb_next.tb_frame.f_code.co_filename
+            if file == __file__ or file.startswith("<@beartype"):
+                entry.tb_next = entry.tb_next.tb_next
+            else:
+                entry = entry.tb_next
+        error = error.__cause__ or error.__context__
