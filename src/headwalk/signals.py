@@ -21,7 +21,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # Ctrl-C, and what schedulers and closed terminals send. By default those end the process on the spot.
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")
-ENDING_SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
+_ENDING_SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 _waiting: list[int] = []
 
 
@@ -98,7 +98,7 @@ class Guarded:
 
 def signals_raise() -> Guarded:
     """While open, Ctrl-C raises `KeyboardInterrupt`, and the other ending signals raise `SystemExit`."""
-    return Guarded(signals=ENDING_SIGNALS)
+    return Guarded(signals=_ENDING_SIGNALS)
 
 
 def uninterrupted(action: Callable[[], Any]) -> None:

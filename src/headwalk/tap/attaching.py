@@ -18,7 +18,7 @@ from weakref import WeakValueDictionary
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from headwalk.record.gradients import outside_checkpoints
+from headwalk.record.autograd import outside_checkpoints
 from headwalk.tap.introspection import named_parts
 
 _LOCK = threading.RLock()

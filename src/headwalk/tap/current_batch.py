@@ -9,7 +9,7 @@ from torch import Tensor
 
 from headwalk.errors import InputError
 from headwalk.record import GivenLayout
-from headwalk.record.run_inputs import Roster
+from headwalk.record.inputs import Roster
 from headwalk.tap.threads import PerThread
 
 

@@ -14,16 +14,25 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
+from jaxtyping import Bool, Int
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from headwalk.record import Tokens
+from headwalk.errors import UnsupportedModelError
+from headwalk.record import AttentionCall, Tokens
 from headwalk.tap.attaching import shadow, shared
+from headwalk.tap.checks import tolerance
 from headwalk.tap.random_projections import Projected
 from headwalk.tap.threads import PerThread
+from headwalk.tap.verdicts import Verdict, raising
 
 if TYPE_CHECKING:
     from headwalk.tap.queue import Queue
+
+_CHANGED_CACHE = (
+    "The cache changed between two decoding steps: it was reordered (as in beam search), edited or quantised. Its "
+    "rows can no longer be matched to their inputs."
+)
 
 
 class History:
@@ -32,7 +41,7 @@ class History:
     def __init__(self) -> None:
         self.tokens: Tokens | None = None
         # By each layer's key, its newest value vectors, to notice a cache that was reordered between calls.
-        self.newest_values: dict[Hashable, Tensor] = {}
+        self._newest_values: dict[Hashable, Tensor] = {}
         self.queue: Queue | None = None
         # Under `attach`, another thread may ask for a report, which drains that queue.
         self.lock = threading.RLock()
@@ -46,6 +55,57 @@ class History:
     def queued_steps(self) -> int:
         """How many decoding steps have run that the observers have not been shown."""
         return 0 if self.queue is None else len(self.queue.steps)
+
+    def follow_values(self, key: Hashable, call: AttentionCall) -> list[Verdict]:
+        """Whether the last token before this call still has the values that it was cached with."""
+        earlier = self._newest_values.get(key)
+        self._newest_values[key] = call.v[:, :, -1].detach().clone()
+        index = call.v.shape[2] - call.tokens.new - 1
+        if earlier is None or index < 0:
+            return []
+        # Latent attention rebuilds its values at every step, with different rounding.
+        differs = (earlier - call.v[:, :, index]).abs() > tolerance(call.v) * earlier.abs().amax()
+        return [Verdict(differs.any(), raising(_CHANGED_CACHE))]
+
+
+def next_tokens(
+    earlier: Tokens,
+    real: Bool[Tensor, "batch new"],
+    ids: Int[Tensor, "batch new"] | None,
+    outer_ids: Int[Tensor, "batch new"] | None,
+    eos: tuple[int, ...],
+    opens_generation: bool,
+    **flags: Any,
+) -> Tokens:
+    """Of a call that continues a cache: the earlier tokens, and then these."""
+    batch, new = real.shape
+    if len(earlier.real) != batch:
+        raise UnsupportedModelError("The cache's batch size changed between two decoding steps.")
+    # A model writes one token at a time. A later `generate` may start on the last of a prompt, or of an answer.
+    is_given = new > 1 or (opens_generation and earlier.last_turn_end == earlier.slots)
+    turn = (range(earlier.slots, earlier.slots + new),) if is_given else ()
+    ended = None if earlier.ended is None or is_given else earlier.ended[:, -1:]
+    known = outer_ids if ids is None else ids
+    if eos and not is_given and known is not None:
+        is_eos = torch.isin(known, torch.tensor(eos, device="cpu"))
+        ended = is_eos if ended is None else ended | is_eos
+    return replace(
+        earlier,
+        real=torch.cat([earlier.real, real], 1),
+        new=new,
+        ids=_continued(earlier.ids, ids),
+        outer_ids=_continued(earlier.outer_ids, outer_ids),
+        ended=ended,
+        later_turns=earlier.later_turns + turn,
+        graph=None,
+        given=None,
+        rotation=None,
+        **flags,
+    )
+
+
+def _continued(earlier: Tensor | None, new: Tensor | None) -> Int[Tensor, "batch slot"] | None:
+    return None if earlier is None or new is None else torch.cat([earlier, new], 1)
 
 
 class Histories:

@@ -12,8 +12,8 @@ from torch import nn
 
 from headwalk.errors import HeadwalkError
 from headwalk.record import AttentionCall
-from headwalk.record.gradients import outside_checkpoints
-from headwalk.record.unpacking import unpacked
+from headwalk.record.autograd import outside_checkpoints
+from headwalk.record.reindexing import unpacked
 from headwalk.tap.clients import ForwardStopped, Observer
 from headwalk.tap.draft import beside
 from headwalk.tap.entry import Entry, Needs, checked

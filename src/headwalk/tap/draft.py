@@ -18,13 +18,11 @@ from headwalk.engine.recompute import recomputed_z
 from headwalk.engine.rewrites import edited_samples, require_repeatable
 from headwalk.errors import NotApplicableError, UnsupportedModelError
 from headwalk.record import Attention, AttentionCall, Tokens
-from headwalk.record.gradients import outside_checkpoints, relaid
-from headwalk.record.transforms import require_no_transform
+from headwalk.record.autograd import outside_checkpoints, relaid, require_no_transform
 from headwalk.tap.attaching import opened
 from headwalk.tap.checks import finite_z_verdict
 from headwalk.tap.entry import (
     Entry,
-    Evidence,
     ZCheck,
     as_the_host_ran,
     no_transport,
@@ -80,6 +78,8 @@ class Draft(Entry):
     edits: list[LayerEdit] = field(default_factory=list)
     # None where no observer wants this layer.
     queue: "Queue | None" = field(default=None, init=False)
+    # Whether it is of a decoding step that will be checked and measured with others.
+    is_step: bool = False
     is_optional: bool = False
     # False for a run that began inside its block, where the stream has gone by.
     entered_block: bool = True
@@ -110,11 +110,6 @@ class Draft(Entry):
     held = property(lambda self: self.is_step or None)  # COMPAT
     deliver = property(lambda self: self.queue)  # COMPAT
     postpones = False  # COMPAT
-
-    @property
-    def is_step(self) -> bool:
-        """Whether it is of a decoding step that will be checked and measured with others."""
-        return self.queue is not None and self.queue.holds_steps
 
     @property
     def takes_part(self) -> bool:
@@ -203,12 +198,9 @@ class Draft(Entry):
                     evidence.take_weights(origin.read_weights(), self.module, self.forward)
         except NotApplicableError as reason:
             return {"no_transport": str(reason)}
-        return {
-            "x": beside(v, origin.x),
-            "value_scale": beside(v, origin.value_scale),
-            "state": beside(v, origin.state),
-            "weights": evidence.weights,
-        }
+        tensors = {"x": origin.x, "value_scale": origin.value_scale, "state": origin.state}
+        fields = {name: beside(v, tensor) for name, tensor in tensors.items() if tensor is not None}
+        return {**fields, "weights": evidence.weights}
 
     def edit(self, *points: str) -> AttentionCall:
         """Apply the edits at these points of the record; by default, at all of them."""
@@ -255,7 +247,7 @@ class Draft(Entry):
         if self.needs.z and not self.call.dropout:
             self.call = replace(self.call, z=z)
         if self.queue is not None and (not self.edits or self.evidence.weights is not None):
-            self.evidence.z = z.detach().clone()
+            self.evidence.z = (z.detach() if z.requires_grad else z).clone()
         self.z = z
         return z
 
@@ -290,23 +282,23 @@ class Draft(Entry):
         gain: Float[Tensor, "head d_head"] | None = None,
     ) -> None:
         """Queue the entry, with the output projection's result. That read z times any `gate` and any `gain`."""
-        if self.queue is None or not self.awaits_output:
+        if self.queue is None or self.z is None:
             return
         evidence = self.evidence
         if output is not None and output.shape[:-1] == self.call.attention.visibility.query_real.shape:
             evidence.output = output
-        evidence.gate = beside(self.call.v, gate)
-        evidence.gain = gain
+        if gate is not None:
+            evidence.gate = beside(self.call.v, gate)
+            evidence.gain = gain
         self.is_finished = True
         self.z = None
         is_readable = evidence.output is not None and evidence.weights is not None
         if is_readable and self.surroundings is not None and self.surroundings.begins_survey(self):
             self.queue.add_until_block_end(self)
             return
-        entry = self.with_record(self.call, evidence, self.stream)
+        entry = self.with_record(self.forward, self.call, evidence, self.stream)
         # The draft lives until its block ends, and must not keep q, k and v for so long.
-        del self.call
-        self.evidence = Evidence()
+        del self.call, self.evidence
         self.stream = None
         self.queue.add(entry)
 

@@ -128,7 +128,7 @@ class Entry:
     layer: int
     key: Hashable
     needs: Needs
-    evidence: Evidence = field(default_factory=Evidence)
+    evidence: Evidence = field(default_factory=Evidence, repr=False)
     surroundings: FrameReader | None = None
     # What the pre-norm read.
     stream: Tensor | None = None
@@ -138,10 +138,12 @@ class Entry:
     def keeps_gradients(self) -> bool:  # COMPAT
         return self.needs.gradients
 
-    def with_record(self, call: AttentionCall, evidence: Evidence, stream: Tensor | None) -> "Entry":
-        """An entry for the same layer and call, with nothing of a host's in it."""
+    def with_record(
+        self, forward: Forward, call: AttentionCall, evidence: Evidence, stream: Tensor | None
+    ) -> "Entry":
+        """An entry for the same layer, with nothing of a host's in it."""
         entry = Entry(
-            self.forward, self.module, self.layer, self.key, self.needs, evidence, self.surroundings, stream
+            forward, self.module, self.layer, self.key, self.needs, evidence, self.surroundings, stream
         )
         entry.call = call
         return entry

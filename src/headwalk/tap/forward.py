@@ -12,17 +12,16 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from jaxtyping import Bool, Float, Int, Shaped
+from jaxtyping import Bool, Float, Shaped
 from torch import Tensor, nn
 
 from headwalk.errors import InputError, UnsupportedModelError
 from headwalk.record import AttentionCall, Packing, Tokens, Visibility
-from headwalk.record.run_inputs import Roster
+from headwalk.record.inputs import Roster
 from headwalk.record.tokens import all_real
 from headwalk.tap import masks
-from headwalk.tap.checks import tolerance
 from headwalk.tap.current_batch import CURRENT_BATCH
-from headwalk.tap.decoding import Generation, Histories, History
+from headwalk.tap.decoding import Generation, Histories, History, next_tokens
 from headwalk.tap.forward_inputs import ForwardInputs, unmasked_padding
 from headwalk.tap.packed_rows import (
     NOT_KEPT_APART,
@@ -40,10 +39,6 @@ _EVICTED = (
     "Tokens have been evicted from the cache, so it is unknown which token each of its keys is. Keep the whole cache, "
     "and hide those tokens with hw.Knockout. To go back to an earlier point, use cache.crop."
 )
-_CHANGED_CACHE = (
-    "The cache changed between two decoding steps: it was reordered (as in beam search), edited or quantised. Its "
-    "rows can no longer be matched to their inputs."
-)
 _SHIFTED = (
     "The batch is padded on the left with no position_ids, so the model sees each text at later positions than its "
     "own. Pad on the right, or pass position_ids=(attention_mask.cumsum(-1) - 1).clamp(min=0)."
@@ -57,10 +52,6 @@ def _version(mask: Any) -> int | None:
 
 def _fitting(table: Tensor | None, *shape: int) -> Shaped[Tensor, "batch slot"] | None:
     return None if table is None or table.shape != shape else table.cpu().clone()
-
-
-def _continued(earlier: Tensor | None, new: Tensor | None) -> Int[Tensor, "batch slot"] | None:
-    return None if earlier is None or new is None else torch.cat([earlier, new], 1)
 
 
 def _has_lost_tokens(inputs: ForwardInputs, seen: int) -> bool:
@@ -168,16 +159,8 @@ class Forward:
         return call.without_transport(self.no_transport[key]) if key in self.no_transport else call
 
     def follow_cache(self, key: Hashable, call: AttentionCall) -> None:
-        """Check that the last token before this call still has the values that it was cached with."""
-        if not self.has_cache or call.source_tokens is not None:
-            return
-        earlier = self.history.newest_values.get(key)
-        index = call.v.shape[2] - call.tokens.new - 1
-        if earlier is not None and index >= 0:
-            # Latent attention rebuilds its values at every step, with different rounding.
-            differs = (earlier - call.v[:, :, index]).abs() > tolerance(call.v) * earlier.abs().amax()
-            self.verdicts.append(Verdict(differs.any(), raising(_CHANGED_CACHE)))
-        self.history.newest_values[key] = call.v[:, :, -1].detach().clone()
+        if self.has_cache and call.source_tokens is None:
+            self.verdicts += self.history.follow_values(key, call)
 
     def _read_ahead(self, table: Any) -> Any:
         """Copy token ids, positions or a small mask to the CPU between layers, so that none need wait for them."""
@@ -325,7 +308,18 @@ class Forward:
         if earlier is None:
             tokens = self._first_tokens(real, ids, outer_ids, layer_mask)
         else:
-            tokens = self._next_tokens(earlier, real, ids, outer_ids)
+            eos = inputs.eos if self.generation is None else self.generation.eos
+            searches_beams = self.generation is not None and self.generation.uncountable == "beam search"
+            tokens = next_tokens(
+                earlier,
+                real,
+                ids,
+                outer_ids,
+                eos,
+                self._opens_generation,
+                open_ended=self._is_open_ended,
+                is_reordered=searches_beams,
+            )
         if inputs.counts_from_left_edge and (tokens.real.any(1) & ~tokens.real[:, 0]).any():
             self._refuse(_SHIFTED)
         return tokens
@@ -384,44 +378,9 @@ class Forward:
             **CURRENT_BATCH.value.places(count, own),
         )
 
-    def _next_tokens(
-        self, earlier: Tokens, real: Bool[Tensor, "batch new"], ids: Tensor | None, outer_ids: Tensor | None
-    ) -> Tokens:
-        """Of a decoding step: the earlier tokens, and then these."""
-        inputs = self.inputs
-        batch, new = real.shape
-        if len(earlier.real) != batch:
-            raise UnsupportedModelError("The cache's batch size changed between two decoding steps.")
-        # A model writes one token at a time. A later `generate` may start on the last of a prompt, or of an answer.
-        is_given = new > 1 or (self._opens_generation and earlier.last_turn_end == earlier.slots)
-        turn = (range(earlier.slots, earlier.slots + new),) if is_given else ()
-        ended = None if earlier.ended is None or is_given else earlier.ended[:, -1:]
-        eos = inputs.eos if self.generation is None else self.generation.eos
-        if eos and not is_given and (known := outer_ids if ids is None else ids) is not None:
-            is_eos = torch.isin(known, torch.tensor(eos, device="cpu"))
-            ended = is_eos if ended is None else ended | is_eos
-        return replace(
-            earlier,
-            real=torch.cat([earlier.real, real], 1),
-            new=new,
-            ids=_continued(earlier.ids, ids),
-            outer_ids=_continued(earlier.outer_ids, outer_ids),
-            ended=ended,
-            later_turns=earlier.later_turns + turn,
-            open_ended=self._is_open_ended,
-            graph=None,
-            given=None,
-            rotation=None,
-            is_reordered=self._searches_beams,
-        )
-
     @property
     def _is_open_ended(self) -> bool:
         return self.inputs.asks_for_cache or self.inputs.cache is not None or self.generation is not None
-
-    @property
-    def _searches_beams(self) -> bool:
-        return self.generation is not None and self.generation.uncountable == "beam search"
 
     def _unit(self, packing: Packing | None) -> str:
         if packing is not None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from headwalk.errors import InputError, UnsupportedModelError
 from headwalk.record.edge_lists import Graph
-from headwalk.record.patches import Images
+from headwalk.record.inputs import Images
 from headwalk.record.tokens import all_real
 from headwalk.tap import masks
 from headwalk.tap.packed_rows import Boundaries

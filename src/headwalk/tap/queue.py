@@ -12,27 +12,25 @@ the tensors that the model might change, within a budget, and is drained before 
 """
 
 import threading
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Hashable, Iterator
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from jaxtyping import Float
-from torch import Tensor, nn
+from torch import nn
 
 from headwalk.errors import NotApplicableError
-from headwalk.record import AttentionCall, Visibility
-from headwalk.record.axes import cat
-from headwalk.record.gradients import outside_checkpoints
-from headwalk.record.joining import joined_tokens, joined_visibility
+from headwalk.record import Tokens, Visibility
+from headwalk.record.autograd import outside_checkpoints
+from headwalk.record.reindexing import joined_tokens, joined_visibility
 from headwalk.tap.clients import Observer
 from headwalk.tap.delivery import Delivery, check
 from headwalk.tap.entry import Entry
 from headwalk.tap.forward import Forward
 from headwalk.tap.random_projections import Unprojected, project_weights, weight_marks
+from headwalk.tap.steps import LayerSteps, StepRow, copies
 from headwalk.transport.ov import is_absent
 
 # Entries of q, or of the host's own scores: in one layer of a prompt, and in all those that wait. More would lose
@@ -42,8 +40,14 @@ PROMPT_BUDGET = 2**19
 MAX_STEPS = 64
 MAX_STEP_BYTES = 2**28
 
-# The layers' entries in one decoding step.
-Step = list[Entry]
+
+class Step(NamedTuple):
+    """A decoding step that has ended."""
+
+    forward: Forward
+    tokens: Tokens
+    # By each layer's key.
+    rows: dict[Hashable, StepRow]
 
 
 class Queue:
@@ -58,7 +62,7 @@ class Queue:
         self.observers = observers
         self.generation = first.generation
         self.holds_steps = holds_steps
-        # Those of the call under way, and of the steps that have ended.
+        # The entries of a call that is no such step.
         self.entries: list[Entry] = []
         self.steps: list[Step] = []
         self.awaits_block_end = False
@@ -66,7 +70,9 @@ class Queue:
         self._history = first.history
         self._delivery: Delivery | None = None
         self._thread = threading.get_ident()
-        self._caches: dict[Hashable, _LayerCache] = {}
+        self._layers: dict[Hashable, LayerSteps] = {}
+        # Of the step under way.
+        self._rows: dict[Hashable, StepRow] = {}
         self._size = 0
         self._step_bytes = 0
         if holds_steps and self.generation is not None:
@@ -80,13 +86,23 @@ class Queue:
 
     def add(self, entry: Entry) -> None:
         if self.holds_steps:
-            if entry.key not in self._caches:
-                self._caches[entry.key] = _LayerCache(entry)
-            self.entries.append(_as_step(entry, self._caches[entry.key]))
+            if entry.key not in self._layers:
+                self._layers[entry.key] = LayerSteps(entry)
+            self._rows[entry.key] = self._layers[entry.key].add(entry)
         elif self._has_room_for(entry):
-            self.entries.append(_with_copies(entry))
+            self._keep(entry)
         else:
             self.drain(entry)
+
+    def _keep(self, entry: Entry) -> None:
+        """With its own copies of the states, which later layers may write over."""
+        call, evidence = entry.call, entry.evidence
+        x = call.x if entry.needs.weights else None
+        x, state, residual, entry.stream, evidence.output, evidence.pattern = copies(
+            x, call.state, call.residual, entry.stream, evidence.output, evidence.pattern
+        )
+        entry.call = replace(call, x=x, state=state, residual=residual, query_state=None)
+        self.entries.append(entry)
 
     def _has_room_for(self, entry: Entry) -> bool:
         assert self._delivery is not None
@@ -112,15 +128,14 @@ class Queue:
         self.drain()
         with outside_checkpoints():
             check(entry)
-        call, evidence = entry.call, entry.evidence
-        if not entry.needs.gradients and call.weights is not None:
-            copy = _Copier()
-            parts = {name: getattr(call.weights, name) for name in ("W_V", "b_V", "W_O", "b_O")}
-            weights = replace(
-                call.weights, **{n: copy(part) for n, part in parts.items() if not is_absent(part)}
+        call, weights = entry.call, entry.call.weights
+        if not entry.needs.gradients and weights is not None:
+            names = [name for name in ("W_V", "b_V", "W_O", "b_O") if not is_absent(getattr(weights, name))]
+            weights = replace(weights, **{name: getattr(weights, name).detach().clone() for name in names})
+            x, state, residual, output, entry.evidence.output = copies(
+                call.x, call.state, call.residual, call.output, entry.evidence.output
             )
-            evidence.output = copy(evidence.output)
-            entry.call = replace(call, weights=weights, **copy.of(call, "x", "state", "residual", "output"))
+            entry.call = replace(call, weights=weights, x=x, state=state, residual=residual, output=output)
         self.entries.append(entry)
         self.awaits_block_end = True
 
@@ -149,33 +164,30 @@ class Queue:
 
     def end(self) -> list[int]:
         """The call has ended, or has been cut short. Returns the layers that observers waited for in vain."""
-        delivery, entries = self._delivery, self._take()
+        delivery = self._delivery
         assert delivery is not None
+        rows, self._rows = self._rows, {}
         try:
-            if self.holds_steps:
-                ran = {entry.key for entry in entries}
-                if ran and all(keys <= ran for keys in delivery.waiting.values()):
-                    self._add_step(entries)
-                    return []
-                # None of the observers has been shown the step, so none may count it.
-                delivery.waiting = {
-                    observer: keys - ran or keys for observer, keys in delivery.waiting.items()
-                }
-                entries = []
-            delivery.finish(entries)
+            if rows and all(keys <= rows.keys() for keys in delivery.waiting.values()):
+                self._add_step(delivery.forward, rows)
+                return []
+            # An observer that misses no layer of a step has not been shown it either, and so may not count it.
+            delivery.waiting = {o: keys - rows.keys() or keys for o, keys in delivery.waiting.items()}
+            delivery.finish(self._take())
             return delivery.abandon()
         finally:
             with self._history.lock:
                 self._delivery = None
                 self._retire_if_empty()
 
-    def _add_step(self, step: Step) -> None:
+    def _add_step(self, forward: Forward, rows: dict[Hashable, StepRow]) -> None:
         with self._history.lock:
+            assert self._history.tokens is not None
             if not self.steps:
                 self._step_bytes = sum(
-                    row.nbytes for entry in step for row in _rows(entry) if row is not None
+                    t.nbytes for row in rows.values() for t in row.tensors if t is not None
                 )
-            self.steps.append(step)
+            self.steps.append(Step(forward, self._history.tokens, rows))
             if len(self.steps) >= MAX_STEPS or len(self.steps) * self._step_bytes >= MAX_STEP_BYTES:
                 self._drain_steps()
 
@@ -193,7 +205,7 @@ class Queue:
     def _retire_if_empty(self) -> None:
         if self.steps or self._delivery is not None:
             return
-        self._caches.clear()
+        self._layers.clear()
         if self._history.queue is self:
             self._history.queue = None
         for observer in self.observers:
@@ -204,205 +216,40 @@ class Queue:
         steps, self.steps = self.steps, []
         if not steps:
             return
-        kinds = [[_kind(entry) for entry in step] for step in steps]
-        tokens = [step[0].call.tokens for step in steps]
-        cuts = [
-            index
-            for index in range(1, len(steps))
-            if kinds[index - 1] != kinds[index]
-            or not all(observer.can_join(tokens[index - 1], tokens[index]) for observer in self.observers)
-        ]
+        cuts = [index for index in range(1, len(steps)) if not self._can_join(steps[index - 1], steps[index])]
         for start, stop in pairwise([0, *cuts, len(steps)]):
             self._show_joined(steps[start:stop])
 
+    def _can_join(self, step: Step, following: Step) -> bool:
+        if [row.kind for row in step.rows.values()] != [row.kind for row in following.rows.values()]:
+            return False
+        return all(observer.can_join(step.tokens, following.tokens) for observer in self.observers)
+
     def _show_joined(self, steps: list[Step]) -> None:
-        tokens = joined_tokens([step[0].call.tokens for step in steps])
-        forward = Forward.of_steps([step[0].forward for step in steps], tokens)
-        forward.projected = forward.projected | project_weights(_unprojected(steps[-1], forward))
+        tokens = joined_tokens([step.tokens for step in steps])
+        forward = Forward.of_steps([step.forward for step in steps], tokens)
+        forward.projected = forward.projected | project_weights(self._unprojected(steps[-1]))
         delivery = Delivery(forward, self.observers, self._stack)
         # Layers share a few masks.
         visibilities: dict[tuple[Visibility, ...], Visibility] = {}
         try:
-            for entries in zip(*steps, strict=True):
-                cache = self._caches[entries[0].key]
-                own = tuple(entry.call.attention.visibility for entry in entries)
+            for key in steps[0].rows:
+                layer, rows = self._layers[key], [step.rows[key] for step in steps]
+                own = tuple([row.visibility for row in rows])
                 if own not in visibilities:
-                    visibilities[own] = joined_visibility(own, [_key_slots(entry.call) for entry in entries])
-                with cache.autocast():
-                    delivery.show(_joined(forward, entries, visibilities[own], cache))
+                    visibilities[own] = joined_visibility(own, [row.key_slots for row in rows])
+                with layer.autocast():
+                    delivery.show(layer.joined(forward, rows, visibilities[own]))
             delivery.finish()
         finally:
             delivery.abandon(failed=True)
 
-
-class _Copier:
-    """Copies each tensor once, since a layer's x, stream and residual may be the same one."""
-
-    def __init__(self) -> None:
-        self._copies: dict[int, tuple[Tensor, Tensor]] = {}
-
-    def __call__(self, tensor: Tensor | None) -> Tensor | None:
-        if tensor is None:
-            return None
-        if id(tensor) not in self._copies:
-            self._copies[id(tensor)] = tensor, tensor.detach().clone()
-        return self._copies[id(tensor)][1]
-
-    def of(self, record: object, *names: str) -> dict[str, Any]:
-        return {name: self(tensor) for name in names if (tensor := getattr(record, name)) is not None}
-
-
-def _with_copies(entry: Entry, **changes: Any) -> Entry:
-    """With its own copies of the states, which later layers may write over, and any `changes` to its record."""
-    copy, evidence = _Copier(), entry.evidence
-    names = ("x", "state", "residual") if entry.needs.weights and "x" not in changes else ("residual",)
-    entry.call = replace(entry.call, **copy.of(entry.call, *names), **changes)
-    entry.stream = copy(entry.stream)
-    evidence.output = copy(evidence.output)
-    evidence.pattern = copy(evidence.pattern)
-    return entry
-
-
-class _LayerCache:
-    """One layer's k and v, for all the slots that the queue's steps saw. The steps' own entries hold neither.
-
-    A model's cache that only grows holds them all, so its latest tensors serve. If it drops keys or is written over,
-    they are the tensors of the last step before that, and each later step's newest key.
-    """
-
-    def __init__(self, first: Entry) -> None:
-        v = first.call.v
-        self.no_values = v.new_empty(*v.shape[:2], 0, v.shape[3])
-        # As the model ran, since it sets how much rounding a check allows.
-        self.autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
-        if torch.is_autocast_enabled(kind := v.device.type):
-            self.autocast = partial(torch.autocast, kind, torch.get_autocast_dtype(kind))
-        self._is_overwritten = first.forward.inputs.cache_is_overwritten
-        self._first_slot = first.call.first_key_slot
-        self._pieces: list[list[Tensor]] = []
-
-    def add(self, call: AttentionCall, k: Tensor | None) -> None:
-        parts = [call.v] if k is None else [call.v, k]
-        if not self._pieces:
-            self._pieces = [[part.clone() if self._is_overwritten else part] for part in parts]
-        elif call.source_tokens is not None:
-            return
-        elif self._is_overwritten or call.first_key_slot > self._first_slot:
-            for pieces, part in zip(self._pieces, parts, strict=False):
-                pieces.append(part[:, :, -1:].clone())
-        else:
-            self._pieces = [[part] for part in parts]
-
-    def between(self, start: int, stop: int) -> list[Float[Tensor, "batch group key _"]]:
-        """v, and k where the scores come from it."""
-        wholes = (pieces[0] if len(pieces) == 1 else torch.cat(pieces, 2) for pieces in self._pieces)
-        return [whole[:, :, start - self._first_slot : stop - self._first_slot] for whole in wholes]
-
-
-def _as_step(entry: Entry, cache: _LayerCache) -> Entry:
-    """With copies of its one row, and with its keys and values left in the `cache`."""
-    call, attention = entry.call, entry.call.attention
-    # The host's own scores serve in place of q and k, unless they have been capped.
-    uses_q_and_k = attention.given_scores is None or attention.softcap is not None
-    cache.add(call, attention.k if uses_q_and_k else None)
-    copy = _Copier()
-    rows = copy.of(attention, "bias", "given_scores", "given_pattern")
-    attention = replace(attention, q=copy(attention.q) if uses_q_and_k else None, k=None, **rows)
-    changes: dict[str, Any] = {"attention": attention, "v": cache.no_values, "query_state": None}
-    if not entry.needs.weights:
-        changes["x"] = None
-    elif call.source_tokens is not None:
-        # It is the encoder's, and the same in every step.
-        changes["x"] = call.x
-    return _with_copies(entry, **changes)
-
-
-class _Rows(NamedTuple):
-    """The tensors of an entry that have a row for each decoding step."""
-
-    q: Float[Tensor, "batch head query d_key"] | None
-    bias: Float[Tensor, "batch head query key"] | None
-    given_scores: Float[Tensor, "batch head query key"] | None
-    given_pattern: Float[Tensor, "batch head query key"] | None
-    x: Float[Tensor, "batch query d_in"] | None
-    state: Float[Tensor, "batch query d_state"] | None
-    value_scale: Float[Tensor, "batch query group"] | None
-    residual: Float[Tensor, "batch query d_model"] | None
-    z: Float[Tensor, "batch query head d_head"] | None
-    pattern: Float[Tensor, "batch head query key"] | None
-    gate: Float[Tensor, "batch query head d_gate"] | None
-    output: Float[Tensor, "batch query d_out"] | None
-    stream: Float[Tensor, "batch query d_stream"] | None
-
-
-def _rows(entry: Entry) -> _Rows:
-    call, attention, evidence = entry.call, entry.call.attention, entry.evidence
-    x = call.x if call.source_tokens is None else None
-    return _Rows(
-        *(attention.q, attention.bias, attention.given_scores, attention.given_pattern),
-        *(x, call.state, call.value_scale, call.residual),
-        *(evidence.z, evidence.pattern, evidence.gate, evidence.output, entry.stream),
-    )
-
-
-def _kind(entry: Entry) -> Hashable:
-    """Two steps can be joined only if these are equal."""
-    call = entry.call
-    absent = tuple([row is None for row in _rows(entry)])
-    return entry.key, absent, call.attention.scale, call.attention.softcap, call.dropout, call.no_transport
-
-
-def _key_slots(call: AttentionCall) -> range:
-    slots = call.key_tokens.slots
-    return range(slots - call.attention.visibility.key_real.shape[1], slots)
-
-
-def _unprojected(step: Step, forward: Forward) -> Iterator[Unprojected]:
-    """The weights that must be projected afresh. The prompt's projection of plain parameters still stands."""
-    for entry in step:
-        known = forward.projected.get(entry.module)
-        if entry.evidence.read_weights is not None and (known is None or not known.marks):
-            with suppress(NotApplicableError):
-                weights = entry.evidence.read_weights()
-                yield Unprojected(entry.module, weights.W_V, weights.W_O, marks=None)
-
-
-def _joined(forward: Forward, steps: tuple[Entry, ...], visibility: Visibility, cache: _LayerCache) -> Entry:
-    """The entry that a layer would have left, had these steps been one call."""
-    last, slots = steps[-1], [_key_slots(entry.call) for entry in steps]
-    start, stop = slots[0].start, slots[-1].stop
-    margins = [(own.start - start, stop - own.stop) for own in slots]
-    rows = cat([_rows(entry) for entry in steps], "query", key_margins=margins)
-    v, *k = cache.between(start, stop)
-    attention = replace(
-        last.call.attention,
-        visibility=visibility,
-        q=rows.q,
-        k=k[0] if k else None,
-        bias=rows.bias,
-        given_scores=rows.given_scores,
-        given_pattern=rows.given_pattern,
-    )
-    evidence = replace(last.evidence, z=rows.z, pattern=rows.pattern, gate=rows.gate, output=rows.output)
-    no_transport = last.call.no_transport
-    if evidence.read_weights is not None:
-        try:
-            evidence.take_weights(evidence.read_weights(), last.module, forward)
-        except NotApplicableError as reason:
-            no_transport = str(reason)
-    call = replace(
-        last.call,
-        attention=attention,
-        tokens=forward.tokens(*visibility.query_real.shape),
-        v=v,
-        x=last.call.x if rows.x is None else rows.x,
-        state=rows.state,
-        value_scale=rows.value_scale,
-        residual=rows.residual,
-        weights=evidence.weights,
-        no_transport=no_transport,
-    )
-    forward.follow_cache(last.key, call)
-    entry = last.with_record(call, evidence, rows.stream)
-    entry.forward = forward
-    return entry
+    def _unprojected(self, step: Step) -> Iterator[Unprojected]:
+        """The weights that must be projected afresh. The prompt's projection of plain parameters still stands."""
+        for key, row in step.rows.items():
+            entry = self._layers[key].latest[row.kind]
+            known = step.forward.projected.get(entry.module)
+            if entry.evidence.read_weights is not None and (known is None or not known.marks):
+                with suppress(NotApplicableError):
+                    weights = entry.evidence.read_weights()
+                    yield Unprojected(entry.module, weights.W_V, weights.W_O, marks=None)

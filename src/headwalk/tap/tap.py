@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 from headwalk.errors import HeadwalkError, UnsupportedModelError, warn
-from headwalk.record.transforms import (
+from headwalk.record.autograd import (
     in_backward,
     on_fake_tensors,
     require_no_transform,
@@ -30,7 +30,7 @@ from headwalk.tap.attaching import shadow, shared
 from headwalk.tap.clients import Client, Editor, ForwardStopped, Observer
 from headwalk.tap.decoding import GENERATION, Generation, Histories
 from headwalk.tap.delivery import Delivery
-from headwalk.tap.draft import Draft
+from headwalk.tap.draft import Draft, LayerEdit
 from headwalk.tap.entry import Needs
 from headwalk.tap.forward import Forward
 from headwalk.tap.forward_inputs import ForwardInputs
@@ -61,14 +61,18 @@ class _Running:
     def new_draft(self, sublayer: Sublayer, needs: Needs | None) -> Draft | None:
         """`needs` are the observers', if it has any."""
         key = sublayer.key
-        editors = [editor for editor in self.editors if key in editor.sublayers]
-        edits = [edit for editor in editors for edit in editor.edits(self.forward, editor.sublayers[key])]
+        edits: list[LayerEdit] = []
+        for editor in self.editors:
+            if key in editor.sublayers:
+                edits += editor.edits(self.forward, editor.sublayers[key])
         if needs is None and not edits:
             return None
         draft = sublayer.draft_type(
             self.forward, sublayer.module, sublayer.layer, key, needs or Needs(), edits=edits
         )
-        draft.queue = None if needs is None else self.queue
+        if needs is not None:
+            draft.queue = self.queue
+            draft.is_step = self.queue.holds_steps
         draft.is_optional = all(key in c.optional_keys for c in self.clients if key in c.sublayers)
         return draft
 

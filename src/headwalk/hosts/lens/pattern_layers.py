@@ -19,8 +19,7 @@ from headwalk.engine.dense import full_pattern, real_values
 from headwalk.engine.tiles import Tile, mix_values, tiles, whole_tile
 from headwalk.errors import UnsupportedModelError
 from headwalk.hosts.finding.surroundings import Surroundings
-from headwalk.hosts.lens.points import Points, hook_points, keeping, others_may_edit, part_of
-from headwalk.hosts.lens.query_key_hooks import QueryKeyHooks
+from headwalk.hosts.lens.points import Points, QueryKeyHooks, hook_points, keeping, others_may_edit, part_of
 from headwalk.hosts.transformers.kernels import whole_edges
 from headwalk.record import Attention
 from headwalk.tap import Arguments, Draft, Hooks, Sublayer, ValueOrigin, Wiring, ZCheck

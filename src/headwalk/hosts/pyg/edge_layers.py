@@ -96,7 +96,7 @@ class SparseSublayer(TorchSublayer):
         of_edges = {"edge_values": given.edge_values, "describe_edges": given.describe_edges}
         plain = draft.start(attention, v, value_origin, self.dropout, source_tokens=source, **of_edges)
         if not self.dropout:
-            self._require_reproduced(attention, sent_values(attention, v, given.edge_values), z)
+            self._check_reproduced(draft, sent_values(attention, v, given.edge_values), z)
         wanted = draft.edit()
         if wanted is not plain:
             pattern = draft.edited_pattern = edge_weights(wanted.attention).pattern
@@ -106,13 +106,14 @@ class SparseSublayer(TorchSublayer):
         return own_z if wanted is plain and final is z else final[real.to(z.device)]
 
     @torch.no_grad()
-    def _require_reproduced(self, attention: Attention, sent: Tensor, z: Tensor) -> None:
+    def _check_reproduced(self, draft: Draft, sent: Tensor, z: Tensor) -> None:
+        attention = draft.call.attention
         pattern, scores = edge_weights(attention).pattern, attention.source
         size = gathered(attention, pattern, sent.abs().amax(-1, keepdim=True))
         reach = scores.nan_to_num(0, 0, 0).abs().amax() if scores.numel() else 0
         slack = 4 * (tolerance(z) + rounding(z) * reach) * size + 1e-3 * tolerance(z) * size.amax()
-        if ((gathered(attention, pattern, sent) - z).abs() > slack).any():
-            raise UnsupportedModelError(
-                f"Layer {self.layer} ({self.name}) does not sum its neighbours' values under a softmax: another aggr, "
-                "a subclass, an explainer or a hook changes it. Use hw.EdgeAttention inside it instead."
-            )
+        draft.refuse_if(
+            ((gathered(attention, pattern, sent) - z).abs() > slack).any(),
+            f"Layer {self.layer} ({self.name}) does not sum its neighbours' values under a softmax: another aggr, "
+            "a subclass, an explainer or a hook changes it. Use hw.EdgeAttention inside it instead.",
+        )

@@ -143,7 +143,7 @@ class MultiheadSublayer(TorchSublayer):
         with torch.set_grad_enabled(torch.is_grad_enabled() and draft.takes_part):
             z = recomputed_z(attention, v, 0.0).to(v.dtype)
             if not dropout:
-                self._require_reproduced(attention, linear(z.flatten(2), W_O.T, b_O), output, real)
+                self._check_reproduced(draft, linear(z.flatten(2), W_O.T, b_O), output, real)
             wanted = draft.edit()
             is_replaced = wanted is not plain or bool(dropout and draft.takes_part)
             if is_replaced:
@@ -186,15 +186,14 @@ class MultiheadSublayer(TorchSublayer):
         return visibility, bias, source
 
     @torch.no_grad()
-    def _require_reproduced(
-        self, attention: Attention, rebuilt: Tensor, output: Tensor, real: Tensor
-    ) -> None:
+    def _check_reproduced(self, draft: Draft, rebuilt: Tensor, output: Tensor, real: Tensor) -> None:
+        attention = draft.call.attention
         assert attention.q is not None and attention.k is not None
         q, k = (part.nan_to_num().norm(dim=-1).amax() for part in (attention.q, attention.k))
         size = torch.where(real, rebuilt, 0).abs().amax()
         slack = 4 * (tolerance(output) + rounding(output) * (q * k * attention.scale)) * size
-        if (((rebuilt - output).abs() > slack) & real).any():
-            raise UnsupportedModelError(
-                f"Layer {self.layer} ({self.name}) does not compute what nn.MultiheadAttention would from its weights: "
-                "a subclass or an adapter changes it. Use hw.DenseAttention inside it instead."
-            )
+        draft.refuse_if(
+            ((rebuilt - output).abs() > slack) & real,
+            f"Layer {self.layer} ({self.name}) does not compute what nn.MultiheadAttention would from its weights: "
+            "a subclass or an adapter changes it. Use hw.DenseAttention inside it instead.",
+        )

@@ -12,8 +12,7 @@ from headwalk.hosts.base import Sizes
 from headwalk.hosts.finding.linears import input_width, linears
 from headwalk.hosts.finding.norms import is_norm
 from headwalk.hosts.transformers.linear_layers import LinearDraft
-from headwalk.hosts.transformers.listener import Listener
-from headwalk.hosts.transformers.softmax_layers import SoftmaxSublayer
+from headwalk.hosts.transformers.softmax_layers import Listener, SoftmaxSublayer
 from headwalk.tap import Arguments, Draft, Wiring, hidden_state
 from headwalk.tap.current_batch import CURRENT_BATCH
 from headwalk.tap.masks import attended_slots

@@ -233,7 +233,7 @@ class RecordedKernelCall:
 
     def _z_check(self) -> ZCheck:
         attention = self.computed.attention
-        unknown = sorted(name for name in self.kwargs.keys() - _KNOWN if self.kwargs[name] is not None)
+        unknown = [name for name in sorted(self.kwargs.keys() - _KNOWN) if self.kwargs[name] is not None]
         return ZCheck(
             self._refusal(unknown),
             between_steps=_CHANGED_KEYS,

@@ -1,0 +1,160 @@
+"""How the queue keeps a layer's decoding steps, and joins them into one entry.
+
+Each step's record points at the whole cache, so keeping many records would keep many caches. A step therefore leaves
+only copies of its own row. The keys and values are kept once for all the steps.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from headwalk.errors import NotApplicableError
+from headwalk.record import AttentionCall, Visibility
+from headwalk.record.axes import cat
+from headwalk.tap.entry import Entry
+from headwalk.tap.forward import Forward
+
+
+class StepTensors(NamedTuple):
+    """All that differs between one step's entry and the next's, but for k and v."""
+
+    q: Float[Tensor, "batch head query d_key"] | None
+    bias: Float[Tensor, "batch head query key"] | None
+    given_scores: Float[Tensor, "batch head query key"] | None
+    given_pattern: Float[Tensor, "batch head query key"] | None
+    pattern: Float[Tensor, "batch head query key"] | None
+    x: Float[Tensor, "batch query d_in"] | None
+    state: Float[Tensor, "batch query d_state"] | None
+    residual: Float[Tensor, "batch query d_model"] | None
+    stream: Float[Tensor, "batch query d_stream"] | None
+    output: Float[Tensor, "batch query d_out"] | None
+    value_scale: Float[Tensor, "batch query group"] | None
+    gate: Float[Tensor, "batch query head d_gate"] | None
+    z: Float[Tensor, "batch query head d_head"] | None
+
+
+class StepRow(NamedTuple):
+    """What one step leaves of one layer."""
+
+    tensors: StepTensors
+    visibility: Visibility
+    key_slots: range
+    # Two steps can be joined only if these are equal.
+    kind: Hashable
+
+
+def copies(*tensors: Tensor | None) -> list[Any]:
+    """Each tensor is copied once, since a layer's x, stream and residual may be the same one."""
+    made: dict[int, Tensor] = {}
+    copied: list[Any] = list(tensors)
+    for index, tensor in enumerate(tensors):
+        if tensor is not None:
+            if (key := id(tensor)) not in made:
+                made[key] = (tensor.detach() if tensor.requires_grad else tensor).clone()
+            copied[index] = made[key]
+    return copied
+
+
+class LayerSteps:
+    """What one layer's queued steps share: k and v for all the slots that they saw, and the latest entry.
+
+    A cache that only grows holds all those slots, so its latest tensors serve. If it drops keys or is written over,
+    they are the tensors of the last step before that, and each later step's newest key.
+    """
+
+    def __init__(self, first: Entry) -> None:
+        # For each kind of row, the last entry that left one.
+        self.latest: dict[Hashable, Entry] = {}
+        # As the model ran, since it sets how much rounding a check allows.
+        self.autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
+        if torch.is_autocast_enabled(device := first.call.v.device.type):
+            self.autocast = partial(torch.autocast, device, torch.get_autocast_dtype(device))
+        self._is_overwritten = first.forward.inputs.cache_is_overwritten
+        self._first_slot = first.call.first_key_slot
+        # Those of v, and of k where the scores come from it.
+        self._pieces: list[list[Tensor]] = []
+
+    def add(self, entry: Entry) -> StepRow:
+        call, attention, evidence = entry.call, entry.call.attention, entry.evidence
+        # The host's own scores serve in place of q and k, unless they have been capped.
+        uses_q_and_k = attention.given_scores is None or attention.softcap is not None
+        slots = range(call.first_key_slot, call.key_tokens.slots)
+        self._keep_keys(call, slots, attention.k if uses_q_and_k else None)
+        the_models = copies(
+            attention.q if uses_q_and_k else None,
+            attention.bias,
+            attention.given_scores,
+            attention.given_pattern,
+            evidence.pattern,
+            # In cross-attention x is the encoder's, and the same in every step.
+            call.x if entry.needs.weights and call.source_tokens is None else None,
+            call.state,
+            call.residual,
+            entry.stream,
+            evidence.output,
+        )
+        tensors = StepTensors._make([*the_models, call.value_scale, evidence.gate, evidence.z])
+        absent = tuple([tensor is None for tensor in tensors])
+        kind = entry.key, absent, attention.scale, attention.softcap, call.dropout, call.no_transport
+        self.latest[kind] = entry
+        return StepRow(tensors, attention.visibility, slots, kind)
+
+    def _keep_keys(self, call: AttentionCall, slots: range, k: Tensor | None) -> None:
+        parts = [call.v] if k is None else [call.v, k]
+        if not self._pieces:
+            self._pieces = [[part.clone() if self._is_overwritten else part] for part in parts]
+        elif call.source_tokens is not None:
+            return
+        elif self._is_overwritten or slots.start > self._first_slot:
+            for pieces, part in zip(self._pieces, parts, strict=False):
+                pieces.append(part[:, :, -1:].clone())
+        else:
+            self._pieces = [[part] for part in parts]
+
+    def joined(self, forward: Forward, rows: Sequence[StepRow], visibility: Visibility) -> Entry:
+        """The entry that the layer would have left, had these steps been one call."""
+        last = self.latest[rows[0].kind]
+        start, stop = rows[0].key_slots.start, rows[-1].key_slots.stop
+        margins = [(row.key_slots.start - start, stop - row.key_slots.stop) for row in rows]
+        whole = cat([row.tensors for row in rows], "query", key_margins=margins)
+        caches = (pieces[0] if len(pieces) == 1 else torch.cat(pieces, 2) for pieces in self._pieces)
+        v, *k = (cache[:, :, start - self._first_slot : stop - self._first_slot] for cache in caches)
+        evidence = replace(
+            last.evidence, z=whole.z, pattern=whole.pattern, gate=whole.gate, output=whole.output
+        )
+        no_transport = last.call.no_transport
+        if evidence.read_weights is not None:
+            try:
+                evidence.take_weights(evidence.read_weights(), last.module, forward)
+            except NotApplicableError as reason:
+                no_transport = str(reason)
+        attention = replace(
+            last.call.attention,
+            visibility=visibility,
+            q=whole.q,
+            k=k[0] if k else None,
+            bias=whole.bias,
+            given_scores=whole.given_scores,
+            given_pattern=whole.given_pattern,
+        )
+        call = replace(
+            last.call,
+            attention=attention,
+            tokens=forward.tokens(*visibility.query_real.shape),
+            v=v,
+            x=whole.x if last.call.source_tokens is None else last.call.x,
+            state=whole.state,
+            query_state=None,
+            value_scale=whole.value_scale,
+            residual=whole.residual,
+            weights=evidence.weights,
+            no_transport=no_transport,
+        )
+        forward.follow_cache(last.key, call)
+        return last.with_record(forward, call, evidence, whole.stream)
