@@ -1,6 +1,7 @@
 """An edit does what it names, or there is an error."""
 
 import copy
+import json
 from dataclasses import dataclass
 
 import pytest
@@ -10,6 +11,10 @@ from edit_reference import assert_close
 from models import bridge, tiny
 
 import headwalk as hw
+from headwalk.edits.applier import Applier
+from headwalk.hosts import find_host
+from headwalk.hosts.attachment import Attachment
+from headwalk.record.facts import Fact
 
 IDS = torch.tensor(INPUTS[:1])
 
@@ -49,6 +54,37 @@ def test_a_head_that_is_not_chosen_may_be_emptied_and_so_may_the_first_row():
     model = tiny("llama")
     assert_edits_match(model, model, [Silence(2.0, heads=[1])], [spec("temperature", t=0.5, heads=[1])])
     assert_edits_match(model, model, [Hide()], [spec("renormalize", keys=[0])])
+
+
+@dataclass(frozen=True)
+class SilenceShortInputs(hw.Edit):
+    def scores(self, scores, tile):
+        return scores - torch.inf if tile.key_positions.max() < 5 else 2 * scores
+
+
+@pytest.mark.parametrize(
+    "edit, words",
+    [
+        (hw.Knockout(None, slice(7, None), mode="drop"), "selected nothing"),
+        (hw.Knockout(None, hw.matching(20)), "No token of any input"),
+        (SilenceShortInputs(), "no other key"),
+    ],
+)
+def test_an_edit_that_acted_in_one_part_of_a_run_has_acted(edit, words):
+    model = tiny("llama")
+    host = find_host(model)
+
+    def saved_facts(ids):
+        applier = Applier(host, [edit])
+        with Attachment(host, applier):
+            model(torch.tensor([ids]))
+        return {Fact(*fact) for fact in json.loads(json.dumps(list(applier.facts())))}
+
+    idle, acted = saved_facts([5, 6, 7]), saved_facts(list(range(15, 24)))
+    resumed = Applier(host, [edit])
+    resumed.check(idle | acted)
+    with pytest.raises(hw.InputError, match=words):
+        resumed.check(idle)
 
 
 def test_a_block_in_which_the_model_never_ran_is_an_error():

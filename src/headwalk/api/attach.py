@@ -1,4 +1,9 @@
-"""`attach`: edits and statistics that stay on a model until they are removed, as a notebook needs."""
+"""`attach`: edits and statistics that stay on a model until they are removed, as a notebook needs.
+
+A `Handle` puts on the same two clients that `intervene` and `watch` do, but for every thread and with no block to end
+them. The model's hooks hold the clients, and each client holds its handle, so a handle that the user has dropped can
+still be found and removed.
+"""
 
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
@@ -6,23 +11,29 @@ from functools import partial
 from typing import Any, SupportsIndex
 
 from headwalk._typing import Indices, checked
-from headwalk.api.intervene import flat_edits, require_same_meaning
+from headwalk.api.intervene import flat_edits
 from headwalk.api.watch import Probe, Stats, reusable
 from headwalk.edits import Edit
-from headwalk.edits.applier import Applier
-from headwalk.errors import InputError
+from headwalk.edits.applier import Applier, require_same_meaning
+from headwalk.errors import InputError, warn
 from headwalk.hosts import Host, find_host
 from headwalk.record import whole_numbers
 from headwalk.results import Report
+from headwalk.select import found_late
 from headwalk.signals import uninterrupted
 from headwalk.tap import Client
+
+_ONLY_EDITS = "This handle only edits. To measure too, give hw.attach stats=, such as hw.Sinks()."
 
 
 class Handle:
     """What `attach` returns. The model keeps it alive, and `attached` finds it again."""
 
     def __init__(self, host: Host, edits: list[Edit], new_probe: Callable[[], Probe] | None) -> None:
-        self._host, self._new_probe, self._editing, self._watching = host, new_probe, ExitStack(), ExitStack()
+        self._host = host
+        self._new_probe = new_probe
+        self._editing = ExitStack()
+        self._watching = ExitStack()
         self._applier = Applier(host, edits)
         self._probe: Probe | None = None
         self._is_on = True
@@ -36,21 +47,17 @@ class Handle:
             raise
 
     def _keep(self, stack: ExitStack, client: Client) -> None:
-        client.scope, client.owner = None, self
+        client.scope = None
+        client.owner = self
         uninterrupted(lambda: stack.enter_context(self._host.attached(client)))
-
-    def _require_stats(self) -> None:
-        if self._new_probe is None:
-            raise InputError(
-                "This handle only edits. To measure too, give hw.attach stats=, such as hw.Sinks()."
-            )
 
     def report(self) -> Report:
         """The statistics of every call since `attach` or `reset`. It works after `remove` too."""
-        self._require_effect()
-        self._require_stats()
-        assert self._probe is not None
-        if not self._probe._meter.current_totals().tallies and not self._probe._meter.unfinished_layers:
+        with self._applier.named_in_errors() if self._is_on else nullcontext():
+            self._applier.require_effect(self._applier.facts())
+        if self._probe is None:
+            raise InputError(_ONLY_EDITS)
+        if not self._probe._has_run:
             raise InputError(
                 "The model has not run since hw.attach or reset(), so there is nothing to report."
             )
@@ -58,31 +65,29 @@ class Handle:
 
     def reset(self) -> None:
         """Forget what has been measured."""
-        self._require_stats()
-        assert self._new_probe is not None
+        if self._new_probe is None:
+            raise InputError(_ONLY_EDITS)
         uninterrupted(self._watching.close)
         self._probe = self._new_probe()
         if self._is_on:
-            self._keep(self._watching, self._probe._fingerprinted()._meter)
-
-    def _require_effect(self) -> None:
-        with self._applier.named_in_errors() if self._is_on else nullcontext():
-            self._applier.require_effect()
+            self._keep(self._watching, self._probe._client_for_attach())
 
     def _take_off(self) -> None:
         self._is_on = False
         self._editing.push(self._watching)
         uninterrupted(self._editing.close)
         if self._probe is not None:
-            self._probe._meter.books.close()
+            self._probe._close()
 
     def remove(self) -> None:
         """Take it off the model, and then raise if an edit has run but found nothing to change. Twice is harmless."""
         was_on = self._is_on
         self._take_off()
         if was_on:
-            self._require_effect()
-            self._applier.warn_of_late_matches()
+            facts = self._applier.facts()
+            self._applier.require_effect(facts)
+            for message in found_late(facts):
+                warn(message)
 
     def __enter__(self) -> "Handle":
         return self
@@ -94,7 +99,9 @@ class Handle:
             self._take_off()
 
     def __repr__(self) -> str:
-        parts = [*self._applier.describe(), *map(repr, self._probe._meter.stats if self._probe else ())]
+        parts = list(self._applier.describe())
+        if self._probe is not None:
+            parts += map(repr, self._probe._stats)
         return f"<Handle {'on' if self._is_on else 'removed from'} {self._host.name}: {', '.join(parts)}>"
 
 
@@ -132,7 +139,8 @@ def attach(
         compound: Add an edit although one of its class is attached already. Otherwise that is refused, since it
             is what running a notebook's cell again does.
     """
-    host, flat = find_host(model), flat_edits(edits, "attach")
+    host = find_host(model)
+    flat = flat_edits(edits, "attach")
     measures = stats is not None or not flat
     if layers is not None and not measures:
         raise InputError("layers= chooses what stats= measures. To narrow an edit, give layers= to the edit.")
@@ -141,11 +149,11 @@ def attach(
     require_same_meaning(host, flat)
     if not compound:
         _refuse_repeats(host, flat)
-    stats = reusable(stats)
+    if not measures:
+        return Handle(host, flat, None)
+    # Each `reset` reads these again, which an iterator would not last for.
     layers = None if layers is None else whole_numbers(layers, "layers")
-    return Handle(
-        host, flat, partial(Probe, host, stats, layers, False, "auto", max_rows) if measures else None
-    )
+    return Handle(host, flat, partial(Probe, host, reusable(stats), layers, False, "auto", max_rows))
 
 
 def attached(model: Any) -> list[Handle]:

@@ -26,7 +26,7 @@ class Intervention(Attachment):
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
         if error[0] is None and not self._quiet:
-            self._applier.check_block()
+            self._applier.check(self._applier.facts())
 
     def _require_some_effect(self) -> None:
         self._applier.check_block()
@@ -48,6 +48,7 @@ def intervene(model: Any, *edits: Edit | Iterable[Any]) -> Intervention:
     Edits act point by point (residual, x, scores, pattern, values, z), and at each point in the order given,
     outer blocks first. They keep gradients and never change the model's weights.
     """
-    if not (flat := flat_edits(edits, "intervene")):
+    flat = flat_edits(edits, "intervene")
+    if not flat:
         raise InputError("intervene needs at least one edit, such as hw.AblateSink().")
     return Intervention(find_host(model), flat)

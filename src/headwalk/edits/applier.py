@@ -5,8 +5,9 @@ that act there, in the order given. Afterwards it refuses an edit that changed n
 otherwise look like a result.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import partial
+from typing import Literal
 
 from headwalk.edits.arguments import Heads
 from headwalk.edits.base import POINTS, Edit, defines, is_built_in
@@ -14,7 +15,8 @@ from headwalk.edits.methods import edit_record, edit_state, edit_z
 from headwalk.edits.plan import Place, Plan
 from headwalk.errors import InputError, NotApplicableError, UnsupportedModelError, warn
 from headwalk.hosts import Folding, Host
-from headwalk.select import Lookup, Selection, found_late, require_matched
+from headwalk.record.facts import Fact
+from headwalk.select import Selection, found_late, require_matched
 from headwalk.tap import Editor, Forward, LayerEdit, Sublayer
 
 # The option of TransformerLens that leaves each kind of processing out.
@@ -25,6 +27,14 @@ _OPTIONS = {
     Folding.PROCESSED: "no_processing=True",
 }
 _UNAFFECTED_MODES = {"drop": "renormalize", "zero": "mean"}
+_MISSED_A_THREAD = Fact("edits missed a thread")
+
+_Event = Literal["reached", "ran", "selected", "emptied", "changed"]
+
+
+def _fact(edit: int, event: _Event, head: int | None = None, layer: int = -1) -> Fact:
+    """About the edit at this place in the list."""
+    return Fact(f"edit {edit} {event}", "" if head is None else str(head), layer)
 
 
 def _names_no_head(edit: Edit) -> bool:
@@ -131,45 +141,60 @@ class Applier(Editor):
     def describe(self) -> tuple[str, ...]:
         return tuple(edit._description() for edit in self.plans.values())
 
-    @property
-    def lookups(self) -> set[Lookup]:
-        return {lookup for plan in self.plans for lookup in plan.lookups}
+    def facts(self) -> set[Fact]:
+        """What the edits have met so far. Those of several appliers of the same edits may be joined by union."""
+        facts = {_MISSED_A_THREAD} if self.missed_other_thread else set()
+        for number, plan in enumerate(self.plans):
+            facts |= plan.lookups
+            # A call that stopped short of an edit's layers counts as reaching it.
+            if any(sublayer.stack in self.stacks_begun for sublayer in plan.sublayers):
+                facts.add(_fact(number, "reached"))
+            if plan.ran:
+                facts.add(_fact(number, "ran"))
+            if plan.selected_something:
+                facts.add(_fact(number, "selected"))
+            for layer, outcome in list(plan.outcomes.items()):
+                for is_changed, head in outcome.nonzero().tolist():
+                    facts.add(_fact(number, "changed" if is_changed else "emptied", head, layer))
+        return facts
 
-    def warn_of_late_matches(self) -> None:
-        for message in found_late(self.lookups):
-            warn(message)
-
-    def check_block(self) -> None:
+    def check(self, facts: Collection[Fact]) -> None:
         """At the end of a block or of a run, in which every edit should have acted."""
-        if self.missed_other_thread:
+        if _MISSED_A_THREAD in facts:
             raise InputError(
                 f"{self.describe()[0]} missed a call of the model in another thread, which ran unedited. A "
                 "block acts in the thread that opened it, so open hw.intervene in that thread, or use hw.attach, "
                 "which acts in all."
             )
-        # A call that stopped short of an edit's layers counts as reaching it.
-        for plan, edit in self.plans.items():
-            if self.stacks_begun.isdisjoint(sublayer.stack for sublayer in plan.sublayers):
+        for number, edit in enumerate(self.plans.values()):
+            if _fact(number, "reached") not in facts:
                 raise InputError(
                     f"{edit} edited nothing: its layers never ran inside the block. Call the model that you passed, "
                     "and not a copy or another part of it, before the block ends. A generator runs only as it is "
                     "read. hw.attach leaves an edit on."
                 )
-        self.require_effect()
-        self.warn_of_late_matches()
+        self.require_effect(facts)
+        for message in found_late(facts):
+            warn(message)
 
-    def require_effect(self) -> None:
+    def check_block(self) -> None:
+        """Until the comparisons use `check`."""
+        self.check(self.facts())
+
+    def require_effect(self, facts: Collection[Fact]) -> None:
         """Refuse an edit whose layers have run, but that has not changed what it names."""
-        require_matched(self.lookups)
-        for plan, edit in self.plans.items():
-            if plan.ran and not plan.selected_something:
+        require_matched(facts)
+        for number, edit in enumerate(self.plans.values()):
+            if _fact(number, "ran") in facts and _fact(number, "selected") not in facts:
                 raise InputError(
                     f"{edit} selected nothing in any call: its tokens are padding, out of range, cached "
                     "before the block or hidden by the mask, or its rows have no other key to renormalise over."
                 )
-            if heads := plan.emptied_heads():
-                raise InputError(
-                    f"{edit} changed nothing in head {heads[0][1]} of layer {heads[0][0]}: it set whole rows to -inf, "
-                    "which leaves them no other key to renormalise over. To silence a head, use hw.AblateHeads, or "
-                    "return zeros from pattern."
-                )
+            emptied = _fact(number, "emptied").kind
+            for layer, head in sorted((f.layer, int(f.value)) for f in facts if f.kind == emptied):
+                if _fact(number, "changed", head, layer) not in facts:
+                    raise InputError(
+                        f"{edit} changed nothing in head {head} of layer {layer}: it set whole rows to -inf, which "
+                        "leaves them no other key to renormalise over. To silence a head, use hw.AblateHeads, or "
+                        "return zeros from pattern."
+                    )

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from headwalk.edits.arguments import require_heads
 from headwalk.record import AttentionCall, Tokens
-from headwalk.select import Lookup, Running, Selection, Slots, misjudged_rows
+from headwalk.record.facts import Fact
+from headwalk.select import Running, Selection, Slots, misjudged_rows
 from headwalk.tap import Forward, Sublayer
 
 Rows = Bool[Tensor, "batch row_head query"]
@@ -43,7 +44,7 @@ class Plan:
     is_prepared: bool = False
     ran: bool = False
     selected_something: bool = False
-    lookups: set[Lookup] = field(default_factory=set)
+    lookups: set[Fact] = field(default_factory=set)
     # By layer, what a target chose on each prompt that may yet be continued.
     targets: dict[int, WeakKeyDictionary[object, Slots]] = field(default_factory=dict)
     # The layers and points at which the edit has been seen not to depend on the tiling.
@@ -60,14 +61,6 @@ class Plan:
     def note_scores(self, layer: int, emptied: Bool[Tensor, "head"], changed: Bool[Tensor, "head"]) -> None:
         now = torch.stack([emptied, changed])
         self.outcomes[layer] = now | self.outcomes.get(layer, now).to(now.device)
-
-    def emptied_heads(self) -> list[tuple[int, int]]:
-        """Those that ran unedited, since the only rows that the edit touched would have had no key left."""
-        return [
-            (layer, head)
-            for layer, (emptied, changed) in sorted(self.outcomes.items())
-            for head in (emptied & ~changed).nonzero()[:, 0].tolist()
-        ]
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,8 +3,8 @@
 `Selection.parse` turns whatever the user wrote into a `Selection`, and `choose` finds its tokens in a batch.
 """
 
+from headwalk.record.facts import Fact as Lookup
 from headwalk.select.lookups import (
-    Lookup,
     found_late,
     misjudged_rows,
     nothing_matched,

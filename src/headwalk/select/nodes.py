@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from headwalk.errors import InputError
+from headwalk.record.facts import Fact
 from headwalk.record.fingerprints import digest
 from headwalk.record.tokens import Tokens
-from headwalk.select.lookups import Lookup
 from headwalk.select.selection import Selection, Slots
 
 
@@ -41,7 +41,7 @@ class NodeMask(Selection):
     def __repr__(self) -> str:
         return f"<mask of {len(self.mask)} nodes {digest(self.mask)[:8]}>"
 
-    def _slots(self, tokens: Tokens, lookups: set[Lookup]) -> Slots:
+    def _slots(self, tokens: Tokens, lookups: set[Fact]) -> Slots:
         if tokens.graph is None:
             raise InputError(
                 f"A {self.name} mask must have shape [batch, pos], not [{len(self.mask)}]. Only graphs take one "
@@ -101,7 +101,7 @@ class ByType(Selection):
             )
         return [(own, types[kind]) for kind, own in self.entries]
 
-    def _slots(self, tokens: Tokens, lookups: set[Lookup]) -> Slots:
+    def _slots(self, tokens: Tokens, lookups: set[Fact]) -> Slots:
         slots = torch.zeros_like((tokens.whole or tokens).real)
         for own, part in self._named(tokens):
             slots[:, part.slots_in_whole] = (

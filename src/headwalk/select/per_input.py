@@ -14,10 +14,11 @@ import numpy as np
 import torch
 
 from headwalk.errors import ArgumentTypeError, InputError, UnsupportedModelError
+from headwalk.record.facts import Fact
 from headwalk.record.fingerprints import digest
 from headwalk.record.token_text import TokenText, as_decoded, special_ids
 from headwalk.record.tokens import Tokens
-from headwalk.select.lookups import Lookup, Outcome, never_found, sought
+from headwalk.select.lookups import Outcome, never_found, sought
 from headwalk.select.nodes import ByType, chooses_nothing
 from headwalk.select.positions import Mask, Places
 from headwalk.select.selection import Combination, Selection, Slots
@@ -41,7 +42,7 @@ class Matching(Selection):
     def may_change_its_mind(self) -> bool:
         return isinstance(self.what, str)
 
-    def _slots(self, tokens: Tokens, lookups: set[Lookup]) -> Slots:
+    def _slots(self, tokens: Tokens, lookups: set[Fact]) -> Slots:
         if tokens.known_ids is None:
             raise InputError(
                 f"{self} needs the token ids, and this layer's are not known: the model was given embeddings, an "
@@ -60,7 +61,7 @@ class Matching(Selection):
         lookups |= sought(repr(self), slots & tokens.real)
         return slots
 
-    def _covering(self, lookups: set[Lookup], tokens: Tokens) -> Slots:
+    def _covering(self, lookups: set[Fact], tokens: Tokens) -> Slots:
         assert isinstance(self.what, str) and tokens.known_ids is not None
         tokenizer = tokens.roster.tokenizer() if self.tokenizer is None else self.tokenizer
         if tokenizer is None:
@@ -79,7 +80,7 @@ class Matching(Selection):
             chosen, is_late = text.covering(wanted, tokens.generated[row, real].numpy(), self.parts)
             slots[row, real] = torch.from_numpy(chosen)
             if is_late:
-                lookups.add(Lookup(Outcome.FOUND_LATE, repr(self)))
+                lookups.add(Fact(Outcome.FOUND_LATE, repr(self)))
         return slots
 
 
@@ -131,17 +132,17 @@ class Each(Selection):
             if (entry := self.entries[number]) is not None:
                 yield row, number, entry, tokens.rows[row]
 
-    def _slots(self, tokens: Tokens, lookups: set[Lookup]) -> Slots:
+    def _slots(self, tokens: Tokens, lookups: set[Fact]) -> Slots:
         return tokens.by_input(partial(self._of_inputs, lookups))
 
-    def _of_inputs(self, lookups: set[Lookup], tokens: Tokens) -> Slots:
+    def _of_inputs(self, lookups: set[Fact], tokens: Tokens) -> Slots:
         slots = torch.zeros_like(tokens.real)
         for row, number, entry, alone in self._by_input(tokens):
             own, found = entry.choose(alone)
             slots[row] = own[0]
             # The string may yet be generated, or be on the other side of an encoder-decoder.
             if tokens.open_ended or tokens.has_other_side:
-                lookups |= {Lookup(each.kind, f"{each.value} for input {number}") for each in found}
+                lookups |= {Fact(each.kind, f"{each.value} for input {number}") for each in found}
             elif missing := never_found(found):
                 raise InputError(
                     f"{missing[0]}, hw.each's entry for input {number}, matches nothing in it. Check its spaces and "

@@ -15,8 +15,8 @@ from torch.nn.functional import pad
 
 from headwalk.errors import InputError
 from headwalk.record import Tokens, whole_numbers
+from headwalk.record.facts import Fact
 from headwalk.record.fingerprints import digest
-from headwalk.select.lookups import Lookup
 from headwalk.select.selection import Selection, Slots
 
 _USE_BOOL = "For a mask, pass values == 1."
@@ -66,7 +66,7 @@ class Places(Selection):
     def __repr__(self) -> str:
         return repr(self.positions[0] if len(self.positions) == 1 else list(self.positions))
 
-    def _slots(self, tokens: Tokens, lookups: set[Lookup]) -> Slots:
+    def _slots(self, tokens: Tokens, lookups: set[Fact]) -> Slots:
         """Positions that an input lacks choose nothing."""
         self._refuse_if_ambiguous(tokens)
         wanted = torch.tensor(self.positions, device="cpu")
@@ -129,7 +129,7 @@ class Span(Selection):
     def __repr__(self) -> str:
         return repr(slice(self.start, self.stop, self.step))
 
-    def _slots(self, tokens: Tokens, lookups: set[Lookup]) -> Slots:
+    def _slots(self, tokens: Tokens, lookups: set[Fact]) -> Slots:
         def from_start(end: int) -> Tensor | int:
             return end if end >= 0 else (tokens.lengths_by_slot + end).clamp(min=0)
 
@@ -162,7 +162,7 @@ class Mask(Selection):
     def __repr__(self) -> str:
         return f"<mask {self.shape[0]}x{self.shape[1]} {digest(self.content)}>"
 
-    def _slots(self, tokens: Tokens, lookups: set[Lookup]) -> Slots:
+    def _slots(self, tokens: Tokens, lookups: set[Fact]) -> Slots:
         mask = torch.frombuffer(bytearray(self.content), dtype=torch.bool).view(self.shape)
         if tokens.given is not None and not self.as_run:
             if self.shape != tokens.given.shape:

@@ -17,7 +17,8 @@ from torch.nn.functional import pad
 
 from headwalk.errors import InputError, UnsupportedModelError
 from headwalk.record import AttentionCall, Tokens
-from headwalk.select.lookups import Lookup, Outcome, sought
+from headwalk.record.facts import Fact
+from headwalk.select.lookups import Outcome, sought
 
 Slots = Bool[Tensor, "batch slot"]
 _SIGNS = {ast.BitAnd: "&", ast.BitOr: "|"}
@@ -25,7 +26,7 @@ _SIGNS = {ast.BitAnd: "&", ast.BitOr: "|"}
 
 class Choice(NamedTuple):
     slots: Slots
-    lookups: frozenset[Lookup]
+    lookups: frozenset[Fact]
 
 
 class Running(NamedTuple):
@@ -64,16 +65,16 @@ class Selection(ABC):
         return NodeMask.of(value, name) if is_node_mask(value) else by_position(value, name)
 
     @abstractmethod
-    def _slots(self, tokens: Tokens, lookups: set[Lookup]) -> Slots: ...
+    def _slots(self, tokens: Tokens, lookups: set[Fact]) -> Slots: ...
 
     def choose(self, tokens: Tokens) -> Choice:
         """The chosen real slots, on the CPU. A call's layers share one answer, which must not be written to."""
         if self not in tokens.choices:
-            lookups: set[Lookup] = set()
+            lookups: set[Fact] = set()
             tokens.choices[self] = Choice(self._slots(tokens, lookups) & tokens.real, frozenset(lookups))
         return tokens.choices[self]
 
-    def within(self, tokens: Tokens, lookups: set[Lookup], running: Running | None = None) -> Slots:
+    def within(self, tokens: Tokens, lookups: set[Fact], running: Running | None = None) -> Slots:
         """`choose`, as a part of something that collects the lookups. A selection that needs `running` overrides it."""
         choice = self.choose(tokens)
         lookups |= choice.lookups
@@ -117,14 +118,14 @@ class Word(Selection):
     def __repr__(self) -> str:
         return repr(self.word)
 
-    def _slots(self, tokens: Tokens, lookups: set[Lookup]) -> Slots:
+    def _slots(self, tokens: Tokens, lookups: set[Fact]) -> Slots:
         raise InputError(
             f"{self} depends on the model's call, so it cannot be used here or joined to another."
         )
 
 
 class _Phase(Word):
-    def _slots(self, tokens: Tokens, lookups: set[Lookup]) -> Slots:
+    def _slots(self, tokens: Tokens, lookups: set[Fact]) -> Slots:
         if not tokens.prompt_is_known:
             raise UnsupportedModelError(
                 f"The cache was filled outside this block, so {self!r} cannot tell where the prompt ended. Run the "
@@ -136,7 +137,7 @@ class _Phase(Word):
 class _Image(Word):
     """A vision model's patches, or the tokens that stand for images among a language model's."""
 
-    def _slots(self, tokens: Tokens, lookups: set[Lookup]) -> Slots:
+    def _slots(self, tokens: Tokens, lookups: set[Fact]) -> Slots:
         lookups |= sought(repr(self), tokens.in_image)
         return tokens.in_image
 
@@ -203,7 +204,7 @@ class Combination(Selection):
     def may_change_its_mind(self) -> bool:
         return not self._is_within_prompt and any(part.may_change_its_mind for part in self.parts)
 
-    def _slots(self, tokens: Tokens, lookups: set[Lookup]) -> Slots:
+    def _slots(self, tokens: Tokens, lookups: set[Fact]) -> Slots:
         end = tokens.last_turn_end
         if self._is_within_prompt and tokens.slots > end:
             # The tokens generated since are never read, so one answer serves every step.
@@ -212,7 +213,7 @@ class Combination(Selection):
                 tokens.lasting[key] = self.choose(tokens.of_prompt())
             lookups |= tokens.lasting[key].lookups
             return pad(tokens.lasting[key].slots, (0, tokens.slots - end))
-        own: set[Lookup] = set()
+        own: set[Fact] = set()
         parts = torch.stack([part.within(tokens, own) for part in self.parts])
         if self._is_within_prompt:
             # What was generated in earlier turns is left out, so it does not matter when a match there showed.
@@ -229,7 +230,7 @@ class Combination(Selection):
 
 def __getattr__(name: str) -> Any:
     # Until every module imports these from headwalk.select.
-    if name in ("Places", "require_matched", "misjudged_rows", "found_late", "nothing_matched"):
+    if name in ("Lookup", "Places", "require_matched", "misjudged_rows", "found_late", "nothing_matched"):
         import headwalk.select
 
         return getattr(headwalk.select, name)

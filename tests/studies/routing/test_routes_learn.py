@@ -1,5 +1,8 @@
 """Routes that are meant to learn do so and are kept, or the run stops."""
 
+import copy
+import pickle
+
 import peft
 import pytest
 import torch
@@ -108,3 +111,10 @@ def test_an_optimiser_that_lacks_the_routes_is_refused():
 @pytest.mark.parametrize("how", ["a second optimiser", "by hand", "frozen", "long accumulation"])
 def test_routes_that_are_trained_or_frozen_on_purpose_run(how):
     assert has_learned(loop(how)) == (how in ("a second optimiser", "by hand"))
+
+
+@pytest.mark.parametrize("how", ["a second optimiser", "frozen"])
+def test_routes_can_be_copied_in_the_middle_of_training(how):
+    routing = loop(how)
+    for twin in (copy.deepcopy(routing), pickle.loads(pickle.dumps(routing))):
+        assert repr(twin) == repr(routing)
