@@ -439,6 +439,7 @@ def test_the_calls_that_a_report_suggests_run_as_written():
         assert "under edits: AblateHeads(" in text(hw.profile(model, inputs, **QUIET))
 
 
+@pytest.mark.slow
 def test_an_ablation_spells_the_tokens_that_it_removed():
     texts = [
         "The kettle boiled dry before anyone came down.",
