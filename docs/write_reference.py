@@ -13,13 +13,15 @@ from headwalk.captures.factored import Factored
 from headwalk.captures.layers import Layers
 from headwalk.captures.operators import Operator
 from headwalk.record import EditTile
-from headwalk.results.kinds import Comparison, LengthSweep, NormSweep
 from headwalk.results.series import Series
 from headwalk.results.views.explorer import Explorer
 from headwalk.stats import BY_COMMAND_NAME
-from headwalk.studies.circuits.results import EdgeEffects, Patching
+from headwalk.studies.circuits.edge_effects_result import EdgeEffects
+from headwalk.studies.circuits.patching_result import Patching
+from headwalk.studies.comparisons.results import Comparison, LengthSweep
 from headwalk.studies.graphons.result import Graphon
 from headwalk.studies.sinks.ablation_result import Ablation
+from headwalk.studies.sinks.norm_sweep_result import NormSweep
 from headwalk.studies.sinks.sink_sets import FoundSinks
 
 DOCS = Path(__file__).parent

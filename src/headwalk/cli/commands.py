@@ -24,7 +24,6 @@ from headwalk.errors import HeadwalkError, HeadwalkWarning, InputError
 from headwalk.hosts import find_host
 from headwalk.hosts.transformers.loading import silence_transformers
 from headwalk.results.views.explorer import require_short
-from headwalk.run.checkpoints import checkpoint_file
 from headwalk.run.processes import Group
 from headwalk.signals import signals_raise
 from headwalk.studies.circuits.patching import patched_sites
@@ -49,7 +48,11 @@ def headwalk(
         bool, typer.Option("--version", help="Print the version.", callback=_print_version)
     ] = False,
 ) -> None:
-    """Measure what attention layers read, and what they do to it on the way."""
+    """Measure what attention layers read, and what they do to it on the way.
+
+    Ctrl-C or SIGTERM keeps what has finished. With --out, repeating a stopped command resumes it.
+    Under torchrun, the processes share the inputs.
+    """
 
 
 @app.command()
@@ -65,37 +68,13 @@ def profile(
     per_input: opt.PerInput = False,
     backend: opt.BackendOption = _PROFILE["backend"],
     max_rows: opt.MaxRows = None,
-    checkpoint_seconds: opt.CheckpointSeconds = _PROFILE["checkpoint_seconds"],
 ) -> None:
-    """Print sink, transport and energy statistics for each layer.
-
-    Ctrl-C or SIGTERM keeps what has finished. With --out, repeating a stopped command resumes it.
-    Under torchrun, the processes share the inputs.
-    """
-    checkpoint = None if job.out is None else job.out.parent / f"{job.out.name}.checkpoint"
-    require_distinct(job.file, job.html, checkpoint)
-    options: dict[str, Any] = {
-        "stats": opt.parse_stats(stats, spans, queries, opt.given(basis=basis, threshold=threshold)),
-        "per_input": per_input,
-        "backend": backend.value,
-        "max_rows": max_rows,
-    }
+    """Print sink, transport and energy statistics for each layer."""
+    chosen = opt.parse_stats(stats, spans, queries, opt.given(basis=basis, threshold=threshold))
     job.run(
         model,
-        partial(
-            hw.profile,
-            distributed=True,
-            checkpoint=checkpoint,
-            checkpoint_seconds=checkpoint_seconds,
-            **options,
-        ),
+        partial(hw.profile, stats=chosen, per_input=per_input, backend=backend.value, max_rows=max_rows),
     )
-    if checkpoint is not None:
-        group = Group.launched()
-        # Until the first process has saved the result, the checkpoints are all that there is of it.
-        group.wait()
-        with suppress(OSError):
-            checkpoint_file(checkpoint, group).unlink()
 
 
 @app.command()
@@ -129,7 +108,7 @@ def sweep(
         stats=opt.parse_stats(stats, spans, queries, opt.given(basis=basis, threshold=threshold)),
         per_input=per_input,
     )
-    job.run(model, lambda loaded, inputs, max_length, **options: measure(loaded, inputs, **options))
+    job.run(model, measure)
 
 
 @app.command()
@@ -187,7 +166,7 @@ def patch(
 
 
 @app.command()
-@with_job("out", "quiet", "batch_size", "limit")
+@with_job("out", "quiet", "batch_size", "limit", "checkpoint_seconds")
 def explore(
     model: opt.Model, job: Job, text: opt.Text = None, index: opt.Index = 0, writes: opt.Writes = None
 ) -> None:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import wraps
 from itertools import chain, islice, tee
@@ -11,6 +11,7 @@ from typing import Any
 
 import typer
 
+from headwalk.api.profile import profile
 from headwalk.cli import options as opt
 from headwalk.cli.outputs import claimed, require_distinct
 from headwalk.data.batches import Batcher
@@ -21,6 +22,7 @@ from headwalk.hosts import find_host
 from headwalk.hosts.processors import Processor
 from headwalk.hosts.transformers.loading import load_model
 from headwalk.results import Result
+from headwalk.run.checkpoints import checkpoint_file
 from headwalk.run.processes import Group
 from headwalk.signals import shielded
 
@@ -81,6 +83,11 @@ class Job:
     batch_size: opt.BatchSize = None
     device: opt.Device = None
     dtype: opt.DtypeOption = None
+    checkpoint_seconds: opt.CheckpointSeconds = opt.defaults(profile)["checkpoint_seconds"]
+
+    @property
+    def checkpoint(self) -> Path | None:
+        return None if self.out is None else self.out.parent / f"{self.out.name}.checkpoint"
 
     def load(self, name: str, needs_head: bool = False) -> Any:
         return load_model(name, self.device, self.dtype, needs_head)
@@ -132,6 +139,9 @@ class Job:
                 "batch_size": self.batch_size,
                 "max_length": self.max_length,
                 "progress": not self.quiet,
+                "distributed": True,
+                "checkpoint": self.checkpoint,
+                "checkpoint_seconds": self.checkpoint_seconds,
             }
             try:
                 result = measure(model, inputs, bos=None if cutting else self.bos, **options)
@@ -140,6 +150,12 @@ class Job:
                     self._deliver(finished, cutting, tuple(notes))
                 raise
         self._deliver(result, cutting, notes)
+        if self.checkpoint is not None:
+            group = Group.launched()
+            # Until the first process has saved the result, the checkpoints are all that there is of it.
+            group.wait()
+            with suppress(OSError):
+                checkpoint_file(self.checkpoint, group).unlink()
 
     @shielded
     def _deliver(self, result: Result, cutting: dict[str, Any], notes: Iterable[str]) -> None:
@@ -166,8 +182,9 @@ def with_job(*left_out: str) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         @wraps(command)
         def with_options(**values: Any) -> None:
-            require_distinct(*(value for value in values.values() if isinstance(value, Path)))
+            paths = [value for value in values.values() if isinstance(value, Path)]
             job = Job(**{option.name: values.pop(option.name) for option in shared})
+            require_distinct(*paths, job.checkpoint)
             with claimed([job.out, job.html], job.force):
                 command(job=job, **values)
 

@@ -228,7 +228,7 @@ class Run:
             bar.update(batch.size)
             return
 
-        sheet = Sheet(batch.numbers, before.next_number)
+        sheet = Sheet(batch.numbers, before.next_number, is_first=before.batches == 0)
         step(batch, sheet)
         self._require_numbers(batch, sheet)
         done = 0

@@ -27,6 +27,8 @@ class Sheet:
     # The batch's own numbers for its inputs, if it knows them, and the least number that no earlier input has.
     given_numbers: Int[Tensor, "batch"] | None
     next_number: int = 0
+    # For what is worth doing only once in a run.
+    is_first: bool = False
     values: dict[str, Tensor] = field(default_factory=dict)
     # As in `Totals`.
     sums: defaultdict[tuple, float] = field(default_factory=lambda: defaultdict(float))

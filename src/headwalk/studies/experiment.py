@@ -4,12 +4,14 @@ A study's function makes one, and gives its `result` two functions: a step, whic
 `Sheet`, and a build, which turns the `Totals` of all the sheets into the result.
 """
 
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import nullcontext, suppress
 from typing import Any
 
 import pandas as pd
 import xarray as xr
+from jaxtyping import Int
+from torch import Tensor
 
 from headwalk.data.batches import Batch
 from headwalk.data.running import run_batch
@@ -19,6 +21,7 @@ from headwalk.errors import InputError, UnsupportedModelError, warn
 from headwalk.hosts import Host
 from headwalk.hosts.attachment import Attachment
 from headwalk.record import AttentionCall
+from headwalk.results.arrays import summarised
 from headwalk.run.accumulator import Totals
 from headwalk.run.identity import described_arguments
 from headwalk.run.loop import Run, RunOptions, batcher_for
@@ -30,6 +33,21 @@ from headwalk.tap.repeats import SEEN_TO_REPEAT
 
 # Gets a layer's number, its record, and the descriptions of the edits in force.
 Listen = Callable[[int, AttentionCall, tuple[str, ...]], None]
+
+
+def per_input(numbers: Int[Tensor, "input"], values: Mapping[str, Tensor], **labels: Any) -> xr.Dataset:
+    """Each input's values, with their means and errors. `labels` are for the later dimensions, in order."""
+    coords = {"input": numbers.numpy(), **labels}
+    arrays = {}
+    for name, own in values.items():
+        dims = list(coords)[: own.ndim]
+        arrays[name] = xr.DataArray(own.numpy(), {dim: coords[dim] for dim in dims}, dims)
+    return summarised(arrays)
+
+
+def reusable_inputs(inputs: Any) -> Any:
+    """For an experiment with two passes."""
+    return list(inputs) if isinstance(inputs, Iterator) else inputs
 
 
 def require_first_visit(call: AttentionCall, was_seen: bool) -> None:

@@ -1,37 +1,43 @@
 """Which single edges matter: every edge of every head, from one backward pass."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any, Unpack
 
 import numpy as np
 import torch
-import xarray as xr
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
+from torch.nn.functional import pad
 
 from headwalk._typing import HeadChoice, Indices, Positions, checked, one_of
-from headwalk.api.intervene import require_same_meaning
 from headwalk.data.batches import Batch, Batcher
 from headwalk.data.running import open_host
 from headwalk.edits import Knockout
+from headwalk.edits.applier import require_same_meaning
 from headwalk.engine.keys import sees_any
 from headwalk.engine.knockouts import Gradient, Largest, SpanKnockout, dense_knockouts, sparse_knockouts
 from headwalk.engine.rescoring import from_scores
 from headwalk.errors import InputError, NotApplicableError
 from headwalk.record import Attention, Tokens, upload
 from headwalk.record.token_text import decoded
-from headwalk.results.result import summarised
-from headwalk.select.selection import Places, Selection, sought
-from headwalk.studies.circuits.results import DIGESTS, EDGE, EdgeEffects
-from headwalk.studies.circuits.tracing import Traced, Tracer
+from headwalk.run.accumulator import Totals
+from headwalk.run.loop import RunOptions
+from headwalk.run.sheet import Sheet
+from headwalk.select import Mask, Selection, sought
+from headwalk.stats.measurement import Fact
+from headwalk.studies.circuits.edge_effects_result import DIGESTS, EDGE, EdgeEffects
+from headwalk.studies.circuits.tracing import CircuitExperiment, CleanRun, Traced
+from headwalk.studies.experiment import per_input
 from headwalk.studies.metrics import Metric, metric_function
-from headwalk.studies.trials import Runner, Values
 from headwalk.tap.checks import rounding
 from headwalk.tap.flags import read_together
 from headwalk.transport.precision import no_autocast
 
 MAX_TOP = 100_000
+_DECODER_LAYER = "decoder layer"
 _PLACE = ("layer", "head", "query", "key")
 
 
@@ -53,117 +59,165 @@ def _knocked_out_recipe(traced: Traced, mode: str) -> Attention:
 def _slot_masks(tokens: Tokens, rows: list[int], slots: list[int], name: str) -> Selection:
     mask = torch.zeros_like(tokens.real)
     mask[rows, slots] = True
-    return replace(Places.of(mask, name), as_run=True)
+    return Mask.of(mask, name, as_run=True)
 
 
-class _Scorer:
-    """One experiment's runs of a batch."""
-
-    def __init__(self, tracer: Tracer, mode: str, top: int, spans: dict[str, Selection]) -> None:
-        self._tracer, self._mode, self._top, self._spans = tracer, mode, top, spans
-
-    def _span_keys(self, name: str, tokens: Tokens) -> Bool[Tensor, "batch key"]:
-        self._spans[name].require_in_range(tokens)
-        keys = self._spans[name].within(tokens, self._tracer.lookups)
-        self._tracer.lookups |= sought(f"span {name!r}", keys)
-        return keys
-
-    def _of_layer(self, traced: Traced, g: Gradient) -> tuple[Largest, Float[Tensor, "batch head span"]]:
-        call, attention, spans = traced.call, _knocked_out_recipe(traced, self._mode), []
-        renormalises = self._mode == "renormalize"
-        for name in self._spans:
-            keys = self._span_keys(name, call.key_tokens)
-            rows = sees_any(attention, keys) & sees_any(attention, ~keys) if renormalises else traced.rows
-            spans.append(SpanKnockout(upload(keys, g.device), upload(rows & traced.rows, g.device)))
-        with no_autocast(g.device):
-            if attention.edges is not None:
-                return sparse_knockouts(
-                    attention, call.v, call.edge_values, g, renormalises, spans, self._top
-                )
-            return dense_knockouts(attention, call.v, g, traced.rows.any(1), renormalises, spans, self._top)
-
-    def estimate(self, batch: Batch) -> Values:
-        """`places` holds each edge's layer, head, and its query's and key's slots."""
-        tracer, found = self._tracer, dict[int, tuple[Largest, Tensor]]()
-        baseline = tracer.trace(
-            batch, {"attended": lambda t, g: found.update({t.layer: self._of_layer(t, g)})}
+def _knockouts(clean: CleanRun, slots: list[list[int]], rows: list[int], mode: str) -> Iterator[Knockout]:
+    """One edge in each of these rows. Inputs do not affect each other, so one run serves them all."""
+    for layer, head in sorted({(slots[row][0], slots[row][1]) for row in rows}):
+        own = [row for row in rows if slots[row][:2] == [layer, head]]
+        queries, keys = (
+            _slot_masks(tokens, own, [slots[row][column] for row in own], _PLACE[column])
+            for column, tokens in enumerate(clean.tokens[layer], 2)
         )
-        size, layers = len(baseline), sorted(found)
-        flat = read_together([part for layer in layers for part in (*found[layer][0], found[layer][1])])
-        effects = torch.cat([part.view(size, -1) for part in flat[::3]], 1)
-        places = torch.cat(
-            [
-                torch.nn.functional.pad(part.view(size, -1, 3), (1, 0), value=n)
-                for n, part in zip(layers, flat[1::3], strict=True)
-            ],
-            1,
-        )
-        order = effects.abs().sort(descending=True, stable=True).indices[:, : self._top]
-        of_spans = torch.zeros(
-            size, len(tracer.layers), tracer.head_count, len(self._spans), device="cpu"
-        ).double()
-        for layer, part in zip(layers, flat[2::3], strict=True):
-            shape = found[layer][1].shape
-            of_spans[:, tracer.layers.index(layer), : shape[1]] = part.view(shape)
-            # An input is left out of a span's mean in the layers where it has no token of that span.
-            for index, name in enumerate(self._spans):
-                has_span = self._span_keys(name, tracer.tokens[layer][1]).any(-1) & tracer.has_rows
-                of_spans[~has_span, tracer.layers.index(layer), :, index] = torch.nan
-        return {
-            "baseline": baseline,
-            "span_effect": of_spans.where(tracer.chosen_heads()[..., None], torch.nan),
-            "effect": effects.gather(1, order).double(),
-            "places": places.gather(1, order[..., None].expand(-1, -1, 4)),
-        }
-
-    def _knockouts(self, places: list[list[int]], rows: list[int]) -> Iterator[Knockout]:
-        """One edge in each of these rows. Inputs do not affect each other, so one run serves them all."""
-        for layer, head in sorted({(places[row][0], places[row][1]) for row in rows}):
-            own = [row for row in rows if places[row][:2] == [layer, head]]
-            queries, keys = (
-                _slot_masks(tokens, own, [places[row][column] for row in own], _PLACE[column])
-                for column, tokens in enumerate(self._tracer.tokens[layer], 2)
-            )
-            yield Knockout(queries, keys, mode=self._mode, heads=[(layer, head)])
-
-    def exact(self, batch: Batch, values: Values, count: int) -> Float[Tensor, "batch edge"]:
-        exact, baseline = torch.full_like(values["effect"], torch.nan), values["baseline"]
-        for rank in range(count):
-            rows = values["effect"][:, rank].nonzero()[:, 0].tolist()
-            if not rows:
-                break
-            edits = list(self._knockouts(values["places"][:, rank].tolist(), rows))
-            exact[rows, rank] = (self._tracer.metric_under(batch, edits, len(baseline)) - baseline)[rows]
-        return exact
-
-    def ends(self, places: Tensor) -> Values:
-        """Each edge's two positions among the real tokens, and their ids or -1. And each input's digests."""
-        positions, ids = places.clone(), torch.full_like(places[..., 2:], -1)
-        for layer, sides in self._tracer.tokens.items():
-            rows, ranks = (places[..., 0] == layer).nonzero().T
-            for side, tokens in enumerate(sides):
-                slots = places[rows, ranks, 2 + side]
-                positions[rows, ranks, 2 + side] = tokens.positions[rows, slots]
-                if tokens.known_ids is not None:
-                    ids[rows, ranks, side] = tokens.known_ids[rows, slots].long()
-        # The first and last layers cover both of an encoder-decoder's texts.
-        queries = [self._tracer.tokens[end(self._tracer.tokens)][0] for end in (min, max)]
-        return {"places": positions, "ids": ids, "digests": torch.stack([q.id_digests() for q in queries], 1)}
+        yield Knockout(queries, keys, mode=mode, heads=[(layer, head)])
 
 
-def _edge_table(values: Values, numbers: np.ndarray, batcher: Batcher) -> dict[str, Any]:
-    rows, ranks = values["effect"].nonzero().T
-    places, ids = values["places"][rows, ranks].numpy(), values["ids"][rows, ranks].numpy()
-    tokenizer = batcher.roster.tokenizer() if (ids >= 0).any() else None
-    names = {
-        token: "" if token < 0 else str(token) if tokenizer is None else decoded(tokenizer, [token])
-        for token in np.unique(ids).tolist()
-    }
-    columns = {"input": numbers[rows.numpy()], **dict(zip(_PLACE, places.T, strict=True))}
-    columns |= {key: values[key][rows, ranks].numpy() for key in ("effect", "exact") if key in values}
+def _largest_edges(
+    by_layer: dict[int, list[Tensor]], size: int, top: int
+) -> tuple[Float[Tensor, "batch edge"], Int[Tensor, "batch edge 4"]]:
+    """Their effects, and for each its layer, its head, and its query's and key's slots."""
+    effects = torch.cat([parts[0].view(size, -1) for parts in by_layer.values()], 1)
+    slots = torch.cat([pad(parts[1].view(size, -1, 3), (1, 0), value=n) for n, parts in by_layer.items()], 1)
+    order = effects.abs().sort(descending=True, stable=True).indices[:, :top]
+    return effects.gather(1, order).double(), slots.gather(1, order[..., None].expand(-1, -1, 4))
+
+
+def _enter_tokens(clean: CleanRun, slots: Int[Tensor, "batch edge 4"], sheet: Sheet) -> None:
+    """Each edge's two positions among the real tokens, and their ids or -1. And each input's digests."""
+    places = sheet["places"] = slots.clone()
+    ids = sheet["ids"] = torch.full_like(slots[..., 2:], -1)
+    for layer, sides in clean.tokens.items():
+        rows, ranks = (slots[..., 0] == layer).nonzero().T
+        for side, tokens in enumerate(sides):
+            own = slots[rows, ranks, 2 + side]
+            places[rows, ranks, 2 + side] = tokens.positions[rows, own]
+            if tokens.known_ids is not None:
+                ids[rows, ranks, side] = tokens.known_ids[rows, own].long()
+    # The first and last layers cover both of an encoder-decoder's texts.
+    ends = (min(clean.tokens), max(clean.tokens))
+    sheet["digests"] = torch.stack([clean.tokens[layer][0].id_digests() for layer in ends], 1)
+
+
+def _edge_table(totals: Totals, batcher: Batcher) -> dict[str, Any]:
+    rows, ranks = totals["effect"].nonzero().T
+    places = totals["places"][rows, ranks].numpy()
+    ids = totals["ids"][rows, ranks].numpy()
+    names = {-1: ""}
+    if known := np.unique(ids[ids >= 0]).tolist():
+        tokenizer = batcher.roster.tokenizer()
+        names |= {token: str(token) if tokenizer is None else decoded(tokenizer, [token]) for token in known}
+    columns = {"input": totals.numbers[rows].numpy(), **dict(zip(_PLACE, places.T, strict=True))}
+    columns |= {key: totals[key][rows, ranks].numpy() for key in ("effect", "exact") if key in totals}
     for name, own in zip(("query_token", "key_token"), ids.T, strict=True):
         columns[name] = np.array([names[token] for token in own.tolist()], dtype=np.str_)
     return {EDGE + name: ("edge", column) for name, column in columns.items()}
+
+
+@dataclass
+class _EdgeStudy:
+    experiment: CircuitExperiment
+    mode: str
+    top: int
+    verify: int
+    spans: dict[str, Selection]
+
+    def step(self, batch: Batch, sheet: Sheet) -> None:
+        # Estimate every edge, and keep each layer's largest.
+        found: dict[int, list[Tensor]] = {}
+
+        def read(traced: Traced, gradient: Gradient) -> None:
+            largest, of_spans = self._of_layer(traced, gradient, sheet)
+            found[traced.layer] = [*largest, of_spans]
+
+        clean = CleanRun(self.experiment, batch, sheet, {"attended": read})
+        size = len(clean.baseline)
+        on_cpu = iter(read_together([part for layer in sorted(found) for part in found[layer]]))
+        by_layer = {layer: list(islice(on_cpu, 3)) for layer in sorted(found)}
+
+        # Keep each input's largest over all the layers.
+        sheet["baseline"] = clean.baseline
+        sheet["effect"], slots = _largest_edges(by_layer, size, self.top)
+        _enter_tokens(clean, slots, sheet)
+        if self.spans:
+            sheet["span_effect"] = self._span_effects(clean, by_layer, sheet)
+        for layer, (queries, keys) in clean.tokens.items():
+            if layer not in self.experiment.host.text_layers:
+                sheet.facts.add(Fact(_DECODER_LAYER, "self" if queries is keys else "cross", layer))
+
+        # Knock them out for real, a rank at a time.
+        def knocked_out(rank: int) -> Tensor:
+            has_edge = sheet["effect"][:, rank] != 0
+            edits = _knockouts(clean, slots[:, rank].tolist(), has_edge.nonzero()[:, 0].tolist(), self.mode)
+            metric = self.experiment.metric_of(self.experiment.output(batch, edits), batch, size)
+            return (metric - clean.baseline).where(has_edge, torch.nan)
+
+        if self.verify:
+            sheet.add_table("exact", *sheet["effect"].shape)
+        for rank in sheet["effect"][:, : self.verify].any(0).nonzero()[:, 0].tolist():
+            sheet.add_condition("exact", (rank,), partial(knocked_out, rank))
+
+    def build(self, totals: Totals) -> EdgeEffects:
+        experiment = self.experiment
+        if not experiment.interrupted:
+            experiment.check(totals)
+        means = {name: totals[name] for name in ("baseline", "span_effect") if name in totals}
+        labels = {"layer": experiment.layers, "head": range(experiment.head_count), "span": list(self.spans)}
+        data = per_input(totals.numbers, means, **labels).assign(_edge_table(totals, experiment.batcher))
+        data[DIGESTS] = ("input", "text"), totals["digests"].numpy()
+        decoder = sorted((fact.layer, fact.value) for fact in totals.facts if fact.kind == _DECODER_LAYER)
+        data = data.assign_attrs(
+            experiment.attributes(totals),
+            mode=self.mode,
+            top=self.top,
+            spans={name: repr(keys) for name, keys in self.spans.items()},
+            decoder_layers={str(layer): kind for layer, kind in decoder},
+        )
+        return EdgeEffects(experiment.with_protocol(data, totals))
+
+    def _span_keys(self, name: str, tokens: Tokens, sheet: Sheet) -> Bool[Tensor, "batch key"]:
+        self.spans[name].require_in_range(tokens)
+        keys = self.spans[name].within(tokens, sheet.facts)
+        sheet.facts |= sought(f"span {name!r}", keys)
+        return keys
+
+    def _of_layer(
+        self, traced: Traced, gradient: Gradient, sheet: Sheet
+    ) -> tuple[Largest, Float[Tensor, "batch head span"]]:
+        call = traced.call
+        attention = _knocked_out_recipe(traced, self.mode)
+        renormalises = self.mode == "renormalize"
+        spans = []
+        for name in self.spans:
+            keys = self._span_keys(name, call.key_tokens, sheet)
+            rows = traced.rows
+            if renormalises:
+                rows = rows & sees_any(attention, keys) & sees_any(attention, ~keys)
+            spans.append(SpanKnockout(upload(keys, gradient.device), upload(rows, gradient.device)))
+        with no_autocast(gradient.device):
+            if attention.edges is not None:
+                return sparse_knockouts(
+                    attention, call.v, call.edge_values, gradient, renormalises, spans, self.top
+                )
+            return dense_knockouts(
+                attention, call.v, gradient, traced.rows.any(1), renormalises, spans, self.top
+            )
+
+    def _span_effects(
+        self, clean: CleanRun, by_layer: dict[int, list[Tensor]], sheet: Sheet
+    ) -> Float[Tensor, "batch layer head span"]:
+        chosen = self.experiment.chosen_heads()
+        size = len(clean.baseline)
+        effects = torch.zeros(size, *chosen.shape, len(self.spans), dtype=torch.float64, device="cpu")
+        for layer, parts in by_layer.items():
+            of_layer = effects[:, self.experiment.layers.index(layer)]
+            found = parts[2].view(size, -1, len(self.spans))
+            of_layer[:, : found.shape[1]] = found
+            # An input is left out of a span's mean in the layers where it has no token of that span.
+            for index, name in enumerate(self.spans):
+                has_span = self._span_keys(name, clean.tokens[layer][1], sheet).any(-1) & clean.has_rows
+                of_layer[~has_span, :, index] = torch.nan
+        return effects.where(chosen[..., None], torch.nan)
 
 
 @checked
@@ -179,12 +233,7 @@ def edge_effects(
     layers: Indices | None = None,
     heads: HeadChoice | None = None,
     queries: Positions | None = None,
-    tokenizer: Any = None,
-    batch_size: int | None = None,
-    max_length: int | None = None,
-    bos: bool | None = None,
-    forward: Runner | None = None,
-    progress: bool = True,
+    **options: Unpack[RunOptions],
 ) -> EdgeEffects:
     """Find the edges whose knockout changes the metric most.
 
@@ -209,43 +258,8 @@ def edge_effects(
     chosen = {name: Selection.parse(keys, f"span {name!r}") for name, keys in (spans or {}).items()}
     host = open_host(model, needs_head=True)
     require_same_meaning(host, [Knockout(None, 0, mode=mode)])
-    batcher = Batcher(
-        host, inputs, tokenizer, batch_size, max_length, bos, opaque_allowed=forward is not None
-    )
-    tracer = Tracer(host, batcher, forward, metric, layers=layers, heads=heads, queries=queries)
-    scorer = _Scorer(tracer, mode, top, chosen)
-
-    def measure(batch: Batch) -> Values:
-        values = scorer.estimate(batch)
-        exact = {"exact": scorer.exact(batch, values, verify)} if verify else {}
-        return values | exact | scorer.ends(values["places"])
-
-    def build(values: Values, numbers: np.ndarray) -> xr.Dataset:
-        means = {"baseline": xr.DataArray(values["baseline"].numpy(), {"input": numbers})}
-        if chosen:
-            labels = {
-                "input": numbers,
-                "layer": tracer.layers,
-                "head": range(tracer.head_count),
-                "span": list(chosen),
-            }
-            means["span_effect"] = xr.DataArray(values["span_effect"].numpy(), labels, list(labels))
-        decoder = {
-            n: "self" if q is k else "cross"
-            for n, (q, k) in tracer.tokens.items()
-            if n not in host.text_layers
-        }
-        return (
-            summarised(means)
-            .assign(_edge_table(values, numbers, batcher))
-            .assign({DIGESTS: (("input", "text"), values["digests"].numpy())})
-            .assign_attrs(
-                tracer.protocol(),
-                mode=mode,
-                top=top,
-                spans={name: repr(keys) for name, keys in chosen.items()},
-                decoder_layers={str(layer): kind for layer, kind in decoder.items()},
-            )
-        )
-
-    return tracer.trials.result(measure, build, EdgeEffects, progress, check=tracer.check)
+    where = {"layers": layers, "heads": heads, "queries": queries}
+    arguments = {"mode": mode, "top": top, "verify": verify, "spans": chosen}
+    experiment = CircuitExperiment("edge_effects", host, inputs, options, metric, where, arguments)
+    study = _EdgeStudy(experiment, mode, top, verify, chosen)
+    return experiment.result(study.step, study.build)

@@ -1,7 +1,8 @@
 """Batches of inputs, each beside the batch of its sources."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 from headwalk.data.batches import Batch, Batcher
 from headwalk.data.tensor_batches import real_slots
@@ -15,44 +16,76 @@ from headwalk.tap.packed_rows import Boundaries
 _LONGEST_SHOWN = 40
 
 
-def _tokens(batch: Batch) -> Iterator[tuple[int, list[int | None]]]:
-    """Each input's number and its ids, or a None for each node. Other inputs' lengths show only when they run."""
-    payload, rows = batch.payload, list[list[int | None]]()
-    if is_graph(payload):
-        rows = [[None] * node_count(graph) for graph in payload.to_data_list()]
-    elif isinstance(payload, Mapping) and batch.numbers is not None and "input_ids" in payload:
-        real = real_slots(ids := payload["input_ids"].cpu(), payload.get("attention_mask"))
-        if Boundaries.among(dict(payload)).intended(real) is None:
-            rows = [row[kept].tolist() for row, kept in zip(ids, real, strict=True)]
-    return zip([] if batch.numbers is None else batch.numbers.tolist(), rows, strict=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Pair(Batch):
+    """A batch of inputs that knows the batch of their sources."""
+
+    source: Batch
+
+    def digest(self) -> str:
+        return super().digest() + self.source.digest()
 
 
-def paired_batches(inputs: Batcher, sources: Batcher) -> list[tuple[Batch, Batch]]:
-    """All of them, so that a pair that does not match is refused before the model runs."""
-    sides = [list(batcher.batches()) for batcher in (inputs, sources)]
+def _tokens_by_number(batches: list[Batch]) -> dict[int, list[int | None]]:
+    """Each input's ids, or a None for each node. Other inputs' lengths show only when they run."""
+    found: dict[int, list[int | None]] = {}
+    for batch in batches:
+        if batch.numbers is None:
+            continue
+        payload = batch.payload
+        rows: list[list[int | None]] = []
+        if is_graph(payload):
+            rows = [[None] * node_count(graph) for graph in payload.to_data_list()]
+        elif isinstance(payload, Mapping) and "input_ids" in payload:
+            ids = payload["input_ids"].cpu()
+            real = real_slots(ids, payload.get("attention_mask"))
+            if Boundaries.among(dict(payload)).intended(real) is None:
+                rows = [row[kept].tolist() for row, kept in zip(ids, real, strict=True)]
+        found.update(zip(batch.numbers.tolist(), rows, strict=False))
+    return found
+
+
+def _require_equal_lengths(inputs: list[Batch], sources: list[Batch], batcher: Batcher) -> None:
+    own, theirs = _tokens_by_number(inputs), _tokens_by_number(sources)
+    if not own or not theirs:
+        return
+    for number in sorted(own.keys() | theirs.keys()):
+        pair: list[list[Any]] = [own.get(number, []), theirs.get(number, [])]
+        if len(pair[0]) == len(pair[1]):
+            continue
+        message = unequal_lengths(number, *map(len, pair))
+        longest = max(pair, key=len)
+        if (
+            len(longest) <= _LONGEST_SHOWN
+            and None not in longest
+            and (tokenizer := batcher.roster.tokenizer())
+        ):
+            spelled = ("|".join(decoded(tokenizer, [token]) for token in ids) for ids in pair)
+            message += " They are {!r} and {!r}.".format(*spelled)
+        raise InputError(message)
+
+
+def _numbers(batches: list[Batch]) -> list[list[int] | None]:
+    return [None if batch.numbers is None else batch.numbers.tolist() for batch in batches]
+
+
+def paired_batches(inputs: Batcher, sources: Batcher) -> list[Batch]:
+    """A `Pair` for each batch. All are made at once, so that a bad pair is refused before the model runs."""
+    sources.sizes = inputs.sizes
+    sources.started = inputs.started
+    own, theirs = list(inputs.batches()), list(sources.batches())
     if inputs.roster.size != sources.roster.size:
         raise InputError(
             f"There are {inputs.roster.size} inputs but {sources.roster.size} sources. Each needs one."
         )
-    own, theirs = ({number: ids for batch in side for number, ids in _tokens(batch)} for side in sides)
-    for number in sorted(own.keys() | theirs.keys()) if own and theirs else ():
-        if len((pair := (own.get(number, []), theirs.get(number, [])))[0]) != len(pair[1]):
-            message, longest = unequal_lengths(number, *map(len, pair)), max(pair, key=len)
-            if (
-                len(longest) <= _LONGEST_SHOWN
-                and None not in longest
-                and (tokenizer := inputs.roster.tokenizer())
-            ):
-                spelled = ("|".join(decoded(tokenizer, [token]) for token in ids) for ids in pair)  # type: ignore[list-item]
-                message += " They are {!r} and {!r}.".format(*spelled)
-            raise InputError(message)
-    if len({repr([None if b.numbers is None else b.numbers.tolist() for b in side]) for side in sides}) > 1:
+    _require_equal_lengths(own, theirs, inputs)
+    if _numbers(own) != _numbers(theirs):
         raise InputError(
             "The inputs and the sources come in batches of different sizes. Pass both in the same form, such as two "
             "lists."
         )
     # The metric must ask the same question of both, so the inputs' labels serve the sources too.
     return [
-        (batch, replace(source, extras=source.extras | batch.extras))
-        for batch, source in zip(*sides, strict=True)
+        Pair(**vars(batch), source=replace(source, extras=source.extras | batch.extras))
+        for batch, source in zip(own, theirs, strict=True)
     ]

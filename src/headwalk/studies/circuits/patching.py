@@ -1,34 +1,34 @@
 """Which heads matter, and whether through where they read or through what they carry."""
 
 from collections.abc import Callable, Iterable
-from functools import cache
-from typing import Any
+from functools import cache, partial
+from typing import Any, Unpack
 
-import numpy as np
 import torch
-import xarray as xr
 from jaxtyping import Float
 from torch import Tensor
 from torch.linalg import vecdot
-from tqdm.auto import tqdm
 
 from headwalk._typing import HeadChoice, Indices, Positions, checked, one_of
 from headwalk.captures import Connection
 from headwalk.captures.recorder import Recorder
-from headwalk.data.batches import Batch, Batcher
+from headwalk.data.batches import Batch
 from headwalk.data.running import open_host
 from headwalk.edits.alignment import Alignment
 from headwalk.edits.patching import SITES, Patch, naming_site
 from headwalk.engine.attending import HeadResults, attended, change_from_values
 from headwalk.engine.rescoring import from_scores, require_product, rescored
 from headwalk.errors import InputError, NotApplicableError
+from headwalk.hosts import Host
 from headwalk.record import AttentionCall, upload
-from headwalk.results.result import summarised
-from headwalk.studies.circuits.pairs import paired_batches
-from headwalk.studies.circuits.results import Patching, share_restored
-from headwalk.studies.circuits.tracing import Reader, Traced, Tracer
+from headwalk.run.accumulator import Totals
+from headwalk.run.loop import RunOptions, Step, batcher_for
+from headwalk.run.sheet import Sheet
+from headwalk.studies.circuits.pairs import Pair, paired_batches
+from headwalk.studies.circuits.patching_result import Patching, share_restored
+from headwalk.studies.circuits.tracing import CircuitExperiment, CleanRun, Reader, Traced
+from headwalk.studies.experiment import per_input, require_ran, reusable_inputs
 from headwalk.studies.metrics import Metric, metric_function
-from headwalk.studies.trials import Runner, Values, require_ran
 from headwalk.tap.checks import rounding
 from headwalk.tap.flags import read_together
 from headwalk.transport.precision import at_least_fp32, no_autocast
@@ -54,69 +54,137 @@ def _z_change(
     return attended(rescored(own, **{site: getattr(source, site)}), call.v) - before
 
 
-class _Patcher:
-    """One experiment's runs of a pair of batches."""
+class _Patching(CircuitExperiment):
+    """The first pass gives each patch's effect, or its estimate. A second runs the largest estimates exactly."""
 
-    def __init__(self, tracer: Tracer, sites: list[str], bar: tqdm) -> None:
-        self._tracer, self._sites, self._bar = tracer, sites, bar
-        self.chosen = tracer.chosen_heads().expand(len(sites), -1, -1)
+    def __init__(
+        self,
+        host: Host,
+        inputs: Any,
+        sources: Any,
+        options: RunOptions,
+        metric: Metric,
+        where: dict[str, Any],
+        sites: list[str],
+        method: str,
+        verify: int,
+    ) -> None:
+        arguments = {"sites": sites, "method": method, "verify": verify}
+        super().__init__("patch_heads", host, reusable_inputs(inputs), options, metric, where, arguments)
+        self._sources = batcher_for(host, reusable_inputs(sources), options)
+        self._sites = sites
+        self._method = method
+        self._verify = verify
+        self._chosen = self.chosen_heads().expand(len(sites), -1, -1)
+        # By the batch sizes, which a resumed run may change between its passes.
+        self._pairs: dict[tuple, list[Batch]] = {}
 
-    def capture(self, sources: Batch) -> tuple[Source, Float[Tensor, "batch"]]:
-        recorder = Recorder(self._tracer.plan.sublayers, lean=True)
-        held = recorder.connections
+    def batches(self) -> list[Batch]:
+        sizes = tuple(self.sizes)
+        if sizes not in self._pairs:
+            self.batcher.sizes = self.sizes
+            self._pairs[sizes] = paired_batches(self.batcher, self._sources)
+            self.require_answers()
+        return self._pairs[sizes]
 
-        def size() -> int:
-            require_ran(self._tracer.layers, held)
-            return next(iter(held.values()))._call.tokens.size
+    def step(self, pair: Batch, sheet: Sheet) -> None:
+        source, source_metric = self._capture_source(pair)
+        size = len(source_metric)
+        effects = sheet.add_table("effect", size, *self._chosen.shape)
+        if self._method == "exact":
+            clean = CleanRun(self, pair, sheet, {})
+        else:
+            clean, estimates = self._estimate(pair, sheet, source)
+            effects[clean.has_rows] = estimates[clean.has_rows]
+        # An input with nothing to patch is left out.
+        baseline = sheet["baseline"] = clean.baseline.where(clean.has_rows, torch.nan)
+        sheet["source"] = source_metric.where(clean.has_rows, torch.nan)
 
-        return held, self._tracer.metric_while(sources, recorder, size)
+        def effect(cell: Cell) -> Tensor:
+            return self._patched_metric(pair, source, size, cell) - baseline
 
-    def empty(self, size: int) -> Float[Tensor, "batch site layer head"]:
-        return torch.full((size, *self.chosen.shape), torch.nan, dtype=torch.float64, device="cpu")
+        if self._method == "exact":
+            for cell in map(tuple, self._chosen.nonzero().tolist()):
+                sheet.add_condition("effect", cell, partial(effect, cell))
 
-    def exact(self, batch: Batch, source: Source, baseline: Tensor, cells: Iterable[Cell]) -> Tensor:
-        tracer, effects = self._tracer, self.empty(len(baseline))
-        for site, index, head in cells:
-            layer = tracer.layers[index]
-            patch = Patch(
-                source[layer], self._sites[site], heads=[(layer, head)], queries=tracer.plan.queries
-            )
-            effects[:, site, index, head] = tracer.metric_under(batch, [patch], len(baseline)) - baseline
-            self._bar.update()
-        return effects
+    def verifying_step(self, totals: Totals) -> Step | None:
+        self.check(totals)
+        count = min(self._verify, int(self._chosen.sum()))
+        if not count:
+            return None
+        sizes = totals["effect"].nanmean(0).abs().nan_to_num(-1)
+        largest = torch.stack(torch.unravel_index(sizes.flatten().topk(count).indices, sizes.shape), 1)
 
-    def estimate(self, batch: Batch, source: Source) -> tuple[Tensor, Tensor]:
-        """The baseline, and every patch's effect from one backward pass."""
+        def step(pair: Batch, sheet: Sheet) -> None:
+            source, source_metric = self._capture_source(pair)
+            size = len(source_metric)
+            sheet.add_table("patched", size, *self._chosen.shape)
+            for cell in map(tuple, largest.tolist()):
+                sheet.add_condition("patched", cell, partial(self._patched_metric, pair, source, size, cell))
+
+        return step
+
+    def build(self, totals: Totals) -> Patching:
+        values = {"effect": totals["effect"]}
+        if "patched" in totals:
+            values["exact"] = totals["patched"] - totals["baseline"].view(-1, 1, 1, 1)
+        elif self._verify:
+            values["exact"] = torch.full_like(values["effect"], torch.nan)
+        values |= {name: totals[name] for name in ("baseline", "source")}
+        data = per_input(
+            totals.numbers, values, site=self._sites, layer=self.layers, head=range(self.head_count)
+        )
+        data = data.assign_attrs(self.attributes(totals), method=self._method, verify=self._verify)
+        restored, notes = share_restored(data)
+        data = data.assign(restored).assign_attrs(notes=data.attrs["notes"] + notes)
+        return Patching(self.with_protocol(data, totals))
+
+    def _capture_source(self, pair: Batch) -> tuple[Source, Float[Tensor, "batch"]]:
+        assert isinstance(pair, Pair)
+        recorder = Recorder(self.plan.sublayers, lean=True)
+        output = self.output(pair.source, observer=recorder)
+        source = recorder.connections
+        require_ran(self.layers, source)
+        size = next(iter(source.values()))._call.tokens.size
+        return source, self.metric_of(output, pair.source, size)
+
+    def _patched_metric(self, batch: Batch, source: Source, size: int, cell: Cell) -> Float[Tensor, "batch"]:
+        site, index, head = cell
+        layer = self.layers[index]
+        patch = Patch(source[layer], self._sites[site], heads=[(layer, head)], queries=self.plan.queries)
+        return self.metric_of(self.output(batch, [patch]), batch, size)
+
+    def _estimate(
+        self, batch: Batch, sheet: Sheet, source: Source
+    ) -> tuple[CleanRun, Float[Tensor, "batch site layer head"]]:
+        """Every patch's effect, from one backward pass."""
         found: dict[tuple[int, int], Tensor] = {}
 
-        def reader(sites: list[str]) -> Reader:
-            def read(traced: Traced, g: HeadResults) -> None:
-                call, aligned = traced.call, Alignment(source[traced.layer]._call, traced.call)
-                own_z = cache(lambda: attended(call.attention, call.v, call.edge_values))
-                for site in sites:
-                    with naming_site(site, traced.layer), no_autocast(g.device):
-                        change = (
-                            _z_change(site, call, aligned, own_z)
-                            if traced.z is None
-                            else at_least_fp32(aligned.z) - at_least_fp32(traced.z)
-                        )
-                        by_row = vecdot(g.to(change.dtype), change).where(upload(traced.rows, g.device).mT, 0)
-                    found[self._sites.index(site), self._tracer.layers.index(traced.layer)] = by_row.sum(1)
+        def read(sites: list[str], traced: Traced, gradient: HeadResults) -> None:
+            call = traced.call
+            aligned = Alignment(source[traced.layer]._call, call)
+            own_z = cache(lambda: attended(call.attention, call.v, call.edge_values))
+            for site in sites:
+                with naming_site(site, traced.layer), no_autocast(gradient.device):
+                    if traced.z is None:
+                        change = _z_change(site, call, aligned, own_z)
+                    else:
+                        change = at_least_fp32(aligned.z) - at_least_fp32(traced.z)
+                    by_row = vecdot(gradient.to(change.dtype), change)
+                    by_row = by_row.where(upload(traced.rows, gradient.device).mT, 0)
+                found[self._sites.index(site), self.layers.index(traced.layer)] = by_row.sum(1)
 
-            return read
-
-        by_point = {
-            "attended": [s for s in self._sites if s != "z"],
-            "z": [s for s in self._sites if s == "z"],
-        }
-        baseline = self._tracer.trace(
-            batch, {point: reader(sites) for point, sites in by_point.items() if sites}
-        )
-        effects = self.empty(len(baseline)).nan_to_num()
+        readers: dict[str, Reader] = {}
+        if before_z := [site for site in self._sites if site != "z"]:
+            readers["attended"] = partial(read, before_z)
+        if "z" in self._sites:
+            readers["z"] = partial(read, ["z"])
+        clean = CleanRun(self, batch, sheet, readers)
+        size = len(clean.baseline)
+        effects = torch.zeros(size, *self._chosen.shape, dtype=torch.float64, device="cpu")
         for (site, index), flat in zip(found, read_together(list(found.values())), strict=True):
-            effects[:, site, index, : len(flat) // len(baseline)] = flat.view(len(baseline), -1)
-        self._bar.update()
-        return baseline, effects.where(self.chosen, torch.nan)
+            effects[:, site, index, : len(flat) // size] = flat.view(size, -1)
+        return clean, effects.where(self._chosen, torch.nan)
 
 
 def patched_sites(sites: str | Iterable[str], method: str, verify: int | None) -> list[str]:
@@ -150,12 +218,7 @@ def patch_heads(
     layers: Indices | None = None,
     heads: HeadChoice | None = None,
     queries: Positions | None = None,
-    tokenizer: Any = None,
-    batch_size: int | None = None,
-    max_length: int | None = None,
-    bos: bool | None = None,
-    forward: Runner | None = None,
-    progress: bool = True,
+    **options: Unpack[RunOptions],
 ) -> Patching:
     """Patch one site of one head at a time from `sources` into `inputs`, and see how the metric moves.
 
@@ -168,65 +231,11 @@ def patch_heads(
             default is ten.
         layers, heads, queries: What to patch, as for an edit. The other arguments are as for `profile`.
     """
-    names, is_exact = patched_sites(sites, method, verify), method == "exact"
+    names = patched_sites(sites, method, verify)
     metric = metric_function(metric)
     if verify is None:
-        verify = 0 if is_exact else _VERIFIED
+        verify = 0 if method == "exact" else _VERIFIED
     host = open_host(model, needs_head=True)
-    batcher, of_sources = (
-        Batcher(host, side, tokenizer, batch_size, max_length, bos, opaque_allowed=forward is not None)
-        for side in (inputs, sources)
-    )
-    tracer = Tracer(host, batcher, forward, metric, layers=layers, heads=heads, queries=queries)
-    pairs = dict(paired_batches(batcher, of_sources))
-    tracer.check()
-    finished: dict[Batch, Values] = {}
-    runs = len(names) * int(tracer.chosen_heads().sum())
-    bar = tqdm(
-        total=len(pairs) * (runs if is_exact else 1 + min(verify, runs)),
-        desc="headwalk",
-        unit="run",
-        disable=not progress,
-    )
-    patcher = _Patcher(tracer, names, bar)
-
-    def measure(batch: Batch) -> Values:
-        source, of_source = patcher.capture(pairs[batch])
-        if is_exact:
-            baseline = tracer.trace(batch, {})
-            effect = patcher.exact(batch, source, baseline, map(tuple, patcher.chosen.nonzero().tolist()))
-        else:
-            baseline, effect = patcher.estimate(batch, source)
-        # An input with nothing to patch is left out. Its exact effects follow from its baseline.
-        effect[~tracer.has_rows] = torch.nan
-        baseline, of_source = (part.where(tracer.has_rows, torch.nan) for part in (baseline, of_source))
-        exact = {"exact": patcher.empty(len(baseline))} if verify else {}
-        return finished.setdefault(
-            batch, {"effect": effect, **exact, "baseline": baseline, "source": of_source}
-        )
-
-    def verify_largest() -> None:
-        tracer.check()
-        sizes = torch.cat([values["effect"] for values in finished.values()]).nanmean(0).abs().nan_to_num(-1)
-        cells = torch.stack(
-            torch.unravel_index(sizes.flatten().topk(min(verify, runs)).indices, sizes.shape), 1
-        )
-        for batch, values in finished.items() if verify else ():
-            source = patcher.capture(pairs[batch])[0]
-            values["exact"] = patcher.exact(batch, source, values["baseline"], map(tuple, cells.tolist()))
-
-    def build(values: Values, numbers: np.ndarray) -> xr.Dataset:
-        labels = {"input": numbers, "site": names, "layer": tracer.layers, "head": range(tracer.head_count)}
-        dims = {key: list(labels)[: part.ndim] for key, part in values.items()}
-        data = summarised(
-            {
-                key: xr.DataArray(values[key].numpy(), {dim: labels[dim] for dim in own}, own)
-                for key, own in dims.items()
-            }
-        )
-        data = data.assign_attrs(tracer.protocol(), method=method, verify=verify)
-        restored, notes = share_restored(data)
-        return data.assign(restored).assign_attrs(notes=data.attrs["notes"] + notes)
-
-    with bar:
-        return tracer.trials.result(measure, build, Patching, False, batches=pairs, afterwards=verify_largest)
+    where = {"layers": layers, "heads": heads, "queries": queries}
+    experiment = _Patching(host, inputs, sources, options, metric, where, names, method, verify)
+    return experiment.result(experiment.step, experiment.build, then=experiment.verifying_step)

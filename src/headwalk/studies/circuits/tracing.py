@@ -1,8 +1,12 @@
-"""Runs that give a metric for each input and, layer by layer during one backward pass, its gradient at z."""
+"""Runs that give a metric for each input and, layer by layer during one backward pass, its gradient at z.
+
+A `Trace` is an edit that changes no value, and puts a hook on each chosen layer's z. In the backward pass that hook
+shows a reader the gradient beside the layer's record. The reader reduces both at once, so neither is kept.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,30 +14,32 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
-from headwalk.data.batches import Batch, Batcher
+from headwalk.data.batches import Batch
 from headwalk.edits import Edit
-from headwalk.edits.applier import Applier
+from headwalk.edits.applier import Applier, plan_for
+from headwalk.edits.heads import Trace
 from headwalk.edits.plan import Place
 from headwalk.errors import InputError, NotApplicableError
 from headwalk.hosts import Host
 from headwalk.record import AttentionCall, Tokens, upload
 from headwalk.record.unpacking import unpacked
+from headwalk.run.accumulator import Totals
+from headwalk.run.loop import RunOptions
 from headwalk.run.protocol import facts_of
-from headwalk.select.selection import Lookup, require_matched
+from headwalk.run.sheet import Sheet
+from headwalk.select import require_matched
+from headwalk.stats.measurement import Fact, values_of
 from headwalk.studies.circuits.metric_probes import gradient_vanishes, rounding_of
-from headwalk.studies.metrics import (
-    LogitDiff,
-    Metric,
-    PaddingTrial,
-    fitted_metric,
-    metric_values,
-)
-from headwalk.studies.routing.edit import Routing
-from headwalk.studies.trials import Runner, Trials, require_first_visit, require_ran
+from headwalk.studies.experiment import Experiment, require_first_visit, require_ran
+from headwalk.studies.metrics import LogitDiff, Metric, Scorer
+from headwalk.studies.routing.cross_head import CrossHeadRouting
 from headwalk.tap import Observer, shared
-from headwalk.tap.builder import Amend, HeadOutputs
+from headwalk.tap.builder import HeadOutputs
 from headwalk.tap.flags import read_together
 
+# Whether a batch had the metric at a minimum or a maximum.
+_STATIONARY = Fact("stationary metric")
+_SLOPED = Fact("sloped metric")
 _NO_GRADIENT = (
     "Compute it from the logits with torch operations, with no argmax, comparison, rounding, .item() or .detach(), "
     "and keep no_grad out of forward=."
@@ -55,25 +61,6 @@ class Traced(NamedTuple):
 Reader = Callable[[Traced, HeadOutputs], None]
 
 
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Trace(Edit):
-    """Changes no value. The point "attended" is before other edits to z, and "z" is after them."""
-
-    point: str = "attended"
-    visit: Callable[[Place, AttentionCall, HeadOutputs], HeadOutputs] = field(
-        default=lambda place, call, z: z
-    )
-
-    def __repr__(self) -> str:
-        return f"heads={self.heads} with layers={self.layers}"
-
-    def _own_points(self) -> tuple[str, ...]:
-        return (self.point,)
-
-    def _edit_z(self, place: Place, z: HeadOutputs, call: AttentionCall) -> tuple[HeadOutputs, Amend]:
-        return self.visit(place, call, z), lambda call: call
-
-
 @contextmanager
 def _frozen(model: nn.Module) -> Iterator[None]:
     """Autograd then keeps nothing for the weights' gradients, nor for the layers before the first chosen one."""
@@ -85,54 +72,49 @@ def _frozen(model: nn.Module) -> Iterator[None]:
         yield
 
 
-class Tracer:
-    """An experiment's metric and its choice of heads and rows. `trace` runs a batch; `metric_under` runs it edited."""
+class CircuitExperiment(Experiment):
+    """An experiment with a metric, and a choice of heads and rows: `where` is `layers`, `heads` and `queries`."""
 
     def __init__(
-        self, host: Host, batcher: Batcher, forward: Runner | None, metric: Metric, **where: Any
+        self,
+        name: str,
+        host: Host,
+        inputs: Any,
+        options: RunOptions,
+        metric: Metric,
+        where: dict[str, Any],
+        arguments: dict[str, Any],
     ) -> None:
-        self.trials, self._host, self._trace = Trials(host, batcher, forward), host, Trace(**where)
-        self.plan = self._trace._plan(host)
-        self._metric, self._metric_name = fitted_metric(metric, batcher)
-        self._batcher, self._skips_logits = batcher, forward is None and host.keeps_last_logits
+        self.trace = Trace(**where)
+        self.plan = plan_for(self.trace, host)
         self.layers = [sublayer.layer for sublayer in self.plan.sublayers]
         self.head_count = max(host.sizes(sublayer).heads for sublayer in self.plan.sublayers)
-        self._edits_in_force = tuple(host.edits_in_force())
-        self.lookups: set[Lookup] = set()
-        # Of the latest traced batch: each layer's queries and keys.
-        self.tokens: dict[int, tuple[Tokens, Tokens]] = {}
-        # Of the same batch: the inputs in which queries= chooses a token.
-        self.has_rows = torch.tensor(False, device="cpu")
-        # The inputs whose gradient is zero.
-        self._flat: list[int] = []
-        # Counts of inputs.
-        self._with_rows = self._without_rows = 0
-        # How much rounding can change the metric, from the first batch.
-        self._rounding: float | None = None
-        # Whether every batch so far had the metric at a minimum or a maximum. None before any gradient is taken.
-        self._is_stationary: bool | None = None
-        self._padding = PaddingTrial(self._metric, host)
+        self.edits_in_force = tuple(host.edits_in_force())
+        places = {"layers": self.layers, "heads": self.plan.heads, "queries": self.plan.queries}
+        super().__init__(name, host, inputs, options, {"metric": metric, **places, **arguments})
+        self.scorer = Scorer(metric, host, self.batcher.roster)
+        # A difference of logits has the same slope everywhere. For another metric, one batch with a slope is enough.
+        self.has_slope = isinstance(metric, LogitDiff)
 
     def chosen_heads(self) -> Bool[Tensor, "layer head"]:
         chosen = torch.zeros(len(self.layers), self.head_count, dtype=torch.bool, device="cpu")
         for row, sublayer in zip(chosen, self.plan.sublayers, strict=True):
-            row[: self._host.sizes(sublayer).heads][self.plan.heads.get(sublayer.layer, slice(None))] = True
+            row[: self.host.sizes(sublayer).heads][self.plan.heads.get(sublayer.layer, slice(None))] = True
         return chosen
 
-    def _output(self, batch: Batch, edits: Iterable[Edit], observer: Observer | None) -> Any:
+    def output(self, batch: Batch, edits: Iterable[Edit] = (), observer: Observer | None = None) -> Any:
         """The logits, or else the model's whole output."""
-        if self._skips_logits and isinstance(self._metric, LogitDiff) and isinstance(batch.payload, Mapping):
-            batch = replace(
-                batch, payload={**batch.payload, **self._metric._logits_needed(batch, self._host)}
-            )
-        output = self.trials.run(batch, edits, observer)
-        if self._trace._takes_all_layers:
-            self.trials.require_every_run()
+        metric = self.scorer.metric
+        may_skip_logits = self.forward is None and self.host.keeps_last_logits
+        if may_skip_logits and isinstance(metric, LogitDiff) and isinstance(batch.payload, Mapping):
+            batch = replace(batch, payload={**batch.payload, **metric._logits_needed(batch, self.host)})
+        output = self.call(batch, edits, observer)
+        if self.plan.takes_all_layers:
+            self.require_every_run()
         return getattr(output, "logits", output)
 
-    def _metric_of(self, output: Any, batch: Batch, size: int) -> Tensor:
-        values = metric_values(self._metric, output, batch, size, self._host)
-        self._padding.see(output, batch, values)
+    def metric_of(self, output: Any, batch: Batch, size: int) -> Float[Tensor, "batch"]:
+        values = self.scorer(output, batch, size)
         if broken := (~values.detach().isfinite()).nonzero()[:, 0].tolist():
             raise InputError(
                 f"The metric is NaN or infinite for input {batch.number_of(broken[0])}. Check the metric, the "
@@ -140,143 +122,163 @@ class Tracer:
             )
         return values
 
-    @property
-    def size(self) -> int:
-        return next(iter(self.tokens.values()))[0].size
+    def require_answers(self) -> None:
+        """As many as there are inputs, once that is known."""
+        if isinstance(self.scorer.metric, LogitDiff) and self.batcher.roster.size is not None:
+            self.scorer.metric._require_count(self.batcher.roster.size)
 
-    def metric_under(self, batch: Batch, edits: Iterable[Edit], size: int) -> Float[Tensor, "batch"]:
-        return self._metric_of(self._output(batch, edits, None), batch, size)
-
-    def metric_while(
-        self, batch: Batch, observer: Observer, size: Callable[[], int]
-    ) -> Float[Tensor, "batch"]:
-        output = self._output(batch, (), observer)
-        return self._metric_of(output, batch, size())
-
-    def _visit(self, place: Place, call: AttentionCall) -> Traced:
-        earlier = self.tokens.get(place.layer)
-        # Two traces may visit one call, each at its own point.
-        require_first_visit(call, earlier is not None and earlier[0] is not call.tokens.apart)
-        packing, rows = call.tokens.packing, place.rows(call)
-        call = unpacked(replace(call, x=None, residual=None, query_state=None, weights=None))
-        rows = rows if packing is None else packing.apart(rows, 2) & call.tokens.real[:, None]
-        if not self.tokens:
-            self.trials.note_clean_run(call.tokens, facts_of(call, self._edits_in_force))
-        self.tokens[place.layer] = call.tokens, call.key_tokens
-        self.lookups |= place.plan.lookups
-        self.has_rows = rows.flatten(1).any(1) | self.has_rows
-        return Traced(place.layer, call, rows, None)
-
-    def _traced_metric(self, batch: Batch, traces: list[Trace], takes_gradient: bool) -> Tensor:
-        self.tokens, self.has_rows = {}, torch.tensor(False, device="cpu")
-        output = self._output(batch, traces, None)
-        require_ran(self.layers, self.tokens)
-        values = self._metric_of(output, batch, self.size)
-        self._with_rows += int(self.has_rows.sum())
-        self._without_rows += int((~self.has_rows).sum())
-
-        def evaluate(moved: Any) -> Tensor:
-            return metric_values(self._metric, moved, batch, self.size, self._host)
-
-        if self._rounding is None:
-            self._rounding = rounding_of(evaluate, output, values)
-        # A difference of logits has the same slope everywhere.
-        if takes_gradient and self._is_stationary is not False and not isinstance(self._metric, LogitDiff):
-            self._is_stationary = gradient_vanishes(evaluate, output)
-        return values
-
-    def trace(self, batch: Batch, readers: Mapping[str, Reader]) -> Float[Tensor, "batch"]:
-        """The unedited metric. With `readers`, by point, a backward pass then shows each of them every layer."""
-        anchors: list[Tensor] = []
-        reached: list[Tensor] = []
-
-        def read(reader: Reader, traced: Traced, apart: Callable[[Tensor], Tensor], gradient: Tensor) -> None:
-            gradient = apart(gradient)
-            real = upload(traced.call.attention.visibility.query_real, gradient.device)
-            reached.append(
-                torch.linalg.vector_norm(gradient, torch.inf, (2, 3)).where(real, 0).amax(1).float()
-            )
-            reader(traced, gradient.where(upload(traced.rows, gradient.device).mT[..., None], 0))
-
-        def visit(point: str, place: Place, call: AttentionCall, z: HeadOutputs) -> HeadOutputs:
-            traced, packing = self._visit(place, call), call.tokens.packing
-            apart: Callable[[Tensor], Tensor] = (lambda table: table) if packing is None else packing.apart
-            if point in readers and torch.is_grad_enabled():
-                traced = traced._replace(z=apart(z.detach()) if point == "z" else None)
-                anchors.append(z.new_zeros((), requires_grad=True))
-                (z := z + anchors[-1]).register_hook(partial(read, readers[point], traced, apart))
-            return z
-
-        traces = [replace(self._trace, point=p, visit=partial(visit, p)) for p in readers or ["attended"]]
-        if not readers:
-            return self._traced_metric(batch, traces, takes_gradient=False)
-        self._require_no_routing()
-        freezing = shared((id(self._host.module), "frozen"), partial(_frozen, self._host.module))
-        with freezing, torch.inference_mode(False), torch.enable_grad():
-            values = self._traced_metric(batch, traces, takes_gradient=True)
-            if values.requires_grad and anchors:
-                torch.autograd.grad(values.sum(), anchors, allow_unused=True)
-        self._check_gradients(batch, reached)
-        return values.detach()
-
-    def _require_no_routing(self) -> None:
-        appliers = (
-            client for client in self._host.clients() if isinstance(client, Applier) and client.is_in_scope
-        )
-        if any(isinstance(edit, Routing) for applier in appliers for edit in applier.plans.values()):
-            raise NotApplicableError(
-                "Under CrossHeadRouting an edge carries other heads' values too, which a gradient estimate would leave "
-                "out. Use patch_heads(method='exact'), or Knockout."
-            )
-
-    def _check_gradients(self, batch: Batch, reached: list[Tensor]) -> None:
-        if not reached:
-            raise InputError(
-                f"The metric for input {batch.number_of(0)} has no gradient that reaches the chosen heads. "
-                f"{_NO_GRADIENT}"
-            )
-        sizes = torch.stack(read_together(reached)).amax(0)
-        if broken := (~sizes.isfinite()).nonzero()[:, 0].tolist():
-            raise InputError(
-                f"The metric's gradient is NaN or infinite for input {batch.number_of(broken[0])}. Check the "
-                "metric, or use bf16 or fp32 if fp16 overflowed."
-            )
-        self._flat += [batch.number_of(row) for row in (sizes == 0).nonzero()[:, 0].tolist()]
-
-    def check(self) -> None:
+    def check(self, totals: Totals) -> None:
         """What only the whole run can show."""
-        if isinstance(self._metric, LogitDiff) and self._batcher.roster.size is not None:
-            self._metric._require_count(self._batcher.roster.size)
-        require_matched(self.lookups)
-        if self.tokens and not self._with_rows:
+        self.require_answers()
+        require_matched(totals.facts)
+        if not totals["has_rows"].any():
             raise InputError("queries= chooses no token of any input.")
-        if self._is_stationary:
+        if _STATIONARY in totals.facts and _SLOPED not in totals.facts:
             raise InputError(
                 "The metric's gradient vanishes at the unedited run, as that of a divergence from the same run does, "
                 "so every estimate would be rounding error. Use a metric with a slope there, such as hw.logit_diff, "
                 "or run each edit for real with patch_heads(method='exact') or hw.Knockout."
             )
-        if self._flat and len(self._flat) == self._with_rows + self._without_rows:
+        if totals["is_flat"].all():
             raise InputError(
-                f"The metric's gradient is zero for input {self._flat[0]}, and for every other. {_NO_GRADIENT}"
+                f"The metric's gradient is zero for input {int(totals.numbers[0])}, and for every other. {_NO_GRADIENT}"
             )
 
-    def protocol(self) -> dict[str, Any]:
+    def attributes(self, totals: Totals) -> dict[str, Any]:
         notes = []
-        if self._flat:
+        if flat := totals.numbers[totals["is_flat"]].tolist():
             notes.append(
-                f"The metric's gradient is zero for {len(self._flat)} inputs, so their estimates are 0. The first is "
-                f"input {self._flat[0]}."
+                f"The metric's gradient is zero for {len(flat)} inputs, so their estimates are 0. The first is "
+                f"input {flat[0]}."
             )
-        if self._without_rows:
-            notes.append(f"queries= chooses no token in {self._without_rows} inputs, which are left out.")
-        queries = None if self.plan.queries is None else repr(self.plan.queries)
-        heads = None if self._trace.heads is None else repr(self._trace.heads)
+        if without_rows := int((~totals["has_rows"]).sum()):
+            notes.append(f"queries= chooses no token in {without_rows} inputs, which are left out.")
         return {
-            "metric": self._metric_name,
+            "metric": self.scorer.name,
             "layers": self.layers,
-            "heads": heads,
-            "queries": queries,
-            "rounding": float(f"{self._rounding or 0:.1g}"),
+            "heads": None if self.trace.heads is None else repr(self.trace.heads),
+            "queries": None if self.plan.queries is None else repr(self.plan.queries),
+            "rounding": max(map(float, values_of("rounding", totals.facts)), default=0.0),
             "notes": notes,
         }
+
+
+class CleanRun:
+    """One batch, unedited. It is entered on the sheet, with each input's `has_rows` and `is_flat`.
+
+    With `readers`, by point, a backward pass then shows each of them every layer.
+
+    Attributes:
+        baseline: Each input's metric.
+        tokens: Each layer's queries and keys.
+        has_rows: The inputs in which queries= chooses a token.
+    """
+
+    def __init__(
+        self, experiment: CircuitExperiment, batch: Batch, sheet: Sheet, readers: Mapping[str, Reader]
+    ) -> None:
+        self._experiment = experiment
+        self._batch = batch
+        self._sheet = sheet
+        self._readers = readers
+        self.tokens: dict[int, tuple[Tokens, Tokens]] = {}
+        self.has_rows = torch.tensor(False, device="cpu")
+        # A zero that is added to each z, so that autograd has something to differentiate by.
+        self._anchors: list[Tensor] = []
+        # By layer, each input's largest gradient.
+        self._reached: list[Tensor] = []
+        if readers:
+            self.baseline = self._forward_and_back()
+            sheet["is_flat"] = self._flat_inputs()
+        else:
+            self.baseline = self._forward()
+            sheet["is_flat"] = torch.zeros_like(self.has_rows)
+        sheet["has_rows"] = self.has_rows
+
+    def _forward(self) -> Float[Tensor, "batch"]:
+        experiment, batch = self._experiment, self._batch
+        points = list(self._readers) or ["attended"]
+        traces = [
+            replace(experiment.trace, point=point, visit=partial(self._visit, point)) for point in points
+        ]
+        output = experiment.output(batch, traces)
+        require_ran(experiment.layers, self.tokens)
+        size = len(self.has_rows)
+        values = experiment.metric_of(output, batch, size)
+
+        def evaluate(moved: Any) -> Tensor:
+            return experiment.scorer.evaluate(moved, batch, size)
+
+        if self._sheet.is_first:
+            self._sheet.facts.add(Fact("rounding", f"{rounding_of(evaluate, output, values):.1g}"))
+        if self._readers:
+            experiment.has_slope = experiment.has_slope or not gradient_vanishes(evaluate, output)
+            self._sheet.facts.add(_SLOPED if experiment.has_slope else _STATIONARY)
+        return values
+
+    def _forward_and_back(self) -> Float[Tensor, "batch"]:
+        host = self._experiment.host
+        _require_no_routing(host)
+        freezing = shared((id(host.module), "frozen"), partial(_frozen, host.module))
+        with freezing, torch.inference_mode(False), torch.enable_grad():
+            values = self._forward()
+            if values.requires_grad and self._anchors:
+                torch.autograd.grad(values.sum(), self._anchors, allow_unused=True)
+        return values.detach()
+
+    def _visit(self, point: str, place: Place, call: AttentionCall, z: HeadOutputs) -> HeadOutputs:
+        earlier = self.tokens.get(place.layer)
+        # Two traces may visit one call, each at its own point.
+        require_first_visit(call, earlier is not None and earlier[0] is not call.tokens.apart)
+        packing = call.tokens.packing
+        rows = place.rows(call)
+        call = unpacked(replace(call, x=None, residual=None, query_state=None, weights=None))
+        if packing is not None:
+            rows = packing.apart(rows, 2) & call.tokens.real[:, None]
+        if not self.tokens:
+            self._sheet.count_inputs(call.tokens, facts_of(call, self._experiment.edits_in_force))
+        self.tokens[place.layer] = call.tokens, call.key_tokens
+        self._sheet.facts |= place.plan.lookups
+        self.has_rows = rows.flatten(1).any(1) | self.has_rows
+        if point not in self._readers or not torch.is_grad_enabled():
+            return z
+
+        def apart(table: Tensor) -> Tensor:
+            return table if packing is None else packing.apart(table)
+
+        traced = Traced(place.layer, call, rows, apart(z.detach()) if point == "z" else None)
+        self._anchors.append(z.new_zeros((), requires_grad=True))
+        z = z + self._anchors[-1]
+        z.register_hook(lambda gradient: self._read(point, traced, apart(gradient)))
+        return z
+
+    def _read(self, point: str, traced: Traced, gradient: HeadOutputs) -> None:
+        real = upload(traced.call.attention.visibility.query_real, gradient.device)
+        self._reached.append(
+            torch.linalg.vector_norm(gradient, torch.inf, (2, 3)).where(real, 0).amax(1).float()
+        )
+        self._readers[point](traced, gradient.where(upload(traced.rows, gradient.device).mT[..., None], 0))
+
+    def _flat_inputs(self) -> Bool[Tensor, "batch"]:
+        """Those whose gradient is zero."""
+        if not self._reached:
+            raise InputError(
+                f"The metric for input {self._batch.number_of(0)} has no gradient that reaches the chosen heads. "
+                f"{_NO_GRADIENT}"
+            )
+        sizes = torch.stack(read_together(self._reached)).amax(0)
+        if broken := (~sizes.isfinite()).nonzero()[:, 0].tolist():
+            raise InputError(
+                f"The metric's gradient is NaN or infinite for input {self._batch.number_of(broken[0])}. Check the "
+                "metric, or use bf16 or fp32 if fp16 overflowed."
+            )
+        return sizes == 0
+
+
+def _require_no_routing(host: Host) -> None:
+    appliers = [client for client in host.clients() if isinstance(client, Applier) and client.is_in_scope]
+    if any(isinstance(edit, CrossHeadRouting) for applier in appliers for edit in applier.plans.values()):
+        raise NotApplicableError(
+            "Under CrossHeadRouting an edge carries other heads' values too, which a gradient estimate would leave "
+            "out. Use patch_heads(method='exact'), or Knockout."
+        )

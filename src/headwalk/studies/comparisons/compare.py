@@ -2,32 +2,39 @@
 
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
-import numpy as np
 import torch
-import xarray as xr
+from jaxtyping import Float
 from torch import Tensor
 
 from headwalk._typing import Indices, checked, one_of
-from headwalk.api.intervene import Intervention, require_same_meaning
-from headwalk.data.batches import Batch, Batcher
+from headwalk.data.batches import Batch
 from headwalk.data.running import inference, open_host
 from headwalk.edits import Edit
+from headwalk.edits.applier import Applier, require_same_meaning
 from headwalk.engine.basis import BASES, Basis
 from headwalk.engine.distances import distances
 from headwalk.engine.scales import Scales
 from headwalk.errors import InputError, NotApplicableError, warn
 from headwalk.hosts import Folding, Host
+from headwalk.hosts.attachment import Attachment
 from headwalk.record import AttentionCall
-from headwalk.results.kinds import Comparison
-from headwalk.results.result import summarised
+from headwalk.run.accumulator import Totals
+from headwalk.run.identity import run_identity
+from headwalk.run.loop import RunOptions
 from headwalk.run.protocol import conditions, facts_of
-from headwalk.studies.trials import Runner, Trials, Values, require_ran
+from headwalk.run.sheet import Sheet
+from headwalk.stats.measurement import Fact, values_of
+from headwalk.studies.comparisons.results import Comparison
+from headwalk.studies.experiment import Experiment, per_input, require_ran
 from headwalk.transport.precision import no_autocast
 from headwalk.transport.reversal_forms import head_products, own_products
 
 _KEYS = ("walk_distance", "transport_distance")
+_NOT_COMPARED = "transports not compared"
+# Begins the facts and attributes that are about the second model.
+_OTHER = "other_"
 _PROBE = "The 12 quick foxes didn't jump."
 
 
@@ -90,6 +97,106 @@ class _Side(NamedTuple):
         return self.transports
 
 
+class _Comparison(Experiment):
+    """The first model's layers are held while it runs, and each is compared as the second model reaches it."""
+
+    def __init__(
+        self,
+        first: Host,
+        second: Host,
+        edits: list[Edit],
+        inputs: Any,
+        options: RunOptions,
+        basis: str,
+        layers: Indices | None,
+    ) -> None:
+        self._second = second
+        self._basis = basis
+        self._layers = layers
+        self._sublayers = first.select(layers)
+        self._applier = Applier(first, edits) if edits else None
+        require_same_meaning(first, edits)
+        arguments = {"basis": basis, "layers": [sublayer.layer for sublayer in self._sublayers]}
+        super().__init__("compare", first, inputs, options, arguments, also=second)
+        self._other_identity: Any = None
+        if self.is_compared:
+            self._other_identity = run_identity(second) if self._applier is None else self._applier.describe()
+        # With no pre-norm, as in BERT, the residual basis does not centre W_O, but TransformerLens does.
+        self._centres = Folding.OUTPUTS_CENTRED in first.folding() ^ second.folding()
+        self._products = _Products()
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | {"second model or edits": self._other_identity}
+
+    def step(self, batch: Batch, sheet: Sheet) -> None:
+        held: dict[int, _Side] = {}
+        found: dict[int, Float[Tensor, "2 batch"]] = {}
+
+        def hold(layer: int, call: AttentionCall, edits: tuple[str, ...]) -> None:
+            held[layer] = _Side.of(call, self._basis, self._centres)
+
+        def against(layer: int, call: AttentionCall, edits: tuple[str, ...]) -> None:
+            sheet.facts |= {Fact(_OTHER + fact.kind, fact.value) for fact in facts_of(call, edits)}
+            found[layer] = self._distances(layer, held.pop(layer), call, sheet)
+
+        self.listen(batch, self._sublayers, hold, counting_on=sheet, needs_weights=True)
+        if self._layers is None:
+            self.require_every_run()
+        second = self._second
+        editing = nullcontext() if self._applier is None else Attachment(second, self._applier)
+        with inference(second), editing:
+            self.listen(batch, second.select(self._layers), against, needs_weights=True, host=second)
+        require_ran((sublayer.layer for sublayer in self._sublayers), found)
+        by_key = torch.stack([found[sublayer.layer] for sublayer in self._sublayers], -1)
+        sheet.values.update(zip(_KEYS, by_key, strict=True))
+
+    def _distances(
+        self, layer: int, first: _Side, call: AttentionCall, sheet: Sheet
+    ) -> Float[Tensor, "2 batch"]:
+        second = _Side.of(call, self._basis, self._centres)
+        ends = ((first.call.tokens, call.tokens), (first.call.key_tokens, call.key_tokens))
+        if not all(torch.equal(mine.real, theirs.real) for mine, theirs in ends):
+            raise InputError(
+                f"The two models have different tokens at layer {layer}, so it cannot be compared."
+            )
+        with no_autocast(call.v.device):
+            try:
+                own, own_scales = first.required()
+                other, other_scales = second.required()
+                forms = self._products.of(layer, own, other)
+            except NotApplicableError as reason:
+                sheet.facts.add(Fact(_NOT_COMPARED, str(reason), layer))
+                return distances(first.call.attention, call.attention, None, (Scales(), Scales()))
+            return distances(first.call.attention, call.attention, forms, (own_scales, other_scales))
+
+    def build(self, totals: Totals) -> Comparison:
+        if self._applier is not None and not self.interrupted:
+            self._applier.check_block()
+        layers = [sublayer.layer for sublayer in self._sublayers]
+        data = per_input(totals.numbers, {key: totals[key] for key in _KEYS}, layer=layers)
+        data = data.assign_coords(module=("layer", [sublayer.name for sublayer in self._sublayers]))
+        reasons = []
+        for why in values_of(_NOT_COMPARED, totals.facts):
+            own = [layer for layer in layers if Fact(_NOT_COMPARED, why, layer) in totals.facts]
+            reasons.append(f"Transports were not compared in layers {own}: {why}.")
+        skipped = {}
+        if reasons:
+            skipped["transport_distance"] = " ".join(reasons)
+            warn(skipped["transport_distance"])
+        others = {
+            fact._replace(kind=fact.kind.removeprefix(_OTHER))
+            for fact in totals.facts
+            if fact.kind.startswith(_OTHER)
+        }
+        data = data.assign_attrs(
+            {_OTHER + name: value for name, value in conditions(others).items()},
+            basis=self._basis,
+            other_model=self._second.name,
+            skipped=skipped,
+        )
+        return Comparison(self.with_protocol(data, totals))
+
+
 @checked
 def compare(
     a: Any,
@@ -98,12 +205,7 @@ def compare(
     *,
     basis: str = "residual",
     layers: Indices | None = None,
-    tokenizer: Any = None,
-    batch_size: int | None = None,
-    max_length: int | None = None,
-    bos: bool | None = None,
-    forward: Runner | None = None,
-    progress: bool = True,
+    **options: Unpack[RunOptions],
 ) -> Comparison:
     """Per layer, the distance between two models' walks and, separately, between their transports.
 
@@ -116,78 +218,13 @@ def compare(
         basis: As for `Transport`. The rest are as for `profile`.
     """
     one_of(basis, "basis", *BASES)
-    edits = [b] if isinstance(b, Edit) else list(b) if isinstance(b, list | tuple) else []
-    if isinstance(b, list | tuple) and not (edits and all(isinstance(edit, Edit) for edit in edits)):
-        raise InputError("b is a model, an edit, or a list of at least one edit.")
+    edits = [b] if isinstance(b, Edit) else []
+    if isinstance(b, list | tuple):
+        edits = list(b)
+        if not edits or not all(isinstance(edit, Edit) for edit in edits):
+            raise InputError("b is a model, an edit, or a list of at least one edit.")
     first = open_host(a)
     second = first if edits else open_host(b)
     _require_comparable(first, second, basis)
-    sublayers, editing = first.select(layers), Intervention(first, edits, quiet=True) if edits else None
-    require_same_meaning(first, edits)
-    batcher = Batcher(
-        first, inputs, tokenizer, batch_size, max_length, bos, opaque_allowed=forward is not None, also=second
-    )
-    trials, other_trials = (Trials(host, batcher, forward) for host in (first, second))
-    # With no pre-norm, as in BERT, the residual basis does not centre W_O, but TransformerLens does.
-    centres = Folding.OUTPUTS_CENTRED in first.folding() ^ second.folding()
-    products, skipped, facts = _Products(), dict[str, list[int]](), dict[str, Any]()
-
-    def measure(batch: Batch) -> Values:
-        held: dict[int, _Side] = {}
-        found: dict[int, Tensor] = {}
-
-        def hold(layer: int, call: AttentionCall, edits: tuple[str, ...]) -> None:
-            if not held:
-                trials.note_clean_run(call.tokens, facts_of(call, edits))
-            held[layer] = _Side.of(call, basis, centres)
-
-        def against(layer: int, call: AttentionCall, edits: tuple[str, ...]) -> None:
-            sides = held.pop(layer), _Side.of(call, basis, centres)
-            mine, forms, scales = sides[0].call, None, (Scales(), Scales())
-            if not all(
-                torch.equal(x.real, y.real)
-                for x, y in ((mine.tokens, call.tokens), (mine.key_tokens, call.key_tokens))
-            ):
-                raise InputError(
-                    f"The two models have different tokens at layer {layer}, so it cannot be compared."
-                )
-            facts.update({f"other_{n}": value for n, value in conditions(facts_of(call, edits)).items()})
-            with no_autocast(call.v.device):
-                try:
-                    (own, own_scales), (other, other_scales) = (side.required() for side in sides)
-                    forms, scales = products.of(layer, own, other), (own_scales, other_scales)
-                except NotApplicableError as reason:
-                    skipped.setdefault(str(reason), []).append(layer)
-                found[layer] = distances(mine.attention, call.attention, forms, scales)
-
-        trials.listen(batch, sublayers, hold, needs_weights=True)
-        if layers is None:
-            trials.require_every_run()
-        with inference(second), editing or nullcontext():
-            other_trials.listen(batch, second.select(layers), against, needs_weights=True)
-        require_ran((sublayer.layer for sublayer in sublayers), found)
-        return dict(
-            zip(_KEYS, torch.stack([found[sublayer.layer] for sublayer in sublayers], -1), strict=True)
-        )
-
-    def build(values: Values, numbers: np.ndarray) -> xr.Dataset:
-        labels: dict[str, Any] = {"input": numbers, "layer": [sublayer.layer for sublayer in sublayers]}
-        data = summarised(
-            {key: xr.DataArray(part.numpy(), labels, list(labels)) for key, part in values.items()}
-        )
-        reasons = " ".join(
-            f"Transports were not compared in layers {sorted(set(n))}: {why}." for why, n in skipped.items()
-        )
-        if reasons:
-            warn(reasons)
-        data = data.assign_coords(module=("layer", [sublayer.name for sublayer in sublayers]))
-        return data.assign_attrs(
-            basis=basis,
-            other_model=second.name,
-            **facts,
-            skipped={"transport_distance": reasons} if reasons else {},
-        )
-
-    return trials.result(
-        measure, build, Comparison, progress, None if editing is None else editing._require_some_effect
-    )
+    experiment = _Comparison(first, second, edits, inputs, options, basis, layers)
+    return experiment.result(experiment.step, experiment.build)

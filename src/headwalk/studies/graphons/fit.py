@@ -13,8 +13,7 @@ from torch import Tensor
 from headwalk._typing import checked
 from headwalk._version import __version__
 from headwalk.errors import InputError, warn
-from headwalk.results.bins import size_bins
-from headwalk.results.result import summarised
+from headwalk.results.arrays import size_bins, summarised
 from headwalk.studies.graphons.cut_norm import as_matrix, cut_norms
 from headwalk.studies.graphons.result import Graphon
 from headwalk.transport.graphons import block_means, kernel_summaries, symmetrised

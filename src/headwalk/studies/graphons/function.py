@@ -1,25 +1,119 @@
 """Each head's attention graphon over a data set."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Unpack
 
-import numpy as np
 import torch
-import xarray as xr
+from jaxtyping import Float
 from torch import Tensor
 
 from headwalk._typing import Indices, checked
-from headwalk.data.batches import Batch, Batcher
-from headwalk.data.running import inference, open_host, with_progress
+from headwalk.data.batches import Batch
+from headwalk.data.running import open_host
 from headwalk.engine.graphon_scores import edge_weights_of, score_matrices
 from headwalk.errors import InputError, NotApplicableError, warn
 from headwalk.record import AttentionCall
-from headwalk.run.protocol import facts_of
+from headwalk.run.accumulator import Totals
+from headwalk.run.loop import RunOptions, Step
+from headwalk.run.sheet import Sheet
+from headwalk.stats.measurement import Fact, values_of
+from headwalk.studies.experiment import Experiment, reusable_inputs
 from headwalk.studies.graphons.edit import sort_key
 from headwalk.studies.graphons.fit import Fit
 from headwalk.studies.graphons.result import Graphon
-from headwalk.studies.trials import Runner, Trials, Values
+from headwalk.tap import Sublayer
 from headwalk.transport.graphons import block_means
+
+_NO_GRAPHON = "no graphon"
+# How many blocks a side an input could fill.
+_SIDE = "side"
+
+
+@dataclass
+class _GraphonStudy:
+    """The first pass finds each head's mean score. The second averages the centred scores over blocks."""
+
+    experiment: Experiment
+    fit: Fit
+    sublayers: list[Sublayer]
+    takes_all_layers: bool
+
+    def add_up_scores(self, batch: Batch, sheet: Sheet) -> None:
+        def add_up(layer: int, call: AttentionCall, edits: tuple[str, ...]) -> None:
+            try:
+                for scores in score_matrices(call):
+                    for head, total in enumerate(scores.row_sums().sum(1).tolist()):
+                        sheet.sums["scores", layer, head] += total
+                    sheet.sums["entries", layer] += scores.size**2
+                    sheet.facts.add(Fact(_SIDE, str(min(scores.size, self.fit.resolution))))
+            except NotApplicableError as reason:
+                sheet.facts.add(Fact(_NO_GRAPHON, str(reason), layer))
+
+        self.experiment.listen(batch, self.sublayers, add_up)
+        if self.takes_all_layers:
+            self.experiment.require_every_run()
+
+    def averaging_step(self, totals: Totals) -> Step:
+        centres = self._centres(totals)
+        sublayers = [sublayer for sublayer in self.sublayers if sublayer.layer in centres]
+        side = max(map(int, values_of(_SIDE, totals.facts)))
+        order = self.fit.order
+
+        def step(batch: Batch, sheet: Sheet) -> None:
+            found: dict[int, Tensor] = {}
+
+            def average(layer: int, call: AttentionCall, edits: tuple[str, ...]) -> None:
+                real = call.tokens.real
+                sheet["sizes"] = real.sum(-1)
+                keys: list[Any] = [order] * len(real)
+                if order not in ("degree", "spectral"):
+                    keys = [key[own] for key, own in zip(sort_key(order, call.tokens), real, strict=True)]
+                blocks = [
+                    block_means(edge_weights_of(scores, centres[layer]), side, key).float()
+                    for scores, key in zip(score_matrices(call), keys, strict=True)
+                ]
+                found[layer] = torch.stack(blocks)
+
+            self.experiment.listen(batch, sublayers, average, counting_on=sheet)
+            sheet["blocks"] = torch.stack([found[layer] for layer in centres], 1)
+
+        return step
+
+    def build(self, totals: Totals) -> Graphon:
+        centres = self._centres(totals)
+        blocks = totals["blocks"]
+        coords = {"layer": list(centres), "head": list(range(blocks.shape[2]))}
+        sizes = totals["sizes"].numpy()
+        data = self.fit.dataset(
+            blocks, sizes, totals.numbers.numpy(), torch.stack(list(centres.values())), coords
+        )
+        skipped = {}
+        if layers := sorted({fact.layer for fact in totals.facts if fact.kind == _NO_GRAPHON}):
+            skipped["kernel"] = f"Layers {layers} have no graphon, since they do not score every pair."
+            warn(skipped["kernel"])
+        return Graphon(self.experiment.with_protocol(data.assign_attrs(skipped=skipped), totals))
+
+    def _centres(self, totals: Totals) -> dict[int, Float[Tensor, "head"]]:
+        """Each head's mean score, in the layers that have a graphon."""
+        reasons = {fact.layer: fact.value for fact in totals.facts if fact.kind == _NO_GRAPHON}
+        sublayers = [
+            s for s in self.sublayers if ("entries", s.layer) in totals.sums and s.layer not in reasons
+        ]
+        if reasons and not (sublayers and self.takes_all_layers):
+            raise NotApplicableError(f"Layer {min(reasons)} has no graphon: {reasons[min(reasons)]}.")
+        if not sublayers:
+            raise NotApplicableError("No chosen layer ran.")
+        centres = {}
+        for sublayer in sublayers:
+            sums = [total for key, total in totals.sums.items() if key[:2] == ("scores", sublayer.layer)]
+            entries = totals.sums["entries", sublayer.layer]
+            centres[sublayer.layer] = torch.tensor(sums, dtype=torch.float64, device="cpu") / entries
+        if len({(sublayer.stack, len(centres[sublayer.layer])) for sublayer in sublayers}) > 1:
+            raise InputError(
+                "The layers differ in their tokens or their numbers of heads. Choose like ones with layers=."
+            )
+        return centres
 
 
 @checked
@@ -32,94 +126,24 @@ def graphons(
     order: str = "degree",
     bins: int | Iterable[int] = 4,
     seed: int = 0,
-    tokenizer: Any = None,
-    batch_size: int | None = None,
-    max_length: int | None = None,
-    bos: bool | None = None,
-    forward: Runner | None = None,
-    progress: bool = True,
+    **options: Unpack[RunOptions],
 ) -> Graphon:
     """`estimate_graphon` for every head. It runs the inputs twice, and keeps r x r blocks for each.
 
     Args:
         layers: By default, every layer that scores all pairs.
         order: `"degree"` or `"spectral"` as for `estimate_graphon`; or a key that is known before attention
-            runs, `"graph_degree"` or `"position"`.
+            runs, `"graph_degree"` or `"position"`. The other arguments are as for `profile`.
     """
-    host, fit = open_host(model), Fit(resolution, order, bins, seed)
+    host = open_host(model)
+    fit = Fit(resolution, order, bins if isinstance(bins, int) else tuple(bins), seed)
     fit.check("degree", "spectral", "graph_degree", "position")
-    inputs = list(inputs) if isinstance(inputs, Iterator) else inputs
-    batcher = Batcher(
-        host, inputs, tokenizer, batch_size, max_length, bos, opaque_allowed=forward is not None
-    )
-    trials, sublayers = Trials(host, batcher, forward), host.select(layers)
-    totals: dict[int, Tensor] = {}
-    entries, skipped, largest = dict[int, int](), dict[int, str](), 0
-
-    def add_up(layer: int, call: AttentionCall, edits: tuple[str, ...]) -> None:
-        nonlocal largest
-        try:
-            for scores in score_matrices(call):
-                totals[layer] = totals.get(layer, 0) + scores.row_sums().sum(1)
-                entries[layer], largest = (
-                    entries.get(layer, 0) + scores.size**2,
-                    max(largest, scores.size),
-                )
-        except NotApplicableError as reason:
-            skipped[layer] = f"Layer {layer} has no graphon: {reason}."
-
-    with inference(host):
-        for batch in with_progress(batcher, progress, "centring"):
-            trials.listen(batch, sublayers, add_up)
-            if layers is None:
-                trials.require_every_run()
-    sublayers = [
-        sublayer for sublayer in sublayers if sublayer.layer in totals and sublayer.layer not in skipped
-    ]
-    if not sublayers or (skipped and layers is not None):
-        raise NotApplicableError(next(iter(skipped.values()), "No chosen layer ran."))
-    if len({(sublayer.stack, len(totals[sublayer.layer])) for sublayer in sublayers}) > 1:
-        raise InputError(
-            "The layers differ in their tokens or their numbers of heads. Choose like ones with layers=."
-        )
-    centres = {sublayer.layer: totals[sublayer.layer] / entries[sublayer.layer] for sublayer in sublayers}
-
-    def measure(batch: Batch) -> Values:
-        values: Values = {}
-        found: dict[int, Tensor] = {}
-
-        def average(layer: int, call: AttentionCall, edits: tuple[str, ...]) -> None:
-            trials.note_clean_run(call.tokens, facts_of(call, edits))
-            real = call.tokens.real
-            values["sizes"] = real.sum(-1)
-            keys: Any = (
-                [order] * len(real)
-                if order in ("degree", "spectral")
-                else [k[r] for k, r in zip(sort_key(order, call.tokens), real, strict=True)]
-            )
-            weights = (edge_weights_of(scores, centres[layer]) for scores in score_matrices(call))
-            found[layer] = torch.stack(
-                [
-                    block_means(w, min(resolution, largest), key).float()
-                    for w, key in zip(weights, keys, strict=True)
-                ]
-            )
-
-        trials.listen(batch, sublayers, average)
-        return values | {"blocks": torch.stack([found[sublayer.layer] for sublayer in sublayers], 1)}
-
-    def build(values: Values, numbers: np.ndarray) -> xr.Dataset:
-        coords = {"layer": list(centres), "head": list(range(values["blocks"].shape[2]))}
-        data = fit.dataset(
-            values["blocks"], values["sizes"].numpy(), numbers, torch.stack(list(centres.values())), coords
-        )
-        reasons = (
-            f"Layers {sorted(skipped)} have no graphon, since they do not score every pair."
-            if skipped
-            else ""
-        )
-        if reasons:
-            warn(reasons)
-        return data.assign_attrs(skipped={"kernel": reasons} if reasons else {})
-
-    return trials.result(measure, build, Graphon, progress)
+    sublayers = host.select(layers)
+    arguments = {
+        "layers": [sublayer.layer for sublayer in sublayers],
+        "resolution": resolution,
+        "order": order,
+    }
+    experiment = Experiment("graphons", host, reusable_inputs(inputs), options, arguments)
+    study = _GraphonStudy(experiment, fit, sublayers, takes_all_layers=layers is None)
+    return experiment.result(study.add_up_scores, study.build, then=study.averaging_step)
