@@ -82,9 +82,7 @@ def description(thing: object) -> str:
 
 def members(kind: type) -> list[str]:
     lines = []
-    # Its private base class holds `save`.
-    bases = kind.__bases__ if kind is hw.CrossHeadRouting else ()
-    for name, member in (item for each in (*bases, kind) for item in vars(each).items()):
+    for name, member in vars(kind).items():
         if not name.startswith(("_", "on_")) and isinstance(member, property | classmethod | type(signature)):
             shown = name if isinstance(member, property) else name + signature(getattr(kind, name))
             text = re.sub(r"\n+(?!\n|- `)", " ", description(getattr(kind, name)))

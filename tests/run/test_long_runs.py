@@ -122,7 +122,7 @@ def test_another_runs_checkpoint_is_refused_and_kept(tmp_path):
     for damaged, message in (
         (content[:-20], "damaged"),
         (b"notes", "damaged"),
-        (content.replace(b'"version":"5"', b'"version":"6"'), "newer"),
+        (content.replace(b'"version":"6"', b'"version":"7"'), "newer"),
     ):
         path.write_bytes(damaged)
         with pytest.raises(hw.HeadwalkError, match=message):

@@ -25,7 +25,7 @@ from headwalk.results.examples import Examples
 from headwalk.results.merging import lowest
 from headwalk.run.columns import Column, Columns, maxima, union, unlike, widened, widened_tally
 from headwalk.stats.measurement import LATEST, Fact, values_of
-from headwalk.tap.flags import read_together
+from headwalk.tap.verdicts import read_together
 from headwalk.transport.tally import SAMPLING_VARIANCE, Tally
 
 K = TypeVar("K")

@@ -99,6 +99,6 @@ class Sheet:
             minima=self.minima,
             unmeasured=own.unmeasured | self.unmeasured,
             lengths=own.lengths + Counter(self.lengths),
-            facts=own.facts | self.facts,
+            facts=own.facts | {Fact(*fact) for fact in self.facts},
             parts=dict(self.parts),
         )

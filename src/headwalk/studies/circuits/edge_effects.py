@@ -33,7 +33,7 @@ from headwalk.studies.circuits.tracing import CircuitExperiment, CleanRun, Trace
 from headwalk.studies.experiment import per_input
 from headwalk.studies.metrics import Metric, metric_function
 from headwalk.tap.checks import rounding
-from headwalk.tap.flags import read_together
+from headwalk.tap.verdicts import read_together
 from headwalk.transport.precision import no_autocast
 
 MAX_TOP = 100_000

@@ -30,7 +30,7 @@ from headwalk.studies.circuits.tracing import CircuitExperiment, CleanRun, Reade
 from headwalk.studies.experiment import per_input, require_ran, reusable_inputs
 from headwalk.studies.metrics import Metric, metric_function
 from headwalk.tap.checks import rounding
-from headwalk.tap.flags import read_together
+from headwalk.tap.verdicts import read_together
 from headwalk.transport.precision import at_least_fp32, no_autocast
 
 Source = dict[int, Connection]

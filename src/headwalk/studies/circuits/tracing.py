@@ -34,8 +34,8 @@ from headwalk.studies.experiment import Experiment, require_first_visit, require
 from headwalk.studies.metrics import LogitDiff, Metric, Scorer
 from headwalk.studies.routing.cross_head import CrossHeadRouting
 from headwalk.tap import Observer, shared
-from headwalk.tap.builder import HeadOutputs
-from headwalk.tap.flags import read_together
+from headwalk.tap.draft import HeadOutputs
+from headwalk.tap.verdicts import read_together
 
 # Whether a batch had the metric at a minimum or a maximum.
 _STATIONARY = Fact("stationary metric")
