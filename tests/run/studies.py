@@ -68,4 +68,6 @@ def assert_same(found, expected, rtol=1e-9, atol=1e-12):
     assert any(np.isfinite(expected[key]).any() for key in expected)
     xr.testing.assert_allclose(found.data, expected.data, rtol=rtol, atol=atol)
     if isinstance(expected, hw.Report):
-        pd.testing.assert_frame_equal(found.top_tokens("entropy", 1, 2), expected.top_tokens("entropy", 1, 2))
+        pd.testing.assert_frame_equal(
+            found.top_tokens("entropy", (1, 2)), expected.top_tokens("entropy", (1, 2))
+        )

@@ -8,7 +8,7 @@ from pathlib import Path
 from headwalk.errors import FileError
 from headwalk.files import require_writable
 from headwalk.results import Result
-from headwalk.results.table import INTERRUPTED
+from headwalk.results.summary import INTERRUPTED
 from headwalk.run.checkpoints import reserved
 from headwalk.run.processes import Group
 

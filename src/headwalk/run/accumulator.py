@@ -8,7 +8,7 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -80,9 +80,10 @@ def _filler(dtype: torch.dtype) -> float:
 def _joined(parts: Sequence[Rows], numbers: Int[Tensor, "input"]) -> Shaped[Tensor, "input *shape"]:
     """A row for each of these sorted numbers. What an input lacks is NaN, -1 or False."""
     shape = [max(sizes) for sizes in zip(*(part.values.shape[1:] for part in parts), strict=True)]
-    whole = parts[0].values.new_full((len(numbers), *shape), _filler(parts[0].values.dtype))
+    dtype = reduce(torch.promote_types, {part.values.dtype for part in parts})
+    whole = torch.full((len(numbers), *shape), _filler(dtype), dtype=dtype, device="cpu")
     for own, values in parts:
-        whole[(torch.searchsorted(numbers, own), *map(slice, values.shape[1:]))] = values
+        whole[(torch.searchsorted(numbers, own), *map(slice, values.shape[1:]))] = values.to(dtype)
     return whole
 
 

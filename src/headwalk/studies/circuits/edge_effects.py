@@ -177,8 +177,9 @@ class _EdgeStudy:
 
     def _span_keys(self, name: str, tokens: Tokens, sheet: Sheet) -> Bool[Tensor, "batch key"]:
         self.spans[name].require_in_range(tokens)
-        keys = self.spans[name].within(tokens, sheet.facts)
-        sheet.facts |= sought(f"span {name!r}", keys)
+        lookups: set[Any] = set()
+        keys = self.spans[name].within(tokens, lookups)
+        sheet.facts |= lookups | sought(f"span {name!r}", keys)
         return keys
 
     def _of_layer(

@@ -149,7 +149,7 @@ class _Sweep(Run):
         self._options = options
         self._sequences = _LongEnough(host, batcher, cuts)
         for probe in probes.values():
-            probe._meter.suggests_max_rows = False
+            probe._fingerprinted()._meter.suggests_max_rows = False
 
     def identity(self) -> dict[str, Any]:
         return {"lengths": list(self._probes)} | next(iter(self._probes.values()))._identity()
