@@ -99,9 +99,7 @@ class Place:
         assert isinstance(target, Selection)
         target.require_in_range(tokens.as_finished)
         kept = self.plan.targets.setdefault(self.layer, WeakKeyDictionary())
-        return target.within(
-            tokens, self.plan.lookups, Running(self.forward, call, (self.plan, self.layer), seed, kept)
-        )
+        return target.within(tokens, self.plan.lookups, Running(self.forward, call, seed, kept))
 
     def _chosen(self, selection: Selection | None, tokens: Tokens) -> Slots:
         if selection is None:

@@ -123,7 +123,3 @@ class TokenText:
             chosen[first:stop] = True
             is_late |= bool(stop > first + 1 and generated[stop - 1])
         return chosen, is_late
-
-
-# Until the examples use the new name.
-Spelling = TokenText

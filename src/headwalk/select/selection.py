@@ -6,7 +6,7 @@ for each slot, on the CPU. The answer is kept with the tokens, so all of a call'
 
 import ast
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, MutableMapping
+from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -36,8 +36,6 @@ class Running(NamedTuple):
     forward: Any
     # The layer's record, if the tokens are its keys.
     call: AttentionCall | None = None
-    # Stands for one edit in one layer, so that a choice made on the prompt can be kept for the decoding steps.
-    owner: Hashable = None
     seed: int = 0
     # One edit's choices in one layer, by `forward.lifetime`, so that one made on the prompt lasts through decoding.
     kept: MutableMapping[Any, Slots] | None = None

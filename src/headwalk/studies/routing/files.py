@@ -1,4 +1,8 @@
-"""Which model a routing was made for, and the safetensors file that holds both."""
+"""Which model a routing was made for, and the safetensors file that holds both.
+
+Gates learned on one model mean nothing on another of the same shape. So a routing carries its `Origin`, which is
+compared with the model when the routing is loaded and each time that it is put on.
+"""
 
 import json
 from dataclasses import asdict, dataclass
@@ -42,21 +46,20 @@ class Origin:
 
     @classmethod
     def of(cls, host: Host, sublayers: list[Sublayer]) -> "Origin":
-        sizes, names = {}, {}
+        sizes: dict[int, tuple[int, ...]] = {}
+        names = []
         for sublayer in sublayers:
             heads, width, d_head, descriptor = host.sizes(sublayer)
-            names[sublayer.layer], features = descriptor or (
-                _DENSE_DESCRIPTOR,
-                heads + width + heads * d_head,
-            )
+            name, features = descriptor or (_DENSE_DESCRIPTOR, heads + width + heads * d_head)
+            names.append(name)
             sizes[sublayer.layer] = heads, features
         return cls(
             host.name,
             len(host.sublayers),
             host.convention(),
-            dict(sizes),
+            sizes,
             signature(host.module),
-            "; ".join(dict.fromkeys(names.values())),
+            "; ".join(dict.fromkeys(names)),
         )
 
     def require_match(self, host: Host, same_weights: bool) -> None:
