@@ -15,7 +15,7 @@ from folders import TESTS
 from models import tiny, token_lists, traced
 
 import headwalk as hw
-from headwalk.hosts.transformers import function_layers
+from headwalk.tap import entry
 
 INPUTS = token_lists(12, 12)
 IDS = torch.tensor(INPUTS)
@@ -153,6 +153,7 @@ torch.distributed.destroy_process_group()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+@pytest.mark.slow
 def test_a_tensor_parallel_model_is_refused(tmp_path):
     tiny("llama", vocab_size=62).save_pretrained(tmp_path)
     (script := tmp_path / "sharded.py").write_text(SHARDED)
@@ -170,11 +171,11 @@ def test_a_tensor_parallel_model_is_refused(tmp_path):
 def test_the_trainers_count_of_items_does_not_make_every_row_be_checked(monkeypatch):
     model, checked = tiny("llama"), []
 
-    def differs_from_z(*arguments, real=function_layers.differs_from_z):
+    def differs_from_z(*arguments, real=entry.differs_from_z):
         checked.append(arguments[4])
         return real(*arguments)
 
-    monkeypatch.setattr(function_layers, "differs_from_z", differs_from_z)
+    monkeypatch.setattr(entry, "differs_from_z", differs_from_z)
     with hw.watch(model):
         for _ in range(2):
             model(IDS, labels=IDS, num_items_in_batch=torch.tensor(22))
