@@ -137,6 +137,7 @@ for fault in ("save", "save-again", "death", "death-again"):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it forks")
+@pytest.mark.slow
 def test_checkpoints_outlive_a_failed_save_and_a_dead_process(tmp_path):
     MODEL.save_pretrained(tmp_path / "model")
     Path(tmp_path, "ids.jsonl").write_text("\n".join(map(str, INPUTS)))

@@ -165,6 +165,7 @@ with open(f"{folder}/{rank}.pickle", "wb") as file:
 """
 
 
+@pytest.mark.slow
 def test_two_processes_give_what_one_does_and_resume_when_one_is_stopped(tmp_path):
     (tmp_path / "worker.py").write_text(WORKER)
     subprocess.run([*TORCHRUN, tmp_path / "worker.py", tmp_path], env=LOOPBACK, check=True, timeout=600)
@@ -179,6 +180,7 @@ def test_two_processes_give_what_one_does_and_resume_when_one_is_stopped(tmp_pat
 
 
 @pytest.mark.parametrize("command", ["ablate", "patch"])
+@pytest.mark.slow
 def test_a_killed_command_resumes_to_the_same_result_and_torchrun_gives_it_too(command, tmp_path):
     MODEL.save_pretrained(tmp_path / "model")
     tiny_tokenizer().save_pretrained(tmp_path / "model")

@@ -57,6 +57,7 @@ def assert_equal_reports(a, b):
         np.testing.assert_allclose(a[name], b[name], rtol=1e-9, atol=1e-12, err_msg=name)
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_single_process_report(tmp_path):
     (tmp_path / "worker.py").write_text(WORKER)
     subprocess.run([*TORCHRUN, tmp_path / "worker.py", tmp_path], env=LOOPBACK, check=True, timeout=240)
@@ -130,6 +131,7 @@ def test_another_runs_checkpoint_is_refused_and_kept(tmp_path):
         assert path.read_bytes() == damaged
 
 
+@pytest.mark.slow
 def test_the_command_resumes_after_a_kill_and_runs_under_torchrun(tmp_path):
     inputs = token_lists(*[20] * 301)
     tiny("llama").save_pretrained(tmp_path / "model")

@@ -229,6 +229,7 @@ assert caught > 380 and torch.equal(model(ids).logits, logits), caught
 """
 
 
+@pytest.mark.slow
 def test_ctrl_c_at_any_moment_of_opening_or_closing_leaves_the_model_clean():
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(TESTS), *sys.path])}
     subprocess.run([sys.executable, "-c", RANDOM_INTERRUPTS], env=environment, check=True, timeout=240)

@@ -262,14 +262,14 @@ def parse_stats(
 ) -> Sequence[Statistic]:
     """With spans and no --stats, only the spans are measured. Each setting goes to the statistics that take it."""
     names = [] if text is None else list(dict.fromkeys(name.strip().lower() for name in text.split(",")))
-    if not spans and (queries is not None or AttentionTo._command in names):
+    if not spans and (queries is not None or "attentionto" in names):
         raise InputError(
             f"{'--from' if queries is not None else '--stats attentionto'} needs a --span NAME=TEXT."
         )
     if unknown := [name for name in names if name not in BY_COMMAND_NAME]:
         raise InputError(f"--stats has no {unknown[0]!r}. Choose from {', '.join(BY_COMMAND_NAME)}.")
     are_defaults = not names and not spans
-    named = [BY_COMMAND_NAME[name] for name in names if name != AttentionTo._command]
+    named = [BY_COMMAND_NAME[name] for name in names if name != "attentionto"]
     stats: list[Statistic] = []
     unused = set(settings)
     for kind in DEFAULT_STATISTICS if are_defaults else named:

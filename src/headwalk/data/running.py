@@ -4,15 +4,14 @@ While the model runs, headwalk's hooks see only tensors. So `run_batch` first le
 the hooks read from there its inputs' numbers and how the user had laid them out.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from tqdm.auto import tqdm
 
-from headwalk.data.batches import Batch, Batcher
+from headwalk.data.batches import Batch
 from headwalk.hosts import Host, find_host
 from headwalk.hosts.refusals import require_no_stored_edits
 from headwalk.hosts.transformers.loading import load_model
@@ -43,12 +42,3 @@ def inference(host: Host) -> Guarded:
             yield
 
     return Guarded(modes)
-
-
-def with_progress(batcher: Batcher, show: bool, label: str = "headwalk") -> Iterator[Batch]:
-    batches: Iterable[Batch] = batcher.batches()
-    total = sum(batch.size for batch in batches) if isinstance(batches, Sized) else None
-    with tqdm(total=total, desc=label, unit="input", disable=not show) as bar:
-        for batch in batches:
-            yield batch
-            bar.update(batch.size)

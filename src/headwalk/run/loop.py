@@ -20,6 +20,7 @@ from headwalk.data.running import inference
 from headwalk.errors import InputError, noting
 from headwalk.files import PathLike
 from headwalk.hosts import Host
+from headwalk.record.facts import values_of
 from headwalk.run.accumulator import Totals
 from headwalk.run.checkpoints import Checkpoint, reserved
 from headwalk.run.identity import run_identity
@@ -29,7 +30,6 @@ from headwalk.run.rerun_check import Readings
 from headwalk.run.sheet import Sheet
 from headwalk.run.state import FORMAT_VERSION, OpenBatch, Pass, RunState
 from headwalk.signals import shielded, signals_raise
-from headwalk.stats.measurement import values_of
 
 R = TypeVar("R")
 Step = Callable[[Batch, Sheet], None]

@@ -12,10 +12,10 @@ from torch import Tensor
 from headwalk.data.batches import Batch
 from headwalk.errors import FileError
 from headwalk.hosts.pyg.graph_inputs import is_graph
+from headwalk.record.facts import SAMPLED_ROWS, Fact
 from headwalk.record.fingerprints import bytes_of, digest, fingerprint
-from headwalk.results.storage import superseded
+from headwalk.results.storage import superseded, with_stored_basis
 from headwalk.run.rerun_check import STATISTIC_FLOOR
-from headwalk.stats.measurement import SAMPLED_ROWS, Fact
 from headwalk.transport.tally import SAMPLING_VARIANCE
 
 # Versions 2, 3 and 5 were never released.
@@ -41,10 +41,7 @@ def upgraded(fields: dict[str, Any], tensors: dict[str, Tensor], version: int, n
         )
     run["study"] = "profile"
     _, run["convention"], run["weights"] = run.pop("model")
-    run["statistics"] = [
-        re.sub(r"^(Transport|Energy|HeadWrites)\(", r"\1(basis='stored', ", text).replace(", )", ")")
-        for text in run["statistics"]
-    ]
+    run["statistics"] = list(map(with_stored_basis, run["statistics"]))
     settings = dict(re.findall(r"\((basis|threshold)='?([a-z]+|[\d.]+)\b", " ".join(run["statistics"])))
     run[FLAGS] = " ".join(f"--{setting} {value}" for setting, value in sorted(settings.items()))
 

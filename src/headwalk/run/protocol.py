@@ -8,19 +8,7 @@ from headwalk._version import __version__
 from headwalk.errors import UnsupportedModelError
 from headwalk.hosts import Host
 from headwalk.record import AttentionCall
-from headwalk.stats.measurement import Fact, values_of
-
-NODE_TYPES = "node types"
-
-
-def node_type_notes(facts: Collection[Fact]) -> list[str]:
-    layers = {
-        ends: sorted(fact.layer for fact in facts if fact[:2] == (NODE_TYPES, ends))
-        for ends in values_of(NODE_TYPES, facts)
-    }
-    return [
-        f"Layers {layers[ends]} send from {ends} nodes." for ends in sorted(layers, key=layers.__getitem__)
-    ]
+from headwalk.record.facts import Fact, values_of
 
 
 def facts_of(call: AttentionCall, edits: tuple[str, ...]) -> set[Fact]:

@@ -8,8 +8,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from headwalk.record.facts import values_of
 from headwalk.run.accumulator import Totals
-from headwalk.stats.measurement import values_of
 from headwalk.transport.tally import SAMPLING_VARIANCE
 
 # Relative to a key's mean size: on the same machine, and on another, whose half precision rounds differently.

@@ -13,8 +13,8 @@ from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
 from headwalk.record import Tokens
+from headwalk.record.facts import Fact
 from headwalk.run.accumulator import Rows, Totals
-from headwalk.stats.measurement import Fact
 
 
 @dataclass(eq=False)
@@ -99,6 +99,6 @@ class Sheet:
             minima=self.minima,
             unmeasured=own.unmeasured | self.unmeasured,
             lengths=own.lengths + Counter(self.lengths),
-            facts=own.facts | {Fact(*fact) for fact in self.facts},
+            facts=own.facts | self.facts,
             parts=dict(self.parts),
         )

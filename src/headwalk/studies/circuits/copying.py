@@ -11,6 +11,7 @@ from headwalk.captures.direct_path import trial_run
 from headwalk.captures.readouts import refused_as
 from headwalk.data.running import open_host
 from headwalk.errors import NotApplicableError, warn
+from headwalk.studies.experiment import require_ran
 from headwalk.transport.precision import at_least_fp32, no_autocast
 
 _TOKENS_AT_ONCE = 2**13
@@ -24,9 +25,15 @@ def copying_scores(model: Any, *, layers: Indices | None = None) -> xr.DataArray
     weights alone and leaves out every norm, so it changes when TransformerLens folds those in.
     """
     host = open_host(model, needs_head=True)
-    chosen, reasons = [sublayer.layer for sublayer in host.select(layers)], {}
+    chosen = [sublayer.layer for sublayer in host.select(layers)]
+    reasons = {}
     with refused_as("copying_scores"), torch.no_grad(), no_autocast(host.device):
-        connections, (W_E, W_U, _) = trial_run(host)[0], host.embeddings()
+        connections = trial_run(host)[0]
+        # A decoder that is used alone never runs its cross-attention.
+        if layers is None:
+            chosen = sorted(connections)
+        require_ran(chosen, connections)
+        W_E, W_U, _ = host.embeddings()
         if W_E.shape != W_U.T.shape:
             raise NotApplicableError("the model's embedding and unembedding differ in size")
         pieces = zip(W_U.split(_TOKENS_AT_ONCE, 1), W_E.split(_TOKENS_AT_ONCE), strict=True)

@@ -22,12 +22,12 @@ from headwalk.engine.knockouts import Gradient, Largest, SpanKnockout, dense_kno
 from headwalk.engine.rescoring import from_scores
 from headwalk.errors import InputError, NotApplicableError
 from headwalk.record import Attention, Tokens, upload
+from headwalk.record.facts import Fact
 from headwalk.record.token_text import decoded
 from headwalk.run.accumulator import Totals
 from headwalk.run.loop import RunOptions
 from headwalk.run.sheet import Sheet
 from headwalk.select import Mask, Selection, sought
-from headwalk.stats.measurement import Fact
 from headwalk.studies.circuits.edge_effects_result import DIGESTS, EDGE, EdgeEffects
 from headwalk.studies.circuits.tracing import CircuitExperiment, CleanRun, Traced
 from headwalk.studies.experiment import per_input
@@ -177,9 +177,8 @@ class _EdgeStudy:
 
     def _span_keys(self, name: str, tokens: Tokens, sheet: Sheet) -> Bool[Tensor, "batch key"]:
         self.spans[name].require_in_range(tokens)
-        lookups: set[Any] = set()
-        keys = self.spans[name].within(tokens, lookups)
-        sheet.facts |= lookups | sought(f"span {name!r}", keys)
+        keys = self.spans[name].within(tokens, sheet.facts)
+        sheet.facts |= sought(f"span {name!r}", keys)
         return keys
 
     def _of_layer(

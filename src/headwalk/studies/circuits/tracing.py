@@ -22,13 +22,13 @@ from headwalk.edits.plan import Place
 from headwalk.errors import InputError, NotApplicableError
 from headwalk.hosts import Host
 from headwalk.record import AttentionCall, Tokens, upload
+from headwalk.record.facts import Fact, values_of
 from headwalk.record.unpacking import unpacked
 from headwalk.run.accumulator import Totals
 from headwalk.run.loop import RunOptions
 from headwalk.run.protocol import facts_of
 from headwalk.run.sheet import Sheet
 from headwalk.select import require_matched
-from headwalk.stats.measurement import Fact, values_of
 from headwalk.studies.circuits.metric_probes import gradient_vanishes, rounding_of
 from headwalk.studies.experiment import Experiment, require_first_visit, require_ran
 from headwalk.studies.metrics import LogitDiff, Metric, Scorer

@@ -20,12 +20,12 @@ from headwalk.errors import InputError, NotApplicableError, warn
 from headwalk.hosts import Folding, Host
 from headwalk.hosts.attachment import Attachment
 from headwalk.record import AttentionCall
+from headwalk.record.facts import Fact, values_of
 from headwalk.run.accumulator import Totals
 from headwalk.run.identity import run_identity
 from headwalk.run.loop import RunOptions
 from headwalk.run.protocol import conditions, facts_of
 from headwalk.run.sheet import Sheet
-from headwalk.stats.measurement import Fact, values_of
 from headwalk.studies.comparisons.results import Comparison
 from headwalk.studies.experiment import Experiment, per_input, require_ran
 from headwalk.transport.precision import no_autocast
@@ -147,6 +147,8 @@ class _Comparison(Experiment):
         with inference(second), editing:
             self.listen(batch, second.select(self._layers), against, needs_weights=True, host=second)
         require_ran((sublayer.layer for sublayer in self._sublayers), found)
+        if self._applier is not None:
+            sheet.facts |= self._applier.facts()
         by_key = torch.stack([found[sublayer.layer] for sublayer in self._sublayers], -1)
         sheet.values.update(zip(_KEYS, by_key, strict=True))
 
@@ -171,7 +173,7 @@ class _Comparison(Experiment):
 
     def build(self, totals: Totals) -> Comparison:
         if self._applier is not None and not self.interrupted:
-            self._applier.check_block()
+            self._applier.check(totals.facts)
         layers = [sublayer.layer for sublayer in self._sublayers]
         data = per_input(totals.numbers, {key: totals[key] for key in _KEYS}, layer=layers)
         data = data.assign_coords(module=("layer", [sublayer.name for sublayer in self._sublayers]))

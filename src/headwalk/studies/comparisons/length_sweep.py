@@ -11,7 +11,6 @@ from jaxtyping import Bool
 from torch import Tensor
 
 from headwalk._typing import Indices, checked
-from headwalk.api.profile import measured
 from headwalk.api.watch import Probe, Stats, reusable
 from headwalk.data.batches import Batch, Batcher
 from headwalk.data.running import open_host
@@ -148,8 +147,6 @@ class _Sweep(Run):
         self._probes = probes
         self._options = options
         self._sequences = _LongEnough(host, batcher, cuts)
-        for probe in probes.values():
-            probe._fingerprinted()._meter.suggests_max_rows = False
 
     def identity(self) -> dict[str, Any]:
         return {"lengths": list(self._probes)} | next(iter(self._probes.values()))._identity()
@@ -159,7 +156,7 @@ class _Sweep(Run):
 
     def resume(self, totals: Totals) -> None:
         for cut, probe in self._probes.items():
-            probe._meter.follow(totals.parts.get(str(cut), Totals()))
+            probe._follow(totals.parts.get(str(cut), Totals()))
 
     def step(self, chunk: Batch, sheet: Sheet) -> None:
         for cut in self._probes:
@@ -172,7 +169,7 @@ class _Sweep(Run):
         with self._probes[cut] as probe:
             for batch in batcher_for(self.host, chunk.payload, options).batches():
                 numbered = replace(batch, numbers=chunk.numbers[batch.numbers], roster=chunk.roster)
-                totals += measured(self, probe, numbered)
+                totals += probe._measure(numbered, self.forward)
         return totals
 
     def build(self, totals: Totals) -> LengthSweep:
@@ -224,7 +221,6 @@ def length_sweep(
     if not set(layers) <= set(host.text_layers):
         raise InputError(f"length_sweep covers only an encoder-decoder's encoder: layers {host.text_layers}.")
     stats = reusable(stats)
-    sweep = _Sweep(
-        host, inputs, {cut: Probe(host, stats, layers, per_input, "auto") for cut in cuts}, options
-    )
+    probes = {cut: Probe(host, stats, layers, per_input, "auto", suggests_max_rows=False) for cut in cuts}
+    sweep = _Sweep(host, inputs, probes, options)
     return sweep.result(sweep.step, sweep.build)

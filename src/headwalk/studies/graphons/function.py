@@ -14,10 +14,10 @@ from headwalk.data.running import open_host
 from headwalk.engine.graphon_scores import edge_weights_of, score_matrices
 from headwalk.errors import InputError, NotApplicableError, warn
 from headwalk.record import AttentionCall
+from headwalk.record.facts import Fact, values_of
 from headwalk.run.accumulator import Totals
 from headwalk.run.loop import RunOptions, Step
 from headwalk.run.sheet import Sheet
-from headwalk.stats.measurement import Fact, values_of
 from headwalk.studies.experiment import Experiment, reusable_inputs
 from headwalk.studies.graphons.edit import sort_key
 from headwalk.studies.graphons.fit import Fit
