@@ -14,21 +14,22 @@ from torch.nn.functional import pad
 from headwalk.engine.sinks import key_scores, top_tokens
 from headwalk.errors import InputError, UnsupportedModelError
 from headwalk.record import Tokens
+from headwalk.record.facts import Fact
 from headwalk.record.hashing import mix
 from headwalk.record.transforms import require_no_transform
-from headwalk.select import Lookup, Running, Selection, Slots, Word
+from headwalk.select import Running, Selection, Slots, Word
 from headwalk.tap import Forward
 
 
 class _First(Word):
-    def _slots(self, tokens: Tokens, lookups: set[Lookup]) -> Slots:
+    def _slots(self, tokens: Tokens, lookups: set[Fact]) -> Slots:
         return tokens.positions == 0
 
 
 class _Sink(Word):
     """Each layer's most-attended key, over all of its heads. The one chosen on the prompt stays while decoding."""
 
-    def within(self, tokens: Tokens, lookups: set[Lookup], running: Running | None = None) -> Slots:
+    def within(self, tokens: Tokens, lookups: set[Fact], running: Running | None = None) -> Slots:
         if running is None or running.call is None or running.kept is None:
             return super().within(tokens, lookups)
         call = running.call
@@ -49,7 +50,7 @@ class _Sink(Word):
 class _Random(Word):
     """Any token of the prompt but the first. It is the same in every layer."""
 
-    def within(self, tokens: Tokens, lookups: set[Lookup], running: Running | None = None) -> Slots:
+    def within(self, tokens: Tokens, lookups: set[Fact], running: Running | None = None) -> Slots:
         if running is None:
             return super().within(tokens, lookups)
         if running.call is not None and running.call.source_tokens is not None and tokens.graph is None:
@@ -72,7 +73,7 @@ class _Random(Word):
 class _Virtual(Word):
     """The nodes that the model adds, or else PyG's VirtualNode, which comes last and is linked to every other."""
 
-    def _slots(self, tokens: Tokens, lookups: set[Lookup]) -> Slots:
+    def _slots(self, tokens: Tokens, lookups: set[Fact]) -> Slots:
         graph = tokens.graph
         if graph is None:
             raise InputError(

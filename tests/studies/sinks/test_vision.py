@@ -573,6 +573,7 @@ def vit_base():
 LATE = dict(layers=range(6, 12), **QUIET)
 
 
+@pytest.mark.slow
 def test_vit_base_has_nine_sinks_that_the_default_misses(vit_base):
     default = hw.sink_ablation(*vit_base, modes="drop", **LATE)
     assert default["target_is_sink"] == 0 and "no conclusion about sinks" in default.findings()[0]

@@ -12,11 +12,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from headwalk.record import Tokens
-from headwalk.record.facts import Fact
 from headwalk.record.fingerprints import digest
 from headwalk.run.accumulator import Totals
 from headwalk.run.sheet import Sheet
-from headwalk.select import Lookup, Running, Selection, Slots, sought
+from headwalk.select import Running, Selection, Slots, sought
 
 # More than one batch can hold.
 _MOST_KEYS = 2**32
@@ -32,12 +31,10 @@ def choose(
     sheet: Sheet, selection: Selection, tokens: Tokens, *, needed_as: str = "", running: Running | None = None
 ) -> Slots:
     """The selection's tokens. If it is `needed_as` some argument, `require_matched` refuses a run that has none."""
-    lookups: set[Lookup] = set()
     selection.require_in_range(tokens.as_finished)
-    chosen = selection.within(tokens, lookups, running)
+    chosen = selection.within(tokens, sheet.facts, running)
     if needed_as:
-        lookups |= sought(needed_as, chosen)
-    sheet.facts |= {Fact(*lookup) for lookup in lookups}
+        sheet.facts |= sought(needed_as, chosen)
     return chosen
 
 
