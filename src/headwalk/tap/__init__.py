@@ -16,8 +16,6 @@ from headwalk.tap.sublayer import AllLayers, Arguments, Sublayer, Wiring
 from headwalk.tap.tap import Tap
 from headwalk.tap.verdicts import Verdict
 
-CallBuilder = Entry  # COMPAT
-
 __all__ = [
     "AllLayers",
     "Arguments",

@@ -15,6 +15,7 @@ from types import FunctionType, MethodType
 from typing import Any
 from weakref import WeakValueDictionary
 
+import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
@@ -198,6 +199,8 @@ class Hooks(ExitStack):
         def run(called: nn.Module, args: tuple, output: Any) -> Any:
             if called is not module:
                 return None
+            if not torch.is_grad_enabled():
+                return hook(args, output)
             with outside_checkpoints():
                 return hook(args, output)
 
@@ -218,7 +221,10 @@ class Hooks(ExitStack):
 
 def hidden_state(args: tuple, kwargs: dict) -> Tensor | None:
     """The hidden state among a layer's arguments: by convention, the first tensor."""
-    first = kwargs.get("hidden_states", next(iter((*args, *kwargs.values())), None))
+    if "hidden_states" in kwargs:
+        first = kwargs["hidden_states"]
+    else:
+        first = args[0] if args else next(iter(kwargs.values()), None)
     return first if isinstance(first, Tensor) else None
 
 

@@ -71,10 +71,6 @@ def finite_z_verdict(z: Float[Tensor, "batch query head d"], visibility: Visibil
     return Verdict(not_finite(sums), partial(require_finite, sums, z.dtype, visibility, layer))
 
 
-def require_finite_z(flags: Any, z: Tensor, visibility: Visibility, layer: int) -> None:  # COMPAT
-    flags.add(*finite_z_verdict(z, visibility, layer)[:2])
-
-
 def not_finite(tensor: Float[Tensor, "*shape"]) -> Bool[Tensor, "*shape"]:
     """In two launches, where `isfinite` takes four."""
     return (tensor - tensor).bool()

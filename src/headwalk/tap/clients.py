@@ -67,8 +67,6 @@ class Client:
         self.optional_keys = self.optional_keys | {again.key}
         self.sublayers = {s.key: s for s in sorted([*self.sublayers.values(), again], key=lambda s: s.layer)}
 
-    take = add_run  # COMPAT
-
     def catch_up(self) -> None:
         """Call this before reading any result."""
         for queue in list(self.queues):

@@ -61,4 +61,3 @@ class CurrentBatch(NamedTuple):
 
 
 CURRENT_BATCH = PerThread(CurrentBatch())
-EXPECTED, Expected = CURRENT_BATCH, CurrentBatch  # COMPAT

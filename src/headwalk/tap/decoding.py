@@ -45,11 +45,6 @@ class History:
         self.queue: Queue | None = None
         # Under `attach`, another thread may ask for a report, which drains that queue.
         self.lock = threading.RLock()
-        self.state: dict[Any, Any] = {}  # COMPAT
-
-    @property
-    def decoding_block(self) -> Any:  # COMPAT
-        return range(self.queued_steps)
 
     @property
     def queued_steps(self) -> int:
@@ -162,7 +157,6 @@ class Generation:
     projected: Projected = field(default_factory=dict)
     # The `flush` of each queue that has held its steps.
     on_end: list[Callable[[], None]] = field(default_factory=list)
-    memory: dict[Any, Any] = field(default_factory=dict)  # COMPAT
 
     def finish(self) -> None:
         while self.on_end:

@@ -106,11 +106,6 @@ class Draft(Entry):
         if any(map(self.edits_at, _NEED_Q_AND_K)):
             self.needs = self.needs._replace(streams=False)
 
-    needs_weights = property(lambda self: self.needs.weights)  # COMPAT
-    held = property(lambda self: self.is_step or None)  # COMPAT
-    deliver = property(lambda self: self.queue)  # COMPAT
-    postpones = False  # COMPAT
-
     @property
     def takes_part(self) -> bool:
         """Whether the model must go on with the record's own tensors, to get its edits or give it gradients."""

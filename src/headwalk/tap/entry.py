@@ -134,10 +134,6 @@ class Entry:
     stream: Tensor | None = None
     call: AttentionCall = field(init=False, repr=False)
 
-    @property
-    def keeps_gradients(self) -> bool:  # COMPAT
-        return self.needs.gradients
-
     def with_record(
         self, forward: Forward, call: AttentionCall, evidence: Evidence, stream: Tensor | None
     ) -> "Entry":

@@ -98,11 +98,6 @@ class Forward:
                 "padded batch."
             )
         self.has_cache = inputs.cache is not None
-        self.memory = (
-            self.history.state if generation is None or generation.cached else generation.memory
-        )  # COMPAT
-        self.residuals: dict[Any, Tensor | None] = {}  # COMPAT
-        self.backlog: Any = None  # COMPAT
         # The state that entered each block or projection, for hosts that cannot read it later.
         self.states: dict[nn.Module, Tensor | None] = {}
         # For layers that share an earlier one's values: what its linear layers took and gave.
@@ -139,13 +134,6 @@ class Forward:
     def _refuse(self, message: str) -> None:
         """As a failed check, which a training run's monitor can outlive."""
         self.verdicts.append(Verdict(torch.tensor(True, device="cpu"), raising(message, InputError)))
-
-    @property
-    def flags(self) -> Any:  # COMPAT
-        return self
-
-    def add(self, failed: Tensor, react: Any) -> None:  # COMPAT
-        self.verdicts.append(Verdict(failed, react))
 
     def read_verdicts(self) -> None:
         """This waits for the device, and raises if a check has failed."""

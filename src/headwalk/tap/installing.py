@@ -34,8 +34,8 @@ def attached(client: Client, all_sublayers: Iterable[Sublayer], bracket: Bracket
     taps: dict[nn.Module, Tap] = {}
     with ExitStack() as undo:
 
-        def share(module: nn.Module, name: str, *opener: Any) -> Any:
-            return undo.enter_context(shared((id(module), name), partial(*opener)))
+        def share(module: nn.Module, name: str, opener: Callable[..., Any], *given: Any) -> Any:
+            return undo.enter_context(shared((id(module), name), partial(opener, *given)))
 
         for sublayer in chosen:
             if sublayer.stack not in taps:

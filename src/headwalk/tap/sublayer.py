@@ -38,9 +38,6 @@ class Wiring:
 
         return hook
 
-    def builder(self) -> Draft | None:  # COMPAT
-        return self.draft()
-
     def before(self, module: nn.Module, handle: Callable[..., Arguments | None], first: bool = False) -> None:
         """`handle(draft, args, kwargs)` may return new arguments."""
         self.hooks.before(module, self._handling(handle), first)

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -42,7 +41,6 @@ from headwalk.tap.sublayer import Arguments, Sublayer
 from headwalk.tap.threads import in_side_run
 
 # The attribute by which a block that is checkpointed runs itself.
-NEEDS = ("needs_weights", "needs_residual")  # COMPAT
 _CHECKPOINT = "_gradient_checkpointing_func"
 
 
@@ -88,21 +86,7 @@ class _ThreadState(threading.local):
 class Tap:
     """In each forward call the hooks run `begin`, then `enter` and `leave` at each sublayer's block, and last `end`."""
 
-    def attached(self) -> Any:  # COMPAT
-        from headwalk.tap.installing import _new_tap
-
-        return _new_tap(self.stack, self._bracket)
-
-    @contextmanager
-    def hooked(self, sublayer: Sublayer) -> Iterator[Any]:  # COMPAT
-        from headwalk.tap.installing import _hooked, _wired
-
-        further = dict(zip(NEEDS, (sublayer.read_projections, sublayer.read_residual), strict=True))
-        with _hooked(self, sublayer):
-            yield lambda need: _wired(self, sublayer, further[need])
-
-    def __init__(self, stack: nn.Module, bracket: Any = None) -> None:
-        self._bracket = bracket  # COMPAT
+    def __init__(self, stack: nn.Module) -> None:
         self.stack = stack
         self.clients: list[Client] = []
         self.histories = Histories()
@@ -194,7 +178,6 @@ class Tap:
             running = _Running(forward, clients, editors, queue, delivery, RunCounter(forward, clients))
             self._state.running = running
             queue.begin(delivery)
-        forward.backlog = SimpleNamespace(clear=queue.drain)  # COMPAT
         for sublayer in (sublayer for editor in editors for sublayer in editor.sublayers.values()):
             block = sublayer.running_block
             if sublayer.stack is self.stack and block.training and _CHECKPOINT in vars(block):
@@ -317,7 +300,8 @@ class Tap:
         if replayed is None and state.running is None and state.methods:
             self.begin(state.methods[-1], is_partial=True)
         if replayed is None and state.running is None:
-            return self._called_on_its_own(sublayer)
+            self._called_on_its_own(sublayer)
+            return None
         draft = replayed or self._begin_run(sublayer)
         for hooks in sublayer.hooks:
             hooks.move_last()

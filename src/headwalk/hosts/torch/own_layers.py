@@ -122,6 +122,3 @@ class CustomSublayer(SoftmaxSublayer):
             if not real.all():
                 forward.learn_padding(real)
         return True
-
-
-WrittenSublayer = CustomSublayer  # COMPAT

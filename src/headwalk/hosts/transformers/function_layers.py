@@ -207,7 +207,7 @@ class RecordedKernelCall:
         has_pattern = isinstance(weights, Tensor) and weights.ndim == 4
         is_own = has_pattern and self.is_eager and self.computed is self.wanted and not self.dropout
         check = self._z_check()
-        batch, heads, queries, _ = attention.shape
+        batch, heads, queries, _ = self.args[0].shape
         if z.shape != (batch, queries, heads, self.computed.v.shape[3]):
             raise UnsupportedModelError(check.refusal)
         self.draft.verify(

@@ -273,7 +273,7 @@ class SoftmaxSublayer(LinearSublayer):
                 "describe it before that gate."
             )
 
-    def _after_linear(self, place: int, draft: LinearDraft, args: tuple, result: Any) -> None:
+    def _after_linear(self, place: int, draft: Any, args: tuple, result: Any) -> None:
         super()._after_linear(place, draft, args, result)
         if draft.is_finished and _LISTENER.value is not None:
             _LISTENER.value.projected = result

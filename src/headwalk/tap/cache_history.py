@@ -1,1 +1,0 @@
-from headwalk.tap.decoding import History  # noqa: F401  # COMPAT
