@@ -96,3 +96,24 @@ def test_a_call_that_is_stopped_early_still_has_its_checks_read():
         model(IDS)
     with pytest.raises(hw.InputError, match="stopped early or it failed"):
         probe.report()
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("budget", [0, 2**19])
+def test_a_z_that_is_changed_in_place_before_its_projection_gives_no_transport(budget, monkeypatch):
+    monkeypatch.setattr(queue, "PROMPT_BUDGET", budget)
+    model = seen()
+    model.model.layers[0].self_attn.o_proj.register_forward_pre_hook(lambda _, args: args[0].mul_(2))
+    with pytest.raises(hw.NotApplicableError, match="layer 0: its output is not z W_O"):
+        hw.profile(model, INPUTS, stats=hw.Transport(), progress=False)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("stats", [hw.Sinks(), hw.Transport()], ids=repr)
+def test_a_z_that_is_not_finite_is_refused_even_if_the_output_is(stats):
+    model = seen()
+    attention = model.model.layers[0].self_attn
+    attention.v_proj.register_forward_hook(lambda *call: call[2] * torch.nan)
+    attention.o_proj.register_forward_pre_hook(lambda _, args: args[0].nan_to_num())
+    with pytest.raises(hw.InputError, match="Layer 0 has a non-finite"):
+        hw.profile(model, INPUTS, stats=stats, progress=False)

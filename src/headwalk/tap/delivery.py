@@ -43,6 +43,8 @@ def _record_of(entry: Entry) -> AttentionCall:
 
 
 class Delivery:
+    """The queue calls `show` with each entry and then `finish`. `abandon` gives up on the observers that are left."""
+
     def __init__(
         self,
         forward: Forward,

@@ -93,13 +93,13 @@ class Evidence:
     is_edited: bool = False
     is_checked: bool = False
     # Whether the weights are plain parameters that were projected before the call, and so can be read later.
-    weights_last: bool = True
+    weights_persist: bool = True
 
     def take_weights(self, weights: OVWeights, module: nn.Module, forward: Forward) -> None:
         ahead = forward.projected.get(module)
         self.projected = projection_of(module, weights, forward.projected)
         self.weights = replace(weights, memo=self.projected.memo)
-        self.weights_last = self.projected is ahead and bool(self.projected.marks)
+        self.weights_persist = self.projected is ahead and bool(self.projected.marks)
 
 
 @runtime_checkable

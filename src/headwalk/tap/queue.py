@@ -33,12 +33,13 @@ from headwalk.tap.random_projections import Unprojected, project_weights, weight
 from headwalk.tap.steps import LayerSteps, StepRow, copies
 from headwalk.transport.ov import is_absent
 
-# Entries of q, or of the host's own scores: in one layer of a prompt, and in all those that wait. More would lose
+# Elements of q, or of the host's own scores: in one layer of a prompt, and in all those that wait. More would lose
 # the gain to page faults.
 SMALL_CALL = 2**17
 PROMPT_BUDGET = 2**19
 MAX_STEPS = 64
 MAX_STEP_BYTES = 2**28
+_CHANGED_WEIGHTS = "a hook changed its weights later in the same forward call"
 
 
 class Step(NamedTuple):
@@ -62,7 +63,7 @@ class Queue:
         self.observers = observers
         self.generation = first.generation
         self.holds_steps = holds_steps
-        # The entries of a call that is no such step.
+        # If it holds steps, it has no entries until they are joined.
         self.entries: list[Entry] = []
         self.steps: list[Step] = []
         self.awaits_block_end = False
@@ -110,12 +111,9 @@ class Queue:
         # An observer's last layer drains the queue, so that it can end the forward call there.
         if not entry.needs.streams or entry.key in self._delivery.last_keys:
             return False
-        if (
-            evidence.is_edited
-            or not evidence.weights_last
-            or call.dropout
-            or call.attention.edges is not None
-        ):
+        if evidence.is_edited or call.dropout or call.attention.edges is not None:
+            return False
+        if not evidence.weights_persist:
             return False
         source = call.attention.source
         self._size += source.numel()
@@ -150,16 +148,9 @@ class Queue:
         self._size = 0
         self.awaits_block_end = False
         for entry in entries:
-            projected = entry.evidence.projected
-            if (
-                projected is None
-                or entry.evidence.is_checked
-                or projected.marks == weight_marks(entry.module)
-            ):
-                continue
-            entry.call = entry.call.without_transport(
-                "a hook changed its weights later in the same forward call"
-            )
+            projected = None if entry.evidence.is_checked else entry.evidence.projected
+            if projected is not None and projected.marks != weight_marks(entry.module):
+                entry.call = entry.call.without_transport(_CHANGED_WEIGHTS)
         return entries
 
     def end(self) -> list[int]:

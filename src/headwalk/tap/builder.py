@@ -1,1 +1,0 @@
-from headwalk.tap.draft import Amend, HeadOutputs, State  # noqa: F401  # COMPAT

@@ -1,1 +1,0 @@
-from headwalk.tap.verdicts import joined, read_together  # noqa: F401  # COMPAT
