@@ -146,10 +146,14 @@ class OpenBatches:
 
 def totals_of(batch: BatchSums, options: Options, to_beat: Examples | None) -> Totals:
     """A batch's own contribution. Of its examples, only those that rank among `to_beat` are kept."""
-    columns, table = _values(batch, options)
+    columns, values = _values(batch, options)
     for own in set(columns.values()):
         _check_keys([column.key for column in own])
-    sizes = [sum(column.size for column in own) for own in columns.values()]
+    # All the layers side by side and on the CPU, so that a single tally takes them.
+    sizes = [own.shape[1] for own in values]
+    table = torch.empty(0, 0, device="cpu")
+    if values:
+        table = torch.cat(read_together([own.T for own in values])).view(sum(sizes), len(values[0])).T
     tallies = dict(zip(columns, Tally.of(table, maxima(*columns.values())).split(sizes), strict=True))
     tables = dict(zip(columns, table.split(sizes, 1), strict=True))
 
@@ -170,8 +174,10 @@ def totals_of(batch: BatchSums, options: Options, to_beat: Examples | None) -> T
     return Totals(tallies, columns, rows, lengths=lengths, facts=facts, examples=examples)
 
 
-def _values(batch: BatchSums, options: Options) -> tuple[dict[int, Columns], Float[Tensor, "batch column"]]:
-    """Each input's values in all the layers, side by side and on the CPU, so that a single tally takes them."""
+def _values(
+    batch: BatchSums, options: Options
+) -> tuple[dict[int, Columns], list[Float[Tensor, "batch _column"]]]:
+    """For each layer in order: what its columns hold, and each input's values."""
     columns: dict[int, Columns] = defaultdict(tuple)
     tables: dict[int, list[Tensor]] = defaultdict(list)
     for index, stat in enumerate(options.stats):
@@ -186,10 +192,7 @@ def _values(batch: BatchSums, options: Options) -> tuple[dict[int, Columns], Flo
             for layer, part in zip(layers, table.chunk(len(layers)), strict=True):
                 columns[layer] += own
                 tables[layer].append(part)
-    if not columns:
-        return {}, torch.empty(0, 0, device="cpu")
-    by_layer = [torch.cat(tables[layer], 1).T for layer in sorted(tables)]
-    return dict(sorted(columns.items())), torch.cat(read_together(by_layer)).view(-1, by_layer[0].shape[1]).T
+    return dict(sorted(columns.items())), [torch.cat(tables[layer], 1) for layer in sorted(tables)]
 
 
 def _alike(layers: dict[int, LayerSums], index: int) -> Iterator[list[int]]:

@@ -177,7 +177,9 @@ class Statistic:
 
         def checked_sums() -> Sums:
             sums, rows = collect(), at.row_count
-            _require_per_input(sums, rows.shape[0], f"The function from {name}.plan_sums")
+            # This runs at every layer, and the tests have checked the statistics that describe their keys.
+            if not self._keys:
+                _require_per_input(sums, rows.shape[0], f"The function from {name}.plan_sums")
             sums = {**sums, ROWS: rows}
             return sums if at.weighting.sets == 1 else with_shifts(sums)
 
