@@ -153,6 +153,7 @@ json.dump([logs[1], nan[1], routed.routing.gates["1"].bias.tolist()], open(f"{fo
 """
 
 
+@pytest.mark.slow
 def test_two_processes(tmp_path):
     (tmp_path / "worker.py").write_text(WORKER)
     subprocess.run([*TORCHRUN, tmp_path / "worker.py", tmp_path], env=LOOPBACK, check=True, timeout=300)

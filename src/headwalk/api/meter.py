@@ -125,17 +125,6 @@ class Meter(Observer):
         totals = self.batches.take() if take else self.batches.totals()
         return replace(totals, skipped=dict(self._skipped), unmeasured=dict(self._unmeasured))
 
-    def current_totals(self) -> Totals:
-        return self.totals()
-
-    @property
-    def books(self) -> OpenBatches:
-        return self.batches
-
-    @property
-    def stats(self) -> list:
-        return self.options.stats
-
     def follow(self, totals: Totals) -> None:
         """Go on as if these totals had been measured and taken."""
         self.batches = OpenBatches(self.options, totals.examples)
@@ -290,7 +279,8 @@ class Meter(Observer):
         if self.suggests_max_rows and call.tokens.new >= _LONG_INPUT and call.attention.edges is None:
             self._suggest_max_rows(layer)
 
-        own = batch.layers[number] = measure_layer(self.options, layer, self._skipped)
+        own = measure_layer(self.options, layer, self._skipped)
+        batch.layers[number] = own
         self._require_skippable(number, own)
         if tensors := [tensor for sums in own.sums.values() for tensor in sums.values()]:
             is_broken = not_finite(joined(tensors).sum())
@@ -366,7 +356,7 @@ class Meter(Observer):
 
     def _count(self, forward: Forward, part: _Part) -> None:
         batch = part.batch
-        skipped = {}
+        skipped: dict[tuple[int, int], str] = {}
         for layer, own in batch.layers.items():
             self._measured.update((layer, index) for index in own.sums)
             skipped |= {(layer, i): why for i, why in own.skipped.items() if (layer, i) not in self._skipped}
@@ -388,6 +378,7 @@ def _continues(earlier: Int[Tensor, "rows slot"] | None, ids: Int[Tensor, "batch
     """Whether these are the earlier ids and one more, perhaps cropped to a window."""
     if earlier is None or ids is None or len(earlier) != len(ids):
         return False
-    if (kept := ids.shape[1] - 1) < 1 or earlier.shape[1] - kept not in (0, 1):
+    kept = ids.shape[1] - 1
+    if kept < 1 or earlier.shape[1] - kept not in (0, 1):
         return False
     return torch.equal(earlier[:, -kept:], ids[:, :-1]) and not torch.equal(earlier, ids)

@@ -16,10 +16,6 @@ from headwalk.run.loop import Run, RunOptions, batcher_for
 from headwalk.run.sheet import Sheet
 
 
-def measured(run: Run, probe: Probe, batch: Batch) -> Totals:
-    return probe._measure(batch, run.forward)
-
-
 class _Profile(Run):
     def __init__(self, probe: Probe, inputs: Any, options: RunOptions) -> None:
         super().__init__("profile", probe._host, batcher_for(probe._host, inputs, options), options)

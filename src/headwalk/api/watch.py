@@ -100,13 +100,17 @@ class Probe(Attachment):
         self._fingerprint: dict[str, str] = {}
         super().__init__(host, self._meter)
 
+    def _take_fingerprint(self) -> None:
+        """Of the model as it is when it is first measured."""
+        self._fingerprint = self._fingerprint or model_fingerprint(self._host)
+
     def _client_for_attach(self) -> Client:
         """The meter, for a caller that is about to put it on the model."""
-        self._fingerprint = self._fingerprint or model_fingerprint(self._host)
+        self._take_fingerprint()
         return self._meter
 
     def __enter__(self) -> "Probe":
-        self._client_for_attach()
+        self._take_fingerprint()
         return super().__enter__()
 
     def _keep_note(self, note: str) -> None:
@@ -203,11 +207,9 @@ class Probe(Attachment):
             )
         # Other processes may have met layers that this one has not.
         meter.follow(totals)
+        # A resumed run may have had nothing left to measure.
+        self._take_fingerprint()
         return self._report(totals, protocol, [])
-
-    def _fingerprinted(self) -> "Probe":
-        self._client_for_attach()
-        return self
 
 
 @checked

@@ -25,7 +25,6 @@ from headwalk.engine.tiles import Tile
 from headwalk.errors import InputError, UnsupportedModelError
 from headwalk.record import AttentionCall, Tokens, upload
 from headwalk.record.facts import SAMPLED_EDGES, SAMPLED_ROWS, Fact
-from headwalk.record.facts import values_of as values_of
 from headwalk.record.hashing import mix
 from headwalk.select import Selection, misjudged_rows, sought
 from headwalk.stats.rows import RowChoice, Weighting, sampled_weights
@@ -33,7 +32,6 @@ from headwalk.transport.precision import fp64
 
 T = TypeVar("T")
 _CPU = torch.device("cpu")
-LATEST = "so far: "
 
 
 class Memo:
@@ -66,7 +64,7 @@ class AcrossLayers:
         slots, lookups = selection.choose(tokens)
         if label is not None:
             lookups = lookups | sought(label, slots)
-        self.facts.update(map(Fact._make, lookups))
+        self.facts.update(lookups)
         return slots
 
 
@@ -109,7 +107,7 @@ class LayerCall:
     def _weigh(self, choice: RowChoice) -> Weighting:
         rows, tokens = self.rows, self.call.tokens
         if choice.queries is not None:
-            self.forward.facts.update(map(Fact._make, misjudged_rows(choice.queries.choose(tokens).lookups)))
+            self.forward.facts.update(misjudged_rows(choice.queries.choose(tokens).lookups))
             rows = rows & self.forward.choose(choice.queries, tokens)[:, tokens.past :]
         most = int(rows.sum(-1).max())
         if choice.max_rows is not None and most > choice.max_rows:

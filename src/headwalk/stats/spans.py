@@ -39,7 +39,6 @@ class AttentionTo(Statistic):
         per_query: Keep the rows apart, along a dimension `query` of positions. `max_rows` then does not apply.
     """
 
-    _command = "attentionto"
     _question = "What does each head read?"
     _keys: ClassVar[Keys] = {
         "attention_to": Key("head, span", "mean_i Σ_{j in the span} A^h_ij", "Attention on the span",
