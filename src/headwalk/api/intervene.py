@@ -1,4 +1,7 @@
-"""`intervene`: edits for the length of a `with` block."""
+"""`intervene`: edits for the length of a `with` block.
+
+The block puts an `Applier` on the model. As it ends, it raises if one of the edits has changed nothing.
+"""
 
 from collections.abc import Iterable
 from typing import Any
@@ -15,21 +18,16 @@ from headwalk.stats import Statistic
 class Intervention(Attachment):
     """What `intervene` returns. It may be entered again."""
 
-    def __init__(self, host: Host, edits: list[Edit], quiet: bool = False) -> None:
-        self._quiet = quiet
-        if not quiet:
-            require_same_meaning(host, edits)
+    def __init__(self, host: Host, edits: list[Edit]) -> None:
+        require_same_meaning(host, edits)
         self._applier = Applier(host, edits)
         super().__init__(host, self._applier)
 
     @shielded
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
-        if error[0] is None and not self._quiet:
+        if error[0] is None:
             self._applier.check(self._applier.facts())
-
-    def _require_some_effect(self) -> None:
-        self._applier.check_block()
 
 
 def flat_edits(edits: Iterable[Any], caller: str) -> list[Edit]:

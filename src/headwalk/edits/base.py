@@ -127,16 +127,6 @@ class Edit:
     def __repr__(self) -> str:
         return self._description()
 
-    # Until the studies use `plan_for`.
-    def _plan(self, host: Host) -> Plan:
-        from headwalk.edits.applier import plan_for
-
-        return plan_for(self, host)
-
-    @property
-    def _takes_all_layers(self) -> bool:
-        return self.layers is None and (self.heads is None or not Heads.parse(self.heads).pairs)
-
 
 def is_built_in(class_or_method: object) -> bool:
     return str(getattr(class_or_method, "__module__", "")).startswith("headwalk.")

@@ -38,7 +38,7 @@ def by_position(value: Any, name: str) -> Selection:
             raise InputError(f"{name} takes whole numbers or a boolean mask, not {array.dtype}. {_USE_BOOL}")
         if array.dtype == torch.bool or array.ndim > 1:
             return Mask.of(array, name)
-    return Places.listed(value, name)
+    return Places.of(value, name)
 
 
 @dataclass(frozen=True, repr=False)
@@ -50,10 +50,8 @@ class Places(Selection):
     # How many positions were given, if they may have been meant one for each input: an array, or a list with repeats.
     given_count: int | None = field(default=None, compare=False)
 
-    of = staticmethod(by_position)
-
     @classmethod
-    def listed(cls, value: Any, name: str) -> "Places":
+    def of(cls, value: Any, name: str) -> "Places":
         value = list(value) if isinstance(value, Iterator) else value
         positions = whole_numbers(value, name)
         if not getattr(value, "ndim", isinstance(value, Iterable)):

@@ -224,12 +224,3 @@ class Combination(Selection):
     def require_in_range(self, tokens: Tokens) -> None:
         for part in self.parts:
             part.require_in_range(tokens)
-
-
-def __getattr__(name: str) -> Any:
-    # Until every module imports these from headwalk.select.
-    if name in ("Lookup", "Places", "require_matched", "misjudged_rows", "found_late", "nothing_matched"):
-        import headwalk.select
-
-        return getattr(headwalk.select, name)
-    raise AttributeError(name)
