@@ -177,10 +177,6 @@ class Applier(Editor):
         for message in found_late(facts):
             warn(message)
 
-    def check_block(self) -> None:
-        """Until the comparisons use `check`."""
-        self.check(self.facts())
-
     def require_effect(self, facts: Collection[Fact]) -> None:
         """Refuse an edit whose layers have run, but that has not changed what it names."""
         require_matched(facts)

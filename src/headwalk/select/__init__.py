@@ -3,14 +3,7 @@
 `Selection.parse` turns whatever the user wrote into a `Selection`, and `choose` finds its tokens in a batch.
 """
 
-from headwalk.record.facts import Fact as Lookup
-from headwalk.select.lookups import (
-    found_late,
-    misjudged_rows,
-    nothing_matched,
-    require_matched,
-    sought,
-)
+from headwalk.select.lookups import found_late, misjudged_rows, nothing_matched, require_matched, sought
 from headwalk.select.nodes import ByType
 from headwalk.select.per_input import Each, each, matching
 from headwalk.select.positions import Mask, Places
@@ -19,7 +12,6 @@ from headwalk.select.selection import Running, Selection, Slots, Word
 __all__ = [
     "ByType",
     "Each",
-    "Lookup",
     "Mask",
     "Places",
     "Running",
