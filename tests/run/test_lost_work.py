@@ -14,7 +14,7 @@ from folders import TESTS
 from models import attachments, tiny, token_lists
 
 import headwalk as hw
-from headwalk.run.accumulator import Totals
+from headwalk.api import watch
 from headwalk.studies.comparisons import length_sweep as lengths
 
 MODEL, INPUTS = tiny("llama"), token_lists(12, 14, 11, 13)
@@ -158,16 +158,16 @@ def test_a_sweep_keeps_the_lengths_that_ran_on_the_same_inputs(monkeypatch):
 
 
 def test_ctrl_c_while_the_result_is_built_loses_nothing(monkeypatch):
-    build = Totals.dataset
-    monkeypatch.setattr(Totals, "dataset", lambda *args: signal.raise_signal(signal.SIGINT) or build(*args))
+    build = watch.report_of
+    monkeypatch.setattr(watch, "report_of", lambda *args: signal.raise_signal(signal.SIGINT) or build(*args))
     report = kept_by(RUNS["profile"], INPUTS)
     assert not report.protocol["interrupted"]
     reference.assert_matches(report, reference.statistics(MODEL, INPUTS))
 
 
 def test_sigterm_while_a_failed_run_is_salvaged_still_ends_the_program(monkeypatch):
-    build = Totals.dataset
-    monkeypatch.setattr(Totals, "dataset", lambda *args: signal.raise_signal(signal.SIGTERM) or build(*args))
+    build = watch.report_of
+    monkeypatch.setattr(watch, "report_of", lambda *args: signal.raise_signal(signal.SIGTERM) or build(*args))
     with pytest.raises(SystemExit) as caught:
         RUNS["profile"](INPUTS, forward=failing_on(INPUTS[2], raising(MemoryError)))
     reference.assert_matches(caught.value.partial_report, reference.statistics(MODEL, INPUTS[:2]))

@@ -26,6 +26,7 @@ K = TypeVar("K")
 V = TypeVar("V")
 # Where the inputs' lengths are, among the layers' rows.
 SIZES = -1
+_LOOSE_PARTS = 64
 
 
 def _sampled(facts: frozenset[Fact]) -> frozenset[Fact]:
@@ -55,6 +56,19 @@ def _joined(parts: Sequence[Rows], numbers: Int[Tensor, "input"]) -> Shaped[Tens
     for own, values in parts:
         whole[(torch.searchsorted(numbers, own), *map(slice, values.shape[1:]))] = values.to(dtype)
     return whole
+
+
+def _as_one(parts: Sequence[Rows]) -> Rows:
+    numbers = torch.cat([part.numbers for part in parts]).unique()
+    return Rows(numbers, _joined(parts, numbers))
+
+
+def _appended(parts: tuple[Rows, ...], more: tuple[Rows, ...]) -> tuple[Rows, ...]:
+    """Parts of like size are joined, so that adding a batch never takes time in proportion to the batches so far."""
+    parts += more
+    while len(parts) > _LOOSE_PARTS and len(parts[-2].numbers) <= len(parts[-1].numbers):
+        parts = (*parts[:-2], _as_one(parts[-2:]))
+    return parts
 
 
 def _merged(mine: dict[K, V], theirs: dict[K, V], combine: Callable[[V, V], V] = operator.add) -> dict[K, V]:
@@ -129,7 +143,7 @@ class Totals:
         return Totals(
             tallies=tallies,
             columns=columns,
-            rows=_merged(a.rows, b.rows),
+            rows=_merged(a.rows, b.rows, _appended),
             sums=_merged(a.sums, b.sums),
             minima=_merged(a.minima, b.minima, min),
             lengths=a.lengths + b.lengths,
@@ -143,16 +157,12 @@ class Totals:
 
     def to_saved(self) -> dict[str, Any]:
         """As what JSON holds, with tensors among it."""
-        rows = []
-        for name, parts in self.rows.items():
-            numbers = torch.cat([part.numbers for part in parts]).unique()
-            rows.append([name, numbers, _joined(parts, numbers)])
         return {
             "means": [
                 [layer, self.columns[layer], torch.stack([tally.count, tally.mean, tally.squared_deviations])]
                 for layer, tally in self.tallies.items()
             ],
-            "rows": rows,
+            "rows": [[name, *_as_one(parts)] for name, parts in self.rows.items()],
             "sums": list(self.sums.items()),
             "minima": list(self.minima.items()),
             "lengths": list(self.lengths.items()),
