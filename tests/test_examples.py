@@ -1,4 +1,4 @@
-"""Every script in examples/ runs at a tiny size, and prints something true."""
+"""Every script in examples/ runs at a tiny size, and prints the figures that are quoted here."""
 
 import ast
 import logging
@@ -22,98 +22,302 @@ EXAMPLES = ROOT / "examples"
 DISTIL = "--model distilbert/distilgpt2"
 FEW = "--sequences 2 --length 16"
 ONE_SEED = "--seeds 1 --workers 1"
-ONLY_ROUTING_CROSSES_HEADS = {r"across heads +(#)": (0, 0), r"across heads +# ± \S+ +(#)": (1e-3, 1)}
+TWO_SEEDS = "--seeds 2 --workers 1"
 NUMBER = r"[-+]?\d+(?:\.\d+)?(?:e[-+]\d+)?"
+# How far another processor's rounding may move a printed figure, beyond its last digit. Training magnifies it.
+ROUNDING, ROUNDING_IN_TRAINING = 0.005, 0.05
 
 
 class Run(NamedTuple):
     arguments: str
-    # Each pattern must be in the output, with the number in its group between the two bounds.
-    shows: dict[str, tuple[float, float]]
+    prints: str  # see `first_line_not_in`
+    tolerance: float = ROUNDING
     draws: bool = False  # a picture named after the script
     data: bool = True  # it reads HEADWALK_DATA
 
 
-# In a pattern, # stands for a number, and (#) for the one that is checked. Scripts that train for a few
-# steps can show only what holds whatever they have learned.
+# Every script is seeded or draws nothing, so its figures are pinned, each beside the control that the script prints.
 RUNS = {
     "ablate_sinks": Run(
         "--sequences 2 --length 8",
-        {r"gpt2[\s\S]*?renormalize +(#)": (1, 9), r"SmolLM2[\s\S]*?drop +(#)": (1, 9)},
+        """
+        openai-community/gpt2
+        drop 0.159 [#, #] 0.185 [#, #] -0.026
+        renormalize 5.504 [-8.874, 19.883] -0.287 [#, #] 5.791
+        from a clean 5.960,
+        The sink is the first token in 100% of inputs.
+        HuggingFaceTB/SmolLM2-135M
+        drop 3.867 [#, #] 0.044 [#, #] 3.823
+        renormalize 0.113 [#, #] 0.380 [#, #] -0.266
+        """,
     ),
-    "bert_laplacian": Run("--sequences 1 --length 8", {r"\n +11 +# +# +(#)": (0.99, 1.01)}),
-    "compare_instruct": Run("--sequences 2 --length 8", {r"distance\n +0 +# \[.*?\] +(#)": (0.6, 0.8)}),
+    "bert_laplacian": Run(
+        "--sequences 1 --length 8",
+        """
+        not a Laplacian
+        0 0.087 0.934 0.999 0.474
+        11 0.028 0.935 0.998 0.482
+        """,
+    ),
+    "compare_instruct": Run(
+        "--sequences 2 --length 8",
+        """
+        farthest apart in layer 10: 0.106
+        0 0.059 [0.045, 0.078] 0.685 [0.495, 0.947]
+        23 0.015 [#, #] 0.130
+        """,
+    ),
     "compose_relations": Run(
-        f"--train 2 --test 1 --rounds 2 --width 8 --epochs 1 {ONE_SEED}",
-        ONLY_ROUTING_CROSSES_HEADS,
+        f"--train 2 --test 1 --rounds 2 --width 8 --epochs 1 {TWO_SEEDS}",
+        """
+        asymmetry within heads 0.064 ± # 0.064 ± # 0.0286 ± # 0.0285
+        asymmetry across heads 0 ± 0 0.295 ± 0.048 0 ± 0 0.319
+        """,
+        ROUNDING_IN_TRAINING,
         data=False,
     ),
-    "graph_layers": Run("", {r"(#) inputs of 12 to 20": (3, 3)}, data=False),
+    "graph_layers": Run(
+        "",
+        """
+        BiasedAttention
+        3 inputs of 12 to 20
+        0 0.082 0.065 0.000 1.078 2.576 1.000 1.035 - 0.324 0.292
+        GatedAttention
+        0 0.116 0.108 0.000 1.662 1.647 1.000 1.080 0.401 0.658
+        """,
+        data=False,
+    ),
     "inert_sink": Run(
         f"{FEW} {DISTIL}",
-        {r"the attention(?: +#){4} +(#)": (0.6, 1), r"the layer's output(?: +#){4} +(#)": (0, 0.2)},
+        """
+        the attention 0.29 0.44 0.60 0.78 0.82 0.73
+        each head's messages 0.19 0.15 0.10 0.14 0.14 0.16
+        the layer's output 0.20 0.13 0.07 0.08 0.11 0.38
+        all edges 0.11 0.10 0.10 0.09 0.07 0.29
+        without the sink's 0.11 0.10 0.10 0.11 0.10 0.74
+        True 2 2
+        """,
         draws=True,
     ),
-    "low_rank_loss": Run(f"{FEW} {DISTIL}", {"rank 64: loss (#)": (5, 6), "rank 0: loss (#)": (7, 9)}),
-    "massive_activations": Run("--sequences 1 --length 16", {r"447 +NaN +# +(#)": (2400, 2550)}),
+    "low_rank_loss": Run(
+        f"{FEW} {DISTIL}",
+        """
+        rank 64: loss 5.640
+        rank 32: loss 5.903
+        rank 8: loss 6.785
+        rank 0: loss 7.599
+        """,
+    ),
+    "massive_activations": Run(
+        "--sequences 1 --length 16",
+        """
+        447 NaN 152.0 2476.0 2664.0
+        Coordinates zeroed, of [447, 138]
+        nothing 0.722 0.963 4.748
+        massive, entering block 3 0.782 0.963 4.771
+        massive, entering each later block too 0.827 0.972 9.004
+        as many others, in the same blocks 0.722 0.963 4.744
+        """,
+    ),
     "molecule_sinks": Run(
         f"--layers 1 --molecules 32 --held_out 8 --epochs 1 {ONE_SEED}",
-        # With dot products, a node of large norm takes the attention even before training.
-        {"peak share, highest layer +(#)": (1, 40), r"scaled by 32 +# ± \S+ +(#)": (10, 100)},
+        # With dot products, a node of large norm takes the attention even before training. With gates it does not.
+        """
+        condition gated dot product
+        test MAE 1.37 ± # 1.37
+        peak share, highest layer 1.07 ± # 1.07
+        scaled by 1 0 ± # 0 ±
+        scaled by 32 0 ± # 31.2
+        """,
+        ROUNDING_IN_TRAINING,
     ),
     "monitor_training": Run(
         "--steps 4 --every 2 --windows 64",
-        # The maximum logit at the last step, for each learning rate.
-        {
-            r"\nlearning rate 0.001[\s\S]*? (#)\n+Means": (0, 1),
-            r"\nlearning rate 0.03[\s\S]*? (#)\n+Means": (5, 99),
-        },
+        """
+        learning rate 0.001
+        the mean entropy stayed at 3.205
+        The largest max_logit is 0.251 at step 1 and 0.276 at step 4.
+        learning rate 0.03
+        the mean entropy fell from 3.205 [#, #] to 2.621
+        The largest max_logit is 0.251 at step 1 and 20.468 at step 4.
+        """,
+        ROUNDING_IN_TRAINING,
         draws=True,
     ),
     "movielens_routing": Run(
-        f"--folder RATINGS --messages 80 --targets 40 --steps 4 --every 2 {ONE_SEED}",
-        ONLY_ROUTING_CROSSES_HEADS,
+        f"--folder RATINGS --messages 80 --targets 40 --steps 4 --every 2 {TWO_SEEDS}",
+        """
+        validation AUROC 62.8 ± # 59.9 ± # 56.5 ± # 60.2
+        test AUROC 57.2 ± # 46.0 ± # 40.9 ± # 35.0
+        asymmetry across heads 0 ± 0 0.730 ± # 0 ± 0 0.861
+        """,
+        ROUNDING_IN_TRAINING,
         data=False,
     ),
     "patch_ioi": Run(
         "--first_layer 11",
-        {r"With the sink.*\n +11\.10 (#)": (-0.24, -0.22), r"Sink dropped.*\n +11\.10 (#)": (-0.21, -0.19)},
+        """
+        With the sink: logit difference 2.94 clean, -1.94 corrupted.
+        11.10 -0.23, 11.2 -0.10,
+        Sink dropped: logit difference 2.45 clean, -1.34 corrupted.
+        11.10 -0.20, 11.2 -0.08,
+        """,
         data=False,
     ),
     "profile_wikitext": Run(
         f"{FEW} --untrained 2",
-        {r"== GPT-2\n[\s\S]*?sink rate: (#)": (0.7, 1), r"untrained[\s\S]*?sink rate: (#)": (0, 0.01)},
+        # The untrained model's transports are at chance, and the trained models' are not.
+        """
+        == GPT-2
+        First-token sink rate: 0.858
+        isometry_deviation, ... layers: 0.130 ± # / 0.095 ± # / 0.215
+        isometry_chance, ... layers: 0.069 ± # / 0.067 ± # / 0.067
+        stored_isometry_deviation, ... layers: 0.138 ± # / 0.095 ± # / 0.195
+        stored_uniform_isometry_deviation, ... layers: 0.149 ± # / 0.111 ± # / 0.342
+        == GPT-2, untrained
+        First-token sink rate: 0.000
+        isometry_deviation, ... layers: 0.054 ± # / 0.052 ± # / 0.052
+        isometry_chance, ... layers: 0.054 ± # / 0.052 ± # / 0.052
+        == SmolLM2-135M
+        First-token sink rate: 0.870
+        isometry_deviation, ... layers: 0.179 ± # / 0.110 ± # / 0.108
+        """,
     ),
     "protein_graphons": Run(
-        f"--nodes 64 --graphs 5 --limit 40 --steps 20 {ONE_SEED}",
-        {
-            r"\naccuracy, kernel attention(?: +# ± \S+){3} +(#)": (25, 100),
-            r"accuracy at the training size(?: +# ± \S+){3} +(#)": (55, 100),
-            "largest variance over its bound +(#)": (1e-6, 1),
-        },
+        f"--nodes 64 --graphs 10 --limit 60 --steps 40 {ONE_SEED}",
+        # On PROTEINS, rounding moves the slope by a fifth and the variance by a tenth, so those are left open.
+        """
+        condition SmoothW SharpW PROTEINS MUTAG
+        variance x 1000, smallest graphs 2.36 ± # 0.516
+        largest variance over its bound 0.0189 ± # 0.00413
+        log-log slope -2.50 ± # -2.53 ± # # ± # -2.26
+        kernel mass 0.519 ± # 0.503 ± # 0.501 ± # 0.498
+        accuracy, own attention 61.7
+        accuracy, kernel attention 60.9
+        accuracy of the commonest class 38.3 ± # 38.3 ± # 58.3 ± # 58.3
+        accuracy at the training size 57.8 ± # 63.3 ± # 78.1 ± # 78.9
+        accuracy at 64 nodes, kernel attention 58.6 ± # 76.6 ± # 79.7 ± # 77.3
+        """,
+        ROUNDING_IN_TRAINING,
     ),
     "retrieval_heads": Run(
-        "--length 24 --prompts 1 --controls 1", {r"\nnone +(#)": (1, 1), r"\nretrieval heads +(#)": (0, 0)}
+        "--length 24 --prompts 1 --controls 1",
+        """
+        1 of 1 answers are right
+        layer head 18 6 1.00
+        none 1.00 4.27
+        retrieval heads 0.00 4.31
+        random 1 1.00 4.38
+        """,
     ),
     "sae_features": Run(
         "--windows 4 --held_out 2 --length 16 --features 64 --steps 10",
-        {r"error term +# +(#)": (0.9, 1), r"SAE alone +# +(#)": (0, 0.5), r"head 3: .* by (#)": (0.01, 99)},
+        """
+        no SAE 5.563 1.000 0.781 0.084
+        SAE with its error term 5.563 1.000 0.781 0.084
+        SAE alone 5.491 0.000 1.860 0.081
+        head 0: feature 6, ... to feature 48, by 0.51
+        head 2: feature 61, ... to feature 12, by 0.76
+        """,
     ),
-    "sweep_lengths": Run(f"--sequences 1 --longest 64 {DISTIL}", {r"\n +64 +# +(#)": (0.08, 0.13)}),
+    "sweep_lengths": Run(
+        f"--sequences 1 --longest 64 {DISTIL}",
+        """
+        16 2.738 0.054 0.127 0.069
+        64 4.502 0.106 0.132 0.074
+        """,
+    ),
     "sweep_norms": Run(
         "--sequences 1 --length 16",
-        {r"\n +2(?: +#){3} +(#)": (0, 0), r"its residual[\s\S]*\n +2(?: +#){3} +(#)": (0.1, 1)},
+        """
+        had its residual scaled
+        2 0.000 0.000 0.000 0.000
+        had its attention_input scaled
+        2 0.000 0.000 0.667 0.667
+        6 0.000 0.000 0.000 0.000
+        """,
     ),
     "trace_fact": Run(
         "--length 60 --top 2000 --verify 1",
-        {"all that help: .* probability (#)": (0, 0.05), "20 places on: .* probability (#)": (0.5, 1)},
+        """
+        78 ' is' <- 78 ' is' -1.766 -1.814
+        from 9.281,
+        Without all that help: logit difference 1.32, and ' tiger' has probability 0.004.
+        20 places on: logit difference 9.28, and ' tiger' has probability 0.722.
+        """,
     ),
     "train_routing": Run(
         "--steps 1 --held_out 2 --length 8",
-        {"routing, .* edge-specific part (#)": (1e-6, 1), "control, .* edge-specific part (#)": (0, 1e-12)},
+        """
+        Held-out perplexity before: 394.3
+        routing, ... loss change -0.383 ± #, edge-specific part 0.00014
+        control, ... loss change -0.002 ± #, edge-specific part 0.000000000000
+        control, ... loss change -0.060 ± #, edge-specific part 0.000000000000
+        """,
+        ROUNDING_IN_TRAINING,
     ),
-    "vit_sinks": Run("--controls 1", {"renormalize: sinks (#)": (0.3, 0.45)}, draws=True, data=False),
+    "vit_sinks": Run(
+        "--controls 1",
+        """
+        Attention finds the same patches: True
+        Top class: military uniform, with probability 0.887.
+        10 0.538 0.001
+        drop: sinks -0.104; random patches -0.004,
+        renormalize: sinks +0.368; random patches -0.005,
+        """,
+        draws=True,
+        data=False,
+    ),
 }
+
+
+def first_line_not_in(output, quoted, tolerance):
+    """The first of the quoted lines that the output does not show, in their order, or None.
+
+    White space may differ. `#` stands for any number and `...` for any words. A whole number must be exact, and a
+    decimal may be off by one in its last digit, or by `tolerance` of its size.
+    """
+    rest = " ".join(output.split())
+    for line in quoted.strip().splitlines():
+        pattern, decimals = r"(?<!\S)", []
+        for part in re.split(r"(#|\.\.\.|[-+]?\d+\.\d+)", line.strip()):
+            if part == "#":
+                pattern += f"(?:{NUMBER}|nan)"
+            elif part == "...":
+                pattern += ".{0,100}?"
+            elif re.fullmatch(r"[-+]?\d+\.\d+", part):
+                pattern += f"({NUMBER})"
+                last_digit = 10 ** -len(part.partition(".")[2])
+                decimals.append(pytest.approx(float(part), rel=tolerance, abs=1.01 * last_digit))
+            else:
+                pattern += re.escape(part)
+        # A lookahead, so that a near miss does not use up the start of a match.
+        places = re.finditer(rf"(?=({pattern})(?!\.?\d))", rest)
+        found = next((place for place in places if list(map(float, place.groups()[1:])) == decimals), None)
+        if found is None:
+            return line.strip()
+        rest = rest[found.end(1) :]
+    return None
+
+
+@pytest.mark.parametrize(
+    ("quoted", "is_shown"),
+    [
+        ("rank 8: loss 6.785 ± #", True),
+        ("rank 8: ... 6.80", True),
+        ("rank 8: loss 6.85", False),
+        ("rank 8: loss -6.785", False),
+        ("rank 9: loss 6.785", False),
+        ("rank 8: loss 6", False),
+        ("rank 8\nrank 0", True),
+        ("rank 0\nrank 8", False),
+        ("part 0.000000", True),
+        ("part 0.00014", False),
+    ],
+)
+def test_a_wrong_figure_is_noticed(quoted, is_shown):
+    output = "rank 8:  loss 6.785 ± nan\nrank 0: loss 7.599, part 3.2e-22"
+    assert (first_line_not_in(output, quoted, ROUNDING) is None) == is_shown
 
 
 def imported_by(path):
@@ -189,11 +393,13 @@ def test_the_script_runs_at_a_tiny_size(name, as_a_script, request, ratings, tmp
     )
     runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
     output = capsys.readouterr().out
-    for pattern, (low, high) in run.shows.items():
-        found = re.search(pattern.replace("#", NUMBER), output)
-        assert found and low <= float(found[1]) <= high, f"{pattern}\n{output}"
-    assert [path.name for path in tmp_path.iterdir()] == [f"{name}.png"] * run.draws
-    assert not run.draws or pyplot.imread(f"{name}.png").std() > 0.05
+    assert first_line_not_in(output, run.prints, run.tolerance) is None, output
+    if run.draws:
+        picture = tmp_path / f"{name}.png"
+        # Empty axes and text are grey, so only the data have colour.
+        assert (np.ptp(pyplot.imread(picture)[..., :3], axis=-1) > 0.2).mean() > 0.005
+        picture.unlink()
+    assert list(tmp_path.iterdir()) == []
     assert settings() == before
 
 
