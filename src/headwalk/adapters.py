@@ -20,7 +20,9 @@ class Adapter(nn.Module):
         super().__init__()
         if min(heads, d_head) < 1 or not 0 <= dropout < 1:
             raise InputError("heads and d_head are at least 1, and dropout is from 0 to below 1.")
-        self.heads, self.d_head, self.dropout = heads, d_head, dropout
+        self.heads = heads
+        self.d_head = d_head
+        self.dropout = dropout
         # In a tuple, so that they stay the parent's modules and its state_dict does not change.
         self.projections = value, output
 
@@ -59,7 +61,8 @@ class DenseAttention(Adapter):
     ) -> Tensor:
         """Scores `[batch, head, query, key]` are -inf where there is no edge. Values and the result are
         `[batch, pos, head, d_head]`. The mask `[batch, pos]` is True at real tokens."""
-        batch, tokens = len(scores), scores.shape[-1]
+        batch = len(scores)
+        tokens = scores.shape[-1]
         self._require("scores", scores, batch, self.heads, tokens, tokens)
         self._require("values", values, batch, tokens, self.heads, self.d_head)
         hidden = scores == -torch.inf
@@ -114,7 +117,8 @@ class EdgeAttention(Adapter):
         ):
             if tensor is not None:
                 self._require(name, tensor, *shape)
-        (senders, rows), count = edge_index, len(values) if receivers is None else receivers
+        senders, rows = edge_index
+        count = len(values) if receivers is None else receivers
         pattern = grouped_log_softmax(scores, rows, count)[0].exp()
         sent = values[senders] if edge_values is None else values[senders] + edge_values
         messages = dropout(pattern, self.dropout, self.training)[..., None] * sent

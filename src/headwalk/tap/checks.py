@@ -27,7 +27,8 @@ CheckedRows = Literal["few", "first use", "all"]
 _SPOT_ROWS = 3
 _PASSED = torch.tensor(False, device="cpu")
 # In a row's attention, and in its scores.
-_VISIBLE_ERROR, _COARSE_SCORES = 0.03, 0.5
+_VISIBLE_ERROR = 0.03
+_COARSE_SCORES = 0.5
 # A first check of every row would cost a long input several forward passes.
 _FIRST_CHECK_EDGES = 2**22
 _LEFT_PADDING = " Padding on the left can cause this too, under eager attention: pad on the right."

@@ -93,7 +93,8 @@ class Delivery:
 
     def show(self, entry: Entry) -> None:
         call = _record_of(entry)
-        key, observers = entry.key, self._observers_of(entry.key)
+        key = entry.key
+        observers = self._observers_of(entry.key)
         sublayer = observers[0].sublayers[key]
         call = replace(call, read_qk=partial(fixed_qk, sublayer.affine_maps, call))
         may_stop = False

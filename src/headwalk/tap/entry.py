@@ -148,7 +148,9 @@ class Entry:
 def checked(entry: Entry) -> tuple[AttentionCall, list[Verdict]]:
     """The record with what its evidence adds to it, and the verdicts on which it stands."""
     call, evidence = entry.call, entry.evidence
-    z, output, has_weights = evidence.z, evidence.output, evidence.weights is not None
+    z = evidence.z
+    output = evidence.output
+    has_weights = evidence.weights is not None
     verdicts: list[Verdict] = []
     added: dict[str, Any] = {}
     if not evidence.is_edited:
@@ -224,7 +226,8 @@ def as_the_host_ran(entry: Entry, check: ZCheck, z: Tensor, pattern: Tensor | No
 def values_verdict(entry: Entry) -> Verdict:
     call, weights, projected = entry.call, entry.evidence.weights, entry.evidence.projected
     assert call.x is not None and weights is not None and projected is not None
-    x, v = call.x, call.v[:, :, -call.x.shape[1] :]
+    x = call.x
+    v = call.v[:, :, -call.x.shape[1] :]
     # A quantised layer may compute in a coarser dtype than its input has.
     slack = tolerance(x, v, weights.W_V, weights.W_O)
     with no_autocast(x.device):

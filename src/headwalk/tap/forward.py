@@ -415,7 +415,8 @@ class Forward:
                 visibility = replace(visibility, before=None, after=None)
         else:
             real = all_real(len(query_real), keys) if mask is None else mask.cpu() != 0
-            visibility, bias = Visibility(query_real, real), None
+            visibility = Visibility(query_real, real)
+            bias = None
         return self.source_tokens(real, tokens), visibility, bias
 
     def source_tokens(self, real: Bool[Tensor, "batch key"], queries: Tokens) -> Tokens:

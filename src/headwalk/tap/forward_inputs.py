@@ -114,7 +114,8 @@ class ForwardInputs:
     def has_unmasked_padding(
         self, ids: Int[Tensor, "batch new"], real: Bool[Tensor, "batch new"], tokenizer: Callable[[], Any]
     ) -> bool:
-        pads, ids = self.pad_tokens, ids.masked_fill(~real, -1)
+        pads = self.pad_tokens
+        ids = ids.masked_fill(~real, -1)
         if pads.surely_padded(ids):
             return True
         # A config often names no pad token, but loading the tokenizer is slow.

@@ -90,7 +90,8 @@ def _unread_at_end(
 
     A run of pad tokens that is hidden alike in every row must have at least the `shortest` length.
     """
-    slots, run = ids.shape[1], _run_at_end(ids)
+    slots = ids.shape[1]
+    run = _run_at_end(ids)
     is_closed = first_reader.flip(1).cummin(1).values.flip(1) >= torch.arange(slots, device="cpu")
     # A causal mask hides every slot from those before it, which says nothing.
     breaks = run & (cuts | (is_closed & ~(is_closed.roll(1, 1) & is_closed.roll(-1, 1))))
@@ -110,7 +111,8 @@ def _unread_at_end(
 
 
 def _hidden_filler(mask: Any, ids: Int[Tensor, "batch slot"], real: Slots, fillers: tuple[int, ...]) -> Slots:
-    (first, last), cuts = masks.readers(mask, real), masks.cuts(mask, real)
+    first, last = masks.readers(mask, real)
+    cuts = masks.cuts(mask, real)
     at_end = _unread_at_end(ids, first, cuts, fillers, 1)
     # At the start, a lone pad token may be a BOS that the mask is meant to hide.
     backwards = ids.flip(1), ids.shape[1] - 1 - last.flip(1), pad(cuts, (-1, 1), value=True).flip(1)
@@ -191,7 +193,8 @@ class Boundaries:
         """With no [batch, pos] mask, padding shows only as tokens that a pairwise mask or the positions cut off."""
         if ids is None or real.shape[1] < 3:
             return real
-        ids, filler = ids.cpu(), torch.zeros_like(real)
+        ids = ids.cpu()
+        filler = torch.zeros_like(real)
         if masks.is_pairwise(self.mask):
             filler = _hidden_filler(self.mask, ids, real, fillers)
         elif self.layers_show_padding and layer_mask is not None and layer_mask.shape[-1] == real.shape[1]:
@@ -216,7 +219,8 @@ class Boundaries:
             and not self.mask_is_callers
         ):
             return None, False
-        marked, has_layer_mask = self._marked(real), masks.is_pairwise(layer_mask)
+        marked = self._marked(real)
+        has_layer_mask = masks.is_pairwise(layer_mask)
         if masks.is_pairwise(self.mask):
             # Under a mask of the caller's own, positions may repeat for other reasons, as in a tree of drafts.
             return self.intended(real), False

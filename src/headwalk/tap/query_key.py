@@ -47,7 +47,8 @@ def fixed_qk(affine_maps: Callable[[], Iterator[tuple[Tensor, Tensor]]], call: A
         raise NotApplicableError("one token cannot show whether q and k depend on position")
     row, query = divmod(int(positions.argmax()), positions.shape[1])
     key = query + call.attention.visibility.offset
-    maps, slack = list(affine_maps()), tolerance(q, x)
+    maps = list(affine_maps())
+    slack = tolerance(q, x)
     with no_autocast(x.device):
         W_Q, W_K = (
             _weight_of(maps, at_least_fp32(x[row, query]), y, slack)

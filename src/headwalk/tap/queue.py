@@ -225,7 +225,8 @@ class Queue:
         visibilities: dict[tuple[Visibility, ...], Visibility] = {}
         try:
             for key in steps[0].rows:
-                layer, rows = self._layers[key], [step.rows[key] for step in steps]
+                layer = self._layers[key]
+                rows = [step.rows[key] for step in steps]
                 own = tuple([row.visibility for row in rows])
                 if own not in visibilities:
                     visibilities[own] = joined_visibility(own, [row.key_slots for row in rows])

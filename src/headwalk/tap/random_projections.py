@@ -73,7 +73,8 @@ class _View(NamedTuple):
         return None if base is None else (id(base), base._version, base.data_ptr(), base.dtype, self.geometry)
 
     def tensor(self) -> Tensor | None:
-        base, (shape, stride, offset) = self.parameter(), self.geometry
+        base = self.parameter()
+        shape, stride, offset = self.geometry
         if base is not None and not base.is_meta and (base.shape, base.stride()) == self.layout:
             # A sharded parameter has no storage between calls.
             with suppress(RuntimeError):
@@ -158,7 +159,8 @@ def projection_of(module: nn.Module, weights: OVWeights, projected: Projected) -
     known = projected.get(module)
     if known is not None and known.marks is None:
         return known
-    W_V, W_O = _View.of(weights.W_V), _View.of(weights.W_O)
+    W_V = _View.of(weights.W_V)
+    W_O = _View.of(weights.W_O)
     _KNOWN.setdefault(module, _Known()).views = () if W_V is None or W_O is None else (W_V, W_O)
     marks = weight_marks(module)
     if known is None or not marks or known.marks != marks:

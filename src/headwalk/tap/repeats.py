@@ -32,7 +32,8 @@ class RunCounter:
         return sublayer.in_run(max(0, self._counts[sublayer.module] - 1))
 
     def start(self, sublayer: Sublayer) -> Sublayer:
-        module, latest = sublayer.module, self._latest.get(sublayer.role)
+        module = sublayer.module
+        latest = self._latest.get(sublayer.role)
         self._counts[module] += 1
         sublayer = self.latest_of(sublayer)
         self._passed[module] = set()

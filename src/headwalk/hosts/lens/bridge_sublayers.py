@@ -131,7 +131,8 @@ class BridgeSublayer(Bridged, PatternSublayer):
         return float(rate) if self.module.training else 0.0
 
     def describe(self, draft: LensDraft, scores: Pairwise) -> tuple[Attention, Tensor]:
-        inner, mask = unwrapped(self.module), draft.mask
+        inner = unwrapped(self.module)
+        mask = draft.mask
         batch, heads, queries, width = scores.shape
         if self._is_native and is_pairwise(mask):
             raise UnsupportedModelError("A boot_native model takes only a [batch, pos] attention_mask here.")
@@ -188,6 +189,7 @@ class LatentBridgeSublayer(BridgeSublayer):
         return super().describe(draft, scores)
 
     def value_origin(self, draft: LensDraft) -> ValueOrigin:
-        values, state = super().value_origin(draft), draft.attention_input
+        values = super().value_origin(draft)
+        state = draft.attention_input
         is_latent = state is not None and state.shape[2] != values.x.shape[-1]
         return values._replace(state=state) if is_latent else values

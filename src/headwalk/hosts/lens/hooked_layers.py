@@ -32,9 +32,11 @@ class HookedSublayer(PatternSublayer):
 
     def _enter(self, draft: LensDraft, args: tuple, kwargs: dict) -> Arguments | None:
         edited = {name: draft.edit_state("x", kwargs[name]) for name in _INPUTS}
-        x, entry = edited["value_input"], kwargs.get("past_kv_cache_entry")
+        x = edited["value_input"]
+        entry = kwargs.get("past_kv_cache_entry")
         # With per-head inputs, the value check shows whether the first stands for them all.
-        draft.x, draft.past_values = x if x.ndim == 3 else x[:, :, 0], getattr(entry, "past_values", None)
+        draft.x = x if x.ndim == 3 else x[:, :, 0]
+        draft.past_values = getattr(entry, "past_values", None)
         self.follow_query_key_hooks(draft, has_cache=entry is not None)
         return args, {**kwargs, **edited}
 
@@ -46,11 +48,15 @@ class HookedSublayer(PatternSublayer):
         return calculate(q, k)
 
     def describe(self, draft: LensDraft, scores: Pairwise) -> tuple[Attention, Tensor]:
-        attn, cfg, v, past = self.module, self.module.cfg, draft.v, draft.past_values
+        attn = self.module
+        cfg = self.module.cfg
+        v = draft.v
+        past = draft.past_values
         if clip := getattr(cfg, "clip_qkv", None):
             v = v.clamp(-clip, clip)
         draft.v = v = (v if past is None else torch.cat([past, v], 1)).transpose(1, 2)
-        tokens, causal = draft.forward.tokens(len(scores), scores.shape[2]), cfg.attention_dir == "causal"
+        tokens = draft.forward.tokens(len(scores), scores.shape[2])
+        causal = cfg.attention_dir == "causal"
         if not causal and not tokens.real.all():
             raise UnsupportedModelError(
                 "A bidirectional HookedTransformer attends to padding whatever the mask says. Use batch_size=1."

@@ -144,7 +144,8 @@ class PatternSublayer(Sublayer):
     def _on_scores(self, draft: LensDraft, scores: Pairwise) -> Pairwise:
         if (attention := self._open(draft, scores)) is None:
             return scores
-        limits, width = torch.finfo(scores.dtype), scores.shape[3]
+        limits = torch.finfo(scores.dtype)
+        width = scores.shape[3]
         if attention.features <= _ONLY_MASKED and not draft.edits_at("q", "k"):
             return scores.masked_fill(whole_edges(attention.masked, width), limits.min)
         # From the host's own scores, so that those which no edit chose stay as they are.
@@ -162,7 +163,8 @@ class PatternSublayer(Sublayer):
                 draft, pattern.clamp(min=torch.finfo(pattern.dtype).tiny).log(), are_true=False
             )
             pattern = pattern if edited is None else full_pattern(edited).to(pattern)
-        attention, width = draft.edit("pattern").attention, pattern.shape[3]
+        attention = draft.edit("pattern").attention
+        width = pattern.shape[3]
         if not attention.pattern_rewrites:
             if attention.dropped:
                 return pattern.masked_fill(whole_edges(attention.dropped, width), 0)
@@ -188,7 +190,8 @@ class PatternSublayer(Sublayer):
         v, visibility = draft.call.v, draft.call.attention.visibility
         batch, heads, queries, keys = draft.call.attention.shape
         z = given_z.reshape(batch, queries, heads, -1)
-        pattern, gate = draft.pattern[..., :keys], draft.gate
+        pattern = draft.pattern[..., :keys]
+        gate = draft.gate
         applied = Attention(visibility, given_pattern=pattern)
         new_v = draft.edit("values").v
 

@@ -109,7 +109,8 @@ class ConvSublayer(SparseSublayer):
         output = draft.z.flatten(2) @ W_O.flatten(0, 1)
         output = (output if gate is None else gate * output) + b_O
         with torch.no_grad():
-            own, skip = output[self.nodes(draft).to(output.device)], draft.skip
+            own = output[self.nodes(draft).to(output.device)]
+            skip = draft.skip
             skip = skip if draft.beta is None else draft.beta * skip
             if own.shape == (result := result.to(own.device)).shape:
                 size = (result.abs() + abs(skip) + b_O.abs()).amax(-1, keepdim=True)
@@ -153,7 +154,8 @@ class ConvSublayer(SparseSublayer):
         return self.attend(draft, given if sent is kwargs else given._replace(values=sent["x"][0]), z)
 
     def _edge_term(self, given: dict[str, Any]) -> Tensor | None:
-        features, module = given["edge_attr"], self.module
+        features = given["edge_attr"]
+        module = self.module
         if features is None or module.lin_edge is None:
             return None
         features = features[:, None] if features.ndim == 1 else features
@@ -170,7 +172,8 @@ class ConvSublayer(SparseSublayer):
         assert draft.x is not None
         x = draft.attention_input if draft.sending is None else None
         x = self.lay_out(draft, draft.x, draft.sending)[0] if x is None else x
-        layer, heads = self.value_layer(), self.module.heads
+        layer = self.value_layer()
+        heads = self.module.heads
         W_V = layer.weight.unflatten(0, (heads, -1)).mT
         b_V = W_V.new_zeros(heads, W_V.shape[2]) if layer.bias is None else layer.bias.view(heads, -1)
         return ValueOrigin(x, lambda: OVWeights(W_V, b_V, *self._output_map(W_V)))
@@ -182,7 +185,9 @@ class GATSublayer(ConvSublayer):
 
     def edge_call(self, ends: Int[Tensor, "2 edge"], given: dict[str, Any]) -> EdgeCall:
         senders, receivers = ends
-        module, (keys, queries), edge = self.module, given["x"], self._edge_term(given)
+        module = self.module
+        keys, queries = given["x"]
+        edge = self._edge_term(given)
         scores = (keys * module.att_src).sum(-1)[senders]
         scores = scores if queries is None else scores + (queries * module.att_dst).sum(-1)[receivers]
         scores = scores if edge is None else scores + (edge * module.att_edge).sum(-1)
@@ -205,7 +210,8 @@ class GATv2Sublayer(ConvSublayer):
         return self.module.lin_l
 
     def edge_call(self, ends: Int[Tensor, "2 edge"], given: dict[str, Any]) -> EdgeCall:
-        (left, right), edge = given["x"], self._edge_term(given)
+        left, right = given["x"]
+        edge = self._edge_term(given)
         total = right[ends[1]] + left[ends[0]]
         total = total if edge is None else total + edge
         scores = (leaky_relu(total, self.module.negative_slope) * self.module.att).sum(-1)
@@ -217,7 +223,9 @@ class TransformerConvSublayer(ConvSublayer):
         return self.module.lin_value
 
     def edge_call(self, ends: Int[Tensor, "2 edge"], given: dict[str, Any]) -> EdgeCall:
-        queries, keys, edge = given["query"][ends[1]], given["key"][ends[0]], self._edge_term(given)
+        queries = given["query"][ends[1]]
+        keys = given["key"][ends[0]]
+        edge = self._edge_term(given)
         keys = keys if edge is None else keys + edge
         scores = (queries * keys).sum(-1) / self.module.out_channels**0.5
         return EdgeCall(ends, scores, given["value"], edge, lambda: torch.cat([queries, keys], 1).flatten(1))

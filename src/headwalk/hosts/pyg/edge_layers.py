@@ -74,7 +74,8 @@ class SparseSublayer(TorchSublayer):
         self, draft: TorchDraft, given: EdgeCall, own_z: Float[Tensor, "node head d_head"]
     ) -> Float[Tensor, "node head d_head"]:
         """Record the call, check it against the layer's own z, and return the z that the edits ask for."""
-        real, source = self.nodes(draft), draft.sending
+        real = self.nodes(draft)
+        source = draft.sending
         key_real = real if source is None else source.real
         for side, own in (("senders", source), ("receivers", draft.node_set)):
             if own is not None and own.whole is not None and own.node_type is None:
@@ -108,7 +109,8 @@ class SparseSublayer(TorchSublayer):
     @torch.no_grad()
     def _check_reproduced(self, draft: Draft, sent: Tensor, z: Tensor) -> None:
         attention = draft.call.attention
-        pattern, scores = edge_weights(attention).pattern, attention.source
+        pattern = edge_weights(attention).pattern
+        scores = attention.source
         size = gathered(attention, pattern, sent.abs().amax(-1, keepdim=True))
         reach = scores.nan_to_num(0, 0, 0).abs().amax() if scores.numel() else 0
         slack = 4 * (tolerance(z) + rounding(z) * reach) * size + 1e-3 * tolerance(z) * size.amax()

@@ -86,7 +86,8 @@ class DenseAdaptedSublayer(AdaptedSublayer):
         draft.forward.learn_padding(real)
         visibility = read_pairwise(allowed, real, real, draft.forward.packing)[0]
         draft.forward.check_cuts(visibility)
-        attention, v = Attention(visibility, given_scores=scores), named["values"].transpose(1, 2)
+        attention = Attention(visibility, given_scores=scores)
+        v = named["values"].transpose(1, 2)
         draft.start(attention, v, partial(self.value_origin, draft), self.dropout)
         return draft.edit_after_the_fact(z)[0]
 

@@ -146,7 +146,8 @@ class TorchSublayer(Sublayer):
         return edited, state if edited is laid_out else restore(edited)
 
     def enter_block(self, draft: Draft, args: tuple, kwargs: dict) -> Arguments | None:
-        named, kwargs = named_arguments(self.block, args, kwargs), in_signature_order(self.block, kwargs)
+        named = named_arguments(self.block, args, kwargs)
+        kwargs = in_signature_order(self.block, kwargs)
         masks = (
             m for name, m in named.items() if name.endswith("padding_mask") and not name.startswith("memory")
         )

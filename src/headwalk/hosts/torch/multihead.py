@@ -122,8 +122,11 @@ class MultiheadSublayer(TorchSublayer):
         is_cross: bool,
     ) -> tuple[Tensor, Attention | None]:
         """The output that the edits ask for, and the attention if they changed it."""
-        module, maps = self.module, list(self.affine_maps())
-        heads, size, dropout = module.num_heads, module.head_dim, self.dropout
+        module = self.module
+        maps = list(self.affine_maps())
+        heads = module.num_heads
+        size = module.head_dim
+        dropout = self.dropout
         q, k, v = (
             linear(state, W.T, b).unflatten(-1, (heads, size)).transpose(1, 2)
             for state, (W, b) in zip(states, maps, strict=True)
@@ -133,7 +136,8 @@ class MultiheadSublayer(TorchSublayer):
         attention = Attention(
             visibility, q, k, size**-0.5, bias=None if bias is None else bias.expand(*q.shape[:3], -1)
         )
-        (W_V, b_V), (W_O, b_O) = maps[2], affine_weights(module.out_proj)
+        W_V, b_V = maps[2]
+        W_O, b_O = affine_weights(module.out_proj)
         by_head = W_V.unflatten(1, (heads, size)).transpose(0, 1), b_V.view(heads, size)
         weights = OVWeights(*by_head, W_O.unflatten(0, (heads, size)), b_O)
         plain = draft.start(

@@ -90,7 +90,8 @@ class ChunkedSublayer(FunctionSublayer):
 def _on_cpu(draft: ChunkedDraft, device: torch.device) -> tuple[Tensor, Tensor | None]:
     """The chunks' bounds, and a mask for them unless each is a whole image."""
     assert draft.bounds is not None
-    bounds, images = draft.bounds.cpu().long(), draft.forward.inputs.boundaries.bounds
+    bounds = draft.bounds.cpu().long()
+    images = draft.forward.inputs.boundaries.bounds
     if len(bounds) == 2 or torch.equal(bounds, images):
         return bounds, None
     chunk = torch.repeat_interleave(bounds.diff()).to(device)

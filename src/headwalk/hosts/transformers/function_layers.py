@@ -202,7 +202,8 @@ class RecordedKernelCall:
         return self.draft.start(attention, v, origin, self.dropout, source_tokens=source_tokens)
 
     def close(self, result: Any) -> Any:
-        z, weights = self._own_features(result[0]), result[1]
+        z = self._own_features(result[0])
+        weights = result[1]
         attention = self.wanted.attention
         has_pattern = isinstance(weights, Tensor) and weights.ndim == 4
         is_own = has_pattern and self.is_eager and self.computed is self.wanted and not self.dropout

@@ -23,7 +23,8 @@ MAX_MASK_ELEMENTS = 2**26
 # Scaling q by more could overflow fp16.
 _MAX_HALF_SCALE = 16
 # Fused kernels take head sizes in steps of this, up to the next.
-_SIZE_STEP, _MAX_SIZE = 8, 256
+_SIZE_STEP = 8
+_MAX_SIZE = 256
 # Fits fp16, and its square outweighs any score in the kernel's fp32 sums.
 _LARGE = 6e4
 _READS: WeakKeyDictionary[Callable[..., Any], dict[str, bool]] = WeakKeyDictionary()
@@ -137,7 +138,8 @@ def edited_inputs(
 ) -> KernelInputs | None:
     """Inputs for which the kernel gives the edited call's z, or None if there are none."""
     module, q, k, _, mask = given
-    attention, width = call.attention, k.shape[2]
+    attention = call.attention
+    width = k.shape[2]
     if not _has_same_kernel(attention, plain):
         return None
     assert attention.q is not None and attention.k is not None

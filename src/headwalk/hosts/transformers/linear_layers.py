@@ -213,7 +213,8 @@ class LinearSublayer(Sublayer):
 
     def _output_scaling(self, draft: LinearDraft, given: Tensor | None) -> tuple[Tensor | None, ...]:
         """Any gate and gain that lie between z and what the output projection was `given`."""
-        found, z = self._found(), draft.z
+        found = self._found()
+        z = draft.z
         if found is None or given is None or not (draft.needs.weights and draft.awaits_output):
             return ()
         given = self.as_rows(given)
@@ -237,11 +238,13 @@ class LinearSublayer(Sublayer):
             raise NotApplicableError(
                 "it attends more than once in one call, so its projections cannot be told apart"
             )
-        inputs, outputs = draft.inputs, dict(draft.outputs)
+        inputs = draft.inputs
+        outputs = dict(draft.outputs)
         draft.inputs = {}
         for place, lent in draft.forward.lent.pop(self.module, {}).items():
             inputs[place], outputs[place] = lent
-        found, source = self._found(), draft.source
+        found = self._found()
+        source = draft.source
         _, groups, _, size = v.shape
         # Cross-attention computes its values once, and then reads them from the cache.
         if found is None or (found.values.linear not in outputs and source is None):
@@ -293,7 +296,8 @@ class LinearSublayer(Sublayer):
         )
 
     def _read_weights(self, found: _Found, groups: int, heads: int, size: int) -> OVWeights:
-        values, owner = found.values, self.owners[found.values.linear]
+        values = found.values
+        owner = self.owners[found.values.linear]
         projections = Projections(
             self.candidates[values.linear], values.layout, self.candidates[found.output]
         )

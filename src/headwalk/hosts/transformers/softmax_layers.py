@@ -89,7 +89,8 @@ class Listener(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
-        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        name = getattr(function, "__name__", "")
+        kwargs = kwargs or {}
         if name not in _HEARD or IN_A_HOOK.value:
             return function(*args, **kwargs)
         if name == FUSED:
@@ -121,7 +122,8 @@ class Listener(TorchFunctionMode):
         elif self._scores is None:
             self._factors = [] if name == "einsum" else tensors[-2:]
         elif len(tensors) == 2 and tensors[0].numel() == self._scores.numel():
-            scores, shape = self._scores.reshape(tensors[0].shape), self._scores.shape
+            scores = self._scores.reshape(tensors[0].shape)
+            shape = self._scores.shape
             self._scores = None
             if name != "einsum":
                 result = self._attended(scores, tensors[1], result, shape)
@@ -145,7 +147,8 @@ class Listener(TorchFunctionMode):
         scale: float | None = None,
         enable_gqa: bool = False,
     ) -> Tensor:
-        sublayer, shape = self._sublayer, (*query.shape[:-1], value.shape[-1])
+        sublayer = self._sublayer
+        shape = (*query.shape[:-1], value.shape[-1])
         if (draft := sublayer.attending()) is None:
             return as_given()
         batch = _batch_of(draft, query)
@@ -179,7 +182,9 @@ class Listener(TorchFunctionMode):
             return result
         batch = _batch_of(draft, scores)
         by_head = partial(_by_head, batch=batch)
-        scores, z, v = by_head(scores), by_head(result).transpose(1, 2), by_head(values)
+        scores = by_head(scores)
+        z = by_head(result).transpose(1, 2)
+        v = by_head(values)
         _, heads, queries, width = scores.shape
         sublayer.learn_layout(draft, draft.given, batch, queries, v)
         if not sublayer.accepts(draft, batch, queries, width, scores):
@@ -251,7 +256,8 @@ class SoftmaxSublayer(LinearSublayer):
         return listener.with_edited_pattern(result)
 
     def source_among(self, args: tuple, kwargs: dict) -> Tensor | None:
-        x, named = hidden_state(args, kwargs), named_arguments(self.module, args, kwargs)
+        x = hidden_state(args, kwargs)
+        named = named_arguments(self.module, args, kwargs)
         others = (value for name, value in list(named.items())[1:] if _SOURCE.fullmatch(name))
         states = (
             value for value in others if isinstance(value, Tensor) and value.ndim == 3 and value is not x
