@@ -5,7 +5,7 @@ import copy
 import pytest
 import reference
 from devices import fake_device
-from devices.test_waits import added, put, waits
+from devices.counting import added, put, waits
 from models import padded, token_lists
 from stats.test_gates import every_statistic, model_of, watched
 

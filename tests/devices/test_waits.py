@@ -1,18 +1,17 @@
 """What watching would make a GPU wait for and launch, counted on the simulated device."""
 
 import copy
-from collections import Counter
-from contextlib import contextmanager, nullcontext
-from functools import partial
+from contextlib import contextmanager
 
 import pytest
 import torch
 from devices import fake_device
+from devices.counting import LAYERS, added, put, waits
 from models import bridge, packed, padded, tiny, token_lists
 
 import headwalk as hw
 
-LAYERS, STEPS = 2, 48
+STEPS = 48
 
 
 def on_device(family, attention=None):
@@ -20,50 +19,6 @@ def on_device(family, attention=None):
     if attention:
         model.set_attn_implementation(attention)
     return fake_device.move(model, "gpu:0")
-
-
-def put(batch):
-    return {name: part.to("gpu:0") if torch.is_tensor(part) else part for name, part in batch.items()}
-
-
-def blocks_of(model):
-    lists = (
-        part for part in model.modules() if isinstance(part, torch.nn.ModuleList) and len(part) == LAYERS
-    )
-    return max(lists, key=lambda part: len(list(part.parameters())))
-
-
-@contextmanager
-def counting(model):
-    """The counts for everything, and for what happens while a block runs."""
-    whole, inside, start = Counter(), Counter(), fake_device.COUNTS.copy()
-
-    def counted(forward, *args, **kwargs):
-        inside.subtract(fake_device.COUNTS)
-        output = forward(*args, **kwargs)
-        inside.update(fake_device.COUNTS)
-        return output
-
-    with pytest.MonkeyPatch.context() as patch:
-        for block in blocks_of(model):
-            patch.setitem(vars(block), "forward", partial(counted, block.forward))
-        yield whole, inside
-    whole.update(fake_device.COUNTS - start)
-
-
-@torch.no_grad()
-def added(model, run, attach):
-    """What `attach()` adds to `run()`, once the model has been seen."""
-    counts = []
-    for block in (attach, nullcontext, attach):
-        with counting(model) as counted, block():
-            run()
-        counts.append(counted)
-    return [watched - plain for plain, watched in zip(counts[1], counts[2], strict=True)]
-
-
-def waits(counts):
-    return counts["reads"], counts["blocking uploads"]
 
 
 BATCHES = {
@@ -90,6 +45,23 @@ BLOCKS = {
     ),
     "capture": hw.capture,
 }
+
+
+@pytest.mark.parametrize(
+    ("wait", "expected"),
+    [(lambda x: x.sum().item(), (1, 0)), (lambda x: torch.ones(3).to(x.device), (0, 1))],
+    ids=["read", "upload"],
+)
+def test_a_wait_inside_a_layer_is_counted(wait, expected):
+    """The control for the tests below, which a count that saw nothing would pass."""
+    model, given = on_device("llama", "sdpa"), put(BATCHES["plain"])
+
+    def hook(module, arguments):
+        wait(arguments[0])
+
+    mlp = model.model.layers[0].mlp
+    _, inside = added(model, lambda: model(**given), lambda: mlp.register_forward_pre_hook(hook))
+    assert waits(inside) == expected
 
 
 @pytest.mark.parametrize("block", BLOCKS)
