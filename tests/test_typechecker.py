@@ -1,4 +1,6 @@
 import traceback
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import jaxtyping
 import pytest
@@ -66,6 +68,23 @@ def test_a_traceback_and_its_cause_show_none_of_the_checkers_frames():
     typechecker.hide_own_frames(caught.value)
     frames = traceback.extract_tb(caught.value.__cause__.__traceback__)
     assert [frame.name for frame in frames[1:]] == ["fall"] * 3
+
+
+def test_a_dataclass_and_a_generator_are_checked():
+    @jaxtyping.jaxtyped(typechecker=typechecker.check)
+    @dataclass(frozen=True)
+    class Pair:
+        left: Float[Tensor, " n"]
+        right: Float[Tensor, " n"]
+
+    @jaxtyping.jaxtyped(typechecker=typechecker.check)
+    def both(left: Float[Tensor, " n"], right: Float[Tensor, " n"]) -> Iterator[Tensor]:
+        yield from (left, right)
+
+    for checked in (Pair, both):
+        checked(torch.ones(2), torch.ones(2))
+        with pytest.raises(jaxtyping.TypeCheckError):
+            checked(torch.ones(2), torch.ones(3))
 
 
 def test_the_package_is_checked():

@@ -5,6 +5,7 @@ Under `--all` every call is checked. The core run, to be quick, checks each test
 
 import inspect
 from collections import Counter
+from dataclasses import is_dataclass
 from functools import cache, partial, wraps
 
 import jaxtyping
@@ -18,21 +19,18 @@ calls = Counter()
 check = beartype(conf=BeartypeConf(is_pep484_tower=True))
 
 
-def _checked_once(function=None, **options):
-    """Stands in for `jaxtyped`, which binds each call's arguments and checks them twice, at twice the cost."""
-    if function is None:
-        return partial(_checked_once, **options)
-    # beartype would check a generator's arguments late, against its consumer's axes.
-    if not inspect.isfunction(function) or inspect.isgeneratorfunction(function):
-        return jaxtyped(function, **options)
+def _within_limit(function, make_checked):
+    """Calls a checked form of the function until this test has called it `limit` times, and then the function."""
     # Most functions never run in a given process, and beartype is slow to prepare one.
-    checked = cache(partial(check, function))
+    checked = cache(make_checked)
     own_axes = jaxtyped("context")
+    # The closures of one definition share a count. A code object's hash is slow, and is not remembered.
+    key = id(function.__code__)
 
     @wraps(function)
     def call(*arguments, **keywords):
-        calls[function.__code__] += 1
-        if calls[function.__code__] > limit:
+        calls[key] += 1
+        if calls[key] > limit:
             return function(*arguments, **keywords)
         with own_axes:
             return checked()(*arguments, **keywords)
@@ -40,8 +38,24 @@ def _checked_once(function=None, **options):
     return call
 
 
+def _checking(target=None, **options):
+    """Stands in for `jaxtyped`, which binds each call's arguments and checks them twice, at twice the cost."""
+    if target is None:
+        return partial(_checking, **options)
+    if inspect.isclass(target):
+        if is_dataclass(target) and "__init__" in vars(target):
+            target.__init__ = _within_limit(target.__init__, partial(jaxtyped, target.__init__, **options))
+        return target
+    if inspect.isgeneratorfunction(target):
+        # beartype would check a generator's arguments late, against its consumer's axes.
+        return _within_limit(target, partial(jaxtyped, target, **options))
+    if inspect.isfunction(target):
+        return _within_limit(target, partial(check, target))
+    return jaxtyped(target, **options)
+
+
 def install(modules):
-    jaxtyping.jaxtyped = _checked_once
+    jaxtyping.jaxtyped = _checking
     jaxtyping.install_import_hook(modules, "typechecker.check")
 
 
