@@ -27,10 +27,17 @@ def blocks(page, language):
     return re.findall(rf"(?ms)^```{language}\n(.*?)^```", PAGES[page])
 
 
+def within_rounding(decimal):
+    """At most 0.011. That would let any small figure pass, so those get two in the last digit, or 5%."""
+    last_digit = 10 ** -len(decimal.partition(".")[2])
+    slack = max(2.01 * last_digit, 0.05 * abs(float(decimal)))
+    return pytest.approx(float(decimal), abs=min(0.011, slack))
+
+
 def is_quoted_from(quote, printed):
     """White space may differ, and decimals by what another processor's rounding could do."""
     pattern = "(-?[0-9.e-]+)".join(map(re.escape, DECIMAL.split(" ".join(quote.split()))))
-    quoted = pytest.approx([float(number) for number in DECIMAL.findall(quote)], abs=0.011)
+    quoted = [within_rounding(decimal) for decimal in DECIMAL.findall(quote)]
     return any(
         [float(number) for number in found.groups()] == quoted
         for found in re.finditer(pattern, " ".join(printed.split()))

@@ -152,7 +152,8 @@ def test_a_pair_differs_only_in_what_the_routing_learns(name, backbone, ratings,
 
     plain, routed = outcome(backbone), outcome(f"{backbone}, routed")
     assert routed[1] == plain[1]
-    assert plain[0]["asymmetry across heads"] == 0 and routed[0]["asymmetry across heads"] > 0.1
+    # Far above rounding. test_examples.py pins the values.
+    assert plain[0]["asymmetry across heads"] == 0 and routed[0]["asymmetry across heads"] > 0.03
     make = example.hw.CrossHeadRouting
     monkeypatch.setattr(example.hw, "CrossHeadRouting", lambda model: make(model, strength=0))
     assert outcome(f"{backbone}, routed")[0] == pytest.approx(plain[0], rel=1e-5)

@@ -320,14 +320,8 @@ USUAL += ["12-heads", "9-heads", "128-heads"]
 OTHERS = ["bf16-256-edited", "fp32-256", "size-80"]
 
 
-@pytest.mark.parametrize(
-    ("architecture", "case"),
-    [
-        pytest.param(architecture, case, marks=() if case == "bf16-128" else pytest.mark.slow)
-        for architecture in SHARED_LIMITS
-        for case in USUAL + OTHERS
-    ],
-)
+@pytest.mark.parametrize("case", USUAL + OTHERS)
+@pytest.mark.parametrize("architecture", SHARED_LIMITS)
 def test_every_kernel_compiles_within_registers_and_shared_memory(architecture, case):
     used = inspected("resources", architecture, case)
     assert {one["kernel"] for one in used} == KERNELS
