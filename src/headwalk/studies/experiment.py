@@ -116,6 +116,14 @@ class Experiment(Run):
             return run_batch(host, batch, self.forward)
         return None
 
+    def clean_call(self, batch: Batch, sheet: Sheet) -> Any:
+        """The unedited output. It also enters each input's length on the sheet."""
+
+        def count(layer: int, call: AttentionCall, edits: tuple[str, ...]) -> None:
+            sheet.count_inputs(call.tokens, facts_of(call, edits))
+
+        return self.call(batch, observer=_Relay(self.host.sublayers[:1], count, needs_weights=False))
+
     def listen(
         self,
         batch: Batch,
