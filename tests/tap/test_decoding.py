@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from models import DECODERS, bridge, padded, tiny, token_lists
 
 import headwalk as hw
-from headwalk.hosts.projections import Projections
+from headwalk.hosts.finding.linears import Projections
 from headwalk.tap import queue
 
 ALL = [

@@ -14,7 +14,6 @@ from weakref import WeakKeyDictionary
 from torch import Tensor
 
 from headwalk._typing import Indices, checked
-from headwalk.api.attachment import Attachment, never_ran
 from headwalk.api.layers import Layers
 from headwalk.captures import Connection
 from headwalk.captures.files import WholeCall
@@ -23,10 +22,12 @@ from headwalk.captures.pictures import PlacedPicture, placed_pictures
 from headwalk.captures.recorder import Recorder
 from headwalk.errors import InputError
 from headwalk.hosts import Host, find_host
+from headwalk.hosts.attachment import Attachment
 from headwalk.hosts.finding.norms import outer_norms
 from headwalk.hosts.image_layout import placeholder_ids
 from headwalk.record import AttentionCall
 from headwalk.results.views.explorer import EdgeEffectsResult, Explorer
+from headwalk.run.omissions import never_ran
 from headwalk.tap import Forward, Hooks, Sublayer
 
 P = ParamSpec("P")

@@ -20,15 +20,13 @@ import xarray as xr
 from headwalk._typing import checked
 from headwalk.errors import FileError, InputError, MissingKeyError, warn
 from headwalk.files import PathLike, damaged, write_atomically
-from headwalk.results.arrays import (  # noqa: F401
+from headwalk.results.arrays import (
     COUNT,
     PER_INPUT,
     RESERVED,
     SAMPLING_ERROR,
     STDERR,
-    aligned,
     by_head,
-    summarised,
 )
 from headwalk.results.examples import Examples
 from headwalk.results.intervals import bounds

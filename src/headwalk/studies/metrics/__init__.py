@@ -7,22 +7,16 @@ without one, and then `default.py` chooses a loss that fits the model.
 
 from headwalk.studies.metrics.logit_difference import LogitDiff, Metric, logit_diff
 from headwalk.studies.metrics.scoring import (
-    PaddingTrial,
     Scorer,
-    fitted_metric,
     metric_function,
-    metric_values,
 )
 from headwalk.studies.metrics.whole_set import set_metric
 
 __all__ = [
     "LogitDiff",
     "Metric",
-    "PaddingTrial",
     "Scorer",
-    "fitted_metric",
     "logit_diff",
     "metric_function",
-    "metric_values",
     "set_metric",
 ]

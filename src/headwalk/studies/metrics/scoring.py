@@ -12,7 +12,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from headwalk.data.batches import Batch, Batcher
+from headwalk.data.batches import Batch
 from headwalk.errors import ArgumentTypeError, InputError
 from headwalk.hosts import Host
 from headwalk.hosts.pyg.graph_inputs import is_graph
@@ -114,21 +114,3 @@ class Scorer:
                     "on the right, however they came, so logits[:, -1] is not a short input's last token. Use "
                     "hw.logit_diff, index by batch['attention_mask'].sum(-1) - 1, or pass texts with batch_size=1."
                 )
-
-
-def metric_values(metric: Metric, output: Any, batch: Batch, size: int, host: Host) -> Scores:
-    return Scorer(metric, host, batch.roster).evaluate(output, batch, size)
-
-
-class PaddingTrial(Scorer):
-    def __init__(self, metric: Metric, host: Host) -> None:
-        super().__init__(metric, host, Roster())
-
-    def see(self, output: Any, batch: Batch, values: Scores) -> None:
-        if not isinstance(self.metric, LogitDiff) and not self._host.has_decoder:
-            self._refuse_if_padding_is_read(output, batch, values)
-
-
-def fitted_metric(metric: Metric, batcher: Batcher) -> tuple[Metric, str]:
-    scorer = Scorer(metric, batcher._host, batcher.roster)
-    return scorer.metric, scorer.name

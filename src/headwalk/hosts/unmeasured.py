@@ -1,4 +1,0 @@
-"""Moved. This file goes once nothing imports it."""
-
-# ruff: noqa: F401
-from headwalk.hosts.finding.layers import NO_SOFTMAX
