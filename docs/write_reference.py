@@ -7,11 +7,10 @@ from pathlib import Path
 import headwalk as hw
 from headwalk.api.attach import Handle
 from headwalk.api.capture import Run
+from headwalk.api.layers import Layers
 from headwalk.api.watch import Probe
 from headwalk.captures.connection import PatternTile
-from headwalk.captures.factored import Factored
-from headwalk.captures.layers import Layers
-from headwalk.captures.operators import Operator
+from headwalk.captures.linear_maps import Factored, Operator
 from headwalk.record import EditTile
 from headwalk.results.series import Series
 from headwalk.results.views.explorer import Explorer

@@ -5,11 +5,11 @@ from headwalk.adapters import DenseAttention, EdgeAttention
 from headwalk.api.attach import attach, attached, detach
 from headwalk.api.capture import capture
 from headwalk.api.intervene import intervene
+from headwalk.api.layers import load_capture
 from headwalk.api.profile import profile
 from headwalk.api.trainer_callback import TrainingMonitor
 from headwalk.api.watch import watch
 from headwalk.captures import Connection
-from headwalk.captures.layers import load_capture
 from headwalk.edits import (
     AblateHeads,
     AblateSink,

@@ -118,7 +118,7 @@ def _excerpts(
     """Gives the token and the text round it, by an input's number and a position. At -1 that is the whole input."""
     rows = {number: row for row, number in enumerate(numbers.tolist())}
     # A host with no tokenizer looks for one each time that it is asked.
-    tokenizer_of = cache(lambda tokens: tokens.roster.tokenizer())
+    tokenizer_of = cache(lambda tokens: tokens.run_inputs.tokenizer())
 
     @cache
     def pieces_of(tokens: Tokens, row: int) -> list[str]:

@@ -21,7 +21,7 @@ from headwalk.engine.sweep import Sweep
 from headwalk.errors import InputError, NotApplicableError, UnsupportedModelError, warn
 from headwalk.record import AttentionCall, Packing, Tokens
 from headwalk.record.facts import Fact
-from headwalk.record.unpacking import unpacked
+from headwalk.record.reindexing import unpacked
 from headwalk.run.accumulator import Totals
 from headwalk.run.protocol import facts_of
 from headwalk.stats.measurement import AcrossLayers, LayerCall

@@ -24,7 +24,7 @@ from headwalk.captures.writes import position_of, row_of, row_parts, row_results
 from headwalk.data.answers import Answers
 from headwalk.errors import InputError, NotApplicableError, warn
 from headwalk.record import Tokens
-from headwalk.record.inputs import Roster
+from headwalk.record.inputs import RunInputs
 from headwalk.record.token_text import decoded
 from headwalk.select.selection import Selection
 from headwalk.transport.precision import at_least_fp32, no_autocast
@@ -163,7 +163,7 @@ class Readout:
     @torch.no_grad()
     def attribution(self, right: Any, wrong: Any, position: Any, by_key: bool) -> xr.DataArray:
         size = self._tokens.size
-        tokens = self._tokens.on_their_own(Roster(lambda: self._origin.tokenizer, size))
+        tokens = self._tokens.on_their_own(RunInputs(lambda: self._origin.tokenizer, size))
         queries = self._queries(position, tokens)
         at = torch.arange(size, device="cpu"), queries
         direction = self._columns(right, "right")

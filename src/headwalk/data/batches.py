@@ -36,7 +36,7 @@ from headwalk.hosts.pyg.graph_inputs import is_graph, is_graph_batch
 from headwalk.hosts.pyg.node_types import node_count
 from headwalk.record import GivenLayout
 from headwalk.record.fingerprints import digest, fingerprint
-from headwalk.record.run_inputs import Roster
+from headwalk.record.inputs import RunInputs
 from headwalk.tap.masks import is_pairwise
 from headwalk.tap.packed_rows import Boundaries
 
@@ -60,7 +60,7 @@ class Batch:
     # Fields that the model does not take, such as labels.
     extras: dict[str, Any] = field(default_factory=dict)
     layout: GivenLayout | None = None
-    roster: Roster = field(default_factory=Roster)
+    run_inputs: RunInputs = field(default_factory=RunInputs)
     # The numbers of the inputs that `max_length` shortened, and of the conversations whose last turn is closed.
     cut: frozenset[int] = frozenset()
     closed: frozenset[int] = frozenset()
@@ -137,8 +137,8 @@ class Batcher:
         self._inputs = inputs
         self._opaque_allowed = opaque_allowed
         given = tokenizer_in(tokenizer)
-        self.roster = Roster(host.tokenizer if given is None else lambda: given)
-        self._preprocessor = Preprocessor(host, tokenizer, self.roster.tokenizer, max_length, bos, also)
+        self.run_inputs = RunInputs(host.tokenizer if given is None else lambda: given)
+        self._preprocessor = Preprocessor(host, tokenizer, self.run_inputs.tokenizer, max_length, bos, also)
         self._model_processor = self._preprocessor.model_processor
         # From which batch on each size holds. A resumed run begins with the sizes that it had before.
         self.sizes: list[tuple[int, int | None]] = [(0, batch_size)]
@@ -199,7 +199,7 @@ class Batcher:
         self._batches_made = self._empty_inputs = 0
         for batch in self._stream():
             self._batches_made += 1
-            yield replace(batch, roster=self.roster)
+            yield replace(batch, run_inputs=self.run_inputs)
 
     def _stream(self) -> Iterator[Batch]:
         waiting: dict[int, Prepared] = {}
@@ -231,7 +231,7 @@ class Batcher:
         if number == self._empty_inputs:
             raise InputError(f"There are no inputs to run{': every one is empty' if number else ''}.")
         if is_counted:
-            self.roster.close(number)
+            self.run_inputs.close(number)
 
     def _media_in(self, item: Any) -> list[Input] | None:
         """`forward=` gets images and sound as they are, unless it comes with a processor."""

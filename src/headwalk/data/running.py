@@ -31,7 +31,7 @@ def run_batch(host: Host, batch: Batch, forward: Callable[[Any, Any], Any] | Non
     if forward is None:
         require_no_stored_edits(host.model)
     payload = batch.on(host.device)
-    with CURRENT_BATCH.set_to(CurrentBatch(payload, batch.layout, batch.numbers, batch.roster)):
+    with CURRENT_BATCH.set_to(CurrentBatch(payload, batch.layout, batch.numbers, batch.run_inputs)):
         return host.run(payload) if forward is None else forward(host.model, payload)
 
 

@@ -51,7 +51,7 @@ def _same_inputs(source: AttentionCall, tokens: Tokens) -> AttentionCall:
     numbers = tokens.input_numbers
     if size == len(numbers):
         return source
-    run = tokens.roster
+    run = tokens.run_inputs
     if tokens.numbers is None or run.size not in (None, size) or max(numbers) >= size:
         found = run.size or f"at least {max(numbers) + 1}"
         raise InputError(

@@ -22,8 +22,8 @@ from headwalk.engine.rewrites import changed_before_backward, rewritten_edges
 from headwalk.engine.sparse import is_scored
 from headwalk.errors import InputError, NotApplicableError
 from headwalk.record import AttentionCall, EdgeSet, EditTile, Rewrite, Tokens, upload
+from headwalk.record.autograd import in_backward
 from headwalk.record.fingerprints import attribute_marks
-from headwalk.record.transforms import in_backward
 from headwalk.tap.draft import Amend, HeadOutputs, State
 from headwalk.transport.ov import per_head
 from headwalk.transport.precision import no_autocast

@@ -14,9 +14,9 @@ from torch.nn.functional import pad
 from headwalk.engine.sinks import key_scores, top_tokens
 from headwalk.errors import InputError, UnsupportedModelError
 from headwalk.record import Tokens
+from headwalk.record.autograd import require_no_transform
 from headwalk.record.facts import Fact
 from headwalk.record.hashing import mix
-from headwalk.record.transforms import require_no_transform
 from headwalk.select import Running, Selection, Slots, Word
 from headwalk.tap import Forward
 

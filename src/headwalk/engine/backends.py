@@ -20,7 +20,7 @@ from headwalk.engine.reductions import Reduction, nearly_equal
 from headwalk.engine.support import C_KERNELS, TRITON_KERNELS, Support
 from headwalk.errors import InputError, UnsupportedModelError, warn
 from headwalk.record import Attention, upload
-from headwalk.record.transforms import transforms
+from headwalk.record.autograd import transforms
 from headwalk.transport.messages import MAX_KEPT_GRAM_WIDTH, message_grams
 from headwalk.transport.ov import OVWeights
 from headwalk.transport.precision import at_least_fp32

@@ -18,7 +18,7 @@ from headwalk.engine.tiles import Tile
 from headwalk.errors import NotApplicableError
 from headwalk.record import Attention, upload
 from headwalk.record.hashing import mix, uniform
-from headwalk.record.rows import ChosenRows
+from headwalk.record.reindexing import ChosenRows
 from headwalk.transport.precision import fp64
 
 # A tile's weights to draw its keys by: one set for all the heads, or one for each.

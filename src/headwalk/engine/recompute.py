@@ -15,7 +15,7 @@ from headwalk.engine.reductions import zeros
 from headwalk.engine.rewrites import changed_before_backward
 from headwalk.engine.tiles import Tile, mix_values, tile_slices, tiles, with_k_converted
 from headwalk.record import Attention
-from headwalk.record.transforms import transforms
+from headwalk.record.autograd import transforms
 from headwalk.transport.ov import per_head
 from headwalk.transport.precision import no_autocast
 

@@ -12,7 +12,7 @@ from headwalk.engine.recompute import by_tiles
 from headwalk.engine.sparse import edge_weights, gathered, sent_values
 from headwalk.engine.tiles import EdgeTile, Tile, tiles
 from headwalk.record import Attention, AttentionCall
-from headwalk.record.routes import EdgeRoutes, Routes
+from headwalk.record.call import EdgeRoutes, Routes
 from headwalk.transport.ov import per_head
 
 

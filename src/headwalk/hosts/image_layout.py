@@ -12,7 +12,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from headwalk.errors import NotApplicableError
-from headwalk.record.patches import Images, Patches, Picture
+from headwalk.record.inputs import Images, Patches, Picture
 from headwalk.tap.decoding import token_ids
 from headwalk.tap.introspection import parameter_names
 

@@ -1,7 +1,7 @@
 """What is known of a batch's inputs, beyond which of its slots are real. `Tokens` points to each of these.
 
 `Packing` says where the documents lie when a row holds several, and `GivenLayout` where each slot was in the batch that
-the user gave. `Images` says which tokens stand for an image. `Roster` describes the run that it belongs to.
+the user gave. `Images` says which tokens stand for an image. `RunInputs` describes the run that it belongs to.
 """
 
 from collections.abc import Callable
@@ -156,7 +156,7 @@ class Images:
 
 
 @dataclass(eq=False)
-class Roster:
+class RunInputs:
     """How many inputs there are, and what spells their tokens. A stream's size is known only once it has ended."""
 
     tokenizer: Callable[[], Any] = lambda: None

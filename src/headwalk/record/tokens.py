@@ -21,7 +21,7 @@ from headwalk.errors import UnsupportedModelError
 from headwalk.record.axes import Unsaved, fields_along
 from headwalk.record.edge_lists import Graph
 from headwalk.record.hashing import mix
-from headwalk.record.inputs import GivenLayout, Images, Packing, Patches, Roster
+from headwalk.record.inputs import GivenLayout, Images, Packing, Patches, RunInputs
 
 
 def all_real(batch: int, slots: int) -> Bool[Tensor, "batch slot"]:
@@ -52,9 +52,9 @@ class Tokens:
     rotation: Int[Tensor, "batch slot"] | None = None
     # Whether the new tokens are decoding steps that ran one at a time.
     by_step: Unsaved[bool] = False
-    # The rest is for selectors. Each input's place in the roster, where that is known.
+    # The rest is for selectors. Each input's place in the run, where that is known.
     numbers: Unsaved[Int[Tensor, "input"] | None] = None
-    roster: Unsaved[Roster] = field(default_factory=Roster)
+    run_inputs: Unsaved[RunInputs] = field(default_factory=RunInputs)
     # The ids that another part of the model was given: an encoder, or a model that embeds images among them.
     outer_ids: Int[Tensor, "batch slot"] | None = None
     prompt_is_known: Unsaved[bool] = True
@@ -198,10 +198,14 @@ class Tokens:
     def as_finished(self) -> "Tokens":
         return replace(self, open_ended=False)
 
-    def on_their_own(self, roster: Roster) -> "Tokens":
+    def on_their_own(self, run_inputs: RunInputs) -> "Tokens":
         """As if these were all of a run's inputs."""
         return replace(
-            self, numbers=torch.arange(self.size, device="cpu"), roster=roster, lasting={}, open_ended=False
+            self,
+            numbers=torch.arange(self.size, device="cpu"),
+            run_inputs=run_inputs,
+            lasting={},
+            open_ended=False,
         )
 
     @property

@@ -63,7 +63,7 @@ class Matching(Selection):
 
     def _covering(self, lookups: set[Fact], tokens: Tokens) -> Slots:
         assert isinstance(self.what, str) and tokens.known_ids is not None
-        tokenizer = tokens.roster.tokenizer() if self.tokenizer is None else self.tokenizer
+        tokenizer = tokens.run_inputs.tokenizer() if self.tokenizer is None else self.tokenizer
         if tokenizer is None:
             raise InputError(
                 f"{self} needs a tokenizer, and the model has none. Pass hw.matching(text, tokenizer=...), or a "
@@ -127,7 +127,7 @@ class Each(Selection):
                 "hw.each cannot tell which inputs this call holds. With forward=, pass texts, token ids or dicts of "
                 "tensors, and run each input once in each call."
             )
-        tokens.roster.require_size(len(self.entries), max(tokens.input_numbers))
+        tokens.run_inputs.require_size(len(self.entries), max(tokens.input_numbers))
         for row, number in enumerate(tokens.input_numbers):
             if (entry := self.entries[number]) is not None:
                 yield row, number, entry, tokens.rows[row]

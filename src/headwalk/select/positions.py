@@ -87,9 +87,9 @@ class Places(Selection):
         )
         # Repeats say nothing in a set. They are refused at any length, since a call may hold only some of the inputs.
         has_repeats = self.given_count > len(self.positions)
-        if has_repeats and (tokens.roster.size or len(tokens.input_numbers)) > 1:
+        if has_repeats and (tokens.run_inputs.size or len(tokens.input_numbers)) > 1:
             raise InputError(message)
-        tokens.roster.refuse_size(self.given_count, message)
+        tokens.run_inputs.refuse_size(self.given_count, message)
 
     def require_in_range(self, tokens: Tokens) -> None:
         self._refuse_if_ambiguous(tokens)

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from headwalk.record import upload
 from headwalk.record.hashing import uniform
-from headwalk.record.rows import ChosenRows
+from headwalk.record.reindexing import ChosenRows
 from headwalk.select import Selection
 from headwalk.transport.precision import float64_device
 

@@ -18,7 +18,7 @@ from headwalk.errors import InputError, NotApplicableError, UnsupportedModelErro
 from headwalk.hosts import Host
 from headwalk.hosts.image_layout import pictures_among_text
 from headwalk.record import Tokens
-from headwalk.record.patches import Picture
+from headwalk.record.inputs import Picture
 from headwalk.run.loop import RunOptions
 from headwalk.select import Selection
 from headwalk.studies.experiment import Experiment
@@ -38,7 +38,7 @@ def _tokens_of(experiment: Experiment, number: int) -> tuple[Batch, Tokens, int]
             break
     else:
         raise InputError(
-            f"There is no input {number}: they are numbered from 0, and there are {batcher.roster.size}."
+            f"There is no input {number}: they are numbered from 0, and there are {batcher.run_inputs.size}."
         )
     seen: list[Tokens] = []
     # A model of several towers, such as CLIP, has its image in one of them.

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from headwalk.errors import InputError
 from headwalk.record import GivenLayout
-from headwalk.record.inputs import Roster
+from headwalk.record.inputs import RunInputs
 from headwalk.tap.threads import PerThread
 
 
@@ -19,14 +19,14 @@ class CurrentBatch(NamedTuple):
     payload: Any = None
     layout: GivenLayout | None = None
     numbers: Int[Tensor, "input"] | None = None
-    roster: Roster | None = None
+    run_inputs: RunInputs | None = None
 
-    def places(self, inputs: int, own: Roster) -> dict[str, Any]:
-        """`Tokens.numbers` and `Tokens.roster` for a call of so many inputs. `own` serves a call of the user's."""
-        if self.roster is None:
-            return {"numbers": torch.arange(inputs, device="cpu"), "roster": own}
+    def places(self, inputs: int, own: RunInputs) -> dict[str, Any]:
+        """`Tokens.numbers` and `Tokens.run_inputs` for a call of so many inputs. `own` serves a call of the user's."""
+        if self.run_inputs is None:
+            return {"numbers": torch.arange(inputs, device="cpu"), "run_inputs": own}
         fits = self.numbers is not None and len(self.numbers) == inputs
-        return {"numbers": self.numbers if fits else None, "roster": self.roster}
+        return {"numbers": self.numbers if fits else None, "run_inputs": self.run_inputs}
 
     def field(self, name: str) -> Tensor | None:
         value = self.payload.get(name) if isinstance(self.payload, Mapping) else None

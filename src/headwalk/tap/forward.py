@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from headwalk.errors import InputError, UnsupportedModelError
 from headwalk.record import AttentionCall, Packing, Tokens, Visibility
-from headwalk.record.inputs import Roster
+from headwalk.record.inputs import RunInputs
 from headwalk.record.tokens import all_real
 from headwalk.tap import masks
 from headwalk.tap.current_batch import CURRENT_BATCH
@@ -347,7 +347,7 @@ class Forward:
         packing = self._documents(real, layer_mask)
         rotation = inputs.boundaries.model_positions(real) if inputs.is_rotary and not inputs.past else None
         count = batch if packing is None else len(packing)
-        own = Roster(self._tokenizer, count, self._unit(packing))
+        own = RunInputs(self._tokenizer, count, self._unit(packing))
         return Tokens(
             real,
             new,
@@ -428,7 +428,7 @@ class Forward:
                 real.shape[1],
                 given=CURRENT_BATCH.value.layout_of(real),
                 numbers=queries.numbers,
-                roster=queries.roster,
+                run_inputs=queries.run_inputs,
                 outer_ids=_fitting(self.inputs.source_ids, *real.shape),
                 has_other_side=queries.has_other_side,
             )

@@ -18,7 +18,7 @@ from headwalk.errors import InputError, UnsupportedModelError
 from headwalk.hosts.refusals import require_version
 from headwalk.hosts.transformers.calls import ids_in
 from headwalk.hosts.transformers.host import TransformersHost
-from headwalk.record.transforms import on_fake_tensors
+from headwalk.record.autograd import on_fake_tensors
 from headwalk.tap import shadow, shared
 from headwalk.tap.forward_inputs import unmasked_padding
 from headwalk.tap.introspection import is_a

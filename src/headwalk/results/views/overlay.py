@@ -12,7 +12,7 @@ from matplotlib import pyplot
 from matplotlib.patches import Rectangle
 from matplotlib.patheffects import withStroke
 
-from headwalk.record.patches import Picture
+from headwalk.record.inputs import Picture
 from headwalk.results.views.panels import plain, value_range
 
 _OPACITY = 0.65

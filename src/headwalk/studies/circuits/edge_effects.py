@@ -105,7 +105,7 @@ def _edge_table(totals: Totals, batcher: Batcher) -> dict[str, Any]:
     ids = totals["ids"][rows, ranks].numpy()
     names = {-1: ""}
     if known := np.unique(ids[ids >= 0]).tolist():
-        tokenizer = batcher.roster.tokenizer()
+        tokenizer = batcher.run_inputs.tokenizer()
         names |= {token: str(token) if tokenizer is None else decoded(tokenizer, [token]) for token in known}
     columns = {"input": totals.numbers[rows].numpy(), **dict(zip(_PLACE, places.T, strict=True))}
     columns |= {key: totals[key][rows, ranks].numpy() for key in ("effect", "exact") if key in totals}

@@ -58,7 +58,7 @@ def _require_equal_lengths(inputs: list[Batch], sources: list[Batch], batcher: B
         if (
             len(longest) <= _LONGEST_SHOWN
             and None not in longest
-            and (tokenizer := batcher.roster.tokenizer())
+            and (tokenizer := batcher.run_inputs.tokenizer())
         ):
             spelled = ("|".join(decoded(tokenizer, [token]) for token in ids) for ids in pair)
             message += " They are {!r} and {!r}.".format(*spelled)
@@ -74,9 +74,9 @@ def paired_batches(inputs: Batcher, sources: Batcher) -> list[Batch]:
     sources.sizes = inputs.sizes
     sources.started = inputs.started
     own, theirs = list(inputs.batches()), list(sources.batches())
-    if inputs.roster.size != sources.roster.size:
+    if inputs.run_inputs.size != sources.run_inputs.size:
         raise InputError(
-            f"There are {inputs.roster.size} inputs but {sources.roster.size} sources. Each needs one."
+            f"There are {inputs.run_inputs.size} inputs but {sources.run_inputs.size} sources. Each needs one."
         )
     _require_equal_lengths(own, theirs, inputs)
     if _numbers(own) != _numbers(theirs):

@@ -23,7 +23,7 @@ from headwalk.errors import InputError, NotApplicableError
 from headwalk.hosts import Host
 from headwalk.record import AttentionCall, Tokens, upload
 from headwalk.record.facts import Fact, values_of
-from headwalk.record.unpacking import unpacked
+from headwalk.record.reindexing import unpacked
 from headwalk.run.accumulator import Totals
 from headwalk.run.loop import RunOptions
 from headwalk.run.protocol import facts_of
@@ -92,7 +92,7 @@ class CircuitExperiment(Experiment):
         self.edits_in_force = tuple(host.edits_in_force())
         places = {"layers": self.layers, "heads": self.plan.heads, "queries": self.plan.queries}
         super().__init__(name, host, inputs, options, {"metric": metric, **places, **arguments})
-        self.scorer = Scorer(metric, host, self.batcher.roster)
+        self.scorer = Scorer(metric, host, self.batcher.run_inputs)
         # A difference of logits has the same slope everywhere. For another metric, one batch with a slope is enough.
         self.has_slope = isinstance(metric, LogitDiff)
 
@@ -124,8 +124,8 @@ class CircuitExperiment(Experiment):
 
     def require_answers(self) -> None:
         """As many as there are inputs, once that is known."""
-        if isinstance(self.scorer.metric, LogitDiff) and self.batcher.roster.size is not None:
-            self.scorer.metric._require_count(self.batcher.roster.size)
+        if isinstance(self.scorer.metric, LogitDiff) and self.batcher.run_inputs.size is not None:
+            self.scorer.metric._require_count(self.batcher.run_inputs.size)
 
     def check(self, totals: Totals) -> None:
         """What only the whole run can show."""

@@ -96,7 +96,7 @@ class _LongEnough:
         size = made = 0
 
         def chunk() -> Batch:
-            return Batch(parts, torch.tensor(numbers, device="cpu"), roster=self._batcher.roster)
+            return Batch(parts, torch.tensor(numbers, device="cpu"), run_inputs=self._batcher.run_inputs)
 
         try:
             for own, part in self._parts():
@@ -168,7 +168,7 @@ class _Sweep(Run):
         totals = Totals()
         with self._probes[cut] as probe:
             for batch in batcher_for(self.host, chunk.payload, options).batches():
-                numbered = replace(batch, numbers=chunk.numbers[batch.numbers], roster=chunk.roster)
+                numbered = replace(batch, numbers=chunk.numbers[batch.numbers], run_inputs=chunk.run_inputs)
                 totals += probe._measure(numbered, self.forward)
         return totals
 

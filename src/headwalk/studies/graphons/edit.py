@@ -17,7 +17,7 @@ from headwalk.errors import InputError, NotApplicableError, UnsupportedModelErro
 from headwalk.hosts import Host
 from headwalk.record import Attention, AttentionCall, EdgeSet, Rewrite, Tokens
 from headwalk.record.attention import BlockScores
-from headwalk.record.unpacking import unpacked
+from headwalk.record.reindexing import unpacked
 from headwalk.transport.graphons import blocks_of, kernel_logits, order_key
 
 # The orders that follow from a head's own scores, so that each head has its own.

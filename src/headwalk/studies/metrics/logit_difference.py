@@ -20,7 +20,7 @@ from headwalk.data.tensor_batches import real_slots
 from headwalk.errors import InputError
 from headwalk.hosts import Host
 from headwalk.record import Tokens, upload
-from headwalk.record.run_inputs import Roster
+from headwalk.record.inputs import RunInputs
 from headwalk.record.tokens import all_real
 from headwalk.select import Places, Selection, Slots
 from headwalk.transport.precision import at_least_fp32
@@ -79,23 +79,23 @@ class LogitDiff:
         else at the last token. `shape` serves where the fields show no tokens.
         """
         numbers = _numbers(fields, shape[0])
-        roster = Roster(lambda: self._tokenizer, len(numbers))
+        run_inputs = RunInputs(lambda: self._tokenizer, len(numbers))
         # Only a study knows how the tokens were made, and what the model predicts.
         batch = predicts_next = None
         if isinstance(fields, MetricBatch):
-            roster = fields.batch.roster
+            run_inputs = fields.batch.run_inputs
             predicts_next = fields.host.predicts_next_token()
             if fields.host.has_decoder:
                 # The decoder's tokens are neither cut nor templated.
                 fields = fields.host.with_decoder_inputs(fields)
             else:
                 batch = fields.batch
-        tokens = _tokens_in(fields, shape, numbers, roster)
+        tokens = _tokens_in(fields, shape, numbers, run_inputs)
         chosen = None
         if self._position is not None:
             chosen = _at_position(self._position, tokens, batch)
         elif not predicts_next:
-            tokenizer = roster.tokenizer() if self._tokenizer is None else self._tokenizer
+            tokenizer = run_inputs.tokenizer() if self._tokenizer is None else self._tokenizer
             chosen = _mask_tokens(tokens, tokenizer, is_masked_model=predicts_next is not None)
         if chosen is None:
             chosen = _last_tokens(tokens, batch)
@@ -117,9 +117,9 @@ class LogitDiff:
                 f"logit_diff needs logits, but the model gave a {type(logits).__name__}. Load it with its head, give "
                 f"an encoder-decoder labels, or use a metric of your own. {OWN_METRIC}"
             )
-        roster = fields.batch.roster if isinstance(fields, MetricBatch) else Roster()
-        if roster.size is not None:
-            self._require_count(roster.size)
+        run_inputs = fields.batch.run_inputs if isinstance(fields, MetricBatch) else RunInputs()
+        if run_inputs.size is not None:
+            self._require_count(run_inputs.size)
         numbers = _numbers(fields, len(logits))
         if logits.ndim == 3:
             slots = logits.shape[1] - 1 - self._slots_after(fields, logits.shape)
@@ -134,7 +134,7 @@ class LogitDiff:
             ids = upload(answers.of_inputs(numbers.tolist(), logits.shape[1]), logits.device)
             return at_least_fp32(logits.gather(1, ids[:, None]))[:, 0]
 
-        known = self._with_ids(roster.tokenizer)
+        known = self._with_ids(run_inputs.tokenizer)
         right = logit_of(known._right)
         return right if known._wrong is None else right - logit_of(known._wrong)
 
@@ -171,7 +171,7 @@ def logit_diff(
 
 
 def _tokens_in(
-    fields: Mapping[str, Any], shape: torch.Size, numbers: Int[Tensor, "batch"], roster: Roster
+    fields: Mapping[str, Any], shape: torch.Size, numbers: Int[Tensor, "batch"], run_inputs: RunInputs
 ) -> Tokens:
     """The tokens that the logits run along, which are the decoder's if there is one."""
     for prefix in ("decoder_", ""):
@@ -181,8 +181,10 @@ def _tokens_in(
         if isinstance(like, Tensor) and like.ndim == 2:
             width = like.shape[1]
             own_ids = None if ids is None else ids.cpu()
-            return Tokens(real_slots(like, mask), width, width, own_ids, numbers=numbers, roster=roster)
-    return Tokens(all_real(shape[0], shape[1]), shape[1], shape[1], numbers=numbers, roster=roster)
+            return Tokens(
+                real_slots(like, mask), width, width, own_ids, numbers=numbers, run_inputs=run_inputs
+            )
+    return Tokens(all_real(shape[0], shape[1]), shape[1], shape[1], numbers=numbers, run_inputs=run_inputs)
 
 
 def _at_position(position: Selection, tokens: Tokens, batch: Batch | None) -> Slots:

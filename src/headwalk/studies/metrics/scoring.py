@@ -17,7 +17,7 @@ from headwalk.errors import ArgumentTypeError, InputError
 from headwalk.hosts import Host
 from headwalk.hosts.pyg.graph_inputs import is_graph
 from headwalk.record import upload
-from headwalk.record.run_inputs import Roster
+from headwalk.record.inputs import RunInputs
 from headwalk.studies.metrics.logit_difference import LogitDiff, Metric, MetricBatch, logit_diff
 
 # A number for each input; or for a metric of the whole set, the outputs that it will score.
@@ -42,10 +42,10 @@ class Scorer:
         name: For the result's protocol.
     """
 
-    def __init__(self, metric: Metric, host: Host, roster: Roster) -> None:
+    def __init__(self, metric: Metric, host: Host, run_inputs: RunInputs) -> None:
         metric = metric_function(metric)
         if isinstance(metric, LogitDiff):
-            self.metric: Metric = metric._with_ids(roster.tokenizer)
+            self.metric: Metric = metric._with_ids(run_inputs.tokenizer)
             self.name = repr(metric)
         else:
             self.metric = metric

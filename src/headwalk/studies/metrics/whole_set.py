@@ -22,7 +22,7 @@ from headwalk.data.batches import Batch
 from headwalk.errors import InputError
 from headwalk.hosts import Host
 from headwalk.hosts.pyg.graph_inputs import is_graph
-from headwalk.record.run_inputs import Roster
+from headwalk.record.inputs import RunInputs
 from headwalk.studies.metrics.scoring import Scorer
 
 _OWN_READER = (
@@ -110,8 +110,8 @@ class SetScorer(Scorer):
 
     metric: SetMetric
 
-    def __init__(self, metric: SetMetric, host: Host, roster: Roster) -> None:
-        super().__init__(metric, host, roster)
+    def __init__(self, metric: SetMetric, host: Host, run_inputs: RunInputs) -> None:
+        super().__init__(metric, host, run_inputs)
         self.name = repr(metric)
 
     def evaluate(self, output: Any, batch: Batch, size: int) -> Outputs:

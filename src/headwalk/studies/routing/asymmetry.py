@@ -17,7 +17,7 @@ from headwalk.engine.routing import route_moments
 from headwalk.engine.sparse import edge_weights
 from headwalk.errors import InputError
 from headwalk.record import AttentionCall
-from headwalk.record.routes import EdgeRoutes
+from headwalk.record.call import EdgeRoutes
 from headwalk.stats.base import Statistic
 from headwalk.stats.keys import ANY, NOT_NEGATIVE, Key, Keys
 

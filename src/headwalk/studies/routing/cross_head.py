@@ -25,8 +25,8 @@ from headwalk.files import PathLike
 from headwalk.hosts import Host, find_host
 from headwalk.hosts.fingerprints import signature, weights_checksum
 from headwalk.record import AttentionCall
-from headwalk.record.routes import EdgeRoutes, Routes
-from headwalk.record.transforms import transforms
+from headwalk.record.autograd import transforms
+from headwalk.record.call import EdgeRoutes, Routes
 from headwalk.results import Report
 from headwalk.studies.routing.asymmetry import RouteMoments
 from headwalk.studies.routing.files import Origin, read_routing, write_routing

@@ -108,9 +108,9 @@ def sink_ablation(
     experiment = Experiment("sink_ablation", host, inputs, options, arguments)
     scorer: Scorer | None = None
     if isinstance(metric, SetMetric):
-        scorer = SetScorer(metric, host, experiment.batcher.roster)
+        scorer = SetScorer(metric, host, experiment.batcher.run_inputs)
     elif metric is not None:
-        scorer = Scorer(metric, host, experiment.batcher.roster)
+        scorer = Scorer(metric, host, experiment.batcher.run_inputs)
     study = _Study(experiment, scorer, choice, modes, by, chosen, only, min_length, notes)
     return experiment.result(study.step, study.build)
 
@@ -279,7 +279,7 @@ class _Study:
             metric=values_of("metric", totals.facts)[0],
             target=repr(choice.target),
             target_rule="found" if is_found else choice.word or "given",
-            target_texts=commonest_texts(totals, experiment.batcher.roster),
+            target_texts=commonest_texts(totals, experiment.batcher.run_inputs),
             unit="node" if totals["is_graph"].any() else "token",
             controls=choice.controls,
             control_rule="mixed" if len(control_rules) > 1 else control_rules[0],

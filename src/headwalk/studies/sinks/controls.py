@@ -26,7 +26,7 @@ from headwalk.errors import InputError
 from headwalk.record import Tokens
 from headwalk.record.facts import Fact
 from headwalk.record.hashing import mix
-from headwalk.record.run_inputs import Roster
+from headwalk.record.inputs import RunInputs
 from headwalk.record.token_text import decoded
 from headwalk.run.accumulator import Totals
 from headwalk.run.sheet import Sheet
@@ -282,9 +282,9 @@ def ablated_arrays(
     return arrays
 
 
-def commonest_texts(totals: Totals, roster: Roster) -> list[list[Any]]:
+def commonest_texts(totals: Totals, run_inputs: RunInputs) -> list[list[Any]]:
     """Pairs of a token's text and how often it was the target."""
     ids = totals["target_ids"]
     counts = Counter(ids[ids >= 0].tolist()).most_common(_TEXTS_KEPT)
-    tokenizer = roster.tokenizer() if counts else None
+    tokenizer = run_inputs.tokenizer() if counts else None
     return [] if tokenizer is None else [[decoded(tokenizer, [token]), count] for token, count in counts]

@@ -89,7 +89,7 @@ def massive_activations(
         sheet.lengths = max(lengths.values(), key=len)
 
     def build(totals: Totals) -> pd.DataFrame:
-        tokenizer = experiment.batcher.roster.tokenizer()
+        tokenizer = experiment.batcher.run_inputs.tokenizer()
         rows = []
         for row in map(_Row._make, kept_keys(totals, "row")):
             count = totals.sums["occurrences", *row]

@@ -23,7 +23,7 @@ from headwalk.hosts import Host
 from headwalk.record import AttentionCall, Tokens
 from headwalk.record.facts import Fact
 from headwalk.record.fingerprints import digest
-from headwalk.record.run_inputs import Roster
+from headwalk.record.inputs import RunInputs
 from headwalk.record.token_text import decoded
 from headwalk.run.accumulator import Totals
 from headwalk.run.loop import RunOptions
@@ -131,8 +131,8 @@ def find_sinks(
     def build(totals: Totals) -> FoundSinks:
         if not experiment.interrupted:
             require_matched(totals.facts)
-        roster = experiment.batcher.roster
-        table = experiment.table_with_protocol(_table(totals, roster), totals)
+        run_inputs = experiment.batcher.run_inputs
+        table = experiment.table_with_protocol(_table(totals, run_inputs), totals)
         if table.empty:
             warn(
                 f"No token has over {ratio or _RATIO:g} times the usual {by}; the highest has "
@@ -141,8 +141,8 @@ def find_sinks(
         is_typed = _HAS_NODE_TYPES in totals.facts
         by_input = {number: _selection(own, is_typed) for number, own in table.groupby("input")}
         size = int(totals.numbers[-1]) + 1
-        if not experiment.interrupted and roster.size:
-            size = roster.size
+        if not experiment.interrupted and run_inputs.size:
+            size = run_inputs.size
         entries = tuple(map(by_input.get, range(size)))
         label = f"find_sinks(<{len(table)} by {by} in {size} inputs {digest(repr(entries))}>)"
         return FoundSinks(label, entries, table=table)
@@ -242,14 +242,14 @@ def _keep_sinks(sheet: Sheet, by_layer: dict[int, _Standing], least: float | Non
     sheet["highest ratio"] = ratios.amax(1)
 
 
-def _table(totals: Totals, roster: Roster) -> pd.DataFrame:
+def _table(totals: Totals, run_inputs: RunInputs) -> pd.DataFrame:
     is_sink = totals["position"] >= 0
     columns = {"input": totals.numbers[is_sink.nonzero()[:, 0]].tolist()}
     columns |= {name: totals[name][is_sink].tolist() for name in _TYPES if name != "input"}
     columns["token"] = list(map(names_by_code(totals).get, columns["token"]))
     columns["id"] = [None if token < 0 else token for token in columns["id"]]
     table = pd.DataFrame(columns).astype(_TYPES)
-    if table["id"].notna().any() and (tokenizer := roster.tokenizer()) is not None:
+    if table["id"].notna().any() and (tokenizer := run_inputs.tokenizer()) is not None:
         table["token"] = [decoded(tokenizer, [int(token)]) for token in table["id"]]
     return table.sort_values(["input", "ratio"], ascending=[True, False], ignore_index=True)
 

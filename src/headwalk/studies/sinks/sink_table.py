@@ -20,7 +20,7 @@ from headwalk.errors import InputError
 from headwalk.hosts.pyg.graph_inputs import is_graph
 from headwalk.hosts.pyg.node_types import is_heterogeneous
 from headwalk.record import Tokens
-from headwalk.record.run_inputs import Roster
+from headwalk.record.inputs import RunInputs
 from headwalk.run.accumulator import Totals
 from headwalk.run.loop import RunOptions
 from headwalk.run.sheet import Sheet
@@ -84,7 +84,7 @@ def sink_tokens(
     def build(totals: Totals) -> pd.DataFrame:
         if kept_keys(totals, "type"):
             return experiment.table_with_protocol(_node_table(totals), totals)
-        return experiment.table_with_protocol(_token_table(totals, experiment.batcher.roster), totals)
+        return experiment.table_with_protocol(_token_table(totals, experiment.batcher.run_inputs), totals)
 
     return experiment.result(step, build)
 
@@ -117,10 +117,10 @@ def _count(sheet: Sheet, kind: str, keys: list[tuple], scores: TokenSet, thresho
                 sheet.sums[column, *key] += value
 
 
-def _token_table(totals: Totals, roster: Roster) -> pd.DataFrame:
+def _token_table(totals: Totals, run_inputs: RunInputs) -> pd.DataFrame:
     sinks = [key for key in kept_keys(totals, "token") if ("as_sink", *key) in totals.sums]
     sinks.sort(key=lambda key: -round(totals.sums["head_shares", *key], 9))
-    tokenizer = roster.tokenizer() if any(isinstance(name, int) for name, _ in sinks) else None
+    tokenizer = run_inputs.tokenizer() if any(isinstance(name, int) for name, _ in sinks) else None
     rows = []
     for name, is_first in sinks:
         token_id = name if isinstance(name, int) else None
