@@ -4,8 +4,7 @@ import torch
 
 import headwalk as hw
 from headwalk.api.layer_sums import Options, measure_layer
-from headwalk.engine.backends import Backend
-from headwalk.engine.sweep import Sweep
+from headwalk.engine.sweep import Backend, Sweep
 from headwalk.record.facts import values_of
 from headwalk.stats.measurement import AcrossLayers, LayerCall
 

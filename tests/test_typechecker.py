@@ -10,7 +10,7 @@ from beartype.roar import BeartypeCallHintParamViolation, BeartypeCallHintReturn
 from jaxtyping import Float
 from torch import Tensor
 
-from headwalk.engine.comparing import spread_over
+from headwalk.engine.fused import spread_over
 
 
 @jaxtyping.jaxtyped(typechecker=typechecker.check)

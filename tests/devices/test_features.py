@@ -25,7 +25,7 @@ from nnsight import NNsight
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import headwalk as hw
-from headwalk.engine import stationary
+from headwalk.engine import reversibility
 
 QUIET = {"progress": False}
 INPUTS = token_lists(12, 10, 11)
@@ -149,7 +149,7 @@ def monitoring(rig):
 @feature()
 def a_long_bidirectional_input(rig):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(stationary, "MAX_DIRECT_TOKENS", 4)
+        patch.setattr(reversibility, "MAX_DIRECT_TOKENS", 4)
         return hw.profile(rig.model("bert"), INPUTS[:1], stats=hw.Laplacian(), **QUIET)
 
 

@@ -9,12 +9,13 @@ from models import tiny, token_lists
 from synthetic import assert_backend_matches, random_call, streamed
 
 import headwalk as hw
-from headwalk.engine import backends, comparing, reductions
+from headwalk.engine import fused as comparing
+from headwalk.engine import reductions, sweep
 from headwalk.engine.cpu import build, kernel
 from headwalk.engine.edge_means import EdgeMeans
 from headwalk.record import Attention
 
-FILL_BY_TILES = backends.fill_by_tiles
+FILL_BY_TILES = sweep.fill_by_tiles
 needs_compiler = pytest.mark.skipif(
     not build.compiler(), reason="the fused loop needs Linux and a C compiler"
 )
@@ -80,7 +81,7 @@ def broken(fill, attention, wanted):
 @needs_compiler
 @pytest.mark.parametrize(("fault", "message"), [(wrong, "disagreed"), (broken, "out of resources")])
 def test_auto_falls_back_with_a_warning(monkeypatch, fault, message):
-    monkeypatch.setattr(backends, "_VERDICTS", {})
+    monkeypatch.setattr(sweep, "_VERDICTS", {})
     monkeypatch.setattr(kernel, "fill", lambda *arguments, fill=kernel.fill: fault(fill, *arguments))
     model, inputs = tiny("llama"), token_lists(12, 10)
     with pytest.warns(hw.HeadwalkWarning, match=message):
@@ -105,12 +106,12 @@ def on_pytorch(monkeypatch):
     """With no verdicts yet, the kinds of reduction that PyTorch fills, and the rows of each call that it is given."""
     seen = []
 
-    def fill_by_tiles(attention, wanted, real=backends.fill_by_tiles):
+    def fill_by_tiles(attention, wanted, real=sweep.fill_by_tiles):
         seen.extend((type(reduction), attention.shape[2]) for reduction in wanted)
         real(attention, wanted)
 
-    monkeypatch.setattr(backends, "_VERDICTS", {})
-    for module in (backends, comparing):
+    monkeypatch.setattr(sweep, "_VERDICTS", {})
+    for module in (sweep, comparing):
         monkeypatch.setattr(module, "fill_by_tiles", fill_by_tiles)
     return seen
 
@@ -129,7 +130,7 @@ def assert_right(lengths=(21, 9)):
     stats = [hw.Sinks(), hw.Walk(), hw.Energy(), hw.Transport(max_edges=2000)]
     values, ran = streamed(calls, "auto", stats)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(backends, "fill_by_tiles", FILL_BY_TILES)
+        patch.setattr(sweep, "fill_by_tiles", FILL_BY_TILES)
         torch.testing.assert_close(values, streamed(calls, "torch", stats)[0], rtol=1e-4, atol=1e-6)
     return ran
 
@@ -212,7 +213,7 @@ def test_running_out_of_memory_bans_nothing(monkeypatch, on_pytorch, place, erro
     assert assert_right() == {"torch" if place == "fill" else "c"}
     is_short = False
     calls.clear()
-    assert assert_right() == {"c"} and calls and all(backends._VERDICTS.values())
+    assert assert_right() == {"c"} and calls and all(sweep._VERDICTS.values())
 
 
 @needs_compiler
@@ -281,7 +282,7 @@ def test_what_a_backend_has_not_declared_goes_to_pytorch(backend, monkeypatch):
 
     def filled(attention, kind=reductions.RowMass):
         reduction = kind(attention)
-        return backends.Backend(backend).fill(attention, [reduction]), round(float(reduction.mass.mean()), 4)
+        return sweep.Backend(backend).fill(attention, [reduction]), round(float(reduction.mass.mean()), 4)
 
     assert filled(Extended(**known)) == ({fused}, 1)
     assert filled(Extended(**known, novelty=0.0)) == ({"torch"}, 1)
@@ -300,7 +301,7 @@ def test_what_a_backend_has_not_declared_goes_to_pytorch(backend, monkeypatch):
     ],
 )
 def test_a_lack_of_memory_is_known_in_each_wording(message, is_so):
-    assert backends.is_out_of_memory(RuntimeError(message)) == is_so
+    assert sweep.is_out_of_memory(RuntimeError(message)) == is_so
 
 
 @needs_compiler
@@ -313,7 +314,7 @@ def test_kernels_are_compared_with_exact_products_in_any_matmul_mode(monkeypatch
         FILL_BY_TILES(attention, wanted)
 
     call, _ = random_call(lengths=(90, 70), size=64)
-    monkeypatch.setattr(backends, "_VERDICTS", {})
+    monkeypatch.setattr(sweep, "_VERDICTS", {})
     monkeypatch.setattr(comparing, "fill_by_tiles", fill_by_tiles)
     settings = torch.backends.mkldnn if is_inherited else products
     settings.fp32_precision = "bf16"
@@ -334,7 +335,7 @@ def test_triton_is_chosen_only_where_its_kernels_can_run(monkeypatch, version, c
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: card)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "a card")
     device = torch.device("cuda", 0)
-    assert backends._automatic.__wrapped__(device) is (None if lacking else backends.TRITON_KERNELS)
+    assert sweep._automatic.__wrapped__(device) is (None if lacking else sweep.TRITON_KERNELS)
     if lacking:
         with pytest.raises(hw.UnsupportedModelError, match=lacking):
-            backends.Backend("triton")._kernels(device)
+            sweep.Backend("triton")._kernels(device)

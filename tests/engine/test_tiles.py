@@ -11,7 +11,7 @@ from synthetic import LargestTensor
 
 import headwalk as hw
 from headwalk.engine import reductions, tiles
-from headwalk.engine.dense import full_pattern
+from headwalk.engine.attending import full_pattern
 from headwalk.record import Attention
 from headwalk.tap.masks import read_pairwise
 

@@ -15,7 +15,7 @@ from models import padded, tiny, token_lists
 from synthetic import assert_backend_matches, random_call, streamed
 
 import headwalk as hw
-from headwalk.engine import backends, comparing, reductions
+from headwalk.engine import fused, reductions, sweep
 from headwalk.engine.edge_means import EdgeMeans, EdgePlan
 from headwalk.record import Attention, EdgeSet, Visibility
 from headwalk.transport.forms import transport_forms
@@ -124,7 +124,7 @@ def newest(queries, keys):
 
 
 def filled(attention, *wanted):
-    assert backends.Backend("triton").fill(attention, list(wanted)) == {"triton"}
+    assert sweep.Backend("triton").fill(attention, list(wanted)) == {"triton"}
 
 
 def assert_close(actual, expected):
@@ -257,9 +257,7 @@ def test_message_grams(dtype, weight_dtype, heads, groups, size, scale, biased):
     W_O = (torch.randn(40, heads * size) * scale).to(weight_dtype).T.unflatten(0, (heads, size))
     parts = torch.zeros(groups, 40, size), bias, W_O, torch.zeros(40)
     weights = OVWeights(*(part.to(DEVICE) for part in parts))
-    grams = backends.Backend("triton").message_grams(
-        values.to(DEVICE), weights.b_V if biased else None, weights
-    )
+    grams = sweep.Backend("triton").message_grams(values.to(DEVICE), weights.b_V if biased else None, weights)
     by_head = (values.double() - bias.double()[:, None]).repeat_interleave(heads // groups, 1)
     messages = (by_head @ W_O.double()).transpose(1, 2)
     lengths = messages.norm(dim=-1, keepdim=True)
@@ -269,13 +267,13 @@ def test_message_grams(dtype, weight_dtype, heads, groups, size, scale, biased):
 
 
 def test_auto_compares_each_kernel_once(monkeypatch):
-    monkeypatch.setattr(backends, "_automatic", lambda kind: backends.TRITON_KERNELS)
-    monkeypatch.setattr(backends, "_VERDICTS", {})
-    monkeypatch.setattr(comparing, "COMPARED_ROWS", 4)
+    monkeypatch.setattr(sweep, "_automatic", lambda kind: sweep.TRITON_KERNELS)
+    monkeypatch.setattr(sweep, "_VERDICTS", {})
+    monkeypatch.setattr(fused, "COMPARED_ROWS", 4)
     assert_backend_matches("auto", "triton", device=DEVICE, lengths=(13, 6), heads=2)
-    assert len(backends._VERDICTS) >= 7 and all(backends._VERDICTS.values())
-    monkeypatch.delattr(backends, "nearly_equal")
-    monkeypatch.delattr(backends, "compare")
+    assert len(sweep._VERDICTS) >= 7 and all(sweep._VERDICTS.values())
+    monkeypatch.delattr(sweep, "nearly_equal")
+    monkeypatch.delattr(sweep, "compare")
     assert_backend_matches("auto", "triton", device=DEVICE, lengths=(12, 5), heads=2)
 
 

@@ -11,7 +11,7 @@ from jaxtyping import Float
 from safetensors import safe_open
 from torch import Tensor
 
-from headwalk.engine.dense import full_pattern
+from headwalk.engine.attending import full_pattern
 from headwalk.record import Attention, AttentionCall, EdgeSet, Packing, Rewrite, Tokens, Visibility
 from headwalk.record.attention import BlockScores
 from headwalk.record.axes import Unsaved, as_saved, cat, declared, map_tensors, records_within, take

@@ -11,7 +11,7 @@ from models import HOSTS, in_host, logits_of, padded, tiny, tiny_tokenizer, toke
 from synthetic import random_call, streamed
 
 import headwalk as hw
-from headwalk.engine import stationary, tiles
+from headwalk.engine import reversibility, tiles
 
 INPUTS = [[5, 9, 7, 5, 9, 9, 3, 5, 7, 11], [8, 4, 8, 4, 6]]
 FURTHER = [hw.Contribution(), hw.Norms(), hw.Bounds(), hw.Laplacian(), hw.HeadRoles()]
@@ -50,7 +50,7 @@ def test_they_follow_cached_decoding_past_a_sliding_window():
 @pytest.mark.parametrize("direct", [True, False])
 @pytest.mark.parametrize("reach", [None, 3])
 def test_the_stationary_measure_by_either_solver(monkeypatch, direct, reach):
-    monkeypatch.setattr(stationary, "MAX_DIRECT_TOKENS", 99 * direct)
+    monkeypatch.setattr(reversibility, "MAX_DIRECT_TOKENS", 99 * direct)
     call, layers = random_call(before=reach, after=reach, left=True)
     values, _ = streamed([call], "torch", [hw.Laplacian()])
     for row, layer in enumerate(layers):

@@ -8,7 +8,7 @@ from torch_geometric.data import Data
 from torch_geometric.utils import to_dense_batch
 
 import headwalk as hw
-from headwalk.engine import locality
+from headwalk.engine import graphs
 
 # How many hops each head reaches before its scores fall away.
 REACH = torch.tensor([0, 1, 2, 3, 4, 99])
@@ -110,7 +110,7 @@ def test_each_node_takes_the_better_of_orbit_and_locality_to_radius_3(is_sparse,
 
 
 def test_a_sparse_layer_keeps_to_radius_1_on_a_large_graph(monkeypatch):
-    monkeypatch.setattr(locality, "_SMALL_GRAPH", 20)
+    monkeypatch.setattr(graphs, "_SMALL_GRAPH", 20)
     shapes = [SHAPES[0], SHAPES[3]]
     report = hw.profile(
         Reaching(True), [*map(as_data, shapes)], stats=hw.Bounds(), per_input=True, progress=False

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headwalk.transport import forms, messages
+from headwalk.transport import forms, ov
 from headwalk.transport.ov import OVWeights
 
 
@@ -69,9 +69,9 @@ def test_deviation_ignores_scale_and_dead_heads_in_fp32(scale):
 
 @pytest.mark.parametrize("kept_width", [0, 1024])
 def test_message_grams(monkeypatch, kept_width):
-    monkeypatch.setattr(messages, "MAX_KEPT_GRAM_WIDTH", kept_width)
+    monkeypatch.setattr(ov, "MAX_KEPT_GRAM_WIDTH", kept_width)
     weights, M = random_weights(2, 3, 7, 4, 5)
     x = torch.randn(2, 9, 7, dtype=torch.float64)
     sent = torch.einsum("bnd,hde->bnhe", x, M)
-    grams = messages.message_grams(torch.einsum("bnd,gdk->bgnk", x, weights.W_V), weights)
+    grams = ov.message_grams(torch.einsum("bnd,gdk->bgnk", x, weights.W_V), weights)
     torch.testing.assert_close(grams, sent @ sent.mT)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass, field, replace
 
 from headwalk.api.examples import BestTokens
-from headwalk.engine.backends import Backend
+from headwalk.engine.sweep import Backend
 from headwalk.errors import NotApplicableError
 from headwalk.record import Tokens
 from headwalk.stats import Statistic

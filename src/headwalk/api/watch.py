@@ -15,7 +15,7 @@ from headwalk.api.meter import Meter
 from headwalk.api.report import DECODER_HINT, report_of, warnings_about
 from headwalk.data.batches import Batch
 from headwalk.data.running import run_batch
-from headwalk.engine.backends import Backend
+from headwalk.engine.sweep import Backend
 from headwalk.errors import InputError, noting
 from headwalk.hosts import Host, find_host
 from headwalk.hosts.attachment import Attachment

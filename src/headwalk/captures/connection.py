@@ -20,19 +20,18 @@ from headwalk.captures.linear_maps import Factored, Operator
 from headwalk.captures.origin import Origin
 from headwalk.captures.retaining import RetainablePattern, without_retaining
 from headwalk.captures.writes import row_parts, row_results, written_at
+from headwalk.engine.attending import assemble, pattern_pieces, written_out
 from headwalk.engine.basis import BASES
-from headwalk.engine.dense import assemble, pattern_pieces, written_out
-from headwalk.engine.energy import (
+from headwalk.engine.energy import energy_terms, row_entropy, square_weights
+from headwalk.engine.messages import (
     contributions,
     newest_values,
     real_queries,
     rebuilt_output,
-    square_weights,
     squares_by_grams,
     squares_by_values,
     value_grams,
 )
-from headwalk.engine.penalties import energy_terms, row_entropy
 from headwalk.engine.rewrites import edited_samples, require_repeatable
 from headwalk.engine.routing import head_results, route_of
 from headwalk.engine.scales import gated, newest_scales

@@ -13,8 +13,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from headwalk._typing import checked
-from headwalk.engine.dense import attend, attend_back
-from headwalk.engine.energy import real_queries
+from headwalk.engine.attending import attend, attend_back
+from headwalk.engine.messages import real_queries
 from headwalk.engine.rewrites import require_repeatable
 from headwalk.engine.scales import Scales
 from headwalk.errors import HeadwalkError, InputError

@@ -11,7 +11,7 @@ from typing import NoReturn
 from jaxtyping import Float
 from torch import Tensor
 
-from headwalk.engine.dense import full_pattern, real_values
+from headwalk.engine.attending import full_pattern, real_values
 from headwalk.errors import NotApplicableError
 from headwalk.record import AttentionCall
 from headwalk.record.autograd import on_gradient

@@ -11,7 +11,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from headwalk.engine.dense import real_values, row_pattern
+from headwalk.engine.attending import real_values, row_pattern
 from headwalk.engine.routing import head_results
 from headwalk.errors import InputError, NotApplicableError
 from headwalk.record import AttentionCall, Tokens

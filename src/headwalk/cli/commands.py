@@ -19,7 +19,7 @@ from headwalk.cli.outputs import claimed, require_distinct, unused_name
 from headwalk.data.batches import Batcher
 from headwalk.data.files.pairs import read_pairs
 from headwalk.data.running import inference, run_batch
-from headwalk.engine.backends import is_out_of_memory
+from headwalk.engine.sweep import is_out_of_memory
 from headwalk.errors import HeadwalkError, HeadwalkWarning, InputError
 from headwalk.hosts import find_host
 from headwalk.hosts.transformers.loading import silence_transformers

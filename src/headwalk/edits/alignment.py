@@ -10,8 +10,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from headwalk.engine.attending import HeadResults, Values
-from headwalk.engine.dense import written_out
+from headwalk.engine.attending import HeadResults, ValueVectors, written_out
 from headwalk.engine.routing import head_results
 from headwalk.errors import InputError, NotApplicableError
 from headwalk.record import Attention, AttentionCall, Tokens, upload
@@ -109,7 +108,7 @@ class Alignment:
         return self._factor(self._source.attention.k, self._call.attention.k, "batch group key d_key")
 
     @property
-    def v(self) -> Values:
+    def v(self) -> ValueVectors:
         return self._lined_up(self._source.v, "batch group key d_head").to(self._call.v.dtype)
 
     @property

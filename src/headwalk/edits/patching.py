@@ -14,7 +14,7 @@ from headwalk.edits.alignment import Alignment
 from headwalk.edits.arguments import Labelled
 from headwalk.edits.base import Edit
 from headwalk.edits.plan import Place, Plan, Rows, takes_whole_heads
-from headwalk.engine.rescoring import require_product, rescored
+from headwalk.engine.rewrites import require_product, rescored
 from headwalk.engine.sparse import edge_weights
 from headwalk.errors import ArgumentTypeError, InputError, NotApplicableError
 from headwalk.hosts import Host

@@ -17,8 +17,7 @@ from headwalk.engine.scales import newest_scales
 from headwalk.errors import InputError, NotApplicableError
 from headwalk.hosts import Folding, Host
 from headwalk.record import AttentionCall
-from headwalk.transport.low_rank import singular_bases
-from headwalk.transport.ov import is_absent, no_bias, per_head
+from headwalk.transport.ov import is_absent, no_bias, per_head, singular_bases
 from headwalk.transport.precision import at_least_fp32, no_autocast
 
 

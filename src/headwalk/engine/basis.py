@@ -15,7 +15,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from headwalk.engine.edge_sample import DrawnEdges
-from headwalk.engine.energy import energy_grams, sublayer_output, unbiased_values
+from headwalk.engine.messages import energy_grams, sublayer_output, unbiased_values
 from headwalk.engine.sweep import Sweep
 from headwalk.errors import NotApplicableError
 from headwalk.record import AttentionCall

@@ -12,17 +12,25 @@ import torch
 from jaxtyping import Bool, Float, Int, UInt64
 from torch import Tensor
 
+from headwalk.engine.edge_means import random_signs
 from headwalk.engine.reductions import Reduction, zeros
+from headwalk.engine.scales import Scales
 from headwalk.engine.sweep import Sweep
 from headwalk.engine.tiles import Tile
 from headwalk.errors import NotApplicableError
-from headwalk.record import Attention, upload
+from headwalk.record import Attention, AttentionCall, upload
 from headwalk.record.hashing import mix, uniform
 from headwalk.record.reindexing import ChosenRows
+from headwalk.transport.ov import OVWeights, is_absent, per_head
 from headwalk.transport.precision import fp64
+from headwalk.transport.probes import edges_at_once, out_of_heads, probed
 
 # A tile's weights to draw its keys by: one set for all the heads, or one for each.
 Weigh = Callable[[Tile], Float[Tensor, "b set r c"]]
+# A wide transport averages over more signs, so it needs fewer probes. On GPT-2's weights, 4 leave a bias under 0.5%.
+_SIGNS = 4096
+_FEWEST_PROBES = 4
+_MOST_PROBES = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,3 +144,46 @@ class EdgeSample:
         """Of the `sums` of the two."""
         a, b = (part - part.mean(1, keepdim=True) for part in map(self._by_stratum, (first, second)))
         return self._at_first_rows((a * b).mean(1) / (self._draws - 1))
+
+
+def drawn_transports(
+    weights: OVWeights, scales: Scales, edges: DrawnEdges, seeds: UInt64[np.ndarray, "edge"]
+) -> Float[Tensor, "5 edge"]:
+    """As `TransportForms.evaluate`. Each draw has probes of its own, so the draws' spread takes in their error."""
+    assert scales.gate is not None
+    shares = edges.shares
+    values = edges.shares.new_zeros(5, len(seeds))
+    shares = shares if scales.by_key is None else shares * scales.by_key[edges.inputs, edges.keys[:, 0]]
+    width = weights.W_O.shape[2]
+    probes = min(max(_SIGNS // width, _FEWEST_PROBES), _MOST_PROBES)
+    step = edges_at_once(weights, probes)
+    for start in range(0, len(seeds), step):
+        part = slice(start, start + step)
+        mixing = shares[part, :, None] * scales.gate[edges.inputs[part], edges.queries[part]]
+        signs = random_signs(seeds[part], probes, width, mixing)
+        values[:, part] = probed(weights, mixing, signs)
+    return values
+
+
+def drawn_values(
+    call: AttentionCall, scales: Scales, edges: DrawnEdges, with_bias: bool
+) -> Float[Tensor, "edge head d_head"]:
+    """g_i * v_j in each head. It is zero where there was no key to draw."""
+    assert scales.gate is not None
+    heads = call.attention.shape[1]
+    b_V = call.transport_weights(with_scales=True).b_V
+    each = torch.arange(heads, device=call.v.device)
+    inputs = edges.inputs[:, None]
+    v = call.v[inputs, each // (heads // call.v.shape[1]), edges.keys].to(scales.gate.dtype)
+    if not with_bias and not is_absent(b_V):
+        scale = 1 if scales.by_key is None else scales.by_key[inputs, edges.keys, each, None]
+        v = v - scale * per_head(b_V, heads)
+    return v.mul_(scales.gate[edges.inputs, edges.queries]).where(edges.weight[..., None] > 0, 0)
+
+
+def drawn_squares(
+    call: AttentionCall, scales: Scales, edges: DrawnEdges, with_bias: bool
+) -> Float[Tensor, "edge 1"]:
+    """The squared norm of the heads' messages, mixed by their shares."""
+    mixed = drawn_values(call, scales, edges, with_bias).mul_(edges.shares[..., None])
+    return out_of_heads(mixed, call.transport_weights(with_scales=True).W_O).square().sum(-1, keepdim=True)

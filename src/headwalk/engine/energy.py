@@ -1,27 +1,37 @@
-"""The connection energy's terms for each token, without a transport ever being built."""
+"""The connection energy's terms for each token.
 
-from collections.abc import Callable
+The energy is sum_j A_ij norm(x_i - x_j O_ij)^2. Multiplied out, it needs only each state's norm, its alignment with
+the layer's own output, and the size of the messages. `PendingEnergy` gets these from a sweep, for statistics.
+`energy_terms` and `row_entropy` keep gradients, for penalties, and their backward pass computes each tile again.
+"""
+
 from dataclasses import dataclass
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from headwalk.engine.gated import gated_squares
-from headwalk.engine.reductions import RowMass, RowSums, squared_messages
-from headwalk.engine.routing import head_results
-from headwalk.engine.scales import Scales, gated, newest_scales, real_gate
+from headwalk.engine.attending import by_tiles, recomputed
+from headwalk.engine.basis import Basis
+from headwalk.engine.messages import (
+    Squares,
+    real_queries,
+    squares_by_grams,
+    squares_by_values,
+    sublayer_output,
+    unbiased_values,
+)
+from headwalk.engine.reductions import RowMass, RowSums
+from headwalk.engine.scales import Scales, real_gate
 from headwalk.engine.sweep import Sweep
 from headwalk.engine.tiles import Tile
 from headwalk.errors import NotApplicableError
-from headwalk.record import AttentionCall
+from headwalk.record import Attention, AttentionCall
 from headwalk.transport.frames import centred
 from headwalk.transport.ov import OVWeights, is_absent, per_head
 from headwalk.transport.precision import at_least_fp32
 
 PerToken = Float[Tensor, "batch query"]
-# The squared norm of each edge's messages, mixed by the given shares.
-Squares = Callable[[Tile, Float[Tensor, "b head r c"]], Float[Tensor, "b r c"]]
 
 
 def _weights_of_width(call: AttentionCall, state: Tensor | None, with_scales: bool) -> OVWeights:
@@ -39,92 +49,6 @@ def energy_weights(call: AttentionCall) -> OVWeights:
 def square_weights(call: AttentionCall, with_scales: bool = False) -> OVWeights:
     """For what needs each transport to map a space to itself."""
     return _weights_of_width(call, None, with_scales)
-
-
-def real_queries(
-    call: AttentionCall, tensor: Float[Tensor, "batch query d"]
-) -> Float[Tensor, "batch query d"]:
-    """In at least fp32, and zero at padding."""
-    return call.attention.visibility.without_padding(at_least_fp32(tensor), "query_real")
-
-
-def unbiased_values(call: AttentionCall, newest: int) -> Float[Tensor, "batch group newest d_head"]:
-    """s x W_V for the newest keys."""
-    v = at_least_fp32(newest_values(call, newest))
-    b_V = call.transport_weights(with_scales=True).b_V
-    if is_absent(b_V):
-        return v
-    if call.value_scale is None:
-        return v - b_V[:, None]
-    by_group = newest_scales(call, newest)[..., :: call.attention.shape[1] // len(b_V)]
-    return v - by_group.mT[..., None] * b_V[:, None]
-
-
-def newest_values(call: AttentionCall, newest: int) -> Float[Tensor, "batch group newest d_head"]:
-    v = call.v if newest == call.v.shape[2] else call.v[:, :, -newest:]
-    return real_keys(call, v.transpose(1, 2)).transpose(1, 2) if call.attention.visibility.padded else v
-
-
-def real_keys(call: AttentionCall, table: Tensor) -> Tensor:
-    """A `[batch, key, ...]` table of the newest keys, zero at padding."""
-    return call.attention.visibility.without_padding(table, "key_real")
-
-
-def of_first_key(
-    v: Float[Tensor, "batch group key d"], is_first: Float[Tensor, "batch key"], heads: int
-) -> Float[Tensor, "batch head 1 d"]:
-    """Zero for an input whose first key is not among these."""
-    first = at_least_fp32(v.take_along_dim(is_first.argmax(1).view(-1, 1, 1, 1), 2))
-    return per_head(first.where(is_first.any(1).view(-1, 1, 1, 1), 0), heads, 1)
-
-
-def energy_grams(call: AttentionCall, sweep: Sweep, newest: int) -> Float[Tensor, "batch newest head head"]:
-    """Of the messages before any gate."""
-    weights = call.transport_weights(with_scales=True)
-    bias = None if is_absent(weights.b_V) else weights.b_V
-    if bias is not None and call.value_scale is not None:
-        return sweep.backend.message_grams(unbiased_values(call, newest), None, weights)
-    return sweep.backend.message_grams(newest_values(call, newest), bias, weights)
-
-
-def value_grams(call: AttentionCall, sweep: Sweep, newest: int) -> Float[Tensor, "batch newest head head"]:
-    """As `energy_grams`, with the value bias."""
-    weights = call.transport_weights(with_scales=True)
-    return sweep.backend.message_grams(newest_values(call, newest), None, weights)
-
-
-def squares_by_grams(call: AttentionCall, grams: Float[Tensor, "batch key head head"]) -> Squares:
-    assert not call.has_vector_gate
-    scales = Scales(real_gate(call))
-    return lambda tile, shares: squared_messages(tile, grams, scales.times(tile, shares))
-
-
-def squares_by_values(call: AttentionCall, v: Float[Tensor, "batch group key d_head"]) -> Squares:
-    """Under a vector gate. Every edge takes a product with W_O."""
-    gate = real_gate(call)
-    W_O = call.transport_weights(with_scales=True).W_O
-    assert gate is not None
-    v = per_head(v.to(gate.dtype), len(W_O), 1)
-    W_O = W_O.to(gate.dtype)
-    return lambda tile, shares: gated_squares(tile, shares, v, gate, W_O)
-
-
-def contributions(tile: Tile, squares: Squares) -> Float[Tensor, "b r c"]:
-    # Squaring the shares, rather than the attention, cannot underflow.
-    total = tile.pattern.sum(1)
-    shares = tile.pattern / total[:, None].clamp(min=torch.finfo(total.dtype).tiny)
-    return total * squares(tile, shares).clamp(min=0).sqrt()
-
-
-def rebuilt_output(call: AttentionCall) -> Float[Tensor, "batch query d_out"]:
-    weights = call.transport_weights(with_routes=True, with_scales=True)
-    z = gated(call, head_results(call))
-    return real_queries(call, z.flatten(2) @ weights.W_O.to(z.dtype).flatten(0, 1) + weights.b_O)
-
-
-def sublayer_output(call: AttentionCall) -> Float[Tensor, "batch query d_out"]:
-    """The model's own, unless dropout has changed it."""
-    return rebuilt_output(call) if call.output is None else real_queries(call, call.output)
 
 
 @dataclass(frozen=True, eq=False)
@@ -196,3 +120,43 @@ def alignment(
         by_head = weights.value_bias_outputs()
         bias = weights.b_O + (by_head.sum(0) if mass is None else mass @ by_head)
     return ((written if bias is None else written - bias) * x).sum(-1) / weights.heads
+
+
+def row_entropy(attention: Attention) -> Float[Tensor, "batch head query"]:
+    def part(tile: Tile) -> Tensor:
+        return -(tile.pattern * torch.where(tile.pattern > 0, tile.log_pattern, 0)).sum(-1, keepdim=True)
+
+    return by_tiles(attention, part, 1, random=False)[..., 0].mT
+
+
+def _squares(call: AttentionCall, weights: OVWeights) -> Squares:
+    v = per_head(unbiased_values(call, call.v.shape[2]), weights.heads, dim=1)
+    if call.has_vector_gate:
+        return squares_by_values(call, v)
+    W_O = at_least_fp32(weights.W_O)
+
+    def gram_row(head: int) -> Tensor:
+        return torch.einsum("bnk,khl,bhnl->bnh", v[:, head], torch.einsum("kd,hld->khl", W_O[head], W_O), v)
+
+    return squares_by_grams(call, torch.stack([recomputed(gram_row, h) for h in range(weights.heads)], 2))
+
+
+def energy_terms(call: AttentionCall, basis_name: str) -> EnergyTerms:
+    energy_weights(call)
+    basis = Basis(call, basis_name)
+    call = basis.applied(call)
+    weights = basis.weights
+    assert call.compared_state is not None
+    x = real_queries(call, call.compared_state)
+    squares = _squares(call, weights)
+    by_key = None if is_absent(weights.b_V) else Scales.of(call).by_key
+
+    def part(tile: Tile) -> Tensor:
+        gain, mass = (tile.walk * squares(tile, tile.shares)).sum(-1), tile.pattern.sum(-1)
+        bias_mass = mass if by_key is None else scaled_mass(tile, by_key)
+        return torch.stack([mass, bias_mass, gain[:, None].expand_as(mass)], -1)
+
+    cost = call.v.shape[3] if call.has_vector_gate else 1
+    mass, bias_mass, gain = by_tiles(call.attention, part, 3, random=False, cost=cost).unbind(-1)
+    along = basis.scaled(alignment(call, x, bias_mass))
+    return EnergyTerms(x.square().sum(-1), along, basis.scaled(gain[..., 0], 2), mass.mean(-1))

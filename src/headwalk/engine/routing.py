@@ -7,8 +7,7 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import dropout
 
-from headwalk.engine.dense import attend, real_values
-from headwalk.engine.recompute import by_tiles
+from headwalk.engine.attending import attend, by_tiles, real_values
 from headwalk.engine.sparse import edge_weights, gathered, sent_values
 from headwalk.engine.tiles import EdgeTile, Tile, tiles
 from headwalk.record import Attention, AttentionCall

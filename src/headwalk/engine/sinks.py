@@ -13,9 +13,9 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn.functional import pad
 
+from headwalk.engine.keys import uniform_sums
 from headwalk.engine.reductions import ColumnSums
 from headwalk.engine.sweep import Sweep
-from headwalk.engine.uniform import uniform_sums
 from headwalk.errors import InputError
 from headwalk.record import Attention
 from headwalk.transport.precision import no_autocast

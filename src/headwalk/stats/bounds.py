@@ -12,8 +12,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from headwalk._typing import Positions, checked
-from headwalk.engine.graphs import orbits
-from headwalk.engine.locality import locality_bounds
+from headwalk.engine.graphs import locality_bounds, orbits
 from headwalk.engine.reductions import ColumnSums, LogitRange, RowMass
 from headwalk.engine.sinks import checked_threshold, sink_bar
 from headwalk.record import AttentionCall

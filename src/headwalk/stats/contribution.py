@@ -10,8 +10,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from headwalk.engine.energy import contributions, of_first_key, squares_by_grams, value_grams
-from headwalk.engine.gated import drawn_squares, write_norms
+from headwalk.engine.edge_sample import drawn_squares
+from headwalk.engine.messages import contributions, of_first_key, squares_by_grams, value_grams, write_norms
 from headwalk.engine.tiles import Tile
 from headwalk.errors import NotApplicableError
 from headwalk.stats.base import Statistic

@@ -15,8 +15,9 @@ from torch import Tensor
 
 from headwalk._typing import Positions, checked, one_of
 from headwalk.engine.basis import BASES, Basis
-from headwalk.engine.energy import PendingEnergy, energy_weights, real_keys
-from headwalk.engine.gated import drawn_squares
+from headwalk.engine.edge_sample import drawn_squares
+from headwalk.engine.energy import PendingEnergy, energy_weights
+from headwalk.engine.messages import real_keys
 from headwalk.engine.reductions import MessageGain, Spread
 from headwalk.record import AttentionCall
 from headwalk.select import Selection

@@ -12,8 +12,7 @@ from torch import Tensor
 
 from headwalk._typing import Positions, checked
 from headwalk.engine.energy import square_weights
-from headwalk.engine.reversal import Reversal
-from headwalk.engine.stationary import stationary_measures
+from headwalk.engine.reversibility import Reversal, stationary_measures
 from headwalk.engine.tiles import Tile
 from headwalk.errors import InputError, UnsupportedModelError
 from headwalk.record import AttentionCall
@@ -23,7 +22,7 @@ from headwalk.stats.keys import NOT_NEGATIVE, SHARE, UP_TO_ONE, Key, Keys, Range
 from headwalk.stats.measurement import Measurement
 from headwalk.stats.rows import RowChoice
 from headwalk.stats.sums import FinalSums, Sums
-from headwalk.transport.reversal_forms import bilinear, own_products, round_trip_form, round_trip_traces
+from headwalk.transport.forms import bilinear, own_products, round_trip_form, round_trip_traces
 
 _TERMS = ("norm", "crossed", "imbalance", "two_way", "transpose", "inverse")
 _CAUSAL = "its walk is causal, so it has no reverse edges and no positive stationary measure"

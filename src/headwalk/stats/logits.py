@@ -6,7 +6,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from headwalk.engine.scores import highest_scores
+from headwalk.engine.keys import highest_scores
 from headwalk.errors import NotApplicableError
 from headwalk.record import AttentionCall
 from headwalk.stats.base import Statistic

@@ -17,8 +17,8 @@ from torch.nn.functional import pad
 
 from headwalk.engine.basis import Basis
 from headwalk.engine.edge_sample import EdgeSample, Weigh
-from headwalk.engine.keys import only_keys
 from headwalk.engine.reductions import RowSums, WalkProducts
+from headwalk.engine.rewrites import only_keys
 from headwalk.engine.scales import Scales, newest_scales, real_gate
 from headwalk.engine.sweep import Sweep
 from headwalk.engine.tiles import Tile

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from headwalk.engine.energy import real_queries, sublayer_output
+from headwalk.engine.messages import real_queries, sublayer_output
 from headwalk.errors import NotApplicableError
 from headwalk.record import AttentionCall
 from headwalk.record.facts import Fact

@@ -9,8 +9,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from headwalk.engine.keys import rows_seeing
 from headwalk.engine.reductions import ColumnSums
-from headwalk.engine.scores import rows_seeing
 from headwalk.record import AttentionCall
 from headwalk.stats.base import Statistic
 from headwalk.stats.keys import SHARE, Key, Keys

@@ -12,9 +12,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from headwalk._typing import Positions, checked
+from headwalk.engine.keys import uniform_sums
 from headwalk.engine.reductions import ColumnSums, RowEntropy
 from headwalk.engine.sinks import checked_threshold, sink_bar
-from headwalk.engine.uniform import uniform_sums
 from headwalk.errors import InputError
 from headwalk.record.facts import Fact
 from headwalk.stats.base import NO_FIRST_NODE, Statistic

@@ -12,8 +12,8 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from headwalk._typing import Positions, checked
+from headwalk.engine.reductions import Span, SpanReads, TopKeys
 from headwalk.engine.scales import real_gate
-from headwalk.engine.spans import Span, SpanReads, TopKeys
 from headwalk.errors import InputError, NotApplicableError
 from headwalk.record import AttentionCall
 from headwalk.record.facts import Fact, layers_by_value
@@ -23,7 +23,7 @@ from headwalk.stats.keys import NOT_NEGATIVE, SHARE, Key, Keys
 from headwalk.stats.measurement import Measurement
 from headwalk.stats.rows import RowChoice
 from headwalk.stats.sums import JOINED, FinalSums, Sums, along_inputs
-from headwalk.transport.messages import head_grams
+from headwalk.transport.ov import head_grams
 from headwalk.transport.precision import fp64
 
 _NO_WRITE = "no write"

@@ -16,7 +16,7 @@ from torch import Tensor
 from headwalk._typing import Positions, checked, one_of
 from headwalk.engine.basis import BASES, Basis
 from headwalk.engine.edge_means import BuiltMeans, EdgeMeans, EdgePlan, ProbedMeans, draws_per_row
-from headwalk.engine.gated import drawn_transports
+from headwalk.engine.edge_sample import drawn_transports
 from headwalk.engine.tiles import Tile
 from headwalk.errors import InputError
 from headwalk.record import AttentionCall, upload

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from headwalk._typing import Positions, checked, one_of
 from headwalk.engine.basis import BASES
-from headwalk.engine.energy import newest_values, of_first_key, real_queries
-from headwalk.engine.gated import drawn_values, write_norms
+from headwalk.engine.edge_sample import drawn_values
+from headwalk.engine.messages import newest_values, of_first_key, real_queries, write_norms
 from headwalk.engine.routing import head_results
 from headwalk.engine.scales import newest_scales
 from headwalk.engine.tiles import Tile
@@ -26,8 +26,7 @@ from headwalk.stats.base import NO_FIRST_NODE, Statistic
 from headwalk.stats.keys import ANY, NOT_NEGATIVE, SHARE, Key, Keys
 from headwalk.stats.measurement import Measurement
 from headwalk.stats.sums import FinalSums, Sums
-from headwalk.transport.messages import head_grams, head_squares
-from headwalk.transport.ov import OVWeights, is_absent, per_head
+from headwalk.transport.ov import OVWeights, head_grams, head_squares, is_absent, per_head
 from headwalk.transport.precision import at_least_fp32, fp64
 from headwalk.transport.tally import SAMPLING_VARIANCE
 

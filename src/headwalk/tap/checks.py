@@ -14,12 +14,11 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from headwalk.engine.matmul_modes import matmul_eps
 from headwalk.engine.tiles import Tile, mix_values, tiles
 from headwalk.errors import InputError
 from headwalk.record import Attention, Visibility
 from headwalk.tap.verdicts import Verdict, joined
-from headwalk.transport.precision import no_autocast
+from headwalk.transport.precision import matmul_eps, no_autocast
 
 T = TypeVar("T")
 CheckedRows = Literal["few", "first use", "all"]

@@ -13,8 +13,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from headwalk.engine.attending import with_row_values
-from headwalk.engine.recompute import recomputed_z
+from headwalk.engine.attending import recomputed_z, with_row_values
 from headwalk.engine.rewrites import edited_samples, require_repeatable
 from headwalk.errors import NotApplicableError, UnsupportedModelError
 from headwalk.record import Attention, AttentionCall, Tokens

@@ -16,7 +16,7 @@ from scipy.special import expit, logit
 from torch_geometric.data import Batch
 
 import headwalk as hw
-from headwalk.transport import symmetric
+from headwalk.studies.graphons import matrices as symmetric
 
 FIXTURE = FIXTURES / "graphon-v1.json"
 pytestmark = pytest.mark.filterwarnings("ignore:.*(no variance|slope needs)")
@@ -286,7 +286,7 @@ def test_the_default_kernel_replaces_its_heads_as_the_findings_advise(family, ho
 def test_a_long_input_in_blocks_gives_the_kernel_of_its_dense_scores(family, order, monkeypatch):
     model, inputs = tiny(family), token_lists(60, 37)
     whole = hw.graphons(model, inputs, order=order, resolution=5, progress=False)
-    monkeypatch.setattr(import_module("headwalk.engine.graphon_scores"), "_BLOCK_SIDE", 16)
+    monkeypatch.setattr(import_module("headwalk.studies.graphons.matrices"), "_BLOCK_SIDE", 16)
     monkeypatch.setattr(symmetric, "DIRECT_ELEMENTS", 0)
     in_blocks = hw.graphons(model, inputs, order=order, resolution=5, progress=False)
     for key in ("kernel", "centre", "residual"):

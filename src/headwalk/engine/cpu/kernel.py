@@ -9,8 +9,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from headwalk.engine.cpu.build import library
-from headwalk.engine.edge_bits import edge_bits
 from headwalk.engine.edge_means import EdgeMeans
+from headwalk.engine.fused import edge_bits
 from headwalk.engine.reductions import (
     ColumnSums,
     MessageGain,
@@ -21,8 +21,7 @@ from headwalk.engine.reductions import (
     WalkProducts,
 )
 from headwalk.record import Attention
-from headwalk.transport.messages import output_gram_blocks
-from headwalk.transport.ov import OVWeights
+from headwalk.transport.ov import OVWeights, output_gram_blocks
 
 
 class _Structure(ctypes.Structure):

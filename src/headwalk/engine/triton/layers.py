@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from headwalk.engine.edge_bits import edge_bits
+from headwalk.engine.fused import edge_bits
 from headwalk.engine.triton.bands import ROWS, Bands, bands_of
 from headwalk.engine.triton.device import by_head, cdiv, dense, launch, processors, strides
 from headwalk.engine.triton.kernels.rows import row_parts, row_totals

@@ -15,7 +15,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from headwalk.engine.dense import full_pattern, real_values
+from headwalk.engine.attending import full_pattern, real_values
 from headwalk.engine.tiles import Tile, mix_values, tiles, whole_tile
 from headwalk.errors import UnsupportedModelError
 from headwalk.hosts.finding.surroundings import Surroundings

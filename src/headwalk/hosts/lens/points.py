@@ -15,7 +15,7 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor, nn
 
-from headwalk.engine.rescoring import rescored
+from headwalk.engine.rewrites import rescored
 from headwalk.errors import UnsupportedModelError
 from headwalk.tap import Draft, Hooks, Wiring, shadow
 from headwalk.tap.introspection import is_a

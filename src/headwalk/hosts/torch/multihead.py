@@ -8,8 +8,7 @@ from jaxtyping import Bool
 from torch import Tensor
 from torch.nn.functional import linear
 
-from headwalk.engine.dense import full_pattern
-from headwalk.engine.recompute import recomputed_z
+from headwalk.engine.attending import full_pattern, recomputed_z
 from headwalk.errors import UnsupportedModelError
 from headwalk.hosts.base import Sizes
 from headwalk.hosts.finding.linears import affine_weights

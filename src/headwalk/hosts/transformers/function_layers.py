@@ -14,8 +14,7 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import pad
 
-from headwalk.engine.dense import full_pattern
-from headwalk.engine.recompute import recomputed_z
+from headwalk.engine.attending import full_pattern, recomputed_z
 from headwalk.errors import UnsupportedModelError
 from headwalk.hosts.finding.linears import unwrapped
 from headwalk.hosts.finding.recognising import REGISTRY, registry_user

@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 import torch
 from safetensors import SafetensorError
 
-from headwalk.engine.backends import is_out_of_memory
+from headwalk.engine.sweep import is_out_of_memory
 from headwalk.errors import FileError
 from headwalk.hosts.refusals import require_transformers
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
-from headwalk.engine.dense import full_pattern
+from headwalk.engine.attending import full_pattern
 from headwalk.errors import UnsupportedModelError
 from headwalk.hosts.finding.einsums import WeightMap, as_product, weight_maps
 from headwalk.hosts.finding.linears import linears, output_width, unwrapped

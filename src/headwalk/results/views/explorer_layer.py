@@ -19,8 +19,8 @@ from torch import Tensor
 
 from headwalk.captures import Connection
 from headwalk.captures.writes import KeyWrites
-from headwalk.engine.dense import assemble
-from headwalk.engine.energy import value_grams
+from headwalk.engine.attending import assemble
+from headwalk.engine.messages import value_grams
 from headwalk.engine.sweep import Sweep
 from headwalk.engine.tiles import Tile, tile_slices
 from headwalk.errors import NotApplicableError

@@ -18,8 +18,7 @@ from headwalk.data.running import open_host
 from headwalk.edits import Knockout
 from headwalk.edits.applier import require_same_meaning
 from headwalk.engine.keys import sees_any
-from headwalk.engine.knockouts import Gradient, Largest, SpanKnockout, dense_knockouts, sparse_knockouts
-from headwalk.engine.rescoring import from_scores
+from headwalk.engine.rewrites import from_scores
 from headwalk.errors import InputError, NotApplicableError
 from headwalk.record import Attention, Tokens, upload
 from headwalk.record.facts import Fact
@@ -29,6 +28,13 @@ from headwalk.run.loop import RunOptions
 from headwalk.run.sheet import Sheet
 from headwalk.select import Mask, Selection, sought
 from headwalk.studies.circuits.edge_effects_result import DIGESTS, EDGE, EdgeEffects
+from headwalk.studies.circuits.knockouts import (
+    Gradient,
+    Largest,
+    SpanKnockout,
+    dense_knockouts,
+    sparse_knockouts,
+)
 from headwalk.studies.circuits.tracing import CircuitExperiment, CleanRun, Traced
 from headwalk.studies.experiment import per_input
 from headwalk.studies.metrics import Metric, metric_function

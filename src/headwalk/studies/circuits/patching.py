@@ -17,7 +17,7 @@ from headwalk.data.running import open_host
 from headwalk.edits.alignment import Alignment
 from headwalk.edits.patching import SITES, Patch, naming_site
 from headwalk.engine.attending import HeadResults, attended, change_from_values
-from headwalk.engine.rescoring import from_scores, require_product, rescored
+from headwalk.engine.rewrites import from_scores, require_product, rescored
 from headwalk.errors import InputError, NotApplicableError
 from headwalk.hosts import Host
 from headwalk.record import AttentionCall, upload

@@ -14,7 +14,6 @@ from headwalk.data.running import inference, open_host
 from headwalk.edits import Edit
 from headwalk.edits.applier import Applier, require_same_meaning
 from headwalk.engine.basis import BASES, Basis
-from headwalk.engine.distances import distances
 from headwalk.engine.scales import Scales
 from headwalk.errors import InputError, NotApplicableError, warn
 from headwalk.hosts import Folding, Host
@@ -26,10 +25,11 @@ from headwalk.run.identity import run_identity
 from headwalk.run.loop import RunOptions
 from headwalk.run.protocol import conditions, facts_of
 from headwalk.run.sheet import Sheet
+from headwalk.studies.comparisons.distances import distances
 from headwalk.studies.comparisons.results import Comparison
 from headwalk.studies.experiment import Experiment, per_input, require_ran
+from headwalk.transport.forms import head_products, own_products
 from headwalk.transport.precision import no_autocast
-from headwalk.transport.reversal_forms import head_products, own_products
 
 _KEYS = ("walk_distance", "transport_distance")
 _NOT_COMPARED = "transports not compared"

@@ -12,13 +12,18 @@ from headwalk._typing import checked, one_of
 from headwalk.edits.arguments import Labelled, unlabelled
 from headwalk.edits.base import Edit
 from headwalk.edits.plan import Place, Plan
-from headwalk.engine.graphon_scores import edge_weights_of, score_matrices
 from headwalk.errors import InputError, NotApplicableError, UnsupportedModelError
 from headwalk.hosts import Host
 from headwalk.record import Attention, AttentionCall, EdgeSet, Rewrite, Tokens
 from headwalk.record.attention import BlockScores
 from headwalk.record.reindexing import unpacked
-from headwalk.transport.graphons import blocks_of, kernel_logits, order_key
+from headwalk.studies.graphons.matrices import (
+    blocks_of,
+    edge_weights_of,
+    kernel_logits,
+    order_key,
+    score_matrices,
+)
 
 # The orders that follow from a head's own scores, so that each head has its own.
 _BY_SCORES = ("degree", "spectral")

@@ -15,9 +15,8 @@ from headwalk._version import __version__
 from headwalk.errors import InputError, warn
 from headwalk.results.arrays import size_bins, summarised
 from headwalk.studies.graphons.cut_norm import as_matrix, cut_norms
+from headwalk.studies.graphons.matrices import Symmetric, block_means, kernel_summaries, symmetrised
 from headwalk.studies.graphons.result import Graphon
-from headwalk.transport.graphons import block_means, kernel_summaries, symmetrised
-from headwalk.transport.symmetric import Symmetric
 
 _RESAMPLES = 999
 _NULL_INPUTS = 64

@@ -11,7 +11,6 @@ from torch import Tensor
 from headwalk._typing import Indices, checked
 from headwalk.data.batches import Batch
 from headwalk.data.running import open_host
-from headwalk.engine.graphon_scores import edge_weights_of, score_matrices
 from headwalk.errors import InputError, NotApplicableError, warn
 from headwalk.record import AttentionCall
 from headwalk.record.facts import Fact, values_of
@@ -21,9 +20,9 @@ from headwalk.run.sheet import Sheet
 from headwalk.studies.experiment import Experiment, reusable_inputs
 from headwalk.studies.graphons.edit import sort_key
 from headwalk.studies.graphons.fit import Fit
+from headwalk.studies.graphons.matrices import block_means, edge_weights_of, score_matrices
 from headwalk.studies.graphons.result import Graphon
 from headwalk.tap import Sublayer
-from headwalk.transport.graphons import block_means
 
 _NO_GRAPHON = "no graphon"
 # How many blocks a side an input could fill.

@@ -17,8 +17,8 @@ from headwalk.api.intervene import intervene
 from headwalk.api.profile import profile
 from headwalk.edits.base import Edit
 from headwalk.edits.plan import Place, Plan
-from headwalk.engine.dense import real_values
-from headwalk.engine.energy import real_queries
+from headwalk.engine.attending import real_values
+from headwalk.engine.messages import real_queries
 from headwalk.engine.routing import routed_change
 from headwalk.errors import InputError, NotApplicableError
 from headwalk.files import PathLike

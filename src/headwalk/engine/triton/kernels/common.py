@@ -7,14 +7,14 @@ reaches q or k, and the tile's `visible` then leaves it out.
 import triton
 import triton.language as tl
 
-from headwalk.engine import edge_bits
+from headwalk.engine import fused
 
 # A tile is a block of ROWS queries against KEYS keys.
 ROWS = tl.constexpr(64)
 KEYS = tl.constexpr(32)
 MASKED = tl.constexpr(-1e38)
 TINY = tl.constexpr(1.1754944e-38)
-MASKED_BITS = tl.constexpr(edge_bits.MASKED_BITS)
+MASKED_BITS = tl.constexpr(fused.MASKED_BITS)
 # The programs' partial results that a totalling kernel reads at once.
 PARTS = tl.constexpr(16)
 

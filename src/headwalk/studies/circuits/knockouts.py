@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.linalg import vecdot
 
-from headwalk.engine.dense import real_values
+from headwalk.engine.attending import real_values
 from headwalk.engine.reductions import zeros
 from headwalk.engine.sparse import edge_weights, grouped_log_softmax, is_scored, sent_values
 from headwalk.engine.tiles import Tile, tiles, top_columns

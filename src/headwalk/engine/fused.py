@@ -1,16 +1,18 @@
-"""Compares what a fused kernel gave with PyTorch's result.
+"""What the fused kernels can do, and how their results are checked.
 
-Each reduction that a kernel has filled gets an empty twin, which PyTorch fills one tile at a time. On a long input that
-would cost more than the kernel saves, so the record and the kernel's results are first cut down to a spread of rows.
+The C and Triton kernels fill several reductions at once, without making tiles. Each set has a `Support` that lists
+what it handles, and anything else goes to PyTorch. `compare` checks a kernel's result against PyTorch's, on a spread
+of the rows if the input is long.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Bool
+from jaxtyping import Bool, Int
 from torch import Tensor
 
 from headwalk.engine.edge_means import EdgeMeans
@@ -25,17 +27,89 @@ from headwalk.engine.reductions import (
     nearly_equal,
 )
 from headwalk.engine.scales import Scales
-from headwalk.engine.support import Support
 from headwalk.engine.tiles import tiles
 from headwalk.record import Attention, upload
 from headwalk.record.axes import map_tensors
 from headwalk.record.hashing import uniform
 from headwalk.record.reindexing import ChosenRows
 
+# An edge is masked where its row and its key share one of the low bits, and dropped where they share a higher one.
+SETS_OF_A_KIND = 15
+MASKED_BITS = 2**SETS_OF_A_KIND - 1
+_RECORD = {"q", "k", "scale", "softcap", "sink_logits", "row_scale", "masked", "dropped"}
+_VISIBILITY = {"before", "after", "own_keys"}
+_SUMS: dict[type[Reduction], set[str]] = {
+    **{kind: set() for kind in (RowEntropy, RowMass, MessageGain, Spread)},
+    ColumnSums: {"several sets"},
+    WalkProducts: {"kept walk", "recomputed walk"},
+    # Not "uniform", which needs the shares of attention that has underflowed.
+    EdgeMeans: {"exact rows", "draws"},
+}
+_SCALED_SUMS: dict[type[Reduction], set[str]] = {
+    **_SUMS,
+    MessageGain: {"scalar gate"},
+    EdgeMeans: _SUMS[EdgeMeans] | {"scalar gate", "value scale"},
+}
 # An input with more than twice this many rows is compared on this many, spread over its length.
 COMPARED_ROWS = 256
 # The C loop holds every row's draws, whether or not the row is compared.
 _MOST_DRAWS = 2**21
+
+
+def fits_in_bits(attention: Attention) -> bool:
+    return max(len(attention.masked), len(attention.dropped)) <= SETS_OF_A_KIND
+
+
+def edge_bits(attention: Attention) -> tuple[Int[Tensor, "batch head query"], Int[Tensor, "batch key"]]:
+    batch, heads, queries, keys = attention.shape
+    by_row = torch.zeros(batch, heads, queries, dtype=torch.int32, device=attention.device)
+    by_key = by_row.new_zeros(batch, keys)
+    for bit, edges in (*enumerate(attention.masked), *enumerate(attention.dropped, SETS_OF_A_KIND)):
+        by_row.add_(edges.rows, alpha=2**bit)
+        by_key.add_(edges.keys, alpha=2**bit)
+    return by_row, by_key
+
+
+@dataclass(frozen=True)
+class Support:
+    """`Backend` asks this before it hands a reduction to the `fill` of `module`."""
+
+    name: str
+    module: str
+    # The `Attention.features` that the kernels read, and each exact class of reduction with its `features()`.
+    features: set[str]
+    reductions: dict[type[Reduction], set[str]]
+    fits: Callable[[Attention], bool] = lambda attention: True
+
+    def covers(self, attention: Attention) -> bool:
+        return (
+            attention.features <= self.features and attention.dtype == torch.float32 and self.fits(attention)
+        )
+
+    def takes(self, attention: Attention, reduction: Reduction) -> bool:
+        known = self.reductions.get(type(reduction))
+        others = reduction.other_layers()
+        are_covered = all(other.device == attention.device and self.covers(other) for other in others)
+        return known is not None and reduction.features() <= known and are_covered
+
+    def fill(self, attention: Attention, reductions: list[Reduction]) -> None:
+        while reductions:
+            one_of_each = list({type(reduction): reduction for reduction in reductions}.values())
+            import_module(self.module).fill(attention, one_of_each)
+            reductions = [reduction for reduction in reductions if reduction not in one_of_each]
+
+
+def _fits_triton(attention: Attention) -> bool:
+    q, k = attention.q, attention.k
+    if q is None or k is None or q.dtype != k.dtype:
+        return False
+    return q.shape[3] <= 256 and q.shape[1] <= 128 and fits_in_bits(attention)
+
+
+C_KERNELS = Support("c", "headwalk.engine.cpu.kernel", _RECORD | _VISIBILITY, _SCALED_SUMS, fits_in_bits)
+TRITON_KERNELS = Support(
+    "triton", "headwalk.engine.triton.launch", _RECORD | _VISIBILITY, _SUMS, _fits_triton
+)
 
 
 def fill_by_tiles(attention: Attention, reductions: list[Reduction]) -> None:

@@ -12,8 +12,8 @@ from headwalk.engine.sparse import pair_weights
 from headwalk.engine.tiles import Tile, edge_tile, tile_slices, with_k_converted
 from headwalk.errors import InputError
 from headwalk.record import Attention
+from headwalk.transport.forms import bilinear
 from headwalk.transport.precision import float64_device, fp64, widest
-from headwalk.transport.reversal_forms import bilinear
 
 
 def _aligned(first: Attention, second: Attention) -> Iterator[tuple[Tile, Tile]]:
