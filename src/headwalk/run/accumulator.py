@@ -54,7 +54,8 @@ def _joined(parts: Sequence[Rows], numbers: Int[Tensor, "input"]) -> Shaped[Tens
     dtype = reduce(torch.promote_types, {part.values.dtype for part in parts})
     whole = torch.full((len(numbers), *shape), _filler(dtype), dtype=dtype, device="cpu")
     for own, values in parts:
-        whole[(torch.searchsorted(numbers, own), *map(slice, values.shape[1:]))] = values.to(dtype)
+        place: tuple[Any, ...] = (torch.searchsorted(numbers, own), *map(slice, values.shape[1:]))
+        whole[place] = values.to(dtype)
     return whole
 
 

@@ -8,8 +8,7 @@ from those alone. That is why every run can be stopped, resumed and shared among
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from functools import reduce
-from itertools import chain, islice
+from functools import partial, reduce
 from operator import add
 from typing import Annotated, Any, TypedDict, TypeVar
 
@@ -20,13 +19,12 @@ from headwalk.data.running import inference
 from headwalk.errors import InputError, noting
 from headwalk.files import PathLike
 from headwalk.hosts import Host
-from headwalk.record.facts import values_of
 from headwalk.run.accumulator import Totals
 from headwalk.run.checkpoints import Checkpoint, reserved
 from headwalk.run.identity import run_identity
-from headwalk.run.old_checkpoints import old_digest
 from headwalk.run.processes import Exchange, Group, gathered
 from headwalk.run.rerun_check import Readings
+from headwalk.run.resuming import Resuming
 from headwalk.run.sheet import Sheet
 from headwalk.run.state import FORMAT_VERSION, OpenBatch, Pass, RunState
 from headwalk.signals import shielded, signals_raise
@@ -202,13 +200,19 @@ class Run:
 
     def _run_pass(self, step: Step) -> None:
         saved = self._saved[0] if self._saved else Pass()
-        self.sizes = self._sizes_after(saved)
+        # One process may go on at another batch size, as after running out of memory.
+        self.sizes = saved.sizes_then(self._batch_size) if self._group.size == 1 else [(0, self._batch_size)]
         every_batch = self.batches()
         size = sum(batch.size for batch in every_batch) if isinstance(every_batch, Sized) else None
         batches = iter(every_batch)
         with tqdm(total=size, desc="headwalk", unit="input", disable=not self._shows_progress) as bar:
-            if self._saved:
-                saved, batches = self._caught_up(saved, batches, step, bar)
+            if self._checkpoint is not None and self._saved:
+                resuming = Resuming(self._checkpoint, saved, self._saved_version)
+                bar.update(resuming.skip_finished(batches))
+                batches = resuming.check_begun(batches, self.sizes)
+                resuming.check_numbers(partial(self._repeated, step, saved), self.host.device)
+                saved = resuming.progress
+                self.resume(saved.totals)
             self._passes.append(replace(saved, sizes=tuple(self.sizes)))
             del self._saved[:1]
             try:
@@ -280,69 +284,14 @@ class Run:
             return progress
         return replace(progress, readings=Readings.of(totals, progress.batches, self.host.device))
 
-    def _sizes_after(self, saved: Pass) -> list[tuple[int, int | None]]:
-        """One process may go on at another batch size, as after running out of memory."""
-        if self._group.size > 1 or not saved.sizes:
-            return [(0, self._batch_size)]
-        if saved.sizes[-1][1] == self._batch_size:
-            return list(saved.sizes)
-        return [*saved.sizes, (saved.batches, self._batch_size)]
-
-    def _caught_up(
-        self, saved: Pass, batches: Iterator[Batch], step: Step, bar: tqdm
-    ) -> tuple[Pass, Iterator[Batch]]:
-        """Go by the batches that a checkpoint has finished, and make sure that this run would give the same."""
-        assert self._checkpoint is not None
-        seen, as_saved, to_repeat = Pass(), "", None
-        for batch in islice(batches, saved.batches):
-            if saved.readings is not None and saved.readings.batch == seen.batches:
-                to_repeat = batch
-            seen = seen.past(batch.digest())
-            is_old = self._saved_version != FORMAT_VERSION
-            as_saved = old_digest(as_saved, batch, self._saved_version) if is_old else seen.digest
-            bar.update(batch.size)
-        if as_saved != saved.digest:
-            raise self._checkpoint.foreign("inputs or their batching")
-
-        if saved.open_batch is not None:
-            following = list(islice(batches, 1))
-            batches = chain(following, batches)
-            if following and following[0].digest() == saved.open_batch.digest:
-                to_repeat = to_repeat or following[0]
-            elif tuple(self.sizes) == saved.sizes:
-                raise self._checkpoint.foreign("inputs or their batching")
-            else:
-                # The batch is another at this size, so it begins again.
-                saved = replace(saved, open_batch=None, readings=to_repeat and saved.readings)
-
-        if to_repeat is not None and (changed := self._changes(saved, to_repeat, step)):
-            raise self._checkpoint.foreign(
-                f"numbers. A finished batch now gives another {min(changed)}, as after a change of "
-                "autocast, of forward=, of the metric or of what a hook does"
-            )
-        self.resume(saved.totals)
-        return replace(saved, digest=seen.digest), batches
-
-    def _changes(self, saved: Pass, batch: Batch, step: Step) -> set[str]:
-        def again() -> Totals:
-            self.resume(Totals(skipped=saved.totals.skipped))
-            sheet = Sheet(batch.numbers)
-            step(batch, sheet)
-            for condition in sheet.conditions[:1]:
-                condition()
-            return sheet.totals()
-
-        def readings(totals: Totals) -> Readings:
-            return Readings.of(totals, 0, self.host.device)
-
-        assert saved.readings is not None
-        now = again()
-        before = saved.totals.facts | (saved.open_batch.totals.facts if saved.open_batch else frozenset())
-        if dtypes := values_of("dtype", now.facts - before):
-            return {f"result, in dtype {dtype}" for dtype in dtypes}
-        changed = saved.readings.differences(readings(now), now)
-        # A key that differs from one run to the next, as under a random mask, shows nothing.
-        return changed and changed - readings(now).differences(readings(again()), now)
+    def _repeated(self, step: Step, saved: Pass, batch: Batch) -> Totals:
+        """A finished batch's totals once more, as far as its first condition."""
+        self.resume(Totals(skipped=saved.totals.skipped))
+        sheet = Sheet(batch.numbers)
+        step(batch, sheet)
+        if sheet.conditions:
+            sheet.conditions[0]()
+        return sheet.totals()
 
 
 def _carry(error: BaseException, kept: object) -> None:

@@ -64,7 +64,7 @@ class Sheet:
         """
 
         def fill() -> None:
-            self[name][(slice(None), *index)] = measure()
+            self[name].movedim(0, len(index))[index] = measure()
 
         self.conditions.append(fill)
 

@@ -47,6 +47,12 @@ class Pass:
     # Of the batch with the longest input so far, since a window or a rotary scale may show only there.
     readings: Readings | None = None
 
+    def sizes_then(self, size: int | None) -> list[tuple[int, int | None]]:
+        """With this batch size for the batches that are left."""
+        if self.sizes and self.sizes[-1][1] == size:
+            return list(self.sizes)
+        return [*self.sizes, (self.batches if self.sizes else 0, size)]
+
     def past(self, batch_digest: str) -> "Pass":
         return replace(self, batches=self.batches + 1, digest=digest(f"{self.digest} {batch_digest}"))
 

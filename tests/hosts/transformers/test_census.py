@@ -37,7 +37,7 @@ def test_the_census_sorts_families_and_writes_its_summary(census, tmp_path):
 @pytest.mark.parametrize(
     ("owner", "method", "fault", "named"),
     [
-        (hw.Sinks, "_values", lambda values: values | {"entropy": values["entropy"] * 1.001}, "entropy"),
+        (hw.Sinks, "finish_sums", lambda values: values | {"entropy": values["entropy"] * 1.001}, "entropy"),
         (hw.Connection, "mixing_weights", lambda weights: weights * 1.001, "Connection.transport"),
     ],
 )
