@@ -5,19 +5,22 @@ inputs' own values are ranked against the run's best so far. Only the entries th
 since decoding tokens is the slow part.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cache
-from typing import NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
-from headwalk.record import Tokens, upload
+from headwalk.api.layer_sums import BatchSums, BestTokens
+from headwalk.record import Tokens
 from headwalk.record.token_text import TokenText
 from headwalk.results.examples import Examples, Place, Ranking
-from headwalk.stats.measurement import Measurement
+from headwalk.run.columns import Columns
+from headwalk.stats import Statistic
+from headwalk.stats.sums import BY_TOKEN, FinalSums
+from headwalk.transport.tally import SAMPLING_VARIANCE
 
 # In tokens: what is kept of each end of an input, and before and after a token.
 _ENDS = 64
@@ -25,73 +28,44 @@ _BEFORE = 24
 _AFTER = 8
 
 
-class BestTokens(NamedTuple):
-    """Each input's highest-scoring tokens so far. There are at most `size` ranks."""
-
-    scores: Float[Tensor, "batch *cell rank"]
-    slots: Int[Tensor, "batch *cell rank"]
-    size: int
-    # Whether they are keys rather than queries, which in cross-attention are other tokens.
-    are_keys: bool
-
-    @classmethod
-    def among(cls, scores: Tensor, slots: Tensor, size: int, are_keys: bool = False) -> "BestTokens":
-        scores = scores.nan_to_num(-torch.inf, neginf=-torch.inf)
-        scores, order = scores.sort(dim=-1, descending=True, stable=True)
-        slots = slots.expand_as(order).gather(-1, order[..., :size])
-        return cls(scores[..., :size].clone(), slots, size, are_keys)
-
-    @classmethod
-    def of_rows(cls, at: Measurement, scores: Float[Tensor, "batch *cell query"], size: int) -> "BestTokens":
-        tokens = at.call.tokens
-        shape = (len(scores), *[1] * (scores.ndim - 2), -1)
-        every = torch.arange(tokens.past, tokens.slots, device="cpu").expand(tokens.size, -1)
-        slots = at.once(("slots", at.weighting), lambda: upload(at.call.of_queries(every), scores.device))
-        return cls.among(scores.where(at.row_mask.view(shape), -torch.inf), slots.view(shape), size)
-
-    @classmethod
-    def of_keys(cls, scores: Float[Tensor, "batch *cell slot"], size: int) -> "BestTokens":
-        slots = torch.arange(scores.shape[-1], device=scores.device)
-        return cls.among(scores.where(scores > 0, -torch.inf), slots, size, are_keys=True)
-
-    def then(self, later: "BestTokens") -> "BestTokens":
-        scores = torch.cat([self.scores, later.scores], -1)
-        return self.among(scores, torch.cat([self.slots, later.slots], -1), self.size)
-
-
-class Offer(NamedTuple):
-    """What a finished batch has for one key of one layer."""
-
-    layer: int
-    key: str
-    # On the CPU.
-    values: Float[Tensor, "batch *cell"]
-    best: BestTokens | None
-    # The queries' tokens, and the keys'.
-    tokens: tuple[Tokens, Tokens]
-
-
 def new_examples(
-    offers: Iterable[Offer], numbers: Int[Tensor, "batch"], lengths: Int[Tensor, "batch"], to_beat: Examples
+    batch: BatchSums,
+    stats: list[Statistic],
+    columns: dict[int, Columns],
+    tables: dict[int, Float[Tensor, "batch _column"]],
+    to_beat: Examples,
 ) -> Examples:
-    """Those of a batch's inputs and tokens that rank among `to_beat`, with their text."""
+    """Those of a batch's inputs and tokens that rank among `to_beat`, for each key that has a value for each head."""
     candidates: dict[Place, Ranking] = {}
     tokens_at: dict[Place, Tokens] = {}
-    for layer, key, values, best, (queries, keys) in offers:
-        values = values[..., None].nan_to_num(-torch.inf)
-        candidates[layer, key, "input"] = _ranking(values, numbers, values.new_tensor(-1))
-        tokens_at[layer, key, "input"] = queries
-        if best is not None:
-            tokens = keys if best.are_keys else queries
-            slots = best.slots.cpu()
-            positions = tokens.positions.gather(1, slots.flatten(1)).view_as(slots)
-            # An input that is left out of the key's mean has no tokens to show for it.
-            scores = best.scores.cpu().where(values.isfinite(), -torch.inf)
-            candidates[layer, key, "token"] = _ranking(scores, numbers, positions)
-            tokens_at[layer, key, "token"] = tokens
+    for layer, table in tables.items():
+        own = batch.layers[layer]
+        assert own.tokens is not None
+        queries, keys = own.tokens
+        best = {key: (top, queries) for key, top in own.best.items()}
+        for index, sums in own.sums.items():
+            for name in sums:
+                if name.endswith(BY_TOKEN):
+                    top = BestTokens.of_keys(FinalSums(sums).mean(name), to_beat.size)
+                    best[stats[index].prefix + name.removesuffix(BY_TOKEN)] = top, keys
+        parts = table.split([column.size for column in columns[layer]], 1)
+        for (key, dims, shape, labels, _), part in zip(columns[layer], parts, strict=True):
+            if dims[:1] != ("head",) or labels is not None or key.endswith(SAMPLING_VARIANCE):
+                continue
+            values = part.reshape(len(part), *shape, 1).nan_to_num(-torch.inf)
+            candidates[layer, key, "input"] = _ranking(values, batch.numbers, values.new_tensor(-1))
+            tokens_at[layer, key, "input"] = queries
+            if key in best:
+                top, tokens = best[key]
+                slots = top.slots.cpu()
+                positions = tokens.positions.gather(1, slots.flatten(1)).view_as(slots)
+                # An input that is left out of the key's mean has no tokens to show for it.
+                scores = top.scores.cpu().where(values.isfinite(), -torch.inf)
+                candidates[layer, key, "token"] = _ranking(scores, batch.numbers, positions)
+                tokens_at[layer, key, "token"] = tokens
 
     merged = to_beat + Examples(to_beat.size, candidates)
-    excerpt = _excerpts(numbers, lengths)
+    excerpt = _excerpts(batch)
     rankings = {}
     for place, tokens in tokens_at.items():
         entries, earlier_texts = merged.rankings[place]
@@ -112,11 +86,9 @@ def _ranking(scores: Tensor, numbers: Tensor, positions: Tensor) -> Ranking:
     return Ranking(entries, np.full(entries.shape[:-1], None))
 
 
-def _excerpts(
-    numbers: Int[Tensor, "batch"], lengths: Int[Tensor, "batch"]
-) -> Callable[[Tokens, int, int], list[str]]:
+def _excerpts(batch: BatchSums) -> Callable[[Tokens, int, int], list[str]]:
     """Gives the token and the text round it, by an input's number and a position. At -1 that is the whole input."""
-    rows = {number: row for row, number in enumerate(numbers.tolist())}
+    rows = {number: row for row, number in enumerate(batch.numbers.tolist())}
     # A host with no tokenizer looks for one each time that it is asked.
     tokenizer_of = cache(lambda tokens: tokens.run_inputs.tokenizer())
 
@@ -130,7 +102,7 @@ def _excerpts(
             [f" {token}" for token in ids] if tokenizer is None else TokenText(tokenizer).extend(ids).pieces
         )
         # A row goes on past its EOS until the whole batch has ended.
-        return pieces if tokens.ended is None else pieces[: int(lengths[row])]
+        return pieces if tokens.ended is None else pieces[: int(batch.lengths[row])]
 
     @cache
     def excerpt(tokens: Tokens, number: int, position: int) -> list[str]:

@@ -6,11 +6,17 @@ wait for the device. What happens to the sums afterwards is the `Meter`'s busine
 
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-from headwalk.api.examples import BestTokens
+import numpy as np
+import torch
+from jaxtyping import Float, Int, UInt64
+from torch import Tensor
+
 from headwalk.engine.sweep import Backend
 from headwalk.errors import NotApplicableError
-from headwalk.record import Tokens
+from headwalk.record import Tokens, upload
+from headwalk.record.facts import Fact
 from headwalk.stats import Statistic
 from headwalk.stats.measurement import LayerCall, Measurement
 from headwalk.stats.sums import Sums, add_sums
@@ -25,6 +31,38 @@ class Options:
     per_input: bool = False
     max_rows: int | None = None
     examples: int | None = None
+
+
+class BestTokens(NamedTuple):
+    """Each input's highest-scoring tokens so far. There are at most `size` ranks."""
+
+    scores: Float[Tensor, "batch *cell rank"]
+    slots: Int[Tensor, "batch *cell rank"]
+    size: int
+
+    @classmethod
+    def among(cls, scores: Tensor, slots: Tensor, size: int) -> "BestTokens":
+        scores = scores.nan_to_num(-torch.inf, neginf=-torch.inf)
+        scores, order = scores.sort(dim=-1, descending=True, stable=True)
+        slots = slots.expand_as(order).gather(-1, order[..., :size])
+        return cls(scores[..., :size].clone(), slots, size)
+
+    @classmethod
+    def of_rows(cls, at: Measurement, scores: Float[Tensor, "batch *cell query"], size: int) -> "BestTokens":
+        tokens = at.call.tokens
+        shape = (len(scores), *[1] * (scores.ndim - 2), -1)
+        every = torch.arange(tokens.past, tokens.slots, device="cpu").expand(tokens.size, -1)
+        slots = at.once(("slots", at.weighting), lambda: upload(at.call.of_queries(every), scores.device))
+        return cls.among(scores.where(at.row_mask.view(shape), -torch.inf), slots.view(shape), size)
+
+    @classmethod
+    def of_keys(cls, scores: Float[Tensor, "batch *cell slot"], size: int) -> "BestTokens":
+        slots = torch.arange(scores.shape[-1], device=scores.device)
+        return cls.among(scores.where(scores > 0, -torch.inf), slots, size)
+
+    def then(self, later: "BestTokens") -> "BestTokens":
+        scores = torch.cat([self.scores, later.scores], -1)
+        return self.among(scores, torch.cat([self.slots, later.slots], -1), self.size)
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +84,40 @@ class LayerSums:
         return replace(later, sums=sums, best=self.best | later.best | best)
 
 
+@dataclass(frozen=True, eq=False)
+class BatchSums:
+    """What one forward call has given for some inputs; or a prompt and its decoding steps so far."""
+
+    numbers: Int[Tensor, "batch"]
+    # How many of each input's tokens have counted, and how many slots the cache has for them.
+    lengths: Int[Tensor, "batch"]
+    slots: int
+    # Of each prompt's token ids, where it has any.
+    hashes: UInt64[np.ndarray, "batch"] | None
+    # False where another stack's batch holds the same inputs, as an encoder's does a decoder's.
+    holds_inputs: bool
+    layers: dict[int, LayerSums] = field(default_factory=dict)
+    facts: set[Fact] = field(default_factory=set)
+    # For each input, how many before it drew the same sample.
+    repeats: list[int] | None = None
+    is_continued: bool = False
+
+    def then(self, later: "BatchSums") -> "BatchSums":
+        """With a later decoding step."""
+        layers = {
+            number: self.layers[number].then(new) if number in self.layers else new
+            for number, new in later.layers.items()
+        }
+        return replace(
+            self,
+            lengths=self.lengths + later.lengths,
+            slots=later.slots,
+            layers=layers,
+            facts=self.facts | later.facts,
+            is_continued=True,
+        )
+
+
 def measure_layer(options: Options, layer: LayerCall, skipped: Container[tuple[int, int]] = ()) -> LayerSums:
     """`skipped` holds the layers and places of statistics that are not to be tried again."""
     call = layer.call
@@ -62,9 +134,6 @@ def measure_layer(options: Options, layer: LayerCall, skipped: Container[tuple[i
         try:
             planned[index] = at, stat._start(at)
         except NotApplicableError as reason:
-            if stat._has_update:
-                # It comes from a method of `Connection`, and names the layer already.
-                raise
             result.skipped[index] = str(reason)
 
     layer.run_sweep()

@@ -14,8 +14,8 @@ import torch
 from jaxtyping import Int
 from torch import Tensor, nn
 
-from headwalk.api.layer_sums import LayerSums, Options, measure_layer
-from headwalk.api.open_batches import BatchSums, OpenBatches
+from headwalk.api.layer_sums import BatchSums, LayerSums, Options, measure_layer
+from headwalk.api.open_batches import OpenBatches
 from headwalk.api.report import NODE_TYPES, layers_run, skip_reasons
 from headwalk.engine.sweep import Sweep
 from headwalk.errors import InputError, NotApplicableError, UnsupportedModelError, warn
@@ -50,19 +50,6 @@ class _Prompt(NamedTuple):
     numbers: Tensor | None
     # Whether it was the call before and one more token. Two such calls may be a minimal pair; three are a loop.
     continues: bool
-
-
-class _Edits(NamedTuple):
-    """The edits that a call ran under."""
-
-    descriptions: tuple[str, ...]
-    objects: list[object]
-
-    def are_same_objects(self, other: "_Edits") -> bool:
-        return bool(self.objects) and list(map(id, self.objects)) == list(map(id, other.objects))
-
-    def __str__(self) -> str:
-        return "; ".join(self.descriptions) or "no edit"
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,8 +102,8 @@ class Meter(Observer):
         # By stack: how many inputs it has counted.
         self._counts: dict[nn.Module, int] = {}
         self._prompts: dict[nn.Module, _Prompt] = {}
-        # By stack, and by whether the call continued a cache: the edits of the first call.
-        self._edits: dict[tuple[nn.Module, bool], _Edits] = {}
+        # By stack, and by whether the call continued a cache: the first call's edits, in words and as objects.
+        self._edits: dict[tuple[nn.Module, bool], tuple[tuple[str, ...], list[object]]] = {}
         self._parts: WeakKeyDictionary[Forward, list[_Part]] = WeakKeyDictionary()
 
     def totals(self, take: bool = False) -> Totals:
@@ -178,18 +165,21 @@ class Meter(Observer):
             for selection in self._unsettled
         )
 
-    def _require_same_edits(self, stack: nn.Module, tokens: Tokens, edits: _Edits) -> None:
+    def _require_same_edits(
+        self, stack: nn.Module, tokens: Tokens, edits: tuple[str, ...], objects: list[object]
+    ) -> None:
         if stack not in self._counts:
             # Any earlier call failed, and left nothing to mix with.
             self._edits.pop((stack, False), None)
-        first = self._edits.setdefault((stack, tokens.past > 0), edits)
-        if first.descriptions == edits.descriptions:
+        first, first_objects = self._edits.setdefault((stack, tokens.past > 0), (edits, objects))
+        if first == edits:
             return
-        if first.are_same_objects(edits):
+        if objects and list(map(id, objects)) == list(map(id, first_objects)):
             self.note("An edit changed between calls, as in training, and the means cover all of its states.")
         else:
+            before, now = ("; ".join(own) or "no edit" for own in (first, edits))
             raise InputError(
-                f"This block has measured calls under {first}, and this one runs under {edits}, so its means would "
+                f"This block has measured calls under {before}, and this one runs under {now}, so its means would "
                 "mix them. Open one hw.watch for each. To give each input an edit of its own, use hw.each."
             )
 
@@ -245,7 +235,7 @@ class Meter(Observer):
             return
         if forward not in self._parts:
             tokens = call.tokens.whole or call.tokens
-            self._require_same_edits(sublayer.stack, tokens, _Edits(edits, forward.edits))
+            self._require_same_edits(sublayer.stack, tokens, edits, forward.edits)
             self._require_no_loop(sublayer.stack, tokens)
             self._parts[forward] = self._new_parts(forward, sublayer, tokens)
         for part in self._parts[forward]:
@@ -322,9 +312,10 @@ class Meter(Observer):
         parts = self._parts.pop(forward)
         self._unmeasured |= forward.passed_over
         for part in parts:
-            for key, reason in forward.no_transport.items():
-                if key in self.sublayers and self.sublayers[key].layer in part.batch.layers:
-                    self._void_transport(part.batch, self.sublayers[key].layer, reason)
+            if self.takes_late_checks:
+                for key, reason in forward.no_transport.items():
+                    if key in self.sublayers and self.sublayers[key].layer in part.batch.layers:
+                        self._void_transport(part.batch, self.sublayers[key].layer, reason)
             self._require_finite(part.batch, part.suspects)
         with self.batches.lock:
             for part in parts:
@@ -334,8 +325,7 @@ class Meter(Observer):
         """The layer's checks, read only now, have shown that it has no transport."""
         own = batch.layers[layer]
         for index, stat in enumerate(self.options.stats):
-            # `update` was shown the record only after its checks.
-            if index in own.sums and not stat._has_update:
+            if index in own.sums:
                 try:
                     own.sums[index] = stat._without_transport(own.sums[index], reason, layer, batch.facts)
                 except NotApplicableError:

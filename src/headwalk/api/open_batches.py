@@ -7,19 +7,19 @@ for meanwhile finishes the open batches as they stand, and leaves them open.
 
 import threading
 import weakref
-from collections import Counter, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import reduce
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int, UInt64
+from jaxtyping import Float
 from torch import Tensor, nn
 
-from headwalk.api.examples import BestTokens, Offer, new_examples
-from headwalk.api.layer_sums import LayerSums, Options
+from headwalk.api.examples import new_examples
+from headwalk.api.layer_sums import BatchSums, LayerSums, Options
 from headwalk.errors import InputError
 from headwalk.record import upload
 from headwalk.record.facts import INPUT_DIGEST, SAMPLED_EDGES, SAMPLED_ROWS, Fact
@@ -29,7 +29,7 @@ from headwalk.results.examples import Examples
 from headwalk.run.accumulator import SIZES, Rows, Totals
 from headwalk.run.columns import Column, Columns, maxima
 from headwalk.stats import Statistic
-from headwalk.stats.sums import FinalSums, Repeats, along_inputs
+from headwalk.stats.sums import along_inputs
 from headwalk.tap.decoding import History
 from headwalk.tap.verdicts import read_together
 from headwalk.transport.tally import SAMPLING_VARIANCE, Tally
@@ -37,40 +37,7 @@ from headwalk.transport.tally import SAMPLING_VARIANCE, Tally
 _ELEMENTS_AT_ONCE = 2**20
 # With fewer different values than this, two inputs could have the same ones by chance.
 _TELLING_VALUES = 16
-
-
-@dataclass(frozen=True, eq=False)
-class BatchSums:
-    """What one forward call has given for some inputs; or a prompt and its decoding steps so far."""
-
-    numbers: Int[Tensor, "batch"]
-    # How many of each input's tokens have counted, and how many slots the cache has for them.
-    lengths: Int[Tensor, "batch"]
-    slots: int
-    # Of each prompt's token ids, where it has any.
-    hashes: UInt64[np.ndarray, "batch"] | None
-    # False where another stack's batch holds the same inputs, as an encoder's does a decoder's.
-    holds_inputs: bool
-    layers: dict[int, LayerSums] = field(default_factory=dict)
-    facts: set[Fact] = field(default_factory=set)
-    # For each input, how many before it drew the same sample.
-    repeats: list[int] | None = None
-    is_continued: bool = False
-
-    def then(self, later: "BatchSums") -> "BatchSums":
-        """With a later decoding step."""
-        layers = {
-            number: self.layers[number].then(new) if number in self.layers else new
-            for number, new in later.layers.items()
-        }
-        return replace(
-            self,
-            lengths=self.lengths + later.lengths,
-            slots=later.slots,
-            layers=layers,
-            facts=self.facts | later.facts,
-            is_continued=True,
-        )
+_REMEMBERED_INPUTS = 2**16
 
 
 class OpenBatches:
@@ -85,7 +52,8 @@ class OpenBatches:
         self._open: dict[weakref.ref[History], BatchSums] = {}
         # By layer, as `LayerCall.earlier_keys`. These are large, so they go as soon as their cache does.
         self._earlier_keys: WeakKeyDictionary[History, dict[int, dict[str, Tensor]]] = WeakKeyDictionary()
-        self._repeats = Repeats()
+        # By stack and hash: how often a recent input has been sampled.
+        self._sampled: OrderedDict[Hashable, int] = OrderedDict()
         # The best of what has been taken away. A later batch needs the text only of what beats them.
         self._taken_examples = earlier_examples
         keys = [key for stat in options.stats for key in stat._known_keys]
@@ -103,7 +71,7 @@ class OpenBatches:
         batch = call if earlier is None else earlier.then(call)
         is_sampled = SAMPLED_ROWS in batch.facts or SAMPLED_EDGES in batch.facts
         if is_sampled and batch.repeats is None and batch.hashes is not None:
-            batch = replace(batch, repeats=self._repeats.count(stack, batch.hashes))
+            batch = replace(batch, repeats=[self._repeats((stack, own)) for own in batch.hashes.tolist()])
         if history is None:
             self._totals = self._with(self._totals, batch)
             return
@@ -112,6 +80,14 @@ class OpenBatches:
             totals_of(batch, self._options, None)
             self._keys_may_clash = False
         self._open[weakref.ref(history)] = batch
+
+    def _repeats(self, content: Hashable) -> int:
+        """Inputs with the same tokens draw the same sample, so their errors add up rather than average out."""
+        earlier = self._sampled.pop(content, 0)
+        self._sampled[content] = earlier + 1
+        if len(self._sampled) > _REMEMBERED_INPUTS:
+            self._sampled.popitem(last=False)
+        return earlier
 
     def close(self, finished_only: bool = False) -> None:
         """Add the open batches to the totals: all of them, or those whose cache is gone."""
@@ -164,8 +140,7 @@ def totals_of(batch: BatchSums, options: Options, to_beat: Examples | None) -> T
             rows[SIZES] = (Rows(batch.numbers, batch.lengths[:, None]),)
     examples = None
     if options.examples:
-        offers = _offers(batch, options.stats, options.examples, columns, tables)
-        examples = new_examples(offers, batch.numbers, batch.lengths, to_beat or Examples(options.examples))
+        examples = new_examples(batch, options.stats, columns, tables, to_beat or Examples(options.examples))
     lengths: Counter[int] = Counter()
     facts = frozenset(batch.facts)
     if batch.holds_inputs:
@@ -259,25 +234,3 @@ def _digests(batch: BatchSums, values: Float[Tensor, "batch column"]) -> list[st
     # Images, graphs and generated texts are known by their values, rounded so that batching seldom changes them.
     rows = values.nan_to_num().round(decimals=6).add(0.0).bfloat16().view(torch.int16).numpy()
     return [digest(row.tobytes()) for row in rows if len(np.unique(row)) >= _TELLING_VALUES]
-
-
-def _offers(
-    batch: BatchSums,
-    stats: list[Statistic],
-    size: int,
-    columns: dict[int, Columns],
-    tables: dict[int, Tensor],
-) -> Iterator[Offer]:
-    """One for each key that has a value for each head."""
-    for layer, table in tables.items():
-        own = batch.layers[layer]
-        assert own.tokens is not None
-        best = dict(own.best)
-        for index, sums in own.sums.items():
-            if not stats[index]._has_update:
-                for key, scores in stats[index]._key_scores(FinalSums(sums)).items():
-                    best[stats[index].prefix + key] = BestTokens.of_keys(scores, size)
-        parts = table.split([column.size for column in columns[layer]], 1)
-        for (key, dims, shape, positions, _), part in zip(columns[layer], parts, strict=True):
-            if dims[:1] == ("head",) and positions is None and not key.endswith(SAMPLING_VARIANCE):
-                yield Offer(layer, key, part.reshape(len(part), *shape), best.get(key), own.tokens)

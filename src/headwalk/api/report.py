@@ -109,7 +109,6 @@ def _protocol(totals: Totals, options: Options, host: Host, modules: Modules) ->
         notes.append(omission_notes(unmeasured)[NO_SOFTMAX])
     for ends, layers in layers_by_value(NODE_TYPES, facts).items():
         notes.append(f"Layers {layers} send from {ends} nodes.")
-    left_out = {key: reason for stat in stats for key, reason in stat._left_out(facts).items()}
     protocol = run_protocol(host, totals.lengths, facts) | {
         "backend": ", ".join(values_of("backend", facts)) or "torch",
         "bos": "as given",
@@ -123,7 +122,7 @@ def _protocol(totals: Totals, options: Options, host: Host, modules: Modules) ->
         "edges": "sampled" if SAMPLED_EDGES in facts else "exact",
         "rows": "sampled" if SAMPLED_ROWS in facts else "exact",
         "max_rows": options.max_rows,
-        "skipped": skip_reasons(stats, totals.skipped) | left_out,
+        "skipped": skip_reasons(stats, totals.skipped) | _absent_keys(totals, stats),
         "unmeasured": unmeasured | dict.fromkeys(idle.values(), "it never ran"),
         "notes": notes,
         "interrupted": False,
@@ -133,6 +132,18 @@ def _protocol(totals: Totals, options: Options, host: Host, modules: Modules) ->
     if maxima := [name for stat in stats for name, key in stat._known_keys.items() if key.is_maximum]:
         protocol["maxima"] = maxima
     return protocol
+
+
+def _absent_keys(totals: Totals, stats: Sequence[Statistic]) -> dict[str, str]:
+    """The keys that some layer lacks although their statistic ran there, with the reason."""
+    reasons = {}
+    layouts = [{column.key for column in own} for own in set(totals.columns.values())]
+    for stat in stats:
+        keys = stat._known_keys
+        for name, key in keys.items():
+            if key.if_absent and any(name not in given and given & keys.keys() for given in layouts):
+                reasons[name.removeprefix(stat.prefix)] = key.if_absent
+    return reasons
 
 
 def _dataset(totals: Totals, modules: Modules, coordinates: dict[str, list[Any]]) -> xr.Dataset:

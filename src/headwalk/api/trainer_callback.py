@@ -63,16 +63,13 @@ class _StepMeter(Meter):
         self._unless_failed(super().complete, forward)
 
 
-class _StepProbe(Probe):
-    _meter_type = _StepMeter
-    _meter: _StepMeter
-
-    def outcome(self) -> Report | str:
-        """The report, or why there is none."""
-        try:
-            return self.report() if self._meter.failure is None else str(self._meter.failure)
-        except HeadwalkError as error:
-            return str(error)
+def _outcome(probe: Probe) -> Report | str:
+    """The report, or why there is none."""
+    assert isinstance(probe._meter, _StepMeter)
+    try:
+        return probe.report() if probe._meter.failure is None else str(probe._meter.failure)
+    except HeadwalkError as error:
+        return str(error)
 
 
 def _calling_trainer() -> Any:
@@ -118,7 +115,7 @@ class TrainingMonitor:
         self._max_rows = row_limit(max_rows)
         self._layers = None if layers is None else whole_numbers(layers, "layers")
         self._stats = [Sinks(threshold=threshold), MaxLogit()]
-        self._probe: _StepProbe | None = None
+        self._probe: Probe | None = None
         self._attached = ExitStack()
         self._failures: set[str] = set()
         self.reports: dict[int, Report | None] = {}
@@ -133,8 +130,8 @@ class TrainingMonitor:
             raise AttributeError(event)
         return lambda *arguments, **named: None
 
-    def _new_probe(self, model: Any) -> _StepProbe:
-        return _StepProbe(find_host(model), self._stats, self._layers, False, "auto", self._max_rows)
+    def _new_probe(self, model: Any) -> Probe:
+        return Probe(find_host(model), self._stats, self._layers, max_rows=self._max_rows, meter=_StepMeter)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
         self._attached.close()
@@ -165,7 +162,7 @@ class TrainingMonitor:
             return
         self._probe = None
         self._attached.close()
-        report = self.reports[state.global_step] = self._of_all_processes(probe.outcome(), state.global_step)
+        report = self.reports[state.global_step] = self._of_all_processes(_outcome(probe), state.global_step)
         logs = {
             f"attention/{key}": math.nan if report is None else float(getattr(report[key], over_heads)())
             for key, over_heads in _LOGGED.items()

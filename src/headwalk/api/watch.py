@@ -7,7 +7,7 @@ A `Probe` is the `with` block. It puts a `Meter` on the model, and makes a repor
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any, ClassVar, SupportsIndex
+from typing import Any, SupportsIndex
 
 from headwalk._typing import Indices, checked
 from headwalk.api.layer_sums import Options
@@ -71,18 +71,17 @@ def row_limit(max_rows: SupportsIndex | None) -> int | None:
 class Probe(Attachment):
     """What `watch` returns. It may be entered again to add more batches."""
 
-    _meter_type: ClassVar[type[Meter]] = Meter
-
     def __init__(
         self,
         host: Host,
         stats: Stats,
         layers: Indices | None,
-        per_input: bool,
-        backend: str,
+        per_input: bool = False,
+        backend: str = "auto",
         max_rows: SupportsIndex | None = None,
         examples: SupportsIndex | None = None,
         suggests_max_rows: bool = True,
+        meter: type[Meter] = Meter,
     ) -> None:
         if examples is not None and not 1 <= examples.__index__() <= _MOST_EXAMPLES:
             raise InputError(
@@ -92,7 +91,7 @@ class Probe(Attachment):
         self._stats = _statistics(stats)
         size = None if examples is None else examples.__index__()
         self._options = Options(self._stats, Backend(backend), per_input, row_limit(max_rows), size)
-        self._meter = self._meter_type(sublayers, self._options, stats is None or isinstance(stats, Defaults))
+        self._meter = meter(sublayers, self._options, stats is None or isinstance(stats, Defaults))
         self._meter.suggests_max_rows &= suggests_max_rows
         self._chosen_layers = [sublayer.layer for sublayer in sublayers]
         self._convention = host.convention()

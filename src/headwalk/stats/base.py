@@ -102,16 +102,22 @@ class Statistic:
                 "connection.query_mask, set `averages_rows = True` on the class; otherwise run the finished "
                 "text in one forward call."
             )
-        connection = Connection(at.call, at.layer, at.shared.module, at.rows)
-        values = self.update(connection)
-        if self.queries is not None and not connection._rows_were_read:
-            raise InputError(f"{name} was given queries=, but its update never reads connection.query_mask.")
-        _require_per_input(values, len(at.rows), f"{name}.update")
-        sums = {}
-        for key, value in values.items():
-            rows = along_inputs(at.row_count, value)
-            sums[key] = torch.where(rows > 0, fp64(value.detach()).to(rows.device) * rows, 0)
-        return lambda: sums
+
+        def collect() -> Sums:
+            connection = Connection(at.call, at.layer, at.shared.module, at.rows)
+            values = self.update(connection)
+            if self.queries is not None and not connection._rows_were_read:
+                raise InputError(
+                    f"{name} was given queries=, but its update never reads connection.query_mask."
+                )
+            _require_per_input(values, len(at.rows), f"{name}.update")
+            sums = {}
+            for key, value in values.items():
+                rows = along_inputs(at.row_count, value)
+                sums[key] = torch.where(rows > 0, fp64(value.detach()).to(rows.device) * rows, 0)
+            return sums
+
+        return collect
 
     def finish_sums(self, sums: FinalSums) -> dict[str, Tensor]:
         """Each input's values, from its final sums. NaN leaves an input out. By default they are means over rows."""
@@ -128,14 +134,6 @@ class Statistic:
             raise NotApplicableError(reason)
         return sums
 
-    def _positions(self, sums: FinalSums) -> tuple[int, ...] | None:
-        """If its last dimension runs over positions: those that these inputs have."""
-        return None
-
-    def _key_scores(self, sums: FinalSums) -> dict[str, Tensor]:
-        """For the keys that are a maximum over key tokens: each token's own value, `[batch, ..., slot]`."""
-        return {}
-
     def _coordinates(self) -> dict[str, list[Any]]:
         """Labels for its own dimensions."""
         return {}
@@ -143,10 +141,6 @@ class Statistic:
     def _notes(self, lengths: Mapping[int, int], facts: Collection[Fact]) -> list[str]:
         """Warnings about the finished run, given how many inputs had each length."""
         return []
-
-    def _left_out(self, facts: Collection[Fact]) -> dict[str, str]:
-        """Keys that these inputs do not have, with the reason."""
-        return {}
 
     # What the meter and the report ask of any statistic.
 
@@ -186,7 +180,7 @@ class Statistic:
         return checked_sums
 
     def _finish(self, sums: Sums, may_sample: bool) -> tuple[dict[str, Tensor], tuple[int, ...] | None]:
-        """`finish_sums` with any sampling variances, and `_positions`."""
+        """`finish_sums` with any sampling variances, and `FinalSums.positions`."""
         final = FinalSums(sums)
         if self._has_update:
             return Statistic.finish_sums(self, final), None
@@ -196,7 +190,7 @@ class Statistic:
             _require_per_input(values, len(sums.rows), f"{type(self).__name__}.finish_sums")
             return {key: fp64(value) for key, value in values.items()}
 
-        return with_errors(finish, final, may_sample), self._positions(final)
+        return with_errors(finish, final, may_sample), final.positions
 
     def _options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._option_names}

@@ -38,6 +38,8 @@ class Key(NamedTuple):
     within: Range
     # Whether a report holds the largest of the inputs' values, rather than their mean.
     is_maximum: bool = False
+    # Why a layer may lack it.
+    if_absent: str = ""
     # Its statistic's, filled in as that is defined.
     question: str = ""
 

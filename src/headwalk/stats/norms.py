@@ -3,7 +3,7 @@
 It reads only states, so it asks nothing of the sweep.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import ClassVar
 
 import torch
@@ -37,7 +37,7 @@ class Norms(Statistic):
             UP_TO_ONE),
         "update_cosine": Key("layer", "The mean cosine between u_i and the sublayer's output †",
             "Cosine of state and update", "Negative where attention writes against the stream.",
-            "It does not show the update's size.", Range(-1, 1)),
+            "It does not show the update's size.", Range(-1, 1), if_absent=_NO_COSINE),
         "graph_dirichlet_energy": Key("layer", "On graphs: Σ ‖u_i - u_j‖² over `edge_index`, over 2 Σ ‖u_i‖²",
             "Energy over the graph's edges", "Low where neighbouring nodes have like states.",
             "It grows with the mean degree.", NOT_NEGATIVE),
@@ -62,8 +62,6 @@ class Norms(Statistic):
         output = None if call.output is None and call.no_transport else fp64(sublayer_output(call))
         if output is not None and output.shape == u.shape:
             sums["cosine"] = at.total(torch.cosine_similarity(u, output, dim=-1, eps=1e-150))
-        else:
-            at.note(Fact("note", _NO_COSINE))
         edges = None if call.tokens.graph is None else call.tokens.graph.edges
         if edges is not None:
             states = u.cpu()
@@ -84,6 +82,3 @@ class Norms(Statistic):
         if "jumps" in sums:
             values["graph_dirichlet_energy"] = sums["jumps"] / (2 * norms.square().sum(-1))
         return values
-
-    def _left_out(self, facts: Collection[Fact]) -> dict[str, str]:
-        return {"update_cosine": _NO_COSINE} if Fact("note", _NO_COSINE) in facts else {}

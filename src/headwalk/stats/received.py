@@ -56,13 +56,11 @@ class Received(Statistic):
             "tokens": at.new_key_count,
         }
 
-    def _positions(self, sums: FinalSums) -> tuple[int, ...]:
-        return tuple(range(int(sums["tokens"].max())))
-
     def finish_sums(self, sums: FinalSums) -> dict[str, Tensor]:
-        longest = len(self._positions(sums))
+        longest = int(sums["tokens"].max())
+        sums.positions = tuple(range(longest))
         received, seeing = sums["received"][..., :longest], sums["seeing"][..., :longest]
-        is_there = torch.arange(received.shape[2], device=received.device) < sums["tokens"][:, None, None]
+        is_there = torch.arange(longest, device=received.device) < sums["tokens"][:, None, None]
         return {
             "received": (received / sums.rows[:, None, None]).where(is_there, torch.nan),
             "received_per_query": (received / seeing).where(is_there & (seeing > 0), torch.nan),

@@ -20,10 +20,11 @@ from headwalk.record.facts import Fact
 from headwalk.stats.base import NO_FIRST_NODE, Statistic
 from headwalk.stats.keys import NOT_NEGATIVE, SHARE, UP_TO_ONE, Key, Keys
 from headwalk.stats.measurement import Measurement
-from headwalk.stats.sums import FinalSums, Sums, highest_of
+from headwalk.stats.sums import BY_TOKEN, FinalSums, Sums, highest_of
 
 _CAUSAL = Fact("causal")
 _GRAPHS = Fact("graphs")
+_RECEIVED = "sink_score" + BY_TOKEN
 
 
 def uniform_received(at: Measurement) -> Float[Tensor, "inputs mask_head slot"]:
@@ -49,7 +50,7 @@ class Sinks(Statistic):
     _keys: ClassVar[Keys] = {
         "first_token_score": Key("head", "s^h_0", "Attention on the first token",
             "The mean attention that the first token gets.", "It does not show whether that token carries anything.",
-            SHARE),
+            SHARE, if_absent=NO_FIRST_NODE),
         "first_token_sink_rate": Key("head", "1 if the first token is a sink", "Inputs with a first-token sink",
             "The share of inputs in which the first token is a sink.", "It does not show by how much.", SHARE),
         "first_token_chance": Key("layer", "s_0 under uniform attention", "Chance level for the first token",
@@ -116,7 +117,7 @@ class Sinks(Statistic):
         def collect() -> Sums:
             at.show_tokens({"entropy": entropy.entropy})
             received = at.by_slot(columns.sums.flatten(0, 1))
-            sums = {"received": received, "entropy": at.total(entropy.entropy), "tokens": at.new_key_count}
+            sums = {_RECEIVED: received, "entropy": at.total(entropy.entropy), "tokens": at.new_key_count}
             if tokens.graph is None:
                 sums["first"] = (received @ is_first)[..., 0]
             return sums | uniform
@@ -124,9 +125,9 @@ class Sinks(Statistic):
         return collect
 
     def finish_sums(self, sums: FinalSums) -> dict[str, Tensor]:
-        scores = sums.mean("received")
+        scores = sums.mean(_RECEIVED)
         chance = sums.mean("uniform") if self.threshold is None else None
-        shifts = sums.shifts("received")
+        shifts = sums.shifts.get(_RECEIVED)
         if shifts is not None:
             shifts = shifts / sums.rows[:, None, None, None]
 
@@ -165,12 +166,6 @@ class Sinks(Statistic):
         if isinstance(self.threshold, list):
             return torch.stack([at(threshold) for threshold in self.threshold], -1)
         return at(self.threshold)
-
-    def _key_scores(self, sums: FinalSums) -> dict[str, Tensor]:
-        return {"sink_score": sums.mean("received")}
-
-    def _left_out(self, facts: Collection[Fact]) -> dict[str, str]:
-        return {"first_token_score": NO_FIRST_NODE} if _GRAPHS in facts else {}
 
     def _notes(self, lengths: Mapping[int, int], facts: Collection[Fact]) -> list[str]:
         def uniform_score(n: int) -> float:

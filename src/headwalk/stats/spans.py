@@ -136,24 +136,20 @@ class AttentionTo(Statistic):
         facts.add(Fact(_NO_WRITE, reason, layer))
         return sums | {"unwritten": sums["unwritten"] + 1}
 
-    def _positions(self, sums: FinalSums) -> tuple[int, ...] | None:
-        if not self.per_query:
-            return None
-        return tuple(int(position) for position in sums["positions" + JOINED].cpu().unique() if position >= 0)
-
     def finish_sums(self, sums: FinalSums) -> dict[str, Tensor]:
-        labels = self._positions(sums)
-        if labels is None:
-            terms = sums.mean("terms")
-        else:
+        has_span = sums["tokens"][:, None, None] > 0
+        if self.per_query:
             rows, positions = sums["terms" + JOINED], sums["positions" + JOINED]
-            wanted = positions.new_tensor(labels)
+            labels = sums.positions = tuple(int(place) for place in positions.cpu().unique() if place >= 0)
             # Filling goes to one place past the end.
-            places = torch.searchsorted(wanted, positions).where(positions >= 0, len(labels))
+            places = torch.searchsorted(positions.new_tensor(labels), positions).where(
+                positions >= 0, len(labels)
+            )
             terms = rows.new_full((*rows.shape[:-1], len(labels) + 1), torch.nan)
             terms = terms.scatter_(4, places[:, None, None, None].expand_as(rows), rows)[..., :-1]
-        has_span = sums["tokens"][:, None, None] > 0
-        terms = terms.where(has_span if labels is None else has_span[..., None], torch.nan)
+            terms = terms.where(has_span[..., None], torch.nan)
+        else:
+            terms = sums.mean("terms").where(has_span, torch.nan)
         values = dict(zip(AttentionTo._keys, terms.unbind(1), strict=True))
         is_written = along_inputs(sums["unwritten"], values["write_from"]) == 0
         return values | {"write_from": values["write_from"].where(is_written, torch.nan)}

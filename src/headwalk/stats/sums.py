@@ -8,12 +8,10 @@ replicate as if it were another input, and their spread is the sampling error (b
 and roots need no formula of their own.
 """
 
-from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 
-import numpy as np
 import torch
-from jaxtyping import Float, Int, UInt64
+from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -25,6 +23,8 @@ Sums = dict[str, Tensor]
 # Sums add up, unless their name ends in one of these: rows that are laid end to end, and a maximum.
 JOINED = "\0joined"
 HIGHEST = "\0highest"
+# A key that is a maximum over key tokens keeps each token's own sum, `[batch, ..., slot]`, under this ending.
+BY_TOKEN = "\0by token"
 # Every statistic's sums also hold the number of rows that they cover, under this name.
 ROWS = "\0rows"
 # Sums under a name with this ending are how far each replicate's differ from the estimate's.
@@ -72,11 +72,15 @@ class FinalSums(dict[str, Tensor]):
         rows: `[input]`. How many rows each input's sums cover.
     """
 
+    # A statistic whose last dimension runs over positions sets this to those that these inputs have.
+    positions: tuple[int, ...] | None = None
+
     def __init__(self, sums: Sums) -> None:
-        self._shifts: Sums = {}
+        # Where rows were sampled: how far each replicate's sum is from the estimate's, `[input, replicate, ...]`.
+        self.shifts: Sums = {}
         for name, part in sums.items():
             if name.endswith(_SHIFT):
-                self._shifts[name.removesuffix(_SHIFT)] = part
+                self.shifts[name.removesuffix(_SHIFT)] = part
             else:
                 self[name] = part
         self.rows = self.pop(ROWS)
@@ -85,17 +89,13 @@ class FinalSums(dict[str, Tensor]):
         """A sum divided by its input's number of rows. It is NaN for an input that has none."""
         return self[name] / along_inputs(self.rows, self[name])
 
-    def shifts(self, name: str) -> Float[Tensor, "inputs replicate *rest"] | None:
-        """Where rows were sampled: how far each replicate's sum is from the estimate's."""
-        return self._shifts.get(name)
-
     def replicates(self) -> "FinalSums | None":
         """Where rows were sampled: the sums of each input's replicates, as if those were the inputs."""
-        if not self._shifts:
+        if not self.shifts:
             return None
         sums = {}
         for name, estimate in {**self, ROWS: self.rows}.items():
-            shifts = self._shifts[name]
+            shifts = self.shifts[name]
             if estimate.ndim > 1:
                 # Decoding may have added slots since the rows were drawn.
                 shifts = _padded_to(shifts, estimate.shape[-1])
@@ -144,23 +144,3 @@ def highest_of(
     keys = (scores[:, None] + shifts).argmax(-1, keepdim=True)
     highest = (scores[:, None] - shifts).gather(-1, keys).mean((1, -1))
     return highest, keys[..., 0].movedim(1, -1)
-
-
-class Repeats:
-    """Inputs with the same tokens draw the same sample, so their errors add up rather than average out."""
-
-    _REMEMBERED = 2**16
-
-    def __init__(self) -> None:
-        self._seen: OrderedDict[Hashable, int] = OrderedDict()
-
-    def count(self, stack: Hashable, hashes: UInt64[np.ndarray, "batch"]) -> list[int]:
-        """How many earlier inputs each of these repeats."""
-        counts = []
-        for content in hashes.tolist():
-            earlier = self._seen.pop((stack, content), 0)
-            counts.append(earlier)
-            self._seen[stack, content] = earlier + 1
-            if len(self._seen) > self._REMEMBERED:
-                self._seen.popitem(last=False)
-        return counts

@@ -5,7 +5,7 @@ has one size in each head, and a row's sum is the pattern times those. Under a v
 too, so the edges to all but the first token are sampled.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import replace
 from typing import ClassVar, NamedTuple
 
@@ -21,7 +21,6 @@ from headwalk.engine.routing import head_results
 from headwalk.engine.scales import newest_scales
 from headwalk.engine.tiles import Tile
 from headwalk.record import AttentionCall
-from headwalk.record.facts import Fact
 from headwalk.stats.base import NO_FIRST_NODE, Statistic
 from headwalk.stats.keys import ANY, NOT_NEGATIVE, SHARE, Key, Keys
 from headwalk.stats.measurement import Measurement
@@ -30,11 +29,9 @@ from headwalk.transport.ov import OVWeights, head_grams, head_squares, is_absent
 from headwalk.transport.precision import at_least_fp32, fp64
 from headwalk.transport.tally import SAMPLING_VARIANCE
 
-_NO_FIRST = Fact("note", NO_FIRST_NODE)
-_NO_STATES = Fact(
-    "note",
+_NO_STATES = (
     "Cross-attention has no head_gain, and neither it nor a layer whose output has another width than its input has "
-    "head_alignment or head_energy.",
+    "head_alignment or head_energy."
 )
 
 PerHead = Float[Tensor, "batch head query"]
@@ -171,7 +168,7 @@ class HeadWrites(Statistic):
             NOT_NEGATIVE),
         "head_first_token_share": Key("head", "Σ_i A^h_i0 ‖m^h_0‖ / Σ_ij A^h_ij ‖m^h_j‖",
             "A head's messages from the first token", "The first token's share of the sizes of a head's messages.",
-            "Other heads may cancel that message.", SHARE),
+            "Other heads may cancel that message.", SHARE, if_absent=NO_FIRST_NODE),
         "head_gain": Key("head", "Σ_ij A^h_ij ‖x_j M_h‖² / N", "Gain of a head",
             "The squared size of a head's messages, relative to the states.",
             "It is large where the stream is still small, as in a first layer.", NOT_NEGATIVE),
@@ -180,7 +177,8 @@ class HeadWrites(Statistic):
             "It grows with the size of the messages, so read it beside the gain.", ANY),
         "head_energy": Key("head", "Σ_ij A^h_ij ‖x_i - x_j M_h‖² / 2N", "Energy of a head",
             "Low where a head's messages agree with the token that receives them.",
-            "It is near 0.5 wherever the messages are small, whichever way they point.", NOT_NEGATIVE),
+            "It is near 0.5 wherever the messages are small, whichever way they point.", NOT_NEGATIVE,
+            if_absent=_NO_STATES),
         "first_token_cancellation": Key("layer", "1 - Σ_i ‖Σ_h A^h_i0 m^h_0‖ / Σ_i Σ_h A^h_i0 ‖m^h_0‖",
             "Cancellation of the first token", "Near 1 where the heads' messages from the first token cancel.",
             "H unrelated messages of one size already give about 1 - 1/√H.", SHARE),
@@ -212,8 +210,6 @@ class HeadWrites(Statistic):
             if call.tokens.graph is None:
                 parts = {"first": reads.first, "together": reads.together, "size": reads.size}
                 sums |= {name: at.total(part) for name, part in parts.items()}
-            else:
-                at.note(_NO_FIRST)
             state = call.compared_state
             if call.source_tokens is None and state is not None:
                 x = real_queries(call, call.of_queries(state))
@@ -226,8 +222,6 @@ class HeadWrites(Statistic):
                         z = z.addcmul(reads.bias_mass[..., None], bias, value=-1)
                     alignment = back.transpose(1, 2).mul_(z if gate is None else z * gate).sum(-1)
                     sums |= {"alignment": at.total(alignment), "own": at.total(reads.mass * square)}
-            if "alignment" not in sums:
-                at.note(_NO_STATES)
             return sums
 
         return collect
@@ -253,7 +247,3 @@ class HeadWrites(Statistic):
             variances["head_gain"] = sums["gain variance"] / square**2
             variances["head_energy"] = variances["head_gain"] / 4
         return values | {key + SAMPLING_VARIANCE: part for key, part in variances.items() if key in values}
-
-    def _left_out(self, facts: Collection[Fact]) -> dict[str, str]:
-        reasons = {"head_first_token_share": _NO_FIRST, "head_energy": _NO_STATES}
-        return {key: fact.value for key, fact in reasons.items() if fact in facts}

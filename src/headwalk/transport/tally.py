@@ -68,6 +68,3 @@ class Tally:
         return list(
             map(Tally, *(part.split(sizes) for part in (self.count, self.mean, self.squared_deviations)))
         )
-
-    def to(self, device: torch.device) -> "Tally":
-        return Tally(self.count.to(device), self.mean.to(device), self.squared_deviations.to(device))
