@@ -40,7 +40,7 @@ class Basis:
         """`centres` takes the mean off what the layer writes even if it has no pre-norm."""
         self.name = name
         self._call = call
-        self._stored = call.transport_weights(with_scales=True)
+        self._stored = call.transport_weights()
         frame = Frame() if name == "stored" else call.frame
         if isinstance(frame, str):
             raise NotApplicableError(
@@ -179,7 +179,7 @@ class Basis:
     def grams(self, uncentred: AttentionCall, sweep: Sweep) -> Float[Tensor, "batch new head head"]:
         """Of the new tokens' messages, before any gate and before `scale`."""
         new = uncentred.tokens.new
-        weights = uncentred.transport_weights(with_scales=True)
+        weights = uncentred.transport_weights()
         grams = energy_grams(uncentred, sweep, new)
         if not self.centres:
             return grams

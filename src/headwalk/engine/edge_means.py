@@ -6,7 +6,7 @@ input has every edge visited. A long one has a few keys drawn in each row, and t
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -19,13 +19,17 @@ from headwalk.engine.reductions import Reduction, nearly_equal, zeros
 from headwalk.engine.scales import Scales
 from headwalk.engine.tiles import EdgeTile, Tile
 from headwalk.record import Attention, upload
+from headwalk.record.axes import take
 from headwalk.record.hashing import bits, mix, uniform
+from headwalk.record.reindexing import ChosenRows
 from headwalk.transport.forms import TransportForms
 from headwalk.transport.ov import OVWeights
 from headwalk.transport.probes import built, edges_at_once, probed
 
 _CHUNK_ELEMENTS = 2**19
 _PROBES = 16
+# The C loop holds every row's draws, whether or not the row is compared.
+_MOST_COMPARED_DRAWS = 2**21
 _CPU = torch.device("cpu")
 
 
@@ -97,6 +101,22 @@ class EdgeMeans(Reduction):
 
     def features(self) -> set[str]:
         return self.plan.features | self.scales.features
+
+    def focused_on(self, chosen: Bool[Tensor, "batch query"], attention: Attention) -> Reduction:
+        # The tolerance rests on the number of draws, so all of them go to the chosen rows.
+        plan = self.plan
+        rows = plan.rows & chosen
+        draws = plan.draws * plan.rows.sum(1) // rows.sum(1).clamp(min=1)
+        draws = draws.clamp(max=_MOST_COMPARED_DRAWS // rows.numel()).maximum(plan.draws)
+        return EdgeMeans(attention, self.forms, replace(plan, rows=rows, draws=draws), self.scales)
+
+    def on_rows(self, rows: ChosenRows, part: Attention) -> Reduction:
+        cut = super().on_rows(rows, part)
+        seeds = self.plan.row_seeds
+        seeds = None if seeds is None else np.take_along_axis(seeds, rows.queries.numpy(), 1)
+        cut.plan = replace(self.plan, rows=rows.of(self.plan.rows) & rows.real, row_seeds=seeds)
+        cut.scales = take(self.scales, {"query": rows})
+        return cut
 
     def agrees_with(self, twin: Any) -> bool:
         # Rounding can tip a draw on to the next key, so sampled rows need agree only within their error.

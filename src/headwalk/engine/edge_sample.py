@@ -171,7 +171,7 @@ def drawn_values(
     """g_i * v_j in each head. It is zero where there was no key to draw."""
     assert scales.gate is not None
     heads = call.attention.shape[1]
-    b_V = call.transport_weights(with_scales=True).b_V
+    b_V = call.transport_weights().b_V
     each = torch.arange(heads, device=call.v.device)
     inputs = edges.inputs[:, None]
     v = call.v[inputs, each // (heads // call.v.shape[1]), edges.keys].to(scales.gate.dtype)
@@ -186,4 +186,4 @@ def drawn_squares(
 ) -> Float[Tensor, "edge 1"]:
     """The squared norm of the heads' messages, mixed by their shares."""
     mixed = drawn_values(call, scales, edges, with_bias).mul_(edges.shares[..., None])
-    return out_of_heads(mixed, call.transport_weights(with_scales=True).W_O).square().sum(-1, keepdim=True)
+    return out_of_heads(mixed, call.transport_weights().W_O).square().sum(-1, keepdim=True)

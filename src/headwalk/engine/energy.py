@@ -34,21 +34,21 @@ from headwalk.transport.precision import at_least_fp32
 PerToken = Float[Tensor, "batch query"]
 
 
-def _weights_of_width(call: AttentionCall, state: Tensor | None, with_scales: bool) -> OVWeights:
-    call.require_one_token_set()
-    weights = call.transport_weights(with_scales=with_scales)
+def _of_one_width(weights: OVWeights, state: Tensor | None = None) -> OVWeights:
     if (weights.W_V.shape[1] if state is None else state.shape[2]) != weights.W_O.shape[2]:
         raise NotApplicableError("its input and output have different widths, so they cannot be subtracted")
     return weights
 
 
 def energy_weights(call: AttentionCall) -> OVWeights:
-    return _weights_of_width(call, call.state, with_scales=True)
+    call.require_one_token_set()
+    return _of_one_width(call.transport_weights(), call.state)
 
 
 def square_weights(call: AttentionCall, with_scales: bool = False) -> OVWeights:
     """For what needs each transport to map a space to itself."""
-    return _weights_of_width(call, None, with_scales)
+    call.require_one_token_set()
+    return _of_one_width(call.transport_weights() if with_scales else call.unscaled_weights())
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +83,7 @@ class PendingEnergy:
         self._call = call
         self._bias_mass = None
         self.x = real_queries(call, call.of_queries(call.compared_state))
-        self._mass = None if attention.has_full_rows else sweep.shared(RowMass, lambda: RowMass(attention))
+        self._mass = None if attention.has_full_rows else sweep.shared(RowMass)
         if by_key is not None and not is_absent(weights.b_V):
             self._bias_mass = sweep.add(
                 RowSums(attention, lambda tile: scaled_mass(tile, by_key).mT, weights.heads)
@@ -106,7 +106,7 @@ def alignment(
     call: AttentionCall, x: Float[Tensor, "batch query d"], mass: Float[Tensor, "batch query head"] | None
 ) -> PerToken:
     """From the layer's own output, less its biases. `mass` is as `scaled_mass`; None where that is 1."""
-    weights = call.transport_weights(with_scales=True)
+    weights = call.transport_weights()
     written = sublayer_output(call)
     bias = None if is_absent(weights.b_O) else weights.b_O
     if not is_absent(weights.b_V) and (gate := real_gate(call)) is not None:

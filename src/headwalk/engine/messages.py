@@ -59,7 +59,7 @@ def real_queries(
 def unbiased_values(call: AttentionCall, newest: int) -> Float[Tensor, "batch group newest d_head"]:
     """s x W_V for the newest keys."""
     v = at_least_fp32(newest_values(call, newest))
-    b_V = call.transport_weights(with_scales=True).b_V
+    b_V = call.transport_weights().b_V
     if is_absent(b_V):
         return v
     if call.value_scale is None:
@@ -88,7 +88,7 @@ def of_first_key(
 
 def energy_grams(call: AttentionCall, sweep: Sweep, newest: int) -> Float[Tensor, "batch newest head head"]:
     """Of the messages before any gate."""
-    weights = call.transport_weights(with_scales=True)
+    weights = call.transport_weights()
     bias = None if is_absent(weights.b_V) else weights.b_V
     if bias is not None and call.value_scale is not None:
         return sweep.backend.message_grams(unbiased_values(call, newest), None, weights)
@@ -97,7 +97,7 @@ def energy_grams(call: AttentionCall, sweep: Sweep, newest: int) -> Float[Tensor
 
 def value_grams(call: AttentionCall, sweep: Sweep, newest: int) -> Float[Tensor, "batch newest head head"]:
     """As `energy_grams`, with the value bias."""
-    weights = call.transport_weights(with_scales=True)
+    weights = call.transport_weights()
     return sweep.backend.message_grams(newest_values(call, newest), None, weights)
 
 
@@ -110,7 +110,7 @@ def squares_by_grams(call: AttentionCall, grams: Float[Tensor, "batch key head h
 def squares_by_values(call: AttentionCall, v: Float[Tensor, "batch group key d_head"]) -> Squares:
     """Under a vector gate. Every edge takes a product with W_O."""
     gate = real_gate(call)
-    W_O = call.transport_weights(with_scales=True).W_O
+    W_O = call.transport_weights().W_O
     assert gate is not None
     v = per_head(v.to(gate.dtype), len(W_O), 1)
     W_O = W_O.to(gate.dtype)
@@ -125,7 +125,7 @@ def contributions(tile: Tile, squares: Squares) -> Float[Tensor, "b r c"]:
 
 
 def rebuilt_output(call: AttentionCall) -> Float[Tensor, "batch query d_out"]:
-    weights = call.transport_weights(with_routes=True, with_scales=True)
+    weights = call.transport_weights(with_routes=True)
     z = gated(call, head_results(call))
     return real_queries(call, z.flatten(2) @ weights.W_O.to(z.dtype).flatten(0, 1) + weights.b_O)
 

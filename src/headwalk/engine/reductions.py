@@ -9,8 +9,9 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
@@ -19,11 +20,15 @@ from headwalk.engine.scales import Scales
 from headwalk.engine.sparse import Weights, pair_weights
 from headwalk.engine.tiles import EdgeTile, Tile, edge_tile, mix_values, top_columns, with_k_converted
 from headwalk.record import Attention, upload
+from headwalk.record.axes import take
+from headwalk.record.hashing import uniform
+from headwalk.record.reindexing import ChosenRows
 from headwalk.transport.ov import head_squares
 
 # A walk of up to this many entries, or twice that off the CPU, is kept for the next layer, not recomputed there.
 KEPT_WALK_ELEMENTS = 2**23
 _KEY_BITS = 32
+R = TypeVar("R", bound="Reduction")
 
 
 class Reduction(ABC):
@@ -33,7 +38,9 @@ class Reduction(ABC):
     A fused kernel that lists the class in its `Support` writes the same outputs directly.
     """
 
-    outputs: ClassVar[tuple[str, ...]] = ()
+    outputs: tuple[str, ...] = ()
+    # Where the queries run in each output.
+    _query_dim = 1
 
     @abstractmethod
     def add(self, tile: Tile) -> None: ...
@@ -46,16 +53,23 @@ class Reduction(ABC):
         """Those whose tiles it recomputes too."""
         return []
 
-    def clear(self) -> None:
-        vars(self).update({name: torch.zeros_like(getattr(self, name)) for name in self.outputs})
+    def with_outputs(self: R, change: Callable[[Tensor], Tensor]) -> R:
+        changed = copy.copy(self)
+        vars(changed).update({name: change(getattr(self, name)) for name in self.outputs})
+        return changed
 
-    def twin(self) -> "Reduction":
-        twin = copy.copy(self)
-        twin.clear()
-        return twin
+    def focused_on(self, chosen: Bool[Tensor, "batch query"], attention: Attention) -> "Reduction":
+        """What to compare on these rows: this one, or a new one that the kernels have yet to fill."""
+        return self
 
-    def is_finite(self) -> bool:
-        return all(getattr(self, name).isfinite().all() for name in self.outputs)
+    def on_rows(self: R, rows: ChosenRows, part: Attention) -> R:
+        """The same results, as a reduction over `part`, which holds only these rows."""
+
+        def cut(table: Tensor) -> Tensor:
+            own = rows.of(table.movedim(self._query_dim, 1))
+            return part.visibility.without_padding(own, "query_real").movedim(1, self._query_dim)
+
+        return self.with_outputs(cut)
 
     def agrees_with(self, twin: Any) -> bool:
         return all(nearly_equal(getattr(self, name), getattr(twin, name)) for name in self.outputs)
@@ -84,6 +98,16 @@ class ColumnSums(Reduction):
     def features(self) -> set[str]:
         return {"several sets"} if self.weights.shape[1] > 1 else set()
 
+    def focused_on(self, chosen: Bool[Tensor, "batch query"], attention: Attention) -> Reduction:
+        # Its sums mix all the rows, so the others must weigh nothing.
+        noise = torch.from_numpy(uniform(np.arange(self.weights.numel()))).view(self.weights.shape)
+        return ColumnSums(attention, noise * chosen[:, None])
+
+    def on_rows(self, rows: ChosenRows, part: Attention) -> Reduction:
+        cut = copy.copy(self)
+        cut.weights = rows.of(self.weights, 2)
+        return cut
+
     def add(self, tile: Tile) -> None:
         by_head = tile.of_rows(self.weights.mT).mT[:, None] @ tile.pattern
         tile.add_to_keys(self.sums.movedim(3, 1), by_head.permute(0, 3, 2, 1))
@@ -91,6 +115,7 @@ class ColumnSums(Reduction):
 
 class RowEntropy(Reduction):
     outputs = ("entropy",)
+    _query_dim = 2
 
     def __init__(self, attention: Attention) -> None:
         self.entropy = zeros(attention, *attention.shape[:3])
@@ -101,6 +126,7 @@ class RowEntropy(Reduction):
 
 class RowMass(Reduction):
     outputs = ("mass",)
+    _query_dim = 2
 
     def __init__(self, attention: Attention) -> None:
         self.mass = zeros(attention, *attention.shape[:3])
@@ -112,7 +138,7 @@ class RowMass(Reduction):
 class WalkProducts(Reduction):
     """Per row, the walk's squared norm and its inner product with the previous layer's walk."""
 
-    outputs = ("square", "overlap")
+    outputs: tuple[str, ...] = ("square", "overlap")
     _previous_weights: Weights | None = None
 
     def __init__(self, attention: Attention, previous: "WalkProducts | None", keep: bool) -> None:
@@ -122,6 +148,11 @@ class WalkProducts(Reduction):
         # Only what the next layer needs, so that no chain of layers stays alive.
         self.previous = None if previous is None else previous.kept
         self.kept: Tensor | Attention | None = attention if keep else None
+        shape = batch, queries, self.key_count
+        fits = math.prod(shape) <= KEPT_WALK_ELEMENTS * (1 if self.square.is_cpu else 2)
+        if keep and attention.edges is None and (fits or attention.is_given):
+            self.kept = zeros(attention, *shape)
+            self.outputs += ("kept",)
 
     def features(self) -> set[str]:
         if isinstance(self.previous, Tensor):
@@ -132,20 +163,14 @@ class WalkProducts(Reduction):
     def other_layers(self) -> list[Attention]:
         return [self.previous] if isinstance(self.previous, Attention) else []
 
-    def twin(self) -> Reduction:
-        twin: Any = super().twin()
-        twin.kept = None
-        return twin
+    def on_rows(self, rows: ChosenRows, part: Attention) -> Reduction:
+        cut = super().on_rows(rows, part)
+        if (previous := self.previous) is not None:
+            cut.previous = rows.of(previous) if isinstance(previous, Tensor) else rows.attention(previous)
+        return cut
 
     def walk_to_keep(self) -> Float[Tensor, "batch query key"] | None:
         """Where to store the walk for the next layer, if it is wanted there and fits the budget."""
-        if isinstance(attention := self.kept, Attention) and attention.edges is None:
-            shape = *self.square.shape, self.key_count
-            if (
-                math.prod(shape) <= KEPT_WALK_ELEMENTS * (1 if self.square.is_cpu else 2)
-                or attention.is_given
-            ):
-                self.kept = zeros(attention, *shape)
         return self.kept if isinstance(self.kept, Tensor) else None
 
     def add(self, tile: Tile) -> None:
@@ -195,6 +220,11 @@ class MessageGain(Reduction):
     def features(self) -> set[str]:
         return self.scales.features
 
+    def on_rows(self, rows: ChosenRows, part: Attention) -> Reduction:
+        cut = super().on_rows(rows, part)
+        cut.scales = take(self.scales, {"query": rows})
+        return cut
+
     def add(self, tile: Tile) -> None:
         walk = tile.walk.clamp(min=torch.finfo(tile.walk.dtype).tiny)
         squares = squared_messages(tile, self.grams, self.scales.times(tile, tile.pattern))
@@ -222,15 +252,17 @@ class Spread(Reduction):
         x = self.x - mean
         return x, torch.linalg.vector_norm(x, dim=-1).square()
 
-    def _of_queries(self, table: Tensor) -> Tensor:
-        if self._visibility.own_keys is None:
-            return table[:, self._visibility.offset :]
-        inputs = torch.arange(len(table), device=table.device)[:, None]
-        return table[inputs, self._visibility.on(table.device, "own")]
-
     @cached_property
     def _queries(self) -> list[Tensor]:
-        return [self._of_queries(table) for table in self.centred]
+        if self._visibility.own_keys is None:
+            return [table[:, self._visibility.offset :] for table in self.centred]
+        inputs = torch.arange(len(self.x), device=self.x.device)[:, None]
+        return [table[inputs, self._visibility.on(table.device, "own")] for table in self.centred]
+
+    def on_rows(self, rows: ChosenRows, part: Attention) -> Reduction:
+        cut = super().on_rows(rows, part)
+        cut._visibility = part.visibility
+        return cut
 
     def add(self, tile: Tile) -> None:
         (x, square), (own_x, own_square) = self.centred, self._queries
@@ -240,18 +272,11 @@ class Spread(Reduction):
 
 
 def squared_messages(
-    tile: Tile,
-    grams: Float[Tensor, "batch key head head"],
-    weights: Float[Tensor, "b head r c"] | None = None,
+    tile: Tile, grams: Float[Tensor, "batch key head head"], weights: Float[Tensor, "b head r c"]
 ) -> Float[Tensor, "b r c"]:
-    """norm(sum_h A^h_ij m^h_j)^2, from the Gram matrices of each key's messages m; or with other `weights`."""
-    batch, heads, rows, keys = tile.pattern.shape
-    by_key = (
-        (tile.pattern if weights is None else weights)
-        .flatten(1, 2)
-        .mT.contiguous()
-        .view(batch, keys, heads, rows)
-    )
+    """norm(sum_h weights^h_ij m^h_j)^2, from the Gram matrices of each key's messages m."""
+    batch, heads, rows, keys = weights.shape
+    by_key = weights.flatten(1, 2).mT.contiguous().view(batch, keys, heads, rows)
     return ((tile.of_keys(grams) @ by_key) * by_key).sum(2).mT
 
 

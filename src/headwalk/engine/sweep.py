@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -20,16 +20,8 @@ from torch import Tensor
 
 from headwalk.engine.cpu import kernel as cpu_kernel
 from headwalk.engine.cpu.build import compiler
-from headwalk.engine.fused import (
-    C_KERNELS,
-    TRITON_KERNELS,
-    Support,
-    compare,
-    fill_by_tiles,
-    kept_walk,
-    spread_over,
-)
-from headwalk.engine.reductions import Reduction, nearly_equal
+from headwalk.engine.fused import C_KERNELS, TRITON_KERNELS, Support, compare, fill_by_tiles, spread_over
+from headwalk.engine.reductions import R, Reduction, nearly_equal
 from headwalk.errors import InputError, UnsupportedModelError, warn
 from headwalk.record import Attention, upload
 from headwalk.record.autograd import transforms
@@ -42,7 +34,6 @@ _DISAGREED = "disagreed with PyTorch"
 # The kernels' tiles take 99 KiB of shared memory and use TF32, which both came with Ampere.
 _OLDEST_CARD = (8, 0)
 _OLDEST_TRITON = "3.6"
-R = TypeVar("R", bound=Reduction)
 
 
 def _why_no_triton(device: torch.device) -> str | None:
@@ -71,7 +62,7 @@ def _way(kernels: Support, attention: Attention, reduction: Reduction) -> Hashab
     visibility = attention.visibility
     _, heads, rows, size = attention.source.shape
     shape = heads, size, visibility.padded, attention.shape[3] > rows, rows > 128
-    work = attention.features, type(reduction), frozenset(reduction.features()), kept_walk(reduction) is None
+    work = attention.features, type(reduction), frozenset(reduction.features()), reduction.outputs
     return kernels.name, attention.device, attention.source.dtype, shape, work
 
 
@@ -235,9 +226,8 @@ def _faults(
 
 
 def _blank(reduction: Reduction) -> None:
-    reduction.clear()
-    if (kept := kept_walk(reduction)) is not None:
-        kept.zero_()
+    for name in reduction.outputs:
+        getattr(reduction, name).zero_()
 
 
 class Sweep:
@@ -246,7 +236,7 @@ class Sweep:
     def __init__(self, attention: Attention, backend: Backend | None = None) -> None:
         self.attention = attention
         self.backend = backend or Backend()
-        self._reductions: dict[Any, Reduction] = {}
+        self._reductions: dict[Any, Any] = {}
         self._others: list[Sweep] = []
 
     def beside(self, attention: Attention) -> "Sweep":
@@ -258,13 +248,11 @@ class Sweep:
         self._reductions[reduction] = reduction
         return reduction
 
-    def shared(self, kind: type[R], build: Callable[[], R]) -> R:
-        """The sweep's one reduction of this kind, built by whoever asks first."""
+    def shared(self, kind: Callable[[Attention], R], build: Any = None) -> R:
+        """The sweep's one reduction of this kind, however many ask for it."""
         if kind not in self._reductions:
-            self._reductions[kind] = build()
-        reduction = self._reductions[kind]
-        assert isinstance(reduction, kind)
-        return reduction
+            self._reductions[kind] = kind(self.attention)
+        return self._reductions[kind]
 
     def run(self) -> set[str]:
         """Returns the names of the backends that ran."""

@@ -115,10 +115,6 @@ class AttentionCall:
         return self.key_tokens.positions[:, self.first_key_slot :]
 
     @property
-    def is_scaled(self) -> bool:
-        return self.gate is not None or self.value_scale is not None
-
-    @property
     def has_vector_gate(self) -> bool:
         """If so, each query has OV maps of its own, and the closed forms do not hold."""
         return self.gate is not None and self.gate.shape[3] > 1
@@ -132,11 +128,8 @@ class AttentionCall:
         if self.source_tokens is not None:
             raise NotApplicableError("it is cross-attention, whose queries and keys are different tokens")
 
-    def transport_weights(self, with_routes: bool = False, with_scales: bool = False) -> OVWeights:
-        """The weights, for a quantity that rests on the transport identity.
-
-        A caller that passes `with_scales` applies `gate` and `value_scale` itself.
-        """
+    def transport_weights(self, with_routes: bool = False, with_scales: bool = True) -> OVWeights:
+        """The weights, for what rests on the transport identity. The caller applies `gate` and `value_scale`."""
         if self.no_transport is not None or self.weights is None:
             raise NotApplicableError(self.no_transport or "its value and output weights were not read")
         if self.routes is not None and not with_routes:
@@ -144,16 +137,21 @@ class AttentionCall:
                 "learned routing gives every edge its own OV maps, so only Connection.transport and "
                 "Connection.output can describe them"
             )
-        if self.is_scaled and not with_scales:
+        return self.weights
+
+    def unscaled_weights(self) -> OVWeights:
+        """The same, for a caller that applies neither."""
+        weights = self.transport_weights()
+        if self.gate is not None or self.value_scale is not None:
             raise NotApplicableError(
                 "a gate or a norm scales its heads differently at each token, so they have no fixed OV maps; "
                 "Connection.transport gives each edge's own"
             )
-        return self.weights
+        return weights
 
     def fixed_weights(self) -> OVWeights:
         """The weights, where each head's OV map is the same on every edge but for a number."""
-        return self.transport_weights(with_scales=not self.has_vector_gate)
+        return self.unscaled_weights() if self.has_vector_gate else self.transport_weights()
 
     def without_transport(self, reason: str) -> "AttentionCall":
         return replace(self, no_transport=self.no_transport or reason)

@@ -6,8 +6,7 @@ layout has to say what becomes of those two.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -25,17 +24,18 @@ from headwalk.record.tokens import Tokens
 from headwalk.record.visibility import Visibility
 
 
-@dataclass(frozen=True, eq=False)
-class ChosenRows:
+class ChosenRows(TokenIndex):
     """Each input's chosen queries, in order and side by side, so that work on them is linear in the keys.
 
     An input that has fewer than another is padded. On the CPU.
     """
 
-    queries: Int[Tensor, "batch row"]
-    real: Bool[Tensor, "batch row"]
-    # Layers that share a visibility go on sharing one.
-    _visibilities: dict[Visibility, Visibility] = field(default_factory=dict, init=False, repr=False)
+    def __init__(self, queries: Int[Tensor, "batch row"], real: Bool[Tensor, "batch row"]) -> None:
+        super().__init__(torch.arange(len(queries), device="cpu")[:, None], queries)
+        self.queries = queries
+        self.real = real
+        # Layers that share a visibility go on sharing one.
+        self._visibilities: dict[Visibility, Visibility] = {}
 
     @classmethod
     def where(cls, chosen: Bool[Tensor, "batch query"]) -> "ChosenRows":
@@ -44,34 +44,20 @@ class ChosenRows:
         real = chosen.gather(1, queries)
         return cls((queries * real).cummax(1).values, real)
 
-    @cached_property
-    def _index(self) -> TokenIndex:
-        return TokenIndex(torch.arange(len(self.queries), device="cpu")[:, None], self.queries)
-
-    def of(self, table: Tensor, dim: int = 1) -> Tensor:
-        """These rows of a table whose queries run along `dim`."""
-        return self._index.of(table, dim)
-
     def attention(self, whole: Attention) -> Attention:
-        return take(whole, {"query": self._index}, {Visibility: self._visibility})
+        return take(whole, {"query": self}, {Visibility: self._visibility})
 
     def call(self, whole: AttentionCall) -> AttentionCall:
         """For a dense layer with one input in each row. What the keys need stays whole, such as `x` and `tokens`."""
-        return take(
-            whole,
-            {"query": self._index},
-            {Visibility: self._visibility},
-            rows=self._index,
-            residual=None,
-            query_state=None,
-        )
+        handlers: Handlers = {Visibility: self._visibility}
+        return take(whole, {"query": self}, handlers, rows=self, residual=None, query_state=None)
 
     def _visibility(self, whole: Visibility) -> Visibility:
         if whole not in self._visibilities:
             real = self.real & self.of(whole.query_real)
             self._visibilities[whole] = take(
                 whole,
-                {"query": self._index},
+                {"query": self},
                 query_real=real,
                 own_keys=self.of(whole.own),
                 irregular_counts=None if whole.irregular is None else self.of(whole.edge_counts) * real,

@@ -208,6 +208,12 @@ class RoundTripForm:
         return torch.cat(norms)
 
 
+def round_trip_norms(
+    weights: OVWeights, out: Float[Tensor, "edge head"], back: Float[Tensor, "edge head"]
+) -> Float[Tensor, "edge"]:
+    return weights.derived(round_trip_form).evaluate(out, back)
+
+
 def round_trip_form(weights: OVWeights) -> RoundTripForm:
     V, U = _factors(weights)
     heads = weights.heads
