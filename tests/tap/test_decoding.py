@@ -15,7 +15,6 @@ from models import DECODERS, bridge, padded, tiny, token_lists
 
 import headwalk as hw
 from headwalk.hosts.finding.linears import Projections
-from headwalk.tap import queue
 
 ALL = [
     hw.Sinks(),
@@ -67,7 +66,7 @@ def generator(model, lengths, steps=9, **options):
 def test_blocks_of_any_size_equal_single_steps(family, lengths, cache, size, eos):
     model = tiny(family)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(queue, "MAX_STEPS", size)
+        patch.setattr("headwalk.tap.steps.MAX_STEPS", size)
         both_ways(model, generator(model, lengths, cache_implementation=cache, eos_token_id=eos))
 
 

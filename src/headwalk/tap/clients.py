@@ -5,7 +5,6 @@ wants, and acts only on the forward calls of its own scope, which is usually the
 """
 
 from abc import ABC, abstractmethod
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -14,7 +13,6 @@ from torch import nn
 
 from headwalk.errors import HeadwalkError, warn
 from headwalk.record import AttentionCall, Tokens
-from headwalk.tap.decoding import Histories
 from headwalk.tap.draft import LayerEdit
 from headwalk.tap.forward import Forward
 from headwalk.tap.sublayer import AllLayers, Sublayer
@@ -43,8 +41,8 @@ class Client:
         self.strays: set[str] = set()
         # The stacks whose forward calls it has taken part in.
         self.stacks_begun: set[nn.Module] = set()
-        # For each stack, the caches that it knew when it was last detached.
-        self.histories: dict[nn.Module, Histories] = defaultdict(Histories)
+        # For each stack, the histories of the caches that it knew when it was detached, to go on with them later.
+        self.histories: dict[nn.Module, Any] = {}
         # None is every thread.
         self.scope: Hashable = current_scope()
         self.missed_other_thread = False

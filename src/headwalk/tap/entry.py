@@ -1,8 +1,8 @@
 """What the queue holds, and how it is checked.
 
 A record is a recipe: it says how a layer's result follows from q, k, v and the weights. An `Entry` pairs one with its
-`Evidence`, which is what the model really computed. The functions here compare the two. They change neither, ask the
-device nothing, and return `Verdict`s. Three things must hold: v = x W_V + b_V, z = pattern @ v, and
+`Evidence`, which is what the model really computed. The functions here compare the two. They ask the device
+nothing, and give `Verdict`s. Three things must hold: v = x W_V + b_V, z = pattern @ v, and
 output = z W_O + b_O. The first and the last are tested for every token, along one random direction.
 """
 
@@ -145,13 +145,15 @@ class Entry:
         return entry
 
 
-def checked(entry: Entry) -> tuple[AttentionCall, list[Verdict]]:
-    """The record with what its evidence adds to it, and the verdicts on which it stands."""
+def check(entry: Entry) -> None:
+    """Complete the record from its evidence. The verdicts on which it stands are left with its forward call."""
     call, evidence = entry.call, entry.evidence
+    if evidence.is_checked:
+        return
     z = evidence.z
     output = evidence.output
     has_weights = evidence.weights is not None
-    verdicts: list[Verdict] = []
+    verdicts = entry.forward.verdicts
     added: dict[str, Any] = {}
     if not evidence.is_edited:
         assert z is not None
@@ -177,39 +179,40 @@ def checked(entry: Entry) -> tuple[AttentionCall, list[Verdict]]:
             added["no_transport"] = call.no_transport or reason
         else:
             verdicts.append(_output_verdict(entry))
-    return replace(call, **added), verdicts
+    entry.call = replace(call, **added)
+    evidence.is_checked = True
 
 
 def no_transport(entry: Entry, reason: str) -> tuple[Hashable, str]:
     return entry.key, reason + _CHANGED_WEIGHTS if entry.call.tokens.by_step else reason
 
 
-def z_verdict(entry: Entry, check: ZCheck, call: AttentionCall, z: Tensor, pattern: Tensor | None) -> Verdict:
+def z_verdict(entry: Entry, how: ZCheck, call: AttentionCall, z: Tensor, pattern: Tensor | None) -> Verdict:
     """`call` is the record that the host computed, which lacks any edit that it could not take."""
     attention = call.attention
-    rows: CheckedRows = "all" if call.tokens.by_step or check.every_row else "few"
-    if check.trusts_pattern:
+    rows: CheckedRows = "all" if call.tokens.by_step or how.every_row else "few"
+    if how.trusts_pattern:
         wrong = differs_from_z(Attention(attention.visibility, given_pattern=pattern), call.v, z, 0.0, rows)
-        return Verdict(wrong, no_transport=no_transport(entry, check.refusal))
+        return Verdict(wrong, no_transport=no_transport(entry, how.refusal))
     if_passed = None
-    if check.way is not None and rows == "few":
-        way = check.way, z.dtype, layout(attention.visibility)
+    if how.way is not None and rows == "few":
+        way = how.way, z.dtype, layout(attention.visibility)
         proven = _PROVEN_WAYS.setdefault(entry.module, set())
         if way not in proven:
             rows = "first use"
             # One row proves nothing of the mask.
             if_passed = partial(proven.add, way) if z.shape[1] > 1 else None
-    score_eps = rounding(attention.source, z) if check.rounds_scores else 0.0
-    total_eps = rounding(call.v) if check.rounds_totals else 0.0
+    score_eps = rounding(attention.source, z) if how.rounds_scores else 0.0
+    total_eps = rounding(call.v) if how.rounds_totals else 0.0
     wrong = differs_from_z(attention, call.v, z, score_eps, rows, total_eps)
-    refusal = check.refusal + check.between_steps if call.tokens.by_step else check.refusal
+    refusal = how.refusal + how.between_steps if call.tokens.by_step else how.refusal
     return Verdict(wrong, raising(refusal), if_passed=if_passed)
 
 
-def as_the_host_ran(entry: Entry, check: ZCheck, z: Tensor, pattern: Tensor | None) -> Attention:
+def as_the_host_ran(entry: Entry, how: ZCheck, z: Tensor, pattern: Tensor | None) -> Attention:
     """The record's attention, with the host's own pattern in it where rounding may have made the two differ."""
     attention = entry.call.attention
-    if pattern is None or check.trusts_pattern:
+    if pattern is None or how.trusts_pattern:
         return attention
     own = replace(attention, given_pattern=pattern)
     # Learning whether the rounding matters waits for the device.

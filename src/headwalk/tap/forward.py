@@ -5,8 +5,7 @@ keys each may see. The first layer to ask settles that, on the CPU, and the othe
 gather here, until they are read.
 """
 
-import copy
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -14,6 +13,7 @@ from typing import Any
 import torch
 from jaxtyping import Bool, Float, Shaped
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from headwalk.errors import InputError, UnsupportedModelError
 from headwalk.record import AttentionCall, Packing, Tokens, Visibility
@@ -21,7 +21,7 @@ from headwalk.record.inputs import RunInputs
 from headwalk.record.tokens import all_real
 from headwalk.tap import masks
 from headwalk.tap.current_batch import CURRENT_BATCH
-from headwalk.tap.decoding import Generation, Histories, History, next_tokens
+from headwalk.tap.decoding import Generation, History
 from headwalk.tap.forward_inputs import ForwardInputs, unmasked_padding
 from headwalk.tap.packed_rows import (
     NOT_KEPT_APART,
@@ -31,7 +31,7 @@ from headwalk.tap.packed_rows import (
     without_lone_tokens,
 )
 from headwalk.tap.random_projections import Projected
-from headwalk.tap.verdicts import Verdict, raising, read_verdicts
+from headwalk.tap.verdicts import Verdict, raising, read_together
 
 # A larger mask is quicker to read where it is, at the cost of one wait in the first layer that uses it.
 _SMALL_MASK = 2**20
@@ -54,11 +54,22 @@ def _fitting(table: Tensor | None, *shape: int) -> Shaped[Tensor, "batch slot"] 
     return None if table is None or table.shape != shape else table.cpu().clone()
 
 
-def _has_lost_tokens(inputs: ForwardInputs, seen: int) -> bool:
-    if seen == inputs.past:
-        return False
-    has_shrunk = seen > inputs.past and not inputs.cache_is_cropped
-    return has_shrunk or inputs.boundaries.starts_beyond(inputs.past)
+def _continued(earlier: Tensor | None, new: Tensor | None) -> Shaped[Tensor, "batch slot"] | None:
+    return None if earlier is None or new is None else torch.cat([earlier, new], 1)
+
+
+def _history_of(inputs: ForwardInputs, histories: WeakIdKeyDictionary) -> History:
+    """That of the cache, if this call goes on from the last one that was seen."""
+    if inputs.past:
+        history = histories.get(inputs.cache)
+        seen = 0 if history is None or history.tokens is None else history.tokens.slots
+        if seen == inputs.past:
+            return history
+        if (seen > inputs.past and not inputs.cache_is_cropped) or inputs.boundaries.starts_beyond(
+            inputs.past
+        ):
+            raise UnsupportedModelError(_EVICTED)
+    return History()
 
 
 class Forward:
@@ -68,12 +79,14 @@ class Forward:
 
     def __init__(
         self,
+        stack: nn.Module,
         inputs: ForwardInputs,
-        histories: Histories,
+        histories: WeakIdKeyDictionary,
         generation: Generation | None,
         note: Callable[[str], None],
         tokenizer: Callable[[], Any],
     ) -> None:
+        self.stack = stack
         self._tokenizer = tokenizer
         # The copies that `_read_ahead` has made, by the mask's id and version.
         self._copies: dict[tuple[int, int | None], tuple[Any, Tensor]] = {}
@@ -85,19 +98,19 @@ class Forward:
         self.generation = generation
         # The edits in force, which their editors add as the call begins.
         self.edits: list[object] = []
-        if inputs.past and _has_lost_tokens(inputs, histories.slots_seen(inputs.cache)):
-            raise UnsupportedModelError(_EVICTED)
-        self.history = histories.find(inputs.cache, inputs.past)
+        self.history = _history_of(inputs, histories)
         # Whether this is the call in which `generate` reads its prompt.
-        self._opens_generation = generation is not None and histories not in generation.stacks_begun
+        self._opens_generation = generation is not None and stack not in generation.stacks_begun
         if generation is not None:
-            generation.stacks_begun.add(histories)
+            generation.stacks_begun.add(stack)
         if self.history.tokens is not None and self.history.tokens.packing is not None:
             raise UnsupportedModelError(
                 "The cache holds packed documents, and a new token could belong to any of them. Decode from a "
                 "padded batch."
             )
-        self.has_cache = inputs.cache is not None
+        self._histories = histories
+        self.has_cache = False
+        self.saw_cache(inputs.cache)
         # The state that entered each block or projection, for hosts that cannot read it later.
         self.states: dict[nn.Module, Tensor | None] = {}
         # For layers that share an earlier one's values: what its linear layers took and gave.
@@ -112,12 +125,12 @@ class Forward:
         # The layer that ran before each, where layers that run again make that differ from `Sublayer.previous`.
         self.previous: dict[int, int | None] = {}
         self.projected: Projected = {} if generation is None else generation.projected
-        self._histories = histories
-        self._tokens: Tokens | None = None
+        # None until a layer has asked for them.
+        self.known_tokens: Tokens | None = None
         # The new slots that the masks leave in, some of which may still prove to be padding.
         self._unmasked: Tensor | None = None
         self._masks: dict[Hashable, tuple[Any, Visibility, Tensor | None]] = {}
-        self._crossings: dict[Hashable, tuple[Any, tuple[Tokens, Visibility, Tensor | None]]] = {}
+        self._crossings: dict[Hashable, tuple[Any, Tokens, Visibility, Tensor | None]] = {}
         if inputs.ambiguity is not None:
             self._refuse(inputs.ambiguity)
 
@@ -138,8 +151,15 @@ class Forward:
     def read_verdicts(self) -> None:
         """This waits for the device, and raises if a check has failed."""
         verdicts, self.verdicts = self.verdicts, []
-        for key, reason in read_verdicts(verdicts).items():
-            self.no_transport.setdefault(key, reason)
+        for verdict, failed in zip(verdicts, read_together([own.failed for own in verdicts]), strict=True):
+            if failed.any():
+                if verdict.if_failed is not None:
+                    verdict.if_failed()
+                if verdict.no_transport is not None:
+                    self.no_transport.setdefault(*verdict.no_transport)
+        for verdict in verdicts:
+            if verdict.if_passed is not None:
+                verdict.if_passed()
 
     def confirmed(self, key: Hashable, call: AttentionCall) -> AttentionCall:
         """A layer's record once the verdicts so far have been read, for a client that cannot wait for the rest."""
@@ -175,24 +195,15 @@ class Forward:
             changes |= copies(inputs, "source_ids") | {"boundaries": replace(inputs.boundaries, **marks)}
         return replace(inputs, **changes)
 
-    @staticmethod
-    def of_steps(steps: Sequence["Forward"], tokens: Tokens) -> "Forward":
-        """A call that stands for several decoding steps."""
-        joined = copy.copy(steps[-1])
-        joined._tokens = tokens
-        joined.verdicts = [verdict for step in steps for verdict in step.verdicts]
-        joined.no_transport = {}
-        return joined
-
     def saw_cache(self, cache: Any) -> None:
         """A model makes its own cache when given none; only its layers' arguments show it."""
         if cache is not None and not self.has_cache:
             self.has_cache = True
-            self._histories.link(cache, self.history)
+            self._histories[cache] = self.history
 
     def learn_padding(self, real: Bool[Tensor, "batch new"]) -> None:
         """For hosts in which only a layer's own arguments say what is padding."""
-        if self._tokens is None and self.inputs.graph is None:
+        if self.known_tokens is None and self.inputs.graph is None:
             self.inputs = replace(self.inputs, mask=real)
         self._widen(len(real), real.shape[1], lambda: real)
         known = self.tokens(*real.shape).real, self._unmasked
@@ -206,7 +217,7 @@ class Forward:
     def _widen(self, batch: int, new: int, shown: Callable[[], Bool[Tensor, "batch new"] | None]) -> None:
         """A model may add a node of its own to each graph, or pad them further."""
         widened, mask = self.inputs.widened, self.inputs.mask
-        if self._tokens is None and widened is not None and len(mask) == batch and mask.shape[1] < new:
+        if self.known_tokens is None and widened is not None and len(mask) == batch and mask.shape[1] < new:
             self.inputs = widened(new, shown())
             if added := int(self.inputs.mask[0].sum() - mask[0].sum()):
                 self.note(
@@ -215,25 +226,17 @@ class Forward:
 
     @property
     def packing(self) -> Packing | None:
-        return None if self._tokens is None else self._tokens.packing
+        return None if self.known_tokens is None else self.known_tokens.packing
 
     def saw_masks(self, *candidates: Any) -> None:
         """An edit to the residual stream needs the documents before any attention function has shown its mask."""
-        if self._tokens is None:
+        if self.known_tokens is None:
             self.layer_mask = next(filter(masks.is_pairwise, candidates), self.layer_mask)
         if not self._copies:
             return
         for mask in candidates:
             if isinstance(mask, Tensor) and not mask.is_cpu and mask.ndim == 4 and mask.shape[1] == 1:
                 self._read_ahead(mask)
-
-    def _documents(self, real: Bool[Tensor, "batch slot"], layer_mask: Any) -> Packing | None:
-        if self.inputs.past or self.inputs.graph is not None:
-            return None
-        packing, has_others = self.inputs.boundaries.kept_apart(real, layer_mask)
-        if has_others:
-            self._refuse(NOT_KEPT_APART)
-        return packing
 
     def check_cuts(self, visibility: Visibility) -> None:
         """For hosts in which a mask made inside the model might mean documents, or might mean windows."""
@@ -255,15 +258,15 @@ class Forward:
     def tokens(self, batch: int, new: int, layer_mask: Any = None) -> Tokens:
         if (misfit := self.misfit(batch, new)) is not None:
             raise UnsupportedModelError(f"A layer {misfit}.")
-        if self._tokens is None:
+        if self.known_tokens is None:
             layer_mask = self._on_cpu(self.layer_mask if layer_mask is None else layer_mask)
             self.layer_mask = None
             is_shown = masks.is_pairwise(layer_mask)
             self._widen(
                 batch, new, lambda: masks.attended_slots(layer_mask, batch, 0, new) if is_shown else None
             )
-            self._tokens = self.history.tokens = self._extend_history(batch, new, layer_mask)
-        return self._tokens
+            self.known_tokens = self.history.tokens = self._extend_history(batch, new, layer_mask)
+        return self.known_tokens
 
     def misfit(self, batch: int, new: int) -> str | None:
         """Why a layer with these queries does not run on the call's tokens."""
@@ -272,22 +275,19 @@ class Forward:
                 f"attends within {batch} separate rows where the model was given {rows} inputs. Windows, frames "
                 "and crops that are run as rows of their own are not supported"
             )
-        if self._tokens is not None and (self._tokens.size, self._tokens.new) != (batch, new):
-            if self.inputs.graph is not None:
-                return (
-                    f"attends over {batch} x {new} nodes where the graphs or an earlier layer had {self._tokens.size} "
-                    f"x {self._tokens.new}. Watch or edit the layers of each kind apart, with layers=. "
-                    "An experiment that follows one node through every layer cannot run on this model"
-                )
+        known = self.known_tokens
+        if known is None or (known.size, known.new) == (batch, new):
+            return None
+        if self.inputs.graph is not None:
             return (
-                f"attends over {batch} x {new} tokens where an earlier one had {self._tokens.size} x "
-                f"{self._tokens.new}. Windowed, pooled and pruned token sets are not supported"
+                f"attends over {batch} x {new} nodes where the graphs or an earlier layer had {known.size} x "
+                f"{known.new}. Watch or edit the layers of each kind apart, with layers=. "
+                "An experiment that follows one node through every layer cannot run on this model"
             )
-        return None
-
-    @property
-    def has_tokens(self) -> bool:
-        return self._tokens is not None
+        return (
+            f"attends over {batch} x {new} tokens where an earlier one had {known.size} x {known.new}. "
+            "Windowed, pooled and pruned token sets are not supported"
+        )
 
     def _extend_history(self, batch: int, new: int, layer_mask: Any) -> Tokens:
         inputs, earlier = self.inputs, self.history.tokens
@@ -296,21 +296,41 @@ class Forward:
         if earlier is None:
             tokens = self._first_tokens(real, ids, outer_ids, layer_mask)
         else:
-            eos = inputs.eos if self.generation is None else self.generation.eos
-            searches_beams = self.generation is not None and self.generation.uncountable == "beam search"
-            tokens = next_tokens(
-                earlier,
-                real,
-                ids,
-                outer_ids,
-                eos,
-                self._opens_generation,
-                open_ended=self._is_open_ended,
-                is_reordered=searches_beams,
-            )
+            tokens = self._next_tokens(earlier, real, ids, outer_ids)
         if inputs.counts_from_left_edge and (tokens.real.any(1) & ~tokens.real[:, 0]).any():
             self._refuse(_SHIFTED)
         return tokens
+
+    def _next_tokens(
+        self, earlier: Tokens, real: Bool[Tensor, "batch new"], ids: Tensor | None, outer_ids: Tensor | None
+    ) -> Tokens:
+        """Of a call that continues a cache: the earlier tokens, and then these."""
+        batch, new = real.shape
+        if len(earlier.real) != batch:
+            raise UnsupportedModelError("The cache's batch size changed between two decoding steps.")
+        # A model writes one token at a time. A later `generate` may start on the last of a prompt, or of an answer.
+        is_given = new > 1 or (self._opens_generation and earlier.last_turn_end == earlier.slots)
+        turn = (range(earlier.slots, earlier.slots + new),) if is_given else ()
+        ended = None if earlier.ended is None or is_given else earlier.ended[:, -1:]
+        known = outer_ids if ids is None else ids
+        eos = (self.generation or self.inputs).eos
+        if eos and not is_given and known is not None:
+            is_eos = torch.isin(known, torch.tensor(eos, device="cpu"))
+            ended = is_eos if ended is None else ended | is_eos
+        return replace(
+            earlier,
+            real=torch.cat([earlier.real, real], 1),
+            new=new,
+            ids=_continued(earlier.ids, ids),
+            outer_ids=_continued(earlier.outer_ids, outer_ids),
+            ended=ended,
+            later_turns=earlier.later_turns + turn,
+            graph=None,
+            given=None,
+            rotation=None,
+            open_ended=True,
+            is_reordered=self.generation is not None and self.generation.uncountable == "beam search",
+        )
 
     def _require_padding_marked(self, ids: Tensor | None, real: Bool[Tensor, "batch new"]) -> None:
         name, generation = self.inputs.missing_mask, self.generation
@@ -343,8 +363,12 @@ class Forward:
             )
         prompt = real.shape[1]
         if isinstance(self.lifetime, Generation):
-            prompt = self.lifetime.prompt_lengths.setdefault(self._histories, prompt)
-        packing = self._documents(real, layer_mask)
+            prompt = self.lifetime.prompt_lengths.setdefault(self.stack, prompt)
+        packing = None
+        if not inputs.past and inputs.graph is None:
+            packing, has_others = inputs.boundaries.kept_apart(real, layer_mask)
+            if has_others:
+                self._refuse(NOT_KEPT_APART)
         rotation = inputs.boundaries.model_positions(real) if inputs.is_rotary and not inputs.past else None
         count = batch if packing is None else len(packing)
         own = RunInputs(self._tokenizer, count, self._unit(packing))
@@ -354,7 +378,7 @@ class Forward:
             prompt,
             ids,
             ended=_fitting(inputs.after_the_end, batch, new),
-            open_ended=self._is_open_ended,
+            open_ended=inputs.asks_for_cache or inputs.cache is not None or self.generation is not None,
             graph=inputs.graph,
             images=inputs.images,
             given=CURRENT_BATCH.value.layout_of(real),
@@ -365,10 +389,6 @@ class Forward:
             has_other_side=inputs.has_other_side,
             **CURRENT_BATCH.value.places(count, own),
         )
-
-    @property
-    def _is_open_ended(self) -> bool:
-        return self.inputs.asks_for_cache or self.inputs.cache is not None or self.generation is not None
 
     def _unit(self, packing: Packing | None) -> str:
         if packing is not None:
@@ -399,13 +419,8 @@ class Forward:
     ) -> tuple[Tokens, Visibility, Float[Tensor, "..."] | None]:
         """For cross-attention: the keys' own tokens, and then as `visibility`."""
         key = (id(mask), _version(mask), keys)
-        if key not in self._crossings:
-            self._crossings[key] = mask, self._read_across(mask, tokens, keys)
-        return self._crossings[key][1]
-
-    def _read_across(
-        self, mask: Any, tokens: Tokens, keys: int
-    ) -> tuple[Tokens, Visibility, Float[Tensor, "..."] | None]:
+        if key in self._crossings:
+            return self._crossings[key][1:]
         query_real = tokens.real[:, tokens.past :]
         if masks.is_pairwise(mask):
             copied = self._on_cpu(mask)
@@ -417,7 +432,8 @@ class Forward:
             real = all_real(len(query_real), keys) if mask is None else mask.cpu() != 0
             visibility = Visibility(query_real, real)
             bias = None
-        return self.source_tokens(real, tokens), visibility, bias
+        self._crossings[key] = mask, self.source_tokens(real, tokens), visibility, bias
+        return self._crossings[key][1:]
 
     def source_tokens(self, real: Bool[Tensor, "batch key"], queries: Tokens) -> Tokens:
         """Those that cross-attention reads. They stay the same while the queries are decoded."""

@@ -124,7 +124,4 @@ def own_methods(module: nn.Module) -> Iterator[str]:
 
 
 def follow_method(module: nn.Module, name: str, hooks: Hooks, tap: Tap, read: Read) -> None:
-    def method(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return tap.run_method(partial(read, args, kwargs), partial(original, *args, **kwargs))
-
-    hooks.enter_context(shadow(module, name, method))
+    hooks.enter_context(shadow(module, name, partial(tap.run_method, read)))

@@ -1,119 +1,127 @@
-"""The one place where work is put off. Each layer's `Entry` goes into a `Queue`, which decides when to drain.
+"""Each layer's `Entry` goes into its forward call's `Queue`, which checks it and shows its record to the observers.
 
-An entry is checked and shown at once, unless all its observers only add up rows and one of these holds:
+That happens at once, unless all the observers only add up rows and the entry is of a short prompt on a CPU. There each
+layer's weights push headwalk's code out of the processor's caches, so it is faster to deal with several layers in a
+row. An entry also waits while the rest of its block is surveyed, on a layer's first call, and the steps of `generate`
+wait for each other (`steps.py`). Whatever waits holds copies of the tensors that the model might change, within a
+budget, and is drained before anyone reads a result.
 
-- It is of a short prompt on a CPU. Each layer's weights push headwalk's code out of the processor's caches, so it is
-  faster to deal with several layers in a row.
-- It is of a step of `generate`. One row costs nearly as much to measure as many do, so the steps are kept, and then
-  joined into one entry for each layer, as if they had been a prompt.
-
-An entry also waits while the rest of its block is surveyed, on a layer's first call. Whatever waits holds copies of
-the tensors that the model might change, within a budget, and is drained before anyone reads a result.
+An observer may work on a record at once, but it must hand out no number until `complete`. That comes only when all of
+its layers have run and the call's verdicts have been read. Otherwise it is told to `abandon` the call.
 """
 
 import threading
-from collections.abc import Hashable, Iterator
-from contextlib import suppress
+from collections.abc import Hashable
 from dataclasses import replace
-from itertools import pairwise
-from typing import NamedTuple
+from functools import partial
+from typing import Any
 
-import torch
-from torch import nn
+from torch import Tensor
 
-from headwalk.errors import NotApplicableError
-from headwalk.record import Tokens, Visibility
+from headwalk.errors import HeadwalkError
+from headwalk.record import AttentionCall
 from headwalk.record.autograd import outside_checkpoints
-from headwalk.record.reindexing import joined_tokens, joined_visibility
-from headwalk.tap.clients import Observer
-from headwalk.tap.delivery import Delivery, check
-from headwalk.tap.entry import Entry
+from headwalk.record.reindexing import unpacked
+from headwalk.tap.clients import ForwardStopped, Observer
+from headwalk.tap.draft import beside
+from headwalk.tap.entry import Entry, Needs, check
 from headwalk.tap.forward import Forward
-from headwalk.tap.random_projections import Unprojected, project_weights, weight_marks
-from headwalk.tap.steps import LayerSteps, StepRow, copies
+from headwalk.tap.query_key import fixed_qk
+from headwalk.tap.random_projections import weight_marks
 from headwalk.transport.ov import is_absent
 
 # Elements of q, or of the host's own scores: in one layer of a prompt, and in all those that wait. More would lose
 # the gain to page faults.
 SMALL_CALL = 2**17
 PROMPT_BUDGET = 2**19
-MAX_STEPS = 64
-MAX_STEP_BYTES = 2**28
 _CHANGED_WEIGHTS = "a hook changed its weights later in the same forward call"
 
 
-class Step(NamedTuple):
-    """A decoding step that has ended."""
+def copies(*tensors: Tensor | None) -> list[Any]:
+    """Each tensor is copied once, since a layer's x, stream and residual may be the same one."""
+    made: dict[int, Tensor] = {}
+    for tensor in tensors:
+        if tensor is not None and id(tensor) not in made:
+            made[id(tensor)] = (tensor.detach() if tensor.requires_grad else tensor).clone()
+    return [made.get(id(tensor)) for tensor in tensors]
 
-    forward: Forward
-    tokens: Tokens
-    # By each layer's key.
-    rows: dict[Hashable, StepRow]
+
+def _record_of(entry: Entry) -> AttentionCall:
+    with outside_checkpoints():
+        check(entry)
+        has_weights = entry.evidence.weights is not None
+        # Under dropout the output is rebuilt from the weights, which must be right.
+        if not entry.needs.takes_late_checks or (entry.call.dropout and has_weights):
+            entry.call = entry.forward.confirmed(entry.key, entry.call)
+        if not has_weights or entry.surroundings is None:
+            return entry.call
+        frame = entry.surroundings.frame(entry, entry.evidence.output)
+        return replace(entry.call, frame=frame, stream=beside(entry.call.v, entry.stream))
 
 
 class Queue:
-    """The entries of one forward call that are not yet shown; or, if it `holds_steps`, of many decoding steps.
-
-    The `Tap` calls `begin` and `end` round each call, and the drafts `add` their entries in between.
-    """
+    """The `Tap` makes one as a forward call begins. The drafts `add` their entries, and the tap then calls `end`."""
 
     def __init__(
-        self, first: Forward, observers: list[Observer], stack: nn.Module, holds_steps: bool
+        self,
+        forward: Forward,
+        observers: list[Observer],
+        edits: tuple[str, ...] = (),
+        is_partial: bool = False,
     ) -> None:
+        """A call that `is_partial` came in by another method than `forward`, and may run only some of the layers."""
+        self.forward = forward
         self.observers = observers
-        self.generation = first.generation
-        self.holds_steps = holds_steps
-        # If it holds steps, it has no entries until they are joined.
-        self.entries: list[Entry] = []
-        self.steps: list[Step] = []
         self.awaits_block_end = False
-        self._stack = stack
-        self._history = first.history
-        self._delivery: Delivery | None = None
-        self._thread = threading.get_ident()
-        self._layers: dict[Hashable, LayerSteps] = {}
-        # Of the step under way.
-        self._rows: dict[Hashable, StepRow] = {}
+        self.stops_at_end = False
+        self._edits = edits
+        self._entries: list[Entry] = []
         self._size = 0
-        self._step_bytes = 0
-        if holds_steps and self.generation is not None:
-            self.generation.on_end.append(self.flush)
-
-    def begin(self, delivery: Delivery) -> None:
-        self._delivery = delivery
-        self._history.queue = self
-        for observer in self.observers:
+        # An observer's last layer drains the queue, so that it can end the forward call there.
+        self._last_keys = {next(reversed(observer.sublayers)) for observer in observers}
+        self._needs: dict[tuple[Observer, ...], Needs] = {}
+        self._thread = threading.get_ident()
+        self._shown: set[Observer] = set()
+        # For each observer that is not complete, the layers that it must still be shown.
+        self._waiting: dict[Observer, set[Hashable]] = {}
+        for observer in observers:
+            keys = self._keys_of(observer) - observer.optional_keys
+            self._waiting[observer] = set() if is_partial and observer.takes_all else keys
             observer.queues[self] = None
 
-    def add(self, entry: Entry) -> None:
-        if self.holds_steps:
-            if entry.key not in self._layers:
-                self._layers[entry.key] = LayerSteps(entry)
-            self._rows[entry.key] = self._layers[entry.key].add(entry)
-        elif self._has_room_for(entry):
-            self._keep(entry)
-        else:
-            self.drain(entry)
+    def _keys_of(self, observer: Observer) -> set[Hashable]:
+        return {key for key, sublayer in observer.sublayers.items() if sublayer.stack is self.forward.stack}
 
-    def _keep(self, entry: Entry) -> None:
-        """With its own copies of the states, which later layers may write over."""
+    def needs_at(self, key: Hashable) -> Needs | None:
+        """None for a layer that nobody observes."""
+        observers = tuple([observer for observer in self._waiting if key in observer.sublayers])
+        if observers and observers not in self._needs:
+            self._needs[observers] = Needs(
+                weights=any(observer.needs_weights for observer in observers),
+                gradients=any(observer.keeps_gradients for observer in observers),
+                z=any(observer.keeps_z for observer in observers),
+                takes_late_checks=all(observer.takes_late_checks for observer in observers),
+                streams=all(observer.streams for observer in observers),
+            )
+        return self._needs.get(observers)
+
+    def add(self, entry: Entry) -> None:
+        if not self._can_wait(entry):
+            return self.drain(entry)
+        # Later layers may write over the states.
         call, evidence = entry.call, entry.evidence
         x = call.x if entry.needs.weights else None
         x, state, residual, entry.stream, evidence.output, evidence.pattern = copies(
             x, call.state, call.residual, entry.stream, evidence.output, evidence.pattern
         )
         entry.call = replace(call, x=x, state=state, residual=residual, query_state=None)
-        self.entries.append(entry)
+        self._entries.append(entry)
 
-    def _has_room_for(self, entry: Entry) -> bool:
-        assert self._delivery is not None
+    def _can_wait(self, entry: Entry) -> bool:
         call, evidence = entry.call, entry.evidence
-        # An observer's last layer drains the queue, so that it can end the forward call there.
-        if not entry.needs.streams or entry.key in self._delivery.last_keys:
+        if not entry.needs.streams or entry.key in self._last_keys or not evidence.weights_persist:
             return False
         if evidence.is_edited or call.dropout or call.attention.edges is not None:
-            return False
-        if not evidence.weights_persist:
             return False
         source = call.attention.source
         self._size += source.numel()
@@ -134,114 +142,86 @@ class Queue:
                 call.x, call.state, call.residual, call.output, entry.evidence.output
             )
             entry.call = replace(call, weights=weights, x=x, state=state, residual=residual, output=output)
-        self.entries.append(entry)
+        self._entries.append(entry)
         self.awaits_block_end = True
 
     def drain(self, *newest: Entry) -> None:
-        """Show the entries of the call under way, and then any that has not waited. After an error, drop the rest."""
-        assert self._delivery is not None
-        for entry in (*self._take(), *newest):
-            self._delivery.show(entry)
-
-    def _take(self) -> list[Entry]:
-        entries, self.entries = self.entries, []
+        """Show the entries that wait, and then any that has not waited. After an error, drop the rest."""
+        entries, self._entries = self._entries, []
         self._size = 0
         self.awaits_block_end = False
         for entry in entries:
             projected = None if entry.evidence.is_checked else entry.evidence.projected
             if projected is not None and projected.marks != weight_marks(entry.module):
                 entry.call = entry.call.without_transport(_CHANGED_WEIGHTS)
-        return entries
+        for entry in (*entries, *newest):
+            self._show(entry)
 
-    def end(self) -> list[int]:
-        """The call has ended, or has been cut short. Returns the layers that observers waited for in vain."""
-        delivery = self._delivery
-        assert delivery is not None
-        rows, self._rows = self._rows, {}
+    def _show(self, entry: Entry) -> None:
+        call = _record_of(entry)
+        key = entry.key
+        observers = [observer for observer in self._waiting if key in observer.sublayers]
+        sublayer = observers[0].sublayers[key]
+        call = replace(call, read_qk=partial(fixed_qk, sublayer.affine_maps, call))
+        may_stop = False
+        for observer in observers:
+            shown = call if observer.takes_packed_rows else unpacked(call)
+            with observer.named_in_errors():
+                observer.observe(self.forward, observer.sublayers[key], shown, self._edits)
+            self._shown.add(observer)
+            self._waiting[observer].discard(key)
+            may_stop |= observer.stops_after is sublayer.stack and not sublayer.is_tower
+        self.stops_at_end = may_stop and not any(self._waiting.values())
+        # What follows the last layer may be the first again, and only running on shows that.
+        if self.stops_at_end and not any(observer.takes_all for observer in self._waiting):
+            self.finish()
+            raise ForwardStopped
+
+    @property
+    def _ready(self) -> list[Observer]:
+        """Those that have been shown all their layers."""
+        return [observer for observer, keys in self._waiting.items() if not keys and observer in self._shown]
+
+    def finish(self) -> None:
+        """Show what waits, read the verdicts, and complete the observers that are ready."""
         try:
-            if rows and all(keys <= rows.keys() for keys in delivery.waiting.values()):
-                self._add_step(delivery.forward, rows)
-                return []
-            # An observer that misses no layer of a step has not been shown it either, and so may not count it.
-            delivery.waiting = {o: keys - rows.keys() or keys for o, keys in delivery.waiting.items()}
-            delivery.finish(self._take())
-            return delivery.abandon()
-        finally:
-            with self._history.lock:
-                self._delivery = None
-                self._retire_if_empty()
+            self.drain()
+            self.forward.read_verdicts()
+            for observer in self._ready:
+                with observer.named_in_errors():
+                    observer.complete(self.forward)
+                del self._waiting[observer]
+        except BaseException as error:
+            outlived = [o.outlives(error) for o in self._waiting] if isinstance(error, HeadwalkError) else []
+            self.abandon(failed=True)
+            if not (outlived and all(outlived)):
+                raise
 
-    def _add_step(self, forward: Forward, rows: dict[Hashable, StepRow]) -> None:
-        with self._history.lock:
-            assert self._history.tokens is not None
-            if not self.steps:
-                self._step_bytes = sum(
-                    t.nbytes for row in rows.values() for t in row.tensors if t is not None
-                )
-            self.steps.append(Step(forward, self._history.tokens, rows))
-            if len(self.steps) >= MAX_STEPS or len(self.steps) * self._step_bytes >= MAX_STEP_BYTES:
-                self._drain_steps()
+    def abandon(self, failed: bool = False) -> list[int]:
+        """Returns the layers that did not run. If a check `failed`, none of an observer's layers count."""
+        self.withdraw()
+        waiting, self._waiting = self._waiting, {}
+        missed: set[int] = set()
+        for observer, keys in waiting.items():
+            if failed or not keys:
+                keys = self._keys_of(observer)
+            layers = sorted(observer.sublayers[key].layer for key in keys)
+            observer.abandon(self.forward, layers)
+            missed.update(layers)
+        return sorted(missed)
 
-    def flush(self) -> None:
-        """Complete all that can be completed, because someone is about to read a result."""
-        with self._history.lock:
-            try:
-                self._drain_steps()
-            finally:
-                self._retire_if_empty()
-        # To another thread, a call that is still running does not count yet.
-        if threading.get_ident() == self._thread and self._delivery is not None and self._delivery.ready:
-            self._delivery.finish(self._take())
-
-    def _retire_if_empty(self) -> None:
-        if self.steps or self._delivery is not None:
-            return
-        self._layers.clear()
-        if self._history.queue is self:
-            self._history.queue = None
+    def withdraw(self) -> None:
+        """It holds nothing more for its observers."""
         for observer in self.observers:
             observer.queues.pop(self, None)
 
-    @torch.no_grad()
-    def _drain_steps(self) -> None:
-        steps, self.steps = self.steps, []
-        if not steps:
-            return
-        cuts = [index for index in range(1, len(steps)) if not self._can_join(steps[index - 1], steps[index])]
-        for start, stop in pairwise([0, *cuts, len(steps)]):
-            self._show_joined(steps[start:stop])
+    def end(self) -> list[int]:
+        """The call has ended, or has been cut short. Returns the layers that observers waited for in vain."""
+        self.finish()
+        return self.abandon()
 
-    def _can_join(self, step: Step, following: Step) -> bool:
-        if [row.kind for row in step.rows.values()] != [row.kind for row in following.rows.values()]:
-            return False
-        return all(observer.can_join(step.tokens, following.tokens) for observer in self.observers)
-
-    def _show_joined(self, steps: list[Step]) -> None:
-        tokens = joined_tokens([step.tokens for step in steps])
-        forward = Forward.of_steps([step.forward for step in steps], tokens)
-        forward.projected = forward.projected | project_weights(self._unprojected(steps[-1]))
-        delivery = Delivery(forward, self.observers, self._stack)
-        # Layers share a few masks.
-        visibilities: dict[tuple[Visibility, ...], Visibility] = {}
-        try:
-            for key in steps[0].rows:
-                layer = self._layers[key]
-                rows = [step.rows[key] for step in steps]
-                own = tuple([row.visibility for row in rows])
-                if own not in visibilities:
-                    visibilities[own] = joined_visibility(own, [row.key_slots for row in rows])
-                with layer.autocast():
-                    delivery.show(layer.joined(forward, rows, visibilities[own]))
-            delivery.finish()
-        finally:
-            delivery.abandon(failed=True)
-
-    def _unprojected(self, step: Step) -> Iterator[Unprojected]:
-        """The weights that must be projected afresh. The prompt's projection of plain parameters still stands."""
-        for key, row in step.rows.items():
-            entry = self._layers[key].latest[row.kind]
-            known = step.forward.projected.get(entry.module)
-            if entry.evidence.read_weights is not None and (known is None or not known.marks):
-                with suppress(NotApplicableError):
-                    weights = entry.evidence.read_weights()
-                    yield Unprojected(entry.module, weights.W_V, weights.W_O, marks=None)
+    def flush(self) -> None:
+        """Complete all that can be completed, because someone is about to read a result."""
+        # To another thread, a call that is still running does not count yet.
+        if threading.get_ident() == self._thread and self._ready:
+            self.finish()

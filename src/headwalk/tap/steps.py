@@ -1,13 +1,16 @@
-"""How the queue keeps a layer's decoding steps, and joins them into one entry.
+"""The steps of `generate` wait for each other, since one row costs nearly as much to measure as many do. They are then
+joined into one entry for each layer, as if they had been a prompt.
 
 Each step's record points at the whole cache, so keeping many records would keep many caches. A step therefore leaves
 only copies of its own row. The keys and values are kept once for all the steps.
 """
 
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+import copy
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -15,10 +18,18 @@ from jaxtyping import Float
 from torch import Tensor
 
 from headwalk.errors import NotApplicableError
-from headwalk.record import AttentionCall, Visibility
+from headwalk.record import AttentionCall, Tokens, Visibility
 from headwalk.record.axes import cat
+from headwalk.record.reindexing import joined_tokens, joined_visibility
+from headwalk.tap.clients import Observer
+from headwalk.tap.decoding import History
 from headwalk.tap.entry import Entry
 from headwalk.tap.forward import Forward
+from headwalk.tap.queue import Queue, copies
+from headwalk.tap.random_projections import Unprojected, project_weights
+
+MAX_STEPS = 64
+MAX_STEP_BYTES = 2**28
 
 
 class StepTensors(NamedTuple):
@@ -47,18 +58,6 @@ class StepRow(NamedTuple):
     key_slots: range
     # Two steps can be joined only if these are equal.
     kind: Hashable
-
-
-def copies(*tensors: Tensor | None) -> list[Any]:
-    """Each tensor is copied once, since a layer's x, stream and residual may be the same one."""
-    made: dict[int, Tensor] = {}
-    copied: list[Any] = list(tensors)
-    for index, tensor in enumerate(tensors):
-        if tensor is not None:
-            if (key := id(tensor)) not in made:
-                made[key] = (tensor.detach() if tensor.requires_grad else tensor).clone()
-            copied[index] = made[key]
-    return copied
 
 
 class LayerSteps:
@@ -158,3 +157,105 @@ class LayerSteps:
         )
         forward.follow_cache(last.key, call)
         return last.with_record(forward, call, evidence, whole.stream)
+
+
+class Step(Queue):
+    """The queue of a decoding step. It shows nothing itself: it keeps each layer's row, and then joins its history."""
+
+    # Set as it ends.
+    tokens: Tokens
+
+    def __init__(self, forward: Forward, observers: list[Observer]) -> None:
+        super().__init__(forward, observers)
+        earlier = forward.history.steps
+        if not earlier and forward.generation is not None:
+            forward.generation.on_end.append(partial(drain_steps, forward.history))
+        # Both by each layer's key. All the steps that wait share the first.
+        self.layers: dict[Hashable, LayerSteps] = earlier[-1].layers if earlier else {}
+        self.rows: dict[Hashable, StepRow] = {}
+
+    def add(self, entry: Entry) -> None:
+        if entry.key not in self.layers:
+            self.layers[entry.key] = LayerSteps(entry)
+        self.rows[entry.key] = self.layers[entry.key].add(entry)
+
+    def end(self) -> list[int]:
+        if not self.rows or any(keys - self.rows.keys() for keys in self._waiting.values()):
+            # An observer that misses no layer has not been shown the step either, and so may not count it.
+            self._waiting = {o: keys - self.rows.keys() or keys for o, keys in self._waiting.items()}
+            return super().end()
+        history = self.forward.history
+        with history.lock:
+            assert history.tokens is not None
+            self.tokens = history.tokens
+            history.steps.append(self)
+            if len(history.steps) >= history.steps[0].capacity:
+                drain_steps(history)
+        return []
+
+    @cached_property
+    def capacity(self) -> float:
+        """How many steps like this one may wait."""
+        size = sum(
+            tensor.nbytes for row in self.rows.values() for tensor in row.tensors if tensor is not None
+        )
+        return min(MAX_STEPS, MAX_STEP_BYTES / size)
+
+    def flush(self) -> None:
+        drain_steps(self.forward.history)
+
+
+@torch.no_grad()
+def drain_steps(history: History) -> None:
+    with history.lock:
+        steps, history.steps = history.steps, []
+        if not steps:
+            return
+        cuts = [index for index in range(1, len(steps)) if not _can_join(steps[index - 1], steps[index])]
+        try:
+            for start, stop in pairwise([0, *cuts, len(steps)]):
+                _show_joined(steps[start:stop])
+        finally:
+            # Only now, so that a reader in another thread waits for them.
+            for step in steps:
+                step.withdraw()
+
+
+def _can_join(step: Step, following: Step) -> bool:
+    if [row.kind for row in step.rows.values()] != [row.kind for row in following.rows.values()]:
+        return False
+    return all(observer.can_join(step.tokens, following.tokens) for observer in step.observers)
+
+
+def _show_joined(steps: list[Step]) -> None:
+    last = steps[-1]
+    forward = copy.copy(last.forward)
+    forward.known_tokens = joined_tokens([step.tokens for step in steps])
+    forward.verdicts = [verdict for step in steps for verdict in step.forward.verdicts]
+    forward.projected = forward.projected | project_weights(_unprojected(last))
+    queue = Queue(forward, last.observers)
+    # Layers share a few masks.
+    visibilities: dict[tuple[Visibility, ...], Visibility] = {}
+    try:
+        for key in last.rows:
+            layer = last.layers[key]
+            rows = [step.rows[key] for step in steps]
+            own = tuple([row.visibility for row in rows])
+            if own not in visibilities:
+                visibilities[own] = joined_visibility(own, [row.key_slots for row in rows])
+            with layer.autocast():
+                queue.drain(layer.joined(forward, rows, visibilities[own]))
+        queue.finish()
+    finally:
+        queue.abandon(failed=True)
+
+
+def _unprojected(step: Step) -> Iterator[Unprojected]:
+    """The weights that must be projected afresh. The prompt's projection of plain parameters still stands."""
+    for key, row in step.rows.items():
+        entry = step.layers[key].latest[row.kind]
+        known = step.forward.projected.get(entry.module)
+        if entry.evidence.read_weights is not None and (known is None or not known.marks):
+            with suppress(NotApplicableError):
+                weights = entry.evidence.read_weights()
+                yield Unprojected(entry.module, weights.W_V, weights.W_O, marks=None)

@@ -1,6 +1,6 @@
 """A `Tap` is the one attachment to a stack of layers, which all the clients on that stack share.
 
-For each forward call it makes a `Forward`, and picks the `Queue` that the call's entries will go to. At each layer that
+For each forward call it makes a `Forward`, and the `Queue` that the call's entries will go to. At each layer that
 a client cares about it makes a `Draft`, with all the editors' edits. That is why `with` statements nest in any order:
 every edit is applied, and then every observer sees the edited call.
 """
@@ -8,14 +8,14 @@ every edit is applied, and then every observer sees the edited call.
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from headwalk.errors import HeadwalkError, UnsupportedModelError, warn
 from headwalk.record.autograd import (
@@ -26,17 +26,17 @@ from headwalk.record.autograd import (
     transforms,
 )
 from headwalk.tap.attaching import shadow, shared
-from headwalk.tap.clients import Client, Editor, ForwardStopped, Observer
-from headwalk.tap.decoding import GENERATION, Generation, Histories
-from headwalk.tap.delivery import Delivery
-from headwalk.tap.draft import Draft, LayerEdit
+from headwalk.tap.clients import Client, Editor, Observer
+from headwalk.tap.decoding import GENERATION, Generation
+from headwalk.tap.draft import Draft
 from headwalk.tap.entry import Needs
 from headwalk.tap.forward import Forward
 from headwalk.tap.forward_inputs import ForwardInputs
 from headwalk.tap.introspection import is_librarys, named_parts, users_hooks_on
 from headwalk.tap.queue import Queue
 from headwalk.tap.random_projections import project_ahead
-from headwalk.tap.repeats import RunCounter
+from headwalk.tap.repeats import Running
+from headwalk.tap.steps import Step, drain_steps
 from headwalk.tap.sublayer import Arguments, Sublayer
 from headwalk.tap.threads import in_side_run
 
@@ -44,40 +44,9 @@ from headwalk.tap.threads import in_side_run
 _CHECKPOINT = "_gradient_checkpointing_func"
 
 
-@dataclass(eq=False)
-class _Running:
-    """The forward call under way in one thread, and the clients that it concerns."""
-
-    forward: Forward
-    clients: list[Client]
-    editors: list[Editor]
-    queue: Queue
-    delivery: Delivery
-    runs: RunCounter
-    patches: ExitStack = field(default_factory=ExitStack)
-
-    def new_draft(self, sublayer: Sublayer, needs: Needs | None) -> Draft | None:
-        """`needs` are the observers', if it has any."""
-        key = sublayer.key
-        edits: list[LayerEdit] = []
-        for editor in self.editors:
-            if key in editor.sublayers:
-                edits += editor.edits(self.forward, editor.sublayers[key])
-        if needs is None and not edits:
-            return None
-        draft = sublayer.draft_type(
-            self.forward, sublayer.module, sublayer.layer, key, needs or Needs(), edits=edits
-        )
-        if needs is not None:
-            draft.queue = self.queue
-            draft.is_step = self.queue.holds_steps
-        draft.is_optional = all(key in c.optional_keys for c in self.clients if key in c.sublayers)
-        return draft
-
-
 class _ThreadState(threading.local):
     def __init__(self) -> None:
-        self.running: _Running | None = None
+        self.running: Running | None = None
         self.drafts: dict[nn.Module, Draft] = {}
         # The arguments of the methods under way, outermost first, that are a forward call only if they reach a layer.
         self.methods: list[Callable[[], ForwardInputs]] = []
@@ -89,13 +58,15 @@ class Tap:
     def __init__(self, stack: nn.Module) -> None:
         self.stack = stack
         self.clients: list[Client] = []
-        self.histories = Histories()
+        # By cache, for as long as that lives.
+        self.histories = WeakIdKeyDictionary()
         self._state = _ThreadState()
         self._undisturbed: WeakKeyDictionary[Generation, bool] = WeakKeyDictionary()
 
     @contextmanager
     def serving(self, client: Client) -> Iterator[None]:
-        self.histories.take(client.histories.pop(self.stack, Histories()))
+        for cache, history in client.histories.pop(self.stack, {}).items():
+            self.histories.setdefault(cache, history)
         self.clients.append(client)
         try:
             yield
@@ -108,7 +79,7 @@ class Tap:
 
     def _dismiss(self, client: Client) -> None:
         self.clients.remove(client)
-        client.histories[self.stack].take(self.histories)
+        client.histories[self.stack] = self.histories.copy()
         self._abandon()
         client.catch_up()
         error, client.late_error = client.late_error, None
@@ -122,18 +93,21 @@ class Tap:
         draft = self._state.drafts.get(module)
         return None if draft is None or draft.is_finished else draft
 
-    @property
-    def is_running(self) -> bool:
-        return self._state.running is not None
-
-    def run_method(self, read_inputs: Callable[[], ForwardInputs], method: Callable[[], Any]) -> Any:
+    def run_method(
+        self,
+        read: Callable[[tuple, dict], ForwardInputs],
+        method: Callable[..., Any],
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
         """Run a method such as `encode`. If it reaches a layer by no other way in, it is a forward call."""
-        if self.is_running:
-            return method()
-        self._state.methods.append(read_inputs)
+        if self._state.running is not None:
+            return method(*args, **kwargs)
+        self._state.methods.append(partial(read, args, kwargs))
         output = None
         try:
-            output = method()
+            output = method(*args, **kwargs)
             return output
         finally:
             self._state.methods.pop()
@@ -161,23 +135,24 @@ class Tap:
 
         # The tokens outlive the call, and must not keep its clients alive.
         loaders = [client.tokenizer for client in clients]
-        forward = Forward(read_inputs(), self.histories, GENERATION.value, note, tokenizer)
+        forward = Forward(self.stack, read_inputs(), self.histories, GENERATION.value, note, tokenizer)
         with forward.history.lock:
-            queue = self._queue_for(forward, observers, editors)
+            waits = self._is_step_that_waits(forward, observers, editors)
             for client in clients:
                 client.stacks_begun.add(self.stack)
                 with client.named_in_errors():
                     client.begin(forward)
-            if not queue.holds_steps:
+            queue: Queue
+            if waits:
+                queue = Step(forward, observers)
+            else:
                 weighed = (s for o in observers if o.needs_weights for s in o.sublayers.values())
                 project_ahead(
                     dict.fromkeys(s.module for s in weighed if s.stack is self.stack), forward.projected
                 )
-            edits = tuple(text for editor in editors for text in editor.describe()) if observers else ()
-            delivery = Delivery(forward, observers, self.stack, edits, is_partial)
-            running = _Running(forward, clients, editors, queue, delivery, RunCounter(forward, clients))
-            self._state.running = running
-            queue.begin(delivery)
+                edits = tuple(text for editor in editors for text in editor.describe()) if observers else ()
+                queue = Queue(forward, observers, edits, is_partial)
+            running = self._state.running = Running(queue, clients, editors)
         for sublayer in (sublayer for editor in editors for sublayer in editor.sublayers.values()):
             block = sublayer.running_block
             if sublayer.stack is self.stack and block.training and _CHECKPOINT in vars(block):
@@ -196,22 +171,21 @@ class Tap:
             return [client for client in acting if isinstance(client, Editor)]
         return acting
 
-    def _queue_for(self, forward: Forward, observers: list[Observer], editors: list[Editor]) -> Queue:
-        """A decoding step that can wait joins the steps before it. Otherwise those go first."""
-        inputs, earlier = forward.inputs, forward.history.queue
+    def _is_step_that_waits(self, forward: Forward, observers: list[Observer], editors: list[Editor]) -> bool:
+        """Unless it can join any steps that wait already, those go first."""
+        inputs, history, generation = forward.inputs, forward.history, forward.generation
         given = inputs.content if inputs.ids is None else inputs.ids
-        is_step = forward.history.tokens is not None and given is not None and given.shape[1] == 1
+        is_step = history.tokens is not None and given is not None and given.shape[1] == 1
         can_wait = not editors and not torch.is_grad_enabled() and all(o.streams for o in observers)
-        waits = is_step and can_wait and self._steps_are_undisturbed(forward)
-        if earlier is not None and earlier.holds_steps:
-            if waits and earlier.observers == observers and earlier.generation is forward.generation:
-                return earlier
-            earlier.flush()
-        return Queue(forward, observers, self.stack, holds_steps=waits)
+        waits = is_step and can_wait and self._steps_are_undisturbed(generation, inputs.cache)
+        if history.steps:
+            last = history.steps[-1]
+            if not (waits and last.observers == observers and last.forward.generation is generation):
+                drain_steps(history)
+        return waits
 
-    def _steps_are_undisturbed(self, forward: Forward) -> bool:
+    def _steps_are_undisturbed(self, generation: Generation | None, cache: Any) -> bool:
         """Whether none of the user's code can change the cache between steps, as their own loop or hook could."""
-        generation, cache = forward.generation, forward.inputs.cache
         if generation is None:
             return False
         if generation not in self._undisturbed:
@@ -225,7 +199,7 @@ class Tap:
             self._undisturbed[generation] = is_plain and not (sees_cache or holds_cache)
         return self._undisturbed[generation]
 
-    def _stop(self) -> _Running | None:
+    def _stop(self) -> Running | None:
         running, self._state.running = self._state.running, None
         self._state.drafts.clear()
         if running is not None:
@@ -259,9 +233,7 @@ class Tap:
             self._abandon()
             raise
         self._stop()
-        running.runs.require_all_ran(running.queue.end(), self.stack)
-        if running.delivery.stops_at_end:
-            raise ForwardStopped
+        running.end()
 
     def _checkpoint(
         self, sublayer: Sublayer, checkpoint: Any, layer: Any, /, *args: Any, **kwargs: Any
@@ -273,18 +245,15 @@ class Tap:
             nonlocal sublayer
             if running is None or self._state.running is running:
                 result = layer(*args, **kwargs)
-                sublayer = sublayer if running is None else running.runs.latest_of(sublayer)
+                sublayer = sublayer if running is None else running.latest_of(sublayer)
                 return result
             if not all(editor in self.clients for editor in running.editors):
                 raise UnsupportedModelError(
                     "Gradient checkpointing runs the layers again during backward, and the edits are no "
                     "longer attached. Call backward() inside the hw.intervene block."
                 )
-            draft = running.new_draft(sublayer, None)
-            # A run that had no edit needs a draft all the same, to show that it has not been called on its own.
-            self._state.drafts[sublayer.module] = draft or sublayer.draft_type(
-                running.forward, sublayer.module, sublayer.layer, sublayer.key, Needs()
-            )
+            # Even with no edit, a draft shows that the layer has not been called on its own.
+            self._state.drafts[sublayer.module] = running.new_draft(sublayer, Needs())
             try:
                 return layer(*args, **kwargs)
             finally:
@@ -294,15 +263,17 @@ class Tap:
 
     def enter(self, sublayer: Sublayer, args: tuple, kwargs: dict) -> Arguments | None:
         state = self._state
-        replayed = state.drafts.pop(sublayer.module, None) if state.running is None else None
+        # Gradient checkpointing leaves one for a layer that it replays.
+        draft = state.drafts.pop(sublayer.module, None) if state.running is None else None
         if not sublayer.is_live() or on_fake_tensors():
             return None
-        if replayed is None and state.running is None and state.methods:
-            self.begin(state.methods[-1], is_partial=True)
-        if replayed is None and state.running is None:
-            self._called_on_its_own(sublayer)
-            return None
-        draft = replayed or self._begin_run(sublayer)
+        if draft is None:
+            if state.running is None and state.methods:
+                self.begin(state.methods[-1], is_partial=True)
+            if state.running is None:
+                self._called_on_its_own(sublayer)
+                return None
+            draft = state.running.start(sublayer)
         for hooks in sublayer.hooks:
             hooks.move_last()
         if draft is None:
@@ -310,12 +281,6 @@ class Tap:
         draft.forward.saw_masks(kwargs.get("attention_mask"), *args[1:], *kwargs.values())
         state.drafts[sublayer.module] = draft
         return sublayer.enter_block(draft, args, kwargs)
-
-    def _begin_run(self, sublayer: Sublayer) -> Draft | None:
-        running = self._state.running
-        assert running is not None
-        sublayer = running.runs.start(sublayer)
-        return running.new_draft(sublayer, running.delivery.needs_at(sublayer.key))
 
     def _called_on_its_own(self, sublayer: Sublayer) -> None:
         for client in self.clients:
@@ -334,10 +299,16 @@ class Tap:
     def reach(self, sublayer: Sublayer, point: str) -> Draft | None:
         """The draft, at a point that each run of a layer passes once. Passing it again begins another run."""
         running, drafts = self._state.running, self._state.drafts
-        if running is not None and running.runs.comes_round_to(sublayer, point) and sublayer.is_live():
+        if running is None:
+            return self.draft_of(sublayer.module)
+        # A run also begins here if the block's `forward` was called directly.
+        passed = running.passed.get(sublayer.module)
+        if passed is not None and point not in passed:
+            passed.add(point)
+        elif sublayer.is_live():
             if (earlier := drafts.pop(sublayer.module, None)) is not None:
                 earlier.leave()
-            if (draft := self._begin_run(sublayer)) is not None:
+            if (draft := running.start(sublayer)) is not None:
                 drafts[sublayer.module] = draft
                 draft.entered_block = False
                 if draft.edits_at("residual") and draft.key is sublayer.module:
@@ -347,8 +318,7 @@ class Tap:
                     )
                 if earlier is not None and point != "entry":
                     draft.follow_on_from(earlier)
-            running.runs.comes_round_to(sublayer, "entry")
-            running.runs.comes_round_to(sublayer, point)
+            running.passed[sublayer.module] = {"entry", point}
         return self.draft_of(sublayer.module)
 
     def leave(self, sublayer: Sublayer) -> None:

@@ -31,25 +31,6 @@ def raising(message: str, kind: type[HeadwalkError] = UnsupportedModelError) -> 
     return refuse
 
 
-def read_verdicts(verdicts: Sequence[Verdict]) -> dict[Hashable, str]:
-    """Act on them in order. Returns why each layer that has lost its transport did so."""
-    flags = [verdict.failed for verdict in verdicts]
-    copies = _on_cpu(flags)
-    no_transport: dict[Hashable, str] = {}
-    if any(whole.any() for _, whole in copies):
-        for failed, verdict in zip(_apart(flags, copies), verdicts, strict=True):
-            if not failed.any():
-                continue
-            if verdict.if_failed is not None:
-                verdict.if_failed()
-            if verdict.no_transport is not None:
-                no_transport.setdefault(*verdict.no_transport)
-    for verdict in verdicts:
-        if verdict.if_passed is not None:
-            verdict.if_passed()
-    return no_transport
-
-
 def joined(tensors: Sequence[Tensor]) -> Tensor:
     """Flattened and laid end to end, in one call."""
     return _flatten_dense_tensors(tensors)
@@ -57,18 +38,11 @@ def joined(tensors: Sequence[Tensor]) -> Tensor:
 
 def read_together(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Flat copies on the CPU, with one wait for each device and dtype among them."""
-    return _apart(tensors, _on_cpu(tensors))
-
-
-def _on_cpu(tensors: Sequence[Tensor]) -> list[tuple[list[int], Tensor]]:
     groups: dict[tuple[torch.device, torch.dtype], list[int]] = {}
     for index, tensor in enumerate(tensors):
         groups.setdefault((tensor.device, tensor.dtype), []).append(index)
-    return [(group, joined([tensors[index] for index in group]).cpu()) for group in groups.values()]
-
-
-def _apart(tensors: Sequence[Tensor], copies: list[tuple[list[int], Tensor]]) -> list[Tensor]:
     parts: dict[int, Tensor] = {}
-    for group, whole in copies:
+    for group in groups.values():
+        whole = joined([tensors[index] for index in group]).cpu()
         parts.update(zip(group, whole.split([tensors[index].numel() for index in group]), strict=True))
     return [parts[index] for index in range(len(tensors))]
