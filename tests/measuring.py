@@ -6,7 +6,7 @@ import headwalk as hw
 from headwalk.api.layer_sums import Options, measure_layer
 from headwalk.engine.sweep import Backend, Sweep
 from headwalk.record.facts import values_of
-from headwalk.stats.measurement import AcrossLayers, LayerCall
+from headwalk.stats.measurement import AcrossLayers, Measurement
 
 
 def streamed(calls, backend, stats=None):
@@ -15,7 +15,7 @@ def streamed(calls, backend, stats=None):
     forward = AcrossLayers(torch.arange(len(calls[0].tokens.counted)))
     for number, call in enumerate(calls):
         sweep = Sweep(call.attention, options.backend)
-        layer = LayerCall(call, sweep, number, "", call.tokens.counted, forward, number - 1, has_next=True)
+        layer = Measurement(call, sweep, number, "", call.tokens.counted, forward, number - 1, has_next=True)
         result = measure_layer(options, layer)
         if result.skipped:
             raise hw.NotApplicableError(*result.skipped.values())

@@ -18,7 +18,7 @@ from headwalk.errors import NotApplicableError
 from headwalk.record import Tokens, upload
 from headwalk.record.facts import Fact
 from headwalk.stats import Statistic
-from headwalk.stats.measurement import LayerCall, Measurement
+from headwalk.stats.measurement import Measurement
 from headwalk.stats.sums import Sums, add_sums
 
 
@@ -118,17 +118,19 @@ class BatchSums:
         )
 
 
-def measure_layer(options: Options, layer: LayerCall, skipped: Container[tuple[int, int]] = ()) -> LayerSums:
+def measure_layer(
+    options: Options, whole: Measurement, skipped: Container[tuple[int, int]] = ()
+) -> LayerSums:
     """`skipped` holds the layers and places of statistics that are not to be tried again."""
-    call = layer.call
+    call = whole.call
     tokens = (call.tokens, call.key_tokens) if options.examples else None
     result = LayerSums(call.attention.shape[1], tokens=tokens)
 
     planned: dict[int, tuple[Measurement, Callable[[], Sums]]] = {}
     for index, stat in enumerate(options.stats):
-        if (layer.number, index) in skipped:
+        if (whole.layer, index) in skipped:
             continue
-        at = layer.through(stat._row_choice(call, options.max_rows))
+        at = whole.through(stat._row_choice(call, options.max_rows))
         if options.examples:
             at = replace(at, row_scores={})
         try:
@@ -136,7 +138,7 @@ def measure_layer(options: Options, layer: LayerCall, skipped: Container[tuple[i
         except NotApplicableError as reason:
             result.skipped[index] = str(reason)
 
-    layer.run_sweep()
+    whole.run_sweep()
 
     for index, (at, collect) in planned.items():
         result.sums[index] = collect()

@@ -24,7 +24,7 @@ from headwalk.record.facts import Fact
 from headwalk.record.reindexing import unpacked
 from headwalk.run.accumulator import Totals
 from headwalk.run.protocol import facts_of
-from headwalk.stats.measurement import AcrossLayers, LayerCall
+from headwalk.stats.measurement import AcrossLayers, Measurement
 from headwalk.tap import Forward, Observer, Sublayer, Verdict
 from headwalk.tap.checks import not_finite
 from headwalk.tap.verdicts import joined
@@ -255,7 +255,7 @@ class Meter(Observer):
         nodes = None if call.tokens.whole is None else call.tokens
         if nodes not in part.shared:
             part.shared[nodes] = AcrossLayers(batch.numbers, batch.facts)
-        layer = LayerCall(
+        layer = Measurement(
             call,
             Sweep(call.attention, self.options.backend),
             number,
@@ -282,7 +282,7 @@ class Meter(Observer):
             return None
         return self.batches.earlier_keys(forward.history, layer)
 
-    def _suggest_max_rows(self, layer: LayerCall) -> None:
+    def _suggest_max_rows(self, layer: Measurement) -> None:
         for stat in self.options.stats:
             choice = stat._row_choice(layer.call, None)
             rows = 0 if choice.visits_all else int(layer.through(choice).rows.sum(-1).max())

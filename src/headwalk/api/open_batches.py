@@ -50,7 +50,7 @@ class OpenBatches:
         self._totals = Totals()
         # A dead reference stays here until `close` finds it.
         self._open: dict[weakref.ref[History], BatchSums] = {}
-        # By layer, as `LayerCall.earlier_keys`. These are large, so they go as soon as their cache does.
+        # By layer, as `Measurement.earlier_keys`. These are large, so they go as soon as their cache does.
         self._earlier_keys: WeakKeyDictionary[History, dict[int, dict[str, Tensor]]] = WeakKeyDictionary()
         # By stack and hash: how often a recent input has been sampled.
         self._sampled: OrderedDict[Hashable, int] = OrderedDict()

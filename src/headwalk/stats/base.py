@@ -9,6 +9,7 @@ they cover, added up, and divided again.
 """
 
 import inspect
+import json
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, ClassVar
 
@@ -23,7 +24,7 @@ from headwalk.record import AttentionCall
 from headwalk.record.facts import Fact
 from headwalk.select import Selection
 from headwalk.stats.keys import KEYS, Keys
-from headwalk.stats.measurement import AcrossLayers, LayerCall, Measurement, described
+from headwalk.stats.measurement import AcrossLayers, Measurement, described
 from headwalk.stats.rows import RowChoice
 from headwalk.stats.sums import ROWS, FinalSums, Sums, along_inputs, with_errors, with_shifts
 from headwalk.transport.precision import fp64
@@ -81,7 +82,7 @@ class Statistic:
             raise InputError(f"{type(self).__name__} must define update(self, connection).")
         call, rows = connection._call, connection.query_mask.cpu()
         forward = AcrossLayers(torch.arange(len(rows), device="cpu"))
-        layer = LayerCall(call, Sweep(call.attention), connection.layer, connection.module, rows, forward)
+        layer = Measurement(call, Sweep(call.attention), connection.layer, connection.module, rows, forward)
         at = layer.through(RowChoice(self.queries, visits_all=True))
         collect = self.plan_sums(at)
         layer.run_sweep()
@@ -104,7 +105,7 @@ class Statistic:
             )
 
         def collect() -> Sums:
-            connection = Connection(at.call, at.layer, at.shared.module, at.rows)
+            connection = Connection(at.call, at.layer, at.module, at.rows)
             values = self.update(connection)
             if self.queries is not None and not connection._rows_were_read:
                 raise InputError(
@@ -206,7 +207,7 @@ class Statistic:
     def _as_data(self) -> dict[str, Any]:
         """Its entry in a report's `protocol["statistic_options"]`. A selector is given as it prints."""
         kind = {"name": type(self).__name__, "is_built_in": type(self).__module__.startswith("headwalk.")}
-        return kind | _as_json(self._options())
+        return json.loads(json.dumps(kind | self._options(), default=repr))
 
     def _scope(self) -> dict[str, str]:
         """The options, as printed, that make its keys describe other edges than all of them."""
@@ -214,19 +215,9 @@ class Statistic:
         return {name: repr(options[name]) for name, whole in _NARROWING.items() if options[name] != whole}
 
     def _selections(self) -> list[Selection]:
-        return _selections_in(self._options())
-
-
-def _as_json(option: Any) -> Any:
-    if isinstance(option, dict):
-        return {name: _as_json(value) for name, value in option.items()}
-    return repr(option) if isinstance(option, Selection) else option
-
-
-def _selections_in(option: Any) -> list[Selection]:
-    if isinstance(option, dict):
-        return [selection for value in option.values() for selection in _selections_in(value)]
-    return [option] if isinstance(option, Selection) else []
+        options = self._options()
+        every = [*options.values(), *options.get("spans", {}).values()]
+        return [option for option in every if isinstance(option, Selection)]
 
 
 def _require_per_input(values: Any, inputs: int, source: str) -> None:

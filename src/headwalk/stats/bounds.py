@@ -134,7 +134,7 @@ def _has_edges(call: AttentionCall) -> bool:
 def _graph_bounds(at: Measurement, received: Float[Tensor, "batch head key"]) -> Sums:
     attention, tokens, graph = at.call.attention, at.call.tokens, at.call.tokens.graph
     assert graph is not None
-    first = at.shared.forward.memo.get(("orbits", graph), lambda: orbits(graph, tokens.real))
+    first = at.once(("orbits", graph), lambda: orbits(graph, tokens.real))
     sizes = torch.zeros_like(first).scatter_add(1, first, torch.ones_like(first)).gather(1, first)
     # The bound rests on equal scores within an orbit, so that is checked rather than assumed.
     gaps = (received - received.gather(2, first[:, None].expand_as(received))).abs()

@@ -7,10 +7,9 @@ sampled.
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import torch
-from jaxtyping import Float
 from torch import Tensor
 
 from headwalk._typing import Positions, checked, one_of
@@ -26,17 +25,6 @@ from headwalk.stats.keys import ANY, NOT_NEGATIVE, Key, Keys
 from headwalk.stats.measurement import Measurement
 from headwalk.stats.sums import FinalSums, Sums
 from headwalk.transport.tally import SAMPLING_VARIANCE
-
-
-class _Reductions(NamedTuple):
-    """What every `Energy` with one basis and one sweep shares."""
-
-    # In that basis.
-    call: AttentionCall
-    energy: PendingEnergy
-    # None where the gain is sampled.
-    gain: MessageGain | None
-    spread: Spread
 
 
 class Energy(Statistic):
@@ -83,12 +71,10 @@ class Energy(Statistic):
         self.keys = None if keys is None else Selection.parse(keys, "keys")
         self.basis = one_of(basis, "basis", *BASES)
 
-    def _chosen_keys(self, at: Measurement, keys: Selection) -> Float[Tensor, "batch_by_set"]:
-        """How many of the chosen keys this call can see. Only whether that is 0 matters."""
-        tokens = at.call.key_tokens
-        return at.per_input(("chosen keys", keys, tokens), lambda: at.choose_keys(keys).sum(-1))
-
-    def _add_reductions(self, at: Measurement, basis: Basis) -> _Reductions:
+    def _add_reductions(
+        self, at: Measurement, basis: Basis
+    ) -> tuple[AttentionCall, PendingEnergy, MessageGain | None, Spread]:
+        """What every `Energy` with this basis and sweep shares. The call is in that basis. A sampled gain is None."""
         scales = at.scales
         if at.call.has_vector_gate:
             call = basis.applied(at.call)
@@ -102,7 +88,7 @@ class Energy(Statistic):
         # In the model's own dtype, which the fused kernels multiply fastest.
         x = at.with_earlier_keys(f"{self.basis} x", lambda: real_keys(call, state.to(own.dtype)))
         spread = at.sweep.add(Spread(call.attention, x))
-        return _Reductions(call, PendingEnergy(call, at.sweep, scales), gain, spread)
+        return call, PendingEnergy(call, at.sweep, scales), gain, spread
 
     def plan_sums(self, at: Measurement) -> Callable[[], Sums]:
         # This refuses a layer that has no energy.
@@ -110,12 +96,16 @@ class Energy(Statistic):
         basis = at.basis(self.basis)
         at = at.of_keys(self.keys)
         sample = at.sample_edges(lambda tile: tile.walk[:, None]) if at.call.has_vector_gate else None
-        call, pending, exact, spread = at.shared.memo.get(
+        call, pending, exact, spread = at.in_layer(
             ("energy", self.basis, at.sweep), lambda: self._add_reductions(at, basis)
         )
 
         def collect() -> Sums:
-            sums = {} if self.keys is None else {"keys": self._chosen_keys(at, self.keys)}
+            sums = {}
+            if (keys := self.keys) is not None:
+                # Only whether an input has any of them matters.
+                name = "chosen keys", keys, at.call.key_tokens
+                sums["keys"] = at.per_input(name, lambda: at.choose_keys(keys).sum(-1))
             if sample is None:
                 assert exact is not None
                 gain = basis.scaled(exact.gain, 2)

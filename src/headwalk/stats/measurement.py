@@ -1,12 +1,13 @@
 """What a statistic is given for one call of one layer.
 
-All the statistics share one pass over the layer's attention, the sweep. A `LayerCall` holds the record, that sweep,
-and whatever else they share. Each statistic gets a `Measurement`, which is a view of it through the rows that this
-statistic adds up. So no statistic has to know about padding, `queries=` or `max_rows`.
+All the statistics share one pass over the layer's attention, the sweep. A `Measurement` holds the record, that sweep,
+and whatever else they share. Each statistic gets it `through` the rows that this statistic adds up. So no statistic has
+to know about padding, `queries=` or `max_rows`.
 """
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -23,27 +24,22 @@ from headwalk.engine.scales import Scales, newest_scales, real_gate
 from headwalk.engine.sweep import Sweep
 from headwalk.engine.tiles import Tile
 from headwalk.errors import InputError, UnsupportedModelError
-from headwalk.record import AttentionCall, Tokens, upload
+from headwalk.record import AttentionCall, upload
 from headwalk.record.facts import SAMPLED_EDGES, SAMPLED_ROWS, Fact
 from headwalk.record.hashing import mix
 from headwalk.select import Selection, misjudged_rows, sought
 from headwalk.stats.rows import RowChoice, Weighting, sampled_weights
-from headwalk.transport.precision import fp64
+from headwalk.transport.precision import float64_device, fp64
 
 T = TypeVar("T")
-_CPU = torch.device("cpu")
+_EVERY_ROW = RowChoice(None)
 
 
-class Memo:
-    """Values that are made once and then shared. A key holds everything that its value depends on."""
-
-    def __init__(self) -> None:
-        self._values: dict[Hashable, Any] = {}
-
-    def get(self, key: Hashable, make: Callable[[], T]) -> T:
-        if key not in self._values:
-            self._values[key] = make()
-        return self._values[key]
+def _remembered(memo: dict[Hashable, Any], name: Hashable, make: Callable[[], T]) -> T:
+    """The name must hold everything that the value depends on."""
+    if name not in memo:
+        memo[name] = make()
+    return memo[name]
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,88 +49,9 @@ class AcrossLayers:
     input_numbers: Int[Tensor, "batch"]
     # What the report should say about how this call was measured.
     facts: set[Fact] = field(default_factory=set)
-    memo: Memo = field(default_factory=Memo)
+    memo: dict[Hashable, Any] = field(default_factory=dict)
     # A layer leaves its walk here for the next one, which takes it away.
     walks: dict[Hashable, WalkProducts] = field(default_factory=dict)
-
-    def choose(
-        self, selection: Selection, tokens: Tokens, label: str | None = None
-    ) -> Bool[Tensor, "batch slot"]:
-        """With a `label`, the selection as a whole must choose something before the run ends."""
-        slots, lookups = selection.choose(tokens)
-        if label is not None:
-            lookups = lookups | sought(label, slots)
-        self.facts.update(lookups)
-        return slots
-
-
-@dataclass(frozen=True, eq=False)
-class LayerCall:
-    """One call of one layer, with all that its statistics share."""
-
-    call: AttentionCall
-    sweep: Sweep
-    number: int
-    module: str
-    # The rows that count at all, on the CPU.
-    rows: Bool[Tensor, "batch query"]
-    forward: AcrossLayers
-    # The layer before, if it is measured too, and whether the layer after is.
-    previous: int | None = None
-    has_next: bool = False
-    # By name, `[batch, key, ...]` tables that last for as long as the cache does. None if they are not being kept.
-    earlier_keys: dict[str, Tensor] | None = None
-    memo: Memo = field(default_factory=Memo)
-    # The reductions of `Measurement.row_sums` that the sweep has yet to fill.
-    waiting: list[RowSums] = field(default_factory=list)
-
-    def through(self, choice: RowChoice) -> "Measurement":
-        """For these rows. Its call and sweep may hold just those, or a sample of them."""
-        if choice.visits_all or self.call.attention.edges is not None:
-            choice = RowChoice(choice.queries, visits_all=True)
-        elif self.call.tokens.by_step:
-            choice = RowChoice(choice.queries)
-        if choice.queries is None and choice.max_rows is None:
-            # However they were asked for, these are the same rows.
-            choice = RowChoice(None)
-        weighting = self.forward.memo.get(choice, lambda: self._weigh(choice))
-        only = weighting.only
-        if only is None:
-            return Measurement(self, self.call, self.sweep, weighting, choice.max_rows)
-        call, sweep = self.memo.get(weighting, lambda: _beside(self.sweep, only.call(self.call)))
-        return Measurement(self, call, sweep, weighting, choice.max_rows)
-
-    def _weigh(self, choice: RowChoice) -> Weighting:
-        rows, tokens = self.rows, self.call.tokens
-        if choice.queries is not None:
-            self.forward.facts.update(misjudged_rows(choice.queries.choose(tokens).lookups))
-            rows = rows & self.forward.choose(choice.queries, tokens)[:, tokens.past :]
-        most = int(rows.sum(-1).max())
-        if choice.max_rows is not None and most > choice.max_rows:
-            self.forward.facts.add(SAMPLED_ROWS)
-            return Weighting.of_only(sampled_weights(rows, choice.max_rows, self.seeds(self.call)))
-        # A large part of the rows is cheaper to take from the sweep that the other statistics share.
-        if choice.queries is not None and not choice.visits_all and 2 * most <= rows.shape[1]:
-            return Weighting.of_only(rows[:, None].double())
-        return Weighting(rows[:, None].double())
-
-    def seeds(self, call: AttentionCall, *labels: int) -> UInt64[np.ndarray, "batch query"]:
-        """One for each of `call`'s rows, whichever batch its input is in."""
-        inputs = call.tokens.content_hash
-        if inputs is None:
-            inputs = self.forward.input_numbers.numpy()
-        return mix(*labels, inputs[:, None], call.query_positions.numpy())
-
-    def run_sweep(self) -> None:
-        self.forward.facts.update(Fact("backend", name) for name in self.sweep.run())
-        while self.waiting:
-            # The function may refer to its `Measurement`, and that cycle would keep the layer's tensors alive.
-            del self.waiting.pop().terms
-
-
-def _beside(sweep: Sweep, part: AttentionCall) -> tuple[AttentionCall, Sweep]:
-    """A part of a call, and a sweep over it that runs when the whole call's does."""
-    return part, sweep.beside(part.attention)
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,17 +61,47 @@ class Measurement:
     Users are promised only `layer`, `query_positions`, `key_positions`, `row_sums` and `total`.
     """
 
-    shared: LayerCall
     call: AttentionCall
     sweep: Sweep
-    weighting: Weighting
-    max_rows: int | None
+    layer: int
+    module: str
+    # The rows that count at all, on the CPU.
+    counted: Bool[Tensor, "batch new"]
+    forward: AcrossLayers
+    # The layer before, if it is measured too, and whether the layer after is.
+    previous: int | None = None
+    has_next: bool = False
+    # By name, `[batch, key, ...]` tables that last for as long as the cache does. None if they are not being kept.
+    earlier_keys: dict[str, Tensor] | None = None
+    choice: RowChoice = _EVERY_ROW
     # Set where examples are kept. A statistic puts each row's own value here, `[batch, ..., query]`, by key.
     row_scores: dict[str, Tensor] | None = None
+    # Every view of the layer shares these two. The second has the reductions of `row_sums` that are yet to be filled.
+    _memo: dict[Hashable, Any] = field(default_factory=dict)
+    _waiting: list[RowSums] = field(default_factory=list)
 
-    @property
-    def layer(self) -> int:
-        return self.shared.number
+    def through(self, choice: RowChoice) -> "Measurement":
+        """For these rows. Its call and sweep may hold just those, or a sample of them."""
+        if choice.visits_all or self.call.attention.edges is not None:
+            choice = RowChoice(choice.queries, visits_all=True)
+        elif self.call.tokens.by_step:
+            choice = RowChoice(choice.queries)
+        if choice.queries is None and choice.max_rows is None:
+            return self
+        at = replace(self, choice=choice)
+        only = at.weighting.only
+        return at if only is None else at._of_part(only, lambda: only.call(self.call))
+
+    def _of_part(self, name: Hashable, make: Callable[[], AttentionCall]) -> "Measurement":
+        """For a part of the call, with a sweep that runs when this one does."""
+        part = self.in_layer(name, make)
+        return replace(self, call=part, sweep=self.in_layer(part, lambda: self.sweep.beside(part.attention)))
+
+    def run_sweep(self) -> None:
+        self.forward.facts.update(Fact("backend", name) for name in self.sweep.run())
+        while self._waiting:
+            # The function may refer to its `Measurement`, and that cycle would keep the layer's tensors alive.
+            del self._waiting.pop().terms
 
     @property
     def query_positions(self) -> Int[Tensor, "batch query"]:
@@ -176,7 +123,7 @@ class Measurement:
         `function` gives `[batch, *shape, row]`, and `shape` defaults to the number of heads. On a sparse layer a tile
         holds separate edges, whose values are added up, so each value must be a sum over the row's keys.
         """
-        attention, waiting = self.call.attention, self.shared.waiting
+        attention = self.call.attention
         middle = (attention.shape[1],) if shape is None else tuple(shape)
 
         def terms(tile: Tile) -> Tensor:
@@ -190,10 +137,10 @@ class Measurement:
             return part.movedim(-1, 1)
 
         reduction = self.sweep.add(RowSums(attention, terms, *middle))
-        waiting.append(reduction)
+        self._waiting.append(reduction)
 
         def read() -> Tensor:
-            if reduction in waiting:
+            if reduction in self._waiting:
                 raise InputError(
                     "The sweep has not run yet. Read row_sums' result inside the function that plan_sums returns."
                 )
@@ -203,23 +150,62 @@ class Measurement:
 
     def total(self, per_row: Float[Tensor, "batch *middle query"]) -> Float[Tensor, "inputs *middle"]:
         """The float64 sum over the chosen rows. Under a sample, each input is followed by its replicates."""
-        return self.weighting.total(per_row)
+        weighting, shape = self.weighting, per_row.shape
+        device = float64_device(per_row.device)
+        # Padding may hold NaN, which a zero weight would not cancel.
+        if not weighting.has_every_row:
+            mask = self._uploaded("mask", per_row.device, lambda: self.rows)
+            per_row = per_row.where(mask.view(shape[0], *[1] * (len(shape) - 2), -1), 0)
+        if weighting.sets == 1:
+            return per_row.to(device).sum(-1, dtype=torch.float64)
+        table = per_row.to(device).double().reshape(shape[0], -1, shape[-1])
+        weights = self._uploaded("double", device, lambda: weighting.weights)
+        return (weights @ table.mT).reshape(-1, *shape[1:-1])
 
     # The rows and keys.
+
+    @cached_property
+    def weighting(self) -> Weighting:
+        return _remembered(self.forward.memo, self.choice, self._weigh)
+
+    def _weigh(self) -> Weighting:
+        rows, tokens = self.counted, self.call.tokens
+        queries, max_rows, visits_all = self.choice
+        if queries is not None:
+            slots, lookups = queries.choose(tokens)
+            self.note(*lookups, *misjudged_rows(lookups))
+            rows = rows & slots[:, tokens.past :]
+        most = int(rows.sum(-1).max())
+        if max_rows is not None and most > max_rows:
+            self.note(SAMPLED_ROWS)
+            return Weighting.of_only(sampled_weights(rows, max_rows, self.row_seeds()))
+        # A large part of the rows is cheaper to take from the sweep that the other statistics share.
+        if queries is not None and not visits_all and 2 * most <= rows.shape[1]:
+            return Weighting.of_only(rows[:, None].double())
+        return Weighting(rows[:, None].double())
 
     @property
     def rows(self) -> Bool[Tensor, "batch query"]:
         """Those that count, on the CPU."""
-        return self.weighting.mask(_CPU)
+        return self.weighting.mask
 
     @property
     def row_mask(self) -> Bool[Tensor, "batch query"]:
         """The same on the layer's device."""
-        return self.weighting.mask(self.call.v.device)
+        return self._uploaded("mask", self.call.v.device, lambda: self.rows)
 
     @property
+    def row_weights(self) -> Float[Tensor, "batch set query"]:
+        return self._uploaded("single", self.call.v.device, self.weighting.weights.float)
+
+    @cached_property
     def row_count(self) -> Float[Tensor, "inputs"]:
-        return self.weighting.count(self.call.v.device)
+        device = float64_device(self.call.v.device)
+        return self._uploaded("count", device, lambda: self.weighting.weights.sum(-1).flatten())
+
+    def _uploaded(self, name: str, device: torch.device, make: Callable[[], Tensor]) -> Tensor:
+        """A table that depends only on the rows."""
+        return _remembered(self.forward.memo, (name, device, self.weighting), lambda: upload(make(), device))
 
     @property
     def new_key_count(self) -> Float[Tensor, "inputs"]:
@@ -244,25 +230,33 @@ class Measurement:
         return pad(fp64(per_key), (first, 0)) if first else fp64(per_key)
 
     def choose_keys(self, selection: Selection, label: str | None = None) -> Bool[Tensor, "batch slot"]:
-        return self.shared.forward.choose(selection, self.call.key_tokens, label)
+        """With a `label`, the selection as a whole must choose something before the run ends."""
+        slots, lookups = selection.choose(self.call.key_tokens)
+        self.note(*lookups)
+        if label is not None:
+            self.note(*sought(label, slots))
+        return slots
 
     def of_keys(self, keys: Selection | None) -> "Measurement":
         """With the edges to all other keys left out, and the rest as they were."""
         if keys is None:
             return self
 
-        def make() -> tuple[AttentionCall, Sweep]:
+        def make() -> AttentionCall:
             chosen = self.choose_keys(keys, f"keys={keys}")[:, self.call.first_key_slot :]
-            return _beside(self.sweep, only_keys(self.call, chosen, self.layer))
+            return only_keys(self.call, chosen, self.layer)
 
-        call, sweep = self.shared.memo.get(("keys", keys, self.sweep), make)
-        return replace(self, call=call, sweep=sweep)
+        return self._of_part(("keys", keys, self.sweep), make)
 
     # Work that is shared with other layers, statistics and decoding steps.
 
     def once(self, name: Hashable, make: Callable[[], T]) -> T:
         """Something that the layers of a forward call share, if they are on one device."""
-        return self.shared.forward.memo.get((name, self.call.v.device), make)
+        return _remembered(self.forward.memo, (name, self.call.v.device), make)
+
+    def in_layer(self, name: Hashable, make: Callable[[], T]) -> T:
+        """Something that the statistics of this layer share."""
+        return _remembered(self._memo, name, make)
 
     def per_input(self, name: Hashable, make: Callable[[], Tensor]) -> Tensor:
         """A `[batch, ...]` table from the CPU, laid out as `total`'s results. It is made once for a forward call."""
@@ -275,7 +269,7 @@ class Measurement:
         """A per-token tensor for all of the call's keys, from this call's part and those of earlier calls."""
 
         def make() -> Tensor:
-            new, kept = make_new(), self.shared.earlier_keys
+            new, kept = make_new(), self.earlier_keys
             cached = self.call.v.shape[2] - new.shape[1]
             if cached <= 0:
                 if kept is not None:
@@ -289,7 +283,7 @@ class Measurement:
             kept[name] = torch.cat([kept[name][:, -cached:], new], 1)
             return kept[name]
 
-        return self.shared.memo.get(("all keys", name), make)
+        return self.in_layer(("all keys", name), make)
 
     # For statistics of transports.
 
@@ -302,7 +296,7 @@ class Measurement:
             self.note(Fact("basis", name), Fact("width", str(width), self.layer))
             return basis
 
-        return self.shared.memo.get(("basis", name, self.call), make)
+        return self.in_layer(("basis", name, self.call), make)
 
     @property
     def scales(self) -> Scales:
@@ -316,10 +310,14 @@ class Measurement:
                 real_gate(call), self.with_earlier_keys("scales", lambda: newest_scales(call, newest))
             )
 
-        return self.shared.memo.get(("scales", call), make)
+        return self.in_layer(("scales", call), make)
 
-    def row_seeds(self, seed: int) -> UInt64[np.ndarray, "batch query"]:
-        return self.shared.seeds(self.call, seed, self.layer)
+    def row_seeds(self, *labels: int) -> UInt64[np.ndarray, "batch query"]:
+        """One for each row, whichever batch its input is in."""
+        inputs = self.call.tokens.content_hash
+        if inputs is None:
+            inputs = self.forward.input_numbers.numpy()
+        return mix(*labels, inputs[:, None], self.call.query_positions.numpy())
 
     def sample_edges(
         self,
@@ -335,13 +333,14 @@ class Measurement:
         A decoding step is a stratum of its own, and so is a row that has a weight of its own.
         """
         self.note(SAMPLED_EDGES)
-        strata = self.rows.shape[1] if self.call.tokens.by_step else max(strata, self.max_rows or 0)
-        return EdgeSample(self.sweep, self.rows, self.row_seeds(seed), strata, draws, weigh, sets, underflows)
+        strata = self.rows.shape[1] if self.call.tokens.by_step else max(strata, self.choice.max_rows or 0)
+        seeds = self.row_seeds(seed, self.layer)
+        return EdgeSample(self.sweep, self.rows, seeds, strata, draws, weigh, sets, underflows)
 
     # For the report.
 
     def note(self, *facts: Fact) -> None:
-        self.shared.forward.facts.update(facts)
+        self.forward.facts.update(facts)
 
     def show_tokens(self, per_row: dict[str, Tensor]) -> None:
         """For the keys that are a mean or a maximum over rows: each row's own value, `[batch, ..., query]`."""

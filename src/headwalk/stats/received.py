@@ -41,7 +41,7 @@ class Received(Statistic):
 
     def plan_sums(self, at: Measurement) -> Callable[[], Sums]:
         attention, tokens = at.call.attention, at.call.key_tokens
-        columns = at.sweep.add(ColumnSums(attention, at.weighting.on(attention.device)))
+        columns = at.sweep.add(ColumnSums(attention, at.row_weights))
         mask = attention.visibility, attention.edges
         seeing = at.once(("rows seeing", mask, at.weighting), lambda: rows_seeing(attention, at.rows))
         order = at.per_input(("slots in order", tokens), lambda: (~tokens.real).argsort(dim=1, stable=True))

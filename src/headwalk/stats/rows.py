@@ -7,8 +7,7 @@ eight replicates, each of which leans on one row of every pair. `stats/sums.py` 
 All of this is worked out on the CPU, once for a forward call, and its layers share the answer.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -18,11 +17,9 @@ from jaxtyping import Bool, Float, Int, UInt64
 from scipy.linalg import hadamard
 from torch import Tensor
 
-from headwalk.record import upload
 from headwalk.record.hashing import uniform
 from headwalk.record.reindexing import ChosenRows
 from headwalk.select import Selection
-from headwalk.transport.precision import float64_device
 
 REPLICATES = 8
 # Early rows see few keys, so they change fastest. This share of the strata is spread evenly in log position.
@@ -39,65 +36,30 @@ class RowChoice(NamedTuple):
     visits_all: bool = False
 
 
-_TABLES: dict[str, Callable[[Tensor], Tensor]] = {
-    "mask": lambda weights: weights[:, 0] > 0,
-    "single": Tensor.float,
-    "double": Tensor.double,
-    "count": lambda weights: weights.double().sum(-1).flatten(),
-}
-
-
 @dataclass(frozen=True, eq=False)
 class Weighting:
-    """One set of weights on the rows; or for a sample, one for the estimate and one for each replicate."""
+    """One set of weights on the rows; or for a sample, one for the estimate and one for each replicate. In float64."""
 
     weights: Float[Tensor, "batch set row"]
     # Set where only these rows are visited. `weights` then covers them alone.
     only: ChosenRows | None = None
-    _tables: dict[tuple[str, torch.device], Tensor] = field(default_factory=dict, repr=False)
 
     @classmethod
     def of_only(cls, weights: Float[Tensor, "batch set query"]) -> "Weighting":
         only = ChosenRows.where(weights[:, 0] > 0)
         return cls(only.of(weights, 2) * only.real[:, None], only)
 
-    @property
+    @cached_property
     def sets(self) -> int:
         return self.weights.shape[1]
 
     @cached_property
-    def chosen(self) -> ChosenRows:
-        """The rows that count, among those that are visited."""
-        return ChosenRows.where(self.weights[:, 0] > 0)
+    def mask(self) -> Bool[Tensor, "batch row"]:
+        return self.weights[:, 0] > 0
 
     @cached_property
-    def _has_every_row(self) -> bool:
-        return bool(self.weights[:, 0].all())
-
-    def _table(self, name: str, device: torch.device) -> Tensor:
-        if (name, device) not in self._tables:
-            self._tables[name, device] = upload(_TABLES[name](self.weights), device)
-        return self._tables[name, device]
-
-    def mask(self, device: torch.device) -> Bool[Tensor, "batch row"]:
-        return self._table("mask", device)
-
-    def on(self, device: torch.device) -> Float[Tensor, "batch set row"]:
-        return self._table("single", device)
-
-    def count(self, device: torch.device) -> Float[Tensor, "batch_by_set"]:
-        return self._table("count", float64_device(device))
-
-    def total(self, per_row: Float[Tensor, "batch *middle row"]) -> Float[Tensor, "batch_by_set *middle"]:
-        device = float64_device(per_row.device)
-        shape = per_row.shape
-        # Padding may hold NaN, which a zero weight would not cancel.
-        if not self._has_every_row:
-            per_row = per_row.where(self.mask(per_row.device).view(shape[0], *[1] * (len(shape) - 2), -1), 0)
-        if self.sets == 1:
-            return per_row.to(device).sum(-1, dtype=torch.float64)
-        table = per_row.to(device).double().reshape(shape[0], -1, shape[-1])
-        return (self._table("double", device) @ table.mT).reshape(-1, *shape[1:-1])
+    def has_every_row(self) -> bool:
+        return bool(self.mask.all())
 
 
 def _strata(rows: int, count: int) -> Int[np.ndarray, "bound"]:

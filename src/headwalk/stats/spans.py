@@ -17,6 +17,7 @@ from headwalk.engine.scales import real_gate
 from headwalk.errors import InputError, NotApplicableError
 from headwalk.record import AttentionCall
 from headwalk.record.facts import Fact, layers_by_value
+from headwalk.record.reindexing import ChosenRows
 from headwalk.select import Selection
 from headwalk.stats.base import Statistic
 from headwalk.stats.keys import NOT_NEGATIVE, SHARE, Key, Keys
@@ -122,7 +123,7 @@ class AttentionTo(Statistic):
                 if grams is not None:
                     at.show_tokens({"write_from": rows[:, 1]})
                 return sums | {"terms": at.total(rows)}
-            chosen = at.weighting.chosen
+            chosen = at.once(("chosen rows", at.weighting), lambda: ChosenRows.where(at.rows))
             positions = at.per_input(
                 ("chosen positions", at.weighting),
                 lambda: chosen.of(call.query_positions).where(chosen.real, -1),

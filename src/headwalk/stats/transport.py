@@ -144,7 +144,7 @@ class Transport(Statistic):
         attention, scales = at.call.attention, at.scales
         is_probed = self._is_probed(at.call)
         # Layers with the same mask choose the same edges, and differ only in their seeds.
-        plans = at.shared.forward.memo.get(
+        plans = at.once(
             (id(self), at.weighting, attention.visibility, is_probed),
             lambda: [EdgePlan(*choice, None, self.edges == "attention") for choice in self._draws(at)],
         )
@@ -152,7 +152,7 @@ class Transport(Statistic):
         for plan in plans:
             if plan.is_sampled:
                 at.note(SAMPLED_EDGES)
-                plan = replace(plan, row_seeds=at.row_seeds(self.seed))
+                plan = replace(plan, row_seeds=at.row_seeds(self.seed, at.layer))
             if is_probed:
                 parts.append(at.sweep.add(ProbedMeans(attention, basis.weights, plan, scales)))
             elif at.call.has_vector_gate:

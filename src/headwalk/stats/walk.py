@@ -19,16 +19,16 @@ from headwalk.stats.sums import FinalSums, Sums
 
 def _add_products(at: Measurement) -> tuple[WalkProducts, Float[Tensor, "batch query"] | None]:
     """This layer's reduction, and the squared norms of the rows of the layer before, if that was measured."""
-    attention, layer, source = at.call.attention, at.shared, at.call.source_tokens
+    attention, source = at.call.attention, at.call.source_tokens
     # Self- and cross-attention walk over different tokens, even where there are equally many.
     keys: Hashable = source
     if source is not None and source.graph is None:
         keys = attention.shape[3]
-    walks, rows = layer.forward.walks, at.weighting.only
-    previous = walks.pop((layer.previous, rows, keys), None)
-    products = at.sweep.add(WalkProducts(attention, previous, keep=layer.has_next))
-    if layer.has_next:
-        walks[layer.number, rows, keys] = products
+    walks, rows = at.forward.walks, at.weighting.only
+    previous = walks.pop((at.previous, rows, keys), None)
+    products = at.sweep.add(WalkProducts(attention, previous, keep=at.has_next))
+    if at.has_next:
+        walks[at.layer, rows, keys] = products
     return products, None if previous is None else previous.square
 
 
@@ -50,7 +50,7 @@ class Walk(Statistic):
 
     def plan_sums(self, at: Measurement) -> Callable[[], Sums]:
         device = at.call.attention.device
-        products, previous_square = at.shared.memo.get(("walk", at.sweep), lambda: _add_products(at))
+        products, previous_square = at.in_layer(("walk", at.sweep), lambda: _add_products(at))
 
         def collect() -> Sums:
             products.previous = None
