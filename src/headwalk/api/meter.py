@@ -142,7 +142,7 @@ class Meter(Observer):
                 "Use greedy or sampled decoding with the cache on, or profile the finished text."
             )
         batch = self.batches.of(forward.history) if inputs.past else None
-        measured = inputs.past - forward.history.queued_steps
+        measured = inputs.past - len(forward.history.steps)
         if inputs.past and (batch is None or batch.slots != measured):
             raise UnsupportedModelError(
                 f"The cache holds {inputs.past} tokens that this block did not measure: it was filled outside the "

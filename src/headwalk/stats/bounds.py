@@ -82,8 +82,8 @@ class Bounds(Statistic):
 
     def plan_sums(self, at: Measurement) -> Callable[[], Sums]:
         attention = at.call.attention
-        ranges = at.sweep.shared(LogitRange, lambda: LogitRange(attention))
-        mass = at.sweep.shared(RowMass, lambda: RowMass(attention))
+        ranges = at.sweep.shared(LogitRange)
+        mass = at.sweep.shared(RowMass)
         columns = None
         if _has_edges(at.call):
             columns = at.sweep.add(ColumnSums(attention, at.rows[:, None].float()))

@@ -58,7 +58,7 @@ class Contribution(Statistic):
     def _plan_gated(self, at: Measurement) -> Callable[[], Sums]:
         """The first token's part is exact, and the rest is sampled."""
         call = at.call
-        weights = call.transport_weights(with_scales=True)
+        weights = call.transport_weights()
         scales, is_first = at.scales, at.is_first
         heads = weights.heads
 

@@ -22,7 +22,7 @@ from headwalk.stats.keys import NOT_NEGATIVE, SHARE, UP_TO_ONE, Key, Keys, Range
 from headwalk.stats.measurement import Measurement
 from headwalk.stats.rows import RowChoice
 from headwalk.stats.sums import FinalSums, Sums
-from headwalk.transport.forms import bilinear, own_products, round_trip_form, round_trip_traces
+from headwalk.transport.forms import bilinear, own_products, round_trip_norms, round_trip_traces
 
 _TERMS = ("norm", "crossed", "imbalance", "two_way", "transpose", "inverse")
 _CAUSAL = "its walk is causal, so it has no reverse edges and no positive stationary measure"
@@ -100,8 +100,8 @@ class Laplacian(Statistic):
             flow = tile.of_rows(measure)[..., None] * tile.walk - flow_back
             sizes = bilinear(tile.shares, K, tile.shares) + bilinear(back.shares, K, back.shares)
             trace = bilinear(tile.shares, J, back.shares)
-            trip = weights.derived(round_trip_form).evaluate(
-                *(w.permute(0, 2, 3, 1).flatten(0, 2) for w in (tile.shares, back.shares))
+            trip = round_trip_norms(
+                weights, *(w.permute(0, 2, 3, 1).flatten(0, 2) for w in (tile.shares, back.shares))
             )
             two_way = (tile.walk * back.is_edge).to(norm)
             defects = (

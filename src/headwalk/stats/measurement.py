@@ -292,7 +292,7 @@ class Measurement:
 
         def make() -> Basis:
             basis = Basis(self.call, name)
-            width = self.call.transport_weights(with_scales=True).W_V.shape[1]
+            width = self.call.transport_weights().W_V.shape[1]
             self.note(Fact("basis", name), Fact("width", str(width), self.layer))
             return basis
 

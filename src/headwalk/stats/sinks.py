@@ -101,7 +101,7 @@ class Sinks(Statistic):
     def plan_sums(self, at: Measurement) -> Callable[[], Sums]:
         attention, tokens = at.call.attention, at.call.key_tokens
         columns = at.sweep.add(ColumnSums(attention, at.row_weights))
-        entropy = at.sweep.shared(RowEntropy, lambda: RowEntropy(attention))
+        entropy = at.sweep.shared(RowEntropy)
         is_first = at.per_input(("first", tokens), lambda: (tokens.positions == 0)[..., None])
         uniform = {}
         if self.threshold is None:

@@ -102,14 +102,14 @@ class AttentionTo(Statistic):
     def plan_sums(self, at: Measurement) -> Callable[[], Sums]:
         call, attention = at.call, at.call.attention
         try:
-            grams = call.transport_weights(with_scales=True).derived(head_grams).to(attention.dtype)
+            grams = call.transport_weights().derived(head_grams).to(attention.dtype)
         except NotApplicableError as reason:
             grams = None
             at.note(Fact(_NO_WRITE, str(reason), at.layer))
         spans = [self._span(at, name) for name in self.spans]
         gate = real_gate(call)
         reads = [at.sweep.add(SpanReads(attention, span, call.v, grams, gate)) for span in spans]
-        top = at.sweep.shared(TopKeys, lambda: TopKeys(attention))
+        top = at.sweep.shared(TopKeys)
 
         def collect() -> Sums:
             by_span = [
