@@ -44,7 +44,7 @@ def assemble(
         1 if alone else batch, *lead, queries, keys, dtype=attention.dtype, device=attention.device
     )
     with no_autocast(attention.device):
-        for tile in _tiles_of(attention, row):
+        for tile in tiles(attention, row=row):
             if alone:
                 whole[..., tile.rows, tile.keys] = part(tile)
             else:
@@ -61,8 +61,14 @@ def written_out(call: AttentionCall) -> AttentionCall:
     attention = call.attention
     if not attention.rewrites and attention.block_scores is None:
         return call
-    tables = replace(attention, score_rewrites=(), pattern_rewrites=(), block_scores=None)
-    return replace(call, attention=replace(tables, given_pattern=full_pattern(attention)))
+    written = replace(
+        attention,
+        given_pattern=full_pattern(attention),
+        score_rewrites=(),
+        pattern_rewrites=(),
+        block_scores=None,
+    )
+    return replace(call, attention=written)
 
 
 def row_pattern(attention: Attention, row: int, query: int) -> Float[Tensor, "head key"]:
@@ -101,24 +107,14 @@ def pattern_pieces(attention: Attention) -> Iterator[tuple[slice, slice, slice, 
         yield batch, rows, slice(0, attention.shape[3]), empty.index_put(places, weights[own]).movedim(-1, 1)
 
 
-def _tiles_of(attention: Attention, row: int | None) -> Iterator[Tile]:
-    for tile in tiles(attention):
-        if row is None or attention.edges is not None:
-            yield tile
-        elif tile.batch.start <= row < tile.batch.stop:
-            yield Tile(tile.attention, slice(row, row + 1), tile.rows)
-
-
-def attend(
-    attention: Attention, values: Float[Tensor, "batch group key d"], row: int | None = None
-) -> Float[Tensor, "batch query head d"]:
+def attend(attention: Attention, values: ValueVectors, row: int | None = None) -> HeadResults:
     """z = pattern @ values, without holding the pattern. With `row`, other inputs may be left at zero."""
     batch, heads, queries, _ = attention.shape
     values = (
         real_values(attention, values).to(torch.promote_types(attention.dtype, values.dtype)).transpose(1, 2)
     )
     z = values.new_zeros(batch, queries, heads, values.shape[-1])
-    for tile in _tiles_of(attention, row):
+    for tile in tiles(attention, row=row):
         tile.add_to_rows(
             z, mix_values(tile.pattern.to(z.dtype), tile.of_keys(values).transpose(1, 2)).transpose(1, 2)
         )
@@ -131,20 +127,18 @@ def attend_back(
     """The adjoint of `attend`: pattern.T @ fields."""
     batch, heads, _, keys = attention.shape
     sent = fields.new_zeros(batch, keys, heads, fields.shape[-1])
-    for tile in _tiles_of(attention, row):
+    for tile in tiles(attention, row=row):
         tile.add_to_keys(
             sent, (tile.pattern.to(sent.dtype).mT @ tile.of_rows(fields).transpose(1, 2)).transpose(1, 2)
         )
     return sent.transpose(1, 2)
 
 
-def real_values(
-    attention: Attention, values: Float[Tensor, "batch group key d"]
-) -> Float[Tensor, "batch group key d"]:
-    """Zero at padding, which may hold NaN that a zero weight would not cancel."""
+def real_values(attention: Attention, values: ValueVectors) -> ValueVectors:
+    """Those of the newest keys or of all, with zeros at padding. A zero weight would not cancel a NaN there."""
     if not attention.visibility.padded:
         return values
-    return torch.where(attention.visibility.real_on(values.device)[1][:, None, :, None], values, 0)
+    return attention.visibility.without_padding(values.transpose(1, 2), "key_real").transpose(1, 2)
 
 
 def recomputed(function: Callable[..., Tensor], *arguments: Any, random: bool = False) -> Tensor:
@@ -206,13 +200,11 @@ def _attend_by_blocks(
     return (pattern @ (totals / counts.clamp(min=1)[:, None, :, None])).gather(2, places)
 
 
-def recomputed_z(
-    attention: Attention, v: Float[Tensor, "batch group key d"], dropout_rate: float
-) -> Float[Tensor, "batch query head d"]:
+def recomputed_z(attention: Attention, v: ValueVectors, dropout_rate: float) -> HeadResults:
     values = real_values(attention, v).to(attention.dtype)
     blocks = attention.block_scores
     if blocks is not None and blocks.heads.all() and not dropout_rate and attention.features <= _BY_BLOCKS:
-        real = attention.visibility.real_on(v.device)[1]
+        real = attention.visibility.on(v.device, "key_real")
         values = per_head(values, len(blocks.heads), dim=1)
         return _attend_by_blocks(blocks.logits.to(values), blocks.block_of, real, values).transpose(1, 2)
 

@@ -7,7 +7,7 @@ That last number is the same for all heads and keys, so it multiplies a row's fi
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, TypeVar
 
 import torch
@@ -15,12 +15,12 @@ from jaxtyping import Float
 from torch import Tensor
 
 from headwalk.engine.edge_sample import DrawnEdges
-from headwalk.engine.messages import energy_grams, sublayer_output, unbiased_values
+from headwalk.engine.messages import newest_values, sublayer_output, unbiased_values
 from headwalk.engine.sweep import Sweep
 from headwalk.errors import NotApplicableError
 from headwalk.record import AttentionCall
 from headwalk.transport.frames import Frame, centred
-from headwalk.transport.ov import OVWeights, per_head
+from headwalk.transport.ov import OVWeights, is_absent, per_head
 from headwalk.transport.precision import at_least_fp32
 
 T = TypeVar("T")
@@ -38,7 +38,6 @@ class Basis:
 
     def __init__(self, call: AttentionCall, name: str, centres: bool = False) -> None:
         """`centres` takes the mean off what the layer writes even if it has no pre-norm."""
-        self.name = name
         self._call = call
         self._stored = call.transport_weights()
         frame = Frame() if name == "stored" else call.frame
@@ -76,7 +75,7 @@ class Basis:
             divisors.append(frame.post_norm.scale(sublayer_output(call)))
         if not divisors:
             return None
-        divisor = (divisors[0] if len(divisors) == 1 else divisors[0] * divisors[1])[..., 0]
+        divisor = reduce(torch.mul, divisors)[..., 0]
         return (frame.factor / divisor.where(divisor > 0, torch.inf)).to(call.attention.dtype)
 
     def scaled(self, per_row: Tensor, power: int = 1) -> Tensor:
@@ -139,15 +138,12 @@ class Basis:
         """As `weights.derived`, but the weights are built only if the result is not known."""
         return self.memo[build] if build in self.memo else self.weights.derived(build)
 
-    def _with(self, call: AttentionCall, weights: OVWeights, output: Tensor | None) -> AttentionCall:
-        return replace(call, weights=weights, output=output, state=self.state)
-
     def applied(self, call: AttentionCall) -> AttentionCall:
         """This call, or some of its edges, with the basis's weights, output and compared state."""
         if self._is_stored:
             return call
         output = None if call.output is None else self._written(call.output, self.centres)
-        return self._with(call, self.weights, output)
+        return replace(call, weights=self.weights, output=output, state=self.state)
 
     def gated(self, call: AttentionCall) -> AttentionCall:
         """With `scale` as a part of its gate, for what does not go through the fused kernels."""
@@ -174,13 +170,17 @@ class Basis:
             W_O, b_O = (self._written(part, centres=False) for part in (weights.W_O, weights.b_O))
             weights = replace(weights, W_O=W_O, b_O=b_O, memo=self._memo("uncentred"))
             output = None if output is None else self._written(output, centres=False)
-        return self._with(call, weights, output)
+        return replace(call, weights=weights, output=output, state=self.state)
 
     def grams(self, uncentred: AttentionCall, sweep: Sweep) -> Float[Tensor, "batch new head head"]:
         """Of the new tokens' messages, before any gate and before `scale`."""
         new = uncentred.tokens.new
         weights = uncentred.transport_weights()
-        grams = energy_grams(uncentred, sweep, new)
+        bias = None if is_absent(weights.b_V) else weights.b_V
+        if bias is not None and uncentred.value_scale is not None:
+            grams = sweep.backend.message_grams(unbiased_values(uncentred, new), None, weights)
+        else:
+            grams = sweep.backend.message_grams(newest_values(uncentred, new), bias, weights)
         if not self.centres:
             return grams
         values = per_head(unbiased_values(uncentred, new), weights.heads, 1)

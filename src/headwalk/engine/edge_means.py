@@ -24,6 +24,7 @@ from headwalk.record.hashing import bits, mix, uniform
 from headwalk.record.reindexing import ChosenRows
 from headwalk.transport.forms import TransportForms
 from headwalk.transport.ov import OVWeights
+from headwalk.transport.precision import above_zero
 from headwalk.transport.probes import built, edges_at_once, probed
 
 _CHUNK_ELEMENTS = 2**19
@@ -185,7 +186,7 @@ class EdgeMeans(Reduction):
         """The heads' shares, times their scales, on the edges that `pick` takes from a `[b, head, r, c]` table."""
         if self.plan.weighted:
             pattern = pick(tile.pattern)
-            shares = pattern / pattern.sum(0).clamp(min=torch.finfo(pattern.dtype).tiny)
+            shares = pattern / above_zero(pattern.sum(0))
         else:
             # An edge counts even where all of its attention underflows.
             shares = pick(tile.head_logs).softmax(0)

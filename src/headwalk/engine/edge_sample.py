@@ -22,7 +22,7 @@ from headwalk.record import Attention, AttentionCall, upload
 from headwalk.record.hashing import mix, uniform
 from headwalk.record.reindexing import ChosenRows
 from headwalk.transport.ov import OVWeights, is_absent, per_head
-from headwalk.transport.precision import fp64
+from headwalk.transport.precision import above_zero, fp64
 from headwalk.transport.probes import edges_at_once, out_of_heads, probed
 
 # A tile's weights to draw its keys by: one set for all the heads, or one for each.
@@ -67,7 +67,7 @@ class _KeyDraws(Reduction):
         tile.add_to_rows(self.weight, running[..., -1].mT)
         by_head = tile.head_logs if self._underflows else tile.pattern
         drawn = by_head.take_along_dim(keys[:, :1], 3)[..., 0].mT
-        total = drawn.sum(-1, keepdim=True).clamp(min=torch.finfo(drawn.dtype).tiny)
+        total = above_zero(drawn.sum(-1, keepdim=True))
         tile.add_to_rows(self.shares, drawn.softmax(-1) if self._underflows else drawn / total)
 
 

@@ -109,16 +109,16 @@ def alignment(
     weights = call.transport_weights()
     written = sublayer_output(call)
     bias = None if is_absent(weights.b_O) else weights.b_O
-    if not is_absent(weights.b_V) and (gate := real_gate(call)) is not None:
-        gate = gate if mass is None else gate * mass[..., None]
+    if not is_absent(weights.b_V):
+        reads = mass
+        if (gate := real_gate(call)) is not None:
+            reads = (gate if mass is None else gate * mass[..., None]).flatten(2)
         if call.has_vector_gate:
-            parts = per_head(weights.b_V, weights.heads)[..., None] * weights.W_O.to(gate.dtype)
+            W_O = weights.W_O.to(call.attention.dtype)
+            parts = (per_head(weights.b_V, weights.heads)[..., None] * W_O).flatten(0, 1)
         else:
-            parts = weights.value_bias_outputs()[:, None]
-        bias = weights.b_O + gate.flatten(2) @ parts.flatten(0, 1)
-    elif not is_absent(weights.b_V):
-        by_head = weights.value_bias_outputs()
-        bias = weights.b_O + (by_head.sum(0) if mass is None else mass @ by_head)
+            parts = weights.value_bias_outputs()
+        bias = weights.b_O + (parts.sum(0) if reads is None else reads @ parts)
     return ((written if bias is None else written - bias) * x).sum(-1) / weights.heads
 
 

@@ -158,7 +158,7 @@ def _dense_bounds(
     for tile in tiles(attention):
         pattern = tile.pattern.transpose(1, 2)
         mass = torch.zeros_like(tile.of_rows(by_hop)).scatter_add(
-            3, tile.of_pairs(hops)[:, :, None].expand_as(pattern), pattern
+            3, hops[tile.batch, tile.rows, None, tile.keys].expand_as(pattern), pattern
         )
         tile.add_to_rows(by_hop, mass)
     leaks = (by_hop.sum(-1, keepdim=True) - by_hop.cumsum(-1)).clamp(min=0) * rows[..., None]

@@ -11,6 +11,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from headwalk.engine.attending import real_values
 from headwalk.engine.reductions import squared_messages
 from headwalk.engine.routing import head_results
 from headwalk.engine.scales import Scales, gated, newest_scales, real_gate
@@ -18,7 +19,7 @@ from headwalk.engine.sweep import Sweep
 from headwalk.engine.tiles import Tile
 from headwalk.record import AttentionCall
 from headwalk.transport.ov import is_absent, per_head
-from headwalk.transport.precision import at_least_fp32
+from headwalk.transport.precision import above_zero, at_least_fp32
 from headwalk.transport.probes import out_of_heads
 
 # The squared norm of each edge's messages, mixed by the given shares.
@@ -29,24 +30,6 @@ def write_norms(
     z: Float[Tensor, "batch query head d_head"], W_O: Float[Tensor, "head d_head d_out"]
 ) -> Float[Tensor, "batch query"]:
     return torch.linalg.vector_norm(out_of_heads(z.flatten(0, 1), W_O), dim=-1).view(z.shape[:2])
-
-
-def gated_squares(
-    tile: Tile,
-    shares: Float[Tensor, "b head r c"],
-    v: Float[Tensor, "batch head key d_head"],
-    gate: Float[Tensor, "batch query head d_head"],
-    W_O: Float[Tensor, "head d_head d_out"],
-) -> Float[Tensor, "b r c"]:
-    """As `squared_messages`, a row at a time."""
-    sent = tile.of_keys(v.transpose(1, 2))
-    gates = tile.of_rows(gate)
-    flat = W_O.flatten(0, 1)
-    rows = [
-        ((sent * own[:, None] * weights.mT[..., None]).flatten(2) @ flat).square().sum(-1)
-        for own, weights in zip(gates.unbind(1), shares.unbind(2), strict=True)
-    ]
-    return torch.stack(rows, 1)
 
 
 def real_queries(
@@ -70,7 +53,7 @@ def unbiased_values(call: AttentionCall, newest: int) -> Float[Tensor, "batch gr
 
 def newest_values(call: AttentionCall, newest: int) -> Float[Tensor, "batch group newest d_head"]:
     v = call.v if newest == call.v.shape[2] else call.v[:, :, -newest:]
-    return real_keys(call, v.transpose(1, 2)).transpose(1, 2) if call.attention.visibility.padded else v
+    return real_values(call.attention, v)
 
 
 def real_keys(call: AttentionCall, table: Tensor) -> Tensor:
@@ -86,19 +69,9 @@ def of_first_key(
     return per_head(first.where(is_first.any(1).view(-1, 1, 1, 1), 0), heads, 1)
 
 
-def energy_grams(call: AttentionCall, sweep: Sweep, newest: int) -> Float[Tensor, "batch newest head head"]:
-    """Of the messages before any gate."""
-    weights = call.transport_weights()
-    bias = None if is_absent(weights.b_V) else weights.b_V
-    if bias is not None and call.value_scale is not None:
-        return sweep.backend.message_grams(unbiased_values(call, newest), None, weights)
-    return sweep.backend.message_grams(newest_values(call, newest), bias, weights)
-
-
 def value_grams(call: AttentionCall, sweep: Sweep, newest: int) -> Float[Tensor, "batch newest head head"]:
-    """As `energy_grams`, with the value bias."""
-    weights = call.transport_weights()
-    return sweep.backend.message_grams(newest_values(call, newest), None, weights)
+    """Of the messages before any gate, with the value bias."""
+    return sweep.backend.message_grams(newest_values(call, newest), None, call.transport_weights())
 
 
 def squares_by_grams(call: AttentionCall, grams: Float[Tensor, "batch key head head"]) -> Squares:
@@ -108,19 +81,28 @@ def squares_by_grams(call: AttentionCall, grams: Float[Tensor, "batch key head h
 
 
 def squares_by_values(call: AttentionCall, v: Float[Tensor, "batch group key d_head"]) -> Squares:
-    """Under a vector gate. Every edge takes a product with W_O."""
+    """Under a vector gate. Every edge takes a product with W_O, a row at a time."""
     gate = real_gate(call)
     W_O = call.transport_weights().W_O
     assert gate is not None
-    v = per_head(v.to(gate.dtype), len(W_O), 1)
-    W_O = W_O.to(gate.dtype)
-    return lambda tile, shares: gated_squares(tile, shares, v, gate, W_O)
+    by_key = per_head(v.to(gate.dtype), len(W_O), 1).transpose(1, 2)
+    W_O = W_O.to(gate.dtype).flatten(0, 1)
+
+    def squares(tile: Tile, shares: Tensor) -> Tensor:
+        sent = tile.of_keys(by_key)
+        rows = [
+            ((sent * own[:, None] * weights.mT[..., None]).flatten(2) @ W_O).square().sum(-1)
+            for own, weights in zip(tile.of_rows(gate).unbind(1), shares.unbind(2), strict=True)
+        ]
+        return torch.stack(rows, 1)
+
+    return squares
 
 
 def contributions(tile: Tile, squares: Squares) -> Float[Tensor, "b r c"]:
     # Squaring the shares, rather than the attention, cannot underflow.
     total = tile.pattern.sum(1)
-    shares = tile.pattern / total[:, None].clamp(min=torch.finfo(total.dtype).tiny)
+    shares = tile.pattern / above_zero(total[:, None])
     return total * squares(tile, shares).clamp(min=0).sqrt()
 
 

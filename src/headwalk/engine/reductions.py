@@ -24,6 +24,7 @@ from headwalk.record.axes import take
 from headwalk.record.hashing import uniform
 from headwalk.record.reindexing import ChosenRows
 from headwalk.transport.ov import head_squares
+from headwalk.transport.precision import above_zero
 
 # A walk of up to this many entries, or twice that off the CPU, is kept for the next layer, not recomputed there.
 KEPT_WALK_ELEMENTS = 2**23
@@ -176,7 +177,7 @@ class WalkProducts(Reduction):
     def add(self, tile: Tile) -> None:
         tile.add_to_rows(self.square, tile.walk.square().sum(-1))
         if (kept := self.walk_to_keep()) is not None:
-            kept[tile.batch, tile.rows, tile.keys] = tile.walk
+            tile.put(kept, tile.walk)
         if self.previous is None:
             return
         if isinstance(tile, EdgeTile):
@@ -226,9 +227,8 @@ class MessageGain(Reduction):
         return cut
 
     def add(self, tile: Tile) -> None:
-        walk = tile.walk.clamp(min=torch.finfo(tile.walk.dtype).tiny)
         squares = squared_messages(tile, self.grams, self.scales.times(tile, tile.pattern))
-        tile.add_to_rows(self.gain, (squares / walk).sum(-1) / tile.pattern.shape[1] ** 2)
+        tile.add_to_rows(self.gain, (squares / above_zero(tile.walk)).sum(-1) / tile.pattern.shape[1] ** 2)
 
 
 class Spread(Reduction):

@@ -15,7 +15,7 @@ from torch import Tensor
 from headwalk.engine.attending import attend_back
 from headwalk.engine.reductions import zeros
 from headwalk.engine.sparse import pair_weights
-from headwalk.engine.tiles import EdgeTile, Tile, edge_tile, tile_slices, tiles, with_k_converted
+from headwalk.engine.tiles import EdgeTile, Tile, edge_tile, tiles, with_k_converted
 from headwalk.record import Attention
 from headwalk.transport.precision import float64_device, fp64, widest
 
@@ -59,11 +59,9 @@ def _solved(slack: float, walk: Any) -> np.ndarray | str:
 
 def _dense_walk(attention: Attention, row: int) -> np.ndarray:
     walk = np.zeros(attention.shape[2:])
-    for batch, rows in tile_slices(attention):
-        if batch.start == 0:
-            tile = Tile(attention, slice(row, row + 1), rows)
-            # In float64, so that a weak edge does not underflow and cut the walk in two.
-            walk[rows, tile.keys] = fp64(tile.head_logs[0]).exp().mean(0).cpu().numpy()
+    for tile in tiles(attention, row=row):
+        # In float64, so that a weak edge does not underflow and cut the walk in two.
+        walk[tile.rows, tile.keys] = fp64(tile.head_logs[0]).exp().mean(0).cpu().numpy()
     real = attention.visibility.query_real[row].numpy()
     return walk[real][:, real]
 

@@ -13,6 +13,7 @@ from headwalk.engine.tiles import EdgeTile, Tile, tiles
 from headwalk.record import Attention, AttentionCall
 from headwalk.record.call import EdgeRoutes, Routes
 from headwalk.transport.ov import per_head
+from headwalk.transport.precision import above_zero
 
 
 def _cost(attention: Attention) -> int:
@@ -79,7 +80,7 @@ def route_moments(attention: Attention, routes: Routes | EdgeRoutes) -> RowMomen
         weight = edge_weights(attention).pattern[..., None]
         assert edges is not None
         mass = edges.summed(weight, batch)
-        weight = weight / mass[edges.inputs, edges.receivers].clamp(min=torch.finfo(weight.dtype).tiny)
+        weight = weight / above_zero(mass[edges.inputs, edges.receivers])
         mean = edges.summed(weight * routes.omega, batch)
         squares = (routes.omega - mean[edges.inputs, edges.receivers]).square()
         return RowMoments(mean, edges.summed(weight * squares, batch), mass)
@@ -88,7 +89,7 @@ def route_moments(attention: Attention, routes: Routes | EdgeRoutes) -> RowMomen
     for tile in tiles(attention, _cost(attention)):
         weight = tile.pattern.permute(0, 2, 3, 1)[..., None]
         mass[tile.batch, tile.rows] = total = weight.sum(2)
-        weight = weight / total[:, :, None].clamp(min=torch.finfo(weight.dtype).tiny)
+        weight = weight / above_zero(total[:, :, None])
         values = omega(tile, routes)
         centre = (weight * values).sum(2, keepdim=True)
         mean[tile.batch, tile.rows] = centre[:, :, 0]

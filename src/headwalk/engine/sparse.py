@@ -100,17 +100,6 @@ def pair_weights(attention: Attention) -> Weights:
     return Weights(pattern, logs, allowed > 0, kept > 0)
 
 
-def weights_at(
-    attention: Attention, weights: Weights, inputs: Tensor, receivers: Tensor, senders: Tensor
-) -> Weights:
-    """`pair_weights` for these triples, with nothing where the layer has no such edge."""
-    assert attention.edges is not None
-    places = attention.edges.pairs.find(inputs, receivers, senders)[0]
-    return Weights(
-        *(torch.cat([part, part.new_zeros(1, part.shape[1])])[places].to(inputs.device) for part in weights)
-    )
-
-
 def sent_values(
     attention: Attention,
     v: Float[Tensor, "batch head key d"],

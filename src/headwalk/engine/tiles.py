@@ -14,7 +14,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn.functional import pad
 
-from headwalk.engine.sparse import Weights, edited_logs, is_scored, pair_weights, still_kept, weights_at
+from headwalk.engine.sparse import Weights, edited_logs, is_scored, pair_weights, still_kept
 from headwalk.record import Attention, EdgeSet, Rewrite, upload
 from headwalk.transport.precision import at_least_fp32
 
@@ -64,9 +64,6 @@ class Tile:
     def put(self, whole: Tensor, part: Tensor) -> None:
         """Write into a `[batch, ..., query, key]` tensor."""
         whole[self.batch, ..., self.rows, self.keys] = part
-
-    def of_pairs(self, whole: Tensor) -> Tensor:
-        return whole[self.batch, self.rows, self.keys]
 
     def _cut(self, whole: Float[Tensor, "batch head query key"]) -> Float[Tensor, "b head r c"]:
         return whole[self.batch, :, self.rows, self.keys].to(self.attention.dtype)
@@ -271,13 +268,13 @@ class EdgeTile(Tile):
     def put(self, whole: Tensor, part: Tensor) -> None:
         whole.movedim((-2, -1), (1, 2))[self.triples] = part[..., 0, 0]
 
-    def of_pairs(self, whole: Tensor) -> Tensor:
-        return whole[self.triples][:, None, None]
-
 
 def edge_tile(attention: Attention, weights: Weights, *triples: Tensor) -> EdgeTile:
-    """The tile of these inputs, receivers and senders, given the layer's `pair_weights`."""
-    return EdgeTile(attention, weights_at(attention, weights, *triples), *triples)
+    """The tile of these inputs, receivers and senders, given `pair_weights`. It is zero where there is no edge."""
+    assert attention.edges is not None
+    places = attention.edges.pairs.find(*triples)[0]
+    parts = (pad(part, (0, 0, 0, 1))[places].to(triples[0].device) for part in weights)
+    return EdgeTile(attention, Weights(*parts), *triples)
 
 
 def mix_values(
@@ -322,8 +319,8 @@ def whole_tile(attention: Attention) -> Tile:
     return Tile(attention, slice(0, batch), slice(0, queries), slice(0, keys))
 
 
-def tiles(attention: Attention, cost: int = 1) -> Iterator[Tile]:
-    """The tiles that hold at least one real row."""
+def tiles(attention: Attention, cost: int = 1, row: int | None = None) -> Iterator[Tile]:
+    """The tiles that hold at least one real row. With `row`, a dense layer gives only that input's."""
     if attention.edges is not None:
         parts = (
             part.split(EDGES_PER_TILE) for part in (*pair_weights(attention), *attention.edges.pairs.triples)
@@ -335,5 +332,9 @@ def tiles(attention: Attention, cost: int = 1) -> Iterator[Tile]:
     attention = with_k_converted(attention)
     visibility = attention.visibility
     for batch, rows in tile_slices(attention, cost):
+        if row is not None:
+            if not batch.start <= row < batch.stop:
+                continue
+            batch = slice(row, row + 1)
         if not visibility.padded or visibility.query_real[batch, rows].any():
             yield Tile(attention, batch, rows)

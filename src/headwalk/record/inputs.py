@@ -77,7 +77,7 @@ class Packing:
 
     def apart(self, packed: Tensor, dim: int = 1) -> Tensor:
         """A row for each document, from a tensor whose slots run along `dim`."""
-        return gathered(packed, {dim: self.index})
+        return self.index.of(packed, dim)
 
     def pairs_apart(
         self, packed: Shaped[Tensor, "b h query key"]

@@ -36,8 +36,6 @@ def selected(table: Tensor, dim: int, index: Int[Tensor, "chosen"] | slice) -> T
         return table[(slice(None),) * dim + (index,)]
     part = compact(table)
     picked = part if part.shape[dim] == 1 else part.index_select(dim, upload(index, table.device))
-    if part is table and picked.shape[dim] == len(index):
-        return picked
     return picked.expand(*table.shape[:dim], len(index), *table.shape[dim + 1 :])
 
 

@@ -14,13 +14,12 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from headwalk.transport.ov import OVWeights, per_head
-from headwalk.transport.precision import float64_device, fp64
+from headwalk.transport.precision import above_zero, float64_device, fp64
 
 _SLICE_ELEMENTS = 2**21
 _MOST_DOUBLES = 2**24
 # The forms grow as the fourth power of the number of heads.
 MAX_FORM_HEADS = 64
-_CHUNK_ELEMENTS = 2**21
 
 
 def chance_deviation(
@@ -31,7 +30,7 @@ def chance_deviation(
     Heads that share their W_V add up to one such map.
     """
     by_group = squares.unflatten(0, (groups, -1)).sum(1)
-    shares = by_group / by_group.sum(0).clamp(min=torch.finfo(squares.dtype).tiny)
+    shares = by_group / above_zero(by_group.sum(0))
     return (1 / input_width + shares.square().sum(0) / d_head).sqrt()
 
 
@@ -53,10 +52,9 @@ class TransportForms:
     def evaluate(self, mixing: Float[Tensor, "head edge"]) -> Float[Tensor, "5 edge"]:
         """Per edge: deviation, mean diagonal, RMS off-diagonal, 1 where the deviation is defined, and its chance."""
         heads, edges = mixing.shape
-        tiny = torch.finfo(mixing.dtype).tiny
         scaled = mixing * self.head_norms[:, None]
         size = scaled.abs().amax(0)
-        scaled = scaled / size.clamp(min=tiny)
+        scaled = scaled / above_zero(size)
         products = torch.cat([scaled[a] * scaled[a:] for a in range(heads)])
         trace = (self.trace @ products).clamp(min=0)
         norms = (
@@ -68,7 +66,7 @@ class TransportForms:
         defined = trace > 0
         return torch.stack(
             [
-                norms[0] / trace.clamp(min=tiny) * defined,
+                norms[0] / above_zero(trace) * defined,
                 trace * size**2 / self.width,
                 norms[1] * size**2 / max(1, self.width * (self.width - 1)) ** 0.5,
                 defined.to(mixing.dtype),
@@ -200,7 +198,7 @@ class RoundTripForm:
     def evaluate(
         self, out: Float[Tensor, "edge head"], back: Float[Tensor, "edge head"]
     ) -> Float[Tensor, "edge"]:
-        step = max(1, _CHUNK_ELEMENTS // len(self.matrix))
+        step = max(1, _SLICE_ELEMENTS // len(self.matrix))
         norms = []
         for first, second in zip(out.split(step), back.split(step), strict=True):
             products = (first[:, :, None] * second[:, None]).flatten(1).to(self.matrix)

@@ -23,6 +23,11 @@ def at_least_fp32(tensor: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
+def above_zero(total: Tensor) -> Tensor:
+    """To divide by, so that 0 / 0 is 0."""
+    return total.clamp(min=torch.finfo(total.dtype).tiny)
+
+
 def fp64(tensor: Shaped[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
     """In float64 on the same device; on the CPU where the device lacks it, as Apple's GPUs do."""
     return tensor.to(float64_device(tensor.device)).double()

@@ -55,7 +55,7 @@ def probed(
     by_group = _into_heads(signs.flatten(0, 1), U).view(*lead, *shares.shape[2:4], -1).mul_(shares).sum(3)
     back = _into_heads(out_of_heads(by_group.flatten(0, 1), V), V).view(*lead, len(V), 1, -1) * shares
     terms = out_of_heads(back.flatten(2, 3).flatten(0, 1), U).view_as(signs).mul_(signs)
-    return _with_chance(_estimates(terms), weights, mixing)
+    return _statistics(weights, mixing, *_estimates(terms))
 
 
 def _gate_forms(weights: OVWeights) -> Float[Tensor, "head d_head d_head"]:
@@ -68,21 +68,21 @@ def _gate_forms(weights: OVWeights) -> Float[Tensor, "head d_head d_head"]:
     return torch.stack(forms)
 
 
-def _with_chance(
-    values: Float[Tensor, "4 edge"], weights: OVWeights, mixing: Float[Tensor, "edge head gate_size"]
+def _statistics(
+    weights: OVWeights, mixing: Tensor, deviation: Tensor, diagonal: Tensor, off_diagonal: Tensor
 ) -> Float[Tensor, "5 edge"]:
+    defined = (diagonal > 0).to(diagonal.dtype)
     forms = weights.derived(_gate_forms).to(mixing.dtype)
     gates = mixing.transpose(0, 1).expand(-1, -1, forms.shape[1])
     chance = chance_deviation(((gates @ forms) * gates).sum(2).clamp(min=0), *weights.sizes)
-    return torch.cat([values, (chance * values[3])[None]])
+    return torch.stack([deviation * defined, diagonal, off_diagonal, defined, chance * defined])
 
 
-def _estimates(terms: Float[Tensor, "edge probe d"]) -> Float[Tensor, "4 edge"]:
+def _estimates(terms: Float[Tensor, "edge probe d"]) -> tuple[Tensor, ...]:
     """Roots and ratios of means are biased, and more edges would not cure that. A jackknife over the probes does."""
     _, probes, width = terms.shape
     diagonal = terms.mean((1, 2)).clamp(min=0)
-    defined = diagonal > 0
-    relative = terms / diagonal.where(defined, 1)[:, None, None] - 1
+    relative = terms / diagonal.where(diagonal > 0, 1)[:, None, None] - 1
     products = relative @ relative.mT
     # All of the probes, and then all but each one.
     used = 1 - torch.eye(probes + 1, dtype=terms.dtype, device=terms.device)[1:]
@@ -95,7 +95,7 @@ def _estimates(terms: Float[Tensor, "edge probe d"]) -> Float[Tensor, "4 edge"]:
     deviation, off_diagonal = (
         part[:, 0] + (probes - 1) * (part[:, 0] - part[:, 1:].mean(1)) for part in (deviation, off_diagonal)
     )
-    return torch.stack([deviation * defined, diagonal, off_diagonal, defined.to(diagonal.dtype)])
+    return deviation, diagonal, off_diagonal
 
 
 def built(weights: OVWeights, mixing: Float[Tensor, "edge head gate_size"]) -> Float[Tensor, "5 edge"]:
@@ -106,12 +106,10 @@ def built(weights: OVWeights, mixing: Float[Tensor, "edge head gate_size"]) -> F
     width = U.shape[2]
     G = transports.mT @ transports
     diagonal = G.diagonal(0, 1, 2).mean(-1)
-    defined = diagonal > 0
-    relative = G / diagonal.where(defined, 1)[:, None, None]
+    relative = G / diagonal.where(diagonal > 0, 1)[:, None, None]
     on_diagonal = (relative.diagonal(0, 1, 2) - 1).square().sum(-1)
     relative.diagonal(0, 1, 2).zero_()
     rest = relative.square().sum((1, 2))
     off_diagonal = diagonal * (rest / max(1, width * (width - 1))).sqrt()
     deviation = (on_diagonal + rest).sqrt() / width
-    values = torch.stack([deviation * defined, diagonal, off_diagonal, defined.to(diagonal.dtype)])
-    return _with_chance(values, weights, mixing)
+    return _statistics(weights, mixing, deviation, diagonal, off_diagonal)
