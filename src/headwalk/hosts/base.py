@@ -103,6 +103,10 @@ class Host(ABC):
     def tokenizer(self) -> Any:
         return None
 
+    def template_options(self, messages: list[dict[str, Any]]) -> dict[str, bool]:
+        """How a pipeline would apply the chat template. With none of these set, the last turn is closed."""
+        return {}
+
     def with_decoder_inputs(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         return dict(batch)
 
@@ -194,11 +198,6 @@ class Host(ABC):
     def edits_in_force(self) -> list[str]:
         editors = [client for client in self.clients() if isinstance(client, Editor) and client.is_in_scope]
         return [text for editor in editors for text in editor.describe()]
-
-
-def takes_any_keyword(model: nn.Module) -> bool:
-    parameters = inspect.signature(type(model).forward).parameters.values()
-    return any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters)
 
 
 def forward_parameters(model: nn.Module) -> dict[str, bool]:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from headwalk.errors import NotApplicableError
 from headwalk.record.inputs import Images, Patches, Picture
 from headwalk.tap.decoding import token_ids
-from headwalk.tap.introspection import parameter_names
+from headwalk.tap.introspection import named_parts, parameter_names
 
 # The learned tokens that go before the patches, in that order, by the names of their parameters.
 _ADDED = {
@@ -27,18 +27,13 @@ _ADDED = {
 def images_in(model: nn.Module, stack: nn.Module, named: dict[str, Any]) -> Images | None:
     """For one call of `stack`. `named` holds its arguments, over those of the model round it."""
     pixels = named.get("pixel_values")
-    if _reads_text(stack):
+    # BEiT has a vocabulary too, of the visual tokens that it predicts.
+    if hasattr(getattr(stack, "config", None), "vocab_size") and "input_ids" in parameter_names(stack):
         return _among_text(model, stack, pixels is not None)
     first = next((value for value in named.values() if isinstance(value, Tensor)), None)
     if pixels is None and first is not None and first.ndim == 4 and first.is_floating_point():
         pixels = first
     return _of_pixels(model, stack, pixels) if isinstance(pixels, Tensor) else None
-
-
-def _reads_text(stack: nn.Module) -> bool:
-    # BEiT has a vocabulary too, of the visual tokens that it predicts.
-    has_vocabulary = hasattr(getattr(stack, "config", None), "vocab_size")
-    return has_vocabulary and "input_ids" in parameter_names(stack)
 
 
 def placeholder_ids(
@@ -60,7 +55,7 @@ def _among_text(model: nn.Module, stack: nn.Module, has_pixels: bool) -> Images 
 
 def _lineage(model: nn.Module, part: nn.Module) -> list[nn.Module]:
     """`part`, and then each module round it."""
-    path = next((name for name, module in model.named_modules() if module is part), "").split(".")
+    path = named_parts(model).get(part, "").split(".")
     return [model.get_submodule(".".join(path[:depth])) for depth in range(len(path), 0, -1)] + [model]
 
 

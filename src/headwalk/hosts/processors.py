@@ -83,7 +83,7 @@ class Processor:
     def __init__(self, host: Host, given: Any) -> None:
         self._host = host
         self.is_given = _is_transform(given) or tokenizer_in(given) is not given
-        self._given = given if self.is_given else None
+        self._given = given
         self.has_tokenizer = given is not None and not self.is_given
         # A pipeline drops an image's alpha channel before its processor sees it.
         self.drops_alpha = is_pipeline(host.model)
@@ -98,15 +98,15 @@ class Processor:
         return next((whole for whole in self._wholes if _kinds(whole) - {"text"}), None)
 
     @cached_property
-    def takes(self) -> set[str] | None:
-        """Which of text, image and audio the model reads. None where nothing says."""
+    def takes(self) -> set[str]:
+        """Which of text, image and audio the model reads. Empty where nothing says."""
         kinds = set().union(*map(_kinds, self._wholes))
         # The user's module round a vision tower may read text by itself.
         has_text = self.has_tokenizer or "input_ids" in parameter_names(self._host.module)
         is_wrapped = self._wholes != [self._host.module]
         if kinds and has_text and is_wrapped:
             kinds.add("text")
-        return kinds or None
+        return kinds
 
     @property
     def unused_settings(self) -> list[str]:

@@ -5,6 +5,7 @@ of it, or nothing.
 """
 
 import sys
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
@@ -16,8 +17,6 @@ from torch import nn
 from headwalk.errors import UnsupportedModelError
 from headwalk.tap import shadow, shared
 from headwalk.tap.introspection import is_a
-
-_STARTS_WORKER = "init_continuous_batching"
 
 
 def require_plain(modules: list[nn.Module]) -> None:
@@ -67,19 +66,18 @@ def require_no_stored_edits(model: Any) -> None:
         )
 
 
-def _refuse_continuous_batching(*args: Any, **kwargs: Any) -> NoReturn:
+def refuse_continuous_batching(*args: Any, **kwargs: Any) -> NoReturn:
     raise UnsupportedModelError(
         "generate_batch and continuous batching mix all their requests in one row, in a thread of their own, where "
         "headwalk can neither measure nor edit them. Call model.generate on a padded batch."
     )
 
 
-def without_continuous_batching(model: nn.Module) -> AbstractContextManager[None]:
-    if not hasattr(type(model), _STARTS_WORKER):
+def overridden(model: Any, method: str, replacement: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Replace a method, if the model has it, once for all open blocks."""
+    if not hasattr(type(model), method):
         return nullcontext()
-    return shared(
-        (id(model), _STARTS_WORKER), lambda: shadow(model, _STARTS_WORKER, _refuse_continuous_batching)
-    )
+    return shared((id(model), method), lambda: shadow(model, method, replacement))
 
 
 @cache

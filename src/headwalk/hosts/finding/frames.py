@@ -102,11 +102,6 @@ class SurveyedCall:
         fitting = (key for key, values in self.parameters.items() if len(values) in (1, width))
         return [key for key in fitting if "bias" not in key.name and not is_norm(key.module)]
 
-    def biases(self, width: int) -> list[Vector]:
-        """The parameters that might be added to it."""
-        fitting = (key for key, values in self.parameters.items() if len(values) == width)
-        return [self.parameters[key] for key in fitting if "bias" in key.name and not is_norm(key.module)]
-
     def nearest_constant(self, factor: float) -> float:
         return min([1.0, *self.constants], key=lambda constant: abs(constant - factor))
 
@@ -128,8 +123,9 @@ def fit_frame(seen: SurveyedCall) -> FrameForm:
     if pre is None:
         stream, state = seen.block.given, inputs[-1]
     else:
-        stream, state = pre.states.given, cast(States, pre.states.result)
-        form = form._replace(pre_norm=pre.form, reads_stream=ref(pre.states.part))
+        pre_norm, states = pre
+        stream, state = states.given, cast(States, states.result)
+        form = form._replace(pre_norm=pre_norm, reads_stream=ref(states.part))
     join = _join(_shaped_like(added, stream, state), added, seen)
     if join is None or not (join.is_exact or seen.is_disturbed):
         return _unjoined(form, added, is_stream, seen)
@@ -153,32 +149,26 @@ def _shaped_like(like: States, *tables: States | None) -> list[States]:
     return [table for table in tables if table is not None and table.shape == like.shape]
 
 
-class _FoundNorm(NamedTuple):
-    form: NormForm
-    states: PartStates
-
-
-def _as_norm(states: PartStates, seen: SurveyedCall, must_fit: bool = True) -> _FoundNorm | None:
+def _as_norm(states: PartStates, seen: SurveyedCall, must_fit: bool = True) -> NormForm | None:
     """The norm that turns what the part took into what it gave. Unless it must fit, the nearest will do."""
     if states.given is None or states.result is None:
         return None
     slack = max(seen.tolerance, _NORM_SLACK) if must_fit else np.inf
     form = fit_norm(states.part, seen.parameters_of(states.part), states.given, states.result, slack)
-    if form is None:
-        return None
-    if seen.is_disturbed:
+    if form is not None and seen.is_disturbed:
         # A hook's own factor is an edit, and no part of the norm.
-        form = form._replace(factor=seen.nearest_constant(form.factor))
-    return _FoundNorm(form, states)
+        return form._replace(factor=seen.nearest_constant(form.factor))
+    return form
 
 
 def _norm_behind(
     wanted: States | None, candidates: list[PartStates], seen: SurveyedCall
-) -> _FoundNorm | None:
+) -> tuple[NormForm, PartStates] | None:
     """The part whose input, once normalised, is `wanted`. Those that gave that very state are tried first."""
-    for states in sorted(candidates, key=lambda states: not _same(states.result, wanted)):
-        if (found := _as_norm(replace(states, result=wanted), seen)) is not None:
-            return found
+    for candidate in sorted(candidates, key=lambda states: not _same(states.result, wanted)):
+        states = replace(candidate, result=wanted)
+        if form := _as_norm(states, seen):
+            return form, states
     return None
 
 
@@ -188,23 +178,26 @@ def _value_norm(seen: SurveyedCall) -> NormForm | None:
         return None
     candidates = [own for own in seen.before if may_be_norm(own.part)] if seen.is_latent else seen.lenders
     found = _norm_behind(seen.x, candidates, seen)
-    return None if found is None else found.form
+    return None if found is None else found[0]
 
 
-def _pre_norm(inputs: list[States], is_stream: bool, seen: SurveyedCall) -> _FoundNorm | None:
+def _pre_norm(
+    inputs: list[States], is_stream: bool, seen: SurveyedCall
+) -> tuple[NormForm, PartStates] | None:
     """The norm that gave the sublayer's input."""
     norms = [states for states in seen.before if may_be_norm(states.part)]
     for state in inputs:
-        if (found := _norm_behind(state, norms, seen)) is not None:
+        if found := _norm_behind(state, norms, seen):
             return found
     # A norm may be a function, in the attention module or in its block.
     for owner, state in product((seen.module, seen.block), inputs):
-        if not _same(owner.given, state) and (found := _norm_behind(state, [owner], seen)) is not None:
+        if not _same(owner.given, state) and (found := _norm_behind(state, [owner], seen)):
             return found
     if seen.is_disturbed and not is_stream:
         for states in norms:
             if _same(states.given, seen.block.given) and is_norm(states.part):
-                return _as_norm(states, seen, must_fit=False)
+                form = _as_norm(states, seen, must_fit=False)
+                return None if form is None else (form, states)
     return None
 
 
@@ -227,9 +220,8 @@ def _post_norm(seen: SurveyedCall) -> tuple[NormForm | None, States]:
         is_own_norm = may_be_norm(states.part) and states.part not in seen.outside
         if not (takes_output and is_own_norm) or _only_multiplies(states, seen):
             continue
-        found = _as_norm(states, seen, must_fit=not (seen.is_disturbed and is_norm(states.part)))
-        if found is not None:
-            return found.form, found.form.applied(seen.output, seen.parameters)
+        if form := _as_norm(states, seen, must_fit=not (seen.is_disturbed and is_norm(states.part))):
+            return form, form.applied(seen.output, seen.parameters)
         if is_norm(states.part):
             raise NotApplicableError("the norm after it is neither a LayerNorm nor an RMSNorm")
     return None, _shaped_like(seen.output, hooked, seen.output)[0]
@@ -254,7 +246,11 @@ def _join(skips: list[States], added: States, seen: SurveyedCall) -> _Join | Non
     terms = [added * seen.parameters[gain] for gain in gains]
     # A block may give its skip connection a gain, or add the output projection's bias itself.
     carried = [skip * seen.parameters[gain] for gain in gains for skip in skips]
-    biases = [np.broadcast_to(bias, added.shape) for bias in seen.biases(added.shape[1])]
+    biases = [
+        np.broadcast_to(values, added.shape)
+        for key, values in seen.parameters.items()
+        if len(values) == added.shape[1] and "bias" in key.name and not is_norm(key.module)
+    ]
     results = _shaped_like(added, *(states.result for states in (*seen.after, *seen.before)))
     # Each token counts alike, however large its state.
     sizes = lengths(skips[0]) + lengths(added)

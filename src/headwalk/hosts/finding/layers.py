@@ -21,29 +21,21 @@ _KERNEL = re.compile("^flash_attn_.*func$|^(flex|memory_efficient)_attention$|^m
 
 
 class Location(NamedTuple):
-    """An attention module, with each module round it. The root comes first, and has no name."""
+    """An attention module, and the way down to it."""
 
     kind: type[Sublayer]
+    name: str
+    module: nn.Module
+    parent: nn.Module | None
+    # The root comes first, and has no name.
     names: tuple[str, ...]
     modules: tuple[nn.Module, ...]
-
-    @property
-    def name(self) -> str:
-        return ".".join(name for name in self.names[1:] if name != "_original_component")
-
-    @property
-    def module(self) -> nn.Module:
-        return self.modules[-1]
-
-    @property
-    def parent(self) -> nn.Module | None:
-        return self.modules[-2] if len(self.modules) > 1 else None
 
 
 def locate(root: nn.Module, classify: Callable[[nn.Module], type[Sublayer] | None]) -> list[Location]:
     """The outermost modules that `classify` knows, in order. A shared one counts once."""
-    found: list[Location] = []
-    seen: set[nn.Module] = set()
+    found = []
+    seen = set()
     waiting: list[tuple[tuple[str, ...], tuple[nn.Module, ...]]] = [(("",), (root,))]
     while waiting:
         names, modules = waiting.pop()
@@ -52,7 +44,10 @@ def locate(root: nn.Module, classify: Callable[[nn.Module], type[Sublayer] | Non
             continue
         seen.add(module)
         if (kind := classify(module)) is not None:
-            found.append(Location(kind, names, modules))
+            name = ".".join(name for name in names[1:] if name != "_original_component")
+            found.append(
+                Location(kind, name, module, None if module is root else modules[-2], names, modules)
+            )
             continue
         for name, child in reversed(module._modules.items()):
             if child is not None:
@@ -135,4 +130,4 @@ def unmeasured_parts(root: nn.Module, sublayers: list[Sublayer]) -> dict[str, st
             else:
                 yield from found
 
-    return {re.sub(r"\._original_component", "", names[part]): reason for part, reason in left_out(root)}
+    return {names[part].replace("._original_component", ""): reason for part, reason in left_out(root)}

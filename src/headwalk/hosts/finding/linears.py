@@ -27,15 +27,6 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return module._modules.get("_original_component") or module
 
 
-def _is_linear(module: nn.Module) -> bool:
-    return (
-        isinstance(module, nn.Linear)
-        or (isinstance(module, nn.Conv1d) and module.kernel_size == module.stride == (1,))
-        or hasattr(module, "nf")
-        or (hasattr(module, "in_features") and hasattr(module, "out_features"))
-    )
-
-
 def input_width(linear: nn.Module) -> int:
     return int(
         getattr(linear, "in_features", None)
@@ -47,7 +38,13 @@ def input_width(linear: nn.Module) -> int:
 def linears(module: nn.Module) -> Iterator[nn.Module]:
     """The outermost linear layers within a module, in order. An adapter counts as one, with its base."""
     module = unwrapped(module)
-    if _is_linear(module):
+    is_pointwise = isinstance(module, nn.Conv1d) and module.kernel_size == module.stride == (1,)
+    # transformers' Conv1D calls its width `nf`.
+    if (
+        (hasattr(module, "in_features") and hasattr(module, "out_features"))
+        or is_pointwise
+        or hasattr(module, "nf")
+    ):
         yield module
     else:
         for child in module.children():

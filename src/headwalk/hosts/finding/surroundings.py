@@ -45,6 +45,8 @@ class _Fit:
 
 # By attention module.
 _FITS: WeakKeyDictionary[nn.Module, _Fit] = WeakKeyDictionary()
+# For each forward call, the parameters that were read ahead, by their stamps.
+_COPIES: WeakKeyDictionary[Forward, dict[Hashable, Tensor]] = WeakKeyDictionary()
 
 
 def _stamp(parameter: Tensor) -> Hashable:
@@ -52,25 +54,6 @@ def _stamp(parameter: Tensor) -> Hashable:
     if parameter.is_cpu or parameter.is_meta or parameter.is_inference() or hasattr(parameter, "device_mesh"):
         return None
     return id(parameter), parameter._version, parameter.data_ptr()
-
-
-class _ReadAhead:
-    """Copies the parameters of a whole stack's frames to the CPU once in each call, so that no layer waits."""
-
-    def __init__(self) -> None:
-        self.layers: list[Surroundings] = []
-        self._copies: WeakKeyDictionary[Forward, dict[Hashable, Tensor]] = WeakKeyDictionary()
-
-    def copies(self, forward: Forward) -> dict[Hashable, Tensor]:
-        """By each parameter's stamp."""
-        if forward not in self._copies:
-            keys = (key for layer in self.layers if layer.fit is not None for key in layer.fit.parameters)
-            parameters = (getattr(key.owner(), key.name, None) for key in keys)
-            wanted = {_stamp(parameter): parameter for parameter in parameters if parameter is not None}
-            wanted.pop(None, None)
-            copies = read_together([parameter.detach() for parameter in wanted.values()])
-            self._copies[forward] = dict(zip(wanted, copies, strict=True))
-        return self._copies[forward]
 
 
 def _is_observed(draft: Draft | None) -> bool:
@@ -91,17 +74,20 @@ class Surroundings:
             (id(part), type(part), float_attributes(part))
             for part in (sublayer.block, sublayer.module, *norms)
         ]
-        self.fit = self._earlier_fit()
+        fit = _FITS.get(sublayer.module)
+        # A survey without dropout or hooks is surer, so one is made as soon as it can be.
+        is_unsure = fit is not None and fit.was_disturbed and not is_disturbed(sublayer.block)
+        self.fit = None if fit is None or is_unsure or fit.structure != self._structure else fit
         self._why_no_fit = "the parts round it were not seen to run"
         self._wants_survey = self.fit is None
 
         hooks = wiring.hooks
         hooks.enter_context(shared(surroundings_key(sublayer.module), partial(nullcontext, self)))
-        self._ahead = hooks.enter_context(
-            shared((id(sublayer.stack), "frames"), lambda: nullcontext(_ReadAhead()))
+        self._whole_stack: list[Surroundings] = hooks.enter_context(
+            shared((id(sublayer.stack), "frames"), lambda: nullcontext([]))
         )
-        self._ahead.layers.append(self)
-        hooks.callback(self._ahead.layers.remove, self)
+        self._whole_stack.append(self)
+        hooks.callback(self._whole_stack.remove, self)
         wiring.before(sublayer.block, self._enter_block)
         if self._wants_survey:
             self._neighbours = Neighbours(sublayer, lenders)
@@ -111,21 +97,27 @@ class Surroundings:
         elif (reader := self._stream_reader()) is not None:
             hooks.before(reader, partial(self._took, reader))
 
-    def _earlier_fit(self) -> _Fit | None:
-        fit = _FITS.get(self._sublayer.module)
-        if fit is None or fit.structure != self._structure:
-            return None
-        # A survey without dropout or hooks is surer, so one is made as soon as it can be.
-        return None if fit.was_disturbed and not is_disturbed(self._sublayer.block) else fit
-
     def _stream_reader(self) -> nn.Module | None:
         if self.fit is None or self.fit.form.reads_stream is None:
             return None
         return self.fit.form.reads_stream()
 
+    def _read_ahead(self, forward: Forward) -> dict[Hashable, Tensor]:
+        """Copies the parameters of the whole stack's frames to the CPU once in each call, so that no layer waits."""
+        if forward not in _COPIES:
+            keys = (
+                key for layer in self._whole_stack if layer.fit is not None for key in layer.fit.parameters
+            )
+            parameters = (getattr(key.owner(), key.name, None) for key in keys)
+            wanted = {_stamp(parameter): parameter for parameter in parameters if parameter is not None}
+            wanted.pop(None, None)
+            copies = read_together([parameter.detach() for parameter in wanted.values()])
+            _COPIES[forward] = dict(zip(wanted, copies, strict=True))
+        return _COPIES[forward]
+
     def _enter_block(self, draft: Draft, args: tuple, kwargs: dict) -> None:
         if draft.needs.weights and _is_observed(draft):
-            self._ahead.copies(draft.forward)
+            self._read_ahead(draft.forward)
 
     def _took(self, part: nn.Module, args: tuple, kwargs: dict) -> None:
         if (forward := self._wiring.forward()) is None:
@@ -203,7 +195,7 @@ class Surroundings:
     def _filled_in(self, fit: _Fit, values: Mapping[ParameterRef, Tensor], entry: Entry) -> Frame:
         """The last call's frame again, if the values have not changed."""
         v, form = entry.call.v, fit.form
-        ahead = {} if v.is_cpu else self._ahead.copies(entry.forward)
+        ahead = {} if v.is_cpu else self._read_ahead(entry.forward)
         on_cpu = {
             key: at_least_fp32(ahead.get(_stamp(values[key]), values[key]).detach().cpu()).flatten()
             for key in fit.parameters

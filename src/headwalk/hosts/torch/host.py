@@ -28,7 +28,7 @@ from headwalk.hosts.torch.adapter_layers import AdaptedSublayer, DenseAdaptedSub
 from headwalk.hosts.torch.module_layers import TorchSublayer
 from headwalk.hosts.torch.multihead import MultiheadSublayer
 from headwalk.hosts.torch.own_layers import CustomSublayer
-from headwalk.hosts.transformers.calls import OuterCall
+from headwalk.hosts.transformers.calls import follow_arguments
 from headwalk.tap import ForwardInputs, Hooks, Sublayer, Tap
 from headwalk.tap.current_batch import CURRENT_BATCH
 from headwalk.tap.installing import follow_forward, follow_method, own_methods
@@ -133,13 +133,6 @@ def _is_square(mask: Any) -> bool:
     return isinstance(mask, Tensor) and mask.ndim > 1 and mask.shape[-1] == mask.shape[-2]
 
 
-def _pad_tokens(model: nn.Module) -> PadTokens:
-    """The largest embedding is taken for the tokens'."""
-    tables = (part for part in named_parts(model) if isinstance(part, nn.Embedding))
-    pad = getattr(max(tables, key=lambda table: table.num_embeddings, default=None), "padding_idx", None)
-    return PadTokens(frozenset() if pad is None else frozenset([pad]))
-
-
 class TorchHost(Host):
     library = "torch"
     may_loop = True
@@ -150,7 +143,11 @@ class TorchHost(Host):
         super().__init__(model, module, timm_config.get("architecture", type(module).__name__))
         self.sublayers = sublayers
         self.takes_padding = "attention_mask" in parameter_names(module)
-        self.pad_tokens = _pad_tokens(module)
+        # The largest embedding is taken for the tokens'.
+        tables = (part for part in named_parts(module) if isinstance(part, nn.Embedding))
+        pad = getattr(max(tables, key=lambda table: table.num_embeddings, default=None), "padding_idx", None)
+        if pad is not None:
+            self.pad_tokens = PadTokens(frozenset([pad]))
         self._is_custom = all(isinstance(sublayer, CustomSublayer) for sublayer in sublayers)
         self._batch_first = all(
             sublayer.batch_first for sublayer in sublayers if isinstance(sublayer, TorchSublayer)
@@ -165,9 +162,8 @@ class TorchHost(Host):
         blocks = {sublayer.block for sublayer in own}
         dense = [sublayer for sublayer in own if not isinstance(sublayer, SparseSublayer)]
         token = GraphToken(stack, dense, hooks)
-        whole = OuterCall()
-        if stack not in (self.module, self.sublayers[0].stack):
-            whole.follow(self.module, hooks)
+        is_later_stack = stack not in (self.module, self.sublayers[0].stack)
+        whole = follow_arguments(self.module if is_later_stack else None, hooks)
 
         def child_with_blocks(module: nn.Module) -> nn.Module | None:
             return next((child for child in module.children() if blocks <= named_parts(child).keys()), None)

@@ -5,9 +5,9 @@ kept the pixels, the ids or the labels, and `generate` keeps its options. A `Cal
 makes one `ForwardInputs` of it all.
 """
 
+import threading
 import weakref
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from jaxtyping import Bool, Int
@@ -15,16 +15,18 @@ from torch import Tensor, nn
 
 from headwalk.errors import UnsupportedModelError
 from headwalk.hosts.base import Host
+from headwalk.hosts.finding.linears import unwrapped
 from headwalk.hosts.image_layout import images_in
 from headwalk.hosts.transformers.linear_layers import find_cache
 from headwalk.hosts.transformers.spectrograms import after_the_clip
 from headwalk.tap import ForwardInputs, Hooks
 from headwalk.tap.decoding import GENERATION, Generation, token_ids
-from headwalk.tap.introspection import is_a, named_arguments, parameter_names
+from headwalk.tap.introspection import is_a, named_arguments, named_parts, parameter_names
 from headwalk.tap.packed_rows import Boundaries
 from headwalk.tap.threads import PerThread
 
 _CONTENT = ("inputs_embeds", "pixel_values", "input_features", "input_values")
+_POSITION_TABLES = ("wpe", "position_embeddings", "position_embedding", "positions_embed", "embed_positions")
 
 
 def ids_in(named: dict[str, Any]) -> Int[Tensor, "batch pos"] | None:
@@ -32,37 +34,38 @@ def ids_in(named: dict[str, Any]) -> Int[Tensor, "batch pos"] | None:
     return ids if isinstance(ids, Tensor) and ids.ndim == 2 and not ids.is_floating_point() else None
 
 
-class OuterCall(PerThread[dict[str, Any]]):
-    """`value` holds a model's arguments while it runs."""
-
-    def __init__(self) -> None:
-        super().__init__({})
-
-    def follow(self, model: nn.Module, hooks: Hooks) -> None:
-        hooks.before(model, lambda *call: setattr(self, "value", named_arguments(model, *call)))
-        hooks.after(model, lambda *_: setattr(self, "value", {}), always=True)
+def position_table(stack: nn.Module) -> nn.Module | None:
+    named = (child for part in named_parts(stack) for child in part._modules.items())
+    tables = (unwrapped(m) for name, m in named if m is not None and name.endswith(_POSITION_TABLES))
+    return next((table for table in tables if hasattr(table, "weight")), None)
 
 
-class EncoderCall(OuterCall):
+def follow_arguments(model: nn.Module | None, hooks: Hooks) -> PerThread[dict[str, Any]]:
+    """Its `value` holds the model's arguments while that runs, and is otherwise empty."""
+    current = PerThread[dict[str, Any]]({})
+    if model is not None:
+        hooks.before(model, lambda *call: setattr(current, "value", named_arguments(model, *call)))
+        hooks.after(model, lambda *_: setattr(current, "value", {}), always=True)
+    return current
+
+
+class EncoderCall(threading.local):
     """An encoder's last ids, for a decoder that is given the very states that they gave."""
 
     def __init__(self) -> None:
-        super().__init__()
         self._states: weakref.ref | None = None
         self._ids: Tensor | None = None
-        self._by_generation: weakref.WeakKeyDictionary[Generation, Tensor | None] = (
-            weakref.WeakKeyDictionary()
-        )
+        self._by_generation = weakref.WeakKeyDictionary[Generation, Tensor | None]()
 
-    def follow(self, model: nn.Module, hooks: Hooks) -> None:
-        hooks.after(model, self._keep)
-        super().follow(model, hooks)
+    def follow(self, encoder: nn.Module, hooks: Hooks) -> None:
+        def keep(args: tuple, output: Any) -> None:
+            self._states = weakref.ref(output if isinstance(output, Tensor) else output[0])
+            self._ids = ids_in(arguments.value)
+            if (generation := GENERATION.value) is not None:
+                self._by_generation[generation] = self._ids
 
-    def _keep(self, args: tuple, output: Any) -> None:
-        self._states = weakref.ref(output if isinstance(output, Tensor) else output[0])
-        self._ids = ids_in(self.value)
-        if (generation := GENERATION.value) is not None:
-            self._by_generation[generation] = self._ids
+        hooks.after(encoder, keep)
+        arguments = follow_arguments(encoder, hooks)
 
     def ids_of(self, states: Any) -> Int[Tensor, "batch pos"] | None:
         if states is None or self._states is None:
@@ -76,40 +79,45 @@ class EncoderCall(OuterCall):
         return ids.repeat_interleave(len(states) // len(ids), 0)
 
 
-@dataclass(eq=False)
 class CallReader:
-    """For one stack, while a block is open."""
+    """For one stack, while a block is open. `pretrained` is every `PreTrainedModel`, from the outside in."""
 
-    host: Host
-    stack: nn.Module
-    # Every `PreTrainedModel` in the host's module, from the outside in.
-    pretrained: list[Any]
-    has_towers: bool
-    # Whether the stack counts positions from the row's left edge unless it is given them.
-    counts_slots: bool
-    encoder_call: EncoderCall
-
-    def __post_init__(self) -> None:
-        first = self.host.sublayers[0].stack
-        self._is_first = self.stack is first
+    def __init__(
+        self,
+        host: Host,
+        stack: nn.Module,
+        hooks: Hooks,
+        pretrained: list[Any],
+        has_towers: bool,
+        encoder_call: EncoderCall,
+    ) -> None:
+        self.host = host
+        self.stack = stack
+        self.pretrained = pretrained
+        self.encoder_call = encoder_call
+        first = host.sublayers[0].stack
+        self._is_later_tower = has_towers and stack is not first
+        self._may_decode = host.has_decoder and stack is not first
         self._config = getattr(first, "config", None)
         rotary_settings = ("rope_parameters", "rope_theta", "rotary_dim")
         may_rotate = any(getattr(self._config, name, None) for name in rotary_settings)
         # Falcon's config has both.
         self._is_rotary = may_rotate and not getattr(self._config, "alibi", False)
         # Whisper's encoder ignores its mask, which is over audio frames, and the whole model may keep that from it.
-        self._is_whisper = type(self.stack).__name__ == "WhisperEncoder"
-        # The arguments of the nearest model round the stack that is given the inputs, and those of the outermost.
-        self._outer = OuterCall()
-        self._whole = OuterCall()
+        self._is_whisper = type(stack).__name__ == "WhisperEncoder"
+        # A table of absolute positions counts from the row's left edge, but OPT's by the mask and RoBERTa's by the ids.
+        table = position_table(stack)
+        self._counts_slots = (
+            table is not None
+            and getattr(table, "padding_idx", None) is None
+            and "attention_mask" not in parameter_names(table)
+        )
 
-    def follow_other_calls(self, hooks: Hooks) -> None:
-        if (outer := self._model_given_the_inputs()) is not None:
-            self._outer.follow(outer, hooks)
-        if self._is_whisper or (not self._is_first and (self.has_towers or self.host.has_decoder)):
-            self._whole.follow(self.pretrained[0], hooks)
-        if self.host.has_decoder and not self._is_first:
-            self.encoder_call.follow(self.host.sublayers[0].stack, hooks)
+        self._outer = follow_arguments(self._model_given_the_inputs(), hooks)
+        needs_whole = self._is_whisper or self._is_later_tower or self._may_decode
+        self._whole = follow_arguments(pretrained[0] if needs_whole else None, hooks)
+        if self._may_decode:
+            encoder_call.follow(first, hooks)
 
     def ids_among(self, args: tuple, named: dict[str, Any]) -> Tensor | None:
         return ids_in(named)
@@ -139,7 +147,7 @@ class CallReader:
             _require_no_virtual_tokens(host.module)
 
         # An encoder may have a vision tower too, and only the decoder is given the encoder's states.
-        is_decoder = host.has_decoder and not self._is_first and "encoder_hidden_states" in named
+        is_decoder = self._may_decode and "encoder_hidden_states" in named
         if is_decoder and named.get("attention_mask") is None:
             named["attention_mask"] = decoder_mask(self.pretrained[0].config, whole, ids)
         mask = named.get("attention_mask")
@@ -154,17 +162,22 @@ class CallReader:
         is_static = bool(getattr(cache, "is_compileable", False))
         past = 0 if cache is None else int(cache.get_seq_length())
 
-        content = _content(named, _content(outer))
+        # For a call with no token ids. States come last, since their rounding depends on the batch.
+        given = [call.get(name) for call in (named, outer) for name in _CONTENT]
+        given += [call.get("hidden_states") for call in (outer, named)]
+        content = next((value for value in given if isinstance(value, Tensor)), None)
         boundaries = Boundaries.among(named, reach_the_kernel=_kernel_reads_boundaries(stack, named))
         if isinstance(grid := named.get("grid_thw"), Tensor) and content is not None and content.ndim == 2:
             # One row holds all the images' patches.
             bounds = nn.functional.pad(grid.cpu().long().prod(-1).cumsum(0), (1, 0))
             content = content[None]
             boundaries = Boundaries(bounds=bounds, reach_the_kernel=True)
+        generating = (getattr(model, "generation_config", None) for model in self.pretrained)
+        config = next((own for own in generating if own is not None), self._config)
         return ForwardInputs(
             ids=ids,
             content=content,
-            is_companion=not self._is_first and self.has_towers and ids_in(whole) is not None,
+            is_companion=self._is_later_tower and ids_in(whole) is not None,
             has_other_side=host.has_decoder,
             rows=len(content) if ids is None and content is not None and content.ndim > 3 else None,
             outer_ids=ids_in(outer) if ids is None and not host.has_decoder else None,
@@ -178,27 +191,16 @@ class CallReader:
             cache_is_overwritten=is_static,
             cache_is_cropped=past > 0 and (is_static or _is_cropped(cache)),
             cache_window=_shortest_window(cache, self._config) if past else None,
-            eos=self._eos(),
+            eos=token_ids(getattr(config, "eos_token_id", None)),
             pad_tokens=host.pad_tokens,
             missing_mask=mask_name if may_lack_mask else None,
-            counts_from_left_edge=is_callers and named.get("position_ids") is None and self.counts_slots,
+            counts_from_left_edge=is_callers and named.get("position_ids") is None and self._counts_slots,
             trailing_pad=self.trailing_pad(),
             context_length=host.context_length,
             is_rotary=self._is_rotary,
             images=None if past else images_in(host.module, stack, outer | named),
             boundaries=boundaries,
         )
-
-    def _eos(self) -> tuple[int, ...]:
-        configs = (getattr(model, "generation_config", None) for model in self.pretrained)
-        config = next((config for config in configs if config is not None), self._config)
-        return token_ids(getattr(config, "eos_token_id", None))
-
-
-def _content(named: dict[str, Any], outer: Tensor | None = None) -> Tensor | None:
-    """What a call with no token ids was given. States come last, since their rounding depends on the batch."""
-    found = (*(named.get(name) for name in _CONTENT), outer, named.get("hidden_states"))
-    return next((value for value in found if isinstance(value, Tensor)), None)
 
 
 def _kernel_reads_boundaries(stack: nn.Module, named: dict[str, Any]) -> bool:

@@ -5,25 +5,27 @@ of an encoder-decoder, is a stack of layers with tokens of its own. This host fi
 runs a batch. `calls` reads what each call of a stack was given.
 """
 
+import inspect
 import re
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from functools import cache, cached_property, partial
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 from torch import nn
 
 from headwalk.errors import InputError, NotApplicableError, UnsupportedModelError
-from headwalk.hosts.base import Embeddings, Host, Sizes, call_by_name, takes_any_keyword
+from headwalk.hosts.base import Embeddings, Host, Sizes, call_by_name
 from headwalk.hosts.finding.layers import all_layers, locate, why_no_layers
 from headwalk.hosts.finding.linears import affine_weights, unwrapped
 from headwalk.hosts.finding.recognising import calls_attention_function, computes_softmax
-from headwalk.hosts.refusals import require_transformers, without_continuous_batching
+from headwalk.hosts.refusals import overridden, refuse_continuous_batching, require_transformers
 from headwalk.hosts.transformers.calls import (
     CallReader,
     EncoderCall,
     decoder_mask,
+    position_table,
     read_generate,
     real_labels,
 )
@@ -35,7 +37,7 @@ from headwalk.hosts.transformers.softmax_layers import SoftmaxSublayer
 from headwalk.tap import Hooks, Sublayer, Tap
 from headwalk.tap.decoding import follow, follow_trial
 from headwalk.tap.installing import follow_forward
-from headwalk.tap.introspection import named_parts, parameter_names
+from headwalk.tap.introspection import is_a, named_parts, parameter_names
 from headwalk.tap.padding import PadTokens
 
 # Entries of a config that change no number.
@@ -48,7 +50,6 @@ _TOWERS = {
     "pixel_values": "get_image_features",
     "input_features": "get_audio_features",
 }
-_POSITION_TABLES = ("wpe", "position_embeddings", "position_embedding", "positions_embed", "embed_positions")
 _HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads")
 _HEAD_SIZES = ("v_head_dim", "head_dim", "head_size", "attention_head_size", "key_value_proj_dim", "d_head")
 
@@ -66,34 +67,12 @@ def _without_idle(config: dict) -> dict:
     }
 
 
-def _position_table(stack: nn.Module) -> nn.Module | None:
-    named = (child for part in named_parts(stack) for child in part._modules.items())
-    tables = (unwrapped(m) for name, m in named if m is not None and name.endswith(_POSITION_TABLES))
-    return next((table for table in tables if hasattr(table, "weight")), None)
-
-
 def _reads_text(sublayer: Sublayer) -> bool:
     return "input_ids" in parameter_names(sublayer.stack)
 
 
-def _numbered(sublayers: list[Sublayer]) -> list[Sublayer]:
-    """Where the model's own layer numbers collide, as in an encoder-decoder, sublayers are numbered in order."""
-    if len({sublayer.layer for sublayer in sublayers}) < len(sublayers):
-        for number, sublayer in enumerate(sublayers):
-            sublayer.layer = number
-            # Layers whose names differ only in their block's number have the same queries and keys.
-            sublayer.role = re.sub(r"\.\d+\.", ".", sublayer.name, count=1)
-    return sublayers
-
-
 def is_pretrained_model(module: nn.Module) -> bool:
-    kind: type = type(module)
-    return _is_pretrained(kind)
-
-
-@cache
-def _is_pretrained(kind: type) -> bool:
-    return any(base.__name__ == "PreTrainedModel" for base in kind.__mro__)
+    return is_a(module, "transformers", "PreTrainedModel")
 
 
 class TransformersHost(Host):
@@ -105,8 +84,13 @@ class TransformersHost(Host):
         self._pretrained: list[Any] = [part for part in named_parts(module) if is_pretrained_model(part)]
         if self._pretrained:
             require_transformers()
-        outermost = self._pretrained[0] if self._pretrained else module
-        super().__init__(model, module, getattr(outermost, "name_or_path", None) or type(outermost).__name__)
+        whole: Any = self._pretrained[0] if self._pretrained else module
+        self._whole = whole
+        super().__init__(model, module, getattr(whole, "name_or_path", None) or type(whole).__name__)
+        # For a model such as CLIP: by the field that it reads, the method that runs each tower alone.
+        self._towers = {}
+        if self._pretrained and hasattr(whole, _TOWERS["input_ids"]) and not hasattr(whole, "generate"):
+            self._towers = {name: method for name, method in _TOWERS.items() if hasattr(whole, method)}
 
         sublayers = self._find_sublayers()
         self.config = getattr(sublayers[0].stack, "config", None)
@@ -115,8 +99,8 @@ class TransformersHost(Host):
         runs = getattr(self.config, "num_hidden_layers", 0) // groups if groups else 1
         self.sublayers = all_layers(sublayers, runs)
         self.has_decoder = (
-            bool(getattr(getattr(outermost, "config", None), "is_encoder_decoder", False))
-            and hasattr(outermost, "get_encoder")
+            bool(getattr(getattr(whole, "config", None), "is_encoder_decoder", False))
+            and hasattr(whole, "get_encoder")
             and len({sublayer.stack for sublayer in sublayers}) > 1
         )
         if not self.has_decoder:
@@ -129,18 +113,18 @@ class TransformersHost(Host):
         self.vocabulary_size = getattr(self.config, "vocab_size", None)
         pad = getattr(self.config, "pad_token_id", None)
         self.pad_id = pad if isinstance(pad, int) and 0 <= pad < (self.vocabulary_size or 0) else 0
-        self.pad_tokens = self._pad_tokens()
+        if str(getattr(self.config, "model_type", "")).startswith("siglip"):
+            self.pad_tokens = PadTokens(reads_padding=True)
+        else:
+            generating = (getattr(part, "generation_config", None) for part in self._pretrained)
+            self.pad_tokens = PadTokens.of(self.config, *generating)
         self.context_length = self._context_length()
-        self._is_users_wrapper = not is_pretrained_model(module) and not takes_any_keyword(module)
+        self._is_users_wrapper = (
+            not is_pretrained_model(module)
+            and not inspect.getfullargspec(inspect.unwrap(type(module).forward)).varkw
+        )
         self.takes_padding = not self._is_users_wrapper or "attention_mask" in parameter_names(module)
         self.keeps_last_logits = "logits_to_keep" in parameter_names(module)
-
-    def _pad_tokens(self) -> PadTokens:
-        if str(getattr(self.config, "model_type", "")).startswith("siglip"):
-            return PadTokens(reads_padding=True)
-        return PadTokens.of(
-            self.config, *(getattr(whole, "generation_config", None) for whole in self._pretrained)
-        )
 
     def _find_sublayers(self) -> list[Sublayer]:
         sublayers = self._locate(self.classify)
@@ -150,14 +134,25 @@ class TransformersHost(Host):
             sublayers = [*filter(_reads_text, others), *sublayers] if sublayers else others
         if not sublayers:
             raise UnsupportedModelError(why_no_layers(self.module))
-        return _numbered(self._own_sublayers(sublayers))
+        if len({sublayer.stack for sublayer in sublayers}) > 1:
+            sublayers = self._own_sublayers(sublayers)
+        # Where the model's own layer numbers collide, as in an encoder-decoder, sublayers are numbered in order.
+        if len({sublayer.layer for sublayer in sublayers}) < len(sublayers):
+            for number, sublayer in enumerate(sublayers):
+                sublayer.layer = number
+                # Layers whose names differ only in their block's number have the same queries and keys.
+                sublayer.role = re.sub(r"\.\d+\.", ".", sublayer.name, count=1)
+        return sublayers
 
     def _locate(self, classify: Callable[[nn.Module], type[Sublayer] | None]) -> list[Sublayer]:
         """A sublayer's stack is the innermost whole model round it, and its block the innermost list entry."""
+        halves = (whole._modules.get(name) for whole in self._pretrained for name in ("encoder", "decoder"))
+        stacks = {half for half in halves if half is not None and "input_ids" in parameter_names(half)}
+        stacks.update(self._pretrained)
         sublayers = []
         for at in locate(self.module, classify):
             outer = at.modules[:-1]
-            top = max((depth for depth, module in enumerate(outer) if self._is_stack(module)), default=0)
+            top = max((depth for depth, module in enumerate(outer) if module in stacks), default=0)
             lists = [d for d in range(top, len(outer)) if isinstance(outer[d], nn.ModuleList | nn.Sequential)]
             if not lists:
                 continue
@@ -169,10 +164,6 @@ class TransformersHost(Host):
             sublayers.append(sublayer)
         return sublayers
 
-    def _is_stack(self, module: nn.Module) -> bool:
-        halves = (whole._modules.get(name) for whole in self._pretrained for name in ("encoder", "decoder"))
-        return is_pretrained_model(module) or (module in halves and "input_ids" in parameter_names(module))
-
     def classify(self, module: nn.Module) -> type[Sublayer] | None:
         if not calls_attention_function(module):
             return None
@@ -183,40 +174,19 @@ class TransformersHost(Host):
 
     def _own_sublayers(self, sublayers: list[Sublayer]) -> list[Sublayer]:
         """In a model that generates text from images or sound, the layers meant are the language model's."""
-        if len({sublayer.stack for sublayer in sublayers}) == 1:
-            return sublayers
-        whole = self._pretrained[0]
         if self._towers:
             for sublayer in sublayers:
                 sublayer.is_tower = True
             return sorted(sublayers, key=_reads_text, reverse=True)
-        if whole.config.is_encoder_decoder or whole.config.get_text_config() is whole.config:
+        config = self._whole.config
+        if config.is_encoder_decoder or config.get_text_config() is config:
             return sublayers
-        decoder = set(whole.get_decoder().modules())
+        decoder = set(self._whole.get_decoder().modules())
         return [sublayer for sublayer in sublayers if sublayer.module in decoder] or sublayers
-
-    @cached_property
-    def _towers(self) -> dict[str, str]:
-        """For a model such as CLIP: by the field that it reads, the method that runs each tower alone."""
-        whole = self._pretrained[0] if self._pretrained else None
-        towers = {name: method for name, method in _TOWERS.items() if hasattr(whole, method)}
-        return towers if "input_ids" in towers and not hasattr(whole, "generate") else {}
 
     def keep_one_tower(self) -> None:
         if self._towers:
             self.sublayers = all_layers([s for s in self.sublayers if s.stack is self.sublayers[0].stack])
-
-    @cached_property
-    def _stacks_counting_slots(self) -> set[nn.Module]:
-        """Those with absolute positions. OPT's table counts by the mask, and RoBERTa's by the ids."""
-        tables = {stack: _position_table(stack) for stack in {sublayer.stack for sublayer in self.sublayers}}
-        return {
-            stack
-            for stack, table in tables.items()
-            if table is not None
-            and getattr(table, "padding_idx", None) is None
-            and "attention_mask" not in parameter_names(table)
-        }
 
     def _context_length(self) -> int | None:
         length = getattr(self.config, "max_position_embeddings", None)
@@ -227,7 +197,7 @@ class TransformersHost(Host):
             stretched = rope.get("original_max_position_embeddings", length) * (rope.get("factor") or 1)
             return max(length, int(stretched))
         # RoBERTa's positions start after its padding index.
-        reserved = getattr(_position_table(self.sublayers[0].stack), "padding_idx", None)
+        reserved = getattr(position_table(self.sublayers[0].stack), "padding_idx", None)
         return length if reserved is None else length - reserved - 1
 
     def sizes(self, sublayer: Sublayer) -> Sizes:
@@ -242,29 +212,27 @@ class TransformersHost(Host):
         return Sizes(heads, width, _first_number(sources, _HEAD_SIZES) or width // heads)
 
     def embeddings(self) -> Embeddings:
-        head = self._pretrained[0].get_output_embeddings() if self._pretrained else None
+        head = self._whole.get_output_embeddings() if self._pretrained else None
         if head is None:
             raise NotApplicableError(
                 "the model has no language-model head; load it with AutoModelForCausalLM"
             )
-        return Embeddings(self._pretrained[0].get_input_embeddings().weight, *affine_weights(unwrapped(head)))
+        return Embeddings(self._whole.get_input_embeddings().weight, *affine_weights(unwrapped(head)))
 
     def logit_cap(self) -> float | None:
         return getattr(self.config, "final_logit_softcapping", None)
 
     def settings(self) -> dict[str, Any]:
-        return _without_idle(self._pretrained[0].config.to_dict()) if self._pretrained else {}
+        return _without_idle(self._whole.config.to_dict()) if self._pretrained else {}
 
     def tokenizer(self) -> Any:
-        return saved_tokenizer(self._pretrained[0]) if self._pretrained else None
+        return saved_tokenizer(self._whole) if self._pretrained else None
 
     def bracket(self, stack: nn.Module, hooks: Hooks, tap: Tap) -> None:
-        counts_slots = stack in self._stacks_counting_slots
         reader = self.reader_type(
-            self, stack, self._pretrained, bool(self._towers), counts_slots, self._encoder_call
+            self, stack, hooks, self._pretrained, bool(self._towers), self._encoder_call
         )
         follow_forward(stack, hooks, tap, reader.read)
-        reader.follow_other_calls(hooks)
         if "logits_to_keep" in parameter_names(stack) and getattr(stack, "base_model", None) is stack:
             # Gemma 4 would drop the prompt's rows before its last layers. The model's head picks its logits anyway.
             hooks.before(
@@ -273,7 +241,7 @@ class TransformersHost(Host):
 
     def attach_extras(self, stack: ExitStack) -> None:
         for whole in self._pretrained:
-            stack.enter_context(without_continuous_batching(whole))
+            stack.enter_context(overridden(whole, "init_continuous_batching", refuse_continuous_batching))
             if hasattr(type(whole), "generate"):
                 # With a static cache, generate would compile the forward call and skip its hooks.
                 read = partial(read_generate, whole)
@@ -283,7 +251,7 @@ class TransformersHost(Host):
 
     def with_decoder_inputs(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """Teacher forcing: the decoder reads its start token and then the labels, all but the last."""
-        config = self._pretrained[0].config
+        config = self._whole.config
         fields = dict(batch)
         labels = fields.pop("labels", None)
         if (given := fields.get("decoder_input_ids")) is not None:
@@ -303,7 +271,7 @@ class TransformersHost(Host):
         if self.has_decoder:
             batch = self.with_decoder_inputs(batch)
             if not any(name.startswith("decoder_input") for name in batch):
-                return self._pretrained[0].get_encoder()(**batch)
+                return self._whole.get_encoder()(**batch)
         if self._towers and "input_ids" not in batch and all(map(_reads_text, self.sublayers)):
             raise InputError(
                 f"On a whole {type(self.module).__name__}, an experiment studies the text tower. For other inputs, "
@@ -311,7 +279,7 @@ class TransformersHost(Host):
             )
         towers = [method for name, method in self._towers.items() if name in batch]
         if len(towers) == 1:
-            return getattr(self._pretrained[0], towers[0])(**batch)
+            return getattr(self._whole, towers[0])(**batch)
         if "grid_thw" in parameter_names(self.module) and "image_grid_thw" in batch:
             return self.module(batch["pixel_values"], grid_thw=batch["image_grid_thw"])
         fields = dict(batch)

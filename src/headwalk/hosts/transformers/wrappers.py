@@ -15,11 +15,10 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from headwalk.errors import InputError, UnsupportedModelError
-from headwalk.hosts.refusals import require_version
+from headwalk.hosts.refusals import overridden, require_version
 from headwalk.hosts.transformers.calls import ids_in
 from headwalk.hosts.transformers.host import TransformersHost
 from headwalk.record.autograd import on_fake_tensors
-from headwalk.tap import shadow, shared
 from headwalk.tap.forward_inputs import unmasked_padding
 from headwalk.tap.introspection import is_a
 
@@ -59,9 +58,6 @@ class TokenizingHost(TransformersHost):
     @abstractmethod
     def tokenize(self, text: str, pair: str | None) -> dict[str, Tensor]:
         """As a batch of one."""
-
-    def template_options(self, messages: list[dict[str, Any]]) -> dict[str, bool]:
-        return {}
 
     def tokenizer(self) -> Any:
         own = getattr(self.model, "tokenizer", None) or getattr(self.model, "processor", None)
@@ -149,7 +145,7 @@ def dispatched_module(model: Any) -> Any:
     return model._module
 
 
-def _refuse_remote(original: Any, remote: Any, *args: Any, **kwargs: Any) -> None:
+def _refuse_remote(*args: Any, **kwargs: Any) -> None:
     raise UnsupportedModelError(
         "A remote nnsight run happens on another machine, where headwalk's hooks do not exist. Run it locally."
     )
@@ -177,12 +173,8 @@ class NNsightHost(TransformersHost):
     def attach_extras(self, stack: ExitStack) -> None:
         super().attach_extras(stack)
         if hasattr(type(self.model), "pipe"):
-            stack.enter_context(
-                shared((id(self.model), "batch"), lambda: shadow(self.model, "_batch", self._batch))
-            )
-        if hasattr(type(self.model), "_remote_backend"):
-            key = (id(self.model), "remote")
-            stack.enter_context(shared(key, lambda: shadow(self.model, "_remote_backend", _refuse_remote)))
+            stack.enter_context(overridden(self.model, "_batch", self._batch))
+        stack.enter_context(overridden(self.model, "_remote_backend", _refuse_remote))
 
 
 class Training(NamedTuple):
