@@ -154,6 +154,7 @@ def test_fewer_bits_in_a_16_bit_image_need_their_white_level(bits):
         of_vit([np.asarray(deep)])
     arrays = [{"image": np.asarray(deep), "white_level": white}, np.asarray(grey)]
     assert_same_inputs(of_vit(arrays), of_vit([grey, grey]))
+    assert_same_inputs(of_vit({"image": [deep, deep], "white_level": white}), of_vit([grey, grey]))
 
 
 def colour_png(samples):

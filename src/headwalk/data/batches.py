@@ -8,7 +8,6 @@ numbered as they come, and an empty one is left out but keeps its number.
 import copy
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from datetime import datetime
 from itertools import chain
 from typing import Any
 
@@ -16,8 +15,8 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from headwalk.data.encoding import Encoder
 from headwalk.data.inputs import Input, Splitter
+from headwalk.data.media import MediaFinder
 from headwalk.data.model_processor import TOKENS_PER_IMAGE
 from headwalk.data.processing import Preprocessor
 from headwalk.data.tensor_batches import (
@@ -31,7 +30,6 @@ from headwalk.data.tensor_batches import (
 )
 from headwalk.errors import InputError
 from headwalk.hosts import Host
-from headwalk.hosts.processors import tokenizer_in
 from headwalk.hosts.pyg.graph_inputs import is_graph, is_graph_batch
 from headwalk.hosts.pyg.node_types import node_count
 from headwalk.record import GivenLayout
@@ -116,7 +114,7 @@ def _tensors(value: Any) -> list[Tensor]:
     return [leaf for leaf in _leaves(value) if isinstance(leaf, Tensor)]
 
 
-class Batcher:
+class Batcher(Preprocessor):
     """A run's inputs. The batch loop reads `batches`, and the result then takes its `protocol` and `notes`."""
 
     def __init__(
@@ -133,45 +131,23 @@ class Batcher:
         for name, value in (("batch_size", batch_size), ("max_length", max_length)):
             if value is not None and value < 1:
                 raise InputError(f"{name} must be at least 1, not {value}.")
-        self._host = host
+        super().__init__(host, tokenizer, max_length, bos, also)
         self._inputs = inputs
         self._opaque_allowed = opaque_allowed
-        given = tokenizer_in(tokenizer)
-        self.run_inputs = RunInputs(host.tokenizer if given is None else lambda: given)
-        self._preprocessor = Preprocessor(host, tokenizer, self.run_inputs.tokenizer, max_length, bos, also)
-        self._model_processor = self._preprocessor.model_processor
         # From which batch on each size holds. A resumed run begins with the sizes that it had before.
         self.sizes: list[tuple[int, int | None]] = [(0, batch_size)]
         self._budget = _CPU_TOKENS if host.device.type == "cpu" else _ACCELERATOR_TOKENS
         self._batches_made = 0
         self._empty_inputs = 0
 
-    @property
-    def started(self) -> datetime:
-        """The time, to a chat template that prints it. A resumed run sets this to when the run began."""
-        return self._preprocessor.started
-
-    @started.setter
-    def started(self, moment: datetime) -> None:
-        self._preprocessor.started = moment
-
-    @property
-    def encoder(self) -> Encoder:
-        return self._preprocessor.encoder
-
-    @property
-    def is_in_memory(self) -> bool:
-        return isinstance(self._inputs, list | tuple | Tensor)
-
     def protocol(self) -> dict[str, Any]:
-        """How the inputs so far became tokens."""
-        protocol = self._preprocessor.protocol()
+        protocol = super().protocol()
         if self._empty_inputs:
             protocol["empty_inputs"] = self._empty_inputs
         return protocol
 
     def notes(self) -> list[str]:
-        notes = list(self._model_processor.notes)
+        notes = list(self.model_processor.notes)
         if count := self._empty_inputs:
             notes.insert(0, f"{count} empty {'inputs were' if count > 1 else 'input was'} left out.")
         return notes
@@ -179,13 +155,13 @@ class Batcher:
     def batches(self) -> Iterable[Batch]:
         """A list where the inputs are in memory, so that a bad one fails before the model runs."""
         stream = self._counted()
-        if not self.is_in_memory:
+        if not isinstance(self._inputs, list | tuple | Tensor):
             return stream
         made = []
         size = 0
         for batch in stream:
             made.append(batch)
-            if self._model_processor.has_run:
+            if self.model_processor.used:
                 size += sum(tensor.nbytes for tensor in _tensors(batch.payload))
             if size > _BYTES_AHEAD:
                 return chain(made, stream)
@@ -205,7 +181,11 @@ class Batcher:
         waiting: dict[int, Prepared] = {}
         number = 0
         is_counted = True
-        splitter = Splitter(self._opaque_allowed, self._media_in, self._preprocessor.real_in)
+        processor = self.model_processor.processor
+        media_in = MediaFinder(self._host, processor, self.model_processor.pipeline)
+        # `forward=` gets images and sound as they are, unless it comes with a processor.
+        is_raw = self._opaque_allowed and not processor.is_given
+        splitter = Splitter(self._opaque_allowed, (lambda item: None) if is_raw else media_in, self.real_in)
         for item in splitter.split(self._inputs):
             single = self._single(item, number)
             if single is not None and not single.length:
@@ -233,16 +213,10 @@ class Batcher:
         if is_counted:
             self.run_inputs.close(number)
 
-    def _media_in(self, item: Any) -> list[Input] | None:
-        """`forward=` gets images and sound as they are, unless it comes with a processor."""
-        if self._opaque_allowed and not self._model_processor.processor.is_given:
-            return None
-        return self._model_processor.media_finder(item)
-
     def _single(self, item: Any, number: int) -> Prepared | None:
         """None for what is a batch already."""
         if isinstance(item, Input):
-            return self._preprocessor.prepare(item, number)
+            return self.prepare(item, number)
         if is_graph(item) and not is_graph_batch(item):
             return Prepared(graph=item, other_length=node_count(item))
         if isinstance(item, Tensor) and item.ndim == 3 and not self._opaque_allowed:
@@ -285,7 +259,7 @@ class Batcher:
             yield self._batch_of(dict(item), number, max(sizes))
         else:
             for given in self._one_input_a_row(dict(item)):
-                tokens, are_cut = self._preprocessor.prepare_batch(given, number)
+                tokens, are_cut = self.prepare_batch(given, number)
                 cut = frozenset(row for row, is_cut in enumerate(are_cut, number) if is_cut)
                 batch = self._batch_of(tokens.fields, number, len(are_cut))
                 yield replace(batch, layout=tokens.layout, cut=cut)
@@ -299,8 +273,8 @@ class Batcher:
         if mask is None and real.all():
             # A packed row's last document may well end in EOS.
             is_packed = boundaries.intended(real) is not None
-            if not is_packed or self._preprocessor.pad_tokens.surely_padded(ids.cpu()):
-                real = self._preprocessor.real_in(ids)
+            if not is_packed or self.pad_tokens.surely_padded(ids.cpu()):
+                real = self.real_in(ids)
         packing = boundaries.intended(real)
         if packing is None and mask is None and not real.all():
             fields["attention_mask"] = real.long()

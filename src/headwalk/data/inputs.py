@@ -5,7 +5,7 @@ apart until it reaches an `Input`, a graph, an image's tensor, or a batch of ten
 """
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -92,12 +92,12 @@ def _as_table(rows: Any) -> Tensor | None:
     return torch.stack([as_ids(_as_tensor(row)) for row in rows])
 
 
-def _rows_in(columns: Mapping[str, Any], size: int) -> Iterator[dict[str, Any]]:
+def rows_in(columns: Mapping[str, Any], size: int) -> Iterator[dict[str, Any]]:
     """The rows of whole columns, as a slice of a data set or a DataLoader's batch has them."""
     whole = {
-        name: cells
+        name: list(cells)
         for name, cells in columns.items()
-        if isinstance(cells, list | tuple) or (isinstance(cells, Tensor | np.ndarray) and cells.ndim > 0)
+        if getattr(cells, "ndim", 0) or (isinstance(cells, Sequence) and not isinstance(cells, str))
     }
     for name in whole.keys() & {*ROW_FIELDS, *_CARRIED}:
         if len(whole[name]) != size:
@@ -232,7 +232,7 @@ class Splitter:
             is_plain = not any(name in fields for name in ("position_ids", "seq_lengths", "seq_idx"))
             if mask is None and is_plain and (table := _as_table(ids)) is not None:
                 fields["attention_mask"] = self.real_in(table).long()
-            for row in _rows_in(fields, len(ids)):
+            for row in rows_in(fields, len(ids)):
                 yield from self._unpack_mapping(row)
         elif isinstance(ids, list):
             raise InputError(
@@ -254,7 +254,7 @@ class Splitter:
         value = conversation_in(fields, name) or fields[name]
         is_column = isinstance(value, list | tuple) and not isinstance(value, Conversation) and len(value) > 0
         if is_column and all(isinstance(cell, str | None) or is_conversation(cell) for cell in value):
-            for row in _rows_in(fields, len(value)):
+            for row in rows_in(fields, len(value)):
                 yield from self._unpack_mapping(row)
             return
         if rival := rival_of(name, fields):

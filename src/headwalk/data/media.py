@@ -1,11 +1,10 @@
 """Finds the inputs that hold images or sound, or two texts, in the forms in which people have them.
 
 The same value can mean different things to different models: a string is a text to one and an image's path to
-another. So a `MediaFinder` is told what the model reads. It decodes nothing.
+another. So a `MediaFinder` asks what the model reads. It decodes nothing.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from numbers import Number
 from os import PathLike
 from typing import Any
@@ -24,8 +23,12 @@ from headwalk.data.conversations import (
     is_conversation,
 )
 from headwalk.data.images import has_image_suffix, is_grey_pixels, is_image
-from headwalk.data.inputs import Input
+from headwalk.data.inputs import Input, rows_in
 from headwalk.errors import InputError
+from headwalk.hosts import Host
+from headwalk.hosts.processors import Processor
+from headwalk.hosts.transformers.wrappers import TokenizingHost
+from headwalk.tap.introspection import parameter_names
 
 _FIELDS = {"image": ("image", "images", "img"), "audio": ("audio", "audios")}
 # Where a message's part may hold its image or its sound.
@@ -127,22 +130,24 @@ def _require_nothing_in(row: Mapping, names: tuple[str, ...], kind: str) -> None
             )
 
 
-@dataclass(frozen=True)
 class MediaFinder:
     """A row's columns count only if the model reads their kind, so a text model still gets the captions."""
 
-    # Some of text, image and audio. None for a model that does not say.
-    takes: frozenset[str] | None
-    # Whether a row's text goes with its sound, as a prompt, or is only its transcript.
-    prompts_audio: bool = False
-    reads_pairs: bool = False
-    reads_text_pair: bool = False
-    # The model's own arguments. A tensor under one of these names is ready for it.
-    arguments: tuple[str, ...] = ()
+    def __init__(self, host: Host, processor: Processor, pipeline: TokenizingHost | None) -> None:
+        self._pipeline = pipeline
+        # A tensor under the name of one of the model's own arguments is ready for it.
+        self._arguments = parameter_names(host.module)
+        self.takes = processor.takes
+        if not self.takes and processor.is_given:
+            parts = {"text": processor.bundle, "image": processor.for_images, "audio": processor.for_audio}
+            # Any function might be a tokenizer, so with "other" strings stay texts.
+            self.takes = {"other", *(kind for kind, part in parts.items() if part is not None)}
+        # Whether a row's text goes with its sound, as a prompt, or is only its transcript.
+        self._prompts_audio = "audio" in self.takes and not host.has_decoder
 
     def __call__(self, item: Any) -> list[Input] | None:
         """The inputs that an item holds, or None if it is of another kind."""
-        takes = self.takes or frozenset()
+        takes = self.takes
         if isinstance(item, Image.Image) or has_image_suffix(item) or (is_image(item) and "image" in takes):
             return [Input(images=(item,))]
         if takes == {"image"} and is_grey_pixels(item):
@@ -157,7 +162,7 @@ class MediaFinder:
             return [in_parts(talk, {}, {})] if _has_media(talk) else None
         if isinstance(item, Mapping):
             return self._in_row(item)
-        if self.reads_pairs and _is_pair(item):
+        if self._pipeline and self._pipeline.reads_pairs and _is_pair(item):
             return [Input(item[0], pair=item[1])]
         if (
             isinstance(item, tuple)
@@ -179,7 +184,7 @@ class MediaFinder:
                 if (isinstance(value, Image.Image) if kind == "image" else is_clip(value))
             ]
             named = [name for name in names if name in row and _cells(kind, row[name])]
-            if kind not in (self.takes or ()):
+            if kind not in self.takes:
                 has_text = any(name in row for name in (*TEXT_FIELDS, *CONVERSATION_FIELDS))
                 named = []
                 if has_text and (not self.takes or "text" in self.takes):
@@ -193,16 +198,16 @@ class MediaFinder:
         return columns
 
     def _in_row(self, row: Mapping) -> list[Input] | None:
-        if self.reads_text_pair and _is_pair([row.get("text"), row.get("text_pair")]):
+        if self._pipeline and _is_pair([row.get("text"), row.get("text_pair")]):
             return [Input(row["text"], pair=row["text_pair"])]
         is_ready = any(name in row for name in ("input_ids", "input_features", "input_values"))
         if is_ready or any(
-            isinstance(row.get(name), Tensor | np.ndarray) for name in ("pixel_values", *self.arguments)
+            isinstance(row.get(name), Tensor | np.ndarray) for name in ("pixel_values", *self._arguments)
         ):
             return None
         if not (columns := self._columns(row)):
             return None
-        reads_text = "text" in (self.takes or ()) and ("audio" not in columns or self.prompts_audio)
+        reads_text = "text" in self.takes and ("audio" not in columns or self._prompts_audio)
         known = (*CONVERSATION_FIELDS, *TEXT_FIELDS, "question", "caption") if reads_text else ()
         name = next((name for name in known if row.get(name) is not None), None)
         text = None if name is None else conversation_in(row, name) or row[name]
@@ -216,12 +221,10 @@ class MediaFinder:
             return [Input(text, extras, tuple(cells.get("image", ())), tuple(cells.get("audio", ())))]
         # Whole columns, as a slice of a data set has them.
         size = len(next(iter(cells.values())))
+        if any(len(own) != size for own in cells.values()):
+            raise InputError(f"An input's columns {list(columns.values())} differ in length.")
         if name is not None and len(row[name]) != size:
             raise InputError(
                 f"An input has {len(row[name])} texts, but {size} in {next(iter(columns.values()))!r}."
             )
-        whole: dict[str, Any] = {
-            n: v for n, v in row.items() if not _is_scalar(v) and hasattr(v, "__len__") and len(v) == size
-        }
-        rows = ({n: v[index] for n, v in whole.items()} for index in range(size))
-        return [media for one in rows for media in self._in_row(one) or ()]
+        return [media for one in rows_in(row, size) for media in self._in_row(one) or ()]

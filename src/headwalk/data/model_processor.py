@@ -5,7 +5,7 @@ pipeline or a sentence model go through its own tokenizing, so that they become 
 processor that is used is remembered, for the result's protocol.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
@@ -16,10 +16,10 @@ from torch import Tensor
 
 from headwalk.data.audio import ClipReader
 from headwalk.data.conversations import Conversation
-from headwalk.data.encoding import Encoder, rendered
+from headwalk.data.encoding import rendered
 from headwalk.data.images import plain_image
 from headwalk.data.inputs import Input
-from headwalk.data.media import MediaFinder, in_parts
+from headwalk.data.media import in_parts
 from headwalk.data.tensor_batches import Prepared
 from headwalk.errors import FileError, HeadwalkError, InputError
 from headwalk.hosts import Host
@@ -27,72 +27,39 @@ from headwalk.hosts.image_layout import placeholder_ids
 from headwalk.hosts.processors import Processor
 from headwalk.hosts.transformers.wrappers import TokenizingHost
 from headwalk.record.fingerprints import digest, fingerprint
-from headwalk.tap.introspection import parameter_names
 
 # Guesses, for filling a batch.
 TOKENS_PER_IMAGE = 128
 _TOKENS_PER_CLIP = 512
 
 
-def template_options(host: Host, talk: Conversation) -> dict[str, bool]:
-    """How the model's pipeline would apply the chat template. With none of these set, the last turn is closed."""
-    return host.template_options(talk.messages) if isinstance(host, TokenizingHost) else {}
-
-
 class ModelProcessor:
     """`given` is what the user passed as `tokenizer=`. Nothing is loaded until an input needs it."""
 
-    def __init__(
-        self, host: Host, given: Any, encoder: Callable[[], Encoder], max_length: int | None
-    ) -> None:
+    def __init__(self, host: Host, given: Any, max_length: int | None) -> None:
         self._host = host
-        self._encoder = encoder
         self._max_length = max_length
         self.processor = Processor(host, given)
         # A tokenizer of the user's overrules the pipeline's way with texts.
-        self._pipeline = host if isinstance(host, TokenizingHost) and given is None else None
+        self.pipeline = host if isinstance(host, TokenizingHost) and given is None else None
         self.notes: dict[str, None] = {}
         # A digest of the chat template, and the pipeline's own limit on tokens, once they have been used.
         self.template: str | None = None
         self.limit: int | None = None
-        self._used: dict[int, Any] = {}
+        self.used: dict[int, Any] = {}
         self._clips = ClipReader(self.processor, self.notes.setdefault)
-
-    @cached_property
-    def media_finder(self) -> MediaFinder:
-        takes, processor = self.processor.takes, self.processor
-        if takes is None and processor.is_given:
-            parts = {"text": processor.bundle, "image": processor.for_images, "audio": processor.for_audio}
-            takes = {kind for kind, part in parts.items() if part is not None}
-            # Any function might be a tokenizer, so strings stay texts.
-            takes |= {"other"}
-        return MediaFinder(
-            None if takes is None else frozenset(takes),
-            prompts_audio={"text", "audio"} <= (takes or set()) and not self._host.has_decoder,
-            reads_pairs=self._pipeline is not None and self._pipeline.reads_pairs,
-            reads_text_pair=self._pipeline is not None,
-            arguments=parameter_names(self._host.module),
-        )
-
-    @property
-    def has_run(self) -> bool:
-        return bool(self._used)
-
-    def protocol(self) -> dict[str, str]:
-        used = ", ".join(map(self.processor.describe, self._used.values()))
-        return {"processor": used} if used else {}
 
     def is_needed_for(self, item: Input) -> bool:
         if item.images or item.audio:
             return True
         if isinstance(item.content, str):
-            return self._pipeline is not None
+            return self.pipeline is not None
         return isinstance(item.content, Conversation) and self._has_own_template
 
     @cached_property
     def _has_own_template(self) -> bool:
         """A model that also reads images keeps its chat template in its processor."""
-        takes = self.processor.takes or set()
+        takes = self.processor.takes
         if self.processor.has_tokenizer or "text" not in takes or len(takes) == 1:
             return False
         try:
@@ -105,7 +72,7 @@ class ModelProcessor:
         self, other: Host, item: Input, single: Prepared, number: int, moment: datetime
     ) -> None:
         """Another model is to be given the same tensors, so its own processor should make them too."""
-        theirs = ModelProcessor(other, None, self._encoder, self._max_length)
+        theirs = ModelProcessor(other, None, self._max_length)
         if self.processor.is_given or (theirs.processor.for_images or theirs.processor.for_audio) is None:
             return
         if fingerprint(theirs.prepare(item, number, moment).others) != fingerprint(single.others):
@@ -156,7 +123,7 @@ class ModelProcessor:
     def _use_part(self, kind: str, number: int) -> None:
         name, takes = self._host.name, self.processor.takes
         what = f"Input {number} has {'an image' if kind == 'image' else 'sound'}"
-        if takes is not None and kind not in takes:
+        if takes and kind not in takes:
             raise InputError(f"{what}, but {name} reads only {' and '.join(sorted(takes))}.")
         part = self.processor.for_images if kind == "image" else self.processor.for_audio
         if part is None:
@@ -168,10 +135,10 @@ class ModelProcessor:
                 f"The pipeline's {', '.join(unused)} did not apply, since each input went straight to its processor. "
                 "To measure the pipeline's own run, call it inside hw.watch."
             )
-        self._used[id(part)] = part
+        self.used[id(part)] = part
 
     def _processed(self, item: Input, number: int, moment: datetime) -> Prepared | None:
-        """None for an empty text or clip."""
+        """None for an empty clip."""
         processor = self.processor
         images = []
         for source in item.images:
@@ -200,16 +167,14 @@ class ModelProcessor:
         self._clips.note_padding(fields)
         return self._sorted(fields, number)
 
-    def _by_pipeline(self, text: str, pair: str | None, number: int) -> Prepared | None:
-        assert self._pipeline is not None
-        if not self._encoder().encode(text + (pair or ""), 4):
-            return None
-        fields = self._pipeline.tokenize(text, pair)
-        self.limit = self._pipeline.text_limit
+    def _by_pipeline(self, text: str, pair: str | None, number: int) -> Prepared:
+        assert self.pipeline is not None
+        fields = self.pipeline.tokenize(text, pair)
+        self.limit = self.pipeline.text_limit
         is_cut = fields["input_ids"].shape[1] == self.limit
         if is_cut and self.limit != self._max_length:
             self.notes.setdefault(
-                f"Some inputs reach the {type(self._pipeline.model).__name__}'s own limit of {self.limit} tokens, "
+                f"Some inputs reach the {type(self.pipeline.model).__name__}'s own limit of {self.limit} tokens, "
                 "where it cuts them."
             )
         if pair is None:
@@ -226,7 +191,7 @@ class ModelProcessor:
                 f"Input {number} also has text, which needs the model's whole processor. Pass an AutoProcessor as "
                 "tokenizer=."
             )
-        self._used = {id(bundle): bundle, **self._used}
+        self.used = {id(bundle): bundle, **self.used}
         given: dict[str, Any] = {"images": images} if images else {}
         if audio:
             given |= {"audio": audio, "sampling_rate": self.processor.for_audio.sampling_rate}
@@ -245,7 +210,7 @@ class ModelProcessor:
                     "text and an image."
                 )
             self.template = digest(repr(bundle.chat_template))
-            options = template_options(self._host, text)
+            options = self._host.template_options(text.messages)
             text = rendered(bundle, text, moment, **options)
             is_closed = not any(options.values())
         if (bos := bundle.tokenizer.bos_token) and str(text).startswith(bos):

@@ -5,7 +5,6 @@ ids that it already is. It then gains or loses BOS as the user asked, is cut to 
 the model's context and vocabulary. The tokenizer is loaded only when an input needs it.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
@@ -18,12 +17,14 @@ from torch import Tensor
 from headwalk.data.conversations import Conversation
 from headwalk.data.encoding import Encoder, bos_of
 from headwalk.data.inputs import Input, as_ids, is_ids
-from headwalk.data.model_processor import ModelProcessor, template_options
+from headwalk.data.model_processor import ModelProcessor
 from headwalk.data.tensor_batches import Prepared, TokenBatch
 from headwalk.errors import InputError
 from headwalk.hosts import Host
+from headwalk.hosts.processors import tokenizer_in
 from headwalk.record import GivenLayout
 from headwalk.record.fingerprints import digest
+from headwalk.record.inputs import RunInputs
 from headwalk.tap.padding import PadTokens
 
 _HUGE_TEXT = 2**20
@@ -37,34 +38,26 @@ class Preprocessor:
     """`given` is what the user passed as `tokenizer=`, and `also` is a second model that will get the same tensors."""
 
     def __init__(
-        self,
-        host: Host,
-        given: Any,
-        find_tokenizer: Callable[[], Any],
-        max_length: int | None,
-        bos: bool | None,
-        also: Host | None,
+        self, host: Host, given: Any, max_length: int | None, bos: bool | None, also: Host | None
     ) -> None:
         self._host = host
         self._also = also or host
-        self._find_tokenizer = find_tokenizer
+        tokenizer = tokenizer_in(given)
+        self.run_inputs = RunInputs(host.tokenizer if tokenizer is None else lambda: tokenizer)
         self._max_length = max_length
         self._bos = bos
         self._context = _least(host.context_length, self._also.context_length)
-        self.model_processor = ModelProcessor(host, given, lambda: self.encoder, max_length)
+        self._vocabulary = _least(host.vocabulary_size, self._also.vocabulary_size)
+        self.model_processor = ModelProcessor(host, given, max_length)
         # What a chat template takes the time to be.
         self.started = datetime.now()
         # What has been seen so far, for the protocol.
-        self._saw_strings = self._saw_ids = self._saw_conversations = False
+        self._saw_strings = self._saw_ids = False
         self._processed_with_bos: set[bool] = set()
 
     @cached_property
     def _tokenizer(self) -> Any:
-        return self._find_tokenizer()
-
-    @cached_property
-    def _vocabulary(self) -> int | None:
-        return _least(self._host.vocabulary_size, self._also.vocabulary_size)
+        return self.run_inputs.tokenizer()
 
     @cached_property
     def encoder(self) -> Encoder:
@@ -99,9 +92,8 @@ class Preprocessor:
 
     def protocol(self) -> dict[str, Any]:
         """How the inputs so far became tokens."""
-        template = self.model_processor.template
-        if self._saw_conversations:
-            template = digest(repr(self._tokenizer.chat_template))
+        processor = self.model_processor
+        template = processor.template
         bos: bool | str = "as given"
         if self._saw_strings:
             bos = self.encoder.adds_bos
@@ -111,8 +103,14 @@ class Preprocessor:
             bos = "as in the template"
         elif len(self._processed_with_bos) == 1:
             (bos,) = self._processed_with_bos
-        limit = _least(self._max_length, self.model_processor.limit)
-        return {"bos": bos, "chat_template": template, "max_length": limit, **self.model_processor.protocol()}
+        protocol = {
+            "bos": bos,
+            "chat_template": template,
+            "max_length": _least(self._max_length, processor.limit),
+        }
+        if processor.used:
+            protocol["processor"] = ", ".join(map(processor.processor.describe, processor.used.values()))
+        return protocol
 
     def prepare(self, item: Input, number: int) -> Prepared:
         if self.model_processor.is_needed_for(item):
@@ -162,9 +160,9 @@ class Preprocessor:
         return Prepared.of_ids(as_ids(ids))
 
     def _of_conversation(self, talk: Conversation, number: int) -> Prepared:
-        options = template_options(self._host, talk)
+        options = self._host.template_options(talk.messages)
         ids = self.encoder.encode_conversation(talk, number, self.started, **options)
-        self._saw_conversations = True
+        self.model_processor.template = digest(repr(self._tokenizer.chat_template))
         return replace(Prepared.of_ids(as_ids(ids)), is_closed=not any(options.values()))
 
     def _of_ids(self, item: Input) -> Prepared:
@@ -185,8 +183,6 @@ class Preprocessor:
 
     def _with_extras(self, single: Prepared, given: dict[str, Any]) -> Prepared:
         """A decoder's labels are its target, so they go to the model whole."""
-        if not given:
-            return single
         tokens = single.tokens
         if self._host.has_decoder and is_ids(given.get("labels")):
             tokens = {**tokens, "labels": as_ids(given["labels"])}
@@ -195,7 +191,10 @@ class Preprocessor:
 
     def _by_processor(self, item: Input, number: int) -> Prepared:
         processor = self.model_processor
-        is_first = not processor.has_run
+        is_text = isinstance(item.content, str) and not (item.images or item.audio)
+        if is_text and not self.encoder.encode(item.content + (item.pair or ""), 4):
+            return Prepared()
+        is_first = not processor.used
         single = processor.prepare(item, number, self.started)
         if is_first and single.others and self._also is not self._host:
             processor.require_agreement(self._also, item, single, number, self.started)

@@ -77,8 +77,6 @@ class Prepared:
         count = len(self.tokens["input_ids"])
         if max_length is None or count <= max_length:
             return self
-        if not tail:
-            return replace(self._taken(slice(max_length)), is_cut=True)
         places = [*range(max(1, max_length - tail)), *range(count - tail, count)]
         return replace(self._taken(places[:max_length]), is_cut=True)
 
