@@ -30,13 +30,13 @@ from headwalk.data.tensor_batches import (
 )
 from headwalk.errors import InputError
 from headwalk.hosts import Host
+from headwalk.hosts.arguments import boundaries_among
 from headwalk.hosts.pyg.graph_inputs import is_graph, is_graph_batch
 from headwalk.hosts.pyg.node_types import node_count
 from headwalk.record import GivenLayout
 from headwalk.record.fingerprints import digest, fingerprint
 from headwalk.record.inputs import RunInputs
 from headwalk.tap.masks import is_pairwise
-from headwalk.tap.packed_rows import Boundaries
 
 # Padded tokens in a batch when no batch_size is given. A CPU gains nothing from more.
 _CPU_TOKENS = 1024
@@ -268,7 +268,7 @@ class Batcher(Preprocessor):
     def _one_input_a_row(self, fields: Fields) -> Iterator[TokenBatch]:
         """Whether a model keeps packed documents apart depends on how it is called, so each gets its own row."""
         ids, mask = fields["input_ids"], fields.get("attention_mask")
-        boundaries = Boundaries.among(fields)
+        boundaries = boundaries_among(fields)
         real = boundaries.without_filler(real_slots(ids, mask), ids, tuple(self._host.pad_tokens.fillers))
         if mask is None and real.all():
             # A packed row's last document may well end in EOS.

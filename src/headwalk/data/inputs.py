@@ -26,8 +26,8 @@ from headwalk.data.conversations import (
 )
 from headwalk.data.tensor_batches import real_slots
 from headwalk.errors import InputError
+from headwalk.hosts.arguments import boundaries_among
 from headwalk.hosts.pyg.graph_inputs import is_graph
-from headwalk.tap.packed_rows import Boundaries
 
 # With the ways in which a data set marks the documents of a packed row.
 ROW_FIELDS = ("input_ids", "attention_mask", "position_ids", "seq_lengths", "seq_idx", "labels")
@@ -116,7 +116,7 @@ def _packed_row(fields: dict[str, Any]) -> dict[str, Tensor] | None:
     if "seq_lengths" in row:
         row["cu_seq_lens"] = row.pop("seq_lengths").cumsum(1)
     ids = row["input_ids"]
-    return None if Boundaries.among(row).intended(real_slots(ids, row.get("attention_mask"))) is None else row
+    return None if boundaries_among(row).intended(real_slots(ids, row.get("attention_mask"))) is None else row
 
 
 @dataclass(frozen=True)

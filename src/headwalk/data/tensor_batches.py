@@ -16,9 +16,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from headwalk.errors import InputError
+from headwalk.hosts.arguments import PACKING_ARGUMENTS, boundaries_among
 from headwalk.record import GivenLayout, Packing
 from headwalk.tap import masks
-from headwalk.tap.packed_rows import PACKING_ARGUMENTS, Boundaries
 
 Fields = dict[str, Any]
 # The label of a token that no loss scores.
@@ -143,7 +143,7 @@ class TokenBatch:
     def lengths(self) -> list[int]:
         """Of each row, or of each document in packed rows."""
         real = real_slots(self.fields["input_ids"], self.fields.get("attention_mask"))
-        packing = Boundaries.among(self.fields).intended(real)
+        packing = boundaries_among(self.fields).intended(real)
         return (real.sum(-1) if packing is None else packing.widths).tolist()
 
     def documents(self, packing: Packing, chosen: slice) -> "TokenBatch":
@@ -205,7 +205,7 @@ class TokenBatch:
         changes = ((ids[:, 0].cpu() == bos) != is_wanted) & real[:, 0]
         if not changes.any():
             return self
-        if masks.is_pairwise(mask) or Boundaries.among(self.fields).intended(real) is not None:
+        if masks.is_pairwise(mask) or boundaries_among(self.fields).intended(real) is not None:
             raise InputError(
                 f"bos={is_wanted} cannot change a batch whose mask or packing was made for the tokens as they are. "
                 "Leave out bos=, and make the batch with the tokens that you want."

@@ -12,8 +12,8 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from headwalk.errors import NotApplicableError
+from headwalk.hosts.generating import token_ids
 from headwalk.record.inputs import Images, Patches, Picture
-from headwalk.tap.decoding import token_ids
 from headwalk.tap.introspection import named_parts, parameter_names
 
 # The learned tokens that go before the patches, in that order, by the names of their parameters.

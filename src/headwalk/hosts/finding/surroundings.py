@@ -16,12 +16,13 @@ import torch
 from torch import Tensor, nn
 
 from headwalk.errors import NotApplicableError
+from headwalk.hosts.arguments import hidden_state
 from headwalk.hosts.finding.frames import FrameForm, ParameterRef, fit_frame
 from headwalk.hosts.finding.linears import fetched
 from headwalk.hosts.finding.norms import NormForm, is_norm
 from headwalk.hosts.finding.survey import Neighbours, Survey, float_attributes, is_disturbed, is_sae
 from headwalk.record import upload
-from headwalk.tap import Draft, Entry, Forward, Sublayer, Wiring, hidden_state, shared
+from headwalk.tap import Draft, Entry, Forward, Sublayer, Wiring, shared
 from headwalk.tap.entry import surroundings_key
 from headwalk.tap.introspection import named_parts
 from headwalk.tap.verdicts import read_together

@@ -14,11 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from headwalk.hosts.arguments import hidden_state
 from headwalk.hosts.finding.frames import ParameterRef, PartStates, SurveyedCall
 from headwalk.hosts.finding.linears import linears, unwrapped
 from headwalk.hosts.finding.norms import States, in_float64, is_norm, may_be_norm, vector_parameters
 from headwalk.record import upload
-from headwalk.tap import Draft, Sublayer, hidden_state
+from headwalk.tap import Draft, Sublayer
 from headwalk.tap.checks import tolerance
 from headwalk.tap.introspection import named_parts, users_hooks_on
 

@@ -13,8 +13,9 @@ from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from headwalk.errors import UnsupportedModelError
+from headwalk.hosts.arguments import hidden_state
 from headwalk.record.edge_lists import Graph
-from headwalk.tap import ForwardInputs, Hooks, Sublayer, hidden_state
+from headwalk.tap import ForwardInputs, Hooks, Sublayer
 from headwalk.tap.introspection import is_librarys, named_parts
 from headwalk.tap.threads import PerThread
 

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from headwalk.adapters import DenseAttention, EdgeAttention
 from headwalk.errors import InputError
+from headwalk.hosts.arguments import boundaries_among
 from headwalk.hosts.base import Host, Sizes, call_by_name, forward_parameters
 from headwalk.hosts.finding.layers import Location, all_layers, locate
 from headwalk.hosts.finding.recognising import computes_softmax
@@ -39,7 +40,6 @@ from headwalk.tap.introspection import (
     parameter_names,
     takes_only_unnamed,
 )
-from headwalk.tap.packed_rows import Boundaries
 from headwalk.tap.padding import PadTokens
 
 _TORCH_SUBLAYERS: dict[type, type[TorchSublayer]] = {
@@ -201,7 +201,7 @@ class TorchHost(Host):
         tensors = {name: value for name, value in named.items() if isinstance(value, Tensor) and value.ndim}
         given = [m for name, m in tensors.items() if "mask" in name or m.dtype == torch.bool]
         is_marked = any(m.ndim == 2 and not _is_square(m) for m in given) or mask is not None
-        boundaries = Boundaries.among(
+        boundaries = boundaries_among(
             {**named, "attention_mask": None}, mask_is_callers=is_pairwise, layers_show_padding=not is_marked
         )
         if (ids := CURRENT_BATCH.value.field("input_ids")) is not None:

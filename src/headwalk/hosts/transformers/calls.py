@@ -14,13 +14,15 @@ from jaxtyping import Bool, Int
 from torch import Tensor, nn
 
 from headwalk.errors import UnsupportedModelError
+from headwalk.hosts.arguments import boundaries_among
 from headwalk.hosts.base import Host
 from headwalk.hosts.finding.linears import unwrapped
+from headwalk.hosts.generating import token_ids
 from headwalk.hosts.image_layout import images_in
 from headwalk.hosts.transformers.linear_layers import find_cache
 from headwalk.hosts.transformers.spectrograms import after_the_clip
 from headwalk.tap import ForwardInputs, Hooks
-from headwalk.tap.decoding import GENERATION, Generation, token_ids
+from headwalk.tap.decoding import GENERATION, Generation
 from headwalk.tap.introspection import is_a, named_arguments, named_parts, parameter_names
 from headwalk.tap.packed_rows import Boundaries
 from headwalk.tap.threads import PerThread
@@ -166,7 +168,7 @@ class CallReader:
         given = [call.get(name) for call in (named, outer) for name in _CONTENT]
         given += [call.get("hidden_states") for call in (outer, named)]
         content = next((value for value in given if isinstance(value, Tensor)), None)
-        boundaries = Boundaries.among(named, reach_the_kernel=_kernel_reads_boundaries(stack, named))
+        boundaries = boundaries_among(named, reach_the_kernel=_kernel_reads_boundaries(stack, named))
         if isinstance(grid := named.get("grid_thw"), Tensor) and content is not None and content.ndim == 2:
             # One row holds all the images' patches.
             bounds = nn.functional.pad(grid.cpu().long().prod(-1).cumsum(0), (1, 0))

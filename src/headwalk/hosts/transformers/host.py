@@ -20,6 +20,7 @@ from headwalk.hosts.base import Embeddings, Host, Sizes, call_by_name
 from headwalk.hosts.finding.layers import all_layers, locate, why_no_layers
 from headwalk.hosts.finding.linears import affine_weights, unwrapped
 from headwalk.hosts.finding.recognising import calls_attention_function, computes_softmax
+from headwalk.hosts.generating import follow, follow_trial
 from headwalk.hosts.refusals import overridden, refuse_continuous_batching, require_transformers
 from headwalk.hosts.transformers.calls import (
     CallReader,
@@ -35,7 +36,6 @@ from headwalk.hosts.transformers.linear_layers import LinearSublayer
 from headwalk.hosts.transformers.loading import saved_tokenizer
 from headwalk.hosts.transformers.softmax_layers import SoftmaxSublayer
 from headwalk.tap import Hooks, Sublayer, Tap
-from headwalk.tap.decoding import follow, follow_trial
 from headwalk.tap.installing import follow_forward
 from headwalk.tap.introspection import is_a, named_parts, parameter_names
 from headwalk.tap.padding import PadTokens
