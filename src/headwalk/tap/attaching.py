@@ -86,7 +86,7 @@ def _not_training(module: nn.Module) -> Iterator[None]:
         module.training = True
 
 
-def _is_own(value: Any) -> bool:
+def is_own(value: Any) -> bool:
     """Whether this is a hook or a shadowing method of headwalk's."""
     function = value.__func__ if type(value) is MethodType else value
     # A wrapper made with functools.wraps takes on the wrapped function's name, but not its code.
@@ -95,10 +95,10 @@ def _is_own(value: Any) -> bool:
 
 def _state_without_hooks(module: nn.Module) -> dict[str, Any]:
     state = {name: value for name, value in type(module).__getstate__(module).items() if name != _GET_STATE}
-    for name in [name for name, value in state.items() if _is_own(value)]:
+    for name in [name for name, value in state.items() if is_own(value)]:
         if (previous := state.pop(name).__func__.previous) is not None:
             state[name] = previous
-    own = {key for table in _HOOK_TABLES for key, hook in state.get(table, {}).items() if _is_own(hook)}
+    own = {key for table in _HOOK_TABLES for key, hook in state.get(table, {}).items() if is_own(hook)}
     for table in state.keys() & _HOOK_TABLES:
         state[table] = OrderedDict(entry for entry in state[table].items() if entry[0] not in own)
     return state
@@ -145,7 +145,7 @@ def shadow(target: Any, name: str, around: Callable[..., Any]) -> Iterator[None]
         return around(original, *args, **kwargs) if is_open else original(*args, **kwargs)
 
     vars(method)["previous"] = previous
-    # transformers chooses what to pass by `forward`'s signature.
+    # A caller may choose what to pass by `forward`'s signature.
     if inspect.isfunction(defined := getattr(type(target), name, None)):
         vars(method)["__wrapped__"] = defined
     with ExitStack() as stack:
@@ -168,19 +168,18 @@ class Hooks(ExitStack):
 
     def __init__(self) -> None:
         super().__init__()
-        self._afters: list[tuple[nn.Module, int]] = []
+        self._afters: dict[nn.Module, list[int]] = {}
         self._removals: dict[nn.Module, list[Callable[[], None]]] = {}
 
     def __exit__(self, *error: Any) -> Any:
         try:
             return super().__exit__(*error)
         finally:
-            self._afters = []
             for module in reversed(list(self._removals)):
                 self.release(module)
 
     def release(self, module: nn.Module) -> None:
-        self._afters = [after for after in self._afters if after[0] is not module]
+        self._afters.pop(module, None)
         for remove in reversed(self._removals.pop(module, ())):
             remove()
 
@@ -206,17 +205,13 @@ class Hooks(ExitStack):
 
         handle = module.register_forward_hook(run, always_call=always)
         self._keep(module, handle)
-        self._afters.append((module, handle.id))
+        self._afters.setdefault(module, []).append(handle.id)
 
     def move_last(self) -> None:
         """Run after any hooks that the user has added since, so as to see their edits."""
-        for module, hook_id in self._afters:
-            module._forward_hooks.move_to_end(hook_id)  # type: ignore[attr-defined]
-
-    def others_after(self, module: nn.Module) -> list[Callable[..., Any]]:
-        """The forward hooks on a module that are not among these."""
-        own = {hook_id for _, hook_id in self._afters}
-        return [hook for hook_id, hook in module._forward_hooks.items() if hook_id not in own]
+        for module, hook_ids in self._afters.items():
+            for hook_id in hook_ids:
+                module._forward_hooks.move_to_end(hook_id)  # type: ignore[attr-defined]
 
 
 def hidden_state(args: tuple, kwargs: dict) -> Tensor | None:
@@ -226,15 +221,3 @@ def hidden_state(args: tuple, kwargs: dict) -> Tensor | None:
     else:
         first = args[0] if args else next(iter(kwargs.values()), None)
     return first if isinstance(first, Tensor) else None
-
-
-def with_hidden_state(args: tuple, kwargs: dict, state: Tensor) -> tuple[tuple, dict]:
-    if "hidden_states" in kwargs or not args:
-        name = "hidden_states" if "hidden_states" in kwargs else next(iter(kwargs))
-        return args, {**kwargs, name: state}
-    return (state, *args[1:]), kwargs
-
-
-def with_every_use(args: tuple, kwargs: dict, old: Any, new: Any) -> tuple[tuple, dict]:
-    """A layer may be given one state as its query, key and value."""
-    return tuple(new if a is old else a for a in args), {n: new if a is old else a for n, a in kwargs.items()}

@@ -5,7 +5,7 @@ every row, and later calls on a few rows where a wrong mask would show.
 """
 
 from collections.abc import Callable, Iterator
-from functools import cache, partial, wraps
+from functools import partial, wraps
 from itertools import islice
 from typing import Any, Literal, TypeVar
 from weakref import WeakKeyDictionary
@@ -33,11 +33,6 @@ _FIRST_CHECK_EDGES = 2**22
 _LEFT_PADDING = " Padding on the left can cause this too, under eager attention: pad on the right."
 
 
-@cache
-def _eps(dtype: torch.dtype) -> float:
-    return torch.finfo(dtype).eps
-
-
 def rounding(*tensors: Tensor) -> float:
     """The machine epsilon of the coarsest arithmetic that these tensors went through."""
     dtypes = [tensor.dtype for tensor in tensors]
@@ -45,7 +40,7 @@ def rounding(*tensors: Tensor) -> float:
     if kind != "meta" and torch.is_autocast_enabled(kind):
         dtypes.append(torch.get_autocast_dtype(kind))
     # Even float64 models take their softmax in fp32.
-    return max(matmul_eps(kind), *map(_eps, dtypes))
+    return max(matmul_eps(kind), *[torch.finfo(dtype).eps for dtype in dtypes])
 
 
 def tolerance(*tensors: Tensor) -> float:

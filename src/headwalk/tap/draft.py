@@ -24,7 +24,6 @@ from headwalk.tap.entry import (
     Entry,
     ZCheck,
     as_the_host_ran,
-    no_transport,
     surroundings_key,
     values_verdict,
     z_verdict,
@@ -102,7 +101,7 @@ class Draft(Entry):
         self.evidence.is_edited = True
         if any(edit.needs_weights for edit in self.edits):
             self.needs = self.needs._replace(weights=True, takes_late_checks=False, streams=False)
-        if any(map(self.edits_at, _NEED_Q_AND_K)):
+        if self.edits_at(*_NEED_Q_AND_K):
             self.needs = self.needs._replace(streams=False)
 
     @property
@@ -114,13 +113,7 @@ class Draft(Entry):
     def awaits_output(self) -> bool:
         return self.z is not None and self.queue is not None
 
-    def takes_hosts_pattern(self, device: torch.device) -> bool:
-        """Whether to describe the call by the host's own scores, rather than wait to learn if q and k give them."""
-        return self.needs.streams and (self.is_step or device.type != "cpu")
-
     def edits_at(self, *points: str) -> list[LayerEdit]:
-        if not self.edits:
-            return []
         return [edit for point in points for edit in self.edits if point in edit.points]
 
     def relaid(self, source: Tensor, lay_out: Callable[[Tensor], Tensor]) -> Tensor:
@@ -213,9 +206,6 @@ class Draft(Entry):
 
     def refuse_transport(self, reason: str) -> None:
         self.call = self.call.without_transport(reason)
-
-    def refuse_transport_if(self, failed: Bool[Tensor, "..."], reason: str) -> None:
-        self.forward.verdicts.append(Verdict(failed, no_transport=no_transport(self, reason)))
 
     def refuse_if(self, failed: Bool[Tensor, "..."], message: str) -> None:
         self.forward.verdicts.append(Verdict(failed, raising(message)))
@@ -313,6 +303,4 @@ class Draft(Entry):
 
 def beside(other: Tensor, tensor: Tensor | None) -> Tensor | None:
     """On the other's device."""
-    if tensor is None or (tensor.is_cpu and other.is_cpu):
-        return tensor
-    return tensor.to(other.device)
+    return None if tensor is None else tensor.to(other.device)

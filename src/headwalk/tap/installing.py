@@ -72,9 +72,7 @@ def _wired(tap: Tap, sublayer: Sublayer, install: Callable[[Wiring], None]) -> I
     with Hooks() as hooks:
         sublayer.hooks.append(hooks)
         hooks.callback(sublayer.hooks.remove, hooks)
-        install(
-            Wiring(hooks, partial(tap.draft_of, sublayer.module), tap.forward, partial(tap.reach, sublayer))
-        )
+        install(Wiring(hooks, partial(tap.draft_of, sublayer), tap.forward))
         yield
 
 

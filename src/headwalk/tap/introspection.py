@@ -13,23 +13,18 @@ def is_a(value: Any, package: str, name: str) -> bool:
     return any(base.__name__ == name and base.__module__.startswith(package) for base in type(value).__mro__)
 
 
-def parameter_names(module: nn.Module, method: str = "forward") -> tuple[str, ...]:
-    return _names_of(getattr(type(module), method))
-
-
 @lru_cache(maxsize=256)
-def _names_of(method: Any) -> tuple[str, ...]:
-    return tuple(inspect.signature(method).parameters)[1:]
+def _parameters(method: Any) -> dict[str, inspect.Parameter]:
+    return dict(list(inspect.signature(method).parameters.items())[1:])
+
+
+def parameter_names(module: nn.Module, method: str = "forward") -> tuple[str, ...]:
+    return tuple(_parameters(getattr(type(module), method)))
 
 
 def takes_only_unnamed(module: nn.Module, method: str) -> bool:
     """Whether the method's parameters are just `*args` and `**kwargs`."""
-    return _takes_only_unnamed(getattr(type(module), method))
-
-
-@lru_cache(maxsize=256)
-def _takes_only_unnamed(method: Any) -> bool:
-    parameters = list(inspect.signature(method).parameters.values())[1:]
+    parameters = _parameters(getattr(type(module), method)).values()
     return bool(parameters) and all(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters)
 
 

@@ -214,16 +214,11 @@ class Boundaries:
 
     def kept_apart(self, real: Slots, layer_mask: Any) -> tuple[Packing | None, bool]:
         """The documents that the model keeps apart, and whether the caller marked others."""
-        if (
-            all(mark is None for mark in (self.positions, self.bounds, self.mask, self.numbers))
-            and not self.mask_is_callers
-        ):
-            return None, False
-        marked = self._marked(real)
-        has_layer_mask = masks.is_pairwise(layer_mask)
         if masks.is_pairwise(self.mask):
             # Under a mask of the caller's own, positions may repeat for other reasons, as in a tree of drafts.
             return self.intended(real), False
+        marked = self._marked(real)
+        has_layer_mask = masks.is_pairwise(layer_mask)
         if self.mask_is_callers and has_layer_mask:
             opens = self._masked(layer_mask, real)
         elif has_layer_mask and (possible := marked | self._jumps(real)[0]).any():

@@ -5,10 +5,8 @@ through `.data` that no version counter does, and so finds the results that were
 Reading it waits for the device, so all the layers' are read together before the first of them runs.
 """
 
-from collections import OrderedDict
 from collections.abc import Hashable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, ref
@@ -82,13 +80,9 @@ class _View(NamedTuple):
         return None
 
 
-@dataclass(eq=False)
-class _Known:
-    views: tuple[_View, ...] = ()
-    memos: OrderedDict[Hashable, dict[Any, Any]] = field(default_factory=OrderedDict)
-
-
-_KNOWN: WeakKeyDictionary[nn.Module, _Known] = WeakKeyDictionary()
+# By attention module: where its W_V and W_O last came from, and its memos by fingerprint, oldest first.
+_VIEWS: WeakKeyDictionary[nn.Module, tuple[_View, ...]] = WeakKeyDictionary()
+_MEMOS: WeakKeyDictionary[nn.Module, dict[Hashable, dict[Any, Any]]] = WeakKeyDictionary()
 
 
 class ProjectedWeights(NamedTuple):
@@ -116,7 +110,7 @@ Projected = dict[nn.Module, ProjectedWeights]
 
 def weight_marks(module: nn.Module) -> Hashable:
     """Of the parameters that this layer's weights last came from."""
-    return tuple(view.mark() for view in _KNOWN[module].views) if module in _KNOWN else ()
+    return tuple(view.mark() for view in _VIEWS.get(module, ()))
 
 
 @torch.no_grad()
@@ -132,10 +126,10 @@ def project_weights(layers: Iterable[Unprojected]) -> Projected:
     for module, W_V, W_O, marks, kind in taken:
         values, outputs = next(copies).numpy(), next(copies).numpy()
         fingerprint = values.tobytes(), outputs.tobytes(), kind
-        memos = _KNOWN.setdefault(module, _Known()).memos
+        memos = _MEMOS.setdefault(module, {})
         memos[fingerprint] = memo = memos.pop(fingerprint, {})
         if len(memos) > _MEMOS_PER_LAYER:
-            memos.popitem(last=False)
+            del memos[next(iter(memos))]
         size_of_V = float(norm(values)) / W_V.shape[1] ** 0.5
         size_of_O = float(norm(outputs)) / len(W_O) ** 0.5
         projected[module] = ProjectedWeights(W_V, W_O, size_of_V, size_of_O, memo, marks)
@@ -148,7 +142,7 @@ def project_ahead(modules: Iterable[nn.Module], projected: Projected) -> None:
     for module in modules:
         marks = weight_marks(module)
         if marks and (module not in projected or projected[module].marks != marks):
-            W_V, W_O = (view.tensor() for view in _KNOWN[module].views)
+            W_V, W_O = (view.tensor() for view in _VIEWS[module])
             if W_V is not None and W_O is not None:
                 stale.append(Unprojected(module, W_V, W_O, marks))
     projected.update(project_weights(stale))
@@ -161,7 +155,7 @@ def projection_of(module: nn.Module, weights: OVWeights, projected: Projected) -
         return known
     W_V = _View.of(weights.W_V)
     W_O = _View.of(weights.W_O)
-    _KNOWN.setdefault(module, _Known()).views = () if W_V is None or W_O is None else (W_V, W_O)
+    _VIEWS[module] = () if W_V is None or W_O is None else (W_V, W_O)
     marks = weight_marks(module)
     if known is None or not marks or known.marks != marks:
         projected.update(project_weights([Unprojected(module, weights.W_V, weights.W_O, marks)]))

@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from headwalk.tap.attaching import Hooks, hidden_state, shadow, with_hidden_state
+from headwalk.tap.attaching import Hooks, shadow
 from headwalk.tap.draft import Draft
 from headwalk.tap.forward import Forward
 
@@ -25,15 +25,14 @@ class Wiring:
     """Adds a sublayer's hooks. Each handler runs only in calls that a client cares about, and gets the draft first."""
 
     hooks: Hooks
-    draft: Callable[[], Draft | None]
+    # It may be given a point that each run of the layer passes once. Passing that again begins another run.
+    draft: Callable[..., Draft | None]
     # The stack's call that is under way in this thread.
     forward: Callable[[], Forward | None]
-    # As `draft`, at a point that each run of the layer passes once. Passing it again begins another run.
-    reach: Callable[[str], Draft | None]
 
     def _handling(self, handle: Callable[..., Any], point: str | None = None) -> Callable[..., Any]:
         def hook(*given: Any) -> Any:
-            draft = self.draft() if point is None else self.reach(point)
+            draft = self.draft(point)
             return None if draft is None else handle(draft, *given)
 
         return hook
@@ -51,10 +50,10 @@ class Wiring:
         self.hooks.after(module, self._handling(handle))
 
     def around(self, target: Any, method: str, handle: Callable[..., Any], point: str | None = None) -> None:
-        """`handle(draft, original, *args, **kwargs)` stands in for the method, which may be a `point` to `reach`."""
+        """`handle(draft, original, *args, **kwargs)` stands in for the method, which may be a `point` for `draft`."""
 
         def call(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            draft = self.draft() if point is None else self.reach(point)
+            draft = self.draft(point)
             if draft is None:
                 return original(*args, **kwargs)
             return handle(draft, original, *args, **kwargs)
@@ -92,6 +91,9 @@ class Sublayer(ABC):
     _runs: dict[int, "Sublayer"] = field(default_factory=dict, repr=False)
     # A subclass with fields for whatever this kind of sublayer must remember between its hooks.
     draft_type: ClassVar[type[Draft]] = Draft
+    # The block's argument for its mask, and the attribute by which it runs itself under gradient checkpointing.
+    mask_argument: ClassVar[str]
+    checkpointer: ClassVar[str]
 
     @property
     def key(self) -> Hashable:
@@ -144,22 +146,12 @@ class Sublayer(ABC):
         """False while the layer runs on a placeholder whose result is thrown away."""
         return True
 
+    @abstractmethod
     def enter_block(self, draft: Draft, args: tuple, kwargs: dict) -> Arguments | None:
         """The block's arguments, if an edit to the residual stream has changed them."""
-        if not draft.edits:
-            return None
-        state = hidden_state(args, kwargs)
-        edited = draft.edit_state("residual", state)
-        return None if edited is state or edited is None else with_hidden_state(args, kwargs, edited)
 
     def read_residual(self, wiring: Wiring) -> None:
-        # The first part to run gets the stream after any edit to the block's input.
-        def read(draft: Draft, args: tuple, kwargs: dict) -> None:
-            if draft.residual is None and draft.entered_block:
-                draft.residual = hidden_state(args, kwargs)
-
-        for part in self.running_block.children():
-            wiring.before(part, read, first=True)
+        """Add any hooks that are needed only for the residual stream."""
 
 
 class AllLayers(list[Sublayer]):

@@ -40,9 +40,6 @@ from headwalk.tap.steps import Step, drain_steps
 from headwalk.tap.sublayer import Arguments, Sublayer
 from headwalk.tap.threads import in_side_run
 
-# The attribute by which a block that is checkpointed runs itself.
-_CHECKPOINT = "_gradient_checkpointing_func"
-
 
 class _ThreadState(threading.local):
     def __init__(self) -> None:
@@ -88,10 +85,6 @@ class Tap:
 
     def forward(self) -> Forward | None:
         return None if self._state.running is None else self._state.running.forward
-
-    def draft_of(self, module: nn.Module) -> Draft | None:
-        draft = self._state.drafts.get(module)
-        return None if draft is None or draft.is_finished else draft
 
     def run_method(
         self,
@@ -154,10 +147,10 @@ class Tap:
                 queue = Queue(forward, observers, edits, is_partial)
             running = self._state.running = Running(queue, clients, editors)
         for sublayer in (sublayer for editor in editors for sublayer in editor.sublayers.values()):
-            block = sublayer.running_block
-            if sublayer.stack is self.stack and block.training and _CHECKPOINT in vars(block):
-                patch = partial(shadow, block, _CHECKPOINT, partial(self._checkpoint, sublayer.first_run))
-                running.patches.enter_context(shared((id(block), _CHECKPOINT), patch))
+            block, name = sublayer.running_block, sublayer.checkpointer
+            if sublayer.stack is self.stack and block.training and name in vars(block):
+                patch = partial(shadow, block, name, partial(self._checkpoint, sublayer.first_run))
+                running.patches.enter_context(shared((id(block), name), patch))
 
     def _acting_clients(self) -> list[Client]:
         acting = [client for client in self.clients if client.is_in_scope]
@@ -278,7 +271,7 @@ class Tap:
             hooks.move_last()
         if draft is None:
             return None
-        draft.forward.saw_masks(kwargs.get("attention_mask"), *args[1:], *kwargs.values())
+        draft.forward.saw_masks(kwargs.get(sublayer.mask_argument), *args[1:], *kwargs.values())
         state.drafts[sublayer.module] = draft
         return sublayer.enter_block(draft, args, kwargs)
 
@@ -296,30 +289,34 @@ class Tap:
             if client.is_in_scope and not in_backward():
                 client.strays.add(sublayer.name)
 
-    def reach(self, sublayer: Sublayer, point: str) -> Draft | None:
-        """The draft, at a point that each run of a layer passes once. Passing it again begins another run."""
-        running, drafts = self._state.running, self._state.drafts
-        if running is None:
-            return self.draft_of(sublayer.module)
-        # A run also begins here if the block's `forward` was called directly.
-        passed = running.passed.get(sublayer.module)
-        if passed is not None and point not in passed:
-            passed.add(point)
-        elif sublayer.is_live():
-            if (earlier := drafts.pop(sublayer.module, None)) is not None:
-                earlier.leave()
-            if (draft := running.start(sublayer)) is not None:
-                drafts[sublayer.module] = draft
-                draft.entered_block = False
-                if draft.edits_at("residual") and draft.key is sublayer.module:
-                    raise UnsupportedModelError(
-                        f"The model calls the forward of layer {sublayer.layer}'s block directly, so its residual "
-                        "stream cannot be edited. Use site='attention_input'."
-                    )
-                if earlier is not None and point != "entry":
-                    draft.follow_on_from(earlier)
-            running.passed[sublayer.module] = {"entry", point}
-        return self.draft_of(sublayer.module)
+    def draft_of(self, sublayer: Sublayer, point: str | None = None) -> Draft | None:
+        """`point` is one that each run of a layer passes once."""
+        if point is not None and (running := self._state.running) is not None:
+            passed = running.passed.get(sublayer.module)
+            if passed is not None and point not in passed:
+                passed.add(point)
+            elif sublayer.is_live():
+                self._begin_inside_block(running, sublayer, point)
+        draft = self._state.drafts.get(sublayer.module)
+        return None if draft is None or draft.is_finished else draft
+
+    def _begin_inside_block(self, running: Running, sublayer: Sublayer, point: str) -> None:
+        """The layer has come round to this point again, or its block's `forward` was called directly."""
+        if (earlier := self._state.drafts.pop(sublayer.module, None)) is not None:
+            earlier.leave()
+        draft = running.start(sublayer)
+        running.passed[sublayer.module] = {"entry", point}
+        if draft is None:
+            return
+        self._state.drafts[sublayer.module] = draft
+        draft.entered_block = False
+        if draft.edits_at("residual") and draft.key is sublayer.module:
+            raise UnsupportedModelError(
+                f"The model calls the forward of layer {sublayer.layer}'s block directly, so its residual "
+                "stream cannot be edited. Use site='attention_input'."
+            )
+        if earlier is not None and point != "entry":
+            draft.follow_on_from(earlier)
 
     def leave(self, sublayer: Sublayer) -> None:
         if self._state.running is not None:

@@ -12,6 +12,8 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from headwalk.errors import UnsupportedModelError
+from headwalk.hosts.arguments import hidden_state, with_hidden_state
+from headwalk.hosts.block_layers import BlockSublayer
 from headwalk.hosts.finding.linears import Layout, Projections, affine_weights, unwrapped
 from headwalk.hosts.lens.pattern_layers import LensDraft, Pairwise, PatternSublayer
 from headwalk.hosts.lens.points import keeping, part_of
@@ -19,7 +21,7 @@ from headwalk.hosts.transformers.function_layers import FunctionSublayer
 from headwalk.hosts.transformers.linear_layers import find_cache
 from headwalk.hosts.transformers.softmax_layers import SoftmaxSublayer
 from headwalk.record import Attention
-from headwalk.tap import Arguments, Draft, Sublayer, ValueOrigin, Wiring, hidden_state, with_hidden_state
+from headwalk.tap import Arguments, Draft, ValueOrigin, Wiring
 from headwalk.tap.masks import is_pairwise
 
 
@@ -27,7 +29,7 @@ def _split_heads(tensor: Tensor, size: int) -> Tensor:
     return tensor if tensor.ndim == 4 else tensor.unflatten(-1, (-1, size)).transpose(1, 2)
 
 
-class Bridged(Sublayer):
+class Bridged(BlockSublayer):
     later_blocks: tuple[nn.Module, ...] = ()
 
     @property
@@ -66,6 +68,7 @@ class BridgeSublayer(Bridged, PatternSublayer):
         "v": ("v.hook_out",),
         "gate": ("hook_q_gate", "hook_gate"),
     }
+    query_key_points: ClassVar = {"q": _POINTS["q"], "k": ("k.hook_out", "hook_k_normed", "hook_rot_k")}
     _VALUE: ClassVar[tuple[str, Layout]] = "v", "last"
 
     @property
@@ -116,9 +119,6 @@ class BridgeSublayer(Bridged, PatternSublayer):
     ) -> tuple[Tensor, Tensor]:
         draft.k, draft.v = update(*args, **kwargs)
         return draft.k, draft.v
-
-    def query_key_points(self) -> dict[str, tuple[str, ...]]:
-        return {"q": self._POINTS["q"], "k": (*self._POINTS["k"], "hook_k_normed", "hook_rot_k")}
 
     def has_alibi(self) -> bool:
         return getattr(self.module.config, "positional_embedding_type", None) == "alibi"
@@ -171,16 +171,14 @@ class BridgeSublayer(Bridged, PatternSublayer):
 class LatentBridgeSublayer(BridgeSublayer):
     """DeepSeek's attention, whose values come from a latent."""
 
-    _POINTS: ClassVar[dict[str, tuple[str, ...]]] = {
+    _POINTS: ClassVar = {
         "x": ("kv_b_proj.hook_in",),
         "q": ("hook_q",),
         "k": ("hook_k",),
         "v": ("hook_v",),
     }
+    query_key_points: ClassVar = {"q": _POINTS["q"], "k": _POINTS["k"]}
     _VALUE = "kv_b_proj", "interleaved"
-
-    def query_key_points(self) -> dict[str, tuple[str, ...]]:
-        return {site: self._POINTS[site] for site in "qk"}
 
     def describe(self, draft: LensDraft, scores: Pairwise) -> tuple[Attention, Tensor]:
         if (cache := draft.cache) is not None:

@@ -1,7 +1,7 @@
 """The attention layers of `HookedTransformer`, from TransformerLens 3."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ _INPUTS = ("query_input", "key_input", "value_input")
 
 class HookedSublayer(PatternSublayer):
     module: Any
-    block: Any
+    query_key_points: ClassVar = {"q": ("hook_q", "hook_rot_q"), "k": ("hook_k", "hook_rot_k")}
 
     def install(self, wiring: Wiring) -> None:
         attn = self.module
@@ -39,9 +39,6 @@ class HookedSublayer(PatternSublayer):
         draft.past_values = getattr(entry, "past_values", None)
         self.follow_query_key_hooks(draft, has_cache=entry is not None)
         return args, {**kwargs, **edited}
-
-    def query_key_points(self) -> dict[str, tuple[str, ...]]:
-        return {site: (f"hook_{site}", f"hook_rot_{site}") for site in "qk"}
 
     def _scores(self, draft: LensDraft, calculate: Callable[..., Tensor], q: Tensor, k: Tensor) -> Tensor:
         draft.q, draft.k = q.transpose(1, 2), k.transpose(1, 2)

@@ -20,6 +20,7 @@ from headwalk.files import base_name
 from headwalk.hosts.base import Embeddings, Folding, Host, Sizes
 from headwalk.hosts.finding.layers import link_by_role
 from headwalk.hosts.finding.linears import affine_weights, unwrapped
+from headwalk.hosts.generating import follow, token_ids
 from headwalk.hosts.lens.bridge_sublayers import (
     Bridged,
     BridgedFunctionSublayer,
@@ -33,7 +34,7 @@ from headwalk.hosts.refusals import require_version
 from headwalk.hosts.transformers.calls import CallReader
 from headwalk.hosts.transformers.host import TransformersHost
 from headwalk.tap import ForwardInputs, Hooks, Sublayer, Tap, shadow
-from headwalk.tap.decoding import GENERATION, Generation, follow, token_ids
+from headwalk.tap.decoding import GENERATION, Generation
 from headwalk.tap.padding import PadTokens
 from headwalk.tap.threads import PerThread
 from headwalk.transport.ov import is_absent

@@ -8,7 +8,7 @@ from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from jaxtyping import Float
@@ -18,11 +18,12 @@ from torch.nn.functional import pad
 from headwalk.engine.attending import full_pattern, real_values
 from headwalk.engine.tiles import Tile, mix_values, tiles, whole_tile
 from headwalk.errors import UnsupportedModelError
+from headwalk.hosts.block_layers import BlockSublayer
 from headwalk.hosts.finding.surroundings import Surroundings
 from headwalk.hosts.lens.points import Points, QueryKeyHooks, hook_points, keeping, others_may_edit, part_of
 from headwalk.hosts.transformers.kernels import whole_edges
 from headwalk.record import Attention
-from headwalk.tap import Arguments, Draft, Hooks, Sublayer, ValueOrigin, Wiring, ZCheck
+from headwalk.tap import Arguments, Draft, ValueOrigin, Verdict, Wiring, ZCheck
 from headwalk.tap.checks import (
     differs_from_z,
     rounding,
@@ -70,10 +71,12 @@ class LensDraft(Draft):
     query_key_hooks: QueryKeyHooks | None = None
 
 
-class PatternSublayer(Sublayer):
+class PatternSublayer(BlockSublayer):
     """A subclass hands `wire` its HookPoints. The scores open the record, through `describe`, and z follows."""
 
     draft_type = LensDraft
+    # The paths of the HookPoints that q and k may pass, in order.
+    query_key_points: ClassVar[dict[str, tuple[str, ...]]]
 
     @abstractmethod
     def describe(self, draft: LensDraft, scores: Pairwise) -> tuple[Attention, Tensor]:
@@ -88,15 +91,11 @@ class PatternSublayer(Sublayer):
     def follow_query_key_hooks(self, draft: LensDraft, has_cache: bool) -> None:
         """Call this as the attention module begins."""
         if draft.edits_at("q", "k"):
-            draft.query_key_hooks = QueryKeyHooks(draft, self.module, self.query_key_points(), has_cache)
+            draft.query_key_hooks = QueryKeyHooks(draft, self.module, self.query_key_points, has_cache)
 
     @abstractmethod
-    def query_key_points(self) -> dict[str, tuple[str, ...]]:
-        """The paths of the HookPoints that q and k may pass, in order."""
-
     def has_alibi(self) -> bool:
         """Whether q and k are right even though their product is not the scores."""
-        return False
 
     def dropout(self) -> float:
         return 0.0
@@ -115,15 +114,17 @@ class PatternSublayer(Sublayer):
 
         points = {} if scores is None else {scores: partial(editing, self._on_scores, "scores")}
         points[pattern] = partial(editing, self._on_pattern, "pattern")
-        on_z = partial(self._on_z, wiring.hooks, list(points))
+        on_z = partial(self._on_z, list(points))
         hook_points(wiring, self.module, {**others, **points, z: partial(editing, on_z, None)})
 
     def _open(self, draft: LensDraft, scores: Pairwise, are_true: bool = True) -> Attention | None:
         """Start the record. Returns its attention after the score edits, or None if they changed nothing."""
         attention, v = self.describe(draft, scores)
         given = replace(attention, given_scores=scores[..., : v.shape[2]])
-        # Only q and k show what a capped score was before the cap.
-        is_unasked = draft.takes_hosts_pattern(scores.device) and attention.softcap is None
+        # Learning whether q and k give the host's scores takes a wait. But only they show a score before its cap.
+        is_unasked = (
+            draft.needs.streams and (draft.is_step or not scores.is_cpu) and attention.softcap is None
+        )
         factored = attention.q is not None and not is_unasked and _same_pattern(attention, given)
         if not factored:
             attention = given if self.has_alibi() else replace(given, q=None, k=None)
@@ -132,7 +133,7 @@ class PatternSublayer(Sublayer):
         draft.start(
             attention,
             v,
-            lambda: self.value_origin(draft),
+            partial(self.value_origin, draft),
             self.dropout(),
             has_true_scores=are_true or attention.given_scores is None,
         )
@@ -180,12 +181,12 @@ class PatternSublayer(Sublayer):
             ).pattern
         return pad(rewritten.to(pattern), (0, width - attention.shape[3]))
 
-    def _on_z(self, hooks: Hooks, paths: list[str], draft: LensDraft, given_z: Tensor) -> Tensor:
+    def _on_z(self, paths: list[str], draft: LensDraft, given_z: Tensor) -> Tensor:
         points = [part_of(self.module, path) for path in paths]
         # A rewrite that ranks or thresholds could choose other edges from q and k than from the host's own scores.
         is_rewritten = draft.call.attention.rewrites and (draft.scores is not None or not self.dropout())
-        if is_rewritten or any(others_may_edit(hooks, point) for point in points):
-            attention = self._as_hooks_left_it(draft, others_may_edit(hooks, points[-1]))
+        if is_rewritten or any(map(others_may_edit, points)):
+            attention = self._as_hooks_left_it(draft, others_may_edit(points[-1]))
             draft.call = replace(draft.call, attention=attention)
         v, visibility = draft.call.v, draft.call.attention.visibility
         batch, heads, queries, keys = draft.call.attention.shape
@@ -208,7 +209,8 @@ class PatternSublayer(Sublayer):
             edited = draft.attended(z + mixed(per_head(new_v, heads, dim=1) - per_head(v, heads, dim=1)))
         if edited is z:
             if draft.needs.weights and draft.edits:
-                draft.refuse_transport_if(differs_from_z(applied, v, z, 0.0, "few"), _GATED)
+                wrong = differs_from_z(applied, v, z, 0.0, "few")
+                draft.forward.verdicts.append(Verdict(wrong, no_transport=(draft.key, _GATED)))
             return given_z
         draft.refuse_if(
             differs_from_z(applied, v, z, 0.0, "few"),

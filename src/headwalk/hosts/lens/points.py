@@ -17,7 +17,8 @@ from torch import Tensor, nn
 
 from headwalk.engine.rewrites import rescored
 from headwalk.errors import UnsupportedModelError
-from headwalk.tap import Draft, Hooks, Wiring, shadow
+from headwalk.tap import Draft, Wiring, shadow
+from headwalk.tap.attaching import is_own
 from headwalk.tap.introspection import is_a
 from headwalk.transport.ov import per_head
 
@@ -54,11 +55,12 @@ def keeping(wiring: Wiring, name: str) -> Callable[[nn.Module], None]:
     return lambda point: wiring.after(point, lambda draft, args, output: setattr(draft, name, output))
 
 
-def others_may_edit(hooks: Hooks, point: nn.Module) -> bool:
-    """Whether anything but these hooks and TransformerLens's cache is on a HookPoint, or in its place."""
-    has_editor = any(not getattr(hook, "_is_caching_hook", False) for hook in hooks.others_after(point))
+def others_may_edit(point: nn.Module) -> bool:
+    """Whether anything but headwalk's hooks and TransformerLens's cache is on a HookPoint, or in its place."""
+    hooks = point._forward_hooks.values()
+    only_reads = all(is_own(hook) or getattr(hook, "_is_caching_hook", False) for hook in hooks)
     is_replaced = "forward" in vars(point) or not is_a(point, "transformer_lens", "HookPoint")
-    return has_editor or len(point._forward_pre_hooks) > 1 or is_replaced
+    return not only_reads or len(point._forward_pre_hooks) > 1 or is_replaced
 
 
 def _by_head(tensor: Tensor, like: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from headwalk.errors import UnsupportedModelError
 from headwalk.hosts.base import Sizes
 from headwalk.hosts.pyg.edge_layers import EdgeCall, SparseSublayer
 from headwalk.hosts.pyg.graph_inputs import edge_ends, is_sparse_matrix
-from headwalk.hosts.torch.module_layers import TorchDraft, in_signature_order
+from headwalk.hosts.torch.module_layers import TorchDraft
 from headwalk.tap import ValueOrigin, Wiring
 from headwalk.tap.checks import tolerance
 from headwalk.tap.introspection import named_arguments
@@ -38,15 +38,8 @@ def _with_pattern(returned: Any, pattern: Float[Tensor, "edge head"]) -> Any:
     return edges, pattern.to(own)
 
 
-class ConvDraft(TorchDraft):
-    # Under `beta=True`, the skip term's share of each node's result. The heads get the rest.
-    beta: Float[Tensor, "node 1"] | None = None
-
-
 class ConvSublayer(SparseSublayer):
     """These layers have no W_O: their heads are concatenated or averaged. Root and skip terms are left out."""
-
-    draft_type = ConvDraft
 
     def value_layer(self) -> Any:
         raise NotImplementedError
@@ -72,15 +65,14 @@ class ConvSublayer(SparseSublayer):
         wiring.around(self.module, "forward", self._forward, "entry")
         wiring.around(self.module, "edge_updater", self._edge_updater)
         wiring.around(self.module, "propagate", self._propagate)
-        for name in self.module._modules.keys() & {"lin_skip", "res"}:
-            if (skip := getattr(self.module, name)) is not None:
+        for name in ("lin_skip", "res"):
+            if (skip := self.module._modules.get(name)) is not None:
                 wiring.after(skip, lambda draft, args, output: setattr(draft, "skip", output.detach()))
         if (beta := getattr(self.module, "lin_beta", None)) is not None:
             wiring.after(beta, lambda draft, args, output: setattr(draft, "beta", output.sigmoid()))
 
-    def _forward(self, draft: ConvDraft, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self.arrive(draft)
-        args, kwargs = self.edit_argument(draft, "x", args, in_signature_order(self.module, kwargs))[1]
+    def _forward(self, draft: TorchDraft, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = self.enter_layer(self.module, draft, args, kwargs)
         first, adjacency, *_ = *args, *kwargs.values()
         states = (first, first) if isinstance(first, Tensor) else first
         self.locate(draft, adjacency, len(states[0]), self.receiver_count(states, args, kwargs))
@@ -102,7 +94,7 @@ class ConvSublayer(SparseSublayer):
         return result
 
     def _checked_output(
-        self, draft: ConvDraft, result: Tensor, gate: Float[Tensor, "batch node 1"] | None
+        self, draft: TorchDraft, result: Tensor, gate: Float[Tensor, "batch node 1"] | None
     ) -> Tensor | None:
         """The heads' part of the layer's result, if the root or skip term is all the rest."""
         W_O, b_O = self._output_map(draft.z)
@@ -110,8 +102,7 @@ class ConvSublayer(SparseSublayer):
         output = (output if gate is None else gate * output) + b_O
         with torch.no_grad():
             own = output[self.nodes(draft).to(output.device)]
-            skip = draft.skip
-            skip = skip if draft.beta is None else draft.beta * skip
+            skip = draft.skip if draft.beta is None else draft.beta * draft.skip
             if own.shape == (result := result.to(own.device)).shape:
                 size = (result.abs() + abs(skip) + b_O.abs()).amax(-1, keepdim=True)
                 if not ((result - skip - own).abs() > 4 * tolerance(own, result) * size).any():

@@ -10,11 +10,12 @@ from torch.nn.functional import dropout
 
 from headwalk.engine.sparse import edge_weights, gathered, sent_values
 from headwalk.errors import NotApplicableError, UnsupportedModelError
+from headwalk.hosts.arguments import with_hidden_state
 from headwalk.hosts.pyg.graph_inputs import edge_list, padded
 from headwalk.hosts.pyg.node_types import node_sets
 from headwalk.hosts.torch.module_layers import TorchDraft, TorchSublayer
 from headwalk.record import Attention, Visibility
-from headwalk.tap import Arguments, Draft, ValueOrigin, with_hidden_state
+from headwalk.tap import Arguments, Draft, ValueOrigin
 from headwalk.tap.checks import rounding, tolerance
 
 

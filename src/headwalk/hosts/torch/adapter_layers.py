@@ -15,10 +15,10 @@ from headwalk.errors import NotApplicableError, UnsupportedModelError
 from headwalk.hosts.base import Sizes
 from headwalk.hosts.finding.linears import Projections
 from headwalk.hosts.pyg.edge_layers import EdgeCall, SparseSublayer
-from headwalk.hosts.torch.module_layers import TorchDraft, TorchSublayer, in_signature_order
+from headwalk.hosts.torch.module_layers import TorchDraft, TorchSublayer
 from headwalk.record import Attention
 from headwalk.record.tokens import all_real
-from headwalk.tap import Arguments, ValueOrigin, Wiring
+from headwalk.tap import ValueOrigin, Wiring
 from headwalk.tap.introspection import named_arguments
 from headwalk.tap.masks import read_pairwise
 
@@ -35,19 +35,14 @@ class AdaptedSublayer(TorchSublayer):
 
     def install(self, wiring: Wiring) -> None:
         assert self.parent is not None
-        parent = self.parent
         value, output = self.module.projections
-
-        def enter(draft: TorchDraft, args: tuple, kwargs: dict) -> Arguments:
-            self.arrive(draft)
-            return self.edit_argument(draft, "x", args, in_signature_order(parent, kwargs))[1]
 
         def keep_x(args: tuple, v: Any) -> None:
             # With the forward call, since a layer that attends again has no draft until then.
             if (forward := getattr(wiring.draft(), "forward", None) or wiring.forward()) is not None:
                 forward.states[value] = args[0]
 
-        wiring.entering(parent, enter)
+        wiring.entering(self.parent, partial(self.enter_layer, self.parent))
         wiring.around(self.module, "forward", self._forward, "attention")
         if value is not None:
             wiring.hooks.after(value, keep_x)

@@ -10,19 +10,20 @@ from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from headwalk.errors import UnsupportedModelError
+from headwalk.hosts.arguments import hidden_state, with_every_use, with_hidden_state
 from headwalk.hosts.base import Sizes
+from headwalk.hosts.block_layers import BlockSublayer
 from headwalk.hosts.finding.surroundings import Surroundings
 from headwalk.hosts.pyg.graph_inputs import is_graph, padded
 from headwalk.record import Attention, AttentionCall, Tokens
-from headwalk.tap import Arguments, Draft, Sublayer, Wiring, hidden_state, with_hidden_state
-from headwalk.tap.attaching import with_every_use
+from headwalk.tap import Arguments, Draft, Wiring
 from headwalk.tap.introspection import is_a, named_arguments, parameter_names
 from headwalk.tap.masks import hides
 
 Restore = Callable[[Tensor], Tensor]
 
 
-def in_signature_order(module: nn.Module, kwargs: dict) -> dict:
+def _in_signature_order(module: nn.Module, kwargs: dict) -> dict:
     """So that the state comes first, in whatever order the caller named the arguments."""
     return {name: kwargs[name] for name in (*parameter_names(module), *kwargs) if name in kwargs}
 
@@ -45,6 +46,8 @@ class TorchDraft(Draft):
     skip: Any = 0
     edge_attr: Tensor | None = None
     edited_pattern: Tensor | None = None
+    # Under `beta=True`, the skip term's share of each node's result. The heads get the rest.
+    beta: Float[Tensor, "node 1"] | None = None
 
     def start(self, attention: Attention, *rest: Any, **fields: Any) -> AttentionCall:
         # A layer that adds a node itself was given a state without it.
@@ -56,7 +59,7 @@ class TorchDraft(Draft):
 
 
 @dataclass(eq=False)
-class TorchSublayer(Sublayer):
+class TorchSublayer(BlockSublayer):
     """Lays a layer's states out as `[batch, token]` for the record, whichever way the model holds them."""
 
     draft_type = TorchDraft
@@ -147,7 +150,7 @@ class TorchSublayer(Sublayer):
 
     def enter_block(self, draft: Draft, args: tuple, kwargs: dict) -> Arguments | None:
         named = named_arguments(self.block, args, kwargs)
-        kwargs = in_signature_order(self.block, kwargs)
+        kwargs = _in_signature_order(self.block, kwargs)
         masks = (
             m for name, m in named.items() if name.endswith("padding_mask") and not name.startswith("memory")
         )
@@ -179,3 +182,8 @@ class TorchSublayer(Sublayer):
 
     def arrive(self, draft: Draft) -> None:
         draft.residual = draft.forward.states.get(self.block)
+
+    def enter_layer(self, layer: nn.Module, draft: Draft, args: tuple, kwargs: dict) -> Arguments:
+        """`layer` is the module whose first argument is the attention input."""
+        self.arrive(draft)
+        return self.edit_argument(draft, "x", args, _in_signature_order(layer, kwargs))[1]

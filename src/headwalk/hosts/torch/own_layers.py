@@ -8,12 +8,14 @@ from weakref import WeakKeyDictionary
 from torch import Tensor, nn
 
 from headwalk.errors import UnsupportedModelError
+from headwalk.hosts.arguments import hidden_state
 from headwalk.hosts.base import Sizes
 from headwalk.hosts.finding.linears import input_width, linears
 from headwalk.hosts.finding.norms import is_norm
 from headwalk.hosts.transformers.linear_layers import LinearDraft
 from headwalk.hosts.transformers.softmax_layers import Listener, SoftmaxSublayer
-from headwalk.tap import Arguments, Draft, Wiring, hidden_state
+from headwalk.record import Attention, AttentionCall, Tokens
+from headwalk.tap import Arguments, Draft, Wiring
 from headwalk.tap.current_batch import CURRENT_BATCH
 from headwalk.tap.masks import attended_slots
 from headwalk.tap.threads import PerThread
@@ -24,20 +26,10 @@ _SKIP = PerThread[tuple[Any, Any] | None](None)
 _SEEN: WeakKeyDictionary[nn.Module, Sizes] = WeakKeyDictionary()
 
 
-class CustomDraft(LinearDraft):
-    def start(self, attention: Any, v: Tensor, *rest: Any, **fields: Any) -> Any:
-        state = self.attention_input
-        _SEEN[self.module] = Sizes(attention.shape[1], 0 if state is None else state.shape[2], v.shape[3])
-        if fields.get("source_tokens") is None:
-            self.forward.check_cuts(attention.visibility)
-        return super().start(attention, v, *rest, **fields)
-
-
 @dataclass(eq=False)
 class CustomSublayer(SoftmaxSublayer):
     """Only its code says that it attends. If it does something else, it is passed over and the report says so."""
 
-    draft_type = CustomDraft
     is_optional: bool = True
 
     @property
@@ -52,6 +44,15 @@ class CustomSublayer(SoftmaxSublayer):
     @property
     def sees_the_stream(self) -> bool:
         return super().sees_the_stream or self._has_own_norm
+
+    def start(
+        self, draft: LinearDraft, attention: Attention, v: Tensor, dropout: float, source: Tokens | None
+    ) -> AttentionCall:
+        state = draft.attention_input
+        _SEEN[self.module] = Sizes(attention.shape[1], 0 if state is None else state.shape[2], v.shape[3])
+        if source is None:
+            draft.forward.check_cuts(attention.visibility)
+        return super().start(draft, attention, v, dropout, source)
 
     def sizes(self) -> Sizes:
         if self.module in _SEEN:
@@ -114,9 +115,9 @@ class CustomSublayer(SoftmaxSublayer):
             if draft.edits:
                 forward.note(f"{self.name_in(draft)} was not edited: it {reason}.")
             return False
-        if self.is_position_first and CURRENT_BATCH.value.field("input_ids") is None:
+        if self.is_position_first and batch == queries and CURRENT_BATCH.value.field("input_ids") is None:
             # The ids may have come in either order.
-            forward.inputs = replace(forward.inputs, ids=None) if batch == queries else forward.inputs
+            forward.inputs = replace(forward.inputs, ids=None)
         if mask is not None and draft.source is None and forward.inputs.mask is None:
             real = attended_slots(mask.detach(), batch, 0, queries)
             if not real.all():

@@ -5,7 +5,6 @@ run on each real chunk, as the layer would have.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -15,12 +14,12 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from headwalk.errors import UnsupportedModelError
+from headwalk.hosts.arguments import PACKING_ARGUMENTS
 from headwalk.hosts.transformers.function_layers import FunctionSublayer, RecordedKernelCall
 from headwalk.hosts.transformers.kernels import kernel_name
 from headwalk.hosts.transformers.linear_layers import LinearDraft
 from headwalk.tap import Arguments, Forward, Wiring
 from headwalk.tap.introspection import named_arguments, parameter_names
-from headwalk.tap.packed_rows import PACKING_ARGUMENTS
 
 # In each forward call, by the bounds that a layer was given: what `_on_cpu` made of them.
 _CHUNKS: WeakKeyDictionary[Forward, WeakIdKeyDictionary] = WeakKeyDictionary()
@@ -47,14 +46,7 @@ def _by_chunks(function: Callable[..., Any]) -> Callable[..., Any]:
     return attend
 
 
-@dataclass(eq=False)
-class ChunkedDraft(LinearDraft):
-    bounds: Tensor | None = None
-
-
 class ChunkedSublayer(FunctionSublayer):
-    draft_type = ChunkedDraft
-
     def as_rows(self, states: Tensor) -> Tensor:
         return states[None] if states.ndim == 2 else states
 
@@ -62,7 +54,7 @@ class ChunkedSublayer(FunctionSublayer):
         super().install(wiring)
         wiring.before(self.module, self._as_one_chunk)
 
-    def _as_one_chunk(self, draft: ChunkedDraft, args: tuple, kwargs: dict) -> Arguments | None:
+    def _as_one_chunk(self, draft: LinearDraft, args: tuple, kwargs: dict) -> Arguments | None:
         named = named_arguments(self.module, args, kwargs)
         if not isinstance(bounds := named.get("cu_seqlens"), Tensor):
             return None
@@ -87,7 +79,7 @@ class ChunkedSublayer(FunctionSublayer):
         )
 
 
-def _on_cpu(draft: ChunkedDraft, device: torch.device) -> tuple[Tensor, Tensor | None]:
+def _on_cpu(draft: LinearDraft, device: torch.device) -> tuple[Tensor, Tensor | None]:
     """The chunks' bounds, and a mask for them unless each is a whole image."""
     assert draft.bounds is not None
     bounds = draft.bounds.cpu().long()

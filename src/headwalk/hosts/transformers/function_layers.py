@@ -16,6 +16,7 @@ from torch.nn.functional import pad
 
 from headwalk.engine.attending import full_pattern, recomputed_z
 from headwalk.errors import UnsupportedModelError
+from headwalk.hosts.arguments import PACKING_ARGUMENTS
 from headwalk.hosts.finding.linears import unwrapped
 from headwalk.hosts.finding.recognising import REGISTRY, registry_user
 from headwalk.hosts.transformers.kernels import (
@@ -30,7 +31,6 @@ from headwalk.hosts.transformers.kernels import (
 from headwalk.hosts.transformers.linear_layers import LinearDraft, LinearSublayer
 from headwalk.record import Attention, AttentionCall, upload
 from headwalk.tap import Wiring, ZCheck, shadow, shared
-from headwalk.tap.packed_rows import PACKING_ARGUMENTS
 
 _ATTACHED: WeakValueDictionary[int, "FunctionSublayer"] = WeakValueDictionary()
 _UNDERSTOOD = {"scaling", "softcap", "s_aux", "sliding_window", "position_bias", "dropout", "is_causal"}
@@ -131,7 +131,7 @@ class RecordedKernelCall:
         if not self.may_not_round and draft.takes_part:
             self.args = (q, k, v, *args[3:])
         # What the kernel is about to compute, and what the edits ask for.
-        self.computed = self._record(q, k, v, self.mask)
+        self.computed = self._record(q, k, v)
         self.wanted = draft.edit()
         if self.wanted is not self.computed:
             self._edit_inputs()
@@ -160,29 +160,26 @@ class RecordedKernelCall:
         is_widened = z.shape[-1] > self.size and self.args[2].shape[3] > self.size
         return z[..., : self.size].contiguous() if is_widened else z
 
-    def _record(self, q: Tensor, k: Tensor, v: Tensor, mask: Any) -> AttentionCall:
+    def _record(self, q: Tensor, k: Tensor, v: Tensor) -> AttentionCall:
         ignored = ignored_keywords(self.function, (self.module, *self.args[:3]), self.kwargs)
         kwargs = {**self.kwargs, **dict.fromkeys(ignored)} if ignored else self.kwargs
         forward = self.draft.forward
         batch, heads, queries, size = q.shape
-        tokens = forward.tokens(batch, queries, mask)
+        tokens = forward.tokens(batch, queries, self.mask)
         if self.draft.source is not None:
             keys = k.shape[2]
-            source_tokens, visibility, bias = forward.across(mask, tokens, keys)
+            source_tokens, visibility, bias = forward.across(self.mask, tokens, keys)
         else:
             # A static cache hands over slots that are not filled yet.
             keys = min(k.shape[2], tokens.slots)
             source_tokens = None
             if keys < queries or k.shape[1] != v.shape[1] or (k.shape[2] > keys and not forward.has_cache):
-                raise UnsupportedModelError(
-                    f"Layer {self.sublayer.layer} has {queries} queries and {k.shape[2]} keys that are not the same "
-                    "tokens, as with a learned prefix or pooled keys."
-                )
+                raise self.sublayer.other_keys(queries, k.shape[2])
             causal = kwargs.get("is_causal")
             causal = getattr(self.module, "is_causal", True) if causal is None else causal
             window = None if self.is_eager else kwargs.get("sliding_window")
             causal = bool(causal) and not self.is_eager
-            visibility, bias = forward.visibility(mask, tokens, keys, causal, window)
+            visibility, bias = forward.visibility(self.mask, tokens, keys, causal, window)
         if (position_bias := kwargs.get("position_bias")) is not None:
             bias = position_bias[..., :keys] if bias is None else bias + position_bias[..., :keys]
         scale, softcap = kwargs.get("scaling"), kwargs.get("softcap")
@@ -197,8 +194,7 @@ class RecordedKernelCall:
             bias=None if bias is None else bias.expand(batch, heads, queries, keys),
             sink_logits=kwargs.get("s_aux"),
         )
-        origin = partial(self.sublayer.value_origin, self.draft, v, heads, queries)
-        return self.draft.start(attention, v, origin, self.dropout, source_tokens=source_tokens)
+        return self.sublayer.start(self.draft, attention, v, self.dropout, source_tokens)
 
     def close(self, result: Any) -> Any:
         z = self._own_features(result[0])

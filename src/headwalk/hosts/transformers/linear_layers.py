@@ -15,11 +15,13 @@ import torch
 from torch import Tensor, nn
 
 from headwalk.errors import NotApplicableError, UnsupportedModelError
+from headwalk.hosts.arguments import hidden_state, with_hidden_state
+from headwalk.hosts.block_layers import BlockSublayer
 from headwalk.hosts.finding.linears import Projections, affine_weights, input_width, linears, output_width
 from headwalk.hosts.finding.scalings import OutputScaling, ValueSource, find_output_scaling, find_values
 from headwalk.hosts.finding.surroundings import Surroundings
-from headwalk.record import AttentionCall
-from headwalk.tap import Arguments, Draft, Sublayer, ValueOrigin, Wiring, hidden_state, with_hidden_state
+from headwalk.record import Attention, AttentionCall, Tokens
+from headwalk.tap import Arguments, Draft, ValueOrigin, Wiring
 from headwalk.tap.introspection import named_parts
 from headwalk.tap.threads import IN_A_HOOK
 from headwalk.transport.ov import OVWeights, is_absent
@@ -61,6 +63,8 @@ class LinearDraft(Draft):
     given: Tensor | None = None
     arguments: tuple = ()
     attends_again: bool = False
+    # Of a `ChunkedSublayer`'s chunks.
+    bounds: Tensor | None = None
     # What each linear layer took and gave, by its place among the candidates.
     inputs: dict[int, Tensor | None] = field(default_factory=dict)
     outputs: dict[int, Tensor] = field(default_factory=dict)
@@ -85,7 +89,7 @@ class LinearDraft(Draft):
 
 
 @dataclass(eq=False)
-class LinearSublayer(Sublayer):
+class LinearSublayer(BlockSublayer):
     """Notes what each linear module takes and gives. A subclass sees the attention itself, and opens the record."""
 
     draft_type = LinearDraft
@@ -97,7 +101,7 @@ class LinearSublayer(Sublayer):
 
     def attending(self) -> Any:
         """The draft, for the hook that sees the attention itself. Each call after the first begins another run."""
-        return self.wiring.reach("attention")
+        return self.wiring.draft("attention")
 
     def install(self, wiring: Wiring) -> None:
         self.wiring = wiring
@@ -145,19 +149,12 @@ class LinearSublayer(Sublayer):
         return self.block is not self.module
 
     def enter_block(self, draft: Draft, args: tuple, kwargs: dict) -> Arguments | None:
-        if not draft.edits:
-            return None
-        if not self.sees_the_stream and draft.edits_at("residual"):
+        if draft.edits_at("residual") and not self.sees_the_stream:
             raise UnsupportedModelError(
                 f"Layer {self.layer} has no block round it, so its residual stream cannot be found. Use "
                 "site='attention_input'."
             )
-        state = hidden_state(args, kwargs)
-        rows = None if state is None else self.as_rows(state)
-        edited = draft.edit_state("residual", rows)
-        if edited is rows or edited is None or state is None:
-            return None
-        return with_hidden_state(args, kwargs, self.as_given(edited, state))
+        return super().enter_block(draft, args, kwargs)
 
     def read_residual(self, wiring: Wiring) -> None:
         if self.sees_the_stream:
@@ -186,13 +183,6 @@ class LinearSublayer(Sublayer):
             for name in ("key_value_states", "encoder_hidden_states", "cross_attention_states")
         )
         return next((states for states in given if isinstance(states, Tensor)), None)
-
-    def as_rows(self, states: Tensor) -> Tensor:
-        """As `[batch, pos, d]`."""
-        return states
-
-    def as_given(self, rows: Tensor, like: Tensor) -> Tensor:
-        return rows.view(like.shape)
 
     def with_state(self, args: tuple, kwargs: dict, state: Tensor) -> Arguments:
         return with_hidden_state(args, kwargs, state)
@@ -233,7 +223,19 @@ class LinearSublayer(Sublayer):
     def affine_maps(self) -> Iterator[tuple[Tensor, Tensor]]:
         return (affine_weights(linear) for linear in linears(self.module))
 
-    def value_origin(self, draft: LinearDraft, v: Tensor, heads: int, queries: int) -> ValueOrigin:
+    def other_keys(self, queries: int, keys: int) -> UnsupportedModelError:
+        return UnsupportedModelError(
+            f"Layer {self.layer} has {queries} queries and {keys} keys that are not the same tokens, as with a "
+            "learned prefix or pooled keys."
+        )
+
+    def start(
+        self, draft: LinearDraft, attention: Attention, v: Tensor, dropout: float, source: Tokens | None
+    ) -> AttentionCall:
+        origin = partial(self._value_origin, draft, v, *attention.shape[1:3])
+        return draft.start(attention, v, origin, dropout, source_tokens=source)
+
+    def _value_origin(self, draft: LinearDraft, v: Tensor, heads: int, queries: int) -> ValueOrigin:
         if draft.attends_again:
             raise NotApplicableError(
                 "it attends more than once in one call, so its projections cannot be told apart"
@@ -297,7 +299,7 @@ class LinearSublayer(Sublayer):
 
     def _read_weights(self, found: _Found, groups: int, heads: int, size: int) -> OVWeights:
         values = found.values
-        owner = self.owners[found.values.linear]
+        owner = self.owners[values.linear]
         projections = Projections(
             self.candidates[values.linear], values.layout, self.candidates[found.output]
         )

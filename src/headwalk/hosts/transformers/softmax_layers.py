@@ -19,14 +19,14 @@ from torch.overrides import TorchFunctionMode
 
 from headwalk.engine.attending import full_pattern
 from headwalk.errors import UnsupportedModelError
+from headwalk.hosts.arguments import hidden_state, with_every_use
 from headwalk.hosts.finding.einsums import WeightMap, as_product, weight_maps
 from headwalk.hosts.finding.linears import linears, output_width, unwrapped
 from headwalk.hosts.finding.recognising import FUSED, PRODUCTS
 from headwalk.hosts.transformers.function_layers import RecordedKernelCall
 from headwalk.hosts.transformers.linear_layers import LinearDraft, LinearSublayer
 from headwalk.record import Attention
-from headwalk.tap import Arguments, Draft, Wiring, ZCheck, hidden_state, shadow
-from headwalk.tap.attaching import with_every_use
+from headwalk.tap import Arguments, Draft, Wiring, ZCheck, shadow
 from headwalk.tap.introspection import named_arguments, named_parts
 from headwalk.tap.masks import read_pairwise
 from headwalk.tap.threads import IN_A_HOOK, PerThread
@@ -185,7 +185,7 @@ class Listener(TorchFunctionMode):
         scores = by_head(scores)
         z = by_head(result).transpose(1, 2)
         v = by_head(values)
-        _, heads, queries, width = scores.shape
+        queries, width = scores.shape[2:]
         sublayer.learn_layout(draft, draft.given, batch, queries, v)
         if not sublayer.accepts(draft, batch, queries, width, scores):
             return result
@@ -199,20 +199,19 @@ class Listener(TorchFunctionMode):
         else:
             source, visibility, _ = draft.forward.across(scores.detach(), tokens, keys)
         attention = Attention(visibility, given_scores=scores[..., :keys])
-        if len(factors := self._factors) == 2 and (factors[0].shape[-2], factors[1].shape[-1]) == (
-            queries,
-            width,
-        ):
+        factors = self._factors
+        if len(factors) == 2 and factors[0].shape[-2] == queries and factors[1].shape[-1] == width:
             q = by_head(factors[0])
             k, v = sublayer.grouped(by_head(factors[1]).mT, v)
             attention = replace(attention, q=q, k=k[:, :, :keys], scale=q.shape[3] ** -0.5)
         else:
             v = sublayer.grouped(v, v)[1]
-        v = v[:, :, :keys]
-        origin = partial(sublayer.value_origin, draft, v, heads, queries)
-        draft.start(attention, v, origin, self._dropout, source_tokens=source)
+        sublayer.start(draft, attention, v[:, :, :keys], self._dropout, source)
         if not self._dropout:
-            draft.verify(sublayer.z_check, z)
+            name = f"Layer {sublayer.layer} ({sublayer.name})"
+            draft.verify(
+                ZCheck(f"{name} is not softmax self-attention: its z is not its pattern times v."), z
+            )
         own = z
         z, edited = draft.edit_after_the_fact(z)
         if edited is not None:
@@ -240,14 +239,11 @@ class SoftmaxSublayer(LinearSublayer):
 
     def install(self, wiring: Wiring) -> None:
         super().install(wiring)
+        wiring.hooks.enter_context(shadow(self.module, "forward", self._forward))
 
-        def forward(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            is_wanted = wiring.forward() is not None or wiring.draft() is not None
-            return self._listened_to(original, args, kwargs) if is_wanted else original(*args, **kwargs)
-
-        wiring.hooks.enter_context(shadow(self.module, "forward", forward))
-
-    def _listened_to(self, forward: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
+    def _forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self.wiring.forward() is None and self.wiring.draft() is None:
+            return forward(*args, **kwargs)
         with Listener(self, hidden_state(args, kwargs)) as listener, _LISTENER.set_to(listener):
             result = forward(*args, **kwargs)
         self.heard_all(listener, result)
@@ -326,7 +322,7 @@ class SoftmaxSublayer(LinearSublayer):
         if self.module in _POSITION_FIRST or not is_position_first:
             return
         _POSITION_FIRST.update(part for part in named_parts(self.stack) if type(part) is type(self.module))
-        if v is not None and (draft.edits_at("x", "residual")):
+        if v is not None and draft.edits_at("x", "residual"):
             raise UnsupportedModelError(
                 f"Layer {self.layer} holds its states as [pos, batch, d], which showed only after they had been "
                 "edited. That is known now, so run the call again."
@@ -342,12 +338,6 @@ class SoftmaxSublayer(LinearSublayer):
         if (ids := draft.forward.inputs.ids) is not None:
             self.learn_layout(draft, hidden_state(args, kwargs), *ids.shape)
         return super().enter_block(draft, args, kwargs)
-
-    @property
-    def z_check(self) -> ZCheck:
-        return ZCheck(
-            f"Layer {self.layer} ({self.name}) is not softmax self-attention: its z is not its pattern times v."
-        )
 
     def grouped(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """A layer may copy each KV group's k and v to all of its heads."""
@@ -366,10 +356,7 @@ class SoftmaxSublayer(LinearSublayer):
             return True
         forward = draft.forward
         if keys < queries or (keys > queries and not forward.has_cache and not forward.inputs.past):
-            raise UnsupportedModelError(
-                f"Layer {self.layer} has {queries} queries and {keys} keys that are not the same tokens, as with a "
-                "learned prefix or pooled keys."
-            )
+            raise self.other_keys(queries, keys)
         if forward.inputs.past:
             forward.require_all_keys(forward.tokens(batch, queries, mask), keys)
         return True
