@@ -82,3 +82,14 @@ def test_minimal_pairs_and_profiled_prefixes_are_inputs():
     prefixes = [TEXTS[0][:stop] for stop in range(8, 12)]
     report = hw.profile(model, prefixes, batch_size=1, per_input=True, progress=False)
     reference.assert_matches(report, reference.statistics(model, prefixes))
+
+
+def test_a_layer_that_a_decoding_step_passes_over_keeps_its_sums():
+    model, ids = tiny("gpt2", add_cross_attention=True), torch.tensor([[3, 4, 5, 6, 7]])
+    states = torch.randn(1, 3, model.config.n_embd)
+    with torch.no_grad(), hw.watch(model, stats=hw.Sinks()) as probe:
+        cache = model(ids[:, :4], encoder_hidden_states=states, use_cache=True).past_key_values
+        before = probe.report()["entropy"]
+        model(ids[:, 4:], past_key_values=cache)
+    is_cross = before.module.str.contains("cross")
+    assert is_cross.any() and probe.report()["entropy"][is_cross].equals(before[is_cross])

@@ -103,8 +103,8 @@ class BatchSums:
     is_continued: bool = False
 
     def then(self, later: "BatchSums") -> "BatchSums":
-        """With a later decoding step."""
-        layers = {
+        """With a later decoding step, in which some layers may not have run."""
+        layers = self.layers | {
             number: self.layers[number].then(new) if number in self.layers else new
             for number, new in later.layers.items()
         }
