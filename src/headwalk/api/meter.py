@@ -4,10 +4,8 @@
 Nothing counts until the call has ended and its checks have passed. `complete` then hands its sums to `OpenBatches`.
 """
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -42,21 +40,10 @@ _UNCACHED_LOOP = (
 )
 
 
-class _Prompt(NamedTuple):
-    """A stack's latest call that continued no cache."""
-
-    ids: Tensor | None
-    # `Meter.next_numbers` then, which tells one of `profile`'s batches from the next.
-    numbers: Tensor | None
-    # Whether it was the call before and one more token. Two such calls may be a minimal pair; three are a loop.
-    continues: bool
-
-
 @dataclass(frozen=True, eq=False)
 class _Part:
     """One forward call under way. Packed rows are measured in several parts, each of some inputs of like length."""
 
-    stack: nn.Module
     is_prompt: bool
     batch: BatchSums
     packing: Packing | None
@@ -101,7 +88,8 @@ class Meter(Observer):
         self._followed = {sublayer.previous for sublayer in sublayers}
         # By stack: how many inputs it has counted.
         self._counts: dict[nn.Module, int] = {}
-        self._prompts: dict[nn.Module, _Prompt] = {}
+        # By stack, of its latest prompt: the ids, `next_numbers`, and whether it was the one before and one more token.
+        self._prompts: dict[nn.Module, tuple[Tensor | None, Tensor | None, bool]] = {}
         # By stack, and by whether the call continued a cache: the first call's edits, in words and as objects.
         self._edits: dict[tuple[nn.Module, bool], tuple[tuple[str, ...], list[object]]] = {}
         self._parts: WeakKeyDictionary[Forward, list[_Part]] = WeakKeyDictionary()
@@ -165,16 +153,14 @@ class Meter(Observer):
             for selection in self._unsettled
         )
 
-    def _require_same_edits(
-        self, stack: nn.Module, tokens: Tokens, edits: tuple[str, ...], objects: list[object]
-    ) -> None:
-        if stack not in self._counts:
+    def _require_same_edits(self, forward: Forward, tokens: Tokens, edits: tuple[str, ...]) -> None:
+        if forward.stack not in self._counts:
             # Any earlier call failed, and left nothing to mix with.
-            self._edits.pop((stack, False), None)
-        first, first_objects = self._edits.setdefault((stack, tokens.past > 0), (edits, objects))
+            self._edits.pop((forward.stack, False), None)
+        first, objects = self._edits.setdefault((forward.stack, tokens.past > 0), (edits, forward.edits))
         if first == edits:
             return
-        if objects and list(map(id, objects)) == list(map(id, first_objects)):
+        if objects and list(map(id, objects)) == list(map(id, forward.edits)):
             self.note("An edit changed between calls, as in training, and the means cover all of its states.")
         else:
             before, now = ("; ".join(own) or "no edit" for own in (first, edits))
@@ -184,20 +170,16 @@ class Meter(Observer):
             )
 
     def _require_no_loop(self, stack: nn.Module, tokens: Tokens) -> None:
-        if tokens.past:
-            return
-        last = self._prompts.get(stack, _Prompt(None, None, False))
-        continues = last.numbers is self.next_numbers and _continues(last.ids, tokens.known_ids)
-        if continues and last.continues:
+        earlier, numbers, continued = self._prompts.get(stack, (None, None, False))
+        # Other numbers mean another of `profile`'s batches.
+        continues = numbers is self.next_numbers and _continues(earlier, tokens.known_ids)
+        # Two such calls may be a minimal pair; three are a loop.
+        if continues and continued:
             raise UnsupportedModelError(_UNCACHED_LOOP)
-        self._prompts[stack] = _Prompt(tokens.known_ids, self.next_numbers, continues)
+        self._prompts[stack] = tokens.known_ids, self.next_numbers, continues
 
-    def _numbers(self, forward: Forward, stack: nn.Module, tokens: Tokens) -> Int[Tensor, "input"]:
+    def _prompt_numbers(self, stack: nn.Module, tokens: Tokens) -> Int[Tensor, "input"]:
         """Each input's place in the run."""
-        if tokens.past:
-            batch = self.batches.of(forward.history)
-            assert batch is not None
-            return batch.numbers
         if not tokens.real.any(-1).all():
             raise InputError("A row of the batch is all padding: its attention_mask has no 1. Leave it out.")
         size = len(tokens.prompt_lengths)
@@ -209,16 +191,21 @@ class Meter(Observer):
         return given
 
     def _new_parts(self, forward: Forward, sublayer: Sublayer, tokens: Tokens) -> list[_Part]:
-        stack = sublayer.stack
-        numbers = self._numbers(forward, stack, tokens)
+        if tokens.past:
+            batch = self.batches.of(forward.history)
+            assert batch is not None
+            numbers = batch.numbers
+        else:
+            self._require_no_loop(forward.stack, tokens)
+            numbers = self._prompt_numbers(forward.stack, tokens)
         is_apart = sublayer.is_tower and not forward.inputs.is_companion
-        holds_inputs = is_apart or stack is self._first_stack
+        holds_inputs = is_apart or forward.stack is self._first_stack
 
         def part(numbers: Tensor, packing: Packing | None) -> _Part:
             own = tokens if packing is None else tokens.of_documents(packing)
             hashes = None if own.past else own.content_hash
             batch = BatchSums(numbers, own.counted.sum(-1), own.slots, hashes, holds_inputs)
-            return _Part(stack, not own.past, batch, packing)
+            return _Part(not own.past, batch, packing)
 
         if tokens.packing is None:
             return [part(numbers, None)]
@@ -235,8 +222,7 @@ class Meter(Observer):
             return
         if forward not in self._parts:
             tokens = call.tokens.whole or call.tokens
-            self._require_same_edits(sublayer.stack, tokens, edits, forward.edits)
-            self._require_no_loop(sublayer.stack, tokens)
+            self._require_same_edits(forward, tokens, edits)
             self._parts[forward] = self._new_parts(forward, sublayer, tokens)
         for part in self._parts[forward]:
             part.batch.facts.update(facts_of(call, edits))
@@ -280,7 +266,7 @@ class Meter(Observer):
         size = 0 if call.x is None else call.x.numel() * 4 * len(self.sublayers)
         if not forward.has_cache or (not call.tokens.open_ended and size > _UNASKED_HISTORY_BYTES):
             return None
-        return self.batches.earlier_keys(forward.history, layer)
+        return self.batches.earlier_keys.setdefault(forward.history, {}).setdefault(layer, {})
 
     def _suggest_max_rows(self, layer: Measurement) -> None:
         for stat in self.options.stats:
@@ -316,7 +302,8 @@ class Meter(Observer):
                 for key, reason in forward.no_transport.items():
                     if key in self.sublayers and self.sublayers[key].layer in part.batch.layers:
                         self._void_transport(part.batch, self.sublayers[key].layer, reason)
-            self._require_finite(part.batch, part.suspects)
+            for layer in part.suspects:
+                self._require_finite(layer, part.batch.layers[layer])
         with self.batches.lock:
             for part in parts:
                 self._count(forward, part)
@@ -333,16 +320,15 @@ class Meter(Observer):
                     own.skipped[index] = reason
         self._require_skippable(layer, own)
 
-    def _require_finite(self, batch: BatchSums, layers: Iterable[int]) -> None:
-        for layer in layers:
-            for index, sums in batch.layers[layer].sums.items():
-                stat = self.options.stats[index]
-                # `update` may return NaN to leave an input out.
-                broken = (part.isinf() if stat._has_update else ~part.isfinite() for part in sums.values())
-                if any(part.any() for part in broken):
-                    raise InputError(
-                        f"{type(stat).__name__} met a non-finite activation or result (NaN or inf) at layer {layer}."
-                    )
+    def _require_finite(self, layer: int, own: LayerSums) -> None:
+        for index, sums in own.sums.items():
+            stat = self.options.stats[index]
+            # `update` may return NaN to leave an input out.
+            broken = (part.isinf() if stat._has_update else ~part.isfinite() for part in sums.values())
+            if any(part.any() for part in broken):
+                raise InputError(
+                    f"{type(stat).__name__} met a non-finite activation or result (NaN or inf) at layer {layer}."
+                )
 
     def _count(self, forward: Forward, part: _Part) -> None:
         batch = part.batch
@@ -354,9 +340,11 @@ class Meter(Observer):
         for message in skip_reasons(self.options.stats, skipped).values():
             warn(message)
         if part.is_prompt:
-            self._counts[part.stack] = max(self._counts.get(part.stack, 0), int(batch.numbers.max()) + 1)
+            self._counts[forward.stack] = max(
+                self._counts.get(forward.stack, 0), int(batch.numbers.max()) + 1
+            )
         stays_open = not part.is_prompt or (forward.has_cache and part.packing is None)
-        self.batches.add(batch, part.stack, forward.history if stays_open else None)
+        self.batches.add(batch, forward.stack, forward.history if stays_open else None)
 
     def abandon(self, forward: Forward, missing: list[int]) -> None:
         self._parts.pop(forward, None)

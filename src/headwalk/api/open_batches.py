@@ -51,7 +51,7 @@ class OpenBatches:
         # A dead reference stays here until `close` finds it.
         self._open: dict[weakref.ref[History], BatchSums] = {}
         # By layer, as `Measurement.earlier_keys`. These are large, so they go as soon as their cache does.
-        self._earlier_keys: WeakKeyDictionary[History, dict[int, dict[str, Tensor]]] = WeakKeyDictionary()
+        self.earlier_keys: WeakKeyDictionary[History, dict[int, dict[str, Tensor]]] = WeakKeyDictionary()
         # By stack and hash: how often a recent input has been sampled.
         self._sampled: OrderedDict[Hashable, int] = OrderedDict()
         # The best of what has been taken away. A later batch needs the text only of what beats them.
@@ -61,9 +61,6 @@ class OpenBatches:
 
     def of(self, history: History) -> BatchSums | None:
         return self._open.get(weakref.ref(history))
-
-    def earlier_keys(self, history: History, layer: int) -> dict[str, Tensor]:
-        return self._earlier_keys.setdefault(history, defaultdict(dict))[layer]
 
     def add(self, call: BatchSums, stack: nn.Module, history: History | None) -> None:
         """Enter a finished call. `history` is that of its cache, if decoding may continue it."""
@@ -98,7 +95,7 @@ class OpenBatches:
                     # One assignment, so that Ctrl-C leaves the batch in exactly one of the two.
                     self._totals, self._open = self._with(self._totals, batch), still_open
             if not finished_only:
-                self._earlier_keys.clear()
+                self.earlier_keys.clear()
 
     def totals(self) -> Totals:
         """With the open batches as they stand."""

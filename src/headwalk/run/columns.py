@@ -1,10 +1,11 @@
 """The layout of one layer's values, side by side, and how it grows when a batch has new positions."""
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from headwalk.transport.tally import Tally
@@ -24,12 +25,11 @@ class Column(NamedTuple):
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def with_labels(self, labels: tuple[int, ...]) -> "Column":
-        return (
-            self
-            if self.labels is None
-            else self._replace(shape=(*self.shape[:-1], len(labels)), labels=labels)
-        )
+    def with_labels(self, labels: Iterable[int]) -> "Column":
+        if self.labels is None:
+            return self
+        ordered = tuple(sorted(labels))
+        return self._replace(shape=(*self.shape[:-1], len(ordered)), labels=ordered)
 
 
 Columns = tuple[Column, ...]
@@ -43,29 +43,23 @@ def unlike(a: Columns, b: Columns) -> list[str]:
 
 def union(a: Columns, b: Columns) -> Columns:
     return tuple(
-        mine
-        if mine.labels == theirs.labels
-        else mine.with_labels(tuple(sorted({*mine.labels, *theirs.labels})))  # type: ignore[misc]
+        mine.with_labels({*(mine.labels or ()), *(theirs.labels or ())})
         for mine, theirs in zip(a, b, strict=True)
     )
-
-
-def _places(narrow: Columns, wide: Columns) -> Int[Tensor, "narrow"]:
-    parts, start = [], 0
-    for old, new in zip(narrow, wide, strict=True):
-        places = torch.arange(start, start := start + new.size, device="cpu").view(new.shape)
-        if old.labels != new.labels:
-            labels = (torch.tensor(column.labels, dtype=torch.long, device="cpu") for column in (new, old))
-            places = places[..., torch.searchsorted(*labels)]
-        parts.append(places.flatten())
-    return torch.cat(parts)
 
 
 def widened(
     table: Float[Tensor, "n narrow"], narrow: Columns, wide: Columns, fill: float = torch.nan
 ) -> Float[Tensor, "n wide"]:
-    empty = table.new_full((len(table), sum(column.size for column in wide)), fill)
-    return empty.index_copy_(1, _places(narrow, wide), table)
+    parts = []
+    for part, old, new in zip(table.split([column.size for column in narrow], 1), narrow, wide, strict=True):
+        if old.labels != new.labels:
+            labels = (torch.tensor(column.labels, dtype=torch.long, device="cpu") for column in (new, old))
+            whole = table.new_full((len(table), *new.shape), fill)
+            whole[..., torch.searchsorted(*labels)] = part.reshape(len(table), *old.shape)
+            part = whole.flatten(1)
+        parts.append(part)
+    return torch.cat(parts, 1)
 
 
 def widened_tally(tally: Tally, narrow: Columns, wide: Columns) -> Tally:

@@ -26,7 +26,7 @@ from headwalk.select import Selection
 from headwalk.stats.keys import KEYS, Keys
 from headwalk.stats.measurement import AcrossLayers, Measurement, described
 from headwalk.stats.rows import RowChoice
-from headwalk.stats.sums import ROWS, FinalSums, Sums, along_inputs, with_errors, with_shifts
+from headwalk.stats.sums import ROWS, FinalSums, Sums, along_inputs, variances, with_shifts
 from headwalk.transport.precision import fp64
 
 NO_FIRST_NODE = "A graph has no first node, so there are no first-token keys."
@@ -186,12 +186,14 @@ class Statistic:
         if self._has_update:
             return Statistic.finish_sums(self, final), None
 
-        def finish(sums: FinalSums) -> dict[str, Tensor]:
-            values = self.finish_sums(sums)
-            _require_per_input(values, len(sums.rows), f"{type(self).__name__}.finish_sums")
-            return {key: fp64(value) for key, value in values.items()}
-
-        return with_errors(finish, final, may_sample), final.positions
+        values = self.finish_sums(final)
+        _require_per_input(values, len(final.rows), f"{type(self).__name__}.finish_sums")
+        values = {key: fp64(value) for key, value in values.items()}
+        if final.shifts:
+            values |= variances(values, self.finish_sums(final.replicates()))
+        elif may_sample:
+            values |= variances(values, {})
+        return values, final.positions
 
     def _options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._option_names}

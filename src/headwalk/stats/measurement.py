@@ -303,12 +303,11 @@ class Measurement:
         call = self.call
 
         def make() -> Scales:
-            if call.value_scale is None:
-                return Scales(real_gate(call))
-            newest = call.value_scale.shape[1]
-            return Scales(
-                real_gate(call), self.with_earlier_keys("scales", lambda: newest_scales(call, newest))
-            )
+            by_key = None
+            if call.value_scale is not None:
+                newest = call.value_scale.shape[1]
+                by_key = self.with_earlier_keys("scales", lambda: newest_scales(call, newest))
+            return Scales(real_gate(call), by_key)
 
         return self.in_layer(("scales", call), make)
 

@@ -136,7 +136,7 @@ class Sinks(Statistic):
             first = sums.mean("first")
             first_chance = None if chance is None else sums.mean("uniform first")[:, None]
             values["first_token_score"] = first
-            values["first_token_sink_rate"] = self._rate(first, first_chance, lambda passed: passed)
+            values["first_token_sink_rate"] = self._are_sinks(first, first_chance)
             if first_chance is not None:
                 values["first_token_chance"] = first_chance[:, 0]
         top, top_keys = highest_of(scores, shifts)
@@ -152,20 +152,20 @@ class Sinks(Statistic):
         if top_chance is not None:
             values["sink_chance"] = top_chance
         return values | {
-            "sink_rate": self._rate(scores, chance, lambda passed: passed.mean(1).amax(-1)),
+            "sink_rate": self._are_sinks(scores, chance).mean(1).amax(1),
             "peak_share": sums["tokens"] * peak,
             "entropy": sums.mean("entropy"),
             "row_mass": scores.sum(-1),
         }
 
-    def _rate(self, scores: Tensor, chance: Tensor | None, reduce: Callable[[Tensor], Tensor]) -> Tensor:
-        def at(threshold: float | None) -> Tensor:
-            # An input with no rows stays NaN, which a comparison would make 0.
-            return reduce(torch.where(scores.isnan(), scores, scores > sink_bar(threshold, chance)))
-
+    def _are_sinks(self, scores: Tensor, chance: Tensor | None) -> Tensor:
+        """Several thresholds add a last dimension. An input with no rows stays NaN, which a comparison would make 0."""
         if isinstance(self.threshold, list):
-            return torch.stack([at(threshold) for threshold in self.threshold], -1)
-        return at(self.threshold)
+            passed = torch.stack([scores > sink_bar(each, chance) for each in self.threshold], -1)
+            scores = scores[..., None]
+        else:
+            passed = scores > sink_bar(self.threshold, chance)
+        return torch.where(scores.isnan(), scores, passed)
 
     def _notes(self, lengths: Mapping[int, int], facts: Collection[Fact]) -> list[str]:
         def uniform_score(n: int) -> float:

@@ -8,14 +8,13 @@ replicate as if it were another input, and their spread is the sampling error (b
 and roots need no formula of their own.
 """
 
-from collections.abc import Callable
-
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import pad
 
 from headwalk.stats.rows import REPLICATES
+from headwalk.transport.precision import fp64
 from headwalk.transport.tally import SAMPLING_VARIANCE
 
 # Each has the inputs as its first dimension. A last dimension that runs over slots may grow.
@@ -89,10 +88,8 @@ class FinalSums(dict[str, Tensor]):
         """A sum divided by its input's number of rows. It is NaN for an input that has none."""
         return self[name] / along_inputs(self.rows, self[name])
 
-    def replicates(self) -> "FinalSums | None":
+    def replicates(self) -> "FinalSums":
         """Where rows were sampled: the sums of each input's replicates, as if those were the inputs."""
-        if not self.shifts:
-            return None
         sums = {}
         for name, estimate in {**self, ROWS: self.rows}.items():
             shifts = self.shifts[name]
@@ -103,27 +100,20 @@ class FinalSums(dict[str, Tensor]):
         return FinalSums(sums)
 
 
-def with_errors(
-    finish: Callable[[FinalSums], dict[str, Tensor]], sums: FinalSums, always: bool
-) -> dict[str, Tensor]:
-    """`finish(sums)`, with each key's sampling variance if rows were sampled, or `always`."""
-    values = finish(sums)
-    replicates = sums.replicates()
-    if replicates is None and not always:
-        return values
-    of_replicates = None if replicates is None else finish(replicates)
-    variances = {}
+def variances(values: dict[str, Tensor], of_replicates: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Each key's sampling variance. There are no replicates where the rows were not sampled."""
+    found = {}
     for key, value in values.items():
         if key.endswith(SAMPLING_VARIANCE):
             continue
         # A statistic that samples edges gives that part of the variance itself.
         variance = values.get(key + SAMPLING_VARIANCE, value * 0)
-        if of_replicates is not None:
-            gaps = of_replicates[key].unflatten(0, (-1, REPLICATES)) - value[:, None]
+        if of_replicates:
+            gaps = fp64(of_replicates[key]).unflatten(0, (-1, REPLICATES)) - value[:, None]
             spread = gaps.square().nanmean(1).nan_to_num()
             variance = variance + spread + (spread > 0) * (_ROUNDING * value) ** 2
-        variances[key + SAMPLING_VARIANCE] = variance
-    return values | variances
+        found[key + SAMPLING_VARIANCE] = variance
+    return found
 
 
 def highest_of(
