@@ -31,8 +31,7 @@ from headwalk.run.sheet import Sheet
 from headwalk.tap import Forward, ForwardStopped, Observer, Sublayer
 from headwalk.tap.repeats import SEEN_TO_REPEAT
 
-# Gets a layer's number, its record, and the descriptions of the edits in force.
-Listen = Callable[[int, AttentionCall, tuple[str, ...]], None]
+Listen = Callable[[Forward, Sublayer, AttentionCall], None]
 
 
 def per_input(numbers: Int[Tensor, "input"], values: Mapping[str, Tensor], **labels: Any) -> xr.Dataset:
@@ -63,17 +62,19 @@ def require_ran(layers: Iterable[int], ran: Container[int]) -> None:
 
 
 class _Relay(Observer):
-    """Hands each layer's record to a function."""
+    """Hands each layer's record to a function, and enters the call's inputs on a sheet."""
 
-    def __init__(self, sublayers: list[Sublayer], listen: Listen, needs_weights: bool) -> None:
+    def __init__(self, sublayers: list[Sublayer], listen: Listen, sheet: Sheet | None) -> None:
         super().__init__(sublayers)
         self._listen = listen
-        self.needs_weights = needs_weights
+        self._sheet = sheet
 
     def observe(
         self, forward: Forward, sublayer: Sublayer, call: AttentionCall, edits: tuple[str, ...]
     ) -> None:
-        self._listen(sublayer.layer, call, edits)
+        if self._sheet is not None and not self._sheet.lengths:
+            self._sheet.count_inputs(call.tokens, facts_of(call, edits))
+        self._listen(forward, sublayer, call)
 
     def complete(self, forward: Forward) -> None:
         pass
@@ -95,10 +96,12 @@ class Experiment(Run):
         also: Host | None = None,
     ) -> None:
         super().__init__(name, host, batcher_for(host, inputs, options, also), options)
-        self._settings = described_arguments(arguments) if self.is_compared else {}
+        self.own_identity: dict[str, Any] = {
+            "settings": described_arguments(arguments) if self.is_compared else {}
+        }
 
     def identity(self) -> dict[str, Any]:
-        return {"settings": self._settings}
+        return self.own_identity
 
     def call(
         self,
@@ -118,36 +121,29 @@ class Experiment(Run):
 
     def clean_call(self, batch: Batch, sheet: Sheet) -> Any:
         """The unedited output. It also enters each input's length on the sheet."""
-
-        def count(layer: int, call: AttentionCall, edits: tuple[str, ...]) -> None:
-            sheet.count_inputs(call.tokens, facts_of(call, edits))
-
-        return self.call(batch, observer=_Relay(self.host.sublayers[:1], count, needs_weights=False))
+        return self.listen(batch, self.host.sublayers[:1], lambda *_: None, sheet, to_the_end=True)
 
     def listen(
         self,
         batch: Batch,
         sublayers: list[Sublayer],
         listen: Listen,
+        sheet: Sheet | None = None,
         *,
-        counting_on: Sheet | None = None,
+        edits: Iterable[Edit] = (),
+        to_the_end: bool = False,
         needs_weights: bool = False,
         host: Host | None = None,
-    ) -> None:
-        """Show `listen` these layers' records. Without forward=, the model stops after the last of them.
+    ) -> Any:
+        """Show `listen` these layers' records. With a `sheet` this is the clean run, whose inputs are counted.
 
-        With `counting_on`, this is the batch's clean run, and its inputs are counted on that sheet.
+        Without forward=, the model stops after the last of the layers, unless it is to run `to_the_end`.
         """
-
-        def count_and_listen(layer: int, call: AttentionCall, edits: tuple[str, ...]) -> None:
-            if counting_on is not None and not counting_on.lengths:
-                counting_on.count_inputs(call.tokens, facts_of(call, edits))
-            listen(layer, call, edits)
-
-        observer = _Relay(sublayers, count_and_listen, needs_weights)
-        if self.forward is None:
+        observer = _Relay(sublayers, listen, sheet)
+        observer.needs_weights = needs_weights
+        if self.forward is None and not to_the_end:
             observer.stops_after = sublayers[-1].stack
-        self.call(batch, observer=observer, host=host)
+        return self.call(batch, edits, observer, host)
 
     def require_every_run(self) -> None:
         """After a call, for an experiment that was asked for all layers and listed them beforehand."""

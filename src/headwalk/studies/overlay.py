@@ -45,7 +45,7 @@ def _tokens_of(experiment: Experiment, number: int) -> tuple[Batch, Tokens, int]
     firsts = {sublayer.stack: sublayer for sublayer in reversed(host.sublayers)}
     heard = host.sublayers[:1] if host.has_decoder else sorted(firsts.values(), key=lambda first: first.layer)
     with inference(host):
-        experiment.listen(batch, heard, lambda _, call, edits: seen.append(call.tokens))
+        experiment.listen(batch, heard, lambda forward, sublayer, call: seen.append(call.tokens))
     seen.sort(key=lambda tokens: tokens.why_no_image is not None)
     if not seen or seen[0].size != len(numbers):
         raise InputError("overlay needs the model's first attention layer to run on one row for each input.")
@@ -63,12 +63,8 @@ def _pictures(
     if not isinstance(batch.payload, Mapping) or not isinstance(batch.payload.get("pixel_values"), Tensor):
         raise NotApplicableError("the input has no pixel_values")
     if tokens.patches is not None:
-        return [
-            (
-                Picture(batch.payload["pixel_values"][row], tokens.patches),
-                tokens.in_image[row].nonzero()[:, 0],
-            )
-        ]
+        picture = Picture(batch.payload["pixel_values"][row], tokens.patches)
+        return [(picture, tokens.in_image[row].nonzero()[:, 0])]
     places = tokens.in_image.nonzero()
     pictures = pictures_among_text(host.module, batch.payload, len(places))
     parts = places.split([picture.patches.tokens for picture in pictures])

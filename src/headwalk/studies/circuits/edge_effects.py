@@ -1,7 +1,6 @@
 """Which single edges matter: every edge of every head, from one backward pass."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from typing import Any, Unpack
@@ -56,9 +55,11 @@ def _knocked_out_recipe(traced: Traced, mode: str) -> Attention:
             raise NotApplicableError("an edit changes its pattern after the softmax")
         return attention if mode == "drop" else from_scores(attention, rounding(traced.call.v))
     except NotApplicableError as reason:
+        way_out = "Leave that layer out of layers="
+        if mode != "drop" and not traced.call.row_values:
+            way_out += ", or pass mode='drop'"
         raise NotApplicableError(
-            f"Layer {traced.layer}'s edges cannot be scored: {reason}. Leave that layer out of layers="
-            + (", or pass mode='drop'." if mode != "drop" and not traced.call.row_values else ".")
+            f"Layer {traced.layer}'s edges cannot be scored: {reason}. {way_out}."
         ) from None
 
 
@@ -120,110 +121,31 @@ def _edge_table(totals: Totals, batcher: Batcher) -> dict[str, Any]:
     return {EDGE + name: ("edge", column) for name, column in columns.items()}
 
 
-@dataclass
-class _EdgeStudy:
-    experiment: CircuitExperiment
-    mode: str
-    top: int
-    verify: int
-    spans: dict[str, Selection]
+def _span_keys(name: str, span: Selection, tokens: Tokens, sheet: Sheet) -> Bool[Tensor, "batch key"]:
+    span.require_in_range(tokens)
+    keys = span.within(tokens, sheet.facts)
+    sheet.facts |= sought(f"span {name!r}", keys)
+    return keys
 
-    def step(self, batch: Batch, sheet: Sheet) -> None:
-        # Estimate every edge, and keep each layer's largest.
-        found: dict[int, list[Tensor]] = {}
 
-        def read(traced: Traced, gradient: Gradient) -> None:
-            largest, of_spans = self._of_layer(traced, gradient, sheet)
-            found[traced.layer] = [*largest, of_spans]
-
-        clean = CleanRun(self.experiment, batch, sheet, {"attended": read})
-        size = len(clean.baseline)
-        on_cpu = iter(read_together([part for layer in sorted(found) for part in found[layer]]))
-        by_layer = {layer: list(islice(on_cpu, 3)) for layer in sorted(found)}
-
-        # Keep each input's largest over all the layers.
-        sheet["baseline"] = clean.baseline
-        sheet["effect"], slots = _largest_edges(by_layer, size, self.top)
-        _enter_tokens(clean, slots, sheet)
-        if self.spans:
-            sheet["span_effect"] = self._span_effects(clean, by_layer, sheet)
-        for layer, (queries, keys) in clean.tokens.items():
-            if layer not in self.experiment.host.text_layers:
-                sheet.facts.add(Fact(_DECODER_LAYER, "self" if queries is keys else "cross", layer))
-
-        # Knock them out for real, a rank at a time.
-        def knocked_out(rank: int) -> Tensor:
-            has_edge = sheet["effect"][:, rank] != 0
-            edits = _knockouts(clean, slots[:, rank].tolist(), has_edge.nonzero()[:, 0].tolist(), self.mode)
-            metric = self.experiment.metric_of(self.experiment.output(batch, edits), batch, size)
-            return (metric - clean.baseline).where(has_edge, torch.nan)
-
-        if self.verify:
-            sheet.add_table("exact", *sheet["effect"].shape)
-        for rank in sheet["effect"][:, : self.verify].any(0).nonzero()[:, 0].tolist():
-            sheet.add_condition("exact", (rank,), partial(knocked_out, rank))
-
-    def build(self, totals: Totals) -> EdgeEffects:
-        experiment = self.experiment
-        if not experiment.interrupted:
-            experiment.check(totals)
-        means = {name: totals[name] for name in ("baseline", "span_effect") if name in totals}
-        labels = {"layer": experiment.layers, "head": range(experiment.head_count), "span": list(self.spans)}
-        data = per_input(totals.numbers, means, **labels).assign(_edge_table(totals, experiment.batcher))
-        data[DIGESTS] = ("input", "text"), totals["digests"].numpy()
-        decoder = sorted((fact.layer, fact.value) for fact in totals.facts if fact.kind == _DECODER_LAYER)
-        data = data.assign_attrs(
-            experiment.attributes(totals),
-            mode=self.mode,
-            top=self.top,
-            spans={name: repr(keys) for name, keys in self.spans.items()},
-            decoder_layers={str(layer): kind for layer, kind in decoder},
-        )
-        return EdgeEffects(experiment.with_protocol(data, totals))
-
-    def _span_keys(self, name: str, tokens: Tokens, sheet: Sheet) -> Bool[Tensor, "batch key"]:
-        self.spans[name].require_in_range(tokens)
-        keys = self.spans[name].within(tokens, sheet.facts)
-        sheet.facts |= sought(f"span {name!r}", keys)
-        return keys
-
-    def _of_layer(
-        self, traced: Traced, gradient: Gradient, sheet: Sheet
-    ) -> tuple[Largest, Float[Tensor, "batch head span"]]:
-        call = traced.call
-        attention = _knocked_out_recipe(traced, self.mode)
-        renormalises = self.mode == "renormalize"
-        spans = []
-        for name in self.spans:
-            keys = self._span_keys(name, call.key_tokens, sheet)
-            rows = traced.rows
-            if renormalises:
-                rows = rows & sees_any(attention, keys) & sees_any(attention, ~keys)
-            spans.append(SpanKnockout(upload(keys, gradient.device), upload(rows, gradient.device)))
-        with no_autocast(gradient.device):
-            if attention.edges is not None:
-                return sparse_knockouts(
-                    attention, call.v, call.edge_values, gradient, renormalises, spans, self.top
-                )
-            return dense_knockouts(
-                attention, call.v, gradient, traced.rows.any(1), renormalises, spans, self.top
+def _estimates(
+    traced: Traced, gradient: Gradient, mode: str, spans: list[Bool[Tensor, "batch key"]], top: int
+) -> tuple[Largest, Float[Tensor, "batch head span"]]:
+    call = traced.call
+    attention = _knocked_out_recipe(traced, mode)
+    renormalises = mode == "renormalize"
+    knockouts = []
+    for keys in spans:
+        rows = traced.rows
+        if renormalises:
+            rows = rows & sees_any(attention, keys) & sees_any(attention, ~keys)
+        knockouts.append(SpanKnockout(upload(keys, gradient.device), upload(rows, gradient.device)))
+    with no_autocast(gradient.device):
+        if attention.edges is not None:
+            return sparse_knockouts(
+                attention, call.v, call.edge_values, gradient, renormalises, knockouts, top
             )
-
-    def _span_effects(
-        self, clean: CleanRun, by_layer: dict[int, list[Tensor]], sheet: Sheet
-    ) -> Float[Tensor, "batch layer head span"]:
-        chosen = self.experiment.chosen_heads()
-        size = len(clean.baseline)
-        effects = torch.zeros(size, *chosen.shape, len(self.spans), dtype=torch.float64, device="cpu")
-        for layer, parts in by_layer.items():
-            of_layer = effects[:, self.experiment.layers.index(layer)]
-            found = parts[2].view(size, -1, len(self.spans))
-            of_layer[:, : found.shape[1]] = found
-            # An input is left out of a span's mean in the layers where it has no token of that span.
-            for index, name in enumerate(self.spans):
-                has_span = self._span_keys(name, clean.tokens[layer][1], sheet).any(-1) & clean.has_rows
-                of_layer[~has_span, :, index] = torch.nan
-        return effects.where(chosen[..., None], torch.nan)
+        return dense_knockouts(attention, call.v, gradient, traced.rows.any(1), renormalises, knockouts, top)
 
 
 @checked
@@ -267,5 +189,67 @@ def edge_effects(
     where = {"layers": layers, "heads": heads, "queries": queries}
     arguments = {"mode": mode, "top": top, "verify": verify, "spans": chosen}
     experiment = CircuitExperiment("edge_effects", host, inputs, options, metric, where, arguments)
-    study = _EdgeStudy(experiment, mode, top, verify, chosen)
-    return experiment.result(study.step, study.build)
+
+    def step(batch: Batch, sheet: Sheet) -> None:
+        # Estimate every edge, and keep each layer's largest.
+        found: dict[int, list[Tensor]] = {}
+        span_keys: dict[int, list[Tensor]] = {}
+
+        def read(traced: Traced, gradient: Gradient) -> None:
+            keys = [_span_keys(name, span, traced.call.key_tokens, sheet) for name, span in chosen.items()]
+            largest, of_spans = _estimates(traced, gradient, mode, keys, top)
+            found[traced.layer] = [*largest, of_spans]
+            span_keys[traced.layer] = keys
+
+        clean = CleanRun(experiment, batch, sheet, {"attended": read})
+        size = len(clean.baseline)
+        on_cpu = iter(read_together([part for layer in sorted(found) for part in found[layer]]))
+        by_layer = {layer: list(islice(on_cpu, 3)) for layer in sorted(found)}
+
+        # Keep each input's largest over all the layers.
+        sheet["baseline"] = clean.baseline
+        sheet["effect"], slots = _largest_edges(by_layer, size, top)
+        _enter_tokens(clean, slots, sheet)
+        for layer, (own_queries, keys) in clean.tokens.items():
+            if layer not in host.text_layers:
+                sheet.facts.add(Fact(_DECODER_LAYER, "self" if own_queries is keys else "cross", layer))
+
+        # An input is left out of a span's mean in the layers where it has no token of that span.
+        if chosen:
+            effects = sheet.add_table("span_effect", size, *experiment.chosen.shape, len(chosen))
+            effects[:, experiment.chosen] = 0
+            for layer, parts in by_layer.items():
+                has_span = torch.stack(span_keys[layer], 1).any(-1) & clean.has_rows[:, None]
+                of_spans = parts[2].view(size, -1, len(chosen)).where(has_span[:, None], torch.nan)
+                effects[:, experiment.layers.index(layer), : of_spans.shape[1]] += of_spans
+
+        # Knock the largest out for real, a rank at a time.
+        def knocked_out(rank: int) -> Tensor:
+            has_edge = sheet["effect"][:, rank] != 0
+            edits = _knockouts(clean, slots[:, rank].tolist(), has_edge.nonzero()[:, 0].tolist(), mode)
+            after = experiment.metric_of(experiment.output(batch, edits), batch, size)
+            return (after - clean.baseline).where(has_edge, torch.nan)
+
+        if verify:
+            sheet.add_table("exact", *sheet["effect"].shape)
+        for rank in sheet["effect"][:, :verify].any(0).nonzero()[:, 0].tolist():
+            sheet.add_condition("exact", (rank,), partial(knocked_out, rank))
+
+    def build(totals: Totals) -> EdgeEffects:
+        if not experiment.interrupted:
+            experiment.check(totals)
+        means = {name: totals[name] for name in ("baseline", "span_effect") if name in totals}
+        data = per_input(totals.numbers, means, **experiment.labels, span=list(chosen))
+        data = data.assign(_edge_table(totals, experiment.batcher))
+        data[DIGESTS] = ("input", "text"), totals["digests"].numpy()
+        decoder = sorted((fact.layer, fact.value) for fact in totals.facts if fact.kind == _DECODER_LAYER)
+        data = data.assign_attrs(
+            experiment.attributes(totals),
+            mode=mode,
+            top=top,
+            spans={name: repr(keys) for name, keys in chosen.items()},
+            decoder_layers={str(layer): kind for layer, kind in decoder},
+        )
+        return EdgeEffects(experiment.with_protocol(data, totals))
+
+    return experiment.result(step, build)

@@ -49,33 +49,18 @@ def _z_change(
         raise NotApplicableError("the Patch of v that is in force would be left out of the estimate")
     if site == "pattern":
         return attended(source.attention, call.v, call.edge_values) - own_z()
-    require_product(own := from_scores(call.attention, rounding(call.v)), rounding(call.v))
+    own = from_scores(call.attention, rounding(call.v))
+    require_product(own, rounding(call.v))
     before = own_z() if own is call.attention else attended(own, call.v)
     return attended(rescored(own, **{site: getattr(source, site)}), call.v) - before
 
 
-class _Patching(CircuitExperiment):
-    """The first pass gives each patch's effect, or its estimate. A second runs the largest estimates exactly."""
+class _PairedExperiment(CircuitExperiment):
+    """Each of its batches is a `Pair`."""
 
-    def __init__(
-        self,
-        host: Host,
-        inputs: Any,
-        sources: Any,
-        options: RunOptions,
-        metric: Metric,
-        where: dict[str, Any],
-        sites: list[str],
-        method: str,
-        verify: int,
-    ) -> None:
-        arguments = {"sites": sites, "method": method, "verify": verify}
-        super().__init__("patch_heads", host, reusable_inputs(inputs), options, metric, where, arguments)
+    def __init__(self, host: Host, inputs: Any, sources: Any, options: RunOptions, *arguments: Any) -> None:
+        super().__init__("patch_heads", host, reusable_inputs(inputs), options, *arguments)
         self._sources = batcher_for(host, reusable_inputs(sources), options)
-        self._sites = sites
-        self._method = method
-        self._verify = verify
-        self._chosen = self.chosen_heads().expand(len(sites), -1, -1)
         # By the batch sizes, which a resumed run may change between its passes.
         self._pairs: dict[tuple, list[Batch]] = {}
 
@@ -87,104 +72,48 @@ class _Patching(CircuitExperiment):
             self.require_answers()
         return self._pairs[sizes]
 
-    def step(self, pair: Batch, sheet: Sheet) -> None:
-        source, source_metric = self._capture_source(pair)
-        size = len(source_metric)
-        effects = sheet.add_table("effect", size, *self._chosen.shape)
-        if self._method == "exact":
-            clean = CleanRun(self, pair, sheet, {})
-        else:
-            clean, estimates = self._estimate(pair, sheet, source)
-            effects[clean.has_rows] = estimates[clean.has_rows]
-        # An input with nothing to patch is left out.
-        baseline = sheet["baseline"] = clean.baseline.where(clean.has_rows, torch.nan)
-        sheet["source"] = source_metric.where(clean.has_rows, torch.nan)
 
-        def effect(cell: Cell) -> Tensor:
-            return self._patched_metric(pair, source, size, cell) - baseline
+def _run_source(experiment: CircuitExperiment, pair: Batch) -> tuple[Source, Float[Tensor, "batch"]]:
+    assert isinstance(pair, Pair)
+    recorder = Recorder(experiment.plan.sublayers, lean=True)
+    output = experiment.output(pair.source, observer=recorder)
+    source = recorder.connections
+    require_ran(experiment.layers, source)
+    size = next(iter(source.values()))._call.tokens.size
+    return source, experiment.metric_of(output, pair.source, size)
 
-        if self._method == "exact":
-            for cell in map(tuple, self._chosen.nonzero().tolist()):
-                sheet.add_condition("effect", cell, partial(effect, cell))
 
-    def verifying_step(self, totals: Totals) -> Step | None:
-        self.check(totals)
-        count = min(self._verify, int(self._chosen.sum()))
-        if not count:
-            return None
-        sizes = totals["effect"].nanmean(0).abs().nan_to_num(-1)
-        largest = torch.stack(torch.unravel_index(sizes.flatten().topk(count).indices, sizes.shape), 1)
+def _estimate(
+    experiment: CircuitExperiment, batch: Batch, sheet: Sheet, source: Source, sites: list[str]
+) -> tuple[CleanRun, Float[Tensor, "batch site layer head"]]:
+    """Every patch's effect, from one backward pass."""
+    found: dict[tuple[int, int], Tensor] = {}
 
-        def step(pair: Batch, sheet: Sheet) -> None:
-            source, source_metric = self._capture_source(pair)
-            size = len(source_metric)
-            sheet.add_table("patched", size, *self._chosen.shape)
-            for cell in map(tuple, largest.tolist()):
-                sheet.add_condition("patched", cell, partial(self._patched_metric, pair, source, size, cell))
+    def read(own_sites: list[str], traced: Traced, gradient: HeadResults) -> None:
+        call = traced.call
+        aligned = Alignment(source[traced.layer]._call, call)
+        own_z = cache(lambda: attended(call.attention, call.v, call.edge_values))
+        for site in own_sites:
+            with naming_site(site, traced.layer), no_autocast(gradient.device):
+                if traced.z is None:
+                    change = _z_change(site, call, aligned, own_z)
+                else:
+                    change = at_least_fp32(aligned.z) - at_least_fp32(traced.z)
+                by_row = vecdot(gradient.to(change.dtype), change)
+                by_row = by_row.where(upload(traced.rows, gradient.device).mT, 0)
+            found[sites.index(site), experiment.layers.index(traced.layer)] = by_row.sum(1)
 
-        return step
-
-    def build(self, totals: Totals) -> Patching:
-        values = {"effect": totals["effect"]}
-        if "patched" in totals:
-            values["exact"] = totals["patched"] - totals["baseline"].view(-1, 1, 1, 1)
-        elif self._verify:
-            values["exact"] = torch.full_like(values["effect"], torch.nan)
-        values |= {name: totals[name] for name in ("baseline", "source")}
-        data = per_input(
-            totals.numbers, values, site=self._sites, layer=self.layers, head=range(self.head_count)
-        )
-        data = data.assign_attrs(self.attributes(totals), method=self._method, verify=self._verify)
-        restored, notes = share_restored(data)
-        data = data.assign(restored).assign_attrs(notes=data.attrs["notes"] + notes)
-        return Patching(self.with_protocol(data, totals))
-
-    def _capture_source(self, pair: Batch) -> tuple[Source, Float[Tensor, "batch"]]:
-        assert isinstance(pair, Pair)
-        recorder = Recorder(self.plan.sublayers, lean=True)
-        output = self.output(pair.source, observer=recorder)
-        source = recorder.connections
-        require_ran(self.layers, source)
-        size = next(iter(source.values()))._call.tokens.size
-        return source, self.metric_of(output, pair.source, size)
-
-    def _patched_metric(self, batch: Batch, source: Source, size: int, cell: Cell) -> Float[Tensor, "batch"]:
-        site, index, head = cell
-        layer = self.layers[index]
-        patch = Patch(source[layer], self._sites[site], heads=[(layer, head)], queries=self.plan.queries)
-        return self.metric_of(self.output(batch, [patch]), batch, size)
-
-    def _estimate(
-        self, batch: Batch, sheet: Sheet, source: Source
-    ) -> tuple[CleanRun, Float[Tensor, "batch site layer head"]]:
-        """Every patch's effect, from one backward pass."""
-        found: dict[tuple[int, int], Tensor] = {}
-
-        def read(sites: list[str], traced: Traced, gradient: HeadResults) -> None:
-            call = traced.call
-            aligned = Alignment(source[traced.layer]._call, call)
-            own_z = cache(lambda: attended(call.attention, call.v, call.edge_values))
-            for site in sites:
-                with naming_site(site, traced.layer), no_autocast(gradient.device):
-                    if traced.z is None:
-                        change = _z_change(site, call, aligned, own_z)
-                    else:
-                        change = at_least_fp32(aligned.z) - at_least_fp32(traced.z)
-                    by_row = vecdot(gradient.to(change.dtype), change)
-                    by_row = by_row.where(upload(traced.rows, gradient.device).mT, 0)
-                found[self._sites.index(site), self.layers.index(traced.layer)] = by_row.sum(1)
-
-        readers: dict[str, Reader] = {}
-        if before_z := [site for site in self._sites if site != "z"]:
-            readers["attended"] = partial(read, before_z)
-        if "z" in self._sites:
-            readers["z"] = partial(read, ["z"])
-        clean = CleanRun(self, batch, sheet, readers)
-        size = len(clean.baseline)
-        effects = torch.zeros(size, *self._chosen.shape, dtype=torch.float64, device="cpu")
-        for (site, index), flat in zip(found, read_together(list(found.values())), strict=True):
-            effects[:, site, index, : len(flat) // size] = flat.view(size, -1)
-        return clean, effects.where(self._chosen, torch.nan)
+    readers: dict[str, Reader] = {}
+    if before_z := [site for site in sites if site != "z"]:
+        readers["attended"] = partial(read, before_z)
+    if "z" in sites:
+        readers["z"] = partial(read, ["z"])
+    clean = CleanRun(experiment, batch, sheet, readers)
+    size = len(clean.baseline)
+    effects = torch.zeros(size, len(sites), *experiment.chosen.shape, dtype=torch.float64, device="cpu")
+    for (site, index), flat in zip(found, read_together(list(found.values())), strict=True):
+        effects[:, site, index, : len(flat) // size] = flat.view(size, -1)
+    return clean, effects.where(experiment.chosen, torch.nan)
 
 
 def patched_sites(sites: str | Iterable[str], method: str, verify: int | None) -> list[str]:
@@ -198,7 +127,8 @@ def patched_sites(sites: str | Iterable[str], method: str, verify: int | None) -
         )
     if not names:
         raise InputError(f"sites is empty. Choose from {', '.join(SITES)}.")
-    if (one_of(method, "method", "exact", "gradient") == "exact" and verify) or (verify or 0) < 0:
+    one_of(method, "method", "exact", "gradient")
+    if verify and (method == "exact" or verify < 0):
         raise InputError(
             "verify is how many estimates to run exactly, so it needs the method 'gradient', and is at least 0."
         )
@@ -237,5 +167,65 @@ def patch_heads(
         verify = 0 if method == "exact" else _VERIFIED
     host = open_host(model, needs_head=True)
     where = {"layers": layers, "heads": heads, "queries": queries}
-    experiment = _Patching(host, inputs, sources, options, metric, where, names, method, verify)
-    return experiment.result(experiment.step, experiment.build, then=experiment.verifying_step)
+    arguments = {"sites": names, "method": method, "verify": verify}
+    experiment = _PairedExperiment(host, inputs, sources, options, metric, where, arguments)
+    chosen = experiment.chosen.expand(len(names), -1, -1)
+
+    def patched(pair: Batch, source: Source, size: int, cell: Cell) -> Float[Tensor, "batch"]:
+        site, index, head = cell
+        layer = experiment.layers[index]
+        patch = Patch(source[layer], names[site], heads=[(layer, head)], queries=experiment.plan.queries)
+        return experiment.metric_of(experiment.output(pair, [patch]), pair, size)
+
+    # The first pass gives each patch's effect, or its estimate.
+    def step(pair: Batch, sheet: Sheet) -> None:
+        source, source_metric = _run_source(experiment, pair)
+        size = len(source_metric)
+        effects = sheet.add_table("effect", size, *chosen.shape)
+
+        def effect(cell: Cell) -> Tensor:
+            return patched(pair, source, size, cell) - sheet["baseline"]
+
+        if method == "exact":
+            clean = CleanRun(experiment, pair, sheet, {})
+            for cell in map(tuple, chosen.nonzero().tolist()):
+                sheet.add_condition("effect", cell, partial(effect, cell))
+        else:
+            clean, estimates = _estimate(experiment, pair, sheet, source, names)
+            effects[clean.has_rows] = estimates[clean.has_rows]
+        # An input with nothing to patch is left out.
+        sheet["baseline"] = clean.baseline.where(clean.has_rows, torch.nan)
+        sheet["source"] = source_metric.where(clean.has_rows, torch.nan)
+
+    # A second runs the largest estimates exactly.
+    def verifying_step(totals: Totals) -> Step | None:
+        experiment.check(totals)
+        if not verify:
+            return None
+        sizes = totals["effect"].nanmean(0).abs().nan_to_num(-1)
+        places = sizes.flatten().topk(min(verify, int(chosen.sum()))).indices
+        largest = torch.stack(torch.unravel_index(places, sizes.shape), 1)
+
+        def run_exactly(pair: Batch, sheet: Sheet) -> None:
+            source, source_metric = _run_source(experiment, pair)
+            size = len(source_metric)
+            sheet.add_table("patched", size, *chosen.shape)
+            for cell in map(tuple, largest.tolist()):
+                sheet.add_condition("patched", cell, partial(patched, pair, source, size, cell))
+
+        return run_exactly
+
+    def build(totals: Totals) -> Patching:
+        values = {"effect": totals["effect"]}
+        if "patched" in totals:
+            values["exact"] = totals["patched"] - totals["baseline"].view(-1, 1, 1, 1)
+        elif verify:
+            values["exact"] = torch.full_like(values["effect"], torch.nan)
+        values |= {name: totals[name] for name in ("baseline", "source")}
+        data = per_input(totals.numbers, values, site=names, **experiment.labels)
+        data = data.assign_attrs(experiment.attributes(totals), method=method, verify=verify)
+        restored, notes = share_restored(data)
+        data = data.assign(restored).assign_attrs(notes=data.attrs["notes"] + notes)
+        return Patching(experiment.with_protocol(data, totals))
+
+    return experiment.result(step, build, then=verifying_step)

@@ -32,6 +32,7 @@ from headwalk.select import require_matched
 from headwalk.studies.circuits.metric_probes import gradient_vanishes, rounding_of
 from headwalk.studies.experiment import Experiment, require_first_visit, require_ran
 from headwalk.studies.metrics import LogitDiff, Metric, Scorer
+from headwalk.studies.metrics.scoring import require_finite
 from headwalk.studies.routing.cross_head import CrossHeadRouting
 from headwalk.tap import Observer, shared
 from headwalk.tap.draft import HeadOutputs
@@ -88,19 +89,18 @@ class CircuitExperiment(Experiment):
         self.trace = Trace(**where)
         self.plan = plan_for(self.trace, host)
         self.layers = [sublayer.layer for sublayer in self.plan.sublayers]
-        self.head_count = max(host.sizes(sublayer).heads for sublayer in self.plan.sublayers)
+        head_counts = [host.sizes(sublayer).heads for sublayer in self.plan.sublayers]
+        # Whether each head is chosen, with a row for each of the layers.
+        self.chosen = torch.zeros(len(self.layers), max(head_counts), dtype=torch.bool, device="cpu")
+        for row, layer, count in zip(self.chosen, self.layers, head_counts, strict=True):
+            row[:count][self.plan.heads.get(layer, slice(None))] = True
+        self.labels = {"layer": self.layers, "head": range(max(head_counts))}
         self.edits_in_force = tuple(host.edits_in_force())
         places = {"layers": self.layers, "heads": self.plan.heads, "queries": self.plan.queries}
         super().__init__(name, host, inputs, options, {"metric": metric, **places, **arguments})
         self.scorer = Scorer(metric, host, self.batcher.run_inputs)
         # A difference of logits has the same slope everywhere. For another metric, one batch with a slope is enough.
         self.has_slope = isinstance(metric, LogitDiff)
-
-    def chosen_heads(self) -> Bool[Tensor, "layer head"]:
-        chosen = torch.zeros(len(self.layers), self.head_count, dtype=torch.bool, device="cpu")
-        for row, sublayer in zip(chosen, self.plan.sublayers, strict=True):
-            row[: self.host.sizes(sublayer).heads][self.plan.heads.get(sublayer.layer, slice(None))] = True
-        return chosen
 
     def output(self, batch: Batch, edits: Iterable[Edit] = (), observer: Observer | None = None) -> Any:
         """The logits, or else the model's whole output."""
@@ -115,11 +115,7 @@ class CircuitExperiment(Experiment):
 
     def metric_of(self, output: Any, batch: Batch, size: int) -> Float[Tensor, "batch"]:
         values = self.scorer(output, batch, size)
-        if broken := (~values.detach().isfinite()).nonzero()[:, 0].tolist():
-            raise InputError(
-                f"The metric is NaN or infinite for input {batch.number_of(broken[0])}. Check the metric, the "
-                "labels and the dtype."
-            )
+        require_finite(values, batch)
         return values
 
     def require_answers(self) -> None:

@@ -19,7 +19,7 @@ from headwalk.errors import InputError, NotApplicableError, warn
 from headwalk.hosts import Folding, Host
 from headwalk.hosts.attachment import Attachment
 from headwalk.record import AttentionCall
-from headwalk.record.facts import Fact, values_of
+from headwalk.record.facts import Fact, layers_by_value
 from headwalk.run.accumulator import Totals
 from headwalk.run.identity import run_identity
 from headwalk.run.loop import RunOptions
@@ -28,14 +28,16 @@ from headwalk.run.sheet import Sheet
 from headwalk.studies.comparisons.distances import distances
 from headwalk.studies.comparisons.results import Comparison
 from headwalk.studies.experiment import Experiment, per_input, require_ran
+from headwalk.tap import Forward, Sublayer
 from headwalk.transport.forms import head_products, own_products
 from headwalk.transport.precision import no_autocast
 
-_KEYS = ("walk_distance", "transport_distance")
 _NOT_COMPARED = "transports not compared"
 # Begins the facts and attributes that are about the second model.
 _OTHER = "other_"
 _PROBE = "The 12 quick foxes didn't jump."
+# By layer: the memos that stand for both models' weights, and the products across those.
+_Kept = dict[int, tuple[Any, Any, Tensor]]
 
 
 def _require_comparable(first: Host, second: Host, basis: str) -> None:
@@ -49,28 +51,13 @@ def _require_comparable(first: Host, second: Host, basis: str) -> None:
             f"The models' weight conventions differ ({first.convention()!r} and {second.convention()!r}), which "
             "alone would change their stored transports. Leave basis= out, or load both in the same way."
         )
-    tokenizers = [] if first is second else [host.tokenizer() for host in (first, second)]
-    if (
-        len({tuple(t(_PROBE, add_special_tokens=False)["input_ids"]) for t in tokenizers if t is not None})
-        > 1
-    ):
-        raise InputError("The models have different tokenizers, so the same ids would not be the same text.")
-
-
-class _Products:
-    """Inner products of two layers' OV maps, kept for as long as their weights stay the same."""
-
-    def __init__(self) -> None:
-        self._kept: dict[int, tuple[Any, Any, Tensor]] = {}
-
-    def of(self, layer: int, first: Basis, second: Basis) -> list[Tensor]:
-        kept = self._kept.get(layer)
-        if kept is None or kept[0] is not first.memo or kept[1] is not second.memo:
-            mine, theirs = first.weights, second.weights
-            if (mine.W_V.shape[1], len(mine.b_O)) != (theirs.W_V.shape[1], len(theirs.b_O)):
-                raise NotApplicableError("the models' transports have different shapes")
-            kept = self._kept[layer] = first.memo, second.memo, head_products(mine, theirs)
-        return [first.derived(own_products), kept[2], second.derived(own_products)]
+    if first is not second:
+        tokenizers = [own for own in (first.tokenizer(), second.tokenizer()) if own is not None]
+        spellings = {tuple(own(_PROBE, add_special_tokens=False)["input_ids"]) for own in tokenizers}
+        if len(spellings) > 1:
+            raise InputError(
+                "The models have different tokenizers, so the same ids would not be the same text."
+            )
 
 
 class _Side(NamedTuple):
@@ -78,125 +65,44 @@ class _Side(NamedTuple):
 
     call: AttentionCall
     # A text is the reason why it has no transports to compare.
-    transports: tuple[Basis, Scales] | str
-
-    @classmethod
-    def of(cls, call: AttentionCall, basis: str, centres: bool) -> "_Side":
-        lean = replace(call, x=None, residual=None, stream=None, output=None, query_state=None, read_qk=None)
-        try:
-            call.fixed_weights()
-            with no_autocast(call.v.device):
-                scales = Scales.of(Basis(call, basis).gated(call))
-            return cls(lean, (Basis(lean, basis, centres), scales))
-        except NotApplicableError as reason:
-            return cls(lean, str(reason))
-
-    def required(self) -> tuple[Basis, Scales]:
-        if isinstance(self.transports, str):
-            raise NotApplicableError(self.transports)
-        return self.transports
+    basis: Basis | str
+    scales: Scales
 
 
-class _Comparison(Experiment):
-    """The first model's layers are held while it runs, and each is compared as the second model reaches it."""
-
-    def __init__(
-        self,
-        first: Host,
-        second: Host,
-        edits: list[Edit],
-        inputs: Any,
-        options: RunOptions,
-        basis: str,
-        layers: Indices | None,
-    ) -> None:
-        self._second = second
-        self._basis = basis
-        self._layers = layers
-        self._sublayers = first.select(layers)
-        self._applier = Applier(first, edits) if edits else None
-        require_same_meaning(first, edits)
-        arguments = {"basis": basis, "layers": [sublayer.layer for sublayer in self._sublayers]}
-        super().__init__("compare", first, inputs, options, arguments, also=second)
-        self._other_identity: Any = None
-        if self.is_compared:
-            self._other_identity = run_identity(second) if self._applier is None else self._applier.describe()
-        # With no pre-norm, as in BERT, the residual basis does not centre W_O, but TransformerLens does.
-        self._centres = Folding.OUTPUTS_CENTRED in first.folding() ^ second.folding()
-        self._products = _Products()
-
-    def identity(self) -> dict[str, Any]:
-        return super().identity() | {"second model or edits": self._other_identity}
-
-    def step(self, batch: Batch, sheet: Sheet) -> None:
-        held: dict[int, _Side] = {}
-        found: dict[int, Float[Tensor, "2 batch"]] = {}
-
-        def hold(layer: int, call: AttentionCall, edits: tuple[str, ...]) -> None:
-            held[layer] = _Side.of(call, self._basis, self._centres)
-
-        def against(layer: int, call: AttentionCall, edits: tuple[str, ...]) -> None:
-            sheet.facts |= {Fact(_OTHER + fact.kind, fact.value) for fact in facts_of(call, edits)}
-            found[layer] = self._distances(layer, held.pop(layer), call, sheet)
-
-        self.listen(batch, self._sublayers, hold, counting_on=sheet, needs_weights=True)
-        if self._layers is None:
-            self.require_every_run()
-        second = self._second
-        editing = nullcontext() if self._applier is None else Attachment(second, self._applier)
-        with inference(second), editing:
-            self.listen(batch, second.select(self._layers), against, needs_weights=True, host=second)
-        require_ran((sublayer.layer for sublayer in self._sublayers), found)
-        if self._applier is not None:
-            sheet.facts |= self._applier.facts()
-        by_key = torch.stack([found[sublayer.layer] for sublayer in self._sublayers], -1)
-        sheet.values.update(zip(_KEYS, by_key, strict=True))
-
-    def _distances(
-        self, layer: int, first: _Side, call: AttentionCall, sheet: Sheet
-    ) -> Float[Tensor, "2 batch"]:
-        second = _Side.of(call, self._basis, self._centres)
-        ends = ((first.call.tokens, call.tokens), (first.call.key_tokens, call.key_tokens))
-        if not all(torch.equal(mine.real, theirs.real) for mine, theirs in ends):
-            raise InputError(
-                f"The two models have different tokens at layer {layer}, so it cannot be compared."
-            )
+def _side(call: AttentionCall, basis: str, centres: bool) -> _Side:
+    lean = replace(call, x=None, residual=None, stream=None, output=None, query_state=None, read_qk=None)
+    try:
+        call.fixed_weights()
         with no_autocast(call.v.device):
-            try:
-                own, own_scales = first.required()
-                other, other_scales = second.required()
-                forms = self._products.of(layer, own, other)
-            except NotApplicableError as reason:
-                sheet.facts.add(Fact(_NOT_COMPARED, str(reason), layer))
-                return distances(first.call.attention, call.attention, None, (Scales(), Scales()))
-            return distances(first.call.attention, call.attention, forms, (own_scales, other_scales))
+            scales = Scales.of(Basis(call, basis).gated(call))
+        return _Side(lean, Basis(lean, basis, centres), scales)
+    except NotApplicableError as reason:
+        return _Side(lean, str(reason), Scales())
 
-    def build(self, totals: Totals) -> Comparison:
-        if self._applier is not None and not self.interrupted:
-            self._applier.check(totals.facts)
-        layers = [sublayer.layer for sublayer in self._sublayers]
-        data = per_input(totals.numbers, {key: totals[key] for key in _KEYS}, layer=layers)
-        data = data.assign_coords(module=("layer", [sublayer.name for sublayer in self._sublayers]))
-        reasons = []
-        for why in values_of(_NOT_COMPARED, totals.facts):
-            own = [layer for layer in layers if Fact(_NOT_COMPARED, why, layer) in totals.facts]
-            reasons.append(f"Transports were not compared in layers {own}: {why}.")
-        skipped = {}
-        if reasons:
-            skipped["transport_distance"] = " ".join(reasons)
-            warn(skipped["transport_distance"])
-        others = {
-            fact._replace(kind=fact.kind.removeprefix(_OTHER))
-            for fact in totals.facts
-            if fact.kind.startswith(_OTHER)
-        }
-        data = data.assign_attrs(
-            {_OTHER + name: value for name, value in conditions(others).items()},
-            basis=self._basis,
-            other_model=self._second.name,
-            skipped=skipped,
-        )
-        return Comparison(self.with_protocol(data, totals))
+
+def _products(layer: int, first: Basis | str, second: Basis | str, kept: _Kept) -> list[Tensor]:
+    """Inner products of the heads' OV maps, within each model's layer and across the two."""
+    if isinstance(first, str) or isinstance(second, str):
+        raise NotApplicableError(first if isinstance(first, str) else second)
+    if layer not in kept or kept[layer][0] is not first.memo or kept[layer][1] is not second.memo:
+        mine, theirs = first.weights, second.weights
+        if (mine.W_V.shape[1], len(mine.b_O)) != (theirs.W_V.shape[1], len(theirs.b_O)):
+            raise NotApplicableError("the models' transports have different shapes")
+        kept[layer] = first.memo, second.memo, head_products(mine, theirs)
+    return [first.derived(own_products), kept[layer][2], second.derived(own_products)]
+
+
+def _compared(layer: int, first: _Side, second: _Side, kept: _Kept, sheet: Sheet) -> Float[Tensor, "2 batch"]:
+    own, other = first.call, second.call
+    if not (own.tokens.real.equal(other.tokens.real) and own.key_tokens.real.equal(other.key_tokens.real)):
+        raise InputError(f"The two models have different tokens at layer {layer}, so it cannot be compared.")
+    with no_autocast(other.v.device):
+        try:
+            products = _products(layer, first.basis, second.basis, kept)
+        except NotApplicableError as reason:
+            sheet.facts.add(Fact(_NOT_COMPARED, str(reason), layer))
+            products = None
+        return distances(own.attention, other.attention, products, (first.scales, second.scales))
 
 
 @checked
@@ -228,5 +134,70 @@ def compare(
     first = open_host(a)
     second = first if edits else open_host(b)
     _require_comparable(first, second, basis)
-    experiment = _Comparison(first, second, edits, inputs, options, basis, layers)
-    return experiment.result(experiment.step, experiment.build)
+    sublayers = first.select(layers)
+    chosen = [sublayer.layer for sublayer in sublayers]
+    applier = Applier(first, edits) if edits else None
+    require_same_meaning(first, edits)
+    experiment = Experiment(
+        "compare", first, inputs, options, {"basis": basis, "layers": chosen}, also=second
+    )
+    if experiment.is_compared:
+        other = run_identity(second) if applier is None else applier.describe()
+        experiment.own_identity["second model or edits"] = other
+    # With no pre-norm, as in BERT, the residual basis does not centre W_O, but TransformerLens does.
+    centres = Folding.OUTPUTS_CENTRED in first.folding() ^ second.folding()
+    kept: _Kept = {}
+
+    def step(batch: Batch, sheet: Sheet) -> None:
+        # The first model's layers are held while it runs, and each is compared as the second model reaches it.
+        held: dict[int, _Side] = {}
+        found: dict[int, Float[Tensor, "2 batch"]] = {}
+
+        def hold(forward: Forward, sublayer: Sublayer, call: AttentionCall) -> None:
+            held[sublayer.layer] = _side(call, basis, centres)
+
+        def against(forward: Forward, sublayer: Sublayer, call: AttentionCall) -> None:
+            layer = sublayer.layer
+            facts = facts_of(call, tuple(second.edits_in_force()))
+            sheet.facts |= {Fact(_OTHER + fact.kind, fact.value) for fact in facts}
+            found[layer] = _compared(layer, held.pop(layer), _side(call, basis, centres), kept, sheet)
+
+        experiment.listen(batch, sublayers, hold, sheet, needs_weights=True)
+        if layers is None:
+            experiment.require_every_run()
+        editing = nullcontext() if applier is None else Attachment(second, applier)
+        with inference(second), editing:
+            experiment.listen(batch, second.select(layers), against, needs_weights=True, host=second)
+        require_ran(chosen, found)
+        if applier is not None:
+            sheet.facts |= applier.facts()
+        sheet["walk_distance"], sheet["transport_distance"] = torch.stack(
+            [found[layer] for layer in chosen], -1
+        )
+
+    def build(totals: Totals) -> Comparison:
+        if applier is not None and not experiment.interrupted:
+            applier.check(totals.facts)
+        values = {key: totals[key] for key in ("walk_distance", "transport_distance")}
+        data = per_input(totals.numbers, values, layer=chosen)
+        data = data.assign_coords(module=("layer", [sublayer.name for sublayer in sublayers]))
+        skipped = {}
+        if reasons := layers_by_value(_NOT_COMPARED, totals.facts):
+            skipped["transport_distance"] = " ".join(
+                f"Transports were not compared in layers {own}: {why}." for why, own in reasons.items()
+            )
+            warn(skipped["transport_distance"])
+        others = {
+            Fact(fact.kind.removeprefix(_OTHER), fact.value)
+            for fact in totals.facts
+            if fact.kind.startswith(_OTHER)
+        }
+        data = data.assign_attrs(
+            {_OTHER + name: value for name, value in conditions(others).items()},
+            basis=basis,
+            other_model=second.name,
+            skipped=skipped,
+        )
+        return Comparison(experiment.with_protocol(data, totals))
+
+    return experiment.result(step, build)

@@ -30,10 +30,8 @@ def _aligned(first: Attention, second: Attention) -> Iterator[tuple[Tile, Tile]]
         raise InputError("One model's layer is sparse where the other's is dense, so they cannot be paired.")
     first, second = with_k_converted(first), with_k_converted(second)
     for batch, rows in tile_slices(max(first, second, key=lambda attention: attention.shape[1]), cost=4):
-        spans = [attention.visibility.key_span(rows) for attention in (first, second)]
-        keys = (
-            None if spans[0] == spans[1] else slice(min(s.start for s in spans), max(s.stop for s in spans))
-        )
+        own, other = first.visibility.key_span(rows), second.visibility.key_span(rows)
+        keys = None if own == other else slice(min(own.start, other.start), max(own.stop, other.stop))
         yield Tile(first, batch, rows, keys), Tile(second, batch, rows, keys)
 
 
@@ -46,14 +44,16 @@ def distances(
     for tile, other in _aligned(first, second):
         walk = fp64(tile.walk)
         other_walk = fp64(other.walk).to(float64_device(first.device))
-        parts = [(walk - other_walk).abs() / 2, torch.zeros_like(walk), torch.zeros_like(walk)]
+        moved = (walk - other_walk).abs() / 2
+        apart = size = torch.zeros_like(walk)
         if products is not None:
             own, across, theirs = products
             shares = scales[0].times(tile, tile.shares)
             other_shares = scales[1].times(other, other.shares).to(shares.device)
             weight = (walk + other_walk) / 2 * (tile.is_edge & other.is_edge.to(first.device)).to(walk)
             sizes = bilinear(shares, own, shares) + bilinear(other_shares, theirs, other_shares)
-            parts[1:] = weight * (sizes - 2 * bilinear(shares, across, other_shares)), weight * sizes / 2
-        tile.add_to_rows(sums, widest(torch.stack(parts, -1).sum(2), first.device))
+            apart = weight * (sizes - 2 * bilinear(shares, across, other_shares))
+            size = weight * sizes / 2
+        tile.add_to_rows(sums, widest(torch.stack([moved, apart, size], -1).sum(2), first.device))
     moved, apart, size = fp64(sums).sum(1).cpu().T
     return torch.stack([moved / first.visibility.query_real.sum(-1), (apart.clamp(min=0) / size).sqrt()])

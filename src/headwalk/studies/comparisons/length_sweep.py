@@ -1,6 +1,6 @@
 """The same inputs, cut to several lengths."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any, Unpack
@@ -28,8 +28,6 @@ from headwalk.studies.comparisons.results import LengthSweep
 # Without a batch_size, inputs are swept this many tokens at a time, at every length.
 _CHUNK_TOKENS = 2**14
 _CHUNK_BYTES = 2**27
-# Some inputs' numbers, with one input's ids or with a batch that also holds images.
-_Part = tuple[list[int], Fields]
 
 
 def _rows_of(fields: Fields, kept: Bool[Tensor, "batch"], placeholders: Bool[Tensor, "batch slot"]) -> Fields:
@@ -42,81 +40,6 @@ def _rows_of(fields: Fields, kept: Bool[Tensor, "batch"], placeholders: Bool[Ten
             "batch for each input."
         )
     return fields | {name: v[kept.to(v.device)] for name, v in tensors.items()}
-
-
-class _LongEnough:
-    """The inputs that have `length` tokens, by their own numbers, and a count of the rest."""
-
-    def __init__(self, host: Host, batcher: Batcher, cuts: list[int]) -> None:
-        self._host, self._batcher, self._shortest, self._length = host, batcher, cuts[0], cuts[-1]
-        self._placeholders = torch.tensor(placeholder_ids(host.module), dtype=torch.long, device="cpu")
-        self.short = self.longest = 0
-
-    def _parts(self) -> Iterator[_Part]:
-        for batch in self._batcher.batches():
-            fields = batch.payload if isinstance(batch.payload, dict) else {}
-            if "pixel_values" in fields and "input_ids" not in fields:
-                raise InputError(
-                    "length_sweep keeps the first n tokens of a text, but an image's patches are a grid that the model "
-                    "takes whole. If it takes other sizes, profile the images at each."
-                )
-            if "input_ids" not in fields or batch.numbers is None:
-                raise InputError("length_sweep cuts sequences of tokens, so it takes strings or token ids.")
-            ids = fields["input_ids"].cpu()
-            real = real_slots(ids, fields.get("attention_mask"))
-            kept = real.sum(-1) == self._length
-            self.short += int((~kept).sum())
-            self.longest = max(self.longest, int(real.sum(-1).max()))
-            numbers = batch.numbers[kept].tolist()
-            is_pair = isinstance(types := fields.get("token_type_ids"), Tensor) and bool(types.any())
-            if (can_be_split(fields) and not is_pair) or (
-                self._host.has_decoder and "pixel_values" not in fields
-            ):
-                for number, row, own in zip(numbers, ids[kept], real[kept], strict=True):
-                    # With a mask, so that a cut which ends in EOS tokens is not taken for padded.
-                    yield [number], {"input_ids": row[own], "attention_mask": torch.ones_like(row[own])}
-            elif numbers:
-                placeholders = torch.isin(ids, self._placeholders) & real
-                self._require_whole_images(placeholders[kept], numbers)
-                yield numbers, _rows_of(fields, kept, placeholders)
-
-    def _require_whole_images(self, placeholders: Bool[Tensor, "batch slot"], numbers: list[int]) -> None:
-        is_cut = placeholders[:, self._shortest - 1 :].any(-1)
-        if is_cut.any() or (len(self._placeholders) and not placeholders.any()):
-            raise InputError(
-                f"The image of input {numbers[int(is_cut.byte().argmax())]} does not end within its first "
-                f"{self._shortest - 1} tokens, and the model takes an image whole. Choose lengths that all reach the "
-                "text after it."
-            )
-
-    def chunks(self, sizes: list[tuple[int, int | None]]) -> Iterator[Batch]:
-        """Each holds a list of parts, from which every length makes batches of its own."""
-        numbers: list[int] = []
-        parts: list[Fields] = []
-        size = made = 0
-
-        def chunk() -> Batch:
-            return Batch(parts, torch.tensor(numbers, device="cpu"), run_inputs=self._batcher.run_inputs)
-
-        try:
-            for own, part in self._parts():
-                numbers += own
-                parts.append(part)
-                size += sum(getattr(v, "nbytes", 0) for v in part.values())
-                asked = next(own_size for first, own_size in reversed(sizes) if first <= made)
-                if len(numbers) >= (asked or _CHUNK_TOKENS / self._length) or size >= _CHUNK_BYTES:
-                    yield chunk()
-                    made += 1
-                    numbers, parts, size = [], [], 0
-        except Exception:
-            # What was read before a stream broke still counts.
-            if parts:
-                yield chunk()
-            raise
-        if parts:
-            yield chunk()
-        if self.longest < self._length:
-            raise InputError(f"No input has {self._length} tokens; the longest has {self.longest}.")
 
 
 def _joined(parts: dict[int, xr.Dataset], notes: list[str]) -> LengthSweep:
@@ -136,23 +59,91 @@ def _joined(parts: dict[int, xr.Dataset], notes: list[str]) -> LengthSweep:
 
 
 class _Sweep(Run):
-    """Each length is a condition of a chunk, and has a probe and totals of its own."""
+    """Its batches are chunks of the inputs. Each length is a condition of a chunk, with its own probe and totals."""
 
     def __init__(self, host: Host, inputs: Any, probes: dict[int, Probe], options: RunOptions) -> None:
-        cuts = list(probes)
         # One at a time, so that a short input can be left out with its images.
         size = 1 if options["batch_size"] is None else min(options["batch_size"], 1)
-        batcher = Batcher(host, inputs, options["tokenizer"], size, cuts[-1], options["bos"])
+        batcher = Batcher(host, inputs, options["tokenizer"], size, max(probes), options["bos"])
         super().__init__("length_sweep", host, batcher, options)
         self._probes = probes
         self._options = options
-        self._sequences = _LongEnough(host, batcher, cuts)
+        self._shortest, self._length = min(probes), max(probes)
+        self._placeholders = torch.tensor(placeholder_ids(host.module), dtype=torch.long, device="cpu")
+        # How many inputs were left out, and the most tokens that any had.
+        self._too_short = 0
+        self._longest = 0
 
     def identity(self) -> dict[str, Any]:
         return {"lengths": list(self._probes)} | next(iter(self._probes.values()))._identity()
 
-    def batches(self) -> Iterable[Batch]:
-        return self._sequences.chunks(self.sizes)
+    def _parts(self) -> Iterator[tuple[list[int], Fields]]:
+        """Of the inputs that are long enough: their numbers, with one's ids or a batch that also holds images."""
+        for batch in self.batcher.batches():
+            fields = batch.payload if isinstance(batch.payload, dict) else {}
+            if "pixel_values" in fields and "input_ids" not in fields:
+                raise InputError(
+                    "length_sweep keeps the first n tokens of a text, but an image's patches are a grid that the model "
+                    "takes whole. If it takes other sizes, profile the images at each."
+                )
+            if "input_ids" not in fields or batch.numbers is None:
+                raise InputError("length_sweep cuts sequences of tokens, so it takes strings or token ids.")
+            ids = fields["input_ids"].cpu()
+            real = real_slots(ids, fields.get("attention_mask"))
+            kept = real.sum(-1) == self._length
+            self._too_short += int((~kept).sum())
+            self._longest = max(self._longest, int(real.sum(-1).max()))
+            numbers = batch.numbers[kept].tolist()
+            types = fields.get("token_type_ids")
+            is_pair = isinstance(types, Tensor) and types.any()
+            is_encoders_text = self.host.has_decoder and "pixel_values" not in fields
+            if is_encoders_text or (can_be_split(fields) and not is_pair):
+                for number, row, own in zip(numbers, ids[kept], real[kept], strict=True):
+                    # With a mask, so that a cut which ends in EOS tokens is not taken for padded.
+                    yield [number], {"input_ids": row[own], "attention_mask": torch.ones_like(row[own])}
+            elif numbers:
+                placeholders = torch.isin(ids, self._placeholders) & real
+                self._require_whole_images(placeholders[kept], numbers)
+                yield numbers, _rows_of(fields, kept, placeholders)
+
+    def _require_whole_images(self, placeholders: Bool[Tensor, "batch slot"], numbers: list[int]) -> None:
+        is_cut = placeholders[:, self._shortest - 1 :].any(-1)
+        if is_cut.any() or (len(self._placeholders) and not placeholders.any()):
+            raise InputError(
+                f"The image of input {numbers[int(is_cut.byte().argmax())]} does not end within its first "
+                f"{self._shortest - 1} tokens, and the model takes an image whole. Choose lengths that all reach the "
+                "text after it."
+            )
+
+    def batches(self) -> Iterator[Batch]:
+        """Each holds a list of parts, from which every length makes batches of its own."""
+        numbers: list[int] = []
+        parts: list[Fields] = []
+        size = made = 0
+
+        def chunk() -> Batch:
+            return Batch(parts, torch.tensor(numbers, device="cpu"), run_inputs=self.batcher.run_inputs)
+
+        try:
+            for own, part in self._parts():
+                numbers += own
+                parts.append(part)
+                size += sum(getattr(v, "nbytes", 0) for v in part.values())
+                asked = next(own_size for first, own_size in reversed(self.sizes) if first <= made)
+                if len(numbers) >= (asked or _CHUNK_TOKENS / self._length) or size >= _CHUNK_BYTES:
+                    yield chunk()
+                    made += 1
+                    numbers, parts = [], []
+                    size = 0
+        except Exception:
+            # What was read before a stream broke still counts.
+            if parts:
+                yield chunk()
+            raise
+        if parts:
+            yield chunk()
+        if self._longest < self._length:
+            raise InputError(f"No input has {self._length} tokens; the longest has {self._longest}.")
 
     def resume(self, totals: Totals) -> None:
         for cut, probe in self._probes.items():
@@ -177,9 +168,9 @@ class _Sweep(Run):
         parts = self.totals(whole_batches=True).parts or totals.parts
         most = max(part.lengths.total() for part in parts.values())
         notes = self.batcher.notes()
-        if self._sequences.short:
+        if self._too_short:
             notes.append(
-                f"{self._sequences.short} inputs have fewer than {max(self._probes)} tokens, and are left out at "
+                f"{self._too_short} inputs have fewer than {self._length} tokens, and are left out at "
                 "every length."
             )
         for note in notes:

@@ -20,7 +20,8 @@ def _best_from(matrices: Float[Tensor, "n rows columns"], rows: Tensor, improve:
     while improve:
         rows = (((rows @ matrices) > 0).to(matrices) @ matrices.mT > 0).to(matrices)
         value = (rows @ matrices).clamp(min=0).sum(-1)
-        improve, best = bool((value > best * (1 + 1e-6)).any()), torch.maximum(best, value)
+        improve = bool((value > best * (1 + 1e-6)).any())
+        best = torch.maximum(best, value)
     return best.amax(-1)
 
 
@@ -31,25 +32,23 @@ def cut_norms(matrices: Float[Tensor, "*lead rows columns"], seed: int = 0) -> F
     if side <= MAX_EXACT_SIDE:
         starts = torch.arange(2**side, device="cpu")[:, None] >> torch.arange(side, device="cpu") & 1
     else:
-        starts = torch.randint(
-            2, (_STARTS, side), generator=torch.Generator().manual_seed(seed), device="cpu"
+        generator = torch.Generator().manual_seed(seed)
+        starts = torch.randint(2, (_STARTS, side), generator=generator, device="cpu")
+    best = []
+    for chunk in flat.split(max(1, _CHUNK_ELEMENTS // (len(starts) * width))):
+        positive, negative = (
+            _best_from(own, starts.to(own), side > MAX_EXACT_SIDE) for own in (chunk, -chunk)
         )
-    best = [
-        torch.maximum(
-            *(_best_from(sign * chunk, starts.to(chunk), side > MAX_EXACT_SIDE) for sign in (1, -1))
-        )
-        for chunk in flat.split(max(1, _CHUNK_ELEMENTS // (len(starts) * width)))
-    ]
+        best.append(torch.maximum(positive, negative))
     return torch.cat(best).view(matrices.shape[:-2]) / (side * width)
 
 
 def as_matrix(value: Any, name: str) -> Float[Tensor, "rows columns"]:
     try:
-        matrix = (
-            value.detach().cpu().double()
-            if isinstance(value, Tensor)
-            else torch.tensor(np.array(value, dtype=float), device="cpu")
-        )
+        if isinstance(value, Tensor):
+            matrix = value.detach().cpu().double()
+        else:
+            matrix = torch.tensor(np.array(value, dtype=float), device="cpu")
     except (TypeError, ValueError) as error:
         raise InputError(f"{name} is not a matrix of numbers: {error}") from error
     if matrix.ndim != 2 or not matrix.numel():

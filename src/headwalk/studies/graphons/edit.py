@@ -18,15 +18,12 @@ from headwalk.record import Attention, AttentionCall, EdgeSet, Rewrite, Tokens
 from headwalk.record.attention import BlockScores
 from headwalk.record.reindexing import unpacked
 from headwalk.studies.graphons.matrices import (
+    BY_SCORES,
     blocks_of,
     edge_weights_of,
-    kernel_logits,
     order_key,
     score_matrices,
 )
-
-# The orders that follow from a head's own scores, so that each head has its own.
-_BY_SCORES = ("degree", "spectral")
 
 
 def sort_key(order: str | Tensor, tokens: Tokens) -> Float[Tensor, "batch slot"]:
@@ -131,7 +128,7 @@ class GraphonAttention(Edit):
             self._set(graphon=kernels, order=order, layers=own if self.layers is None else self.layers)
         super().__post_init__()
         if isinstance(self.order, str):
-            one_of(self.order, "order", *_BY_SCORES, "graph_degree", "position")
+            one_of(self.order, "order", *BY_SCORES, "graph_degree", "position")
         else:
             self._set(order=_labelled("order", unlabelled(self.order)))
 
@@ -165,8 +162,8 @@ class GraphonAttention(Edit):
             )
         place.note(True)
         kernel, centre = unlabelled(self.graphon).of_layer(layer, attention.shape[1])
-        logits = kernel_logits(kernel).to(device, attention.dtype)
-        if isinstance(self.order, str) and self.order in _BY_SCORES:
+        logits = torch.logit(kernel, eps=1e-12).to(device, attention.dtype)
+        if isinstance(self.order, str) and self.order in BY_SCORES:
             return self._in_own_order(place, call, self.order, logits, centre)
         heads = place.heads(call).expand(attention.shape[1]).to(device)
         keys = sort_key(unlabelled(self.order), tokens)

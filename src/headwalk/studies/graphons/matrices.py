@@ -20,6 +20,8 @@ from headwalk.record import Attention, AttentionCall
 from headwalk.transport.precision import no_autocast
 
 Part = Float[Tensor, "*lead rows columns"]
+# The orders that follow from a head's own scores, so that each head has its own.
+BY_SCORES = ("degree", "spectral")
 DIRECT_ELEMENTS = 2**22
 _WIDTH = 4
 _LARGEST_BASIS = 32
@@ -45,9 +47,6 @@ class Symmetric:
     def whole(self) -> Float[Tensor, "*lead n n"] | None:
         """The matrices themselves, if they are one block."""
         return self.block(slice(0, self.size), slice(0, self.size)) if self.size <= self.side else None
-
-    def mapped(self, function: Callable[[Part], Part]) -> "Symmetric":
-        return replace(self, block=lambda rows, columns: function(self.block(rows, columns)))
 
     def blocks(self) -> Iterator[tuple[slice, slice, Part]]:
         """Every block. One above the diagonal is its mirror's transpose, and is not computed again."""
@@ -137,12 +136,11 @@ def order_key(weights: Symmetric, order: str) -> Float[Tensor, "*lead n"]:
 def block_means(weights: Symmetric, resolution: int, order: str | Tensor) -> Float[Tensor, "*lead r r"]:
     """Sort the nodes, ascending, and average into equal blocks. Nodes that tie share their places equally."""
     key = order_key(weights, order) if isinstance(order, str) else order.double()
+    key = key.contiguous()
     ordered = key.sort(-1).values
     slack = 1e-9 * key.abs().amax(-1, keepdim=True)
-    first, last = (
-        torch.searchsorted(ordered.contiguous(), (key + sign * slack).contiguous(), side=side)
-        for sign, side in ((-1, "left"), (1, "right"))
-    )
+    first = torch.searchsorted(ordered, key - slack, side="left")
+    last = torch.searchsorted(ordered, key + slack, side="right")
     running = torch.nn.functional.pad(_overlaps(resolution, weights.size).cumsum(1), (1, 0)).T.contiguous()
 
     def shares(nodes: slice) -> Tensor:
@@ -168,10 +166,6 @@ def kernel_summaries(kernel: Float[Tensor, "*lead r r"]) -> dict[str, Float[Tens
         "spectral_gap": eigenvalues[..., 0] - (eigenvalues[..., 1] if blocks > 1 else 0),
         "largest_gradient": slopes.flatten(1).amax(1).view(kernel.shape[:-2]),
     }
-
-
-def kernel_logits(kernel: Tensor) -> Tensor:
-    return torch.logit(kernel.double(), eps=1e-12)
 
 
 def blocks_of(
@@ -223,4 +217,4 @@ def _score_block(
 
 def edge_weights_of(scores: Symmetric, centre: Float[Tensor, "*lead"]) -> Symmetric:
     """The matrices with values from 0 to 1 whose limit is the graphon."""
-    return scores.mapped(lambda part: (part - centre[..., None, None]).sigmoid_())
+    return replace(scores, block=lambda *spans: (scores.block(*spans) - centre[..., None, None]).sigmoid_())

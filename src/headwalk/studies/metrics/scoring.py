@@ -34,6 +34,14 @@ def metric_function(metric: Metric | str) -> Metric:
     return metric
 
 
+def require_finite(scores: Scores, batch: Batch, name: str = "metric") -> None:
+    if broken := (~scores.isfinite()).nonzero()[:, 0].tolist():
+        raise InputError(
+            f"The {name} is NaN or infinite for input {batch.number_of(broken[0])}. Check the metric, the labels and "
+            "the dtype."
+        )
+
+
 class Scorer:
     """A study's metric, fitted to its model and inputs. `size` is the number of inputs in the batch.
 
@@ -43,13 +51,11 @@ class Scorer:
     """
 
     def __init__(self, metric: Metric, host: Host, run_inputs: RunInputs) -> None:
-        metric = metric_function(metric)
+        self.metric = metric_function(metric)
+        self.name = getattr(metric, "__name__", type(metric).__name__)
         if isinstance(metric, LogitDiff):
-            self.metric: Metric = metric._with_ids(run_inputs.tokenizer)
+            self.metric = metric._with_ids(run_inputs.tokenizer)
             self.name = repr(metric)
-        else:
-            self.metric = metric
-            self.name = getattr(metric, "__name__", type(metric).__name__)
         self._host = host
         # The first input of the last batch whose padding was tried. It only spares repeats of that trial.
         self._tried: int | None = None

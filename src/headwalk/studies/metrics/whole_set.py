@@ -7,7 +7,7 @@ ROC-AUC and average precision are worked out here for all resamples at once, fro
 
 import inspect
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -22,6 +22,7 @@ from headwalk.data.batches import Batch
 from headwalk.errors import InputError
 from headwalk.hosts import Host
 from headwalk.hosts.pyg.graph_inputs import is_graph
+from headwalk.record.facts import Fact, values_of
 from headwalk.record.inputs import RunInputs
 from headwalk.studies.metrics.scoring import Scorer
 
@@ -98,7 +99,9 @@ def _require_outputs_first(score: Callable[[Any, Any], Any]) -> None:
 
 
 def _output_and_labels(output: Any, batch: Any) -> tuple[Any, Any]:
-    fields = batch if isinstance(batch, Mapping) else batch.stores[0] if is_graph(batch) else {}
+    fields = batch if isinstance(batch, Mapping) else {}
+    if is_graph(batch):
+        fields = batch.stores[0]
     for name in ("y", "labels", "label"):
         if name in fields:
             return output, fields[name]
@@ -156,13 +159,15 @@ def bootstrap(
     return values, notes
 
 
-def require_one_shape(name: str, shapes: list[str]) -> None:
-    """`shapes` are those that one input's outputs, or its labels, have had in any batch."""
-    if len(shapes) > 1:
-        raise InputError(
-            f"The {name} have shape {shapes[0]} for some inputs and {shapes[1]} for others, so they are not a "
-            f"number, or a vector of one fixed length, for each. {_OWN_READER}"
-        )
+def require_one_shape(facts: Collection[Fact]) -> None:
+    """Of one input's outputs, and of its labels, in all the batches that these facts are about."""
+    for name in ("outputs", "labels"):
+        shapes = values_of(name, facts)
+        if len(shapes) > 1:
+            raise InputError(
+                f"The {name} have shape {shapes[0]} for some inputs and {shapes[1]} for others, so they are not a "
+                f"number, or a vector of one fixed length, for each. {_OWN_READER}"
+            )
 
 
 def _as_rows(given: Any, name: str, size: int) -> Shaped[Tensor, "input *row"]:

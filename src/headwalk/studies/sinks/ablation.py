@@ -5,7 +5,6 @@ with the target ablated, and with each control ablated in its place. The result 
 """
 
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from typing import Any, Unpack
@@ -30,9 +29,9 @@ from headwalk.run.accumulator import Totals
 from headwalk.run.loop import RunOptions
 from headwalk.run.sheet import Sheet
 from headwalk.select import require_matched
-from headwalk.studies.experiment import Experiment
+from headwalk.studies.experiment import Experiment, per_input
 from headwalk.studies.metrics import Metric, Scorer, set_metric
-from headwalk.studies.metrics.default import default_metric
+from headwalk.studies.metrics.scoring import require_finite
 from headwalk.studies.metrics.whole_set import SetMetric, SetScorer, bootstrap, require_one_shape
 from headwalk.studies.sinks.ablation_result import SINK_FLAGS, Ablation, bootstrapped, differences
 from headwalk.studies.sinks.controls import (
@@ -44,11 +43,10 @@ from headwalk.studies.sinks.controls import (
     parse_controls,
     parse_target,
 )
-from headwalk.studies.sinks.key_scores import KeyScores, clean_run
-from headwalk.studies.sinks.sheet_values import keep_layers, kept_layers, layer_indices
+from headwalk.studies.sinks.default_metric import default_metric
+from headwalk.studies.sinks.key_scores import KeyScores, scored_run
+from headwalk.studies.sinks.sheet_values import keep_keys, kept_keys, layer_indices
 from headwalk.studies.sinks.sink_sets import FoundSinks
-
-_MODES = ("drop", "renormalize")
 
 
 @checked
@@ -100,19 +98,107 @@ def sink_ablation(
     by = None if by is None else one_of(by, "by", "layer", "head")
     metric = set_metric(metric) if isinstance(metric, str) else metric
     host = open_host(model, needs_head=True)
-    modes, notes = _modes_for(host, modes)
+    modes, mode_notes = _modes_for(host, modes)
     chosen = None if layers is None else [sublayer.layer for sublayer in host.select(layers)]
 
-    settings = {"modes": modes, "by": by, "layers": chosen, "only": only, "min_length": min_length}
-    arguments = {"metric": metric, **vars(choice), **settings}
+    conditions = ["sink", *choice.controls]
+    protocol = {**vars(choice), "only": only, "min_length": min_length}
+    arguments = {"metric": metric, "modes": modes, "by": by, "layers": chosen, **protocol}
     experiment = Experiment("sink_ablation", host, inputs, options, arguments)
+    whole_set = metric if isinstance(metric, SetMetric) else None
+    # None for the default metric, which each batch's clean output decides.
     scorer: Scorer | None = None
-    if isinstance(metric, SetMetric):
-        scorer = SetScorer(metric, host, experiment.batcher.run_inputs)
+    if whole_set is not None:
+        scorer = SetScorer(whole_set, host, experiment.batcher.run_inputs)
     elif metric is not None:
         scorer = Scorer(metric, host, experiment.batcher.run_inputs)
-    study = _Study(experiment, scorer, choice, modes, by, chosen, only, min_length, notes)
-    return experiment.result(study.step, study.build)
+
+    def step(batch: Batch, sheet: Sheet) -> None:
+        # The clean run, and from it the tokens to ablate.
+        run, output = scored_run(experiment, batch, sheet, to_the_end=True)
+        index_of = layer_indices(run.among(chosen, host), chosen)
+        keep_keys(sheet, "ablated", index_of)
+        aims = choice.aims(run, list(index_of), sheet)
+
+        # The inputs that can be ablated and scored.
+        _sort_inputs(sheet, run, aims, min_length)
+        evaluate = _metric_for(scorer, host, batch, sheet, run, output)
+        _require_like_batches(experiment.totals().facts | sheet.facts)
+        used = sheet["used"] = sheet["usable"] if only is None else sheet["usable"] & sheet[only]
+        keep_ablated(sheet, aims, index_of)
+
+        def scored(output: Any) -> Tensor:
+            found = evaluate(output)
+            require_finite(_where(used, found, 0), batch, "metric" if whole_set is None else "model's output")
+            return _where(used, found)
+
+        # A run for each mode, place and condition. A head that its layer lacks stays NaN.
+        def ablated(condition: str, mode: str, some_layers: list[int], head: int | None) -> Tensor:
+            edits = [edit for aim in aims for edit in aim.edits(condition, mode, some_layers, head, used)]
+            return scored(experiment.call(batch, edits)) if edits else torch.full_like(clean, torch.nan)
+
+        clean = sheet["clean"] = scored(output)
+        places = _places(by, index_of, max(run.heads[layer] for layer in index_of))
+        shape = [max(indices) + 1 for indices in zip(*places, strict=True)]
+        for condition in conditions:
+            sheet.add_table(condition, len(used), len(modes), *shape, *clean.shape[1:])
+        for mode, index, condition in product(modes, places, conditions):
+            measure = partial(ablated, condition, mode, *places[index])
+            sheet.add_condition(condition, (modes.index(mode), *index), measure)
+
+    def build(totals: Totals) -> Ablation:
+        if whole_set is not None and not experiment.totals(whole_batches=True).is_empty:
+            # Its conditions must all cover the same inputs, so a half-finished batch is left out.
+            totals = experiment.totals(whole_batches=True)
+
+        # What only all the inputs together can show.
+        if not experiment.interrupted:
+            require_matched(totals.facts)
+        _require_like_batches(totals.facts)
+        notes = mode_notes + _left_out(totals, min_length) + _small_graphs(totals, choice.threshold)
+        if not totals["used"].any():
+            raise InputError(
+                f"only={only!r} leaves no input: in the ablated layers, no such token has a score "
+                f"{rule_in_words(choice.threshold)}. Lower threshold=, or leave out only=."
+            )
+
+        # The metric under each condition, and their differences.
+        index_of = layer_indices(kept_keys(totals, "ablated"), chosen)
+        tables = {condition: totals[condition] for condition in conditions}
+        labels: dict[str, Any] = {"mode": modes}
+        if by is not None:
+            labels["layer"] = list(index_of)
+            tables = {condition: table[:, :, list(index_of.values())] for condition, table in tables.items()}
+        if by == "head":
+            labels["head"] = range(tables["sink"].shape[3])
+        tables = {"clean": totals["clean"], **tables}
+        if whole_set is None:
+            data = summarised(_compared(tables, "input", totals.numbers.numpy(), labels))
+        else:
+            data, set_notes = _over_the_set(whole_set, tables, totals, labels, seed)
+            notes += set_notes
+
+        # Which inputs had a sink, which tokens were ablated, and the protocol.
+        flags = {key: _where(totals["usable"], totals[key]) for key in SINK_FLAGS}
+        data = data.merge(per_input(totals.numbers, flags))
+        is_found = isinstance(choice.target, FoundSinks)
+        data = data.assign(ablated_arrays(totals, conditions, index_of, are_sets=is_found))
+        control_rules = values_of("control rule", totals.facts)
+        data = data.assign_attrs(
+            protocol,
+            metric=values_of("metric", totals.facts)[0],
+            target=repr(choice.target),
+            target_rule="found" if is_found else choice.word or "given",
+            target_texts=commonest_texts(totals, experiment.batcher.run_inputs),
+            unit="node" if totals["is_graph"].any() else "token",
+            control_rule="mixed" if len(control_rules) > 1 else control_rules[0],
+            layers=list(index_of),
+            resamples=None if whole_set is None else whole_set._resamples,
+            notes=notes,
+        )
+        return Ablation(experiment.with_protocol(data, totals))
+
+    return experiment.result(step, build)
 
 
 def _modes_for(host: Host, modes: str | Iterable[str] | None) -> tuple[list[str], list[str]]:
@@ -123,7 +209,7 @@ def _modes_for(host: Host, modes: str | Iterable[str] | None) -> tuple[list[str]
                 "Mode drop is left out: TransformerLens has processed these weights, so it would not do what it does "
                 "to the original model. To have it, process them with fold_value_biases=False."
             ]
-        modes = _MODES
+        modes = "drop", "renormalize"
     names = [modes] if isinstance(modes, str) else list(dict.fromkeys(modes))
     if not names:
         raise InputError("modes is empty. Choose 'drop', 'renormalize' or both.")
@@ -131,175 +217,51 @@ def _modes_for(host: Host, modes: str | Iterable[str] | None) -> tuple[list[str]
     return names, []
 
 
-@dataclass(frozen=True)
-class _Study:
-    """The checked arguments. `step` runs one batch, and `build` makes the result of all of them."""
+def _places(
+    by: str | None, index_of: dict[int, int], heads: int
+) -> dict[tuple[int, ...], tuple[list[int], int | None]]:
+    """The layers and the head that each run ablates in, by its index in the tables."""
+    if by is None:
+        return {(): (list(index_of), None)}
+    if by == "layer":
+        return {(index,): ([layer], None) for layer, index in index_of.items()}
+    return {(index, head): ([layer], head) for layer, index in index_of.items() for head in range(heads)}
 
-    experiment: Experiment
-    # None for the default metric, which each batch's clean output decides.
-    scorer: Scorer | None
-    choice: TokenChoice
-    modes: list[str]
-    by: str | None
-    layers: list[int] | None
-    only: str | None
-    min_length: int
-    notes: list[str]
 
-    @property
-    def conditions(self) -> list[str]:
-        return ["sink", *self.choice.controls]
+def _sort_inputs(sheet: Sheet, run: KeyScores, aims: list[Aim], min_length: int) -> None:
+    tokens = run.sets[0].tokens
+    sheet["length"] = tokens.real.sum(-1)
+    sheet["is_graph"] = torch.full((tokens.size,), tokens.graph is not None, device="cpu")
+    sheet["targets"] = torch.stack([aim.slots["sink"].sum(-1) for aim in aims]).amax(0)
+    sheet["has_controls"] = torch.stack([aim.has_controls for aim in aims]).all(0)
+    sheet["has_sink"] = torch.cat([aim.sinks for aim in aims], 1).any(1)
+    sheet["target_is_sink"] = torch.cat([aim.sinks & aim.slots["sink"] for aim in aims], 1).any(1)
+    sheet["usable"] = (sheet["length"] >= min_length) & (sheet["targets"] > 0) & sheet["has_controls"]
 
-    def _index_of(self, layers: list[int]) -> dict[int, int]:
-        return dict(zip(layers, layer_indices(layers, self.layers), strict=True))
 
-    def step(self, batch: Batch, sheet: Sheet) -> None:
-        # The clean run, and from it the tokens to ablate.
-        run, output = clean_run(self.experiment, batch, sheet, to_the_end=True)
-        layers = run.among(self.layers, self.experiment.host)
-        keep_layers(sheet, "ablated", layers)
-        aims = self.choice.aims(run, layers, sheet)
-        sheet.facts |= {
-            Fact("control rule", "nearest" if aim.scores.is_causal else "uniform") for aim in aims
-        }
-
-        # The inputs that can be ablated and scored.
-        self._sort_inputs(sheet, run, aims)
-        evaluate = self._metric_for(batch, sheet, run, output)
-        _require_like_batches(self.experiment.totals().facts | sheet.facts)
-        used = sheet["usable"] if self.only is None else sheet["usable"] & sheet[self.only]
-        sheet["used"] = used
-        sheet["clean"] = self._finite(evaluate(output), used)
-        keep_ablated(sheet, aims, self._index_of(layers))
-
-        # A run for each mode, place and condition. A head that its layer lacks stays NaN.
-        def ablated(condition: str, mode: str, some_layers: list[int], head: int | None) -> Tensor:
-            edits = [edit for aim in aims for edit in aim.edits(condition, mode, some_layers, head, used)]
-            if not edits:
-                return torch.full_like(sheet["clean"], torch.nan)
-            return self._finite(evaluate(self.experiment.call(batch, edits)), used)
-
-        places = self._places(layers, max(run.heads[layer] for layer in layers))
-        shape = [max(indices) + 1 for indices in zip(*places, strict=True)]
-        for condition in self.conditions:
-            sheet.add_table(condition, len(used), len(self.modes), *shape, *sheet["clean"].shape[1:])
-        for mode, index, condition in product(self.modes, places, self.conditions):
-            measure = partial(ablated, condition, mode, *places[index])
-            sheet.add_condition(condition, (self.modes.index(mode), *index), measure)
-
-    def _places(self, layers: list[int], heads: int) -> dict[tuple[int, ...], tuple[list[int], int | None]]:
-        """The layers and the head that each run ablates in, by its index in the tables."""
-        if self.by is None:
-            return {(): (layers, None)}
-        index_of = self._index_of(layers)
-        if self.by == "layer":
-            return {(index_of[layer],): ([layer], None) for layer in layers}
-        return {(index_of[layer], head): ([layer], head) for layer in layers for head in range(heads)}
-
-    def _sort_inputs(self, sheet: Sheet, run: KeyScores, aims: list[Aim]) -> None:
-        tokens = run.sets[0].tokens
-        sheet["length"] = tokens.real.sum(-1)
-        sheet["is_graph"] = torch.full((tokens.size,), tokens.graph is not None, device="cpu")
-        sheet["targets"] = torch.stack([aim.slots["sink"].sum(-1) for aim in aims]).amax(0)
-        sheet["has_controls"] = torch.stack([aim.has_controls for aim in aims]).all(0)
-        sheet["has_sink"] = torch.cat([aim.sinks for aim in aims], 1).any(1)
-        sheet["target_is_sink"] = torch.cat([aim.sinks & aim.slots["sink"] for aim in aims], 1).any(1)
-        sheet["usable"] = (
-            (sheet["length"] >= self.min_length) & (sheet["targets"] > 0) & sheet["has_controls"]
-        )
-
-    def _metric_for(self, batch: Batch, sheet: Sheet, run: KeyScores, clean: Any) -> Callable[[Any], Tensor]:
-        """The metric of any output for this batch. It may keep the labels, or narrow the usable inputs."""
-        scorer = self.scorer
-        if scorer is None:
-            default = default_metric(self.experiment.host, clean, batch, run.sets)
-            sheet.facts.add(Fact("metric", default.name))
-            sheet["usable"] = sheet["usable"] & default.has_value
-            return default.of_output
-        sheet.facts.add(Fact("metric", scorer.name))
-        size = run.sets[0].tokens.size
-        if isinstance(scorer, SetScorer):
-            outputs, sheet["labels"] = scorer.rows(clean, batch, size)
-            sheet.facts.add(Fact("outputs", str(list(outputs.shape[1:]))))
-            sheet.facts.add(Fact("labels", str(list(sheet["labels"].shape[1:]))))
-        return lambda output: scorer(output, batch, size).detach()
-
-    def _finite(self, found: Tensor, used: Bool[Tensor, "batch"]) -> Tensor:
-        if found[used].isfinite().all():
-            return _where(used, found)
-        if isinstance(self.scorer, SetScorer):
-            raise InputError("The model's output is NaN or infinite for an input. Check the dtype.")
-        raise InputError(
-            "The metric is NaN or infinite for an input. Check the metric, the labels and the dtype."
-        )
-
-    def build(self, totals: Totals) -> Ablation:
-        experiment = self.experiment
-        choice = self.choice
-        whole_set = self.scorer.metric if isinstance(self.scorer, SetScorer) else None
-        if whole_set is not None and not experiment.totals(whole_batches=True).is_empty:
-            # Its conditions must all cover the same inputs, so a half-finished batch is left out.
-            totals = experiment.totals(whole_batches=True)
-
-        # What only all the inputs together can show.
-        if not experiment.interrupted:
-            require_matched(totals.facts)
-        _require_like_batches(totals.facts)
-        notes = self.notes + _left_out(totals, self.min_length) + _small_graphs(totals, choice.threshold)
-        if not totals["used"].any():
-            raise InputError(
-                f"only={self.only!r} leaves no input: in the ablated layers, no such token has a score "
-                f"{rule_in_words(choice.threshold)}. Lower threshold=, or leave out only=."
-            )
-
-        # The metric under each condition, and their differences.
-        index_of = self._index_of(kept_layers(totals, "ablated"))
-        tables = {condition: totals[condition] for condition in self.conditions}
-        labels: dict[str, Any] = {"mode": self.modes}
-        if self.by is not None:
-            labels["layer"] = list(index_of)
-            tables = {condition: table[:, :, list(index_of.values())] for condition, table in tables.items()}
-        if self.by == "head":
-            labels["head"] = list(range(tables["sink"].shape[3]))
-        tables = {"clean": totals["clean"], **tables}
-        numbers = totals.numbers.numpy()
-        if whole_set is None:
-            data = summarised(_compared(tables, "input", numbers, labels))
-        else:
-            data, set_notes = _over_the_set(whole_set, tables, totals, labels, choice.seed)
-            notes += set_notes
-
-        # Which inputs had a sink, which tokens were ablated, and the protocol.
-        flags = {key: _where(totals["usable"], totals[key]).numpy() for key in SINK_FLAGS}
-        data = data.merge(summarised({key: xr.DataArray(flags[key], {"input": numbers}) for key in flags}))
-        is_found = isinstance(choice.target, FoundSinks)
-        data = data.assign(ablated_arrays(totals, self.conditions, index_of, are_sets=is_found))
-        control_rules = values_of("control rule", totals.facts)
-        data = data.assign_attrs(
-            metric=values_of("metric", totals.facts)[0],
-            target=repr(choice.target),
-            target_rule="found" if is_found else choice.word or "given",
-            target_texts=commonest_texts(totals, experiment.batcher.run_inputs),
-            unit="node" if totals["is_graph"].any() else "token",
-            controls=choice.controls,
-            control_rule="mixed" if len(control_rules) > 1 else control_rules[0],
-            layers=list(index_of),
-            threshold=choice.threshold,
-            only=self.only,
-            min_length=self.min_length,
-            resamples=None if whole_set is None else whole_set._resamples,
-            seed=choice.seed,
-            notes=notes,
-        )
-        return Ablation(experiment.with_protocol(data, totals))
+def _metric_for(
+    scorer: Scorer | None, host: Host, batch: Batch, sheet: Sheet, run: KeyScores, clean: Any
+) -> Callable[[Any], Tensor]:
+    """The metric of any output for this batch. It may keep the labels, or narrow the usable inputs."""
+    if scorer is None:
+        name, evaluate, has_value = default_metric(host, clean, batch, run.sets)
+        sheet.facts.add(Fact("metric", name))
+        sheet["usable"] &= has_value
+        return evaluate
+    sheet.facts.add(Fact("metric", scorer.name))
+    size = len(sheet.lengths)
+    if isinstance(scorer, SetScorer):
+        outputs, sheet["labels"] = scorer.rows(clean, batch, size)
+        sheet.facts.add(Fact("outputs", str(list(outputs.shape[1:]))))
+        sheet.facts.add(Fact("labels", str(list(sheet["labels"].shape[1:]))))
+    return lambda output: scorer(output, batch, size).detach()
 
 
 def _require_like_batches(facts: Collection[Fact]) -> None:
     """Each step asks this of the batches so far, and the result asks it of all processes' batches."""
     if len(values_of("metric", facts)) > 1:
         raise InputError("Some batches have labels and others have none, so their losses cannot be averaged.")
-    for name in ("outputs", "labels"):
-        require_one_shape(name, values_of(name, facts))
+    require_one_shape(facts)
 
 
 def _left_out(totals: Totals, min_length: int) -> list[str]:
@@ -344,8 +306,8 @@ def _small_graphs(totals: Totals, threshold: float | None) -> list[str]:
     ]
 
 
-def _where(kept: Bool[Tensor, "input"], values: Tensor) -> Tensor:
-    return values.double().masked_fill(~kept.view(-1, *[1] * (values.ndim - 1)), torch.nan)
+def _where(kept: Bool[Tensor, "input"], values: Tensor, otherwise: float = torch.nan) -> Tensor:
+    return values.double().masked_fill(~kept.view(-1, *[1] * (values.ndim - 1)), otherwise)
 
 
 def _compared(

@@ -118,6 +118,7 @@ class TokenChoice:
             slots = {"sink": self._target_slots(scores, sheet)}
             for name in self.controls:
                 slots[name] = self._control_slots(name, scores, slots["sink"], sinks, hashes)
+            sheet.facts.add(Fact("control rule", "nearest" if scores.is_causal else "uniform"))
             aims.append(Aim(ablated, self.target, slots, sinks))
         return aims
 

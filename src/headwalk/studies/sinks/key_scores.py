@@ -14,16 +14,13 @@ from torch import Tensor
 
 from headwalk._typing import Indices
 from headwalk.data.batches import Batch
-from headwalk.edits import Edit
 from headwalk.engine.sinks import chance_scores, key_scores, sink_bar
 from headwalk.errors import InputError, UnsupportedModelError
 from headwalk.hosts import Host
 from headwalk.record import AttentionCall, Tokens, Visibility
-from headwalk.record.facts import Fact
-from headwalk.run.protocol import facts_of
 from headwalk.run.sheet import Sheet
 from headwalk.studies.experiment import Experiment, require_first_visit
-from headwalk.tap import Forward, Observer, Sublayer
+from headwalk.tap import Forward, Sublayer
 
 
 @dataclass(eq=False)
@@ -54,26 +51,20 @@ class TokenSet:
         return torch.cat([self.is_sink(layer, threshold) for layer in self.by_layer], 1)
 
 
-class KeyScores(Observer):
-    """Watches one run of the model, and sorts its layers by the tokens that they read."""
+class KeyScores:
+    """Listens to one run of the model, and sorts its layers by the tokens that they read."""
 
-    needs_weights = False
-
-    def __init__(self, sublayers: list[Sublayer]) -> None:
-        super().__init__(sublayers)
+    def __init__(self) -> None:
         self._sets: dict[Any, TokenSet] = {}
         # Each layer's number of heads.
         self.heads: dict[int, int] = {}
-        self.facts: set[Fact] = set()
 
     @property
     def sets(self) -> list[TokenSet]:
         """The input's own tokens come first."""
         return list(self._sets.values())
 
-    def observe(
-        self, forward: Forward, sublayer: Sublayer, call: AttentionCall, edits: tuple[str, ...]
-    ) -> None:
+    def add(self, forward: Forward, sublayer: Sublayer, call: AttentionCall) -> None:
         require_first_visit(call, sublayer.layer in self.heads)
         own = self._set_for(forward, sublayer, call)
         attention = call.attention
@@ -83,7 +74,6 @@ class KeyScores(Observer):
         if attention.visibility.after != 0:
             own.seeing_ahead.add(attention.visibility)
         self.heads[sublayer.layer] = attention.shape[1]
-        self.facts = facts_of(call, edits)
 
     def _set_for(self, forward: Forward, sublayer: Sublayer, call: AttentionCall) -> TokenSet:
         tokens = call.key_tokens.whole or call.key_tokens
@@ -93,9 +83,6 @@ class KeyScores(Observer):
                 if stack is not sublayer.stack and torch.equal(known.tokens.real, tokens.real):
                     return known
         return self._sets.setdefault((sublayer.stack, is_cross, tokens.slots), TokenSet(forward, tokens))
-
-    def complete(self, forward: Forward) -> None:
-        pass
 
     def among(self, layers: Indices | None, host: Host) -> list[int]:
         """The chosen layers' numbers. Only a run shows them all, since a layer that runs twice is two."""
@@ -111,31 +98,23 @@ class KeyScores(Observer):
 
 
 def scored_run(
-    experiment: Experiment, batch: Batch, edits: Iterable[Edit] = (), to_the_end: bool = False
+    experiment: Experiment, batch: Batch, sheet: Sheet | None = None, **options: Any
 ) -> tuple[KeyScores, Any]:
-    """Every layer's key scores and, `to_the_end`, the model's output."""
+    """Every layer's key scores, and the model's output. The arguments are as for `Experiment.listen`."""
     host = experiment.host
     if len({sublayer.stack for sublayer in host.sublayers}) > 1 and not host.has_decoder:
         raise UnsupportedModelError(
             "This experiment follows one token through every layer, but the model has several sets of tokens. "
             "Pass one of its parts, such as model.encoder, or use hw.intervene."
         )
-    run = KeyScores(host.sublayers)
-    if not to_the_end and experiment.forward is None:
-        run.stops_after = host.sublayers[-1].stack
-    output = experiment.call(batch, edits, run)
+    run = KeyScores()
+    output = experiment.listen(batch, host.sublayers, run.add, sheet, **options)
     needed = {s.layer for s in host.sublayers if not s.is_optional} & set(host.text_layers)
     if not run.heads or needed - run.heads.keys():
         raise InputError("forward= must run every layer of the model.")
-    return run, output
-
-
-def clean_run(
-    experiment: Experiment, batch: Batch, sheet: Sheet, to_the_end: bool = False
-) -> tuple[KeyScores, Any]:
-    """The same with no edits. It enters the batch's inputs on the sheet."""
-    run, output = scored_run(experiment, batch, to_the_end=to_the_end)
-    sheet.count_inputs(run.sets[0].tokens, run.facts)
-    for own in run.sets:
-        sheet.unmeasured |= {name: f"it {reason}" for name, reason in own.forward.passed_over.items()}
+    if sheet is not None:
+        # The first layer's queries may be learned ones, so the input's own tokens are its keys.
+        sheet.lengths = run.sets[0].tokens.real.sum(-1).tolist()
+        for own in run.sets:
+            sheet.unmeasured |= {name: f"it {reason}" for name, reason in own.forward.passed_over.items()}
     return run, output

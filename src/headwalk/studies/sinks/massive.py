@@ -21,6 +21,7 @@ from headwalk.run.loop import RunOptions
 from headwalk.run.sheet import Sheet
 from headwalk.studies.experiment import Experiment, require_ran
 from headwalk.studies.sinks.sheet_values import keep_keys, kept_keys
+from headwalk.tap import Forward, Sublayer
 from headwalk.transport.precision import at_least_fp32
 
 _TYPES = {
@@ -79,12 +80,12 @@ def massive_activations(
         # By layer. forward= may call the model several times, and a decoding step brings no new input.
         lengths: dict[int, list[int]] = defaultdict(list)
 
-        def listen(layer: int, call: AttentionCall, edits: tuple[str, ...]) -> None:
-            _add_entries(sheet, layer, call, min_size, min_ratio)
+        def listen(forward: Forward, sublayer: Sublayer, call: AttentionCall) -> None:
+            _add_entries(sheet, sublayer.layer, call, min_size, min_ratio)
             if not call.tokens.past:
-                lengths[layer] += call.tokens.real.sum(-1).tolist()
+                lengths[sublayer.layer] += call.tokens.real.sum(-1).tolist()
 
-        experiment.listen(batch, sublayers, listen, counting_on=sheet)
+        experiment.listen(batch, sublayers, listen, sheet)
         require_ran(chosen, lengths)
         sheet.lengths = max(lengths.values(), key=len)
 
@@ -92,13 +93,12 @@ def massive_activations(
         tokenizer = experiment.batcher.run_inputs.tokenizer()
         rows = []
         for row in map(_Row._make, kept_keys(totals, "row")):
-            count = totals.sums["occurrences", *row]
+            position = totals.minima["position", row]
+            count = totals.sums["occurrences", row]
             text = None if tokenizer is None or row.id is None else decoded(tokenizer, [row.id])
-            value = totals.sums["value", *row] / count
-            ratio = totals.sums["ratio", *row] / count
-            rows.append(
-                (row.layer, text, row.id, totals.minima["position", *row], row.dim, value, ratio, count)
-            )
+            value = totals.sums["value", row] / count
+            ratio = totals.sums["ratio", row] / count
+            rows.append((row.layer, text, row.id, position, row.dim, value, ratio, count))
         table = pd.DataFrame(rows, columns=list(_TYPES)).astype(_TYPES)
         table = table.sort_values("value", key=lambda values: -values.abs(), kind="stable")
         return experiment.table_with_protocol(
@@ -111,7 +111,6 @@ def massive_activations(
 def _add_entries(sheet: Sheet, layer: int, call: AttentionCall, min_size: float, min_ratio: float) -> None:
     stream = Connection(call, layer, "").residual
     tokens = call.tokens
-    rows = []
     for number, counted in enumerate(tokens.counted):
         states = at_least_fp32(stream[number, counted.to(stream.device)])
         sizes = states.abs()
@@ -125,9 +124,8 @@ def _add_entries(sheet: Sheet, layer: int, call: AttentionCall, min_size: float,
         columns = ids, positions, dims.tolist(), values.tolist(), (values.abs() / median).tolist()
         for token, position, dim, value, ratio in zip(*columns, strict=True):
             row = _Row(layer, token, position if token is None else min(position, 1), dim, value > 0)
-            rows.append(row)
-            sheet.sums["occurrences", *row] += 1
-            sheet.sums["value", *row] += value
-            sheet.sums["ratio", *row] += ratio
-            sheet.minima["position", *row] = min(position, sheet.minima.get(("position", *row), position))
-    keep_keys(sheet, "row", rows)
+            keep_keys(sheet, "row", [row])
+            sheet.sums["occurrences", row] += 1
+            sheet.sums["value", row] += value
+            sheet.sums["ratio", row] += ratio
+            sheet.minima["position", row] = min(position, sheet.minima.get(("position", row), position))

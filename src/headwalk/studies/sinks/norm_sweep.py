@@ -7,11 +7,9 @@ token's state scaled there, and the token's score is read in every layer.
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
-from itertools import product
 from typing import Any, SupportsFloat, Unpack
 
 import torch
-import xarray as xr
 from jaxtyping import Bool, Float
 from torch import Tensor
 
@@ -23,17 +21,14 @@ from headwalk.edits.applier import require_same_meaning
 from headwalk.edits.targets import RANDOM, TARGET_WORDS, input_hashes, random_slots
 from headwalk.engine.sinks import checked_threshold, sink_bar
 from headwalk.errors import InputError
-from headwalk.results.arrays import summarised
 from headwalk.run.accumulator import Totals
 from headwalk.run.loop import RunOptions
 from headwalk.run.sheet import Sheet
 from headwalk.select import Mask, Running, Selection, Slots, require_matched
-from headwalk.studies.experiment import Experiment
-from headwalk.studies.sinks.key_scores import TokenSet, clean_run, scored_run
+from headwalk.studies.experiment import Experiment, per_input
+from headwalk.studies.sinks.key_scores import TokenSet, scored_run
 from headwalk.studies.sinks.norm_sweep_result import NormSweep
-from headwalk.studies.sinks.sheet_values import choose, keep_layers, kept_layers, layer_indices
-
-_KEYS = ("sink_share", "token_score")
+from headwalk.studies.sinks.sheet_values import choose, keep_keys, kept_keys, layer_indices
 
 
 @checked
@@ -82,11 +77,11 @@ def norm_sweep(
 
     def step(batch: Batch, sheet: Sheet) -> None:
         # The clean run, and from it the token to scale.
-        run, _ = clean_run(experiment, batch, sheet)
+        run, _ = scored_run(experiment, batch, sheet)
         clean = run.sets[0]
-        scaled_layers = run.among(chosen_layers, host)
-        keep_layers(sheet, "scaled", scaled_layers)
-        keep_layers(sheet, "measured", clean.by_layer)
+        index_of = layer_indices(run.among(chosen_layers, host), chosen_layers)
+        keep_keys(sheet, "scaled", index_of)
+        keep_keys(sheet, "measured", clean.by_layer)
         aim = selection
         if selection == RANDOM and clean.is_causal:
             aim = Mask.of(_early_token(clean, seed), "target", as_run=True)
@@ -97,46 +92,34 @@ def norm_sweep(
 
         # A run for each layer and factor.
         def scaled(edit: ScaleToken) -> Tensor:
-            scores = clean if edit.factor == 1 else scored_run(experiment, batch, [edit])[0].sets[0]
+            scores = clean if edit.factor == 1 else scored_run(experiment, batch, edits=[edit])[0].sets[0]
             return _share_and_score(scores, token, threshold)
 
-        indices = layer_indices(scaled_layers, chosen_layers)
-        sheet.add_table(
-            "score", len(token), max(indices) + 1, len(edits), max(clean.by_layer) + 1, len(_KEYS)
-        )
-        for (row, layer), (column, edit) in product(
-            zip(indices, scaled_layers, strict=True), enumerate(edits)
-        ):
-            sheet.add_condition(
-                "score", (row, column), partial(scaled, replace(edit, target=aim, layers=layer))
-            )
+        shape = max(index_of.values()) + 1, len(edits), max(clean.by_layer) + 1, 2
+        sheet.add_table("score", len(token), *shape)
+        for layer, row in index_of.items():
+            for column, edit in enumerate(edits):
+                measure = partial(scaled, replace(edit, target=aim, layers=layer))
+                sheet.add_condition("score", (row, column), measure)
 
     def build(totals: Totals) -> NormSweep:
         if not experiment.interrupted:
             require_matched(totals.facts)
-        labels: dict[str, Any] = {
-            "input": totals.numbers.numpy(),
-            "scaled_layer": kept_layers(totals, "scaled"),
-            "factor": scales,
-            "layer": kept_layers(totals, "measured"),
-        }
-        table = totals["score"][:, layer_indices(labels["scaled_layer"], chosen_layers)][
-            :, :, :, labels["layer"]
-        ]
-        shares, scores = table.unbind(-1)
+        index_of = layer_indices(kept_keys(totals, "scaled"), chosen_layers)
+        measured = kept_keys(totals, "measured")
+        table = totals["score"][:, list(index_of.values())]
+        shares, scores = table[:, :, :, measured].unbind(-1)
         shares[~totals["could_be_sink"]] = torch.nan
         scores[~totals["has_token"]] = torch.nan
-        arrays = {
-            key: xr.DataArray(values.numpy(), labels, list(labels))
-            for key, values in zip(_KEYS, (shares, scores), strict=True)
-        }
+        values = {"sink_share": shares, "token_score": scores}
+        data = per_input(totals.numbers, values, scaled_layer=list(index_of), factor=scales, layer=measured)
         notes = []
         if late := int((totals["has_token"] & ~totals["could_be_sink"]).sum()):
             notes.append(
                 f"In {late} of {len(table)} inputs too few rows see the target for it to be a sink at any scale, so "
                 "they are left out of sink_share. Choose an earlier token."
             )
-        data = summarised(arrays).assign_attrs(protocol, notes=notes)
+        data = data.assign_attrs(protocol, notes=notes)
         return NormSweep(experiment.with_protocol(data, totals))
 
     return experiment.result(step, build)
@@ -164,7 +147,7 @@ def _share_and_score(
     scores: TokenSet, token: Slots, threshold: float | None
 ) -> Float[Tensor, "batch layer 2"]:
     """By layer number: the share of heads in which the token is a sink, and its mean score."""
-    shape = len(token), max(scores.by_layer) + 1, len(_KEYS)
+    shape = len(token), max(scores.by_layer) + 1, 2
     table = torch.full(shape, torch.nan, dtype=torch.float64, device="cpu")
     for layer, by_head in scores.by_layer.items():
         table[:, layer, 0] = (scores.is_sink(layer, threshold) & token[:, None]).any(-1).double().mean(1)

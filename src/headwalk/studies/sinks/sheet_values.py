@@ -5,6 +5,7 @@ names, what a selection found and the order in which things were met into that f
 """
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from jaxtyping import Int, Shaped
@@ -38,33 +39,23 @@ def choose(
     return chosen
 
 
-def keep_keys(sheet: Sheet, kind: str, keys: Iterable[tuple]) -> None:
+def keep_keys(sheet: Sheet, kind: str, keys: Iterable[Any]) -> None:
     """Note that the batch had these keys, in this order."""
     first = None if sheet.given_numbers is None else int(sheet.given_numbers[0])
     for key in dict.fromkeys(keys):
         # Batches that have no numbers all tie, and so stay in the order in which they ran.
         place = 0 if first is None else first * _MOST_KEYS + len(sheet.minima)
-        sheet.minima.setdefault((kind, *key), place)
+        sheet.minima.setdefault((kind, key), place)
 
 
-def kept_keys(totals: Totals, kind: str) -> list[tuple]:
+def kept_keys(totals: Totals, kind: str) -> list[Any]:
     """In the order in which one process, going through all the inputs, would have met them."""
-    keys = sorted((key for key in totals.minima if key[0] == kind), key=totals.minima.__getitem__)
-    return [key[1:] for key in keys]
+    return [key for own_kind, key in sorted(totals.minima, key=totals.minima.__getitem__) if own_kind == kind]
 
 
-def keep_layers(sheet: Sheet, kind: str, layers: Iterable[int]) -> None:
-    """Only a call shows which layers run, since a decoder needs labels and a layer may run twice."""
-    keep_keys(sheet, kind, zip(layers))
-
-
-def kept_layers(totals: Totals, kind: str) -> list[int]:
-    return [layer for (layer,) in kept_keys(totals, kind)]
-
-
-def layer_indices(layers: list[int], chosen: list[int] | None) -> list[int]:
+def layer_indices(layers: list[int], chosen: list[int] | None) -> dict[int, int]:
     """Where these layers are in a table. It must not depend on which other layers ran in the batch."""
-    return layers if chosen is None else [chosen.index(layer) for layer in layers]
+    return {layer: layer if chosen is None else chosen.index(layer) for layer in layers}
 
 
 def _code(name: str) -> int:
@@ -74,9 +65,9 @@ def _code(name: str) -> int:
 def name_codes(sheet: Sheet, names: list[str]) -> Int[Tensor, "name"]:
     """A number for each name, which is the same in every batch."""
     codes = {name: _code(name) for name in dict.fromkeys(names)}
-    keep_keys(sheet, "name", zip(codes))
+    keep_keys(sheet, "name", codes)
     return torch.tensor([codes[name] for name in names], dtype=torch.long, device="cpu")
 
 
 def names_by_code(totals: Totals) -> dict[int, str]:
-    return {_code(name): name for (name,) in kept_keys(totals, "name")}
+    return {_code(name): name for name in kept_keys(totals, "name")}

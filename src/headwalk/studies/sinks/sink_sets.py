@@ -31,7 +31,7 @@ from headwalk.run.sheet import Sheet
 from headwalk.select import ByType, Each, Places, Selection, Slots, require_matched
 from headwalk.studies.experiment import Experiment, require_first_visit
 from headwalk.studies.sinks.sheet_values import choose, name_codes, names_by_code, of_chosen
-from headwalk.tap import Sublayer
+from headwalk.tap import Forward, Sublayer
 from headwalk.transport.precision import at_least_fp32
 
 _RATIO = 5.0
@@ -113,17 +113,17 @@ def find_sinks(
     def step(batch: Batch, sheet: Sheet) -> None:
         by_layer: dict[int, _Standing] = {}
 
-        def listen(layer: int, call: AttentionCall, edits: tuple[str, ...]) -> None:
-            require_first_visit(call, layer in by_layer)
+        def listen(forward: Forward, sublayer: Sublayer, call: AttentionCall) -> None:
+            require_first_visit(call, sublayer.layer in by_layer)
             tokens = call.tokens if by == "norm" else call.key_tokens
             earlier = next(iter(by_layer.values()), None)
             if earlier is not None and not torch.equal((tokens.whole or tokens).real, earlier.tokens.real):
                 raise InputError("The layers differ in their tokens. Choose like ones with layers=.")
             compared = _chosen(sheet, candidates, "among", tokens)
             rows = _chosen(sheet, rows_counted, "queries", call.tokens)
-            by_layer[layer] = _standing(by, layer, call, tokens, compared, rows)
+            by_layer[sublayer.layer] = _standing(by, sublayer.layer, call, tokens, compared, rows)
 
-        experiment.listen(batch, sublayers, listen, counting_on=sheet)
+        experiment.listen(batch, sublayers, listen, sheet)
         if not by_layer:
             raise InputError("None of the chosen layers ran. Choose others with layers=.")
         _keep_sinks(sheet, by_layer, ratio)
@@ -163,11 +163,9 @@ def _layers_of_one_stack(host: Host, layers: Indices | None) -> list[Sublayer]:
 
 
 def _chosen(sheet: Sheet, selection: Selection | None, name: str, tokens: Tokens) -> Slots:
-    return (
-        tokens.real
-        if selection is None
-        else choose(sheet, selection, tokens, needed_as=f"{name}={selection}")
-    )
+    if selection is None:
+        return tokens.real
+    return choose(sheet, selection, tokens, needed_as=f"{name}={selection}")
 
 
 def _standing(

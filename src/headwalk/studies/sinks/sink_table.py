@@ -25,7 +25,7 @@ from headwalk.run.accumulator import Totals
 from headwalk.run.loop import RunOptions
 from headwalk.run.sheet import Sheet
 from headwalk.studies.experiment import Experiment
-from headwalk.studies.sinks.key_scores import TokenSet, clean_run
+from headwalk.studies.sinks.key_scores import TokenSet, scored_run
 from headwalk.studies.sinks.sheet_values import keep_keys, kept_keys
 
 _COLUMNS = ["token", "id", "is_first", "occurrences", "as_sink", "head_share"]
@@ -66,13 +66,13 @@ def sink_tokens(
     experiment = Experiment("sink_tokens", host, inputs, options, arguments)
 
     def step(batch: Batch, sheet: Sheet) -> None:
-        run, _ = clean_run(experiment, batch, sheet)
+        run, _ = scored_run(experiment, batch, sheet)
         counted_layers = run.among(chosen, host)
         sets = [scores.only(counted_layers) for scores in run.sets]
         sets = [scores for scores in sets if scores.by_layer]
         if sets[0].tokens.graph is not None:
             types = _node_types(batch.payload, sets[0].tokens, by)
-            _count(sheet, "type", list(zip(types)), sets[0], threshold)
+            _count(sheet, "type", types, sets[0], threshold)
             return
         if by is not None:
             raise InputError(
@@ -101,7 +101,7 @@ def _identities(tokens: Tokens) -> list[tuple[int | str, bool]]:
     return [(name, position == 0) for name, position in zip(names, positions, strict=True)]
 
 
-def _count(sheet: Sheet, kind: str, keys: list[tuple], scores: TokenSet, threshold: float | None) -> None:
+def _count(sheet: Sheet, kind: str, keys: list[Any], scores: TokenSet, threshold: float | None) -> None:
     """Add each real token to the sums of its key."""
     real = scores.tokens.real
     by_head = scores.sinks_by_head(threshold)
@@ -114,12 +114,12 @@ def _count(sheet: Sheet, kind: str, keys: list[tuple], scores: TokenSet, thresho
     for column, values in columns.items():
         for key, value in zip(keys, values[real].tolist(), strict=True):
             if value:
-                sheet.sums[column, *key] += value
+                sheet.sums[column, key] += value
 
 
 def _token_table(totals: Totals, run_inputs: RunInputs) -> pd.DataFrame:
-    sinks = [key for key in kept_keys(totals, "token") if ("as_sink", *key) in totals.sums]
-    sinks.sort(key=lambda key: -round(totals.sums["head_shares", *key], 9))
+    sinks = [key for key in kept_keys(totals, "token") if ("as_sink", key) in totals.sums]
+    sinks.sort(key=lambda key: -round(totals.sums["head_shares", key], 9))
     tokenizer = run_inputs.tokenizer() if any(isinstance(name, int) for name, _ in sinks) else None
     rows = []
     for name, is_first in sinks:
@@ -128,14 +128,14 @@ def _token_table(totals: Totals, run_inputs: RunInputs) -> pd.DataFrame:
         if token_id is not None:
             text = None if tokenizer is None else tokenizer.decode([token_id])
         seen, as_sink, shares = (
-            totals.sums[column, name, is_first] for column in ("occurrences", "as_sink", "head_shares")
+            totals.sums[column, (name, is_first)] for column in ("occurrences", "as_sink", "head_shares")
         )
         rows.append((text, token_id, is_first, int(seen), int(as_sink), shares / seen))
     return pd.DataFrame(rows, columns=_COLUMNS)
 
 
 def _node_table(totals: Totals) -> pd.DataFrame:
-    types = [name for (name,) in kept_keys(totals, "type")]
+    types = kept_keys(totals, "type")
     types.sort(key=lambda name: (-round(totals.sums.get(("head_shares", name), 0), 9), str(name).zfill(20)))
     nodes, sinks, shares, expected = (
         np.array([totals.sums.get((column, name), 0.0) for name in types])
