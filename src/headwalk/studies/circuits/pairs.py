@@ -8,10 +8,10 @@ from headwalk.data.batches import Batch, Batcher
 from headwalk.data.tensor_batches import real_slots
 from headwalk.edits.alignment import unequal_lengths
 from headwalk.errors import InputError
+from headwalk.hosts.arguments import boundaries_among
 from headwalk.hosts.pyg.graph_inputs import is_graph
 from headwalk.hosts.pyg.node_types import node_count
 from headwalk.record.token_text import decoded
-from headwalk.tap.packed_rows import Boundaries
 
 _LONGEST_SHOWN = 40
 
@@ -39,7 +39,7 @@ def _tokens_by_number(batches: list[Batch]) -> dict[int, list[int | None]]:
         elif isinstance(payload, Mapping) and "input_ids" in payload:
             ids = payload["input_ids"].cpu()
             real = real_slots(ids, payload.get("attention_mask"))
-            if Boundaries.among(dict(payload)).intended(real) is None:
+            if boundaries_among(dict(payload)).intended(real) is None:
                 rows = [row[kept].tolist() for row, kept in zip(ids, real, strict=True)]
         found.update(zip(batch.numbers.tolist(), rows, strict=False))
     return found
