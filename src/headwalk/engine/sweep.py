@@ -248,7 +248,7 @@ class Sweep:
         self._reductions[reduction] = reduction
         return reduction
 
-    def shared(self, kind: Callable[[Attention], R], build: Any = None) -> R:
+    def shared(self, kind: Callable[[Attention], R]) -> R:
         """The sweep's one reduction of this kind, however many ask for it."""
         if kind not in self._reductions:
             self._reductions[kind] = kind(self.attention)

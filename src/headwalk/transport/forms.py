@@ -7,7 +7,6 @@ compare an edge's transport with another: its reverse edge's, or another model's
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from jaxtyping import Float, Int
@@ -138,16 +137,15 @@ def transport_forms(weights: OVWeights) -> TransportForms:
     trace = K[first, second] * both
     square = _quartic_traces(S, R, _pair_numbers(heads, K.device)).mul_(scale).mul_(scale[:, None])
     del R
-    like: Any = {"device": weights.W_O.device, "dtype": torch.promote_types(weights.W_O.dtype, torch.float32)}
-    deviation = _folded(square.addr(trace, trace, alpha=-1 / width)).to(**like)
+    deviation = weights.placed(_folded(square.addr(trace, trace, alpha=-1 / width)))
     for columns in weights.W_O.split(max(1, _SLICE_ELEMENTS // (heads * size)), 2):
         U = fp64(columns)
         diagonals = (
             torch.cat([((S.row(a)[a:].mT @ U[a]) * U[a:]).sum(1) for a in range(heads)]) * both[:, None]
         )
         square.addmm_(diagonals, diagonals.T, alpha=-1)
-    residuals = torch.stack([deviation, _folded(square).to(**like)])
-    return TransportForms(norms.to(**like), trace.to(**like), residuals, width, *weights.sizes)
+    residuals = torch.stack([deviation, weights.placed(_folded(square))])
+    return TransportForms(weights.placed(norms), weights.placed(trace), residuals, width, *weights.sizes)
 
 
 def _folded(form: Float[Tensor, "pair pair"]) -> Float[Tensor, "pair pair"]:
@@ -189,30 +187,20 @@ def round_trip_traces(weights: OVWeights) -> Float[Tensor, "head head"]:
     return torch.einsum("abkl,balk->ab", C, C)
 
 
-@dataclass(frozen=True, eq=False)
-class RoundTripForm:
-    """norm(O O')^2, as a quadratic form in the products of two edges' shares."""
-
-    matrix: Float[Tensor, "pair pair"]
-
-    def evaluate(
-        self, out: Float[Tensor, "edge head"], back: Float[Tensor, "edge head"]
-    ) -> Float[Tensor, "edge"]:
-        step = max(1, _SLICE_ELEMENTS // len(self.matrix))
-        norms = []
-        for first, second in zip(out.split(step), back.split(step), strict=True):
-            products = (first[:, :, None] * second[:, None]).flatten(1).to(self.matrix)
-            norms.append(((products @ self.matrix) * products).sum(1))
-        return torch.cat(norms)
-
-
 def round_trip_norms(
     weights: OVWeights, out: Float[Tensor, "edge head"], back: Float[Tensor, "edge head"]
 ) -> Float[Tensor, "edge"]:
-    return weights.derived(round_trip_form).evaluate(out, back)
+    """norm(O O')^2, which is a quadratic form in the products of the two edges' shares."""
+    form = weights.derived(_round_trip_form)
+    step = max(1, _SLICE_ELEMENTS // len(form))
+    norms = []
+    for first, second in zip(out.split(step), back.split(step), strict=True):
+        products = (first[:, :, None] * second[:, None]).flatten(1).to(form)
+        norms.append(((products @ form) * products).sum(1))
+    return torch.cat(norms)
 
 
-def round_trip_form(weights: OVWeights) -> RoundTripForm:
+def _round_trip_form(weights: OVWeights) -> Float[Tensor, "pair pair"]:
     V, U = _factors(weights)
     heads = weights.heads
     S, R, C = _head_pairs(V, V), _head_pairs(U, U), _head_pairs(U, V)
@@ -221,9 +209,7 @@ def round_trip_form(weights: OVWeights) -> RoundTripForm:
         for b in range(heads):
             # <M_a M_b, M_c M_d> = <S_ca C_ab, C_cd R_db>
             form[:, b, c] = (S[c] @ C[:, b]).flatten(1) @ (C[c] @ R[:, b]).flatten(1).T
-    return RoundTripForm(
-        form.view(heads**2, -1).to(weights.W_O.device, torch.promote_types(weights.W_O.dtype, torch.float32))
-    )
+    return weights.placed(form.view(heads**2, -1))
 
 
 def bilinear(

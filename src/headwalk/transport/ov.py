@@ -76,6 +76,10 @@ class OVWeights:
             self.memo[build] = build(self)
         return self.memo[build]
 
+    def placed(self, result: Tensor) -> Tensor:
+        """A float64 result on the weights' device, and in the dtype of products with them."""
+        return result.to(self.W_O.device, torch.promote_types(self.W_O.dtype, torch.float32))
+
     def with_values(
         self, edit: Hashable, W_V: Float[Tensor, "head d_in d_head"], b_V: Float[Tensor, "head d_head"]
     ) -> "OVWeights":
@@ -159,8 +163,4 @@ def singular_bases(
     inverse = torch.where(sigma > 1e-12 * sigma[:, :1], 1 / sigma, 0)
     scaled = left * sigma[:, None]
     rotation = torch.linalg.svd(V @ scaled, full_matrices=False).Vh
-    device = weights.W_O.device
-    dtype = torch.promote_types(weights.W_O.dtype, torch.float32)
-    L = scaled @ rotation.mT
-    R = rotation @ (left * inverse[:, None]).mT
-    return L.to(device, dtype), R.to(device, dtype)
+    return weights.placed(scaled @ rotation.mT), weights.placed(rotation @ (left * inverse[:, None]).mT)
