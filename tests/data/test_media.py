@@ -305,3 +305,9 @@ def test_a_prompt_with_an_image_follows_bos_and_max_length():
     ]:
         with pytest.raises(hw.InputError, match=message):
             profile(model, inputs, **{"tokenizer": processor, **options})
+
+
+def test_columns_of_images_and_sound_must_have_one_length():
+    clip = {"array": np.zeros(RATE, dtype=np.float32), "sampling_rate": RATE}
+    with pytest.raises(hw.InputError, match="differ in length"):
+        of_vit({"image": IMAGES[:2], "audio": clip})

@@ -81,16 +81,12 @@ def outer_norms(last: Sublayer) -> list[nn.Module]:
     return []
 
 
-def _stated_epsilon(module: nn.Module) -> float | None:
+def epsilons_of(module: nn.Module, otherwise: Sequence[float]) -> Sequence[float]:
+    """The one that a norm states, if it does."""
     for name in ("eps", "variance_epsilon", "epsilon"):
         if (eps := getattr(unwrapped(module), name, None)) is not None:
-            return float(eps)
-    return None
-
-
-def epsilon_of(norm: nn.Module, dtype: torch.dtype) -> float:
-    eps = _stated_epsilon(norm)
-    return torch.finfo(dtype).eps if eps is None else eps
+            return [float(eps)]
+    return otherwise
 
 
 def vector_parameters(module: nn.Module) -> dict[str, Tensor]:
@@ -119,14 +115,13 @@ def lengths(states: States) -> Float[np.ndarray, "token"]:
 
 
 def norm_forms(
-    module: nn.Module, keys: Collection[Hashable], epsilons: Sequence[float] = _EPSILONS
+    module: nn.Module, keys: Collection[Hashable], epsilons: Sequence[float]
 ) -> Iterator[NormForm]:
     """Every norm that the parameters with these keys could make. `epsilons` are tried if the module states none.
 
     The likeliest come first, since untrained gains and a stream that is already centred leave ties.
     """
-    if (eps := _stated_epsilon(module)) is not None:
-        epsilons = [eps]
+    epsilons = epsilons_of(module, epsilons)
     centrings = (False, True) if "rms" in type(unwrapped(module)).__name__.lower() else (True, False)
     for gain, bias in product([*keys, None], repeat=2):
         if gain is None or gain != bias:

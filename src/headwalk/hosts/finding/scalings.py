@@ -16,7 +16,7 @@ from torch.nn.functional import silu, softplus
 
 from headwalk.errors import NotApplicableError
 from headwalk.hosts.finding.linears import Layout, columns_of, layouts, unwrapped
-from headwalk.hosts.finding.norms import NormForm, epsilon_of, is_norm, norm_forms
+from headwalk.hosts.finding.norms import NormForm, epsilons_of, is_norm, norm_forms
 from headwalk.tap.checks import tolerance
 from headwalk.transport.precision import at_least_fp32
 
@@ -37,7 +37,7 @@ class HeadNorm(NamedTuple):
     is_per_head: bool
 
     def scale(self, layer: nn.Module, vectors: ByHead) -> Float[Tensor, "batch pos head 1"]:
-        eps = epsilon_of(layer.get_submodule(self.name), vectors.dtype)
+        (eps,) = epsilons_of(layer.get_submodule(self.name), [torch.finfo(vectors.dtype).eps])
         square = at_least_fp32(vectors).square().mean(-1 if self.is_per_head else (-2, -1), keepdim=True)
         return (square + eps).rsqrt().expand(*vectors.shape[:3], 1)
 
