@@ -171,7 +171,7 @@ def test_bad_settings_are_refused(make):
 @given(st.lists(st.floats(-1e3, 1e3), min_size=3, max_size=30), st.integers(0, 30))
 def test_tallies_merge_to_the_plain_mean_and_error(values, cut):
     data = torch.tensor(values, dtype=torch.float64) + 1e6
-    count, mean, stderr = (Tally.of(data[:cut]) + Tally.of(data[cut:])).summary()
+    count, mean, stderr = Tally.of(data[:cut]).plus(Tally.of(data[cut:]), None).summary()
     assert count == len(values)
     np.testing.assert_allclose(
         [mean, stderr], [data.mean(), data.std() / len(values) ** 0.5], rtol=1e-9, atol=1e-8

@@ -72,9 +72,9 @@ def new_examples(
         is_new = np.equal(earlier_texts, np.array(None)) & np.isfinite(entries[..., 0])
         entries[~is_new, 0] = -np.inf
         texts = np.full(is_new.shape, None)
-        for index in map(tuple, np.argwhere(is_new)):
-            _, number, position = entries[index]
-            texts[index] = excerpt(tokens, int(number), int(position))
+        for cell in map(tuple, np.argwhere(is_new)):
+            _, number, position = entries[cell]
+            texts[cell] = excerpt(tokens, int(number), int(position))
         rankings[place] = Ranking(entries, texts)
     return Examples(to_beat.size, rankings)
 

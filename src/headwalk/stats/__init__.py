@@ -6,6 +6,5 @@ Exporting one from `headwalk` imports its file, which puts it in the glossary an
 """
 
 from headwalk.stats.base import BY_COMMAND_NAME, Statistic
-from headwalk.stats.keys import KEYS
 
-__all__ = ["BY_COMMAND_NAME", "KEYS", "Statistic"]
+__all__ = ["BY_COMMAND_NAME", "Statistic"]

@@ -38,16 +38,15 @@ class Tally:
         return cls(count.double(), mean.nan_to_num(), stderr.nan_to_num().square() * count * (count - 1))
 
     def plus(self, other: "Tally", maxima: Bool[Tensor, "..."] | None) -> "Tally":
-        if maxima is None:
-            return self + other
-        highest = torch.maximum(*(part.mean.where(part.count > 0, -torch.inf) for part in (self, other)))
-        return (self + other)._holding(highest, maxima)
-
-    def __add__(self, other: "Tally") -> "Tally":
         count = self.count + other.count
-        share, gap = other.count / count.clamp(min=1), other.mean - self.mean
+        share = other.count / count.clamp(min=1)
+        gap = other.mean - self.mean
         deviations = self.squared_deviations + other.squared_deviations + gap.square() * self.count * share
-        return Tally(count, self.mean + gap * share, deviations)
+        tally = Tally(count, self.mean + gap * share, deviations)
+        if maxima is None:
+            return tally
+        highest = torch.maximum(*(part.mean.where(part.count > 0, -torch.inf) for part in (self, other)))
+        return tally._holding(highest, maxima)
 
     def summary(self) -> tuple[Tensor, Tensor, Tensor]:
         """Count, mean and standard error. The mean needs one input and the error two; else they are NaN."""
