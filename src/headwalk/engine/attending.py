@@ -40,9 +40,7 @@ def assemble(
     """
     batch, _, queries, keys = attention.shape
     alone = row is not None and attention.edges is None
-    whole = torch.zeros(
-        1 if alone else batch, *lead, queries, keys, dtype=attention.dtype, device=attention.device
-    )
+    whole = zeros(attention, 1 if alone else batch, *lead, queries, keys)
     with no_autocast(attention.device):
         for tile in tiles(attention, row=row):
             if alone:
@@ -61,14 +59,8 @@ def written_out(call: AttentionCall) -> AttentionCall:
     attention = call.attention
     if not attention.rewrites and attention.block_scores is None:
         return call
-    written = replace(
-        attention,
-        given_pattern=full_pattern(attention),
-        score_rewrites=(),
-        pattern_rewrites=(),
-        block_scores=None,
-    )
-    return replace(call, attention=written)
+    tables = replace(attention, score_rewrites=(), pattern_rewrites=(), block_scores=None)
+    return replace(call, attention=replace(tables, given_pattern=full_pattern(attention)))
 
 
 def row_pattern(attention: Attention, row: int, query: int) -> Float[Tensor, "head key"]:

@@ -111,7 +111,7 @@ class EdgeMeans(Reduction):
         draws = draws.clamp(max=_MOST_COMPARED_DRAWS // rows.numel()).maximum(plan.draws)
         return EdgeMeans(attention, self.forms, replace(plan, rows=rows, draws=draws), self.scales)
 
-    def on_rows(self, rows: ChosenRows, part: Attention) -> Reduction:
+    def on_rows(self, rows: ChosenRows, part: Attention) -> "EdgeMeans":
         cut = super().on_rows(rows, part)
         seeds = self.plan.row_seeds
         seeds = None if seeds is None else np.take_along_axis(seeds, rows.queries.numpy(), 1)

@@ -104,7 +104,7 @@ class ColumnSums(Reduction):
         noise = torch.from_numpy(uniform(np.arange(self.weights.numel()))).view(self.weights.shape)
         return ColumnSums(attention, noise * chosen[:, None])
 
-    def on_rows(self, rows: ChosenRows, part: Attention) -> Reduction:
+    def on_rows(self, rows: ChosenRows, part: Attention) -> "ColumnSums":
         cut = copy.copy(self)
         cut.weights = rows.of(self.weights, 2)
         return cut
@@ -164,7 +164,7 @@ class WalkProducts(Reduction):
     def other_layers(self) -> list[Attention]:
         return [self.previous] if isinstance(self.previous, Attention) else []
 
-    def on_rows(self, rows: ChosenRows, part: Attention) -> Reduction:
+    def on_rows(self, rows: ChosenRows, part: Attention) -> "WalkProducts":
         cut = super().on_rows(rows, part)
         if (previous := self.previous) is not None:
             cut.previous = rows.of(previous) if isinstance(previous, Tensor) else rows.attention(previous)
@@ -221,7 +221,7 @@ class MessageGain(Reduction):
     def features(self) -> set[str]:
         return self.scales.features
 
-    def on_rows(self, rows: ChosenRows, part: Attention) -> Reduction:
+    def on_rows(self, rows: ChosenRows, part: Attention) -> "MessageGain":
         cut = super().on_rows(rows, part)
         cut.scales = take(self.scales, {"query": rows})
         return cut
@@ -259,7 +259,7 @@ class Spread(Reduction):
         inputs = torch.arange(len(self.x), device=self.x.device)[:, None]
         return [table[inputs, self._visibility.on(table.device, "own")] for table in self.centred]
 
-    def on_rows(self, rows: ChosenRows, part: Attention) -> Reduction:
+    def on_rows(self, rows: ChosenRows, part: Attention) -> "Spread":
         cut = super().on_rows(rows, part)
         cut._visibility = part.visibility
         return cut
