@@ -235,6 +235,19 @@ def test_a_stopped_command_saves_what_had_finished_beside_a_whole_result(
         (tmp_path / "r.partial.json").unlink()
 
 
+def test_a_stopped_command_says_how_to_resume_and_then_that_it_does(headwalk, monkeypatch, tmp_path):
+    command = "ablate model texts.txt --batch-size 1 --out r.json"
+    # The hook stays in the second run, since without it that would be another run.
+    stops = [lambda: signal.raise_signal(signal.SIGINT)]
+    stopping_on_the_last_prompt(monkeypatch, lambda: stops and stops.pop()())
+    code, _, err = headwalk(command)
+    assert code == 130 and "Repeat the command to resume" in err and "Resuming" not in err
+    code, _, err = headwalk(command)
+    assert code == 0 and "Resuming from r.json.checkpoint" in err and "Repeat the command" not in err
+    assert hw.Result.load("r.json").protocol["inputs"] == len(PROMPTS)
+    assert not (tmp_path / "r.json.checkpoint").exists()
+
+
 def test_a_long_file_streams_and_a_late_bad_line_loses_nothing(headwalk, monkeypatch, tmp_path):
     monkeypatch.setattr(job, "_READ_AHEAD", 10)
     (tmp_path / "ids.jsonl").write_text("\n".join([*map(str, PROMPTS), "[5, oops]"]))

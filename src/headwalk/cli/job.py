@@ -143,11 +143,15 @@ class Job:
                 "checkpoint": self.checkpoint,
                 "checkpoint_seconds": self.checkpoint_seconds,
             }
+            if self._has_checkpoint():
+                self._say(f"Resuming from {self.checkpoint}.")
             try:
                 result = measure(model, inputs, bos=None if cutting else self.bos, **options)
             except BaseException as error:
                 if (finished := getattr(error, "partial_report", None)) is not None:
                     self._deliver(finished, cutting, tuple(notes))
+                    if self._has_checkpoint():
+                        self._say("What had finished is saved. Repeat the command to resume it.")
                 raise
         self._deliver(result, cutting, notes)
         if self.checkpoint is not None:
@@ -156,6 +160,15 @@ class Job:
             group.wait()
             with suppress(OSError):
                 checkpoint_file(self.checkpoint, group).unlink()
+
+    def _has_checkpoint(self) -> bool:
+        return self.checkpoint is not None and checkpoint_file(self.checkpoint, Group.launched()).exists()
+
+    def _say(self, message: str) -> None:
+        if not self.quiet and not Group.launched().rank:
+            # The terminal may be gone.
+            with suppress(OSError):
+                typer.echo(message, err=True)
 
     @shielded
     def _deliver(self, result: Result, cutting: dict[str, Any], notes: Iterable[str]) -> None:
