@@ -120,6 +120,17 @@ def with_bent_z():
     return model
 
 
+def test_a_model_of_images_that_has_a_vocabulary_is_refused():
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 32}
+    model = build("BeitForMaskedImageModeling", image_size=8, patch_size=4, vocab_size=64, **sizes)
+    with hw.capture(model) as run:
+        model(torch.ones(1, 3, 8, 8))
+    with pytest.raises(hw.NotApplicableError, match=r"logit_attribution does not apply.*reads pixel_values"):
+        run.logit_attribution(5)
+    with pytest.raises(hw.NotApplicableError, match=r"copying_scores does not apply.*reads pixel_values"):
+        hw.copying_scores(model)
+
+
 def test_models_with_no_direct_path_are_refused():
     post_norm = tiny("opt", do_layer_norm_before=False)
     for model, reason in (

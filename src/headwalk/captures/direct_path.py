@@ -21,7 +21,7 @@ from headwalk.hosts.attachment import Attachment
 from headwalk.hosts.finding.norms import is_norm, outer_norms, read_norm
 from headwalk.tap import Hooks, Sublayer, hidden_state
 from headwalk.tap.checks import tolerance
-from headwalk.tap.introspection import named_parts
+from headwalk.tap.introspection import named_parts, parameter_names
 from headwalk.tap.threads import isolated
 from headwalk.transport.frames import Norm
 from headwalk.transport.precision import at_least_fp32, no_autocast
@@ -70,6 +70,11 @@ def trial_run(host: Host) -> tuple[dict[int, Connection], dict[nn.Module, Passed
         raise NotApplicableError(
             "it needs a transformers or TransformerLens model with one stack of layers and a head that gives logits"
         )
+    stack = host.sublayers[-1].stack
+    # A model of images or sound may have a vocabulary too, of the tokens that it predicts.
+    main_input = getattr(stack, "main_input_name", "input_ids")
+    if "input_ids" not in (main_input, *parameter_names(stack)):
+        raise NotApplicableError(f"it needs a model that runs on token ids, and this one reads {main_input}")
     recorder = Recorder(host.sublayers)
     passed: dict[nn.Module, Passed] = {}
     given: dict[nn.Module, Tensor | None] = {}
@@ -82,7 +87,7 @@ def trial_run(host: Host) -> tuple[dict[int, Connection], dict[nn.Module, Passed
 
     ids = (torch.arange(_TRIAL_TOKENS, device="cpu")[None] * 7 + 11) % host.vocabulary_size
     with isolated(), inference(host), no_autocast(host.device), Hooks() as hooks:
-        for module in named_parts(host.sublayers[-1].stack):
+        for module in named_parts(stack):
             # HookPoints change nothing, and a hook on one would be taken for the user's.
             if type(module).__name__ != "HookPoint":
                 hooks.before(module, partial(enter, module))
