@@ -1,5 +1,6 @@
 """`merge` and `series` take only reports that belong together, and a trend in their findings passes a placebo."""
 
+import json
 import re
 
 import numpy as np
@@ -128,6 +129,28 @@ def test_a_released_report_merges_only_with_the_stored_basis():
     np.testing.assert_allclose(
         merged["connection_energy"], (2 * old["connection_energy"] + 6 * new["connection_energy"]) / 8
     )
+
+
+def test_a_released_report_of_a_users_subclass_merges_only_with_the_stored_basis(tmp_path):
+    class Mine(hw.Transport):
+        pass
+
+    class Own(hw.Energy):
+        pass
+
+    document = json.loads((FIXTURES / "report-v1.json").read_text())
+    labels = document["protocol"]["statistics"]
+    labels[2:] = labels[2].replace("Transport", "Mine"), labels[3].replace("Energy", "Own")
+    (tmp_path / "old.json").write_text(json.dumps(document))
+    old = hw.Report.load(tmp_path / "old.json")
+
+    def new(basis):
+        stats = [hw.Sinks(threshold=0.3), hw.Walk(), Mine(basis=basis), Own(basis=basis)]
+        return profile(stats=stats, per_input=True)
+
+    assert old.merge(new("stored")).protocol["inputs"] == 8
+    with pytest.raises(hw.InputError, match="differ in their statistics"):
+        old.merge(new("residual"))
 
 
 def test_a_released_report_does_not_merge_across_a_change_of_definition():

@@ -45,9 +45,11 @@ def _without_entries(labels: list[str]) -> list[str]:
 
 
 def _comparable(protocol: Protocol, name: str) -> Any:
-    if name == "statistics" and "statistics_as_now_written" in protocol:
-        return _without_entries(protocol["statistics_as_now_written"])
-    return _without_entries(protocol[name]) if name in ("statistics", "edits") else protocol.get(name)
+    """Statistics and edits are compared by their labels, which are all that a released file has of them."""
+    if name not in ("statistics", "edits"):
+        return protocol.get(name)
+    # A label from before there was a choice names no basis, and its class may be a user's.
+    return [re.sub(r"basis='stored'(, )?", "", text) for text in _without_entries(protocol[name])]
 
 
 def _rests_on_convention(protocol: Protocol) -> bool:

@@ -108,10 +108,7 @@ def _upgraded(document: dict[str, Any], kind: str) -> dict[str, Any]:
             implied |= {"only": None, "threshold": 0.3}
             if protocol["target"] == "'sink'":
                 implied["target_rule"] = "top_in_any_head"
-        relabelled = [with_stored_basis(label) for label in statistics]
-        if relabelled != statistics:
-            implied |= {"basis": "stored", "statistics_as_now_written": relabelled}
-        if kind == "comparison":
+        if kind == "comparison" or any(with_stored_basis(label) != label for label in statistics):
             implied["basis"] = "stored"
         changed = superseded([*statistics, *protocol.get("edits", [])], protocol.get("rows") == "sampled")
         if changed:
