@@ -401,6 +401,21 @@ def test_a_subclass_of_a_built_in_edit_is_run_by_its_own_method():
     assert_edits_match(model, model, [Sharper(2.0)], [spec("temperature", t=0.5)])
 
 
+@pytest.mark.parametrize("kind", [hw.Patch, hw.CrossHeadRouting])
+def test_a_subclass_of_an_edit_with_only_a_closed_form_is_run_by_its_own_method(kind):
+    class Silent(kind):
+        def z(self, z, tile):
+            return z * 0
+
+    model = tiny("llama")
+    with hw.capture(model) as source:
+        model(IDS.flip(1))
+    with hw.intervene(model, hw.AblateHeads(None, layers=[1])):
+        expected = model(IDS).logits
+    with hw.intervene(model, Silent(source if kind is hw.Patch else model, layers=[1])):
+        assert_close(model(IDS).logits, expected)
+
+
 def test_built_in_edits_are_frozen_dataclasses_that_print_as_they_are_written():
     graphon = hw.estimate_graphon([torch.zeros(4, 4)] * 2)
     written = {
