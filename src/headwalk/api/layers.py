@@ -16,10 +16,10 @@ from torch import Tensor
 from headwalk._typing import Indices, Positions, checked, one_of
 from headwalk.captures import Connection
 from headwalk.captures.connection import batch_rows
-from headwalk.captures.files import Saved, WholeCall, read_capture, write_capture
+from headwalk.captures.files import WholeCall, read_capture, write_capture
 from headwalk.captures.pictures import with_patch_names
 from headwalk.captures.readouts import Readout, refused_as
-from headwalk.captures.top_tokens import TopTokens
+from headwalk.captures.top_tokens import key_writes
 from headwalk.errors import InputError, MissingKeyError
 from headwalk.files import PathLike
 from headwalk.hosts import find_host
@@ -94,7 +94,7 @@ class Layers(Mapping[int, Connection]):
     def save(self, path: PathLike) -> None:
         """Write versioned safetensors, for `hw.load_capture`. They hold the layers' weights and any images too."""
         layers = {number: (layer.module, layer._plain_call()) for number, layer in self.items()}
-        write_capture(path, Saved(layers, self[max(self)]._origin, self._whole))
+        write_capture(path, layers, self[max(self)]._origin, self._whole)
 
     @checked
     def unembed(
@@ -191,7 +191,7 @@ class Layers(Mapping[int, Connection]):
             edits=self._whole.edits,
             pictures=pictures,
             effects=effects,
-            writes_of=TopTokens(self, self._whole.final, row, writes),
+            writes=key_writes(self, self._whole.final, row, writes),
         )
 
     def __repr__(self) -> str:

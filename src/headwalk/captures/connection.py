@@ -4,9 +4,10 @@ It is the public face of one layer's record. It holds no results: each method ch
 the answer out from the record, and says which layer a refusal is about.
 """
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, wraps
+from functools import cached_property, partial, wraps
 from typing import Any, SupportsIndex, TypeVar, cast
 
 import torch
@@ -15,12 +16,12 @@ from torch import Tensor
 
 from headwalk._typing import Indices, checked, one_of
 from headwalk.captures.exports import to_networkx, token_labels
-from headwalk.captures.files import Saved, qk_or_reason, with_qk, write_capture
+from headwalk.captures.files import qk_or_reason, with_qk, write_capture
 from headwalk.captures.linear_maps import Factored, Operator
 from headwalk.captures.origin import Origin
-from headwalk.captures.retaining import RetainablePattern, without_retaining
+from headwalk.captures.retaining import pass_gradient_to, without_retaining
 from headwalk.captures.writes import row_parts, row_results, written_at
-from headwalk.engine.attending import assemble, pattern_pieces, written_out
+from headwalk.engine.attending import assemble, full_pattern, pattern_pieces, written_out
 from headwalk.engine.basis import BASES
 from headwalk.engine.energy import energy_terms, row_entropy, square_weights
 from headwalk.engine.messages import (
@@ -107,7 +108,7 @@ class Connection:
         self.module = module
         self._rows = call.tokens.counted if rows is None else rows
         self._rows_were_read = False
-        self._pattern = RetainablePattern()
+        self._retained_pattern: Tensor | None = None
         self._samples = edited_samples(call.attention)
 
     def __repr__(self) -> str:
@@ -190,14 +191,30 @@ class Connection:
     @_computed
     def qk(self) -> Factored:
         """W_Q W_K^T, factored, without biases or the scale. Only for a layer with no rotation or QK norm."""
-        if self._call.read_qk is None:
-            raise NotApplicableError("its query and key weights were not read")
-        return Factored(*self._call.read_qk())
+        if isinstance(qk := qk_or_reason(self._call), str):
+            raise NotApplicableError(qk)
+        return Factored(*qk)
 
     @_computed
     def pattern(self) -> Float[Tensor, "batch head query key"]:
         """Attention before dropout. Under `grad=True`, `retain_grad()` on it gives the loss's gradient there."""
-        return self._pattern.of(self._call)
+        if self._retained_pattern is not None:
+            return self._retained_pattern
+        pattern = full_pattern(self._call.attention)
+        if pattern.requires_grad:
+            vars(pattern)["retain_grad"] = partial(self._retain, weakref.ref(pattern))
+        return pattern
+
+    def _retain(self, shown: weakref.ref) -> None:
+        """From now on the pattern is kept, and gets the gradient that the model's own has."""
+        # In `pattern().retain_grad()`, nothing holds the pattern by now.
+        pattern = shown()
+        if pattern is None:
+            pattern = self.pattern()
+        pass_gradient_to(weakref.ref(pattern), self._call)
+        vars(pattern).pop("retain_grad", None)
+        pattern.retain_grad()
+        self._retained_pattern = pattern
 
     def tiles(self) -> Iterator[PatternTile]:
         """The pattern in pieces of bounded size. Every real row is in exactly one."""
@@ -220,9 +237,9 @@ class Connection:
         return without_retaining(assemble(self._call.attention, lambda tile: tile.walk), "walk()")
 
     def _edge(self, query: SupportsIndex, key: SupportsIndex, batch: SupportsIndex) -> tuple[Tile, int]:
-        inputs, _, queries, keys = self._call.attention.shape
-        b, i, j = _index(batch, inputs, "batch"), _index(query, queries, "query"), _index(key, keys, "key")
         attention = self._call.attention
+        inputs, _, queries, keys = attention.shape
+        b, i, j = _index(batch, inputs, "batch"), _index(query, queries, "query"), _index(key, keys, "key")
         if attention.edges is None:
             tile = Tile(attention, slice(b, b + 1), slice(i, i + 1))
             column = j - tile.keys.start
@@ -255,7 +272,7 @@ class Connection:
         is no small term.
         """
         call = self._call
-        left, right = call.transport_weights(with_routes=True, with_scales=True).ov()
+        left, right = call.transport_weights(with_routes=True).ov()
         shares = self.mixing_weights(query, key, batch=batch)
         b, i, j = (index.__index__() for index in (batch, query, key))
         if call.value_scale is not None:
@@ -283,7 +300,7 @@ class Connection:
     @_computed
     def head_outputs(self) -> Float[Tensor, "batch query head d_out"]:
         """What each head writes, value bias included. Their sum plus b_O is `output()`."""
-        W_O = self._call.transport_weights(with_routes=True, with_scales=True).W_O
+        W_O = self._call.transport_weights(with_routes=True).W_O
         z = gated(self._call, head_results(self._call))
         return without_retaining(torch.einsum("bqhk,hkd->bqhd", z, W_O.to(z.dtype)), "head_outputs()")
 
@@ -389,7 +406,7 @@ class Connection:
     @checked
     def save(self, path: PathLike) -> None:
         """Write versioned safetensors, for `hw.load_capture`."""
-        write_capture(path, Saved({self.layer: (self.module, self._plain_call())}, self._origin, None))
+        write_capture(path, {self.layer: (self.module, self._plain_call())}, self._origin, None)
 
     def _one_input(self, batch: SupportsIndex, tokens: Iterable[str] | None) -> tuple[int, list[str]]:
         """A row of the batch, and a label for each of its real tokens."""
@@ -397,7 +414,7 @@ class Connection:
         call.require_one_token_set()
         if call.tokens.past:
             raise NotApplicableError("a decoding step holds only the last rows; capture the finished text")
-        row = _index(batch, len(call.tokens.real), "batch")
+        row = _index(batch, call.tokens.size, "batch")
         return row, token_labels(call.tokens, row, tokens, self._tokenizer)
 
     @checked

@@ -159,21 +159,6 @@ def _entry(sublayer: Sublayer, connection: Connection, passed: dict[nn.Module, P
     )
 
 
-def _entries(
-    host: Host, connections: dict[int, Connection], passed: dict[nn.Module, Passed]
-) -> dict[int, Entry | str]:
-    """What a layer adds must also come through every later block. An optional layer may not have run."""
-    entries: dict[int, Entry | str] = {}
-    obstacle = None
-    for sublayer in reversed(host.sublayers):
-        if sublayer.layer in connections:
-            entry = _entry(sublayer, connections[sublayer.layer], passed)
-            if isinstance(entry, str):
-                obstacle = entry
-            entries[sublayer.layer] = obstacle or entry
-    return entries
-
-
 def _final_norm(host: Host, passed: dict[nn.Module, Passed]) -> nn.Module | None:
     """The last of the norms outside the blocks to run, if it ran after the last block."""
     last = host.sublayers[-1]
@@ -204,4 +189,14 @@ def direct_path(host: Host) -> DirectPath:
     fit = _fit(real, [expected], real.norm(dim=1, keepdim=True))
     if fit.error > 2 * tolerance(logits, stream) or (cap is not None and fit.factor != 1):
         raise NotApplicableError("the model's logits are not its final norm's result times W_U")
-    return DirectPath(_entries(host, connections, passed), final_norm, W_U.detach(), fit.factor, cap)
+
+    # What a layer adds must also come through every later block. An optional layer may not have run.
+    entries: dict[int, Entry | str] = {}
+    obstacle = None
+    for sublayer in reversed(host.sublayers):
+        if sublayer.layer in connections:
+            entry = _entry(sublayer, connections[sublayer.layer], passed)
+            if isinstance(entry, str):
+                obstacle = entry
+            entries[sublayer.layer] = obstacle or entry
+    return DirectPath(entries, final_norm, W_U.detach(), fit.factor, cap)

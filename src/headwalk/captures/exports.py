@@ -14,24 +14,14 @@ from headwalk.record import AttentionCall, Tokens
 _MOST_PARTS = 8
 
 
-def _whole_characters(ids: list[int], tokenizer: Any) -> tuple[int, str]:
-    """How many of the first tokens it takes to make whole characters, and their text."""
-    for count in range(1, len(ids) + 1):
-        text = tokenizer.decode(ids[:count])
-        if "\ufffd" not in text:
-            return count, text
-    return 1, tokenizer.decode(ids[:1])
-
-
 def _decoded(ids: list[int], tokenizer: Any) -> list[str]:
     """Tokens that are only some of a character's bytes are numbered parts of the text that they make up."""
     labels: list[str] = []
-    while len(labels) < len(ids):
-        count, text = _whole_characters(ids[len(labels) : len(labels) + _MOST_PARTS], tokenizer)
-        if count == 1:
-            labels.append(text)
-        else:
-            labels += [f"{text} ({part + 1}/{count})" for part in range(count)]
+    while rest := ids[len(labels) : len(labels) + _MOST_PARTS]:
+        whole = (count for count in range(1, len(rest) + 1) if "\ufffd" not in tokenizer.decode(rest[:count]))
+        count = next(whole, 1)
+        text = tokenizer.decode(rest[:count])
+        labels += [text] if count == 1 else [f"{text} ({part + 1}/{count})" for part in range(count)]
     return labels
 
 

@@ -8,7 +8,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass, is_dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from jaxtyping import Float
 from torch import Tensor
@@ -32,7 +32,8 @@ from headwalk.record.tables import compact
 from headwalk.transport.ov import Factors
 
 FORMAT_VERSION = 2
-_PARTS = ("layers", "origin", "whole")
+# By layer: its module's name, and its record.
+Records = dict[int, tuple[str, AttentionCall]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,14 +49,6 @@ class WholeCall:
     # For the explorer: the edits that were in force, and the images that the call was given.
     edits: tuple[str, ...] = ()
     pictures: tuple[PlacedPicture, ...] = ()
-
-
-class Saved(NamedTuple):
-    # By layer: its module's name, and its record.
-    layers: dict[int, tuple[str, AttentionCall]]
-    origin: Origin | None
-    # None for one `Connection`.
-    whole: WholeCall | None
 
 
 def _refuse(reason: str) -> Factors:
@@ -102,32 +95,19 @@ def _rebuilt(part: Any, tensors: Mapping[str, Tensor], kinds: Mapping[str, type]
     return kinds[part["kind"]](**values)
 
 
-def write_capture(path: PathLike, saved: Saved) -> None:
-    layers, origin, whole = saved
-    content: dict[str, Any] = {"origin": None, "whole": None}
-    content["layers"] = tuple((n, module, call, qk_or_reason(call)) for n, (module, call) in layers.items())
+def write_capture(path: PathLike, layers: Records, origin: Origin | None, whole: WholeCall | None) -> None:
+    """One `Connection` has no `whole`."""
+    records = tuple((n, module, call, qk_or_reason(call)) for n, (module, call) in layers.items())
+    content: dict[str, Any] = {"layers": records, "origin": None, "whole": None}
     if origin is not None:
         content["origin"] = origin.name, origin.dtypes, origin.sample
     if whole is not None:
         pictures = tuple((p.row, p.layers, p.pixels, astuple(p.patches), p.positions) for p in whole.pictures)
         content["whole"] = tuple({**vars(whole), "pictures": pictures}.items())
     tensors: dict[str, Tensor] = {}
-    text = json.dumps({part: _described(content[part], tensors) for part in _PARTS})
+    text = json.dumps({name: _described(part, tensors) for name, part in content.items()})
     metadata = {"format": "headwalk-capture", "version": str(FORMAT_VERSION), "content": text}
     write_atomically(path, sealed(tensors, metadata))
-
-
-def _upgraded(saved: Saved, version: int) -> Saved:
-    """A file of any version as today's. Version 1 has no frames, and may hold the path of a folder."""
-    if version == FORMAT_VERSION:
-        return saved
-    layers, origin, whole = saved
-    no_frame = "it was captured by a release that did not record its norms"
-    return Saved(
-        {layer: (module, replace(call, frame=no_frame)) for layer, (module, call) in layers.items()},
-        None if origin is None else replace(origin, name=base_name(origin.name)),
-        whole,
-    )
 
 
 def _whole_call(pictures: tuple[tuple, ...] = (), **facts: Any) -> WholeCall:
@@ -138,18 +118,24 @@ def _whole_call(pictures: tuple[tuple, ...] = (), **facts: Any) -> WholeCall:
     return WholeCall(**facts, pictures=placed)
 
 
-def read_capture(path: PathLike) -> Saved:
+def read_capture(path: PathLike) -> tuple[Records, Origin | None, WholeCall | None]:
     tensors, metadata = read_tensors(path, "capture", FORMAT_VERSION)
     kinds = {kind.__name__: kind for kind in records_within(AttentionCall)}
     try:
         require_unchanged(tensors, metadata, must_be_sealed=True)
         content = json.loads(metadata["content"])
-        layers, origin, whole = (_rebuilt(content[part], tensors, kinds) for part in _PARTS)
-        saved = Saved(
-            {layer: (module, with_qk(call, qk)) for layer, module, call, qk in layers},
-            None if origin is None else Origin(*origin),
-            None if whole is None else _whole_call(**dict(whole)),
+        records, origin, whole = (
+            _rebuilt(content[part], tensors, kinds) for part in ("layers", "origin", "whole")
         )
-        return _upgraded(saved, int(metadata["version"]))
+        if origin is not None:
+            name, dtypes, sample = origin
+            # Version 1 may hold the path of a folder.
+            origin = Origin(base_name(name) if metadata["version"] == "1" else name, dtypes, sample)
+        layers = {}
+        for layer, module, call, qk in records:
+            if metadata["version"] == "1":
+                call = replace(call, frame="it was captured by a release that did not record its norms")
+            layers[layer] = module, with_qk(call, qk)
+        return layers, origin, None if whole is None else _whole_call(**dict(whole))
     except (KeyError, TypeError, ValueError) as error:
         raise damaged(path, error) from error

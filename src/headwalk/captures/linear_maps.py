@@ -110,7 +110,7 @@ class Operator:
 
     @property
     def _weights(self) -> OVWeights:
-        return self._call.transport_weights(with_scales=True)
+        return self._call.transport_weights()
 
     @property
     def T(self) -> "Operator":

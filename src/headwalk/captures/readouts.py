@@ -72,12 +72,10 @@ class Readout:
         self._final = final
         self._origin = origin
         self._tokens = last._call.tokens
-        self._path = _PATHS[origin]
-        self.unembedding = self._path.W_U
-        self.is_soft_capped = self._path.soft_cap is not None
-        if self.is_soft_capped and warns:
+        self.path = _PATHS[origin]
+        if self.path.soft_cap is not None and warns:
             warn(
-                f"This model soft-caps its logits at {self._path.soft_cap:g}. Direct effects are on the logits before "
+                f"This model soft-caps its logits at {self.path.soft_cap:g}. Direct effects are on the logits before "
                 "the cap, so they overstate the change in a large one."
             )
 
@@ -97,7 +95,7 @@ class Readout:
         return chosen.byte().argmax(-1)
 
     def _entry(self, layer: int) -> Entry:
-        entry = self._path.entries.get(layer, f"layer {layer} does not run on token ids alone")
+        entry = self.path.entries.get(layer, f"layer {layer} does not run on token ids alone")
         if isinstance(entry, str):
             raise NotApplicableError(entry)
         return entry
@@ -110,13 +108,6 @@ class Readout:
             )
         return output
 
-    def _require_plain_entries(self) -> None:
-        if any(entry != Entry(None, 1.0) for entry in self._path.entries.values()):
-            raise InputError(
-                "This model passes an attention layer's output through a norm or a multiplier before adding it to the "
-                "stream. Pass layer=, the one that wrote the vector, or layer='stream' if it is in the stream already."
-            )
-
     def normed(self, vectors: Tensor, layer: int | None, row: int, query: int | slice) -> Tensor:
         """What the unembedding gets of vectors that `layer` wrote. With no layer, they are in the stream already."""
         if layer is not None:
@@ -124,19 +115,22 @@ class Readout:
             if norm is not None:
                 vectors = norm.held(vectors, self._output(layer)[row, query])
             vectors = factor * vectors
-        return self._path.factor * self._path.final_norm.held(vectors, self._final[row, query])
+        return self.path.factor * self.path.final_norm.held(vectors, self._final[row, query])
 
     def logits(
         self, vector: Tensor, position: SupportsIndex | None, row: int | None, layer: int | str | None
     ) -> Tensor:
         """Without a position or a row, they are those at which the vector was written."""
-        path = self._path
+        path = self.path
         if vector.shape[-1:] != path.W_U.shape[:1] or not vector.is_floating_point():
             raise InputError(
                 f"vector must end in {len(path.W_U)} floats, not {vector.dtype} {list(vector.shape)}."
             )
-        if layer is None:
-            self._require_plain_entries()
+        if layer is None and any(entry != Entry(None, 1.0) for entry in path.entries.values()):
+            raise InputError(
+                "This model passes an attention layer's output through a norm or a multiplier before adding it to the "
+                "stream. Pass layer=, the one that wrote the vector, or layer='stream' if it is in the stream already."
+            )
         row = row_of(vector, self._tokens) if row is None else row
         position = position_of(vector, self._tokens, row) if position is None else position.__index__()
         query = int(self._queries(position, self._tokens.rows[row])[0])
@@ -154,7 +148,7 @@ class Readout:
         return pd.DataFrame({"token": names, "id": ids, "logit": values})
 
     def _columns(self, answers: Any, name: str) -> Float[Tensor, "batch d"]:
-        W_U = self._path.W_U
+        W_U = self.path.W_U
         parsed = Answers.parse(answers, name)
         parsed.require_count(self._tokens.size)
         ids = parsed.as_ids(lambda: self._origin.tokenizer).of_inputs(range(self._tokens.size), W_U.shape[1])
@@ -169,7 +163,7 @@ class Readout:
         direction = self._columns(right, "right")
         if wrong is not None:
             direction = direction - self._columns(wrong, "wrong")
-        in_stream = self._path.factor * self._path.final_norm.held_back(direction, self._final[at])
+        in_stream = self.path.factor * self.path.final_norm.held_back(direction, self._final[at])
 
         heads = max(layer.n_heads for layer in self._layers.values())
         labels: dict[str, Any] = {"input": range(size), "layer": list(self._layers), "head": range(heads)}

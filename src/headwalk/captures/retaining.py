@@ -8,10 +8,9 @@ import weakref
 from functools import partial
 from typing import NoReturn
 
-from jaxtyping import Float
 from torch import Tensor
 
-from headwalk.engine.attending import full_pattern, real_values
+from headwalk.engine.attending import real_values
 from headwalk.errors import NotApplicableError
 from headwalk.record import AttentionCall
 from headwalk.record.autograd import on_gradient
@@ -34,32 +33,7 @@ def without_retaining(tensor: Tensor, name: str) -> Tensor:
     return tensor
 
 
-class RetainablePattern:
-    """Builds one call's pattern. Once that retains its gradient, it is kept, and gets what the model's own has."""
-
-    def __init__(self) -> None:
-        self._kept: Tensor | None = None
-
-    def of(self, call: AttentionCall) -> Float[Tensor, "batch head query key"]:
-        if self._kept is not None:
-            return self._kept
-        pattern = full_pattern(call.attention)
-        if pattern.requires_grad:
-            vars(pattern)["retain_grad"] = partial(self._retain, weakref.ref(pattern), call)
-        return pattern
-
-    def _retain(self, shown: weakref.ref, call: AttentionCall) -> None:
-        # In `pattern().retain_grad()`, nothing holds the pattern by now.
-        pattern = shown()
-        if pattern is None:
-            pattern = self.of(call)
-        _pass_gradient_to(weakref.ref(pattern), call)
-        vars(pattern).pop("retain_grad", None)
-        pattern.retain_grad()
-        self._kept = pattern
-
-
-def _pass_gradient_to(kept: weakref.ref, call: AttentionCall) -> None:
+def pass_gradient_to(kept: weakref.ref, call: AttentionCall) -> None:
     z, attention = call.z, call.attention
     if z is None or not z.requires_grad or "_is_relaid" in vars(z) or call.gate is not None:
         _refuse(

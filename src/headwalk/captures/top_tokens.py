@@ -4,8 +4,7 @@ One head's edge writes its attention times a vector that depends only on the key
 held at their scale, multiply that by a number that depends only on the query. So one ranking serves a key's edges.
 """
 
-from collections.abc import Mapping
-from functools import cached_property
+from collections.abc import Iterator, Mapping
 from itertools import pairwise
 
 import torch
@@ -64,9 +63,9 @@ def _ranked(
     return values.unflatten(0, v.shape[:2]), ids.unflatten(0, v.shape[:2])
 
 
-def _key_writes(readout: Readout, layer: int, call: AttentionCall, row: int) -> KeyWrites:
-    W_O = call.transport_weights(with_scales=True).W_O
-    W_U = readout.unembedding
+def _of_layer(readout: Readout, layer: int, call: AttentionCall, row: int) -> KeyWrites:
+    W_O = call.transport_weights().W_O
+    W_U = readout.path.W_U
     if call.has_vector_gate:
         raise NotApplicableError(
             "a gate gives each query its own output weights; use run.unembed for one edge"
@@ -84,58 +83,53 @@ def _key_writes(readout: Readout, layer: int, call: AttentionCall, row: int) -> 
         scales = scales * call.gate[row].to(v)[real, :, 0].T
         if (scales < 0).any():
             raise NotApplicableError("a gate reverses some of its heads; use run.unembed for one edge")
-    return KeyWrites(ids.cpu(), logits.cpu(), scales.cpu(), readout.is_soft_capped)
+    return KeyWrites(ids.cpu(), logits.cpu(), scales.cpu(), readout.path.soft_cap is not None)
 
 
-class TopTokens:
-    """Called with a layer's number, it gives that layer's `KeyWrites`, or a sentence that says why there are none."""
-
-    def __init__(
-        self,
-        layers: Mapping[int, Connection],
-        final: Float[Tensor, "batch query d"] | None,
-        row: int,
-        asked: bool | None,
-    ) -> None:
-        self._layers = layers
-        self._final = final
-        self._row = row
-        self._asked = asked
-
-    @cached_property
-    def _readout(self) -> Readout | str:
-        last = list(self._layers.values())[-1]
-        host = None if last._origin is None else last._origin.host
-        if self._asked is False:
-            return "They were left out, as asked."
-        has_no_ids = last._call.tokens.known_ids is None and (host is None or host.vocabulary_size is None)
-        if has_no_ids or last._call.tokens.patches is not None:
-            return "This model has no unembedding into tokens."
-        try:
-            readout = Readout(self._layers, self._final, warns=False)
-        except NotApplicableError as reason:
-            return f"No unembedding can be read from here: {reason}."
-        except HeadwalkError as error:
-            return str(error)
-        # The user's own hooks may not expect the few tokens that are run, and the rest of the page needs none.
-        except Exception as error:
-            return f"Finding the unembedding runs the model on a few tokens, which failed: {error!r}."
-        width, size = readout.unembedding.shape
-        tokens = int(last._call.tokens.real[self._row].sum())
-        work = sum(
-            layer.n_heads * size * min(_work(tokens, layer.v.shape[3], width))
-            for layer in self._layers.values()
+def _readout(
+    layers: Mapping[int, Connection], final: Tensor | None, row: int, asked: bool | None
+) -> Readout | str:
+    last = list(layers.values())[-1]
+    tokens = last._call.tokens
+    host = None if last._origin is None else last._origin.host
+    if asked is False:
+        return "They were left out, as asked."
+    has_no_ids = tokens.known_ids is None and (host is None or host.vocabulary_size is None)
+    if has_no_ids or tokens.patches is not None:
+        return "This model has no unembedding into tokens."
+    try:
+        readout = Readout(layers, final, warns=False)
+    except NotApplicableError as reason:
+        return f"No unembedding can be read from here: {reason}."
+    except HeadwalkError as error:
+        return str(error)
+    # The user's own hooks may not expect the few tokens that are run, and the rest of the page needs none.
+    except Exception as error:
+        return f"Finding the unembedding runs the model on a few tokens, which failed: {error!r}."
+    width, size = readout.path.W_U.shape
+    length = int(tokens.real[row].sum())
+    work = sum(
+        layer.n_heads * size * min(_work(length, layer.v.shape[3], width)) for layer in layers.values()
+    )
+    if asked is None and readout.path.W_U.is_cpu and work > _MOST_WORK_UNASKED:
+        return (
+            "They would take minutes on a CPU. Pass writes=True (--writes) to wait, or explore fewer layers."
         )
-        if self._asked is None and readout.unembedding.is_cpu and work > _MOST_WORK_UNASKED:
-            return "They would take minutes on a CPU. Pass writes=True (--writes) to wait, or explore fewer layers."
-        return readout
+    return readout
 
-    def __call__(self, layer: int) -> KeyWrites | str:
-        if isinstance(self._readout, str):
-            return self._readout
+
+def key_writes(
+    layers: Mapping[int, Connection],
+    final: Float[Tensor, "batch query d"] | None,
+    row: int,
+    asked: bool | None,
+) -> Iterator[KeyWrites | str]:
+    """Each layer's in turn, or a sentence that says why it has none."""
+    readout = _readout(layers, final, row, asked)
+    for layer, connection in layers.items():
         try:
-            return _key_writes(self._readout, layer, self._layers[layer]._call, self._row)
+            yield readout if isinstance(readout, str) else _of_layer(readout, layer, connection._call, row)
         except NotApplicableError as reason:
-            return f"In layer {layer}, {reason}."
+            yield f"In layer {layer}, {reason}."
         except HeadwalkError as error:
-            return str(error)
+            yield str(error)

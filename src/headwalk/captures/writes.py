@@ -48,7 +48,7 @@ def row_results(
         return W_O if call.gate is None else W_O * call.gate[row, query, :, :, None].to(W_O)
 
     if call.z is None or call.output is None or call.weights is None:
-        W_O = call.transport_weights(with_routes=True, with_scales=True).W_O
+        W_O = call.transport_weights(with_routes=True).W_O
         return head_results(call)[row, query], with_gate(W_O.to(call.attention.dtype))
     z, W_O, b_O, output = map(
         at_least_fp32, (call.z[row, query], call.weights.W_O, call.weights.b_O, call.output[row, query])

@@ -88,19 +88,6 @@ def plan_for(edit: Edit, host: Host) -> Plan:
     return Plan(list(sublayers), by_layer, queries, points, users_points, takes_all_layers)
 
 
-def _layer_edit(edit: Edit, plan: Plan, forward: Forward, sublayer: Sublayer) -> LayerEdit:
-    place = Place(plan, forward, sublayer.layer)
-    # Sublayers that share a block share the stream that enters it.
-    opens_block = sublayer.module is next(s.module for s in plan.sublayers if s.block is sublayer.block)
-    return LayerEdit(
-        plan.points if opens_block else plan.points - {"residual"},
-        edit._needs_weights,
-        partial(edit_state, edit, place),
-        partial(edit_record, edit, place),
-        partial(edit_z, edit, place),
-    )
-
-
 class Applier(Editor):
     def __init__(self, host: Host, edits: Iterable[Edit]) -> None:
         # Fitting may run the model, so every plan is checked first.
@@ -133,10 +120,20 @@ class Applier(Editor):
         forward.edits += self.plans.values()
 
     def edits(self, forward: Forward, sublayer: Sublayer) -> list[LayerEdit]:
-        plans = [plan for plan in self.plans if any(mine.layer == sublayer.layer for mine in plan.sublayers)]
-        for plan in plans:
+        found = []
+        for plan, edit in self.plans.items():
+            if not any(mine.layer == sublayer.layer for mine in plan.sublayers):
+                continue
             plan.ran = True
-        return [_layer_edit(self.plans[plan], plan, forward, sublayer) for plan in plans]
+            place = Place(plan, forward, sublayer.layer)
+            # Sublayers that share a block share the stream that enters it.
+            opens_block = sublayer.module is next(
+                s.module for s in plan.sublayers if s.block is sublayer.block
+            )
+            points = plan.points if opens_block else plan.points - {"residual"}
+            steps = (partial(step, edit, place) for step in (edit_state, edit_record, edit_z))
+            found.append(LayerEdit(points, edit._needs_weights, *steps))
+        return found
 
     def describe(self) -> tuple[str, ...]:
         return tuple(edit._description() for edit in self.plans.values())

@@ -158,9 +158,9 @@ class _Method:
         if self.is_users:
             # A row with one key, such as a causal model's first, is emptied by any removal.
             emptied = ~has_key & (tile.mask.sum(-1, keepdim=True) > 1)
-            self.place.plan.note_scores(
-                tile.layer, emptied.any((0, 2, 3)), (has_key & (new != given)).any((0, 2, 3))
-            )
+            now = torch.stack([emptied.any((0, 2, 3)), (has_key & (new != given)).any((0, 2, 3))])
+            outcomes = self.place.plan.outcomes
+            outcomes[tile.layer] = now | outcomes.get(tile.layer, now).to(now.device)
         return torch.where(tile.mask & has_key, new.clamp(min=torch.finfo(new.dtype).min), old)
 
     def at_edges(self, call: AttentionCall, edges: EdgeSet) -> AttentionCall:

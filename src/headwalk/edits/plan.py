@@ -58,10 +58,6 @@ class Plan:
         if again.first_run.layer in self.heads:
             self.heads[again.layer] = self.heads[again.first_run.layer]
 
-    def note_scores(self, layer: int, emptied: Bool[Tensor, "head"], changed: Bool[Tensor, "head"]) -> None:
-        now = torch.stack([emptied, changed])
-        self.outcomes[layer] = now | self.outcomes.get(layer, now).to(now.device)
-
 
 @dataclass(frozen=True, eq=False)
 class Place:

@@ -5,7 +5,7 @@ error, the number of inputs, and sometimes each input's own value. Where nothing
 count is 0.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,16 +22,20 @@ SAMPLING_ERROR = "_sampling_error"
 RESERVED = (STDERR, COUNT, PER_INPUT, SAMPLING_ERROR)
 
 
+def summary_arrays(key: str, dims: tuple[Hashable, ...], tally: Tally) -> dict[str, Any]:
+    """A key's mean, standard error and count, as `xarray.Dataset` takes them."""
+    count, mean, stderr = tally.summary()
+    parts = {key: mean, key + STDERR: stderr, key + COUNT: count.long()}
+    return {name: (dims, part.numpy()) for name, part in parts.items()}
+
+
 def summarised(per_input: Mapping[str, xr.DataArray], are_maxima: bool = False) -> xr.Dataset:
     """Each array with its mean, count and standard error over `input`, which is its first dimension."""
     arrays: dict[str, Any] = {}
+    maxima = torch.tensor(True, device="cpu") if are_maxima else None
     for key, values in per_input.items():
-        count, mean, stderr = Tally.of(
-            torch.tensor(values.values, dtype=torch.float64, device="cpu"),
-            torch.tensor(True, device="cpu") if are_maxima else None,
-        ).summary()
-        for suffix, part in (("", mean), (STDERR, stderr), (COUNT, count.long())):
-            arrays[key + suffix] = values.dims[1:], part.numpy()
+        tally = Tally.of(torch.tensor(values.values, dtype=torch.float64, device="cpu"), maxima)
+        arrays |= summary_arrays(key, values.dims[1:], tally)
         arrays[key + PER_INPUT] = values.astype(np.float64)
     return xr.Dataset(arrays)
 

@@ -27,6 +27,7 @@ from headwalk.results.arrays import (
     by_head,
     size_bins,
     summarised,
+    summary_arrays,
 )
 from headwalk.results.findings.report import report_findings, verdict_keys, verdicts
 from headwalk.results.merging import lowest, merged_protocol, model_difference, shared_part
@@ -92,9 +93,10 @@ class StatisticsResult(Result):
 
     def _overview(self, keys: list[str], is_overlaid: bool) -> list[Panel]:
         # A key of routes takes a panel for each layer, and for each type of edge.
-        if "mean_route" in keys and self.data.sizes.get("layer", 0) > _MOST_LAYERS_OF_ROUTES:
-            keys = ["mean_route"]
-        return super()._overview([key for key in keys if key != "mean_route_by_type"], is_overlaid)
+        routes = [key for key in keys if "receiver" in self[key].dims]
+        if routes and self.data.sizes.get("layer", 0) > _MOST_LAYERS_OF_ROUTES:
+            keys = routes[:1]
+        return super()._overview([key for key in keys if "edge_type" not in self[key].dims], is_overlaid)
 
 
 class Report(StatisticsResult, kind="report"):
@@ -250,14 +252,10 @@ class Report(StatisticsResult, kind="report"):
 
 def with_common_keys(reports: list[Report]) -> list[xr.Dataset]:
     """A statistic may have gained a key since one of them was saved."""
-    common = set.intersection(*(set(report.keys()) for report in reports))
-    return [
-        report.data.drop_vars(
-            [key + suffix for key in set(report.keys()) - common for suffix in ("", *RESERVED)],
-            errors="ignore",
-        )
-        for report in reports
-    ]
+    keys = [set(report.keys()) for report in reports]
+    uncommon = set.union(*keys) - set.intersection(*keys)
+    names = [key + suffix for key in uncommon for suffix in ("", *RESERVED)]
+    return [report.data.drop_vars(names, errors="ignore") for report in reports]
 
 
 def _merged(a: Report, b: Report) -> Report:
@@ -276,28 +274,24 @@ def _merged(a: Report, b: Report) -> Report:
     if ("input" in a.data.dims) != ("input" in b.data.dims):
         raise InputError("These reports cannot be merged: only one of them has per-input values.")
     variables: dict[str, Any] = {}
-    coords: dict[Any, Any] = dict(a.data.coords)
     for key in a:
-        tallies = [
+        mine, theirs = (
             Tally.from_summary(
                 *(torch.tensor(part.values, device="cpu") for part in (r.count(key), r[key], r.stderr(key)))
             )
             for r in (a, b)
-        ]
-        maxima = torch.tensor(True, device="cpu") if key in a._protocol["maxima"] else None
-        count, mean, stderr = (part.numpy() for part in tallies[0].plus(tallies[1], maxima).summary())
-        dims = a[key].dims
-        variables.update(
-            {key: (dims, mean), key + STDERR: (dims, stderr), key + COUNT: (dims, count.astype(np.int64))}
         )
+        maxima = torch.tensor(True, device="cpu") if key in a._protocol["maxima"] else None
+        dims = a[key].dims
+        variables |= summary_arrays(key, dims, mine.plus(theirs, maxima))
         if key + SAMPLING_ERROR in a:
             errors = (np.nan_to_num(r.sampling_error(key).values) * r.count(key).values for r in (a, b))
+            count = a.count(key).values + b.count(key).values
             variables[key + SAMPLING_ERROR] = dims, np.hypot(*errors) / np.where(count > 0, count, np.nan)
         if key + PER_INPUT in a:
-            variables[key + PER_INPUT] = (
-                ("input", *dims),
-                np.concatenate([a.per_input(key), b.per_input(key)]),
-            )
+            values = np.concatenate([a.per_input(key), b.per_input(key)])
+            variables[key + PER_INPUT] = ("input", *dims), values
+    coords: dict[Any, Any] = dict(a.data.coords)
     if "input" in coords:
         coords["input"] = np.concatenate([a.data["input"].values, b.data["input"].values + a._next_number])
         coords.pop("input_size", None)

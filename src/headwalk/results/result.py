@@ -8,7 +8,6 @@ the class variables, and overrides some of the methods at the end of the class.
 import copy
 import difflib
 import re
-from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, SupportsIndex, TypeVar
@@ -20,17 +19,10 @@ import xarray as xr
 from headwalk._typing import checked
 from headwalk.errors import FileError, InputError, MissingKeyError, warn
 from headwalk.files import PathLike, damaged, write_atomically
-from headwalk.results.arrays import (
-    COUNT,
-    PER_INPUT,
-    RESERVED,
-    SAMPLING_ERROR,
-    STDERR,
-    by_head,
-)
+from headwalk.results.arrays import COUNT, PER_INPUT, RESERVED, SAMPLING_ERROR, STDERR, by_head
 from headwalk.results.examples import Examples
 from headwalk.results.intervals import bounds
-from headwalk.results.storage import Saved, encode_result, read_result
+from headwalk.results.storage import encode_result, read_result
 from headwalk.results.summary import INTERRUPTED, Summary, Table, means_by, with_interval
 from headwalk.results.views.panels import Dimension, Panel, in_words
 from headwalk.stats.keys import ANY, Range
@@ -99,8 +91,8 @@ class Result:
 
     @property
     def _protocol(self) -> Mapping[str, Any]:
-        """For reading: not a copy, and with every optional entry."""
-        return ChainMap(self.data.attrs, _UNLESS_STATED)
+        """For reading: not a deep copy, and with every optional entry."""
+        return _UNLESS_STATED | self.data.attrs
 
     def _keep_note(self, note: str) -> None:
         if note not in self._protocol["notes"]:
@@ -220,14 +212,15 @@ class Result:
 
         An interrupted result never replaces a finished or a larger one. It goes beside it, with a warning.
         """
-        saved = Saved(str(self.kind), self.data, self._examples, self._input_digests)
-        write_atomically(self._place(path, self._outdoes), encode_result(saved))
+        content = encode_result(str(self.kind), self.data, self._examples, self._input_digests)
+        write_atomically(self._place(path, self._outdoes), content)
 
     def _outdoes(self, path: Path) -> bool:
         try:
-            other = Result(read_result(path, None).data)._protocol
+            _, data, *_ = read_result(path, None)
         except FileError:
             return not path.stat().st_size
+        other = Result(data)._protocol
         return bool(other["interrupted"]) and other["inputs"] <= self._protocol["inputs"]
 
     def _place(self, path: PathLike, may_replace: Callable[[Path], bool]) -> PathLike:
@@ -242,14 +235,14 @@ class Result:
     @classmethod
     def load(cls: type[R], path: PathLike) -> R:
         """`Result.load` opens a result of any kind; `Report.load` only a report."""
-        saved = read_result(path, cls.kind)
-        if saved.kind not in _KINDS:
+        kind, data, examples, input_digests = read_result(path, cls.kind)
+        if kind not in _KINDS:
             raise FileError(
-                f"{path} holds a headwalk {saved.kind}, which this release does not know. Upgrade headwalk."
+                f"{path} holds a headwalk {kind}, which this release does not know. Upgrade headwalk."
             )
-        result: Any = _KINDS[saved.kind](saved.data)
-        result._examples = saved.examples
-        result._input_digests = saved.input_digests
+        result: Any = _KINDS[kind](data)
+        result._examples = examples
+        result._input_digests = input_digests
         try:
             result._require_whole()
         except (KeyError, TypeError, ValueError, AttributeError) as error:

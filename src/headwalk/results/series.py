@@ -53,7 +53,7 @@ def series(reports: Mapping[Any, Report | None], *, allow_different_models: bool
         raise InputError(
             f"series takes reports by step number, as in {{1000: report}}, not by {list(reports)[:3]}."
         )
-    steps = {step.__index__(): report for step, report in sorted(reports.items(), key=lambda item: item[0])}
+    steps = {step.__index__(): reports[step] for step in sorted(reports)}
     if not all(isinstance(report, Report | None) for report in steps.values()):
         raise InputError("series takes reports, as profile and watch give them.")
     known = {step: report for step, report in steps.items() if report is not None}
@@ -80,7 +80,7 @@ def _require_alike(reports: dict[int, Report], allow_different_models: bool) -> 
     for step, report in reports.items():
         unlike = difference(report.data.attrs, last.data.attrs, MEASURED_ALIKE)
         for dim in ("layer", "head"):
-            if unlike is None and not _same_labels(report, last, dim):
+            if not unlike and list(report.data.indexes.get(dim, ())) != list(last.data.indexes.get(dim, ())):
                 unlike = f"{dim}s"
         if unlike:
             raise InputError(f"The reports of steps {step} and {end} differ in their {unlike}.")
@@ -117,7 +117,3 @@ def _joint_protocol(reports: dict[int, Report]) -> dict[str, Any]:
             for edit in each["edits"]
         ]
     return joint
-
-
-def _same_labels(a: Report, b: Report, dim: str) -> bool:
-    return list(a.data.indexes.get(dim, ())) == list(b.data.indexes.get(dim, ()))

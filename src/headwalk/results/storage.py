@@ -7,7 +7,7 @@ a file of any earlier version into today's, and no other code need know that the
 import json
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -22,13 +22,6 @@ from headwalk.results.examples import Examples
 FORMAT_VERSION = 3
 # Statistics and edits that keep the label they had before version 3, and not the meaning.
 _REDEFINED = re.compile(r"""matching\(['"<]|^AttentionTo\(|^AblateHeads\(.*mode='mean'.*queries=""")
-
-
-class Saved(NamedTuple):
-    kind: str
-    data: xr.Dataset
-    examples: Examples | None
-    input_digests: frozenset[str]
 
 
 def _encode(array: xr.DataArray) -> dict[str, Any]:
@@ -49,28 +42,21 @@ def _text_digest(content: bytes) -> str:
     return digest(content.translate(None, b" \t\r\n"))
 
 
-def encode_result(saved: Saved) -> bytes:
+def encode_result(
+    kind: str, data: xr.Dataset, examples: Examples | None, input_digests: frozenset[str]
+) -> bytes:
     document = {
-        "format": f"headwalk-{saved.kind}",
+        "format": f"headwalk-{kind}",
         "version": FORMAT_VERSION,
         "digest": "",
-        "protocol": saved.data.attrs,
-        "coordinates": {name: _encode(array) for name, array in saved.data.coords.items()},
-        "variables": {name: _encode(array) for name, array in saved.data.items()},
-        "examples": None if saved.examples is None else saved.examples.to_json(),
-        "input_sample": sorted(saved.input_digests),
+        "protocol": data.attrs,
+        "coordinates": {name: _encode(array) for name, array in data.coords.items()},
+        "variables": {name: _encode(array) for name, array in data.items()},
+        "examples": None if examples is None else examples.to_json(),
+        "input_sample": sorted(input_digests),
     }
     content = (json.dumps(document, allow_nan=False) + "\n").encode()
     return content.replace(b'"digest": ""', f'"digest": "{_text_digest(content)}"'.encode(), 1)
-
-
-def _require_unchanged(content: bytes, document: dict[str, Any]) -> None:
-    """Only a file of a version that had no digest may lack one."""
-    if document["version"] < 3 and "digest" not in document:
-        return
-    stated = str(document.get("digest"))
-    if stated != _text_digest(content.replace(stated.encode(), b"", 1)):
-        raise ValueError(CHANGED)
 
 
 def superseded(labels: list[str], are_rows_sampled: bool) -> list[str]:
@@ -120,8 +106,9 @@ def _upgraded(document: dict[str, Any], kind: str) -> dict[str, Any]:
             implied.setdefault("target_rule", target.strip("'"))
         else:
             implied["target_rule"] = "found" if target.startswith("find_sinks(") else "given"
-    missing = {name: value for name, value in implied.items() if name not in protocol}
-    return document | {"protocol": protocol | missing}
+    for name, value in implied.items():
+        protocol.setdefault(name, value)
+    return document
 
 
 def _options_in(label: str) -> dict[str, Any]:
@@ -141,8 +128,8 @@ def with_stored_basis(label: str) -> str:
 
 
 @checked
-def read_result(path: PathLike, kind: str | None) -> Saved:
-    """With `kind` given, a file of another kind is refused."""
+def read_result(path: PathLike, kind: str | None) -> tuple[str, xr.Dataset, Examples | None, frozenset[str]]:
+    """What `encode_result` was given. With `kind` given, a file of another kind is refused."""
     try:
         content = Path(path).expanduser().read_bytes()
         document = json.loads(content)
@@ -165,13 +152,17 @@ def read_result(path: PathLike, kind: str | None) -> Saved:
     try:
         if version not in range(1, FORMAT_VERSION + 1):
             raise ValueError(f"unknown version {version!r}")
-        _require_unchanged(content, document)
+        # Only a file of a version that had no digest may lack one.
+        if version >= 3 or "digest" in document:
+            stated = str(document.get("digest"))
+            if stated != _text_digest(content.replace(stated.encode(), b"", 1)):
+                raise ValueError(CHANGED)
         document = _upgraded(document, found)
         variables, coordinates = (
             {name: _decode(entry) for name, entry in document[part].items()}
             for part in ("variables", "coordinates")
         )
-        return Saved(
+        return (
             found,
             xr.Dataset(variables, coordinates, document["protocol"]),
             None if document["examples"] is None else Examples.from_json(document["examples"]),

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from headwalk.results.findings.sinks import first_token_sinks, sink_findings, sink_thresholds
+from headwalk.results.findings.sinks import sink_findings, sink_thresholds
 from headwalk.results.findings.transports import TRANSPORT_KEYS, transport_findings
 from headwalk.results.findings.wording import estimates, first_few, highest_first, said, unit
 from headwalk.results.result import Result
@@ -72,15 +72,6 @@ def _leaders(report: Result, keys: list[str]) -> Iterator[str]:
                 yield from _highest(estimates(report, key, **labels), name)
 
 
-def _sink_layers(report: Result, thresholds: dict[str, float | None]) -> set[int]:
-    return {
-        layer
-        for prefix in thresholds
-        if f"{prefix}first_token_score" in report
-        for layer in first_token_sinks(report, prefix)["layer"]
-    }
-
-
 def verdict_keys(data: xr.Dataset) -> list[str]:
     prefixes = (str(name).removesuffix("is_laplacian") for name in data if str(name).endswith("is_laplacian"))
     return [prefix + _VERDICT for prefix in prefixes if all(prefix + key in data for key in _FAULTS)]
@@ -107,23 +98,17 @@ def verdicts(data: xr.Dataset, key: str) -> xr.DataArray:
     return xr.DataArray(texts, data[f"{prefix}is_laplacian"].coords, "layer", key)
 
 
-def _verdict_lines(data: xr.Dataset) -> list[str]:
-    lines = []
-    for key in verdict_keys(data):
-        texts = verdicts(data, key).to_series()
-        lines += [f"Layers {texts.index[texts == text].tolist()}: {text}." for text in texts.unique()]
-    return lines
-
-
 def report_findings(report: Result) -> list[str]:
-    thresholds = sink_thresholds(report)
     lines = []
-    for prefix, threshold in thresholds.items():
+    for prefix, threshold in sink_thresholds(report).items():
         found = sink_findings(report, prefix, threshold)
         lines += [f"In the keys that begin {prefix!r}: {line}" if prefix else line for line in found]
     prefixes = (key.removesuffix(name) for key in report for name in TRANSPORT_KEYS if key.endswith(name))
     for prefix in dict.fromkeys(prefixes):
-        lines += transport_findings(report, prefix, _sink_layers(report, thresholds))
+        lines += transport_findings(report, prefix)
     ranked = [key for key in report if key.endswith(_RANKED) or not key.endswith(tuple(KEYS))]
-    lines += [*islice(_leaders(report, ranked), _MOST_RANKED), *_verdict_lines(report.data)]
+    lines += islice(_leaders(report, ranked), _MOST_RANKED)
+    for key in verdict_keys(report.data):
+        texts = verdicts(report.data, key).to_series()
+        lines += [f"Layers {texts.index[texts == text].tolist()}: {text}." for text in texts.unique()]
     return list(dict.fromkeys(lines)) or list(islice(_leaders(report, report.keys()), _MOST_OTHERS))

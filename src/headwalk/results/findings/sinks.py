@@ -79,7 +79,7 @@ def _rates(report: Result, prefix: str, key: str) -> xr.DataArray | None:
     return rates.sel({swept: sink_thresholds(report)[prefix]}) if swept in rates.dims else rates
 
 
-def _first_token(report: Result, prefix: str, first: pd.DataFrame, threshold: float | None) -> str:
+def _first_token(first: pd.DataFrame, threshold: float | None) -> str:
     sinks = first.query("is_sink")
     line = (
         f"The first token is a sink in {len(sinks)} of {counted(len(first), 'head')}, in "
@@ -163,7 +163,7 @@ def sink_findings(report: Result, prefix: str, threshold: float | None) -> list[
         return within_scope(report, key, [_no_sink(report, prefix, top, threshold, noun)])
     lines = []
     if not sinks.empty:
-        lines.append(_first_token(report, prefix, first, threshold))
+        lines.append(_first_token(first, threshold))
         lines += _contribution(report, first, f"{prefix}first_token_contribution")
     if not others.empty:
         lines.append(_other_sinks(others, first, noun, key not in report._protocol["scopes"]))

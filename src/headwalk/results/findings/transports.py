@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
+from headwalk.results.findings.sinks import first_token_sinks, sink_thresholds
 from headwalk.results.findings.wording import estimates, layers_named, said, span, within_scope
 from headwalk.results.result import Result
 from headwalk.results.summary import format_number
@@ -71,31 +72,24 @@ def _against_chance(report: Result, prefix: str) -> Iterator[str]:
         yield f"The transports' effective rank, 1 / ({key}^2 + 1 / width), {reach}."
 
 
-def _beside_the_median(layers: pd.DataFrame) -> pd.DataFrame:
-    """Adds `stands_out`. The layer farthest from the median comes first."""
-    median = layers[["mean", "low", "high"]].median(skipna=False)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        distance = np.log(layers["mean"] / median["mean"]).abs()
-    stands_out = (layers["low"] > _FACTOR * median["high"]) | (_FACTOR * layers["high"] < median["low"])
-    return layers.assign(stands_out=stands_out, distance=distance).sort_values(
-        ["stands_out", "distance"], ascending=False, kind="stable"
-    )
-
-
-def _standing_out(report: Result, key: str) -> Iterator[tuple[int, str]]:
-    """The layer whose deviation is unlike the others', if those are mostly alike."""
+def _standing_out(report: Result, key: str) -> tuple[int, str] | None:
+    """The layer whose deviation is most unlike the others', if those are mostly alike."""
     layers = estimates(report, key)
     if len(layers) < _FEWEST_LAYERS:
-        return
-    layers = _beside_the_median(layers)
-    unusual = layers[layers["stands_out"]]["layer"].tolist()
-    if 0 < 2 * len(unusual) < len(layers):
-        also = f" It is also unusual in {layers_named(unusual[1:])}." if unusual[1:] else ""
-        line = (
-            f"Layer {unusual[0]}'s transport stands out: its {key} is {said(layers.iloc[0])}, against a median of "
-            f"{format_number(layers['mean'].median())} over the {len(layers)} layers measured."
-        )
-        yield unusual[0], line + also
+        return None
+    median = layers[["mean", "low", "high"]].median(skipna=False)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        layers["distance"] = np.log(layers["mean"] / median["mean"]).abs()
+    stands_out = (layers["low"] > _FACTOR * median["high"]) | (_FACTOR * layers["high"] < median["low"])
+    unusual = layers[stands_out].sort_values("distance", ascending=False, kind="stable")
+    if not 0 < 2 * len(unusual) < len(layers):
+        return None
+    first, *others = unusual["layer"].tolist()
+    also = f" It is also unusual in {layers_named(others)}." if others else ""
+    return first, (
+        f"Layer {first}'s transport stands out: its {key} is {said(unusual.iloc[0])}, against a median of "
+        f"{format_number(median['mean'])} over the {len(layers)} layers measured.{also}"
+    )
 
 
 def _extremes(layers: pd.DataFrame) -> str:
@@ -137,8 +131,9 @@ def _gain_and_alignment(report: Result, prefix: str) -> Iterator[str]:
         )
 
 
-def _next_steps(layer: int, has_sink: bool, is_stored: bool) -> Iterator[str]:
-    if has_sink:
+def _next_steps(report: Result, layer: int, is_stored: bool) -> Iterator[str]:
+    prefixes = [prefix for prefix in sink_thresholds(report) if f"{prefix}first_token_score" in report]
+    if any(layer in first_token_sinks(report, prefix)["layer"].values for prefix in prefixes):
         options = 'basis="stored", keys=slice(1, None)' if is_stored else "keys=slice(1, None)"
         yield f"To see whether the sink's edge explains it: hw.profile(model, inputs, stats=[hw.Transport({options})])"
     yield (
@@ -147,7 +142,7 @@ def _next_steps(layer: int, has_sink: bool, is_stored: bool) -> Iterator[str]:
     )
 
 
-def transport_findings(report: Result, prefix: str, sink_layers: set[int]) -> list[str]:
+def transport_findings(report: Result, prefix: str) -> list[str]:
     lines: list[str] = []
     steps: list[str] = []
     key, gain = f"{prefix}isometry_deviation", f"{prefix}transport_gain"
@@ -157,9 +152,10 @@ def transport_findings(report: Result, prefix: str, sink_layers: set[int]) -> li
             lines += _against_chance(report, prefix)
         elif report[key].notnull().any():
             lines.append(f"{key}, which is 0 for a scaled rotation, {_extremes(_by_layer(report, key))}.")
-        for layer, line in _standing_out(report, key):
+        if found := _standing_out(report, key):
+            layer, line = found
             lines.append(line)
-            steps += _next_steps(layer, layer in sink_layers, is_stored)
+            steps += _next_steps(report, layer, is_stored)
     lines = within_scope(report, key, lines) + steps
     if gain in report:
         lines += within_scope(report, gain, _gain_and_alignment(report, prefix))

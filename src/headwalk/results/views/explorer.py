@@ -8,7 +8,7 @@ import base64
 import html
 import io
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any, Protocol, runtime_checkable
 
 import torch
@@ -92,12 +92,6 @@ def _planned_scores(connections: list[Connection], row: int, tokens: int) -> lis
     return planned
 
 
-def _colours() -> list[str]:
-    from matplotlib import colormaps, colors
-
-    return [colors.to_hex(colormaps["viridis"](step / 63)) for step in range(64)]
-
-
 class Explorer:
     """Shows itself in a notebook. `save` writes it as one page that works offline."""
 
@@ -112,8 +106,10 @@ class Explorer:
         edits: tuple[str, ...],
         pictures: tuple[PlacedPicture, ...],
         effects: EdgeEffectsResult | None,
-        writes_of: Callable[[int], KeyWrites | str],
+        writes: Iterator[KeyWrites | str],
     ) -> None:
+        from matplotlib import colormaps, colors
+
         require_short(len(tokens))
         if not tokens:
             raise InputError(f"Row {row} of the batch is all padding. Choose another with batch=.")
@@ -128,8 +124,8 @@ class Explorer:
                 summaries.append(
                     {"number": connection.layer, "heads": connection.n_heads, "statistics": statistics}
                 )
-                writes = writes_data(writes_of(connection.layer), vocabulary)
-                layers.append(scores.data() | contribution_data(connection, row) | writes)
+                raised = writes_data(next(writes), vocabulary)
+                layers.append(scores.data() | contribution_data(connection, row) | raised)
         tokenizer = connections[0]._tokenizer() if vocabulary else None
         data: dict[str, Any] = {
             "tokens": list(map(_visible, tokens)),
@@ -141,7 +137,7 @@ class Explorer:
             "edits": edits,
             "pictures": list(map(_picture_data, pictures)),
             "effects": found,
-            "colours": _colours(),
+            "colours": [colors.to_hex(colormaps["viridis"](step / 63)) for step in range(64)],
         }
         self._page = render("explorer/page.html", title=title, data=data, layers=layers)
         self._size = f"{len(tokens)} tokens, {len(layers)} layers"

@@ -172,13 +172,6 @@ def _selected(result: Result, key: str | None, selection: dict[str, Any]) -> Res
         raise InputError(f"The result has nothing at {selection}.") from error
 
 
-def _default_names(results: list[Result]) -> list[str]:
-    names = [str(result._protocol.get("model", result.kind)).rpartition("/")[2] for result in results]
-    if len(set(names)) == len(names):
-        return names
-    return [f"{name} ({number})" for number, name in enumerate(names, 1)]
-
-
 def plot(
     results: list[Result], key: str | None, ax: Any, labels: list[str] | None, selection: dict[str, Any]
 ) -> Any:
@@ -187,7 +180,9 @@ def plot(
     if any(type(result) is not type(first) for result in results):
         raise InputError("Only results of one kind can be overlaid.")
     if labels is None:
-        labels = _default_names(results)
+        labels = [str(result._protocol.get("model", result.kind)).rpartition("/")[2] for result in results]
+        if len(set(labels)) < len(labels):
+            labels = [f"{name} ({number})" for number, name in enumerate(labels, 1)]
     if len(labels) != len(results):
         raise InputError(f"There are {len(results)} results but {len(labels)} labels.")
 
