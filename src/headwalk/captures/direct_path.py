@@ -17,9 +17,10 @@ from headwalk.data.batches import Batch
 from headwalk.data.running import inference, run_batch
 from headwalk.errors import NotApplicableError
 from headwalk.hosts import Host
+from headwalk.hosts.arguments import hidden_state
 from headwalk.hosts.attachment import Attachment
 from headwalk.hosts.finding.norms import is_norm, outer_norms, read_norm
-from headwalk.tap import Hooks, Sublayer, hidden_state
+from headwalk.tap import Hooks, Sublayer
 from headwalk.tap.checks import tolerance
 from headwalk.tap.introspection import named_parts, parameter_names
 from headwalk.tap.threads import isolated
