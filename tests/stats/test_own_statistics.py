@@ -22,7 +22,7 @@ class Reach(hw.Statistic):
             gap = tile.of_rows(at.query_positions)[:, :, None] - tile.of_keys(at.key_positions)[:, None]
             return (tile.pattern * gap.abs()[:, None]).sum(-1)
 
-        by_row = at.row_sums(distance)
+        by_row = at.row_sums(distance, additive=True)
         return lambda: {"reach": at.total(by_row())}
 
 
@@ -74,6 +74,17 @@ def test_it_adds_up_a_sparse_layers_edges():
 
     report = hw.profile(Net("gat"), random_graphs(6, 9), stats=[Reach(), ByUpdate()], progress=False)
     np.testing.assert_allclose(report["reach"], report["dense"], rtol=1e-5)
+
+
+def test_a_sparse_layer_refuses_a_function_that_may_need_whole_rows():
+    class Strongest(hw.Statistic):
+        def plan_sums(self, at):
+            by_row = at.row_sums(lambda tile: tile.pattern.amax(-1))
+            return lambda: {"strongest": at.total(by_row())}
+
+    assert (run(Strongest())["strongest"] < 1).all()
+    with pytest.raises(hw.NotApplicableError, match=r"Strongest does not apply.*additive=True"):
+        hw.profile(Net("gat"), random_graphs(6, 9), stats=Strongest(), progress=False)
 
 
 def test_it_takes_a_connection_too():

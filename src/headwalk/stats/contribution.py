@@ -52,7 +52,7 @@ class Contribution(Statistic):
             sizes = contributions(tile, squares)
             return torch.stack([(sizes * tile.of_keys(is_first)[:, None]).sum(-1), sizes.sum(-1)], 1)
 
-        by_row = at.row_sums(terms, shape=(2,))
+        by_row = at.row_sums(terms, shape=(2,), additive=True)
         return lambda: {"sizes": at.total(by_row())}
 
     def _plan_gated(self, at: Measurement) -> Callable[[], Sums]:
@@ -69,7 +69,7 @@ class Contribution(Statistic):
             return (heads * tile.walk * (1 - tile.of_keys(is_first))[:, None])[:, None]
 
         sample = at.sample_edges(elsewhere)
-        attended = at.row_sums(on_first)
+        attended = at.row_sums(on_first, additive=True)
 
         def collect() -> Sums:
             assert scales.gate is not None

@@ -112,7 +112,7 @@ class Laplacian(Statistic):
             by_edge += [two_way * defect.clamp(min=0) for defect in defects]
             return torch.stack([part.sum(-1) for part in by_edge], 1)
 
-        by_row = at.row_sums(terms, shape=(len(_TERMS),))
+        by_row = at.row_sums(terms, shape=(len(_TERMS),), additive=True)
         solved = at.row_count * at.per_input(
             ("solved", *reasons), lambda: torch.tensor([reason is None for reason in reasons], device="cpu")
         )

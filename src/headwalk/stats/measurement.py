@@ -23,7 +23,7 @@ from headwalk.engine.rewrites import only_keys
 from headwalk.engine.scales import Scales, newest_scales, real_gate
 from headwalk.engine.sweep import Sweep
 from headwalk.engine.tiles import Tile
-from headwalk.errors import InputError, UnsupportedModelError
+from headwalk.errors import InputError, NotApplicableError, UnsupportedModelError
 from headwalk.record import AttentionCall, upload
 from headwalk.record.facts import SAMPLED_EDGES, SAMPLED_ROWS, Fact
 from headwalk.record.hashing import mix
@@ -116,14 +116,23 @@ class Measurement:
         return self.once(name, lambda: upload(call.key_positions, call.v.device))
 
     def row_sums(
-        self, function: Callable[[Tile], Tensor], *, shape: tuple[int, ...] | None = None
+        self,
+        function: Callable[[Tile], Tensor],
+        *,
+        shape: tuple[int, ...] | None = None,
+        additive: bool = False,
     ) -> Callable[[], Float[Tensor, "batch *shape query"]]:
         """Have the sweep call `function` on each tile. Call the result afterwards, for all the rows' values.
 
         `function` gives `[batch, *shape, row]`, and `shape` defaults to the number of heads. On a sparse layer a tile
-        holds separate edges, whose values are added up, so each value must be a sum over the row's keys.
+        holds separate edges, whose values are added up. That needs `additive`: each value is a sum over the row's keys.
         """
         attention = self.call.attention
+        if attention.edges is not None and not additive:
+            raise NotApplicableError(
+                "it is sparse, so its tiles hold separate edges and not whole rows. If the function given to row_sums "
+                "is a sum over keys, pass additive=True; otherwise write update, and read connection.pattern()"
+            )
         middle = (attention.shape[1],) if shape is None else tuple(shape)
 
         def terms(tile: Tile) -> Tensor:

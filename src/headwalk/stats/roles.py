@@ -67,7 +67,7 @@ class HeadRoles(Statistic):
             return (tile.pattern.transpose(1, 2) @ wanted).movedim(1, -1)
 
         # For each head, the attention in the three roles and then all of it.
-        by_row = at.row_sums(terms, shape=(call.attention.shape[1], 4))
+        by_row = at.row_sums(terms, shape=(call.attention.shape[1], 4), additive=True)
 
         def collect() -> Sums:
             attention = by_row()

@@ -77,7 +77,7 @@ def _attended(at: Measurement, *columns: Float[Tensor, "batch key head"]) -> Cal
     def terms(tile: Tile) -> Tensor:
         return tile.of_keys(table.movedim(-1, 1)).movedim(1, -1) @ tile.pattern.mT
 
-    by_row = at.row_sums(terms, shape=(attention.shape[1], len(own)))
+    by_row = at.row_sums(terms, shape=(attention.shape[1], len(own)), additive=True)
 
     def read() -> list[Tensor]:
         sums = by_row().movedim(2, 0)
