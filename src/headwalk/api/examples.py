@@ -68,14 +68,13 @@ def new_examples(
     excerpt = _excerpts(batch)
     rankings = {}
     for place, tokens in tokens_at.items():
-        entries, earlier_texts = merged.rankings[place]
-        is_new = np.equal(earlier_texts, np.array(None)) & np.isfinite(entries[..., 0])
+        entries, texts = rankings[place] = merged.rankings[place]
+        is_new = np.equal(texts, np.array(None)) & np.isfinite(entries[..., 0])
         entries[~is_new, 0] = -np.inf
-        texts = np.full(is_new.shape, None)
+        texts[~is_new] = None
         for cell in map(tuple, np.argwhere(is_new)):
             _, number, position = entries[cell]
             texts[cell] = excerpt(tokens, int(number), int(position))
-        rankings[place] = Ranking(entries, texts)
     return Examples(to_beat.size, rankings)
 
 

@@ -4,6 +4,7 @@ Only the best few are kept. Adding two sets of examples keeps the best few of bo
 the corpus, and batches, processes and merged reports all combine in the same way.
 """
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -43,11 +44,18 @@ class Examples:
 
     def __add__(self, other: "Examples") -> "Examples":
         size = min(self.size, other.size)
-        both = self.rankings.keys() & other.rankings.keys()
-        joined = {place: self.rankings[place].beside(other.rankings[place]) for place in both}
-        return Examples(
-            size, {at: part.best(size) for at, part in (self.rankings | other.rankings | joined).items()}
-        )
+        rankings = self.rankings | other.rankings
+        for place in self.rankings.keys() & other.rankings.keys():
+            rankings[place] = self.rankings[place].beside(other.rankings[place])
+        # Rankings of one shape are sorted together, since there are hundreds and each is small.
+        alike = defaultdict(list)
+        for place, ranking in rankings.items():
+            alike[ranking.texts.shape].append(place)
+        for places in alike.values():
+            entries, texts = zip(*[rankings[place] for place in places], strict=True)
+            best = Ranking(np.array(entries), np.array(texts)).best(size)
+            rankings.update(zip(places, map(Ranking, *best), strict=True))
+        return Examples(size, rankings)
 
     def renumbered(self, offset: int) -> "Examples":
         shift = np.array([0, offset, 0])
