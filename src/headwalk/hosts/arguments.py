@@ -1,15 +1,32 @@
 """The names under which transformers, and the many models that follow it, pass a layer's state and a row's packing."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 
-from headwalk.tap.attaching import hidden_state
-from headwalk.tap.packed_rows import PACKING_ARGUMENTS, Boundaries
+from headwalk.tap.packed_rows import Boundaries
 
-boundaries_among = Boundaries.among
+_BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "cu_seq_lens", "cu_seqlens")
+# Arguments that say how a row is packed, and nothing else.
+PACKING_ARGUMENTS = (*_BOUNDS, "max_length_q", "max_length_k", "max_seqlen", "seq_idx")
 
-__all__ = ["PACKING_ARGUMENTS", "boundaries_among", "hidden_state"]
+
+def boundaries_among(named: Mapping[str, Any], **known: bool) -> Boundaries:
+    bounds = next((named[name] for name in _BOUNDS if named.get(name) is not None), None)
+    mask = named.get("attention_mask")
+    # Of one mask for each kind of layer, the one that sees furthest.
+    mask = mask.get("full_attention") if isinstance(mask, dict) else mask
+    return Boundaries(named.get("position_ids"), bounds, mask, named.get("seq_idx"), **known)
+
+
+def hidden_state(args: tuple, kwargs: dict) -> Tensor | None:
+    """The hidden state among a layer's arguments: by convention, the first tensor."""
+    if "hidden_states" in kwargs:
+        first = kwargs["hidden_states"]
+    else:
+        first = args[0] if args else next(iter(kwargs.values()), None)
+    return first if isinstance(first, Tensor) else None
 
 
 def with_hidden_state(args: tuple, kwargs: dict, state: Tensor) -> tuple[tuple, dict]:

@@ -1,5 +1,70 @@
 """Follows a model's `generate`, so that its forward calls can ask `GENERATION` what it was told."""
 
-from headwalk.tap.decoding import follow, follow_trial, token_ids
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
-__all__ = ["follow", "follow_trial", "token_ids"]
+import torch
+
+from headwalk.tap import shadow, shared
+from headwalk.tap.decoding import GENERATION, Generation
+from headwalk.tap.steps import drain_steps
+
+
+def token_ids(value: Any) -> tuple[int, ...]:
+    return () if value is None else tuple(torch.as_tensor(value, device="cpu").flatten().tolist())
+
+
+def _finish(generation: Generation) -> None:
+    while generation.histories:
+        drain_steps(generation.histories.pop(0))
+
+
+def _stream(generation: Generation, steps: Iterator[Any]) -> Iterator[Any]:
+    finished = object()
+    while True:
+        with GENERATION.set_to(generation):
+            step = next(steps, finished)
+        if step is finished:
+            return _finish(generation)
+        yield step
+
+
+def _run(read: Callable[[dict], Generation], extra: dict, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        named = inspect.signature(original).bind_partial(*args).arguments
+    except TypeError:
+        named = {}
+    options = {**named, **kwargs}
+    generation = replace(read(options), was_given_mask=options.get("attention_mask") is not None)
+    try:
+        with GENERATION.set_to(generation):
+            result = original(*args, **{**kwargs, **extra})
+    except Exception:
+        # The steps that had run still count, and must not keep the cache alive.
+        with suppress(Exception):
+            _finish(generation)
+        raise
+    _finish(generation)
+    return _stream(generation, result) if inspect.isgenerator(result) else result
+
+
+def follow(
+    model: Any, method: str, read: Callable[[dict], Generation], **extra: Any
+) -> AbstractContextManager[None]:
+    """While open, `GENERATION` describes any call of `model.method` in this thread."""
+    return shared((id(model), method), lambda: shadow(model, method, partial(_run, read, extra)))
+
+
+def _try_out(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    generation = GENERATION.value
+    with GENERATION.set_to(None if generation is None else replace(generation, is_trial=True)):
+        return original(*args, **kwargs)
+
+
+def follow_trial(model: Any, method: str) -> AbstractContextManager[None]:
+    """While open, the forward calls that `generate` makes through this method are no inputs."""
+    return shared((id(model), method), lambda: shadow(model, method, _try_out))

@@ -6,7 +6,7 @@ the editors' edits are applied to it, and it goes into the `Queue` as an `Entry`
 checked and shown to the observers.
 """
 
-from headwalk.tap.attaching import Hooks, hidden_state, shadow, shared
+from headwalk.tap.attaching import Hooks, shadow, shared
 from headwalk.tap.clients import Client, Editor, ForwardStopped, Observer
 from headwalk.tap.draft import Draft, LayerEdit, ValueOrigin
 from headwalk.tap.entry import Entry, ZCheck
@@ -35,7 +35,6 @@ __all__ = [
     "Verdict",
     "Wiring",
     "ZCheck",
-    "hidden_state",
     "shadow",
     "shared",
 ]

@@ -16,7 +16,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from headwalk.record.autograd import outside_checkpoints
@@ -212,12 +212,3 @@ class Hooks(ExitStack):
         for module, hook_ids in self._afters.items():
             for hook_id in hook_ids:
                 module._forward_hooks.move_to_end(hook_id)  # type: ignore[attr-defined]
-
-
-def hidden_state(args: tuple, kwargs: dict) -> Tensor | None:
-    """The hidden state among a layer's arguments: by convention, the first tensor."""
-    if "hidden_states" in kwargs:
-        first = kwargs["hidden_states"]
-    else:
-        first = args[0] if args else next(iter(kwargs.values()), None)
-    return first if isinstance(first, Tensor) else None

@@ -5,19 +5,14 @@ A `History` follows one batch of inputs through all the calls that share its cac
 lives, use it as the key of a `WeakKeyDictionary`.
 """
 
-import inspect
 import threading
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor, nn
 
 from headwalk.record import AttentionCall, Tokens
-from headwalk.tap.attaching import shadow, shared
 from headwalk.tap.checks import tolerance
 from headwalk.tap.random_projections import Projected
 from headwalk.tap.threads import PerThread
@@ -43,10 +38,6 @@ class History:
         self.steps: list[Step] = []
         # Under `attach`, another thread may ask for a report, which drains them.
         self.lock = threading.RLock()
-
-    @property
-    def queued_steps(self) -> int:
-        return len(self.steps)
 
     def follow_values(self, key: Hashable, call: AttentionCall) -> list[Verdict]:
         """Whether the last token before this call still has the values that it was cached with."""
@@ -81,63 +72,8 @@ class Generation:
     stacks_begun: set[nn.Module] = field(default_factory=set)
     prompt_lengths: dict[nn.Module, int] = field(default_factory=dict)
     projected: Projected = field(default_factory=dict)
-    # Each drains the steps of one history.
-    on_end: list[Callable[[], None]] = field(default_factory=list)
-
-    def finish(self) -> None:
-        while self.on_end:
-            self.on_end.pop(0)()
+    # Those that may hold steps of its own, to be drained as it ends.
+    histories: list[History] = field(default_factory=list)
 
 
 GENERATION = PerThread[Generation | None](None)
-
-
-def token_ids(value: Any) -> tuple[int, ...]:
-    return () if value is None else tuple(torch.as_tensor(value, device="cpu").flatten().tolist())
-
-
-def _stream(generation: Generation, steps: Iterator[Any]) -> Iterator[Any]:
-    finished = object()
-    while True:
-        with GENERATION.set_to(generation):
-            step = next(steps, finished)
-        if step is finished:
-            return generation.finish()
-        yield step
-
-
-def _run(read: Callable[[dict], Generation], extra: dict, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    try:
-        named = inspect.signature(original).bind_partial(*args).arguments
-    except TypeError:
-        named = {}
-    options = {**named, **kwargs}
-    generation = replace(read(options), was_given_mask=options.get("attention_mask") is not None)
-    try:
-        with GENERATION.set_to(generation):
-            result = original(*args, **{**kwargs, **extra})
-    except Exception:
-        # The steps that had run still count, and must not keep the cache alive.
-        with suppress(Exception):
-            generation.finish()
-        raise
-    generation.finish()
-    return _stream(generation, result) if inspect.isgenerator(result) else result
-
-
-def follow(
-    model: Any, method: str, read: Callable[[dict], Generation], **extra: Any
-) -> AbstractContextManager[None]:
-    """While open, `GENERATION` describes any call of `model.method` in this thread."""
-    return shared((id(model), method), lambda: shadow(model, method, partial(_run, read, extra)))
-
-
-def _try_out(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    generation = GENERATION.value
-    with GENERATION.set_to(None if generation is None else replace(generation, is_trial=True)):
-        return original(*args, **kwargs)
-
-
-def follow_trial(model: Any, method: str) -> AbstractContextManager[None]:
-    """While open, the forward calls that `generate` makes through this method are no inputs."""
-    return shared((id(model), method), lambda: shadow(model, method, _try_out))

@@ -5,7 +5,6 @@ that start again, by cumulative lengths, or by a mask. Each counts as an input o
 kept them apart. Such a row has no ordinary padding mask either, so its padding is found here too.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,9 +16,6 @@ from torch.nn.functional import pad
 from headwalk.record import Packing
 from headwalk.tap import masks
 
-BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "cu_seq_lens", "cu_seqlens")
-# Arguments that say how a row is packed, and nothing else.
-PACKING_ARGUMENTS = (*BOUNDS, "max_length_q", "max_length_k", "max_seqlen", "seq_idx")
 NOT_KEPT_APART = (
     "A row is packed with several documents, but the model let them attend to each other. transformers keeps them "
     "apart only when called with position_ids, use_cache=False and no attention_mask, and only in some models; "
@@ -142,16 +138,8 @@ class Boundaries:
     # Whether nothing but the layers' own masks can show the padding.
     layers_show_padding: bool = False
 
-    @classmethod
-    def among(cls, named: Mapping[str, Any], **known: bool) -> "Boundaries":
-        bounds = next((named[name] for name in BOUNDS if named.get(name) is not None), None)
-        mask = named.get("attention_mask")
-        # Of one mask for each kind of layer, the one that sees furthest.
-        mask = mask.get("full_attention") if isinstance(mask, dict) else mask
-        return cls(named.get("position_ids"), bounds, mask, named.get("seq_idx"), **known)
-
     def model_positions(self, real: Slots) -> Int[Tensor, "batch slot"] | None:
-        """Of a prompt. Given none, a transformers model counts from the left edge."""
+        """Of a prompt. Given none, a model counts from the left edge."""
         if self.positions is None:
             return torch.arange(real.shape[1], device="cpu").expand(real.shape)
         return None if (given := _per_slot(self.positions, real)) is None else given.clone()

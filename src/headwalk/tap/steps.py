@@ -169,7 +169,7 @@ class Step(Queue):
         super().__init__(forward, observers)
         earlier = forward.history.steps
         if not earlier and forward.generation is not None:
-            forward.generation.on_end.append(partial(drain_steps, forward.history))
+            forward.generation.histories.append(forward.history)
         # Both by each layer's key. All the steps that wait share the first.
         self.layers: dict[Hashable, LayerSteps] = earlier[-1].layers if earlier else {}
         self.rows: dict[Hashable, StepRow] = {}

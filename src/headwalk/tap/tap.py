@@ -8,7 +8,7 @@ every edit is applied, and then every observer sees the edited call.
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -67,21 +67,14 @@ class Tap:
         self.clients.append(client)
         try:
             yield
-        except BaseException:
-            # The error on its way out says more than one about the work that it cut short.
-            with suppress(HeadwalkError):
-                self._dismiss(client)
-            raise
-        self._dismiss(client)
-
-    def _dismiss(self, client: Client) -> None:
-        self.clients.remove(client)
-        client.histories[self.stack] = self.histories.copy()
-        self._abandon()
-        client.catch_up()
-        error, client.late_error = client.late_error, None
-        if error is not None:
-            raise error
+        finally:
+            self.clients.remove(client)
+            client.histories[self.stack] = self.histories.copy()
+            self._abandon()
+            client.catch_up()
+            error, client.late_error = client.late_error, None
+            if error is not None:
+                raise error
 
     def forward(self) -> Forward | None:
         return None if self._state.running is None else self._state.running.forward
