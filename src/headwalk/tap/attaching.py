@@ -93,17 +93,6 @@ def is_own(value: Any) -> bool:
     return type(function) is FunctionType and function.__code__.co_filename == __file__
 
 
-def _state_without_hooks(module: nn.Module) -> dict[str, Any]:
-    state = {name: value for name, value in type(module).__getstate__(module).items() if name != _GET_STATE}
-    for name in [name for name, value in state.items() if is_own(value)]:
-        if (previous := state.pop(name).__func__.previous) is not None:
-            state[name] = previous
-    own = {key for table in _HOOK_TABLES for key, hook in state.get(table, {}).items() if is_own(hook)}
-    for table in state.keys() & _HOOK_TABLES:
-        state[table] = OrderedDict(entry for entry in state[table].items() if entry[0] not in own)
-    return state
-
-
 class _OwnState:
     """`copy.deepcopy` and `pickle` ask a module for its state, and get it without what headwalk has attached."""
 
@@ -112,7 +101,15 @@ class _OwnState:
         self._users = 0
 
     def __call__(self) -> dict[str, Any]:
-        return _state_without_hooks(self._module)
+        state = dict(type(self._module).__getstate__(self._module))
+        state.pop(_GET_STATE, None)
+        for name in [name for name, value in state.items() if is_own(value)]:
+            if (previous := state.pop(name).__func__.previous) is not None:
+                state[name] = previous
+        own = {key for table in _HOOK_TABLES for key, hook in state.get(table, {}).items() if is_own(hook)}
+        for table in state.keys() & _HOOK_TABLES:
+            state[table] = OrderedDict(entry for entry in state[table].items() if entry[0] not in own)
+        return state
 
     @classmethod
     def install(cls, module: nn.Module) -> Callable[[], None]:

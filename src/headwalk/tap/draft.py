@@ -186,8 +186,7 @@ class Draft(Entry):
         except NotApplicableError as reason:
             return {"no_transport": str(reason)}
         tensors = {"x": origin.x, "value_scale": origin.value_scale, "state": origin.state}
-        fields = {name: beside(v, tensor) for name, tensor in tensors.items() if tensor is not None}
-        return {**fields, "weights": evidence.weights}
+        return {name: beside(v, tensor) for name, tensor in tensors.items()} | {"weights": evidence.weights}
 
     def edit(self, *points: str) -> AttentionCall:
         """Apply the edits at these points of the record; by default, at all of them."""

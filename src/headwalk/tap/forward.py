@@ -181,7 +181,7 @@ class Forward:
 
     def _on_cpu(self, mask: Any) -> Any:
         """The copy that was read ahead, if there is one."""
-        known = self._copies.get((id(mask), _version(mask))) if self._copies else None
+        known = self._copies.get((id(mask), _version(mask)))
         return mask if known is None else known[1]
 
     def _with_copies(self, inputs: ForwardInputs) -> ForwardInputs:
@@ -346,6 +346,7 @@ class Forward:
     ) -> Tokens:
         """Of a prompt, or of a step whose cache was filled outside the block."""
         inputs = self.inputs
+        current = CURRENT_BATCH.value
         batch, new = real.shape
         if inputs.past:
             real = torch.cat([inputs.real_before(batch, new), real], 1)
@@ -355,8 +356,8 @@ class Forward:
             known = inputs.stand_in_ids(batch, new) if ids is None else ids
             real = inputs.boundaries.without_filler(real, known, tuple(inputs.pad_tokens.fillers), pairwise)
         self._require_padding_marked(outer_ids if ids is None else ids, real)
-        CURRENT_BATCH.value.require_understood(None if inputs.ids is None else inputs.ids.cpu(), real)
-        if not inputs.is_companion and (added := CURRENT_BATCH.value.added_tokens(inputs.ids, real)):
+        current.require_understood(None if inputs.ids is None else inputs.ids.cpu(), real)
+        if not inputs.is_companion and (added := current.added_tokens(inputs.ids, real)):
             self.note(
                 f"The model adds {added} tokens of its own to each input, such as a soft prompt or an image. "
                 "Lengths and positions count them."
@@ -371,7 +372,11 @@ class Forward:
                 self._refuse(NOT_KEPT_APART)
         rotation = inputs.boundaries.model_positions(real) if inputs.is_rotary and not inputs.past else None
         count = batch if packing is None else len(packing)
-        own = RunInputs(self._tokenizer, count, self._unit(packing))
+        unit = "rows in this call"
+        if packing is not None:
+            unit = "documents in the packed batch"
+        elif self.generation is not None:
+            unit += " (counting any beams and returned sequences)"
         return Tokens(
             real,
             new,
@@ -381,21 +386,14 @@ class Forward:
             open_ended=inputs.asks_for_cache or inputs.cache is not None or self.generation is not None,
             graph=inputs.graph,
             images=inputs.images,
-            given=CURRENT_BATCH.value.layout_of(real),
+            given=current.layout_of(real),
             packing=packing,
             rotation=rotation,
             outer_ids=outer_ids,
             prompt_is_known=not inputs.past or self.generation is not None,
             has_other_side=inputs.has_other_side,
-            **CURRENT_BATCH.value.places(count, own),
+            **current.places(count, RunInputs(self._tokenizer, count, unit)),
         )
-
-    def _unit(self, packing: Packing | None) -> str:
-        if packing is not None:
-            return "documents in the packed batch"
-        if self.generation is not None:
-            return "rows in this call (counting any beams and returned sequences)"
-        return "rows in this call"
 
     def visibility(
         self, mask: Any, tokens: Tokens, keys: int, causal: bool, window: int | None = None

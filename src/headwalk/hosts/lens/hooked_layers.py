@@ -46,7 +46,7 @@ class HookedSublayer(PatternSublayer):
 
     def describe(self, draft: LensDraft, scores: Pairwise) -> tuple[Attention, Tensor]:
         attn = self.module
-        cfg = self.module.cfg
+        cfg = attn.cfg
         v = draft.v
         past = draft.past_values
         if clip := getattr(cfg, "clip_qkv", None):

@@ -303,7 +303,7 @@ class SoftmaxSublayer(LinearSublayer):
             return states
         if self._has_features_first:
             return states.mT
-        return states.transpose(0, 1) if self.module in _POSITION_FIRST else states
+        return states.transpose(0, 1) if self.is_position_first else states
 
     def as_given(self, rows: Tensor, like: Tensor) -> Tensor:
         return self.as_rows(rows)
