@@ -29,7 +29,7 @@ def hidden_state(args: tuple, kwargs: dict) -> Tensor | None:
     return first if isinstance(first, Tensor) else None
 
 
-def with_hidden_state(args: tuple, kwargs: dict, state: Tensor) -> tuple[tuple, dict]:
+def with_hidden_state(args: tuple, kwargs: dict, state: Any) -> tuple[tuple, dict]:
     if "hidden_states" in kwargs or not args:
         name = "hidden_states" if "hidden_states" in kwargs else next(iter(kwargs))
         return args, {**kwargs, name: state}

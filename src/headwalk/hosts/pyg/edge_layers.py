@@ -65,7 +65,7 @@ class SparseSublayer(TorchSublayer):
         sending = (
             receiving if states[0] is states[1] else self.edited(draft, point, states[0], draft.sending)[1]
         )
-        return laid_out, with_hidden_state(args, kwargs, (sending, receiving))  # type: ignore[arg-type]
+        return laid_out, with_hidden_state(args, kwargs, (sending, receiving))
 
     def receiver_count(self, states: Sequence[Any], args: tuple, kwargs: dict) -> int | None:
         """None where the receivers are the senders."""
