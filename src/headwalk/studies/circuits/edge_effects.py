@@ -16,6 +16,7 @@ from headwalk.data.batches import Batch, Batcher
 from headwalk.data.running import open_host
 from headwalk.edits import Knockout
 from headwalk.edits.applier import require_same_meaning
+from headwalk.edits.heads import Trace
 from headwalk.engine.keys import sees_any
 from headwalk.engine.rewrites import from_scores
 from headwalk.errors import InputError, NotApplicableError
@@ -186,9 +187,9 @@ def edge_effects(
     chosen = {name: Selection.parse(keys, f"span {name!r}") for name, keys in (spans or {}).items()}
     host = open_host(model, needs_head=True)
     require_same_meaning(host, [Knockout(None, 0, mode=mode)])
-    where = {"layers": layers, "heads": heads, "queries": queries}
+    trace = Trace(layers=layers, heads=heads, queries=queries)
     arguments = {"mode": mode, "top": top, "verify": verify, "spans": chosen}
-    experiment = CircuitExperiment("edge_effects", host, inputs, options, metric, where, arguments)
+    experiment = CircuitExperiment("edge_effects", host, inputs, options, metric, trace, arguments)
 
     def step(batch: Batch, sheet: Sheet) -> None:
         # Estimate every edge, and keep each layer's largest.

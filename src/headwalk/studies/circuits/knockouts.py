@@ -151,7 +151,8 @@ def sparse_knockouts(
     weights = edge_weights(attention)
     batch, heads, slots, _ = attention.shape
     assert edges is not None
-    (inputs, receivers, senders), of_edge = edges.pairs.triples, edges.pairs.of_edge
+    inputs, receivers, senders = edges.pairs.triples
+    of_edge = edges.pairs.of_edge
     gains = vecdot(
         g[edges.inputs, edges.receivers].to(attention.dtype), sent_values(attention, v, edge_values)
     )

@@ -15,6 +15,7 @@ from headwalk.captures.recorder import Recorder
 from headwalk.data.batches import Batch
 from headwalk.data.running import open_host
 from headwalk.edits.alignment import Alignment
+from headwalk.edits.heads import Trace
 from headwalk.edits.patching import SITES, Patch, naming_site
 from headwalk.engine.attending import HeadResults, attended, change_from_values
 from headwalk.engine.rewrites import from_scores, require_product, rescored
@@ -166,9 +167,9 @@ def patch_heads(
     if verify is None:
         verify = 0 if method == "exact" else _VERIFIED
     host = open_host(model, needs_head=True)
-    where = {"layers": layers, "heads": heads, "queries": queries}
+    trace = Trace(layers=layers, heads=heads, queries=queries)
     arguments = {"sites": names, "method": method, "verify": verify}
-    experiment = _PairedExperiment(host, inputs, sources, options, metric, where, arguments)
+    experiment = _PairedExperiment(host, inputs, sources, options, metric, trace, arguments)
     chosen = experiment.chosen.expand(len(names), -1, -1)
 
     def patched(pair: Batch, source: Source, size: int, cell: Cell) -> Float[Tensor, "batch"]:

@@ -74,7 +74,7 @@ def _frozen(model: nn.Module) -> Iterator[None]:
 
 
 class CircuitExperiment(Experiment):
-    """An experiment with a metric, and a choice of heads and rows: `where` is `layers`, `heads` and `queries`."""
+    """An experiment with a metric, and a choice of heads and rows: those that `trace` names."""
 
     def __init__(
         self,
@@ -83,11 +83,11 @@ class CircuitExperiment(Experiment):
         inputs: Any,
         options: RunOptions,
         metric: Metric,
-        where: dict[str, Any],
+        trace: Trace,
         arguments: dict[str, Any],
     ) -> None:
-        self.trace = Trace(**where)
-        self.plan = plan_for(self.trace, host)
+        self.trace = trace
+        self.plan = plan_for(trace, host)
         self.layers = [sublayer.layer for sublayer in self.plan.sublayers]
         head_counts = [host.sizes(sublayer).heads for sublayer in self.plan.sublayers]
         # Whether each head is chosen, with a row for each of the layers.
@@ -183,16 +183,13 @@ class CleanRun:
         self._anchors: list[Tensor] = []
         # By layer, each input's largest gradient.
         self._reached: list[Tensor] = []
-        if readers:
-            self.baseline = self._forward_and_back()
-            sheet["is_flat"] = self._flat_inputs()
-        else:
-            self.baseline = self._forward()
-            sheet["is_flat"] = torch.zeros_like(self.has_rows)
+        self.baseline = self._forward_and_back() if readers else self._forward()
+        sheet["is_flat"] = self._flat_inputs() if readers else torch.zeros_like(self.has_rows)
         sheet["has_rows"] = self.has_rows
 
     def _forward(self) -> Float[Tensor, "batch"]:
-        experiment, batch = self._experiment, self._batch
+        experiment = self._experiment
+        batch = self._batch
         points = list(self._readers) or ["attended"]
         traces = [
             replace(experiment.trace, point=point, visit=partial(self._visit, point)) for point in points

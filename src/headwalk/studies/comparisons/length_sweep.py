@@ -49,13 +49,10 @@ def _joined(parts: dict[int, xr.Dataset], notes: list[str]) -> LengthSweep:
         combine_attrs="drop",
     ).transpose("input", ..., missing_dims="ignore")
     protocols = [part.attrs for part in parts.values()]
-    lengths = {
-        "min": min(parts),
-        "max": max(parts),
-        "total": sum(each["lengths"]["total"] for each in protocols),
-    }
+    total = sum(each["lengths"]["total"] for each in protocols)
+    lengths = {"min": min(parts), "max": max(parts), "total": total}
     notes = list(dict.fromkeys([*notes, *(note for each in protocols for note in each["notes"])]))
-    return LengthSweep(whole.assign_attrs(protocols[-1] | {"lengths": lengths, "notes": notes}))
+    return LengthSweep(whole.assign_attrs(protocols[-1], lengths=lengths, notes=notes))
 
 
 class _Sweep(Run):
@@ -68,7 +65,8 @@ class _Sweep(Run):
         super().__init__("length_sweep", host, batcher, options)
         self._probes = probes
         self._options = options
-        self._shortest, self._length = min(probes), max(probes)
+        self._shortest = min(probes)
+        self._length = max(probes)
         self._placeholders = torch.tensor(placeholder_ids(host.module), dtype=torch.long, device="cpu")
         # How many inputs were left out, and the most tokens that any had.
         self._too_short = 0

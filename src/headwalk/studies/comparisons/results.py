@@ -85,9 +85,8 @@ class Comparison(Result, kind="comparison"):
         protocol = self._protocol
         order = self.ranked().index
         other = " with ".join([protocol["other_model"], *protocol["other_edits"]])
-        table = Table(
-            "layer", list(order), {key: self._with_intervals(key).to_series()[order] for key in self}
-        )
+        columns = {key: self._with_intervals(key).to_series()[order] for key in self}
+        table = Table("layer", list(order), columns)
         return Summary.of(protocol, [table], f"Distances from {other}, largest first, with 95% intervals.")
 
 

@@ -1,7 +1,7 @@
 """Replaces heads' attention with their graphon, at any size."""
 
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,6 +24,7 @@ from headwalk.studies.graphons.matrices import (
     order_key,
     score_matrices,
 )
+from headwalk.studies.graphons.result import Graphon
 
 
 def sort_key(order: str | Tensor, tokens: Tokens) -> Float[Tensor, "batch slot"]:
@@ -42,16 +43,7 @@ def sort_key(order: str | Tensor, tokens: Tokens) -> Float[Tensor, "batch slot"]
     return tokens.graph.edges.degrees(len(tokens.real)).double()
 
 
-@runtime_checkable
-class Kernels(Protocol):
-    """The result of `graphons` or `estimate_graphon`."""
-
-    protocol: Any
-    kernel: Any
-    data: Any
-
-
-class _Graphon(NamedTuple):
+class _Kernels(NamedTuple):
     kernel: Float[Tensor, "*lead r r"]
     # The mean score that was taken off before the sigmoid.
     centre: Float[Tensor, "*lead"]
@@ -112,7 +104,7 @@ class GraphonAttention(Edit):
             `[batch, pos]` or `[node]`, that rises as the kernel's own order does.
     """
 
-    graphon: Kernels | Labelled
+    graphon: Graphon | Labelled
     _: KW_ONLY
     order: str | Tensor | np.ndarray | Labelled | None = None
     queries: None = field(default=None, init=False)
@@ -124,7 +116,7 @@ class GraphonAttention(Edit):
             own = tuple(graphon.kernel["layer"].values.tolist()) if "layer" in graphon.kernel.dims else None
             kernels = _labelled("kernel", graphon.kernel.values.copy())
             centre = torch.tensor(graphon.data["centre"].values, dtype=torch.float64, device="cpu")
-            kernels = replace(kernels, value=_Graphon(kernels.value, centre, own), identity=own)
+            kernels = replace(kernels, value=_Kernels(kernels.value, centre, own), identity=own)
             self._set(graphon=kernels, order=order, layers=own if self.layers is None else self.layers)
         super().__post_init__()
         if isinstance(self.order, str):

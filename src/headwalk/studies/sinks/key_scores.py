@@ -12,7 +12,6 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from headwalk._typing import Indices
 from headwalk.data.batches import Batch
 from headwalk.engine.sinks import chance_scores, key_scores, sink_bar
 from headwalk.errors import InputError, UnsupportedModelError
@@ -84,17 +83,16 @@ class KeyScores:
                     return known
         return self._sets.setdefault((sublayer.stack, is_cross, tokens.slots), TokenSet(forward, tokens))
 
-    def among(self, layers: Indices | None, host: Host) -> list[int]:
-        """The chosen layers' numbers. Only a run shows them all, since a layer that runs twice is two."""
+    def among(self, layers: list[int] | None, host: Host) -> list[int]:
+        """The chosen layers, or else all. Only a run shows them all, since a layer that runs twice is two."""
         if layers is None:
             return list(self.heads)
-        chosen = host.select(layers)
-        for sublayer in chosen:
+        for sublayer in host.select(layers):
             if sublayer.layer not in self.heads:
                 idle = "did not run, since a decoder needs labels" if host.has_decoder else "did not run"
                 reason = self.sets[0].forward.passed_over.get(sublayer.name, idle)
                 raise UnsupportedModelError(f"Layer {sublayer.layer} ({sublayer.name}) {reason}.")
-        return [sublayer.layer for sublayer in chosen]
+        return layers
 
 
 def scored_run(

@@ -5,7 +5,7 @@ kept.
 """
 
 from collections import defaultdict
-from typing import Any, NamedTuple, Unpack
+from typing import Any, Unpack
 
 import pandas as pd
 
@@ -34,15 +34,6 @@ _TYPES = {
     "ratio": "float64",
     "occurrences": "int64",
 }
-
-
-class _Row(NamedTuple):
-    layer: int
-    id: int | None
-    # 0 for a first token and 1 for any other. Where tokens have no ids, it is the position.
-    place: int
-    dim: int
-    is_positive: bool
 
 
 @checked
@@ -92,18 +83,18 @@ def massive_activations(
     def build(totals: Totals) -> pd.DataFrame:
         tokenizer = experiment.batcher.run_inputs.tokenizer()
         rows = []
-        for row in map(_Row._make, kept_keys(totals, "row")):
+        for row in kept_keys(totals, "row"):
+            layer, token, _, dim, _ = row
             position = totals.minima["position", row]
             count = totals.sums["occurrences", row]
-            text = None if tokenizer is None or row.id is None else decoded(tokenizer, [row.id])
+            text = None if tokenizer is None or token is None else decoded(tokenizer, [token])
             value = totals.sums["value", row] / count
             ratio = totals.sums["ratio", row] / count
-            rows.append((row.layer, text, row.id, position, row.dim, value, ratio, count))
+            rows.append((layer, text, token, position, dim, value, ratio, count))
         table = pd.DataFrame(rows, columns=list(_TYPES)).astype(_TYPES)
-        table = table.sort_values("value", key=lambda values: -values.abs(), kind="stable")
-        return experiment.table_with_protocol(
-            table.sort_values("layer", kind="stable", ignore_index=True), totals
-        )
+        table = table.sort_values("value", key=abs, ascending=False, kind="stable")
+        table = table.sort_values("layer", kind="stable", ignore_index=True)
+        return experiment.table_with_protocol(table, totals)
 
     return experiment.result(step, build)
 
@@ -123,7 +114,9 @@ def _add_entries(sheet: Sheet, layer: int, call: AttentionCall, min_size: float,
         ids = [None] * len(dims) if tokens.known_ids is None else tokens.known_ids[number, slots].tolist()
         columns = ids, positions, dims.tolist(), values.tolist(), (values.abs() / median).tolist()
         for token, position, dim, value, ratio in zip(*columns, strict=True):
-            row = _Row(layer, token, position if token is None else min(position, 1), dim, value > 0)
+            # A first token is counted apart from the rest. Tokens with no ids go by their position.
+            place = position if token is None else min(position, 1)
+            row = layer, token, place, dim, value > 0
             keep_keys(sheet, "row", [row])
             sheet.sums["occurrences", row] += 1
             sheet.sums["value", row] += value

@@ -67,8 +67,7 @@ def sink_tokens(
 
     def step(batch: Batch, sheet: Sheet) -> None:
         run, _ = scored_run(experiment, batch, sheet)
-        counted_layers = run.among(chosen, host)
-        sets = [scores.only(counted_layers) for scores in run.sets]
+        sets = [scores.only(run.among(chosen, host)) for scores in run.sets]
         sets = [scores for scores in sets if scores.by_layer]
         if sets[0].tokens.graph is not None:
             types = _node_types(batch.payload, sets[0].tokens, by)
@@ -82,9 +81,9 @@ def sink_tokens(
             _count(sheet, "token", _identities(scores.tokens), scores, threshold)
 
     def build(totals: Totals) -> pd.DataFrame:
-        if kept_keys(totals, "type"):
-            return experiment.table_with_protocol(_node_table(totals), totals)
-        return experiment.table_with_protocol(_token_table(totals, experiment.batcher.run_inputs), totals)
+        types = kept_keys(totals, "type")
+        table = _node_table(totals, types) if types else _token_table(totals, experiment.batcher.run_inputs)
+        return experiment.table_with_protocol(table, totals)
 
     return experiment.result(step, build)
 
@@ -134,8 +133,7 @@ def _token_table(totals: Totals, run_inputs: RunInputs) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=_COLUMNS)
 
 
-def _node_table(totals: Totals) -> pd.DataFrame:
-    types = kept_keys(totals, "type")
+def _node_table(totals: Totals, types: list[Any]) -> pd.DataFrame:
     types.sort(key=lambda name: (-round(totals.sums.get(("head_shares", name), 0), 9), str(name).zfill(20)))
     nodes, sinks, shares, expected = (
         np.array([totals.sums.get((column, name), 0.0) for name in types])
