@@ -7,6 +7,7 @@ ranks, describes or draws the heads goes through `_checked`, where each real val
 from collections.abc import Mapping
 from typing import Any, ClassVar, SupportsIndex
 
+import torch
 import xarray as xr
 
 from headwalk._typing import checked
@@ -24,6 +25,7 @@ from headwalk.studies.circuits.findings import (
     rounding_of_mean,
     table_of_largest,
 )
+from headwalk.transport.tally import Tally
 
 _SITES = {
     "z": "a whole head",
@@ -40,19 +42,21 @@ def _checked_effects(data: xr.Dataset) -> xr.DataArray:
     return data["exact" + PER_INPUT].fillna(effects) if "exact" in data else effects
 
 
-def share_restored(data: xr.Dataset) -> tuple[dict[str, xr.DataArray], list[str]]:
+def share_restored(data: xr.Dataset) -> tuple[dict[str, tuple], list[str]]:
     """A ratio of two means, whose error comes from each input's first-order part in it. And any notes."""
-    effects = _checked_effects(data)
+    array = _checked_effects(data)
+    effects = torch.tensor(array.values, device="cpu")
+    gaps = torch.tensor(data["source" + PER_INPUT].values - data["baseline" + PER_INPUT].values, device="cpu")
     # After an interruption a patch may lack some inputs, and both of its means must be over the same ones.
-    gaps = (data["source" + PER_INPUT] - data["baseline" + PER_INPUT]).where(effects.notnull())
-    of_gaps = summarised({"gap": gaps})
-    is_undefined = abs(of_gaps["gap"]) <= rounding_of_mean(data)
-    gap = of_gaps["gap"].where(~is_undefined)
-    ratio = effects.where(gaps.notnull()).mean("input") / gap
-    parts = summarised({"restored": (effects - ratio * gaps) / gap + ratio})
+    gaps = gaps.view(-1, 1, 1, 1).where(~effects.isnan(), torch.nan)
+    _, gap, gap_error = Tally.of(gaps).summary()
+    is_undefined = gap.abs() <= rounding_of_mean(data)
+    gap[is_undefined] = torch.nan
+    ratio = effects.where(~gaps.isnan(), torch.nan).nanmean(0) / gap
+    count, mean, stderr = Tally.of((effects - ratio * gaps) / gap + ratio).summary()
     # A ratio whose denominator may be zero has no bounded interval.
-    is_unbounded = abs(gap) < 2 * of_gaps["gap" + STDERR]
-    parts["restored" + STDERR] = parts["restored" + STDERR].where(~is_unbounded)
+    is_unbounded = gap.abs() < 2 * gap_error
+    stderr[is_unbounded] = torch.nan
     notes = []
     if is_undefined.any():
         notes.append(
@@ -62,7 +66,8 @@ def share_restored(data: xr.Dataset) -> tuple[dict[str, xr.DataArray], list[str]
         notes.append(
             "The metric does not clearly differ between the inputs and their sources, so restored has no interval."
         )
-    return {name: parts[name] for name in ("restored", "restored" + STDERR, "restored" + COUNT)}, notes
+    parts = {"restored": mean, "restored" + STDERR: stderr, "restored" + COUNT: count.long()}
+    return {name: (array.dims[1:], part.numpy()) for name, part in parts.items()}, notes
 
 
 class Patching(Result, kind="patching"):

@@ -97,7 +97,9 @@ class CircuitExperiment(Experiment):
         self.labels = {"layer": self.layers, "head": range(max(head_counts))}
         self.edits_in_force = tuple(host.edits_in_force())
         places = {"layers": self.layers, "heads": self.plan.heads, "queries": self.plan.queries}
-        super().__init__(name, host, inputs, options, {"metric": metric, **places, **arguments})
+        super().__init__(
+            name, host, inputs, options, {"metric or its answers": metric, **places, **arguments}
+        )
         self.scorer = Scorer(metric, host, self.batcher.run_inputs)
         # A difference of logits has the same slope everywhere. For another metric, one batch with a slope is enough.
         self.has_slope = isinstance(metric, LogitDiff)

@@ -214,7 +214,7 @@ class Ablation(Result, kind="ablation"):
         consequence = "so what follows supports no conclusion about sinks."
         if not sinks:
             return f"The target is a sink in {of_inputs}, {consequence}", False
-        way_out = "To measure those alone, add only='target_is_sink'."
+        way_out = "To measure those alone, add only='target_is_sink' (--only target_is_sink)."
         return f"The target is a sink in only {of_inputs}, {consequence} {way_out}", False
 
     @property
