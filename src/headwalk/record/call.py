@@ -128,7 +128,7 @@ class AttentionCall:
         if self.source_tokens is not None:
             raise NotApplicableError("it is cross-attention, whose queries and keys are different tokens")
 
-    def transport_weights(self, with_routes: bool = False, with_scales: bool = True) -> OVWeights:
+    def transport_weights(self, with_routes: bool = False) -> OVWeights:
         """The weights, for what rests on the transport identity. The caller applies `gate` and `value_scale`."""
         if self.no_transport is not None or self.weights is None:
             raise NotApplicableError(self.no_transport or "its value and output weights were not read")
