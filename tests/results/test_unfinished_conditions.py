@@ -39,7 +39,7 @@ def shown(tmp_path):
         result.save(tmp_path / "r.json")
         result = hw.Result.load(tmp_path / "r.json")
         (tmp_path / "r.json").unlink()
-        assert "Interrupted" in str(result) and "Interrupted" in result.to_html()
+        assert str(result).count("Interrupted") == result.to_html().count("Interrupted:") == 1
         result.plot()
         pyplot.close("all")
         found = "\n".join(result.findings())

@@ -14,7 +14,7 @@ import xarray as xr
 
 from headwalk.results.arrays import from_to
 
-INTERRUPTED = "Interrupted: these are the inputs that had finished."
+INTERRUPTED = "Interrupted: this is what had finished by then."
 _HEADER_WIDTH = 10
 
 
@@ -86,8 +86,6 @@ class Summary(NamedTuple):
     def of(cls, protocol: Mapping[str, Any], tables: list[Table], *footer: str) -> "Summary":
         """The protocol gives the header, and its notes end the footer."""
         header = _describe_run(protocol) if "model" in protocol else []
-        if protocol["interrupted"]:
-            header.append(INTERRUPTED)
         lines = dict.fromkeys([*footer, *protocol["skipped"].values(), *protocol["notes"]])
         return cls(header, [table for table in tables if table.columns and table.rows], list(lines))
 
