@@ -18,7 +18,7 @@ from headwalk.api.layers import Layers
 from headwalk.captures import Connection
 from headwalk.captures.files import WholeCall
 from headwalk.captures.origin import Origin
-from headwalk.captures.pictures import PlacedPicture, placed_pictures
+from headwalk.captures.pictures import placed_pictures
 from headwalk.captures.recorder import Recorder
 from headwalk.errors import InputError
 from headwalk.hosts import Host, find_host
@@ -60,11 +60,6 @@ class _CallRecorder(Recorder):
         super().observe(forward, sublayer, call, edits)
         self._edits[forward] = edits
 
-    def _pictures(self, forward: Forward, connections: dict[int, Connection]) -> tuple[PlacedPicture, ...]:
-        tokens = connections[min(connections)]._call.tokens
-        given = self._given if tokens.patches is None else {"pixel_values": forward.inputs.content}
-        return placed_pictures(self._module, given, tokens, tuple(connections))
-
     def _continues_last_call(self, connections: dict[int, Connection]) -> bool:
         """An encoder's call and its decoder's first one make one call of the model. Towers run in any order."""
         if not self.calls:
@@ -73,7 +68,9 @@ class _CallRecorder(Recorder):
         return max(last) < min(connections) or (self._has_towers and min(last) > max(connections))
 
     def keep(self, forward: Forward, connections: dict[int, Connection], final: Tensor | None) -> None:
-        pictures = self._pictures(forward, connections)
+        tokens = connections[min(connections)]._call.tokens
+        given = self._given if tokens.patches is None else {"pixel_values": forward.inputs.content}
+        pictures = placed_pictures(self._module, given, tokens, tuple(connections))
         count = max(self._count, max(connections) + 1)
         if self._continues_last_call(connections):
             earlier = self.calls.pop()

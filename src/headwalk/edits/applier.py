@@ -106,7 +106,10 @@ class Applier(Editor):
                     f"{type(self.plans[plan]).__name__} has not been prepared. Give it layers=, with the numbers that "
                     "a report of this model shows."
                 )
-            plan.add_run(again)
+            # A new list, since other threads may be reading this one.
+            plan.sublayers = [*plan.sublayers, again]
+            if again.first_run.layer in plan.heads:
+                plan.heads[again.layer] = plan.heads[again.first_run.layer]
         if plans:
             self.add_run(again)
 
@@ -130,9 +133,15 @@ class Applier(Editor):
             opens_block = sublayer.module is next(
                 s.module for s in plan.sublayers if s.block is sublayer.block
             )
-            points = plan.points if opens_block else plan.points - {"residual"}
-            steps = (partial(step, edit, place) for step in (edit_state, edit_record, edit_z))
-            found.append(LayerEdit(points, edit._needs_weights, *steps))
+            found.append(
+                LayerEdit(
+                    plan.points if opens_block else plan.points - {"residual"},
+                    edit._needs_weights,
+                    partial(edit_state, edit, place),
+                    partial(edit_record, edit, place),
+                    partial(edit_z, edit, place),
+                )
+            )
         return found
 
     def describe(self) -> tuple[str, ...]:

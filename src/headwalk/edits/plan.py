@@ -52,12 +52,6 @@ class Plan:
     # By layer, `[2, head]`: whether a user's `scores` has taken all of a row's keys, and whether it has changed a row.
     outcomes: dict[int, Tensor] = field(default_factory=dict)
 
-    def add_run(self, again: Sublayer) -> None:
-        # A new list, since other threads may be reading this one.
-        self.sublayers = [*self.sublayers, again]
-        if again.first_run.layer in self.heads:
-            self.heads[again.layer] = self.heads[again.first_run.layer]
-
 
 @dataclass(frozen=True, eq=False)
 class Place:
