@@ -402,18 +402,28 @@ def test_a_subclass_of_a_built_in_edit_is_run_by_its_own_method():
 
 
 @pytest.mark.parametrize("kind", [hw.Patch, hw.CrossHeadRouting])
-def test_a_subclass_of_an_edit_with_only_a_closed_form_is_run_by_its_own_method(kind):
-    class Silent(kind):
+def test_a_subclass_cannot_override_an_edit_that_has_only_a_closed_form(kind):
+    class Doubled(hw.Edit):
         def z(self, z, tile):
-            return z * 0
+            return super().z(z, tile) * 2
+
+    class Overriding(kind):
+        z = Doubled.z
 
     model = tiny("llama")
     with hw.capture(model) as source:
         model(IDS.flip(1))
-    with hw.intervene(model, hw.AblateHeads(None, layers=[1])):
-        expected = model(IDS).logits
-    with hw.intervene(model, Silent(source if kind is hw.Patch else model, layers=[1])):
-        assert_close(model(IDS).logits, expected)
+    given = source if kind is hw.Patch else model
+    with pytest.raises(hw.InputError, match="its own edit would be lost"):
+        hw.intervene(model, Overriding(given, layers=[1]))
+    with hw.intervene(model, kind(given, layers=[1]), Doubled(layers=[1])):
+        logits = model(IDS).logits
+    # With no bias, doubling z is doubling W_O.
+    model.model.layers[1].self_attn.o_proj.weight.data *= 2
+    with hw.capture(model) as source:
+        model(IDS.flip(1))
+    with hw.intervene(model, kind(source if kind is hw.Patch else model, layers=[1])):
+        assert_close(model(IDS).logits, logits)
 
 
 def test_built_in_edits_are_frozen_dataclasses_that_print_as_they_are_written():

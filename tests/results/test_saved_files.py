@@ -189,4 +189,4 @@ def test_a_released_capture_gives_its_energy_only_in_the_stored_basis():
     layer = hw.load_capture(FIXTURES / "capture-v1.safetensors")[0]
     with pytest.raises(hw.HeadwalkError, match="basis='stored'"):
         layer.energy()
-    assert layer.energy(basis="stored").isfinite().all()
+    assert layer.energy(basis="stored").sum(-1).tolist() == pytest.approx([0.55496, 0.57517], rel=1e-4)

@@ -285,7 +285,7 @@ def test_a_released_capture_has_only_the_stored_basis():
     layer = next(iter(hw.load_capture(FIXTURES / "capture-v1.safetensors").values()))
     with pytest.raises(hw.HeadwalkError, match="did not record its norms; basis='stored'"):
         layer.energy()
-    assert (layer.energy(basis="stored").sum(-1) > 0).all()
+    assert layer.energy(basis="stored").sum(-1).tolist() == pytest.approx([0.55496, 0.57517], rel=1e-4)
 
 
 def test_a_sample_of_rows_is_unbiased():

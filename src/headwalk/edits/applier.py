@@ -57,10 +57,24 @@ def require_same_meaning(host: Host, edits: Iterable[Edit]) -> None:
         )
 
 
+def _require_method_to_override(edit: Edit, users_points: set[str]) -> None:
+    """A user's method replaces the closed form at its point. With no method behind it, that edit would be lost."""
+    if type(edit)._own_points is Edit._own_points:
+        return
+    built_in = next(filter(is_built_in, type(edit).__mro__))
+    for point in users_points.intersection(edit._own_points()):
+        if getattr(built_in, point) is getattr(Edit, point):
+            raise InputError(
+                f"{type(edit).__name__} overrides {point}, but {built_in.__name__} does not act through that method, "
+                f"so its own edit would be lost. Subclass hw.Edit, and pass your edit after a {built_in.__name__}."
+            )
+
+
 def plan_for(edit: Edit, host: Host) -> Plan:
     name = type(edit).__name__
     sublayers = host.select(edit.layers)
     users_points = {p for p in POINTS if defines(edit, p) and not is_built_in(getattr(type(edit), p))}
+    _require_method_to_override(edit, users_points)
     points = users_points.union(edit._own_points())
     # A user's class may have set these without parsing them.
     heads = None if edit.heads is None else Heads.parse(edit.heads)

@@ -116,6 +116,7 @@ class Host(ABC):
     def logit_cap(self) -> float | None:
         return None
 
+    @cached_property
     def predicts_next_token(self) -> bool | None:
         """True for a model that generates, False for a masked language model, and None where its classes do not say."""
         kinds = {type(module) for module in self.module.modules()}

@@ -21,7 +21,7 @@ from hetero_models import (
     hetero_graph,
     network,
 )
-from hypothesis import example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 from models import attachments
 from synthetic import LargestTensor
@@ -95,7 +95,6 @@ def test_a_watched_batch_needs_its_batch_vectors():
         net(BATCH.x_dict, BATCH.edge_index_dict)
 
 
-@settings(max_examples=6)
 @example(2, 0, 0.5)
 @example(1, 3, 0.0)
 @given(st.integers(1, 4), st.integers(0, 4), st.floats(0, 1))

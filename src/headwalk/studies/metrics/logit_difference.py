@@ -84,7 +84,7 @@ class LogitDiff:
         batch = predicts_next = None
         if isinstance(fields, MetricBatch):
             run_inputs = fields.batch.run_inputs
-            predicts_next = fields.host.predicts_next_token()
+            predicts_next = fields.host.predicts_next_token
             if fields.host.has_decoder:
                 # The decoder's tokens are neither cut nor templated.
                 fields = fields.host.with_decoder_inputs(fields)
