@@ -82,6 +82,9 @@ def description(thing: object) -> str:
 def members(kind: type) -> list[str]:
     lines = []
     for name, member in vars(kind).items():
+        # A built-in statistic's own way of doing what `Statistic` describes.
+        if kind is not hw.Statistic and issubclass(kind, hw.Statistic) and hasattr(hw.Statistic, name):
+            continue
         if not name.startswith(("_", "on_")) and isinstance(member, property | classmethod | type(signature)):
             shown = name if isinstance(member, property) else name + signature(getattr(kind, name))
             text = re.sub(r"\n+(?!\n|- `)", " ", description(getattr(kind, name)))

@@ -13,7 +13,7 @@ import torch
 import transformers as tf
 from folders import FIXTURES
 from models import attachments, padded, tiny, token_lists
-from run.test_long_runs import LOOPBACK, TORCHRUN
+from processes import LOOPBACK, TORCHRUN
 
 import headwalk as hw
 

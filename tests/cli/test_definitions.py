@@ -2,7 +2,7 @@
 
 import reference
 from models import tiny, token_lists
-from run.test_old_checkpoints import AS_RELEASED, INPUTS, assert_finishes, place
+from run.old_checkpoints import AS_RELEASED, INPUTS, assert_finishes, place
 
 import headwalk as hw
 

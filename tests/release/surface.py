@@ -73,7 +73,7 @@ def _tables():
 
 
 def _returned(results):
-    """Objects of the classes that users get without importing them."""
+    """Objects that users get without importing their class, or whose attributes only an instance has."""
     model = tiny("gpt2")
     edit = hw.intervene(model, hw.Temperature(2.0))
     with hw.watch(model) as probe, hw.capture(model) as run, edit:
@@ -81,7 +81,7 @@ def _returned(results):
     parts = [probe, run, edit, run.calls[0], run[0], run[0].ov, run[0].propagator, run.explore()]
     with hw.attach(model) as handle:
         parts += [handle, next(run[0].tiles()), hw.logit_diff(1, 2), hw.set_metric("roc_auc")]
-    return [*parts, hw.CrossHeadRouting(model), *results.values()]
+    return [*parts, hw.Transport(), hw.Energy(), hw.CrossHeadRouting(model), *results.values()]
 
 
 def _option(option):

@@ -10,8 +10,8 @@ from itertools import pairwise
 import numpy as np
 import pytest
 from models import tiny_tokenizer, token_lists, words
+from processes import LOOPBACK, TORCHRUN
 from run.studies import INPUTS, MODEL, SOURCES, STUDIES, assert_same, run
-from run.test_long_runs import LOOPBACK, TORCHRUN
 
 import headwalk as hw
 

@@ -1,6 +1,5 @@
 """Several processes, and runs that are killed."""
 
-import os
 import subprocess
 import sys
 import time
@@ -8,25 +7,12 @@ import time
 import numpy as np
 import pytest
 import reference
-from folders import TESTS
 from models import tiny, token_lists
+from processes import LOOPBACK, TORCHRUN
 
 import headwalk as hw
 
 INPUTS = token_lists(12, 30, 11, 25, 14, 10, 13)
-TORCHRUN = [
-    sys.executable,
-    "-m",
-    "torch.distributed.run",
-    "--nproc-per-node=2",
-    "--standalone",
-    "--local-addr=127.0.0.1",
-]
-LOOPBACK = {
-    **os.environ,
-    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-    "PYTHONPATH": os.pathsep.join([str(TESTS), *sys.path]),
-}
 WORKER = """
 import os, sys
 import headwalk as hw
