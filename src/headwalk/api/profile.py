@@ -1,6 +1,6 @@
 """`profile`: a data set in one call.
 
-It is a `Run` whose step measures one batch with an open `Probe`. The run does the batching, the checkpoints and the
+It is a `Loop` whose step measures one batch with an open `Probe`. The run does the batching, the checkpoints and the
 processes, as it does for every experiment.
 """
 
@@ -12,11 +12,11 @@ from headwalk.data.batches import Batch
 from headwalk.data.running import open_host
 from headwalk.results import Report
 from headwalk.run.accumulator import Totals
-from headwalk.run.loop import Run, RunOptions, batcher_for
+from headwalk.run.loop import Loop, RunOptions, batcher_for
 from headwalk.run.sheet import Sheet
 
 
-class _Profile(Run):
+class _Profile(Loop):
     def __init__(self, probe: Probe, inputs: Any, options: RunOptions) -> None:
         super().__init__("profile", probe._host, batcher_for(probe._host, inputs, options), options)
         self._probe = probe

@@ -163,7 +163,7 @@ class Probe(Attachment):
             replace(totals, notes=tuple(kept)), self._options, self._host, modules, own | protocol
         )
 
-    # For a `Run`, which keeps the totals itself.
+    # For a `Loop`, which keeps the totals itself.
 
     def _identity(self) -> dict[str, Any]:
         """What makes a run of this probe differ from another. Checkpoints hold it, so the names are fixed."""

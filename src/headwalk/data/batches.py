@@ -269,7 +269,7 @@ class Batcher(Preprocessor):
         """Whether a model keeps packed documents apart depends on how it is called, so each gets its own row."""
         ids, mask = fields["input_ids"], fields.get("attention_mask")
         boundaries = boundaries_among(fields)
-        real = boundaries.without_filler(real_slots(ids, mask), ids, tuple(self._host.pad_tokens.fillers))
+        real = boundaries.without_filler(real_slots(ids, mask), ids, tuple(self._host.pad_tokens.pad_ids))
         if mask is None and real.all():
             # A packed row's last document may well end in EOS.
             is_packed = boundaries.intended(real) is not None

@@ -81,7 +81,7 @@ class Preprocessor:
     @cached_property
     def _usual_start(self) -> int | None:
         """BOS, if it doubles as the pad token and the host's texts begin with it."""
-        if bos_of(self._tokenizer) not in self.pad_tokens.fillers:
+        if bos_of(self._tokenizer) not in self.pad_tokens.pad_ids:
             return None
         encoder = Encoder(self._tokenizer, None, self._host.adds_bos)
         return encoder.bos_id if encoder.adds_bos else None

@@ -1,6 +1,6 @@
 """The one loop over a data set, behind `profile` and every experiment.
 
-A `Run` makes the batches and calls a step on each. The step writes what it finds on a `Sheet`, and may leave
+A `Loop` makes the batches and calls a step on each. The step writes what it finds on a `Sheet`, and may leave
 conditions there, which the run then does one by one. The sheets add up to the run's `Totals`, and the result is built
 from those alone. That is why every run can be stopped, resumed and shared among processes in the same way.
 """
@@ -60,7 +60,7 @@ def batcher_for(host: Host, inputs: Any, options: RunOptions, also: Host | None 
     )
 
 
-class Run:
+class Loop:
     """One call of `profile` or of an experiment. A subclass says what identifies it, and may make its own batches."""
 
     def __init__(self, name: str, host: Host, batcher: Batcher, options: RunOptions) -> None:

@@ -1,4 +1,4 @@
-"""`Experiment`: a `Run` whose step calls the model several times on each batch, under edits or with a listener.
+"""`Experiment`: a `Loop` whose step calls the model several times on each batch, under edits or with a listener.
 
 A study's function makes one, and gives its `result` two functions: a step, which writes each input's values on a
 `Sheet`, and a build, which turns the `Totals` of all the sheets into the result.
@@ -24,7 +24,7 @@ from headwalk.record import AttentionCall
 from headwalk.results.arrays import summarised
 from headwalk.run.accumulator import Totals
 from headwalk.run.identity import described_arguments
-from headwalk.run.loop import Run, RunOptions, batcher_for
+from headwalk.run.loop import Loop, RunOptions, batcher_for
 from headwalk.run.omissions import omission_notes
 from headwalk.run.protocol import facts_of, run_protocol
 from headwalk.run.sheet import Sheet
@@ -80,7 +80,7 @@ class _Relay(Observer):
         pass
 
 
-class Experiment(Run):
+class Experiment(Loop):
     """`arguments` are the study's own, by name. A checkpoint or another process that differs in one is refused.
 
     `also` is a second model that runs the same batches.

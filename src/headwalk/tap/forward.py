@@ -354,7 +354,7 @@ class Forward:
         elif (is_masked := masks.is_pairwise(layer_mask)) or inputs.boundaries.reach_the_kernel:
             pairwise = layer_mask if is_masked else None
             known = inputs.stand_in_ids(batch, new) if ids is None else ids
-            real = inputs.boundaries.without_filler(real, known, tuple(inputs.pad_tokens.fillers), pairwise)
+            real = inputs.boundaries.without_filler(real, known, tuple(inputs.pad_tokens.pad_ids), pairwise)
         self._require_padding_marked(outer_ids if ids is None else ids, real)
         current.require_understood(None if inputs.ids is None else inputs.ids.cpu(), real)
         if not inputs.is_companion and (added := current.added_tokens(inputs.ids, real)):

@@ -67,19 +67,19 @@ def _ends_in(ids: Int[Tensor, "batch slot"], tokens: tuple[int, ...]) -> Bool[Te
     return torch.isin(ids[:, -1:], torch.tensor(tokens, dtype=ids.dtype, device="cpu"))
 
 
-def _filler_at_end(ids: Int[Tensor, "batch slot"], breaks: Slots, fillers: tuple[int, ...]) -> Slots:
+def _filler_at_end(ids: Int[Tensor, "batch slot"], breaks: Slots, pad_ids: tuple[int, ...]) -> Slots:
     """A repeated token that closes a row, from where it breaks with the text: a pad token, or any that stands alone."""
     run = _run_at_end(ids)
     tail = run & ((breaks & run).cumsum(1) > 0)
     stands_alone = (breaks | ~tail).all(1, keepdim=True) & (tail.sum(1, keepdim=True) > 1)
-    return tail & (stands_alone | _ends_in(ids, fillers)) & ~run[:, :1]
+    return tail & (stands_alone | _ends_in(ids, pad_ids)) & ~run[:, :1]
 
 
 def _unread_at_end(
     ids: Int[Tensor, "batch slot"],
     first_reader: Int[Tensor, "batch slot"],
     cuts: Slots,
-    fillers: tuple[int, ...],
+    pad_ids: tuple[int, ...],
     shortest: int,
 ) -> Slots:
     """A repeated token that closes a row, and that a pairwise mask hides from the text, whatever it may read itself.
@@ -97,8 +97,8 @@ def _unread_at_end(
     length = tail.sum(1, keepdim=True)
     stands_alone = (is_unread | ~tail).all(1, keepdim=True) & (length > 1)
     is_ragged = (length != length[0]).any()
-    if fillers:
-        is_pad = has_break & _ends_in(ids, fillers) & (is_ragged | (length >= shortest))
+    if pad_ids:
+        is_pad = has_break & _ends_in(ids, pad_ids) & (is_ragged | (length >= shortest))
     else:
         # With no pad token to go by, the rows' lengths show it, or other rows' padding does.
         is_pad = (has_break & is_ragged) | ((cuts & tail).any(1, keepdim=True) & (length > 1))
@@ -106,13 +106,13 @@ def _unread_at_end(
     return tail & (stands_alone | is_pad) & ~run[:, :1]
 
 
-def _hidden_filler(mask: Any, ids: Int[Tensor, "batch slot"], real: Slots, fillers: tuple[int, ...]) -> Slots:
+def _hidden_filler(mask: Any, ids: Int[Tensor, "batch slot"], real: Slots, pad_ids: tuple[int, ...]) -> Slots:
     first, last = masks.readers(mask, real)
     cuts = masks.cuts(mask, real)
-    at_end = _unread_at_end(ids, first, cuts, fillers, 1)
+    at_end = _unread_at_end(ids, first, cuts, pad_ids, 1)
     # At the start, a lone pad token may be a BOS that the mask is meant to hide.
     backwards = ids.flip(1), ids.shape[1] - 1 - last.flip(1), pad(cuts, (-1, 1), value=True).flip(1)
-    at_start = _unread_at_end(*backwards, fillers, 2).flip(1)
+    at_start = _unread_at_end(*backwards, pad_ids, 2).flip(1)
     return (at_start & real[:, :1]) | (at_end & real[:, -1:])
 
 
@@ -176,7 +176,7 @@ class Boundaries:
         return without_lone_tokens(cuts, real) | (cuts & self._marked(real))
 
     def without_filler(
-        self, real: Slots, ids: Tensor | None, fillers: tuple[int, ...], layer_mask: Any = None
+        self, real: Slots, ids: Tensor | None, pad_ids: tuple[int, ...], layer_mask: Any = None
     ) -> Slots:
         """With no [batch, pos] mask, padding shows only as tokens that a pairwise mask or the positions cut off."""
         if ids is None or real.shape[1] < 3:
@@ -184,13 +184,13 @@ class Boundaries:
         ids = ids.cpu()
         filler = torch.zeros_like(real)
         if masks.is_pairwise(self.mask):
-            filler = _hidden_filler(self.mask, ids, real, fillers)
+            filler = _hidden_filler(self.mask, ids, real, pad_ids)
         elif self.layers_show_padding and layer_mask is not None and layer_mask.shape[-1] == real.shape[1]:
-            filler = _hidden_filler(layer_mask, ids, real, fillers)
+            filler = _hidden_filler(layer_mask, ids, real, pad_ids)
         elif self.mask is None and (breaks := self._jumps(real)[0] | self._marked(real)).any():
             breaks = breaks if layer_mask is None else breaks & masks.cuts(layer_mask, real)
             at_start = _filler_at_end(ids.flip(1), pad(breaks, (-1, 1), value=True).flip(1), ()).flip(1)
-            filler = at_start | _filler_at_end(ids, breaks, fillers)
+            filler = at_start | _filler_at_end(ids, breaks, pad_ids)
         text = real & ~filler
         return torch.where(text.any(1, keepdim=True), text, real)
 

@@ -31,7 +31,7 @@ def _runs(ids: Int[Tensor, "batch slot"], token: int) -> Int[Tensor, "batch"]:
 class PadTokens:
     """The tokens that ids may be padded with, and those with which a text may begin or end."""
 
-    fillers: frozenset[int] = frozenset()
+    pad_ids: frozenset[int] = frozenset()
     starts: frozenset[int] = frozenset()
     ends: frozenset[int] = frozenset()
     # For a model that was trained on padding with no mask, such as SigLIP.
@@ -48,14 +48,14 @@ class PadTokens:
         if self.reads_padding:
             return self
         own = PadTokens.of(tokenizer)
-        return PadTokens(self.fillers | own.fillers, self.starts | own.starts, self.ends | own.ends)
+        return PadTokens(self.pad_ids | own.pad_ids, self.starts | own.starts, self.ends | own.ends)
 
     def surely_padded(self, ids: Int[Tensor, "batch slot"]) -> bool:
         """Whether a row begins or ends in what can only be padding. For ids on the CPU."""
         if not self._has_filler_at_an_end(ids):
             return False
         for rows, marks in ((ids, self.starts), (ids.flip(1), self.ends)):
-            for token in self.fillers:
+            for token in self.pad_ids:
                 runs = _runs(rows, token)
                 if ((runs > int(token in marks)) & (runs < ids.shape[1])).any():
                     return True
@@ -74,13 +74,13 @@ class PadTokens:
         return real if real.any() else ~real
 
     def _has_filler_at_an_end(self, ids: Int[Tensor, "batch slot"]) -> bool:
-        return not self.fillers.isdisjoint(ids[:, :1].flatten().tolist() + ids[:, -1:].flatten().tolist())
+        return not self.pad_ids.isdisjoint(ids[:, :1].flatten().tolist() + ids[:, -1:].flatten().tolist())
 
     def _pads_at_start(
         self, ids: Int[Tensor, "batch slot"], marks: frozenset[int], added: int | None
     ) -> Int[Tensor, "batch"]:
         pads = torch.zeros(len(ids), dtype=torch.long, device="cpu")
-        for token in self.fillers:
+        for token in self.pad_ids:
             runs = _runs(ids, token)
             if token not in marks:
                 pads += runs
@@ -88,7 +88,7 @@ class PadTokens:
                 # Every text has one of its own.
                 pads += runs - 1
             else:
-                is_the_pad = runs.max() > 1 or self.fillers <= marks
+                is_the_pad = runs.max() > 1 or self.pad_ids <= marks
                 is_common = (runs > 0).float().mean() >= _SHARE_OF_PADDED_ROWS
                 pads += runs if is_the_pad and is_common else runs * (runs > 1)
         return pads

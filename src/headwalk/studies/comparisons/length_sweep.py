@@ -21,7 +21,7 @@ from headwalk.hosts.image_layout import placeholder_ids
 from headwalk.record import whole_numbers
 from headwalk.results.arrays import aligned
 from headwalk.run.accumulator import Totals
-from headwalk.run.loop import Run, RunOptions, batcher_for
+from headwalk.run.loop import Loop, RunOptions, batcher_for
 from headwalk.run.sheet import Sheet
 from headwalk.studies.comparisons.results import LengthSweep
 
@@ -55,7 +55,7 @@ def _joined(parts: dict[int, xr.Dataset], notes: list[str]) -> LengthSweep:
     return LengthSweep(whole.assign_attrs(protocols[-1], lengths=lengths, notes=notes))
 
 
-class _Sweep(Run):
+class _Sweep(Loop):
     """Its batches are chunks of the inputs. Each length is a condition of a chunk, with its own probe and totals."""
 
     def __init__(self, host: Host, inputs: Any, probes: dict[int, Probe], options: RunOptions) -> None:
