@@ -356,6 +356,8 @@ def as_a_script(tmp_path, monkeypatch):
     matplotlib.use("Agg")
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(EXAMPLES)
+    # A narrower terminal would split the quoted tables.
+    monkeypatch.setenv("COLUMNS", "110")
     bars, figures = transformers_logging.is_progress_bar_enabled(), set(pyplot.get_fignums())
     verbosity = transformers_logging.get_verbosity()
     seeds, environment = (random.getstate(), np.random.get_state()), dict(os.environ)
