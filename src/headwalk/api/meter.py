@@ -22,6 +22,7 @@ from headwalk.record.facts import Fact
 from headwalk.record.reindexing import unpacked
 from headwalk.run.accumulator import Totals
 from headwalk.run.protocol import facts_of
+from headwalk.run.sheet import numbered
 from headwalk.stats.measurement import AcrossLayers, Measurement
 from headwalk.tap import Forward, Observer, Sublayer, Verdict
 from headwalk.tap.checks import not_finite
@@ -182,13 +183,7 @@ class Meter(Observer):
         """Each input's place in the run."""
         if not tokens.real.any(-1).all():
             raise InputError("A row of the batch is all padding: its attention_mask has no 1. Leave it out.")
-        size = len(tokens.prompt_lengths)
-        count = self._counts.get(stack, 0)
-        given = self.next_numbers
-        # forward= may run more inputs than a batch has, and then the next batch's own numbers are taken.
-        if given is None or len(given) != size or given.min() < count:
-            return torch.arange(count, count + size, device="cpu")
-        return given
+        return numbered(len(tokens.prompt_lengths), self.next_numbers, self._counts.get(stack, 0))
 
     def _new_parts(self, forward: Forward, sublayer: Sublayer, tokens: Tokens) -> list[_Part]:
         if tokens.past:

@@ -82,7 +82,7 @@ class Batch:
             graphs = payload.to_data_list() if is_graph_batch(payload) else [payload]
             return [graph.to_dict() for graph in graphs]
         if "input_ids" not in payload:
-            return [row for value in _tensors(payload) if value.ndim for row in value]
+            return [row for value in tensors_in(payload) if value.ndim for row in value]
         real = real_slots(payload["input_ids"], payload.get("attention_mask"))
         texts = [ids[kept] for ids, kept in zip(payload["input_ids"].cpu().long(), real, strict=True)]
         return [*texts, *payload.get("pixel_values", ())]
@@ -94,6 +94,11 @@ class Batch:
         if not isinstance(self.payload, Mapping):
             return self.payload
         return {name: v.to(device) if isinstance(v, Tensor) else v for name, v in self.payload.items()}
+
+
+def size_at(sizes: list[tuple[int, int | None]], batch: int) -> int | None:
+    """The batch size that holds for the batch at this place in a run. `sizes` are as `Batcher.sizes`."""
+    return next(size for first, size in reversed(sizes) if first <= batch)
 
 
 def _leaves(value: Any) -> Iterator[Any]:
@@ -110,7 +115,7 @@ def _leaves(value: Any) -> Iterator[Any]:
         yield value
 
 
-def _tensors(value: Any) -> list[Tensor]:
+def tensors_in(value: Any) -> list[Tensor]:
     return [leaf for leaf in _leaves(value) if isinstance(leaf, Tensor)]
 
 
@@ -162,14 +167,14 @@ class Batcher(Preprocessor):
         for batch in stream:
             made.append(batch)
             if self.model_processor.used:
-                size += sum(tensor.nbytes for tensor in _tensors(batch.payload))
+                size += sum(tensor.nbytes for tensor in tensors_in(batch.payload))
             if size > _BYTES_AHEAD:
                 return chain(made, stream)
         return made
 
     @property
     def _batch_size(self) -> int | None:
-        return next(size for first, size in reversed(self.sizes) if first <= self._batches_made)
+        return size_at(self.sizes, self._batches_made)
 
     def _counted(self) -> Iterator[Batch]:
         self._batches_made = self._empty_inputs = 0

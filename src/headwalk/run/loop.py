@@ -81,7 +81,8 @@ class Loop:
         # From which batch on each size holds, in the pass that is running.
         self.sizes = [(0, self._batch_size)]
         self._model_identity = run_identity(host) if self.is_compared else {}
-        self._notes: list[str] = []
+        # Each warning once, in order. One that every batch repeats must not pile up.
+        self._notes: dict[str, None] = {}
         # This process's passes so far, and those in its checkpoint that it has yet to reach.
         self._passes: list[Pass] = []
         self._saved: list[Pass] = []
@@ -105,7 +106,7 @@ class Loop:
         parts = [each.totals for each in passes]
         if not whole_batches:
             parts += [each.open_batch.totals for each in passes if each.open_batch is not None]
-        return reduce(add, parts, Totals()) + Totals(notes=tuple(dict.fromkeys(self._notes)))
+        return reduce(add, parts, Totals()) + Totals(notes=tuple(self._notes))
 
     def result(
         self, step: Step, build: Callable[[Totals], R], then: Callable[[Totals], Step | None] | None = None
@@ -153,7 +154,7 @@ class Loop:
     def _run_passes(self, step: Step, then: Callable[[Totals], Step | None] | None) -> None:
         with (
             inference(self.host),
-            noting(self._notes.append),
+            noting(self._notes.setdefault),
             self._group.connected() as exchange,
             ExitStack() as locks,
         ):
@@ -255,7 +256,7 @@ class Loop:
 
     def _totals_of(self, sheet: Sheet) -> Totals:
         """With this process's warnings, which a later or another process could not repeat."""
-        return replace(sheet.totals(), notes=tuple(dict.fromkeys(self._notes)))
+        return replace(sheet.totals(), notes=tuple(self._notes))
 
     def _require_numbers(self, batch: Batch, sheet: Sheet) -> None:
         if self._group.size == 1 or not (sheet.values or sheet.statistics.rows or sheet.statistics.examples):

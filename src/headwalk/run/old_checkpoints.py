@@ -3,13 +3,12 @@
 import math
 import re
 import zlib
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from headwalk.data.batches import Batch
+from headwalk.data.batches import Batch, tensors_in
 from headwalk.errors import FileError
 from headwalk.hosts.pyg.graph_inputs import is_graph
 from headwalk.record.facts import SAMPLED_ROWS, Fact
@@ -75,19 +74,9 @@ def old_digest(earlier: str, batch: Batch, version: int) -> str:
     if version > 1:
         return digest(f"{earlier} {fingerprint(payload)}")
     checksum = int(earlier or 0)
-    for tensor in _tensors(payload):
+    for tensor in tensors_in(payload):
         checksum = zlib.crc32(bytes_of(tensor), checksum)
     return str(zlib.crc32(repr(batch.size).encode(), checksum))
-
-
-def _tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif is_graph(value):
-        yield from _tensors(value.to_dict())
-    elif isinstance(value, Mapping | list | tuple):
-        for part in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors(part)
 
 
 def _readings(fields: dict[str, Any], tensors: dict[str, Tensor]) -> dict[str, Any] | None:

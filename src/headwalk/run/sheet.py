@@ -17,6 +17,13 @@ from headwalk.record.facts import Fact
 from headwalk.run.accumulator import Rows, Totals
 
 
+def numbered(size: int, given: Int[Tensor, "given"] | None, next_number: int) -> Int[Tensor, "batch"]:
+    """The batch's own numbers. But `forward=` may run more inputs than it has, which are then numbered as they come."""
+    if given is not None and len(given) == size and given.min() >= next_number:
+        return given
+    return torch.arange(next_number, next_number + size, device="cpu")
+
+
 @dataclass(eq=False)
 class Sheet:
     """`sheet[name] = values` keeps a value for each input: a CPU tensor whose first dimension is the batch.
@@ -82,19 +89,14 @@ class Sheet:
         self.facts |= earlier.facts
         self.parts |= earlier.parts
 
-    def numbers(self, size: int) -> Int[Tensor, "batch"]:
-        """`forward=` may run more inputs than its batch has. They are then numbered as they come."""
-        given = self.given_numbers
-        if given is not None and len(given) == size and given[0] >= self.next_number:
-            return given
-        return torch.arange(self.next_number, self.next_number + size, device="cpu")
-
     def totals(self) -> Totals:
         own = self.statistics
-        rows = {name: (Rows(self.numbers(len(values)), values),) for name, values in self.values.items()}
+        rows = dict(own.rows)
+        for name, values in self.values.items():
+            rows[name] = (Rows(numbered(len(values), self.given_numbers, self.next_number), values),)
         return replace(
             own,
-            rows={**own.rows, **rows},  # type: ignore[dict-item]
+            rows=rows,
             sums=dict(self.sums),
             minima=self.minima,
             unmeasured=own.unmeasured | self.unmeasured,

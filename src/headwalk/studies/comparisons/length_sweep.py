@@ -12,7 +12,7 @@ from torch import Tensor
 
 from headwalk._typing import Indices, checked
 from headwalk.api.watch import Probe, Stats, reusable
-from headwalk.data.batches import Batch, Batcher
+from headwalk.data.batches import Batch, Batcher, size_at
 from headwalk.data.running import open_host
 from headwalk.data.tensor_batches import Fields, can_be_split, real_slots
 from headwalk.errors import InputError, warn
@@ -127,7 +127,7 @@ class _Sweep(Loop):
                 numbers += own
                 parts.append(part)
                 size += sum(getattr(v, "nbytes", 0) for v in part.values())
-                asked = next(own_size for first, own_size in reversed(self.sizes) if first <= made)
+                asked = size_at(self.sizes, made)
                 if len(numbers) >= (asked or _CHUNK_TOKENS / self._length) or size >= _CHUNK_BYTES:
                     yield chunk()
                     made += 1
