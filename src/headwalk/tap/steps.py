@@ -6,12 +6,12 @@ only copies of its own row. The keys and values are kept once for all the steps.
 """
 
 import copy
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial
-from itertools import pairwise
-from typing import Any, NamedTuple
+from functools import cached_property
+from itertools import groupby, pairwise
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Float
@@ -27,6 +27,7 @@ from headwalk.tap.entry import Entry
 from headwalk.tap.forward import Forward
 from headwalk.tap.queue import Queue, copies
 from headwalk.tap.random_projections import Unprojected, project_weights
+from headwalk.transport.precision import no_autocast
 
 MAX_STEPS = 64
 MAX_STEP_BYTES = 2**28
@@ -71,9 +72,11 @@ class LayerSteps:
         # For each kind of row, the last entry that left one.
         self.latest: dict[Hashable, Entry] = {}
         # As the model ran, since it sets how much rounding a check allows.
-        self.autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
-        if torch.is_autocast_enabled(device := first.call.v.device.type):
-            self.autocast = partial(torch.autocast, device, torch.get_autocast_dtype(device))
+        device = first.call.v.device.type
+        self.autocast = (
+            device,
+            torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None,
+        )
         self._is_overwritten = first.forward.inputs.cache_is_overwritten
         self._first_slot = first.call.first_key_slot
         # Those of v, and of k where the scores come from it.
@@ -236,18 +239,35 @@ def _show_joined(steps: list[Step]) -> None:
     queue = Queue(forward, last.observers)
     # Layers share a few masks.
     visibilities: dict[tuple[Visibility, ...], Visibility] = {}
+
+    def joined(key: Hashable) -> Entry:
+        rows = [step.rows[key] for step in steps]
+        own = tuple([row.visibility for row in rows])
+        if own not in visibilities:
+            visibilities[own] = joined_visibility(own, [row.key_slots for row in rows])
+        return last.layers[key].joined(forward, rows, visibilities[own])
+
     try:
-        for key in last.rows:
-            layer = last.layers[key]
-            rows = [step.rows[key] for step in steps]
-            own = tuple([row.visibility for row in rows])
-            if own not in visibilities:
-                visibilities[own] = joined_visibility(own, [row.key_slots for row in rows])
-            with layer.autocast():
-                queue.drain(layer.joined(forward, rows, visibilities[own]))
+        for (device, dtype), keys in groupby(last.rows, lambda key: last.layers[key].autocast):
+            with no_autocast(torch.device(device)) if dtype is None else torch.autocast(device, dtype):
+                for entries in _held_together(map(joined, keys)):
+                    queue.drain(*entries)
         queue.finish()
     finally:
         queue.abandon(failed=True)
+
+
+def _held_together(entries: Iterator[Entry]) -> Iterator[list[Entry]]:
+    """As many layers at a time as fit the budget. Weights that had to be computed or fetched are held for one."""
+    held: list[Entry] = []
+    size = 0
+    for entry in entries:
+        held.append(entry)
+        size += 2 * entry.call.v.nbytes
+        if size > MAX_STEP_BYTES or not entry.evidence.weights_persist:
+            yield held
+            held, size = [], 0
+    yield held
 
 
 def _unprojected(step: Step) -> Iterator[Unprojected]:
