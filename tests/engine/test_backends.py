@@ -1,4 +1,6 @@
 import dataclasses
+import sys
+import types
 
 import pytest
 import reference
@@ -11,14 +13,16 @@ from synthetic import assert_backend_matches, random_call, streamed
 import headwalk as hw
 from headwalk.engine import fused as comparing
 from headwalk.engine import reductions, sweep
-from headwalk.engine.cpu import build, kernel
 from headwalk.engine.edge_means import EdgeMeans
 from headwalk.record import Attention
+from headwalk.transport.ov import message_grams
 
 FILL_BY_TILES = sweep.fill_by_tiles
-needs_compiler = pytest.mark.skipif(
-    not build.compiler(), reason="the fused loop needs Linux and a C compiler"
-)
+# Kernels that are right until a test spoils them, and need no GPU. They show how "auto" checks Triton's.
+kernel = types.ModuleType("spare_kernels")
+kernel.fill = FILL_BY_TILES
+kernel.message_grams = lambda values, bias, weights: message_grams(values, weights, bias)
+with_kernels = pytest.mark.usefixtures("spare_kernels")
 CALLS = st.fixed_dictionaries(
     dict(
         lengths=st.lists(st.integers(1, 70), min_size=1, max_size=3).map(tuple),
@@ -35,36 +39,18 @@ CALLS = st.fixed_dictionaries(
 )
 
 
-@given(CALLS)
-def test_the_pytorch_path_matches_the_dense_reference(options):
-    assert_backend_matches("torch", "torch", **options)
+@pytest.fixture
+def spare_kernels(monkeypatch):
+    support = dataclasses.replace(sweep.TRITON_KERNELS, name="spare", module=kernel.__name__)
+    monkeypatch.setitem(sys.modules, kernel.__name__, kernel)
+    monkeypatch.setattr(sweep, "_automatic", lambda device: support)
 
 
-@needs_compiler
 @given(CALLS, st.booleans())
-def test_the_fused_loop_matches_the_dense_reference(options, keeps_walk):
+def test_the_pytorch_path_matches_the_dense_reference(options, keeps_walk):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(reductions, "KEPT_WALK_ELEMENTS", 2**20 * keeps_walk)
-        assert_backend_matches("auto", "c", **options)
-
-
-@needs_compiler
-def test_the_fused_loop_draws_pytorchs_sample():
-    call, _ = random_call(lengths=(90, 5, 23), sinks=True, left=True)
-    stats = [hw.Transport(max_edges=200), hw.Transport(max_edges=20, queries=[-1, 2], prefix="few_")]
-    torch.testing.assert_close(
-        *(streamed([call], name, stats)[0] for name in ("auto", "torch")), rtol=1e-4, atol=1e-9
-    )
-
-
-@needs_compiler
-@pytest.mark.parametrize("lanes", [4, 16])
-def test_other_processors_vector_widths(monkeypatch, tmp_path, lanes):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(build, "FLAGS", (*build.FLAGS, "-O1", f"-DLANES={lanes}"))
-    built = build.library.__wrapped__()
-    monkeypatch.setattr(kernel, "library", lambda: built)
-    assert_backend_matches("auto", "c", lengths=(70, 9), before=40, softcap=3.0, left=True)
+        assert_backend_matches("torch", "torch", **options)
 
 
 def wrong(fill, attention, wanted):
@@ -78,7 +64,7 @@ def broken(fill, attention, wanted):
     raise RuntimeError("out of resources")
 
 
-@needs_compiler
+@with_kernels
 @pytest.mark.parametrize(("fault", "message"), [(wrong, "disagreed"), (broken, "out of resources")])
 def test_auto_falls_back_with_a_warning(monkeypatch, fault, message):
     monkeypatch.setattr(sweep, "_VERDICTS", {})
@@ -135,7 +121,7 @@ def assert_right(lengths=(21, 9)):
     return ran
 
 
-@needs_compiler
+@with_kernels
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("fault", "length"), [("failed", 21), ("disagreed", 21), ("disagreed", 150)])
 def test_a_fault_bans_only_its_own_kernel(monkeypatch, on_pytorch, kind, fault, length):
@@ -150,11 +136,11 @@ def test_a_fault_bans_only_its_own_kernel(monkeypatch, on_pytorch, kind, fault, 
     with pytest.warns(hw.HeadwalkWarning, match=f"kernel for {kind.__name__} {fault}"):
         assert_right((length, 9))
     on_pytorch.clear()
-    assert assert_right((length, 9)) == {"c", "torch"}
+    assert assert_right((length, 9)) == {"spare", "torch"}
     assert set(on_pytorch) == {(kind, length)}
 
 
-@needs_compiler
+@with_kernels
 def test_kernels_that_fail_only_together_run_apart(monkeypatch, on_pytorch):
     failures = []
 
@@ -164,12 +150,12 @@ def test_kernels_that_fail_only_together_run_apart(monkeypatch, on_pytorch):
             raise RuntimeError("out of resources")
 
     patch_fill(monkeypatch, spoil)
-    assert assert_right() == {"c"} and failures
+    assert assert_right() == {"spare"} and failures
     failures.clear()
-    assert assert_right() == {"c"} and not failures
+    assert assert_right() == {"spare"} and not failures
 
 
-@needs_compiler
+@with_kernels
 @pytest.mark.parametrize("length", [21, 150])
 def test_a_wrong_kept_walk_is_caught(monkeypatch, on_pytorch, length):
     def spoil(wanted):
@@ -182,17 +168,17 @@ def test_a_wrong_kept_walk_is_caught(monkeypatch, on_pytorch, length):
         assert_right((length, 9))
 
 
-@needs_compiler
+@with_kernels
 @pytest.mark.parametrize("keeps_walk", [False, True])
 def test_a_long_input_is_compared_on_a_few_rows(monkeypatch, on_pytorch, keeps_walk):
     monkeypatch.setattr(comparing, "COMPARED_ROWS", 16)
     monkeypatch.setattr(reductions, "KEPT_WALK_ELEMENTS", 2**20 * keeps_walk)
-    assert assert_right((150, 40, 9)) == {"c"}
+    assert assert_right((150, 40, 9)) == {"spare"}
     assert {kind for kind, _ in on_pytorch} == set(KINDS)
     assert max(rows for _, rows in on_pytorch) <= 18
 
 
-@needs_compiler
+@with_kernels
 @pytest.mark.parametrize("place", ["fill", "message_grams"])
 @pytest.mark.parametrize(
     "error",
@@ -210,13 +196,13 @@ def test_running_out_of_memory_bans_nothing(monkeypatch, on_pytorch, place, erro
 
     monkeypatch.setattr(kernel, place, short_of_memory)
     is_short = True
-    assert assert_right() == {"torch" if place == "fill" else "c"}
+    assert assert_right() == {"torch" if place == "fill" else "spare"}
     is_short = False
     calls.clear()
-    assert assert_right() == {"c"} and calls and all(sweep._VERDICTS.values())
+    assert assert_right() == {"spare"} and calls and all(sweep._VERDICTS.values())
 
 
-@needs_compiler
+@with_kernels
 @pytest.mark.parametrize("fault", ["failed", "disagreed"])
 def test_a_fault_in_the_grams_bans_only_them(monkeypatch, on_pytorch, fault):
     calls = []
@@ -230,15 +216,8 @@ def test_a_fault_in_the_grams_bans_only_them(monkeypatch, on_pytorch, fault):
     monkeypatch.setattr(comparing, "COMPARED_ROWS", 4)
     monkeypatch.setattr(kernel, "message_grams", spoilt)
     with pytest.warns(hw.HeadwalkWarning, match=f"message Grams {fault}"):
-        assert assert_right() == {"c"}
+        assert assert_right() == {"spare"}
     assert len(calls) == 1
-
-
-@needs_compiler
-def test_the_loop_builds_without_a_writable_cache(monkeypatch, tmp_path):
-    (tmp_path / "file").touch()
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
-    assert build.library.__wrapped__().sweep
 
 
 def test_a_backend_that_cannot_run_is_refused(monkeypatch):
@@ -267,6 +246,7 @@ def test_the_engine_never_reads_a_value_back(monkeypatch, options):
     assert ran == {"torch"} and all(value.is_meta and len(value) == 2 for value in values.values())
 
 
+@with_kernels
 @pytest.mark.parametrize("backend", ["auto", "triton"])
 def test_what_a_backend_has_not_declared_goes_to_pytorch(backend, monkeypatch):
     @dataclasses.dataclass(frozen=True, eq=False)
@@ -277,7 +257,7 @@ def test_what_a_backend_has_not_declared_goes_to_pytorch(backend, monkeypatch):
         def add(self, tile):
             tile.add_to_rows(self.mass.mT, 2 * tile.pattern.sum(-1).mT)
 
-    plain, fused = random_call(lengths=(5,))[0].attention, {"auto": "c", "triton": "triton"}[backend]
+    plain, fused = random_call(lengths=(5,))[0].attention, {"auto": "spare", "triton": "triton"}[backend]
     known = {field.name: getattr(plain, field.name) for field in dataclasses.fields(plain)}
 
     def filled(attention, kind=reductions.RowMass):
@@ -304,7 +284,7 @@ def test_a_lack_of_memory_is_known_in_each_wording(message, is_so):
     assert sweep.is_out_of_memory(RuntimeError(message)) == is_so
 
 
-@needs_compiler
+@with_kernels
 @pytest.mark.parametrize("is_inherited", [False, True])
 def test_kernels_are_compared_with_exact_products_in_any_matmul_mode(monkeypatch, is_inherited):
     products, modes = torch.backends.mkldnn.matmul, set()
@@ -319,7 +299,7 @@ def test_kernels_are_compared_with_exact_products_in_any_matmul_mode(monkeypatch
     settings = torch.backends.mkldnn if is_inherited else products
     settings.fp32_precision = "bf16"
     try:
-        assert streamed([call], "auto", [hw.Sinks(), hw.Walk(), hw.Transport()])[1] == {"c"}
+        assert streamed([call], "auto", [hw.Sinks(), hw.Walk(), hw.Transport()])[1] == {"spare"}
         assert products.fp32_precision == "bf16"
     finally:
         settings.fp32_precision = "none"

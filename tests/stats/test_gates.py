@@ -19,7 +19,6 @@ from torch_geometric.nn import TransformerConv
 
 import headwalk as hw
 from headwalk.captures import Connection
-from headwalk.engine.cpu.build import compiler
 
 SAMPLED = {
     *reference.TRANSPORT,
@@ -88,7 +87,7 @@ def test_scalars_are_exact(gate_size, scales_values, backend):
     call, layers = scaled_call(gate_size, scales_values, left=True, sinks=True)
     assert_call_matches(streamed([call], backend, every_statistic())[0], layers)
     values, ran = streamed([call], backend, [hw.Transport(max_edges=120)])
-    assert ran == {"c" if backend == "auto" and compiler() else "torch"}
+    assert ran == {"torch"}
     assert_call_matches({key: part[:1] for key, part in values.items()}, layers[:1], reference.TRANSPORT)
 
 

@@ -188,8 +188,11 @@ def test_both_bases_in_one_run_match_dense_float64(family, backend):
     assert all(np.array_equal(report[key], report["stored_" + key]) for key in keys) == (family == "bert")
 
 
-def test_the_default_runs_in_the_fused_kernel_alone():
-    assert hw.profile(tiny("gemma2"), INPUTS, **QUIET).protocol["backend"] == "c"
+@pytest.mark.slow
+def test_the_default_runs_in_the_fused_kernels_alone():
+    pytest.importorskip("triton")
+    model = tiny("gemma2").to("cuda" if torch.cuda.is_available() else "cpu")
+    assert hw.profile(model, token_lists(5), backend="triton", **QUIET).protocol["backend"] == "triton"
 
 
 @torch.no_grad()

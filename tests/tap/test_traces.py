@@ -3,8 +3,6 @@
 import copy
 import io
 import pickle
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 
@@ -17,7 +15,6 @@ from models import attachments, bridge, tiny, token_lists
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import headwalk as hw
-from headwalk.engine.cpu import build
 
 IDS = torch.tensor(token_lists(12))
 (GRAPH,) = random_graphs(7)
@@ -130,15 +127,3 @@ def test_an_edit_whose_model_ran_only_in_another_thread_is_an_error():
         ):
             pool.submit(output, model).result()
         assert torch.equal(pool.submit(edited).result(), edited())
-
-
-@pytest.mark.skipif(build.compiler() is None, reason="needs a C compiler on Linux")
-def test_a_half_written_kernel_is_built_again(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    load = [sys.executable, "-c", f"import runpy; runpy.run_path({build.__file__!r})['library']().sweep"]
-    subprocess.run(load, check=True)
-    (kept,) = (tmp_path / "headwalk").iterdir()
-    size = kept.stat().st_size
-    kept.write_bytes(kept.read_bytes()[: size // 2])
-    subprocess.run(load, check=True)
-    assert kept.stat().st_size == size

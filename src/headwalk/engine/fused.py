@@ -1,7 +1,7 @@
 """What the fused kernels can do, and how their results are checked.
 
-The C and Triton kernels fill several reductions at once, without making tiles. Each set has a `Support` that lists
-what it handles, and anything else goes to PyTorch. `compare` checks a kernel's result against PyTorch's, on a spread
+The Triton kernels fill several reductions at once, without making tiles. Their `Support` lists what they
+handle, and anything else goes to PyTorch. `compare` checks a kernel's result against PyTorch's, on a spread
 of the rows if the input is long.
 """
 
@@ -40,11 +40,6 @@ _SUMS: dict[type[Reduction], set[str]] = {
     WalkProducts: {"kept walk", "recomputed walk"},
     # Not "uniform", which needs the shares of attention that has underflowed.
     EdgeMeans: {"exact rows", "draws"},
-}
-_SCALED_SUMS: dict[type[Reduction], set[str]] = {
-    **_SUMS,
-    MessageGain: {"scalar gate"},
-    EdgeMeans: _SUMS[EdgeMeans] | {"scalar gate", "value scale"},
 }
 # An input with more than twice this many rows is compared on this many, spread over its length.
 COMPARED_ROWS = 256
@@ -100,7 +95,6 @@ def _fits_triton(attention: Attention) -> bool:
     return q.shape[3] <= 256 and q.shape[1] <= 128 and fits_in_bits(attention)
 
 
-C_KERNELS = Support("c", "headwalk.engine.cpu.kernel", _RECORD | _VISIBILITY, _SCALED_SUMS, fits_in_bits)
 TRITON_KERNELS = Support(
     "triton", "headwalk.engine.triton.launch", _RECORD | _VISIBILITY, _SUMS, _fits_triton
 )

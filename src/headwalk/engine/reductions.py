@@ -262,6 +262,7 @@ class Spread(Reduction):
     def on_rows(self, rows: ChosenRows, part: Attention) -> "Spread":
         cut = super().on_rows(rows, part)
         cut._visibility = part.visibility
+        vars(cut).pop("_queries", None)
         return cut
 
     def add(self, tile: Tile) -> None:

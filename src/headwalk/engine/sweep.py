@@ -18,15 +18,13 @@ from jaxtyping import Float
 from packaging.version import Version
 from torch import Tensor
 
-from headwalk.engine.cpu import kernel as cpu_kernel
-from headwalk.engine.cpu.build import compiler
-from headwalk.engine.fused import C_KERNELS, TRITON_KERNELS, Support, compare, fill_by_tiles, spread_over
+from headwalk.engine.fused import TRITON_KERNELS, Support, compare, fill_by_tiles, spread_over
 from headwalk.engine.reductions import R, Reduction, nearly_equal
 from headwalk.errors import InputError, UnsupportedModelError, warn
 from headwalk.record import Attention, upload
 from headwalk.record.autograd import transforms
-from headwalk.transport.ov import MAX_KEPT_GRAM_WIDTH, OVWeights, message_grams
-from headwalk.transport.precision import at_least_fp32, exact_products
+from headwalk.transport.ov import OVWeights, message_grams
+from headwalk.transport.precision import exact_products
 
 # Whether a kernel agreed with PyTorch, for each way in which it has been used.
 _VERDICTS: dict[Hashable, bool] = {}
@@ -52,9 +50,7 @@ def _why_no_triton(device: torch.device) -> str | None:
 
 @cache
 def _automatic(device: torch.device) -> Support | None:
-    if device.type == "cuda":
-        return None if _why_no_triton(device) else TRITON_KERNELS
-    return C_KERNELS if device.type == "cpu" and compiler() else None
+    return TRITON_KERNELS if device.type == "cuda" and not _why_no_triton(device) else None
 
 
 def _way(kernels: Support, attention: Attention, reduction: Reduction) -> Hashable:
@@ -109,8 +105,6 @@ class Backend:
         fits = (
             W_O.device == values.device and torch.float64 not in (values.dtype, W_O.dtype) and values.numel()
         )
-        if kernels is C_KERNELS:
-            fits = fits and weights.heads * values.shape[3] <= MAX_KEPT_GRAM_WIDTH
         if kernels is not None and fits:
             run = _fused_grams if self.choice == "triton" else _checked_grams
             if (grams := run(kernels, values, bias, weights)) is not None:
@@ -141,10 +135,7 @@ def _fused_grams(
     bias: Float[Tensor, "group d_head"] | None,
     weights: OVWeights,
 ) -> Float[Tensor, "batch key head head"]:
-    if kernels is not C_KERNELS:
-        return import_module(kernels.module).message_grams(values, bias, weights)
-    values = at_least_fp32(values)
-    return cpu_kernel.message_grams(values if bias is None else values - bias[:, None], weights)
+    return import_module(kernels.module).message_grams(values, bias, weights)
 
 
 def _checked_grams(

@@ -1,1 +1,0 @@
-"""A fused loop in C, compiled on first use where Linux has a compiler."""
