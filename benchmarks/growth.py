@@ -25,6 +25,7 @@ WORDS = " ".join(SAMPLE_TEXTS).split()
 TASKS = {
     "plain forward": lambda model, ids: model(ids, use_cache=False),
     "CrossHeadRouting": lambda model, ids: edited(model, ids, hw.CrossHeadRouting(model)),
+    "CrossHeadRouting, a training step": lambda model, ids: routing_step(model, ids),
     "a user's edit": lambda model, ids: edited(model, ids, BoostSpan()),
     "a statistic by tiles()": lambda model, ids: hw.profile(model, ids, stats=LookBack(), progress=False),
     "a statistic by pattern()": lambda model, ids: hw.profile(
@@ -65,6 +66,12 @@ def command_peak(*arguments: str) -> float:
 def edited(model: torch.nn.Module, ids: torch.Tensor, edit: hw.Edit) -> None:
     with hw.intervene(model, edit):
         model(ids, use_cache=False)
+
+
+@torch.enable_grad()
+def routing_step(model: torch.nn.Module, ids: torch.Tensor) -> None:
+    with hw.intervene(model.requires_grad_(False), hw.CrossHeadRouting(model)):
+        model(ids, use_cache=False).last_hidden_state.sum().backward()
 
 
 @torch.no_grad()

@@ -25,7 +25,7 @@ def machine() -> str:
     return f"{name[1] if name else platform.machine()}, {torch.get_num_threads()} threads, torch {torch.__version__}"
 
 
-def _seconds(run: Callable[[], object]) -> float:
+def seconds(run: Callable[[], object]) -> float:
     start = time.perf_counter()
     run()
     if torch.cuda.is_available():
@@ -38,13 +38,13 @@ def time_ratios(
 ) -> tuple[float, dict[str, float]]:
     """The plain run's median seconds, and each other's median ratio to the plain runs on either side of it."""
     for run in (plain, *others.values()):
-        _seconds(run)
-    plains, ratios = [_seconds(plain)], {name: [] for name in others}
+        seconds(run)
+    plains, ratios = [seconds(plain)], {name: [] for name in others}
     for _ in range(rounds):
         for name, run in others.items():
-            seconds = _seconds(run)
-            plains.append(_seconds(plain))
-            ratios[name].append(seconds / statistics.mean(plains[-2:]))
+            taken = seconds(run)
+            plains.append(seconds(plain))
+            ratios[name].append(taken / statistics.mean(plains[-2:]))
     return statistics.median(plains), {name: statistics.median(values) for name, values in ratios.items()}
 
 
