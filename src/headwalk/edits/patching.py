@@ -66,8 +66,14 @@ def _as_before_edits(attention: Attention, rows: Rows, are_whole_heads: bool) ->
     changes: dict[str, Any] = {
         name: tuple(map(narrowed, getattr(attention, name))) for name in ("masked", "dropped")
     }
-    for name in ("score_rewrites", "pattern_rewrites"):
-        changes[name] = tuple(replace(old, edges=narrowed(old.edges)) for old in getattr(attention, name))
+    changes["score_rewrites"] = tuple(
+        replace(old, edges=narrowed(old.edges)) for old in attention.score_rewrites
+    )
+    # An earlier patch of the pattern is simply overwritten.
+    changes["pattern_rewrites"] = tuple(
+        replace(old, edges=narrowed(old.edges)) if old.lender is None else old
+        for old in attention.pattern_rewrites
+    )
     return replace(attention, **changes)
 
 

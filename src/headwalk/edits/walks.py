@@ -6,6 +6,7 @@ fused kernels run. Edits act in the order given, so that is not possible once an
 
 import math
 from dataclasses import KW_ONLY, dataclass, field, replace
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -13,11 +14,25 @@ from headwalk._typing import Positions, checked, one_of
 from headwalk.edits.base import Edit, Pairwise, folded
 from headwalk.edits.plan import Keys, Place, Rows, takes_whole_heads
 from headwalk.edits.targets import TARGET_WORDS
-from headwalk.engine.keys import sees_any
+from headwalk.engine.keys_left import KeysLeft, sees_any
 from headwalk.errors import InputError
 from headwalk.hosts import Folding, Host
-from headwalk.record import AttentionCall, EdgeSet, EditTile, upload
+from headwalk.record import Attention, AttentionCall, EdgeSet, EditTile, upload
 from headwalk.select import Selection
+
+# By a recipe's latest mask: the keys that the masks before it had left, and its own rows and keys on the CPU.
+_MASKS: WeakKeyDictionary[EdgeSet, tuple[KeysLeft | None, Rows, Keys]] = WeakKeyDictionary()
+
+
+def _keys_left(attention: Attention) -> KeysLeft:
+    """After all of the recipe's masks. Each mask hands this on to the next, so the earlier ones are not read again."""
+    left = KeysLeft.of(attention.visibility.key_real)
+    if (latest := _MASKS.pop(attention.masked[-1], None)) is not None:
+        earlier, rows, keys = latest
+        return (left if earlier is None else earlier).without(rows, keys)
+    for edges in attention.masked:
+        left = left.without(edges.rows.cpu(), edges.keys.cpu())
+    return left
 
 
 class _Removal(Edit):
@@ -54,11 +69,17 @@ class _Removal(Edit):
             return replace(call, attention=replace(attention, dropped=(*attention.dropped, edges_from(rows))))
         # A row that would have no key left stays as it was.
         rows = rows & sees_any(unedited, keys)
-        if not place.note(rows & sees_any(unedited, ~keys)):
+        rows = rows & sees_any(unedited, ~keys)
+        if not place.note(rows):
             return call
         if attention.score_rewrites:
             return None
-        edges = edges_from(rows & sees_any(attention, ~keys))
+        left = None
+        if attention.masked:
+            left = _keys_left(attention)
+            rows = rows & left.for_rows(rows).without(rows, keys).are_seen(unedited)
+        edges = edges_from(rows)
+        _MASKS[edges] = left, rows, keys
         return replace(call, attention=replace(attention, masked=(*attention.masked, edges)))
 
 

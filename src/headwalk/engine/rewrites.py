@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from headwalk.engine.sparse import edge_weights, is_scored, scaled_scores
-from headwalk.engine.tiles import Tile, tiles, whole_tile
+from headwalk.engine.tiles import Tile, tile_slices, tiles, whole_tile
 from headwalk.errors import InputError, NotApplicableError
 from headwalk.record import Attention, AttentionCall, EdgeSet, EditTile, Rewrite, upload
 from headwalk.transport.precision import no_autocast
@@ -62,12 +62,26 @@ def rewritten_edges(attention: Attention, rewrite: Rewrite, at_scores: bool) -> 
 
 @torch.no_grad()
 def edited_samples(attention: Attention) -> list[Float[Tensor, "..."]]:
-    """For each rewrite, the last row of the pattern that it changes."""
-    places = [
-        place for rewrite in attention.rewrites for place in rewrite.edges.rows.any(1).nonzero()[-1:].tolist()
-    ]
-    with no_autocast(attention.device):
-        return [Tile(attention, slice(b, b + 1), slice(i, i + 1)).pattern for b, i in places]
+    """For each edit's method, the last row of the pattern that it changes.
+
+    Every row goes through all the rewrites, so rows that lie in one tile are computed together.
+    """
+    methods = [rewrite for rewrite in attention.rewrites if rewrite.function is not None]
+    if not methods:
+        return []
+    wanted = torch.zeros_like(attention.visibility.query_real)
+    for rewrite in methods:
+        wanted[rewrite.edges.rows.any(1).nonzero()[-1:].unbind(1)] = True
+    samples = []
+    for batch, rows in tile_slices(attention):
+        if len(places := wanted[batch, rows].nonzero()):
+            first, last = places.aminmax(dim=0)
+            (b, i), (height, width) = first.tolist(), (last + 1 - first).tolist()
+            b, i = batch.start + b, rows.start + i
+            with no_autocast(attention.device):
+                pattern = Tile(attention, slice(b, b + height), slice(i, i + width)).pattern
+            samples.append(pattern.transpose(1, 2)[upload(places - first, pattern.device).unbind(1)])
+    return samples
 
 
 def require_repeatable(attention: Attention, samples: list[Tensor]) -> None:
