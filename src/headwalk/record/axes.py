@@ -17,7 +17,7 @@ These names mean the same in every record. Any other, such as `head`, is the cla
     edge        the edges of a sparse layer, for all inputs together
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from functools import cache, partial
 from types import MappingProxyType, NoneType, UnionType
@@ -199,18 +199,42 @@ def taken(table: Tensor, axes: Axes, indices: Indices) -> Tensor:
     return gathered(table, by_token) if by_token else table
 
 
-def cat(records: Sequence[T], *along: str, key_margins: Sequence[tuple[int, int]] = ()) -> T:
+def cat(records: Sequence[T], *along: str, key_margins: Sequence[tuple[int, int]] = (), **given: Any) -> T:
     """Records of one class, joined on whichever of the axes `along` each tensor has.
 
     They must agree in all else: a tensor with none of those axes has to be the same object in each. Where they see
     different keys, `key_margins` says how many zeros go before and after each one's, in the tensors that are joined.
+    `given` are the values of fields that are not to be joined.
     """
     kind: Any = records[0].__class__
-    joined = {}
     for field in declared(kind):
-        values = [getattr(record, field.name) for record in records]
-        joined[field.name] = _joined(values, field, 0, along, key_margins)
-    return kind(**joined)
+        if field.name not in given:
+            values = [getattr(record, field.name) for record in records]
+            given[field.name] = _joined(values, field, 0, along, key_margins)
+    return kind(**given)
+
+
+def layout_for_cat(record: Any, along: str, same: Container[str] = (), but: Container[str] = ()) -> list[Any]:
+    """Equal for records of the same sizes that `cat` can join, while they live.
+
+    The fields named in `same` must be the same objects, at any depth. Those of its own in `but` are left out.
+    """
+
+    def layout(value: Any, field: Field, place: int = 0) -> Any:
+        if isinstance(value, Tensor):
+            is_joined = along in field.axes[place % len(field.axes)]
+            return (value.shape, value.dtype, value.device) if is_joined else id(value)
+        if value.__class__ is tuple:
+            return [layout(item, field, n) for n, item in enumerate(value)]
+        if isinstance(value, field.records) and field.name not in same:
+            return value.__class__, layout_for_cat(value, along, same)
+        return value if isinstance(value, int | float | str) else id(value)
+
+    return [
+        (field.name, layout(value, field))
+        for field in declared(record.__class__)
+        if field.name not in but and (value := getattr(record, field.name)) is not None
+    ]
 
 
 def _joined(
@@ -219,6 +243,8 @@ def _joined(
     first = values[0]
     kind = first.__class__
     is_one_object = len(set(map(id, values))) == 1
+    if is_one_object and first is None:
+        return None
     if isinstance(first, Tensor) and NoneType not in map(type, values):
         axes = field.axes[place % len(field.axes)]
         if _has_any(axes, along):

@@ -93,6 +93,9 @@ class AttentionCall:
     has_true_scores: bool = True
     # Set where `attention` and `output` hold only some of the new tokens' rows.
     rows: TokenIndex | None = None
+    # In a stack of layers (`stacks.py`), these take the place of `weights` and `frame`.
+    layer_weights: Unsaved[tuple[OVWeights, ...]] = ()
+    layer_frames: Unsaved[tuple[Frame | str, ...]] = ()
 
     def of_queries(self, table: Tensor) -> Tensor:
         """The rows of `attention`, from a `[batch, new token, ...]` table."""
@@ -138,6 +141,10 @@ class AttentionCall:
                 "Connection.output can describe them"
             )
         return self.weights
+
+    def each_weights(self) -> tuple[OVWeights, ...]:
+        """`transport_weights` for each layer, whether this is one or a stack. They all have the same sizes."""
+        return self.layer_weights or (self.transport_weights(),)
 
     def unscaled_weights(self) -> OVWeights:
         """The same, for a caller that applies neither."""

@@ -194,6 +194,13 @@ class Tokens:
             for row, number in enumerate(self.input_numbers)
         ]
 
+    def of_stack(self, layers: int) -> "Tokens":
+        """The same inputs once for each of these layers. Selectors are asked about one layer's tokens, not these."""
+        if (name := ("stack", layers)) not in self.choices:
+            ended = None if self.ended is None else self.ended.repeat(layers, 1)
+            self.choices[name] = self._cut(lambda table: table.repeat(layers, 1), ended=ended, given=None)
+        return self.choices[name]
+
     @cached_property
     def as_finished(self) -> "Tokens":
         return replace(self, open_ended=False)

@@ -13,7 +13,7 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from headwalk.record.axes import Unsaved
+from headwalk.record.axes import Unsaved, cat
 from headwalk.record.inputs import Packing
 from headwalk.record.tables import upload
 
@@ -35,6 +35,8 @@ class Visibility:
     irregular_counts: Int[Tensor, "batch query"] | None = None
     packing: Unsaved[Packing | None] = None
     own_keys: Unsaved[Int[Tensor, "batch query"] | None] = None
+    # In a stack of layers, how many of the inputs each has. A tile then holds whole layers.
+    layer_inputs: Unsaved[int | None] = None
     _copies: dict[tuple[str, torch.device], Tensor] = field(default_factory=dict, init=False, repr=False)
 
     @property
@@ -71,6 +73,16 @@ class Visibility:
         start, stop = self.key_ranges
         running = torch.nn.functional.pad(self.key_real.cumsum(-1), (1, 0))
         return (running.gather(1, stop) - running.gather(1, start)) * self.query_real
+
+    @cached_property
+    def _stacks(self) -> dict[int, "Visibility"]:
+        return {}
+
+    def of_stack(self, layers: int) -> "Visibility":
+        """The same for each of these layers."""
+        if layers not in self._stacks:
+            self._stacks[layers] = cat([self] * layers, "batch", layer_inputs=len(self.query_real))
+        return self._stacks[layers]
 
     def on(self, device: torch.device, table: str) -> Tensor:
         """One of this object's tables, contiguous and sent only once."""
