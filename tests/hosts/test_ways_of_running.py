@@ -1,17 +1,12 @@
 """Ways of running a model that hooks might miss: each is followed rightly, or refused with a way out that works."""
 
 import copy
-import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import reference
 import torch
 import transformers as tf
-from folders import TESTS
 from models import tiny, token_lists, traced
 
 import headwalk as hw
@@ -132,40 +127,6 @@ def test_a_method_that_passes_its_arguments_on(method):
     with hw.watch(model.encoder) as alone:
         model.encoder(x, edges)
     reference.assert_same(whole.report(), alone.report())
-
-
-SHARDED = """
-import sys, pytest, torch, headwalk as hw
-from models import tiny
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
-from transformers import AutoModelForCausalLM
-
-loaded = AutoModelForCausalLM.from_pretrained(sys.argv[1], tp_plan="auto")
-by_hand = tiny("llama")
-parallelize_module(by_hand.model.layers[0].self_attn, init_device_mesh("cpu", (2,)), {"q_proj": ColwiseParallel()})
-for model in (loaded, loaded.model, by_hand):
-    for block in (hw.watch, hw.capture, lambda model: hw.intervene(model, hw.AblateHeads(heads=[0]))):
-        with pytest.raises(hw.UnsupportedModelError, match="tensor-parallel"):
-            block(model)
-torch.distributed.destroy_process_group()
-"""
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
-@pytest.mark.slow
-def test_a_tensor_parallel_model_is_refused(tmp_path):
-    tiny("llama", vocab_size=62).save_pretrained(tmp_path)
-    (script := tmp_path / "sharded.py").write_text(SHARDED)
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone", "--local-addr=127.0.0.1"]
-    folders = os.pathsep.join([str(Path(hw.__file__).parents[1]), str(TESTS)])
-    done = subprocess.run(
-        [sys.executable, *torchrun, script, tmp_path],
-        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": folders, "CUDA_VISIBLE_DEVICES": ""},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
 
 
 def test_the_trainers_count_of_items_does_not_make_every_row_be_checked(monkeypatch):

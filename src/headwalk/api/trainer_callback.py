@@ -162,7 +162,11 @@ class TrainingMonitor:
             return
         self._probe = None
         self._attached.close()
-        report = self.reports[state.global_step] = self._of_all_processes(_outcome(probe), state.global_step)
+        # The processes of a tensor-parallel model have all measured the same batches.
+        sharding = probe._host.sharding
+        is_repeat = sharding is not None and sharding.is_tensor_parallel and sharding.group.rank() > 0
+        own = None if is_repeat else _outcome(probe)
+        report = self.reports[state.global_step] = self._of_all_processes(own, state.global_step)
         logs = {
             f"attention/{key}": math.nan if report is None else float(getattr(report[key], over_heads)())
             for key, over_heads in _LOGGED.items()
@@ -176,11 +180,12 @@ class TrainingMonitor:
         self._attached.close()
         self._probe = None
 
-    def _of_all_processes(self, own: Report | str, step: int) -> Report | None:
+    def _of_all_processes(self, own: Report | str | None, step: int) -> Report | None:
         outcomes: list[Any] = [own]
         if dist.is_available() and dist.is_initialized():
             outcomes = [None] * Group.launched().size
             dist.all_gather_object(outcomes, own)
+            outcomes = [outcome for outcome in outcomes if outcome is not None]
         failure = next((outcome for outcome in outcomes if isinstance(outcome, str)), None)
         if failure is None:
             try:

@@ -42,6 +42,7 @@ class Preprocessor:
     ) -> None:
         self._host = host
         self._also = also or host
+        self.hosts = host, self._also
         tokenizer = tokenizer_in(given)
         self.run_inputs = RunInputs(host.tokenizer if tokenizer is None else lambda: tokenizer)
         self._max_length = max_length

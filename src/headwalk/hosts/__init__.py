@@ -16,6 +16,7 @@ from headwalk.hosts.lens.host import BridgeHost, HookedHost
 from headwalk.hosts.refusals import require_plain
 from headwalk.hosts.torch.host import TorchHost, torch_sublayers
 from headwalk.hosts.transformers.host import TransformersHost
+from headwalk.hosts.transformers.split_layers import follow_split
 from headwalk.hosts.transformers.wrappers import (
     NNsightHost,
     PipelineHost,
@@ -30,6 +31,19 @@ __all__ = ["Folding", "Host", "Sizes", "find_host"]
 
 
 def find_host(model: Any) -> Host:
+    host = _host_for(model)
+    if host.sharding is None:
+        return host
+    if isinstance(host, BridgeHost | HookedHost):
+        raise UnsupportedModelError(
+            "headwalk cannot follow a sharded TransformerLens model. Shard and pass the transformers model itself."
+        )
+    if host.sharding.is_tensor_parallel:
+        follow_split(host, host.sharding.group)
+    return host
+
+
+def _host_for(model: Any) -> Host:
     if isinstance(model, str | Path):
         raise UnsupportedModelError(
             f"Load {str(model)!r} first: a `with` block needs the model that you will run."

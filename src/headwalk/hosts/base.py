@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from enum import Flag, auto
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -20,8 +20,9 @@ from headwalk._typing import Indices
 from headwalk.errors import InputError, NotApplicableError
 from headwalk.files import base_name
 from headwalk.hosts.finding.layers import unmeasured_parts
+from headwalk.hosts.sharding import leaving_fsdp_whole, sharding_of
 from headwalk.record import whole_numbers
-from headwalk.tap import Client, Editor, Hooks, Sublayer, Tap
+from headwalk.tap import Client, Editor, Hooks, Observer, Sublayer, Tap, shared
 from headwalk.tap.installing import attached, clients_on
 from headwalk.tap.padding import PadTokens
 from headwalk.tap.repeats import SEEN_TO_REPEAT
@@ -85,6 +86,8 @@ class Host(ABC):
         self.module = module
         # What results, pages and files call the model. It never holds the path of a folder.
         self.name = base_name(str(name))
+        # None unless several processes hold the weights between them.
+        self.sharding = sharding_of(module)
 
     @abstractmethod
     def bracket(self, stack: nn.Module, hooks: Hooks, tap: Tap) -> None:
@@ -154,6 +157,11 @@ class Host(ABC):
         return next(real, torch.device("cpu"))
 
     @property
+    def is_under_fsdp(self) -> bool:
+        """If so, a call must run to its end, and a layer's record cannot wait for later ones."""
+        return self.sharding is not None and not self.sharding.is_tensor_parallel
+
+    @property
     def text_layers(self) -> list[int]:
         """The layers that run on the input's own tokens: all of them, or an encoder-decoder's encoder."""
         return [sublayer.layer for sublayer in self.sublayers if sublayer.stack is self.sublayers[0].stack]
@@ -188,6 +196,12 @@ class Host(ABC):
     def attached(self, client: Client) -> Iterator[None]:
         with ExitStack() as stack:
             self.attach_extras(stack)
+            if self.is_under_fsdp:
+                stack.enter_context(
+                    shared((id(self.module), "fsdp"), partial(leaving_fsdp_whole, self.module))
+                )
+                if isinstance(client, Observer):
+                    client.streams = False
             client.tokenizer = self.tokenizer
             stack.enter_context(attached(client, self.sublayers, self.bracket))
             yield

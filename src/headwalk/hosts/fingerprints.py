@@ -6,6 +6,8 @@ files hold each of them, so none may change.
 - `weights_checksum`: is every bit the same? A checkpoint must notice an edit to a single weight.
 - `weights_sample`: is every parameter nearly the same? A capture or a report may meet its model in another dtype.
 - `signature`: is it the same base model? A routing's model may have gained adapters, or the routing itself.
+
+All the processes of a sharded model must ask together, and each gets the whole model's answer.
 """
 
 import zlib
@@ -15,35 +17,34 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from headwalk.hosts.sharding import every_nth, stored_parameters, whole
 from headwalk.tap.introspection import named_parts
 from headwalk.tap.verdicts import read_together
 
 _SAMPLED_ENTRIES = 13
 
 
+@torch.no_grad()
 def signature(module: nn.Module) -> list[float]:
     """A sample of the tallest matrix, usually the embedding, to tell a model from another of its shape."""
-    matrices = [p for p in module.parameters() if p.ndim > 1 and p.is_floating_point() and not p.is_meta]
+    matrices = [
+        p for p in stored_parameters(module) if p.ndim > 1 and p.is_floating_point() and not p.is_meta
+    ]
     if not matrices:
         return []
-    sample = max(matrices, key=len).detach().flatten()
-    return sample[:: max(1, len(sample) // 127)][:127].tolist()
+    tallest = max(matrices, key=len)
+    return every_nth(tallest, max(1, tallest.numel() // 127))[:127].tolist()
 
 
 @torch.no_grad()
 def weights_sample(model: nn.Module) -> Float[Tensor, "entry"]:
     """A few entries of every parameter: cheap, and changed by any training."""
     samples = []
-    for parameter in model.parameters():
-        # Lazy, sharded and quantised parameters may not be readable. The rest still tell models apart.
+    for parameter in stored_parameters(model):
+        # Lazy and quantised parameters may not be readable. The rest still tell models apart.
         try:
-            if (
-                parameter.is_floating_point()
-                and not parameter.is_meta
-                and not hasattr(parameter, "device_mesh")
-            ):
-                sample = parameter.flatten()[:: parameter.numel() // _SAMPLED_ENTRIES | 1]
-                samples.append(sample.float())
+            if parameter.is_floating_point() and not parameter.is_meta:
+                samples.append(every_nth(parameter, parameter.numel() // _SAMPLED_ENTRIES | 1).float())
         except (RuntimeError, TypeError, ValueError):
             continue
     return torch.cat([torch.empty(0, dtype=torch.float32, device="cpu"), *read_together(samples)])
@@ -52,8 +53,8 @@ def weights_sample(model: nn.Module) -> Float[Tensor, "entry"]:
 def weights_checksum(module: nn.Module) -> int:
     """Integer sums of the parameters' bits, which are the same on any device, and a few of their entries."""
     checksum = 0
-    for parameter in (p for p in module.parameters() if not p.is_meta and p.numel()):
-        raw = parameter.data.flatten().view(torch.uint8)
+    for parameter in (p for p in stored_parameters(module) if not p.is_meta and p.numel()):
+        raw = whole(parameter.data).flatten().view(torch.uint8)
         words = raw if len(raw) % 4 or raw.storage_offset() % 4 else raw.view(torch.int32)
         sums = torch.stack([part.sum() for part in words.split(2**22)])
         checksum = zlib.crc32(

@@ -40,21 +40,6 @@ def require_plain(modules: list[nn.Module]) -> None:
         raise UnsupportedModelError(
             "The model's weights are on the meta device, so they hold no values. Load them."
         )
-    if _is_tensor_parallel(modules, parameters):
-        raise UnsupportedModelError(
-            "This model is tensor-parallel, so each process has only some of a layer's heads. Load it without "
-            'tp_plan: device_map="auto" spreads its layers over several devices.'
-        )
-
-
-def _is_tensor_parallel(modules: list[nn.Module], parameters: list[nn.Parameter]) -> bool:
-    if any((vars(module).get("_tp_size") or 1) > 1 for module in modules):
-        return True
-    meshes = {p.device_mesh for p in parameters if hasattr(p, "device_mesh")}
-    # FSDP shards the parameters too, but gathers each layer's before it runs.
-    if meshes and any(is_a(module, "torch", "FSDPModule") for module in modules):
-        return any("tp" in (mesh.mesh_dim_names or ()) and mesh["tp"].size() > 1 for mesh in meshes)
-    return any(mesh.size() > 1 for mesh in meshes)
 
 
 def require_no_stored_edits(model: Any) -> None:

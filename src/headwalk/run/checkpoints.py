@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from filelock import FileLock, Timeout
 from headwalk.errors import FileError, warn
 from headwalk.files import PathLike, require_writable, write_atomically
 from headwalk.run.old_checkpoints import FLAGS
-from headwalk.run.processes import Group
+from headwalk.run.processes import Group, Peers
 from headwalk.run.state import RunState
 
 
@@ -58,23 +59,29 @@ def _how_to_ask_for(identity: dict[str, Any]) -> str:
 class Checkpoint:
     """One process's file. A run calls `read` once, and then `write` whenever `is_due`."""
 
-    def __init__(self, path: PathLike, group: Group, seconds: float) -> None:
+    def __init__(self, path: PathLike, group: Group, seconds: float, peers: Peers = Peers()) -> None:  # noqa: B008
         self.path = checkpoint_file(path, group)
         self._named = checkpoint_file(path, Group())
         self._processes = group.size
         self._seconds = seconds
         self._saved_at = time.monotonic()
         self._failures: set[str] = set()
-        require_writable(self.path)
+        self._peers = peers
+        peers.from_first(partial(require_writable, self.path))
 
-    def read(self, identity: dict[str, Any]) -> RunState | None:
+    def _content(self) -> bytes | None:
         if not self.path.exists():
             self._require_same_processes()
             return None
         try:
-            state = RunState.from_bytes(self.path.read_bytes(), str(self.path))
+            return self.path.read_bytes()
         except OSError as error:
             raise FileError(f"Cannot read {self.path}: {error.strerror}.") from error
+
+    def read(self, identity: dict[str, Any]) -> RunState | None:
+        if (content := self._peers.from_first(self._content)) is None:
+            return None
+        state = RunState.from_bytes(content, str(self.path))
         name = state.difference(identity)
         if name == "statistics":
             raise self.foreign(f"statistics. {_how_to_ask_for(state.identity)}")
@@ -106,7 +113,8 @@ class Checkpoint:
     def write(self, state: RunState) -> None:
         """A full disk must not end the run, so a failure is only warned of."""
         try:
-            write_atomically(self.path, state.to_bytes())
+            if self._peers.is_first:
+                write_atomically(self.path, state.to_bytes())
         except FileError as error:
             # The warning is saved with the result, so it names no folder.
             reason = getattr(error.__cause__, "strerror", None) or "Not a writable file"

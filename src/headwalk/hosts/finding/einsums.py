@@ -13,6 +13,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from headwalk.hosts.sharding import as_it_runs
+
 Relayout = Callable[[Tensor], Tensor]
 
 
@@ -67,13 +69,15 @@ class WeightMap(nn.Linear):
 
     @property
     def weight(self) -> Float[Tensor, "d_out d_in"]:  # type: ignore[override]
-        return self.parameter.permute(*self.axes[0], *self.axes[1]).reshape(-1, self.in_features)
+        parameter = as_it_runs(self.owner, self.parameter)
+        return parameter.permute(*self.axes[0], *self.axes[1]).reshape(-1, self.in_features)
 
     @property
     def bias(self) -> Tensor | None:  # type: ignore[override]
         """Only an output's, since nothing else shows it. A value's is found from v."""
         bias = getattr(self.owner, "b_O", None) if len(self.axes[0]) == 1 else None
-        return bias if isinstance(bias, Tensor) and bias.shape == (self.out_features,) else None
+        fits = isinstance(bias, Tensor) and bias.shape == (self.out_features,)
+        return as_it_runs(self.owner, bias) if fits else None
 
     @property
     def in_features(self) -> int:  # type: ignore[override]

@@ -1,7 +1,7 @@
 """Finds a module's linear layers, and reads the weights that they really compute with.
 
-A linear layer may be quantised, offloaded or wrapped in an adapter, so `affine_weights` is the one way to its weights.
-One layer's output may hold q, k and v together, and a `Layout` says which of its columns are wanted.
+A linear layer may be quantised, offloaded, sharded or wrapped in an adapter, so `affine_weights` is the one way to its
+weights. One layer's output may hold q, k and v together, and a `Layout` says which of its columns are wanted.
 """
 
 from collections.abc import Iterator
@@ -14,6 +14,7 @@ from jaxtyping import Float, Shaped
 from torch import Tensor, nn
 
 from headwalk.errors import NotApplicableError
+from headwalk.hosts.sharding import as_it_runs
 from headwalk.transport.ov import OVWeights, no_bias
 from headwalk.transport.precision import at_least_fp32, no_autocast
 
@@ -106,7 +107,7 @@ def affine_weights(linear: nn.Module) -> Affine:
         )
     elif isinstance(linear, nn.Conv1d) and weight is not None:
         weight = torch.block_diag(*weight[..., 0].chunk(linear.groups))
-    # Quantised and sharded tensors report a float dtype, but are made of other tensors.
+    # Quantised tensors report a float dtype, but are made of other tensors.
     is_plain = not hasattr(weight, "__tensor_flatten__") and (
         isinstance(linear, nn.Linear | nn.Conv1d)
         or name == "Conv1D"
@@ -119,10 +120,12 @@ def affine_weights(linear: nn.Module) -> Affine:
 
 
 def fetched(linear: nn.Module, name: str) -> Any:
-    """A module's parameter, also if it is offloaded. None if it has no such parameter."""
+    """A module's parameter, also if it is offloaded or sharded. None if it has no such parameter."""
     parameter = getattr(linear, name, None)
-    if parameter is None or not parameter.is_meta:
-        return parameter
+    if parameter is None:
+        return None
+    if not parameter.is_meta:
+        return as_it_runs(linear, parameter)
     outer = getattr(linear, "_hf_hook", None)
     for hook in getattr(outer, "hooks", [outer]):
         if getattr(hook, "weights_map", None) is not None:

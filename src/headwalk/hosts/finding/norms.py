@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from headwalk.errors import NotApplicableError
 from headwalk.hosts.finding.linears import fetched, unwrapped
+from headwalk.hosts.sharding import is_under_fsdp, with_whole_parameters
 from headwalk.tap import Sublayer
 from headwalk.tap.checks import tolerance
 from headwalk.tap.introspection import named_parts
@@ -159,11 +160,13 @@ def fit_norm(
 def read_norm(module: nn.Module, like: Float[Tensor, "*lead d"]) -> Norm | None:
     """The norm that gives what the module does to a test vector, or None."""
     width, device = like.shape[-1], like.device
-    own = vector_parameters(unwrapped(module))
     if any(parameter.numel() not in (1, width) for parameter in unwrapped(module).parameters()):
         return None
     test = (torch.arange(width, device=device).sin() + 1).to(like.dtype).view(1, 1, -1)
-    result = at_least_fp32(module(test))
+    with with_whole_parameters(module):
+        own = vector_parameters(unwrapped(module))
+        # FSDP's hooks would take this for the start of a call of the model.
+        result = at_least_fp32(module.forward(test) if is_under_fsdp(module) else module(test))
     form = fit_norm(
         module,
         {name: in_float64(value).ravel() for name, value in own.items()},

@@ -11,7 +11,7 @@ from torch.nn.functional import linear
 from headwalk.engine.attending import full_pattern, recomputed_z
 from headwalk.errors import UnsupportedModelError
 from headwalk.hosts.base import Sizes
-from headwalk.hosts.finding.linears import affine_weights
+from headwalk.hosts.finding.linears import affine_weights, fetched
 from headwalk.hosts.torch.module_layers import TorchDraft, TorchSublayer, real_tokens
 from headwalk.record import Attention, Tokens, Visibility
 from headwalk.record.tokens import all_real
@@ -47,11 +47,11 @@ class MultiheadSublayer(TorchSublayer):
 
     def affine_maps(self) -> Iterator[tuple[Tensor, Tensor]]:
         module = self.module
-        separate = module.q_proj_weight, module.k_proj_weight, module.v_proj_weight
-        weights = separate if module.in_proj_weight is None else module.in_proj_weight.chunk(3)
-        biases = (
-            weights[0].new_zeros(3 * module.embed_dim) if module.in_proj_bias is None else module.in_proj_bias
+        joint, biases = fetched(module, "in_proj_weight"), fetched(module, "in_proj_bias")
+        weights = (
+            [fetched(module, f"{part}_proj_weight") for part in "qkv"] if joint is None else joint.chunk(3)
         )
+        biases = weights[0].new_zeros(3 * module.embed_dim) if biases is None else biases
         return zip((weight.T for weight in weights), biases.chunk(3), strict=True)
 
     def _pairwise(self, mask: Tensor) -> Tensor:

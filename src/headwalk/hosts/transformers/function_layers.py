@@ -19,6 +19,7 @@ from headwalk.errors import UnsupportedModelError
 from headwalk.hosts.arguments import PACKING_ARGUMENTS
 from headwalk.hosts.finding.linears import unwrapped
 from headwalk.hosts.finding.recognising import REGISTRY, registry_user
+from headwalk.hosts.sharding import is_under_fsdp
 from headwalk.hosts.transformers.kernels import (
     KernelInputs,
     autocast_inputs,
@@ -78,7 +79,7 @@ def _wrapped(function):
     def attention(module, *args, **kwargs):
         recorded = _recorded(function, module, args, kwargs)
         if recorded is not None:
-            if recorded.function is not function:
+            if recorded.runs_itself or recorded.function is not function:
                 return recorded.run()
             module, args, kwargs = recorded.module, recorded.args, recorded.kwargs
         result = function(module, *args, **kwargs)
@@ -101,6 +102,9 @@ class RecordedKernelCall:
     Making it opens the record and puts the edits into the kernel's inputs. The caller then runs the kernel on
     `module`, `args` and `kwargs`. `close` checks the result, and recomputes z for edits that did not fit.
     """
+
+    # Whether the caller must leave the kernel to `run`.
+    runs_itself = False
 
     def __init__(
         self, function: Any, sublayer: LinearSublayer, draft: LinearDraft, args: tuple, kwargs: dict
@@ -137,7 +141,10 @@ class RecordedKernelCall:
             self._edit_inputs()
 
     def run(self) -> Any:
-        return self.close(self.function(self.module, *self.args, **self.kwargs))
+        return self.close(self.attend(self.module, *self.args, **self.kwargs))
+
+    def attend(self, module: Any, *args: Any, **kwargs: Any) -> Any:
+        return self.function(module, *args, **kwargs)
 
     def _edit_inputs(self) -> None:
         q, k, v = self.args[:3]
@@ -185,6 +192,8 @@ class RecordedKernelCall:
         scale, softcap = kwargs.get("scaling"), kwargs.get("softcap")
         if keys < k.shape[2]:
             k, v = k[:, :, :keys], v[:, :, :keys]
+        if (sink_logits := kwargs.get("s_aux")) is not None and is_under_fsdp(self.sublayer.module):
+            sink_logits = sink_logits.clone()
         attention = Attention(
             visibility,
             q,
@@ -192,7 +201,7 @@ class RecordedKernelCall:
             scale=size**-0.5 if scale is None else float(scale),
             softcap=None if softcap is None else float(softcap),
             bias=None if bias is None else bias.expand(batch, heads, queries, keys),
-            sink_logits=kwargs.get("s_aux"),
+            sink_logits=sink_logits,
         )
         return self.sublayer.start(self.draft, attention, v, self.dropout, source_tokens)
 
@@ -213,7 +222,7 @@ class RecordedKernelCall:
             self.computed,
         )
         for rows, inputs in self._lent:
-            lent = self.function(*inputs, *self.args[4:], **self.kwargs)[0][..., : self.size]
+            lent = self.attend(*inputs, *self.args[4:], **self.kwargs)[0][..., : self.size]
             z = torch.where(upload(rows, z.device).mT[..., None], lent, z)
         if self.computed is not self.wanted:
             z = z if self._lent else recomputed_z(attention, self.wanted.v, self.dropout).to(z.dtype)
@@ -225,7 +234,7 @@ class RecordedKernelCall:
 
     @torch.no_grad()
     def _without_dropout(self) -> Float[Tensor, "batch query head d"]:
-        return self.function(self.module, *self.args, **{**self.kwargs, "dropout": 0.0})[0]
+        return self.attend(self.module, *self.args, **{**self.kwargs, "dropout": 0.0})[0]
 
     def _z_check(self) -> ZCheck:
         attention = self.computed.attention

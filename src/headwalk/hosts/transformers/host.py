@@ -22,6 +22,7 @@ from headwalk.hosts.finding.linears import affine_weights, unwrapped
 from headwalk.hosts.finding.recognising import calls_attention_function, computes_softmax
 from headwalk.hosts.generating import follow, follow_trial
 from headwalk.hosts.refusals import overridden, refuse_continuous_batching, require_transformers
+from headwalk.hosts.sharding import require_readable_between_calls, with_whole_parameters
 from headwalk.hosts.transformers.calls import (
     CallReader,
     EncoderCall,
@@ -35,6 +36,7 @@ from headwalk.hosts.transformers.function_layers import FunctionSublayer
 from headwalk.hosts.transformers.linear_layers import LinearSublayer
 from headwalk.hosts.transformers.loading import saved_tokenizer
 from headwalk.hosts.transformers.softmax_layers import SoftmaxSublayer
+from headwalk.hosts.transformers.split_layers import SplitSublayer
 from headwalk.tap import Hooks, Sublayer, Tap
 from headwalk.tap.installing import follow_forward
 from headwalk.tap.introspection import is_a, named_parts, parameter_names
@@ -43,7 +45,7 @@ from headwalk.tap.padding import PadTokens
 # Entries of a config that change no number.
 _IDLE_SETTINGS = {
     *("_name_or_path", "architectures", "dtype", "transformers_version"),
-    *("output_attentions", "output_hidden_states", "return_dict", "use_cache"),
+    *("output_attentions", "output_hidden_states", "return_dict", "use_cache", "distributed_config"),
 }
 _TOWERS = {
     "input_ids": "get_text_features",
@@ -158,7 +160,9 @@ class TransformersHost(Host):
                 continue
             index = at.names[lists[0] + 1]
             number = int(index) if index.isdigit() else 0
-            sublayer = at.kind(number, at.name, at.module, at.modules[lists[-1] + 1], outer[top])
+            # FSDP1 puts a wrapper in the list, in place of the block.
+            block = next(m for m in at.modules[lists[-1] + 1 :] if "_fsdp_wrapped_module" not in m._modules)
+            sublayer = at.kind(number, at.name, at.module, block, outer[top])
             if isinstance(sublayer, LinearSublayer):
                 sublayer.parent = at.parent
             sublayers.append(sublayer)
@@ -167,7 +171,9 @@ class TransformersHost(Host):
     def classify(self, module: nn.Module) -> type[Sublayer] | None:
         if not calls_attention_function(module):
             return None
-        return ChunkedSublayer if attends_in_chunks(module) else FunctionSublayer
+        if attends_in_chunks(module):
+            return ChunkedSublayer
+        return FunctionSublayer if self.sharding is None or self.is_under_fsdp else SplitSublayer
 
     def classify_softmax(self, module: nn.Module) -> type[Sublayer] | None:
         return SoftmaxSublayer if computes_softmax(module) else None
@@ -217,7 +223,10 @@ class TransformersHost(Host):
             raise NotApplicableError(
                 "the model has no language-model head; load it with AutoModelForCausalLM"
             )
-        return Embeddings(self._whole.get_input_embeddings().weight, *affine_weights(unwrapped(head)))
+        require_readable_between_calls(self.module)
+        table = self._whole.get_input_embeddings()
+        with with_whole_parameters(table), with_whole_parameters(head):
+            return Embeddings(table.weight, *affine_weights(unwrapped(head)))
 
     def logit_cap(self) -> float | None:
         return getattr(self.config, "final_logit_softcapping", None)

@@ -41,6 +41,11 @@ class _Found:
     output: int
     scaling: OutputScaling | None = None
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether no norm or gate needs a linear layer's output in later calls."""
+        return self.values.norm is None and self.scaling is not None and not any(self.scaling)
+
 
 _FOUND: WeakKeyDictionary[nn.Module, _Found] = WeakKeyDictionary()
 
@@ -137,7 +142,11 @@ class LinearSublayer(BlockSublayer):
     def _keep_lent(self, place: int, args: tuple, output: Tensor) -> None:
         found = self._found()
         if (forward := self.wiring.forward()) is not None and (found is None or found.values.linear == place):
-            forward.lent.setdefault(self.module, {})[place] = args[0], output
+            forward.lent.setdefault(self.module, {})[place] = self.passed_through(place, args[0], output)
+
+    def passed_through(self, place: int, given: Tensor | None, output: Tensor) -> tuple[Any, Tensor]:
+        """What one of the candidates took and gave, for all of the layer's heads."""
+        return given, output
 
     def _found(self) -> _Found | None:
         found = _FOUND.get(self.module)
@@ -188,8 +197,8 @@ class LinearSublayer(BlockSublayer):
         return with_hidden_state(args, kwargs, state)
 
     def _after_linear(self, place: int, draft: LinearDraft, args: tuple, result: Any) -> None:
-        given = args[0] if args else None
         output = self.as_rows(result[0] if isinstance(result, tuple) else result)
+        given, output = self.passed_through(place, args[0] if args else None, output)
         if draft.is_started and given is not draft.given and self._could_read_z(place, draft.call):
             with IN_A_HOOK.set_to(True):
                 draft.finish(output, *self._output_scaling(draft, given))
