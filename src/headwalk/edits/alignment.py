@@ -127,7 +127,9 @@ class Alignment:
     def _has_same_edges(self) -> bool:
         theirs, own = self._source.attention, self._call.attention
         if own.edges is not None:
-            return theirs.edges is not None and torch.equal(theirs.edges.ends, own.edges.ends)
+            packing = self._call.tokens.packing
+            edges = own.edges if packing is None else own.edges.of_documents(packing)[0]
+            return theirs.edges is not None and torch.equal(theirs.edges.ends, edges.ends)
         counts = self._lined_up(theirs.visibility.edge_counts, "batch query")
         if (counts != own.visibility.edge_counts)[self.prompt_rows].any():
             return False
@@ -149,4 +151,5 @@ class Alignment:
                 "does not fit"
             )
         theirs = written_out(self._source).attention
-        return take(theirs, self._indices, visibility=self._call.attention.visibility)
+        own = self._call.attention
+        return take(theirs, self._indices, visibility=own.visibility, edges=own.edges)

@@ -82,9 +82,10 @@ class _Virtual(Word):
             )
         if graph.added != (0, 0):
             return tokens.real & ~tokens.given_nodes
-        last = tokens.positions == tokens.prompt_lengths[:, None] - 1
+        to_last = tokens.lengths_by_slot - 1 - tokens.positions
+        last = to_last == 0
         inputs, others = (tokens.real & ~last).nonzero().T
-        senders = tokens.prompt_lengths[inputs] - 1
+        senders = others + to_last[inputs, others]
         if graph.edges is None or not graph.edges.pairs.find(inputs, others, senders)[1].all():
             raise InputError(
                 "target='virtual' needs a model that adds a graph token, or graphs whose last node has an edge to "

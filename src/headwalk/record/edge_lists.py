@@ -2,15 +2,18 @@
 
 A graph layer scores only the edges that it is given, so its record has a list of them in place of a mask. Each graph is
 one row of a padded batch, and its nodes are that row's slots. An edge is then an input, a receiver and a sender.
+Graphs of very different sizes are packed into one row instead, as documents are, and `of_documents` takes them apart.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
+
+from headwalk.record.inputs import GivenLayout, Packing
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +65,15 @@ class EdgeList:
         distinct, of_edge = torch.unique(codes, return_inverse=True)
         return Pairs(distinct, of_edge, self.slots, key_slots)
 
+    def of_documents(self, documents: Packing) -> tuple["EdgeList", Int[Tensor, "kept"]]:
+        """The edges of some packed graphs, with each graph in a row of its own; and their places in this list."""
+        starts, stops = (ends.to(self.inputs.device) for ends in (documents.starts, documents.stops))
+        inputs = torch.searchsorted(starts, self.receivers, right=True) - 1
+        kept = ((inputs >= 0) & (self.receivers < stops[inputs])).nonzero()[:, 0]
+        inputs, width = inputs[kept], int(documents.widths.max())
+        receivers, senders = (ends[kept] - starts[inputs] for ends in (self.receivers, self.senders))
+        return EdgeList(inputs, receivers, senders, width, self.key_slots and width), kept
+
     def degrees(self, batch: int) -> Int[Tensor, "batch slot"]:
         """On the CPU: how many distinct senders each receiver has."""
         rows = self.pairs.codes.cpu() // self.pairs.key_slots
@@ -88,8 +100,32 @@ class Graph:
     relations: dict[tuple[str, str, str], int] = field(default_factory=dict)
     # How many nodes the model puts before and after each graph's own. None where it adds some at an unknown end.
     added: tuple[int, int] | None = (0, 0)
+    # Set where the graphs lie end to end in one row; and where they have been taken out of such a row.
+    packing: Packing | None = None
+    taken_from: Packing | None = None
 
     @cached_property
     def memo(self) -> dict[Any, Any]:
         """Results that the layers of one forward call share."""
         return {}
+
+    @property
+    def as_padded(self) -> GivenLayout | None:
+        """Where packed nodes are in the padded batch, which is what a user's mask covers."""
+        if (packing := self.packing) is None:
+            return None
+        widths = packing.widths
+        width = int(widths.max())
+        shifts = torch.arange(len(packing), device="cpu") * width - packing.starts
+        slots = torch.arange(packing.shape[1], device="cpu") + shifts.repeat_interleave(widths)
+        return GivenLayout(slots[None], (len(packing), width))
+
+    def of_documents(self, documents: Packing) -> "Graph":
+        """Some of the packed graphs, with one in each row."""
+        labels = documents.apart(self.node_labels).where(documents.inside[..., None], 0)
+        apart = replace(self, node_labels=labels, packing=None, taken_from=documents)
+        if self.edges is None:
+            return apart
+        edges, kept = self.edges.of_documents(documents)
+        edge_labels, types = (None if t is None else t[kept] for t in (self.edge_labels, self.edge_types))
+        return replace(apart, edges=edges, edge_labels=edge_labels, edge_types=types)

@@ -61,13 +61,16 @@ class NodeMask(Selection):
 
     def over(self, tokens: Tokens) -> Slots:
         nodes = tokens.given_nodes
-        count = int(nodes.sum())
+        # Packed graphs are measured a few at a time, and the mask still covers them all. One of hw.each does not.
+        packed = None if tokens.graph is None or tokens.given is None else tokens.graph.taken_from
+        count = int(nodes.sum()) if packed is None else packed.shape[1]
         if count != len(self.mask):
             raise InputError(
                 f"The {self.name} mask has {len(self.mask)} entries for {count} nodes. It covers the batch that is "
                 "running. To give each graph its own mask, however they are batched, use hw.each."
             )
-        return nodes.masked_scatter(nodes, torch.frombuffer(bytearray(self.mask), dtype=torch.bool))
+        mask = torch.frombuffer(bytearray(self.mask), dtype=torch.bool)
+        return nodes.masked_scatter(nodes, mask) if packed is None else nodes & packed.apart(mask[None])
 
 
 @dataclass(frozen=True, repr=False)

@@ -86,7 +86,7 @@ class SparseSublayer(TorchSublayer):
                 )
         z = self.lay_out(draft, own_z.flatten(1))[0].unflatten(2, own_z.shape[1:])
         v = draft.relaid(given.values, lambda values: padded(values, key_real).transpose(1, 2))
-        edges = edge_list(given.edge_index, real, None if source is None else key_real)
+        edges = edge_list(given.edge_index, real, None if source is None else key_real, draft.forward.packing)
         visibility = Visibility(real, key_real, irregular_counts=edges.degrees(len(real)))
         attention = Attention(visibility, edges=edges, edge_scores=given.scores)
 

@@ -1,7 +1,8 @@
 """Finds the graphs among a model's arguments, and lays their nodes out as a padded batch.
 
 PyG joins a batch into one large graph, and a vector says which graph each node is in. headwalk gives each graph a row
-instead, as it does each text, so a node's place in its graph is its slot.
+instead, as it does each text, so a node's place in its graph is its slot. Where padding would far outweigh the nodes,
+sparse layers keep PyG's one row, and each graph is a document in it.
 """
 
 from typing import Any
@@ -11,12 +12,17 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from headwalk.errors import InputError, UnsupportedModelError
+from headwalk.record import Packing
 from headwalk.record.edge_lists import EdgeList, Graph
+from headwalk.record.tokens import all_real
 from headwalk.tap import ForwardInputs
 from headwalk.tap.current_batch import CURRENT_BATCH
 from headwalk.tap.introspection import is_a
 
 _NOT_LABELS = ("batch", "ptr", "edge_index", "y", "n_id", "e_id")
+# Packed graphs are measured in several groups, which costs more than a little padding does.
+_MOST_SLOTS_PER_NODE = 3
+_FEW_SLOTS = 2**12
 
 
 def is_graph(value: Any) -> bool:
@@ -47,21 +53,36 @@ def edge_ends(adjacency: Any) -> tuple[Int[Tensor, "2 edge"], Tensor | None]:
     return ends.flip(0), values
 
 
-def real_nodes(batch: Int[Tensor, "node"] | None, nodes: int, graphs: int = 0) -> Bool[Tensor, "batch slot"]:
-    """From each node's graph, or None for a single graph. There is always a slot, even with no node to fill it."""
+def graph_sizes(batch: Int[Tensor, "node"] | None, nodes: int, graphs: int = 0) -> Int[Tensor, "batch"]:
+    """From each node's graph, or None for a single graph."""
     batch = torch.zeros(nodes, dtype=torch.long, device="cpu") if batch is None else batch.cpu()
     if (batch.diff() < 0).any() or (batch < 0).any():
         raise InputError("The batch vector must be sorted, with each graph's nodes together.")
-    sizes = batch.bincount(minlength=max(graphs, 1))
+    return batch.bincount(minlength=max(graphs, 1))
+
+
+def real_nodes(sizes: Int[Tensor, "batch"]) -> Bool[Tensor, "batch slot"]:
+    """There is always a slot, even with no node to fill it."""
     return torch.arange(max(1, int(sizes.max())), device="cpu") < sizes[:, None]
 
 
-def require_nodes(real: Bool[Tensor, "batch slot"]) -> None:
-    if not real.any(1).all():
+def _packed(sizes: Int[Tensor, "batch"]) -> Packing | None:
+    """None where padding adds little."""
+    nodes = int(sizes.sum())
+    if len(sizes) == 1 or len(sizes) * int(sizes.max()) <= max(_FEW_SLOTS, _MOST_SLOTS_PER_NODE * nodes):
+        return None
+    stops = sizes.cumsum(0)
+    return Packing((1, nodes), torch.zeros_like(sizes), stops - sizes, stops)
+
+
+def require_nodes(sizes: Int[Tensor, "batch"]) -> None:
+    if not sizes.all():
         raise InputError("Every graph needs at least one node.")
 
 
 def padded(nodes: Tensor, real: Bool[Tensor, "batch slot"]) -> Tensor:
+    if real.numel() == len(nodes):
+        return nodes.unflatten(0, real.shape).clone(memory_format=torch.contiguous_format)
     return nodes.new_zeros(*real.shape, *nodes.shape[1:]).index_put((real.to(nodes.device),), nodes)
 
 
@@ -69,6 +90,7 @@ def edge_list(
     edge_index: Int[Tensor, "2 edge"],
     real: Bool[Tensor, "batch slot"],
     sending: Bool[Tensor, "batch key"] | None = None,
+    packing: Packing | None = None,
 ) -> EdgeList:
     """From senders in the first row and receivers in the second, each numbered through the batch.
 
@@ -81,7 +103,12 @@ def edge_list(
             raise InputError(f"edge_index names a node outside the batch's {len(own)}.")
         places.append(own[nodes].T.contiguous())
     (their_graphs, senders), (graphs, receivers) = places
-    if (their_graphs != graphs).any():
+    if packing is None:
+        crosses = their_graphs != graphs
+    else:
+        first_node = packing.spans[0, 0].to(senders.device)
+        crosses = first_node[senders] != first_node[receivers]
+    if crosses.any():
         message = "An edge joins two graphs of the batch, so they are not separate inputs."
         if sending is not None:
             message += " Between two sets of nodes, a layer needs add_self_loops=False."
@@ -137,8 +164,11 @@ def data_among(named: dict[str, Any]) -> Any:
     return next((value for value in (*named.values(), CURRENT_BATCH.value.payload) if is_graph(value)), None)
 
 
-def graph_inputs(named: dict[str, Any]) -> ForwardInputs | None:
-    """For graphs with one type of node, in a `Data` object or as loose arguments. None if the call is not on graphs."""
+def graph_inputs(named: dict[str, Any], may_pack: bool = False) -> ForwardInputs | None:
+    """For graphs with one type of node, in a `Data` object or as loose arguments. None if the call is not on graphs.
+
+    `may_pack` says that no layer is dense. A dense one pads the graphs itself.
+    """
     data = data_among(named)
     fields = named if data is None else data.to_dict()
     tensors = {
@@ -167,16 +197,18 @@ def graph_inputs(named: dict[str, Any]) -> ForwardInputs | None:
         if batch is None and (edge_index is None or not of_nodes):
             return None
         nodes = len(of_nodes[0] if batch is None else batch)
-    real = real_nodes(batch, nodes)
-    require_nodes(real)
+    sizes = graph_sizes(batch, nodes)
+    require_nodes(sizes)
+    packing = _packed(sizes) if may_pack else None
+    real = real_nodes(sizes) if packing is None else all_real(*packing.shape)
     node_labels = padded(_labels(of_nodes, nodes), real)
     if edge_index is None:
-        return ForwardInputs(content=node_labels, mask=real, graph=Graph(None, node_labels))
+        return ForwardInputs(content=node_labels, mask=real, graph=Graph(None, node_labels, packing=packing))
 
-    edges = edge_list(edge_ends(edge_index)[0].cpu(), real)
+    edges = edge_list(edge_ends(edge_index)[0].cpu(), real, packing=packing)
     types = tensors.get("edge_type")
     types = types.cpu().long() if types is not None and types.shape == (len(edges),) else None
-    graph = Graph(edges, node_labels, _labels(of_edges, len(edges)), types)
+    graph = Graph(edges, node_labels, _labels(of_edges, len(edges)), types, packing=packing)
     # Only a `Data` object shows that a missing batch vector means a single graph.
     ambiguity = unmarked_batch(edge_index, [nodes], "batch") if batch is None and data is None else None
     return ForwardInputs(content=node_labels, mask=real, graph=graph, ambiguity=ambiguity)

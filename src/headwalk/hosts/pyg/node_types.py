@@ -17,6 +17,7 @@ from headwalk.errors import UnsupportedModelError
 from headwalk.hosts.pyg.graph_inputs import (
     data_among,
     edge_ends,
+    graph_sizes,
     is_adjacency,
     is_graph_batch,
     is_sparse_matrix,
@@ -153,9 +154,9 @@ def typed_inputs(named: dict[str, Any]) -> ForwardInputs | None:
     graphs = data.num_graphs if is_graph_batch(data) else graphs
     # Of a type with no batch vector, it is unknown which graph each node is in.
     nodes = {name: own for name, own in nodes.items() if own.batch is not None or graphs == 1}
-    tables = [real_nodes(own.batch, own.size, graphs) for own in nodes.values()]
+    tables = [real_nodes(graph_sizes(own.batch, own.size, graphs)) for own in nodes.values()]
     real = torch.cat(tables, 1)
-    require_nodes(real)
+    require_nodes(real.sum(1))
     stops = accumulate(table.shape[1] for table in tables)
     slots = {name: slice(stop - t.shape[1], stop) for name, t, stop in zip(nodes, tables, stops, strict=True)}
     labels = torch.cat([padded(_checksums(own), t) for own, t in zip(nodes.values(), tables, strict=True)], 1)
@@ -197,7 +198,7 @@ def node_sets(
     if len(pairs) == 1:
         return pairs[0]
     # One graph owns every node, so any set can be laid out, though its nodes cannot be followed between layers.
-    if whole.size == 1 and (whole.by_type or receivers is not None):
+    if len(whole.prompt_lengths) == 1 and (whole.by_type or receivers is not None):
         sending, receiving = (
             side[0] if len(side) == 1 else whole.node_set(all_real(1, count))
             for side, count in zip(sides, counts, strict=True)
