@@ -95,18 +95,3 @@ def highest_scores(attention: Attention) -> Float[Tensor, "batch head query"]:
     for tile in tiles(attention):
         tile.raise_rows(highest, tile.scores.amax(-1).mT)
     return highest.mT
-
-
-def sees_any(attention: Attention, keys: Bool[Tensor, "batch key"]) -> Bool[Tensor, "batch row_head query"]:
-    """On the CPU: the rows whose softmax takes in at least one of these keys."""
-    visibility = attention.visibility
-    if not attention.features & {"irregular_counts", "masked", "score_rewrites"}:
-        return (replace(visibility, key_real=visibility.key_real & keys).edge_counts > 0)[:, None]
-    batch, heads, queries, _ = attention.shape
-    keys = keys.to(attention.device)
-    counts = zeros(attention, batch, queries, heads)
-    for tile in tiles(attention):
-        hits = (tile.allowed & tile.of_keys(keys)[:, None, None]).sum(-1)
-        tile.add_to_rows(counts, hits.mT.to(counts).expand(-1, -1, heads))
-    seen = counts.mT.cpu() > 0
-    return seen[:, :1] if (seen == seen[:, :1]).all() else seen

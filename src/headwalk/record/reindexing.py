@@ -70,12 +70,13 @@ def unpacked(call: AttentionCall, documents: Packing | None = None) -> Attention
     if call.tokens.packing is None:
         return call
     tokens = call.tokens.apart if documents is None else call.tokens.of_documents(documents)
-    index = (documents or call.tokens.packing).index
-    indices = dict.fromkeys(TOKEN_AXES, index)
+    documents = documents or call.tokens.packing
+    index = documents.index
+    indices: dict[str, Any] = dict.fromkeys(TOKEN_AXES, index)
     real = tokens.real
 
     def visibility(packed: Visibility) -> Visibility:
-        counts = None if packed.irregular is None else index.of(packed.edge_counts) * real
+        counts = None if packed.irregular_counts is None else index.of(packed.edge_counts) * real
         return take(packed, indices, query_real=real, key_real=real, irregular_counts=counts, packing=None)
 
     def rewrite(packed: Rewrite) -> Rewrite:
@@ -92,8 +93,11 @@ def unpacked(call: AttentionCall, documents: Packing | None = None) -> Attention
             key_positions=positions,
         )
 
-    handlers: Handlers = {Visibility: visibility, Rewrite: rewrite}
-    return take(call, indices, handlers, keeps_gradients=True, tokens=tokens)
+    handlers: dict[type, Any] = {Visibility: visibility, Rewrite: rewrite, Tokens: lambda packed: tokens}
+    if call.attention.edges is not None:
+        edges, indices["edge"] = call.attention.edges.of_documents(documents)
+        handlers[EdgeList] = lambda packed: edges
+    return take(call, indices, handlers, keeps_gradients=True, describe_edges=None)
 
 
 def of_inputs(call: AttentionCall, rows: list[int]) -> AttentionCall:

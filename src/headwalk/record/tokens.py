@@ -277,7 +277,12 @@ class Tokens:
         return self if self.packing is None else self.of_documents(self.packing)
 
     def of_documents(self, documents: Packing) -> "Tokens":
-        """Some of a packed batch's documents, with one in each row."""
+        """Some of a packed batch's documents, with one in each row. A call's layers share the answer."""
+        if documents not in self.choices:
+            self.choices[documents] = self._of_documents(documents)
+        return self.choices[documents]
+
+    def _of_documents(self, documents: Packing) -> "Tokens":
         assert self.packing is not None
         real = documents.apart(self.real) & documents.inside
         given = self.given or GivenLayout.whole(self.real)
@@ -290,6 +295,7 @@ class Tokens:
             prompt=real.shape[1],
             open_ended=False,
             packing=None,
+            graph=None if self.graph is None else self.graph.of_documents(documents),
             given=given._replace(slots=documents.apart(given.slots)),
             numbers=None if self.numbers is None else self.numbers[places],
             # Without numbers, one group's documents could not be told from another's.

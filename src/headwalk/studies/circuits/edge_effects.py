@@ -17,7 +17,7 @@ from headwalk.data.running import open_host
 from headwalk.edits import Knockout
 from headwalk.edits.applier import require_same_meaning
 from headwalk.edits.heads import Trace
-from headwalk.engine.keys import sees_any
+from headwalk.engine.keys_left import sees_any
 from headwalk.engine.rewrites import from_scores
 from headwalk.errors import InputError, NotApplicableError
 from headwalk.record import Attention, Tokens, upload
