@@ -28,6 +28,7 @@ class _Profile(Loop):
         self._probe._follow(totals)
 
     def step(self, batch: Batch, sheet: Sheet) -> None:
+        self._probe._options.backend.inputs_ahead = self.inputs_ahead
         sheet.statistics = self._probe._measure(batch, self.forward)
 
     def report(self, totals: Totals) -> Report:

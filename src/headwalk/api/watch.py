@@ -90,7 +90,9 @@ class Probe(Attachment):
         sublayers = host.select(layers)
         self._stats = _statistics(stats)
         size = None if examples is None else examples.__index__()
-        self._options = Options(self._stats, Backend(backend), per_input, row_limit(max_rows), size)
+        self._options = Options(
+            self._stats, Backend(backend, len(sublayers)), per_input, row_limit(max_rows), size
+        )
         self._meter = meter(sublayers, self._options, stats is None or isinstance(stats, Defaults))
         self._meter.suggests_max_rows &= suggests_max_rows
         self._chosen_layers = [sublayer.layer for sublayer in sublayers]

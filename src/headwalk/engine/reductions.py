@@ -16,6 +16,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from headwalk.engine.compiling import fusable
 from headwalk.engine.scales import Scales
 from headwalk.engine.sparse import Weights, pair_weights
 from headwalk.engine.tiles import EdgeTile, Tile, edge_tile, mix_values, top_columns, with_k_converted
@@ -23,8 +24,9 @@ from headwalk.record import Attention, upload
 from headwalk.record.axes import take
 from headwalk.record.hashing import uniform
 from headwalk.record.reindexing import ChosenRows
-from headwalk.transport.ov import head_squares
+from headwalk.transport.ov import head_pairs, head_squares
 from headwalk.transport.precision import above_zero
+from headwalk.transport.products import inner_products
 
 # A walk of up to this many entries, or twice that off the CPU, is kept for the next layer, not recomputed there.
 KEPT_WALK_ELEMENTS = 2**23
@@ -122,7 +124,7 @@ class RowEntropy(Reduction):
         self.entropy = zeros(attention, *attention.shape[:3])
 
     def add(self, tile: Tile) -> None:
-        tile.add_to_rows(self.entropy.mT, -(tile.pattern * tile.log_pattern).sum(-1).mT)
+        tile.add_to_rows(self.entropy.mT, tile.entropy.mT)
 
 
 class RowMass(Reduction):
@@ -226,8 +228,14 @@ class MessageGain(Reduction):
         cut.scales = take(self.scales, {"query": rows})
         return cut
 
+    @cached_property
+    def _pairs(self) -> Float[Tensor, "batch key head step"]:
+        return _by_pairs(self.grams)
+
     def add(self, tile: Tile) -> None:
-        squares = squared_messages(tile, self.grams, self.scales.times(tile, tile.pattern))
+        squares = _mixed_squares(
+            self.scales.times(tile, tile.pattern), tile.of_keys(self._pairs).movedim(1, 3)
+        )
         tile.add_to_rows(self.gain, (squares / above_zero(tile.walk)).sum(-1) / tile.pattern.shape[1] ** 2)
 
 
@@ -268,17 +276,34 @@ class Spread(Reduction):
     def add(self, tile: Tile) -> None:
         (x, square), (own_x, own_square) = self.centred, self._queries
         distance = tile.of_rows(own_square)[..., None] + tile.of_keys(square)[:, None]
-        distance = distance.baddbmm(tile.of_rows(own_x), tile.of_keys(x).mT, alpha=-2)
-        tile.add_to_rows(self.spread, (tile.walk * distance.clamp(min=0)).sum(-1))
+        distance.sub_(inner_products(tile.of_rows(own_x), tile.of_keys(x)), alpha=2)
+        tile.add_to_rows(self.spread, distance.clamp_(min=0).mul_(tile.walk).sum(-1))
 
 
 def squared_messages(
     tile: Tile, grams: Float[Tensor, "batch key head head"], weights: Float[Tensor, "b head r c"]
 ) -> Float[Tensor, "b r c"]:
     """norm(sum_h weights^h_ij m^h_j)^2, from the Gram matrices of each key's messages m."""
-    batch, heads, rows, keys = weights.shape
-    by_key = weights.flatten(1, 2).mT.contiguous().view(batch, keys, heads, rows)
-    return ((tile.of_keys(grams) @ by_key) * by_key).sum(2).mT
+    return _mixed_squares(weights, _by_pairs(tile.of_keys(grams)).movedim(1, 3))
+
+
+def _by_pairs(grams: Float[Tensor, "batch key head head"]) -> Float[Tensor, "batch key head step"]:
+    """The sum of the entries for each of the `HeadPairs`. The keys are side by side in memory, as a tile's are."""
+    pairs = head_pairs(grams.shape[2], grams.device)
+    entries = grams.flatten(2).mT.index_select(1, pairs.places.flatten()).unflatten(1, pairs.places.shape)
+    return (entries * pairs.counts[..., None]).movedim(3, 1)
+
+
+@fusable
+def _mixed_squares(
+    weights: Float[Tensor, "b head r c"], pairs: Float[Tensor, "b head step c"]
+) -> Float[Tensor, "b r c"]:
+    heads, steps = pairs.shape[1:3]
+    ring = weights[:, torch.arange(heads + steps - 1, device=weights.device) % heads]
+    sums = weights * pairs[:, :, :1]
+    for step in range(1, steps):
+        sums.addcmul_(ring[:, step : step + heads], pairs[:, :, step, None])
+    return sums.mul_(weights).sum(1)
 
 
 class RowSums(Reduction):

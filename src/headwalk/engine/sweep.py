@@ -2,7 +2,8 @@
 
 Statistics add the reductions that they need to a `Sweep`, which then hands them all to the `Backend`. That gives each
 one to a fused kernel if there is one for it, and to PyTorch's tiles otherwise. Unless the user asked for it by name, a
-kernel is not trusted until it has agreed with PyTorch once in each way that it is used.
+kernel is not trusted until it has agreed with PyTorch once in each way that it is used. The tiles' own functions are
+compiled where that repays, as `compiling.py` describes.
 """
 
 import os
@@ -18,6 +19,7 @@ from jaxtyping import Float
 from packaging.version import Version
 from torch import Tensor
 
+from headwalk.engine.compiling import fusing
 from headwalk.engine.fused import TRITON_KERNELS, Support, compare, fill_by_tiles, spread_over
 from headwalk.engine.reductions import R, Reduction, nearly_equal
 from headwalk.errors import InputError, UnsupportedModelError, warn
@@ -81,15 +83,18 @@ def _warn(kernels: Support, names: str, reason: str) -> None:
 class Backend:
     """A user's `backend=`, and the record of what then ran."""
 
-    def __init__(self, choice: str = "auto") -> None:
-        if choice not in ("auto", "torch", "triton"):
-            raise InputError(f"backend is 'auto', 'torch' or 'triton', not {choice!r}.")
+    def __init__(self, choice: str = "auto", layers: int = 1) -> None:
+        if choice not in ("auto", "torch", "compiled", "triton"):
+            raise InputError(f"backend is 'auto', 'torch', 'compiled' or 'triton', not {choice!r}.")
         self.choice = choice
+        # The work that is known to lie ahead: each call's layers, and the inputs that a run has yet to finish.
+        self.layers = layers
+        self.inputs_ahead = 0
 
     def _kernels(self, device: torch.device) -> Support | None:
         if self.choice == "triton" and (lacking := _why_no_triton(device)):
             raise UnsupportedModelError(f"backend='triton' needs {lacking}.")
-        if self.choice == "torch" or transforms():
+        if self.choice in ("torch", "compiled") or transforms():
             return None
         return TRITON_KERNELS if self.choice == "triton" else _automatic(device)
 
@@ -122,11 +127,21 @@ class Backend:
             else:
                 kernels.fill(attention, fused)
         rest = [reduction for reduction in reductions if reduction not in fused]
-        fill_by_tiles(attention, rest)
-        names = {"torch"} if rest else set()
+        names = {self._fill_by_tiles(attention, rest)} if rest else set()
         if kernels is not None and fused:
             names.add(kernels.name)
         return names
+
+    def _fill_by_tiles(self, attention: Attention, reductions: list[Reduction]) -> str:
+        if self.choice not in ("auto", "compiled"):
+            fill_by_tiles(attention, reductions)
+            return "torch"
+        calls_ahead = max(1, self.inputs_ahead / attention.shape[0])
+        with fusing(self.choice == "compiled", self.layers * calls_ahead - 1) as outcome:
+            fill_by_tiles(attention, reductions)
+        if outcome.is_forced and outcome.failure is not None:
+            warn(f"Compiling {_failed(outcome.failure)}. Using plain PyTorch, which is right but slower.")
+        return "compiled" if outcome.has_fused else "torch"
 
 
 def _fused_grams(

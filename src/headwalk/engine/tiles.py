@@ -14,9 +14,11 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn.functional import pad
 
+from headwalk.engine.compiling import fusable
 from headwalk.engine.sparse import Weights, edited_logs, is_scored, pair_weights, still_kept
 from headwalk.record import Attention, EdgeSet, Rewrite, upload
 from headwalk.transport.precision import at_least_fp32
+from headwalk.transport.products import are_untracked, inner_products
 
 # Entries in a tile: about a CPU's share of cache, and enough to keep an accelerator busy.
 CPU_TILE_ELEMENTS = 2**20
@@ -26,6 +28,41 @@ MAX_CPU_TILE_ROWS = 128
 MIN_TILE_ROWS = 32
 MAX_BUDGETS = 2
 EDGES_PER_TILE = 2**15
+
+
+@fusable
+def _capped(products: Float[Tensor, "b head r c"], softcap: float) -> Float[Tensor, "b head r c"]:
+    """It overwrites the products."""
+    return products.div_(softcap).tanh_() * softcap
+
+
+@fusable
+def _masked(
+    scores: Float[Tensor, "b head r c"], edges: Bool[Tensor, "b h r c"]
+) -> Float[Tensor, "b head r c"]:
+    """It overwrites the scores."""
+    return scores.masked_fill_(~edges, torch.finfo(scores.dtype).min)
+
+
+@fusable
+def _beside_sinks(
+    scores: Float[Tensor, "b head r c"], sinks: Float[Tensor, "head"], log: bool
+) -> Float[Tensor, "b head r c"]:
+    """The softmax of rows that each have one more score, their head's learned sink."""
+    top = torch.maximum(scores.detach().amax(-1, keepdim=True), sinks.detach()[:, None, None])
+    shifted = scores - top
+    weights = shifted.exp()
+    total = weights.sum(-1, keepdim=True) + (sinks[:, None, None] - top).exp()
+    return shifted - total.log() if log else weights / total
+
+
+@fusable
+def _entropy(
+    scores: Float[Tensor, "b head r c"], pattern: Float[Tensor, "b head r c"]
+) -> Float[Tensor, "b head r"]:
+    """A log of attention is the log of the row's highest, less the gap between their scores. No digits cancel."""
+    gaps = scores.amax(-1, keepdim=True) - scores
+    return gaps.mul_(pattern).sum(-1) - torch.xlogy(pattern.sum(-1), pattern.amax(-1))
 
 
 class Tile:
@@ -68,11 +105,17 @@ class Tile:
     def _cut(self, whole: Float[Tensor, "batch head query key"]) -> Float[Tensor, "b head r c"]:
         return whole[self.batch, :, self.rows, self.keys].to(self.attention.dtype)
 
-    @property
+    @cached_property
     def _is_plain_band(self) -> bool:
         visibility = self.attention.visibility
-        is_band = not visibility.padded and visibility.irregular is None and not self.attention.masked
-        return is_band and visibility.packing is None and visibility.own_keys is None and self._has_own_keys
+        is_band = visibility.irregular is None and not self.attention.masked and self._has_own_keys
+        if not is_band or visibility.packing is not None or visibility.own_keys is not None:
+            return False
+        # Most tiles of a padded batch hold no padding.
+        return not visibility.padded or bool(
+            visibility.query_real[self.batch, self.rows].all()
+            and visibility.key_real[self.batch, self.keys].all()
+        )
 
     def _without(self, sets: tuple[EdgeSet, ...], edges: Bool[Tensor, "b h r c"]) -> Tensor:
         for removed in sets:
@@ -115,8 +158,9 @@ class Tile:
         q = at_least_fp32(attention.q[self.batch, :, self.rows]) * attention.scale
         k = attention.k[self.batch, :, self.keys].to(q.dtype)
         batch, heads, rows, size = q.shape
-        products = (q.reshape(batch, k.shape[1], -1, size) @ k.mT).view(batch, heads, rows, -1)
-        return products if softcap is None else torch.tanh(products / softcap) * softcap
+        grouped = q.reshape(batch * k.shape[1], -1, size)
+        products = inner_products(grouped, k.flatten(0, 1)).view(batch, heads, rows, -1)
+        return products if softcap is None else _capped(products, softcap)
 
     @cached_property
     def scores(self) -> Float[Tensor, "b head r c"]:
@@ -141,7 +185,7 @@ class Tile:
                 columns = slice(edge.start - self.keys.start, edge.stop - self.keys.start)
                 scores[..., columns].masked_fill_(outside, lowest)
         else:
-            scores.masked_fill_(~self._unmasked, lowest)
+            scores = _masked(scores, self._unmasked)
         for rewrite in attention.score_rewrites:
             scores = self._rewritten(rewrite, "scores", scores, is_scored(scores))
         return scores
@@ -170,12 +214,10 @@ class Tile:
         return edges
 
     def _normalise(self, log: bool) -> Float[Tensor, "b head r c"]:
-        softmax = torch.log_softmax if log else torch.softmax
-        sinks = self.attention.sink_logits
-        if sinks is None:
-            return softmax(self.scores, -1)
-        column = sinks.to(self.scores)[:, None, None].expand(*self.scores.shape[:-1], 1)
-        return softmax(torch.cat([self.scores, column], -1), -1)[..., :-1]
+        if (sinks := self.attention.sink_logits) is not None:
+            return _beside_sinks(self.scores, sinks.to(self.scores), log)
+        # Each of these is one loop already, which compiling does not speed up.
+        return self.scores.log_softmax(-1) if log else self.scores.softmax(-1)
 
     @cached_property
     def _softmax(self) -> Float[Tensor, "b head r c"]:
@@ -183,7 +225,11 @@ class Tile:
         pattern = self._normalise(log=False) if given is None else self._cut(given)
         if self._is_plain_band and not self.attention.dropped:
             return pattern
-        return torch.where(self._without(self.attention.dropped, self.allowed), pattern, 0)
+        edges = self._without(self.attention.dropped, self.allowed)
+        # A product is several times as fast, but would let NaN through from given padding, or back from a gradient.
+        if given is None and pattern.is_cpu and are_untracked(pattern):
+            return pattern.mul_(edges)
+        return torch.where(edges, pattern, 0)
 
     @cached_property
     def pattern(self) -> Float[Tensor, "b head r c"]:
@@ -213,6 +259,14 @@ class Tile:
         # A small entry is an underflow only if the scores make it small too; otherwise a hook set it.
         from_scores = self._normalise(log=True)
         return torch.where((self._softmax < tiny) & (from_scores.exp() < tiny), from_scores, direct)
+
+    @property
+    def entropy(self) -> Float[Tensor, "b head r"]:
+        attention = self.attention
+        is_softmax = attention.given_pattern is None and attention.edges is None
+        if is_softmax and not attention.dropped and not attention.pattern_rewrites:
+            return _entropy(self.scores, self.pattern)
+        return -(self.pattern * self.log_pattern).sum(-1)
 
     @cached_property
     def head_logs(self) -> Float[Tensor, "b head r c"]:
@@ -307,10 +361,14 @@ def tile_slices(attention: Attention, cost: int = 1) -> Iterator[tuple[slice, sl
 
 
 def with_k_converted(attention: Attention) -> Attention:
-    """k in the dtype of the products, so that it is converted once rather than in every tile."""
-    if attention.k is None or attention.k.dtype == attention.dtype:
+    """k as the products read it, so that it is converted once rather than in every tile."""
+    k = attention.k
+    if k is None:
         return attention
-    return replace(attention, k=attention.k.to(attention.dtype))
+    k = k.to(attention.dtype)
+    if k.is_cpu and attention.shape[2] > MAX_CPU_TILE_ROWS:
+        k = k.contiguous()
+    return attention if k is attention.k else replace(attention, k=k)
 
 
 def whole_tile(attention: Attention) -> Tile:

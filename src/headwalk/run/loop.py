@@ -70,6 +70,8 @@ class Loop:
         self.forward = options["forward"]
         # Whether the result that is being built lacks some of the work.
         self.interrupted = True
+        # This process's inputs that the pass has yet to finish, or 0 where their number is not known.
+        self.inputs_ahead = 0
         self._group = Group.launched() if options["distributed"] else Group()
         self._shows_progress = options["progress"] and self._group.rank == 0
         self._checkpoint: Checkpoint | None = None

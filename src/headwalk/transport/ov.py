@@ -10,17 +10,18 @@ from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from headwalk.transport.precision import at_least_fp32, fp64
+from headwalk.transport.products import inner_products
 
 T = TypeVar("T")
 _EDITS_REMEMBERED = 2
 # Entries in a chunk: about a CPU's share of cache, and enough to keep an accelerator busy.
 _CPU_CHUNK_ELEMENTS = 2**20
 _ACCELERATOR_CHUNK_ELEMENTS = 2**26
-# Up to this H * d_head, keeping W_O W_O^T halves the work for at most 2 MiB a layer.
+# Up to this H * d_head, keeping W_O W_O^T halves the work for about 2 MiB a layer.
 MAX_KEPT_GRAM_WIDTH = 1024
 
 
@@ -100,10 +101,40 @@ class OVWeights:
         return (b_V[:, None] @ at_least_fp32(self.W_O))[:, 0]
 
 
-def output_gram_blocks(weights: OVWeights) -> Float[Tensor, "pair_rows d_head"]:
-    """W_O^b W_O^a.T for each head a and each b >= a, stacked."""
+class HeadPairs(NamedTuple):
+    """Every pair of heads, as a head and the one that is `step` further round a ring of them.
+
+    Half of the steps reach every pair, so a symmetric table needs half the work, and still has a regular shape.
+    """
+
+    # The heads in order, and then the first half again, so that each step's partners are a slice.
+    ring: Int[Tensor, "ring"]
+    # For `[head, step]`, its place in a flat `[head, head]` table, and how many entries there it stands for.
+    places: Int[Tensor, "head step"]
+    counts: Int[Tensor, "head step"]
+    # For each entry of that table, its place in a flat `[head, step]` one.
+    sources: Int[Tensor, "entry"]
+
+
+@lru_cache(maxsize=64)
+@torch.inference_mode(False)
+def head_pairs(heads: int, device: torch.device) -> HeadPairs:
+    ring = torch.arange(heads + heads // 2, device=device) % heads
+    steps = torch.arange(heads // 2 + 1, device=device)
+    own = ring[:heads, None]
+    # A head's pair with itself has no mirror image, and one with the opposite head is reached from both ends.
+    counts = 2 - (2 * steps % heads == 0).long().expand(heads, -1)
+    apart = (own.T - own) % heads
+    sources = torch.where(apart < len(steps), own * len(steps) + apart, own.T * len(steps) + apart.T)
+    return HeadPairs(ring, own * heads + (own + steps) % heads, counts, sources.flatten())
+
+
+def output_gram_blocks(weights: OVWeights) -> Float[Tensor, "head step_rows d_head"]:
+    """W_O^b W_O^a.T for each head a and each of its partners b in `HeadPairs`, stacked."""
     W_O = at_least_fp32(weights.W_O.detach())
-    return torch.cat([W_O[a:].flatten(0, 1) @ W_O[a].T for a in range(weights.heads)])
+    heads, d_head, _ = W_O.shape
+    ring = W_O[head_pairs(heads, W_O.device).ring].flatten(0, 1)
+    return ring.unfold(0, (heads // 2 + 1) * d_head, d_head).mT @ W_O.mT
 
 
 def head_grams(weights: OVWeights) -> Float[Tensor, "head d_head d_head"]:
@@ -130,25 +161,28 @@ def message_grams(
     flat = values.transpose(1, 2).flatten(0, 1)
     keep_gram = heads * d_head <= MAX_KEPT_GRAM_WIDTH
     budget = _CPU_CHUNK_ELEMENTS if values.is_cpu else _ACCELERATOR_CHUNK_ELEMENTS
-    step = max(64, budget // (heads * (d_head if keep_gram else width)))
+    step = max(64, budget // (heads * (d_head * (heads // 2 + 1) if keep_gram else width)))
     W_O = weights.W_O if keep_gram else at_least_fp32(weights.W_O)
     grams = []
     for chunk in flat.split(step):
-        v = per_head(at_least_fp32(chunk) if bias is None else at_least_fp32(chunk) - bias, heads, dim=1)
+        v = at_least_fp32(chunk) if bias is None else at_least_fp32(chunk) - bias
         if keep_gram:
             grams.append(_from_output_gram(v, weights.derived(output_gram_blocks)))
         else:
-            messages = (v.transpose(0, 1) @ W_O).transpose(0, 1)
+            messages = (per_head(v, heads, dim=1).transpose(0, 1) @ W_O).transpose(0, 1)
             grams.append(messages @ messages.mT)
-    return torch.cat(grams).view(batch, keys, heads, heads)
+    return (grams[0] if len(grams) == 1 else torch.cat(grams)).view(batch, keys, heads, heads)
 
 
-def _from_output_gram(v: Float[Tensor, "n head d_head"], blocks: Tensor) -> Float[Tensor, "n head head"]:
-    count, heads, d_head = v.shape
-    upper = v.new_zeros(count, heads, heads)
-    for a, block in enumerate(blocks.split([(heads - a) * d_head for a in range(heads)])):
-        upper[:, a, a:] = ((v[:, a] @ block.T).view(count, -1, d_head) * v[:, a:]).sum(-1)
-    return upper + upper.triu(1).mT
+def _from_output_gram(
+    v: Float[Tensor, "n group d_head"], blocks: Float[Tensor, "head step_rows d_head"]
+) -> Float[Tensor, "n entry"]:
+    heads, _, d_head = blocks.shape
+    pairs = head_pairs(heads, v.device)
+    ring = per_head(v, heads, dim=1).index_select(1, pairs.ring).transpose(0, 1)
+    partners = ring.unfold(0, heads // 2 + 1, 1).mT
+    sent = inner_products(ring[:heads], blocks).unflatten(2, (-1, d_head))
+    return sent.mul_(partners).sum(-1).transpose(0, 1).flatten(1).index_select(1, pairs.sources)
 
 
 @torch.inference_mode(False)
