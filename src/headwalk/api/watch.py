@@ -185,7 +185,7 @@ class Probe(Attachment):
     def _measure(self, batch: Batch, forward: Callable[[Any, Any], Any] | None) -> Totals:
         """Run one batch inside the block. Without `forward`, the model stops after the last chosen layer."""
         meter = self._meter
-        if forward is None:
+        if forward is None and not self._host.is_under_fsdp:
             meter.stops_after = list(meter.sublayers.values())[-1].stack
         meter.next_numbers = batch.numbers
         unfinished = meter.unfinished_calls
@@ -234,8 +234,9 @@ def watch(
             layer is skipped with a warning; one named here raises.
         layers: The model's own layer numbers. `None` is all.
         per_input: Keep each input's values as well as their means.
-        backend: `"auto"` uses a fused kernel where one applies and has agreed with PyTorch. `"torch"` never
-            does. `"triton"` uses the CUDA kernels unchecked. The report records which ran.
+        backend: `"auto"` compiles the statistics where the work repays it, and on CUDA uses each Triton kernel
+            that has agreed with PyTorch. `"torch"` does neither, `"compiled"` compiles at once, and `"triton"` uses
+            the kernels unchecked. The report records which ran.
         max_rows: Estimate the built-in statistics from this many query rows of each longer input, in time linear
             in its length. `report.sampling_error(key)` gives the error. `None` is exact.
         examples: Keep this many of the highest-scoring inputs and tokens for each head and key, with their text, for

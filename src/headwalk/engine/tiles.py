@@ -354,7 +354,9 @@ def tile_slices(attention: Attention, cost: int = 1) -> Iterator[tuple[slice, sl
         # Thinner tiles than this make poor matrix products.
         budget = min(max(budget, MIN_TILE_ROWS * row_size), MAX_BUDGETS * budget)
     rows = max(1, min(budget // row_size, MAX_CPU_TILE_ROWS if on_cpu else queries, queries))
-    inputs = max(1, budget // (row_size * rows))
+    # In a stack of layers, a tile holds whole layers.
+    each = attention.visibility.layer_inputs or 1
+    inputs = max(1, budget // (row_size * rows * each)) * each
     for first in range(0, batch, inputs):
         for start in range(0, queries, rows):
             yield slice(first, min(first + inputs, batch)), slice(start, min(start + rows, queries))

@@ -22,7 +22,7 @@ from headwalk.hosts import Host
 from headwalk.run.accumulator import Totals
 from headwalk.run.checkpoints import Checkpoint, reserved
 from headwalk.run.identity import run_identity
-from headwalk.run.processes import Exchange, Group, gathered
+from headwalk.run.processes import Exchange, Group, Peers, gathered
 from headwalk.run.rerun_check import Readings
 from headwalk.run.resuming import Resuming
 from headwalk.run.sheet import Sheet
@@ -72,11 +72,14 @@ class Loop:
         self.interrupted = True
         # This process's inputs that the pass has yet to finish, or 0 where their number is not known.
         self.inputs_ahead = 0
-        self._group = Group.launched() if options["distributed"] else Group()
-        self._shows_progress = options["progress"] and self._group.rank == 0
+        self._peers = Peers.of(batcher.hosts, options["distributed"])
+        self._group = Group.launched() if options["distributed"] and self._peers.group is None else Group()
+        self._shows_progress = options["progress"] and self._group.rank == 0 and self._peers.is_first
         self._checkpoint: Checkpoint | None = None
         if options["checkpoint"] is not None:
-            self._checkpoint = Checkpoint(options["checkpoint"], self._group, options["checkpoint_seconds"])
+            self._checkpoint = Checkpoint(
+                options["checkpoint"], self._group, options["checkpoint_seconds"], self._peers
+            )
         # Digests cost time, and only a checkpoint or another process would read them.
         self.is_compared = self._checkpoint is not None or self._group.size > 1
         self._batch_size = options["batch_size"]
@@ -193,13 +196,13 @@ class Loop:
         started = self.batcher.started
         try:
             if self._checkpoint is not None:
-                locks.enter_context(reserved(self._checkpoint.path))
+                self._peers.from_first(partial(locks.enter_context, reserved(self._checkpoint.path)))
                 if (saved := self._checkpoint.read(self._state([]).identity)) is not None:
                     self._saved, self._saved_version = saved.passes, saved.version
                     started = saved.started or started
         finally:
             # A chat template may print the time, so every part of a run takes it from when the run began.
-            self.batcher.started = min(exchange(started))
+            self.batcher.started = self._peers.from_first(lambda: min(exchange(started)))
 
     def _run_pass(self, step: Step) -> None:
         saved = self._saved[0] if self._saved else Pass()
@@ -207,11 +210,13 @@ class Loop:
         self.sizes = saved.sizes_then(self._batch_size) if self._group.size == 1 else [(0, self._batch_size)]
         every_batch = self.batches()
         size = sum(batch.size for batch in every_batch) if isinstance(every_batch, Sized) else None
-        batches = iter(every_batch)
+        batches = self._peers.in_step(every_batch)
+        gone_by = 0
         with tqdm(total=size, desc="headwalk", unit="input", disable=not self._shows_progress) as bar:
             if self._checkpoint is not None and self._saved:
                 resuming = Resuming(self._checkpoint, saved, self._saved_version)
-                bar.update(resuming.skip_finished(batches))
+                gone_by = resuming.skip_finished(batches)
+                bar.update(gone_by)
                 batches = resuming.check_begun(batches, self.sizes)
                 resuming.check_numbers(partial(self._repeated, step, saved), self.host.device)
                 saved = resuming.progress
@@ -222,7 +227,9 @@ class Loop:
                 for batch in batches:
                     # A later pass rested on this one's totals, which now change.
                     self._saved.clear()
+                    self.inputs_ahead = 0 if size is None else (size - gone_by) // self._group.size
                     self._add(batch, step, bar)
+                    gone_by += batch.size
             finally:
                 self._save()
 
