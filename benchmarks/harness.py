@@ -34,11 +34,12 @@ def seconds(run: Callable[[], object]) -> float:
 
 
 def time_ratios(
-    plain: Callable[[], object], others: dict[str, Callable[[], object]], rounds: int
+    plain: Callable[[], object], others: dict[str, Callable[[], object]], rounds: int, warms_up: bool = True
 ) -> tuple[float, dict[str, float]]:
     """The plain run's median seconds, and each other's median ratio to the plain runs on either side of it."""
-    for run in (plain, *others.values()):
-        seconds(run)
+    if warms_up:
+        for run in (plain, *others.values()):
+            seconds(run)
     plains, ratios = [seconds(plain)], {name: [] for name in others}
     for _ in range(rounds):
         for name, run in others.items():

@@ -7,35 +7,16 @@ from functools import partial
 import torch
 from contenders import contenders, floors, watched
 from harness import in_fresh_process, machine, peak_mib, time_ratios
+from targets import print_targets
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaModel
 from transformers.utils import logging
+from workloads import GPT2, SMOL, random_ids
 
 import headwalk as hw
 
-GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"
 logging.set_verbosity_error()
 logging.disable_progress_bar()
 torch.set_grad_enabled(False)
-
-
-def random_ids(*shape: int) -> torch.Tensor:
-    return torch.randint(1000, shape, generator=torch.Generator().manual_seed(0))
-
-
-def headline() -> None:
-    """The two settings that most runs use, over enough rounds to see past a shared machine's noise."""
-    model = AutoModelForCausalLM.from_pretrained(GPT2).base_model
-    for shape in ((16, 64), (1, 1024)):
-        plain = partial(model, random_ids(*shape), use_cache=False)
-        runs = {
-            "Sinks": partial(watched, model, plain, [hw.Sinks()]),
-            "defaults": partial(watched, model, plain),
-        }
-        seconds, ratios = time_ratios(plain, runs, 9)
-        print(
-            f"GPT-2, {shape}: plain {seconds:.2f} s;",
-            *(f"{name} {ratio:.2f}x" for name, ratio in ratios.items()),
-        )
 
 
 def side_by_side(name: str, shape: tuple[int, int], rounds: int, overrides: dict) -> None:
@@ -47,18 +28,6 @@ def side_by_side(name: str, shape: tuple[int, int], rounds: int, overrides: dict
     print("  floor: Sinks {:.2f}x, defaults {:.2f}x".format(*floors(model, shape[1])))
     for label, run in runs.items():
         print(f"  {label:42} {ratios[label]:.2f}x {peak_mib(run) - base:+6.0f} MiB", flush=True)
-
-
-def short_prompts() -> None:
-    for name in (GPT2, SMOL):
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
-        plain, runs = contenders(model, random_ids(1, 64), patterns_fit=True)
-        seconds, ratios = time_ratios(
-            plain, {label: run for label, run in runs.items() if "explicit" not in label}, 15
-        )
-        print(f"\n{name}, 1 x 64: plain {seconds * 1000:.0f} ms")
-        for label, ratio in ratios.items():
-            print(f"  {label:42} {ratio:.2f}x", flush=True)
 
 
 def llama(heads: int, width: int, layers: int, **sizes: int) -> LlamaModel:
@@ -114,9 +83,7 @@ def many_heads() -> None:
 
 
 PARTS = {
-    "headline": (headline,),
-    "prompt": (short_prompts,),
-    "64": (side_by_side, GPT2, (16, 64), 3, {}),
+    "targets": (print_targets,),
     "1024": (side_by_side, GPT2, (1, 1024), 3, {}),
     # Every layer costs the same, and all thirty would take hours here.
     "8192": (side_by_side, SMOL, (1, 8192), 1, {"num_hidden_layers": 3}),

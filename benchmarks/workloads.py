@@ -11,7 +11,8 @@ from functools import cache
 import torch
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
-GPT2, DISTILBERT = "openai-community/gpt2", "distilbert/distilbert-base-uncased"
+GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"
+DISTILBERT = "distilbert/distilbert-base-uncased"
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,10 @@ SIZES = {
     "small": Size(layers=6, inputs=4, tokens=20, edges=1_000),
     "large": Size(layers=2, inputs=1, tokens=1024, edges=80_000),
 }
+
+
+def random_ids(*shape: int) -> torch.Tensor:
+    return torch.randint(1000, shape, generator=torch.Generator().manual_seed(0))
 
 
 @cache
