@@ -1,128 +1,136 @@
-"""What watching costs on a GPU, for a random-weight model with Llama-3-8B's layers. Needs no network.
+"""Which Triton kernels earn their keep on a GPU, for a random-weight model with Llama-3-8B's layers in bf16.
 
-A smoke test without one: --device cpu --width 256 --layers 2 --tokens 64 --long-tokens 512 --new-tokens 4 --rounds 1
+The contenders are the backends "torch" (eager), "triton" and "compiled", and `Sinks` as fused attention calls, by
+"flash" or "cudnn". Each has a process and a share of the time, so a crash or a hang loses only its own later figures.
+It needs no network. `--tiny` tries it out on a CPU, in Triton's interpreter, where the times mean nothing
+and cudnn fails.
 """
 
 import argparse
-from collections import Counter
-from collections.abc import Callable
-from functools import partial
+import json
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
 
-import torch
-from harness import MIB, machine, time_ratios
-from torch.autograd import DeviceType
-from torch.profiler import ProfilerActivity, profile
-from transformers import AutoModelForCausalLM, LlamaConfig
+from gpu_figures import GRAMS, KERNELS, WHOLE_SWEEP, measure
+from harness import machine
 
-import headwalk as hw
-
-Run = Callable[[], object]
-
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--tokens", type=int, default=4096, help="in the prefill")
-parser.add_argument("--prompt-tokens", type=int, default=512, help="before decoding")
-parser.add_argument("--new-tokens", type=int, default=128)
-parser.add_argument("--long-tokens", type=int, default=32768, help="in the long runs")
-parser.add_argument("--max-rows", type=int, default=256)
-parser.add_argument("--layers", type=int, default=8)
-parser.add_argument("--width", type=int, default=4096)
-parser.add_argument("--rounds", type=int, default=5)
-parser.add_argument("--kernels", type=int, default=16, help="how many to list")
-parser.add_argument("--device", default="cuda")
-options = parser.parse_args()
-torch.set_grad_enabled(False)
-torch.manual_seed(0)
-
-heads = options.width // 128
-config = LlamaConfig(
-    hidden_size=options.width,
-    intermediate_size=options.width * 7 // 2,
-    num_hidden_layers=options.layers,
-    num_attention_heads=heads,
-    num_key_value_heads=max(1, heads // 4),
-    vocab_size=1000,
-    max_position_embeddings=max(
-        options.tokens, options.long_tokens, options.prompt_tokens + options.new_tokens
-    ),
-)
-with torch.device(options.device):
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-on_gpu = model.device.type == "cuda"
+WINNING_MARGIN = 1.3
+PARTS = (*KERNELS, GRAMS, WHOLE_SWEEP)
+# In the order in which they run. Time that one does not use goes to those after it.
+SHARES_OF_TIME = {"flash": 2, "cudnn": 2, "torch": 6, "triton": 7, "compiled": 7}
+TINY = dict(device="cpu", width=32, head_size=16, layers=2, tokens=[24], max_rows=4, new_tokens=2, rounds=1)
+# By setting and row, and then by contender.
+Figures = dict[tuple[str, str], dict[str, dict]]
 
 
-def ids(count: int) -> torch.Tensor:
-    return torch.randint(3, 1000, (1, count), device=model.device)
+def run_contenders(options: argparse.Namespace) -> tuple[Figures, list[str]]:
+    """The figures, and what became of each contender that did not finish."""
+    deadline = time.monotonic() + options.seconds
+    waiting = {name: SHARES_OF_TIME[name] for name in options.contenders}
+    figures: Figures = {}
+    stops = []
+    for name in options.contenders:
+        allowed = (deadline - time.monotonic()) * waiting[name] / sum(waiting.values())
+        del waiting[name]
+        print(f"Running {name}, for at most {allowed:.0f} s.", file=sys.stderr, flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder) / "figures.jsonl"
+            path.touch()
+            process = multiprocessing.get_context("spawn").Process(target=measure, args=(name, options, path))
+            process.start()
+            process.join(allowed)
+            if process.is_alive():
+                process.kill()
+                process.join()
+                stops.append(f"{name} was stopped after {allowed:.0f} s. Try --contenders {name}.")
+            elif process.exitcode:
+                stops.append(f"{name} ended with status {process.exitcode}.")
+            for figure in map(json.loads, path.read_text().splitlines()):
+                figures.setdefault((figure["setting"], figure["row"]), {})[name] = figure
+    return figures, stops
 
 
-def watched(run: Run, **settings: object) -> hw.Report:
-    with hw.watch(model, **settings) as probe:
-        run()
-    return probe.report()
+def cell(figure: dict | None) -> str:
+    if figure is None:
+        return "-"
+    if "seconds" not in figure:
+        return "failed"
+    if "plain" in figure:
+        return f"{figure['seconds'] / figure['plain']:.2f}x {figure['mib']:+.0f} MiB"
+    return f"{figure['seconds'] * 1000:.2f} ms" + ("" if figure["agrees"] else " WRONG")
 
 
-def peak_mib(run: Run) -> float:
-    torch.cuda.reset_peak_memory_stats()
-    run()
-    return torch.cuda.max_memory_allocated() / MIB
+def margin(row: dict[str, dict]) -> float | None:
+    """How many times as fast Triton is as the best of the others. Only right results count."""
+    times = {name: figure["seconds"] for name, figure in row.items() if figure.get("agrees")}
+    own = times.pop("triton", None)
+    return min(times.values()) / own if own and times else None
 
 
-def kernel_times(run: Run) -> tuple[Counter[str], Counter[str]]:
-    """Each kernel's microseconds and launches. Without a GPU, each operator's."""
-    with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]) as profiler:
-        run()
-        if on_gpu:
-            torch.cuda.synchronize()
-    times, launches = Counter(), Counter()
-    for event in profiler.key_averages():
-        if event.device_type == (DeviceType.CUDA if on_gpu else DeviceType.CPU):
-            times[event.key] += event.self_device_time_total if on_gpu else event.self_cpu_time_total
-            launches[event.key] += event.count
-    return times, launches
+def verdict(kernel: str, figures: Figures) -> str:
+    rows = {setting: row for (setting, name), row in figures.items() if name == kernel}
+    margins = {setting: found for setting, row in rows.items() if (found := margin(row)) is not None}
+    wins = [setting for setting, found in margins.items() if found >= WINNING_MARGIN]
+    if not margins:
+        return "not judged"
+    text = f"wins at {'; '.join(wins)}" if wins else "does not win"
+    lacking = [
+        name
+        for name in ("torch", "triton", "compiled")
+        if not all(row.get(name, {}).get("agrees") for row in rows.values())
+    ]
+    return f"{text} (but {' and '.join(lacking)} gave no right result somewhere)" if lacking else text
 
 
-def print_shares(plain: Run, run: Run) -> None:
-    (plain_times, plain_launches), (times, launches) = kernel_times(plain), kernel_times(run)
-    if not times.total():
-        print("  The profiler saw no kernels.")
-        return
-    print(f"  Of the defaults' {times.total() / 1000:.1f} ms in {'kernels' if on_gpu else 'operators'}:")
-    print(
-        f"    {plain_times.total() / times.total():6.1%} {plain_launches.total():7} launches  the model's own"
-    )
-    for name, added in (times - plain_times).most_common(options.kernels):
-        print(
-            f"    {added / times.total():6.1%} {launches[name] - plain_launches[name]:+7} launches  {name[:80]}"
-        )
+def print_figures(figures: Figures, contenders: list[str]) -> None:
+    print("Times are for one layer. Ratios and memory are for the whole model, over its plain call.")
+    for setting in dict.fromkeys(setting for setting, _ in figures):
+        print(f"\n{setting:26}", *(f"{name:>17}" for name in contenders), "  Triton's margin")
+        for name in (*PARTS, "Sinks", "defaults"):
+            if row := figures.get((setting, name)):
+                won = "" if (found := margin(row)) is None else f"  {found:.2f}x"
+                print(f"  {name:24}", *(f"{cell(row.get(each)):>17}" for each in contenders), won)
+    print()
+    for contender in contenders:
+        own = [row[contender] for row in figures.values() if contender in row]
+        extra = sum(figure["first"] - figure["seconds"] for figure in own if "first" in figure)
+        print(f"{contender}: first calls took {extra:.0f} s more than repeated ones, compiling included")
+        for figure in (figure for figure in own if "note" in figure):
+            print(f"  {figure['setting']}, {figure['row']}: {figure['note']}")
+    print(f"\nWhich Triton kernels win by {WINNING_MARGIN}x over the best other contender:")
+    for kernel in PARTS:
+        print(f"  {kernel:20} {verdict(kernel, figures)}")
 
 
-def compare(
-    title: str, plain: Run, backends: tuple[str, ...] = ("auto", "torch"), **settings: object
-) -> None:
-    runs = {
-        f"{label}, backend={backend}": partial(watched, plain, stats=stats, backend=backend, **settings)
-        for backend in backends
-        for label, stats in (("Sinks", [hw.Sinks()]), ("defaults", None))
-    }
-    seconds, ratios = time_ratios(plain, runs, options.rounds)
-    print(f"\n{title}: plain {seconds * 1000:.1f} ms")
-    for label, run in runs.items():
-        memory = f" {peak_mib(run) - peak_mib(plain):+.0f} MiB" if on_gpu else ""
-        print(f"  {label:26} {ratios[label]:.2f}x{memory}, ran {run().protocol['backend']}", flush=True)
-    print_shares(plain, runs["defaults, backend=auto"])
+def parsed_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--contenders", nargs="+", choices=SHARES_OF_TIME, default=list(SHARES_OF_TIME))
+    parser.add_argument("--tokens", nargs="+", type=int, default=[4096, 32768])
+    parser.add_argument("--max-rows", type=int, default=256, help="in the sampled runs")
+    parser.add_argument("--new-tokens", type=int, default=64, help="to generate; 0 for none")
+    parser.add_argument("--layers", type=int, default=4)
+    parser.add_argument("--width", type=int, default=4096)
+    parser.add_argument("--head-size", type=int, default=128)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=550, help="for all the contenders together")
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--tiny", action="store_true")
+    if parser.parse_args().tiny:
+        os.environ["TRITON_INTERPRET"] = "1"
+        parser.set_defaults(**TINY)
+    return parser.parse_args()
 
 
-print(f"{machine()}\n{options.layers} layers of width {options.width}, bf16")
-prefill = partial(model, use_cache=False, logits_to_keep=1)
-lengths = dict(min_new_tokens=options.new_tokens, max_new_tokens=options.new_tokens)
-compare(f"Prefill of {options.tokens} tokens", partial(prefill, ids(options.tokens)))
-compare(
-    f"Decoding {options.prompt_tokens} + {options.new_tokens} tokens",
-    partial(model.generate, ids(options.prompt_tokens), do_sample=False, pad_token_id=0, **lengths),
-)
-compare(
-    f"Prefill of {options.long_tokens} tokens, max_rows={options.max_rows}",
-    partial(prefill, ids(options.long_tokens)),
-    max_rows=options.max_rows,
-)
-# At this length the PyTorch path would take minutes.
-compare(f"Prefill of {options.long_tokens} tokens", partial(prefill, ids(options.long_tokens)), ("auto",))
+if __name__ == "__main__":
+    options = parsed_options()
+    figures, stops = run_contenders(options)
+    print(f"{machine()}\n{options.layers} layers of width {options.width}, bf16")
+    print_figures(figures, options.contenders)
+    for stop in stops:
+        print(stop)
+    has_failed = any("seconds" not in figure for row in figures.values() for figure in row.values())
+    sys.exit(bool(stops) or has_failed)

@@ -2,8 +2,11 @@
 
 import importlib
 import re
+import subprocess
+import sys
 
 import pytest
+import torch
 import typer
 from folders import ROOT
 
@@ -41,3 +44,28 @@ def test_every_row_in_python_runs(everything, capsys):
     ratios = [float(ratio) for ratio in re.findall(r"(?m)^ *([\d.]+)x", capsys.readouterr().out)]
     assert len(ratios) == len(everything.ROWS)
     assert ratios == sorted(ratios, reverse=True)
+
+
+def test_sinks_as_fused_calls_are_the_dense_sums(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    fused = importlib.import_module("fused_sinks")
+    generator = torch.Generator().manual_seed(0)
+    q, k = (torch.randn(2, heads, 37, 16, generator=generator, dtype=torch.float64) for heads in (4, 2))
+    scores = q @ k.repeat_interleave(2, 1).mT * 0.7
+    pattern = scores.masked_fill(torch.ones(37, 37).triu(1) > 0, -torch.inf).softmax(-1)
+    entropy, columns = fused.entropy_and_columns(q, k, 0.7, fused.flash)
+    torch.testing.assert_close(entropy, torch.special.entr(pattern).sum(-1), rtol=0, atol=1e-12)
+    torch.testing.assert_close(columns, pattern.sum(2), rtol=0, atol=1e-12)
+
+
+@pytest.mark.slow
+def test_the_gpu_benchmark_judges_every_kernel_though_one_contender_fails():
+    """cuDNN cannot run without a GPU, and Triton's interpreter wins nothing."""
+    pytest.importorskip("triton")
+    done = subprocess.run([sys.executable, BENCHMARKS / "gpu.py", "--tiny"], capture_output=True, text=True)
+    figures, _, verdicts = done.stdout.partition("Which Triton kernels win by 1.3x")
+    assert re.search(r"column_sums +[\d.]+ ms +failed( +[\d.]+ ms){3}", figures), done.stdout + done.stderr
+    assert "WRONG" not in figures and "it ran on" not in figures
+    assert figures.count(": failed: ") == 2
+    assert [line[23:] for line in verdicts.splitlines()[1:]] == ["does not win"] * 8
+    assert done.returncode == 1
