@@ -5,6 +5,7 @@ that act there, in the order given. Afterwards it refuses an edit that changed n
 otherwise look like a result.
 """
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from functools import partial
 from typing import Literal
@@ -18,6 +19,7 @@ from headwalk.hosts import Folding, Host
 from headwalk.record.facts import Fact
 from headwalk.select import Selection, found_late, require_matched
 from headwalk.tap import Editor, Forward, LayerEdit, Sublayer
+from headwalk.tap.draft import AFTER_THE_PATTERN
 
 # The option of TransformerLens that leaves each kind of processing out.
 _OPTIONS = {
@@ -135,6 +137,10 @@ class Applier(Editor):
                 "followed. Decode greedily, by sampling or with beams."
             )
         forward.edits += self.plans.values()
+        for plan in self.plans:
+            forward.edits_values |= not plan.points.isdisjoint(AFTER_THE_PATTERN)
+            # Measuring runs such a method again, and by then it might answer differently.
+            forward.may_wait &= plan.users_points.isdisjoint(("scores", "pattern"))
 
     def edits(self, forward: Forward, sublayer: Sublayer) -> list[LayerEdit]:
         found = []
@@ -200,6 +206,9 @@ class Applier(Editor):
     def require_effect(self, facts: Collection[Fact]) -> None:
         """Refuse an edit whose layers have run, but that has not changed what it names."""
         require_matched(facts)
+        by_kind: defaultdict[str, list[Fact]] = defaultdict(list)
+        for fact in facts:
+            by_kind[fact.kind].append(fact)
         for number, edit in enumerate(self.plans.values()):
             if _fact(number, "ran") in facts and _fact(number, "selected") not in facts:
                 raise InputError(
@@ -207,7 +216,7 @@ class Applier(Editor):
                     "before the block or hidden by the mask, or its rows have no other key to renormalise over."
                 )
             emptied = _fact(number, "emptied").kind
-            for layer, head in sorted((f.layer, int(f.value)) for f in facts if f.kind == emptied):
+            for layer, head in sorted((f.layer, int(f.value)) for f in by_kind[emptied]):
                 if _fact(number, "changed", head, layer) not in facts:
                     raise InputError(
                         f"{edit} changed nothing in head {head} of layer {layer}: it set whole rows to -inf, which "

@@ -42,6 +42,8 @@ HeadOutputs = Float[Tensor, "batch query head d_head"]
 Amend = Callable[[AttentionCall], AttentionCall]
 # Points that only built-in edits have: "q" and "k" come before "scores", and "attended" just before "z".
 _NEED_Q_AND_K = ("q", "k", "attended")
+# Edits at these points replace what the checks need, and may change the record's weights.
+AFTER_THE_PATTERN = ("values", "attended", "z")
 
 
 class ValueOrigin(NamedTuple):
@@ -104,6 +106,15 @@ class Draft(Entry):
         if self.edits_at(*_NEED_Q_AND_K):
             self.needs = self.needs._replace(streams=False)
 
+    def become_step(self) -> None:
+        """Its checks wait with it, unless an edit replaces what they need."""
+        self.is_step = True
+        self.evidence.is_edited = bool(self.edits and self.edits_at(*AFTER_THE_PATTERN))
+
+    @property
+    def _checks_wait(self) -> bool:
+        return self.is_step and not self.evidence.is_edited
+
     @property
     def takes_part(self) -> bool:
         """Whether the model must go on with the record's own tensors, to get its edits or give it gradients."""
@@ -147,7 +158,7 @@ class Draft(Entry):
         """Open the record, with any further `fields`. `find_origin` may raise `NotApplicableError`."""
         tokens = self.node_set or self.forward.tokens(*attention.visibility.query_real.shape)
         is_cross = fields.get("source_tokens") is not None
-        if is_cross and tokens.packing is not None:
+        if is_cross and tokens.packing is not None and tokens.graph is None:
             raise UnsupportedModelError(
                 f"Layer {self.layer} is cross-attention from packed rows, so each document's keys are unknown. "
                 "Use a padded batch."
@@ -161,7 +172,7 @@ class Draft(Entry):
             fields.update(self._value_fields(v, find_origin))
         self.call = AttentionCall(attention, tokens, v, dropout=dropout, **fields)
         self.is_started = True
-        if self.queue is not None and not self.is_step:
+        if self.queue is not None and not self._checks_wait:
             self.forward.follow_cache(self.key, self.call)
         if self.needs.weights:
             self.surroundings = opened(surroundings_key(self.module))
@@ -179,7 +190,7 @@ class Draft(Entry):
         try:
             with outside_checkpoints():
                 origin = find_origin()
-                if self.is_step:
+                if self._checks_wait:
                     evidence.read_weights = origin.read_weights
                 else:
                     evidence.take_weights(origin.read_weights(), self.module, self.forward)
@@ -196,7 +207,7 @@ class Draft(Entry):
             for edit in self.edits_at(point):
                 before = self.call
                 self.call = edit.record(point, before)
-                if point == "values" and before.row_values:
+                if point == "values" and before.row_values and self.call.v is not before.v:
                     old = [
                         (rows, edit.record(point, replace(before, v=v)).v) for rows, v in before.row_values
                     ]
@@ -213,7 +224,10 @@ class Draft(Entry):
         self, check: ZCheck, z: Tensor, pattern: Tensor | None = None, computed: AttentionCall | None = None
     ) -> None:
         """Have the host's z, and any pattern, checked against the record, or against the one that it `computed`."""
-        if not self.edits and not self.call.dropout:
+        # generate drains its steps before it returns, but a loop is handed each step's edited logits.
+        may_wait = self._checks_wait and self.forward.generation is not None
+        is_the_records = not self.edits or (may_wait and computed is self.call)
+        if is_the_records and not self.call.dropout:
             # `attended` is about to get this same z.
             self.evidence.z_check = check
             self.evidence.pattern = pattern
@@ -229,7 +243,7 @@ class Draft(Entry):
             z = self._edited_z(z)
         if self.needs.z and not self.call.dropout:
             self.call = replace(self.call, z=z)
-        if self.queue is not None and (not self.edits or self.evidence.weights is not None):
+        if self.queue is not None and (not self.evidence.is_edited or self.evidence.weights is not None):
             self.evidence.z = (z.detach() if z.requires_grad else z).clone()
         self.z = z
         return z
@@ -248,7 +262,8 @@ class Draft(Entry):
         given = self.call
         z = with_row_values(z, given)
         if self.queue is not None:
-            self.forward.verdicts.append(finite_z_verdict(z, given.attention.visibility, self.layer))
+            if self.evidence.is_edited:
+                self.forward.verdicts.append(finite_z_verdict(z, given.attention.visibility, self.layer))
             if given.attention.rewrites:
                 require_repeatable(given.attention, edited_samples(given.attention))
         for edit in self.edits_at("attended", "z"):
@@ -275,7 +290,7 @@ class Draft(Entry):
             evidence.gain = gain
         self.is_finished = True
         self.z = None
-        is_readable = evidence.output is not None and evidence.weights is not None
+        is_readable = evidence.output is not None and evidence.weights is not None and not self.is_step
         if is_readable and self.surroundings is not None and self.surroundings.begins_survey(self):
             self.queue.add_until_block_end(self)
             return

@@ -98,6 +98,9 @@ class Forward:
         self.generation = generation
         # The edits in force, which their editors add as the call begins.
         self.edits: list[object] = []
+        # They also say whether one changes v or z, and whether a record may be measured after its layer has run.
+        self.edits_values = False
+        self.may_wait = True
         self.history = _history_of(inputs, histories)
         # Whether this is the call in which `generate` reads its prompt.
         self._opens_generation = generation is not None and stack not in generation.stacks_begun
@@ -365,7 +368,7 @@ class Forward:
         prompt = real.shape[1]
         if isinstance(self.lifetime, Generation):
             prompt = self.lifetime.prompt_lengths.setdefault(self.stack, prompt)
-        packing = None
+        packing = None if inputs.graph is None else inputs.graph.packing
         if not inputs.past and inputs.graph is None:
             packing, has_others = inputs.boundaries.kept_apart(real, layer_mask)
             if has_others:
@@ -373,7 +376,7 @@ class Forward:
         rotation = inputs.boundaries.model_positions(real) if inputs.is_rotary and not inputs.past else None
         count = batch if packing is None else len(packing)
         unit = "rows in this call"
-        if packing is not None:
+        if packing is not None and inputs.graph is None:
             unit = "documents in the packed batch"
         elif self.generation is not None:
             unit += " (counting any beams and returned sequences)"
@@ -386,7 +389,7 @@ class Forward:
             open_ended=inputs.asks_for_cache or inputs.cache is not None or self.generation is not None,
             graph=inputs.graph,
             images=inputs.images,
-            given=current.layout_of(real),
+            given=current.layout_of(real) if inputs.graph is None else inputs.graph.as_padded,
             packing=packing,
             rotation=rotation,
             outer_ids=outer_ids,

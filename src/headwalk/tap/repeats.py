@@ -59,7 +59,8 @@ class Running:
         if needs is None:
             return draft if draft.edits else None
         draft.queue = self.queue
-        draft.is_step = isinstance(self.queue, Step)
+        if isinstance(self.queue, Step):
+            draft.become_step()
         return draft
 
     def new_draft(self, sublayer: Sublayer, needs: Needs) -> Draft:

@@ -11,9 +11,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
-import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -27,18 +26,20 @@ from headwalk.record.autograd import (
 )
 from headwalk.tap.attaching import shadow, shared
 from headwalk.tap.clients import Client, Editor, Observer
-from headwalk.tap.decoding import GENERATION, Generation
+from headwalk.tap.decoding import GENERATION, Generation, History
 from headwalk.tap.draft import Draft
 from headwalk.tap.entry import Needs
 from headwalk.tap.forward import Forward
 from headwalk.tap.forward_inputs import ForwardInputs
 from headwalk.tap.introspection import is_librarys, named_parts, users_hooks_on
 from headwalk.tap.queue import Queue
-from headwalk.tap.random_projections import project_ahead
+from headwalk.tap.random_projections import project_ahead, weight_marks
 from headwalk.tap.repeats import Running
 from headwalk.tap.steps import Step, drain_steps
 from headwalk.tap.sublayer import Arguments, Sublayer
 from headwalk.tap.threads import in_side_run
+
+MAX_LOOPS = 4
 
 
 class _ThreadState(threading.local):
@@ -58,7 +59,9 @@ class Tap:
         # By cache, for as long as that lives.
         self.histories = WeakIdKeyDictionary()
         self._state = _ThreadState()
-        self._undisturbed: WeakKeyDictionary[Generation, bool] = WeakKeyDictionary()
+        self._exposed: WeakKeyDictionary[Generation, bool] = WeakKeyDictionary()
+        # The histories of users' own loops that may have steps waiting.
+        self._loops: WeakSet[History] = WeakSet()
 
     @contextmanager
     def serving(self, client: Client) -> Iterator[None]:
@@ -122,22 +125,14 @@ class Tap:
         # The tokens outlive the call, and must not keep its clients alive.
         loaders = [client.tokenizer for client in clients]
         forward = Forward(self.stack, read_inputs(), self.histories, GENERATION.value, note, tokenizer)
+        if not forward.inputs.past:
+            self._drain_loops()
         with forward.history.lock:
-            waits = self._is_step_that_waits(forward, observers, editors)
             for client in clients:
                 client.stacks_begun.add(self.stack)
                 with client.named_in_errors():
                     client.begin(forward)
-            queue: Queue
-            if waits:
-                queue = Step(forward, observers)
-            else:
-                weighed = (s for o in observers if o.needs_weights for s in o.sublayers.values())
-                project_ahead(
-                    dict.fromkeys(s.module for s in weighed if s.stack is self.stack), forward.projected
-                )
-                edits = tuple(text for editor in editors for text in editor.describe()) if observers else ()
-                queue = Queue(forward, observers, edits, is_partial)
+            queue = self._new_queue(forward, observers, editors, is_partial)
             running = self._state.running = Running(queue, clients, editors)
         for sublayer in (sublayer for editor in editors for sublayer in editor.sublayers.values()):
             block, name = sublayer.running_block, sublayer.checkpointer
@@ -157,33 +152,70 @@ class Tap:
             return [client for client in acting if isinstance(client, Editor)]
         return acting
 
-    def _is_step_that_waits(self, forward: Forward, observers: list[Observer], editors: list[Editor]) -> bool:
-        """Unless it can join any steps that wait already, those go first."""
-        inputs, history, generation = forward.inputs, forward.history, forward.generation
-        given = inputs.content if inputs.ids is None else inputs.ids
-        is_step = history.tokens is not None and given is not None and given.shape[1] == 1
-        can_wait = not editors and not torch.is_grad_enabled() and all(o.streams for o in observers)
-        waits = is_step and can_wait and self._steps_are_undisturbed(generation, inputs.cache)
+    def _new_queue(
+        self, forward: Forward, observers: list[Observer], editors: list[Editor], is_partial: bool
+    ) -> Queue:
+        """Any steps that wait go first, unless this call is one that may join them."""
+        history = forward.history
+        if not observers:
+            drain_steps(history)
+            return Queue(forward, observers)
+        edits = tuple(text for editor in editors for text in editor.describe())
+        waits = not is_partial and self._may_wait(forward, observers)
         if history.steps:
             last = history.steps[-1]
-            if not (waits and last.observers == observers and last.forward.generation is generation):
+            waits &= last.observers == observers and last.edits == edits
+            if not waits or last.forward.generation is not forward.generation:
                 drain_steps(history)
-        return waits
+        is_exposed = history.tokens is not None and self._is_exposed(forward)
+        if is_exposed:
+            forward.projected = {}
+        if not waits or forward.edits_values:
+            weighed = (s for o in observers if o.needs_weights for s in o.sublayers.values())
+            modules = dict.fromkeys(s.module for s in weighed if s.stack is self.stack)
+            project_ahead(modules, forward.projected)
+            # An edited record holds its weights, which is too much where they are computed or fetched for each call.
+            waits &= all(map(weight_marks, modules))
+        if waits:
+            return Step(forward, observers, edits, is_exposed)
+        return Queue(forward, observers, edits, is_partial)
 
-    def _steps_are_undisturbed(self, generation: Generation | None, cache: Any) -> bool:
-        """Whether none of the user's code can change the cache between steps, as their own loop or hook could."""
-        if generation is None:
+    def _may_wait(self, forward: Forward, observers: list[Observer]) -> bool:
+        inputs, earlier = forward.inputs, forward.history.tokens
+        given = inputs.content if inputs.ids is None else inputs.ids
+        if earlier is None or given is None or given.shape[1] != 1 or not forward.may_wait:
             return False
-        if generation not in self._undisturbed:
-            hooks = [(part, number) for part in named_parts(self.stack) for number in users_hooks_on(part)]
-            sees_cache = any(
-                number in part._forward_pre_hooks_with_kwargs or number in part._forward_hooks_with_kwargs
-                for part, number in hooks
-            )
-            holds_cache = generation.was_given_cache and (bool(hooks) or generation.calls_back)
-            is_plain = all(is_librarys(part) for part in (cache, *getattr(cache, "layers", ())))
-            self._undisturbed[generation] = is_plain and not (sees_cache or holds_cache)
-        return self._undisturbed[generation]
+        if not all(observer.streams and observer.stops_after is None for observer in observers):
+            return False
+        # A loop's first step may be its only one, and shows at once whether the loop is refused.
+        return forward.generation is not None or (
+            earlier.is_one_step and self._has_room_for_loop(forward.history)
+        )
+
+    def _has_room_for_loop(self, history: History) -> bool:
+        """Nothing shows when a loop of the user's own has ended, so only a few may have steps that wait."""
+        loops = [other for other in self._loops if other.steps and other is not history]
+        if len(loops) >= MAX_LOOPS:
+            return False
+        self._loops = WeakSet([*loops, history])
+        return True
+
+    def _drain_loops(self) -> None:
+        """A new prompt has come, so this thread's loops have probably ended, and must not keep their caches alive."""
+        for history in self._loops:
+            if any(step.thread == threading.get_ident() for step in history.steps[-1:]):
+                drain_steps(history)
+
+    def _is_exposed(self, forward: Forward) -> bool:
+        """Whether any of the user's code can run between two steps. If none can, they need no copies or checksums."""
+        generation, cache = forward.generation, forward.inputs.cache
+        if generation is None or generation.calls_back:
+            return True
+        if generation not in self._exposed:
+            parts = (cache, *getattr(cache, "layers", ()), *forward.edits)
+            has_hooks = any(map(users_hooks_on, named_parts(self.stack)))
+            self._exposed[generation] = has_hooks or not all(map(is_librarys, parts))
+        return self._exposed[generation]
 
     def _stop(self) -> Running | None:
         running, self._state.running = self._state.running, None
