@@ -14,7 +14,6 @@ from headwalk.captures.linear_maps import Factored, Operator
 from headwalk.record import EditTile
 from headwalk.results.series import Series
 from headwalk.results.views.explorer import Explorer
-from headwalk.stats import BY_COMMAND_NAME
 from headwalk.studies.circuits.edge_effects_result import EdgeEffects
 from headwalk.studies.circuits.patching_result import Patching
 from headwalk.studies.comparisons.results import Comparison, LengthSweep
@@ -24,7 +23,7 @@ from headwalk.studies.sinks.norm_sweep_result import NormSweep
 from headwalk.studies.sinks.sink_sets import FoundSinks
 
 DOCS = Path(__file__).parent
-STATISTICS = sorted(kind.__name__ for kind in BY_COMMAND_NAME.values())
+STATISTICS = [name for name in hw.__all__ if hw.Statistic in getattr(getattr(hw, name), "__mro__", ())[1:]]
 KEY_TABLE = re.compile(r"(?m)^<!-- keys: (.+) -->\n(?:\n?\|.*\n)*")
 SECTIONS = {
     "Running": "profile watch capture load_capture intervene attach attached detach TrainingMonitor",

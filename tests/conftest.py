@@ -2,6 +2,7 @@ import gc
 import json
 import os
 import signal
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -27,6 +28,8 @@ _MODULES = [
     ".".join(path.relative_to(_PACKAGE.parent).with_suffix("").parts) for path in _PACKAGE.rglob("[!_]*.py")
 ]
 typechecker.install([name for name in _MODULES if name not in _UNWRAPPED])
+# The package loads at its first use, which should not fall inside whichever test comes first.
+import_module("headwalk._exports")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 

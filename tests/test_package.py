@@ -2,11 +2,13 @@
 
 import ast
 import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from models import tiny, token_lists
 
 import headwalk as hw
 
@@ -19,6 +21,7 @@ except hw.HeadwalkError as error:
 ALONE = """
 import sys
 import headwalk as hw
+hw.watch
 print([name for name in ("transformers", "nnsight", "transformer_lens", "matplotlib") if name in sys.modules])
 """
 TRACES = """
@@ -40,6 +43,20 @@ def printed(script, tmp_path):
 
 def test_importing_loads_no_host_and_arguments_are_checked(tmp_path):
     assert printed(ALONE, tmp_path) == "[]\nTrue True\n"
+
+
+@pytest.mark.slow
+def test_a_pickled_report_keeps_its_intervals_as_the_first_use_of_headwalk(tmp_path):
+    report = hw.profile(tiny("llama"), token_lists(12, 9), stats=hw.HeadRoles(), progress=False)
+    (tmp_path / "report").write_bytes(pickle.dumps(report))
+    script = """
+import pathlib, pickle
+report = pickle.loads(pathlib.Path(__file__).with_name("report").read_bytes())
+print([report.interval(key).values.tolist() for key in report])
+import headwalk as hw
+"""
+    expected = [report.interval(key).values.tolist() for key in report]
+    assert printed(script, tmp_path) == f"{expected}\nTrue True\n"
 
 
 @pytest.mark.slow

@@ -1,38 +1,61 @@
-"""The commands. Each checks its paths first, then loads the model, then calls the public API."""
+"""The commands. Each checks its paths first, then loads the model, then calls the public API.
 
+Help pages and mistyped options should not wait for torch. So each command imports what it needs as it starts, and the
+defaults are written out here. A test holds them to those of the Python API.
+"""
+
+import inspect
 import sys
 import warnings
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import partial, wraps
 from itertools import islice
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import headwalk as hw
 from headwalk._version import __version__
 from headwalk.cli import options as opt
-from headwalk.cli.job import Job, with_job
-from headwalk.cli.outputs import claimed, require_distinct, unused_name
-from headwalk.data.batches import Batcher
-from headwalk.data.files.pairs import read_pairs
-from headwalk.data.running import inference, run_batch
-from headwalk.engine.sweep import is_out_of_memory
 from headwalk.errors import HeadwalkError, HeadwalkWarning, InputError
-from headwalk.hosts import find_host
-from headwalk.hosts.transformers.loading import silence_transformers
-from headwalk.results.views.explorer import require_short
-from headwalk.run.processes import Group
 from headwalk.signals import signals_raise
-from headwalk.studies.circuits.patching import patched_sites
-from headwalk.studies.sinks.controls import parse_controls, parse_target
 
+if TYPE_CHECKING:
+    from headwalk.cli.job import Job
+else:
+    Job = opt.JobOptions
+
+Command = Callable[..., None]
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-_PROFILE = opt.defaults(hw.profile)
-_ABLATE = opt.defaults(hw.sink_ablation)
-_PATCH = opt.defaults(hw.patch_heads)
+
+
+def with_job(*left_out: str) -> Callable[[Command], Command]:
+    """Give a command the `JobOptions`, less those that mean nothing to it, in place of its parameter `job`."""
+    every = inspect.signature(opt.JobOptions).parameters
+    shared = [option for name, option in every.items() if name not in left_out]
+
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def with_options(**values: Any) -> None:
+            from headwalk.cli.job import Job
+
+            paths = [value for value in values.values() if isinstance(value, Path)]
+            job = Job(**{option.name: values.pop(option.name) for option in shared})
+            with job.started(paths):
+                command(job=job, **values)
+
+        own = inspect.signature(command)
+        parameters = [
+            new for old in own.parameters.values() for new in (shared if old.name == "job" else [old])
+        ]
+        vars(with_options)["__signature__"] = own.replace(parameters=parameters)
+        with_options.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return with_options
+
+    return decorate
 
 
 def _print_version(asked: bool) -> bool:
@@ -66,11 +89,13 @@ def profile(
     spans: opt.Spans = None,
     queries: opt.Queries = None,
     per_input: opt.PerInput = False,
-    backend: opt.BackendOption = _PROFILE["backend"],
+    backend: opt.BackendOption = opt.Backend.auto,
     max_rows: opt.MaxRows = None,
 ) -> None:
     """Print sink, transport and energy statistics for each layer."""
-    chosen = opt.parse_stats(stats, spans, queries, opt.given(basis=basis, threshold=threshold))
+    from headwalk.cli.parsing import parse_stats
+
+    chosen = parse_stats(stats, spans, queries, opt.given(basis=basis, threshold=threshold))
     job.run(
         model,
         partial(hw.profile, stats=chosen, per_input=per_input, backend=backend.value, max_rows=max_rows),
@@ -102,10 +127,12 @@ def sweep(
     per_input: opt.PerInput = False,
 ) -> None:
     """Profile the same inputs at several context lengths. Use --window to cut a corpus into long enough ones."""
+    from headwalk.cli.parsing import parse_lengths, parse_stats
+
     measure = partial(
         hw.length_sweep,
-        lengths=opt.parse_lengths(lengths),
-        stats=opt.parse_stats(stats, spans, queries, opt.given(basis=basis, threshold=threshold)),
+        lengths=parse_lengths(lengths),
+        stats=parse_stats(stats, spans, queries, opt.given(basis=basis, threshold=threshold)),
         per_input=per_input,
     )
     job.run(model, measure)
@@ -118,14 +145,17 @@ def ablate(
     job: Job,
     by: opt.ByOption = None,
     mode: opt.ModeOption = None,
-    target: opt.Target = _ABLATE["target"],
-    controls: opt.Controls = _ABLATE["controls"],
+    target: opt.Target = "mean_sink",
+    controls: opt.Controls = "random",
     only: opt.OnlyOption = None,
     threshold: opt.Threshold = None,
-    seed: opt.Seed = _ABLATE["seed"],
+    seed: opt.Seed = 0,
 ) -> None:
     """Print how the loss changes when the sink is ablated, beside a control token."""
-    aim = opt.position_or_text(target)
+    from headwalk.cli.parsing import position_or_text
+    from headwalk.studies.sinks.controls import parse_controls, parse_target
+
+    aim = position_or_text(target)
     parse_target(aim)
     others = parse_controls(name.strip().lower() for name in controls.split(","))
     if "degree" in others:
@@ -142,13 +172,17 @@ def patch(
     model: opt.Model,
     pairs: opt.Pairs,
     job: Job,
-    sites: opt.Sites = _PATCH["sites"],
-    method: opt.MethodOption = _PATCH["method"],
-    verify: opt.Verify = _PATCH["verify"],
+    sites: opt.Sites = "z",
+    method: opt.MethodOption = opt.Method.exact,
+    verify: opt.Verify = None,
     rows: opt.PatchedRows = None,
     space: opt.Space = True,
 ) -> None:
     """Patch each head from a source prompt into its twin, and print how the right answer's lead changes."""
+    from headwalk.cli.parsing import parse_rows
+    from headwalk.data.files.pairs import read_pairs
+    from headwalk.studies.circuits.patching import patched_sites
+
     if verify and method is opt.Method.exact:
         raise typer.BadParameter("--verify checks estimates, so it needs --method gradient.")
     chosen = patched_sites([site.strip().lower() for site in sites.split(",")], method.value, verify)
@@ -160,7 +194,7 @@ def patch(
         sites=chosen,
         method=method.value,
         verify=verify,
-        queries=opt.parse_rows(rows),
+        queries=parse_rows(rows),
     )
     job.run(model, lambda loaded, _, **options: measure(loaded, inputs, sources, **options), needs_head=True)
 
@@ -171,6 +205,13 @@ def explore(
     model: opt.Model, job: Job, text: opt.Text = None, index: opt.Index = 0, writes: opt.Writes = None
 ) -> None:
     """Write an interactive page for one input of up to 2,048 tokens, to --html or a new explorer.html."""
+    from headwalk.cli.outputs import unused_name
+    from headwalk.cli.parsing import parse_layers
+    from headwalk.data.batches import Batcher
+    from headwalk.data.running import inference, run_batch
+    from headwalk.hosts import find_host
+    from headwalk.results.views.explorer import require_short
+
     if text is not None and (job.file is not None or not text):
         raise InputError("Give either a file or some --text.")
     loaded, inputs, cutting = job.prepare(model, None if text is None else [text])
@@ -185,7 +226,7 @@ def explore(
     ).batches()
     if "input_ids" in batch.payload:
         require_short(batch.payload["input_ids"].shape[1], "Cut it with --max-length.")
-    layers = opt.parse_layers(job.layers) or host.text_layers
+    layers = parse_layers(job.layers) or host.text_layers
     with inference(host), hw.capture(loaded, layers=layers) as run:
         run_batch(host, batch, None)
     page = run.explore(writes=writes)
@@ -197,6 +238,8 @@ def explore(
 @app.command()
 def show(result: opt.Saved, html: opt.Html = None, force: opt.Force = False) -> None:
     """Print a saved report, or any other saved result."""
+    from headwalk.cli.outputs import claimed, require_distinct
+
     require_distinct(result, html)
     with claimed([html], force):
         loaded = hw.Result.load(result)
@@ -206,7 +249,11 @@ def show(result: opt.Saved, html: opt.Html = None, force: opt.Force = False) -> 
 
 
 def _show_warning(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:
-    if issubclass(category, HeadwalkWarning) and not Group.launched().rank:
+    if not issubclass(category, HeadwalkWarning):
+        return
+    from headwalk.run.processes import Group
+
+    if not Group.launched().rank:
         # The terminal may be gone, and the result has yet to be saved.
         with suppress(OSError):
             typer.echo(f"warning: {message}", err=True)
@@ -223,6 +270,8 @@ def _exit_status() -> int:
     except HeadwalkError as error:
         typer.echo(f"error: {error}", err=True)
     except (MemoryError, RuntimeError) as error:
+        from headwalk.engine.sweep import is_out_of_memory
+
         if not is_out_of_memory(error):
             raise
         typer.echo(
@@ -232,7 +281,6 @@ def _exit_status() -> int:
 
 
 def main() -> None:
-    silence_transformers()
     with warnings.catch_warnings(), signals_raise():
         warnings.showwarning = _show_warning
         sys.exit(_exit_status())

@@ -1,26 +1,23 @@
 """What every command that runs a model does: check its paths, read its inputs, and deliver its result."""
 
-import inspect
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
-from functools import wraps
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain, islice, tee
 from pathlib import Path
 from typing import Any
 
 import typer
 
-from headwalk.api.profile import profile
-from headwalk.cli import options as opt
+from headwalk.cli.options import JobOptions
 from headwalk.cli.outputs import claimed, require_distinct
+from headwalk.cli.parsing import parse_layers
 from headwalk.data.batches import Batcher
 from headwalk.data.files import read_inputs
 from headwalk.data.samples import SAMPLE_TEXTS
 from headwalk.errors import InputError, noting, warn
 from headwalk.hosts import find_host
 from headwalk.hosts.processors import Processor
-from headwalk.hosts.transformers.loading import load_model
+from headwalk.hosts.transformers.loading import load_model, silence_transformers
 from headwalk.results import Result
 from headwalk.run.checkpoints import checkpoint_file
 from headwalk.run.processes import Group
@@ -28,7 +25,6 @@ from headwalk.signals import shielded
 
 # In characters or tokens.
 _READ_AHEAD = 2**19
-Command = Callable[..., None]
 
 
 def _first(inputs: Iterable[Any], limit: int | None) -> Iterator[Any]:
@@ -61,33 +57,18 @@ def _plain_text(value: Any) -> str:
     return value
 
 
-@dataclass
-class Job:
-    """Each field is a command-line option."""
-
-    file: opt.File = None
-    out: opt.Out = None
-    html: opt.Html = None
-    force: opt.Force = False
-    layers: opt.Layers = None
-    quiet: opt.Quiet = False
-    format: opt.FileFormat = None
-    column: opt.Column = None
-    encoding: opt.Encoding = None
-    quotes: opt.Quotes = None
-    white_level: opt.WhiteLevel = None
-    max_length: opt.MaxLength = None
-    window: opt.Window = None
-    limit: opt.Limit = None
-    bos: opt.Bos = None
-    batch_size: opt.BatchSize = None
-    device: opt.Device = None
-    dtype: opt.DtypeOption = None
-    checkpoint_seconds: opt.CheckpointSeconds = opt.defaults(profile)["checkpoint_seconds"]
-
+class Job(JobOptions):
     @property
     def checkpoint(self) -> Path | None:
         return None if self.out is None else self.out.parent / f"{self.out.name}.checkpoint"
+
+    @contextmanager
+    def started(self, paths: list[Path]) -> Iterator[None]:
+        """`paths` are all that the command was given. It runs only once its outputs have been claimed."""
+        require_distinct(*paths, self.checkpoint)
+        with claimed([self.out, self.html], self.force):
+            silence_transformers()
+            yield
 
     def load(self, name: str, needs_head: bool = False) -> Any:
         return load_model(name, self.device, self.dtype, needs_head)
@@ -96,7 +77,7 @@ class Job:
         self, name: str, texts: list[str] | None = None, needs_head: bool = False
     ) -> tuple[Any, Iterable[Any], dict[str, Any]]:
         """The model, the inputs, and how they were cut. What is cheap to check comes before the model loads."""
-        opt.parse_layers(self.layers)
+        parse_layers(self.layers)
         inputs: Iterable[Any] = texts or list(SAMPLE_TEXTS)
         if self.file is not None:
             options = {name: getattr(self, name) for name in ("format", "column", "encoding", "quotes")}
@@ -130,7 +111,7 @@ class Job:
         notes: list[str] = []
         with noting(notes.append):
             model, inputs, cutting = self.prepare(name, None, needs_head)
-            layers = opt.parse_layers(self.layers)
+            layers = parse_layers(self.layers)
             if layers is None and (host := find_host(model)).has_decoder:
                 warn("The inputs hold nothing for the decoder, so only the encoder is measured.")
                 layers = host.text_layers
@@ -183,30 +164,3 @@ class Job:
             for path, write in ((self.html, result.to_html), (self.out, result.save)):
                 if path is not None:
                     outputs.callback(write, path)
-
-
-def with_job(*left_out: str) -> Callable[[Command], Command]:
-    """Give a command `Job`'s options, less those that mean nothing to it, in place of its parameter `job`.
-
-    The command runs only once its outputs have been claimed.
-    """
-    shared = [option for name, option in inspect.signature(Job).parameters.items() if name not in left_out]
-
-    def decorate(command: Command) -> Command:
-        @wraps(command)
-        def with_options(**values: Any) -> None:
-            paths = [value for value in values.values() if isinstance(value, Path)]
-            job = Job(**{option.name: values.pop(option.name) for option in shared})
-            require_distinct(*paths, job.checkpoint)
-            with claimed([job.out, job.html], job.force):
-                command(job=job, **values)
-
-        own = inspect.signature(command)
-        parameters = [
-            new for old in own.parameters.values() for new in (shared if old.name == "job" else [old])
-        ]
-        vars(with_options)["__signature__"] = own.replace(parameters=parameters)
-        with_options.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-        return with_options
-
-    return decorate

@@ -1,21 +1,16 @@
-"""Options that the commands share, and their parsing."""
+"""The commands' options, as they are declared. parsing.py reads the values that need more than a type."""
 
-import inspect
-import re
-from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from headwalk.api.watch import DEFAULT_STATISTICS, Defaults
-from headwalk.errors import InputError
-from headwalk.select.per_input import matching
-from headwalk.select.selection import Selection
-from headwalk.stats import BY_COMMAND_NAME, Statistic
-from headwalk.stats.spans import AttentionTo
-
+STATISTICS = (
+    "sinks, walk, transport, energy, attentionto, bounds, contribution, headroles, headwrites, laplacian, maxlogit, "
+    "norms, received"
+)
 _INPUT, _MODEL = "Reading inputs", "Running the model"
 
 
@@ -35,6 +30,7 @@ class Dtype(StrEnum):
 class Backend(StrEnum):
     auto = "auto"
     torch = "torch"
+    compiled = "compiled"
     triton = "triton"
 
 
@@ -67,10 +63,13 @@ def _option(help: str, panel: str | None = None, *names: str, **more: Any) -> An
     return typer.Option(*names, help=help, rich_help_panel=panel, **{"show_default": False, **more})
 
 
-def defaults(function: Callable[..., Any]) -> dict[str, Any]:
-    """A Python function's own defaults, as they would be typed."""
-    found = {name: parameter.default for name, parameter in inspect.signature(function).parameters.items()}
-    return {name: ",".join(value) if isinstance(value, tuple) else value for name, value in found.items()}
+def given(**options: Any) -> dict[str, Any]:
+    """The options that were typed, so that the rest keep Python's defaults."""
+    return {
+        name: value.value if isinstance(value, StrEnum) else value
+        for name, value in options.items()
+        if value is not None
+    }
 
 
 Model = Annotated[str, typer.Argument(help="A Hugging Face model name, or a folder.", show_default=False)]
@@ -141,9 +140,7 @@ Space = Annotated[
 ]
 Seed = Annotated[int, _option("Seeds the random control.", show_default=True)]
 Layers = Annotated[str | None, _option("Layers, such as 0,5-7. Default: all.")]
-Stats = Annotated[
-    str | None, _option(f"Some of {', '.join(BY_COMMAND_NAME)}. Default: sinks,walk,transport,energy.")
-]
+Stats = Annotated[str | None, _option(f"Some of {STATISTICS}. Default: sinks,walk,transport,energy.")]
 BasisOption = Annotated[
     Basis | None,
     _option(
@@ -201,7 +198,7 @@ DtypeOption = Annotated[
     Dtype | None, _option("Default: float32 on a CPU, the saved dtype on a GPU.", _MODEL, "--dtype")
 ]
 BackendOption = Annotated[
-    Backend, _option("Which kernels compute the statistics.", _MODEL, "--backend", show_default=True)
+    Backend, _option("What computes the statistics.", _MODEL, "--backend", show_default=True)
 ]
 MaxRows = Annotated[
     int | None,
@@ -211,79 +208,27 @@ CheckpointSeconds = Annotated[
     float, _option("How often to save progress beside --out.", min=0, show_default=True)
 ]
 
-_MAX_LAYER = 10_000
 
+@dataclass
+class JobOptions:
+    """The options of every command that runs a model."""
 
-def parse_layers(text: str | None) -> list[int] | None:
-    if text is None:
-        return None
-    layers: list[int] = []
-    for part in text.replace(" ", "").split(","):
-        span = re.fullmatch(r"(\d+)-(\d+)", part)
-        if span and int(span[1]) <= int(span[2]) <= _MAX_LAYER:
-            layers += range(int(span[1]), int(span[2]) + 1)
-        elif re.fullmatch(r"-?\d+", part):
-            layers.append(int(part))
-        else:
-            raise InputError(f"--layers takes numbers and ranges such as 0,5-7, not {text!r}.")
-    return layers
-
-
-def position_or_text(text: str) -> int | str:
-    return int(text) if re.fullmatch(r"-?\d{1,9}", text) else text
-
-
-def parse_rows(text: str | None) -> int | Selection | None:
-    rows = None if text is None else position_or_text(text)
-    return matching(rows) if isinstance(rows, str) else rows
-
-
-def _attention_to(spans: list[str], queries: str | None) -> AttentionTo:
-    texts: dict[str, Selection] = {}
-    for span in spans:
-        name, is_named, text = span.partition("=")
-        if not (name := name.strip()) or name in texts or (is_named and not text):
-            raise InputError(f"--span takes NAME=TEXT or TEXT, each with a name of its own, not {span!r}.")
-        texts[name] = matching(text if is_named else span)
-    return AttentionTo(texts, queries=parse_rows(queries))
-
-
-def given(**options: Any) -> dict[str, Any]:
-    """The options that were typed, so that the rest keep Python's defaults."""
-    return {
-        name: value.value if isinstance(value, StrEnum) else value
-        for name, value in options.items()
-        if value is not None
-    }
-
-
-def parse_stats(
-    text: str | None, spans: list[str] | None, queries: str | None, settings: dict[str, Any]
-) -> Sequence[Statistic]:
-    """With spans and no --stats, only the spans are measured. Each setting goes to the statistics that take it."""
-    names = [] if text is None else list(dict.fromkeys(name.strip().lower() for name in text.split(",")))
-    if not spans and (queries is not None or "attentionto" in names):
-        raise InputError(
-            f"{'--from' if queries is not None else '--stats attentionto'} needs a --span NAME=TEXT."
-        )
-    if unknown := [name for name in names if name not in BY_COMMAND_NAME]:
-        raise InputError(f"--stats has no {unknown[0]!r}. Choose from {', '.join(BY_COMMAND_NAME)}.")
-    are_defaults = not names and not spans
-    named = [BY_COMMAND_NAME[name] for name in names if name != "attentionto"]
-    stats: list[Statistic] = []
-    unused = set(settings)
-    for kind in DEFAULT_STATISTICS if are_defaults else named:
-        taken = settings.keys() & defaults(kind).keys()
-        stats.append(kind(**{name: settings[name] for name in taken}))
-        unused -= taken
-    if unused:
-        raise InputError(f"--{min(unused)} applies to none of the chosen statistics.")
-    if spans:
-        stats.append(_attention_to(spans, queries))
-    return Defaults(stats) if are_defaults else stats
-
-
-def parse_lengths(text: str) -> list[int]:
-    if not re.fullmatch(r"\d{1,9}(,\d{1,9})*", text.replace(" ", "")):
-        raise InputError(f"--lengths takes numbers such as 16,64,256, not {text!r}.")
-    return [int(part) for part in text.replace(" ", "").split(",")]
+    file: File = None
+    out: Out = None
+    html: Html = None
+    force: Force = False
+    layers: Layers = None
+    quiet: Quiet = False
+    format: FileFormat = None
+    column: Column = None
+    encoding: Encoding = None
+    quotes: Quotes = None
+    white_level: WhiteLevel = None
+    max_length: MaxLength = None
+    window: Window = None
+    limit: Limit = None
+    bos: Bos = None
+    batch_size: BatchSize = None
+    device: Device = None
+    dtype: DtypeOption = None
+    checkpoint_seconds: CheckpointSeconds = 60.0

@@ -9,6 +9,7 @@ import copy
 import difflib
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from importlib import import_module
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, SupportsIndex, TypeVar
 
@@ -79,6 +80,11 @@ class Result:
 
     def __init__(self, data: xr.Dataset) -> None:
         self.data = data
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Unpickling may be a process's first use of headwalk, and the keys' ranges come with the statistics.
+        import_module("headwalk._exports")
+        vars(self).update(state)
 
     def _with(self: R, data: xr.Dataset) -> R:
         """The same kind of result and the same protocol, round other arrays."""
