@@ -3,6 +3,7 @@
 It is found by running a few tokens and fitting what each block and the head did to them, with no list of families.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,8 +12,6 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from headwalk.captures import Connection
-from headwalk.captures.recorder import Recorder
 from headwalk.data.batches import Batch
 from headwalk.data.running import inference, run_batch
 from headwalk.errors import NotApplicableError
@@ -20,7 +19,8 @@ from headwalk.hosts import Host
 from headwalk.hosts.arguments import hidden_state
 from headwalk.hosts.attachment import Attachment
 from headwalk.hosts.finding.norms import is_norm, outer_norms, read_norm
-from headwalk.tap import Hooks, Sublayer
+from headwalk.record import AttentionCall
+from headwalk.tap import Forward, Hooks, Observer, Sublayer
 from headwalk.tap.checks import tolerance
 from headwalk.tap.introspection import named_parts, parameter_names
 from headwalk.tap.threads import isolated
@@ -65,8 +65,27 @@ def _tokens_of(value: Any) -> Tensor | None:
     return value.reshape(_TRIAL_TOKENS, -1).clone() if fits else None
 
 
-def trial_run(host: Host) -> tuple[dict[int, Connection], dict[nn.Module, Passed], Any]:
-    """Each layer's record, each module's states in the order in which they ended, and the model's output."""
+class _Reader(Observer):
+    """Keeps only what `read` makes of each layer's record, since all layers' weights may not fit in one process."""
+
+    def __init__(self, sublayers: list[Sublayer], read: Callable[[int, AttentionCall], Any]) -> None:
+        super().__init__(sublayers)
+        self._read = read
+        self.found: dict[int, Any] = {}
+
+    def observe(
+        self, forward: Forward, sublayer: Sublayer, call: AttentionCall, edits: tuple[str, ...]
+    ) -> None:
+        self.found[sublayer.layer] = self._read(sublayer.layer, call)
+
+    def complete(self, forward: Forward) -> None:
+        pass
+
+
+def trial_run(
+    host: Host, read: Callable[[int, AttentionCall], Any]
+) -> tuple[dict[int, Any], dict[nn.Module, Passed], Any]:
+    """What `read` makes of each layer, each module's states in the order in which they ended, and the output."""
     if host.has_decoder or host.vocabulary_size is None:
         raise NotApplicableError(
             "it needs a transformers or TransformerLens model with one stack of layers and a head that gives logits"
@@ -76,7 +95,7 @@ def trial_run(host: Host) -> tuple[dict[int, Connection], dict[nn.Module, Passed
     main_input = getattr(stack, "main_input_name", "input_ids")
     if "input_ids" not in (main_input, *parameter_names(stack)):
         raise NotApplicableError(f"it needs a model that runs on token ids, and this one reads {main_input}")
-    recorder = Recorder(host.sublayers)
+    reader = _Reader(host.sublayers, read)
     passed: dict[nn.Module, Passed] = {}
     given: dict[nn.Module, Tensor | None] = {}
 
@@ -93,11 +112,11 @@ def trial_run(host: Host) -> tuple[dict[int, Connection], dict[nn.Module, Passed
             if type(module).__name__ != "HookPoint":
                 hooks.before(module, partial(enter, module))
                 hooks.after(module, partial(leave, module))
-        with Attachment(host, recorder):
+        with Attachment(host, reader):
             output = run_batch(
                 host, Batch({"input_ids": ids, "attention_mask": torch.ones_like(ids)}, None), None
             )
-    return recorder.connections, passed, output
+    return reader.found, passed, output
 
 
 class Fit(NamedTuple):
@@ -127,9 +146,8 @@ def _is_same(a: Tensor | None, b: Tensor) -> bool:
     return a is not None and torch.equal(a.cpu().float(), b.cpu().float())
 
 
-def _entry(sublayer: Sublayer, connection: Connection, passed: dict[nn.Module, Passed]) -> Entry | str:
+def _entry(sublayer: Sublayer, output: Tensor | None, passed: dict[nn.Module, Passed]) -> Entry | str:
     """A block must give the stream that it took, plus its attention's output, plus that of one other part."""
-    output = connection._call.output
     stream, following = passed.get(sublayer.block, Passed(None, None))
     if output is None or stream is None or following is None or output[0].shape != following.shape:
         return f"layer {sublayer.layer}'s output could not be followed into the residual stream"
@@ -170,7 +188,9 @@ def _final_norm(host: Host, passed: dict[nn.Module, Passed]) -> nn.Module | None
 
 @torch.no_grad()
 def direct_path(host: Host) -> DirectPath:
-    connections, passed, output = trial_run(host)
+    written, passed, output = trial_run(
+        host, lambda _, call: None if call.output is None else call.output.clone()
+    )
     logits = _tokens_of(getattr(output, "logits", output))
     _, W_U, b_U = host.embeddings()
     module = _final_norm(host, passed)
@@ -195,8 +215,8 @@ def direct_path(host: Host) -> DirectPath:
     entries: dict[int, Entry | str] = {}
     obstacle = None
     for sublayer in reversed(host.sublayers):
-        if sublayer.layer in connections:
-            entry = _entry(sublayer, connections[sublayer.layer], passed)
+        if sublayer.layer in written:
+            entry = _entry(sublayer, written[sublayer.layer], passed)
             if isinstance(entry, str):
                 obstacle = entry
             entries[sublayer.layer] = obstacle or entry

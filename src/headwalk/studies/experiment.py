@@ -141,7 +141,7 @@ class Experiment(Loop):
         """
         observer = _Relay(sublayers, listen, sheet)
         observer.needs_weights = needs_weights
-        if self.forward is None and not to_the_end:
+        if self.forward is None and not to_the_end and not (host or self.host).is_under_fsdp:
             observer.stops_after = sublayers[-1].stack
         return self.call(batch, edits, observer, host)
 

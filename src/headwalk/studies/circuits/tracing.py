@@ -5,7 +5,7 @@ shows a reader the gradient beside the layer's record. The reader reduces both a
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -214,7 +214,9 @@ class CleanRun:
     def _forward_and_back(self) -> Float[Tensor, "batch"]:
         host = self._experiment.host
         _require_no_routing(host)
-        freezing = shared((id(host.module), "frozen"), partial(_frozen, host.module))
+        # FSDP takes its gradients' dtypes, once and for all, from the weights that train in its first call.
+        freeze = nullcontext if host.is_under_fsdp else partial(_frozen, host.module)
+        freezing = shared((id(host.module), "frozen"), freeze)
         with freezing, torch.inference_mode(False), torch.enable_grad():
             values = self._forward()
             if values.requires_grad and self._anchors:
