@@ -3,7 +3,7 @@
 import torch
 
 import headwalk as hw
-from headwalk.api.layer_sums import Options, measure_layer
+from headwalk.api.layer_sums import Options, measure_layers
 from headwalk.engine.sweep import Backend, Sweep
 from headwalk.record.facts import values_of
 from headwalk.stats.measurement import AcrossLayers, Measurement
@@ -16,7 +16,7 @@ def streamed(calls, backend, stats=None):
     for number, call in enumerate(calls):
         sweep = Sweep(call.attention, options.backend)
         layer = Measurement(call, sweep, number, "", call.tokens.counted, forward, number - 1, has_next=True)
-        result = measure_layer(options, layer)
+        (result,), _ = measure_layers(options, [layer])
         if result.skipped:
             raise hw.NotApplicableError(*result.skipped.values())
     values = {

@@ -14,6 +14,7 @@ from headwalk.engine import reductions, tiles
 from headwalk.engine.attending import full_pattern
 from headwalk.record import Attention
 from headwalk.tap.masks import read_pairwise
+from headwalk.transport import forms
 
 
 @pytest.mark.parametrize("family", ["gemma2", "gpt_oss", "bert"])
@@ -88,6 +89,7 @@ def test_any_mask_gives_the_dense_softmax(queries, past, before, after, holes, s
 def test_no_tensor_grows_with_the_square_of_the_length(monkeypatch):
     monkeypatch.setattr(tiles, "CPU_TILE_ELEMENTS", 2**15)
     monkeypatch.setattr(reductions, "KEPT_WALK_ELEMENTS", 2**16)
+    monkeypatch.setattr(forms, "CPU_PRODUCTS", 2**15)
     model, sizes = tiny("llama", max_position_embeddings=2048), []
     for length in (512, 1024):
         with LargestTensor() as largest:

@@ -231,7 +231,7 @@ def test_edge_means_in_chunks(monkeypatch, queries, keys, heads, draws):
     for b, i in rows.nonzero().tolist():
         total, variance = walk[b, i] @ values[b, i], torch.zeros(5).double()
         if draws[b]:
-            running, quantiles = walk[b, i].cumsum(0), plan.quantiles(torch.tensor([b]), slice(None))[0, i]
+            running, quantiles = walk[b, i].cumsum(0), plan.quantiles(torch.tensor([b]))[0, i]
             drawn = values[b, i, torch.searchsorted(running, quantiles * running[-1])] * running[-1]
             total, variance = drawn.mean(0), drawn.var(0) / draws[b]
         assert_close(means.sums[b, i], total)

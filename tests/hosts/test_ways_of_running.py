@@ -10,7 +10,7 @@ import transformers as tf
 from models import tiny, token_lists, traced
 
 import headwalk as hw
-from headwalk.tap import entry
+from headwalk.tap import verifying
 
 INPUTS = token_lists(12, 12)
 IDS = torch.tensor(INPUTS)
@@ -132,11 +132,11 @@ def test_a_method_that_passes_its_arguments_on(method):
 def test_the_trainers_count_of_items_does_not_make_every_row_be_checked(monkeypatch):
     model, checked = tiny("llama"), []
 
-    def differs_from_z(*arguments, real=entry.differs_from_z):
+    def differs_from_z(*arguments, real=verifying.differs_from_z):
         checked.append(arguments[4])
         return real(*arguments)
 
-    monkeypatch.setattr(entry, "differs_from_z", differs_from_z)
+    monkeypatch.setattr(verifying, "differs_from_z", differs_from_z)
     with hw.watch(model):
         for _ in range(2):
             model(IDS, labels=IDS, num_items_in_batch=torch.tensor(22))

@@ -6,7 +6,7 @@ import torch
 from models import tiny, token_lists
 
 import headwalk as hw
-from headwalk.tap import queue
+from headwalk.record import stacks
 
 INPUTS = token_lists(12, 12)
 IDS = torch.tensor(INPUTS)
@@ -29,7 +29,7 @@ def scaling(weight, factor):
 @torch.no_grad()
 @pytest.mark.parametrize("budget", [0, 1500, 2**19])
 def test_tensors_that_the_model_overwrites_later_do_not_change_the_result(budget, monkeypatch):
-    monkeypatch.setattr(queue, "PROMPT_BUDGET", budget)
+    monkeypatch.setattr(stacks, "STACK_BUDGET", budget)
     model, used = seen(num_hidden_layers=5), []
     expected, stats = (
         reference.statistics(model, INPUTS),
@@ -101,7 +101,7 @@ def test_a_call_that_is_stopped_early_still_has_its_checks_read():
 @torch.no_grad()
 @pytest.mark.parametrize("budget", [0, 2**19])
 def test_a_z_that_is_changed_in_place_before_its_projection_gives_no_transport(budget, monkeypatch):
-    monkeypatch.setattr(queue, "PROMPT_BUDGET", budget)
+    monkeypatch.setattr(stacks, "STACK_BUDGET", budget)
     model = seen()
     model.model.layers[0].self_attn.o_proj.register_forward_pre_hook(lambda _, args: args[0].mul_(2))
     with pytest.raises(hw.NotApplicableError, match="layer 0: its output is not z W_O"):

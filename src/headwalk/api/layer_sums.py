@@ -1,10 +1,10 @@
-"""From one layer's record to each statistic's sums.
+"""From layers' records to each statistic's sums.
 
-`measure_layer` lets every statistic plan, runs their one sweep, and collects the sums. It keeps nothing and does not
+`measure_layers` lets every statistic plan, runs their one sweep, and collects the sums. It keeps nothing and does not
 wait for the device. What happens to the sums afterwards is the `Meter`'s business.
 """
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -59,6 +59,10 @@ class BestTokens(NamedTuple):
     def of_keys(cls, scores: Float[Tensor, "batch *cell slot"], size: int) -> "BestTokens":
         slots = torch.arange(scores.shape[-1], device=scores.device)
         return cls.among(scores.where(scores > 0, -torch.inf), slots, size)
+
+    def chunk(self, count: int) -> list["BestTokens"]:
+        parts = zip(self.scores.chunk(count), self.slots.chunk(count), strict=True)
+        return [BestTokens(scores, slots, self.size) for scores, slots in parts]
 
     def then(self, later: "BestTokens") -> "BestTokens":
         scores = torch.cat([self.scores, later.scores], -1)
@@ -118,32 +122,57 @@ class BatchSums:
         )
 
 
-def measure_layer(
-    options: Options, whole: Measurement, skipped: Container[tuple[int, int]] = ()
-) -> LayerSums:
-    """`skipped` holds the layers and places of statistics that are not to be tried again."""
-    call = whole.call
-    tokens = (call.tokens, call.key_tokens) if options.examples else None
-    result = LayerSums(call.attention.shape[1], tokens=tokens)
+def measure_layers(
+    options: Options, layers: Sequence[Measurement], skipped: Container[tuple[int, int]] = ()
+) -> tuple[list[LayerSums], list[Tensor]]:
+    """Each layer's sums, and the tables that hold them all. The layers must be able to share a stack.
 
+    `skipped` holds the layers and places of statistics that are not to be tried again.
+    """
+    call = layers[0].call
+    tokens = (call.tokens, call.key_tokens) if options.examples else None
+    results = [LayerSums(call.attention.shape[1], tokens=tokens) for _ in layers]
+    wanted = [[i for i in range(len(options.stats)) if (at.layer, i) not in skipped] for at in layers]
+    together = []
+    if len(layers) > 1:
+        together = [
+            i for i in wanted[0] if all(i in own for own in wanted) and options.stats[i]._stacks(call)
+        ]
+
+    tables = _measure(options, together, Measurement.of_stack(layers), results) if together else []
+    for at, own, result in zip(layers, wanted, results, strict=True):
+        tables += _measure(options, [index for index in own if index not in together], at, [result])
+    return results, tables
+
+
+def _measure(
+    options: Options, places: list[int], whole: Measurement, results: list[LayerSums]
+) -> list[Tensor]:
+    """Enters these statistics' sums in the result of each layer of `whole`."""
     planned: dict[int, tuple[Measurement, Callable[[], Sums]]] = {}
-    for index, stat in enumerate(options.stats):
-        if (whole.layer, index) in skipped:
-            continue
-        at = whole.through(stat._row_choice(call, options.max_rows))
+    for index in places:
+        stat = options.stats[index]
+        at = whole.through(stat._row_choice(whole.call, options.max_rows))
         if options.examples:
             at = replace(at, row_scores={})
         try:
             planned[index] = at, stat._start(at)
         except NotApplicableError as reason:
-            result.skipped[index] = str(reason)
+            for result in results:
+                result.skipped[index] = str(reason)
 
     whole.run_sweep()
 
+    tables: list[Tensor] = []
     for index, (at, collect) in planned.items():
-        result.sums[index] = collect()
+        sums = collect()
+        tables += sums.values()
+        by_layer = zip(*[table.chunk(len(results)) for table in sums.values()], strict=True)
+        for result, parts in zip(results, by_layer, strict=True):
+            result.sums[index] = dict(zip(sums, parts, strict=True))
         if options.examples and at.row_scores:
             for key, scores in at.row_scores.items():
-                name = options.stats[index].prefix + key
-                result.best[name] = BestTokens.of_rows(at, scores, options.examples)
-    return result
+                best = BestTokens.of_rows(at, scores, options.examples).chunk(len(results))
+                for result, own in zip(results, best, strict=True):
+                    result.best[options.stats[index].prefix + key] = own
+    return tables

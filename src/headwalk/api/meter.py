@@ -1,18 +1,21 @@
 """The observer behind `watch`, which follows each forward call from its first layer to the totals.
 
-`begin` refuses a call whose tokens could not each be counted once. `observe` measures one layer, with `measure_layer`.
-Nothing counts until the call has ended and its checks have passed. `complete` then hands its sums to `OpenBatches`.
+`begin` refuses a call whose tokens could not each be counted once. `observe_layers` measures the layers as they come,
+with `measure_layers`. Nothing counts until the call has ended and its checks have passed. `complete` then hands its
+sums to `OpenBatches`.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from operator import attrgetter
 from weakref import WeakKeyDictionary
 
 import torch
 from jaxtyping import Int
 from torch import Tensor, nn
 
-from headwalk.api.layer_sums import BatchSums, LayerSums, Options, measure_layer
+from headwalk.api.layer_sums import BatchSums, LayerSums, Options, measure_layers
 from headwalk.api.open_batches import OpenBatches
 from headwalk.api.report import NODE_TYPES, layers_run, skip_reasons
 from headwalk.engine.sweep import Sweep
@@ -20,6 +23,7 @@ from headwalk.errors import InputError, NotApplicableError, UnsupportedModelErro
 from headwalk.record import AttentionCall, Packing, Tokens
 from headwalk.record.facts import Fact
 from headwalk.record.reindexing import unpacked
+from headwalk.record.stacks import runs_to_stack
 from headwalk.run.accumulator import Totals
 from headwalk.run.protocol import facts_of
 from headwalk.run.sheet import numbered
@@ -210,21 +214,31 @@ class Meter(Observer):
 
     # At each layer.
 
-    def observe(
-        self, forward: Forward, sublayer: Sublayer, call: AttentionCall, edits: tuple[str, ...]
+    def observe_layers(
+        self, forward: Forward, layers: Sequence[tuple[Sublayer, AttentionCall]], edits: tuple[str, ...]
     ) -> None:
         if forward.is_trial:
             return
         if forward not in self._parts:
+            sublayer, call = layers[0]
             tokens = call.tokens.whole or call.tokens
             self._require_same_edits(forward, tokens, edits)
             self._parts[forward] = self._new_parts(forward, sublayer, tokens)
         for part in self._parts[forward]:
-            part.batch.facts.update(facts_of(call, edits))
-            with torch.no_grad(), no_autocast(call.attention.device):
-                self._measure(forward, sublayer, unpacked(call, part.packing), part)
+            each = []
+            with torch.no_grad():
+                for sublayer, call in layers:
+                    part.batch.facts.update(facts_of(call, edits))
+                    each.append(self._measurement(forward, sublayer, unpacked(call, part.packing), part))
+                for stack in runs_to_stack(
+                    each, attrgetter("call"), lambda at, then: then.previous == at.layer
+                ):
+                    with no_autocast(stack[0].call.attention.device):
+                        self._measure(forward, stack, part)
 
-    def _measure(self, forward: Forward, sublayer: Sublayer, call: AttentionCall, part: _Part) -> None:
+    def _measurement(
+        self, forward: Forward, sublayer: Sublayer, call: AttentionCall, part: _Part
+    ) -> Measurement:
         number, batch = sublayer.layer, part.batch
         if call.tokens.node_type or call.key_tokens.node_type:
             ends = (tokens.node_type or "other" for tokens in (call.key_tokens, call.tokens))
@@ -249,13 +263,18 @@ class Meter(Observer):
         )
         if self.suggests_max_rows and call.tokens.new >= _LONG_INPUT and call.attention.edges is None:
             self._suggest_max_rows(layer)
+        return layer
 
-        own = measure_layer(self.options, layer, self._skipped)
-        batch.layers[number] = own
-        self._require_skippable(number, own)
-        if tensors := [tensor for sums in own.sums.values() for tensor in sums.values()]:
-            is_broken = not_finite(joined(tensors).sum())
-            forward.verdicts.append(Verdict(is_broken, partial(part.suspects.append, number)))
+    def _measure(self, forward: Forward, stack: list[Measurement], part: _Part) -> None:
+        results, tables = measure_layers(self.options, stack, self._skipped)
+        numbers = [at.layer for at in stack]
+        for number, own in zip(numbers, results, strict=True):
+            part.batch.layers[number] = own
+            self._require_skippable(number, own)
+        if tables:
+            forward.verdicts.append(
+                Verdict(not_finite(joined(tables).sum()), partial(part.suspects.extend, numbers))
+            )
 
     def _earlier_keys(self, forward: Forward, layer: int, call: AttentionCall) -> dict[str, Tensor] | None:
         size = 0 if call.x is None else call.x.numel() * 4 * len(self.sublayers)

@@ -18,13 +18,13 @@ from headwalk.api.meter import Meter
 from headwalk.api.watch import Probe, row_limit
 from headwalk.errors import HeadwalkError, InputError, UnsupportedModelError, warn
 from headwalk.hosts import find_host
-from headwalk.record import AttentionCall, whole_numbers
+from headwalk.record import whole_numbers
 from headwalk.results import Report
 from headwalk.results.series import Series, series
 from headwalk.run.processes import Group
 from headwalk.stats.logits import MaxLogit
 from headwalk.stats.sinks import Sinks
-from headwalk.tap import Forward, Sublayer
+from headwalk.tap import Forward
 
 # Each logged key, and how its layers and heads become one number.
 _LOGGED = {"first_token_sink_rate": "mean", "sink_rate": "max", "entropy": "mean", "max_logit": "max"}
@@ -54,10 +54,8 @@ class _StepMeter(Meter):
     def begin(self, forward: Forward) -> None:
         self._unless_failed(super().begin, forward)
 
-    def observe(
-        self, forward: Forward, sublayer: Sublayer, call: AttentionCall, edits: tuple[str, ...]
-    ) -> None:
-        self._unless_failed(super().observe, forward, sublayer, call, edits)
+    def observe_layers(self, *arguments: Any) -> None:
+        self._unless_failed(super().observe_layers, *arguments)
 
     def complete(self, forward: Forward) -> None:
         self._unless_failed(super().complete, forward)

@@ -8,7 +8,7 @@ input has every edge visited. A long one has a few keys drawn in each row, and t
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,9 +27,8 @@ from headwalk.transport.ov import OVWeights
 from headwalk.transport.precision import above_zero
 from headwalk.transport.probes import built, edges_at_once, probed
 
-_CHUNK_ELEMENTS = 2**19
 _PROBES = 16
-# The C loop holds every row's draws, whether or not the row is compared.
+# A kernel holds every row's draws, whether or not the row is compared.
 _MOST_COMPARED_DRAWS = 2**21
 _CPU = torch.device("cpu")
 
@@ -58,9 +57,9 @@ class EdgePlan:
     def exact_rows(self) -> Bool[Tensor, "batch query"]:
         return self.rows & (self.draws == 0)[:, None]
 
-    def quantiles(self, inputs: Int[Tensor, "n"], rows: slice) -> Float[Tensor, "n row draw"]:
+    def quantiles(self, inputs: Int[Tensor, "n"]) -> Float[Tensor, "n query draw"]:
         assert self.row_seeds is not None
-        seeds = self.row_seeds[inputs.numpy(), rows, None]
+        seeds = self.row_seeds[inputs.numpy(), :, None]
         return torch.from_numpy(uniform(seeds, np.arange(int(self.draws[inputs].max()))))
 
 
@@ -81,6 +80,17 @@ def random_signs(
     return ones.view(-1, probes, width).to(like.dtype).mul_(2).sub_(1)
 
 
+class _Draws(NamedTuple):
+    """The draws of the inputs that the latest tiles have held. They are evaluated together, not tile by tile."""
+
+    batch: slice
+    # Those that draw, on the CPU; and their places in a tile.
+    inputs: Int[Tensor, "all"]
+    places: Int[Tensor, "all"] | slice
+    quantiles: Float[Tensor, "all query draw"]
+    mixing: Float[Tensor, "layer head n query draw"]
+
+
 class EdgeMeans(Reduction):
     """Per row: the total edge weight, the weighted sums of the forms, and those sums' sampling variances."""
 
@@ -96,6 +106,8 @@ class EdgeMeans(Reduction):
         batch, _, queries, _ = attention.shape
         self.plan = plan
         self.scales = scales
+        self._layer_inputs = attention.visibility.layer_inputs
+        self._draws: _Draws | None = None
         self.weight = zeros(attention, batch, queries)
         self.sums = zeros(attention, batch, queries, 5)
         self.variances = zeros(attention, batch, queries, 5)
@@ -134,68 +146,105 @@ class EdgeMeans(Reduction):
         tile.add_to_rows(self.weight, weight.sum(-1))
         if isinstance(tile, EdgeTile):
             edges = torch.arange(len(weight), device=weight.device)
-            tile.add_to_rows(
-                self.sums, weight * self._values_at(tile, edges, edges * 0, edges * 0).T[:, None]
-            )
+            values = self._values_at(tile, edges, edges * 0, edges * 0)[0]
+            tile.add_to_rows(self.sums, weight * values.T[:, None])
             return
         if plan.exact_rows[tile.batch, tile.rows].any():
             self._add_every_edge(tile, weight)
-        sampled = (plan.draws[tile.batch] > 0) & plan.rows[tile.batch, tile.rows].any(-1)
-        if sampled.any():
-            self._add_sample(tile, weight, sampled.nonzero()[:, 0])
+        if plan.is_sampled:
+            self._add_sample(tile, weight)
+
+    def _layers_of(self, batch: slice) -> slice:
+        """Which of a stack's layers these inputs are. They all visit the same rows and keys."""
+        if self._layer_inputs is None:
+            return slice(0, 1)
+        return slice(batch.start // self._layer_inputs, batch.stop // self._layer_inputs)
+
+    def _by_layer(self, tile: Tile, table: Tensor) -> Tensor:
+        """From `[input, ...]` to `[layer, input, ...]`."""
+        if self._layer_inputs is None:
+            return table[None]
+        layers = self._layers_of(tile.batch)
+        return table.unflatten(0, (layers.stop - layers.start, -1))
 
     def _add_every_edge(self, tile: Tile, weight: Float[Tensor, "b r c"]) -> None:
-        wanted = tile.attention.visibility.real_band(tile.batch, tile.rows, tile.keys, _CPU)
-        wanted = wanted & self.plan.exact_rows[tile.batch, tile.rows, None]
+        weight = self._by_layer(tile, weight)
+        layers, inputs = weight.shape[:2]
+        first_layer = slice(tile.batch.start, tile.batch.start + inputs)
+        wanted = tile.attention.visibility.real_band(first_layer, tile.rows, tile.keys, _CPU)
+        wanted = wanted & self.plan.exact_rows[first_layer, tile.rows, None]
         b, r, c = upload(wanted.nonzero(), weight.device).unbind(1)
-        values = weight.new_zeros(*weight.shape, 5)
-        values[b, r, c] = self._values_at(tile, b, r, c).T
-        self.sums[tile.batch, tile.rows] += (weight[:, :, None] @ values)[:, :, 0]
+        values = weight.new_zeros(layers, 5, *weight.shape[1:])
+        values[:, :, b, r, c] = self._values_at(tile, b, r, c)
+        sums = values.mul_(weight[:, None]).sum(-1).movedim(1, -1)
+        self._by_layer(tile, self.sums[tile.batch, tile.rows]).add_(sums)
 
-    def _values_at(self, tile: Tile, b: Tensor, r: Tensor, c: Tensor) -> Float[Tensor, "5 edge"]:
-        return self.evaluate(self._mixing(tile, lambda by_head: by_head.transpose(0, 1)[:, b, r, c]))
+    def _values_at(self, tile: Tile, b: Tensor, r: Tensor, c: Tensor) -> Float[Tensor, "layer 5 edge"]:
+        forms = (
+            self.forms if isinstance(tile, EdgeTile) else self.forms.of_layers(self._layers_of(tile.batch))
+        )
+        return forms.evaluate(self._mixing_at(tile, b, r, c))
 
-    def _add_sample(self, tile: Tile, weight: Float[Tensor, "b r c"], local: Int[Tensor, "n"]) -> None:
+    def _mixing_at(self, tile: Tile, b: Tensor, r: Tensor, c: Tensor) -> Float[Tensor, "layer head edge"]:
+        return self._mixing(
+            tile, lambda by_head: self._by_layer(tile, by_head).transpose(1, 2)[:, :, b, r, c]
+        )
+
+    def _add_sample(self, tile: Tile, weight: Float[Tensor, "b r c"]) -> None:
+        if self._draws is None or self._draws.batch != tile.batch:
+            self.finish()
+            self._draws = self._new_draws(tile)
+        if (draws := self._draws) is None:
+            return
+        running = weight[draws.places].cumsum(-1)
+        keys = torch.searchsorted(running, draws.quantiles[:, tile.rows] * running[..., -1:])
+        keys = keys.clamp_(max=running.shape[-1] - 1)[:, None].expand(-1, tile.pattern.shape[1], -1, -1)
+
+        def pick(by_head: Tensor) -> Tensor:
+            return self._by_layer(tile, by_head[draws.places].gather(3, keys)).transpose(1, 2)
+
+        draws.mixing[..., tile.rows, :] = self._mixing(tile, pick)
+
+    def _new_draws(self, tile: Tile) -> _Draws | None:
+        local = self.plan.draws[tile.batch].nonzero()[:, 0]
+        if not len(local):
+            return None
+        device, heads = self.weight.device, tile.pattern.shape[1]
         inputs = local + tile.batch.start
-        own = upload(local, weight.device) if len(local) < len(weight) else slice(None)
-        running = weight[own].cumsum(-1)
-        quantiles = upload(self.plan.quantiles(inputs, tile.rows), running.device)
-        keys = torch.searchsorted(running, quantiles * running[..., -1:]).clamp(max=running.shape[-1] - 1)
-        keys = keys[:, None].expand(-1, tile.pattern.shape[1], -1, -1)
-        drawn = self._mixing(tile, lambda by_head: by_head[own].gather(3, keys).transpose(0, 1))
-        self._take(inputs, tile.rows, drawn)
-
-    def _take(self, inputs: Int[Tensor, "n"], rows: slice, drawn: Float[Tensor, "head n r draw"]) -> None:
-        self.add_draws(inputs, rows, self.evaluate(drawn.flatten(1)).view(5, *drawn.shape[1:]))
+        places = upload(local, device) if len(local) < len(tile.pattern) else slice(None)
+        quantiles = upload(self.plan.quantiles(inputs), device)
+        layers, *sizes = self._by_layer(tile, quantiles).shape
+        return _Draws(tile.batch, inputs, places, quantiles, self.weight.new_zeros(layers, heads, *sizes))
 
     def finish(self) -> None:
-        """Call this once the sweep has run."""
-
-    def add_draws(self, inputs: Int[Tensor, "n"], rows: slice, values: Float[Tensor, "5 n r draw"]) -> None:
-        """Estimate rows' sums from their draws. An input uses only as many as its plan gives it."""
-        draws = upload(self.plan.draws[inputs], values.device)[:, None]
+        """Estimate rows' sums from the draws that wait. An input uses only as many as its plan gives it."""
+        waiting, self._draws = self._draws, None
+        if waiting is None:
+            return
+        values = self._values_of(waiting)
+        draws = upload(self.plan.draws[waiting.inputs], values.device)[:, None]
         used = torch.arange(values.shape[-1], device=values.device) < draws[..., None]
         mean = (values * used).sum(-1) / draws
         variance = ((values - mean[..., None]) * used).square().sum(-1) / (draws * (draws - 1))
-        inputs = upload(inputs, values.device)
-        total = self.weight[inputs, rows]
-        self.sums[inputs, rows] = (mean * total).permute(1, 2, 0)
-        self.variances[inputs, rows] = (variance * total**2).permute(1, 2, 0)
+        inputs = upload(waiting.inputs, values.device)
+        total = self.weight[inputs]
+        self.sums[inputs] = (mean * total).permute(1, 2, 0)
+        self.variances[inputs] = (variance * total**2).permute(1, 2, 0)
 
-    def _mixing(self, tile: Tile, pick: Callable[[Tensor], Tensor]) -> Float[Tensor, "head *edge"]:
+    def _values_of(self, draws: _Draws) -> Float[Tensor, "5 all query draw"]:
+        values = self.forms.of_layers(self._layers_of(draws.batch)).evaluate(draws.mixing.flatten(2))
+        return values.transpose(0, 1).reshape(5, *draws.quantiles.shape)
+
+    def _mixing(self, tile: Tile, pick: Callable[[Tensor], Tensor]) -> Float[Tensor, "layer head *edge"]:
         """The heads' shares, times their scales, on the edges that `pick` takes from a `[b, head, r, c]` table."""
         if self.plan.weighted:
             pattern = pick(tile.pattern)
-            shares = pattern / above_zero(pattern.sum(0))
+            shares = pattern / above_zero(pattern.sum(1, keepdim=True))
         else:
             # An edge counts even where all of its attention underflows.
-            shares = pick(tile.head_logs).softmax(0)
+            shares = pick(tile.head_logs).softmax(1)
         factors = self.scales.on_edges(tile)
         return shares if factors is None else shares * pick(factors)
-
-    def evaluate(self, mixing: Float[Tensor, "head edge"]) -> Float[Tensor, "5 edge"]:
-        step = max(1, _CHUNK_ELEMENTS // len(self.forms.trace)) * (1 if mixing.is_cpu else 16)
-        return torch.cat([self.forms.evaluate(chunk) for chunk in mixing.split(step, dim=1)], dim=1)
 
 
 class BuiltMeans(EdgeMeans):
@@ -205,16 +254,16 @@ class BuiltMeans(EdgeMeans):
         self._start(attention, plan, scales)
         self._weights = weights
 
-    def _values_at(self, tile: Tile, b: Tensor, r: Tensor, c: Tensor) -> Float[Tensor, "5 edge"]:
+    def _values_at(self, tile: Tile, b: Tensor, r: Tensor, c: Tensor) -> Float[Tensor, "1 5 edge"]:
         assert self.scales.gate is not None
-        mixing = self._mixing(tile, lambda by_head: by_head.transpose(0, 1)[:, b, r, c]).T[..., None]
+        mixing = self._mixing_at(tile, b, r, c)[0].T[..., None]
         gates = tile.of_rows(self.scales.gate)
         values = mixing.new_zeros(5, len(b))
         step = edges_at_once(self._weights, self._weights.W_O.shape[2])
         for start in range(0, len(b), step):
             part = slice(start, start + step)
             values[:, part] = built(self._weights, mixing[part] * gates[b[part], r[part]])
-        return values
+        return values[None]
 
 
 class ProbedMeans(EdgeMeans):
@@ -225,22 +274,18 @@ class ProbedMeans(EdgeMeans):
     def __init__(self, attention: Attention, weights: OVWeights, plan: EdgePlan, scales: Scales) -> None:
         self._start(attention, plan, scales)
         self._weights = weights
-        self._drawn = zeros(attention, attention.shape[1], *plan.rows.shape, int(plan.draws.max()))
 
-    def _take(self, inputs: Int[Tensor, "n"], rows: slice, drawn: Float[Tensor, "head n r draw"]) -> None:
-        # Probing reads all the weights, so it waits for every tile's draws.
-        self._drawn[:, upload(inputs, drawn.device), rows, : drawn.shape[3]] = drawn
-
-    def finish(self) -> None:
-        plan = self.plan
-        drawn = self._drawn
+    def _values_of(self, draws: _Draws) -> Float[Tensor, "5 all query draw"]:
+        plan, drawn = self.plan, draws.mixing[0]
         width = self._weights.W_O.shape[2]
         assert plan.row_seeds is not None
-        is_used = torch.arange(drawn.shape[3], device="cpu") < plan.draws[:, None, None]
+        seeds = plan.row_seeds[draws.inputs.numpy()]
+        is_used = torch.arange(drawn.shape[3], device="cpu") < plan.draws[draws.inputs, None, None]
+        is_used = is_used & plan.rows[draws.inputs, :, None]
         values = drawn.new_zeros(5, *drawn.shape[1:])
-        for edges in (is_used & plan.rows[..., None]).nonzero().split(edges_at_once(self._weights, _PROBES)):
-            inputs, rows, draws = edges.numpy().T
-            signs = random_signs(mix(plan.row_seeds[inputs, rows], draws), _PROBES, width, drawn)
+        for edges in is_used.nonzero().split(edges_at_once(self._weights, _PROBES)):
+            inputs, rows, numbers = edges.numpy().T
+            signs = random_signs(mix(seeds[inputs, rows], numbers), _PROBES, width, drawn)
             places = (slice(None), *upload(edges, drawn.device).T)
             values[places] = probed(self._weights, drawn[places].T[..., None], signs)
-        self.add_draws(torch.arange(len(plan.draws), device="cpu"), slice(None), values)
+        return values

@@ -27,6 +27,7 @@ from headwalk.engine.sweep import Sweep
 from headwalk.engine.tiles import Tile
 from headwalk.errors import NotApplicableError
 from headwalk.record import Attention, AttentionCall
+from headwalk.record.stacks import for_each_input
 from headwalk.transport.frames import centred
 from headwalk.transport.ov import OVWeights, is_absent, per_head
 from headwalk.transport.precision import at_least_fp32
@@ -41,8 +42,9 @@ def _of_one_width(weights: OVWeights, state: Tensor | None = None) -> OVWeights:
 
 
 def energy_weights(call: AttentionCall) -> OVWeights:
+    """For a stack of layers, the first's."""
     call.require_one_token_set()
-    return _of_one_width(call.transport_weights(), call.state)
+    return _of_one_width(call.each_weights()[0], call.state)
 
 
 def square_weights(call: AttentionCall, with_scales: bool = False) -> OVWeights:
@@ -106,20 +108,22 @@ def alignment(
     call: AttentionCall, x: Float[Tensor, "batch query d"], mass: Float[Tensor, "batch query head"] | None
 ) -> PerToken:
     """From the layer's own output, less its biases. `mass` is as `scaled_mass`; None where that is 1."""
-    weights = call.transport_weights()
+    each = call.each_weights()
+    weights = each[0]
     written = sublayer_output(call)
-    bias = None if is_absent(weights.b_O) else weights.b_O
+    if not is_absent(weights.b_O):
+        written = written - for_each_input([own.b_O for own in each], len(x))[:, None]
     if not is_absent(weights.b_V):
         reads = mass
         if (gate := real_gate(call)) is not None:
             reads = (gate if mass is None else gate * mass[..., None]).flatten(2)
         if call.has_vector_gate:
-            W_O = weights.W_O.to(call.attention.dtype)
-            parts = (per_head(weights.b_V, weights.heads)[..., None] * W_O).flatten(0, 1)
+            W_O = call.transport_weights().W_O.to(call.attention.dtype)
+            parts = (per_head(weights.b_V, weights.heads)[..., None] * W_O).flatten(0, 1)[None]
         else:
-            parts = weights.value_bias_outputs()
-        bias = weights.b_O + (parts.sum(0) if reads is None else reads @ parts)
-    return ((written if bias is None else written - bias) * x).sum(-1) / weights.heads
+            parts = for_each_input([own.value_bias_outputs() for own in each], len(x))
+        written = written - (parts.sum(1, keepdim=True) if reads is None else reads @ parts)
+    return torch.linalg.vecdot(written, x.to(written.dtype)) / weights.heads
 
 
 def row_entropy(attention: Attention) -> Float[Tensor, "batch head query"]:

@@ -106,6 +106,8 @@ def fill_by_tiles(attention: Attention, reductions: list[Reduction]) -> None:
     for tile in tiles(attention):
         for reduction in reductions:
             reduction.add(tile)
+    for reduction in reductions:
+        reduction.finish()
 
 
 def compare(kernels: Support, attention: Attention, filled: list[Reduction]) -> dict[Reduction, bool]:

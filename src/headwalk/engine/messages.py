@@ -18,6 +18,7 @@ from headwalk.engine.scales import Scales, gated, newest_scales, real_gate
 from headwalk.engine.sweep import Sweep
 from headwalk.engine.tiles import Tile
 from headwalk.record import AttentionCall
+from headwalk.record.stacks import for_each_input
 from headwalk.transport.ov import is_absent, per_head
 from headwalk.transport.precision import above_zero, at_least_fp32
 from headwalk.transport.probes import out_of_heads
@@ -42,13 +43,14 @@ def real_queries(
 def unbiased_values(call: AttentionCall, newest: int) -> Float[Tensor, "batch group newest d_head"]:
     """s x W_V for the newest keys."""
     v = at_least_fp32(newest_values(call, newest))
-    b_V = call.transport_weights().b_V
-    if is_absent(b_V):
+    biases = [weights.b_V for weights in call.each_weights()]
+    if is_absent(biases[0]):
         return v
+    b_V = for_each_input(biases, len(v))[:, :, None]
     if call.value_scale is None:
-        return v - b_V[:, None]
-    by_group = newest_scales(call, newest)[..., :: call.attention.shape[1] // len(b_V)]
-    return v - by_group.mT[..., None] * b_V[:, None]
+        return v - b_V
+    by_group = newest_scales(call, newest)[..., :: call.attention.shape[1] // b_V.shape[1]]
+    return v - by_group.mT[..., None] * b_V
 
 
 def newest_values(call: AttentionCall, newest: int) -> Float[Tensor, "batch group newest d_head"]:

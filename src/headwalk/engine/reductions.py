@@ -48,6 +48,9 @@ class Reduction(ABC):
     @abstractmethod
     def add(self, tile: Tile) -> None: ...
 
+    def finish(self) -> None:
+        """Called after the last tile, for work that is cheaper in one go."""
+
     def features(self) -> set[str]:
         """The options in use. A kernel must list each, and is checked for each combination."""
         return set()

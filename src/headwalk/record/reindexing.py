@@ -76,8 +76,13 @@ def unpacked(call: AttentionCall, documents: Packing | None = None) -> Attention
     real = tokens.real
 
     def visibility(packed: Visibility) -> Visibility:
-        counts = None if packed.irregular_counts is None else index.of(packed.edge_counts) * real
-        return take(packed, indices, query_real=real, key_real=real, irregular_counts=counts, packing=None)
+        """Layers that share one go on sharing one."""
+        if packed not in tokens.choices:
+            counts = None if packed.irregular_counts is None else index.of(packed.edge_counts) * real
+            tokens.choices[packed] = take(
+                packed, indices, query_real=real, key_real=real, irregular_counts=counts, packing=None
+            )
+        return tokens.choices[packed]
 
     def rewrite(packed: Rewrite) -> Rewrite:
         """Past a document's end its last token repeats, and an edit's method must see that as padding."""

@@ -27,7 +27,12 @@ SMALL_CALL = 2**17
 STACK_BUDGET = 2**20
 _ACCELERATOR_FACTOR = 16
 # What a stack does without, or keeps for each layer.
-_NOT_JOINED = dict.fromkeys(("weights", "frame", "read_qk", "query_state"))
+_NOT_JOINED: dict[str, Any] = {
+    "weights": None,
+    "frame": "it is a stack",
+    "read_qk": None,
+    "query_state": None,
+}
 
 
 def share_of_budget(call: AttentionCall) -> float:
@@ -97,7 +102,7 @@ def stacked(calls: Sequence[AttentionCall]) -> AttentionCall:
     return cat(
         calls,
         "batch",
-        **_NOT_JOINED | {"frame": "it is a stack of layers"},
+        **_NOT_JOINED,
         attention=stacked_attention([call.attention for call in calls]),
         tokens=first.tokens.of_stack(len(calls)),
         source_tokens=first.source_tokens and first.source_tokens.of_stack(len(calls)),

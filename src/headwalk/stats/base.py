@@ -129,6 +129,10 @@ class Statistic:
     def _rows(self, call: AttentionCall, max_rows: int | None) -> RowChoice:
         return RowChoice(self.queries, max_rows)
 
+    def _takes_stack(self, call: AttentionCall) -> bool:
+        """Whether `plan_sums` is right for a stack of such layers. It is if it reads no weights, nor `at.layer`."""
+        return False
+
     def _without_transport(self, sums: Sums, reason: str, layer: int, facts: set[Fact]) -> Sums:
         """What stands of its sums once the layer's checks have shown that it has no transport."""
         if self._needs_weights:
@@ -162,6 +166,10 @@ class Statistic:
 
     def _row_choice(self, call: AttentionCall, max_rows: int | None) -> RowChoice:
         return RowChoice(self.queries, visits_all=True) if self._has_update else self._rows(call, max_rows)
+
+    def _stacks(self, call: AttentionCall) -> bool:
+        """A user's code is promised one layer at a time, even in a subclass of a built-in statistic."""
+        return type(self).__module__.startswith("headwalk.") and self._takes_stack(call)
 
     def _start(self, at: Measurement) -> Callable[[], Sums]:
         """`plan_sums`, with its result checked and made ready to add up."""

@@ -90,6 +90,11 @@ class Energy(Statistic):
         spread = at.sweep.add(Spread(call.attention, x))
         return call, PendingEnergy(call, at.sweep, scales), gain, spread
 
+    def _takes_stack(self, call: AttentionCall) -> bool:
+        # Gains are folded into a copy of W_O, and a stack would hold every layer's at once.
+        copies_weights = self.basis == "residual" and not isinstance(call.frame, str) and call.frame.has_gains
+        return self.keys is None and not call.has_vector_gate and not copies_weights
+
     def plan_sums(self, at: Measurement) -> Callable[[], Sums]:
         # This refuses a layer that has no energy.
         energy_weights(at.call)

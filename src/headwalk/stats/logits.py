@@ -36,6 +36,9 @@ class MaxLogit(Statistic):
     def _rows(self, call: AttentionCall, max_rows: int | None) -> RowChoice:
         return RowChoice(self.queries, max_rows=None)
 
+    def _takes_stack(self, call: AttentionCall) -> bool:
+        return True
+
     def plan_sums(self, at: Measurement) -> Callable[[], Sums]:
         if not at.call.has_true_scores:
             raise NotApplicableError("its host shows only the pattern, not the scores")

@@ -5,9 +5,9 @@ and whatever else they share. Each statistic gets it `through` the rows that thi
 to know about padding, `queries=` or `max_rows`.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -25,8 +25,10 @@ from headwalk.engine.sweep import Sweep
 from headwalk.engine.tiles import Tile
 from headwalk.errors import InputError, NotApplicableError, UnsupportedModelError
 from headwalk.record import AttentionCall, upload
+from headwalk.record.axes import as_it_is
 from headwalk.record.facts import SAMPLED_EDGES, SAMPLED_ROWS, Fact
 from headwalk.record.hashing import mix
+from headwalk.record.stacks import end_to_end, stacked
 from headwalk.select import Selection, misjudged_rows, sought
 from headwalk.stats.rows import RowChoice, Weighting, sampled_weights
 from headwalk.transport.precision import float64_device, fp64
@@ -53,6 +55,14 @@ class AcrossLayers:
     # A layer leaves its walk here for the next one, which takes it away.
     walks: dict[Hashable, WalkProducts] = field(default_factory=dict)
 
+    def of_stack(self, layers: int) -> "AcrossLayers":
+        """Stacks of one size have tables of their own, with each input once for each layer."""
+        return _remembered(
+            self.memo,
+            ("stack", layers),
+            lambda: replace(self, input_numbers=self.input_numbers.repeat(layers), memo={}),
+        )
+
 
 @dataclass(frozen=True, eq=False)
 class Measurement:
@@ -76,9 +86,34 @@ class Measurement:
     choice: RowChoice = _EVERY_ROW
     # Set where examples are kept. A statistic puts each row's own value here, `[batch, ..., query]`, by key.
     row_scores: dict[str, Tensor] | None = None
+    # Set where `call` is a stack of these. `layer` and `previous` are then the first's, and `has_next` the last's.
+    stack: Sequence["Measurement"] = ()
     # Every view of the layer shares these two. The second has the reductions of `row_sums` that are yet to be filled.
     _memo: dict[Hashable, Any] = field(default_factory=dict)
     _waiting: list[RowSums] = field(default_factory=list)
+
+    @classmethod
+    def of_stack(cls, layers: Sequence["Measurement"]) -> "Measurement":
+        first, call = layers[0], stacked([at.call for at in layers])
+        return cls(
+            call,
+            Sweep(call.attention, first.sweep.backend),
+            first.layer,
+            first.module,
+            call.tokens.counted,
+            first.forward.of_stack(len(layers)),
+            first.previous,
+            layers[-1].has_next,
+            stack=layers,
+        )
+
+    @property
+    def each_layer(self) -> Sequence["Measurement"]:
+        return self.stack or [self]
+
+    @property
+    def layer_of_each_input(self) -> Int[np.ndarray, "batch 1"]:
+        return np.repeat([[at.layer] for at in self.each_layer], len(self.each_layer[0].counted), 0)
 
     def through(self, choice: RowChoice) -> "Measurement":
         """For these rows. Its call and sweep may hold just those, or a sample of them."""
@@ -181,9 +216,9 @@ class Measurement:
         rows, tokens = self.counted, self.call.tokens
         queries, max_rows, visits_all = self.choice
         if queries is not None:
-            slots, lookups = queries.choose(tokens)
+            slots, lookups = queries.choose(self.each_layer[0].call.tokens)
             self.note(*lookups, *misjudged_rows(lookups))
-            rows = rows & slots[:, tokens.past :]
+            rows = rows & self._in_each_layer(slots[:, tokens.past :])
         most = int(rows.sum(-1).max())
         if max_rows is not None and most > max_rows:
             self.note(SAMPLED_ROWS)
@@ -192,6 +227,9 @@ class Measurement:
         if queries is not None and not visits_all and 2 * most <= rows.shape[1]:
             return Weighting.of_only(rows[:, None].double())
         return Weighting(rows[:, None].double())
+
+    def _in_each_layer(self, table: Tensor) -> Tensor:
+        return end_to_end([table] * len(self.each_layer))
 
     @property
     def rows(self) -> Bool[Tensor, "batch query"]:
@@ -240,11 +278,11 @@ class Measurement:
 
     def choose_keys(self, selection: Selection, label: str | None = None) -> Bool[Tensor, "batch slot"]:
         """With a `label`, the selection as a whole must choose something before the run ends."""
-        slots, lookups = selection.choose(self.call.key_tokens)
+        slots, lookups = selection.choose(self.each_layer[0].call.key_tokens)
         self.note(*lookups)
         if label is not None:
             self.note(*sought(label, slots))
-        return slots
+        return self._in_each_layer(slots)
 
     def of_keys(self, keys: Selection | None) -> "Measurement":
         """With the edges to all other keys left out, and the rest as they were."""
@@ -277,6 +315,12 @@ class Measurement:
     def with_earlier_keys(self, name: str, make_new: Callable[[], Tensor]) -> Tensor:
         """A per-token tensor for all of the call's keys, from this call's part and those of earlier calls."""
 
+        def of_layers() -> Tensor:
+            new = make_new()
+            parts = zip(self.stack, new.chunk(len(self.stack)), strict=True)
+            each = [at.with_earlier_keys(name, partial(as_it_is, part)) for at, part in parts]
+            return new if each[0].shape[1] == new.shape[1] else torch.cat(each)
+
         def make() -> Tensor:
             new, kept = make_new(), self.earlier_keys
             cached = self.call.v.shape[2] - new.shape[1]
@@ -292,7 +336,7 @@ class Measurement:
             kept[name] = torch.cat([kept[name][:, -cached:], new], 1)
             return kept[name]
 
-        return self.in_layer(("all keys", name), make)
+        return self.in_layer(("all keys", name), of_layers if self.stack else make)
 
     # For statistics of transports.
 
@@ -301,8 +345,8 @@ class Measurement:
 
         def make() -> Basis:
             basis = Basis(self.call, name)
-            width = self.call.transport_weights().W_V.shape[1]
-            self.note(Fact("basis", name), Fact("width", str(width), self.layer))
+            width = str(self.call.each_weights()[0].W_V.shape[1])
+            self.note(Fact("basis", name), *(Fact("width", width, at.layer) for at in self.each_layer))
             return basis
 
         return self.in_layer(("basis", name, self.call), make)
@@ -320,7 +364,7 @@ class Measurement:
 
         return self.in_layer(("scales", call), make)
 
-    def row_seeds(self, *labels: int) -> UInt64[np.ndarray, "batch query"]:
+    def row_seeds(self, *labels: int | np.ndarray) -> UInt64[np.ndarray, "batch query"]:
         """One for each row, whichever batch its input is in."""
         inputs = self.call.tokens.content_hash
         if inputs is None:

@@ -52,6 +52,9 @@ class Norms(Statistic):
         # It reads the weights only to rebuild an output that dropout has changed, and the layer waits for that check.
         return sums
 
+    def _takes_stack(self, call: AttentionCall) -> bool:
+        return True
+
     def plan_sums(self, at: Measurement) -> Callable[[], Sums]:
         call = at.call
         if call.residual is None or call.residual.shape[:2] != at.rows.shape:

@@ -39,6 +39,9 @@ class Received(Statistic):
     def _rows(self, call: AttentionCall, max_rows: int | None) -> RowChoice:
         return RowChoice(self.queries, max_rows=None)
 
+    def _takes_stack(self, call: AttentionCall) -> bool:
+        return True
+
     def plan_sums(self, at: Measurement) -> Callable[[], Sums]:
         attention, tokens = at.call.attention, at.call.key_tokens
         columns = at.sweep.add(ColumnSums(attention, at.row_weights))

@@ -16,6 +16,7 @@ from headwalk.engine.keys import uniform_sums
 from headwalk.engine.reductions import ColumnSums, RowEntropy
 from headwalk.engine.sinks import checked_threshold, sink_bar
 from headwalk.errors import InputError
+from headwalk.record import AttentionCall
 from headwalk.record.facts import Fact
 from headwalk.stats.base import NO_FIRST_NODE, Statistic
 from headwalk.stats.keys import NOT_NEGATIVE, SHARE, UP_TO_ONE, Key, Keys
@@ -97,6 +98,9 @@ class Sinks(Statistic):
 
     def _coordinates(self) -> dict[str, list[Any]]:
         return {f"{self.prefix}threshold": self.threshold} if isinstance(self.threshold, list) else {}
+
+    def _takes_stack(self, call: AttentionCall) -> bool:
+        return True
 
     def plan_sums(self, at: Measurement) -> Callable[[], Sums]:
         attention, tokens = at.call.attention, at.call.key_tokens

@@ -27,7 +27,7 @@ from headwalk.stats.keys import NOT_NEGATIVE, Key, Keys
 from headwalk.stats.measurement import Measurement
 from headwalk.stats.rows import RowChoice
 from headwalk.stats.sums import FinalSums, Sums
-from headwalk.transport.forms import MAX_FORM_HEADS, transport_forms
+from headwalk.transport.forms import MAX_FORM_HEADS, TransportForms, transport_forms
 from headwalk.transport.tally import SAMPLING_VARIANCE
 
 # The edges drawn from an input on a layer that has no forms.
@@ -37,6 +37,8 @@ _STEP_DRAWS = 256
 # Under a vector gate: an input's strata, and how many of `max_edges` each drawn edge counts as.
 _GATED_STRATA = 64
 _GATED_COST = 128
+# With more heads than this, the forms are too large to copy into a stack.
+_STACKED_HEADS = 32
 # Where each key comes among the values of `TransportForms.evaluate`.
 _COLUMNS = {"isometry_deviation": 0, "isometry_chance": 4, "gram_diagonal": 1, "gram_off_diagonal": 2}
 
@@ -136,6 +138,9 @@ class Transport(Statistic):
             return [(short, drawing * 0), (long, drawing)]
         return [(rows, drawing)]
 
+    def _takes_stack(self, call: AttentionCall) -> bool:
+        return self.keys is None and not call.has_vector_gate and call.attention.shape[1] <= _STACKED_HEADS
+
     def plan_sums(self, at: Measurement) -> Callable[[], Sums]:
         basis = at.basis(self.basis)
         at = at.of_keys(self.keys)
@@ -152,18 +157,18 @@ class Transport(Statistic):
         for plan in plans:
             if plan.is_sampled:
                 at.note(SAMPLED_EDGES)
-                plan = replace(plan, row_seeds=at.row_seeds(self.seed, at.layer))
+                plan = replace(plan, row_seeds=at.row_seeds(self.seed, at.layer_of_each_input))
             if is_probed:
                 parts.append(at.sweep.add(ProbedMeans(attention, basis.weights, plan, scales)))
             elif at.call.has_vector_gate:
                 parts.append(at.sweep.add(BuiltMeans(attention, basis.weights, plan, scales)))
             else:
-                parts.append(at.sweep.add(EdgeMeans(attention, basis.derived(transport_forms), plan, scales)))
+                forms = TransportForms.of_stack([maps.derived(transport_forms) for maps in basis.layers])
+                parts.append(at.sweep.add(EdgeMeans(attention, forms, plan, scales)))
 
         def collect() -> Sums:
             tables = []
             for means in parts:
-                means.finish()
                 tables.append(torch.cat([means.sums, means.variances, means.weight[..., None]], -1))
             if len(tables) > 1:
                 tables[0] = tables[0].where(upload(plans[0].rows, attention.device)[..., None], tables[1])

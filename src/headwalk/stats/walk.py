@@ -1,6 +1,7 @@
 """The head-averaged walk over tokens, and how it changes with depth.
 
 This is the one statistic that looks at two layers. Each leaves its walk, or the recipe for it, for the next to take.
+In a stack of layers, only the first takes a walk and only the last leaves one.
 """
 
 from collections.abc import Callable, Hashable
@@ -11,25 +12,35 @@ from jaxtyping import Float
 from torch import Tensor
 
 from headwalk.engine.reductions import WalkProducts
+from headwalk.record import AttentionCall
+from headwalk.record.axes import take
 from headwalk.stats.base import Statistic
 from headwalk.stats.keys import NOT_NEGATIVE, UP_TO_ONE, Key, Keys
 from headwalk.stats.measurement import Measurement
 from headwalk.stats.sums import FinalSums, Sums
 
 
-def _add_products(at: Measurement) -> tuple[WalkProducts, Float[Tensor, "batch query"] | None]:
-    """This layer's reduction, and the squared norms of the rows of the layer before, if that was measured."""
-    attention, source = at.call.attention, at.call.source_tokens
-    # Self- and cross-attention walk over different tokens, even where there are equally many.
-    keys: Hashable = source
-    if source is not None and source.graph is None:
-        keys = attention.shape[3]
-    walks, rows = at.forward.walks, at.weighting.only
-    previous = walks.pop((at.previous, rows, keys), None)
-    products = at.sweep.add(WalkProducts(attention, previous, keep=at.has_next))
-    if at.has_next:
-        walks[at.layer, rows, keys] = products
-    return products, None if previous is None else previous.square
+def _add_products(
+    at: Measurement, previous: WalkProducts | None
+) -> tuple[WalkProducts, Callable[[], Float[Tensor, "batch query"]]]:
+    """The reduction, and how to read each row's overlap with the layer before once the sweep has run."""
+    attention = at.call.attention
+    if not at.stack:
+        products = at.sweep.add(WalkProducts(attention, previous, keep=at.has_next))
+        return products, lambda: products.overlap
+    products = at.sweep.add(WalkProducts(attention, None, keep=True))
+    inputs = len(at.stack[0].counted)
+    first = products
+    if previous is not None:
+        own = take(attention, {"batch": slice(inputs)})
+        first = at.sweep.beside(own).add(WalkProducts(own, previous, keep=False))
+
+    def overlap() -> Tensor:
+        walks = products.kept
+        assert isinstance(walks, Tensor)
+        return torch.cat([first.overlap[:inputs], (walks[inputs:] * walks[:-inputs]).sum(-1)])
+
+    return products, overlap
 
 
 class Walk(Statistic):
@@ -48,15 +59,31 @@ class Walk(Statistic):
             "A shared sink makes two walks alike whatever else they do.", UP_TO_ONE),
     }  # fmt: skip
 
+    def _takes_stack(self, call: AttentionCall) -> bool:
+        return True
+
     def plan_sums(self, at: Measurement) -> Callable[[], Sums]:
-        device = at.call.attention.device
-        products, previous_square = at.in_layer(("walk", at.sweep), lambda: _add_products(at))
+        source = at.call.source_tokens
+        # Self- and cross-attention walk over different tokens, even where there are equally many.
+        keys: Hashable = source
+        if source is not None and source.graph is None:
+            keys = at.call.attention.shape[3]
+        kind = id(self), at.weighting.only is None, keys
+        walks, inputs = at.forward.walks, len(at.each_layer[0].counted)
+        previous = walks.pop((at.previous, kind), None)
+        products, overlap = at.in_layer(("walk", at.sweep), lambda: _add_products(at, previous))
 
         def collect() -> Sums:
             products.previous = None
-            other = products.square * 0 if previous_square is None else previous_square.to(device)
-            parts = torch.stack([products.square, other.to(products.square.dtype), products.overlap], 1)
-            return {"products": at.total(parts)}
+            square = products.square
+            other = square[:inputs] * 0 if previous is None else previous.square.to(square)
+            last = products
+            if at.stack:
+                other = torch.cat([other, square[:-inputs]])
+                last = products.with_outputs(lambda table: table[-inputs:])
+            if at.has_next:
+                walks[at.each_layer[-1].layer, kind] = last
+            return {"products": at.total(torch.stack([square, other, overlap()], 1))}
 
         return collect
 

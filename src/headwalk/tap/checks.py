@@ -17,14 +17,13 @@ from torch import Tensor
 from headwalk.engine.tiles import Tile, mix_values, tiles
 from headwalk.errors import InputError
 from headwalk.record import Attention, Visibility
-from headwalk.tap.verdicts import Verdict, joined
+from headwalk.tap.verdicts import Verdict
 from headwalk.transport.precision import matmul_eps, no_autocast
 
 T = TypeVar("T")
 CheckedRows = Literal["few", "first use", "all"]
 
 _SPOT_ROWS = 3
-_PASSED = torch.tensor(False, device="cpu")
 # In a row's attention, and in its scores.
 _VISIBLE_ERROR = 0.03
 _COARSE_SCORES = 0.5
@@ -61,8 +60,12 @@ def require_finite(
         )
 
 
+def sums_of_z(z: Float[Tensor, "batch query head d"]) -> Float[Tensor, "batch query"]:
+    return z.detach().sum((-2, -1), dtype=torch.promote_types(z.dtype, torch.float32))
+
+
 def finite_z_verdict(z: Float[Tensor, "batch query head d"], visibility: Visibility, layer: int) -> Verdict:
-    sums = z.detach().sum((-2, -1), dtype=torch.promote_types(z.dtype, torch.float32))
+    sums = sums_of_z(z)
     return Verdict(not_finite(sums), partial(require_finite, sums, z.dtype, visibility, layer))
 
 
@@ -85,8 +88,9 @@ def _once_for_each_mask(work: Callable[[Visibility], T]) -> Callable[[Visibility
 
 @_once_for_each_mask
 def _spots(visibility: Visibility) -> list[tuple[slice, slice]]:
-    real = visibility.query_real
-    sizes = visibility.key_real.sum(-1) + real.sum(-1)
+    inputs = visibility.layer_inputs
+    real = visibility.query_real[:inputs]
+    sizes = visibility.key_real[:inputs].sum(-1) + real.sum(-1)
     rows = real.any(-1).nonzero()[:, 0]
     if not len(rows):
         return []
@@ -94,10 +98,11 @@ def _spots(visibility: Visibility) -> list[tuple[slice, slice]]:
     for row in dict.fromkeys(int(rows[pick(sizes[rows])]) for pick in (torch.argmax, torch.argmin)):
         slots = real[row].nonzero()[:, 0]
         start, stop = int(slots[0]), int(slots[-1]) + 1
-        spots.append((slice(row, row + 1), slice(max(0, stop - _SPOT_ROWS), stop)))
+        in_every_layer = slice(row, row + 1) if inputs is None else slice(row, None, inputs)
+        spots.append((in_every_layer, slice(max(0, stop - _SPOT_ROWS), stop)))
         # Under a window, only the first rows could reach padding on the left.
         if 0 < start < stop - _SPOT_ROWS:
-            spots.append((slice(row, row + 1), slice(start, start + _SPOT_ROWS)))
+            spots.append((in_every_layer, slice(start, start + _SPOT_ROWS)))
     return spots
 
 
@@ -174,9 +179,9 @@ def differs_from_z(
     score_eps: float,
     rows: CheckedRows,
     total_eps: float = 0.0,
-) -> Bool[Tensor, "..."]:
-    """Flags for where pattern @ v is not z, to rounding. Non-finite rows pass: they have an error of their own."""
-    failures = []
+) -> Bool[Tensor, "batch"]:
+    """The inputs in which pattern @ v is not z, to rounding. Non-finite rows pass: they have an error of their own."""
+    failed = torch.zeros(len(z), dtype=torch.bool, device=z.device)
     allowed = tolerance(v, z)
     with no_autocast(z.device):
         for tile in _TILES[rows](attention):
@@ -196,5 +201,5 @@ def differs_from_z(
             wrong = error > slack * size
             if attention.visibility.padded:
                 wrong &= attention.visibility.on(z.device, "query_real")[tile.batch, None, tile.rows]
-            failures.append(wrong)
-    return joined(failures) if failures else _PASSED
+            failed[tile.batch].logical_or_(wrong.any((1, 2)))
+    return failed

@@ -5,7 +5,7 @@ wants, and acts only on the forward calls of its own scope, which is usually the
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -114,10 +114,17 @@ class Observer(Client, ABC):
     # Whether to end the forward call once this stack's chosen layers have run.
     stops_after: nn.Module | None = None
 
-    @abstractmethod
     def observe(
         self, forward: Forward, sublayer: Sublayer, call: AttentionCall, edits: tuple[str, ...]
-    ) -> None: ...
+    ) -> None:
+        raise NotImplementedError
+
+    def observe_layers(
+        self, forward: Forward, layers: Sequence[tuple[Sublayer, AttentionCall]], edits: tuple[str, ...]
+    ) -> None:
+        """All those that have left the queue together. One that can take them in one go overrides this instead."""
+        for sublayer, call in layers:
+            self.observe(forward, sublayer, call, edits)
 
     @abstractmethod
     def complete(self, forward: Forward) -> None:

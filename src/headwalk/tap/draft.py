@@ -20,15 +20,9 @@ from headwalk.record import Attention, AttentionCall, Tokens
 from headwalk.record.autograd import outside_checkpoints, relaid, require_no_transform
 from headwalk.tap.attaching import opened
 from headwalk.tap.checks import finite_z_verdict
-from headwalk.tap.entry import (
-    Entry,
-    ZCheck,
-    as_the_host_ran,
-    surroundings_key,
-    values_verdict,
-    z_verdict,
-)
+from headwalk.tap.entry import Entry, ZCheck, surroundings_key
 from headwalk.tap.verdicts import Verdict, raising
+from headwalk.tap.verifying import as_the_host_ran, values_verdict, z_verdict
 from headwalk.transport.ov import OVWeights
 
 if TYPE_CHECKING:

@@ -1,10 +1,10 @@
 """Each layer's `Entry` goes into its forward call's `Queue`, which checks it and shows its record to the observers.
 
-That happens at once, unless all the observers only add up rows and the entry is of a short prompt on a CPU. There each
-layer's weights push headwalk's code out of the processor's caches, so it is faster to deal with several layers in a
-row. An entry also waits while the rest of its block is surveyed, on a layer's first call, and the steps of `generate`
-wait for each other (`steps.py`). Whatever waits holds copies of the tensors that the model might change, within a
-budget, and is drained before anyone reads a result.
+That happens at once, unless all the observers only add up rows and the entry is of a short prompt. Such layers wait
+for each other, and are then checked and measured together as one stack (`record/stacks.py`). An entry also waits while
+the rest of its block is surveyed, on a layer's first call, and decoding steps wait for each other (`steps.py`).
+Whatever waits holds copies of the tensors that the model might change, within a budget, and is drained before anyone
+reads a result.
 
 An observer may work on a record at once, but it must hand out no number until `complete`. That comes only when all of
 its layers have run and the call's verdicts have been read. Otherwise it is told to `abandon` the call.
@@ -22,18 +22,17 @@ from headwalk.errors import HeadwalkError
 from headwalk.record import AttentionCall
 from headwalk.record.autograd import outside_checkpoints
 from headwalk.record.reindexing import unpacked
+from headwalk.record.stacks import share_of_budget
 from headwalk.tap.clients import ForwardStopped, Observer
 from headwalk.tap.draft import beside
-from headwalk.tap.entry import Entry, Needs, check
+from headwalk.tap.entry import Entry, Needs
 from headwalk.tap.forward import Forward
 from headwalk.tap.query_key import fixed_qk
 from headwalk.tap.random_projections import weight_marks
+from headwalk.tap.sublayer import Sublayer
+from headwalk.tap.verifying import check
 from headwalk.transport.ov import is_absent
 
-# Elements of q, or of the host's own scores: in one layer of a prompt, and in all those that wait. More would lose
-# the gain to page faults.
-SMALL_CALL = 2**17
-PROMPT_BUDGET = 2**19
 _CHANGED_WEIGHTS = "a hook changed its weights later in the same forward call"
 
 
@@ -47,16 +46,15 @@ def copies(*tensors: Tensor | None) -> list[Any]:
 
 
 def _record_of(entry: Entry) -> AttentionCall:
-    with outside_checkpoints():
-        check(entry)
-        has_weights = entry.evidence.weights is not None
-        # Under dropout the output is rebuilt from the weights, which must be right.
-        if not entry.needs.takes_late_checks or (entry.call.dropout and has_weights):
-            entry.call = entry.forward.confirmed(entry.key, entry.call)
-        if not has_weights or entry.surroundings is None:
-            return entry.call
-        frame = entry.surroundings.frame(entry, entry.evidence.output)
-        return replace(entry.call, frame=frame, stream=beside(entry.call.v, entry.stream))
+    """For an entry that has been checked."""
+    has_weights = entry.evidence.weights is not None
+    # Under dropout the output is rebuilt from the weights, which must be right.
+    if not entry.needs.takes_late_checks or (entry.call.dropout and has_weights):
+        entry.call = entry.forward.confirmed(entry.key, entry.call)
+    if not has_weights or entry.surroundings is None:
+        return entry.call
+    frame = entry.surroundings.frame(entry, entry.evidence.output)
+    return replace(entry.call, frame=frame, stream=beside(entry.call.v, entry.stream))
 
 
 class Queue:
@@ -76,7 +74,8 @@ class Queue:
         self.stops_at_end = False
         self._edits = edits
         self._entries: list[Entry] = []
-        self._size = 0
+        # The share of a stack's budget that they take up.
+        self._size = 0.0
         # An observer's last layer drains the queue, so that it can end the forward call there.
         self._last_keys = {next(reversed(observer.sublayers)) for observer in observers}
         self._needs: dict[tuple[Observer, ...], Needs] = {}
@@ -121,11 +120,13 @@ class Queue:
         call, evidence = entry.call, entry.evidence
         if not entry.needs.streams or entry.key in self._last_keys or not evidence.weights_persist:
             return False
-        if evidence.is_edited or call.dropout or call.attention.edges is not None:
+        # An edit's own method is run again on each tile, and may read what a later layer changes.
+        if call.attention.rewrites:
             return False
-        source = call.attention.source
-        self._size += source.numel()
-        return source.is_cpu and source.numel() <= SMALL_CALL and self._size <= PROMPT_BUDGET
+        share = share_of_budget(call)
+        self._size += share
+        # It waits only if another like it would still fit.
+        return self._size + share <= 1
 
     def add_until_block_end(self, entry: Entry) -> None:
         """Its frame is known only once the rest of the block has shown what becomes of the output. By then the model
@@ -148,29 +149,34 @@ class Queue:
     def drain(self, *newest: Entry) -> None:
         """Show the entries that wait, and then any that has not waited. After an error, drop the rest."""
         entries, self._entries = self._entries, []
-        self._size = 0
+        self._size = 0.0
         self.awaits_block_end = False
         for entry in entries:
             projected = None if entry.evidence.is_checked else entry.evidence.projected
             if projected is not None and projected.marks != weight_marks(entry.module):
                 entry.call = entry.call.without_transport(_CHANGED_WEIGHTS)
-        for entry in (*entries, *newest):
-            self._show(entry)
+        if entries or newest:
+            self._show([*entries, *newest])
 
-    def _show(self, entry: Entry) -> None:
-        call = _record_of(entry)
-        key = entry.key
-        observers = [observer for observer in self._waiting if key in observer.sublayers]
-        sublayer = observers[0].sublayers[key]
-        call = replace(call, read_qk=partial(fixed_qk, sublayer.affine_maps, call))
-        may_stop = False
-        for observer in observers:
-            shown = call if observer.takes_packed_rows else unpacked(call)
-            with observer.named_in_errors():
-                observer.observe(self.forward, observer.sublayers[key], shown, self._edits)
-            self._shown.add(observer)
-            self._waiting[observer].discard(key)
-            may_stop |= observer.stops_after is sublayer.stack and not sublayer.is_tower
+    def _show(self, entries: list[Entry]) -> None:
+        shown: dict[Observer, list[tuple[Sublayer, AttentionCall]]] = {o: [] for o in self._waiting}
+        with outside_checkpoints():
+            check(*entries)
+            calls = [_record_of(entry) for entry in entries]
+        for entry, call in zip(entries, calls, strict=True):
+            observers = [observer for observer in self._waiting if entry.key in observer.sublayers]
+            sublayer = observers[0].sublayers[entry.key]
+            call = replace(call, read_qk=partial(fixed_qk, sublayer.affine_maps, call))
+            for observer in observers:
+                own = call if observer.takes_packed_rows else unpacked(call)
+                shown[observer].append((observer.sublayers[entry.key], own))
+        for observer, layers in shown.items():
+            if layers:
+                with observer.named_in_errors():
+                    observer.observe_layers(self.forward, layers, self._edits)
+                self._shown.add(observer)
+                self._waiting[observer] -= {sublayer.key for sublayer, _ in layers}
+        may_stop = not sublayer.is_tower and any(o.stops_after is sublayer.stack for o in observers)
         self.stops_at_end = may_stop and not any(self._waiting.values())
         # What follows the last layer may be the first again, and only running on shows that.
         if self.stops_at_end and not any(observer.takes_all for observer in self._waiting):

@@ -13,7 +13,6 @@ from weakref import WeakKeyDictionary, ref
 
 import torch
 from jaxtyping import Float
-from numpy.linalg import norm
 from torch import Tensor, nn
 
 from headwalk.tap.verdicts import read_together
@@ -88,9 +87,6 @@ _MEMOS: WeakKeyDictionary[nn.Module, dict[Hashable, dict[Any, Any]]] = WeakKeyDi
 class ProjectedWeights(NamedTuple):
     W_V: Float[Tensor, "group d_in"]
     W_O: Float[Tensor, "head_by_d_head"]
-    # Each projection's norm, over the root of its number of features.
-    size_of_V: float
-    size_of_O: float
     # For `OVWeights.memo`. Weights with the same projections share one.
     memo: dict[Any, Any]
     # Of the parameters that it was taken from. None if it was taken from the very weights of the call.
@@ -130,9 +126,7 @@ def project_weights(layers: Iterable[Unprojected]) -> Projected:
         memos[fingerprint] = memo = memos.pop(fingerprint, {})
         if len(memos) > _MEMOS_PER_LAYER:
             del memos[next(iter(memos))]
-        size_of_V = float(norm(values)) / W_V.shape[1] ** 0.5
-        size_of_O = float(norm(outputs)) / len(W_O) ** 0.5
-        projected[module] = ProjectedWeights(W_V, W_O, size_of_V, size_of_O, memo, marks)
+        projected[module] = ProjectedWeights(W_V, W_O, memo, marks)
     return projected
 
 

@@ -6,7 +6,10 @@ compare an edge's transport with another: its reverse edge's, or another model's
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
 
 import torch
 from jaxtyping import Float, Int
@@ -19,59 +22,98 @@ _SLICE_ELEMENTS = 2**21
 _MOST_DOUBLES = 2**24
 # The forms grow as the fourth power of the number of heads.
 MAX_FORM_HEADS = 64
+# Products of two shares held at once: about a CPU's share of cache, and enough to keep an accelerator busy.
+CPU_PRODUCTS = 2**18
+_ACCELERATOR_PRODUCTS = 2**23
+_FEWEST_EDGES = 256
+_TABLES = ("head_norms", "trace", "residuals")
 
 
 def chance_deviation(
-    squares: Float[Tensor, "head edge"], groups: int, input_width: int, d_head: int
-) -> Float[Tensor, "edge"]:
+    squares: Float[Tensor, "*layer head edge"], groups: int, input_width: int, d_head: int
+) -> Float[Tensor, "*layer edge"]:
     """The deviation of a sum of random maps of rank `d_head` with these squared norms.
 
     Heads that share their W_V add up to one such map.
     """
-    by_group = squares.unflatten(0, (groups, -1)).sum(1)
-    shares = by_group / above_zero(by_group.sum(0))
-    return (1 / input_width + shares.square().sum(0) / d_head).sqrt()
+    by_group = squares if groups == squares.shape[-2] else squares.unflatten(-2, (groups, -1)).sum(-2)
+    shares = by_group / above_zero(by_group.sum(-2, keepdim=True))
+    return (1 / input_width + shares.square().sum(-2) / d_head).sqrt()
 
 
 @dataclass(frozen=True, eq=False)
 class TransportForms:
-    """Forms for heads scaled to unit norm, which keeps fourth powers inside fp32's range."""
+    """Forms for heads scaled to unit norm, which keeps fourth powers inside fp32's range.
 
-    head_norms: Float[Tensor, "head"]
-    trace: Float[Tensor, "pair"]
+    Those of a stack of layers have a first dimension of layers.
+    """
+
+    head_norms: Float[Tensor, "*layer head"]
+    trace: Float[Tensor, "*layer pair"]
     # norm(G - cI)^2 and the off-diagonal part's squared norm, each folded into an upper triangle. The
     # subtractions are done here in float64, so that a near-isometry loses no digits.
-    residuals: Float[Tensor, "2 pair pair"]
+    residuals: Float[Tensor, "*layer 2 pair pair"]
     width: int
     # As `OVWeights.sizes`.
     groups: int
     input_width: int
     d_head: int
 
-    def evaluate(self, mixing: Float[Tensor, "head edge"]) -> Float[Tensor, "5 edge"]:
+    @staticmethod
+    def of_stack(layers: Sequence["TransportForms"]) -> "TransportForms":
+        if len(layers) == 1:
+            return layers[0]
+        tables: dict[str, Any] = {
+            name: torch.stack([getattr(own, name) for own in layers]) for name in _TABLES
+        }
+        return replace(layers[0], **tables)
+
+    def of_layers(self, layers: slice) -> "TransportForms":
+        if self.trace.ndim == 1:
+            return self
+        return replace(self, **{name: getattr(self, name)[layers] for name in _TABLES})
+
+    def evaluate(self, mixing: Float[Tensor, "*layer head edge"]) -> Float[Tensor, "*layer 5 edge"]:
         """Per edge: deviation, mean diagonal, RMS off-diagonal, 1 where the deviation is defined, and its chance."""
-        heads, edges = mixing.shape
-        scaled = mixing * self.head_norms[:, None]
-        size = scaled.abs().amax(0)
-        scaled = scaled / above_zero(size)
-        products = torch.cat([scaled[a] * scaled[a:] for a in range(heads)])
-        trace = (self.trace @ products).clamp(min=0)
-        norms = (
-            ((self.residuals.flatten(0, 1) @ products).view(2, -1, edges) * products)
-            .sum(1)
-            .clamp(min=0)
-            .sqrt()
-        )
+        scaled = mixing * self.head_norms[..., None]
+        size = scaled.abs().amax(-2)
+        scaled = scaled.div_(above_zero(size)[..., None, :])
+        trace, norms = self._of_products(scaled)
         defined = trace > 0
+        square = size.square()
         return torch.stack(
             [
-                norms[0] / above_zero(trace) * defined,
-                trace * size**2 / self.width,
-                norms[1] * size**2 / max(1, self.width * (self.width - 1)) ** 0.5,
+                norms[..., 0, :] / above_zero(trace) * defined,
+                trace * square / self.width,
+                norms[..., 1, :] * square / max(1, self.width * (self.width - 1)) ** 0.5,
                 defined.to(mixing.dtype),
                 chance_deviation(scaled.square(), self.groups, self.input_width, self.d_head) * defined,
-            ]
+            ],
+            -2,
         )
+
+    def _of_products(
+        self, mixing: Float[Tensor, "*layer head edge"]
+    ) -> tuple[Float[Tensor, "*layer edge"], Float[Tensor, "*layer 2 edge"]]:
+        """The trace and the two norms. The products of pairs are many, so a few edges are taken at a time."""
+        pairs = self.trace.shape[-1]
+        step = max(
+            _FEWEST_EDGES, (CPU_PRODUCTS if mixing.is_cpu else _ACCELERATOR_PRODUCTS) // self.trace.numel()
+        )
+        first, second = _pairs(mixing.shape[-2], mixing.device)
+        traces, squares = [], []
+        for edges in mixing.split(step, -1):
+            products = edges.index_select(-2, first).mul_(edges.index_select(-2, second))
+            traces.append(self.trace[..., None, :] @ products)
+            halves = (self.residuals.flatten(-3, -2) @ products).unflatten(-2, (2, pairs))
+            squares.append(halves.mul_(products[..., None, :, :]).sum(-2))
+        return torch.cat(traces, -1)[..., 0, :].clamp_(min=0), torch.cat(squares, -1).clamp_(min=0).sqrt_()
+
+
+@cache
+@torch.inference_mode(False)
+def _pairs(heads: int, device: torch.device) -> Int[Tensor, "2 pair"]:
+    return torch.triu_indices(heads, heads, device=device)
 
 
 def _pair_numbers(count: int, device: torch.device) -> Int[Tensor, "n n"]:

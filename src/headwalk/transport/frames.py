@@ -77,3 +77,8 @@ class Frame:
     factor: float = 1.0
     # Equal for two frames of one layer only if their values are.
     mark: Hashable = None
+
+    @property
+    def has_gains(self) -> bool:
+        """Whether each feature of the output is multiplied by a number of its own."""
+        return self.post_norm is not None or self.gain is not None

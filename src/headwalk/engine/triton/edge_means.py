@@ -71,7 +71,7 @@ class PlannedEdges:
                 draws=plan.draws.new_full((1,), self.draws),
                 row_seeds=plan.row_seeds[None, inputs, queries],
             )
-            self._quantiles = dense(upload(flat.quantiles(plan.draws.new_zeros(1), slice(None)), device))
+            self._quantiles = dense(upload(flat.quantiles(plan.draws.new_zeros(1)), device))
 
     def draw(self, stored: Float[Tensor, "row key"], first_block: int, end_block: int) -> None:
         """From the walk of these blocks."""

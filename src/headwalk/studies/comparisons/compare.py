@@ -84,12 +84,12 @@ def _products(layer: int, first: Basis | str, second: Basis | str, kept: _Kept) 
     """Inner products of the heads' OV maps, within each model's layer and across the two."""
     if isinstance(first, str) or isinstance(second, str):
         raise NotApplicableError(first if isinstance(first, str) else second)
-    if layer not in kept or kept[layer][0] is not first.memo or kept[layer][1] is not second.memo:
+    if layer not in kept or kept[layer][0] is not first.maps.memo or kept[layer][1] is not second.maps.memo:
         mine, theirs = first.weights, second.weights
         if (mine.W_V.shape[1], len(mine.b_O)) != (theirs.W_V.shape[1], len(theirs.b_O)):
             raise NotApplicableError("the models' transports have different shapes")
-        kept[layer] = first.memo, second.memo, head_products(mine, theirs)
-    return [first.derived(own_products), kept[layer][2], second.derived(own_products)]
+        kept[layer] = first.maps.memo, second.maps.memo, head_products(mine, theirs)
+    return [first.maps.derived(own_products), kept[layer][2], second.maps.derived(own_products)]
 
 
 def _compared(layer: int, first: _Side, second: _Side, kept: _Kept, sheet: Sheet) -> Float[Tensor, "2 batch"]:
