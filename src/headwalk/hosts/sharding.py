@@ -159,7 +159,9 @@ def stored_parameters(model: nn.Module) -> list[Tensor]:
     from torch.distributed.tensor import DeviceMesh, DTensor, Shard
 
     mesh = DeviceMesh.from_group(units[0].process_group, units[0].compute_device.type)
-    return [DTensor.from_local(unit._handle.flat_param._local_shard, mesh, [Shard(0)]) for unit in units]
+    # Until the first call, a flat parameter is its own shard.
+    flat = (unit._handle.flat_param for unit in units)
+    return [DTensor.from_local(getattr(own, "_local_shard", own.data), mesh, [Shard(0)]) for own in flat]
 
 
 def every_nth(tensor: Any, step: int) -> Tensor:
@@ -187,6 +189,7 @@ def leaving_fsdp_whole(model: nn.Module) -> Iterator[None]:
     """A check may end a call halfway. FSDP must still let go of the weights, and be ready for the next call."""
     with ExitStack() as undo:
         undo.callback(_reshard, model)
+        undo.callback(_end_fsdp1_calls, model)
         for unit in _fsdp_units(model, "FSDPModule"):
             always_called = unit._forward_hooks_always_called
             for number, hook in unit._forward_hooks.items():
@@ -197,3 +200,11 @@ def leaving_fsdp_whole(model: nn.Module) -> Iterator[None]:
                     always_called[number] = True
                     undo.callback(always_called.pop, number, None)
         yield
+
+
+def _end_fsdp1_calls(model: nn.Module) -> None:
+    for unit in reversed(_fsdp1_units(model)):
+        if unit.training_state.name == "FORWARD_BACKWARD":
+            from torch.distributed.fsdp._runtime_utils import _post_forward, _post_forward_reshard
+
+            _post_forward(unit, unit._handle, _post_forward_reshard, unit, None, None)

@@ -52,6 +52,7 @@ _TOWERS = {
     "pixel_values": "get_image_features",
     "input_features": "get_audio_features",
 }
+_FSDP1_CONTENT = "_fsdp_wrapped_module"
 _HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads")
 _HEAD_SIZES = ("v_head_dim", "head_dim", "head_size", "attention_head_size", "key_value_proj_dim", "d_head")
 
@@ -161,8 +162,9 @@ class TransformersHost(Host):
             index = at.names[lists[0] + 1]
             number = int(index) if index.isdigit() else 0
             # FSDP1 puts a wrapper in the list, in place of the block.
-            block = next(m for m in at.modules[lists[-1] + 1 :] if "_fsdp_wrapped_module" not in m._modules)
-            sublayer = at.kind(number, at.name, at.module, block, outer[top])
+            block = next(m for m in at.modules[lists[-1] + 1 :] if _FSDP1_CONTENT not in m._modules)
+            name = at.name.replace(f"{_FSDP1_CONTENT}.", "")
+            sublayer = at.kind(number, name, at.module, block, outer[top])
             if isinstance(sublayer, LinearSublayer):
                 sublayer.parent = at.parent
             sublayers.append(sublayer)
