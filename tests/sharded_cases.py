@@ -64,7 +64,7 @@ def assert_same_in_both(result):
     *WAYS,
     ("tp", "llama", "eager"),
     *(("tp", family) for family in ("neox", "qwen3", "gemma2", "gpt_oss", "phi3", "olmo2", "deepseek")),
-    *(("fsdp2", family) for family in ("gpt2", "gemma2", "gpt_oss", "bloom")),
+    *(("fsdp2", family) for family in ("gpt2", "gemma2", "gpt_oss", "gptj")),
 )
 def watch(way, family="llama", attention=None):
     whole, model = both(way, family, attention)
@@ -151,8 +151,14 @@ def weights_are_read_seldom_and_let_go(way):
         assert len(reads) == 2 * 6
         with hw.watch(model):
             model.generate(IDS, max_new_tokens=12, do_sample=False)
-    # Only FSDP must read them at each step, and it has gathered them anyway.
-    assert way == "fsdp2" or len(reads) <= (2 + 3) * 6
+        # Only FSDP must read them at each step, and it has gathered them anyway.
+        assert way == "fsdp2" or len(reads) <= (2 + 3) * 6
+        hw.copying_scores(model)
+        with hw.intervene(model, hw.LowRankOV(2)):
+            hw.profile(model, INPUTS, stats=[hw.Transport(), hw.HeadWrites(), hw.Norms()], progress=False)
+        with torch.no_grad(), hw.capture(model, layers=[5]) as run:
+            model(IDS)
+        run.logit_attribution(5, 6)
     assert max(alive) <= 2 and not any(storage() for storage in reads), alive
 
 
@@ -226,6 +232,24 @@ def gradients_of_edits_and_penalties(way, checkpointing=False):
 
 
 @case("tp", "fsdp2")
+def one_process_may_read_the_results_alone(way):
+    whole, model = both(way)
+    with hw.watch(model) as probe, hw.capture(model) as run:
+        texts = model.generate(IDS, max_new_tokens=3, do_sample=False)
+    if dist.get_rank() == 1:
+        reference.assert_matches(probe.report(), reference.statistics(whole, texts[:, :-1].tolist()))
+        run.calls[0].save(path := folder() / f"alone-{way}.safetensors")
+        close(hw.load_capture(path)[1].head_outputs(), run.calls[0][1].head_outputs())
+    assert from_all(way) == [way, way]
+
+
+@case("tp", "fsdp2")
+def only_the_second_of_two_models_is_sharded(way):
+    found = hw.compare(*both(way), INPUTS, batch_size=1, distributed=True, progress=False)
+    assert found["walk_distance"].max() < 1e-3 and found["transport_distance"].max() < 1e-2
+
+
+@case("tp", "fsdp2", "hybrid")
 def fingerprints_are_the_whole_models(way):
     whole, model = both(way, "gpt_oss")
     for _ in range(2):
@@ -304,7 +328,9 @@ def fsdp_in_mixed_precision():
     whole = tiny("llama")
     model = fsdp2(whole, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
     hw.edge_effects(model, INPUTS, metric=hw.logit_diff(5, 6), top=1, progress=False)
-    reference.assert_same(watched(model, BATCH), watched(whole, BATCH), ["entropy", "connection_energy"], 0.05)
+    reference.assert_same(
+        watched(model, BATCH), watched(whole, BATCH), ["entropy", "connection_energy"], 0.05
+    )
     with hw.capture(model) as run:
         model(IDS, labels=IDS).loss.backward()
     assert run.logit_attribution(5, 6).notnull().all()
@@ -394,6 +420,11 @@ def other_ways_are_refused():
     ):
         with pytest.raises(hw.UnsupportedModelError, match=reason):
             hw.watch(model)
+    styles = tf.distributed.tensor_parallel
+    styles.ALL_PARALLEL_STYLES.register("stays_split", styles.ColwiseParallel(use_local_output=False))
+    model = split_by(tiny("llama"), tp_plan={"model.layers.*.self_attn.v_proj": "stays_split"})
+    with pytest.raises(hw.UnsupportedModelError, match="equal share"):
+        watched(model, {"input_ids": IDS, "use_cache": False})
     with pytest.raises(hw.NotApplicableError, match="fully_shard"):
         hw.copying_scores(both("fsdp1")[1])
 

@@ -51,6 +51,13 @@ def fsdp2(model, **options):
     return fully_shard(model, **options)
 
 
+def hybrid(model):
+    """A mesh of replicas by shards. Two processes make only one replica."""
+    from torch.distributed.device_mesh import init_device_mesh
+
+    return fsdp2(model, mesh=init_device_mesh("cpu", (1, 2), mesh_dim_names=("replicate", "shard")))
+
+
 def fsdp1(model, **options):
     from torch.distributed.fsdp import FullyShardedDataParallel
     from torch.distributed.fsdp.wrap import ModuleWrapPolicy
@@ -64,6 +71,7 @@ def fsdp1(model, **options):
 WAYS = {
     "tp": partial(loaded, tp_plan="auto"),
     "fsdp2": fsdp2,
+    "hybrid": hybrid,
     "fsdp_size": partial(split_by, fsdp_size=2),
     "fsdp1": fsdp1,
     "fsdp1 with its own parameters": partial(fsdp1, use_orig_params=True),
@@ -78,4 +86,6 @@ def both(way, family="llama", attention=None, **settings):
 
 def whole_gradients(model):
     found = {name: parameter.grad for name, parameter in model.named_parameters()}
-    return {name: grad.full_tensor() if hasattr(grad, "full_tensor") else grad for name, grad in found.items()}
+    return {
+        name: grad.full_tensor() if hasattr(grad, "full_tensor") else grad for name, grad in found.items()
+    }

@@ -108,7 +108,7 @@ class SplitSublayer(FunctionSublayer):
 
     def recorded(self, function: Any, draft: LinearDraft, args: tuple, kwargs: dict) -> RecordedKernelCall:
         own_heads = args[0].shape[1]
-        if is_shard(args[0]) or self.heads not in (own_heads, own_heads * self.group.size()):
+        if any(map(is_shard, args[:3])) or self.heads not in (own_heads, own_heads * self.group.size()):
             raise UnsupportedModelError(
                 f"This tp_plan does not give each process a plain tensor with an equal share of layer {self.layer}'s "
                 f'{self.heads} heads. Load the model with tp_plan="auto", or shard it with fully_shard.'
