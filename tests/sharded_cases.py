@@ -17,6 +17,7 @@ import pytest
 import reference
 import torch
 import torch.distributed as dist
+import torch.distributed.fsdp
 import transformers as tf
 import xarray as xr
 from edit_cases import CASES as EDITS
@@ -335,6 +336,18 @@ def fsdp_in_mixed_precision():
         model(IDS, labels=IDS).loss.backward()
     assert run.logit_attribution(5, 6).notnull().all()
     assert all(parameter.grad.dtype == torch.float32 for parameter in model.parameters())
+
+
+@case("Linear", "LlamaRMSNorm")
+def fsdp_round_parts_of_a_block_costs_the_transports(kind):
+    whole, model = tiny("llama"), tiny("llama")
+    for part in list(model.model.layers.modules()):
+        if type(part).__name__ == kind:
+            torch.distributed.fsdp.fully_shard(part)
+    with pytest.warns(hw.HeadwalkWarning, match="FSDP"):
+        report = watched(fsdp2(model), BATCH)
+    assert "connection_energy" not in report
+    reference.assert_matches(report, reference.statistics(whole, INPUTS), reference.SINKS)
 
 
 @case()

@@ -25,6 +25,12 @@ class Sharding(NamedTuple):
     group: Any
     is_tensor_parallel: bool
 
+    def in_any_process(self, is_so: bool) -> bool:
+        """All of them must ask."""
+        answers = [False] * self.group.size()
+        dist.all_gather_object(answers, is_so, group=self.group)
+        return any(answers)
+
 
 def is_shard(tensor: Tensor | None) -> bool:
     """Whether it is a DTensor, whose module is slow to import."""
@@ -33,6 +39,11 @@ def is_shard(tensor: Tensor | None) -> bool:
 
 def is_under_fsdp(module: nn.Module) -> bool:
     return "_is_fsdp_managed_module" in vars(module)
+
+
+def is_fsdp_unit(module: nn.Module) -> bool:
+    """Whether FSDP gathers its parameters as it starts, and lets them go as it ends."""
+    return is_a(module, "torch", "FSDPModule") or is_a(module, "torch", "FullyShardedDataParallel")
 
 
 def _has_processes() -> bool:

@@ -20,7 +20,14 @@ from headwalk.hosts.arguments import hidden_state
 from headwalk.hosts.finding.frames import FrameForm, ParameterRef, fit_frame
 from headwalk.hosts.finding.linears import fetched
 from headwalk.hosts.finding.norms import NormForm, is_norm
-from headwalk.hosts.finding.survey import Neighbours, Survey, float_attributes, is_disturbed, is_sae
+from headwalk.hosts.finding.survey import (
+    Neighbours,
+    Survey,
+    float_attributes,
+    is_disturbed,
+    is_sae,
+    require_readable_norms,
+)
 from headwalk.record import upload
 from headwalk.tap import Draft, Entry, Forward, Sublayer, Wiring, shared
 from headwalk.tap.entry import surroundings_key
@@ -180,6 +187,7 @@ class Surroundings:
     def _learn_from(self, survey: Survey, entry: Entry, output: Tensor) -> None:
         seen = survey.findings(output)
         try:
+            require_readable_norms(self._sublayer.block)
             form = fit_frame(seen)
         except NotApplicableError as reason:
             self.fit = None

@@ -14,10 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from headwalk.errors import NotApplicableError
 from headwalk.hosts.arguments import hidden_state
 from headwalk.hosts.finding.frames import ParameterRef, PartStates, SurveyedCall
 from headwalk.hosts.finding.linears import linears, unwrapped
 from headwalk.hosts.finding.norms import States, in_float64, is_norm, may_be_norm, vector_parameters
+from headwalk.hosts.sharding import is_fsdp_unit
 from headwalk.record import upload
 from headwalk.tap import Draft, Sublayer
 from headwalk.tap.checks import tolerance
@@ -55,6 +57,13 @@ def _is_hooked(part: nn.Module) -> bool:
 def is_disturbed(block: nn.Module) -> bool:
     """Whether dropout or a hook may change the block's states on their way."""
     return any(_drops(part) or _is_hooked(part) for part in named_parts(block))
+
+
+def require_readable_norms(block: nn.Module) -> None:
+    """A gain that cannot be read would be left out of the frame, and one near 1 would seem to fit."""
+    for unit in filter(is_fsdp_unit, named_parts(block)):
+        if not list(linears(unit)) and any(map(may_be_norm, named_parts(unit))):
+            raise NotApplicableError("FSDP wraps one of its norms on its own, and not with the whole block")
 
 
 class Neighbours:

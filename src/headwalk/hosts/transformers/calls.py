@@ -28,6 +28,7 @@ from headwalk.tap.packed_rows import Boundaries
 from headwalk.tap.threads import PerThread
 
 _CONTENT = ("inputs_embeds", "pixel_values", "input_features", "input_values")
+_CALLBACKS = ("logits_processor", "stopping_criteria", "streamer", "prefix_allowed_tokens_fn")
 _POSITION_TABLES = ("wpe", "position_embeddings", "position_embedding", "positions_embed", "embed_positions")
 
 
@@ -282,6 +283,5 @@ def read_generate(model: Any, options: dict) -> Generation:
         cached=option("use_cache") is not False,
         uncountable=next((name for name, used in methods.items() if used), None),
         custom_stopping=bool(option("stopping_criteria") or option("stop_strings")),
-        was_given_cache=any(options.get(name) is not None for name in ("past_key_values", "cache")),
-        calls_back=any(options.get(name) for name in ("logits_processor", "stopping_criteria")),
+        calls_back=any(options.get(name) for name in _CALLBACKS),
     )

@@ -45,10 +45,7 @@ _HARMLESS = {
     "num_items_in_batch",
 }
 _KNOWN = {"attention_mask", *_UNDERSTOOD, *_HARMLESS, *PACKING_ARGUMENTS}
-_CHANGED_KEYS = (
-    " Or the cache was changed between decoding steps. To do that, call the model in a loop of your own, whose "
-    "steps are measured one at a time."
-)
+_CHANGED_KEYS = " Or something wrote into the cache during a decoding step, after this layer had read it."
 
 
 class FunctionSublayer(LinearSublayer):
