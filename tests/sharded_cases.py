@@ -29,6 +29,7 @@ from sharding import WAYS, both, folder, from_all, fsdp2, loaded, split_by, whol
 import headwalk as hw
 from headwalk.hosts import fingerprints
 from headwalk.hosts.finding.linears import Projections
+from headwalk.tap.layer_steps import LayerSteps
 
 INPUTS = token_lists(12, 14, 11)
 BATCH = padded(INPUTS, "left")
@@ -122,20 +123,42 @@ def generate(way):
         reference.assert_same(*reports)
 
 
+def in_steps(model, stats=None):
+    cache = tf.DynamicCache(config=model.config)
+    with torch.no_grad(), hw.watch(model, stats=stats) as probe:
+        for part in (IDS[:, :7], *IDS[:, 7:].split(1, 1)):
+            model(part, past_key_values=cache)
+            if dist.get_rank() == 0 and cache.get_seq_length() == 10:
+                probe.report()
+    return probe.report()
+
+
 @case("tp", "fsdp2")
 def a_loop_of_ones_own(way):
     whole, model = both(way)
-    cache = tf.DynamicCache(config=model.config)
-    with torch.no_grad(), hw.watch(model) as probe:
-        for part in (IDS[:, :7], *IDS[:, 7:].split(1, 1)):
-            model(part, past_key_values=cache)
-    reference.assert_matches(probe.report(), reference.statistics(whole, IDS.tolist()))
+    expected = reference.statistics(whole, IDS.tolist())
+    reference.assert_matches(in_steps(model), expected)
+    reference.assert_matches(in_steps(model, hw.Sinks()), expected, reference.SINKS)
+
+
+class Streamer(tf.generation.BaseStreamer):
+    def put(self, value):
+        pass
+
+    def end(self):
+        pass
 
 
 @case("tp", "fsdp2")
 def weights_are_read_seldom_and_let_go(way):
     _, model = both(way, num_hidden_layers=6)
     reads, alive, read = [], [], Projections.read
+    # Waiting steps would keep copies of their own.
+    keep_copies = LayerSteps.keep_copies
+
+    def without_weights(layer, of_lasting, budget):
+        assert not of_lasting
+        keep_copies(layer, of_lasting, budget)
 
     def counted(*arguments):
         alive.append(sum(storage() is not None for storage in reads))
@@ -145,6 +168,7 @@ def weights_are_read_seldom_and_let_go(way):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Projections, "read", counted)
+        patch.setattr(LayerSteps, "keep_copies", without_weights)
         watched(model, BATCH, stats=hw.Sinks())
         assert not reads
         watched(model, BATCH)
@@ -154,6 +178,10 @@ def weights_are_read_seldom_and_let_go(way):
             model.generate(IDS, max_new_tokens=12, do_sample=False)
         # Only FSDP must read them at each step, and it has gathered them anyway.
         assert way == "fsdp2" or len(reads) <= (2 + 3) * 6
+        with hw.watch(model):
+            streamer = Streamer() if dist.get_rank() == 0 else None
+            model.generate(IDS, max_new_tokens=4, do_sample=False, streamer=streamer)
+        in_steps(model)
         hw.copying_scores(model)
         with hw.intervene(model, hw.LowRankOV(2)):
             hw.profile(model, INPUTS, stats=[hw.Transport(), hw.HeadWrites(), hw.Norms()], progress=False)
@@ -345,7 +373,7 @@ def fsdp_round_parts_of_a_block_costs_the_transports(kind):
         if type(part).__name__ == kind:
             torch.distributed.fsdp.fully_shard(part)
     with pytest.warns(hw.HeadwalkWarning, match="FSDP"):
-        report = watched(fsdp2(model), BATCH)
+        report = watched(torch.distributed.fsdp.fully_shard(model), BATCH)
     assert "connection_energy" not in report
     reference.assert_matches(report, reference.statistics(whole, INPUTS), reference.SINKS)
 
