@@ -123,14 +123,17 @@ def saved_tokenizer(model: Any) -> Any:
     if source not in loaded:
         from transformers import AutoTokenizer
 
-        try:
-            tokenizer = AutoTokenizer.from_pretrained(source)
-        except MemoryError:
-            raise
-        except Exception:
-            return None
-        if len(tokenizer) >= _SMALLEST_VOCABULARY:
-            loaded[source] = tokenizer
+        # The cache comes first, since asking the hub whether it is current takes longer than loading.
+        for is_local in (True, False):
+            try:
+                tokenizer = AutoTokenizer.from_pretrained(source, local_files_only=is_local)
+            except MemoryError:
+                raise
+            except Exception:
+                continue
+            if len(tokenizer) >= _SMALLEST_VOCABULARY:
+                loaded[source] = tokenizer
+                break
     return loaded.get(source)
 
 
