@@ -36,8 +36,6 @@ _NOT_COMPARED = "transports not compared"
 # Begins the facts and attributes that are about the second model.
 _OTHER = "other_"
 _PROBE = "The 12 quick foxes didn't jump."
-# By layer: the memos that stand for both models' weights, and the products across those.
-_Kept = dict[int, tuple[Any, Any, Tensor]]
 
 
 def _require_comparable(first: Host, second: Host, basis: str) -> None:
@@ -80,25 +78,37 @@ def _side(call: AttentionCall, basis: str, centres: bool) -> _Side:
         return _Side(lean, str(reason), Scales())
 
 
-def _products(layer: int, first: Basis | str, second: Basis | str, kept: _Kept) -> list[Tensor]:
-    """Inner products of the heads' OV maps, within each model's layer and across the two."""
-    if isinstance(first, str) or isinstance(second, str):
-        raise NotApplicableError(first if isinstance(first, str) else second)
-    if layer not in kept or kept[layer][0] is not first.maps.memo or kept[layer][1] is not second.maps.memo:
+def _across(first: Basis, second: Basis) -> Tensor:
+    """The first layer's memo keeps the latest of these, until either layer's weights change."""
+    if first.maps.memo is second.maps.memo:
+        return first.maps.derived(own_products)
+    # It stands for the second layer's weights, without keeping what is remembered of them.
+    mark = second.maps.memo.setdefault("mark", object())
+    kept_for, products = first.maps.memo.get("products across", (None, None))
+    if kept_for is not mark:
         mine, theirs = first.weights, second.weights
         if (mine.W_V.shape[1], len(mine.b_O)) != (theirs.W_V.shape[1], len(theirs.b_O)):
             raise NotApplicableError("the models' transports have different shapes")
-        kept[layer] = first.maps.memo, second.maps.memo, head_products(mine, theirs)
-    return [first.maps.derived(own_products), kept[layer][2], second.maps.derived(own_products)]
+        products = head_products(mine, theirs)
+        first.maps.memo["products across"] = mark, products
+    return products
 
 
-def _compared(layer: int, first: _Side, second: _Side, kept: _Kept, sheet: Sheet) -> Float[Tensor, "2 batch"]:
+def _products(first: Basis | str, second: Basis | str) -> list[Tensor]:
+    """Inner products of the heads' OV maps, within each model's layer and across the two."""
+    if isinstance(first, str) or isinstance(second, str):
+        raise NotApplicableError(first if isinstance(first, str) else second)
+    across = _across(first, second)
+    return [first.maps.derived(own_products), across, second.maps.derived(own_products)]
+
+
+def _compared(layer: int, first: _Side, second: _Side, sheet: Sheet) -> Float[Tensor, "2 batch"]:
     own, other = first.call, second.call
     if not (own.tokens.real.equal(other.tokens.real) and own.key_tokens.real.equal(other.key_tokens.real)):
         raise InputError(f"The two models have different tokens at layer {layer}, so it cannot be compared.")
     with no_autocast(other.v.device):
         try:
-            products = _products(layer, first.basis, second.basis, kept)
+            products = _products(first.basis, second.basis)
         except NotApplicableError as reason:
             sheet.facts.add(Fact(_NOT_COMPARED, str(reason), layer))
             products = None
@@ -146,7 +156,6 @@ def compare(
         experiment.own_identity["second model or edits"] = other
     # With no pre-norm, as in BERT, the residual basis does not centre W_O, but TransformerLens does.
     centres = Folding.OUTPUTS_CENTRED in first.folding() ^ second.folding()
-    kept: _Kept = {}
 
     def step(batch: Batch, sheet: Sheet) -> None:
         # The first model's layers are held while it runs, and each is compared as the second model reaches it.
@@ -160,7 +169,7 @@ def compare(
             layer = sublayer.layer
             facts = facts_of(call, tuple(second.edits_in_force()))
             sheet.facts |= {Fact(_OTHER + fact.kind, fact.value) for fact in facts}
-            found[layer] = _compared(layer, held.pop(layer), _side(call, basis, centres), kept, sheet)
+            found[layer] = _compared(layer, held.pop(layer), _side(call, basis, centres), sheet)
 
         experiment.listen(batch, sublayers, hold, sheet, needs_weights=True)
         if layers is None:
