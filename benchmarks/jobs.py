@@ -126,6 +126,7 @@ def lead() -> object:
     return hw.logit_diff(1001, 1002)
 
 
+# graphons runs its inputs twice to save memory, but one call would do.
 for name in ("profile", "find_sinks", "sink_tokens", "massive_activations", "graphons"):
     add(name, lambda on, name=name: Job(experiment(getattr(hw, name), on), on.body))
 

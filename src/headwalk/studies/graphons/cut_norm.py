@@ -11,18 +11,25 @@ from headwalk.errors import InputError
 
 MAX_EXACT_SIDE = 12
 _STARTS = 64
-_CHUNK_ELEMENTS = 2**22
+_CHUNK_ELEMENTS = 2**19
 
 
 def _best_from(matrices: Float[Tensor, "n rows columns"], rows: Tensor, improve: bool) -> Float[Tensor, "n"]:
     """Given the rows, the best columns are those with a positive sum; and the other way round."""
-    best = (rows @ matrices).clamp(min=0).sum(-1)
-    while improve:
-        rows = (((rows @ matrices) > 0).to(matrices) @ matrices.mT > 0).to(matrices)
-        value = (rows @ matrices).clamp(min=0).sum(-1)
-        improve = bool((value > best * (1 + 1e-6)).any())
-        best = torch.maximum(best, value)
-    return best.amax(-1)
+    sums = rows @ matrices
+    values = sums.clamp(min=0).sum(-1)
+    best = values.amax(-1)
+    # The matrices for which some start still improves. Most settle long before the last.
+    active = torch.arange(len(matrices), device="cpu")
+    while improve and len(active):
+        rows = (sums.gt_(0) @ matrices.mT).gt_(0)
+        sums = rows @ matrices
+        earlier, values = values, sums.clamp(min=0).sum(-1)
+        best[active] = torch.maximum(best[active], values.amax(-1))
+        is_rising = (values > earlier * (1 + 1e-6)).any(-1)
+        if not is_rising.all():
+            active, matrices, sums, values = (part[is_rising] for part in (active, matrices, sums, values))
+    return best
 
 
 def cut_norms(matrices: Float[Tensor, "*lead rows columns"], seed: int = 0) -> Float[Tensor, "*lead"]:

@@ -7,6 +7,7 @@ input's matrix is too large to hold, so a `Symmetric` computes it a part at a ti
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
+from itertools import starmap
 from operator import add
 
 import torch
@@ -48,22 +49,21 @@ class Symmetric:
         """The matrices themselves, if they are one block."""
         return self.block(slice(0, self.size), slice(0, self.size)) if self.size <= self.side else None
 
-    def blocks(self) -> Iterator[tuple[slice, slice, Part]]:
-        """Every block. One above the diagonal is its mirror's transpose, and is not computed again."""
+    def lower_blocks(self) -> Iterator[tuple[slice, slice, Part]]:
+        """Those on or below the diagonal. Each of the others is the transpose of one of these."""
         spans = [slice(start, min(start + self.side, self.size)) for start in range(0, self.size, self.side)]
         for index, rows in enumerate(spans):
             for columns in spans[: index + 1]:
-                part = self.block(rows, columns) if self.whole is None else self.whole
-                yield rows, columns, part
-                if columns != rows:
-                    yield columns, rows, part.mT
+                yield rows, columns, self.block(rows, columns) if self.whole is None else self.whole
 
     def times(self, vectors: Float[Tensor, "*#lead n m"]) -> Float[Tensor, "..."]:
         result = None
-        for rows, columns, part in self.blocks():
+        for rows, columns, part in self.lower_blocks():
             if result is None:
                 result = part.new_zeros(*part.shape[:-2], self.size, vectors.shape[-1])
             result[..., rows, :] += part @ vectors[..., columns, :]
+            if columns != rows:
+                result[..., columns, :] += part.mT @ vectors[..., rows, :]
         assert result is not None
         return result
 
@@ -97,7 +97,10 @@ def top_eigenvector(
 
 
 def symmetrised(scores: Matrices, causal: bool) -> Matrices:
-    return scores.tril() + scores.tril(-1).mT if causal else (scores + scores.mT) / 2
+    if not causal:
+        return (scores + scores.mT) / 2
+    is_lower = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
+    return torch.where(is_lower, scores, scores.mT)
 
 
 def _overlaps(blocks: int, size: int) -> Float[Tensor, "blocks size"]:
@@ -146,7 +149,24 @@ def block_means(weights: Symmetric, resolution: int, order: str | Tensor) -> Flo
     def shares(nodes: slice) -> Tensor:
         return (running[last[..., nodes]] - running[first[..., nodes]]) / (last - first)[..., nodes, None]
 
-    return reduce(add, (shares(rows).mT @ part @ shares(columns) for rows, columns, part in weights.blocks()))
+    def means_of(rows: slice, columns: slice, part: Part) -> Tensor:
+        means = shares(rows).mT @ part @ shares(columns)
+        return means if rows == columns else means + means.mT
+
+    return reduce(add, starmap(means_of, weights.lower_blocks()))
+
+
+def _largest_gradients(kernels: Float[Tensor, "n r r"]) -> Float[Tensor, "n"]:
+    """Of each kernel's bilinear interpolation on a fine grid. That and a difference are both matrix products."""
+    identity = torch.eye(kernels.shape[-1], dtype=kernels.dtype, device="cpu")
+    to_grid = interpolate(identity[None], size=_GRID, mode="linear", align_corners=True)[0]
+    (to_slope,) = torch.gradient(to_grid, spacing=1 / (_GRID - 1), dim=1)
+    squares = []
+    # One grid at a time stays in the processor's cache.
+    for kernel in kernels:
+        down, across = to_slope.T @ kernel @ to_grid, to_grid.T @ kernel @ to_slope
+        squares.append(down.square_().addcmul_(across, across).max())
+    return torch.stack(squares).sqrt()
 
 
 def kernel_summaries(kernel: Float[Tensor, "*lead r r"]) -> dict[str, Float[Tensor, "*lead"]]:
@@ -155,16 +175,12 @@ def kernel_summaries(kernel: Float[Tensor, "*lead r r"]) -> dict[str, Float[Tens
     eigenvalues = torch.linalg.eigvalsh(kernel).flip(-1) / blocks
     sigma = eigenvalues.abs().sort(-1, descending=True).values
     shares = sigma / sigma.sum(-1, keepdim=True)
-    fine = interpolate(
-        kernel.reshape(-1, 1, blocks, blocks), size=(_GRID, _GRID), mode="bilinear", align_corners=True
-    )
-    slopes = torch.hypot(*torch.gradient(fine, spacing=1 / (_GRID - 1), dim=(2, 3)))
     return {
         "kernel_mass": kernel.mean((-1, -2)),
         "effective_rank": (-torch.xlogy(shares, shares).sum(-1)).exp(),
         "top_five_share": sigma[..., :5].square().sum(-1) / sigma.square().sum(-1),
         "spectral_gap": eigenvalues[..., 0] - (eigenvalues[..., 1] if blocks > 1 else 0),
-        "largest_gradient": slopes.flatten(1).amax(1).view(kernel.shape[:-2]),
+        "largest_gradient": _largest_gradients(kernel.reshape(-1, blocks, blocks)).view(kernel.shape[:-2]),
     }
 
 
