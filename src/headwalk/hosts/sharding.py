@@ -74,7 +74,9 @@ def sharding_of(model: nn.Module) -> Sharding | None:
         return None
     _reshard(model)
     parts = named_parts(model)
-    shards = [(part, p) for part in parts for p in part._parameters.values() if is_shard(p)]
+    shards: list[tuple[nn.Module, Any]] = [
+        (part, p) for part in parts for p in part._parameters.values() if is_shard(p)
+    ]
     is_planned = _has_tp_plan(parts)
     if units := _fsdp1_units(model):
         if is_planned or units[0]._fsdp_extension is not None:
@@ -87,7 +89,7 @@ def sharding_of(model: nn.Module) -> Sharding | None:
             "This release of transformers leaves no record of how it has split each weight, so headwalk cannot follow "
             "its tensor parallelism. Upgrade it with `pip install --upgrade transformers`."
         )
-    meshes: set[Any] = {shard.device_mesh for _, shard in shards}
+    meshes = {shard.device_mesh for _, shard in shards}
     if all(mesh.size() == 1 for mesh in meshes):
         return None
     if not is_planned or len(meshes) > 1:

@@ -56,6 +56,8 @@ def as_product(equation: str) -> Product | None:
 class WeightMap(nn.Linear):
     """A parameter of three dimensions, such as `W_V[head, d, d_head]`, seen as the linear layer that it stands for."""
 
+    owner: nn.Module
+
     def __init__(self, owner: nn.Module, name: str) -> None:
         nn.Module.__init__(self)
         vars(self).update(owner=owner, name=name)
@@ -76,8 +78,9 @@ class WeightMap(nn.Linear):
     def bias(self) -> Tensor | None:  # type: ignore[override]
         """Only an output's, since nothing else shows it. A value's is found from v."""
         bias = getattr(self.owner, "b_O", None) if len(self.axes[0]) == 1 else None
-        fits = isinstance(bias, Tensor) and bias.shape == (self.out_features,)
-        return as_it_runs(self.owner, bias) if fits else None
+        if isinstance(bias, Tensor) and bias.shape == (self.out_features,):
+            return as_it_runs(self.owner, bias)
+        return None
 
     @property
     def in_features(self) -> int:  # type: ignore[override]
