@@ -141,7 +141,8 @@ def measure_layers(
 
     tables = _measure(options, together, Measurement.of_stack(layers), results) if together else []
     for at, own, result in zip(layers, wanted, results, strict=True):
-        tables += _measure(options, [index for index in own if index not in together], at, [result])
+        if apart := [index for index in own if index not in together]:
+            tables += _measure(options, apart, at, [result])
     return results, tables
 
 

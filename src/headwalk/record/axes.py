@@ -18,6 +18,8 @@ These names mean the same in every record. Any other, such as `head`, is the cla
 """
 
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import fields, is_dataclass
 from functools import cache, partial
 from types import MappingProxyType, NoneType, UnionType
@@ -41,6 +43,8 @@ Handlers = Mapping[type, Callable[[Any], Any]]
 TOKEN_AXES = ("query", "key", "new", "pos", "scaled_key", "slot")
 _NO_HANDLERS: Handlers = MappingProxyType({})
 _PLAIN = (NoneType, bool, int, float, str, ...)
+# By the ids of some tensors: those tensors, which keeps the ids theirs, and the result of joining them.
+_JOINED: ContextVar[dict[tuple[int, ...], tuple[Any, Tensor]] | None] = ContextVar("joined", default=None)
 _UNSAVED = "serves only a running call"
 # Marks a field that a saved capture leaves out. So it does any function, dict or other object that JSON cannot hold.
 Unsaved = Annotated[T, _UNSAVED]
@@ -199,6 +203,28 @@ def taken(table: Tensor, axes: Axes, indices: Indices) -> Tensor:
     return gathered(table, by_token) if by_token else table
 
 
+@contextmanager
+def sharing_joins() -> Iterator[None]:
+    """While open, tensors that have been laid end to end once are not copied again. Nobody may write to the result."""
+    token = _JOINED.set({})
+    try:
+        yield
+    finally:
+        _JOINED.reset(token)
+
+
+def end_to_end(tables: Sequence[Any], dim: int = 0) -> Any:
+    """As `torch.cat`, but the tables may all be None, and a single one is not copied."""
+    if len(tables) == 1 or tables[0] is None:
+        return tables[0]
+    if (known := _JOINED.get()) is None:
+        return torch.cat(list(tables), dim)
+    key = dim, *map(id, tables)
+    if key not in known:
+        known[key] = tables, torch.cat(list(tables), dim)
+    return known[key][1]
+
+
 def cat(records: Sequence[T], *along: str, key_margins: Sequence[tuple[int, int]] = (), **given: Any) -> T:
     """Records of one class, joined on whichever of the axes `along` each tensor has.
 
@@ -271,7 +297,7 @@ def _joined_tensors(
         tables = [
             pad(table, later_axes + margins) for table, margins in zip(tables, key_margins, strict=True)
         ]
-    return torch.cat(list(tables), min(axes.index(axis) for axis in along if axis in axes))
+    return end_to_end(tables, min(axes.index(axis) for axis in along if axis in axes))
 
 
 def as_saved(value: Any) -> Any:

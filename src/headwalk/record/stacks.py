@@ -68,24 +68,36 @@ def _kind(call: AttentionCall) -> Any:
     return own, kind_of_weights(call.weights), _kind_of_frame(call.frame)
 
 
+def runs_within_budget(layers: Sequence[T], call_of: Callable[[T], AttentionCall]) -> Iterator[list[T]]:
+    """These layers in order, cut into runs that are each small enough for a stack, or else of one layer."""
+    run: list[T] = []
+    room = 1.0
+    for layer in layers:
+        share = share_of_budget(call_of(layer))
+        if run and share > room:
+            yield run
+            run, room = [], 1.0
+        run.append(layer)
+        room -= share
+    if run:
+        yield run
+
+
 def runs_to_stack(
     layers: Sequence[T], call_of: Callable[[T], AttentionCall], follows: Callable[[T, T], bool]
 ) -> Iterator[list[T]]:
-    """These layers in order, cut into runs that can each be one stack. `follows` says what else that takes."""
+    """Such a run, cut further into layers of one kind. `follows` says what else it takes for two to share a stack."""
     run: list[T] = []
-    run_kind, room = None, 0.0
+    run_kind = None
     for layer in layers:
         call = call_of(layer)
-        share = share_of_budget(call)
         is_plain = call.tokens.packing is None and call.tokens.graph is None
-        kind = _kind(call) if len(layers) > 1 and share < 1 and is_plain else None
-        if run and not (kind is not None and kind == run_kind and share <= room and follows(run[-1], layer)):
+        kind = _kind(call) if len(layers) > 1 and is_plain else None
+        if run and not (kind is not None and kind == run_kind and follows(run[-1], layer)):
             yield run
             run = []
-        if not run:
-            run_kind, room = kind, 1.0
         run.append(layer)
-        room -= share
+        run_kind = kind
     if run:
         yield run
 
@@ -115,11 +127,6 @@ def with_each_weights(call: AttentionCall, weights: Sequence[OVWeights], **chang
     if call.layer_weights:
         return replace(call, layer_weights=tuple(weights), **changes)
     return replace(call, weights=weights[0], **changes)
-
-
-def end_to_end(tables: Sequence[Any]) -> Any:
-    """Each layer's `[batch, ...]` table, or None, as the stack's."""
-    return tables[0] if len(tables) == 1 or tables[0] is None else torch.cat(list(tables))
 
 
 def side_by_side(tables: Sequence[Tensor]) -> Tensor:

@@ -25,10 +25,10 @@ from headwalk.engine.sweep import Sweep
 from headwalk.engine.tiles import Tile
 from headwalk.errors import InputError, NotApplicableError, UnsupportedModelError
 from headwalk.record import AttentionCall, upload
-from headwalk.record.axes import as_it_is
+from headwalk.record.axes import as_it_is, end_to_end
 from headwalk.record.facts import SAMPLED_EDGES, SAMPLED_ROWS, Fact
 from headwalk.record.hashing import mix
-from headwalk.record.stacks import end_to_end, stacked
+from headwalk.record.stacks import stacked
 from headwalk.select import Selection, misjudged_rows, sought
 from headwalk.stats.rows import RowChoice, Weighting, sampled_weights
 from headwalk.transport.precision import float64_device, fp64

@@ -8,13 +8,12 @@ All of this is worked out on the CPU, once for a forward call, and its layers sh
 """
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int, UInt64
-from scipy.linalg import hadamard
 from torch import Tensor
 
 from headwalk.record.hashing import uniform
@@ -22,6 +21,7 @@ from headwalk.record.reindexing import ChosenRows
 from headwalk.select import Selection
 
 REPLICATES = 8
+_HADAMARD = reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 3)
 # Early rows see few keys, so they change fastest. This share of the strata is spread evenly in log position.
 _EARLY_SHARE = 0.25
 
@@ -80,7 +80,7 @@ def _draw(rows: int, most: int, seed: int) -> Float[np.ndarray, "set row"]:
     first = (uniform(seed, numbers, 0).astype(float) * sizes).astype(np.int64)
     second = (first + 1 + (uniform(seed, numbers, 1).astype(float) * (sizes - 1)).astype(np.int64)) % sizes
     # A stratum that the pair covers whole adds no error.
-    lean = np.pad(hadamard(REPLICATES), ((1, 0), (0, 0)))[:, numbers % REPLICATES] * np.sqrt(1 - 2 / sizes)
+    lean = np.pad(_HADAMARD, ((1, 0), (0, 0)))[:, numbers % REPLICATES] * np.sqrt(1 - 2 / sizes)
     weights[:, bounds[:-1] + first] = sizes / 2 * (1 + lean)
     weights[:, bounds[:-1] + second] = sizes / 2 * (1 - lean)
     return weights

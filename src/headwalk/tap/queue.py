@@ -14,6 +14,7 @@ import threading
 from collections.abc import Hashable
 from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
@@ -21,8 +22,9 @@ from torch import Tensor
 from headwalk.errors import HeadwalkError
 from headwalk.record import AttentionCall
 from headwalk.record.autograd import outside_checkpoints
+from headwalk.record.axes import sharing_joins
 from headwalk.record.reindexing import unpacked
-from headwalk.record.stacks import share_of_budget
+from headwalk.record.stacks import runs_within_budget, share_of_budget
 from headwalk.tap.clients import ForwardStopped, Observer
 from headwalk.tap.draft import beside
 from headwalk.tap.entry import Entry, Needs
@@ -155,8 +157,11 @@ class Queue:
             projected = None if entry.evidence.is_checked else entry.evidence.projected
             if projected is not None and projected.marks != weight_marks(entry.module):
                 entry.call = entry.call.without_transport(_CHANGED_WEIGHTS)
-        if entries or newest:
-            self._show([*entries, *newest])
+        entries += newest
+        # The checks and the statistics stack the same tensors. Many long layers would hold too many such copies.
+        for run in runs_within_budget(entries, attrgetter("call")):
+            with sharing_joins():
+                self._show(run)
 
     def _show(self, entries: list[Entry]) -> None:
         shown: dict[Observer, list[tuple[Sublayer, AttentionCall]]] = {o: [] for o in self._waiting}

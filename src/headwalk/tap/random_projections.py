@@ -21,6 +21,8 @@ from headwalk.transport.precision import at_least_fp32, no_autocast
 
 # Enough for a layer's own weights and one temporary change to them.
 _MEMOS_PER_LAYER = 2
+# A copy of a weight with this many entries stays in a CPU's cache.
+_SMALL_WEIGHT = 2**21
 
 
 @lru_cache(maxsize=64)
@@ -40,11 +42,10 @@ def project(tensor: Float[Tensor, "*lead d"]) -> Float[Tensor, "*lead"]:
 
 
 def _project_weight(weight: Float[Tensor, "head left right"]) -> Float[Tensor, "head left"]:
-    heads, _, size = weight.shape
-    if weight.stride(0) == size and weight.stride(2) == 1:
-        # GPT-2's heads lie side by side in each row. This reads them in that order, which is twice as fast.
-        rows = at_least_fp32(weight.transpose(0, 1).flatten(1))
-        return (rows @ torch.block_diag(*[_direction(size, rows.device, rows.dtype)[:, None]] * heads)).T
+    if weight.is_cpu and weight.numel() <= _SMALL_WEIGHT:
+        # It reads any layout in order, and is twice as fast as a matrix product with one column.
+        weight = at_least_fp32(weight)
+        return torch.linalg.vecdot(weight, _direction(weight.shape[2], weight.device, weight.dtype))
     step = len(weight) if weight.element_size() >= 4 else max(1, 2**24 // weight[0].numel())
     return project(weight) if step >= len(weight) else torch.cat([project(p) for p in weight.split(step)])
 

@@ -20,7 +20,8 @@ from torch import Tensor, nn
 from torch.linalg import vector_norm
 
 from headwalk.record import Attention, AttentionCall, Visibility
-from headwalk.record.stacks import end_to_end, kind_of_weights, runs_to_stack, side_by_side, stacked_attention
+from headwalk.record.axes import end_to_end
+from headwalk.record.stacks import kind_of_weights, runs_to_stack, side_by_side, stacked_attention
 from headwalk.tap.checks import (
     CheckedRows,
     differs_from_z,

@@ -136,7 +136,8 @@ class _BlockGram:
         # Rounding these moves the results far less than the forms' own fp32 entries do.
         dtype = torch.float64 if math.prod(shape) <= _MOST_DOUBLES else torch.float32
         self._pairs = torch.empty(shape, dtype=dtype, device=device)
-        step = max(1, _SLICE_ELEMENTS // (size * width))
+        # Several steps, so that most of the pairs with a > b are skipped.
+        step = max(1, min(count // 4, _SLICE_ELEMENTS // (size * width)))
         for top in range(0, count, step):
             left = fp64(blocks[top : top + step])
             for start in range(top, count, step):
