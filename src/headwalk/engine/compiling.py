@@ -31,7 +31,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 REPAYING_ENTRIES = {"cpu": 5e10, "cuda": 1e12}
 # The axes whose sizes vary from tile to tile, and the sizes that loops are planned for. They differ, so that no two
 # axes are taken for one.
-_VARYING = {"b": 3, "r": 67, "c": 1021, "edge": 4099}
+_VARYING = {"b": 3, "n": 11, "r": 67, "c": 1021, "edge": 4099}
 _OPTIONS = {
     "cpp.dynamic_threads": True,
     # No pool of processes, which would outlive the call.
@@ -43,6 +43,9 @@ _OPTIONS = {
     "realize_opcount_threshold": 10_000,
 }
 _LONGEST_INDEX = 2**31
+# Inductor notes that a GPU's indices fit in 32 bits, which `fusable` ensures, and that it took a CPU's sums for short
+# ones, which only orders their terms.
+_HARMLESS_BOUNDS = (f"<= {_LONGEST_INDEX - 1}", "<= 4096", "> 4096")
 # A tensor argument's dtype, device and shape, with the name of each varying axis in place of its size.
 Layout = tuple[torch.dtype, torch.device, tuple[int | str, ...]]
 
@@ -79,8 +82,8 @@ def fusing(is_forced: bool, sweeps_ahead: float) -> Iterator[Fusing]:
 def fusable(function: F) -> F:
     """Marks a function of tensors and constants, which it takes by position. The first is its largest tensor.
 
-    Each tensor's annotation names its axes. Those called `b`, `r`, `c` or `edge` may have any size, and the function
-    must not branch on them. Any other size, and each constant, is compiled in.
+    Each tensor's annotation names its axes. Those called `b`, `n`, `r`, `c` or `edge` may have any size, and the
+    function must not branch on them. Any other size, and each constant, is compiled in.
     """
     # Without a type checker's wrapper, which knows no symbolic sizes.
     source = inspect.unwrap(function)
@@ -143,6 +146,7 @@ def _compile(function: Callable[..., Any], layouts: tuple[Any, ...]) -> Callable
     # These take seconds to import.
     from torch import _inductor
     from torch._dynamo.convert_frame import compile_lock
+    from torch._inductor.decomposition import select_decomp_table
     from torch._subclasses import FakeTensorMode
     from torch.fx.experimental.proxy_tensor import make_fx
     from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
@@ -163,10 +167,10 @@ def _compile(function: Callable[..., Any], layouts: tuple[Any, ...]) -> Callable
 
     with compile_lock, torch.no_grad():
         examples: list[Any] = [example(each) for each in layouts if isinstance(each, tuple)]
-        graph = make_fx(of_tensors, tracing_mode="symbolic")(*examples)
+        graph = make_fx(of_tensors, select_decomp_table(), tracing_mode="symbolic")(*examples)
         compiled = _inductor.compile(graph, examples, _OPTIONS)
-    # Nothing checks the sizes later. A GPU's loops assume that an index fits in 32 bits, as `fusable` ensures.
+    # Nothing checks the sizes later.
     for guard in symbols.guards:
-        if str(_LONGEST_INDEX - 1) not in str(guard.expr):
+        if not str(guard.expr).endswith(_HARMLESS_BOUNDS):
             raise NotImplementedError(f"{function.__name__} would be right only where {guard.expr}")
     return compiled

@@ -24,7 +24,7 @@ from headwalk.engine.reductions import (
     Spread,
     WalkProducts,
 )
-from headwalk.engine.tiles import tiles
+from headwalk.engine.tiles import head_groups, tiles
 from headwalk.record import Attention
 from headwalk.record.hashing import uniform
 from headwalk.record.reindexing import ChosenRows
@@ -102,6 +102,12 @@ TRITON_KERNELS = Support(
 
 def fill_by_tiles(attention: Attention, reductions: list[Reduction]) -> None:
     if not reductions:
+        return
+    keeps_heads_apart = all(reduction.head_dim is not None for reduction in reductions)
+    groups = head_groups(attention) if keeps_heads_apart else []
+    if len(groups) > 1:
+        for heads, part in groups:
+            fill_by_tiles(part, [reduction.on_heads(heads) for reduction in reductions])
         return
     for tile in tiles(attention):
         for reduction in reductions:

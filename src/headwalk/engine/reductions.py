@@ -8,29 +8,29 @@ import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float
 from torch import Tensor
 
+from headwalk.engine.blocks import Blocks, recomputed_walk
 from headwalk.engine.compiling import fusable
 from headwalk.engine.scales import Scales
 from headwalk.engine.sparse import Weights, pair_weights
-from headwalk.engine.tiles import EdgeTile, Tile, edge_tile, mix_values, top_columns, with_k_converted
+from headwalk.engine.tiles import EdgeTile, Tile, edge_tile
 from headwalk.record import Attention, upload
 from headwalk.record.axes import take
 from headwalk.record.hashing import uniform
 from headwalk.record.reindexing import ChosenRows
-from headwalk.transport.ov import head_pairs, head_squares
+from headwalk.transport.ov import head_pairs
 from headwalk.transport.precision import above_zero
-from headwalk.transport.products import inner_products
+from headwalk.transport.products import are_untracked, inner_products
 
 # A walk of up to this many entries, or twice that off the CPU, is kept for the next layer, not recomputed there.
 KEPT_WALK_ELEMENTS = 2**23
-_KEY_BITS = 32
 R = TypeVar("R", bound="Reduction")
 
 
@@ -44,6 +44,8 @@ class Reduction(ABC):
     outputs: tuple[str, ...] = ()
     # Where the queries run in each output.
     _query_dim = 1
+    # Where the heads run in each output, if each head's result depends on that head alone.
+    head_dim: int | None = None
 
     @abstractmethod
     def add(self, tile: Tile) -> None: ...
@@ -77,6 +79,12 @@ class Reduction(ABC):
 
         return self.with_outputs(cut)
 
+    def on_heads(self: R, heads: slice) -> R:
+        """One that fills these heads' part of the outputs, from tiles that hold only them."""
+        dim = self.head_dim
+        assert dim is not None
+        return self.with_outputs(lambda table: table.narrow(dim, heads.start, heads.stop - heads.start))
+
     def agrees_with(self, twin: Any) -> bool:
         return all(nearly_equal(getattr(self, name), getattr(twin, name)) for name in self.outputs)
 
@@ -95,6 +103,7 @@ class ColumnSums(Reduction):
     """The attention that each key receives, under each of several sets of weights on the rows."""
 
     outputs = ("sums",)
+    head_dim = 2
 
     def __init__(self, attention: Attention, weights: Float[Tensor, "batch set query"]) -> None:
         batch, heads, _, keys = attention.shape
@@ -122,6 +131,7 @@ class ColumnSums(Reduction):
 class RowEntropy(Reduction):
     outputs = ("entropy",)
     _query_dim = 2
+    head_dim = 1
 
     def __init__(self, attention: Attention) -> None:
         self.entropy = zeros(attention, *attention.shape[:3])
@@ -133,6 +143,7 @@ class RowEntropy(Reduction):
 class RowMass(Reduction):
     outputs = ("mass",)
     _query_dim = 2
+    head_dim = 1
 
     def __init__(self, attention: Attention) -> None:
         self.mass = zeros(attention, *attention.shape[:3])
@@ -146,6 +157,7 @@ class WalkProducts(Reduction):
 
     outputs: tuple[str, ...] = ("square", "overlap")
     _previous_weights: Weights | None = None
+    _previous_walks: Blocks | None = None
 
     def __init__(self, attention: Attention, previous: "WalkProducts | None", keep: bool) -> None:
         batch, _, queries, self.key_count = attention.shape
@@ -175,6 +187,9 @@ class WalkProducts(Reduction):
             cut.previous = rows.of(previous) if isinstance(previous, Tensor) else rows.attention(previous)
         return cut
 
+    def finish(self) -> None:
+        self._previous_walks = None
+
     def walk_to_keep(self) -> Float[Tensor, "batch query key"] | None:
         """Where to store the walk for the next layer, if it is wanted there and fits the budget."""
         return self.kept if isinstance(self.kept, Tensor) else None
@@ -195,10 +210,9 @@ class WalkProducts(Reduction):
             other = self.previous[tile.batch, tile.rows]
             other_start = self.key_count - other.shape[-1]
         else:
-            self.previous = with_k_converted(self.previous)
-            other_tile = Tile(self.previous, tile.batch, tile.rows)
-            other = other_tile.walk
-            other_start = other_tile.keys.start + self.key_count - self.previous.shape[-1]
+            self._previous_walks = self._previous_walks or recomputed_walk(self.previous)
+            other, other_keys = self._previous_walks.rows_of(tile)
+            other_start = other_keys.start + self.key_count - self.previous.shape[-1]
         # Sliding and full layers hold different numbers of keys; both end at the newest token.
         start = max(tile.keys.start, other_start)
         stop = min(tile.keys.stop, other_start + other.shape[-1])
@@ -246,6 +260,7 @@ class Spread(Reduction):
     """Per row, sum_j A_ij norm(x_i - x_j)^2. `x` is in the model's own dtype, and zero at padding."""
 
     outputs = ("spread",)
+    _blocks: Blocks | None = None
 
     def __init__(self, attention: Attention, x: Float[Tensor, "batch key d"]) -> None:
         batch, _, queries, _ = attention.shape
@@ -277,10 +292,25 @@ class Spread(Reduction):
         return cut
 
     def add(self, tile: Tile) -> None:
-        (x, square), (own_x, own_square) = self.centred, self._queries
-        distance = tile.of_rows(own_square)[..., None] + tile.of_keys(square)[:, None]
-        distance.sub_(inner_products(tile.of_rows(own_x), tile.of_keys(x)), alpha=2)
-        tile.add_to_rows(self.spread, distance.clamp_(min=0).mul_(tile.walk).sum(-1))
+        tables = *self._queries, *self.centred
+        if isinstance(tile, EdgeTile):
+            distances = _distances(*tables, tile)
+        else:
+            self._blocks = self._blocks or Blocks(tile.attention, partial(_distances, *tables))
+            distances, keys = self._blocks.rows_of(tile)
+            distances = distances[..., tile.keys.start - keys.start : tile.keys.stop - keys.start]
+        tile.add_to_rows(self.spread, (tile.walk * distances).sum(-1))
+
+    def finish(self) -> None:
+        self._blocks = None
+
+
+def _distances(
+    own_x: Tensor, own_square: Tensor, x: Tensor, square: Tensor, tile: Tile
+) -> Float[Tensor, "b r c"]:
+    """norm(x_i - x_j)^2, from the queries' states and squared norms, and the keys'."""
+    products = inner_products(tile.of_rows(own_x), tile.of_keys(x)).mul_(-2)
+    return products.add_(tile.of_rows(own_square)[..., None]).add_(tile.of_keys(square)[:, None]).relu_()
 
 
 def squared_messages(
@@ -301,11 +331,14 @@ def _by_pairs(grams: Float[Tensor, "batch key head head"]) -> Float[Tensor, "bat
 def _mixed_squares(
     weights: Float[Tensor, "b head r c"], pairs: Float[Tensor, "b head step c"]
 ) -> Float[Tensor, "b r c"]:
+    """sum_ab w_a w_b G_ab. Every step is elementwise along the keys, so the tile is never transposed."""
     heads, steps = pairs.shape[1:3]
-    ring = weights[:, torch.arange(heads + steps - 1, device=weights.device) % heads]
+    ring = weights.index_select(1, torch.arange(heads + steps - 1, device=weights.device) % heads)
     sums = weights * pairs[:, :, :1]
+    # vmap has no rule for the form that works in place.
+    add_product = Tensor.addcmul_ if are_untracked(sums) else Tensor.addcmul
     for step in range(1, steps):
-        sums.addcmul_(ring[:, step : step + heads], pairs[:, :, step, None])
+        sums = add_product(sums, ring[:, step : step + heads], pairs[:, :, step, None])
     return sums.mul_(weights).sum(1)
 
 
@@ -322,7 +355,7 @@ class RowSums(Reduction):
 
 
 class LogitRange(Reduction):
-    """Per row and head: the highest log-attention, minus the lowest, and the number of keys."""
+    """Per row and head: two ends whose sum is the range of the log-attention, and the number of keys."""
 
     def __init__(self, attention: Attention) -> None:
         batch, heads, queries, _ = attention.shape
@@ -331,114 +364,12 @@ class LogitRange(Reduction):
 
     def add(self, tile: Tile) -> None:
         lowest = torch.finfo(self.ends.dtype).min
-        allowed = tile.allowed.expand(tile.pattern.shape)
-        ends = [torch.where(allowed, sign * tile.log_pattern, lowest).amax(-1).mT for sign in (1, -1)]
-        tile.raise_rows(self.ends, torch.stack(ends, 2))
-        tile.add_to_rows(self.keys, allowed.sum(-1).mT.to(self.keys.dtype))
-
-
-class Span:
-    """One set of keys, laid out so that a tile multiplies only the columns that some input has in it."""
-
-    def __init__(self, keys: Bool[Tensor, "batch key"], device: torch.device) -> None:
-        columns = keys.any(0).nonzero()[:, 0]
-        first, stop = (int(columns[0]), int(columns[-1]) + 1) if len(columns) else (0, 0)
-        # Copying scattered columns out of a tile pays only if that leaves out most of them.
-        self._is_run = 4 * len(columns) >= stop - first
-        self._columns = torch.arange(first, stop, device="cpu") if self._is_run else columns
-        self._first = first
-        self._device = device
-        self.keys = upload(keys, device)
-
-    @cached_property
-    def _index(self) -> Int[Tensor, "column"]:
-        return upload(self._columns, self._device)
-
-    def columns_of(self, table: Tensor, dim: int, part: slice = slice(None), start: int = 0) -> Tensor:
-        """A part of the span's columns, from a table whose keys run along `dim` and begin at key `start`."""
-        low, high, _ = part.indices(len(self._columns))
-        if self._is_run:
-            return table.narrow(dim, self._first + low - start, high - low)
-        index = self._index[part] - start if start else self._index[part]
-        table = table.movedim(dim, -1)
-        return table.gather(-1, index.expand(*table.shape[:-1], -1)).movedim(-1, dim)
-
-    def part_in(self, keys: slice) -> slice:
-        return slice(*self._columns.numpy().searchsorted([keys.start, keys.stop]).tolist())
-
-
-class SpanReads(Reduction):
-    """Per row and head: the attention on a span, and the squared norm of what its keys write, given W_O's Grams."""
-
-    def __init__(
-        self,
-        attention: Attention,
-        span: Span,
-        v: Float[Tensor, "batch group key d"],
-        grams: Float[Tensor, "head d d"] | None,
-        gate: Float[Tensor, "batch query head #d"] | None = None,
-    ) -> None:
-        batch, heads, queries, _ = attention.shape
-        self._span = span
-        self._grams = grams
-        self._is_sparse = attention.edges is not None
-        self._gate = gate
-        self.mass = zeros(attention, batch, queries, heads)
-        # A sparse layer's tiles hold parts of rows, whose vectors must be added up before their norm is taken.
-        self._sums = zeros(attention, batch, queries, heads, v.shape[3] if self._is_sparse else 1)
-        inside = span.keys
-        if not self._is_sparse:
-            inside = span.columns_of(inside, 1)
-            v = span.columns_of(v, 2)
-        self._inside = inside.to(attention.dtype)
-        self._v = v if grams is None else v.where(inside[:, None, :, None], 0).to(attention.dtype)
-
-    def add(self, tile: Tile) -> None:
-        if isinstance(tile, EdgeTile):
-            pattern = tile.pattern
-            inside = tile.of_keys(self._inside)
-            v = tile.of_keys(self._v.transpose(1, 2)).transpose(1, 2)
-        else:
-            part = self._span.part_in(tile.keys)
-            if part.start == part.stop:
-                return
-            pattern = self._span.columns_of(tile.pattern, 3, part, tile.keys.start)
-            inside = self._inside[tile.batch, part]
-            v = self._v[tile.batch, :, part]
-        tile.add_to_rows(self.mass, (pattern.flatten(1, 2) @ inside[..., None]).view(pattern.shape[:3]).mT)
-        if self._grams is not None:
-            z = mix_values(pattern, v)
-            z = z if self._gate is None else z * tile.of_rows(self._gate).transpose(1, 2)
-            tile.add_to_rows(
-                self._sums,
-                (z if self._is_sparse else head_squares(z, self._grams)[..., None]).transpose(1, 2),
-            )
-
-    @property
-    def write(self) -> Float[Tensor, "batch head query"]:
-        if self._is_sparse and self._grams is not None:
-            return head_squares(self._sums.transpose(1, 2), self._grams).sqrt()
-        return self._sums[..., 0].mT.sqrt()
-
-
-class TopKeys(Reduction):
-    """Each row's most-attended key: the first, among equals."""
-
-    def __init__(self, attention: Attention) -> None:
-        batch, heads, queries, _ = attention.shape
-        # An attention's bits and then its key's, counted down, so that one maximum follows both across tiles.
-        self._codes = torch.zeros(batch, queries, heads, dtype=torch.long, device=attention.device)
-        self._numbers = torch.arange(attention.shape[3], device=attention.device).expand(batch, -1)
-
-    def add(self, tile: Tile) -> None:
-        pattern = tile.pattern
-        column = top_columns(pattern)
-        highest = pattern.gather(3, column[..., None])[..., 0]
-        key = column + tile.of_keys(self._numbers)[:, :1, None]
-        codes = (highest.float().view(torch.int32).long() << _KEY_BITS) - key
-        tile.raise_rows(self._codes, codes.mT)
-
-    def are_in(self, keys: Bool[Tensor, "batch key"]) -> Bool[Tensor, "batch head query"]:
-        """False for a row with no attention at all."""
-        top = (-self._codes % 2**_KEY_BITS).flatten(1)
-        return (keys.gather(1, top).view_as(self._codes) & (self._codes > 0)).mT
+        attention, allowed = tile.attention, tile.allowed
+        # A softmax shifts all of a row's scores alike, so they have the same range as its logs.
+        is_softmax = (
+            attention.given_pattern is None and attention.edges is None and not attention.pattern_rewrites
+        )
+        logs = tile.scores if is_softmax else torch.where(allowed, tile.log_pattern, lowest)
+        least = (logs + torch.where(allowed, 0, torch.inf).to(logs)).amin(-1)
+        tile.raise_rows(self.ends, torch.stack([logs.amax(-1).mT, -least.mT], 2))
+        tile.add_to_rows(self.keys, allowed.sum(-1).expand_as(least).mT.to(self.keys.dtype))

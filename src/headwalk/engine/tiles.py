@@ -14,11 +14,11 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn.functional import pad
 
-from headwalk.engine.compiling import fusable
+from headwalk.engine.softmax import capped, masked, softmax_beside_sinks, softmax_entropy
 from headwalk.engine.sparse import Weights, edited_logs, is_scored, pair_weights, still_kept
 from headwalk.record import Attention, EdgeSet, Rewrite, upload
 from headwalk.transport.precision import at_least_fp32
-from headwalk.transport.products import are_untracked, inner_products
+from headwalk.transport.products import ROUND_SIZE, are_untracked, inner_products, laid_out
 
 # Entries in a tile: about a CPU's share of cache, and enough to keep an accelerator busy.
 CPU_TILE_ELEMENTS = 2**20
@@ -26,43 +26,24 @@ ACCELERATOR_TILE_ELEMENTS = 2**25
 # Short causal inputs still get several tiles, so that most of the masked half is skipped.
 MAX_CPU_TILE_ROWS = 128
 MIN_TILE_ROWS = 32
-MAX_BUDGETS = 2
+_MIN_HEAD_ROWS = 384
+MAX_BUDGETS = 3
 EDGES_PER_TILE = 2**15
+# A long causal input's tiles have no more different widths than this.
+_MOST_WIDTHS = 32
+# The parts of a recipe that can be split by head without more ado.
+_ALIKE_FOR_HEADS = {"q", "k", "scale", "softcap", "before", "after", "own_keys"}
 
 
-@fusable
-def _capped(products: Float[Tensor, "b head r c"], softcap: float) -> Float[Tensor, "b head r c"]:
-    """It overwrites the products."""
-    return products.div_(softcap).tanh_() * softcap
-
-
-@fusable
-def _masked(
-    scores: Float[Tensor, "b head r c"], edges: Bool[Tensor, "b h r c"]
-) -> Float[Tensor, "b head r c"]:
-    """It overwrites the scores."""
-    return scores.masked_fill_(~edges, torch.finfo(scores.dtype).min)
-
-
-@fusable
-def _beside_sinks(
-    scores: Float[Tensor, "b head r c"], sinks: Float[Tensor, "head"], log: bool
-) -> Float[Tensor, "b head r c"]:
-    """The softmax of rows that each have one more score, their head's learned sink."""
-    top = torch.maximum(scores.detach().amax(-1, keepdim=True), sinks.detach()[:, None, None])
-    shifted = scores - top
-    weights = shifted.exp()
-    total = weights.sum(-1, keepdim=True) + (sinks[:, None, None] - top).exp()
-    return shifted - total.log() if log else weights / total
-
-
-@fusable
-def _entropy(
-    scores: Float[Tensor, "b head r c"], pattern: Float[Tensor, "b head r c"]
-) -> Float[Tensor, "b head r"]:
-    """A log of attention is the log of the row's highest, less the gap between their scores. No digits cancel."""
-    gaps = scores.amax(-1, keepdim=True) - scores
-    return gaps.mul_(pattern).sum(-1) - torch.xlogy(pattern.sum(-1), pattern.amax(-1))
+def _keys_for(attention: Attention, batch: slice, rows: slice) -> slice:
+    """Those that the rows may see. Some more may follow them, so that a CPU's products have few shapes to prepare."""
+    visibility = attention.visibility
+    span = visibility.key_span(rows, batch)
+    step = 2 ** ((attention.shape[3] - 1) // _MOST_WIDTHS).bit_length()
+    is_thin = rows.stop - rows.start < ROUND_SIZE
+    if step <= ROUND_SIZE or is_thin or span.start or attention.device.type != "cpu":
+        return span
+    return slice(0, min(-(-span.stop // step) * step, attention.shape[3]))
 
 
 class Tile:
@@ -75,7 +56,7 @@ class Tile:
         self.attention = attention
         self.batch = batch
         self.rows = rows
-        self.keys = keys or attention.visibility.key_span(rows, batch)
+        self.keys = keys or _keys_for(attention, batch, rows)
         self._has_own_keys = keys is None
 
     # Reductions reach per-token tables, `[batch, token, ...]`, only through these methods.
@@ -90,10 +71,10 @@ class Tile:
         return table[self.batch, self.keys]
 
     def add_to_rows(self, table: Tensor, values: Tensor) -> None:
-        table[self.batch, self.rows] += values
+        table[self.batch, self.rows].add_(values)
 
     def add_to_keys(self, table: Tensor, values: Tensor) -> None:
-        table[self.batch, self.keys] += values
+        table[self.batch, self.keys].add_(values)
 
     def raise_rows(self, table: Tensor, values: Tensor) -> None:
         table[self.batch, self.rows] = torch.maximum(self.of_rows(table), values)
@@ -133,9 +114,13 @@ class Tile:
         return is_scored(self.scores) if self.attention.score_rewrites else self._unmasked
 
     @cached_property
+    def _undropped(self) -> Bool[Tensor, "b h r c"]:
+        return self._without(self.attention.dropped, self.allowed)
+
+    @cached_property
     def kept(self) -> Bool[Tensor, "b h r c"]:
         """The edges that are still there after the softmax."""
-        kept = self._without(self.attention.dropped, self.allowed)
+        kept = self._undropped
         return still_kept(kept, self._softmax, self.pattern) if self.attention.pattern_rewrites else kept
 
     def _cut_from_whole_rows(
@@ -160,7 +145,7 @@ class Tile:
         batch, heads, rows, size = q.shape
         grouped = q.reshape(batch * k.shape[1], -1, size)
         products = inner_products(grouped, k.flatten(0, 1)).view(batch, heads, rows, -1)
-        return products if softcap is None else _capped(products, softcap)
+        return products if softcap is None else capped(products, softcap)
 
     @cached_property
     def scores(self) -> Float[Tensor, "b head r c"]:
@@ -185,7 +170,7 @@ class Tile:
                 columns = slice(edge.start - self.keys.start, edge.stop - self.keys.start)
                 scores[..., columns].masked_fill_(outside, lowest)
         else:
-            scores = _masked(scores, self._unmasked)
+            scores = masked(scores, self._unmasked)
         for rewrite in attention.score_rewrites:
             scores = self._rewritten(rewrite, "scores", scores, is_scored(scores))
         return scores
@@ -205,17 +190,17 @@ class Tile:
         """The key ranges in which some of the tile's rows fall outside the band."""
         visibility = self.attention.visibility
         keys = self.keys
-        reach = self.rows.stop - self.rows.start - 1
+        first, last = self.rows.start + visibility.offset, self.rows.stop - 1 + visibility.offset
         edges = []
-        if reach and visibility.before is not None:
-            edges.append(slice(keys.start, min(keys.stop, keys.start + reach)))
-        if reach and visibility.after is not None:
-            edges.append(slice(max(keys.start, keys.stop - reach), keys.stop))
-        return edges
+        if visibility.before is not None:
+            edges.append(slice(keys.start, min(keys.stop, last - visibility.before)))
+        if visibility.after is not None:
+            edges.append(slice(max(keys.start, first + visibility.after + 1), keys.stop))
+        return [edge for edge in edges if edge.start < edge.stop]
 
     def _normalise(self, log: bool) -> Float[Tensor, "b head r c"]:
         if (sinks := self.attention.sink_logits) is not None:
-            return _beside_sinks(self.scores, sinks.to(self.scores), log)
+            return softmax_beside_sinks(self.scores, sinks.to(self.scores), log)
         # Each of these is one loop already, which compiling does not speed up.
         return self.scores.log_softmax(-1) if log else self.scores.softmax(-1)
 
@@ -225,11 +210,10 @@ class Tile:
         pattern = self._normalise(log=False) if given is None else self._cut(given)
         if self._is_plain_band and not self.attention.dropped:
             return pattern
-        edges = self._without(self.attention.dropped, self.allowed)
         # A product is several times as fast, but would let NaN through from given padding, or back from a gradient.
         if given is None and pattern.is_cpu and are_untracked(pattern):
-            return pattern.mul_(edges)
-        return torch.where(edges, pattern, 0)
+            return pattern.mul_(self._undropped)
+        return torch.where(self._undropped, pattern, 0)
 
     @cached_property
     def pattern(self) -> Float[Tensor, "b head r c"]:
@@ -238,7 +222,7 @@ class Tile:
             return self._cut_from_whole_rows(lambda tile: tile.pattern, 0)
         pattern = self._softmax
         for rewrite in self.attention.pattern_rewrites:
-            kept = still_kept(self._without(self.attention.dropped, self.allowed), self._softmax, pattern)
+            kept = still_kept(self._undropped, self._softmax, pattern)
             pattern = self._rewritten(rewrite, "pattern", pattern, kept)
         return pattern
 
@@ -265,7 +249,7 @@ class Tile:
         attention = self.attention
         is_softmax = attention.given_pattern is None and attention.edges is None
         if is_softmax and not attention.dropped and not attention.pattern_rewrites:
-            return _entropy(self.scores, self.pattern)
+            return softmax_entropy(self.scores, self.pattern)
         return -(self.pattern * self.log_pattern).sum(-1)
 
     @cached_property
@@ -351,9 +335,13 @@ def tile_slices(attention: Attention, cost: int = 1) -> Iterator[tuple[slice, sl
     budget = CPU_TILE_ELEMENTS if on_cpu else ACCELERATOR_TILE_ELEMENTS
     row_size = heads * keys * cost
     if cost == 1:
-        # Thinner tiles than this make poor matrix products.
-        budget = min(max(budget, MIN_TILE_ROWS * row_size), MAX_BUDGETS * budget)
-    rows = max(1, min(budget // row_size, MAX_CPU_TILE_ROWS if on_cpu else queries, queries))
+        # Thinner tiles than this make poor matrix products, and so do fewer rows than that of a few heads.
+        fewest = max(MIN_TILE_ROWS, _MIN_HEAD_ROWS // heads)
+        budget = min(max(budget, fewest * row_size), MAX_BUDGETS * budget)
+    rows = budget // row_size
+    if on_cpu and rows > ROUND_SIZE:
+        rows = round(rows / ROUND_SIZE) * ROUND_SIZE
+    rows = max(1, min(rows, MAX_CPU_TILE_ROWS if on_cpu else queries, queries))
     # In a stack of layers, a tile holds whole layers.
     each = attention.visibility.layer_inputs or 1
     inputs = max(1, budget // (row_size * rows * each)) * each
@@ -369,8 +357,27 @@ def with_k_converted(attention: Attention) -> Attention:
         return attention
     k = k.to(attention.dtype)
     if k.is_cpu and attention.shape[2] > MAX_CPU_TILE_ROWS:
-        k = k.contiguous()
+        k = laid_out(k)
     return attention if k is attention.k else replace(attention, k=k)
+
+
+def head_groups(attention: Attention) -> list[tuple[slice, Attention]]:
+    """The heads in parts, for work that keeps them apart, and each part's recipe.
+
+    A long input's tiles are thin, and a CPU spends most of their products on reading k. So it is split by KV group,
+    which makes the tiles that much taller.
+    """
+    q, k = attention.q, attention.k
+    _, heads, queries, keys = attention.shape
+    is_thin = queries > MAX_CPU_TILE_ROWS and 2 * MIN_TILE_ROWS * heads * keys > CPU_TILE_ELEMENTS
+    if q is None or k is None or not (is_thin and q.is_cpu and attention.features <= _ALIKE_FOR_HEADS):
+        return [(slice(0, heads), attention)]
+    size = heads // k.shape[1]
+    parts = [slice(first, first + size) for first in range(0, heads, size)]
+    return [
+        (part, replace(attention, q=q[:, part], k=own))
+        for part, own in zip(parts, k.split(1, 1), strict=True)
+    ]
 
 
 def whole_tile(attention: Attention) -> Tile:

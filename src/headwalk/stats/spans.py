@@ -12,8 +12,8 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from headwalk._typing import Positions, checked
-from headwalk.engine.reductions import Span, SpanReads, TopKeys
 from headwalk.engine.scales import real_gate
+from headwalk.engine.span_reductions import Span, SpanReads, TopKeys
 from headwalk.errors import InputError, NotApplicableError
 from headwalk.record import AttentionCall
 from headwalk.record.facts import Fact, layers_by_value

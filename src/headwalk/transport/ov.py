@@ -134,7 +134,7 @@ def output_gram_blocks(weights: OVWeights) -> Float[Tensor, "head step_rows d_he
     W_O = at_least_fp32(weights.W_O.detach())
     heads, d_head, _ = W_O.shape
     ring = W_O[head_pairs(heads, W_O.device).ring].flatten(0, 1)
-    return ring.unfold(0, (heads // 2 + 1) * d_head, d_head).mT @ W_O.mT
+    return (W_O @ ring.unfold(0, (heads // 2 + 1) * d_head, d_head)).mT
 
 
 def head_grams(weights: OVWeights) -> Float[Tensor, "head d_head d_head"]:
@@ -161,7 +161,7 @@ def message_grams(
     flat = values.transpose(1, 2).flatten(0, 1)
     keep_gram = heads * d_head <= MAX_KEPT_GRAM_WIDTH
     budget = _CPU_CHUNK_ELEMENTS if values.is_cpu else _ACCELERATOR_CHUNK_ELEMENTS
-    step = max(64, budget // (heads * (d_head * (heads // 2 + 1) if keep_gram else width)))
+    step = max(64, budget // (heads * (d_head * (heads // 2 + 1) if keep_gram else width)) // 64 * 64)
     W_O = weights.W_O if keep_gram else at_least_fp32(weights.W_O)
     grams = []
     for chunk in flat.split(step):

@@ -69,6 +69,10 @@ def matmul_eps(device_type: str) -> float:
     return _ROUNDED.get(_mode(device_type), 2.0**-23)
 
 
+def has_exact_convolutions(device_type: str) -> bool:
+    return _mode(device_type, "conv") not in _ROUNDED
+
+
 @contextmanager
 def exact_products(device_type: str) -> Iterator[None]:
     """fp32 products keep all their digits. The mode is the whole process's, so this is only for brief work."""
