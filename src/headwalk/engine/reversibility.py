@@ -5,6 +5,7 @@ input's stationary measure, where it has a positive one, and for each edge of a 
 """
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from headwalk.transport.precision import float64_device, fp64, widest
 
 # Up to this many tokens, one input's head-averaged walk is solved directly; beyond it, by GMRES over tiles.
 MAX_DIRECT_TOKENS = 2048
+_WEAK = 1e-30
 LEAKS = "its rows do not sum to 1, so it has no stationary measure"
 ONE_WAY = "some tokens cannot be reached back, so its walk has no positive stationary measure"
 UNSOLVED = "its stationary measure could not be found accurately"
@@ -32,36 +34,41 @@ def _slack(attention: Attention) -> float:
 
 
 def _solved(slack: float, walk: Any) -> np.ndarray | str:
+    """`walk` is a numpy array, or a sparse one."""
     from scipy import sparse
     from scipy.sparse.csgraph import connected_components
     from scipy.sparse.linalg import spsolve
 
-    walk = sparse.csr_array(walk)
-    walk.eliminate_zeros()
     mass = walk.sum(1)
     if np.abs(mass - 1).max() > slack:
         return LEAKS
-    count, part = connected_components(walk, connection="strong")
-    if count != connected_components(walk, connection="weak")[0]:
-        return ONE_WAY
+    links = walk != 0
+    part = np.zeros(len(mass), dtype=int)
+    if links.sum() < len(part) ** 2:
+        links = sparse.csr_array(links)
+        count, part = connected_components(links, connection="strong")
+        if count != connected_components(links, connection="weak")[0]:
+            return ONE_WAY
     # Each component's first token is pinned to 1, and afterwards each component weighs as its size.
     pinned = np.zeros(len(part))
     pinned[np.unique(part, return_index=True)[1]] = 1
-    balance = sparse.eye_array(len(part)) - (sparse.diags_array(1 / mass) @ walk).T
-    system = (sparse.diags_array(1 - pinned) @ balance + sparse.diags_array(pinned)).tocsc()
-    measure = (
-        np.linalg.solve(system.toarray(), pinned)
-        if walk.nnz > len(part) ** 2 / 10
-        else spsolve(system, pinned)
-    )
+    inflow = (walk * (1 / mass)[:, None] * (1 - pinned)[None]).T
+    if links.sum() > len(part) ** 2 / 10:
+        inflow = inflow.toarray() if sparse.issparse(inflow) else inflow
+        measure = np.linalg.solve(np.eye(len(part)) - inflow, pinned)
+    else:
+        measure = spsolve((sparse.eye_array(len(part)) - sparse.csc_array(inflow)).tocsc(), pinned)
     return measure / np.bincount(part, measure)[part] * np.bincount(part)[part] / len(part)
 
 
 def _dense_walk(attention: Attention, row: int) -> np.ndarray:
     walk = np.zeros(attention.shape[2:])
     for tile in tiles(attention, row=row):
-        # In float64, so that a weak edge does not underflow and cut the walk in two.
-        walk[tile.rows, tile.keys] = fp64(tile.head_logs[0]).exp().mean(0).cpu().numpy()
+        part = tile.walk[0]
+        if (tile.is_edge[0] & (part < _WEAK)).any():
+            # In float64, so that a weak edge does not underflow and cut the walk in two.
+            part = fp64(tile.head_logs[0]).exp().mean(0)
+        walk[tile.rows, tile.keys] = part.cpu().numpy()
     real = attention.visibility.query_real[row].numpy()
     return walk[real][:, real]
 
@@ -128,7 +135,7 @@ def stationary_measures(attention: Attention) -> tuple[Float[Tensor, "batch toke
 class Reverse(NamedTuple):
     """Entry (i, j) describes the edge from query j to key i."""
 
-    pattern: Float[Tensor, "b head r c"]
+    walk: Float[Tensor, "b r c"]
     shares: Float[Tensor, "b head r c"]
     is_edge: Bool[Tensor, "b r c"]
 
@@ -138,10 +145,13 @@ class _PartialRows(Tile):
 
     totals: Float[Tensor, "batch head query 2"]
 
-    def _normalise(self, log: bool) -> Float[Tensor, "b head r c"]:
+    @cached_property
+    def _logs(self) -> Float[Tensor, "b head r c"]:
         highest, log_total = self.totals[self.batch, :, self.rows].split(1, -1)
-        logs = (self.scores - highest - log_total).clamp(torch.finfo(highest.dtype).min, 0)
-        return logs if log else logs.exp()
+        return (self.scores - highest).sub_(log_total).clamp_(torch.finfo(highest.dtype).min, 0)
+
+    def _normalise(self, log: bool) -> Float[Tensor, "b head r c"]:
+        return self._logs if log else self._logs.exp()
 
 
 class Reversal:
@@ -163,4 +173,4 @@ class Reversal:
         else:
             other = _PartialRows(self._attention, tile.batch, tile.keys, tile.rows)
             other.totals = self._totals
-        return Reverse(other.pattern.mT, other.shares.mT, other.is_edge.mT)
+        return Reverse(other.walk.mT, other.shares.mT, other.is_edge.mT)

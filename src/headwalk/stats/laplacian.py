@@ -22,7 +22,9 @@ from headwalk.stats.keys import NOT_NEGATIVE, SHARE, UP_TO_ONE, Key, Keys, Range
 from headwalk.stats.measurement import Measurement
 from headwalk.stats.rows import RowChoice
 from headwalk.stats.sums import FinalSums, Sums
-from headwalk.transport.forms import bilinear, own_products, round_trip_norms, round_trip_traces
+from headwalk.transport.forms import bilinear
+from headwalk.transport.precision import fp64
+from headwalk.transport.round_trips import round_trips, self_loops
 
 _TERMS = ("norm", "crossed", "imbalance", "two_way", "transpose", "inverse")
 _CAUSAL = "its walk is causal, so it has no reverse edges and no positive stationary measure"
@@ -81,7 +83,7 @@ class Laplacian(Statistic):
             raise UnsupportedModelError(
                 "Laplacian needs a bidirectional layer's whole input in one forward call."
             )
-        K, J = weights.derived(own_products), weights.derived(round_trip_traces)
+        forms = weights.derived(self_loops if causal else round_trips)
         width = weights.W_O.shape[2]
         measure, reasons = (None, [_CAUSAL] * len(at.rows)) if causal else stationary_measures(attention)
         at.note(*(Fact(_UNDEFINED, reason, at.layer) for reason in reasons if reason))
@@ -89,26 +91,26 @@ class Laplacian(Statistic):
         slots = torch.arange(attention.shape[3], device=attention.device).expand(len(at.rows), -1)
 
         def terms(tile: Tile) -> Tensor:
-            norm = bilinear(tile.pattern, K, tile.pattern)
             if reversal is None or measure is None:
+                # Only a row's sum is wanted, so its keys are added up before the form is applied.
+                rows = tile.pattern.transpose(1, 2)
+                grams = fp64(rows @ rows.mT)
+                norm = (grams * forms.products.to(grams)).sum((2, 3))
                 own = tile.of_rows(attention.visibility.on(attention.device, "own"))[..., None]
-                loops = (tile.pattern * (own == tile.of_keys(slots)[:, None])[:, None]).sum(-1, keepdim=True)
-                parts = torch.stack([norm.sum(-1), bilinear(loops, J, loops)[..., 0]], 1)
+                is_loop = (own == tile.of_keys(slots)[:, None]).to(attention.dtype)
+                loops = (rows @ is_loop[..., None]).transpose(1, 2)
+                parts = torch.stack([norm, bilinear(loops, forms.traces, loops)[..., 0]], 1)
                 return torch.nn.functional.pad(parts, (0, 0, 0, len(_TERMS) - 2))
             back = reversal.of(tile)
-            flow_back = tile.of_keys(measure)[:, None] * back.pattern.mean(1)
-            flow = tile.of_rows(measure)[..., None] * tile.walk - flow_back
-            sizes = bilinear(tile.shares, K, tile.shares) + bilinear(back.shares, K, back.shares)
-            trace = bilinear(tile.shares, J, back.shares)
-            trip = round_trip_norms(
-                weights, *(w.permute(0, 2, 3, 1).flatten(0, 2) for w in (tile.shares, back.shares))
-            )
-            two_way = (tile.walk * back.is_edge).to(norm)
-            defects = (
-                (sizes - 2 * trace) / sizes.clamp(min=1e-300),
-                (trip.view(trace.shape).to(trace) - 2 * trace) / width + 1,
-            )
-            by_edge = [norm, bilinear(tile.pattern, J, back.pattern), flow.clamp(min=0).to(norm), two_way]
+            flow = tile.of_rows(measure)[..., None] * tile.walk - tile.of_keys(measure)[:, None] * back.walk
+            by_head = (shares.transpose(0, 1).flatten(1) for shares in (tile.shares, back.shares))
+            size, size_back, trace, trip = forms.evaluate(*by_head).unflatten(1, flow.shape)
+            sizes = size + size_back
+            defects = (sizes - 2 * trace) / sizes.clamp(min=1e-300), (trip - 2 * trace) / width + 1
+            # An edge's attention in each head is its shares times this total.
+            total, total_back = (weights.heads * walk.to(size) for walk in (tile.walk, back.walk))
+            two_way = (tile.walk * back.is_edge).to(size)
+            by_edge = [total**2 * size, total * total_back * trace, flow.clamp(min=0).to(size), two_way]
             by_edge += [two_way * defect.clamp(min=0) for defect in defects]
             return torch.stack([part.sum(-1) for part in by_edge], 1)
 

@@ -2,7 +2,7 @@
 
 With O = sum_h w_h M_h, the Gram matrix G = O^T O is linear in the H(H+1)/2 products w_a w_b. So its
 trace is a linear form in those products, and any squared norm of a part of G is a quadratic one. Like forms
-compare an edge's transport with another: its reverse edge's, or another model's.
+compare an edge's transport with another model's.
 """
 
 import math
@@ -100,10 +100,9 @@ class TransportForms:
         step = max(
             _FEWEST_EDGES, (CPU_PRODUCTS if mixing.is_cpu else _ACCELERATOR_PRODUCTS) // self.trace.numel()
         )
-        first, second = _pairs(mixing.shape[-2], mixing.device)
         traces, squares = [], []
         for edges in mixing.split(step, -1):
-            products = edges.index_select(-2, first).mul_(edges.index_select(-2, second))
+            products = pair_products(edges)
             traces.append(self.trace[..., None, :] @ products)
             halves = (self.residuals.flatten(-3, -2) @ products).unflatten(-2, (2, pairs))
             squares.append(halves.mul_(products[..., None, :, :]).sum(-2))
@@ -116,7 +115,13 @@ def _pairs(heads: int, device: torch.device) -> Int[Tensor, "2 pair"]:
     return torch.triu_indices(heads, heads, device=device)
 
 
-def _pair_numbers(count: int, device: torch.device) -> Int[Tensor, "n n"]:
+def pair_products(shares: Float[Tensor, "*layer head edge"]) -> Float[Tensor, "*layer pair edge"]:
+    """w_a w_b for the pairs with a <= b."""
+    first, second = _pairs(shares.shape[-2], shares.device)
+    return shares.index_select(-2, first).mul_(shares.index_select(-2, second))
+
+
+def pair_numbers(count: int, device: torch.device) -> Int[Tensor, "n n"]:
     """Where (a, b) and (b, a) come among the pairs with a <= b."""
     own = torch.arange(count, device=device)
     low = torch.minimum(own[:, None], own)
@@ -131,7 +136,7 @@ class _BlockGram:
         count, size, width = blocks.shape
         device = float64_device(blocks.device)
         self._repeats = heads // count
-        self._numbers = _pair_numbers(count, device)
+        self._numbers = pair_numbers(count, device)
         shape = count * (count + 1) // 2, size, size
         # Rounding these moves the results far less than the forms' own fp32 entries do.
         dtype = torch.float64 if math.prod(shape) <= _MOST_DOUBLES else torch.float32
@@ -178,7 +183,7 @@ def transport_forms(weights: OVWeights) -> TransportForms:
     # A pair of two heads stands for both (a, b) and (b, a).
     both = scale * (1 + (first != second))
     trace = K[first, second] * both
-    square = _quartic_traces(S, R, _pair_numbers(heads, K.device)).mul_(scale).mul_(scale[:, None])
+    square = _quartic_traces(S, R, pair_numbers(heads, K.device)).mul_(scale).mul_(scale[:, None])
     del R
     deviation = weights.placed(_folded(square.addr(trace, trace, alpha=-1 / width)))
     for columns in weights.W_O.split(max(1, _SLICE_ELEMENTS // (heads * size)), 2):
@@ -196,7 +201,7 @@ def _folded(form: Float[Tensor, "pair pair"]) -> Float[Tensor, "pair pair"]:
     return form.triu_().mul_(2)
 
 
-def _factors(
+def head_factors(
     weights: OVWeights,
 ) -> tuple[Float[Tensor, "head d_head d_in"], Float[Tensor, "head d_head d_out"]]:
     return per_head(fp64(weights.W_V.detach()), weights.heads).mT, fp64(weights.W_O.detach())
@@ -204,7 +209,7 @@ def _factors(
 
 def head_products(first: OVWeights, second: OVWeights) -> Float[Tensor, "head other_head"]:
     """K[a, b] = <M_a, M'_b>, in float64."""
-    (V, U), (other_V, other_U) = _factors(first), _factors(second)
+    (V, U), (other_V, other_U) = head_factors(first), head_factors(second)
     other_V, other_U = (part.flatten(0, 1).to(V.device) for part in (other_V, other_U))
     rows = [
         ((other_V @ v.T) * (other_U @ u.T)).view(second.heads, -1).sum(1) for v, u in zip(V, U, strict=True)
@@ -214,45 +219,6 @@ def head_products(first: OVWeights, second: OVWeights) -> Float[Tensor, "head ot
 
 def own_products(weights: OVWeights) -> Float[Tensor, "head head"]:
     return head_products(weights, weights)
-
-
-def _head_pairs(left: Float[Tensor, "n k d"], right: Float[Tensor, "n k d"]) -> Float[Tensor, "n n k k"]:
-    """left[a] @ right[b].T for every a and b."""
-    count, size, _ = left.shape
-    products = left.flatten(0, 1) @ right.flatten(0, 1).T
-    return products.view(count, size, count, size).transpose(1, 2).contiguous()
-
-
-def round_trip_traces(weights: OVWeights) -> Float[Tensor, "head head"]:
-    """J[a, b] = tr(M_a M_b)."""
-    V, U = _factors(weights)
-    C = _head_pairs(U, V)
-    return torch.einsum("abkl,balk->ab", C, C)
-
-
-def round_trip_norms(
-    weights: OVWeights, out: Float[Tensor, "edge head"], back: Float[Tensor, "edge head"]
-) -> Float[Tensor, "edge"]:
-    """norm(O O')^2, which is a quadratic form in the products of the two edges' shares."""
-    form = weights.derived(_round_trip_form)
-    step = max(1, _SLICE_ELEMENTS // len(form))
-    norms = []
-    for first, second in zip(out.split(step), back.split(step), strict=True):
-        products = (first[:, :, None] * second[:, None]).flatten(1).to(form)
-        norms.append(((products @ form) * products).sum(1))
-    return torch.cat(norms)
-
-
-def _round_trip_form(weights: OVWeights) -> Float[Tensor, "pair pair"]:
-    V, U = _factors(weights)
-    heads = weights.heads
-    S, R, C = _head_pairs(V, V), _head_pairs(U, U), _head_pairs(U, V)
-    form = S.new_empty(heads, heads, heads, heads)
-    for c in range(heads):
-        for b in range(heads):
-            # <M_a M_b, M_c M_d> = <S_ca C_ab, C_cd R_db>
-            form[:, b, c] = (S[c] @ C[:, b]).flatten(1) @ (C[c] @ R[:, b]).flatten(1).T
-    return weights.placed(form.view(heads**2, -1))
 
 
 def bilinear(
