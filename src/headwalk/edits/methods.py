@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from jaxtyping import Bool
 from torch import Tensor
+from torch.nn.functional import pad, threshold
 
 from headwalk.edits.base import Edit, Pairwise
 from headwalk.edits.plan import Place
@@ -22,6 +23,7 @@ from headwalk.engine.rewrites import changed_before_backward, rewritten_edges
 from headwalk.engine.sparse import is_scored
 from headwalk.errors import InputError, NotApplicableError
 from headwalk.record import AttentionCall, EdgeSet, EditTile, Rewrite, Tokens, upload
+from headwalk.record.attention import NarrowTile
 from headwalk.record.autograd import in_backward
 from headwalk.record.fingerprints import attribute_marks
 from headwalk.tap.draft import Amend, HeadOutputs, State
@@ -107,15 +109,24 @@ class _Method:
             )
         return new.to(given)
 
-    def _applied(self, old: Tensor, chosen: Tensor, tile: EditTile) -> Tensor:
-        new = self._result(old, tile)
-        if self.is_users:
-            self._require_valid(old, new, chosen)
-            checked = self.place.plan.checked
-            if tile.mask is not None and ((tile.layer, self.point) not in checked or _has_foreign_keys(tile)):
-                _require_any_tiling(self.name, self._result, old, new, chosen, tile)
-                checked.add((tile.layer, self.point))
-        return torch.where(chosen, new, old)
+    def _on_whole_rows(self, given: Pairwise, chosen: Tensor, tile: EditTile, filler: Any) -> Pairwise:
+        """The method's result for a tile. A user's is shown all the keys, with `filler` at those that it leaves out."""
+        if not self.is_users:
+            return self._result(given, tile)
+        assert tile.mask is not None
+        margins, width = (0, 0), given.shape[3]
+        if isinstance(tile, NarrowTile):
+            margins = tile.margins
+            tile = EditTile(tile.layer, tile.query_positions, tile.all_key_positions, pad(tile.mask, margins))
+        if any(margins):
+            before, after = (given.new_zeros(*given.shape[:3], size) + filler for size in margins)
+            given = torch.cat([before, given, after], 3)
+        new = self._result(given, tile)
+        checked = self.place.plan.checked
+        if (tile.layer, self.point) not in checked or _has_foreign_keys(tile):
+            _require_any_tiling(self.name, self._result, given, new, pad(chosen, margins), tile)
+            checked.add((tile.layer, self.point))
+        return new.narrow(3, margins[0], width)
 
     def _require_valid(self, old: Tensor, new: Tensor, chosen: Tensor) -> None:
         valid = new < torch.inf if self.point == "scores" else new.isfinite()
@@ -137,7 +148,10 @@ class _Method:
             return old
         queries = tokens.positions[:, tokens.past :]
         tile = EditTile(self.place.layer, upload(queries, old.device), upload(keys, old.device))
-        return self._applied(old, upload(chosen, old.device), tile)
+        new, chosen = self._result(old, tile), upload(chosen, old.device)
+        if self.is_users:
+            self._require_valid(old, new, chosen)
+        return torch.where(chosen, new, old)
 
     def _at_tile(self, settings: dict[str, Any], old: Pairwise, chosen: Tensor, tile: EditTile) -> Pairwise:
         """Backward runs this again, and the edit's attributes must still be the `settings` of the forward pass."""
@@ -146,22 +160,44 @@ class _Method:
             for name, mark in attribute_marks(self.edit).items():
                 if mark != settings.get(name, mark):
                     raise changed_before_backward(self.name, f"its attribute {name!r}")
-        if self.point == "pattern":
-            # A padding row is shown as uniform. Renormalising its zeros would make every gradient NaN.
-            filler = ~tile.mask.any(-1, keepdim=True) / old.shape[3]
-            chosen = chosen & tile.mask
-            return torch.where(chosen, self._applied(old.where(tile.mask, filler.to(old)), chosen, tile), old)
-        given = old.masked_fill(~tile.mask, MASKED_SCORE)
-        new = self._applied(given, chosen & tile.mask, tile)
-        # A row that would have no key left stays as it was.
-        has_key = (is_scored(new) & tile.mask).any(-1, keepdim=True)
+        edit = self._pattern if self.point == "pattern" else self._scores
+        return edit(old, chosen & tile.mask, tile)
+
+    def _pattern(self, old: Pairwise, chosen: Tensor, tile: EditTile) -> Pairwise:
+        assert tile.mask is not None
+        keys = old.shape[3] + (sum(tile.margins) if isinstance(tile, NarrowTile) else 0)
+        # A padding row is shown as uniform. Renormalising its zeros would make every gradient NaN.
+        filler = (~tile.mask.any(-1, keepdim=True) / keys).to(old)
+        given = old.where(tile.mask, filler)
+        new = self._on_whole_rows(given, chosen, tile, filler)
         if self.is_users:
+            self._require_valid(given, new, chosen)
+        return torch.where(chosen, new, old)
+
+    def _scores(self, old: Pairwise, chosen: Tensor, tile: EditTile) -> Pairwise:
+        """Comparing each score is slow, so a row's highest one shows whether it is valid and has a key left."""
+        assert tile.mask is not None
+        lowest = torch.finfo(old.dtype).min
+        given = threshold(old, lowest / 2, MASKED_SCORE)
+        new = torch.where(chosen, self._on_whole_rows(given, chosen, tile, MASKED_SCORE), old)
+        highest = new.detach().amax(-1, keepdim=True)
+        if self.is_users and not (highest < torch.inf).all():
+            self._require_valid(given, new, chosen)
+        has_key = is_scored(highest)
+        new = new.clamp(min=lowest)
+        emptied = torch.zeros_like(has_key)
+        # Asking costs nothing on the CPU, and a user's method has waited for the device already.
+        if not (self.is_users or old.is_cpu) or not has_key.all():
+            # A row that would have no key left stays as it was.
+            new = torch.where(has_key, new, old)
             # A row with one key, such as a causal model's first, is emptied by any removal.
             emptied = ~has_key & (tile.mask.sum(-1, keepdim=True) > 1)
-            now = torch.stack([emptied.any((0, 2, 3)), (has_key & (new != given)).any((0, 2, 3))])
+        if self.is_users:
+            change = (new.detach() - old.detach()).abs_().amax(-1)
+            now = torch.stack([emptied.any((0, 2, 3)), (change != 0).any((0, 2))])
             outcomes = self.place.plan.outcomes
             outcomes[tile.layer] = now | outcomes.get(tile.layer, now).to(now.device)
-        return torch.where(tile.mask & has_key, new.clamp(min=torch.finfo(new.dtype).min), old)
+        return new
 
     def at_edges(self, call: AttentionCall, edges: EdgeSet) -> AttentionCall:
         """For scores and patterns. On a dense layer the method joins the recipe, and runs for each tile."""

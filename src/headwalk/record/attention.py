@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
-from torch.nn.functional import pad
 
 from headwalk.record.axes import Unsaved
 from headwalk.record.edge_lists import EdgeList
@@ -74,6 +73,14 @@ class EditTile:
     mask: Bool[Tensor, "batch head row key"] | None = None
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class NarrowTile(EditTile):
+    """One that leaves out keys which its rows cannot see: so many at each end, of all those here."""
+
+    margins: tuple[int, int]
+    all_key_positions: Int[Tensor, "batch all_keys"]
+
+
 @dataclass(frozen=True, eq=False)
 class Rewrite:
     """An edit to the scores or the pattern, kept so that it can be run on any tile. Its tables are on the CPU."""
@@ -92,14 +99,17 @@ class Rewrite:
         self, old: Float[Tensor, "b h r c"], mask: Tensor, batch: slice, rows: slice, keys: slice
     ) -> Float[Tensor, "b h r c"]:
         assert self.function is not None
-        # A tile leaves out keys that its rows cannot see, but the method is shown all of them.
         device = old.device
-        margins = keys.start, self.key_positions.shape[1] - keys.stop
-        wide = pad(old, margins)
-        mask = pad(mask.expand(-1, -1, *old.shape[2:]), margins)
-        tables = upload(self.query_positions[batch, rows], device), upload(self.key_positions[batch], device)
-        tile = EditTile(self.layer, *tables, mask.expand_as(wide))
-        return self.function(wide, self.edges.tile(batch, rows, slice(None), device), tile)[..., keys]
+        positions = upload(self.key_positions[batch], device)
+        tile = NarrowTile(
+            self.layer,
+            upload(self.query_positions[batch, rows], device),
+            positions[:, keys],
+            mask.expand_as(old),
+            margins=(keys.start, positions.shape[1] - keys.stop),
+            all_key_positions=positions,
+        )
+        return self.function(old, self.edges.tile(batch, rows, keys, device), tile)
 
 
 @cache
