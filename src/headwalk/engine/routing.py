@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from torch.nn.functional import dropout
+from torch.nn.functional import dropout, pad
 
 from headwalk.engine.attending import attend, by_tiles, real_values
 from headwalk.engine.sparse import edge_weights, gathered, sent_values
@@ -21,12 +21,23 @@ def _cost(attention: Attention) -> int:
     return max(1, attention.shape[1] // 4)
 
 
-def omega(tile: Tile, routes: Routes) -> Float[Tensor, "b r c receiver source"]:
+def _omega(tile: Tile, routes: Routes) -> Float[Tensor, "b r receiver source c"]:
+    """In the layout in which one product makes it and another uses it, since it is H times as large as its tile."""
     heads = len(routes.by_product)
-    products = torch.where(tile.allowed, tile.products(), 0).permute(0, 2, 3, 1)
-    summed = products @ routes.by_product + routes.by_query[tile.batch, tile.rows, None]
-    whole = torch.tanh(summed + routes.by_key[tile.batch, None, tile.keys]).unflatten(-1, (heads, heads))
-    return whole * (1 - torch.eye(heads, dtype=whole.dtype, device=whole.device))
+    # tanh(0) is 0, so the diagonal is zeroed in the small tables.
+    off_diagonal = 1 - torch.eye(heads, dtype=routes.by_key.dtype, device=routes.by_key.device).view(-1, 1)
+    products = torch.where(tile.allowed, tile.products(), 0).transpose(1, 2)
+    batch, rows, _, keys = products.shape
+    # A row's own term is the weight of a constant 1.
+    inputs = pad(products, (0, 0, 0, 1), value=1)
+    by_query = routes.by_query[tile.batch, tile.rows, :, None]
+    weights = torch.cat([routes.by_product.T.expand(batch, rows, -1, -1), by_query], 3) * off_diagonal
+    by_key = routes.by_key[tile.batch, None, tile.keys].mT.contiguous() * off_diagonal
+    return (weights @ inputs).add_(by_key).tanh_().view(batch, rows, heads, heads, keys)
+
+
+def omega(tile: Tile, routes: Routes) -> Float[Tensor, "b r c receiver source"]:
+    return _omega(tile, routes).movedim(-1, 2)
 
 
 def routed_change(
@@ -41,15 +52,16 @@ def routed_change(
         routed = (weight[..., None] * routes.omega) @ sent_values(attention, v, call.edge_values)
         return attention.edges.summed(routed, attention.shape[0])
     heads = attention.shape[1]
-    values = (
-        per_head(real_values(attention, v).to(attention.dtype), heads, dim=1).transpose(1, 2).contiguous()
-    )
+    values = per_head(real_values(attention, v).to(attention.dtype), heads, dim=1)
 
     def part(tile: Tile) -> Tensor:
-        shares = dropout(tile.pattern, dropout_rate)[..., None] * omega(tile, routes).permute(0, 3, 1, 2, 4)
-        batch, _, rows, _, _ = shares.shape
-        mixed = shares.reshape(batch, heads * rows, -1) @ values[tile.batch, tile.keys].flatten(1, 2)
-        return mixed.view(batch, heads, rows, -1)
+        pattern = dropout(tile.pattern, dropout_rate).transpose(1, 2)[..., None, :]
+        shares = _omega(tile, routes)
+        # The gradient of tanh needs its result.
+        shares = shares * pattern if torch.is_grad_enabled() else shares.mul_(pattern)
+        batch, rows = shares.shape[:2]
+        mixed = shares.reshape(batch, rows * heads, -1) @ values[tile.batch, :, tile.keys].flatten(1, 2)
+        return mixed.view(batch, rows, heads, -1).transpose(1, 2)
 
     return routes.strength * by_tiles(
         attention, part, v.shape[3], random=dropout_rate > 0, cost=_cost(attention)
