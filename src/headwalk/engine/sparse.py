@@ -4,7 +4,10 @@ Each edge has a score, and the softmax runs over the edges into each node. Two n
 which count as one pair wherever a pattern is shown. Everything here costs time and memory in proportion to the edges.
 """
 
+from collections.abc import Callable
+from functools import wraps
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -23,16 +26,35 @@ class Weights(NamedTuple):
     kept: Bool[Tensor, "n head"]
 
 
+def _once_for_each_recipe(work: Callable[[Attention], Weights]) -> Callable[[Attention], Weights]:
+    """The check, the sweep and the next layer's drift all read them. None may write to them."""
+    known: WeakKeyDictionary[Attention, Weights] = WeakKeyDictionary()
+
+    @wraps(work)
+    def once(attention: Attention) -> Weights:
+        if torch.is_grad_enabled():
+            return work(attention)
+        if attention not in known:
+            known[attention] = work(attention)
+        return known[attention]
+
+    return once
+
+
 def grouped_log_softmax(
     scores: Float[Tensor, "n head"], group: Int[Tensor, "n"], groups: int
 ) -> tuple[Tensor, Tensor]:
     """Each score's log share of its group, and each group's log total."""
     lowest = torch.finfo(scores.dtype).min
-    highest = scores.new_full((groups, scores.shape[1]), lowest)
-    highest = highest.scatter_reduce(0, group[:, None].expand_as(scores), scores.detach(), "amax")
-    shifted = (scores - highest[group]).clamp(min=lowest)
-    log_total = torch.zeros_like(highest).index_add(0, group, shifted.exp()).clamp(min=1).log()
-    return shifted - log_total[group], highest + log_total
+    # With the edges innermost, gathering and scattering are several times as fast.
+    scores = scores.T.contiguous()
+    places = group.expand_as(scores)
+    highest = scores.new_full((len(scores), groups), lowest).scatter_reduce(
+        1, places, scores.detach(), "amax"
+    )
+    shifted = (scores - highest.gather(1, places)).clamp(min=lowest)
+    log_total = torch.zeros_like(highest).scatter_add(1, places, shifted.exp()).clamp(min=1).log()
+    return (shifted - log_total.gather(1, places)).T.contiguous(), (highest + log_total).T.contiguous()
 
 
 def is_scored(scores: Float[Tensor, "*shape"]) -> Bool[Tensor, "*shape"]:
@@ -71,6 +93,7 @@ def scaled_scores(attention: Attention) -> Float[Tensor, "edge head"]:
     return scores * attention.row_scale[edges.inputs, :, edges.receivers]
 
 
+@_once_for_each_recipe
 def edge_weights(attention: Attention) -> Weights:
     edges = attention.edges
     assert edges is not None and attention.edge_scores is not None
@@ -87,11 +110,14 @@ def edge_weights(attention: Attention) -> Weights:
     return Weights(edited * kept, edited_logs(logs, logs.exp(), edited), allowed, kept)
 
 
+@_once_for_each_recipe
 def pair_weights(attention: Attention) -> Weights:
     """Parallel edges count as one, with their attention summed."""
     assert attention.edges is not None
     pairs = attention.edges.pairs
     by_edge = edge_weights(attention)
+    if len(pairs.codes) == len(attention.edges):
+        return Weights(*(part.index_select(0, pairs.first_edge) for part in by_edge))
     logs = grouped_log_softmax(by_edge.log_pattern, pairs.of_edge, len(pairs.codes))[1]
     pattern, allowed, kept = (
         torch.zeros_like(logs).index_add(0, pairs.of_edge, part.to(logs))
@@ -106,7 +132,8 @@ def sent_values(
     edge_values: Float[Tensor, "edge head d"] | None,
 ) -> Float[Tensor, "edge head d"]:
     assert attention.edges is not None
-    sent = v[attention.edges.inputs, :, attention.edges.senders].to(attention.dtype)
+    senders = attention.edges.inputs * v.shape[2] + attention.edges.senders
+    sent = v.transpose(1, 2).flatten(0, 1).to(attention.dtype).contiguous().index_select(0, senders)
     return sent if edge_values is None else sent + edge_values
 
 

@@ -30,6 +30,13 @@ class Pairs:
         rows = self.codes // self.key_slots
         return rows // self.slots, rows % self.slots, self.codes % self.key_slots
 
+    @cached_property
+    def first_edge(self) -> Int[Tensor, "pair"]:
+        numbers = torch.arange(len(self.of_edge), device=self.codes.device)
+        return torch.zeros_like(self.codes).scatter_reduce(
+            0, self.of_edge, numbers, "amin", include_self=False
+        )
+
     def find(
         self, inputs: Tensor, receivers: Tensor, senders: Tensor
     ) -> tuple[Int[Tensor, "n"], Bool[Tensor, "n"]]:

@@ -1,7 +1,6 @@
 """PyG's `GATConv`, `GATv2Conv` and `TransformerConv`. None shows its scores, so they are rebuilt and checked."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +19,14 @@ from headwalk.tap.introspection import named_arguments
 from headwalk.transport.ov import OVWeights
 
 _QUERY_AND_KEY = "receiver's query, sender's edge-adjusted key"
+# The vectors of a run of edges have so many numbers in all, which a CPU's cache holds.
+_CPU_ELEMENTS = 2**17
+
+
+def _in_runs(score: Callable[[slice], Tensor], edges: int, like: Tensor) -> Float[Tensor, "edge head"]:
+    """Each edge's score, with no vector held for all of them. `like` is `[node, head, d]`."""
+    step = max(1, _CPU_ELEMENTS // like.shape[1:].numel() if like.is_cpu else edges)
+    return torch.cat([score(slice(start, start + step)) for start in range(0, max(1, edges), step)])
 
 
 def _with_pattern(returned: Any, pattern: Float[Tensor, "edge head"]) -> Any:
@@ -179,8 +186,9 @@ class GATSublayer(ConvSublayer):
         module = self.module
         keys, queries = given["x"]
         edge = self._edge_term(given)
-        scores = (keys * module.att_src).sum(-1)[senders]
-        scores = scores if queries is None else scores + (queries * module.att_dst).sum(-1)[receivers]
+        scores = (keys * module.att_src).sum(-1).index_select(0, senders)
+        if queries is not None:
+            scores = scores + (queries * module.att_dst).sum(-1).index_select(0, receivers)
         scores = scores if edge is None else scores + (edge * module.att_edge).sum(-1)
 
         def describe() -> Tensor:
@@ -203,10 +211,16 @@ class GATv2Sublayer(ConvSublayer):
     def edge_call(self, ends: Int[Tensor, "2 edge"], given: dict[str, Any]) -> EdgeCall:
         left, right = given["x"]
         edge = self._edge_term(given)
-        total = right[ends[1]] + left[ends[0]]
-        total = total if edge is None else total + edge
-        scores = (leaky_relu(total, self.module.negative_slope) * self.module.att).sum(-1)
-        return EdgeCall(ends, scores, left, None, partial(total.flatten, 1))
+
+        def total(run: slice) -> Tensor:
+            both = right.index_select(0, ends[1, run]) + left.index_select(0, ends[0, run])
+            return both if edge is None else both + edge[run]
+
+        def score(run: slice) -> Tensor:
+            return (leaky_relu(total(run), self.module.negative_slope) * self.module.att).sum(-1)
+
+        scores = _in_runs(score, ends.shape[1], left)
+        return EdgeCall(ends, scores, left, None, lambda: total(slice(None)).flatten(1))
 
 
 class TransformerConvSublayer(ConvSublayer):
@@ -214,12 +228,17 @@ class TransformerConvSublayer(ConvSublayer):
         return self.module.lin_value
 
     def edge_call(self, ends: Int[Tensor, "2 edge"], given: dict[str, Any]) -> EdgeCall:
-        queries = given["query"][ends[1]]
-        keys = given["key"][ends[0]]
         edge = self._edge_term(given)
-        keys = keys if edge is None else keys + edge
-        scores = (queries * keys).sum(-1) / self.module.out_channels**0.5
-        return EdgeCall(ends, scores, given["value"], edge, lambda: torch.cat([queries, keys], 1).flatten(1))
+
+        def query_and_key(run: slice) -> tuple[Tensor, Tensor]:
+            keys = given["key"].index_select(0, ends[0, run])
+            return given["query"].index_select(0, ends[1, run]), keys if edge is None else keys + edge[run]
+
+        def describe() -> Tensor:
+            return torch.cat(query_and_key(slice(None)), 1).flatten(1)
+
+        products = _in_runs(lambda run: torch.mul(*query_and_key(run)).sum(-1), ends.shape[1], given["key"])
+        return EdgeCall(ends, products / self.module.out_channels**0.5, given["value"], edge, describe)
 
 
 SUBLAYERS: dict[str, type[ConvSublayer]] = {

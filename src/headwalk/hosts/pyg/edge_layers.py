@@ -17,6 +17,8 @@ from headwalk.hosts.torch.module_layers import TorchDraft, TorchSublayer
 from headwalk.record import Attention, Visibility
 from headwalk.tap import Arguments, Draft, ValueOrigin
 from headwalk.tap.checks import rounding, tolerance
+from headwalk.tap.random_projections import project
+from headwalk.transport.precision import at_least_fp32, no_autocast
 
 
 class EdgeCall(NamedTuple):
@@ -98,7 +100,7 @@ class SparseSublayer(TorchSublayer):
         of_edges = {"edge_values": given.edge_values, "describe_edges": given.describe_edges}
         plain = draft.start(attention, v, value_origin, self.dropout, source_tokens=source, **of_edges)
         if not self.dropout:
-            self._check_reproduced(draft, sent_values(attention, v, given.edge_values), z)
+            self._check_reproduced(draft, v, given.edge_values, z)
         wanted = draft.edit()
         if wanted is not plain:
             pattern = draft.edited_pattern = edge_weights(wanted.attention).pattern
@@ -108,15 +110,24 @@ class SparseSublayer(TorchSublayer):
         return own_z if wanted is plain and final is z else final[real.to(z.device)]
 
     @torch.no_grad()
-    def _check_reproduced(self, draft: Draft, sent: Tensor, z: Tensor) -> None:
+    def _check_reproduced(self, draft: Draft, v: Tensor, edge_values: Tensor | None, z: Tensor) -> None:
+        """For every node and head, along one random direction. That takes two numbers for each edge, not a vector."""
+
+        def along_and_size(vectors: Tensor) -> Tensor:
+            size = at_least_fp32(vectors).abs().amax(-1) * vectors.shape[-1] ** 0.5
+            return torch.stack([project(vectors), size], -1)
+
         attention = draft.call.attention
-        pattern = edge_weights(attention).pattern
         scores = attention.source
-        size = gathered(attention, pattern, sent.abs().amax(-1, keepdim=True))
         reach = scores.nan_to_num(0, 0, 0).abs().amax() if scores.numel() else 0
-        slack = 4 * (tolerance(z) + rounding(z) * reach) * size + 1e-3 * tolerance(z) * size.amax()
+        relative, absolute = 4 * (tolerance(z) + rounding(z) * reach), 1e-3 * tolerance(z)
+        with no_autocast(z.device):
+            extra = None if edge_values is None else along_and_size(edge_values)
+            sent = sent_values(attention, along_and_size(v), extra)
+            expected, size = gathered(attention, edge_weights(attention).pattern, sent).unbind(-1)
+            error = (expected - project(z)).abs()
         draft.refuse_if(
-            ((gathered(attention, pattern, sent) - z).abs() > slack).any(),
+            (error > relative * size + absolute * size.amax()).any(),
             f"Layer {self.layer} ({self.name}) does not sum its neighbours' values under a softmax: another aggr, "
             "a subclass, an explainer or a hook changes it. Use hw.EdgeAttention inside it instead.",
         )

@@ -101,7 +101,7 @@ def edge_list(
         own = table.to(edge_index.device).nonzero()
         if len(nodes) and not 0 <= int(nodes.min()) <= int(nodes.max()) < len(own):
             raise InputError(f"edge_index names a node outside the batch's {len(own)}.")
-        places.append(own[nodes].T.contiguous())
+        places.append([column.contiguous().index_select(0, nodes) for column in own.T])
     (their_graphs, senders), (graphs, receivers) = places
     if packing is None:
         crosses = their_graphs != graphs
@@ -119,7 +119,8 @@ def edge_list(
 def _labels(features: list[Tensor], count: int) -> Tensor:
     """Side by side, those of the features that have a row for each of so many nodes or edges."""
     own = (part for part in features if len(part) == count)
-    columns = (part.detach().cpu().double().reshape(count, part.shape[1:].numel()) for part in own)
+    columns = (part.detach().cpu().reshape(count, part.shape[1:].numel()) for part in own)
+    # The first, empty part makes them all float64.
     return torch.cat([torch.zeros(count, 0, dtype=torch.float64, device="cpu"), *columns], 1)
 
 
