@@ -172,7 +172,7 @@ class TorchHost(Host):
             # A method such as GAE's `encode` names nothing, and passes its arguments on.
             while takes_only_unnamed(module, method) and (inner := child_with_blocks(module)) is not None:
                 module, method = inner, "forward"
-            inputs = self._inputs(named_arguments(module, args, kwargs, method))
+            inputs = self._inputs(named_arguments(module, args, kwargs, method), all_sparse=not dense)
             return replace(token.expecting(inputs) if dense else inputs, is_companion=bool(whole.value))
 
         follow_forward(stack, hooks, tap, partial(read, stack, "forward"))
@@ -185,8 +185,8 @@ class TorchHost(Host):
                     follow_method(entry, method, hooks, tap, partial(read, entry, method))
             entry = child_with_blocks(entry)
 
-    def _inputs(self, named: dict[str, Any]) -> ForwardInputs:
-        if (inputs := typed_inputs(named) or graph_inputs(named)) is not None:
+    def _inputs(self, named: dict[str, Any], all_sparse: bool) -> ForwardInputs:
+        if (inputs := typed_inputs(named) or graph_inputs(named, may_pack=all_sparse)) is not None:
             return inputs
         is_pairwise = any(
             "mask" in name and _is_square(mask) for name, mask in named.items() if "padding" not in name
