@@ -14,6 +14,7 @@ from headwalk.record import Attention, AttentionCall
 from headwalk.record.call import EdgeRoutes, Routes
 from headwalk.transport.ov import per_head
 from headwalk.transport.precision import above_zero
+from headwalk.transport.products import inner_products
 
 
 def _cost(attention: Attention) -> int:
@@ -53,6 +54,7 @@ def routed_change(
         return attention.edges.summed(routed, attention.shape[0])
     heads = attention.shape[1]
     values = per_head(real_values(attention, v).to(attention.dtype), heads, dim=1)
+    values = values.permute(0, 3, 1, 2).contiguous()
 
     def part(tile: Tile) -> Tensor:
         pattern = dropout(tile.pattern, dropout_rate).transpose(1, 2)[..., None, :]
@@ -60,7 +62,8 @@ def routed_change(
         # The gradient of tanh needs its result.
         shares = shares * pattern if torch.is_grad_enabled() else shares.mul_(pattern)
         batch, rows = shares.shape[:2]
-        mixed = shares.reshape(batch, rows * heads, -1) @ values[tile.batch, :, tile.keys].flatten(1, 2)
+        sent = values[tile.batch, ..., tile.keys].flatten(2)
+        mixed = inner_products(shares.reshape(batch, rows * heads, -1), sent)
         return mixed.view(batch, rows, heads, -1).transpose(1, 2)
 
     return routes.strength * by_tiles(

@@ -83,7 +83,9 @@ class Bounds(Statistic):
     def plan_sums(self, at: Measurement) -> Callable[[], Sums]:
         attention = at.call.attention
         ranges = at.sweep.shared(LogitRange)
-        mass = at.sweep.shared(RowMass)
+        # A hook or an edit may leave a row with more than its full mass.
+        may_gain = attention.features & {"given_pattern", "pattern_rewrites", "edge_pattern"}
+        mass = at.sweep.shared(RowMass) if may_gain else None
         columns = None
         if _has_edges(at.call):
             columns = at.sweep.add(ColumnSums(attention, at.rows[:, None].float()))
@@ -91,8 +93,8 @@ class Bounds(Statistic):
         def collect() -> Sums:
             keys = ranges.keys.mT
             spread = torch.where(keys > 0, ranges.ends.sum(2).mT, 0).clamp(max=_WIDEST)
-            # A hook may leave a row with more than its full mass.
-            bound = torch.where(keys > 0, mass.mass.clamp(min=1) / (1 + (keys - 1) * (-spread).exp()), 0)
+            most = 1 if mass is None else mass.mass.clamp(min=1)
+            bound = torch.where(keys > 0, most / (1 + (keys - 1) * (-spread).exp()), 0)
             sums = {"range": at.total(spread), "spread": at.total(bound)}
             if self.threshold is None:
                 sums["uniform"] = uniform_received(at)

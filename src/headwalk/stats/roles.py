@@ -7,12 +7,12 @@ from collections.abc import Callable
 from typing import ClassVar
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from headwalk.engine.tiles import Tile
 from headwalk.errors import NotApplicableError
-from headwalk.record import upload
+from headwalk.record import Tokens, upload
 from headwalk.stats.base import Statistic
 from headwalk.stats.keys import SHARE, Key, Keys
 from headwalk.stats.measurement import Measurement
@@ -47,11 +47,7 @@ class HeadRoles(Statistic):
             if tokens.patches is not None:
                 reason += " but an image's patches, which neither repeat nor have one order"
             raise NotApplicableError(reason)
-        # Each placeholder holds other features, so each gets an id of its own.
-        ids = torch.where(tokens.placeholders, -2 - tokens.positions, tokens.known_ids)
-        last_real = torch.where(tokens.real, torch.arange(tokens.slots, device="cpu"), 0).cummax(1).values
-        preceding = ids.gather(1, last_real.roll(1, 1)).masked_fill(tokens.positions < 1, -1)
-        table = upload(torch.stack([tokens.positions, ids, preceding], -1), call.attention.device)
+        table = at.once(("roles", tokens), lambda: upload(_token_table(tokens), call.attention.device))
         queries = call.of_queries(table[:, tokens.past :])
 
         def terms(tile: Tile) -> Tensor:
@@ -63,8 +59,8 @@ class HeadRoles(Statistic):
                 (key_token == token) & (key_position < position),
                 (before_key == token) & (key_position <= position),
             ]
-            wanted = torch.stack([*roles, torch.ones_like(roles[0])], -1).to(tile.pattern.dtype)
-            return (tile.pattern.transpose(1, 2) @ wanted).movedim(1, -1)
+            wanted = torch.stack([*roles, torch.ones_like(roles[0])], 2).to(tile.pattern.dtype)
+            return (wanted @ tile.pattern.permute(0, 2, 3, 1)).permute(0, 3, 2, 1)
 
         # For each head, the attention in the three roles and then all of it.
         by_row = at.row_sums(terms, shape=(call.attention.shape[1], 4), additive=True)
@@ -79,6 +75,16 @@ class HeadRoles(Statistic):
 
     def finish_sums(self, sums: FinalSums) -> dict[str, Tensor]:
         return _shares(sums["attention"])
+
+
+def _token_table(tokens: Tokens) -> Int[Tensor, "batch slot 3"]:
+    """Each token's position and id, and the id of the one before."""
+    assert tokens.known_ids is not None
+    # Each placeholder holds other features, so each gets an id of its own.
+    ids = torch.where(tokens.placeholders, -2 - tokens.positions, tokens.known_ids)
+    last_real = torch.where(tokens.real, torch.arange(tokens.slots, device="cpu"), 0).cummax(1).values
+    preceding = ids.gather(1, last_real.roll(1, 1)).masked_fill(tokens.positions < 1, -1)
+    return torch.stack([tokens.positions, ids, preceding], 1).mT
 
 
 def _shares(attention: Float[Tensor, "batch head 4 *rest"]) -> dict[str, Tensor]:

@@ -27,6 +27,7 @@ from headwalk.stats.measurement import Measurement
 from headwalk.stats.sums import FinalSums, Sums
 from headwalk.transport.ov import OVWeights, head_grams, head_squares, is_absent, per_head
 from headwalk.transport.precision import at_least_fp32, fp64
+from headwalk.transport.products import inner_products
 from headwalk.transport.tally import SAMPLING_VARIANCE
 
 _NO_STATES = (
@@ -216,7 +217,9 @@ class HeadWrites(Statistic):
                 square = torch.linalg.vector_norm(x, dim=-1).square()[:, None]
                 sums |= {"square": at.total(square), "gain": at.total(reads.gain)}
                 if x.shape[2] == weights.W_O.shape[2]:
-                    back = (x @ at_least_fp32(weights.W_O).flatten(0, 1).T).unflatten(2, (weights.heads, -1))
+                    W_O = at_least_fp32(weights.W_O).flatten(0, 1)
+                    back = inner_products(x.flatten(0, 1)[None], W_O[None])
+                    back = back.view(*x.shape[:2], weights.heads, -1)
                     if not is_absent(weights.b_V):
                         bias = per_head(weights.b_V, weights.heads)[:, None]
                         z = z.addcmul(reads.bias_mass[..., None], bias, value=-1)
