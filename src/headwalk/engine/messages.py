@@ -18,8 +18,8 @@ from headwalk.engine.scales import Scales, gated, newest_scales, real_gate
 from headwalk.engine.sweep import Sweep
 from headwalk.engine.tiles import Tile
 from headwalk.record import AttentionCall
-from headwalk.record.stacks import for_each_input
-from headwalk.transport.ov import is_absent, per_head
+from headwalk.record.stacks import by_layer, for_each_input
+from headwalk.transport.ov import OVWeights, is_absent, per_head
 from headwalk.transport.precision import above_zero, at_least_fp32
 from headwalk.transport.probes import out_of_heads
 
@@ -73,7 +73,11 @@ def of_first_key(
 
 def value_grams(call: AttentionCall, sweep: Sweep, newest: int) -> Float[Tensor, "batch newest head head"]:
     """Of the messages before any gate, with the value bias."""
-    return sweep.backend.message_grams(newest_values(call, newest), None, call.transport_weights())
+
+    def of_layer(weights: OVWeights, values: Tensor) -> Tensor:
+        return sweep.backend.message_grams(values, None, weights)
+
+    return by_layer(of_layer, call.each_weights(), newest_values(call, newest))
 
 
 def squares_by_grams(call: AttentionCall, grams: Float[Tensor, "batch key head head"]) -> Squares:

@@ -52,12 +52,12 @@ class SpanReads(Reduction):
         attention: Attention,
         span: Span,
         v: Float[Tensor, "batch group key d"],
-        grams: Float[Tensor, "head d d"] | None,
+        grams: Float[Tensor, "#batch head d d"] | None,
         gate: Float[Tensor, "batch query head #d"] | None = None,
     ) -> None:
         batch, heads, queries, _ = attention.shape
         self._span = span
-        self._grams = grams
+        self._grams = None if grams is None else grams.expand(batch, -1, -1, -1)
         self._is_sparse = attention.edges is not None
         self._gate = gate
         self.mass = zeros(attention, batch, queries, heads)
@@ -88,7 +88,9 @@ class SpanReads(Reduction):
             z = z if self._gate is None else z * tile.of_rows(self._gate).transpose(1, 2)
             tile.add_to_rows(
                 self._sums,
-                (z if self._is_sparse else head_squares(z, self._grams)[..., None]).transpose(1, 2),
+                (z if self._is_sparse else head_squares(z, self._grams[tile.batch])[..., None]).transpose(
+                    1, 2
+                ),
             )
 
     @property

@@ -80,6 +80,9 @@ class Bounds(Statistic):
         # The graph's bounds compare every node with its twins and neighbours.
         return RowChoice(self.queries, max_rows, visits_all=_has_edges(call))
 
+    def _takes_stack(self, call: AttentionCall) -> bool:
+        return True
+
     def plan_sums(self, at: Measurement) -> Callable[[], Sums]:
         attention = at.call.attention
         ranges = at.sweep.shared(LogitRange)

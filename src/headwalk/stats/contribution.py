@@ -14,6 +14,7 @@ from headwalk.engine.edge_sample import drawn_squares
 from headwalk.engine.messages import contributions, of_first_key, squares_by_grams, value_grams, write_norms
 from headwalk.engine.tiles import Tile
 from headwalk.errors import NotApplicableError
+from headwalk.record import AttentionCall
 from headwalk.stats.base import Statistic
 from headwalk.stats.keys import SHARE, Key, Keys
 from headwalk.stats.measurement import Measurement
@@ -37,6 +38,9 @@ class Contribution(Statistic):
             "It adds up sizes, so it does not show messages that cancel.", SHARE),
     }  # fmt: skip
     _needs_weights = True
+
+    def _takes_stack(self, call: AttentionCall) -> bool:
+        return not call.has_vector_gate
 
     def plan_sums(self, at: Measurement) -> Callable[[], Sums]:
         call = at.call

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from headwalk.engine.tiles import Tile
 from headwalk.errors import NotApplicableError
-from headwalk.record import Tokens, upload
+from headwalk.record import AttentionCall, Tokens, upload
 from headwalk.stats.base import Statistic
 from headwalk.stats.keys import SHARE, Key, Keys
 from headwalk.stats.measurement import Measurement
@@ -38,6 +38,9 @@ class HeadRoles(Statistic):
         "induction_score": Key("head", "The share where j ≤ i, and j - 1 holds the same token as i", "Induction score",
             "The share on the tokens that followed those copies.", _REPEATS, SHARE),
     }  # fmt: skip
+
+    def _takes_stack(self, call: AttentionCall) -> bool:
+        return True
 
     def plan_sums(self, at: Measurement) -> Callable[[], Sums]:
         call, tokens = at.call, at.call.tokens

@@ -18,6 +18,7 @@ from headwalk.errors import InputError, NotApplicableError
 from headwalk.record import AttentionCall
 from headwalk.record.facts import Fact, layers_by_value
 from headwalk.record.reindexing import ChosenRows
+from headwalk.record.stacks import for_each_input
 from headwalk.select import Selection
 from headwalk.stats.base import Statistic
 from headwalk.stats.keys import NOT_NEGATIVE, SHARE, Key, Keys
@@ -99,13 +100,17 @@ class AttentionTo(Statistic):
 
         return at.per_input((id(self), "span tokens", tokens), counted)
 
+    def _takes_stack(self, call: AttentionCall) -> bool:
+        return True
+
     def plan_sums(self, at: Measurement) -> Callable[[], Sums]:
         call, attention = at.call, at.call.attention
         try:
-            grams = call.transport_weights().derived(head_grams).to(attention.dtype)
+            of_layers = [weights.derived(head_grams) for weights in call.each_weights()]
+            grams = for_each_input(of_layers, len(call.v)).to(attention.dtype)
         except NotApplicableError as reason:
             grams = None
-            at.note(Fact(_NO_WRITE, str(reason), at.layer))
+            at.note(*(Fact(_NO_WRITE, str(reason), own.layer) for own in at.each_layer))
         spans = [self._span(at, name) for name in self.spans]
         gate = real_gate(call)
         reads = [at.sweep.add(SpanReads(attention, span, call.v, grams, gate)) for span in spans]

@@ -14,17 +14,19 @@ from jaxtyping import Float
 from torch import Tensor
 
 from headwalk._typing import Positions, checked, one_of
-from headwalk.engine.basis import BASES
+from headwalk.engine.basis import BASES, Basis
 from headwalk.engine.edge_sample import drawn_values
 from headwalk.engine.messages import newest_values, of_first_key, real_queries, write_norms
 from headwalk.engine.routing import head_results
 from headwalk.engine.scales import newest_scales
 from headwalk.engine.tiles import Tile
 from headwalk.record import AttentionCall
+from headwalk.record.stacks import by_layer, for_each_input
 from headwalk.stats.base import NO_FIRST_NODE, Statistic
 from headwalk.stats.keys import ANY, NOT_NEGATIVE, SHARE, Key, Keys
 from headwalk.stats.measurement import Measurement
 from headwalk.stats.sums import FinalSums, Sums
+from headwalk.transport.frames import centred
 from headwalk.transport.ov import OVWeights, head_grams, head_squares, is_absent, per_head
 from headwalk.transport.precision import at_least_fp32, fp64
 from headwalk.transport.products import inner_products
@@ -52,16 +54,53 @@ class _Reads(NamedTuple):
     variances: dict[str, Tensor]
 
 
-def _message_sizes(call: AttentionCall, weights: OVWeights, newest: int) -> Float[Tensor, "batch key head 2"]:
+class _Heads(NamedTuple):
+    """What is read of the weights, in one basis, for one layer or a stack. No centred copy of them is made."""
+
+    # Each layer's. What they write is still to be centred, if `centres` says so.
+    weights: tuple[OVWeights, ...]
+    centres: bool
+    # With that centring.
+    grams: Float[Tensor, "#batch head d_head d_head"]
+    bias: Float[Tensor, "#batch head 1 d_head"] | None
+
+    @classmethod
+    def of(cls, basis: Basis, uncentred: AttentionCall) -> "_Heads":
+        weights, batch = uncentred.each_weights(), len(uncentred.v)
+        dtype = uncentred.attention.dtype
+        grams = for_each_input([maps.derived(head_grams) for maps in basis.layers], batch).to(dtype)
+        if is_absent(weights[0].b_V):
+            return cls(weights, basis.centres, grams, None)
+        bias = for_each_input([own.b_V for own in weights], batch).to(dtype)
+        return cls(weights, basis.centres, grams, per_head(bias, weights[0].heads, 1)[:, :, None])
+
+    def written(self, v: Float[Tensor, "batch head d_head"]) -> Float[Tensor, "batch head d_out"]:
+        """In float64."""
+
+        def of_layer(weights: OVWeights, own: Tensor) -> Tensor:
+            return (own.transpose(0, 1) @ at_least_fp32(weights.W_O)).transpose(0, 1)
+
+        messages = fp64(by_layer(of_layer, self.weights, v))
+        return centred(messages) if self.centres else messages
+
+    def read_back(self, x: Float[Tensor, "batch query d_out"]) -> Float[Tensor, "batch head query d_head"]:
+        """Its inner product with z is that of x with the head's write."""
+
+        def of_layer(weights: OVWeights, own: Tensor) -> Tensor:
+            back = inner_products(own.flatten(0, 1)[None], at_least_fp32(weights.W_O).flatten(0, 1)[None])
+            return back.view(*own.shape[:2], weights.heads, -1)
+
+        return by_layer(of_layer, self.weights, centred(x) if self.centres else x).transpose(1, 2)
+
+
+def _message_sizes(call: AttentionCall, heads: _Heads, newest: int) -> Float[Tensor, "batch key head 2"]:
     """norm(m_j) and norm(s_j x_j M)^2 for the newest keys, which differ by the value bias."""
-    v = per_head(at_least_fp32(newest_values(call, newest)), weights.heads, 1)
-    grams = weights.derived(head_grams).to(v.dtype)
-    image = v @ grams
+    v = per_head(at_least_fp32(newest_values(call, newest)), call.attention.shape[1], 1)
+    image = v @ heads.grams
     whole = square = torch.linalg.vecdot(image, v)
-    if not is_absent(weights.b_V):
-        bias = per_head(weights.b_V.to(v.dtype), weights.heads)[:, None]
+    if (bias := heads.bias) is not None:
         scale = 1 if call.value_scale is None else newest_scales(call, newest).mT[..., None]
-        square = image.sub_(scale * (bias @ grams)).mul_(v - scale * bias).sum(-1)
+        square = image.sub_(scale * (bias @ heads.grams)).mul_(v - scale * bias).sum(-1)
     return torch.stack([whole.clamp(min=0).sqrt(), square.clamp(min=0)], -1).transpose(1, 2)
 
 
@@ -87,10 +126,10 @@ def _attended(at: Measurement, *columns: Float[Tensor, "batch key head"]) -> Cal
     return read
 
 
-def _exact_reads(at: Measurement, weights: OVWeights, basis: str) -> Callable[[], _Reads]:
+def _exact_reads(at: Measurement, heads: _Heads, basis: str) -> Callable[[], _Reads]:
     call, gate = at.call, at.scales.by_query
     sizes = at.with_earlier_keys(
-        f"{basis} message sizes", lambda: _message_sizes(call, weights, call.key_tokens.new)
+        f"{basis} message sizes", lambda: _message_sizes(call, heads, call.key_tokens.new)
     )
     attended = _attended(at, *sizes.unbind(-1))
 
@@ -98,8 +137,7 @@ def _exact_reads(at: Measurement, weights: OVWeights, basis: str) -> Callable[[]
         on_first, mass, bias_mass, size, gain = attended()
         if gate is not None:
             on_first, size, gain = on_first * gate.mT, size * gate.mT.abs(), gain * gate.mT**2
-        v_0 = of_first_key(call.v, at.is_first, weights.heads)
-        m_0 = fp64(v_0.transpose(0, 1).flatten(1, 2) @ at_least_fp32(weights.W_O)).transpose(0, 1)
+        m_0 = heads.written(of_first_key(call.v, at.is_first, call.attention.shape[1])[:, :, 0])
         # In float64, since the sum may be far smaller than its parts.
         gram = m_0 @ m_0.mT
         on_first = fp64(on_first)
@@ -193,18 +231,27 @@ class HeadWrites(Statistic):
         super().__init__(prefix=prefix, queries=queries)
         self.basis = one_of(basis, "basis", *BASES)
 
+    def _takes_stack(self, call: AttentionCall) -> bool:
+        # Gains are folded into a copy of W_O, and a stack would hold every layer's at once.
+        copies_weights = self.basis == "residual" and not isinstance(call.frame, str) and call.frame.has_gains
+        return not call.has_vector_gate and not copies_weights
+
     def plan_sums(self, at: Measurement) -> Callable[[], Sums]:
         basis = at.basis(self.basis)
-        call = basis.gated(basis.applied(at.call))
-        at = replace(at, call=call)
-        weights = basis.weights
-        read = _sampled_reads(at, weights) if call.has_vector_gate else _exact_reads(at, weights, self.basis)
+        call = basis.gated(basis.uncentred(at.call))
+        heads = _Heads.of(basis, call)
+        if call.has_vector_gate:
+            at = replace(at, call=basis.gated(basis.applied(at.call)))
+            read = _sampled_reads(at, basis.weights)
+        else:
+            at = replace(at, call=call)
+            read = _exact_reads(at, heads, self.basis)
 
         def collect() -> Sums:
             reads = read()
             z = (head_results(call) if call.z is None else at_least_fp32(call.z)).transpose(1, 2)
             gate = None if at.scales.gate is None else at.scales.gate.transpose(1, 2)
-            write = head_squares(z if gate is None else z * gate, weights.derived(head_grams)).sqrt()
+            write = head_squares(z if gate is None else z * gate, heads.grams).sqrt()
             at.show_tokens({"head_write": write})
             sums = {"write": at.total(write)}
             sums |= {name: at.total(part) for name, part in reads.variances.items()}
@@ -216,14 +263,10 @@ class HeadWrites(Statistic):
                 x = real_queries(call, call.of_queries(state))
                 square = torch.linalg.vector_norm(x, dim=-1).square()[:, None]
                 sums |= {"square": at.total(square), "gain": at.total(reads.gain)}
-                if x.shape[2] == weights.W_O.shape[2]:
-                    W_O = at_least_fp32(weights.W_O).flatten(0, 1)
-                    back = inner_products(x.flatten(0, 1)[None], W_O[None])
-                    back = back.view(*x.shape[:2], weights.heads, -1)
-                    if not is_absent(weights.b_V):
-                        bias = per_head(weights.b_V, weights.heads)[:, None]
-                        z = z.addcmul(reads.bias_mass[..., None], bias, value=-1)
-                    alignment = back.transpose(1, 2).mul_(z if gate is None else z * gate).sum(-1)
+                if x.shape[2] == heads.weights[0].W_O.shape[2]:
+                    if heads.bias is not None:
+                        z = z.addcmul(reads.bias_mass[..., None], heads.bias, value=-1)
+                    alignment = heads.read_back(x).mul_(z if gate is None else z * gate).sum(-1)
                     sums |= {"alignment": at.total(alignment), "own": at.total(reads.mass * square)}
             return sums
 

@@ -144,7 +144,7 @@ def head_grams(weights: OVWeights) -> Float[Tensor, "head d_head d_head"]:
 
 
 def head_squares(
-    z: Float[Tensor, "batch head n d_head"], grams: Float[Tensor, "head d_head d_head"]
+    z: Float[Tensor, "batch head n d_head"], grams: Float[Tensor, "*lead head d_head d_head"]
 ) -> Float[Tensor, "batch head n"]:
     """norm(z W_O^h)^2, without leaving the head's own width."""
     return (z @ grams.to(z.dtype)).mul_(z).sum(-1).clamp(min=0)
