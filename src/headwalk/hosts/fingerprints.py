@@ -11,6 +11,8 @@ All the processes of a sharded model must ask together, and each gets the whole 
 """
 
 import zlib
+from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -44,10 +46,12 @@ def weights_sample(model: nn.Module) -> Float[Tensor, "entry"]:
         # Lazy and quantised parameters may not be readable. The rest still tell models apart.
         try:
             if parameter.is_floating_point() and not parameter.is_meta:
-                samples.append(every_nth(parameter, parameter.numel() // _SAMPLED_ENTRIES | 1).float())
+                samples.append(every_nth(parameter, parameter.numel() // _SAMPLED_ENTRIES | 1))
         except (RuntimeError, TypeError, ValueError):
             continue
-    return torch.cat([torch.empty(0, dtype=torch.float32, device="cpu"), *read_together(samples)])
+    # Neighbours of one kind are joined first, so that few tensors have to be read.
+    runs = [torch.cat(list(run)).float() for _, run in groupby(samples, attrgetter("device", "dtype"))]
+    return torch.cat([torch.empty(0, dtype=torch.float32, device="cpu"), *read_together(runs)])
 
 
 def weights_checksum(module: nn.Module) -> int:

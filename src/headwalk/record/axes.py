@@ -245,22 +245,25 @@ def layout_for_cat(record: Any, along: str, same: Container[str] = (), but: Cont
 
     The fields named in `same` must be the same objects, at any depth. Those of its own in `but` are left out.
     """
+    layout: list[Any] = []
+    for field in declared(record.__class__):
+        value = getattr(record, field.name)
+        if value is not None and field.name not in but:
+            layout += field.name, _layout(value, field, 0, along, same)
+    return layout
 
-    def layout(value: Any, field: Field, place: int = 0) -> Any:
-        if isinstance(value, Tensor):
-            is_joined = along in field.axes[place % len(field.axes)]
-            return (value.shape, value.dtype, value.device) if is_joined else id(value)
-        if value.__class__ is tuple:
-            return [layout(item, field, n) for n, item in enumerate(value)]
-        if isinstance(value, field.records) and field.name not in same:
-            return value.__class__, layout_for_cat(value, along, same)
-        return value if isinstance(value, int | float | str) else id(value)
 
-    return [
-        (field.name, layout(value, field))
-        for field in declared(record.__class__)
-        if field.name not in but and (value := getattr(record, field.name)) is not None
-    ]
+def _layout(value: Any, field: Field, place: int, along: str, same: Container[str]) -> Any:
+    kind = value.__class__
+    if kind in _PLAIN:
+        return value
+    if kind is tuple:
+        return value and [_layout(item, field, n, along, same) for n, item in enumerate(value)]
+    if kind in field.records and field.name not in same:
+        return kind, layout_for_cat(value, along, same)
+    if field.axes and along in field.axes[place % len(field.axes)]:
+        return value.shape, value.dtype, value.device
+    return id(value)
 
 
 def _joined(

@@ -110,12 +110,22 @@ def unmeasured_parts(root: nn.Module, sublayers: list[Sublayer]) -> dict[str, st
     paths = [names[module].split(".") for module in known if module in names]
     ancestors = {".".join(path[:depth]) for path in paths for depth in range(len(path) + 1)}
     seen = set()
+    by_code: dict[Hashable, str | None] = {}
+
+    def reason_for(module: nn.Module) -> str | None:
+        """Most modules have no parts, and then their class and any functions that they hold decide."""
+        if module._modules:
+            return _reason(module)
+        code = type(module), *map(id, filter(callable, vars(module).values()))
+        if code not in by_code:
+            by_code[code] = _reason(module)
+        return by_code[code]
 
     def left_out(module: nn.Module) -> Iterator[tuple[nn.Module, str]]:
         if module in known or module in seen:
             return
         seen.add(module)
-        if names[module] not in ancestors and (reason := _reason(unwrapped(module))):
+        if names[module] not in ancestors and (reason := reason_for(unwrapped(module))):
             yield module, reason
             return
         children = [child for child in module._modules.values() if child is not None]

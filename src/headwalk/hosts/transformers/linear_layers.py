@@ -123,7 +123,7 @@ class LinearSublayer(BlockSublayer):
         for place, linear in enumerate(self.candidates):
             wiring.after(linear, partial(self._after_linear, place))
         lenders = []
-        if _borrows_values(self.module):
+        if len(own) <= 2 and _borrows_values(self.module):
             alike = [part for part in named_parts(self.stack) if type(part) is type(self.module)]
             lenders = [part for part in alike[: alike.index(self.module)] if not _borrows_values(part)]
             for lender in lenders[-_LENDERS:]:
