@@ -21,14 +21,15 @@ def bounds(
     A share gets Wilson's interval, another key that cannot be negative gets Student's on the log scale, and the rest
     get Student's.
     """
-    from scipy.stats import norm, t
+    # The quantiles of the normal and of Student's t. scipy.stats has them too, but is slow to import.
+    from scipy.special import ndtri, stdtrit
 
     mean, stderr, count = mean[..., None], stderr[..., None], count[..., None]
     sides = np.array([-1, 1])
     tail = (1 + confidence) / 2
     # A long text has millions of means, but few different counts.
     counts, places = np.unique(count, return_inverse=True)
-    reach = sides * t.ppf(tail, counts - 1)[places].reshape(count.shape)
+    reach = sides * stdtrit(counts - 1, tail)[places].reshape(count.shape)
     student = mean + reach * stderr
     inside = mean.clip(within.low, within.high)
     with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
@@ -36,7 +37,7 @@ def bounds(
             has_spread = stderr > _NO_SPREAD
             # No share varies more than a coin does, whose effective size is count - 1.
             size = np.where(has_spread, np.maximum(inside * (1 - inside) / stderr**2, count - 1), count)
-            ends = _wilson(inside, size, np.where(has_spread, reach, sides * norm.ppf(tail)))
+            ends = _wilson(inside, size, np.where(has_spread, reach, sides * ndtri(tail)))
         elif within.low == 0:
             # Only a sampled estimate, which can be negative for one input, has an error larger than its mean.
             has_log = (inside > 0) & (stderr <= inside * (1 + _ROUNDING))
