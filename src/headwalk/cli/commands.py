@@ -4,12 +4,14 @@ Help pages and mistyped options should not wait for torch. So each command impor
 defaults are written out here. A test holds them to those of the Python API.
 """
 
+import atexit
+import gc
 import inspect
 import sys
 import warnings
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial, wraps
 from itertools import islice
 from pathlib import Path
@@ -32,6 +34,22 @@ Command = Callable[..., None]
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 
+@contextmanager
+def _importing() -> Iterator[None]:
+    """The libraries' objects all last, and searching them for garbage would add a fifth to a short command."""
+    if "torch" in sys.modules:
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+        # Triton complains of any of its objects that outlive Python.
+        atexit.register(gc.unfreeze)
+
+
 def with_job(*left_out: str) -> Callable[[Command], Command]:
     """Give a command the `JobOptions`, less those that mean nothing to it, in place of its parameter `job`."""
     every = inspect.signature(opt.JobOptions).parameters
@@ -40,7 +58,8 @@ def with_job(*left_out: str) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         @wraps(command)
         def with_options(**values: Any) -> None:
-            from headwalk.cli.job import Job
+            with _importing():
+                from headwalk.cli.job import Job
 
             paths = [value for value in values.values() if isinstance(value, Path)]
             job = Job(**{option.name: values.pop(option.name) for option in shared})
@@ -238,7 +257,8 @@ def explore(
 @app.command()
 def show(result: opt.Saved, html: opt.Html = None, force: opt.Force = False) -> None:
     """Print a saved report, or any other saved result."""
-    from headwalk.cli.outputs import claimed, require_distinct
+    with _importing():
+        from headwalk.cli.outputs import claimed, require_distinct
 
     require_distinct(result, html)
     with claimed([html], force):
