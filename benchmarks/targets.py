@@ -116,15 +116,15 @@ def long_input(name: str, sizes: Sizes) -> None:
     rows = {
         "exact, eager": (dict(backend="torch"), exact),
         "exact, compiled": (dict(backend="compiled"), exact),
-        f"max_rows={sizes.max_rows}": (dict(max_rows=sizes.max_rows), {"defaults": 1.15}),
+        f"max_rows={sizes.max_rows}": (dict(backend="torch", max_rows=sizes.max_rows), {"defaults": 1.15}),
     }
     for label, (options, targets) in rows.items():
         watched(model, partial(model, random_ids(1, sizes.long // 2), use_cache=False), **options)
         title = f"{sizes.long:,} on {sizes.long_layers} layers, {label}"
         print_row(title, plain, partial(watched, model, plain, **options), targets, 1)
-    extra = peak_mib(partial(watched, model, plain)) - peak_mib(plain)
+    extra = peak_mib(partial(watched, model, plain, backend="torch")) - peak_mib(plain)
     missed = "" if extra < MOST_EXTRA_MIB else ", MISSED"
-    print(f"    Extra memory of the exact defaults: {extra:+.0f} MiB (under {MOST_EXTRA_MIB}{missed})")
+    print(f"    Extra memory of the exact, eager defaults: {extra:+.0f} MiB (under {MOST_EXTRA_MIB}{missed})")
 
 
 @torch.no_grad()
