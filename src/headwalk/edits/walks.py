@@ -5,7 +5,9 @@ fused kernels run. Edits act in the order given, so that is not possible once an
 """
 
 import math
+from collections.abc import Hashable
 from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -17,11 +19,33 @@ from headwalk.edits.targets import TARGET_WORDS
 from headwalk.engine.keys_left import KeysLeft, sees_any
 from headwalk.errors import InputError
 from headwalk.hosts import Folding, Host
-from headwalk.record import Attention, AttentionCall, EdgeSet, EditTile, upload
+from headwalk.record import Attention, AttentionCall, EdgeSet, EditTile, Visibility, upload
 from headwalk.select import Selection
 
 # By a recipe's latest mask: the keys that the masks before it had left, and its own rows and keys on the CPU.
 _MASKS: WeakKeyDictionary[EdgeSet, tuple[KeysLeft | None, Rows, Keys]] = WeakKeyDictionary()
+
+
+class _Removed(NamedTuple):
+    """What a removal chose, and what came of it. It has no edge set if no row loses an edge."""
+
+    chosen: Rows
+    keys: Keys
+    rows: Rows
+    edges: EdgeSet | None
+
+
+# For each mask of a forward call, each removal's latest.
+_LATEST: WeakKeyDictionary[Visibility, dict[Hashable, _Removed]] = WeakKeyDictionary()
+
+
+def _unedited(attention: Attention) -> Attention:
+    return replace(attention, masked=(), score_rewrites=())
+
+
+def _edge_set(rows: Rows, keys: Keys, call: AttentionCall) -> EdgeSet:
+    device = call.attention.device
+    return EdgeSet(upload(rows, device), upload(keys, device), takes_whole_heads(rows, call))
 
 
 def _keys_left(attention: Attention) -> KeysLeft:
@@ -52,33 +76,40 @@ class _Removal(Edit):
     def _changed_in(self, host: Host) -> Folding:
         return folded(host, Folding.VALUE_BIASES_FOLDED) if self.mode == "drop" else Folding.NOTHING
 
+    def _removed(self, chosen: Rows, keys: Keys, call: AttentionCall) -> _Removed:
+        """Layers that share a band and choose alike share the answer."""
+        attention = call.attention
+        latest = _LATEST.setdefault(attention.visibility, {})
+        name = id(self), self.mode, attention.device
+        known = latest.get(name) if attention.visibility.irregular_counts is None else None
+        if known is not None and torch.equal(known.chosen, chosen) and torch.equal(known.keys, keys):
+            return known
+        unedited = _unedited(attention)
+        if self.mode == "drop":
+            rows, losing = chosen, chosen & sees_any(unedited, keys)
+        else:
+            # A row that would have no key left stays as it was.
+            rows = losing = chosen & sees_any(unedited, keys) & sees_any(unedited, ~keys)
+        latest[name] = _Removed(chosen, keys, rows, _edge_set(rows, keys, call) if losing.any() else None)
+        return latest[name]
+
     def _edit_record(self, place: Place, call: AttentionCall) -> AttentionCall | None:
         attention = call.attention
-        rows, keys = place.rows(call), self._keys(place, call)
-        unedited = replace(attention, masked=(), score_rewrites=())
-
-        def edges_from(rows: Rows) -> EdgeSet:
-            is_whole = takes_whole_heads(rows, call)
-            return EdgeSet(upload(rows, attention.device), upload(keys, attention.device), is_whole)
-
+        _, keys, rows, edges = self._removed(place.rows(call), self._keys(place, call), call)
+        if edges is None:
+            return call
+        place.note(True)
         if self.mode == "drop":
-            if not place.note(rows & sees_any(unedited, keys)):
-                return call
             if attention.pattern_rewrites:
                 return None
-            return replace(call, attention=replace(attention, dropped=(*attention.dropped, edges_from(rows))))
-        # A row that would have no key left stays as it was.
-        rows = rows & sees_any(unedited, keys)
-        rows = rows & sees_any(unedited, ~keys)
-        if not place.note(rows):
-            return call
+            return replace(call, attention=replace(attention, dropped=(*attention.dropped, edges)))
         if attention.score_rewrites:
             return None
         left = None
         if attention.masked:
             left = _keys_left(attention)
-            rows = rows & left.for_rows(rows).without(rows, keys).are_seen(unedited)
-        edges = edges_from(rows)
+            rows = rows & left.for_rows(rows).without(rows, keys).are_seen(_unedited(attention))
+            edges = _edge_set(rows, keys, call)
         _MASKS[edges] = left, rows, keys
         return replace(call, attention=replace(attention, masked=(*attention.masked, edges)))
 
@@ -157,7 +188,7 @@ class ScaleAttention(Edit):
         return place.keys(self.keys, call)
 
     def _edit_record(self, place: Place, call: AttentionCall) -> AttentionCall | None:
-        unedited = replace(call.attention, masked=(), score_rewrites=())
+        unedited = _unedited(call.attention)
         keys = self._keys(place, call)
         rows = place.rows(call) & sees_any(unedited, keys)
         # As under `Knockout`, a row that would have no key left stays as it was.
