@@ -4,6 +4,7 @@ import copy
 from contextlib import contextmanager
 
 import pytest
+import reference
 import torch
 from devices import fake_device
 from devices.counting import LAYERS, added, put, waits
@@ -105,27 +106,60 @@ def generate(model, batch):
     return lambda steps: model.generate(**given, max_new_tokens=steps + 1, do_sample=False, eos_token_id=None)
 
 
-def test_no_layer_waits_in_a_loop_of_the_users_own():
-    model, ids = on_device("llama", "sdpa"), put(BATCHES["plain"])["input_ids"]
+def own_loop(model, batch):
+    ids = put(batch)["input_ids"]
 
-    def run():
+    def run(steps):
         cache = model(ids, use_cache=True).past_key_values
-        for _ in range(3):
+        for _ in range(steps):
             model(ids[:, :1], past_key_values=cache)
 
-    assert waits(added(model, run, lambda: hw.watch(model))[1]) == (0, 0)
+    return run
+
+
+def require_few_launches_and_no_waits(model, run, attach=None):
+    attach = attach or (lambda: hw.watch(model))
+    (prompt, _), (whole, inside) = (
+        added(model, lambda steps=steps: run(steps), attach) for steps in (0, STEPS)
+    )
+    each = (whole["launches"] - prompt["launches"]) / STEPS / LAYERS
+    print(f"{each:.1f} launches a layer for each token; {prompt['launches'] / LAYERS:.0f} for the prompt")
+    assert waits(inside) == (0, 0) and 0 < each <= 20
 
 
 @pytest.mark.parametrize(("family", "batch"), [("llama", "plain"), ("llama", "padded"), ("mistral", "plain")])
 def test_a_decoded_token_adds_at_most_twenty_launches_a_layer(family, batch):
     model = on_device(family, "sdpa")
-    run = generate(model, BATCHES[batch])
-    (prompt, _), (whole, inside) = (
-        added(model, lambda steps=steps: run(steps), lambda: hw.watch(model)) for steps in (0, STEPS)
-    )
-    each = (whole["launches"] - prompt["launches"]) / STEPS / LAYERS
-    print(f"{each:.1f} launches a layer for each token; {prompt['launches'] / LAYERS:.0f} for the prompt")
-    assert waits(inside) == (0, 0) and 0 < each <= 20
+    require_few_launches_and_no_waits(model, generate(model, BATCHES[batch]))
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_so_does_a_token_of_a_loop_of_the_users_own(family):
+    model = on_device(family, "sdpa")
+    require_few_launches_and_no_waits(model, own_loop(model, BATCHES["plain"]))
+
+
+@pytest.mark.parametrize("edit", [hw.AblateSink(), hw.Temperature(2)], ids=repr)
+def test_so_does_a_token_under_an_edit(edit):
+    model = on_device("llama", "sdpa")
+    run = generate(model, BATCHES["plain"])
+
+    @contextmanager
+    def both():
+        with hw.intervene(model, edit), hw.watch(model):
+            yield
+
+    require_few_launches_and_no_waits(model, run, both)
+
+
+def test_copies_that_are_too_large_for_the_device_give_the_same_numbers(monkeypatch):
+    model, reports = on_device("llama", "sdpa"), []
+    for budget in (2**28, 0):
+        monkeypatch.setattr("headwalk.tap.steps.MAX_COPY_BYTES", budget)
+        with torch.no_grad(), hw.watch(model) as probe:
+            own_loop(model, BATCHES["plain"])(6)
+        reports.append(probe.report())
+    reference.assert_same(*reports)
 
 
 def test_a_late_error_names_its_layer_and_leaves_no_numbers():

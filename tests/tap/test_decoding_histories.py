@@ -212,14 +212,13 @@ def test_any_history_gives_the_same_numbers_or_the_same_refusal(run, seed, monke
 @pytest.fixture
 def shown(monkeypatch):
     """How many rows each call of layer 0 had when it was measured."""
-    sizes, observe = [], Meter.observe
+    sizes, observe = [], Meter.observe_layers
 
-    def counting(meter, forward, sublayer, call, edits):
-        if sublayer.layer == 0:
-            sizes.append(call.tokens.new)
-        observe(meter, forward, sublayer, call, edits)
+    def counting(meter, forward, layers, edits):
+        sizes.extend(call.tokens.new for sublayer, call in layers if sublayer.layer == 0)
+        observe(meter, forward, layers, edits)
 
-    monkeypatch.setattr(Meter, "observe", counting)
+    monkeypatch.setattr(Meter, "observe_layers", counting)
     return sizes
 
 
@@ -235,7 +234,7 @@ def test_a_loop_is_joined_and_matches_the_dense_reference(mode, family, is_stati
     model, texts = tiny(family), token_lists(15)
     with mode(), hw.watch(model) as probe:
         decode(model, torch.tensor(texts), new_cache(model, is_static))
-    assert shown == [5, 1, 9]
+    assert shown == [5, 10]
     reference.assert_matches(probe.report(), reference.statistics(model, texts))
 
 
@@ -245,7 +244,7 @@ def test_only_the_step_after_a_change_is_measured_alone(change, shown):
     cache = new_cache(model, is_static=False)
     with torch.inference_mode(), hw.watch(model):
         decode(model, torch.tensor(token_lists(15)), cache, lambda step: step == 5 and change(model, cache))
-    assert shown == [5, 1, 4, 1, 4]
+    assert shown == [5, 5, 1, 4]
 
 
 @pytest.mark.parametrize(

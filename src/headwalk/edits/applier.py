@@ -104,7 +104,21 @@ def plan_for(edit: Edit, host: Host) -> Plan:
     return Plan(list(sublayers), by_layer, queries, points, users_points, takes_all_layers)
 
 
+def _plans_by_layer(plans: Iterable[Plan]) -> dict[int, list[tuple[Plan, set[str]]]]:
+    """Each with the points at which it acts there."""
+    by_layer = defaultdict(list)
+    for plan in plans:
+        # Sublayers that share a block share the stream that enters it.
+        openers = {sublayer.block: sublayer.module for sublayer in reversed(plan.sublayers)}
+        for layer, sublayer in {sublayer.layer: sublayer for sublayer in plan.sublayers}.items():
+            opens_block = sublayer.module is openers[sublayer.block]
+            by_layer[layer].append((plan, plan.points if opens_block else plan.points - {"residual"}))
+    return by_layer
+
+
 class Applier(Editor):
+    needs_residual = False
+
     def __init__(self, host: Host, edits: Iterable[Edit]) -> None:
         # Fitting may run the model, so every plan is checked first.
         given = {plan_for(edit, host): edit for edit in edits if not _names_no_head(edit)}
@@ -112,6 +126,8 @@ class Applier(Editor):
         super().__init__([sublayer for plan in self.plans for sublayer in plan.sublayers])
         named = {s.key for plan in self.plans if not plan.takes_all_layers for s in plan.sublayers}
         self.optional_keys = {key for key, s in self.sublayers.items() if s.is_optional} - named
+        self.needs_weights = any(edit._needs_weights for edit in self.plans.values())
+        self._by_layer = _plans_by_layer(self.plans)
 
     def offer(self, again: Sublayer) -> None:
         plans = [plan for plan in self.plans if plan.takes_all_layers]
@@ -127,6 +143,7 @@ class Applier(Editor):
             if again.first_run.layer in plan.heads:
                 plan.heads[again.layer] = plan.heads[again.first_run.layer]
         if plans:
+            self._by_layer = _plans_by_layer(self.plans)
             self.add_run(again)
 
     def begin(self, forward: Forward) -> None:
@@ -138,24 +155,18 @@ class Applier(Editor):
             )
         forward.edits += self.plans.values()
         for plan in self.plans:
-            forward.edits_values |= not plan.points.isdisjoint(AFTER_THE_PATTERN)
+            forward.edits_vectors |= not plan.points.isdisjoint(("k", *AFTER_THE_PATTERN))
             # Measuring runs such a method again, and by then it might answer differently.
             forward.may_wait &= plan.users_points.isdisjoint(("scores", "pattern"))
 
     def edits(self, forward: Forward, sublayer: Sublayer) -> list[LayerEdit]:
         found = []
-        for plan, edit in self.plans.items():
-            if not any(mine.layer == sublayer.layer for mine in plan.sublayers):
-                continue
+        for plan, points in self._by_layer.get(sublayer.layer, ()):
             plan.ran = True
-            place = Place(plan, forward, sublayer.layer)
-            # Sublayers that share a block share the stream that enters it.
-            opens_block = sublayer.module is next(
-                s.module for s in plan.sublayers if s.block is sublayer.block
-            )
+            edit, place = self.plans[plan], Place(plan, forward, sublayer.layer)
             found.append(
                 LayerEdit(
-                    plan.points if opens_block else plan.points - {"residual"},
+                    points,
                     edit._needs_weights,
                     partial(edit_state, edit, place),
                     partial(edit_record, edit, place),

@@ -61,8 +61,7 @@ class Generation:
     uncountable: str | None = None
     # Whether a row can end in a way that its tokens do not show.
     custom_stopping: bool = False
-    # Whether the caller holds the cache, and whether code of theirs runs between the steps.
-    was_given_cache: bool = False
+    # Whether it was given code of the caller's to run between the steps.
     calls_back: bool = False
     # generate makes a mask of ones up, or drops one, so its forward calls cannot show this.
     was_given_mask: bool = False

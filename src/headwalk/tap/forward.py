@@ -98,8 +98,8 @@ class Forward:
         self.generation = generation
         # The edits in force, which their editors add as the call begins.
         self.edits: list[object] = []
-        # They also say whether one changes v or z, and whether a record may be measured after its layer has run.
-        self.edits_values = False
+        # They also say whether one changes k, v or z, and whether a record may be measured after its layer has run.
+        self.edits_vectors = False
         self.may_wait = True
         self.history = _history_of(inputs, histories)
         # Whether this is the call in which `generate` reads its prompt.
@@ -403,14 +403,14 @@ class Forward:
     ) -> tuple[Visibility, Float[Tensor, "..."] | None]:
         """Read a layer's mask. `causal` and `window` speak only where it is not pairwise."""
         # Layers share a few masks.
-        key = (id(mask), _version(mask), keys, None if masks.is_pairwise(mask) else (causal, window))
+        reach = None if window is None or window >= keys else window - 1
+        key = (id(mask), _version(mask), keys, None if masks.is_pairwise(mask) else (causal, reach))
         if key not in self._masks:
             self.require_all_keys(tokens, keys)
             real = tokens.real[:, tokens.past :], tokens.real[:, tokens.slots - keys :]
             if masks.is_pairwise(mask):
                 self._masks[key] = mask, *masks.read_pairwise(mask, *real, tokens.packing, self._on_cpu(mask))
             else:
-                reach = None if window is None or window >= keys else window - 1
                 band = Visibility(*real, reach, 0 if causal else reach, packing=tokens.packing)
                 self._masks[key] = mask, band, None
         return self._masks[key][1:]

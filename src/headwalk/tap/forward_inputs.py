@@ -70,6 +70,8 @@ class ForwardInputs:
     # Whether the stack is one half of an encoder-decoder.
     has_other_side: bool = False
     boundaries: Boundaries = field(default_factory=Boundaries)
+    # Where several processes must read each layer's weights together: asks them whether something is so in any.
+    in_any_process: Callable[[bool], bool] | None = None
 
     def real_slots(
         self, batch: int, new: int, ids: Tensor | None, layer_mask: Any

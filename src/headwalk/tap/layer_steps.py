@@ -4,8 +4,8 @@ Each step's record points at the whole cache, so keeping many records would keep
 only copies of its own row. What the steps share is kept once: the tensors with an entry for each key, such as k and v,
 and those that last from step to step, such as the weights.
 
-Where something could change what they share, that is kept as a copy, and each step takes `Checksums` of what it really
-read. A version counter would not do, since a write through `.data` or under inference mode leaves it as it was.
+Where something could change what they share, that is kept as a copy, and each step checks that it read the same
+(`checksums.py`).
 """
 
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
-from jaxtyping import Bool, Float, Shaped
+from jaxtyping import Float
 from torch import Tensor
 
 from headwalk.errors import NotApplicableError
@@ -23,11 +23,10 @@ from headwalk.tap.entry import Entry
 from headwalk.tap.forward import Forward
 from headwalk.tap.queue import copies
 from headwalk.tap.random_projections import projection_of
-from headwalk.tap.verdicts import joined
 from headwalk.transport.frames import Frame
 from headwalk.transport.ov import OVWeights, is_absent
 
-ByKey = Shaped[Tensor, "batch _ key _"]
+ByKey = Float[Tensor, "batch _group _key _d"]
 
 
 class StepTensors(NamedTuple):
@@ -53,8 +52,8 @@ class StepRow(NamedTuple):
     """What one step leaves of one layer."""
 
     tensors: StepTensors
-    # Those of the masked edge sets, and then of the dropped ones.
-    edited_rows: list[Bool[Tensor, "batch _ 1"]]
+    # The masked ones, and then the dropped.
+    edge_sets: tuple[EdgeSet, ...]
     visibility: Visibility
     key_slots: range
     # Two steps can be joined only if these are equal.
@@ -100,29 +99,25 @@ def row_of(entry: Entry) -> StepRow:
         evidence.output,
     )
     tensors = StepTensors(*the_models, call.value_scale, evidence.gate, evidence.z, attention.row_scale)  # type: ignore[call-arg]
-    edited_rows = [edges.rows for edges in (*attention.masked, *attention.dropped)]
+    edge_sets = attention.masked + attention.dropped
     v = call.v
     kind = (
         [tensor is None for tensor in tensors],
         (attention.scale, attention.softcap, call.dropout, call.no_transport, evidence.z_check),
-        (len(attention.masked), [rows.shape for rows in edited_rows]),
+        (len(attention.masked), [edges.rows.shape for edges in edge_sets]),
         (v.shape[1], v.dtype, v.device, can_be_joined(call)),
     )
     slots = range(call.first_key_slot, call.key_tokens.slots)
-    return StepRow(tensors, edited_rows, attention.visibility, slots, kind)
+    return StepRow(tensors, edge_sets, attention.visibility, slots, kind)
 
 
-def _by_key(entry: Entry) -> list[ByKey]:
-    """The keys of each edge set, then v, and then k if the scores come from it."""
-    attention = entry.call.attention
-    parts = [edges.keys[:, None, :, None] for edges in (*attention.masked, *attention.dropped)]
-    parts.append(entry.call.v)
-    if attention.k is not None and _uses_q_and_k(attention):
-        parts.append(attention.k)
-    return parts
+def by_key(entry: Entry) -> list[ByKey]:
+    """v, and k if the scores come from it."""
+    attention, v = entry.call.attention, entry.call.v
+    return [v, attention.k] if attention.k is not None and _uses_q_and_k(attention) else [v]
 
 
-def _lasting(entry: Entry) -> Lasting:
+def lasting_of(entry: Entry) -> Lasting:
     """As the model has it now."""
     call, evidence = entry.call, entry.evidence
     weights, no_transport, frame = evidence.weights, call.no_transport, call.frame
@@ -138,7 +133,7 @@ def _lasting(entry: Entry) -> Lasting:
     return Lasting(weights, edited, no_transport, frame, call.attention.sink_logits, evidence.gain, source)
 
 
-def _with_each_tensor(lasting: Lasting, change: Callable[[Tensor], Tensor]) -> Lasting:
+def with_each_tensor(lasting: Lasting, change: Callable[[Tensor], Tensor]) -> Lasting:
     """A frame is left alone, since it holds copies already."""
 
     def changed(tensor: Tensor, *_: Any) -> Tensor:
@@ -147,45 +142,12 @@ def _with_each_tensor(lasting: Lasting, change: Callable[[Tensor], Tensor]) -> L
     return map_tensors(lasting, changed, handlers={Frame: as_it_is})
 
 
-class Checksums:
-    """Of all that one step read in one layer and shares with other steps. They stay on the device."""
-
-    def __init__(self, entry: Entry, slots: range, of_lasting: bool) -> None:
-        self._slots = slots
-        self._by_key = [part.sum(-1, dtype=torch.float32) for part in _by_key(entry)]
-        self._lasting: list[Tensor] = []
-        # What can be compared without asking the device.
-        self.layout: object = None
-        if of_lasting:
-            lasting = _with_each_tensor(_lasting(entry), self._add)
-            frame = lasting.frame if isinstance(lasting.frame, str) else lasting.frame.mark
-            self.layout = lasting.no_transport, frame, [sums.shape for sums in self._lasting]
-
-    def _add(self, tensor: Tensor) -> Tensor:
-        # Along memory, which is quickest.
-        strides = tensor.stride()
-        rows = tensor if tensor.ndim > 1 else tensor[:, None]
-        dim = strides.index(1) if tensor.ndim > 1 and 1 in strides else -1
-        self._lasting.append(rows.sum(dim, dtype=torch.float32))
-        return tensor
-
-    def beside(self, earlier: "Checksums") -> list[tuple[Tensor, Tensor]]:
-        """Pairs that are equal unless something has changed since the step before."""
-        dropped = self._slots.start - earlier._slots.start
-        kept = len(earlier._slots) - dropped
-        by_key = zip(earlier._by_key, self._by_key, strict=True)
-        pairs = [(old[..., dropped:] if dropped else old, new[..., :kept]) for old, new in by_key]
-        return pairs + list(zip(earlier._lasting, self._lasting, strict=True))
-
-
-def differences(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[Bool[Tensor, ""]]:
-    """A flag for each device. It compares bits, since padding may hold NaN."""
-    flags = []
-    for device in {old.device for old, _ in pairs}:
-        sides = zip(*(pair for pair in pairs if pair[0].device == device), strict=True)
-        old, new = (joined(side).view(torch.int32) for side in sides)
-        flags.append((old != new).any())
-    return flags
+def joined_edges(steps: Sequence[EdgeSet], slots: Sequence[range]) -> EdgeSet:
+    """Of steps that agree on which keys are chosen. `slots` are those of each step's keys."""
+    # Each key is taken from the first step that saw it.
+    seen = [slots[0].start, *(own.stop for own in slots[:-1])]
+    keys = [step.keys[:, stop - own.start :] for step, own, stop in zip(steps, slots, seen, strict=True)]
+    return EdgeSet(torch.cat([step.rows for step in steps], 2), torch.cat(keys, 1))
 
 
 class LayerSteps:
@@ -199,7 +161,7 @@ class LayerSteps:
         self.latest = entry
         self._kind = row.kind
         self._slots = row.key_slots
-        self._first = _by_key(entry)
+        self._first = by_key(entry)
         self._newest: list[list[ByKey]] = []
         self._has_copies = False
         self._lasting: Lasting | None = None
@@ -217,13 +179,13 @@ class LayerSteps:
             return tensor.detach().to(device or tensor.device, copy=True)
 
         self._first = [copy(part) for part in self._first]
-        self._lasting = None if lasting is None else _with_each_tensor(lasting, copy)
+        self._lasting = None if lasting is None else with_each_tensor(lasting, copy)
         self._has_copies = True
 
     def _settled(self, forward: Forward) -> Lasting:
         """With the memo of what has been derived from these weights."""
         entry = self.latest
-        lasting = _lasting(entry)
+        lasting = lasting_of(entry)
         self._projected = entry.evidence.projected
         if lasting.weights is None or self._projected is not None:
             return lasting
@@ -237,12 +199,14 @@ class LayerSteps:
         if row.key_slots.stop == self._slots.stop:
             return
         if self._has_copies or row.key_slots.start > self._slots.start:
-            self._newest.append([part.detach()[:, :, -1:].clone() for part in _by_key(entry)])
+            self._newest.append(copies(*(part[:, :, -1:] for part in by_key(entry))))
         else:
-            self._first = _by_key(entry)
+            self._first = by_key(entry)
         self._slots = range(self._slots.start, row.key_slots.stop)
 
-    def joined(self, forward: Forward, rows: Sequence[StepRow], visibility: Visibility) -> Entry:
+    def joined(
+        self, forward: Forward, rows: Sequence[StepRow], visibility: Visibility, edges: tuple[EdgeSet, ...]
+    ) -> Entry:
         """The entry that the layer would have left, had these steps been one call."""
         last = self.latest
         device = last.call.v.device
@@ -250,19 +214,12 @@ class LayerSteps:
         margins = [(row.key_slots.start - start, stop - row.key_slots.stop) for row in rows]
         whole = cat([row.tensors for row in rows], "query", key_margins=margins)
         slots = slice(start - self._slots.start, stop - self._slots.start)
-        by_key = []
-        for first, *newest in zip(self._first, *self._newest, strict=True):
-            first = upload(first, device)
-            by_key.append((torch.cat([first, *newest], 2) if newest else first)[:, :, slots])
-        edges = tuple(
-            EdgeSet(torch.cat(edited_rows, 2), by_key.pop(0)[:, 0, :, 0])
-            for edited_rows in zip(*(row.edited_rows for row in rows), strict=True)
-        )
-        v, *k = by_key
+        pieces = zip((upload(part, device) for part in self._first), *self._newest, strict=True)
+        v, *k = ((torch.cat(own, 2) if self._newest else own[0])[:, :, slots] for own in pieces)
         if self._lasting is None:
             lasting = self._settled(forward)
         else:
-            lasting = _with_each_tensor(self._lasting, lambda tensor: upload(tensor, device))
+            lasting = with_each_tensor(self._lasting, lambda tensor: upload(tensor, device))
         evidence = replace(
             last.evidence,
             z=whole.z,

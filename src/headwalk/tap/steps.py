@@ -9,18 +9,19 @@ a time, and any refusal of it is prompt.
 import copy
 import threading
 from collections.abc import Hashable, Iterator
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import groupby, pairwise
 
 import torch
 
-from headwalk.record import Tokens, Visibility
+from headwalk.record import Tokens
 from headwalk.record.reindexing import joined_tokens, joined_visibility
+from headwalk.tap.checksums import Checksums
 from headwalk.tap.clients import Observer
 from headwalk.tap.decoding import History
 from headwalk.tap.entry import Entry
 from headwalk.tap.forward import Forward
-from headwalk.tap.layer_steps import Checksums, LayerSteps, StepRow, can_be_joined, differences, row_of
+from headwalk.tap.layer_steps import LayerSteps, StepRow, can_be_joined, joined_edges, row_of
 from headwalk.tap.queue import Queue
 from headwalk.tap.random_projections import project_ahead
 from headwalk.tap.verdicts import read_together
@@ -37,6 +38,7 @@ class Step(Queue):
 
     # Set as it ends.
     tokens: Tokens
+    _checksums: Checksums
 
     def __init__(
         self, forward: Forward, observers: list[Observer], edits: tuple[str, ...], is_exposed: bool
@@ -56,7 +58,6 @@ class Step(Queue):
         # The kind of device and the dtype, which sets how much rounding a check allows.
         self.autocast: dict[Hashable, tuple[str, torch.dtype | None]] = {}
         self._own: dict[Hashable, Entry] = {}
-        self._checksums: dict[Hashable, Checksums] = {}
 
     def add(self, entry: Entry) -> None:
         key, device = entry.key, entry.call.v.device.type
@@ -87,45 +88,43 @@ class Step(Queue):
         return []
 
     def _join(self, history: History, entries: dict[Hashable, Entry]) -> None:
+        cache_may_change = self.is_exposed or self.forward.edits_vectors
         is_alone = not all(can_be_joined(entry.call) for entry in entries.values())
-        # An edit may change the keys, or choose other ones, at any step.
-        needs_checksums = not is_alone and (self.is_exposed or bool(self.edits))
-        if needs_checksums:
-            self._checksums = {
-                key: Checksums(entry, self.rows[key].key_slots, self.is_exposed)
-                for key, entry in entries.items()
-            }
-        if is_alone or self._stands_out(history.steps[-1] if history.steps else None):
-            is_alone = True
+        if not is_alone:
+            self._checksums = Checksums(entries, self.rows, cache_may_change, self.is_exposed)
+            is_alone = self._stands_out(history.steps[-1] if history.steps else None)
+        if is_alone:
             drain_steps(history)
         if not history.steps:
             self.layers = {key: LayerSteps(entry, self.rows[key]) for key, entry in entries.items()}
-            if not is_alone and (needs_checksums or self.forward.inputs.cache_is_overwritten):
-                if self.is_exposed:
-                    self.project_weights(self.forward)
-                for layer in self.layers.values():
-                    layer.keep_copies(self.is_exposed, MAX_COPY_BYTES / len(self.layers))
+            if not is_alone and (cache_may_change or self.forward.inputs.cache_is_overwritten):
+                self._keep_copies()
         history.steps.append(self)
         if is_alone or len(history.steps) >= history.steps[0].capacity:
             drain_steps(history)
 
+    def _keep_copies(self) -> None:
+        if self.is_exposed:
+            self.project_weights(self.forward)
+        for layer in self.layers.values():
+            layer.keep_copies(self.is_exposed, MAX_COPY_BYTES / len(self.layers))
+
     @property
     def _way_of_running(self) -> object:
         kinds = [(key, row.kind) for key, row in self.rows.items()]
-        layouts = [checksums.layout for checksums in self._checksums.values()]
-        return kinds, layouts, self.autocast, self.in_inference_mode
+        return kinds, self.autocast, self.in_inference_mode
 
     def _stands_out(self, earlier: "Step | None") -> bool:
         """Whether it differs from the step before, or has failed a check already. This may wait for the device."""
-        flags = [verdict.failed for verdict in self.forward.verdicts]
         if earlier is not None:
-            if self._way_of_running != earlier._way_of_running:
+            if self._way_of_running != earlier._way_of_running or not self._checksums.agree_with(
+                earlier._checksums
+            ):
                 return True
-            before, earlier._checksums = earlier._checksums, {}
-            flags += differences(
-                [pair for key, own in self._checksums.items() for pair in own.beside(before[key])]
-            )
-        return bool(flags) and any(flag.any() for flag in read_together(flags))
+            del earlier._checksums
+        return any(
+            flag.any() for flag in read_together([verdict.failed for verdict in self.forward.verdicts])
+        )
 
     def project_weights(self, forward: Forward) -> None:
         """All the layers' together, with one wait."""
@@ -172,15 +171,15 @@ def _show_joined(steps: list[Step]) -> None:
     if not last.is_exposed:
         last.project_weights(forward)
     queue = Queue(forward, last.observers, last.edits)
-    # Layers share a few masks.
-    visibilities: dict[tuple[Visibility, ...], Visibility] = {}
+    # Layers share a few masks and edge sets.
+    visibility_of, edges_of = cache(joined_visibility), cache(joined_edges)
 
     def joined(key: Hashable) -> Entry:
         rows = [step.rows[key] for step in steps]
-        own = tuple([row.visibility for row in rows])
-        if own not in visibilities:
-            visibilities[own] = joined_visibility(own, [row.key_slots for row in rows])
-        return last.layers[key].joined(forward, rows, visibilities[own])
+        slots = tuple([row.key_slots for row in rows])
+        visibility = visibility_of(tuple([row.visibility for row in rows]), slots)
+        edges = tuple(edges_of(own, slots) for own in zip(*(row.edge_sets for row in rows), strict=True))
+        return last.layers[key].joined(forward, rows, visibility, edges)
 
     try:
         for (device, dtype), keys in groupby(last.rows, last.autocast.__getitem__):

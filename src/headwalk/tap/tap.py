@@ -161,16 +161,20 @@ class Tap:
             drain_steps(history)
             return Queue(forward, observers)
         edits = tuple(text for editor in editors for text in editor.describe())
+        is_exposed = history.tokens is not None and self._is_exposed(forward)
         waits = not is_partial and self._may_wait(forward, observers)
+        in_any_process = forward.inputs.in_any_process
+        if waits and in_any_process is not None and any(observer.needs_weights for observer in observers):
+            # Exposed steps would keep every layer's whole weights. One process alone may have a streamer.
+            waits = forward.generation is not None and not in_any_process(is_exposed)
         if history.steps:
             last = history.steps[-1]
             waits &= last.observers == observers and last.edits == edits
             if not waits or last.forward.generation is not forward.generation:
                 drain_steps(history)
-        is_exposed = history.tokens is not None and self._is_exposed(forward)
         if is_exposed:
             forward.projected = {}
-        if not waits or forward.edits_values:
+        if not waits or forward.edits_vectors:
             weighed = (s for o in observers if o.needs_weights for s in o.sublayers.values())
             modules = dict.fromkeys(s.module for s in weighed if s.stack is self.stack)
             project_ahead(modules, forward.projected)
@@ -187,9 +191,9 @@ class Tap:
             return False
         if not all(observer.streams and observer.stops_after is None for observer in observers):
             return False
-        # A loop's first step may be its only one, and shows at once whether the loop is refused.
+        # A prompt that did not ask for its cache may not have kept what a step needs, which the first should show.
         return forward.generation is not None or (
-            earlier.is_one_step and self._has_room_for_loop(forward.history)
+            earlier.open_ended and self._has_room_for_loop(forward.history)
         )
 
     def _has_room_for_loop(self, history: History) -> bool:

@@ -203,6 +203,7 @@ class CallReader:
             is_rotary=self._is_rotary,
             images=None if past else images_in(host.module, stack, outer | named),
             boundaries=boundaries,
+            in_any_process=None if host.sharding is None else host.sharding.in_any_process,
         )
 
 
