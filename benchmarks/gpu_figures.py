@@ -23,7 +23,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 import headwalk as hw
 from headwalk.engine.reductions import Reduction, nearly_equal
 from headwalk.engine.sweep import Backend
-from headwalk.record import Attention
+from headwalk.record import Attention, stacks
 
 Run = Callable[[], Any]
 FUSED = {"flash": flash, "cudnn": cudnn}
@@ -93,7 +93,10 @@ class Contender:
         try:
             yield partial(self.write, setting, row)
         except Exception as error:
-            self.write(setting, row, note=f"failed: {type(error).__name__}: {str(error).strip()[-200:]}")
+            # Some libraries give the cause first, and some last.
+            text = " ".join(str(error).split())
+            text = text if len(text) < 400 else f"{text[:200]} ... {text[-200:]}"
+            self.write(setting, row, note=f"failed: {type(error).__name__}: {text}")
 
     def timed(self, run: Run) -> tuple[dict[str, float], Any]:
         """Its seconds and its result. The first call holds any compiling."""
@@ -128,7 +131,9 @@ class Contender:
             work.grams = arguments
             return message_grams(backend, *arguments)
 
-        with patch.multiple(Backend, fill=record_fill, message_grams=record_grams):
+        # Tiny layers would be stacked, which those of a real size are not.
+        one_at_a_time = patch.object(stacks, "STACK_BUDGET", 0)
+        with one_at_a_time, patch.multiple(Backend, fill=record_fill, message_grams=record_grams):
             self.watched(run, layers=[0, 1], backend="torch", max_rows=max_rows)
         return work
 
@@ -137,9 +142,11 @@ class Contender:
         for row, names in (KERNELS | {WHOLE_SWEEP: list(work.reductions)}).items():
             with self.attempt(setting, row) as write:
                 timing, (found, paths) = self.timed(partial(work.again, backend, names))
+                if self.name == "triton" and paths != {"triton"}:
+                    raise RuntimeError("The kernels left this work to PyTorch.")
                 expected = [work.reductions[name][1] for name in names]
                 agrees = all(own.agrees_with(twin) for own, twin in zip(found, expected, strict=True))
-                notes = {} if paths == {self.name} else {"note": f"it ran on {' and '.join(sorted(paths))}"}
+                notes = {} if self.name in paths else {"note": "nothing in it was compiled"}
                 write(**timing, agrees=agrees, **notes)
         with self.attempt(setting, GRAMS) as write:
             timing, found = self.timed(partial(backend.message_grams, *work.grams))

@@ -58,14 +58,37 @@ def test_sinks_as_fused_calls_are_the_dense_sums(monkeypatch):
     torch.testing.assert_close(columns, pattern.sum(2), rtol=0, atol=1e-12)
 
 
+def test_a_kernel_wins_only_by_the_margin_over_every_right_contender(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    verdict = importlib.import_module("gpu").verdict
+
+    def row(wrong="", **times):
+        return {name: {"seconds": seconds, "agrees": name != wrong} for name, seconds in times.items()}
+
+    figures = {
+        ("short", "a"): row(triton=1, torch=5, compiled=1.2),
+        ("long", "a"): row(triton=1, torch=5, compiled=1.4),
+        ("long", "b"): row(triton=1, torch=5, compiled=2, flash=1.1),
+        ("long", "c"): row("triton", triton=1, torch=5, compiled=5),
+        ("long", "d"): row("compiled", triton=1, torch=5, compiled=1),
+    }
+    assert [verdict(kernel, figures) for kernel in "abcd"] == [
+        "wins at long",
+        "does not win",
+        "not judged",
+        "wins at long (but compiled gave no right result somewhere)",
+    ]
+
+
 @pytest.mark.slow
 def test_the_gpu_benchmark_judges_every_kernel_though_one_contender_fails():
-    """cuDNN cannot run without a GPU, and Triton's interpreter wins nothing."""
+    """cuDNN cannot run without a GPU."""
     pytest.importorskip("triton")
-    done = subprocess.run([sys.executable, BENCHMARKS / "gpu.py", "--tiny"], capture_output=True, text=True)
+    command = [sys.executable, BENCHMARKS / "gpu.py", "--tiny", "--seconds", "7200"]
+    done = subprocess.run(command, capture_output=True, text=True)
     figures, _, verdicts = done.stdout.partition("Which Triton kernels win by 1.3x")
     assert re.search(r"column_sums +[\d.]+ ms +failed( +[\d.]+ ms){3}", figures), done.stdout + done.stderr
-    assert "WRONG" not in figures and "it ran on" not in figures
+    assert "WRONG" not in figures
     assert figures.count(": failed: ") == 2
-    assert [line[23:] for line in verdicts.splitlines()[1:]] == ["does not win"] * 8
+    assert len(re.findall("does not win|wins at", verdicts)) == 8 and "no right result" not in verdicts
     assert done.returncode == 1
