@@ -6,6 +6,7 @@ import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from threading import Event
 
 import pytest
 import reference
@@ -192,3 +193,34 @@ assert forced.protocol["backend"] == "torch" and (forced["entropy"] == plain["en
 def test_a_short_call_imports_no_compiler_and_a_machine_needs_none(tmp_path):
     missing = {"PATH": str(tmp_path), "CXX": "g++", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
     subprocess.run([sys.executable, "-c", WITHOUT_A_COMPILER], env=os.environ | missing, check=True)
+
+
+@pytest.mark.slow
+def test_other_threads_run_on_while_a_function_is_compiled():
+    model, ids = tiny("llama"), torch.tensor(token_lists(5))
+    own = torch.compile(lambda x: x + 1, backend="eager")
+    tracing, done = Event(), Event()
+
+    @compiling.fusable
+    def slow_to_trace(rows: Float[Tensor, "r c"]) -> Tensor:
+        tracing.set()
+        assert done.wait(60)
+        return rows * 2
+
+    def compile_it():
+        with compiling.fusing(True, 0) as outcome:
+            slow_to_trace(torch.ones(2, 3))
+        return outcome.has_fused
+
+    own(ids)
+    with ThreadPoolExecutor(1) as pool:
+        compiled = pool.submit(compile_it)
+        try:
+            assert tracing.wait(60)
+            assert torch.equal(own(ids), ids + 1)
+            with hw.watch(model) as probe:
+                model(ids)
+        finally:
+            done.set()
+        assert compiled.result()
+    reference.assert_matches(probe.report(), reference.statistics(model, ids.tolist()))

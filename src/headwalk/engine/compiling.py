@@ -5,8 +5,8 @@ it counts the entries that it is given. Once those, with the ones known to lie a
 to Inductor, the compiler behind `torch.compile`, and its steps become one loop.
 
 `torch.compile` itself would compile again for a size of 1, another stride, another grad mode or another number of
-threads. While it works, it also tells every thread that it is being traced. So the function is traced here, once, on
-contiguous tensors whose varying sizes are symbols, and the result is called directly.
+threads, and would follow the user's own settings. So the function is traced here, once, on contiguous tensors whose
+varying sizes are symbols, and the result is called directly.
 """
 
 import inspect
@@ -14,7 +14,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import wraps
@@ -26,9 +26,9 @@ from torch import Tensor
 from headwalk.transport.products import are_untracked
 
 F = TypeVar("F", bound=Callable[..., Any])
-# The entries that a function must be given to repay compiling it. On a CPU that takes 4 to 20 s, and saves about
-# 0.2 ns an entry. The figure for a GPU is an estimate from its memory's speed.
-REPAYING_ENTRIES = {"cpu": 5e10, "cuda": 1e12}
+# The entries that a function must be given to repay compiling it. On two cores the first takes 12 s and each further
+# one 4 s, and they save 0.1 to 0.7 ns an entry. The figure for a GPU is an estimate from its memory's speed.
+REPAYING_ENTRIES = {"cpu": 3e10, "cuda": 1e12}
 # The axes whose sizes vary from tile to tile, and the sizes that loops are planned for. They differ, so that no two
 # axes are taken for one.
 _VARYING = {"b": 3, "n": 11, "r": 67, "c": 1021, "edge": 4099}
@@ -165,7 +165,9 @@ def _compile(function: Callable[..., Any], layouts: tuple[Any, ...]) -> Callable
         given = iter(tensors)
         return function(*(next(given) if isinstance(each, tuple) else each for each in layouts))
 
-    with compile_lock, torch.no_grad():
+    # Outside torch's own session, a compiled function that another thread called meanwhile would refuse to run.
+    session = getattr(torch.compiler, "_compile_session_context", nullcontext)
+    with compile_lock, session(), torch.no_grad():
         examples: list[Any] = [example(each) for each in layouts if isinstance(each, tuple)]
         graph = make_fx(of_tensors, select_decomp_table(), tracing_mode="symbolic")(*examples)
         compiled = _inductor.compile(graph, examples, _OPTIONS)

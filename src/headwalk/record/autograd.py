@@ -30,7 +30,8 @@ def in_backward() -> bool:
 
 
 def require_uncompiled() -> None:
-    if torch.compiler.is_compiling():
+    # `is_compiling` is also true while another thread compiles something else.
+    if torch.compiler.is_dynamo_compiling() or (torch.compiler.is_compiling() and on_fake_tensors()):
         # Dynamo would take the error for a fault in its tracing, and go on to trace the layers' hooks.
         torch._dynamo.graph_break()
         raise UnsupportedModelError(
