@@ -279,11 +279,12 @@ class Spread(Reduction):
         return x, torch.linalg.vector_norm(x, dim=-1).square()
 
     @cached_property
-    def _queries(self) -> list[Tensor]:
+    def _queries(self) -> tuple[Tensor, Tensor]:
+        x, square = self.centred
         if self._visibility.own_keys is None:
-            return [table[:, self._visibility.offset :] for table in self.centred]
-        inputs = torch.arange(len(self.x), device=self.x.device)[:, None]
-        return [table[inputs, self._visibility.on(table.device, "own")] for table in self.centred]
+            return x[:, self._visibility.offset :], square[:, self._visibility.offset :]
+        own = torch.arange(len(x), device=x.device)[:, None], self._visibility.on(x.device, "own")
+        return x[own], square[own]
 
     def on_rows(self, rows: ChosenRows, part: Attention) -> "Spread":
         cut = super().on_rows(rows, part)
@@ -292,11 +293,11 @@ class Spread(Reduction):
         return cut
 
     def add(self, tile: Tile) -> None:
-        tables = *self._queries, *self.centred
+        distances_in = partial(_distances, *self._queries, *self.centred)
         if isinstance(tile, EdgeTile):
-            distances = _distances(*tables, tile)
+            distances = distances_in(tile)
         else:
-            self._blocks = self._blocks or Blocks(tile.attention, partial(_distances, *tables))
+            self._blocks = self._blocks or Blocks(tile.attention, distances_in)
             distances, keys = self._blocks.rows_of(tile)
             distances = distances[..., tile.keys.start - keys.start : tile.keys.stop - keys.start]
         tile.add_to_rows(self.spread, (tile.walk * distances).sum(-1))
