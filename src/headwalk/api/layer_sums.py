@@ -134,7 +134,8 @@ def measure_layers(
     results = [LayerSums(call.attention.shape[1], tokens=tokens) for _ in layers]
     wanted = [[i for i in range(len(options.stats)) if (at.layer, i) not in skipped] for at in layers]
     together = []
-    if len(layers) > 1:
+    # The Triton kernels take one layer at a time.
+    if len(layers) > 1 and options.backend.choice != "triton":
         together = [
             i for i in wanted[0] if all(i in own for own in wanted) and options.stats[i]._stacks(call)
         ]

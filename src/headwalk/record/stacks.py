@@ -26,6 +26,9 @@ T = TypeVar("T")
 SMALL_CALL = 2**17
 STACK_BUDGET = 2**20
 _ACCELERATOR_FACTOR = 16
+# glibc hands freed memory back to the system, so that each call faults it in again, until a block this large has once
+# been freed. Those faults can double the cost of a stack. The block is never touched, and costs nothing.
+bytes(2**25 - 2**16)
 # What a stack does without, or keeps for each layer.
 _NOT_JOINED: dict[str, Any] = {
     "weights": None,

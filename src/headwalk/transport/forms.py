@@ -14,9 +14,11 @@ from typing import Any
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+from torch.nn.functional import pad
 
 from headwalk.transport.ov import OVWeights, per_head
 from headwalk.transport.precision import above_zero, float64_device, fp64
+from headwalk.transport.products import ROUND_SIZE, inner_products
 
 _SLICE_ELEMENTS = 2**21
 _MOST_DOUBLES = 2**24
@@ -96,17 +98,21 @@ class TransportForms:
         self, mixing: Float[Tensor, "*layer head edge"]
     ) -> tuple[Float[Tensor, "*layer edge"], Float[Tensor, "*layer 2 edge"]]:
         """The trace and the two norms. The products of pairs are many, so a few edges are taken at a time."""
+        *layers, heads, edges = mixing.shape
         pairs = self.trace.shape[-1]
-        step = max(
-            _FEWEST_EDGES, (CPU_PRODUCTS if mixing.is_cpu else _ACCELERATOR_PRODUCTS) // self.trace.numel()
-        )
-        traces, squares = [], []
-        for edges in mixing.split(step, -1):
-            products = pair_products(edges)
-            traces.append(self.trace[..., None, :] @ products)
-            halves = (self.residuals.flatten(-3, -2) @ products).unflatten(-2, (2, pairs))
-            squares.append(halves.mul_(products[..., None, :, :]).sum(-2))
-        return torch.cat(traces, -1)[..., 0, :].clamp_(min=0), torch.cat(squares, -1).clamp_(min=0).sqrt_()
+        budget = CPU_PRODUCTS if mixing.is_cpu else _ACCELERATOR_PRODUCTS
+        step = max(_FEWEST_EDGES, budget // self.trace.numel() // ROUND_SIZE * ROUND_SIZE)
+        # Products of round sizes are faster.
+        mixing = pad(mixing.reshape(math.prod(layers), heads, edges), (0, -edges % ROUND_SIZE))
+        forms = pad(self.residuals.reshape(-1, 2 * pairs, pairs), (0, 0, 0, -2 * pairs % ROUND_SIZE))
+        parts = []
+        for some in mixing.split(step, 2):
+            products = pair_products(some)
+            halves = inner_products(forms, products.mT)[:, : 2 * pairs].unflatten(1, (2, pairs))
+            squares = halves.mul_(products[:, None]).sum(2)
+            parts.append(torch.cat([self.trace.view(-1, 1, pairs) @ products, squares], 1))
+        values = torch.cat(parts, 2)[..., :edges].clamp_(min=0).view(*layers, 3, edges)
+        return values[..., 0, :], values[..., 1:, :].sqrt_()
 
 
 @cache
