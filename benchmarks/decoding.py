@@ -1,91 +1,39 @@
-"""What watching `generate` costs on a CPU, report included, beside other ways to get the same steps' attention."""
+"""What watching a model decode costs on a CPU, report included, beside other ways to get the same steps' attention."""
 
-import copy
+from collections.abc import Callable
 from functools import partial
 
 import torch
-from contenders import attention_modules, eager_and_bridge, is_pattern, sink_scores, watched
+from contenders import Run, Storing, decode_by_hand, generate, watched
 from harness import MIB, in_fresh_process, machine, peak_mib, time_ratios
-from transformers import AutoModelForCausalLM, AutoTokenizer
-from watching import GPT2, SMOL, random_ids
+from transformers import AutoModelForCausalLM
+from workloads import GPT2, SMOL, random_ids
 
 import headwalk as hw
 
 PROMPT, NEW = 64, 48
 
 
-def options(ids: torch.Tensor, new: int) -> dict:
-    return dict(
-        attention_mask=torch.ones_like(ids),
-        max_new_tokens=new,
-        do_sample=False,
-        eos_token_id=None,
-        pad_token_id=0,
-    )
-
-
+@torch.no_grad()
 def side_by_side(name: str) -> None:
-    from nnsight import TransformersModel
-
     model, ids = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval(), random_ids(1, PROMPT)
-    eager, bridge = eager_and_bridge(model)
-    traced = TransformersModel(
-        copy.deepcopy(eager), tokenizer=AutoTokenizer.from_pretrained(name), task="text-generation"
-    )
+    storing = Storing(model)
+    plain, by_hand = (partial(decode, model, ids, NEW) for decode in (generate, decode_by_hand))
+    in_lens = partial(storing.bridge.generate, ids, NEW, do_sample=False, stop_at_eos=False, verbose=False)
 
-    def plain() -> object:
-        return model.generate(ids, **options(ids, NEW))
-
-    def by_hand() -> None:
-        given, cache = ids, None
-        for _ in range(NEW):
-            output = model(given, past_key_values=cache, use_cache=True, logits_to_keep=1)
-            given, cache = output.logits.argmax(-1), output.past_key_values
-
-    def edited() -> object:
+    def edited(stats: list | None) -> object:
         with hw.intervene(model, hw.AblateSink()):
-            return watched(model, plain)
+            return watched(model, plain, stats)
 
-    def in_lens() -> object:
-        return bridge.generate(ids, max_new_tokens=NEW, do_sample=False, stop_at_eos=False, verbose=False)
+    def both(label: str, run: Callable[[list | None], object]) -> dict[str, Run]:
+        return {f"{label}, defaults": partial(run, None), f"{label}, Sinks": partial(run, [hw.Sinks()])}
 
-    def lens_cache() -> object:
-        patterns = []
-        with bridge.hooks(fwd_hooks=[(is_pattern, lambda pattern, hook: patterns.append(pattern))]):
-            in_lens()
-        return [sink_scores(pattern) for pattern in patterns]
-
-    def attentions() -> object:
-        output = eager.generate(
-            ids, output_attentions=True, return_dict_in_generate=True, **options(ids, NEW)
-        )
-        return [sink_scores(pattern) for step in output.attentions for pattern in step]
-
-    def in_nnsight() -> object:
-        modules = attention_modules(getattr(traced, model.base_model_prefix))
-        with traced.generate(ids, max_new_tokens=NEW, min_new_tokens=NEW, do_sample=False) as tracer:
-            patterns = [].save()
-            for _ in tracer.iter[:NEW]:
-                for module in modules:
-                    patterns.append(module.output[1])
-        assert len(patterns) == NEW * len(modules)
-        return [sink_scores(pattern) for pattern in patterns]
-
-    headline = {
-        "headwalk, Sinks": partial(watched, model, plain, [hw.Sinks()]),
-        "headwalk, defaults": partial(watched, model, plain),
-    }
-    others = {
-        "headwalk, defaults, PyTorch path": partial(watched, model, plain, backend="torch"),
-        "headwalk, defaults, a hand-written loop": partial(watched, model, by_hand),
-        "headwalk, defaults, under an edit": edited,
-        "headwalk, defaults, in TransformerLens": partial(watched, bridge, in_lens),
-        "TransformerLens, keeping patterns": lens_cache,
-        "output_attentions": attentions,
-        "nnsight, saving patterns": in_nnsight,
-    }
-    seconds, ratios = time_ratios(plain, headline, 7)
-    ratios |= time_ratios(plain, others, 2)[1]
+    generating = both("generate", partial(watched, model, plain)) | both("generate under AblateSink", edited)
+    others = {"TransformerLens's generate, defaults": partial(watched, storing.bridge, in_lens)}
+    others |= storing.generate(ids, NEW)
+    looping = both("a loop of one's own", partial(watched, model, by_hand))
+    seconds, ratios = time_ratios(plain, generating, 3)
+    ratios |= time_ratios(by_hand, looping, 3, warms_up=False)[1] | time_ratios(plain, others, 1)[1]
     print(f"\n{name}, {PROMPT} + {NEW} tokens: plain {seconds:.2f} s")
     for label, ratio in ratios.items():
         print(f"  {label:42} {ratio:.2f}x", flush=True)
@@ -96,7 +44,7 @@ def captured() -> None:
     run = hw.capture(model)
 
     def plain() -> object:
-        return model.generate(ids, **options(ids, 32))
+        return generate(model, ids, 32)
 
     def capturing() -> None:
         with run:

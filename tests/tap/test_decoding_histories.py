@@ -4,14 +4,14 @@ import copy
 import gc
 import random
 import weakref
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 
 import pytest
 import reference
 import torch
 import transformers as tf
 from edit_cases import MATRIX, Boost, Triple
-from models import tiny, token_lists
+from models import bridge, tiny, token_lists
 
 import headwalk as hw
 from headwalk.api.meter import Meter
@@ -236,6 +236,51 @@ def test_a_loop_is_joined_and_matches_the_dense_reference(mode, family, is_stati
         decode(model, torch.tensor(texts), new_cache(model, is_static))
     assert shown == [5, 10]
     reference.assert_matches(probe.report(), reference.statistics(model, texts))
+
+
+@pytest.mark.parametrize("change", [scale_keys, change_one_weight])
+def test_a_hook_from_before_the_block_may_make_a_change_after_every_step(change, monkeypatch):
+    reports = []
+    for may_wait in (Tap._may_wait, lambda *_: False):
+        monkeypatch.setattr(Tap, "_may_wait", may_wait)
+        model = copy.deepcopy(tiny("llama"))
+        model.model.register_forward_hook(lambda *call, model=model: change(model, call[2].past_key_values))
+        with hw.watch(model) as probe:
+            model.generate(torch.tensor(token_lists(5)), max_new_tokens=6, do_sample=False, eos_token_id=None)
+        reports.append(probe.report())
+    reference.assert_same(*reports)
+
+
+@pytest.mark.parametrize("family", ["t5", "bloom", "deepseek", "bridge", "lora"])
+@torch.no_grad()
+def test_loops_on_other_architectures(family, monkeypatch, shown):
+    model, ids = tiny("llama" if family in ("bridge", "lora") else family), torch.tensor(token_lists(10))
+    if family == "bridge":
+        model = bridge(model)
+    elif family == "lora":
+        peft = pytest.importorskip("peft")
+        config = peft.LoraConfig(target_modules=["v_proj", "o_proj"], init_lora_weights=False)
+        model = peft.get_peft_model(copy.deepcopy(model), config).eval()
+    encoded = {"encoder_outputs": model.encoder(ids)} if family == "t5" else None
+
+    def run():
+        cache = tf.DynamicCache()
+        cache = tf.EncoderDecoderCache(cache, tf.DynamicCache()) if encoded else cache
+        for step, part in enumerate((ids[:, :4], *ids[:, 4:].split(1, 1))):
+            with model.disable_adapter() if family == "lora" and step > 3 else nullcontext():
+                if encoded:
+                    model(decoder_input_ids=part, past_key_values=cache, **encoded)
+                else:
+                    model(part, past_key_values=cache)
+
+    reports = []
+    for may_wait in (Tap._may_wait, lambda *_: False):
+        monkeypatch.setattr(Tap, "_may_wait", may_wait)
+        with hw.watch(model.decoder if encoded else model) as probe:
+            run()
+        reports.append(probe.report())
+    reference.assert_same(*reports)
+    assert shown[1] > 1 or family == "deepseek"
 
 
 @pytest.mark.parametrize("change", [scale_keys, change_one_weight, change_small_parameters])

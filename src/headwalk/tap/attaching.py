@@ -191,7 +191,9 @@ class Hooks(ExitStack):
         )
         self._keep(module, handle)
 
-    def after(self, module: nn.Module, hook: Callable[[tuple, Any], Any], always: bool = False) -> None:
+    def after(
+        self, module: nn.Module, hook: Callable[[tuple, Any], Any], always: bool = False, first: bool = False
+    ) -> None:
         def run(called: nn.Module, args: tuple, output: Any) -> Any:
             if called is not module:
                 return None
@@ -200,7 +202,7 @@ class Hooks(ExitStack):
             with outside_checkpoints():
                 return hook(args, output)
 
-        handle = module.register_forward_hook(run, always_call=always)
+        handle = module.register_forward_hook(run, always_call=always, prepend=first)
         self._keep(module, handle)
         self._afters.setdefault(module, []).append(handle.id)
 

@@ -110,7 +110,8 @@ def follow_forward(stack: nn.Module, hooks: Hooks, tap: Tap, read: Read) -> None
             tap.end(output)
 
     hooks.before(stack, before)
-    hooks.after(stack, after, always=True)
+    # Ahead of the user's own, which may change the cache or the weights that this call read.
+    hooks.after(stack, after, always=True, first=True)
     hooks.enter_context(shadow(stack, "forward", forward))
 
 

@@ -83,7 +83,7 @@ class Step(Queue):
             try:
                 self._join(history, entries)
             except BaseException:
-                self.abandon(failed=True)
+                self.withdraw()
                 raise
         return []
 
