@@ -5,6 +5,7 @@ that the unembedding keeps its share of the call.
 """
 
 import copy
+import re
 from dataclasses import dataclass
 from functools import cache
 
@@ -48,7 +49,7 @@ def tokenizer() -> object:
 def word_ids(size: Size, seed: int) -> torch.Tensor:
     """Whole words, so that their text gives the same tokens again. Every cut vocabulary has them."""
     tokens = tokenizer().convert_ids_to_tokens(range(1000, 3000))
-    words = [1000 + n for n, token in enumerate(tokens) if token[0] == "Ġ" and token[1:].isalpha()]
+    words = [1000 + n for n, token in enumerate(tokens) if re.fullmatch("Ġ[a-z]+", token)]
     generator = torch.Generator().manual_seed(seed)
     return torch.tensor(words)[torch.randint(len(words), (size.inputs, size.tokens), generator=generator)]
 
