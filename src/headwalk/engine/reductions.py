@@ -31,6 +31,8 @@ from headwalk.transport.products import are_untracked, inner_products
 
 # A walk of up to this many entries, or twice that off the CPU, is kept for the next layer, not recomputed there.
 KEPT_WALK_ELEMENTS = 2**23
+# With more heads the gain's compiled loop outgrows a CPU's registers. At 32 it took 46 s to build, and was no faster.
+_MOST_FUSED_CPU_HEADS = 16
 R = TypeVar("R", bound="Reduction")
 
 
@@ -250,9 +252,9 @@ class MessageGain(Reduction):
         return _by_pairs(self.grams)
 
     def add(self, tile: Tile) -> None:
-        squares = _mixed_squares(
-            self.scales.times(tile, tile.pattern), tile.of_keys(self._pairs).movedim(1, 3)
-        )
+        is_fused = not self.gain.is_cpu or self.grams.shape[2] <= _MOST_FUSED_CPU_HEADS
+        mix = _fused_squares if is_fused else _mixed_squares
+        squares = mix(self.scales.times(tile, tile.pattern), tile.of_keys(self._pairs).movedim(1, 3))
         tile.add_to_rows(self.gain, (squares / above_zero(tile.walk)).sum(-1) / tile.pattern.shape[1] ** 2)
 
 
@@ -328,7 +330,6 @@ def _by_pairs(grams: Float[Tensor, "batch key head head"]) -> Float[Tensor, "bat
     return (entries * pairs.counts[..., None]).movedim(3, 1)
 
 
-@fusable
 def _mixed_squares(
     weights: Float[Tensor, "b head r c"], pairs: Float[Tensor, "b head step c"]
 ) -> Float[Tensor, "b r c"]:
@@ -341,6 +342,9 @@ def _mixed_squares(
     for step in range(1, steps):
         sums = add_product(sums, ring[:, step : step + heads], pairs[:, :, step, None])
     return sums.mul_(weights).sum(1)
+
+
+_fused_squares = fusable(_mixed_squares)
 
 
 class RowSums(Reduction):
