@@ -22,8 +22,8 @@ def _cost(attention: Attention) -> int:
     return max(1, attention.shape[1] // 4)
 
 
-def _omega(tile: Tile, routes: Routes) -> Float[Tensor, "b r receiver source c"]:
-    """In the layout in which one product makes it and another uses it, since it is H times as large as its tile."""
+def _logits(tile: Tile, routes: Routes) -> Float[Tensor, "b r receiver source c"]:
+    """Omega before its tanh. It is H times as large as its tile, so it is made in the layout in which it is used."""
     heads = len(routes.by_product)
     # tanh(0) is 0, so the diagonal is zeroed in the small tables.
     off_diagonal = 1 - torch.eye(heads, dtype=routes.by_key.dtype, device=routes.by_key.device).view(-1, 1)
@@ -34,11 +34,11 @@ def _omega(tile: Tile, routes: Routes) -> Float[Tensor, "b r receiver source c"]
     by_query = routes.by_query[tile.batch, tile.rows, :, None]
     weights = torch.cat([routes.by_product.T.expand(batch, rows, -1, -1), by_query], 3) * off_diagonal
     by_key = routes.by_key[tile.batch, None, tile.keys].mT.contiguous() * off_diagonal
-    return (weights @ inputs).add_(by_key).tanh_().view(batch, rows, heads, heads, keys)
+    return (weights @ inputs).add_(by_key).view(batch, rows, heads, heads, keys)
 
 
 def omega(tile: Tile, routes: Routes) -> Float[Tensor, "b r c receiver source"]:
-    return _omega(tile, routes).movedim(-1, 2)
+    return _logits(tile, routes).tanh().movedim(-1, 2)
 
 
 def routed_change(
@@ -58,15 +58,16 @@ def routed_change(
 
     def part(tile: Tile) -> Tensor:
         pattern = dropout(tile.pattern, dropout_rate).transpose(1, 2)[..., None, :]
-        shares = _omega(tile, routes)
-        # The gradient of tanh needs its result.
-        shares = shares * pattern if torch.is_grad_enabled() else shares.mul_(pattern)
+        # Half of tanh, to within z's own rounding. On some CPUs this is several times as fast.
+        shares = _logits(tile, routes).mul_(2).sigmoid_()
+        # A gradient needs the sigmoid's result.
+        shares = (shares - 0.5) * pattern if torch.is_grad_enabled() else shares.sub_(0.5).mul_(pattern)
         batch, rows = shares.shape[:2]
         sent = values[tile.batch, ..., tile.keys].flatten(2)
         mixed = inner_products(shares.reshape(batch, rows * heads, -1), sent)
         return mixed.view(batch, rows, heads, -1).transpose(1, 2)
 
-    return routes.strength * by_tiles(
+    return (2 * routes.strength) * by_tiles(
         attention, part, v.shape[3], random=dropout_rate > 0, cost=_cost(attention)
     )
 
