@@ -38,7 +38,7 @@ EDITS = {
     "own pattern": lambda row, source: Fade(queries=row),
     **{
         f"patch {site}": lambda row, source, site=site: hw.Patch(source, site, queries=row)
-        for site in ("z", "q", "k", "pattern")
+        for site in ("z", "v", "q", "k", "pattern")
     },
 }
 

@@ -17,6 +17,7 @@ from torch.nn.functional import pad
 from headwalk.engine.softmax import capped, masked, softmax_beside_sinks, softmax_entropy
 from headwalk.engine.sparse import Weights, edited_logs, is_scored, pair_weights, still_kept
 from headwalk.record import Attention, EdgeSet, Rewrite, upload
+from headwalk.record.attention import edges_in
 from headwalk.transport.precision import at_least_fp32
 from headwalk.transport.products import ROUND_SIZE, are_untracked, inner_products, laid_out
 
@@ -99,9 +100,7 @@ class Tile:
         )
 
     def _without(self, sets: tuple[EdgeSet, ...], edges: Bool[Tensor, "b h r c"]) -> Tensor:
-        for removed in sets:
-            edges = edges & ~removed.tile(self.batch, self.rows, self.keys, edges.device)
-        return edges
+        return edges & ~edges_in(sets, self.batch, self.rows, self.keys, edges.device) if sets else edges
 
     @cached_property
     def _unmasked(self) -> Bool[Tensor, "b h r c"]:

@@ -34,6 +34,18 @@ class EdgeSet:
         )
 
 
+def edges_in(
+    sets: tuple[EdgeSet, ...], batch: slice, rows: slice, keys: slice, device: torch.device
+) -> Bool[Tensor, "b h r c"]:
+    """A tile of their union. One product counts the sets that hold each edge, however many there are."""
+    if len(sets) == 1:
+        return sets[0].tile(batch, rows, keys, device)
+    by_row = torch.broadcast_tensors(*(upload(edges.rows[batch, :, rows], device) for edges in sets))
+    by_key = torch.stack([upload(edges.keys[batch, keys], device) for edges in sets], 1)
+    counts = torch.stack(by_row, 1).flatten(2).float().mT @ by_key.float()
+    return counts.bool().unflatten(1, by_row[0].shape[1:])
+
+
 @dataclass(frozen=True, eq=False)
 class BlockScores:
     """In the chosen heads, a score that depends only on the blocks that its query and key are in."""
