@@ -1,12 +1,16 @@
-"""What watching a heterogeneous GATv2 costs as its edges grow, given as lists and as sparse matrices."""
+"""What watching a heterogeneous GATv2 costs as its edges grow, given as lists and as sparse matrices.
+
+And what it costs in memory to batch one large graph with many small ones.
+"""
 
 from collections.abc import Callable
 from contextlib import nullcontext
 
 import torch
 from harness import in_fresh_process, machine, peak_mib, time_ratios
-from torch_geometric.data import HeteroData
+from torch_geometric.data import Batch, Data, HeteroData
 from torch_geometric.nn import GATv2Conv, HeteroConv
+from torch_geometric.nn.models import GAT
 from torch_geometric.transforms import ToSparseTensor
 
 import headwalk as hw
@@ -50,6 +54,21 @@ def memory(*case: int) -> float:
     return peak_mib(runner(*case))
 
 
+@torch.no_grad()
+def uneven_memory(nodes: int) -> float:
+    """Half of the nodes are in one graph, and the rest in graphs of ten."""
+    torch.manual_seed(0)
+    model = GAT(64, 64, num_layers=2, heads=4, v2=True).eval()
+
+    def watch(sizes: list[int]) -> None:
+        data = Batch.from_data_list([Data(torch.randn(n, 64), torch.randint(n, (2, 5 * n))) for n in sizes])
+        with hw.watch(model, stats=[hw.Sinks(), hw.Walk(), hw.Transport()]):
+            model(data.x, data.edge_index, batch=data.batch)
+
+    watch([10])
+    return peak_mib(lambda: watch([nodes // 2] + [10] * (nodes // 20)))
+
+
 def main() -> None:
     print(machine())
     for as_matrix in (False, True):
@@ -62,6 +81,8 @@ def main() -> None:
                 f"{edges:,} edges a relation, as a {'matrix' if as_matrix else 'list'}: plain {seconds:.3f} s, watched "
                 f"{ratios['']:.2f}x; peak {plain:.0f} and {watched:.0f} MiB"
             )
+    for nodes in (400, 4_000, 40_000):
+        print(f"{nodes:,} nodes in uneven graphs: peak {in_fresh_process(uneven_memory, nodes):.0f} MiB")
 
 
 if __name__ == "__main__":
