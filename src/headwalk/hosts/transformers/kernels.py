@@ -6,7 +6,6 @@ change to q, k, v or the mask. The model's own kernel then runs them at its usua
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import reduce
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -16,6 +15,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from headwalk.record import Attention, AttentionCall, EdgeSet
+from headwalk.record.attention import edges_in
 from headwalk.transport.ov import per_head
 
 # A larger mask would cost more memory than recomputing z in tiles.
@@ -100,10 +100,7 @@ class _Ungrouped:
 def whole_edges(sets: tuple[EdgeSet, ...], width: int) -> Bool[Tensor, "batch row_head query width"]:
     """The union of some edge sets, padded to a static cache's width."""
     everything = slice(None)
-    union = reduce(
-        torch.logical_or,
-        (edges.tile(everything, everything, everything, edges.rows.device) for edges in sets),
-    )
+    union = edges_in(sets, everything, everything, everything, sets[0].rows.device)
     return union if union.shape[-1] == width else pad(union, (0, width - union.shape[-1]))
 
 
