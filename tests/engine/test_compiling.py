@@ -25,7 +25,7 @@ EVERY_PART = dict(softcap=3.0, sinks=True, left=True)
 
 @pytest.fixture
 def compilations(monkeypatch):
-    """The names of the functions that go to the compiler, in a process that has yet to count any work."""
+    """The names of the functions that go to the compiler."""
     names = []
 
     def compile_and_note(function, layouts, real=compiling._compile):
@@ -33,6 +33,7 @@ def compilations(monkeypatch):
         return real(function, layouts)
 
     monkeypatch.setattr(compiling, "_compile", compile_and_note)
+    monkeypatch.setattr(compiling, "_COMPILED", {})
     return names
 
 
@@ -121,6 +122,8 @@ def test_one_compilation_serves_every_size_mode_and_thread(compilations):
         assert ran == {"compiled"}
         torch.testing.assert_close(values, streamed([call], "torch")[0], rtol=1e-4, atol=1e-6, equal_nan=True)
     assert not compilations
+    # What one caller has forced does not change what "auto" runs for another.
+    assert streamed(calls[:1], "auto")[1] == {"torch"}
 
 
 @pytest.mark.slow

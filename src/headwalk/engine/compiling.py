@@ -104,12 +104,9 @@ def fusable(function: F) -> F:
 
         layouts = tuple(map(_layout, arguments, axes))
         variant = source, layouts
+        if not (terms.is_forced or _repays(variant, entries, REPAYING_ENTRIES[device], terms)):
+            return function(*arguments)
         if variant not in _COMPILED:
-            _ENTRIES[variant] += entries
-            terms.entries[variant] += entries
-            expected = _ENTRIES[variant] + terms.entries[variant] * terms.sweeps_ahead
-            if not terms.is_forced and expected < REPAYING_ENTRIES[device]:
-                return function(*arguments)
             _start(source, layouts)
         if (failure := _COMPILED[variant].exception()) is not None:
             terms.failure = cast(Exception, failure)
@@ -118,6 +115,16 @@ def fusable(function: F) -> F:
         return _COMPILED[variant].result()(*(tensor.contiguous() for tensor in tensors))
 
     return cast(F, call)
+
+
+def _repays(variant: Hashable, entries: int, enough: float, terms: Fusing) -> bool:
+    """Counts these entries. Once it is true of a variant, it stays so."""
+    _ENTRIES[variant] += entries
+    terms.entries[variant] += entries
+    if _ENTRIES[variant] + terms.entries[variant] * terms.sweeps_ahead < enough:
+        return False
+    _ENTRIES[variant] = max(_ENTRIES[variant], int(enough))
+    return True
 
 
 def _layout(argument: Any, axes: list[str]) -> Hashable:
