@@ -140,7 +140,8 @@ def test_the_trainers_count_of_items_does_not_make_every_row_be_checked(monkeypa
     with hw.watch(model):
         for _ in range(2):
             model(IDS, labels=IDS, num_items_in_batch=torch.tensor(22))
-    assert checked == ["first use"] * 2 + ["few"] * 2
+    # In the second call the two layers are checked together.
+    assert checked == ["first use"] * 2 + ["few"]
 
 
 def flex_with_sinks(module, q, k, v, mask, scaling, s_aux, sink_shift=0.0, **kwargs):
