@@ -16,7 +16,7 @@ BLOCK_ROWS = 128
 
 
 class Blocks:
-    """Holds one block of the table that `make` gives for a tile of `attention`."""
+    """Holds one block of the table that `make` gives for a tile of `attention`. The last rows come first."""
 
     def __init__(self, attention: Attention, make: Callable[[Tile], Tensor], rows: int = BLOCK_ROWS) -> None:
         self._attention = attention
@@ -35,15 +35,15 @@ class Blocks:
 
     def rows_of(self, tile: Tile) -> tuple[Float[Tensor, "b r c"], slice]:
         """The table for the tile's rows, and the keys that it covers."""
-        first, count = tile.rows.start, tile.rows.stop - tile.rows.start
+        stop, count = tile.rows.stop, tile.rows.stop - tile.rows.start
         if not self._holds(tile):
             self._held = None
-            stop = min(first + max(1, self._rows // count) * count, self._attention.shape[2])
+            first = max(0, stop - max(1, self._rows // count) * count)
             block = Tile(self._attention, tile.batch, slice(first, stop))
             self._held = block, self._make(block)
         assert self._held is not None
         block, table = self._held
-        return table.narrow(1, first - block.rows.start, count), block.keys
+        return table.narrow(1, tile.rows.start - block.rows.start, count), block.keys
 
 
 def recomputed_walk(attention: Attention) -> Blocks:

@@ -109,7 +109,8 @@ def fill_by_tiles(attention: Attention, reductions: list[Reduction]) -> None:
         for heads, part in groups:
             fill_by_tiles(part, [reduction.on_heads(heads) for reduction in reductions])
         return
-    for tile in tiles(attention):
+    # A causal input's last tile is its widest, so each of the others fits in the memory that the one before has freed.
+    for tile in tiles(attention, last_first=True):
         for reduction in reductions:
             reduction.add(tile)
     for reduction in reductions:

@@ -385,7 +385,9 @@ def whole_tile(attention: Attention) -> Tile:
     return Tile(attention, slice(0, batch), slice(0, queries), slice(0, keys))
 
 
-def tiles(attention: Attention, cost: int = 1, row: int | None = None) -> Iterator[Tile]:
+def tiles(
+    attention: Attention, cost: int = 1, row: int | None = None, last_first: bool = False
+) -> Iterator[Tile]:
     """The tiles that hold at least one real row. With `row`, a dense layer gives only that input's."""
     if attention.edges is not None:
         parts = (
@@ -397,7 +399,8 @@ def tiles(attention: Attention, cost: int = 1, row: int | None = None) -> Iterat
         return
     attention = with_k_converted(attention)
     visibility = attention.visibility
-    for batch, rows in tile_slices(attention, cost):
+    slices = list(tile_slices(attention, cost))
+    for batch, rows in reversed(slices) if last_first else slices:
         if row is not None:
             if not batch.start <= row < batch.stop:
                 continue
