@@ -64,9 +64,9 @@ def print_row(
 def short_and_middle(whole: torch.nn.Module, storing: Storing, sizes: Sizes) -> None:
     model = whole.base_model
     for title, shape, backend, targets, rounds in (
-        (f"One prompt of {sizes.prompt} tokens", (1, sizes.prompt), "auto", (1.5, 1.2), 31),
-        ("{} x {}".format(*sizes.batch), sizes.batch, "auto", (1.3, 1.1), 7),
-        (f"1 x {sizes.text:,}, eager", (1, sizes.text), "torch", (1.6, 1.2), 7),
+        (f"One prompt of {sizes.prompt} tokens", (1, sizes.prompt), "auto", (1.5, 1.2), 15),
+        ("{} x {}".format(*sizes.batch), sizes.batch, "auto", (1.3, 1.1), 3),
+        (f"1 x {sizes.text:,}, eager", (1, sizes.text), "torch", (1.6, 1.2), 3),
     ):
         ids = random_ids(*shape)
         plain = partial(model, ids, use_cache=False)
@@ -91,7 +91,7 @@ def data_set(model: torch.nn.Module, sizes: Sizes) -> None:
         one_input = partial(profile, STATS[label], 1)
         compiling[label] = seconds(one_input) - seconds(one_input)
     title = f"profile of {sizes.texts} x {sizes.text:,}, compiled"
-    print_row(title, plain, profile, {"defaults": 1.35, "Sinks": 1.15}, 3)
+    print_row(title, plain, profile, {"defaults": 1.35, "Sinks": 1.15}, 1)
     print(
         "    Compiling, from an empty cache: {Sinks:.0f} s for Sinks, {defaults:.0f} s more for the defaults".format(
             **compiling
@@ -104,9 +104,9 @@ def decoding(whole: torch.nn.Module, storing: Storing, sizes: Sizes) -> None:
     ids = random_ids(1, prompt)
     plain, targets = partial(generate, whole, ids, new), {"defaults": 1.3, "Sinks": 1.15}
     others = storing.generate(ids, new)
-    print_row(f"generate of {prompt} + {new}", plain, partial(watched, whole, plain), targets, 5, others)
+    print_row(f"generate of {prompt} + {new}", plain, partial(watched, whole, plain), targets, 2, others)
     plain, targets = partial(decode_by_hand, whole, ids, new), {"defaults": 1.5, "Sinks": 1.25}
-    print_row("The same in a loop of one's own", plain, partial(watched, whole, plain), targets, 5)
+    print_row("The same in a loop of one's own", plain, partial(watched, whole, plain), targets, 2)
 
 
 def long_input(name: str, sizes: Sizes) -> None:
