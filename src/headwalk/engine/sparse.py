@@ -7,7 +7,6 @@ which count as one pair wherever a pattern is shown. Everything here costs time 
 from collections.abc import Callable
 from functools import wraps
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -15,6 +14,7 @@ from torch import Tensor
 
 from headwalk.record import Attention, EdgeSet
 from headwalk.record.edge_lists import EdgeList
+from headwalk.record.tables import once_for_each
 
 
 class Weights(NamedTuple):
@@ -28,17 +28,13 @@ class Weights(NamedTuple):
 
 def _once_for_each_recipe(work: Callable[[Attention], Weights]) -> Callable[[Attention], Weights]:
     """The check, the sweep and the next layer's drift all read them. None may write to them."""
-    known: WeakKeyDictionary[Attention, Weights] = WeakKeyDictionary()
+    remembered = once_for_each(work)
 
     @wraps(work)
-    def once(attention: Attention) -> Weights:
-        if torch.is_grad_enabled():
-            return work(attention)
-        if attention not in known:
-            known[attention] = work(attention)
-        return known[attention]
+    def weights(attention: Attention) -> Weights:
+        return work(attention) if torch.is_grad_enabled() else remembered(attention)
 
-    return once
+    return weights
 
 
 def grouped_log_softmax(

@@ -5,11 +5,30 @@ Masks and biases are often broadcast over inputs or heads, and writing such a te
 nothing here waits, and a broadcast stays a broadcast.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from functools import wraps
+from typing import TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 from jaxtyping import Int, Shaped
 from torch import Tensor
+
+R = TypeVar("R")
+T = TypeVar("T")
+
+
+def once_for_each(work: Callable[[R], T]) -> Callable[[R], T]:
+    """Keeps what is worked out from a record for as long as that record lives."""
+    known: WeakKeyDictionary[R, T] = WeakKeyDictionary()
+
+    @wraps(work)
+    def once(record: R) -> T:
+        if record not in known:
+            known[record] = work(record)
+        return known[record]
+
+    return once
 
 
 def upload(table: Shaped[Tensor, "*shape"], device: torch.device) -> Shaped[Tensor, "*shape"]:

@@ -5,10 +5,9 @@ every row, and later calls on a few rows where a wrong mask would show.
 """
 
 from collections.abc import Callable, Iterator
-from functools import partial, wraps
+from functools import partial
 from itertools import islice
-from typing import Any, Literal, TypeVar
-from weakref import WeakKeyDictionary
+from typing import Any, Literal
 
 import torch
 from jaxtyping import Bool, Float
@@ -17,10 +16,10 @@ from torch import Tensor
 from headwalk.engine.tiles import Tile, mix_values, tiles
 from headwalk.errors import InputError
 from headwalk.record import Attention, Visibility
+from headwalk.record.tables import once_for_each
 from headwalk.tap.verdicts import Verdict
 from headwalk.transport.precision import matmul_eps, no_autocast
 
-T = TypeVar("T")
 CheckedRows = Literal["few", "first use", "all"]
 
 _SPOT_ROWS = 3
@@ -74,19 +73,7 @@ def not_finite(tensor: Float[Tensor, "*shape"]) -> Bool[Tensor, "*shape"]:
     return (tensor - tensor).bool()
 
 
-def _once_for_each_mask(work: Callable[[Visibility], T]) -> Callable[[Visibility], T]:
-    known: WeakKeyDictionary[Visibility, T] = WeakKeyDictionary()
-
-    @wraps(work)
-    def once(visibility: Visibility) -> T:
-        if visibility not in known:
-            known[visibility] = work(visibility)
-        return known[visibility]
-
-    return once
-
-
-@_once_for_each_mask
+@once_for_each
 def _spots(visibility: Visibility) -> list[tuple[slice, slice]]:
     inputs = visibility.layer_inputs
     real = visibility.query_real[:inputs]
@@ -111,7 +98,7 @@ def spot_tiles(attention: Attention) -> Iterator[Tile]:
     return (Tile(attention, *spot) for spot in _spots(attention.visibility))
 
 
-@_once_for_each_mask
+@once_for_each
 def layout(visibility: Visibility) -> tuple[bool, ...]:
     """The features of a mask that an attention function could each get wrong on its own."""
     real = visibility.key_real

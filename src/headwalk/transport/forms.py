@@ -184,7 +184,7 @@ def transport_forms(weights: OVWeights) -> TransportForms:
     K = torch.stack([(S.row(a) * R.row(a)).sum((-1, -2)) for a in range(heads)])
     norms = K.diagonal().clamp(min=0).sqrt()
     unit = torch.where(norms > 0, 1 / norms, 0)
-    first, second = torch.triu_indices(heads, heads, device=K.device)
+    first, second = _pairs(heads, K.device)
     scale = unit[first] * unit[second]
     # A pair of two heads stands for both (a, b) and (b, a).
     both = scale * (1 + (first != second))
