@@ -46,11 +46,11 @@ def weights_sample(model: nn.Module) -> Float[Tensor, "entry"]:
         # Lazy and quantised parameters may not be readable. The rest still tell models apart.
         try:
             if parameter.is_floating_point() and not parameter.is_meta:
-                samples.append(every_nth(parameter, parameter.numel() // _SAMPLED_ENTRIES | 1))
+                samples.append(every_nth(parameter, parameter.numel() // _SAMPLED_ENTRIES | 1).float())
         except (RuntimeError, TypeError, ValueError):
             continue
-    # Neighbours of one kind are joined first, so that few tensors have to be read.
-    runs = [torch.cat(list(run)).float() for _, run in groupby(samples, attrgetter("device", "dtype"))]
+    # Neighbours on one device are joined first, so that few tensors have to be read.
+    runs = [torch.cat(list(run)) for _, run in groupby(samples, attrgetter("device"))]
     return torch.cat([torch.empty(0, dtype=torch.float32, device="cpu"), *read_together(runs)])
 
 
