@@ -150,6 +150,9 @@ routed.requires_grad_(False).routing = hw.CrossHeadRouting(routed)
 with hw.intervene(routed, routed.routing):
     train(routed, folder, **options)
 json.dump([logs[1], nan[1], routed.routing.gates["1"].bias.tolist()], open(f"{folder}/{rank}.json", "w"))
+# One of gloo's threads aborts the process if it is still at work as Python exits.
+torch.distributed.barrier()
+torch.distributed.destroy_process_group()
 """
 
 

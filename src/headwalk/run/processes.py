@@ -6,6 +6,7 @@ The `Peers` that hold a sharded model between them cannot take turns, since each
 of them runs every batch, and comes to the same totals. The first alone keeps the checkpoint.
 """
 
+import atexit
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -36,6 +37,12 @@ def _in_contact() -> Iterator[None]:
             "Lost contact with another process, which has failed or was killed. Any checkpoints are kept, so "
             "repeat the run to resume it."
         ) from error
+
+
+def _leave_group() -> None:
+    """One of gloo's threads aborts the process if it is still at work as Python exits."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 @dataclass(frozen=True)
@@ -71,6 +78,7 @@ class Group:
                 raise InputError(
                     f"Cannot reach the other processes; start with torchrun. ({error})"
                 ) from error
+            atexit.register(_leave_group)
         with _in_contact():
             channel = dist.new_group(backend="gloo", timeout=_PATIENCE)
 
