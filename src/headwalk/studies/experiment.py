@@ -28,6 +28,7 @@ from headwalk.run.loop import Loop, RunOptions, batcher_for
 from headwalk.run.omissions import omission_notes
 from headwalk.run.protocol import facts_of, run_protocol
 from headwalk.run.sheet import Sheet
+from headwalk.studies.metrics.reading import Reading
 from headwalk.tap import Forward, ForwardStopped, Observer, Sublayer
 from headwalk.tap.repeats import SEEN_TO_REPEAT
 
@@ -118,6 +119,12 @@ class Experiment(Loop):
         with editing, watching, suppress(ForwardStopped):
             return run_batch(host, batch, self.forward)
         return None
+
+    def read(
+        self, batch: Batch, reading: Reading, edits: Iterable[Edit] = (), observer: Observer | None = None
+    ) -> Any:
+        """What a metric reads of the output under these edits, for `reading.score`."""
+        return reading.picked(self.call(batch, edits, observer))
 
     def clean_call(self, batch: Batch, sheet: Sheet) -> Any:
         """The unedited output. It also enters each input's length on the sheet."""

@@ -36,6 +36,7 @@ from headwalk.studies.circuits.knockouts import (
     sparse_knockouts,
 )
 from headwalk.studies.circuits.tracing import CircuitExperiment, CleanRun, Traced
+from headwalk.studies.conditions import Conditions
 from headwalk.studies.experiment import per_input
 from headwalk.studies.metrics import Metric, metric_function
 from headwalk.tap.checks import rounding
@@ -225,16 +226,16 @@ def edge_effects(
                 effects[:, experiment.layers.index(layer), : of_spans.shape[1]] += of_spans
 
         # Knock the largest out for real, a rank at a time.
-        def knocked_out(rank: int) -> Tensor:
-            has_edge = sheet["effect"][:, rank] != 0
-            edits = _knockouts(clean, slots[:, rank].tolist(), has_edge.nonzero()[:, 0].tolist(), mode)
-            after = experiment.metric_of(experiment.output(batch, edits), batch, size)
+        def change(has_edge: Tensor, after: Tensor) -> Tensor:
             return (after - clean.baseline).where(has_edge, torch.nan)
 
         if verify:
             sheet.add_table("exact", *sheet["effect"].shape)
+        conditions = Conditions(experiment, batch, sheet, clean.reading)
         for rank in sheet["effect"][:, :verify].any(0).nonzero()[:, 0].tolist():
-            sheet.add_condition("exact", (rank,), partial(knocked_out, rank))
+            has_edge = sheet["effect"][:, rank] != 0
+            edits = _knockouts(clean, slots[:, rank].tolist(), has_edge.nonzero()[:, 0].tolist(), mode)
+            conditions.add("exact", (rank,), edits, partial(change, has_edge))
 
     def build(totals: Totals) -> EdgeEffects:
         if not experiment.interrupted:

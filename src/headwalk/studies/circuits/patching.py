@@ -28,8 +28,10 @@ from headwalk.run.sheet import Sheet
 from headwalk.studies.circuits.pairs import Pair, paired_batches
 from headwalk.studies.circuits.patching_result import Patching, share_restored
 from headwalk.studies.circuits.tracing import CircuitExperiment, CleanRun, Reader, Traced
+from headwalk.studies.conditions import Conditions
 from headwalk.studies.experiment import per_input, require_ran, reusable_inputs
 from headwalk.studies.metrics import Metric, metric_function
+from headwalk.studies.metrics.reading import Reading
 from headwalk.tap.checks import rounding
 from headwalk.tap.verdicts import read_together
 from headwalk.transport.precision import at_least_fp32, no_autocast
@@ -172,11 +174,10 @@ def patch_heads(
     experiment = _PairedExperiment(host, inputs, sources, options, metric, trace, arguments)
     chosen = experiment.chosen.expand(len(names), -1, -1)
 
-    def patched(pair: Batch, source: Source, size: int, cell: Cell) -> Float[Tensor, "batch"]:
+    def patch(source: Source, cell: Cell) -> list[Patch]:
         site, index, head = cell
         layer = experiment.layers[index]
-        patch = Patch(source[layer], names[site], heads=[(layer, head)], queries=experiment.plan.queries)
-        return experiment.metric_of(experiment.output(pair, [patch]), pair, size)
+        return [Patch(source[layer], names[site], heads=[(layer, head)], queries=experiment.plan.queries)]
 
     # The first pass gives each patch's effect, or its estimate.
     def step(pair: Batch, sheet: Sheet) -> None:
@@ -184,13 +185,11 @@ def patch_heads(
         size = len(source_metric)
         effects = sheet.add_table("effect", size, *chosen.shape)
 
-        def effect(cell: Cell) -> Tensor:
-            return patched(pair, source, size, cell) - sheet["baseline"]
-
         if method == "exact":
             clean = CleanRun(experiment, pair, sheet, {})
+            conditions = Conditions(experiment, pair, sheet, clean.reading)
             for cell in map(tuple, chosen.nonzero().tolist()):
-                sheet.add_condition("effect", cell, partial(effect, cell))
+                conditions.add("effect", cell, patch(source, cell), lambda after: after - sheet["baseline"])
         else:
             clean, estimates = _estimate(experiment, pair, sheet, source, names)
             effects[clean.has_rows] = estimates[clean.has_rows]
@@ -211,8 +210,10 @@ def patch_heads(
             source, source_metric = _run_source(experiment, pair)
             size = len(source_metric)
             sheet.add_table("patched", size, *chosen.shape)
+            reading = Reading(lambda output: experiment.metric_of(output, pair, size))
+            conditions = Conditions(experiment, pair, sheet, reading)
             for cell in map(tuple, largest.tolist()):
-                sheet.add_condition("patched", cell, partial(patched, pair, source, size, cell))
+                conditions.add("patched", cell, patch(source, cell), lambda after: after)
 
         return run_exactly
 

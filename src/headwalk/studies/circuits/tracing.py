@@ -32,6 +32,7 @@ from headwalk.select import require_matched
 from headwalk.studies.circuits.metric_probes import gradient_vanishes, rounding_of
 from headwalk.studies.experiment import Experiment, require_first_visit, require_ran
 from headwalk.studies.metrics import LogitDiff, Metric, Scorer
+from headwalk.studies.metrics.reading import Reading
 from headwalk.studies.metrics.scoring import require_finite
 from headwalk.studies.routing.cross_head import CrossHeadRouting
 from headwalk.tap import Observer, shared
@@ -168,6 +169,7 @@ class CleanRun:
 
     Attributes:
         baseline: Each input's metric.
+        reading: How to take the same metric from an edited run. It refuses one that is not finite.
         tokens: Each layer's queries and keys.
         has_rows: The inputs in which queries= chooses a token.
     """
@@ -185,6 +187,7 @@ class CleanRun:
         self._anchors: list[Tensor] = []
         # By layer, each input's largest gradient.
         self._reached: list[Tensor] = []
+        self.reading: Reading
         self.baseline = self._forward_and_back() if readers else self._forward()
         sheet["is_flat"] = self._flat_inputs() if readers else torch.zeros_like(self.has_rows)
         sheet["has_rows"] = self.has_rows
@@ -199,7 +202,8 @@ class CleanRun:
         output = experiment.output(batch, traces)
         require_ran(experiment.layers, self.tokens)
         size = len(self.has_rows)
-        values = experiment.metric_of(output, batch, size)
+        self.reading = Reading(lambda edited: experiment.metric_of(edited, batch, size))
+        values = self.reading.score(output)
 
         def evaluate(moved: Any) -> Tensor:
             return experiment.scorer.evaluate(moved, batch, size)

@@ -23,16 +23,11 @@ from headwalk.record import Tokens, upload
 from headwalk.record.inputs import RunInputs
 from headwalk.record.tokens import all_real
 from headwalk.select import Places, Selection, Slots
+from headwalk.studies.metrics.reading import logits_in
 from headwalk.transport.precision import at_least_fp32
 
 Metric = Callable[[Any, Any], Any]
 OWN_METRIC = "Pass metric=lambda logits, batch: ..., giving one number for each input."
-
-
-def logits_in(output: Any) -> Any:
-    """A model that is written by hand may return `(logits, loss)`."""
-    is_pair = isinstance(output, tuple) and len(output) == 2 and getattr(output[1], "ndim", 0) == 0
-    return getattr(output, "logits", output[0] if is_pair else output)
 
 
 class MetricBatch(dict[str, Any]):

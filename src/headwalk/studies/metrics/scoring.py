@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from jaxtyping import Float
 from torch import Tensor
 
 from headwalk.data.batches import Batch
@@ -19,9 +18,7 @@ from headwalk.hosts.pyg.graph_inputs import is_graph
 from headwalk.record import upload
 from headwalk.record.inputs import RunInputs
 from headwalk.studies.metrics.logit_difference import LogitDiff, Metric, MetricBatch, logit_diff
-
-# A number for each input; or for a metric of the whole set, the outputs that it will score.
-Scores = Float[Tensor, "batch *output"]
+from headwalk.studies.metrics.reading import Reading, Scores
 
 
 def metric_function(metric: Metric | str) -> Metric:
@@ -66,6 +63,9 @@ class Scorer:
         if not isinstance(self.metric, LogitDiff) and not self._host.has_decoder:
             self._refuse_if_padding_is_read(output, batch, scores)
         return scores
+
+    def reading(self, batch: Batch, size: int) -> Reading:
+        return Reading(lambda output: self(output, batch, size))
 
     def evaluate(self, output: Any, batch: Batch, size: int) -> Scores:
         """The same with no trial of the padding, for an output that a study has made up."""

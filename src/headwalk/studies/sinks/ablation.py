@@ -29,8 +29,10 @@ from headwalk.run.accumulator import Totals
 from headwalk.run.loop import RunOptions
 from headwalk.run.sheet import Sheet
 from headwalk.select import require_matched
+from headwalk.studies.conditions import Conditions
 from headwalk.studies.experiment import Experiment, per_input
 from headwalk.studies.metrics import Metric, Scorer, set_metric
+from headwalk.studies.metrics.reading import Reading
 from headwalk.studies.metrics.scoring import require_finite
 from headwalk.studies.metrics.whole_set import SetMetric, SetScorer, bootstrap, require_one_shape
 from headwalk.studies.sinks.ablation_result import SINK_FLAGS, Ablation, bootstrapped, differences
@@ -122,29 +124,26 @@ def sink_ablation(
 
         # The inputs that can be ablated and scored.
         _sort_inputs(sheet, run, aims, min_length)
-        evaluate = _metric_for(scorer, host, batch, sheet, run, output)
+        reading = Reading(_metric_for(scorer, host, batch, sheet, run, output))
         _require_like_batches(experiment.totals().facts | sheet.facts)
         used = sheet["used"] = sheet["usable"] if only is None else sheet["usable"] & sheet[only]
         keep_ablated(sheet, aims, index_of)
 
-        def scored(output: Any) -> Tensor:
-            found = evaluate(output)
+        def kept(found: Tensor) -> Tensor:
             require_finite(_where(used, found, 0), batch, "metric" if whole_set is None else "model's output")
             return _where(used, found)
 
         # A run for each mode, place and condition. A head that its layer lacks stays NaN.
-        def ablated(condition: str, mode: str, some_layers: list[int], head: int | None) -> Tensor:
-            edits = [edit for aim in aims for edit in aim.edits(condition, mode, some_layers, head, used)]
-            return scored(experiment.call(batch, edits)) if edits else torch.full_like(clean, torch.nan)
-
-        clean = sheet["clean"] = scored(output)
+        clean = sheet["clean"] = kept(reading.score(reading.picked(output)))
         places = _places(by, index_of, max(run.heads[layer] for layer in index_of))
         shape = [max(indices) + 1 for indices in zip(*places, strict=True)]
         for condition in conditions:
             sheet.add_table(condition, len(used), len(modes), *shape, *clean.shape[1:])
+        runs = Conditions(experiment, batch, sheet, reading)
         for mode, index, condition in product(modes, places, conditions):
-            measure = partial(ablated, condition, mode, *places[index])
-            sheet.add_condition(condition, (modes.index(mode), *index), measure)
+            edits = [edit for aim in aims for edit in aim.edits(condition, mode, *places[index], used)]
+            finish = kept if edits else partial(torch.full_like, fill_value=torch.nan)
+            runs.add(condition, (modes.index(mode), *index), edits, finish)
 
     def build(totals: Totals) -> Ablation:
         if whole_set is not None and not experiment.totals(whole_batches=True).is_empty:

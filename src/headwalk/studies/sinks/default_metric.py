@@ -20,7 +20,8 @@ from headwalk.data.tensor_batches import UNSCORED
 from headwalk.errors import InputError
 from headwalk.hosts import Host
 from headwalk.record import Tokens, Visibility
-from headwalk.studies.metrics.logit_difference import OWN_METRIC, logits_in
+from headwalk.studies.metrics.logit_difference import OWN_METRIC
+from headwalk.studies.metrics.reading import logits_in
 from headwalk.studies.sinks.key_scores import TokenSet
 from headwalk.transport.precision import at_least_fp32
 
