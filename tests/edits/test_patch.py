@@ -11,6 +11,7 @@ from models import HOSTS, bridge, build, in_host, logits_of, packed, padded, tin
 from reference import SINKS, assert_matches, stack_statistics
 
 import headwalk as hw
+from headwalk.hosts import find_host
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
 BATCH, SOURCE = padded(INPUTS, "left"), padded(SOURCES, "left")
@@ -300,3 +301,19 @@ def test_patches_and_readouts_under_autocast(site):
     with torch.autocast("cpu", torch.bfloat16):
         for found, wanted in zip(run(), expected, strict=True):
             assert (found - wanted).norm() < 0.05 * wanted.norm()
+
+
+def test_a_patch_without_a_source_is_refused_until_it_is_given_one():
+    model, edit = tiny("llama"), hw.Patch(site="v", heads=[(1, 2)])
+    with pytest.raises(hw.InputError, match=r"Patch\(site='v', heads=\[\(1, 2\)\]\) has no source.*sources="):
+        hw.intervene(model, edit)
+    host = find_host(model)
+    assert [sublayer.layer for sublayer in edit._source_sublayers(host)] == [1]
+    with hw.capture(model) as source:
+        model(**SOURCE)
+    given = edit._with_source(source)
+    assert given == hw.Patch(source, "v", heads=[(1, 2)]) and edit.source is None
+    assert given._source_sublayers(host) == [] and given._with_source(source[1]) is given
+    assert torch.equal(
+        patched(model, BATCH, given), patched(model, BATCH, hw.Patch(source, "v", heads="1.2"))
+    )

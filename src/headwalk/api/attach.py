@@ -13,7 +13,7 @@ from typing import Any, SupportsIndex
 from headwalk._typing import Indices, checked
 from headwalk.api.intervene import flat_edits
 from headwalk.api.watch import Probe, Stats, reusable
-from headwalk.edits import Edit
+from headwalk.edits import Edit, fitted
 from headwalk.edits.applier import Applier, require_same_meaning
 from headwalk.errors import InputError, warn
 from headwalk.hosts import Host, find_host
@@ -34,7 +34,7 @@ class Handle:
         self._new_probe = new_probe
         self._editing = ExitStack()
         self._watching = ExitStack()
-        self._applier = Applier(host, edits)
+        self._applier = Applier(host, fitted(host, edits))
         self._probe: Probe | None = None
         self._is_on = True
         try:

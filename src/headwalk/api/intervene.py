@@ -6,7 +6,7 @@ The block puts an `Applier` on the model. As it ends, it raises if one of the ed
 from collections.abc import Iterable
 from typing import Any
 
-from headwalk.edits import Edit
+from headwalk.edits import Edit, fitted
 from headwalk.edits.applier import Applier, require_same_meaning
 from headwalk.errors import InputError
 from headwalk.hosts import Host, find_host
@@ -20,7 +20,7 @@ class Intervention(Attachment):
 
     def __init__(self, host: Host, edits: list[Edit]) -> None:
         require_same_meaning(host, edits)
-        self._applier = Applier(host, edits)
+        self._applier = Applier(host, fitted(host, edits))
         super().__init__(host, self._applier)
 
     @shielded

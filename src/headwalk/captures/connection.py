@@ -42,6 +42,7 @@ from headwalk.engine.tiles import Tile, edge_tile
 from headwalk.errors import ArgumentTypeError, InputError, NotApplicableError
 from headwalk.files import PathLike
 from headwalk.record import AttentionCall, whole_numbers
+from headwalk.record.fingerprints import digest
 from headwalk.record.reindexing import moved, of_inputs
 from headwalk.transport.precision import no_autocast
 
@@ -119,11 +120,11 @@ class Connection:
         return None if self._origin is None else self._origin.tokenizer
 
     @cached_property
-    def _content(self) -> bytes:
+    def _digest(self) -> str:
         """Tells this call from one on other inputs, or under other edits."""
         call = self._call
         ends = call.v[:, 0, -1] if call.z is None else real_queries(call, call.z.flatten(2)).sum(1)
-        return ends.detach().float().cpu().numpy().tobytes()
+        return digest(ends.detach().float().cpu().numpy().tobytes())
 
     @property
     def n_heads(self) -> int:

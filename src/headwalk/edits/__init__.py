@@ -4,8 +4,8 @@
 works out where each acts, and `methods.py` runs its methods there. The other files hold the built-in edits.
 """
 
+from headwalk.edits.ablation import AblateHeads, fitted
 from headwalk.edits.base import Edit
-from headwalk.edits.heads import AblateHeads
 from headwalk.edits.patching import Patch
 from headwalk.edits.states import ScaleToken
 from headwalk.edits.values import LowRankOV, RouteHeads
@@ -22,4 +22,5 @@ __all__ = [
     "ScaleAttention",
     "ScaleToken",
     "Temperature",
+    "fitted",
 ]

@@ -19,6 +19,7 @@ from headwalk.hosts import Folding, Host
 from headwalk.record import AttentionCall, EditTile, Tokens, whole_numbers
 from headwalk.record.fingerprints import fingerprint, users_attributes
 from headwalk.select import Selection
+from headwalk.tap import Sublayer
 from headwalk.tap.draft import Amend, HeadOutputs, State
 
 POINTS = ("residual", "x", "scores", "pattern", "values", "z")
@@ -76,7 +77,17 @@ class Edit:
         """The heads' outputs before W_O, `[batch, row, head, d_head]`."""
         return z
 
-    # The hooks for built-in edits. Each is optional. These two are asked once, as the edit is put on a model.
+    # The hooks for built-in edits. Each is optional. These two let an experiment supply a source for each batch.
+
+    def _source_sublayers(self, host: Host) -> list[Sublayer]:
+        """If it takes a source and was given none, the layers that one must hold. Otherwise none."""
+        return []
+
+    def _with_source(self, source: Any) -> "Edit":
+        """A copy with this capture, or these connections by layer, if it lacks a source. Otherwise itself."""
+        return self
+
+    # These two are asked once, as the edit is put on a model.
 
     def _changed_in(self, host: Host) -> Folding:
         """The kinds of processing that this model's weights have had, and that change what this edit means."""
@@ -112,6 +123,11 @@ class Edit:
     def _edit_z(self, place: Place, z: HeadOutputs, call: AttentionCall) -> tuple[HeadOutputs, Amend] | None:
         """The same for z: the new z, and how to make a record describe it."""
         return None
+
+    @property
+    def _names_no_head(self) -> bool:
+        # A user's class may have set `heads` without parsing it.
+        return self.heads is not None and Heads.parse(self.heads) == Heads()
 
     def _set(self, **values: Any) -> "Edit":
         for name, value in values.items():

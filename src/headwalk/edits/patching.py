@@ -1,5 +1,6 @@
 """Takes one part of a head from another run."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ from torch import Tensor
 from headwalk._typing import checked, one_of
 from headwalk.captures import Connection
 from headwalk.edits.alignment import Alignment
+from headwalk.edits.applier import plan_for
 from headwalk.edits.arguments import Labelled
 from headwalk.edits.base import Edit
 from headwalk.edits.plan import Place, Plan, Rows, takes_whole_heads
@@ -19,6 +21,7 @@ from headwalk.engine.sparse import edge_weights
 from headwalk.errors import ArgumentTypeError, InputError, NotApplicableError
 from headwalk.hosts import Host
 from headwalk.record import Attention, AttentionCall, EdgeSet, Rewrite, upload
+from headwalk.tap import Sublayer
 from headwalk.tap.checks import rounding
 from headwalk.tap.draft import Amend, HeadOutputs
 from headwalk.transport.ov import per_head
@@ -53,7 +56,7 @@ def _labelled(source: Any) -> Labelled:
             "or capture the finished text."
         )
     last = list(layers.values())[-1]
-    return Labelled.of("capture", last._content, dict(layers), tuple(map(id, layers.values())))
+    return Labelled(f"capture {last._digest}", dict(layers), tuple(map(id, layers.values())))
 
 
 def _as_before_edits(attention: Attention, rows: Rows, are_whole_heads: bool) -> Attention:
@@ -96,23 +99,39 @@ class Patch(Edit):
 
     Args:
         source: A `capture` of one call, whose inputs have the same real lengths, row by row. Padding may differ.
+            `None` is each input's twin among the `sources` of `hw.evaluate`.
         site: `"z"` is the head's result, `"pattern"` where it reads, and `"v"` what it carries. `"q"` and `"k"` are
             taken as the softmax sees them.
         layers: `None` is all that the source holds.
     """
 
-    source: Any
+    source: Any = None
     site: str = "z"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         one_of(self.site, "site", *SITES)
-        self._set(source=self.source if isinstance(self.source, Labelled) else _labelled(self.source))
+        if not isinstance(self.source, Labelled | None):
+            self._set(source=_labelled(self.source))
+
+    def _description(self) -> str:
+        return super()._description().replace("(None, ", "(site=", 1)
+
+    def _source_sublayers(self, host: Host) -> list[Sublayer]:
+        return plan_for(self, host).sublayers if self.source is None and not self._names_no_head else []
+
+    def _with_source(self, source: Any) -> Edit:
+        return copy.copy(self)._set(source=_labelled(source)) if self.source is None else self
 
     def _own_points(self) -> tuple[str, ...]:
         return ("values" if self.site == "v" else self.site,)
 
     def _fitted(self, host: Host, plan: Plan) -> Edit:
+        if self.source is None:
+            raise InputError(
+                f"{self} has no source. Pass one from hw.capture, as in hw.Patch(source, {self.site!r}), or give "
+                "hw.evaluate sources=, with a twin for each input."
+            )
         held = self.source.value
         for origin in {connection._origin for connection in held.values()} - {None}:
             origin.require_same_model(host, "The source")
