@@ -90,6 +90,44 @@ def test_a_sink_needs_its_whole_interval_above_the_threshold(reach, is_sink):
     assert ("No head clearly has a sink" in found) != is_sink
 
 
+@pytest.mark.parametrize(("inputs", "clear"), [(1, None), (2, "none"), (3, "1"), (10, "2"), (200, None)])
+def test_the_count_of_sinks_does_not_depend_on_how_often_a_prompt_was_repeated(inputs, clear):
+    scores = heads_with(0.1, h5_1=0.84, h2_2=0.7, h0_0=0.4)
+    first = sinks(scores, stderr=0, inputs=inputs).splitlines()[0]
+    assert "a sink in 3 of 12 heads, in layers 0, 2 and 5" in first
+    elsewhere = sinks(heads_with(0.1), scores, stderr=0, inputs=inputs).splitlines()[0]
+    assert elsewhere.startswith("In 3 heads, in layers 0, 2 and 5")
+    for line in (first, elsewhere):
+        assert ("is a sink" in line) == (clear is None) != ("gave the same scores" in line)
+        assert clear is None or f"From {inputs} inputs, that is clear in {clear} of those heads." in line
+    assert "same scores" not in sinks(scores, stderr=0.1)
+
+
+def test_a_layer_is_not_passed_over_because_its_alignment_lacks_evidence():
+    def alignment(stderr):
+        arrays = {
+            "transport_gain": noisy(1, LAYERS),
+            "transport_alignment": noisy([0.5, 0.6, 0.01, 0], LAYERS, stderr),
+        }
+        return text(built(hw.Report, arrays, widths=dict.fromkeys("0125", 400)))
+
+    found = alignment([0.001, 0.5, 0.001, 0.5])
+    assert "In layer 0 the messages point partly along" in found
+    assert "In layer 1 that cosine is 0.600, which would count as aligned, but" in found
+    found = alignment(0.001)
+    assert "In layers 0 and 1 the messages point partly along" in found and "would count" not in found
+
+
+def test_a_sink_that_is_clear_only_later_in_training_is_not_said_to_begin_there():
+    def training(stderr):
+        scores = np.stack([heads_with(0.1, h1_2=score) for score in (0.1, 0.35, 0.9)])
+        arrays = {"first_token_score": noisy(scores, {"step": [0, 10, 20]} | HEADS, stderr)}
+        return text(built(Series, arrays))
+
+    assert re.search(r"clearly a sink earliest at step 20, .* as early as step 10\.", training(0.04))
+    assert "earliest at step 10" in training(0.001) and "as early as" not in training(0.001)
+
+
 def test_no_sink_and_the_threshold_that_was_asked_for():
     scores = heads_with(0.1, h2_0=0.25)
     assert re.match(r"No head has a sink on average\. .* 0\.250 .* in head 2\.0", sinks(scores))

@@ -10,7 +10,7 @@ from headwalk.stats.keys import Range
 # Values stray this far out of their range by rounding alone.
 _ROUNDING = 1e-5
 # The standard error of equal values is rounding in float64, and not always 0.
-_NO_SPREAD = 1e-12
+NO_SPREAD = 1e-12
 
 
 def bounds(
@@ -34,7 +34,7 @@ def bounds(
     inside = mean.clip(within.low, within.high)
     with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
         if within.is_share:
-            has_spread = stderr > _NO_SPREAD
+            has_spread = stderr > NO_SPREAD
             # No share varies more than a coin does, whose effective size is count - 1.
             size = np.where(has_spread, np.maximum(inside * (1 - inside) / stderr**2, count - 1), count)
             ends = _wilson(inside, size, np.where(has_spread, reach, sides * ndtri(tail)))

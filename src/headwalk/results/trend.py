@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import pandas as pd
 
-from headwalk.results.findings.sinks import first_token_sinks, sink_thresholds
+from headwalk.results.findings.sinks import first_token_sinks, judged, sink_thresholds
 from headwalk.results.findings.wording import (
     CHANCE,
     estimates,
@@ -124,7 +124,13 @@ class Trend(StatisticsResult):
         risen = sinks[(sinks[dim] == at) & sinks["place"].isin(moves.index[moves > 0])]
         if risen.empty:
             return []
-        return [f"The first token is a sink earliest at {dim} {at}, in {first_few(highest_first(risen))}."]
+        line = (
+            f"The first token is clearly a sink earliest at {dim} {at}, in {first_few(highest_first(risen))}."
+        )
+        passing = judged(self, "", "first_token_score").query("passes")
+        if (sooner := int(passing[dim].min())) < at:
+            line += f" Its mean score passes in some head as early as {dim} {sooner}."
+        return [line]
 
 
 def _change_in_words(a: pd.Series, b: pd.Series) -> str:

@@ -1,7 +1,8 @@
 """Where a report's sinks are.
 
-A token is a sink in a head if the whole interval of its score is above the bar. The findings ask that of the first
-token, and then of each input's most-attended token in the heads that remain.
+The findings count the heads in which a token's mean score is above the bar, since that count does not grow with the
+number of inputs. They call it a sink outright only where the whole interval is above the bar too. They ask that of the
+first token, and then of each input's most-attended token in the heads that remain.
 """
 
 import numpy as np
@@ -19,6 +20,7 @@ from headwalk.results.findings.wording import (
     span,
     within_scope,
 )
+from headwalk.results.intervals import NO_SPREAD
 from headwalk.results.result import Result
 from headwalk.results.summary import format_number
 
@@ -36,7 +38,7 @@ def sink_thresholds(result: Result) -> dict[str, float | None]:
 def judged(result: Result, prefix: str, key: str) -> pd.DataFrame:
     """A score's `estimates`, with the `bar` that a sink must pass and, under the default rule, its `chance`.
 
-    `is_sink` is whether the whole interval is above the bar; or for one input, whether the score is.
+    `passes` is whether the mean is above the bar, and `is_sink` whether its whole interval is, if it has one.
     """
     rows = estimates(result, prefix + key)
     threshold = sink_thresholds(result)[prefix]
@@ -46,7 +48,9 @@ def judged(result: Result, prefix: str, key: str) -> pd.DataFrame:
         labels = {dim: ("row", rows[dim].to_numpy()) for dim in chance.dims}
         rows["chance"] = chance.sel(xr.Dataset(labels).data_vars).values
     rows["bar"] = sink_bar(threshold, rows["chance"].to_numpy())
-    return rows.assign(is_sink=rows["low"].fillna(rows["mean"]) > rows["bar"])
+    return rows.assign(
+        passes=rows["mean"] > rows["bar"], is_sink=rows["low"].fillna(rows["mean"]) > rows["bar"]
+    )
 
 
 def first_token_sinks(result: Result, prefix: str) -> pd.DataFrame:
@@ -79,12 +83,24 @@ def _rates(report: Result, prefix: str, key: str) -> xr.DataArray | None:
     return rates.sel({swept: sink_thresholds(report)[prefix]}) if swept in rates.dims else rates
 
 
-def _first_token(first: pd.DataFrame, threshold: float | None) -> str:
-    sinks = first.query("is_sink")
+def _how_clear(report: Result, key: str, passing: pd.DataFrame) -> str:
+    """Of heads whose mean passes, in how many the interval does. It is empty if that is all of them."""
+    if passing["is_sink"].all():
+        return ""
+    inputs = counted(int(report.count(key).max()), "input")
+    line = f" From {inputs}, that is clear in {passing['is_sink'].sum() or 'none'} of those heads."
+    if report.stderr(key).max() <= NO_SPREAD:
+        line += " All the inputs gave the same scores, so the intervals reflect only how few they are."
+    return line
+
+
+def _first_token(first: pd.DataFrame, threshold: float | None, how_clear: str) -> str:
+    sinks = first.query("passes")
+    claim = "On these inputs, the first token scores as a sink" if how_clear else "The first token is a sink"
     line = (
-        f"The first token is a sink in {len(sinks)} of {counted(len(first), 'head')}, in "
-        f"{layers_named(sinks['layer'])}: it gets over {sinks['bar'].min():.3g} of their attention. It gets the most "
-        f"in {first_few(highest_first(sinks))}."
+        f"{claim} in {len(sinks)} of {counted(len(first), 'head')}, in {layers_named(sinks['layer'])}: it gets over "
+        f"{sinks['bar'].min():.3g} of their attention.{how_clear} "
+        f"It gets the most in {first_few(highest_first(sinks))}."
     )
     if threshold is None:
         line += f" Uniform attention would give it {span(sinks['chance'])}."
@@ -96,7 +112,7 @@ def _contribution(report: Result, first: pd.DataFrame, key: str) -> list[str]:
         return []
     shares = estimates(report, key).set_index("layer")
     attention = first.groupby("layer")["mean"].mean()
-    has_sink = attention.index.isin(first.query("is_sink")["layer"])
+    has_sink = attention.index.isin(first.query("passes")["layer"])
     return [
         f"In layer {layer} it gets {format_number(mean)} of the attention, and supplies {said(shares.loc[layer])} of "
         "what the edges write."
@@ -104,22 +120,25 @@ def _contribution(report: Result, first: pd.DataFrame, key: str) -> list[str]:
     ]
 
 
-def _other_sinks(others: pd.DataFrame, first: pd.DataFrame, noun: str, has_all_rows: bool) -> str:
-    """`others` are the heads whose top token is a sink, but whose first token is not clearly one."""
-    where = counted(len(others), "other head" if first["is_sink"].any() else "head")
+def _other_sinks(
+    others: pd.DataFrame, first: pd.DataFrame, noun: str, has_all_rows: bool, how_clear: str
+) -> str:
+    """`others` are the heads whose top token passes, but whose first token does not."""
+    where = counted(len(others), "other head" if first["passes"].any() else "head")
     if not has_all_rows:
         return (
             f"In {where}, in {layers_named(others['layer'])}, one {noun} gets as much of these rows' attention as a "
             f"sink would, most of all in {first_few(highest_first(others))}. Over few rows that may be just a query's "
             f"own {noun} or its neighbour, so it shows no sink."
         )
+    claim = "scores as a sink on these inputs" if how_clear else "is a sink on average"
     line = (
-        f"In {where}, in {layers_named(others['layer'])}, each input's most-attended {noun} is a sink on average. "
+        f"In {where}, in {layers_named(others['layer'])}, each input's most-attended {noun} {claim}.{how_clear} "
         f"It gets the most in {first_few(highest_first(others))}."
     )
     is_below = first["high"].fillna(first["mean"]) <= first["bar"]
     if not_first := first[is_below]["place"].isin(others["place"]).sum():
-        line += f" In {not_first} of them the first token is clearly no sink."
+        line += f" In {not_first} of these heads the first token is clearly no sink."
     return f"{line} To see which it is: hw.sink_tokens(model, inputs)"
 
 
@@ -127,7 +146,7 @@ def _how_counted(report: Result, prefix: str, top: pd.DataFrame, threshold: floa
     line = f"A {noun}'s score in a head is the mean attention that it gets, and a sink's is {rule_in_words(threshold)}."
     if top["low"].isna().all():
         return line
-    line += " A head is counted if the whole interval of that score passes."
+    line += " A head is counted if that score passes, and is clear if its whole interval does."
     rates = _rates(report, prefix, "first_token_sink_rate")
     if rates is not None and rates.mean() > 0:
         line += f" Judged input by input, the first token passes in {float(rates.mean()):.1%} of the heads on average."
@@ -157,20 +176,25 @@ def sink_findings(report: Result, prefix: str, threshold: float | None) -> list[
     has_first = f"{prefix}first_token_score" in report
     first = judged(report, prefix, "first_token_score") if has_first else top[:0]
     noun = "token" if has_first else "node"
-    sinks = first.query("is_sink")
-    others = top[top["is_sink"] & ~top["place"].isin(sinks["place"])]
+    sinks = first.query("passes")
+    others = top[top["passes"] & ~top["place"].isin(sinks["place"])]
     if sinks.empty and others.empty:
         return within_scope(report, key, [_no_sink(report, prefix, top, threshold, noun)])
     lines = []
     if not sinks.empty:
-        lines.append(_first_token(first, threshold))
+        lines.append(_first_token(first, threshold, _how_clear(report, f"{prefix}first_token_score", sinks)))
         lines += _contribution(report, first, f"{prefix}first_token_contribution")
     if not others.empty:
-        lines.append(_other_sinks(others, first, noun, key not in report._protocol["scopes"]))
+        has_all_rows = key not in report._protocol["scopes"]
+        lines.append(_other_sinks(others, first, noun, has_all_rows, _how_clear(report, key, others)))
     target = ", target='first'" if len(sinks) >= len(others) else ""
+    next_steps = [f"To test whether the sink matters: hw.sink_ablation(model, inputs{target})"]
+    if not (first["is_sink"].any() or top["is_sink"].any()):
+        lines.append("No head clearly has a sink, for want of inputs. To settle it, measure more.")
+        next_steps = []
     return [
         *within_scope(report, key, lines),
         _how_counted(report, prefix, top, threshold, noun),
         *_given_threshold(report, threshold),
-        f"To test whether the sink matters: hw.sink_ablation(model, inputs{target})",
+        *next_steps,
     ]

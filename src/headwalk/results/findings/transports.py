@@ -117,7 +117,8 @@ def _gain_and_alignment(report: Result, prefix: str) -> Iterator[str]:
         return
     cosines = layers["mean"] / np.sqrt(gains["mean"])
     bar = _TIMES_UNRELATED / np.sqrt(layers["width"])
-    is_aligned = (cosines.abs() > bar) & (layers["is_clear"] | layers["low"].isna())
+    is_large = cosines.abs() > bar
+    is_aligned = is_large & (layers["is_clear"] | layers["low"].isna())
     for word, chosen in (("along", is_aligned & (cosines > 0)), ("against", is_aligned & (cosines < 0))):
         if chosen.any():
             yield (
@@ -128,6 +129,11 @@ def _gain_and_alignment(report: Result, prefix: str) -> Iterator[str]:
         yield (
             "In no layer do the messages clearly point along or against the states that get them, biases aside: their "
             f"cosine, {key} over the root of the gain, is {span(cosines)}."
+        )
+    if (is_open := is_large & ~is_aligned).any():
+        yield (
+            f"In {layers_named(layers['layer'][is_open])} that cosine is {span(cosines[is_open])}, which would count "
+            "as aligned, but these inputs leave it not clear of zero."
         )
 
 
