@@ -31,6 +31,7 @@ from headwalk.signals import shielded, signals_raise
 
 R = TypeVar("R")
 Step = Callable[[Batch, Sheet], None]
+NextStep = Callable[[Totals], Step | None]
 
 
 class RunOptions(TypedDict, total=False):
@@ -113,12 +114,10 @@ class Loop:
             parts += [each.open_batch.totals for each in passes if each.open_batch is not None]
         return reduce(add, parts, Totals()) + Totals(notes=tuple(self._notes))
 
-    def result(
-        self, step: Step, build: Callable[[Totals], R], then: Callable[[Totals], Step | None] | None = None
-    ) -> R:
+    def result(self, step: Step, build: Callable[[Totals], R], then: Iterable[NextStep] = ()) -> R:
         """Call `step` on every batch in eval mode, and `build` on the totals.
 
-        `then` is given the totals of that pass, and may give the step of a second one. Whatever stops the run, be it
+        Each of `then` is given the totals so far, and may give the step of another pass. Whatever stops the run, be it
         an error, Ctrl-C or a scheduler's signal, is raised with what had finished as its `partial_report`.
         """
         kept: R | None = None
@@ -156,7 +155,7 @@ class Loop:
                 _carry(error, kept)
                 raise
 
-    def _run_passes(self, step: Step, then: Callable[[Totals], Step | None] | None) -> None:
+    def _run_passes(self, step: Step, then: Iterable[NextStep]) -> None:
         with (
             inference(self.host),
             noting(self._notes.setdefault),
@@ -166,10 +165,10 @@ class Loop:
             with self._together(exchange):
                 self._open_checkpoint(locks, exchange)
                 self._run_pass(step)
-            second_step = None if then is None else then(self.totals())
-            if second_step is not None:
-                with self._together(exchange):
-                    self._run_pass(second_step)
+            for next_step in then:
+                if (later := next_step(self.totals())) is not None:
+                    with self._together(exchange):
+                        self._run_pass(later)
 
     @contextmanager
     def _together(self, exchange: Exchange) -> Iterator[None]:

@@ -230,4 +230,4 @@ def patch_heads(
         data = data.assign(restored).assign_attrs(notes=data.attrs["notes"] + notes)
         return Patching(experiment.with_protocol(data, totals))
 
-    return experiment.result(step, build, then=verifying_step)
+    return experiment.result(step, build, then=[verifying_step])

@@ -134,4 +134,4 @@ def graphons(
             warn(skipped["kernel"])
         return Graphon(experiment.with_protocol(data.assign_attrs(skipped=skipped), totals))
 
-    return experiment.result(add_up_scores, build, then=averaging_step)
+    return experiment.result(add_up_scores, build, then=[averaging_step])
