@@ -4,10 +4,11 @@ from contextlib import contextmanager
 
 import torch
 from edit_cases import INPUTS, assert_edits_match, spec
-from edit_reference import edited_run
+from edit_reference import assert_close, edited_run
 from models import logits_of, padded, tiny, token_lists
 
 import headwalk as hw
+from headwalk.data.batches import Batcher
 from headwalk.edits import fitted
 from headwalk.hosts import find_host
 
@@ -68,3 +69,19 @@ def test_a_mean_follows_the_weights():
         later = torch.cat([edited_run(model, ids, [])[1][1].z for ids in REFERENCE], 1).mean(1)
     specs = [spec("heads", layers=[n], heads=[1], mean=m) for n, m in enumerate([mean, later])]
     assert_edits_match(model, model, [edit], specs)
+
+
+def test_an_experiment_prepares_and_runs_the_reference_in_its_own_way():
+    host, seen = find_host(MODEL), []
+
+    def forward(model, batch):
+        seen.append(batch["input_ids"].shape)
+        return model(**batch)
+
+    def batches(inputs, tokenizer):
+        return Batcher(host, inputs, tokenizer, batch_size=2, max_length=5).batches()
+
+    (ready,) = fitted(host, [hw.AblateHeads([1], mode="mean", reference=REFERENCE)], batches, forward)
+    assert seen == [(2, 5), (1, 5)]
+    cut = hw.AblateHeads([1], mode="mean", reference=[ids[:5] for ids in REFERENCE])
+    assert_close(logits_under(ready), logits_under(cut))

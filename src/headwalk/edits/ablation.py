@@ -6,7 +6,7 @@ passes them through `fitted` first. That gives copies that hold their means.
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import KW_ONLY, InitVar, dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -16,10 +16,11 @@ import torch
 from torch import Tensor
 
 from headwalk._typing import HeadChoice, Positions, checked, one_of
+from headwalk.data.batches import Batch, Batcher
 from headwalk.edits.applier import plan_for
 from headwalk.edits.arguments import Heads, Labelled
 from headwalk.edits.base import Edit, folded
-from headwalk.edits.means import Mean, reference_digest, run_reference
+from headwalk.edits.means import Mean, run_reference
 from headwalk.edits.methods import with_unknown_z
 from headwalk.edits.plan import Place, Plan, Rows
 from headwalk.edits.values import with_mapped_values
@@ -30,6 +31,8 @@ from headwalk.select import Selection
 from headwalk.tap.draft import Amend, HeadOutputs
 
 MODES = ("zero", "mean", "position_mean")
+# From a reference's inputs and its own tokenizer, if it has one.
+MakeBatches = Callable[[Any, Any], Iterable[Batch]]
 
 
 def _labelled(inputs: Any, tokenizer: Any) -> Labelled:
@@ -137,7 +140,7 @@ class AblateHeads(Edit):
         return with_mapped_values(call, name, lambda v: v * ~chosen[..., None], shift)
 
 
-def _by_reference(host: Host, edits: dict[int, AblateHeads]) -> list[list[int]]:
+def _by_reference(edits: dict[int, AblateHeads], batches: MakeBatches) -> list[list[int]]:
     """The edits' numbers, in groups whose references hold the same."""
     same_objects = defaultdict(list)
     for number, edit in edits.items():
@@ -146,23 +149,33 @@ def _by_reference(host: Host, edits: dict[int, AblateHeads]) -> list[list[int]]:
         return list(same_objects.values())
     same_content = defaultdict(list)
     for numbers in same_objects.values():
-        same_content[reference_digest(host, edits[numbers[0]].reference)] += numbers
+        digests = tuple(batch.digest() for batch in batches(*edits[numbers[0]].reference.value))
+        same_content[digests] += numbers
     return list(same_content.values())
 
 
-def fitted(host: Host, edits: Iterable[Edit]) -> list[Edit]:
-    """The same edits, with each mean worked out for the model as it is now. Equal references run once."""
+def fitted(
+    host: Host,
+    edits: Iterable[Edit],
+    batches: MakeBatches | None = None,
+    forward: Callable[[Any, Any], Any] | None = None,
+) -> list[Edit]:
+    """The same edits, with each mean worked out for the model as it is now. Equal references run once.
+
+    An experiment gives `batches` and `forward`, so that a reference is prepared and run as its inputs are.
+    """
+    batches = batches or (lambda inputs, tokenizer: Batcher(host, inputs, tokenizer).batches())
     edits = list(edits)
     # Every plan is checked before the model runs.
     plans = {n: plan_for(edit, host) for n, edit in enumerate(edits) if not edit._names_no_head}
     lacking = {
         n: edit for n in plans if isinstance(edit := edits[n], AblateHeads) and edit._lacks_mean(plans[n])
     }
-    for numbers in _by_reference(host, lacking):
+    for numbers in _by_reference(lacking, batches):
         means = {lacking[n]._averaged: Mean(*lacking[n]._averaged) for n in numbers}
         for n in numbers:
             means[lacking[n]._averaged].layers.update(sublayer.layer for sublayer in plans[n].sublayers)
-        label = run_reference(host, lacking[numbers[0]].reference, means.values())
+        label = run_reference(host, batches(*lacking[numbers[0]].reference.value), forward, means.values())
         for n in numbers:
             edit = lacking[n]
             reference = replace(edit.reference, label=label)

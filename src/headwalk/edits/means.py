@@ -4,8 +4,9 @@ A `Mean` says which rows are averaged, and is then shown one layer's z after ano
 of them in one pass over the reference. They hold only for the weights as they were, so none outlives its run.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -13,10 +14,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from headwalk._typing import Positions
-from headwalk.data.batches import Batcher
+from headwalk.data.batches import Batch
 from headwalk.data.running import inference, run_batch
 from headwalk.edits.applier import Applier
-from headwalk.edits.arguments import Labelled
 from headwalk.edits.heads import Trace
 from headwalk.edits.plan import Place
 from headwalk.errors import InputError
@@ -124,20 +124,17 @@ class Mean:
         )
 
 
-def reference_digest(host: Host, reference: Labelled) -> str:
-    """Equal for two references only if they give the model the same batches."""
-    return digest(" ".join(batch.digest() for batch in Batcher(host, *reference.value).batches()))
-
-
-def run_reference(host: Host, reference: Labelled, means: Iterable[Mean]) -> str:
+def run_reference(
+    host: Host, batches: Iterable[Batch], forward: Callable[[Any, Any], Any] | None, means: Collection[Mean]
+) -> str:
     """Fill in the means. Gives a label for the inputs, which does not depend on their order or batching."""
-    means = list(means)
     traces = [Trace(layers=sorted(m.layers), queries=m.rows, point="z", visit=m.add) for m in means]
     content = 0
     with isolated(), inference(host), Attachment(host, Applier(host, traces)):
-        for batch in Batcher(host, *reference.value).batches():
-            run_batch(host, batch, None)
-            content += sum(int(digest(fingerprint(part)), 16) for part in batch.inputs())
+        for batch in batches:
+            run_batch(host, batch, forward)
+            parts = [batch.digest()] if batch.numbers is None else batch.inputs()
+            content += sum(int(digest(fingerprint(part)), 16) for part in parts)
     for mean in means:
         mean.finish()
     return f"inputs {content % 2**64:016x}"
