@@ -44,14 +44,16 @@ def estimate(result: Result, key: str, **labels: Any) -> pd.Series:
 
 
 def rows_of(data: xr.Dataset) -> pd.DataFrame:
-    """With a column `place`, which is a head as in "5.1", or else a layer."""
+    """With a column `place`, which is a head as in "5.1", a layer, or a condition's name."""
     rows = data.reset_coords(drop=True).expand_dims("_row").to_dataframe().reset_index()
     parts = [rows[dim].astype(str) for dim in ("layer", "head") if dim in rows]
+    if "condition" in rows:
+        return rows.assign(place=list(map(repr, rows["condition"].tolist())))
     return rows.assign(place=[".".join(labels) for labels in zip(*parts, strict=True)] or "")
 
 
 def unit(rows: pd.DataFrame) -> str:
-    return "head" if "head" in rows else "layer"
+    return next((dim for dim in ("condition", "head") if dim in rows), "layer")
 
 
 def said(row: Any) -> str:

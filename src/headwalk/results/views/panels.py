@@ -4,6 +4,7 @@ A panel is a description of one pair of axes: its numbers and its labels. A resu
 and plots.py then lays them out and calls `draw`. matplotlib is imported only inside that call.
 """
 
+import math
 import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,10 @@ import xarray as xr
 # Okabe and Ito's colours, with markers so that no reading rests on colour alone.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _MARKERS = "os^Dv<>"
+# How many names fit along an axis: written level, and at all.
+_MOST_LEVEL_NAMES = 4
+_MOST_NAMES = 24
+_LONGEST_NAME = 24
 _LEGEND_ABOVE = {"loc": "lower left", "bbox_to_anchor": (0, 1), "frameon": False, "fontsize": "small"}
 
 
@@ -148,7 +153,11 @@ class Curves(Panel):
         lines = [*self.lines, *self.references]
         dim = str(lines[0].mean.dims[0])
         places = lines[0].mean[dim].values
-        is_named = places.dtype.kind not in "iuf"
+        is_named = any(line.mean[dim].dtype.kind not in "iuf" for line in lines)
+        # Overlaid results may differ in their names, or in the order of them.
+        names = list(dict.fromkeys(str(name) for line in lines for name in line.mean[dim].values))
+        if is_named:
+            places = np.array(names)
         legend_title = None if self.across is None else describe(self.across).label
         shade = None
         if legend_title is not None and len(lines) > len(_COLOURS):
@@ -163,7 +172,7 @@ class Curves(Panel):
         for number, (line, (own_colour, marker)) in enumerate(zip(lines, styles, strict=False)):
             x = line.mean[dim].values
             if is_named:
-                x = np.arange(len(places)) + 0.16 * (number - (len(lines) - 1) / 2)
+                x = np.array([names.index(str(name)) for name in x]) + 0.16 * (number - (len(lines) - 1) / 2)
             colour = own_colour if shade is None else shade.to_rgba(np.array(float(line.name)))
             ax.plot(x, line.mean, marker=marker, color=colour, label=plain(line.name, 26), **form)
             if line.interval is not None and shade is None:
@@ -184,12 +193,21 @@ class Curves(Panel):
             )
 
 
+def _shortened(name: str) -> str:
+    return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 3]}..."
+
+
 def _scale_x(ax: Any, places: np.ndarray, dimension: Dimension) -> None:
     from matplotlib.ticker import MaxNLocator, NullLocator
 
     ax.set_xlabel(plain(dimension.label))
     if places.dtype.kind not in "iuf":
-        ax.set_xticks(range(len(places)), [plain(str(place), 14) for place in places])
+        shown = range(0, len(places), math.ceil(len(places) / _MOST_NAMES))
+        if len(places) <= _MOST_LEVEL_NAMES:
+            ax.set_xticks(shown, [plain(str(place), 14) for place in places])
+        else:
+            names = [plain(_shortened(str(places[n]))) for n in shown]
+            ax.set_xticks(shown, names, rotation=90, fontsize="small")
         ax.set_xlim(-0.5, len(places) - 0.5)
     elif dimension.is_logarithmic and places.min() > 0:
         ax.set_xscale("log")
