@@ -1,4 +1,4 @@
-"""What patching and edge attribution cost, beside TransformerLens's patching and a stored-gradient attribution."""
+"""What estimates of patches and of edges cost, beside attribution from stored gradients."""
 
 import argparse
 import warnings
@@ -87,27 +87,6 @@ def estimates() -> None:
         print(f"  {name:52} {peak_mib(run):.0f} MiB")
 
 
-def exact() -> None:
-    from transformer_lens import patching
-
-    (model, bridge), (inputs, sources) = gpt2_and_bridge(), random_ids(2, 4, 15)
-
-    @torch.no_grad()
-    def theirs() -> object:
-        cache = bridge.run_with_cache(sources)[1]
-        return patching.get_act_patch_attn_head_out_all_pos(
-            bridge, inputs, cache, lambda x: own_metric(x).mean()
-        )
-
-    patch = partial(hw.patch_heads, inputs=inputs, sources=sources, progress=False)
-    runs = {
-        "headwalk, with logit_diff": partial(patch, model, metric=METRIC),
-        "headwalk, with a metric of the user's": partial(patch, model, metric=own_metric),
-        "headwalk in TransformerLens": partial(patch, bridge, metric=METRIC),
-    }
-    show("Exact patches of z in 144 heads, 4 x 15; TransformerLens's own", *time_ratios(theirs, runs, 1))
-
-
 def edge_runs(length: int) -> dict[str, partial]:
     """The plain pass is the cheapest that gives the gradients: frozen weights, and the last token's logits."""
     load = partial(AutoModelForCausalLM.from_pretrained, SMOL, dtype=torch.float32)
@@ -153,7 +132,6 @@ def edges(length: int, rounds: int, names: slice) -> None:
 if __name__ == "__main__":
     parts = {
         "gradient": estimates,
-        "exact": exact,
         "edges": partial(edges, 1024, 3, slice(1, None)),
         # Stored patterns and their gradients would take 36 GB here.
         "long": partial(edges, 4096, 2, slice(1, 2)),

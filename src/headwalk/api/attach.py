@@ -14,7 +14,7 @@ from headwalk._typing import Indices, checked
 from headwalk.api.intervene import flat_edits
 from headwalk.api.watch import Probe, Stats, reusable
 from headwalk.edits import Edit, fitted
-from headwalk.edits.applier import Applier, require_same_meaning
+from headwalk.edits.applier import Applier, require_effect, require_same_meaning
 from headwalk.errors import InputError, warn
 from headwalk.hosts import Host, find_host
 from headwalk.record import whole_numbers
@@ -54,7 +54,7 @@ class Handle:
     def report(self) -> Report:
         """The statistics of every call since `attach` or `reset`. It works after `remove` too."""
         with self._applier.named_in_errors() if self._is_on else nullcontext():
-            self._applier.require_effect(self._applier.facts())
+            require_effect(self._applier.plans.values(), self._applier.facts())
         if self._probe is None:
             raise InputError(_ONLY_EDITS)
         if not self._probe._has_run:
@@ -85,7 +85,7 @@ class Handle:
         self._take_off()
         if was_on:
             facts = self._applier.facts()
-            self._applier.require_effect(facts)
+            require_effect(self._applier.plans.values(), facts)
             for message in found_late(facts):
                 warn(message)
 

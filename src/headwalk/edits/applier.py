@@ -39,14 +39,10 @@ def _fact(edit: int, event: _Event, head: int | None = None, layer: int = -1) ->
     return Fact(f"edit {edit} {event}", "" if head is None else str(head), layer)
 
 
-def _names_no_head(edit: Edit) -> bool:
-    return edit.heads is not None and Heads.parse(edit.heads) == Heads()
-
-
 def require_same_meaning(host: Host, edits: Iterable[Edit]) -> None:
     """Refuse an edit that would do something else on the original weights, which processing does not keep."""
     for edit in edits:
-        if _names_no_head(edit) or not (changes := edit._changed_in(host)):
+        if edit._names_no_head or not (changes := edit._changed_in(host)):
             continue
         mode = getattr(edit, "mode", "")
         what = f"mode {mode!r}" if mode else type(edit).__name__
@@ -83,7 +79,7 @@ def plan_for(edit: Edit, host: Host) -> Plan:
     queries = None if edit.queries is None else Selection.parse(edit.queries, "queries")
     if not points:
         raise InputError(f"{name} edits nothing. Give the class one of the methods {', '.join(POINTS)}.")
-    if _names_no_head(edit):
+    if edit._names_no_head:
         raise InputError("heads is empty, so there is nothing to measure. Pass None for all of them.")
     if heads is not None and points & {"residual", "x"}:
         raise InputError(f"{name} edits a state that all heads share, so heads= cannot narrow it.")
@@ -121,12 +117,12 @@ class Applier(Editor):
 
     def __init__(self, host: Host, edits: Iterable[Edit]) -> None:
         # Fitting may run the model, so every plan is checked first.
-        given = {plan_for(edit, host): edit for edit in edits if not _names_no_head(edit)}
+        given = {plan_for(edit, host): edit for edit in edits if not edit._names_no_head}
         self.plans = {plan: edit._fitted(host, plan) for plan, edit in given.items()}
         super().__init__([sublayer for plan in self.plans for sublayer in plan.sublayers])
         named = {s.key for plan in self.plans if not plan.takes_all_layers for s in plan.sublayers}
         self.optional_keys = {key for key, s in self.sublayers.items() if s.is_optional} - named
-        self.needs_weights = any(edit._needs_weights for edit in self.plans.values())
+        self.needs_weights = any(e._needs_weights or "output" in p.points for p, e in self.plans.items())
         self._by_layer = _plans_by_layer(self.plans)
 
     def offer(self, again: Sublayer) -> None:
@@ -203,34 +199,44 @@ class Applier(Editor):
                 "block acts in the thread that opened it, so open hw.intervene in that thread, or use hw.attach, "
                 "which acts in all."
             )
-        for number, edit in enumerate(self.plans.values()):
-            if _fact(number, "reached") not in facts:
-                raise InputError(
-                    f"{edit} edited nothing: its layers never ran inside the block. Call the model that you passed, "
-                    "and not a copy or another part of it, before the block ends. A generator runs only as it is "
-                    "read. hw.attach leaves an edit on."
-                )
-        self.require_effect(facts)
+        for edit in unreached(self.plans.values(), facts):
+            raise InputError(
+                f"{edit} edited nothing: its layers never ran inside the block. Call the model that you passed, "
+                "and not a copy or another part of it, before the block ends. A generator runs only as it is "
+                "read. hw.attach leaves an edit on."
+            )
+        require_effect(self.plans.values(), facts)
         for message in found_late(facts):
             warn(message)
 
-    def require_effect(self, facts: Collection[Fact]) -> None:
-        """Refuse an edit whose layers have run, but that has not changed what it names."""
-        require_matched(facts)
-        by_kind: defaultdict[str, list[Fact]] = defaultdict(list)
-        for fact in facts:
-            by_kind[fact.kind].append(fact)
-        for number, edit in enumerate(self.plans.values()):
-            if _fact(number, "ran") in facts and _fact(number, "selected") not in facts:
+
+def _numbered(edits: Iterable[Edit]) -> Iterable[tuple[int, Edit]]:
+    """As an applier of these edits numbers them in its facts."""
+    return enumerate(edit for edit in edits if not edit._names_no_head)
+
+
+def unreached(edits: Iterable[Edit], facts: Collection[Fact]) -> list[Edit]:
+    """Those whose layers never ran."""
+    return [edit for number, edit in _numbered(edits) if _fact(number, "reached") not in facts]
+
+
+def require_effect(edits: Iterable[Edit], facts: Collection[Fact]) -> None:
+    """Refuse an edit whose layers have run, but that has not changed what it names."""
+    require_matched(facts)
+    by_kind: defaultdict[str, list[Fact]] = defaultdict(list)
+    for fact in facts:
+        by_kind[fact.kind].append(fact)
+    for number, edit in _numbered(edits):
+        if _fact(number, "ran") in facts and _fact(number, "selected") not in facts:
+            raise InputError(
+                f"{edit} selected nothing in any call: its tokens are padding, out of range, cached "
+                "before the block or hidden by the mask, or its rows have no other key to renormalise over."
+            )
+        emptied = _fact(number, "emptied").kind
+        for layer, head in sorted((f.layer, int(f.value)) for f in by_kind[emptied]):
+            if _fact(number, "changed", head, layer) not in facts:
                 raise InputError(
-                    f"{edit} selected nothing in any call: its tokens are padding, out of range, cached "
-                    "before the block or hidden by the mask, or its rows have no other key to renormalise over."
+                    f"{edit} changed nothing in head {head} of layer {layer}: it set whole rows to -inf, which "
+                    "leaves them no other key to renormalise over. To silence a head, use hw.AblateHeads, or "
+                    "return zeros from pattern."
                 )
-            emptied = _fact(number, "emptied").kind
-            for layer, head in sorted((f.layer, int(f.value)) for f in by_kind[emptied]):
-                if _fact(number, "changed", head, layer) not in facts:
-                    raise InputError(
-                        f"{edit} changed nothing in head {head} of layer {layer}: it set whole rows to -inf, which "
-                        "leaves them no other key to renormalise over. To silence a head, use hw.AblateHeads, or "
-                        "return zeros from pattern."
-                    )

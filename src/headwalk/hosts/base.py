@@ -15,15 +15,18 @@ from typing import Any, NamedTuple
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
+from torch.nn.modules import module as torch_modules
 
 from headwalk._typing import Indices
 from headwalk.errors import InputError, NotApplicableError
 from headwalk.files import base_name
 from headwalk.hosts.finding.layers import unmeasured_parts
+from headwalk.hosts.past import Past
 from headwalk.hosts.sharding import leaving_fsdp_whole, sharding_of
 from headwalk.record import whole_numbers
 from headwalk.tap import Client, Editor, Hooks, Observer, Sublayer, Tap, shared
 from headwalk.tap.installing import attached, clients_on
+from headwalk.tap.introspection import has_users_hooks, named_parts
 from headwalk.tap.padding import PadTokens
 from headwalk.tap.repeats import SEEN_TO_REPEAT
 
@@ -115,6 +118,34 @@ class Host(ABC):
 
     def embeddings(self) -> Embeddings:
         raise NotApplicableError("the model has no unembedding")
+
+    def head(self) -> nn.Module | None:
+        """The module that turns each token's state into its logits, if nothing after it mixes the tokens."""
+        return None
+
+    @property
+    def takes_a_past(self) -> bool:
+        """Whether `going_on_from` may be tried."""
+        return False
+
+    def going_on_from(self, past: Past, fields: Mapping[str, Tensor]) -> dict[str, Any]:
+        """For `run`: these ids and their mask, with the past in the place of their first tokens."""
+        raise NotImplementedError
+
+    def why_calls_are_whole(self) -> str | None:
+        """What would notice, or go wrong, if a call skipped some blocks or ran other rows than its batch's."""
+        if self.sharding is not None:
+            return "several processes hold the model"
+        if any(client.is_in_scope for client in self.clients()):
+            return "the model is being watched or edited"
+        has_global_hooks = torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks
+        # A bridge has HookPoints outside the model that it wraps.
+        parts = named_parts(self.module) | named_parts(
+            self.model if isinstance(self.model, nn.Module) else self.module
+        )
+        if has_global_hooks or any(map(has_users_hooks, parts)):
+            return "the model has hooks of the user's"
+        return None
 
     def logit_cap(self) -> float | None:
         return None

@@ -6,6 +6,7 @@ A study's function makes one, and gives its `result` two functions: a step, whic
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import nullcontext, suppress
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -29,6 +30,7 @@ from headwalk.run.omissions import omission_notes
 from headwalk.run.protocol import facts_of, run_protocol
 from headwalk.run.sheet import Sheet
 from headwalk.studies.metrics.reading import Reading
+from headwalk.studies.metrics.unembedding import read_output
 from headwalk.tap import Forward, ForwardStopped, Observer, Sublayer
 from headwalk.tap.repeats import SEEN_TO_REPEAT
 
@@ -107,24 +109,29 @@ class Experiment(Loop):
     def call(
         self,
         batch: Batch,
-        edits: Iterable[Edit] = (),
+        edits: Iterable[Edit] | Applier = (),
         observer: Observer | None = None,
         host: Host | None = None,
     ) -> Any:
         """The model's output under these edits. None if the observer stopped the call early."""
         host = host or self.host
-        edits = list(edits)
-        editing = Attachment(host, Applier(host, edits)) if edits else nullcontext()
+        applier = edits if isinstance(edits, Applier) else Applier(host, edits)
+        editing = Attachment(host, applier) if applier.plans else nullcontext()
         watching = nullcontext() if observer is None else Attachment(host, observer)
         with editing, watching, suppress(ForwardStopped):
             return run_batch(host, batch, self.forward)
         return None
 
     def read(
-        self, batch: Batch, reading: Reading, edits: Iterable[Edit] = (), observer: Observer | None = None
+        self,
+        batch: Batch,
+        reading: Reading,
+        edits: Iterable[Edit] | Applier = (),
+        observer: Observer | None = None,
     ) -> Any:
         """What a metric reads of the output under these edits, for `reading.score`."""
-        return reading.picked(self.call(batch, edits, observer))
+        run = partial(self.call, batch, edits, observer)
+        return read_output(self.host, reading, run) if self.forward is None else reading.picked(run())
 
     def clean_call(self, batch: Batch, sheet: Sheet) -> Any:
         """The unedited output. It also enters each input's length on the sheet."""
@@ -148,9 +155,14 @@ class Experiment(Loop):
         """
         observer = _Relay(sublayers, listen, sheet)
         observer.needs_weights = needs_weights
-        if self.forward is None and not to_the_end and not (host or self.host).is_under_fsdp:
-            observer.stops_after = sublayers[-1].stack
+        if not to_the_end:
+            self.stop_early(observer, host)
         return self.call(batch, edits, observer, host)
+
+    def stop_early(self, observer: Observer, host: Host | None = None) -> None:
+        """Without forward=, a call with this observer will stop after the last of its layers."""
+        if self.forward is None and not (host or self.host).is_under_fsdp:
+            observer.stops_after = next(reversed(observer.sublayers.values())).stack
 
     def require_every_run(self) -> None:
         """After a call, for an experiment that was asked for all layers and listed them beforehand."""

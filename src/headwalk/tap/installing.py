@@ -58,6 +58,12 @@ def clients_on(model: nn.Module) -> list[Client]:
     return list(dict.fromkeys(client for tap in taps if tap is not None for client in tap.clients))
 
 
+def edits_have_acted(sublayer: Sublayer) -> bool:
+    """Whether the call under way has made all of its edits to this layer."""
+    tap = opened((id(sublayer.stack), "tap"))
+    return tap is None or not tap.is_editing(sublayer)
+
+
 @contextmanager
 def _new_tap(stack: nn.Module, bracket: Bracket) -> Iterator[Tap]:
     with Hooks() as hooks:

@@ -55,3 +55,23 @@ def is_librarys(value: Any) -> bool:
 def users_hooks_on(module: nn.Module) -> dict[int, Any]:
     hooks = (*module._forward_pre_hooks.items(), *module._forward_hooks.items())
     return {number: hook for number, hook in hooks if not is_librarys(hook)}
+
+
+def _is_written_by_a_library(function: Any) -> bool:
+    """By where its code is, since a wrapper may take on the name of what it wraps."""
+    module = getattr(getattr(function, "func", function), "__globals__", {}).get("__name__", "?")
+    return module.partition(".")[0] in {*LIBRARIES, "accelerate"}
+
+
+def has_users_hooks(module: nn.Module) -> bool:
+    """Whether calling the module runs a function of the user's that its class does not have."""
+    own = vars(module)
+    # nnsight puts a forward of its own on every module, which runs this body.
+    forward = getattr(own.get("__nnsight__"), "body", own.get("forward"))
+    is_of_class = forward is None or getattr(forward, "__func__", forward) is type(module).forward
+    if not is_of_class and not _is_written_by_a_library(forward):
+        return True
+    # TransformerLens wraps each of a HookPoint's hooks in one of its own, and joins some HookPoints by hooks for good.
+    handles = own.get("fwd_hooks", ())
+    is_wiring = [handle.is_permanent and _is_written_by_a_library(handle.user_hook) for handle in handles]
+    return bool(users_hooks_on(module)) or not all(is_wiring)

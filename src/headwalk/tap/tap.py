@@ -318,6 +318,10 @@ class Tap:
             if client.is_in_scope and not in_backward():
                 client.strays.add(sublayer.name)
 
+    def is_editing(self, sublayer: Sublayer) -> bool:
+        draft = self._state.drafts.get(sublayer.module)
+        return draft is not None and bool(draft.edits) and draft.z is None and not draft.is_finished
+
     def draft_of(self, sublayer: Sublayer, point: str | None = None) -> Draft | None:
         """`point` is one that each run of a layer passes once."""
         if point is not None and (running := self._state.running) is not None:

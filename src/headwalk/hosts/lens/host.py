@@ -29,7 +29,9 @@ from headwalk.hosts.lens.bridge_sublayers import (
     LatentBridgeSublayer,
 )
 from headwalk.hosts.lens.hooked_layers import HookedSublayer
+from headwalk.hosts.lens.past import HookedPastCache
 from headwalk.hosts.lens.points import part_of
+from headwalk.hosts.past import Past, has_only_libraries_parts
 from headwalk.hosts.refusals import require_version
 from headwalk.hosts.transformers.calls import CallReader
 from headwalk.hosts.transformers.host import TransformersHost
@@ -193,7 +195,21 @@ class HookedHost(Host):
         tokens = next((batch[name] for name in ("input_ids", "tokens", "input") if name in batch), None)
         if tokens is None:
             raise UnsupportedModelError(f"A HookedTransformer's batch needs input_ids; got {list(batch)}.")
-        return self.model(tokens, attention_mask=batch.get("attention_mask"))
+        return self.model(tokens, attention_mask=batch.get("attention_mask"), past_kv_cache=batch.get("past"))
+
+    def head(self) -> nn.Module | None:
+        return self.model.unembed
+
+    @property
+    def takes_a_past(self) -> bool:
+        return has_only_libraries_parts(self.module)
+
+    def going_on_from(self, past: Past, fields: Mapping[str, Tensor]) -> dict[str, Any]:
+        cfg = self.model.cfg
+        ids = fields["input_ids"]
+        mask = fields.get("attention_mask", torch.ones_like(ids))
+        cache = HookedPastCache(past, mask, cfg.n_key_value_heads or cfg.n_heads, cfg.d_head)
+        return {"input_ids": ids[:, past.length :], "attention_mask": mask[:, past.length :], "past": cache}
 
 
 class _BridgeCallReader(CallReader):

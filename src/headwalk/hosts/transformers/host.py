@@ -13,7 +13,7 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from headwalk.errors import InputError, NotApplicableError, UnsupportedModelError
 from headwalk.hosts.base import Embeddings, Host, Sizes, call_by_name
@@ -21,6 +21,7 @@ from headwalk.hosts.finding.layers import all_layers, locate, why_no_layers
 from headwalk.hosts.finding.linears import affine_weights, unwrapped
 from headwalk.hosts.finding.recognising import calls_attention_function, computes_softmax
 from headwalk.hosts.generating import follow, follow_trial
+from headwalk.hosts.past import Past, has_only_libraries_parts
 from headwalk.hosts.refusals import overridden, refuse_continuous_batching, require_transformers
 from headwalk.hosts.sharding import require_readable_between_calls, with_whole_parameters
 from headwalk.hosts.transformers.calls import (
@@ -229,6 +230,30 @@ class TransformersHost(Host):
         table = self._whole.get_input_embeddings()
         with with_whole_parameters(table), with_whole_parameters(head):
             return Embeddings(table.weight, *affine_weights(unwrapped(head)))
+
+    def head(self) -> nn.Module | None:
+        # A model that can be asked for some tokens' logits treats each token's alone.
+        is_by_token = "logits_to_keep" in parameter_names(self._whole) or self.predicts_next_token is False
+        if not self._pretrained or self._is_users_wrapper or not is_by_token:
+            return None
+        return self._whole.get_output_embeddings()
+
+    @property
+    def takes_a_past(self) -> bool:
+        rope = str(getattr(self.config, "rope_parameters", None))
+        # These turn q and k by the length of the whole call.
+        depends_on_length = "dynamic" in rope or "longrope" in rope
+        has_cache = "past_key_values" in parameter_names(self.sublayers[0].stack) and not self.has_decoder
+        return has_cache and not depends_on_length and has_only_libraries_parts(self.module)
+
+    def going_on_from(self, past: Past, fields: Mapping[str, Tensor]) -> dict[str, Any]:
+        from headwalk.hosts.transformers.past import PastCache
+
+        return {
+            **fields,
+            "input_ids": fields["input_ids"][:, past.length :],
+            "past_key_values": PastCache(past),
+        }
 
     def logit_cap(self) -> float | None:
         return getattr(self.config, "final_logit_softcapping", None)

@@ -1,5 +1,5 @@
 """Runs a batch under many sets of edits. Every exact experiment goes through `Conditions`."""
 
-from headwalk.studies.conditions.running import Conditions
+from headwalk.studies.conditions.running import Conditions, naming
 
-__all__ = ["Conditions"]
+__all__ = ["Conditions", "naming"]

@@ -43,6 +43,10 @@ class TokenSet:
             self, by_layer={layer: self.by_layer[layer] for layer in layers if layer in self.by_layer}
         )
 
+    def after(self, earlier: "TokenSet") -> "TokenSet":
+        """With another run's scores for the layers that this one skipped."""
+        return replace(self, by_layer=earlier.by_layer | self.by_layer, chance=earlier.chance | self.chance)
+
     def is_sink(self, layer: int, threshold: float | None) -> Bool[Tensor, "batch head slot"]:
         return self.by_layer[layer] > sink_bar(threshold, self.chance[layer])
 
@@ -96,9 +100,13 @@ class KeyScores:
 
 
 def scored_run(
-    experiment: Experiment, batch: Batch, sheet: Sheet | None = None, **options: Any
+    experiment: Experiment,
+    batch: Batch,
+    sheet: Sheet | None = None,
+    sublayers: list[Sublayer] | None = None,
+    **options: Any,
 ) -> tuple[KeyScores, Any]:
-    """Every layer's key scores, and the model's output. The arguments are as for `Experiment.listen`."""
+    """These layers' key scores or else all, and the model's output. The arguments are as for `Experiment.listen`."""
     host = experiment.host
     if len({sublayer.stack for sublayer in host.sublayers}) > 1 and not host.has_decoder:
         raise UnsupportedModelError(
@@ -106,8 +114,9 @@ def scored_run(
             "Pass one of its parts, such as model.encoder, or use hw.intervene."
         )
     run = KeyScores()
-    output = experiment.listen(batch, host.sublayers, run.add, sheet, **options)
-    needed = {s.layer for s in host.sublayers if not s.is_optional} & set(host.text_layers)
+    sublayers = sublayers or host.sublayers
+    output = experiment.listen(batch, sublayers, run.add, sheet, **options)
+    needed = {s.layer for s in sublayers if not s.is_optional} & set(host.text_layers)
     if not run.heads or needed - run.heads.keys():
         raise InputError("forward= must run every layer of the model.")
     if sheet is not None:

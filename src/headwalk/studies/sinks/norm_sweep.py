@@ -6,7 +6,6 @@ token's state scaled there, and the token's score is read in every layer.
 
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
 from typing import Any, SupportsFloat, Unpack
 
 import torch
@@ -16,7 +15,7 @@ from torch import Tensor
 from headwalk._typing import Indices, Positions, checked
 from headwalk.data.batches import Batch
 from headwalk.data.running import open_host
-from headwalk.edits import ScaleToken
+from headwalk.edits import Edit, ScaleToken
 from headwalk.edits.applier import require_same_meaning
 from headwalk.edits.targets import RANDOM, TARGET_WORDS, input_hashes, random_slots
 from headwalk.engine.sinks import checked_threshold, sink_bar
@@ -25,10 +24,12 @@ from headwalk.run.accumulator import Totals
 from headwalk.run.loop import RunOptions
 from headwalk.run.sheet import Sheet
 from headwalk.select import Mask, Running, Selection, Slots, require_matched
+from headwalk.studies.conditions import Conditions
 from headwalk.studies.experiment import Experiment, per_input
 from headwalk.studies.sinks.key_scores import TokenSet, scored_run
 from headwalk.studies.sinks.norm_sweep_result import NormSweep
 from headwalk.studies.sinks.sheet_values import choose, keep_keys, kept_keys, layer_indices
+from headwalk.tap import Sublayer
 
 
 @checked
@@ -91,16 +92,19 @@ def norm_sweep(
         sheet["could_be_sink"] = _could_be_sink(clean, token, threshold)
 
         # A run for each layer and factor.
-        def scaled(edit: ScaleToken) -> Tensor:
-            scores = clean if edit.factor == 1 else scored_run(experiment, batch, edits=[edit])[0].sets[0]
-            return _share_and_score(scores, token, threshold)
+        def scaled(own_edits: list[Edit], running: list[Sublayer]) -> Tensor:
+            if not own_edits:
+                return _share_and_score(clean, token, threshold)
+            sets = scored_run(experiment, batch, sublayers=running, edits=own_edits)[0].sets
+            return _share_and_score(sets[0].after(clean), token, threshold)
 
         shape = max(index_of.values()) + 1, len(edits), max(clean.by_layer) + 1, 2
         sheet.add_table("score", len(token), *shape)
+        conditions = Conditions(experiment, batch, sheet)
         for layer, row in index_of.items():
             for column, edit in enumerate(edits):
-                measure = partial(scaled, replace(edit, target=aim, layers=layer))
-                sheet.add_condition("score", (row, column), measure)
+                own_edits = [] if edit.factor == 1 else [replace(edit, target=aim, layers=layer)]
+                conditions.add_listening("score", (row, column), own_edits, scaled)
 
     def build(totals: Totals) -> NormSweep:
         if not experiment.interrupted:
