@@ -38,7 +38,7 @@ from headwalk.studies.circuits.knockouts import (
 from headwalk.studies.circuits.tracing import CircuitExperiment, CleanRun, Traced
 from headwalk.studies.conditions import Conditions
 from headwalk.studies.experiment import per_input
-from headwalk.studies.metrics import Metric, metric_function
+from headwalk.studies.metrics import Metric, parse_metric
 from headwalk.tap.checks import rounding
 from headwalk.tap.verdicts import read_together
 from headwalk.transport.precision import no_autocast
@@ -179,7 +179,7 @@ def edge_effects(
         layers, heads, queries: Which edges to score, as for an edit. The other arguments are as for `profile`.
     """
     one_of(mode, "mode", "renormalize", "drop")
-    metric = metric_function(metric)
+    metric = parse_metric(metric)
     verify = top if verify is None else verify
     if isinstance(verify, bool) or not 0 <= verify <= top or not 1 <= top <= MAX_TOP:
         raise InputError(f"top is from 1 to {MAX_TOP:,}, and verify from 0 to top; not {top} and {verify}.")

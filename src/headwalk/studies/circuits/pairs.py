@@ -69,7 +69,7 @@ def _numbers(batches: list[Batch]) -> list[list[int] | None]:
     return [None if batch.numbers is None else batch.numbers.tolist() for batch in batches]
 
 
-def paired_batches(inputs: Batcher, sources: Batcher) -> list[Batch]:
+def paired_batches(inputs: Batcher, sources: Batcher, equal_lengths: bool = True) -> list[Batch]:
     """A `Pair` for each batch. All are made at once, so that a bad pair is refused before the model runs."""
     sources.sizes = inputs.sizes
     sources.started = inputs.started
@@ -78,7 +78,8 @@ def paired_batches(inputs: Batcher, sources: Batcher) -> list[Batch]:
         raise InputError(
             f"There are {inputs.run_inputs.size} inputs but {sources.run_inputs.size} sources. Each needs one."
         )
-    _require_equal_lengths(own, theirs, inputs)
+    if equal_lengths:
+        _require_equal_lengths(own, theirs, inputs)
     if _numbers(own) != _numbers(theirs):
         raise InputError(
             "The inputs and the sources come in batches of different sizes. Pass both in the same form, such as two "

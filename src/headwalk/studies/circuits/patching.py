@@ -20,18 +20,16 @@ from headwalk.edits.patching import SITES, Patch, naming_site
 from headwalk.engine.attending import HeadResults, attended, change_from_values
 from headwalk.engine.rewrites import from_scores, require_product, rescored
 from headwalk.errors import InputError, NotApplicableError
-from headwalk.hosts import Host
 from headwalk.record import AttentionCall, upload
 from headwalk.run.accumulator import Totals
-from headwalk.run.loop import RunOptions, Step, batcher_for
+from headwalk.run.loop import RunOptions, Step
 from headwalk.run.sheet import Sheet
-from headwalk.studies.circuits.pairs import Pair, paired_batches
 from headwalk.studies.circuits.patching_result import Patching, share_restored
 from headwalk.studies.circuits.tracing import CircuitExperiment, CleanRun, Reader, Traced
 from headwalk.studies.conditions import Conditions
-from headwalk.studies.experiment import per_input, require_ran, reusable_inputs
-from headwalk.studies.metrics import Metric, metric_function
-from headwalk.studies.metrics.reading import Reading
+from headwalk.studies.experiment import per_input, require_ran
+from headwalk.studies.metrics import Metric, parse_metric
+from headwalk.studies.metrics.experiment import Baseline
 from headwalk.tap.checks import rounding
 from headwalk.tap.verdicts import read_together
 from headwalk.transport.precision import at_least_fp32, no_autocast
@@ -58,32 +56,11 @@ def _z_change(
     return attended(rescored(own, **{site: getattr(source, site)}), call.v) - before
 
 
-class _PairedExperiment(CircuitExperiment):
-    """Each of its batches is a `Pair`."""
-
-    def __init__(self, host: Host, inputs: Any, sources: Any, options: RunOptions, *arguments: Any) -> None:
-        super().__init__("patch_heads", host, reusable_inputs(inputs), options, *arguments)
-        self._sources = batcher_for(host, reusable_inputs(sources), options)
-        # By the batch sizes, which a resumed run may change between its passes.
-        self._pairs: dict[tuple, list[Batch]] = {}
-
-    def batches(self) -> list[Batch]:
-        sizes = tuple(self.sizes)
-        if sizes not in self._pairs:
-            self.batcher.sizes = self.sizes
-            self._pairs[sizes] = paired_batches(self.batcher, self._sources)
-            self.require_answers()
-        return self._pairs[sizes]
-
-
-def _run_source(experiment: CircuitExperiment, pair: Batch) -> tuple[Source, Float[Tensor, "batch"]]:
-    assert isinstance(pair, Pair)
+def _run_source(experiment: CircuitExperiment, pair: Batch) -> tuple[Source, Callable[[Baseline], Tensor]]:
     recorder = Recorder(experiment.plan.sublayers, lean=True)
-    output = experiment.output(pair.source, observer=recorder)
-    source = recorder.connections
-    require_ran(experiment.layers, source)
-    size = next(iter(source.values()))._call.tokens.size
-    return source, experiment.metric_of(output, pair.source, size)
+    of_source = experiment.run_source(pair, recorder)
+    require_ran(experiment.layers, recorder.connections)
+    return recorder.connections, of_source
 
 
 def _estimate(
@@ -165,13 +142,13 @@ def patch_heads(
         layers, heads, queries: What to patch, as for an edit. The other arguments are as for `profile`.
     """
     names = patched_sites(sites, method, verify)
-    metric = metric_function(metric)
+    metric = parse_metric(metric)
     if verify is None:
         verify = 0 if method == "exact" else _VERIFIED
     host = open_host(model, needs_head=True)
     trace = Trace(layers=layers, heads=heads, queries=queries)
     arguments = {"sites": names, "method": method, "verify": verify}
-    experiment = _PairedExperiment(host, inputs, sources, options, metric, trace, arguments)
+    experiment = CircuitExperiment("patch_heads", host, inputs, options, metric, trace, arguments, sources)
     chosen = experiment.chosen.expand(len(names), -1, -1)
 
     def patch(source: Source, cell: Cell) -> list[Patch]:
@@ -181,8 +158,8 @@ def patch_heads(
 
     # The first pass gives each patch's effect, or its estimate.
     def step(pair: Batch, sheet: Sheet) -> None:
-        source, source_metric = _run_source(experiment, pair)
-        size = len(source_metric)
+        source, of_source = _run_source(experiment, pair)
+        size = next(iter(source.values()))._call.tokens.size
         effects = sheet.add_table("effect", size, *chosen.shape)
 
         if method == "exact":
@@ -195,7 +172,7 @@ def patch_heads(
             effects[clean.has_rows] = estimates[clean.has_rows]
         # An input with nothing to patch is left out.
         sheet["baseline"] = clean.baseline.where(clean.has_rows, torch.nan)
-        sheet["source"] = source_metric.where(clean.has_rows, torch.nan)
+        sheet["source"] = of_source(clean.scored).where(clean.has_rows, torch.nan)
 
     # A second runs the largest estimates exactly.
     def verifying_step(totals: Totals) -> Step | None:
@@ -207,11 +184,10 @@ def patch_heads(
         largest = torch.stack(torch.unravel_index(places, sizes.shape), 1)
 
         def run_exactly(pair: Batch, sheet: Sheet) -> None:
-            source, source_metric = _run_source(experiment, pair)
-            size = len(source_metric)
+            source, _ = _run_source(experiment, pair)
+            size = next(iter(source.values()))._call.tokens.size
             sheet.add_table("patched", size, *chosen.shape)
-            reading = Reading(lambda output: experiment.metric_of(output, pair, size))
-            conditions = Conditions(experiment, pair, sheet, reading)
+            conditions = Conditions(experiment, pair, sheet, experiment.reading(pair))
             for cell in map(tuple, largest.tolist()):
                 conditions.add("patched", cell, patch(source, cell), lambda after: after)
 

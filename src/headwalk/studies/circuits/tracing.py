@@ -22,18 +22,17 @@ from headwalk.edits.plan import Place
 from headwalk.errors import InputError, NotApplicableError
 from headwalk.hosts import Host
 from headwalk.record import AttentionCall, Tokens, upload
-from headwalk.record.facts import Fact, values_of
+from headwalk.record.facts import Fact
 from headwalk.record.reindexing import unpacked
 from headwalk.run.accumulator import Totals
 from headwalk.run.loop import RunOptions
 from headwalk.run.protocol import facts_of
 from headwalk.run.sheet import Sheet
 from headwalk.select import require_matched
-from headwalk.studies.circuits.metric_probes import gradient_vanishes, rounding_of
-from headwalk.studies.experiment import Experiment, require_first_visit, require_ran
-from headwalk.studies.metrics import LogitDiff, Metric, Scorer
+from headwalk.studies.experiment import require_first_visit, require_ran
+from headwalk.studies.metrics import Metric
+from headwalk.studies.metrics.experiment import Baseline, MetricExperiment
 from headwalk.studies.metrics.reading import Reading
-from headwalk.studies.metrics.scoring import require_finite
 from headwalk.studies.routing.cross_head import CrossHeadRouting
 from headwalk.tap import Observer, shared
 from headwalk.tap.draft import HeadOutputs
@@ -42,6 +41,11 @@ from headwalk.tap.verdicts import read_together
 # Whether a batch had the metric at a minimum or a maximum.
 _STATIONARY = Fact("stationary metric")
 _SLOPED = Fact("sloped metric")
+_VANISHES = (
+    "The metric's gradient vanishes at the unedited run, as that of a divergence from the same run does, so every "
+    "estimate would be rounding error. Use a metric with a slope there, such as hw.logit_diff, or run each edit for "
+    "real with patch_heads(method='exact') or hw.Knockout."
+)
 _NO_GRADIENT = (
     "Compute it from the logits with torch operations, with no argmax, comparison, rounding, .item() or .detach(), "
     "and keep no_grad out of forward=."
@@ -74,7 +78,7 @@ def _frozen(model: nn.Module) -> Iterator[None]:
         yield
 
 
-class CircuitExperiment(Experiment):
+class CircuitExperiment(MetricExperiment):
     """An experiment with a metric, and a choice of heads and rows: those that `trace` names."""
 
     def __init__(
@@ -83,9 +87,10 @@ class CircuitExperiment(Experiment):
         host: Host,
         inputs: Any,
         options: RunOptions,
-        metric: Metric,
+        metric: Metric | str,
         trace: Trace,
         arguments: dict[str, Any],
+        sources: Any = None,
     ) -> None:
         self.trace = trace
         self.plan = plan_for(trace, host)
@@ -98,53 +103,39 @@ class CircuitExperiment(Experiment):
         self.labels = {"layer": self.layers, "head": range(max(head_counts))}
         self.edits_in_force = tuple(host.edits_in_force())
         places = {"layers": self.layers, "heads": self.plan.heads, "queries": self.plan.queries}
-        super().__init__(
-            name, host, inputs, options, {"metric or its answers": metric, **places, **arguments}
-        )
-        self.scorer = Scorer(metric, host, self.batcher.run_inputs)
-        # A difference of logits has the same slope everywhere. For another metric, one batch with a slope is enough.
-        self.has_slope = isinstance(metric, LogitDiff)
+        arguments = {"metric or its answers": metric, **places, **arguments}
+        super().__init__(name, host, inputs, options, arguments, metric, sources)
+        # One batch with a slope is enough, so the later ones are not tried.
+        self.has_slope = False
 
-    def output(self, batch: Batch, edits: Iterable[Edit] = (), observer: Observer | None = None) -> Any:
-        """The logits, or else the model's whole output."""
-        metric = self.scorer.metric
-        may_skip_logits = self.forward is None and self.host.keeps_last_logits
-        if may_skip_logits and isinstance(metric, LogitDiff) and isinstance(batch.payload, Mapping):
-            batch = replace(batch, payload={**batch.payload, **metric._logits_needed(batch, self.host)})
-        output = self.call(batch, edits, observer)
+    def output(
+        self,
+        batch: Batch,
+        reading: Reading | None,
+        edits: Iterable[Edit] = (),
+        observer: Observer | None = None,
+    ) -> Any:
+        output = super().output(batch, reading, edits, observer)
         if self.plan.takes_all_layers:
             self.require_every_run()
-        return getattr(output, "logits", output)
-
-    def metric_of(self, output: Any, batch: Batch, size: int) -> Float[Tensor, "batch"]:
-        values = self.scorer(output, batch, size)
-        require_finite(values, batch)
-        return values
-
-    def require_answers(self) -> None:
-        """As many as there are inputs, once that is known."""
-        if isinstance(self.scorer.metric, LogitDiff) and self.batcher.run_inputs.size is not None:
-            self.scorer.metric._require_count(self.batcher.run_inputs.size)
+        return output
 
     def check(self, totals: Totals) -> None:
         """What only the whole run can show."""
-        self.require_answers()
+        self.metric_notes(totals)
         require_matched(totals.facts)
         if not totals["has_rows"].any():
             raise InputError("queries= chooses no token of any input.")
         if _STATIONARY in totals.facts and _SLOPED not in totals.facts:
-            raise InputError(
-                "The metric's gradient vanishes at the unedited run, as that of a divergence from the same run does, "
-                "so every estimate would be rounding error. Use a metric with a slope there, such as hw.logit_diff, "
-                "or run each edit for real with patch_heads(method='exact') or hw.Knockout."
-            )
+            raise InputError(_VANISHES)
         if totals["is_flat"].all():
             raise InputError(
                 f"The metric's gradient is zero for input {int(totals.numbers[0])}, and for every other. {_NO_GRADIENT}"
             )
 
     def attributes(self, totals: Totals) -> dict[str, Any]:
-        notes = []
+        of_metric = self.metric_attributes(totals)
+        notes = of_metric["notes"]
         if flat := totals.numbers[totals["is_flat"]].tolist():
             notes.append(
                 f"The metric's gradient is zero for {len(flat)} inputs, so their estimates are 0. The first is "
@@ -153,12 +144,10 @@ class CircuitExperiment(Experiment):
         if without_rows := int((~totals["has_rows"]).sum()):
             notes.append(f"queries= chooses no token in {without_rows} inputs, which are left out.")
         return {
-            "metric": self.scorer.name,
+            **of_metric,
             "layers": self.layers,
             "heads": None if self.trace.heads is None else repr(self.trace.heads),
             "queries": None if self.plan.queries is None else repr(self.plan.queries),
-            "rounding": max(map(float, values_of("rounding", totals.facts)), default=0.0),
-            "notes": notes,
         }
 
 
@@ -168,10 +157,11 @@ class CleanRun:
     With `readers`, by point, a backward pass then shows each of them every layer.
 
     Attributes:
+        scored: The batch's `Baseline`.
         baseline: Each input's metric.
         reading: How to take the same metric from an edited run. It refuses one that is not finite.
         tokens: Each layer's queries and keys.
-        has_rows: The inputs in which queries= chooses a token.
+        has_rows: The inputs in which queries= chooses a token, and which have a value.
     """
 
     def __init__(
@@ -187,10 +177,13 @@ class CleanRun:
         self._anchors: list[Tensor] = []
         # By layer, each input's largest gradient.
         self._reached: list[Tensor] = []
+        self.scored: Baseline
         self.reading: Reading
         self.baseline = self._forward_and_back() if readers else self._forward()
-        sheet["is_flat"] = self._flat_inputs() if readers else torch.zeros_like(self.has_rows)
+        has_value = self.scored.has_value
+        sheet["is_flat"] = self._flat_inputs() & has_value if readers else torch.zeros_like(has_value)
         sheet["has_rows"] = self.has_rows
+        self.has_rows = self.has_rows & has_value
 
     def _forward(self) -> Float[Tensor, "batch"]:
         experiment = self._experiment
@@ -199,21 +192,21 @@ class CleanRun:
         traces = [
             replace(experiment.trace, point=point, visit=partial(self._visit, point)) for point in points
         ]
-        output = experiment.output(batch, traces)
-        require_ran(experiment.layers, self.tokens)
-        size = len(self.has_rows)
-        self.reading = Reading(lambda edited: experiment.metric_of(edited, batch, size))
-        values = self.reading.score(output)
 
-        def evaluate(moved: Any) -> Tensor:
-            return experiment.scorer.evaluate(moved, batch, size)
+        def run(reading: Reading | None) -> Any:
+            output = experiment.output(batch, reading, traces)
+            require_ran(experiment.layers, self.tokens)
+            return output
 
-        if self._sheet.is_first:
-            self._sheet.facts.add(Fact("rounding", f"{rounding_of(evaluate, output, values):.1g}"))
+        needs_slope = bool(self._readers) and not experiment.has_slope
+        self.scored = experiment.baseline(batch, self._sheet, run, needs_slope)
+        self.reading = self.scored.reading
         if self._readers:
-            experiment.has_slope = experiment.has_slope or not gradient_vanishes(evaluate, output)
+            if self.scored.has_slope is False:
+                raise InputError(_VANISHES)
+            experiment.has_slope = experiment.has_slope or bool(self.scored.has_slope)
             self._sheet.facts.add(_SLOPED if experiment.has_slope else _STATIONARY)
-        return values
+        return self.scored.values
 
     def _forward_and_back(self) -> Float[Tensor, "batch"]:
         host = self._experiment.host

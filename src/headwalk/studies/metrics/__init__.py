@@ -1,11 +1,13 @@
 """A metric turns the model's output into what a study compares: usually one number for each input.
 
-Users give any function of `(logits, batch)`, or `logit_diff`, or `set_metric` for a score of the whole set. A study
-wraps what it was given in a `Scorer`, which calls the metric and checks its answers.
+Users give any function of `(logits, batch)`, a built-in such as `logit_diff`, the word "loss" or "kl", or `set_metric`
+for a score of the whole set. For each batch, a `MetricExperiment` turns any of those into a `Reading`.
 """
 
-from headwalk.studies.metrics.logit_difference import LogitDiff, Metric, logit_diff
-from headwalk.studies.metrics.scoring import Scorer, metric_function
+from headwalk.studies.metrics.base import Metric
+from headwalk.studies.metrics.differences import logit_diff
+from headwalk.studies.metrics.parsing import parse_metric
+from headwalk.studies.metrics.scoring import Scorer
 from headwalk.studies.metrics.whole_set import set_metric
 
-__all__ = ["LogitDiff", "Metric", "Scorer", "logit_diff", "metric_function", "set_metric"]
+__all__ = ["Metric", "Scorer", "logit_diff", "parse_metric", "set_metric"]

@@ -55,7 +55,10 @@ class SetMetric:
         return score if isinstance(score, str) else getattr(score, "__name__", type(score).__name__)
 
     def __call__(self, output: Any, batch: Any) -> Any:
-        raise InputError(
+        raise self._only_for_sets()
+
+    def _only_for_sets(self) -> InputError:
+        return InputError(
             f"{self!r} has no value for one input, so only sink_ablation takes it. Pass a metric that gives one number "
             "for each input."
         )
@@ -78,7 +81,7 @@ def set_metric(
         resamples: How many the bootstrap draws. They follow the experiment's `seed`.
     """
     if isinstance(score, str):
-        one_of(score, "A metric's name", *_RANKINGS)
+        one_of(score, "A metric's name", *RANKINGS)
     else:
         _require_outputs_first(score)
     if resamples < 2:
@@ -112,13 +115,14 @@ class SetScorer(Scorer):
     """Gives each input's outputs in place of a number. `bootstrap` scores those of all inputs."""
 
     metric: SetMetric
+    gives = "model's output"
 
     def __init__(self, metric: SetMetric, host: Host, run_inputs: RunInputs) -> None:
         super().__init__(metric, host, run_inputs)
         self.name = repr(metric)
 
-    def evaluate(self, output: Any, batch: Batch, size: int) -> Outputs:
-        return self.rows(output, batch, size)[0]
+    def evaluate(self, output: Any, batch: Batch, size: int | None) -> Outputs:
+        return self.rows(output, batch, size or batch.size)[0]
 
     def rows(self, output: Any, batch: Batch, size: int) -> tuple[Outputs, Labels]:
         """What to keep of one batch, on the CPU."""
@@ -140,7 +144,7 @@ def bootstrap(
     score = metric._score
     draws = _draws(len(labels), metric._resamples, seed)
     if isinstance(score, str):
-        values, notes = _by_ranking(_RANKINGS[score], outputs, labels, draws)
+        values, notes = _by_ranking(RANKINGS[score], outputs, labels, draws)
     else:
         values, notes = _by_function(score, outputs, labels, draws), []
     if not np.isfinite(values[0]).all():
@@ -289,7 +293,7 @@ def _average_precision(counts: _Tallies) -> Float[np.ndarray, "resample"]:
     return _ratio((counts.positives * precision).sum(0), counts.positives.sum(0) * (counts.all_negatives > 0))
 
 
-_RANKINGS = {"roc_auc": _roc_auc, "average_precision": _average_precision}
+RANKINGS = {"roc_auc": _roc_auc, "average_precision": _average_precision}
 
 
 def _by_ranking(

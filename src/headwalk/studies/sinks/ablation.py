@@ -4,7 +4,7 @@ Each batch runs once as it is, which shows its sinks and gives the clean metric.
 with the target ablated, and with each control ablated in its place. The result pairs those values by input.
 """
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Iterable
 from functools import partial
 from itertools import product
 from typing import Any, Unpack
@@ -12,7 +12,6 @@ from typing import Any, Unpack
 import numpy as np
 import torch
 import xarray as xr
-from jaxtyping import Bool
 from torch import Tensor
 
 from headwalk._typing import Indices, Positions, checked, one_of
@@ -30,10 +29,10 @@ from headwalk.run.loop import RunOptions
 from headwalk.run.sheet import Sheet
 from headwalk.select import require_matched
 from headwalk.studies.conditions import Conditions
-from headwalk.studies.experiment import Experiment, per_input
-from headwalk.studies.metrics import Metric, Scorer, set_metric
+from headwalk.studies.experiment import per_input
+from headwalk.studies.metrics import Metric, parse_metric
+from headwalk.studies.metrics.experiment import Baseline, MetricExperiment
 from headwalk.studies.metrics.reading import Reading
-from headwalk.studies.metrics.scoring import require_finite
 from headwalk.studies.metrics.whole_set import SetMetric, SetScorer, bootstrap, require_one_shape
 from headwalk.studies.sinks.ablation_result import SINK_FLAGS, Ablation, bootstrapped, differences
 from headwalk.studies.sinks.controls import (
@@ -45,7 +44,6 @@ from headwalk.studies.sinks.controls import (
     parse_controls,
     parse_target,
 )
-from headwalk.studies.sinks.default_metric import default_metric
 from headwalk.studies.sinks.key_scores import KeyScores, scored_run
 from headwalk.studies.sinks.sheet_values import keep_keys, kept_keys, layer_indices
 from headwalk.studies.sinks.sink_sets import FoundSinks
@@ -98,51 +96,49 @@ def sink_ablation(
     choice = TokenChoice(parse_target(target), parse_controls(controls), checked_threshold(threshold), seed)
     only = None if only is None else one_of(only, "only", *SINK_FLAGS)
     by = None if by is None else one_of(by, "by", "layer", "head")
-    metric = set_metric(metric) if isinstance(metric, str) else metric
+    metric = parse_metric("loss" if metric is None else metric, takes_sets=True)
     host = open_host(model, needs_head=True)
     modes, mode_notes = _modes_for(host, modes)
     chosen = None if layers is None else [sublayer.layer for sublayer in host.select(layers)]
 
     conditions = ["sink", *choice.controls]
     protocol = {**vars(choice), "only": only, "min_length": min_length}
-    arguments = {"metric": metric, "modes": modes, "by": by, "layers": chosen, **protocol}
-    experiment = Experiment("sink_ablation", host, inputs, options, arguments)
+    # Checkpoints know the default as None.
+    arguments = {
+        "metric": None if metric == "loss" else metric,
+        "modes": modes,
+        "by": by,
+        "layers": chosen,
+        **protocol,
+    }
     whole_set = metric if isinstance(metric, SetMetric) else None
-    # None for the default metric, which each batch's clean output decides.
-    scorer: Scorer | None = None
-    if whole_set is not None:
-        scorer = SetScorer(whole_set, host, experiment.batcher.run_inputs)
-    elif metric is not None:
-        scorer = Scorer(metric, host, experiment.batcher.run_inputs)
+    experiment = MetricExperiment("sink_ablation", host, inputs, options, arguments, metric)
+    experiment.measures_rounding = False
 
     def step(batch: Batch, sheet: Sheet) -> None:
         # The clean run, and from it the tokens to ablate.
-        run, output = scored_run(experiment, batch, sheet, to_the_end=True)
+        run, baseline = _clean_run(experiment, batch, sheet)
         index_of = layer_indices(run.among(chosen, host), chosen)
         keep_keys(sheet, "ablated", index_of)
         aims = choice.aims(run, list(index_of), sheet)
 
         # The inputs that can be ablated and scored.
         _sort_inputs(sheet, run, aims, min_length)
-        reading = Reading(_metric_for(scorer, host, batch, sheet, run, output))
-        _require_like_batches(experiment.totals().facts | sheet.facts)
+        sheet["usable"] &= baseline.has_value
         used = sheet["used"] = sheet["usable"] if only is None else sheet["usable"] & sheet[only]
         keep_ablated(sheet, aims, index_of)
-
-        def kept(found: Tensor) -> Tensor:
-            require_finite(_where(used, found, 0), batch, "metric" if whole_set is None else "model's output")
-            return _where(used, found)
+        baseline = baseline.only(used)
 
         # A run for each mode, place and condition. A head that its layer lacks stays NaN.
-        clean = sheet["clean"] = kept(reading.score(reading.picked(output)))
+        clean = sheet["clean"] = baseline.values.detach()
         places = _places(by, index_of, max(run.heads[layer] for layer in index_of))
         shape = [max(indices) + 1 for indices in zip(*places, strict=True)]
         for condition in conditions:
             sheet.add_table(condition, len(used), len(modes), *shape, *clean.shape[1:])
-        runs = Conditions(experiment, batch, sheet, reading)
+        runs = Conditions(experiment, batch, sheet, baseline.reading)
         for mode, index, condition in product(modes, places, conditions):
             edits = [edit for aim in aims for edit in aim.edits(condition, mode, *places[index], used)]
-            finish = kept if edits else partial(torch.full_like, fill_value=torch.nan)
+            finish = Tensor.detach if edits else partial(torch.full_like, fill_value=torch.nan)
             runs.add(condition, (modes.index(mode), *index), edits, finish)
 
     def build(totals: Totals) -> Ablation:
@@ -153,7 +149,8 @@ def sink_ablation(
         # What only all the inputs together can show.
         if not experiment.interrupted:
             require_matched(totals.facts)
-        _require_like_batches(totals.facts)
+        metric_name = experiment.metric_name(totals)
+        require_one_shape(totals.facts)
         notes = mode_notes + _left_out(totals, min_length) + _small_graphs(totals, choice.threshold)
         if not totals["used"].any():
             raise InputError(
@@ -178,14 +175,14 @@ def sink_ablation(
             notes += set_notes
 
         # Which inputs had a sink, which tokens were ablated, and the protocol.
-        flags = {key: _where(totals["usable"], totals[key]) for key in SINK_FLAGS}
+        flags = {key: totals[key].double().where(totals["usable"], torch.nan) for key in SINK_FLAGS}
         data = data.merge(per_input(totals.numbers, flags))
         is_found = isinstance(choice.target, FoundSinks)
         data = data.assign(ablated_arrays(totals, conditions, index_of, are_sets=is_found))
         control_rules = values_of("control rule", totals.facts)
         data = data.assign_attrs(
             protocol,
-            metric=values_of("metric", totals.facts)[0],
+            metric=metric_name,
             target=repr(choice.target),
             target_rule="found" if is_found else choice.word or "given",
             target_texts=commonest_texts(totals, experiment.batcher.run_inputs),
@@ -238,29 +235,22 @@ def _sort_inputs(sheet: Sheet, run: KeyScores, aims: list[Aim], min_length: int)
     sheet["usable"] = (sheet["length"] >= min_length) & (sheet["targets"] > 0) & sheet["has_controls"]
 
 
-def _metric_for(
-    scorer: Scorer | None, host: Host, batch: Batch, sheet: Sheet, run: KeyScores, clean: Any
-) -> Callable[[Any], Tensor]:
-    """The metric of any output for this batch. It may keep the labels, or narrow the usable inputs."""
-    if scorer is None:
-        name, evaluate, has_value = default_metric(host, clean, batch, run.sets)
-        sheet.facts.add(Fact("metric", name))
-        sheet["usable"] &= has_value
-        return evaluate
-    sheet.facts.add(Fact("metric", scorer.name))
-    size = len(sheet.lengths)
-    if isinstance(scorer, SetScorer):
-        outputs, sheet["labels"] = scorer.rows(clean, batch, size)
-        sheet.facts.add(Fact("outputs", str(list(outputs.shape[1:]))))
-        sheet.facts.add(Fact("labels", str(list(sheet["labels"].shape[1:]))))
-    return lambda output: scorer(output, batch, size).detach()
+def _clean_run(experiment: MetricExperiment, batch: Batch, sheet: Sheet) -> tuple[KeyScores, Baseline]:
+    """For a metric of the whole set, it also keeps the labels."""
+    runs = []
 
+    def run(reading: Reading | None) -> Any:
+        scores, output = scored_run(experiment, batch, sheet, to_the_end=True)
+        runs.append(scores)
+        if isinstance(experiment.metric, SetScorer):
+            outputs, sheet["labels"] = experiment.metric.rows(output, batch, len(sheet.lengths))
+            sheet.facts.add(Fact("outputs", str(list(outputs.shape[1:]))))
+            sheet.facts.add(Fact("labels", str(list(sheet["labels"].shape[1:]))))
+            require_one_shape(experiment.totals().facts | sheet.facts)
+        return output if reading is None else reading.picked(output)
 
-def _require_like_batches(facts: Collection[Fact]) -> None:
-    """Each step asks this of the batches so far, and the result asks it of all processes' batches."""
-    if len(values_of("metric", facts)) > 1:
-        raise InputError("Some batches have labels and others have none, so their losses cannot be averaged.")
-    require_one_shape(facts)
+    baseline = experiment.baseline(batch, sheet, run)
+    return runs[0], baseline
 
 
 def _left_out(totals: Totals, min_length: int) -> list[str]:
@@ -303,10 +293,6 @@ def _small_graphs(totals: Totals, threshold: float | None) -> list[str]:
         f"{small} graphs are so small that uniform attention gives every node a score above {threshold}. "
         "Leave out threshold= to allow for that."
     ]
-
-
-def _where(kept: Bool[Tensor, "input"], values: Tensor, otherwise: float = torch.nan) -> Tensor:
-    return values.double().masked_fill(~kept.view(-1, *[1] * (values.ndim - 1)), otherwise)
 
 
 def _compared(
