@@ -12,7 +12,7 @@ from itertools import chain
 from typing import Any
 
 import torch
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 from torch import Tensor
 
 from headwalk.data.inputs import Input, Splitter
@@ -62,6 +62,8 @@ class Batch:
     # The numbers of the inputs that `max_length` shortened, and of the conversations whose last turn is closed.
     cut: frozenset[int] = frozenset()
     closed: frozenset[int] = frozenset()
+    # The slots of the answers that a metric has put after the inputs, or after a decoder's start.
+    appended: Bool[Tensor, "batch slot"] | None = None
 
     @property
     def size(self) -> int:

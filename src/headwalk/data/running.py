@@ -31,7 +31,8 @@ def run_batch(host: Host, batch: Batch, forward: Callable[[Any, Any], Any] | Non
     if forward is None:
         require_no_stored_edits(host.model)
     payload = batch.on(host.device)
-    with CURRENT_BATCH.set_to(CurrentBatch(payload, batch.layout, batch.numbers, batch.run_inputs)):
+    current = CurrentBatch(payload, batch.layout, batch.numbers, batch.run_inputs, batch.appended)
+    with CURRENT_BATCH.set_to(current):
         return host.run(payload) if forward is None else forward(host.model, payload)
 
 

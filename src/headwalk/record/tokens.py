@@ -60,6 +60,8 @@ class Tokens:
     prompt_is_known: Unsaved[bool] = True
     # The slots after the prompt that the caller gave too, such as a chat's later turns.
     later_turns: tuple[range, ...] = ()
+    # The slots of an answer that follows each input's prompt within this call. They count as generated.
+    appended: Unsaved[Bool[Tensor, "batch slot"] | None] = None
     # Whether these are an encoder-decoder's tokens, so that a string may be on the other side.
     has_other_side: Unsaved[bool] = False
     # Whether beam search may have moved the rows since the prompt.
@@ -229,7 +231,14 @@ class Tokens:
         generated = torch.arange(self.slots, device="cpu") >= self.prompt
         for turn in self.later_turns:
             generated[turn.start : turn.stop] = False
-        return generated.expand(self.real.shape)
+        return generated.expand(self.real.shape) if self.appended is None else generated | self.appended
+
+    @cached_property
+    def in_prompt(self) -> Bool[Tensor, "batch slot"]:
+        """The real slots of each input's prompt, without any later turns."""
+        if self.prompt >= self.slots and self.appended is None:
+            return self.real
+        return self.real & ~self.generated & (torch.arange(self.slots, device="cpu") < self.prompt)
 
     @cached_property
     def size(self) -> int:
@@ -259,7 +268,7 @@ class Tokens:
     @cached_property
     def prompt_lengths(self) -> Int[Tensor, "input"]:
         if self.packing is None:
-            return self.real[:, : self.prompt].sum(-1)
+            return self.in_prompt.sum(-1)
         return self.positions[self.packing.rows, self.packing.stops - 1] + 1
 
     @cached_property
@@ -327,4 +336,4 @@ class Tokens:
     def hash_of(self, ids: Int[Tensor, "batch slot"]) -> UInt64[np.ndarray, "batch"]:
         prompt = slice(0, self.prompt)
         words = mix(self.positions[:, prompt].numpy(), ids[:, prompt].numpy())
-        return (words * self.real[:, prompt].numpy()).sum(-1, dtype=np.uint64)
+        return (words * self.in_prompt[:, prompt].numpy()).sum(-1, dtype=np.uint64)

@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
+from torch.nn.functional import pad
 
 from headwalk.errors import InputError
 from headwalk.record import GivenLayout
 from headwalk.record.inputs import RunInputs
+from headwalk.tap.forward_inputs import ForwardInputs
 from headwalk.tap.threads import PerThread
 
 
@@ -20,6 +22,7 @@ class CurrentBatch(NamedTuple):
     layout: GivenLayout | None = None
     numbers: Int[Tensor, "input"] | None = None
     run_inputs: RunInputs | None = None
+    appended: Bool[Tensor, "batch slot"] | None = None
 
     def places(self, inputs: int, own: RunInputs) -> dict[str, Any]:
         """`Tokens.numbers` and `Tokens.run_inputs` for a call of so many inputs. `own` serves a call of the user's."""
@@ -36,6 +39,24 @@ class CurrentBatch(NamedTuple):
         mask = self.field("attention_mask")
         fits = self.layout is not None and self.layout.slots.shape == real.shape
         return self.layout if fits and (mask is None or torch.equal(mask != 0, real)) else None
+
+    def appended_in(
+        self, inputs: ForwardInputs, real: Bool[Tensor, "batch new"]
+    ) -> Bool[Tensor, "batch new"] | None:
+        """The slots of the appended answers, if this is the stack that reads them. It may add tokens at the start."""
+        if self.appended is None or inputs.is_companion:
+            return None
+        if inputs.has_other_side:
+            own = self.field("decoder_input_ids")
+            if own is None or inputs.ids is None or not torch.equal(own, inputs.ids.cpu()):
+                return None
+        added = real.shape[1] - self.appended.shape[1]
+        if len(real) != len(self.appended) or added < 0:
+            raise InputError(
+                "log_prob appends each answer to its input, but the model was then run on other tokens. "
+                "Have forward= pass the whole batch on."
+            )
+        return pad(self.appended, (added, 0))
 
     def added_tokens(self, ids: Tensor | None, real: Bool[Tensor, "batch slot"]) -> int:
         """How many more slots the layers got than the batch has, where the model embedded the ids itself."""

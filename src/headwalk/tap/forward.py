@@ -328,6 +328,7 @@ class Forward:
             outer_ids=_continued(earlier.outer_ids, outer_ids),
             ended=ended,
             later_turns=earlier.later_turns + turn,
+            appended=_continued(earlier.appended, torch.zeros_like(real)),
             graph=None,
             given=None,
             rotation=None,
@@ -394,6 +395,7 @@ class Forward:
             rotation=rotation,
             outer_ids=outer_ids,
             prompt_is_known=not inputs.past or self.generation is not None,
+            appended=current.appended_in(inputs, real),
             has_other_side=inputs.has_other_side,
             **current.places(count, RunInputs(self._tokenizer, count, unit)),
         )
