@@ -179,10 +179,13 @@ class MetricExperiment(Experiment):
 
     def reading(self, batch: Batch) -> Reading:
         """For a later pass. It runs the batch only if the metric needs that."""
-        if isinstance(self.metric, Scorer):
-            own = self._of_output(batch, None, None).reading
-        elif (own := self._reading_ahead(batch)) is None:
-            return self.baseline(batch, Sheet(batch.numbers)).reading
+        own = self._reading_ahead(batch)
+        if own is None:
+            # A run shows the slots, which spare nothing where forward= makes the logits.
+            would_gain = isinstance(self.metric, AnswerMetric) and self.forward is None
+            if isinstance(self.metric, str) or would_gain:
+                return self.baseline(batch, Sheet(batch.numbers)).reading
+            own = Reading(partial(self._scores_of, batch))
         return replace(own, score=lambda picked: self._require_finite(batch, own.score(picked)))
 
     def run_source(self, pair: Batch, observer: Observer) -> Callable[[Baseline], Scores]:
@@ -196,11 +199,7 @@ class MetricExperiment(Experiment):
         output = self.output(pair.source, reading, observer=observer)
         if isinstance(self.metric, str):
             return lambda clean: clean.reading.score(clean.reading.picked(output))
-        if reading is None:
-            reading = self._of_output(pair.source, output, None).reading
-            scores = reading.score(reading.picked(output))
-        else:
-            scores = reading.score(output)
+        scores = self._scores_of(pair.source, output) if reading is None else reading.score(output)
         return lambda clean: clean.checked(scores)
 
     def metric_name(self, totals: Totals) -> str:
@@ -256,6 +255,10 @@ class MetricExperiment(Experiment):
         assert isinstance(self.metric, Scorer)
         reading = Reading(partial(self.metric.evaluate, batch=batch, size=size))
         return BatchMetric(self._name, reading, has_slope=None)
+
+    def _scores_of(self, batch: Batch, output: Any) -> Scores:
+        reading = self._of_output(batch, output, None).reading
+        return reading.score(reading.picked(output))
 
     def _require_finite(self, batch: Batch, scores: Scores) -> Scores:
         if broken := (~scores.isfinite()).nonzero()[:, 0].tolist():
