@@ -166,6 +166,13 @@ def _(on: Text) -> Job:
     return Job(experiment(hw.length_sweep, on, lengths=lengths), plain)
 
 
+@row("evaluate")
+def _(on: Text) -> Job:
+    """The clean call, and one head ablated in each layer."""
+    edits = {layer: hw.AblateHeads([(layer, 1)]) for layer in range(on.size.layers)}
+    return Job(experiment(hw.evaluate, on, edits), on.logits, calls=1 + len(edits))
+
+
 @row("patch_heads")
 def _(on: Text) -> Job:
     """The source, the clean input, and one head in each layer."""

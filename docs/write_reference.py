@@ -17,6 +17,7 @@ from headwalk.results.views.explorer import Explorer
 from headwalk.studies.circuits.edge_effects_result import EdgeEffects
 from headwalk.studies.circuits.patching_result import Patching
 from headwalk.studies.comparisons.results import Comparison, LengthSweep
+from headwalk.studies.evaluation.result import Evaluation
 from headwalk.studies.graphons.result import Graphon
 from headwalk.studies.sinks.ablation_result import Ablation
 from headwalk.studies.sinks.norm_sweep_result import NormSweep
@@ -32,7 +33,7 @@ SECTIONS = {
     "Edits": "AblateSink Knockout ScaleAttention Temperature ScaleToken AblateHeads Patch LowRankOV RouteHeads "
     "CrossHeadRouting GraphonAttention Edit",
     "Experiments": "sink_ablation set_metric norm_sweep compare length_sweep sink_tokens massive_activations graphons",
-    "Circuits": "patch_heads edge_effects logit_diff copying_scores",
+    "Circuits": "evaluate patch_heads edge_effects logit_diff copying_scores",
     "Plain maths": "cut_norm estimate_graphon route_asymmetry",
     "Adapters": "DenseAttention EdgeAttention",
     "Results": "Result Report series Connection overlay",
@@ -49,6 +50,7 @@ RETURNED = (
     Factored,
     Explorer,
     FoundSinks,
+    Evaluation,
     Patching,
     EdgeEffects,
     Ablation,

@@ -52,6 +52,7 @@ from headwalk.studies.circuits.edge_effects import edge_effects
 from headwalk.studies.circuits.patching import patch_heads
 from headwalk.studies.comparisons.compare import compare
 from headwalk.studies.comparisons.length_sweep import length_sweep
+from headwalk.studies.evaluation.function import evaluate
 from headwalk.studies.graphons.cut_norm import cut_norm
 from headwalk.studies.graphons.edit import GraphonAttention
 from headwalk.studies.graphons.fit import estimate_graphon
@@ -116,6 +117,7 @@ __all__ = [
     "each",
     "edge_effects",
     "estimate_graphon",
+    "evaluate",
     "find_sinks",
     "graphons",
     "intervene",

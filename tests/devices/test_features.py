@@ -331,6 +331,16 @@ def patches(rig, name):
     return results
 
 
+@feature()
+def evaluating(rig):
+    edits = {
+        "patch": hw.Patch(heads=[(1, 2)]),
+        "mean": [hw.AblateHeads([0], mode="mean", reference=INPUTS), hw.Temperature(2.0)],
+    }
+    result = hw.evaluate(rig.model("llama"), INPUTS, edits, sources=[ids[::-1] for ids in INPUTS], **QUIET)
+    return [result.against("patch")["effect"].values, result.share()["share"].to_numpy()]
+
+
 @feature("llama", "gat")
 def circuits(rig, name):
     model, inputs, sources, sites = rig.model(name), INPUTS, [ids[::-1] for ids in INPUTS], SITES

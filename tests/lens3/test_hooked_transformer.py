@@ -1,6 +1,7 @@
 """Runs in the environment that has TransformerLens 3."""
 
 import circuit_cases
+import evaluation_cases
 import head_reference
 import numpy as np
 import pytest
@@ -155,6 +156,11 @@ def test_errors_leave_the_model_clean():
     with pytest.raises(hw.UnsupportedModelError, match=r"layers \[1\]"), hw.watch(hosted):
         hosted(IDS, stop_at_layer=1)
     assert attachments(hosted) == before
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_every_evaluated_condition_equals_a_plain_run(family):
+    evaluation_cases.assert_conditions_match(hooked(tiny(family)))
 
 
 @pytest.mark.parametrize("family", ["gpt2", "mistral"])

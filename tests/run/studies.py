@@ -33,6 +33,13 @@ STUDIES = {
         {"lengths": [6, 12]},
     ),
     "graphons": (hw.graphons, [INPUTS], {"resolution": 3, "bins": 1}, {"order": "position"}),
+    "evaluate": (
+        hw.evaluate,
+        # Only one batch reaches position 13, so only one process sees that knockout act.
+        [INPUTS, {"late": hw.Knockout(slice(13, None), 0), "patch": hw.Patch(layers=1), "control": []}],
+        {"sources": SOURCES},
+        {"metric": "kl"},
+    ),
     "exact patches": (
         hw.patch_heads,
         [INPUTS, SOURCES],

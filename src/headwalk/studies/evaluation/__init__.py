@@ -1,0 +1,1 @@
+"""Any edits, against any metric."""
