@@ -9,8 +9,8 @@ from headwalk.api.attach import Handle
 from headwalk.api.capture import Run
 from headwalk.api.layers import Layers
 from headwalk.api.watch import Probe
-from headwalk.captures.connection import PatternTile
 from headwalk.captures.linear_maps import Factored, Operator
+from headwalk.captures.pairwise import PatternTile
 from headwalk.record import EditTile
 from headwalk.results.series import Series
 from headwalk.results.views.explorer import Explorer
@@ -30,7 +30,7 @@ SECTIONS = {
     "Running": "profile watch capture load_capture intervene attach attached detach TrainingMonitor",
     "Selectors": "each matching find_sinks",
     "Statistics": " ".join([*STATISTICS, "Statistic"]),
-    "Edits": "AblateSink Knockout ScaleAttention Temperature ScaleToken AblateHeads Patch LowRankOV RouteHeads "
+    "Edits": "AblateSink Knockout ScaleAttention Temperature ScaleToken AblateHeads Patch Steer LowRankOV RouteHeads "
     "CrossHeadRouting GraphonAttention Edit",
     "Experiments": "sink_ablation set_metric norm_sweep compare length_sweep sink_tokens massive_activations graphons",
     "Circuits": "evaluate patch_heads edge_effects logit_diff copying_scores",

@@ -159,6 +159,28 @@ CASES = {
 }
 
 
+def steers(width, d_head):
+    """Vectors at the output and at z, in each shape that all inputs share."""
+    generator = torch.Generator().manual_seed(4)
+    out, other, one, by_head = (
+        torch.randn(shape, generator=generator) for shape in (width, width, d_head, (4, d_head))
+    )
+    edits = [
+        hw.Steer(out, layers=0, queries=[1, -1]),
+        hw.Steer(other[None].numpy()),
+        hw.Steer(one.tolist(), heads=[(1, 2), (0, 1)], queries=slice(2, None)),
+        hw.Steer(by_head, heads=[3, 0], layers=1),
+    ]
+    specs = [
+        spec("steer", vector=out, layers=[0], queries=[1, -1]),
+        spec("steer", vector=other),
+        spec("z", function=lambda z: z + one, layers=[1], heads=[2], queries=slice(2, None)),
+        spec("z", function=lambda z: z + one, layers=[0], heads=[1], queries=slice(2, None)),
+        spec("z", function=lambda z: z + by_head[:, None], layers=[1], heads=[0, 3]),
+    ]
+    return edits, specs
+
+
 def random_routing(model, strength=0.7, size=0.2):
     routing, generator = hw.CrossHeadRouting(model, strength=strength), torch.Generator().manual_seed(2)
     with torch.no_grad():

@@ -59,6 +59,13 @@ class EditedLayer:
             state[0, edit["token"], edit.get("dims", slice(None))] *= edit["factor"]
         return ((state, *args[1:]), kwargs) if args else (args, {**kwargs, "hidden_states": state})
 
+    def steered(self, output):
+        """`output` is [..., query, d_model]."""
+        for edit in self.each("steer"):
+            output = output.clone()
+            output[..., edit.get("queries", slice(None)), :] += edit["vector"]
+        return output
+
     def __call__(self, q, k, v, mask, options):
         k, v = (t.repeat_interleave(len(q) // len(t), 0) for t in (k, v))
         scale, blank = (
@@ -146,7 +153,8 @@ class EditedLayer:
                 z = torch.where(_edges(edit, A)[0], edit["function"](z), z)
                 continue
             if edit["kind"] == "heads":
-                z = torch.where(_edges(edit, A)[0], edit.get("mean", torch.zeros(1, 1))[:, None], z)
+                mean = edit.get("mean", torch.zeros(1, 1))
+                z = torch.where(_edges(edit, A)[0], mean[:, :n] if mean.ndim == 3 else mean[:, None], z)
                 self.V = self.V * ~_edges(edit, A)[0][:, :1]
                 continue
             W, b = edit["gate"]
@@ -185,6 +193,7 @@ def edited_run(model, ids, edits):
         mine = of_layer(edits, number)
         layer = EditedLayer(mine, *head_weights(value, columns, out, model.config.num_attention_heads))
         value.register_forward_hook(lambda m, args, _, layer=layer: setattr(layer, "x", args[0][0]))
+        out.register_forward_hook(lambda m, _, result, layer=layer: layer.steered(result))
         out.register_forward_hook(lambda m, _, result, layer=layer: setattr(layer, "output", result[0]))
         attention = model.get_submodule(names[value].rpartition(".")[0])
         block = model.get_submodule(names[value].partition(f".{number}.")[0])[number]

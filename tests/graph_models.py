@@ -183,7 +183,7 @@ def _dense_run(net, graph, edits, grad):
             mine, _heads(W_V.T).transpose(0, 1), W_O.T.unflatten(0, (HEADS, -1)), _heads(b_V)
         )
         record.x, record.residual, record.scores = x, states[0], scores.permute(2, 0, 1)
-        x = record.output = (
+        x = record.output = record.steered(
             record.attend(
                 record.scores, x @ record.V + record.b_V[:, None], descriptor, edge_values=own
             ).flatten(1)

@@ -20,6 +20,7 @@ from headwalk.edits import (
     RouteHeads,
     ScaleAttention,
     ScaleToken,
+    Steer,
     Temperature,
 )
 from headwalk.errors import (
@@ -101,6 +102,7 @@ __all__ = [
     "ScaleToken",
     "Sinks",
     "Statistic",
+    "Steer",
     "Temperature",
     "TrainingMonitor",
     "Transport",

@@ -227,6 +227,11 @@ def edits(rig, name):
     model, results = rig.model(name), []
     mask = rig.put(BATCH["position_ids"] == 2)
     more = [hw.AblateSink("random"), hw.AblateSink(mask), hw.AblateHeads([1], mode="mean", reference=INPUTS)]
+    more += [
+        hw.AblateHeads([1], mode="position_mean", reference=INPUTS),
+        hw.Steer(rig.put(torch.linspace(-1, 1, 32)), queries=hw.each([[1, 2]] * len(INPUTS)).last),
+        hw.Steer(torch.linspace(-1, 1, 6 * len(INPUTS), device="cpu").view(-1, 1, 1, 6), heads=[2]),
+    ]
     for chosen in [*(edits for edits, _ in CASES.values()), *([edit] for edit in more)]:
         with torch.no_grad(), hw.intervene(model, *chosen), hw.watch(model, layers=-1) as probe:
             batch = rig.put(BATCH)

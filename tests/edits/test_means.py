@@ -2,10 +2,12 @@
 
 from contextlib import contextmanager
 
+import pytest
 import torch
 from edit_cases import INPUTS, assert_edits_match, spec
 from edit_reference import assert_close, edited_run
-from models import logits_of, padded, tiny, token_lists
+from models import HOSTS, in_host, logits_of, packed, padded, tiny, token_lists
+from torch.nn.functional import pad
 
 import headwalk as hw
 from headwalk.data.batches import Batcher
@@ -85,3 +87,64 @@ def test_an_experiment_prepares_and_runs_the_reference_in_its_own_way():
     assert seen == [(2, 5), (1, 5)]
     cut = hw.AblateHeads([1], mode="mean", reference=[ids[:5] for ids in REFERENCE])
     assert_close(logits_under(ready), logits_under(cut))
+
+
+@torch.no_grad()
+def by_position(reference, layer, rows=slice(None)):
+    """[head, position, d_head], over the inputs that reach each position."""
+    table = torch.full((len(reference), 4, max(map(len, reference)), 6), torch.nan).double()
+    for row, ids in enumerate(reference):
+        table[row, :, : len(ids)][:, rows] = edited_run(MODEL, ids, [])[1][layer].z[:, rows]
+    return table.nanmean(0)
+
+
+@pytest.mark.parametrize("host", HOSTS)
+def test_the_mean_at_a_position_is_over_the_inputs_that_reach_it(host):
+    # Batches of their own, so that a later one is both longer and shorter than those before it.
+    reference = [padded(REFERENCE[:1]), padded(REFERENCE[1:], "left"), padded(REFERENCE[:1])]
+    edit = hw.AblateHeads({0: [1], 1: [1, 2]}, mode="position_mean", reference=reference)
+    means = [by_position(REFERENCE + REFERENCE[:1], layer) for layer in (0, 1)]
+    specs = [spec("heads", layers=[n], heads=[1, 2][: n + 1], mean=means[n]) for n in (0, 1)]
+    assert_edits_match(MODEL, in_host(MODEL, host), [edit], specs)
+
+
+@torch.no_grad()
+def test_a_mean_by_position_on_packed_rows_and_while_decoding():
+    edit = hw.AblateHeads([(0, 3)], mode="position_mean", reference=REFERENCE, queries=slice(2, None))
+    specs = [spec("heads", layers=[0], heads=[3], queries=slice(2, None), mean=by_position(REFERENCE, 0))]
+    batch, places = packed([INPUTS])
+    options = dict(do_sample=False, output_logits=True, return_dict_in_generate=True)
+    with hw.intervene(MODEL, edit):
+        logits = logits_of(MODEL, batch)
+        made = MODEL.generate(torch.tensor(INPUTS[:1]), max_new_tokens=3, **options)
+    for ids, place in zip(INPUTS, places, strict=True):
+        assert_close(logits[place], edited_run(MODEL, ids, specs)[0])
+    assert_close(torch.cat(made.logits), edited_run(MODEL, made.sequences[0, :-1].tolist(), specs)[0][-3:])
+    refusal = r"Position 11 of input 0 has no mean in layer 0.*has 11 tokens.*queries='prompt'"
+    with pytest.raises(hw.InputError, match=refusal), hw.intervene(MODEL, edit):
+        MODEL.generate(torch.tensor(INPUTS[:1]), max_new_tokens=4, **options)
+
+
+def test_only_a_chosen_row_needs_a_mean():
+    short = token_lists(6, 4, seed=5)
+    with pytest.raises(hw.InputError, match="Position 6 of input 0 has no mean in layer 1"):
+        logits_under(hw.AblateHeads([(1, 0)], mode="position_mean", reference=short))
+    edit = hw.AblateHeads([(1, 0)], mode="position_mean", reference=short, queries=slice(6))
+    specs = [
+        spec("heads", layers=[1], heads=[0], queries=slice(6), mean=pad(by_position(short, 1), (0, 0, 0, 3)))
+    ]
+    assert_edits_match(MODEL, MODEL, [edit], specs)
+
+
+def test_reference_queries_keep_a_mean_by_position_to_inputs_of_one_length():
+    reference = token_lists(9, 5, 9, 5, 7, seed=6)
+    edit = hw.AblateHeads(
+        [(1, 0)], mode="position_mean", reference=reference, queries=-1, reference_queries=-1
+    )
+    mean = by_position(reference, 1, [-1])
+    assert_edits_match(MODEL, MODEL, [edit], [spec("heads", layers=[1], heads=[0], queries=[-1], mean=mean)])
+    with (
+        pytest.raises(hw.InputError, match=r"Position 5 of input 0.*reference_queries=-1 chooses no token"),
+        hw.intervene(MODEL, edit),
+    ):
+        MODEL(torch.tensor(token_lists(6)))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformer_lens
-from edit_cases import CASES, INPUTS, assert_edits_match, random_routing, spec
+from edit_cases import CASES, INPUTS, assert_edits_match, random_routing, spec, steers
 from edit_reference import assert_close, edited_run
 from models import attachments, hooked, padded, tiny, tiny_tokenizer, token_lists, words
 from reference import SINKS, WALK, assert_matches, assert_same, statistics
@@ -87,6 +87,24 @@ def test_every_edit_matches_and_shows_in_the_cache(family):
         assert_close(cache["pattern", 1][0], dense.A)
         assert_close(run[1].pattern()[0], dense.A)
         assert_close(cache["z", 1][0], dense.z.transpose(0, 1))
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_steering_and_moved_rows(family):
+    model = tiny(family)
+    hosted = hooked(model)
+    assert_edits_match(model, hosted, *steers(32, hosted.cfg.d_head))
+    with hw.capture(hosted) as run:
+        _, cache = hosted.run_with_cache(IDS)
+    assert_close(run[1].z, cache["z", 1])
+    torch.testing.assert_close(run[1].scores(), cache["attn_scores", 1], atol=1e-4, rtol=1e-4)
+    moving = hw.intervene(hosted, hw.Patch(run, "q", layers=1, queries=2, source_queries=-1))
+    if family == "llama":
+        with pytest.raises(hw.NotApplicableError, match="q may depend on position"), moving:
+            hosted(IDS[:, :4])
+        return
+    with moving:
+        assert_close(hosted.run_with_cache(IDS[:, :4])[1]["q", 1][:, 2], cache["q", 1][:, -1])
 
 
 @pytest.mark.parametrize("family", ["gpt2", "mistral"])

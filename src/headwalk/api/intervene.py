@@ -43,8 +43,8 @@ def flat_edits(edits: Iterable[Any], caller: str) -> list[Edit]:
 def intervene(model: Any, *edits: Edit | Iterable[Any]) -> Intervention:
     """Apply edits to every forward call made inside the `with` block, in this thread.
 
-    Edits act point by point (residual, x, scores, pattern, values, z), and at each point in the order given,
-    outer blocks first. They keep gradients and never change the model's weights.
+    Edits act point by point (residual, x, scores, pattern, values, z, output), and at each point in the order
+    given, outer blocks first. They keep gradients and never change the model's weights.
     """
     flat = flat_edits(edits, "intervene")
     if not flat:

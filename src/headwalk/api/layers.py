@@ -15,8 +15,8 @@ from torch import Tensor
 
 from headwalk._typing import Indices, Positions, checked, one_of
 from headwalk.captures import Connection
-from headwalk.captures.connection import batch_rows
 from headwalk.captures.files import WholeCall, read_capture, write_capture
+from headwalk.captures.indexing import batch_rows
 from headwalk.captures.pictures import with_patch_names
 from headwalk.captures.readouts import Readout, refused_as
 from headwalk.captures.top_tokens import key_writes

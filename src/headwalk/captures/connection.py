@@ -4,9 +4,10 @@ It is the public face of one layer's record. It holds no results: each method ch
 the answer out from the record, and says which layer a refusal is about.
 """
 
+import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial, wraps
 from typing import Any, SupportsIndex, TypeVar, cast
 
@@ -17,11 +18,13 @@ from torch import Tensor
 from headwalk._typing import Indices, checked, one_of
 from headwalk.captures.exports import to_networkx, token_labels
 from headwalk.captures.files import qk_or_reason, with_qk, write_capture
-from headwalk.captures.linear_maps import Factored, Operator
+from headwalk.captures.indexing import batch_rows, index_within, one_edge
+from headwalk.captures.linear_maps import Factored, Operator, edge_transport
 from headwalk.captures.origin import Origin
-from headwalk.captures.retaining import pass_gradient_to, without_retaining
-from headwalk.captures.writes import row_parts, row_results, written_at
-from headwalk.engine.attending import assemble, full_pattern, pattern_pieces, written_out
+from headwalk.captures.pairwise import PatternTile, full_scores, with_plain_tables
+from headwalk.captures.retaining import pass_gradient_to, shown_z, without_retaining
+from headwalk.captures.writes import written_by
+from headwalk.engine.attending import assemble, full_pattern, pattern_pieces
 from headwalk.engine.basis import BASES
 from headwalk.engine.energy import energy_terms, row_entropy, square_weights
 from headwalk.engine.messages import (
@@ -35,14 +38,14 @@ from headwalk.engine.messages import (
 )
 from headwalk.engine.rewrites import edited_samples, require_repeatable
 from headwalk.engine.routing import head_results, route_of
-from headwalk.engine.scales import gated, newest_scales
-from headwalk.engine.sparse import edge_weights, pair_weights
+from headwalk.engine.scales import gated
+from headwalk.engine.sparse import edge_weights
 from headwalk.engine.sweep import Sweep
-from headwalk.engine.tiles import Tile, edge_tile
-from headwalk.errors import ArgumentTypeError, InputError, NotApplicableError
+from headwalk.errors import NotApplicableError
 from headwalk.files import PathLike
-from headwalk.record import AttentionCall, whole_numbers
+from headwalk.record import AttentionCall, Tokens
 from headwalk.record.fingerprints import digest
+from headwalk.record.inputs import RunInputs
 from headwalk.record.reindexing import moved, of_inputs
 from headwalk.transport.precision import no_autocast
 
@@ -68,25 +71,6 @@ def _computed(method: F) -> F:
     return cast(F, wrapper)
 
 
-@dataclass(frozen=True, eq=False)
-class PatternTile:
-    """Some whole rows of a layer's attention, from `Connection.tiles`.
-
-    Attributes:
-        batch, rows, keys: Slices. `pattern` equals `connection.pattern()[batch, :, rows, keys]`.
-        pattern: `[batch, head, row, key]`. These rows are zero at all other keys.
-        query_positions: `[batch, row]`. Each row's position among its input's real tokens; -1 for padding.
-        key_positions: `[batch, key]`. The same for the keys.
-    """
-
-    batch: slice
-    rows: slice
-    keys: slice
-    pattern: Float[Tensor, "b head r c"]
-    query_positions: Int[Tensor, "b r"]
-    key_positions: Int[Tensor, "b c"]
-
-
 class Connection:
     """Holds q, k, v and x, and builds anything larger only when asked.
 
@@ -110,6 +94,7 @@ class Connection:
         self._rows = call.tokens.counted if rows is None else rows
         self._rows_were_read = False
         self._retained_pattern: Tensor | None = None
+        self._z: Tensor | None = None
         self._samples = edited_samples(call.attention)
 
     def __repr__(self) -> str:
@@ -125,6 +110,14 @@ class Connection:
         call = self._call
         ends = call.v[:, 0, -1] if call.z is None else real_queries(call, call.z.flatten(2)).sum(1)
         return digest(ends.detach().float().cpu().numpy().tobytes())
+
+    @cached_property
+    def _tokens(self) -> Tokens:
+        """For selectors. A capture that was saved or cut no longer knows its run, so it stands for a whole one."""
+        tokens = self._call.tokens
+        if tokens.numbers is not None:
+            return tokens.as_finished
+        return tokens.on_their_own(RunInputs(self._tokenizer, tokens.size))
 
     @property
     def n_heads(self) -> int:
@@ -167,6 +160,15 @@ class Connection:
 
     @property
     @_computed
+    def z(self) -> Float[Tensor, "batch query head d_head"]:
+        """Each head's result before any gate and W_O, after any edit to it."""
+        # The same tensor each time, so that it can retain its gradient.
+        if self._z is None:
+            self._z = shown_z(self._call)
+        return self._z
+
+    @property
+    @_computed
     def x(self) -> Float[Tensor, "batch pos d_in"]:
         """What W_V reads: the state after the pre-norm."""
         return _known(self._call.x, self._call.no_transport or "its value projection was not found")
@@ -195,6 +197,11 @@ class Connection:
         if isinstance(qk := qk_or_reason(self._call), str):
             raise NotApplicableError(qk)
         return Factored(*qk)
+
+    @_computed
+    def scores(self) -> Float[Tensor, "batch head query key"]:
+        """What the softmax was given, after any soft cap, position bias and edit. Where there is no edge it is -inf."""
+        return without_retaining(full_scores(self._call), "scores()")
 
     @_computed
     def pattern(self) -> Float[Tensor, "batch head query key"]:
@@ -237,31 +244,13 @@ class Connection:
         """The mean of the heads' patterns."""
         return without_retaining(assemble(self._call.attention, lambda tile: tile.walk), "walk()")
 
-    def _edge(self, query: SupportsIndex, key: SupportsIndex, batch: SupportsIndex) -> tuple[Tile, int]:
-        attention = self._call.attention
-        inputs, _, queries, keys = attention.shape
-        b, i, j = _index(batch, inputs, "batch"), _index(query, queries, "query"), _index(key, keys, "key")
-        if attention.edges is None:
-            tile = Tile(attention, slice(b, b + 1), slice(i, i + 1))
-            column = j - tile.keys.start
-        else:
-            ends = torch.tensor([[b], [i], [j]], device=attention.device)
-            tile = edge_tile(attention, pair_weights(attention), *ends)
-            column = 0
-        if not (0 <= column < tile.is_edge.shape[2] and tile.is_edge[0, 0, column]):
-            raise InputError(
-                f"There is no edge from query {i} to key {j} in row {b} of layer {self.layer}: it is masked, "
-                "removed or padding, so it has no transport."
-            )
-        return tile, column
-
     @checked
     @_computed
     def mixing_weights(
         self, query: SupportsIndex, key: SupportsIndex, *, batch: SupportsIndex = 0
     ) -> Float[Tensor, "head"]:
         """Each head's share of one edge's attention. Right even where that attention underflows."""
-        tile, column = self._edge(query, key, batch)
+        tile, column = one_edge(self._call.attention, self.layer, batch, query, key)
         return tile.head_logs[0, :, 0, column].softmax(0)
 
     @checked
@@ -273,19 +262,10 @@ class Connection:
         is no small term.
         """
         call = self._call
-        left, right = call.transport_weights(with_routes=True).ov()
+        weights = call.transport_weights(with_routes=True)
         shares = self.mixing_weights(query, key, batch=batch)
-        b, i, j = (index.__index__() for index in (batch, query, key))
-        if call.value_scale is not None:
-            keys = call.v.shape[2]
-            left = left * newest_scales(call, keys - j % keys)[b, 0, :, None, None]
-        if call.routes is not None:
-            omega = self.route(query, key, batch=batch)
-            left = left + call.routes.strength * torch.einsum("rs,sdk->rdk", omega, left)
-        left = left * shares.to(left)[:, None, None]
-        if call.gate is not None:
-            left = left * call.gate[b, i, :, None].to(left)
-        return Factored(left.transpose(0, 1).flatten(1), right.flatten(0, 1))
+        omega = None if call.routes is None else self.route(query, key, batch=batch)
+        return edge_transport(call, weights, shares, omega, *map(operator.index, (batch, query, key)))
 
     @checked
     @_computed
@@ -295,7 +275,7 @@ class Connection:
         """Omega for one edge, under `CrossHeadRouting`."""
         if self._call.routes is None:
             raise NotApplicableError("no CrossHeadRouting acted on it")
-        tile, column = self._edge(query, key, batch)
+        tile, column = one_edge(self._call.attention, self.layer, batch, query, key)
         return route_of(tile, column, self._call.routes)
 
     @_computed
@@ -324,21 +304,7 @@ class Connection:
 
         With no `key` it is summed over the keys, and with no `head` over the heads. b_O is in none of these.
         """
-        call = self._call
-        inputs, heads, queries, keys = call.attention.shape
-        b, i = _index(batch, inputs, "batch"), _index(query, queries, "query")
-        real = call.attention.visibility.query_real[b]
-        if not real[i]:
-            slots = real.nonzero()[:, 0].tolist()
-            raise InputError(
-                f"Query {i} of row {b} is padding. That row's tokens are {slots[0]} to {slots[-1]}."
-            )
-        z, W_O = row_results(call, b, i)
-        if key is not None:
-            z = row_parts(call, b, i)[:, _index(key, keys, "key")]
-        written = (z[:, None] @ W_O)[:, 0]
-        vector = written.sum(0) if head is None else written[_index(head, heads, "head")]
-        return written_at(vector, call.tokens, b, i)
+        return written_by(self._call, batch, query, key, head)
 
     @checked
     @_computed
@@ -388,7 +354,7 @@ class Connection:
 
     def _plain_call(self) -> AttentionCall:
         require_repeatable(self._call.attention, self._samples)
-        return written_out(self._call)
+        return with_plain_tables(self._call)
 
     @checked
     def select(self, *, batch: Indices | slice) -> "Connection":
@@ -415,7 +381,7 @@ class Connection:
         call.require_one_token_set()
         if call.tokens.past:
             raise NotApplicableError("a decoding step holds only the last rows; capture the finished text")
-        row = _index(batch, call.tokens.size, "batch")
+        row = index_within(batch, call.tokens.size, "batch")
         return row, token_labels(call.tokens, row, tokens, self._tokenizer)
 
     @checked
@@ -435,7 +401,7 @@ class Connection:
         among its query's `top_k`. A causal layer's graph is acyclic apart from self-loops.
         """
         row, labels = self._one_input(batch, tokens)
-        chosen = None if head is None else _index(head, self.n_heads, "head")
+        chosen = None if head is None else index_within(head, self.n_heads, "head")
         return to_networkx(self._call, row, labels, chosen, threshold, top_k)
 
     @checked
@@ -454,29 +420,3 @@ def _known(tensor: Tensor | None, reason: str) -> Tensor:
     if tensor is None:
         raise NotApplicableError(reason)
     return tensor
-
-
-def batch_rows(batch: Any, size: int) -> list[int]:
-    """The rows that a slice, a mask, a number or a list of numbers chooses."""
-    if isinstance(batch, slice):
-        rows = list(range(size))[batch]
-    else:
-        given = batch.tolist() if hasattr(batch, "tolist") else batch
-        given = list(given) if isinstance(given, Iterable) else [given]
-        is_mask = len(given) == size and all(isinstance(row, bool) for row in given)
-        if is_mask:
-            rows = [row for row in range(size) if given[row]]
-        else:
-            rows = [whole_numbers(row, "batch")[0] for row in given]
-    if not rows:
-        raise InputError(f"batch chooses none of the call's {size} rows.")
-    return [_index(row, size, "batch") for row in rows]
-
-
-def _index(value: SupportsIndex, size: int, name: str) -> int:
-    if not hasattr(value, "__index__"):
-        raise ArgumentTypeError(f"{name} takes one whole number, not {value!r}.")
-    index = value.__index__()
-    if not -size <= index < size:
-        raise InputError(f"{name} {index} is out of range for a call with {size} of them.")
-    return index % size

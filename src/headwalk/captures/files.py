@@ -106,7 +106,12 @@ def write_capture(path: PathLike, layers: Records, origin: Origin | None, whole:
         content["whole"] = tuple({**vars(whole), "pictures": pictures}.items())
     tensors: dict[str, Tensor] = {}
     text = json.dumps({name: _described(part, tensors) for name, part in content.items()})
-    metadata = {"format": "headwalk-capture", "version": str(FORMAT_VERSION), "content": text}
+    metadata = {
+        "format": "headwalk-capture",
+        "version": str(FORMAT_VERSION),
+        "content": text,
+        "scores": "final",
+    }
     write_atomically(path, sealed(tensors, metadata))
 
 
@@ -135,6 +140,9 @@ def read_capture(path: PathLike) -> tuple[Records, Origin | None, WholeCall | No
         for layer, module, call, qk in records:
             if metadata["version"] == "1":
                 call = replace(call, frame="it was captured by a release that did not record its norms")
+            if "scores" not in metadata and call.attention.given_pattern is not None:
+                # Earlier releases saved the pattern that an edit of the scores had led to, beside the unedited scores.
+                call = replace(call, has_true_scores=False)
             layers[layer] = module, with_qk(call, qk)
         return layers, origin, None if whole is None else _whole_call(**dict(whole))
     except (KeyError, TypeError, ValueError) as error:

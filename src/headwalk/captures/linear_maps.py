@@ -16,7 +16,7 @@ from headwalk._typing import checked
 from headwalk.engine.attending import attend, attend_back
 from headwalk.engine.messages import real_queries
 from headwalk.engine.rewrites import require_repeatable
-from headwalk.engine.scales import Scales
+from headwalk.engine.scales import Scales, newest_scales
 from headwalk.errors import HeadwalkError, InputError
 from headwalk.hosts.lens.host import factored_matrix
 from headwalk.record import AttentionCall
@@ -216,3 +216,25 @@ class Operator:
                 f"These eigenvalues did not converge; they may be too clustered. ({error})"
             ) from error
         return values[np.argsort(-extremity(values), kind="stable")]
+
+
+def edge_transport(
+    call: AttentionCall,
+    weights: OVWeights,
+    shares: Float[Tensor, "head"],
+    omega: Float[Tensor, "receiver source"] | None,
+    row: int,
+    query: int,
+    key: int,
+) -> Factored:
+    """O for one edge, from each head's share of its attention and any route."""
+    left, right = weights.ov()
+    if call.value_scale is not None:
+        keys = call.v.shape[2]
+        left = left * newest_scales(call, keys - key % keys)[row, 0, :, None, None]
+    if call.routes is not None and omega is not None:
+        left = left + call.routes.strength * torch.einsum("rs,sdk->rdk", omega, left)
+    left = left * shares.to(left)[:, None, None]
+    if call.gate is not None:
+        left = left * call.gate[row, query, :, None].to(left)
+    return Factored(left.transpose(0, 1).flatten(1), right.flatten(0, 1))

@@ -5,12 +5,13 @@ takes the final norm's scale at the token that it was added to. So the vector is
 reads the mark.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, SupportsIndex
 
 from jaxtyping import Float, Int
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from headwalk.captures.indexing import index_within
 from headwalk.engine.attending import real_values, row_pattern
 from headwalk.engine.routing import head_results
 from headwalk.errors import InputError, NotApplicableError
@@ -59,7 +60,7 @@ def row_results(
         size = vector_norm(written, dim=-1).sum() + vector_norm(b_O)
         if vector_norm(written.sum((0, 1)) + b_O - output) > tolerance(call.z, call.output) * size:
             raise NotApplicableError(
-                "its output is not z W_O + b_O: a gate, a norm or a hook acts between them"
+                "its output is not z W_O + b_O: a gate, a norm, a hook or an edit acts between them"
             )
     return z, W_O
 
@@ -112,3 +113,25 @@ def position_of(vector: Tensor, tokens: Tokens, row: int) -> int:
         "The final norm's scale differs from token to token, and only a vector straight from this input's write() "
         "says which token it belongs to. Pass position=, such as -1 for the last."
     )
+
+
+def written_by(
+    call: AttentionCall,
+    batch: SupportsIndex,
+    query: SupportsIndex,
+    key: SupportsIndex | None,
+    head: SupportsIndex | None,
+) -> Float[Tensor, "d_out"]:
+    """As `Connection.write`."""
+    inputs, heads, queries, keys = call.attention.shape
+    b, i = index_within(batch, inputs, "batch"), index_within(query, queries, "query")
+    real = call.attention.visibility.query_real[b]
+    if not real[i]:
+        slots = real.nonzero()[:, 0].tolist()
+        raise InputError(f"Query {i} of row {b} is padding. That row's tokens are {slots[0]} to {slots[-1]}.")
+    z, W_O = row_results(call, b, i)
+    if key is not None:
+        z = row_parts(call, b, i)[:, index_within(key, keys, "key")]
+    written = (z[:, None] @ W_O)[:, 0]
+    vector = written.sum(0) if head is None else written[index_within(head, heads, "head")]
+    return written_at(vector, call.tokens, b, i)

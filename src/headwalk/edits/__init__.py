@@ -8,6 +8,7 @@ from headwalk.edits.ablation import AblateHeads, fitted
 from headwalk.edits.base import Edit
 from headwalk.edits.patching import Patch
 from headwalk.edits.states import ScaleToken
+from headwalk.edits.steering import Steer
 from headwalk.edits.values import LowRankOV, RouteHeads
 from headwalk.edits.walks import AblateSink, Knockout, ScaleAttention, Temperature
 
@@ -21,6 +22,7 @@ __all__ = [
     "RouteHeads",
     "ScaleAttention",
     "ScaleToken",
+    "Steer",
     "Temperature",
     "fitted",
 ]

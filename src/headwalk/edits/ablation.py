@@ -147,7 +147,7 @@ def _by_reference(edits: dict[int, AblateHeads], batches: MakeBatches) -> list[l
         same_objects[tuple(map(id, edit.reference.value))].append(number)
     if len(same_objects) < 2:
         return list(same_objects.values())
-    same_content = defaultdict(list)
+    same_content: dict[tuple[str, ...], list[int]] = defaultdict(list)
     for numbers in same_objects.values():
         digests = tuple(batch.digest() for batch in batches(*edits[numbers[0]].reference.value))
         same_content[digests] += numbers

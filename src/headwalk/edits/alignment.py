@@ -2,12 +2,14 @@
 
 A patch puts the source's tensors into the running call, so they must be in its layout. Two tokens match if they have
 the same position in the same input. That gives one index for the queries and one for the keys, and `take` applies them.
+Where a patch names the source's rows, the nth chosen row of an input matches the nth of its source instead.
 """
 
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from headwalk.engine.attending import HeadResults, ValueVectors, written_out
@@ -17,7 +19,10 @@ from headwalk.record import Attention, AttentionCall, Tokens, upload
 from headwalk.record.axes import take, taken
 from headwalk.record.reindexing import moved, of_inputs
 from headwalk.record.tables import TokenIndex
+from headwalk.select import Slots
 from headwalk.transport.precision import no_autocast
+
+SourceSlots = Bool[Tensor, "input source_slot"]
 
 
 def unequal_lengths(number: int, length: int, of_source: int) -> str:
@@ -27,29 +32,54 @@ def unequal_lengths(number: int, length: int, of_source: int) -> str:
     )
 
 
+def inputs_by_slot(tokens: Tokens) -> Int[Tensor, "batch slot"]:
+    """The number of the input that each slot belongs to."""
+    return tokens.by_input(
+        lambda own: torch.tensor(own.input_numbers, device="cpu")[:, None].expand(own.real.shape)
+    )
+
+
+def _nth_of(offered: SourceSlots, ranks: Int[Tensor, "batch slot"], tokens: Tokens, first: int) -> TokenIndex:
+    """For each slot from `first` on, the one of that rank among those that its input's source has `offered`."""
+    rows = tokens.by_input(lambda own: torch.arange(own.size, device="cpu")[:, None].expand(own.real.shape))
+    in_order = offered.sort(dim=1, descending=True, stable=True).indices
+    # A rank beyond the last gets the last. So one row serves all, and padding and generated tokens get some slot.
+    slots = in_order[rows, ranks.minimum(offered.sum(-1)[rows] - 1).clamp(min=0)]
+    return TokenIndex(rows[:, first:], slots[:, first:])
+
+
 def _index_into(source: Tokens, tokens: Tokens, first: int) -> TokenIndex | None:
     """Where each of the running call's slots from `first` on is in the source. None if in the same place."""
-    lengths = source.real.sum(-1)
     for number, length, of_source in zip(
-        tokens.input_numbers, tokens.prompt_lengths.tolist(), lengths.tolist(), strict=True
+        tokens.input_numbers, tokens.prompt_lengths.tolist(), source.prompt_lengths.tolist(), strict=True
     ):
         if length != of_source:
             raise InputError(unequal_lengths(number, length, of_source))
     if not first and tokens.packing is None and torch.equal(source.real, tokens.real):
         return None
-    rows = tokens.by_input(lambda own: torch.arange(own.size, device="cpu")[:, None].expand(own.real.shape))
-    in_order = source.real.sort(dim=1, descending=True, stable=True).indices
-    # Padding and generated tokens get some real slot. No patched row reads them.
-    slots = in_order[rows, tokens.positions.clamp(min=0).minimum(lengths[rows] - 1)]
-    return TokenIndex(rows[:, first:], slots[:, first:])
+    return _nth_of(source.real, tokens.positions, tokens, first)
 
 
-def _same_inputs(source: AttentionCall, tokens: Tokens) -> AttentionCall:
-    """Row by row; or, where a run's inputs come a batch at a time, those of this batch."""
-    size = source.tokens.size
+def _index_of_pairs(offered: SourceSlots, chosen: Slots, tokens: Tokens) -> TokenIndex:
+    """Where each chosen query's partner is in the source."""
+    apart = chosen if tokens.packing is None else tokens.packing.apart(chosen) & tokens.apart.real
+    for number, count, of_source in zip(
+        tokens.input_numbers, apart.sum(-1).tolist(), offered.sum(-1).tolist(), strict=True
+    ):
+        if count and of_source not in (1, count):
+            raise InputError(
+                f"queries= chooses {count} of input {number}'s rows, but source_queries= chooses {of_source} of its "
+                "source's. Rows pair up in order, so choose as many, or one for all of them, as with "
+                "hw.matching(text).last."
+            )
+    return _nth_of(offered, tokens.by_input(lambda own: apart.cumsum(-1) - 1), tokens, tokens.past)
+
+
+def _rows_of_source(size: int, tokens: Tokens) -> list[int] | None:
+    """None for row by row; or, where a run's inputs come a batch at a time, those of this batch."""
     numbers = tokens.input_numbers
     if size == len(numbers):
-        return source
+        return None
     run = tokens.run_inputs
     if tokens.numbers is None or run.size not in (None, size) or max(numbers) >= size:
         found = run.size or f"at least {max(numbers) + 1}"
@@ -57,22 +87,39 @@ def _same_inputs(source: AttentionCall, tokens: Tokens) -> AttentionCall:
             f"The source holds {size} inputs, but there are {found} {run.unit}. Patch needs one source for each. "
             "source.select(batch=[...]) picks or repeats rows."
         )
-    return of_inputs(written_out(source), numbers)
+    return numbers
+
+
+class Pairs(NamedTuple):
+    """The rows that a patch reads in the whole source, and those that it writes in the running call."""
+
+    offered: SourceSlots
+    chosen: Slots
 
 
 class Alignment:
-    """The source's q, k, v, z and attention in the layout of `call`. Making it checks that the two match."""
+    """The source's q, k, v, z and attention in the layout of `call`. Making it checks that the two match.
 
-    def __init__(self, source: AttentionCall, call: AttentionCall) -> None:
-        source = _same_inputs(source, call.tokens)
+    With `pairs`, only q and z may be read, and only at the chosen rows.
+    """
+
+    def __init__(self, source: AttentionCall, call: AttentionCall, pairs: Pairs | None = None) -> None:
+        tokens = call.tokens
+        rows = _rows_of_source(source.tokens.size, tokens)
+        if rows is not None:
+            source = of_inputs(written_out(source), rows)
         if source.attention.device != call.attention.device:
             source = moved(written_out(source), call.attention.device)
         self._source = source
         self._call = call
-        indices = {
-            "query": _index_into(source.tokens, call.tokens, call.tokens.past),
-            "key": _index_into(source.key_tokens, call.key_tokens, call.first_key_slot),
-        }
+        self._pairs = pairs
+        indices: dict[str, TokenIndex | None] = {}
+        if pairs is None:
+            indices["query"] = _index_into(source.tokens, tokens, tokens.past)
+            indices["key"] = _index_into(source.key_tokens, call.key_tokens, call.first_key_slot)
+        else:
+            offered = pairs.offered if rows is None else pairs.offered[rows]
+            indices["query"] = _index_of_pairs(offered, pairs.chosen, tokens)
         self._indices = {axis: index for axis, index in indices.items() if index is not None}
 
     def _lined_up(self, table: Tensor, axes: str) -> Tensor:
@@ -81,7 +128,8 @@ class Alignment:
     def _factor(self, theirs: Tensor | None, own: Tensor | None, axes: str) -> Tensor:
         if theirs is None or own is None:
             raise NotApplicableError("its scores are not a product of q and k")
-        self._require_same_rotation()
+        if self._pairs is None:
+            self._require_same_rotation()
         return self._lined_up(theirs, axes).to(own.dtype)
 
     def _require_same_rotation(self) -> None:
@@ -98,6 +146,23 @@ class Alignment:
                 f"{int(tokens.rotation[at])} here but at {int(theirs[at])} in the source. Pad on the right, or give "
                 "left-padded calls position_ids=(attention_mask.cumsum(-1) - 1).clamp(min=0), as generate does"
             )
+
+    def first_move(self) -> str | None:
+        """In words, a chosen row that ran at another position than its partner did. None if there is no such row."""
+        assert self._pairs is not None
+        tokens, source = self._call.tokens, self._source.tokens
+        own, theirs = tokens.rotation, source.rotation
+        if own is None or theirs is None:
+            own, theirs = tokens.positions, source.positions
+        own, theirs = own[:, tokens.past :], self._lined_up(theirs, "batch query")
+        moves = ((own != theirs) & self._pairs.chosen[:, tokens.past :]).nonzero()
+        if not len(moves):
+            return None
+        at = tuple(moves[0].tolist())
+        number = int(inputs_by_slot(tokens)[:, tokens.past :][at])
+        return (
+            f"input {number}'s row at position {int(own[at])} would get a q from position {int(theirs[at])}"
+        )
 
     @property
     def q(self) -> Float[Tensor, "batch head query d_key"]:
@@ -121,8 +186,7 @@ class Alignment:
     def prompt_rows(self) -> Bool[Tensor, "batch query"]:
         """The rows that the source has: not those of generated tokens."""
         tokens = self._call.tokens
-        in_prompt = torch.arange(tokens.past, tokens.slots, device="cpu") < tokens.prompt
-        return tokens.real[:, tokens.past :] & in_prompt
+        return tokens.in_prompt[:, tokens.past :]
 
     def _has_same_edges(self) -> bool:
         theirs, own = self._source.attention, self._call.attention

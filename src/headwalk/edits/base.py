@@ -114,6 +114,10 @@ class Edit:
         """The keys whose scores, pattern or values it changes."""
         return place.keys(None, call)
 
+    def _edit_state(self, place: Place, point: str, state: State, tokens: Tokens) -> State | None:
+        """The new residual, x or output; or None, to run the edit's method. The point "output" has no method."""
+        return None
+
     def _edit_record(self, place: Place, call: AttentionCall) -> AttentionCall | None:
         """A closed form: a change to the record that keeps the fused kernels or the transports. Or None, to run the
         edit's method.

@@ -8,7 +8,6 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn.functional import pad
@@ -16,6 +15,7 @@ from torch.nn.functional import pad
 from headwalk._typing import Positions
 from headwalk.data.batches import Batch
 from headwalk.data.running import inference, run_batch
+from headwalk.edits.alignment import inputs_by_slot
 from headwalk.edits.applier import Applier
 from headwalk.edits.heads import Trace
 from headwalk.edits.plan import Place
@@ -110,16 +110,14 @@ class Mean:
             return
         row, query = lacking[0]
         slot = tokens.past + query
-        numbers = tokens.by_input(
-            lambda own: torch.tensor(own.input_numbers, device="cpu")[:, None].expand(own.real.shape)
-        )
+        number = int(inputs_by_slot(tokens)[row, slot])
         if self.rows is None:
             cause = f"the longest input of reference= has {len(counts) - 1} tokens"
         else:
             cause = f"reference_queries={self.rows} chooses no token of reference= there"
         rest = "queries='prompt'" if tokens.generated[row, slot] else "queries="
         raise InputError(
-            f"Position {int(positions[row, query])} of input {int(numbers[row, slot])} has no mean in layer {layer}: "
+            f"Position {int(positions[row, query])} of input {number} has no mean in layer {layer}: "
             f"{cause}. Give it a reference that reaches that position, or leave the row out with {rest}."
         )
 

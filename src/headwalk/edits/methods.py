@@ -38,8 +38,10 @@ _ONLY_SOME = (
 
 
 def edit_state(edit: Edit, place: Place, point: str, state: State, tokens: Tokens) -> State:
-    chosen = edit._tokens(place, tokens)[..., None]
-    return _Method(edit, point, place).at_rows(state, chosen, tokens, tokens.positions)
+    method = _Method(edit, point, place)
+    if not method.is_users and (edited := edit._edit_state(place, point, state, tokens)) is not None:
+        return edited
+    return method.at_rows(state, edit._tokens(place, tokens)[..., None], tokens, tokens.positions)
 
 
 def edit_record(edit: Edit, place: Place, point: str, call: AttentionCall) -> AttentionCall:

@@ -3,15 +3,15 @@
 import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from headwalk._typing import checked, one_of
+from headwalk._typing import Positions, checked, one_of
 from headwalk.captures import Connection
-from headwalk.edits.alignment import Alignment
+from headwalk.edits.alignment import Alignment, Pairs
 from headwalk.edits.applier import plan_for
 from headwalk.edits.arguments import Labelled
 from headwalk.edits.base import Edit
@@ -20,10 +20,12 @@ from headwalk.engine.rewrites import require_product, rescored
 from headwalk.engine.sparse import edge_weights
 from headwalk.errors import ArgumentTypeError, InputError, NotApplicableError
 from headwalk.hosts import Host
-from headwalk.record import Attention, AttentionCall, EdgeSet, Rewrite, upload
+from headwalk.record import Attention, AttentionCall, EdgeSet, Rewrite, Tokens, upload
+from headwalk.select import Selection
 from headwalk.tap import Sublayer
 from headwalk.tap.checks import rounding
 from headwalk.tap.draft import Amend, HeadOutputs
+from headwalk.tap.query_key import fixed_qk
 from headwalk.transport.ov import per_head
 
 SITES = ("z", "pattern", "v", "q", "k")
@@ -90,6 +92,26 @@ def _with_heads(own: Tensor, other: Tensor, rows: Rows, heads: int) -> Tensor:
     return _mixed(per_head(own, heads, dim=1), per_head(other, heads, dim=1), rows.any(-1, keepdim=True))
 
 
+def _require_movable_q(place: Place, call: AttentionCall, move: str) -> None:
+    """A q means the same at another position only if it is an affine map of the token's state."""
+    # An earlier patch in this call may have changed q since that was seen.
+    seen = "affine q", place.layer
+    if seen in call.tokens.choices:
+        return
+    sublayer = next(sublayer for sublayer in place.plan.sublayers if sublayer.layer == place.layer)
+    try:
+        if call.tokens.rotation is None:
+            call.tokens.choices[seen] = fixed_qk(sublayer.affine_maps, call) is not None
+            return
+        cause = "the model rotates q by position"
+    except NotApplicableError as reason:
+        cause = f"q may depend on position here ({reason}; or an earlier edit has changed q)"
+    raise NotApplicableError(
+        f"Layer {place.layer}'s q cannot be patched from other rows: {cause}, and {move}. Patch 'z', or take the "
+        "source's rows from the same positions."
+    )
+
+
 @checked
 @dataclass(frozen=True, repr=False)
 class Patch(Edit):
@@ -102,15 +124,26 @@ class Patch(Edit):
             `None` is each input's twin among the `sources` of `hw.evaluate`.
         site: `"z"` is the head's result, `"pattern"` where it reads, and `"v"` what it carries. `"q"` and `"k"` are
             taken as the softmax sees them.
+        source_queries: For `"z"` and `"q"`, the source's rows to take. The source may then have any length. In each
+            input they pair up in order with those of `queries`, or one of them serves all.
         layers: `None` is all that the source holds.
     """
 
     source: Any = None
     site: str = "z"
+    _: KW_ONLY
+    source_queries: Positions | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         one_of(self.site, "site", *SITES)
+        if self.source_queries is not None:
+            if self.site not in ("z", "q"):
+                raise InputError(
+                    f"source_queries= moves rows of 'z' or 'q'. A patch of {self.site!r} goes key by key, so its "
+                    "source needs the same length."
+                )
+            self._set(source_queries=Selection.parse(self.source_queries, "source_queries"))
         if not isinstance(self.source, Labelled | None):
             self._set(source=_labelled(self.source))
 
@@ -142,11 +175,23 @@ class Patch(Edit):
             raise InputError(f"The source holds layers {list(held)}, not {lacking}. Capture those too.")
         return self
 
+    def _pairs(self, source: Connection, place: Place, tokens: Tokens) -> Pairs | None:
+        if not isinstance(self.source_queries, Selection):
+            return None
+        try:
+            self.source_queries.require_in_range(source._tokens)
+            offered = self.source_queries.choose(source._tokens).slots
+        except InputError as error:
+            raise InputError(f"source_queries= does not fit the source. {error}") from None
+        chosen = tokens.real if place.plan.queries is None else place.plan.queries.choose(tokens).slots
+        return Pairs(offered & source._tokens.in_prompt, chosen & tokens.in_prompt)
+
     def _lined_up(self, place: Place, call: AttentionCall) -> tuple[Alignment, Rows] | None:
         chosen = place.rows(call)
         if call.tokens.past >= call.tokens.prompt:
             return None
-        source = Alignment(self.source.value[place.layer]._call, call)
+        held = self.source.value[place.layer]
+        source = Alignment(held._call, call, self._pairs(held, place, call.tokens))
         rows = chosen & source.prompt_rows[:, None]
         return (source, rows) if place.note(rows) else None
 
@@ -157,6 +202,8 @@ class Patch(Edit):
         attention = call.attention
         heads = attention.shape[1]
         is_whole = takes_whole_heads(rows, call)
+        if self.source_queries is not None and (move := source.first_move()):
+            _require_movable_q(place, call, move)
         if self.site == "v":
             if is_whole:
                 call = replace(call, v=_with_heads(call.v, source.v, rows, heads))

@@ -40,9 +40,11 @@ class _Sink(Word):
                     "The sink is chosen on the prompt, but this cache was filled outside the block. Run the "
                     "prompt inside it, or pass a position or a mask."
                 )
-            by_head = key_scores(call.attention, call.attention.visibility.query_real)
+            by_head = key_scores(call.attention, call.attention.visibility.query_real & call.tokens.in_prompt)
             scores = pad(by_head.mean(1), (call.first_key_slot, 0))
-            running.kept[lifetime] = tokens.by_input(lambda own, part: top_tokens(part, own.real), scores)
+            running.kept[lifetime] = tokens.by_input(
+                lambda own, part: top_tokens(part, own.in_prompt), scores
+            )
         sink = running.kept[lifetime]
         return pad(sink, (0, tokens.slots - sink.shape[1]))
 
@@ -60,8 +62,7 @@ class _Random(Word):
         require_no_transform("A random target")
 
         def draw(own: Tokens) -> Slots:
-            later = own.real & (own.positions > 0)
-            later[:, own.prompt :] = False
+            later = own.in_prompt & (own.positions > 0)
             if not later.any(-1).all():
                 raise InputError("A random target is never the first token, and an input has no other.")
             return random_slots(later, input_hashes(running.forward, own), running.seed)

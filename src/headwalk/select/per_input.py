@@ -21,7 +21,7 @@ from headwalk.record.tokens import Tokens
 from headwalk.select.lookups import Outcome, never_found, sought
 from headwalk.select.nodes import ByType, chooses_nothing
 from headwalk.select.positions import Mask, Places
-from headwalk.select.selection import Combination, Selection, Slots
+from headwalk.select.selection import Combination, End, Selection, Slots
 
 _LONGEST_LABEL = 70
 
@@ -167,6 +167,8 @@ def _for_one_input(selection: Selection) -> Selection:
         raise InputError("An entry of hw.each is for one input, so it cannot hold a mask or another hw.each.")
     if isinstance(selection, Combination):
         return replace(selection, parts=tuple(map(_for_one_input, selection.parts)))
+    if isinstance(selection, End):
+        return replace(selection, part=_for_one_input(selection.part))
     if isinstance(selection, ByType):
         return ByType(tuple((kind, _for_one_input(own)) for kind, own in selection.entries))
     return replace(selection, given_count=None) if isinstance(selection, Places) else selection

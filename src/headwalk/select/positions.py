@@ -165,7 +165,8 @@ class Mask(Selection):
         if tokens.given is not None and not self.as_run:
             if self.shape != tokens.given.shape:
                 raise self._misfit(*tokens.given.shape)
-            return mask.flatten()[tokens.given.slots]
+            # An appended answer is no part of the batch as it was given.
+            return mask.flatten()[tokens.given.slots] & ~tokens.generated
         if self.as_run and tokens.whole is not None:
             return mask[:, tokens.slots_in_whole]
         if self.as_run and tokens.packing is not None:

@@ -1,4 +1,4 @@
-"""`Selection`, a choice of tokens; the words such as "prompt"; and combinations made with `~`, `&` and `|`.
+"""`Selection`, a choice of tokens; words such as "prompt"; and those made with `~`, `&`, `|`, `.first` or `.last`.
 
 A selection is a frozen value that says which tokens are wanted. Given a batch's `Tokens`, it answers with one boolean
 for each slot, on the CPU. The answer is kept with the tokens, so all of a call's layers share it.
@@ -85,6 +85,21 @@ class Selection(ABC):
     def may_change_its_mind(self) -> bool:
         """Whether a generated token can change the choice among those before it."""
         return False
+
+    @property
+    def first(self) -> "Selection":
+        """The first of these tokens in each input."""
+        return End(self, "first")
+
+    @property
+    def last(self) -> "Selection":
+        """The last of these tokens in each input's prompt. Like position -1, it stays put during decoding."""
+        if isinstance(self, Combination) and self.sign == "&" and _WORDS["generated"] in self.parts:
+            raise InputError(
+                f"({self}).last is not known until decoding has ended, so .last looks only in the prompt. Run the "
+                "finished text in one call."
+            )
+        return End(self, "last")
 
     def __invert__(self) -> "Selection":
         return Combination("~", (self,))
@@ -224,3 +239,41 @@ class Combination(Selection):
     def require_in_range(self, tokens: Tokens) -> None:
         for part in self.parts:
             part.require_in_range(tokens)
+
+
+@dataclass(frozen=True, repr=False)
+class End(Selection):
+    """From `.first` or `.last`. Each node type has its own, as it has its own positions."""
+
+    part: Selection
+    which: str
+
+    def __repr__(self) -> str:
+        return (
+            f"({self.part!r}).{self.which}"
+            if isinstance(self.part, Combination)
+            else f"{self.part!r}.{self.which}"
+        )
+
+    @property
+    def may_change_its_mind(self) -> bool:
+        return self.which == "first" and self.part.may_change_its_mind
+
+    def _slots(self, tokens: Tokens, lookups: set[Fact]) -> Slots:
+        if self.which == "first":
+            return tokens.by_input(self._of_inputs, self.part.within(tokens, lookups))
+        # Joined to "prompt", a string is not sought in the generated text at all.
+        chosen = (self.part & "prompt").within(tokens, lookups)
+        return tokens.by_input(self._of_inputs, chosen & tokens.in_prompt)
+
+    def _of_inputs(self, tokens: Tokens, chosen: Slots) -> Slots:
+        ends = []
+        for own in (chosen & tokens.real).split(
+            [nodes.slots for nodes in tokens.by_type.values()] or tokens.slots, 1
+        ):
+            rank = own.cumsum(-1)
+            ends.append(own & (rank == (1 if self.which == "first" else rank[:, -1:])))
+        return torch.cat(ends, 1)
+
+    def require_in_range(self, tokens: Tokens) -> None:
+        self.part.require_in_range(tokens)

@@ -34,7 +34,8 @@ State = Float[Tensor, "batch query d"]
 HeadOutputs = Float[Tensor, "batch query head d_head"]
 # Changes a record so that it describes what an edit did to z.
 Amend = Callable[[AttentionCall], AttentionCall]
-# Points that only built-in edits have: "q" and "k" come before "scores", and "attended" just before "z".
+# Points that only built-in edits have: "q" and "k" come before "scores", "attended" just before "z", and "output"
+# after W_O.
 _NEED_Q_AND_K = ("q", "k", "attended")
 # Edits at these points replace what the checks need, and may change the record's weights.
 AFTER_THE_PATTERN = ("values", "attended", "z")
@@ -66,7 +67,8 @@ class Draft(Entry):
 
     The `Tap` makes one as the layer's block is entered. The host's hooks then call, in order: `edit_state` for the
     residual and for x, `start` with the attention, `edit` for scores, pattern and values, `verify` and `attended`
-    with z, and `finish` with the output. A host's subclass has fields for what its hooks tell each other.
+    with z, and `edit_output` and `finish` with the output. A host's subclass has fields for what its hooks tell each
+    other.
     """
 
     edits: list[LayerEdit] = field(default_factory=list)
@@ -86,6 +88,8 @@ class Draft(Entry):
     is_started: bool = False
     # What `attended` gave back.
     z: Any = None
+    # Set from `attended` until `edit_output`, if an edit acts there.
+    awaits_output_edit: bool = False
     # Set once it has gone to the queue. The host's later hooks then leave it alone.
     is_finished: bool = False
 
@@ -235,6 +239,7 @@ class Draft(Entry):
         """Take the heads' outputs, and give back what the output projection should get."""
         if self.edits:
             z = self._edited_z(z)
+            self.awaits_output_edit = bool(self.edits_at("output"))
         if self.needs.z and not self.call.dropout:
             self.call = replace(self.call, z=z)
         if self.queue is not None and (not self.evidence.is_edited or self.evidence.weights is not None):
@@ -266,6 +271,23 @@ class Draft(Entry):
         if given.row_values:
             self.call = replace(self.call, row_values=())
         return z
+
+    def edit_output(self, output: Tensor) -> Tensor:
+        """Take the output projection's result, and give back what the block should go on with."""
+        if not self.awaits_output_edit:
+            return output
+        shape = self.call.attention.visibility.query_real.shape
+        is_by_token = output.shape[:-1] == shape or (output.ndim == 2 and len(output) == shape.numel())
+        if not is_by_token:
+            return output
+        self.awaits_output_edit = False
+        # The output will not be z W_O + b_O, so there is nothing to check it against.
+        self.evidence.weights = self.evidence.read_weights = None
+        self.refuse_transport("an edit such as Steer adds to its output, which no OV map describes")
+        edited = rows = output.reshape(*shape, -1)
+        for edit in self.edits_at("output"):
+            edited = edit.state("output", edited, self.call.tokens)
+        return output if edited is rows else edited.reshape(output.shape)
 
     def finish(
         self,
@@ -305,6 +327,11 @@ class Draft(Entry):
             raise UnsupportedModelError(
                 f"Layer {self.layer} ran without calling its attention function, so it could not be edited. "
                 "It was skipped, or it took a fused path that headwalk cannot see."
+            )
+        if self.awaits_output_edit:
+            raise UnsupportedModelError(
+                f"Layer {self.layer}'s output cannot be edited: no one linear layer was seen to turn its z into a "
+                "vector for each token. Give the edit heads=, so that it acts on z; or give an adapter its output=."
             )
         self.finish(None)
 

@@ -45,8 +45,8 @@ class Wiring:
         """As `before`, for the attention module itself."""
         self.hooks.before(module, self._handling(handle, "entry"))
 
-    def after(self, module: nn.Module, handle: Callable[..., None]) -> None:
-        """`handle(draft, args, output)`."""
+    def after(self, module: nn.Module, handle: Callable[..., Any]) -> None:
+        """`handle(draft, args, output)` may return a new output."""
         self.hooks.after(module, self._handling(handle))
 
     def around(self, target: Any, method: str, handle: Callable[..., Any], point: str | None = None) -> None:

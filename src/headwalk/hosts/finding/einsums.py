@@ -90,8 +90,10 @@ class WeightMap(nn.Linear):
     def out_features(self) -> int:  # type: ignore[override]
         return self.parameter.numel() // self.in_features
 
-    def heard(self, equation: str, operands: list[Tensor], result: Tensor) -> tuple[Tensor, Tensor] | None:
-        """What this einsum took and gave, as a linear layer would have."""
+    def heard(
+        self, equation: str, operands: list[Tensor], result: Tensor
+    ) -> tuple[Tensor, Tensor, Relayout] | None:
+        """What this einsum took and gave, as a linear layer would have, and the way back to the result's layout."""
         place = 1 if operands[1] is self.parameter else 0
         if operands[place] is not self.parameter or len(terms := _terms(equation)) != 3:
             return None
@@ -103,8 +105,13 @@ class WeightMap(nn.Linear):
             return None
         self.axes = [own.index(s) for s in outs], [own.index(s) for s in read]
         taken = _move(given, lead + read)(operands[1 - place]).flatten(-len(read))
-        output = _move(written, lead + outs)(result).flatten(-len(outs))
-        return taken, output if self.bias is None else output + self.bias
+        moved = _move(written, lead + outs)(result)
+        output = moved.flatten(-len(outs))
+
+        def back(flat: Tensor) -> Tensor:
+            return _move(lead + outs, written)(flat.reshape(moved.shape))
+
+        return taken, output if self.bias is None else output + self.bias, back
 
 
 def weight_maps(module: nn.Module) -> list[WeightMap]:

@@ -85,7 +85,7 @@ class BridgeSublayer(Bridged, PatternSublayer):
         points = {path: keeping(wiring, name) for name, paths in self._POINTS.items() for path in paths}
         # use_attn_result skips the projection module.
         points["hook_out"] = lambda point: wiring.before(
-            point, lambda draft, args, kwargs: self._finish(draft, args[0])
+            point, lambda draft, args, kwargs: ((self._finish(draft, args[0]), *args[1:]), kwargs)
         )
         wiring.around(attn, "_update_kv_cache", self._update_cache)
         self.wire(
@@ -93,9 +93,11 @@ class BridgeSublayer(Bridged, PatternSublayer):
         )
         wiring.after(unwrapped(attn.o), lambda draft, args, output: self._finish(draft, output))
 
-    def _finish(self, draft: LensDraft, output: Tensor) -> None:
+    def _finish(self, draft: LensDraft, output: Tensor) -> Tensor:
+        output = draft.edit_output(output)
         gate = None if draft.z is None else draft.gate
         draft.finish(output, None if gate is None else gate.reshape(*draft.z.shape[:3], -1).sigmoid())
+        return output
 
     def _enter(self, draft: LensDraft, args: tuple, kwargs: dict) -> Arguments | None:
         draft.cache = find_cache(args, kwargs)

@@ -25,7 +25,12 @@ class HookedSublayer(PatternSublayer):
         wiring.before(attn, self._enter)
         wiring.around(attn, "calculate_attention_scores", self._scores)
         self.wire(wiring, "hook_attn_scores", "hook_pattern", "hook_z", {"hook_v": keeping(wiring, "v")})
-        wiring.after(attn, lambda draft, args, output: draft.finish(output))
+        wiring.after(attn, self._exit)
+
+    def _exit(self, draft: LensDraft, args: tuple, output: Tensor) -> Tensor:
+        output = draft.edit_output(output)
+        draft.finish(output)
+        return output
 
     def read_residual(self, wiring: Wiring) -> None:
         hook_points(wiring, self.block, {"hook_resid_pre": keeping(wiring, "residual")})

@@ -187,7 +187,11 @@ class PatternSublayer(BlockSublayer):
         is_rewritten = draft.call.attention.rewrites and (draft.scores is not None or not self.dropout())
         if is_rewritten or any(map(others_may_edit, points)):
             attention = self._as_hooks_left_it(draft, others_may_edit(points[-1]))
-            draft.call = replace(draft.call, attention=attention)
+            # Without the host's scores, that recipe has lost what the edits did to them.
+            has_scores = draft.call.has_true_scores and not (
+                draft.scores is None and draft.edits_at("scores")
+            )
+            draft.call = replace(draft.call, attention=attention, has_true_scores=has_scores)
         v, visibility = draft.call.v, draft.call.attention.visibility
         batch, heads, queries, keys = draft.call.attention.shape
         z = given_z.reshape(batch, queries, heads, -1)

@@ -90,14 +90,25 @@ class ConvSublayer(SparseSublayer):
             )
         draft.x = states[0]
         result = forward(*args, **kwargs)
-        if isinstance(result, tuple) and (pattern := draft.edited_pattern) is not None:
-            result = result[0], _with_pattern(result[1], pattern)
+        if not isinstance(result, tuple):
+            return self._finish(draft, result)
+        pattern = draft.edited_pattern
+        return self._finish(draft, result[0]), result[1] if pattern is None else _with_pattern(
+            result[1], pattern
+        )
+
+    def _finish(self, draft: TorchDraft, result: Tensor) -> Tensor:
+        """The result after any edit of the output. The skip term is only added, so that edit may as well follow it."""
+        output = gate = None
         if draft.awaits_output:
             gate = None if draft.beta is None else self.lay_out(draft, 1 - draft.beta)[0]
-            output = self._checked_output(draft, result[0] if isinstance(result, tuple) else result, gate)
-            draft.finish(
-                output, None if gate is None else gate[:, :, None].expand(-1, -1, self.module.heads, 1)
-            )
+            output = self._checked_output(draft, result, gate)
+        if draft.awaits_output_edit:
+            rows, restore = self.lay_out(draft, result)
+            edited = draft.edit_output(rows)
+            output = None if output is None else output + (edited - rows)
+            result = restore(edited)
+        draft.finish(output, None if gate is None else gate[:, :, None].expand(-1, -1, self.module.heads, 1))
         return result
 
     def _checked_output(

@@ -47,7 +47,13 @@ class AdaptedSublayer(TorchSublayer):
         if value is not None:
             wiring.hooks.after(value, keep_x)
         if output is not None:
-            wiring.after(output, lambda draft, args, result: draft.finish(self.lay_out(draft, result)[0]))
+            wiring.after(output, self._projected)
+
+    def _projected(self, draft: TorchDraft, args: tuple, result: Tensor) -> Tensor | None:
+        output, restore = self.lay_out(draft, result)
+        edited = draft.edit_output(output)
+        draft.finish(edited)
+        return None if edited is output else restore(edited)
 
     def _forward(
         self, draft: TorchDraft, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any

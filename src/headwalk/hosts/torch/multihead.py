@@ -161,6 +161,7 @@ class MultiheadSublayer(TorchSublayer):
         elif final is not z:
             # As a change to the module's own output, so that an idle edit keeps it bit for bit.
             output = output + torch.where(real, (final - z).flatten(2) @ W_O, 0)
+        output = draft.edit_output(output)
         draft.finish(rebuilt if dropout else output)
         return output, None if wanted.attention is attention else wanted.attention
 

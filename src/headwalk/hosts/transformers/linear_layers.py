@@ -170,7 +170,7 @@ class LinearSublayer(BlockSublayer):
             super().read_residual(wiring)
 
     def _exit(self, draft: LinearDraft, args: tuple, output: Any) -> None:
-        if not draft.needs.weights:
+        if not draft.needs.weights and not draft.awaits_output_edit:
             draft.finish(None)
 
     def _enter(self, draft: LinearDraft, args: tuple, kwargs: dict) -> Arguments | None:
@@ -196,16 +196,29 @@ class LinearSublayer(BlockSublayer):
     def with_state(self, args: tuple, kwargs: dict, state: Tensor) -> Arguments:
         return with_hidden_state(args, kwargs, state)
 
-    def _after_linear(self, place: int, draft: LinearDraft, args: tuple, result: Any) -> None:
-        output = self.as_rows(result[0] if isinstance(result, tuple) else result)
-        given, output = self.passed_through(place, args[0] if args else None, output)
-        if draft.is_started and given is not draft.given and self._could_read_z(place, draft.call):
-            with IN_A_HOOK.set_to(True):
-                draft.finish(output, *self._output_scaling(draft, given))
-            draft.outputs = {}
-        elif draft.needs.weights:
-            draft.inputs[place] = given
-            draft.outputs[place] = output
+    def _after_linear(self, place: int, draft: LinearDraft, args: tuple, result: Any) -> Any:
+        """Returns the linear layer's result, if an edit has changed it."""
+        own = result[0] if isinstance(result, tuple) else result
+        given, output = self.passed_through(place, args[0] if args else None, self.as_rows(own))
+        if not (draft.is_started and given is not draft.given and self._could_read_z(place, draft.call)):
+            if draft.needs.weights:
+                draft.inputs[place] = given
+                draft.outputs[place] = output
+            return None
+        edited = output
+        with IN_A_HOOK.set_to(True):
+            if draft.awaits_output_edit and self.candidates[place] not in self._named_otherwise():
+                edited = draft.edit_output(output)
+            draft.finish(edited, *self._output_scaling(draft, given))
+        draft.outputs = {}
+        if edited is output:
+            return None
+        edited = self.as_given(edited, own)
+        return (edited, *result[1:]) if isinstance(result, tuple) else edited
+
+    def _named_otherwise(self) -> set[nn.Module]:
+        """The parts whose names say that they are not the output projection."""
+        return {part for name, part in self.module.named_children() if _NOT_THE_OUTPUT.search(name)}
 
     def _could_read_z(self, place: int, call: AttentionCall) -> bool:
         return input_width(self.candidates[place]) == call.attention.source.shape[1] * call.v.shape[3]
@@ -297,7 +310,7 @@ class LinearSublayer(BlockSublayer):
 
     def _output_projection(self, outputs: dict[int, Tensor], width: int) -> int:
         """The first linear layer that has yet to run and could take z. A gate's may be waiting too, or be idle."""
-        others = {part for name, part in self.module.named_children() if _NOT_THE_OUTPUT.search(name)}
+        others = self._named_otherwise()
         for place, linear in enumerate(self.candidates):
             if place not in outputs and input_width(linear) == width and linear not in others:
                 return place

@@ -108,11 +108,11 @@ class Listener(TorchFunctionMode):
             is_gate = len(tensors) == 2 and min(part.ndim for part in tensors) > 1
             self.gated_its_output |= is_gate and any(part is self.projected for part in tensors)
         elif name == "linear":
-            self._sublayer.heard_linear(*tensors[:3], result=result)
+            result = self._sublayer.heard_linear(*tensors[:3], result=result)
         elif (
             name == "einsum" and len(tensors) == 2 and any(isinstance(part, nn.Parameter) for part in tensors)
         ):
-            self._sublayer.heard_projection(args[0], tensors, result)
+            result = self._sublayer.heard_projection(args[0], tensors, result)
         elif name == "softmax":
             if result.ndim > 1:
                 self._scores = tensors[0]
@@ -275,28 +275,41 @@ class SoftmaxSublayer(LinearSublayer):
                 "describe it before that gate."
             )
 
-    def _after_linear(self, place: int, draft: Any, args: tuple, result: Any) -> None:
-        super()._after_linear(place, draft, args, result)
+    def _after_linear(self, place: int, draft: Any, args: tuple, result: Any) -> Any:
+        edited = super()._after_linear(place, draft, args, result)
         if draft.is_finished and _LISTENER.value is not None:
-            _LISTENER.value.projected = result
+            _LISTENER.value.projected = result if edited is None else edited
+        return edited
 
-    def heard_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, *, result: Tensor) -> None:
+    def _draft_for_projections(self) -> Any:
+        draft = self.wiring.draft()
+        return draft if draft is not None and (draft.needs.weights or draft.awaits_output_edit) else None
+
+    def heard_linear(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None = None, *, result: Tensor
+    ) -> Tensor:
         """A layer may use a linear module's weight with a bias of its own, and so never call that module."""
-        if bias is None or (draft := self.wiring.draft()) is None or not draft.needs.weights:
-            return
+        if bias is None or (draft := self._draft_for_projections()) is None:
+            return result
         for place, linear in enumerate(self.candidates):
             if linear._parameters.get("weight") is weight and linear._parameters.get("bias") is None:
-                self._after_linear(place, draft, (x,), result.detach() - bias.detach())
+                output = result.detach() - bias.detach()
+                if (edited := self._after_linear(place, draft, (x,), output)) is not None:
+                    result = result + (edited - output)
+        return result
 
     def own_linears(self) -> list[nn.Module]:
         return super().own_linears() or list(weight_maps(self.module))
 
-    def heard_projection(self, equation: str, operands: list[Tensor], result: Tensor) -> None:
-        if (draft := self.wiring.draft()) is None or not draft.needs.weights:
-            return
+    def heard_projection(self, equation: str, operands: list[Tensor], result: Tensor) -> Tensor:
+        if (draft := self._draft_for_projections()) is None:
+            return result
         for place, linear in enumerate(self.candidates):
             if isinstance(linear, WeightMap) and (heard := linear.heard(equation, operands, result)):
-                self._after_linear(place, draft, heard[:1], heard[1])
+                taken, output, back = heard
+                if (edited := self._after_linear(place, draft, (taken,), output)) is not None:
+                    result = result + back(edited - output)
+        return result
 
     def as_rows(self, states: Tensor) -> Tensor:
         if states.ndim != 3:
