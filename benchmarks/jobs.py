@@ -174,6 +174,16 @@ def _(on: Text) -> Job:
     return Job(experiment(hw.evaluate, on, edits), on.logits, calls=1 + len(edits))
 
 
+def scored_by(metric: object, plain: str, on: Text) -> Job:
+    edits = {layer: hw.AblateHeads([(layer, 1)]) for layer in range(on.size.layers)}
+    return Job(experiment(hw.evaluate, on, edits, metric=metric), getattr(on, plain), calls=1 + len(edits))
+
+
+add("evaluate, kl", partial(scored_by, "kl", "logits"))
+add("prob_diff", partial(scored_by, hw.prob_diff(range(1001, 1051), range(1051, 1101)), "last_logits"))
+add("log_prob", partial(scored_by, hw.log_prob(1001), "last_logits"))
+
+
 @row("patch_heads")
 def _(on: Text) -> Job:
     """The source, the clean input, and one head in each layer."""

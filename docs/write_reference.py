@@ -33,7 +33,7 @@ SECTIONS = {
     "Edits": "AblateSink Knockout ScaleAttention Temperature ScaleToken AblateHeads Patch Steer LowRankOV RouteHeads "
     "CrossHeadRouting GraphonAttention Edit",
     "Experiments": "sink_ablation set_metric norm_sweep compare length_sweep sink_tokens massive_activations graphons",
-    "Circuits": "evaluate patch_heads edge_effects logit_diff copying_scores",
+    "Circuits": "evaluate patch_heads edge_effects logit_diff prob_diff log_prob copying_scores",
     "Plain maths": "cut_norm estimate_graphon route_asymmetry",
     "Adapters": "DenseAttention EdgeAttention",
     "Results": "Result Report series Connection overlay",

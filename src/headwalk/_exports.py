@@ -58,7 +58,7 @@ from headwalk.studies.graphons.cut_norm import cut_norm
 from headwalk.studies.graphons.edit import GraphonAttention
 from headwalk.studies.graphons.fit import estimate_graphon
 from headwalk.studies.graphons.function import graphons
-from headwalk.studies.metrics import logit_diff, set_metric
+from headwalk.studies.metrics import log_prob, logit_diff, prob_diff, set_metric
 from headwalk.studies.overlay import overlay
 from headwalk.studies.routing.asymmetry import route_asymmetry
 from headwalk.studies.routing.cross_head import CrossHeadRouting
@@ -125,12 +125,14 @@ __all__ = [
     "intervene",
     "length_sweep",
     "load_capture",
+    "log_prob",
     "logit_diff",
     "massive_activations",
     "matching",
     "norm_sweep",
     "overlay",
     "patch_heads",
+    "prob_diff",
     "profile",
     "route_asymmetry",
     "series",

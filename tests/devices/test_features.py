@@ -346,6 +346,15 @@ def evaluating(rig):
     return [result.against("patch")["effect"].values, result.share()["share"].to_numpy()]
 
 
+@feature()
+def metrics(rig):
+    edits = {"head": hw.AblateHeads([(0, 1)], queries=-1)}
+    built = ["kl", hw.prob_diff({7, 8}, [{9}, {10, 11}, {12}]), hw.log_prob([[7], [8, 9, 10], [11, 12]])]
+    return [
+        hw.evaluate(rig.model("llama"), INPUTS, edits, metric=own, **QUIET)["value"].values for own in built
+    ]
+
+
 @feature("llama", "gat")
 def circuits(rig, name):
     model, inputs, sources, sites = rig.model(name), INPUTS, [ids[::-1] for ids in INPUTS], SITES

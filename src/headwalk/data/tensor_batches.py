@@ -146,6 +146,19 @@ class TokenBatch:
         packing = boundaries_among(self.fields).intended(real)
         return (real.sum(-1) if packing is None else packing.widths).tolist()
 
+    def rows(self) -> list[list[int]]:
+        """Each row's real ids."""
+        ids = self.fields["input_ids"].cpu()
+        real = real_slots(ids, self.fields.get("attention_mask"))
+        return [own[kept].tolist() for own, kept in zip(ids, real, strict=True)]
+
+    @property
+    def _is_fixed(self) -> bool:
+        """Whether its mask or packing was made for the tokens as they are."""
+        mask = self.fields.get("attention_mask")
+        real = real_slots(self.fields["input_ids"], mask)
+        return masks.is_pairwise(mask) or boundaries_among(self.fields).intended(real) is not None
+
     def documents(self, packing: Packing, chosen: slice) -> "TokenBatch":
         """Some of a packed batch's documents as a padded batch."""
         ids, mask = self.fields["input_ids"], self.fields.get("attention_mask")
@@ -205,7 +218,7 @@ class TokenBatch:
         changes = ((ids[:, 0].cpu() == bos) != is_wanted) & real[:, 0]
         if not changes.any():
             return self
-        if masks.is_pairwise(mask) or boundaries_among(self.fields).intended(real) is not None:
+        if self._is_fixed:
             raise InputError(
                 f"bos={is_wanted} cannot change a batch whose mask or packing was made for the tokens as they are. "
                 "Leave out bos=, and make the batch with the tokens that you want."
@@ -226,3 +239,32 @@ class TokenBatch:
             if _is_per_token(fields.get("labels"), order) and not self.has_decoder:
                 fields["labels"][changes, 0] = UNSCORED
         return shifted.padded_right()
+
+    def followed_by(self, answers: list[list[int]]) -> tuple["TokenBatch", Bool[Tensor, "batch slot"]]:
+        """With these ids after each row's last token, and their slots. It comes and goes padded on the right.
+
+        As in `generate`, positions go on counting, and any other field repeats its last value.
+        """
+        if self._is_fixed:
+            raise InputError(
+                "No answer can be appended to a batch whose mask or packing was made for the tokens as they are. Pass "
+                "one input in each row, with an attention_mask of shape [batch, pos]."
+            )
+        lengths = torch.tensor(self.lengths(), device="cpu")[:, None]
+        ends = lengths + torch.tensor(list(map(len, answers)), device="cpu")[:, None]
+        slots = torch.arange(int(ends.max()), device="cpu")
+        real = slots < ends
+        appended = real & (slots >= lengths)
+        order = slots.minimum(lengths - 1)
+        longer = self._taken(order)
+        fields = longer.fields
+        ids = fields["input_ids"]
+        ids[appended.to(ids.device)] = ids.new_tensor([token for answer in answers for token in answer])
+        if "attention_mask" in fields or not real.all():
+            fields["attention_mask"] = real.long()
+        if _is_per_token(fields.get("position_ids"), order):
+            fields["position_ids"] += ((slots - order) * real).to(fields["position_ids"].device)
+        if _is_per_token(fields.get("labels"), order):
+            labels = fields["labels"]
+            fields["labels"] = labels.masked_fill((slots >= lengths).to(labels.device), UNSCORED)
+        return longer, appended

@@ -381,13 +381,15 @@ class Forward:
             unit = "documents in the packed batch"
         elif self.generation is not None:
             unit += " (counting any beams and returned sequences)"
+        may_go_on = inputs.asks_for_cache or inputs.cache is not None or self.generation is not None
+        appended = current.appended_in(inputs, real)
         return Tokens(
             real,
             new,
             prompt,
             ids,
             ended=_fitting(inputs.after_the_end, batch, new),
-            open_ended=inputs.asks_for_cache or inputs.cache is not None or self.generation is not None,
+            open_ended=may_go_on or appended is not None,
             graph=inputs.graph,
             images=inputs.images,
             given=current.layout_of(real) if inputs.graph is None else inputs.graph.as_padded,
@@ -395,7 +397,7 @@ class Forward:
             rotation=rotation,
             outer_ids=outer_ids,
             prompt_is_known=not inputs.past or self.generation is not None,
-            appended=current.appended_in(inputs, real),
+            appended=appended,
             has_other_side=inputs.has_other_side,
             **current.places(count, RunInputs(self._tokenizer, count, unit)),
         )

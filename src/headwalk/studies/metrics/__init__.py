@@ -5,9 +5,10 @@ for a score of the whole set. For each batch, a `MetricExperiment` turns any of 
 """
 
 from headwalk.studies.metrics.base import Metric
-from headwalk.studies.metrics.differences import logit_diff
+from headwalk.studies.metrics.differences import logit_diff, prob_diff
+from headwalk.studies.metrics.log_probability import log_prob
 from headwalk.studies.metrics.parsing import parse_metric
 from headwalk.studies.metrics.scoring import Scorer
 from headwalk.studies.metrics.whole_set import set_metric
 
-__all__ = ["Metric", "Scorer", "logit_diff", "parse_metric", "set_metric"]
+__all__ = ["Metric", "Scorer", "log_prob", "logit_diff", "parse_metric", "prob_diff", "set_metric"]

@@ -79,6 +79,8 @@ class AnswerMetric(ABC):
         numbers = fields.get("input_index")
         if numbers is None:
             numbers = torch.arange(shape[0], device="cpu")
+            for answers in self._answers:
+                answers.require_one_meaning(shape[0])
         if len(numbers) != shape[0]:
             raise InputError(
                 f"{self._name} needs one row of logits for each input, so not packed rows. {OWN_METRIC}"

@@ -1,4 +1,4 @@
-"""`logit_diff`: how far the right answer leads the wrong one, at one token of each input or in a classifier."""
+"""`logit_diff` and `prob_diff`: how far the right answer leads the wrong one, at one token or in a classifier."""
 
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -8,14 +8,16 @@ from typing import Any
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from headwalk._typing import Positions
-from headwalk.data.answers import Answers
+from headwalk.data.answers import Answers, TokenSets
 from headwalk.errors import InputError
 from headwalk.record import upload
 from headwalk.select import Selection
 from headwalk.studies.metrics.answer_slot import answer_slots
 from headwalk.studies.metrics.base import AnswerMetric, Metric
+from headwalk.studies.metrics.predictions import by_rows
 from headwalk.studies.metrics.reading import Reading, logits_in
 from headwalk.transport.precision import at_least_fp32
 
@@ -64,6 +66,36 @@ class LogitDiff(_Difference):
         return Reading(score, columns=columns)
 
 
+class ProbDiff(_Difference):
+    _name = "prob_diff"
+
+    def _of_rows(self, numbers: list[int], vocabulary: int) -> Reading:
+        # Each token counts for its input, or against it. Two strings may be one token, which counts once.
+        signs: list[dict[int, int]] = [{} for _ in numbers]
+        for side, sign in zip(self._answers, (1, -1), strict=False):
+            sets = side.entries(numbers)
+            side.require_known(sets, numbers, vocabulary)
+            for own, tokens in zip(signs, sets, strict=True):
+                own |= {token: own.get(token, 0) + sign for token in tokens}
+        ids, weights = (
+            pad_sequence(
+                [torch.tensor(list(part(own)), dtype=torch.long, device="cpu") for own in signs], True
+            )
+            for part in (dict.keys, dict.values)
+        )
+
+        def score(logits: Float[Tensor, "batch token"]) -> Float[Tensor, "batch"]:
+            return by_rows(_signed_probability, logits, ids, weights)
+
+        return Reading(score)
+
+
+def _signed_probability(
+    logits: Float[Tensor, "row token"], ids: Int[Tensor, "row member"], signs: Int[Tensor, "row member"]
+) -> Float[Tensor, "row"]:
+    return (logits.softmax(-1).gather(1, ids) * signs).sum(1)
+
+
 def logit_diff(
     right: Any, wrong: Any = None, *, position: Positions | None = None, tokenizer: Any = None
 ) -> Metric:
@@ -80,3 +112,20 @@ def logit_diff(
     if wrong is not None:
         sides.append(Answers.parse(wrong, "wrong"))
     return LogitDiff._of(sides, position, tokenizer)
+
+
+def prob_diff(
+    right: Any, wrong: Any = None, *, position: Positions | None = None, tokenizer: Any = None
+) -> Metric:
+    """A metric: the summed probability of the tokens in `right` less that of those in `wrong`.
+
+    Args:
+        right, wrong: A token or a set of tokens, as ids or strings; or a list with one set for each input. A flat list
+            is one set, and is refused if it could as well be one token for each input. With no `wrong`, the metric is
+            the one sum.
+        position, tokenizer: As for `logit_diff`.
+    """
+    sides: list[Answers] = [TokenSets.parse(right, "right")]
+    if wrong is not None:
+        sides.append(TokenSets.parse(wrong, "wrong"))
+    return ProbDiff._of(sides, position, tokenizer)

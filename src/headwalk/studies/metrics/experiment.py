@@ -4,7 +4,7 @@ A step asks it for the batch's `Baseline`. That runs the batch unedited, and giv
 `Reading` that takes the same metric from an edited run.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -29,7 +29,7 @@ from headwalk.studies.metrics.base import AnswerMetric, Metric, MetricBatch
 from headwalk.studies.metrics.parsing import WORDS
 from headwalk.studies.metrics.predictions import BatchMetric, OutputTokens
 from headwalk.studies.metrics.probes import gradient_vanishes, rounding_of
-from headwalk.studies.metrics.reading import Reading, Scores
+from headwalk.studies.metrics.reading import Reading, Scores, logits_in
 from headwalk.studies.metrics.scoring import Scorer
 from headwalk.studies.metrics.whole_set import SetMetric, SetScorer
 from headwalk.tap import Observer
@@ -67,6 +67,17 @@ class Baseline:
         return self._require_finite(scores.masked_fill(without, 0)).masked_fill(without, torch.nan)
 
 
+def _as_if_edited(output: Any, clean: Baseline) -> Scores:
+    """The metric of a source's output, by the reading of its input."""
+    reading = clean.reading
+    if reading.slots is not None and getattr(logits_in(output), "shape", ())[:2] != reading.slots.shape:
+        raise InputError(
+            "'loss' and 'kl' compare a source's predictions with its input's, token by token, but they are for texts "
+            "of other lengths. Give an encoder-decoder's sources the same labels as its inputs."
+        )
+    return reading.score(reading.picked(output))
+
+
 class MetricExperiment(Experiment):
     """`metric` is from `parse_metric`, and `arguments` should name it too. With `sources`, each batch is a `Pair`."""
 
@@ -91,26 +102,34 @@ class MetricExperiment(Experiment):
         self._equal_lengths = equal_lengths
         # By the batch sizes, which a resumed run may change between its passes.
         self._pairs: dict[tuple, list[Batch]] = {}
-        run_inputs = self.batcher.run_inputs
         self.metric: str | AnswerMetric | Scorer
         if isinstance(metric, str):
             self.metric = self._name = metric
         elif isinstance(metric, AnswerMetric):
-            self.metric = metric._with_ids(run_inputs.tokenizer)
+            self.metric = metric._with_ids(self.batcher.run_inputs.tokenizer)
+            self._name = repr(metric)
+        elif isinstance(metric, SetMetric):
+            self.metric = SetScorer(metric, host)
             self._name = repr(metric)
         else:
-            is_for_set = isinstance(metric, SetMetric)
-            self.metric = (SetScorer if is_for_set else Scorer)(metric, host, run_inputs)
-            self._name = self.metric.name
+            self.metric = Scorer(metric, host)
+            self._name = getattr(metric, "__name__", type(metric).__name__)
 
     def batches(self) -> Iterable[Batch]:
         batches = super().batches() if self._sources is None else self._paired()
         if not isinstance(self.metric, AnswerMetric):
             return batches
-        self.metric._require_count(self.batcher.run_inputs.size)
-        prepared = map(partial(self.metric._prepared, host=self.host), batches)
+        prepared = self._prepared(self.metric, batches)
         # Where the inputs are in memory, a bad answer fails before the model runs.
         return list(prepared) if isinstance(batches, Sized) else prepared
+
+    def _prepared(self, metric: AnswerMetric, batches: Iterable[Batch]) -> Iterator[Batch]:
+        run_inputs = self.batcher.run_inputs
+        metric._require_count(run_inputs.size)
+        for batch in batches:
+            yield metric._prepared(batch, self.host)
+        # A stream's size is known only now.
+        metric._require_count(run_inputs.size)
 
     def _paired(self) -> list[Batch]:
         assert self._sources is not None
@@ -136,46 +155,55 @@ class MetricExperiment(Experiment):
         self, batch: Batch, sheet: Sheet, run: Run | None = None, needs_slope: bool = False
     ) -> Baseline:
         """Runs the batch unedited. A study's own `run` does that in its place, and counts the inputs on the sheet."""
-        host = self.host
         if run is None:
-            run = partial(self.output, batch, observer=_Relay(host.sublayers[:1], lambda *_: None, sheet))
-        if (ahead := self._reading_ahead(batch)) is not None:
-            metric = BatchMetric(self._name, ahead)
-            picked = run(replace(ahead, columns=None))
-        else:
-            seen = OutputTokens(host.has_decoder)
-            listening = Attachment(host, _Relay(host.sublayers, seen.add, None))
-            with listening if isinstance(self.metric, str) else nullcontext():
-                output = run(None)
-            if isinstance(self.metric, str):
-                metric = WORDS[self.metric](host, batch, output, seen)
-            else:
-                metric = self._of_output(batch, output, len(sheet.lengths))
-            picked = replace(metric.reading, columns=None).picked(output)
-            del output
+            run = partial(
+                self.output, batch, observer=_Relay(self.host.sublayers[:1], lambda *_: None, sheet)
+            )
+        metric, picked = self._clean_run(batch, sheet, run)
 
         # `picked` has every column, since the size of all the logits sets their rounding.
         def evaluate(logits: Any) -> Scores:
             reading = metric.reading
             return reading.score(logits if reading.columns is None else reading.in_columns(logits))
 
-        found = (
-            self.metric(picked, batch, len(sheet.lengths))
-            if isinstance(self.metric, Scorer)
-            else evaluate(picked)
-        )
+        size = len(sheet.lengths)
+        found = self.metric(picked, batch, size) if isinstance(self.metric, Scorer) else evaluate(picked)
         if sheet.is_first and self.measures_rounding:
             sheet.facts.add(Fact("rounding", f"{rounding_of(evaluate, picked, found):.1g}"))
         has_slope = metric.has_slope
-        if has_slope is None and needs_slope:
-            has_slope = not gradient_vanishes(evaluate, picked) or None
+        if has_slope is None and needs_slope and not gradient_vanishes(evaluate, picked):
+            has_slope = True
 
         has_value = torch.ones(len(found), dtype=torch.bool, device="cpu") & metric.has_value
         if not has_value.all():
             sheet.sums[_UNSCORED] = int((~has_value).sum())
         sheet.facts.add(Fact("metric", metric.name))
+        # Batches whose losses are of different kinds are refused now, and not after the whole run.
         self.metric_name(Totals(facts=self.totals().facts | sheet.facts))
         return Baseline(has_value, has_slope, metric.reading, found, partial(self._require_finite, batch))
+
+    def _clean_run(self, batch: Batch, sheet: Sheet, run: Run) -> tuple[BatchMetric, Any]:
+        """The batch's metric, and what that reads of the clean output, in all columns."""
+        host = self.host
+        ahead = self._reading_ahead(batch)
+        seen = OutputTokens(host.has_decoder)
+        needs_layers = isinstance(self.metric, str) or batch.appended is not None
+        with Attachment(host, _Relay(host.sublayers, seen.add, None)) if needs_layers else nullcontext():
+            output = run(None if ahead is None else replace(ahead, columns=None))
+        if ahead is not None:
+            metric = BatchMetric(self._name, ahead)
+        else:
+            if isinstance(self.metric, str):
+                metric = WORDS[self.metric](host, batch, output, seen)
+            else:
+                metric = self._of_output(batch, output, len(sheet.lengths))
+            output = replace(metric.reading, columns=None).picked(output)
+        if batch.appended is not None and seen.are_seen_early(seen.tokens.generated & seen.tokens.real):
+            raise InputError(
+                "This model sees later tokens, so it would read the answer that log_prob appends. Use answers of one "
+                "token, or hw.logit_diff or hw.prob_diff."
+            )
+        return metric, output
 
     def reading(self, batch: Batch) -> Reading:
         """For a later pass. It runs the batch only if the metric needs that."""
@@ -198,7 +226,7 @@ class MetricExperiment(Experiment):
         reading = self._reading_ahead(pair.source)
         output = self.output(pair.source, reading, observer=observer)
         if isinstance(self.metric, str):
-            return lambda clean: clean.reading.score(clean.reading.picked(output))
+            return partial(_as_if_edited, output)
         scores = self._scores_of(pair.source, output) if reading is None else reading.score(output)
         return lambda clean: clean.checked(scores)
 
@@ -220,9 +248,7 @@ class MetricExperiment(Experiment):
         }
 
     def metric_notes(self, totals: Totals) -> list[str]:
-        """On the inputs that have no value. It also refuses what only the whole run can show."""
-        if isinstance(self.metric, AnswerMetric):
-            self.metric._require_count(self.batcher.run_inputs.size)
+        """On the inputs that have no value. If that is all of them, an error."""
         if not (unscored := int(totals.sums.get(_UNSCORED, 0))):
             return []
         if unscored == totals.lengths.total():

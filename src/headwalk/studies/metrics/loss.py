@@ -13,20 +13,19 @@ import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
-from torch.nn.functional import cross_entropy, pad
+from torch.nn.functional import cross_entropy
 
 from headwalk.data.batches import Batch
 from headwalk.data.tensor_batches import UNSCORED
 from headwalk.errors import InputError
 from headwalk.hosts import Host
-from headwalk.record import Tokens, Visibility
+from headwalk.record import Tokens
 from headwalk.studies.metrics.base import OWN_METRIC
 from headwalk.studies.metrics.output_change import output_change
 from headwalk.studies.metrics.predictions import BatchMetric, OutputTokens, by_rows
 from headwalk.studies.metrics.reading import Reading, logits_in
 from headwalk.transport.precision import at_least_fp32
 
-_ROWS_AT_ONCE = 256
 # The exponential of a larger change in a log-probability might overflow.
 _LARGEST_RISE = 30
 
@@ -158,22 +157,10 @@ def _has_rows(labels: Any) -> bool:
     return getattr(labels, "ndim", 0) > 1
 
 
-def _seen_early(visibility: Visibility) -> Bool[Tensor, "batch slot"]:
-    """The tokens that an earlier one can learn of, since it sees that token or one after it."""
-    slots = visibility.key_real.shape[1]
-    furthest = torch.zeros(visibility.key_real.shape, dtype=torch.long, device="cpu")
-    for start in range(0, slots, _ROWS_AT_ONCE):
-        rows = slice(start, min(start + _ROWS_AT_ONCE, slots))
-        device = torch.device("cpu") if visibility.irregular is None else visibility.irregular.device
-        allowed = visibility.allowed(slice(None), rows, slice(0, slots), device).any(1).cpu()
-        furthest[:, rows] = (allowed * torch.arange(slots, device="cpu")).amax(-1)
-    return pad(furthest.cummax(1).values, (1, -1), value=-1) >= torch.arange(slots, device="cpu")
-
-
 def _token_loss(logits: Tensor, wanted: _Wanted, seen: OutputTokens) -> BatchMetric:
     # Some models let an image's tokens see each other, or a whole prefix.
     scored = (wanted.ids != UNSCORED) & (seen.tokens.positions > 0)
-    if wanted.are_next and any((_seen_early(visibility) & scored).any() for visibility in seen.seeing_ahead):
+    if wanted.are_next and seen.are_seen_early(scored):
         raise InputError(
             f"This model sees later tokens, so next-token loss means nothing for it. {OWN_METRIC} Or give labels "
             "that are -100 wherever the model sees ahead."

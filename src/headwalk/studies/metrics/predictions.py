@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
+from torch.nn.functional import pad
 
 from headwalk.record import AttentionCall, Packing, Tokens, Visibility, upload
 from headwalk.studies.metrics.reading import Reading
 from headwalk.tap import Forward, Sublayer
 from headwalk.transport.precision import at_least_fp32
 
+_ROWS_AT_ONCE = 256
 # A CPU is quickest on what fits its cache, and an accelerator with few launches.
 _CPU_LOGITS = 2**19
 _ACCELERATOR_LOGITS = 2**25
@@ -58,16 +60,21 @@ class OutputTokens:
         """Text with images counts, though an image's tokens may see each other."""
         return not self.seeing_ahead or bool(self.tokens.placeholders.any())
 
-    def _is_packed(self, output: Tensor) -> bool:
-        return self.packing is not None and output.shape[:-1] == self.packing.shape
+    def are_seen_early(self, slots: Bool[Tensor, "batch slot"]) -> bool:
+        """Whether an earlier token can learn of any of these."""
+        return any((_seen_early(visibility) & slots).any() for visibility in self.seeing_ahead)
+
+    def _packing_of(self, output: Tensor) -> Packing | None:
+        return self.packing if self.packing is not None and output.shape[:-1] == self.packing.shape else None
 
     def by_input(self, output: Tensor) -> Tensor:
         """With each document of a packed row in a row of its own."""
-        return self.packing.apart(output) if self.packing is not None and self._is_packed(output) else output
+        packing = self._packing_of(output)
+        return output if packing is None else packing.apart(output)
 
     def fit(self, logits: Tensor) -> bool:
         """Whether there is one row of logits for each slot."""
-        return self._is_packed(logits) or logits.shape[:-1] == self.tokens.real.shape
+        return self._packing_of(logits) is not None or logits.shape[:-1] == self.tokens.real.shape
 
     def mean_at(
         self, slots: Bool[Tensor, "batch slot"], logits: Tensor, of_rows: Callable[[Tensor], Tensor]
@@ -78,8 +85,20 @@ class OutputTokens:
         def score(picked: Float[Tensor, "read token"]) -> Float[Tensor, "batch"]:
             return summed_by_input(of_rows(picked).cpu().double(), slots) / counts
 
-        is_packed = self.packing is not None and self._is_packed(logits)
-        return Reading(score, self.packing.joined(slots) if is_packed else slots)
+        packing = self._packing_of(logits)
+        return Reading(score, slots if packing is None else packing.joined(slots))
+
+
+def _seen_early(visibility: Visibility) -> Bool[Tensor, "batch slot"]:
+    """The tokens that an earlier one can learn of, since it sees that token or one after it."""
+    slots = visibility.key_real.shape[1]
+    furthest = torch.zeros(visibility.key_real.shape, dtype=torch.long, device="cpu")
+    for start in range(0, slots, _ROWS_AT_ONCE):
+        rows = slice(start, min(start + _ROWS_AT_ONCE, slots))
+        device = torch.device("cpu") if visibility.irregular is None else visibility.irregular.device
+        allowed = visibility.allowed(slice(None), rows, slice(0, slots), device).any(1).cpu()
+        furthest[:, rows] = (allowed * torch.arange(slots, device="cpu")).amax(-1)
+    return pad(furthest.cummax(1).values, (1, -1), value=-1) >= torch.arange(slots, device="cpu")
 
 
 def by_rows(

@@ -15,24 +15,18 @@ from headwalk.errors import InputError
 from headwalk.hosts import Host
 from headwalk.hosts.pyg.graph_inputs import is_graph
 from headwalk.record import upload
-from headwalk.record.inputs import RunInputs
 from headwalk.studies.metrics.base import Metric, MetricBatch
 from headwalk.studies.metrics.reading import Scores
 
 
 class Scorer:
-    """Calls a metric that is a function. `size` is the number of inputs in the batch, where a run has shown it.
-
-    Attributes:
-        name: For the result's protocol.
-    """
+    """Calls a metric that is a function. `size` is the number of inputs in the batch, where a run has shown it."""
 
     # What its values are, for an error.
     gives = "metric"
 
-    def __init__(self, metric: Metric, host: Host, run_inputs: RunInputs) -> None:
+    def __init__(self, metric: Metric, host: Host) -> None:
         self.metric = metric
-        self.name = getattr(metric, "__name__", type(metric).__name__)
         self._host = host
         self._has_tried_padding = False
 
@@ -53,8 +47,8 @@ class Scorer:
         if size not in (None, scores.numel()):
             raise InputError(
                 f"metric must return one number for each of the batch's {size} inputs, not shape "
-                f"{list(scores.shape)}, as it did for the batch that starts at input {batch.number_of(0)}. Do not "
-                "average over the batch. For a metric of the whole set, sink_ablation takes hw.set_metric."
+                f"{list(scores.shape)}. That batch starts at input {batch.number_of(0)}. Do not average over the "
+                "batch. For a metric of the whole set, sink_ablation takes hw.set_metric."
             )
         return scores.flatten()
 

@@ -20,10 +20,8 @@ from torch import Tensor
 from headwalk._typing import checked, one_of
 from headwalk.data.batches import Batch
 from headwalk.errors import InputError
-from headwalk.hosts import Host
 from headwalk.hosts.pyg.graph_inputs import is_graph
 from headwalk.record.facts import Fact, values_of
-from headwalk.record.inputs import RunInputs
 from headwalk.studies.metrics.scoring import Scorer
 
 _OWN_READER = (
@@ -116,10 +114,6 @@ class SetScorer(Scorer):
 
     metric: SetMetric
     gives = "model's output"
-
-    def __init__(self, metric: SetMetric, host: Host, run_inputs: RunInputs) -> None:
-        super().__init__(metric, host, run_inputs)
-        self.name = repr(metric)
 
     def evaluate(self, output: Any, batch: Batch, size: int | None) -> Outputs:
         return self.rows(output, batch, size or batch.size)[0]

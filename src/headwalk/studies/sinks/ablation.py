@@ -71,11 +71,11 @@ def sink_ablation(
     Where an encoder-decoder's decoder runs, its tokens have a target and controls of their own.
 
     Args:
-        metric: `metric(logits, batch)` gives one number for each input. `batch` holds the model's arguments,
-            any labels, and `input_index`. The default is next-token loss on the text, or the loss on the labels, or a
-            classifier's on the clean run's top class. With none of those, it is the output's distance from the clean
-            one, over that one's norm. For a metric of the whole set, give `"roc_auc"`, `"average_precision"` or a
-            `set_metric`.
+        metric: `"loss"`, `"kl"`, one that `logit_diff`, `prob_diff` or `log_prob` builds, or `metric(logits, batch)`,
+            which gives one number for each input. `batch` holds the model's arguments, any labels, and `input_index`.
+            The default, `"loss"`, is next-token loss on the text, or the loss on the labels, or a classifier's on the
+            clean run's top class. With none of those, it is the output's distance from the clean one, over that one's
+            norm. For a metric of the whole set, give `"roc_auc"`, `"average_precision"` or a `set_metric`.
         target: `"mean_sink"` is the token with the highest score in a clean run, averaged over all heads and layers,
             which is Bismuth's rule. `"sink"` is each layer's own, as for `AblateSink`. Or give `"first"`, `"virtual"`,
             a position, or a selector, such as `find_sinks` gives. All that it picks in an input is ablated together.
@@ -226,7 +226,7 @@ def _places(
 
 def _sort_inputs(sheet: Sheet, run: KeyScores, aims: list[Aim], min_length: int) -> None:
     tokens = run.sets[0].tokens
-    sheet["length"] = tokens.real.sum(-1)
+    sheet["length"] = tokens.in_prompt.sum(-1)
     sheet["is_graph"] = torch.full((tokens.size,), tokens.graph is not None, device="cpu")
     sheet["targets"] = torch.stack([aim.slots["sink"].sum(-1) for aim in aims]).amax(0)
     sheet["has_controls"] = torch.stack([aim.has_controls for aim in aims]).all(0)

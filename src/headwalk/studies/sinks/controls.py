@@ -132,11 +132,11 @@ class TokenChoice:
     def _target_slots(self, scores: TokenSet, sheet: Sheet) -> Slots:
         tokens = scores.tokens
         if self.target == _MEAN_SINK:
-            return top_tokens(self._strength(scores), tokens.real)
+            return top_tokens(self._strength(scores), tokens.in_prompt)
         if self.target == SINK:
             # A relation's layer has no sink in a graph that lacks its edges.
             strength = self._strength(scores)
-            return top_tokens(strength, tokens.real & (strength > 0))
+            return top_tokens(strength, tokens.in_prompt & (strength > 0))
         return choose(sheet, self.target, tokens)
 
     def _control_slots(
@@ -145,7 +145,7 @@ class TokenChoice:
         """As many tokens as the targets, and of the same kinds, where an input has enough."""
         tokens = scores.tokens
         # As in Bismuth's protocol, the node of highest degree may be the sink itself.
-        eligible = tokens.real if name == "degree" else tokens.real & ~targets
+        eligible = tokens.real if name == "degree" else tokens.in_prompt & ~targets
         if tokens.patches is not None and self.word is None:
             eligible = eligible & tokens.in_image
         if name == "random" and tokens.graph is None:
@@ -161,7 +161,7 @@ class TokenChoice:
             draws = _draws(tokens, hashes, self.seed)
             if scores.is_causal:
                 # Fewer rows see a later token, and none but its own sees the last. So a fair control is a neighbour.
-                is_last = tokens.positions == tokens.real.sum(-1, keepdim=True) - 1
+                is_last = tokens.positions == tokens.lengths_by_slot - 1
                 return _nearest(own_targets, among & ~sinks & ~is_last, looks_back=draws % 2 == 0)
             # A single control is then the token that `random_slots` draws.
             return lowest_ranked(
