@@ -21,7 +21,7 @@ import torch.distributed.fsdp
 import transformers as tf
 import xarray as xr
 from edit_cases import CASES as EDITS
-from edit_cases import assert_edits_match, random_routing
+from edit_cases import assert_edits_match, random_routing, steers
 from models import attachments, padded, tiny, token_lists
 from run import studies
 from sharding import WAYS, both, folder, from_all, fsdp2, loaded, split_by, whole_gradients
@@ -194,7 +194,7 @@ def weights_are_read_seldom_and_let_go(way):
 @case("tp", ("tp", "gpt_oss"), "fsdp2", "fsdp1")
 def edits(way, family="llama"):
     whole, model = both(way, family)
-    for own_edits, specs in EDITS.values():
+    for own_edits, specs in [*EDITS.values(), steers(32, 6)]:
         assert_edits_match(whole, model, own_edits, specs)
     routing, specs = random_routing(model)
     assert_edits_match(whole, model, [routing], specs)
