@@ -19,6 +19,7 @@ def conditions(source):
     """Every kind of edit, users' own among them, in no order of layers. The patches take this source."""
     return {name: edits for name, (edits, _) in CASES.items()} | {
         "control": [],
+        "steer": hw.Steer(torch.linspace(-1, 1, 32), layers=0, queries=slice(2, None)),
         "mean": hw.AblateHeads([(1, 0), (0, 2)], mode="mean", reference=SOURCES),
         "by position": hw.AblateHeads([(1, 3)], mode="position_mean", reference=SOURCES),
         "last z": hw.Patch(source, "z", heads=[(1, 1)], queries=-2),

@@ -159,6 +159,23 @@ def test_a_source_runs_only_as_far_as_its_patches_and_only_those_layers_are_kept
     assert seen[seen.index(60) + 1] != "last layer"
 
 
+def test_a_patch_from_other_rows_takes_sources_of_any_length():
+    longer = token_lists(4, 12, seed=3)
+
+    def by_name(source):
+        return {"last": hw.Patch(source, layers=1, queries=-1, source_queries=2)}
+
+    @torch.no_grad()
+    def leads():
+        logits = MODEL(**padded(INPUTS, "left")).logits[:, -1]
+        return logits[:, 7] - logits[:, 11]
+
+    result = evaluate(by_name(None), sources=longer, metric=hw.logit_diff(7, 11))
+    expected = plain_values(MODEL, by_name(captured(MODEL, padded(longer))), leads)
+    assert_values(result, by_name(None), expected, leads())
+    assert abs(result["effect"]) > 1e-3
+
+
 @pytest.mark.parametrize(
     ("edits", "options", "cause"),
     [

@@ -112,7 +112,11 @@ class Evaluation(Result, kind="evaluation"):
 
     @property
     def _metric(self) -> str:
-        return "the metric" if self._protocol["metric"] == "<lambda>" else self._protocol["metric"]
+        """For a sentence. A lambda's name and a long list of answers stand in angle brackets, and are left out."""
+        name = self._protocol["metric"]
+        if name.startswith("<"):
+            return "the metric"
+        return name.partition("(")[0] if "<" in name else name
 
     @property
     def _baseline(self) -> str:
@@ -189,8 +193,8 @@ class Evaluation(Result, kind="evaluation"):
     def _summary(self) -> Summary:
         baseline = format_number(self["baseline"].item())
         footer = [
-            f"value is {self._metric}, and effect is its paired change from {baseline} {self._baseline}. Intervals "
-            "are 95%, for one condition at a time."
+            f"value is {self._protocol['metric']}, and effect is its paired change from {baseline} "
+            f"{self._baseline}. Intervals are 95%, for one condition at a time."
         ]
         shown = np.arange(len(self._labels))
         if len(shown) > 2 * _LONGEST_TABLE:
