@@ -191,6 +191,13 @@ def _(on: Text) -> Job:
     return Job(run, on.last_logits, calls=2 + on.size.layers)
 
 
+@row("patch_heads, pruning")
+def _(on: Text) -> Job:
+    """The mean, one head in each layer, and one size in four orders. Both passes begin with a clean call."""
+    run = experiment(hw.patch_heads, on, "mean", metric=lead(), heads=[1], prune=[1])
+    return Job(run, on.last_logits, calls=7 + on.size.layers)
+
+
 @row("patch_heads, by gradient")
 def _(on: Text) -> Job:
     run = experiment(hw.patch_heads, on, on.sources.tolist(), metric=lead(), method="gradient", verify=0)

@@ -15,6 +15,7 @@ from headwalk.record import EditTile
 from headwalk.results.series import Series
 from headwalk.results.views.explorer import Explorer
 from headwalk.studies.circuits.edge_effects_result import EdgeEffects
+from headwalk.studies.circuits.head_ablation_result import HeadAblation
 from headwalk.studies.circuits.patching_result import Patching
 from headwalk.studies.comparisons.results import Comparison, LengthSweep
 from headwalk.studies.evaluation.result import Evaluation
@@ -52,6 +53,7 @@ RETURNED = (
     FoundSinks,
     Evaluation,
     Patching,
+    HeadAblation,
     EdgeEffects,
     Ablation,
     NormSweep,

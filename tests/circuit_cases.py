@@ -11,11 +11,13 @@ from circuit_reference import (
     edge_estimates,
     estimated_patches,
     exact_patches,
+    with_gradients,
 )
 from edit_cases import spec
 from edit_reference import assert_close, edited_run
 from models import logits_of, padded, tiny, token_lists
 from reference import in_float64, projections
+from torch.nn.utils.rnn import pad_sequence
 from torch.overrides import TorchFunctionMode
 
 import headwalk as hw
@@ -114,6 +116,63 @@ def assert_patch_heads_matches(family, hosted, method):
             dense_metric(n)(edited_run(tiny(family), ids, [])[0]).item() for n, ids in enumerate(side)
         ]
         assert_near(result.per_input(key), expected)
+
+
+def dense_constants(model, mode, reference):
+    """By layer, what takes the place of z, as `[head, position, d_head]`."""
+    with torch.no_grad():
+        runs = [edited_run(model, ids, [])[1] for ids in reference]
+    constants = []
+    for layers in zip(*runs, strict=True):
+        z = pad_sequence([layer.z.transpose(0, 1) for layer in layers], padding_value=torch.nan)
+        mean = z.nanmean(1) if mode == "position_mean" else z.nanmean((0, 1)).expand_as(z[:, 0])
+        constants.append(mean.transpose(0, 1) * (mode != "zero"))
+    return constants
+
+
+def dense_ablated(model, number, constants, heads, **where):
+    """An input's metric with these (layer, head) pairs ablated."""
+    ids = INPUTS[number]
+    edits = [
+        spec("z", layers=[n], heads=[h], function=lambda z, n=n: constants[n][:, : len(ids)], **where)
+        for n, h in heads
+    ]
+    with torch.no_grad():
+        return dense_metric(number)(edited_run(model, ids, edits)[0]).item()
+
+
+@cache
+def dense_ablations(family, mode):
+    """The constants, and by input, layer and head the exact effects and their estimates."""
+    model = tiny(family)
+    constants, exact, estimates = dense_constants(model, mode, INPUTS), [], []
+    for number, ids in enumerate(INPUTS):
+        before, layers, gradients = with_gradients(partial(edited_run, model), ids, dense_metric(number))
+        after = [dense_ablated(model, number, constants, [head]) for head in np.ndindex(len(layers), 4)]
+        exact.append(np.reshape(after, (-1, 4)) - before)
+        estimates.append(
+            [
+                (gradient * (constant[:, : len(ids)] - layer.z)).sum((1, 2)).detach()
+                for layer, gradient, constant in zip(layers, gradients, constants, strict=True)
+            ]
+        )
+    return constants, np.array(exact), np.array(estimates)
+
+
+def assert_ablations_match(family, hosted, mode):
+    constants, exact, estimates = dense_ablations(family, mode)
+    run = partial(hw.patch_heads, hosted, INPUTS, mode, metric=AT_THE_END, **QUIET)
+    assert_near(run().per_input("effect")[:, 0], exact)
+    result = run(method="gradient", prune=[3, 8], random_orders=1)
+    assert_near(result.per_input("effect")[:, 0], estimates)
+    assert_near(result.per_input("exact")[:, 0], exact)
+    curve = result.per_input("pruned").dropna("input")
+    held_out = curve["input"].item()
+    # The order is the other input's, by its exact effects and not by their estimates.
+    sizes = [abs(exact[1 - held_out][head]) for head in result.order]
+    assert_near(sizes, sorted(sizes))
+    expected = [dense_ablated(tiny(family), held_out, constants, result.order[:n]) for n in (0, 3, 8)]
+    assert_near(curve[0], expected)
 
 
 def assert_edge_effects_match(model, hosted, mode):

@@ -363,8 +363,14 @@ def circuits(rig, name):
         inputs, sources, sites = GRAPHS[:1], [GRAPHS[0].clone()], SITES[:3]
         sources[0].x, options["metric"] = sources[0].x.flip(0), lambda nodes, batch: nodes[:, 0].sum()
     results = [hw.patch_heads(model, inputs, sources, heads=[(1, 2)], **options)["effect"].values]
+    metric = options["metric"] if name == "gat" else "loss"
+    ablate = functools.partial(
+        hw.patch_heads, model, [*inputs, *sources], metric=metric, batch_size=1, **QUIET
+    )
+    results.append(ablate("mean", heads=[1], prune=[1], random_orders=1)["excess"].values)
     if rig.last_device is None:
         found = [hw.patch_heads(model, inputs, sources, sites=sites, method="gradient", **options)["effect"]]
+        found.append(ablate("position_mean", method="gradient", verify=0)["effect"])
         for mode in ("drop", "renormalize"):
             edges = hw.edge_effects(model, inputs, mode=mode, top=3, spans={"a": 0}, verify=1, **options)
             found += [edges["span_effect"], edges.edges["effect"]]

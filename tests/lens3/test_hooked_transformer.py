@@ -189,6 +189,8 @@ def test_the_circuit_tools_match(family):
         circuit_cases.assert_patches_match(model, hosted, case)
     for method in ("exact", "gradient"):
         circuit_cases.assert_patch_heads_matches(family, hosted, method)
+    for mode in ("zero", "position_mean"):
+        circuit_cases.assert_ablations_match(family, hosted, mode)
     for mode in ("renormalize", "drop"):
         circuit_cases.assert_edge_effects_match(model, hosted, mode)
     circuit_cases.assert_readouts_match(model, hosted)

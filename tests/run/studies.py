@@ -52,6 +52,12 @@ STUDIES = {
         {"metric": METRIC, "method": "gradient", "verify": 3},
         {"sites": "v"},
     ),
+    "pruning": (
+        hw.patch_heads,
+        [INPUTS, "zero"],
+        {"metric": METRIC, "layers": [1], "prune": [2, 4], "random_orders": 2},
+        {"seed": 1},
+    ),
     "edge_effects": (
         hw.edge_effects,
         [INPUTS],

@@ -41,6 +41,7 @@ RESULTS = {
     "patching by gradient": lambda m: hw.patch_heads(
         m, INPUTS, SOURCES, sites=("pattern", "v"), method="gradient", verify=3, **CIRCUIT
     ),
+    "pruning": lambda m: hw.patch_heads(m, INPUTS, "zero", method="gradient", prune=[2, 4], **CIRCUIT),
     "edges": lambda m: hw.edge_effects(
         m, INPUTS, spans={"first": 0, "rest": slice(1, None)}, verify=2, **CIRCUIT
     ),

@@ -7,13 +7,13 @@ ranks, describes or draws the heads goes through `_checked`, where each real val
 from collections.abc import Mapping
 from typing import Any, ClassVar, SupportsIndex
 
-import torch
 import xarray as xr
 
 from headwalk._typing import checked
 from headwalk.errors import MissingKeyError
-from headwalk.results.arrays import COUNT, PER_INPUT, STDERR, summarised
+from headwalk.results.arrays import PER_INPUT, summarised
 from headwalk.results.findings.wording import estimate, said, unfinished_conditions
+from headwalk.results.ratios import ratio_of_means
 from headwalk.results.result import Entry, Result
 from headwalk.results.summary import Summary, format_number
 from headwalk.results.views.panels import Agreement, Panel
@@ -25,7 +25,6 @@ from headwalk.studies.circuits.findings import (
     rounding_of_mean,
     table_of_largest,
 )
-from headwalk.transport.tally import Tally
 
 _SITES = {
     "z": "a whole head",
@@ -42,32 +41,20 @@ def _checked_effects(data: xr.Dataset) -> xr.DataArray:
     return data["exact" + PER_INPUT].fillna(effects) if "exact" in data else effects
 
 
-def share_restored(data: xr.Dataset) -> tuple[dict[str, tuple], list[str]]:
-    """A ratio of two means, whose error comes from each input's first-order part in it. And any notes."""
-    array = _checked_effects(data)
-    effects = torch.tensor(array.values, device="cpu")
-    gaps = torch.tensor(data["source" + PER_INPUT].values - data["baseline" + PER_INPUT].values, device="cpu")
-    # After an interruption a patch may lack some inputs, and both of its means must be over the same ones.
-    gaps = gaps.view(-1, 1, 1, 1).where(~effects.isnan(), torch.nan)
-    _, gap, gap_error = Tally.of(gaps).summary()
-    is_undefined = gap.abs() <= rounding_of_mean(data)
-    gap[is_undefined] = torch.nan
-    ratio = effects.where(~gaps.isnan(), torch.nan).nanmean(0) / gap
-    count, mean, stderr = Tally.of((effects - ratio * gaps) / gap + ratio).summary()
-    # A ratio whose denominator may be zero has no bounded interval.
-    is_unbounded = gap.abs() < 2 * gap_error
-    stderr[is_unbounded] = torch.nan
+def share_restored(data: xr.Dataset) -> tuple[dict[str, Any], list[str]]:
+    """Its arrays, and any notes."""
+    gaps = data["source" + PER_INPUT] - data["baseline" + PER_INPUT]
+    ratio = ratio_of_means(_checked_effects(data), gaps, rounding_of_mean(data))
     notes = []
-    if is_undefined.any():
+    if ratio.is_undefined:
         notes.append(
             "The metric's mean is the same on the inputs and their sources, so restored is not defined."
         )
-    if is_unbounded.any():
+    if ratio.is_unbounded:
         notes.append(
             "The metric does not clearly differ between the inputs and their sources, so restored has no interval."
         )
-    parts = {"restored": mean, "restored" + STDERR: stderr, "restored" + COUNT: count.long()}
-    return {name: (array.dims[1:], part.numpy()) for name, part in parts.items()}, notes
+    return ratio.arrays("restored"), notes
 
 
 class Patching(Result, kind="patching"):
@@ -81,13 +68,15 @@ class Patching(Result, kind="patching"):
     _question = "Which heads move the metric?"
     _glossary: ClassVar[Mapping[str, Entry]] = GLOSSARY
     _listed_by = ("site",)
+    # What is done to a head, as a noun and as a participle.
+    _edit_words: ClassVar[tuple[str, str]] = ("patch", "patched")
 
     def _checked(self) -> "Patching":
         """The same result, with the exact value as `effect` wherever there is one."""
         if "exact" not in self or "input" not in self.data.dims:
             return self
         effects = _checked_effects(self.data)
-        return Patching(self.data.assign(summarised({"effect": effects}).data_vars))
+        return type(self)(self.data.assign(summarised({"effect": effects}).data_vars))
 
     def top(
         self, key: str, n: SupportsIndex = 10, *, lowest: bool = False, **labels: Any
@@ -97,29 +86,39 @@ class Patching(Result, kind="patching"):
 
     @checked
     def per_input(self, key: str) -> xr.DataArray:
-        if key == "restored":
+        if key == "restored" and key in self:
             raise MissingKeyError(
                 "restored is a ratio of two means, so no input has its own. Use per_input('effect')."
             )
         return super().per_input(key)
 
+    def _subject(self, site: str) -> str:
+        return f"patching {_SITES[site]} ({site})"
+
+    def _opening(self) -> list[str]:
+        if self["baseline"].isnull() or self["source"].isnull():
+            return []
+        baseline, source = (said(estimate(self, key)) for key in ("baseline", "source"))
+        return [
+            f"The metric is {baseline} on the inputs, and {source} on the sources that patches come from."
+        ]
+
+    def _metric_is(self) -> str:
+        baseline, source = (format_number(self[key].item()) for key in ("baseline", "source"))
+        return f"{baseline} on the inputs and {source} on their sources. These are each site's largest"
+
     def _findings(self) -> list[str]:
         best = self._checked()
         rounding = rounding_of_mean(self.data)
         is_unchecked = self._protocol["method"] == "gradient" and "exact" not in self
-        lines = []
-        if self["baseline"].notnull() and self["source"].notnull():
-            baseline, source = (said(estimate(self, key)) for key in ("baseline", "source"))
-            lines.append(
-                f"The metric is {baseline} on the inputs, and {source} on the sources that patches come from."
-            )
+        lines = self._opening()
         change = "estimated change" if is_unchecked else "change"
         for site in self.data["site"].values.tolist():
             is_estimate = None
             if "exact" in self:
                 # An interrupted run may have verified a patch on only some inputs.
                 is_estimate = (self.count("exact") < best.count("effect")).sel(site=site)
-            subject = f"The {change} from patching {_SITES[site]} ({site})"
+            subject = f"The {change} from {self._subject(site)}"
             lines += largest_heads(best, "effect", {"site": site}, subject, is_estimate)
         if "exact" in self:
             exact = self["exact"].to_series().dropna()
@@ -135,24 +134,24 @@ class Patching(Result, kind="patching"):
         protocol = self._protocol
         keys = [key for key in ("effect", "exact", "restored") if key in self]
         table = table_of_largest(self, keys, self._checked()["effect"], "site", self.data.get("exact"))
-        baseline, source = (format_number(self[key].item()) for key in ("baseline", "source"))
-        footer = [
-            f"Change in {protocol['metric']}, which is {baseline} on the inputs and {source} on their sources. These "
-            "are each site's largest, with paired 95% intervals."
-        ]
+        edit, edited = self._edit_words
+        has_share = "restored" in self
+        footer = [f"Change in {protocol['metric']}, which is {self._metric_is()}, with paired 95% intervals."]
         if protocol["queries"] is not None:
-            footer.append(f"Only the rows {protocol['queries']} were patched.")
+            footer.append(f"Only the rows {protocol['queries']} were {edited}.")
         if protocol.get("verify"):
+            users = "The order and restored use" if has_share else "The order uses"
             footer.append(
-                "effect is a first-order estimate, and exact is the real patch. The order and restored use exact "
-                "where there is one."
+                f"effect is a first-order estimate, and exact is the real {edit}. {users} exact where there is one."
             )
-        elif protocol["method"] == "gradient":
+        elif protocol["method"] == "gradient" and has_share:
             footer.append("effect and restored are first-order estimates.")
+        elif protocol["method"] == "gradient":
+            footer.append("effect is a first-order estimate.")
         return Summary.of(protocol, [table], *footer)
 
     def _overview(self, keys: list[str], is_overlaid: bool) -> list[Panel]:
-        key = "restored" if self["restored"].notnull().any() else "effect"
+        key = "restored" if "restored" in self and self["restored"].notnull().any() else "effect"
         panels = self._checked()._panels(key, is_overlaid)
         if "exact" in self and not is_overlaid:
             label = self._entry("exact").label
