@@ -1,6 +1,7 @@
 import json
 import signal
 
+import pandas as pd
 import pytest
 import reference
 import torch
@@ -124,6 +125,60 @@ def test_patch_gives_the_librarys_result_and_names_a_bad_pair(headwalk, tmp_path
         code, _, err = headwalk("patch model pairs.csv")
         assert code == 1 and cause in err and err.count("\n") == 1
     assert headwalk("patch model pairs.csv --limit 3 --layers 1")[0] == 0
+
+
+@pytest.mark.parametrize(
+    "flags, sources, metric, options",
+    [
+        ("prompts.csv --ablate zero", "zero", ("logit_diff", 7, 11), {}),
+        (
+            "texts.txt --ablate mean --metric loss --prune --seed 1",
+            "mean",
+            "loss",
+            {"prune": True, "seed": 1},
+        ),
+        ("texts.txt --ablate zero --metric kl --max-length 5", "zero", "kl", {"max_length": 5}),
+        (
+            "pairs.csv --ablate position_mean --metric prob_diff --prune-at 2,4 --method gradient",
+            "position_mean",
+            ("prob_diff", [[7, 8]] * 3, [[11]] * 3),
+            {"prune": [2, 4], "method": "gradient"},
+        ),
+        ("phrases.csv --metric log_prob", PROMPTS, ("log_prob", [[7, 8]] * 3), {}),
+        ("phrases.csv --metric kl", PROMPTS, "kl", {}),
+    ],
+    ids=range(6),
+)
+def test_patch_takes_every_metric_and_ablation(flags, sources, metric, options, headwalk, tmp_path):
+    twins = token_lists(12, 14, 10, seed=1)
+    table = pd.DataFrame({"clean": map(words, PROMPTS), "corrupted": map(words, twins), "wrong": "w11"})
+    table.assign(right="w7|w8").to_csv(tmp_path / "pairs.csv")
+    table.assign(right="w7 w8").drop(columns="wrong").to_csv(tmp_path / "phrases.csv")
+    table.assign(right="w7", input=table["clean"])[["input", "right", "wrong"]].to_csv(
+        tmp_path / "prompts.csv"
+    )
+    code, out, _ = headwalk(f"patch model {flags} --out r.json --html r.html")
+    metric = metric if isinstance(metric, str) else getattr(hw, metric[0])(*metric[1:])
+    inputs = PROMPTS if isinstance(sources, str) else twins
+    expected = hw.patch_heads(MODEL, inputs, sources, metric=metric, **options)
+    assert code == 0 and headwalk("show r.json")[:2] == (0, out)
+    assert hw.Result.load("r.json").keys() == expected.keys()
+    reference.assert_same(hw.Result.load("r.json"), expected)
+
+
+@pytest.mark.parametrize(
+    "flags, status, cause",
+    [
+        ("--prune", 2, "--prune needs --ablate"),
+        ("--column text", 2, "--column needs --ablate"),
+        ("--ablate zero --sites v", 1, "only site is z"),
+        ("--ablate zero --prune-at half", 1, "--prune-at takes numbers"),
+        ("--ablate zero", 1, "use --metric loss or kl"),
+    ],
+)
+def test_patch_refuses_options_that_do_not_fit_before_the_model_loads(flags, status, cause, headwalk):
+    code, _, err = headwalk(f"patch ./absent texts.txt {flags}")
+    assert code == status and cause in err
 
 
 def test_explore_writes_the_chosen_input(headwalk, tmp_path):

@@ -1,6 +1,8 @@
 import gzip
 import json
+from contextlib import nullcontext
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -21,9 +23,9 @@ CSV = TABLE.to_csv(index=False)
 RENAMED = TABLE.set_axis(["Clean", "Corrupted", "Correct", "Incorrect"], axis=1).assign(note="x")
 
 
-def read(path, content, adds_space=True):
+def read(path, content, adds_space=True, **options):
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return list(read_pairs(path, adds_space, format=None, encoding=None, quotes=None))
+    return list(read_pairs(path, adds_space, format=None, encoding=None, quotes=None, **options))
 
 
 @pytest.mark.parametrize(
@@ -65,3 +67,63 @@ def test_token_ids_and_answers_that_continue_a_word(tmp_path):
 def test_refusals_name_the_place_and_the_cause(name, content, cause, tmp_path):
     with pytest.raises(hw.FileError, match=cause):
         read(tmp_path / name, content)
+
+
+SETS = [" Ann", " it's", ",", " 7"]
+WITH_SETS = pd.DataFrame({"input": ["a b"], "right": [SETS], "wrong": [[" Zoë"]]})
+
+
+@pytest.mark.parametrize(
+    "name, content",
+    [
+        ("p.jsonl", WITH_SETS.to_json(orient="records", lines=True)),
+        ("p.parquet", WITH_SETS.to_parquet()),
+        ("p.csv", WITH_SETS.to_csv()),
+        # A table that has been through Parquet holds arrays, which print with no commas.
+        ("p.csv", WITH_SETS.assign(right=[np.array(SETS)]).to_csv()),
+        ("p.csv", WITH_SETS.assign(right=[tuple(SETS)], wrong=[{" Zoë"}]).to_csv()),
+        ("p.csv", WITH_SETS.assign(right=json.dumps(SETS), wrong=json.dumps([" Zoë"])).to_csv()),
+        ("p.csv", WITH_SETS.assign(right="Ann|it's|,|7", wrong="Zoë").to_csv()),
+        ("p.csv", WITH_SETS.assign(right="Ann, it's|,| 7", wrong="Zoë").to_csv()),
+        ("p.csv", WITH_SETS.assign(right="Ann;it's | , | 7", wrong="Zoë").to_csv()),
+    ],
+    ids=range(9),
+)
+def test_the_same_sets_however_they_were_saved(name, content, tmp_path):
+    found = read(tmp_path / name, content, metric="prob_diff", has_sources=False)
+    assert found == [(None, "a b", SETS, [" Zoë"])]
+
+
+@pytest.mark.parametrize("cell", ["[52, 53]", "[52 53]", "['a' 'b' ... 'z']", "[Ann, Tom]", r"['\x']"])
+def test_a_printed_list_that_might_be_ids_or_is_cut_short_is_refused(cell, tmp_path):
+    with pytest.raises(hw.FileError, match=r"line 2: 'right' holds .* not a list of quoted texts"):
+        read(tmp_path / "p.csv", TABLE.assign(right=cell).to_csv(), metric="prob_diff")
+
+
+def test_each_metric_reads_only_the_answers_that_it_takes(tmp_path):
+    records = [{"clean": "a", "corrupt": "b", "answer": answer} for answer in ("New York, NY", [4, 5], 6)]
+    content = "\n".join(map(json.dumps, records))
+    found = read(tmp_path / "p.jsonl", content, metric="log_prob")
+    assert [pair.right for pair in found] == [" New York, NY", [4, 5], [6]]
+    assert read(tmp_path / "p.jsonl", content, metric="kl") == [("a", "b", None, None)] * 3
+    with pytest.raises(hw.FileError, match="use --metric log_prob"):
+        read(tmp_path / "p.jsonl", content)
+
+
+@pytest.mark.parametrize(
+    "name, content, column, unused",
+    [
+        ("p.csv", "input\na b", None, None),
+        ("p.txt", "\na b \n", None, None),
+        ("p.csv", "corrupted,clean\nc d,a b", None, "corrupted"),
+        ("p.csv", "input,source\nc d,a b", None, "input"),
+        ("p.csv", "source,Text\nwikipedia,a b", None, "source"),
+        ("p.csv", "source,input\nc d,a b", "Input", None),
+        ("p.csv", "Title\n\nquestion,id\na b,1", "question", None),
+    ],
+    ids=range(7),
+)
+def test_a_lone_prompt_is_the_one_that_the_answers_are_right_for(name, content, column, unused, tmp_path):
+    with pytest.warns(hw.HeadwalkWarning, match=f"not '{unused}'") if unused else nullcontext():
+        found = read(tmp_path / name, content, metric="loss", has_sources=False, column=column)
+    assert found == [(None, "a b", None, None)]

@@ -146,11 +146,11 @@ def sweep(
     per_input: opt.PerInput = False,
 ) -> None:
     """Profile the same inputs at several context lengths. Use --window to cut a corpus into long enough ones."""
-    from headwalk.cli.parsing import parse_lengths, parse_stats
+    from headwalk.cli.parsing import parse_counts, parse_stats
 
     measure = partial(
         hw.length_sweep,
-        lengths=parse_lengths(lengths),
+        lengths=parse_counts(lengths, "--lengths"),
         stats=parse_stats(stats, spans, queries, opt.given(basis=basis, threshold=threshold)),
         per_input=per_input,
     )
@@ -186,36 +186,56 @@ def ablate(
 
 
 @app.command()
-@with_job("file", "column", "white_level", "window", "max_length")
+@with_job("file", "white_level", "window")
 def patch(
     model: opt.Model,
     pairs: opt.Pairs,
     job: Job,
+    ablate: opt.AblationOption = None,
+    metric: opt.MetricOption = None,
     sites: opt.Sites = "z",
     method: opt.MethodOption = opt.Method.exact,
     verify: opt.Verify = None,
     rows: opt.PatchedRows = None,
+    prune: opt.Prune = False,
+    prune_at: opt.PrunedCounts = None,
+    seed: opt.Seed = 0,
     space: opt.Space = True,
 ) -> None:
-    """Patch each head from a source prompt into its twin, and print how the right answer's lead changes."""
-    from headwalk.cli.parsing import parse_rows
-    from headwalk.data.files.pairs import read_pairs
+    """Patch each head from a source prompt into its twin, or ablate it, and print how the metric changes."""
+    from headwalk.cli.parsing import parse_counts, parse_rows
+    from headwalk.data.files.pairs import ANSWERS, read_pairs
     from headwalk.studies.circuits.patching import patched_sites
 
     if verify and method is opt.Method.exact:
         raise typer.BadParameter("--verify checks estimates, so it needs --method gradient.")
-    chosen = patched_sites([site.strip().lower() for site in sites.split(",")], method.value, verify)
-    records = read_pairs(pairs, space, format=job.format, encoding=job.encoding, quotes=job.quotes)
-    sources, inputs, right, wrong = map(list, zip(*islice(records, job.limit), strict=True))
+    for option, is_given in (
+        ("--prune", prune or prune_at is not None),
+        ("--column", job.column is not None),
+    ):
+        if is_given and ablate is None:
+            raise typer.BadParameter(f"{option} needs --ablate, as in --ablate mean.")
+    names = [site.strip().lower() for site in sites.split(",")]
     measure = partial(
         hw.patch_heads,
-        metric=hw.logit_diff(right, wrong),
-        sites=chosen,
+        sites=patched_sites(names, method.value, verify, is_ablation=ablate is not None),
         method=method.value,
         verify=verify,
         queries=parse_rows(rows),
+        prune=prune if prune_at is None else parse_counts(prune_at, "--prune-at"),
+        seed=seed,
     )
-    job.run(model, lambda loaded, _, **options: measure(loaded, inputs, sources, **options), needs_head=True)
+    name = (metric or opt.Metric.logit_diff).value
+    options = {option: getattr(job, option) for option in ("column", "format", "encoding", "quotes")}
+    records = read_pairs(pairs, space, name, has_sources=ablate is None, **options)
+    sources, inputs, *answers = map(list, zip(*islice(records, job.limit), strict=True))
+    answers = answers[: len(ANSWERS[name])]
+    measure = partial(
+        measure,
+        sources=sources if ablate is None else ablate.value,
+        metric=getattr(hw, name)(*answers) if answers else name,
+    )
+    job.run(model, lambda loaded, _, **options: measure(loaded, inputs, **options), needs_head=True)
 
 
 @app.command()

@@ -59,6 +59,20 @@ class Method(StrEnum):
     gradient = "gradient"
 
 
+class Ablation(StrEnum):
+    zero = "zero"
+    mean = "mean"
+    position_mean = "position_mean"
+
+
+class Metric(StrEnum):
+    logit_diff = "logit_diff"
+    prob_diff = "prob_diff"
+    log_prob = "log_prob"
+    loss = "loss"
+    kl = "kl"
+
+
 def _option(help: str, panel: str | None = None, *names: str, **more: Any) -> Any:
     return typer.Option(*names, help=help, rich_help_panel=panel, **{"show_default": False, **more})
 
@@ -118,9 +132,35 @@ OnlyOption = Annotated[
 Pairs = Annotated[
     Path,
     typer.Argument(
-        help="JSON Lines, CSV or Parquet, with the fields source (or clean), input (or corrupted), right and wrong.",
+        help="JSON Lines, CSV or Parquet, with the fields source (or clean), input (or corrupted), right and wrong. "
+        "--ablate needs only one prompt, and --metric says which answers are needed.",
         show_default=False,
     ),
+]
+AblationOption = Annotated[
+    Ablation | None,
+    _option("Replace each head's output by this. Default: patch it from the source.", None, "--ablate"),
+]
+MetricOption = Annotated[
+    Metric | None,
+    _option(
+        "logit_diff needs a right and a wrong token, prob_diff a set of each, log_prob a right answer of any length, "
+        "and loss and kl no answer. Default: logit_diff.",
+        None,
+        "--metric",
+    ),
+]
+Prune = Annotated[
+    bool,
+    _option(
+        "With --ablate, also prune more and more heads, beside random orders. It takes 38 more runs.",
+        None,
+        "--prune",
+    ),
+]
+PrunedCounts = Annotated[
+    str | None,
+    _option("--prune at these numbers of heads, such as 10,20,40. Default: each tenth.", None, "--prune-at"),
 ]
 Sites = Annotated[str, _option("Some of z, pattern, v, q and k, such as pattern,v.", show_default=True)]
 MethodOption = Annotated[
@@ -138,7 +178,7 @@ PatchedRows = Annotated[
 Space = Annotated[
     bool, _option("Put a space before an answer that is a word. Default: yes.", _INPUT, "--space/--no-space")
 ]
-Seed = Annotated[int, _option("Seeds the random control.", show_default=True)]
+Seed = Annotated[int, _option("Seeds the random choices.", show_default=True)]
 Layers = Annotated[str | None, _option("Layers, such as 0,5-7. Default: all.")]
 Stats = Annotated[str | None, _option(f"Some of {STATISTICS}. Default: sinks,walk,transport,energy.")]
 BasisOption = Annotated[

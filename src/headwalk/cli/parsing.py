@@ -76,7 +76,7 @@ def parse_stats(
     return Defaults(stats) if are_defaults else stats
 
 
-def parse_lengths(text: str) -> list[int]:
+def parse_counts(text: str, option: str) -> list[int]:
     if not re.fullmatch(r"\d{1,9}(,\d{1,9})*", text.replace(" ", "")):
-        raise InputError(f"--lengths takes numbers such as 16,64,256, not {text!r}.")
+        raise InputError(f"{option} takes numbers such as 16,64,256, not {text!r}.")
     return [int(part) for part in text.replace(" ", "").split(",")]

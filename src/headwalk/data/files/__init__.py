@@ -73,7 +73,10 @@ def _format_of(stream: Any, path: Path, given: str | None) -> str | None:
 def read_records(
     path: Path, known: tuple[str, ...], *, format: str | None, encoding: str | None, quotes: bool | None
 ) -> Iterator[tuple[str, list[tuple[str, Any]] | None]]:
-    """Each record's place, and its fields' names and values. One of the `known` names marks a table's header."""
+    """Each record's place, and its fields' names and values. One of the `known` names marks a table's header.
+
+    If "text" is among them, each line of plain text is a record with that one field.
+    """
     with opened(path) as stream:
         format = _format_of(stream, path, format)
         if format == "parquet":
@@ -85,6 +88,9 @@ def read_records(
         elif format == "jsonl":
             values = json_records(text.pieces(), path, None, known)
             records = ((place, list(v.items()) if isinstance(v, dict) else None) for place, v in values)
+        elif "text" in known:
+            lines = _plain_lines(text.lines(), path, is_known=format == "text")
+            records = (("as plain text", [("text", line)]) for _, line in lines)
         else:
             raise FileError(_NO_COLUMNS.format(path))
         for record in records:
