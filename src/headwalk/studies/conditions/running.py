@@ -90,7 +90,7 @@ class Conditions:
         self._reading = reading
         self._all: list[_Condition] = []
         # What the metric reads, for the conditions that ran with an earlier one.
-        self._waiting: dict[_Condition, Any] = {}
+        self._waiting: dict[_Condition, Callable[[], Any]] = {}
 
     def add(
         self,
@@ -166,7 +166,7 @@ class Conditions:
                 if member not in self._waiting:
                     member.applier = Applier(self._host, member.edits)
         if condition in self._waiting:
-            return self._waiting.pop(condition)
+            return self._waiting.pop(condition)()
         return self._experiment.read(self._batch, self._reading, condition.applier)
 
     @cached_property

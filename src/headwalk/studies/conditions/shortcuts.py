@@ -51,10 +51,6 @@ class Shortcut(IntEnum):
     EARLIER_TOKENS = 3
 
 
-class ShortcutFailed(Exception):
-    """Its output has a NaN, so the model read something that was skipped."""
-
-
 def memory_budget(device: torch.device) -> float:
     """In bytes: for the unedited blocks' outputs, and as much again for the conditions that wait to be stacked."""
     if device.type == "cuda":
@@ -165,17 +161,16 @@ class Shortcuts:
         stand_ins = self._replay.skipping_to(sublayer.block for sublayer in sublayers)
         return standing_in(stand_ins), [s for s in self._host.sublayers if s.block not in stand_ins]
 
-    def run(self, appliers: Sequence[Applier], shortcut: Shortcut) -> list[Any]:
-        """What the metric reads under each. They must have the same `handover_layer`."""
+    def run(self, appliers: Sequence[Applier], shortcut: Shortcut) -> list[Callable[[], Any]]:
+        """For each, a function that gives what the metric reads. They must have the same `handover_layer`."""
         last = handover_layer(self._host, appliers[0]) if shortcut >= Shortcut.STACKING else None
         if last is not None and (self._unedited is None or self._unedited.sublayer is not last):
             self._projections = {}
             self._unedited = self._run_until(last, None)
         found = [self._run_until(last, applier) for applier in appliers]
-        if handovers := [each for each in found if isinstance(each, Handover)]:
-            finished = iter(self._finish(handovers, shortcut))
-            found = [next(finished) if isinstance(each, Handover) else each for each in found]
-        return found
+        handovers = [each for each in found if isinstance(each, Handover)]
+        finished = iter(self._finish(handovers, shortcut) if handovers else ())
+        return [next(finished) if isinstance(each, Handover) else lambda own=each: own for each in found]
 
     def _run_until(self, last: Sublayer | None, applier: Applier | None) -> Any:
         """The handover at `last`. Where there is none, the run goes to its end and gives what the metric reads.
@@ -193,21 +188,20 @@ class Shortcuts:
             return read_output(host, self._reading, partial(run_batch, host, self._batch, None))
         return catcher and catcher.handover
 
-    def _finish(self, handovers: list[Handover], shortcut: Shortcut) -> list[Tensor]:
+    def _finish(self, handovers: list[Handover], shortcut: Shortcut) -> list[Callable[[], Tensor]]:
         assert self._unedited is not None
         stacker = Stacker(self._host, self._batch, self._reading, self._replay, self.clean)
         if shortcut == Shortcut.EARLIER_TOKENS:
             stacker = replace(stacker, past=self._past, columns=columns_of(self._host, self._reading))
-        is_flattened = stacker.past is not None and self._reading.slots is None
-        if is_flattened:
+        if stacker.past is not None and self._reading.slots is None:
             # A user's metric may read any logit.
             every_slot = torch.ones(self.clean.shape[:2], dtype=torch.bool, device="cpu")
             reading = replace(self._reading, slots=every_slot)
             stacker = replace(stacker, reading=reading, clean=self.clean.flatten(0, 1))
-        found = stacker.finish(handovers, self._unedited)
-        if torch.stack([own.sum().isnan() for own in found]).any():
-            raise ShortcutFailed
-        return [own.view_as(self.clean) for own in found]
+        return [
+            lambda picked=picked: picked().view_as(self.clean)
+            for picked in stacker.finish(handovers, self._unedited)
+        ]
 
     def furthest_that_agrees(self, first_edited: int, at_most: Shortcut) -> Shortcut:
         """With one whole run. The probe is on the later tokens of the first edited layer, so it meets all the rest."""
@@ -233,7 +227,7 @@ class Shortcuts:
             shortcut = Shortcut.STACKING
         for trying in map(Shortcut, range(shortcut, Shortcut.NONE, -1)):
             with suppress(Exception):
-                if _agree(self.run([probe()], trying)[0], whole):
+                if _agree(self.run([probe()], trying)[0](), whole):
                     return trying
         return Shortcut.NONE
 

@@ -11,6 +11,8 @@ that in its output, and never gives a plausible wrong number.
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import groupby
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -36,6 +38,15 @@ _CPU_TOKENS = 768
 _ACCELERATOR_TOKENS = 16384
 # So many cached tokens take as much memory as one that runs.
 _CACHED_PER_TOKEN = 8
+
+
+class SkippedWhatIsNeeded(Exception):
+    """The output has a NaN."""
+
+
+class Change(NamedTuple):
+    places: Int[Tensor, "read"]
+    values: Tensor
 
 
 class Row(NamedTuple):
@@ -102,16 +113,32 @@ class Stacker:
     past: Past | None = None
     columns: Columns | None = None
 
-    def finish(self, handovers: list[Handover], unedited: Handover) -> list[Tensor]:
-        """What `reading` would pick from each one's whole run."""
+    def finish(self, handovers: list[Handover], unedited: Handover) -> list[Callable[[], Tensor]]:
+        """For each, a function that gives what `reading` would pick from its whole run.
+
+        Until then only the changed part of that is kept.
+        """
         changed = torch.stack([handover.changed_from(unedited) for handover in handovers]).cpu()
-        picked = self.clean.repeat(len(handovers), *[1] * (self.clean.ndim - 1))
         most_tokens = _CPU_TOKENS if self.clean.is_cpu else _ACCELERATOR_TOKENS
+        changes: list[list[Change]] = [[] for _ in handovers]
         for call in calls_for(self._rows(changed), most_tokens):
-            conditions, inputs = torch.tensor([row[2:] for row in call.rows], device="cpu").T
+            # Each condition's reads then lie together.
+            call.rows.sort(key=attrgetter("condition"))
+            inputs = torch.tensor([row.input for row in call.rows], device="cpu")
             found = self._run(call, inputs, handovers)
-            picked[upload(self._places(call, conditions, inputs), picked.device)] = found.to(picked)
-        return list(picked.split(len(self.clean)))
+            if found.sum().isnan():
+                raise SkippedWhatIsNeeded
+            for condition, rows in groupby(call.rows, attrgetter("condition")):
+                places = self._places(call, [row.input for row in rows])
+                changes[condition].append(Change(places, found[: len(places)]))
+                found = found[len(places) :]
+        return [partial(self._with, own) for own in changes]
+
+    def _with(self, changes: list[Change]) -> Tensor:
+        picked = self.clean.clone()
+        for places, values in changes:
+            picked[upload(places, picked.device)] = values.to(picked)
+        return picked
 
     def _rows(self, changed: Bool[Tensor, "condition batch slot"]) -> list[Row]:
         width = changed.shape[2]
@@ -128,17 +155,14 @@ class Stacker:
     def _slots(self, call: Call) -> slice:
         return slice(None) if self.past is None else slice(call.start, call.stop)
 
-    def _places(
-        self, call: Call, conditions: Int[Tensor, "row"], inputs: Int[Tensor, "row"]
-    ) -> Int[Tensor, "read"]:
-        """Where what the call reads belongs, among all the conditions' reads."""
-        first = conditions * len(self.clean)
+    def _places(self, call: Call, inputs: list[int]) -> Int[Tensor, "read"]:
+        """Which rows of `clean` the call reads for these inputs."""
         slots = self.reading.slots
         if slots is None:
-            return first + inputs
+            return torch.tensor(inputs, device="cpu")
         places = slots.flatten().cumsum(0).view_as(slots) - 1
         own = inputs, self._slots(call)
-        return (first[:, None] + places[own])[slots[own]]
+        return places[own][slots[own]]
 
     def _fields(self, call: Call, inputs: Int[Tensor, "row"]) -> dict[str, Any]:
         fields = {name: table[upload(inputs, table.device)] for name, table in self.batch.payload.items()}
