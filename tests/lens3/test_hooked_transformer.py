@@ -5,6 +5,7 @@ import evaluation_cases
 import head_reference
 import numpy as np
 import pytest
+import shortcut_cases
 import torch
 import transformer_lens
 from edit_cases import CASES, INPUTS, assert_edits_match, random_routing, spec, steers
@@ -195,3 +196,19 @@ def test_the_circuit_tools_match(family):
         circuit_cases.assert_edge_effects_match(model, hosted, mode)
     circuit_cases.assert_readouts_match(model, hosted)
     circuit_cases.assert_copying_scores_match(model, hosted)
+
+
+@pytest.mark.parametrize("metric", ["own", "built in"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_conditions_take_every_shortcut(family, metric):
+    shortcut_cases.assert_as_plain_runs(
+        hooked(tiny(family)), shortcut_cases.conditions(2), metric, "EARLIER_TOKENS"
+    )
+
+
+def test_conditions_run_whole_under_the_users_hooks():
+    hosted = hooked(tiny("gpt2"))
+    with hosted.hooks([("blocks.0.hook_mlp_out", lambda tensor, hook: tensor.roll(1, 1))]):
+        shortcut_cases.assert_as_plain_runs(
+            hosted, shortcut_cases.conditions(2), "own", "hooks of the user's"
+        )

@@ -133,10 +133,6 @@ class Experiment(Loop):
         run = partial(self.call, batch, edits, observer)
         return read_output(self.host, reading, run) if self.forward is None else reading.picked(run())
 
-    def clean_call(self, batch: Batch, sheet: Sheet) -> Any:
-        """The unedited output. It also enters each input's length on the sheet."""
-        return self.listen(batch, self.host.sublayers[:1], lambda *_: None, sheet, to_the_end=True)
-
     def listen(
         self,
         batch: Batch,

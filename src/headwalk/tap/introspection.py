@@ -58,9 +58,9 @@ def users_hooks_on(module: nn.Module) -> dict[int, Any]:
 
 
 def _is_written_by_a_library(function: Any) -> bool:
-    """By where its code is, since a wrapper may take on the name of what it wraps."""
+    """By where its code is, since a wrapper may take on another's name. nnsight's functions wrap the user's."""
     module = getattr(getattr(function, "func", function), "__globals__", {}).get("__name__", "?")
-    return module.partition(".")[0] in {*LIBRARIES, "accelerate"}
+    return module.partition(".")[0] in {*LIBRARIES, "accelerate"} - {"nnsight"}
 
 
 def has_users_hooks(module: nn.Module) -> bool:

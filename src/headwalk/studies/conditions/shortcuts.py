@@ -60,8 +60,15 @@ def memory_budget(device: torch.device) -> float:
 
 @dataclass(frozen=True, repr=False)
 class _Probe(Edit):
+    """Turns z round, in every input or in the first alone."""
+
+    factor: float = -1
+    inputs: int | None = None
+
     def z(self, z: HeadOutputs, tile: EditTile) -> HeadOutputs:
-        return -z
+        z = z.clone()
+        z[: self.inputs] *= self.factor
+        return z
 
 
 def _tensors(output: Any) -> list[Tensor]:
@@ -217,17 +224,17 @@ class Shortcuts:
             first_token = (
                 int(self._batch.payload.get("attention_mask", torch.ones_like(ids)).sum(1).min()) // 2
             )
-        probe: Callable[[], Applier] = partial(
-            Applier, host, [_Probe(layers=sublayer.layer, queries=slice(first_token, None))]
-        )
+        place: dict[str, Any] = {"layers": sublayer.layer, "queries": slice(first_token, None)}
+        # The second shares its calls, and shows a model whose inputs affect each other.
+        probes = _Probe(**place), _Probe(-3, 1, **place)
         final = Replay([host.sublayers[-1].block], torch.inf)
-        with Attachment(host, probe()), standing_in(final.recording()):
+        with Attachment(host, Applier(host, probes[:1])), standing_in(final.recording()):
             whole = read_output(host, self._reading, partial(run_batch, host, self._batch, None))
         if shortcut == Shortcut.EARLIER_TOKENS and not self._is_unchanged(final, first_token):
             shortcut = Shortcut.STACKING
         for trying in map(Shortcut, range(shortcut, Shortcut.NONE, -1)):
             with suppress(Exception):
-                if _agree(self.run([probe()], trying)[0](), whole):
+                if _agree(self.run([Applier(host, [probe]) for probe in probes], trying)[0](), whole):
                     return trying
         return Shortcut.NONE
 

@@ -71,7 +71,7 @@ class KeyScores:
         require_first_visit(call, sublayer.layer in self.heads)
         own = self._set_for(forward, sublayer, call)
         attention = call.attention
-        rows = attention.visibility.query_real
+        rows = attention.visibility.query_real & call.tokens.in_prompt
         own.by_layer[sublayer.layer] = call.key_tokens.in_whole(key_scores(attention, rows))
         own.chance[sublayer.layer] = call.key_tokens.in_whole(chance_scores(attention, rows))
         if attention.visibility.after != 0:
