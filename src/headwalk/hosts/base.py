@@ -76,8 +76,6 @@ class Host(ABC):
     has_decoder = False
     # Whether the model can be told which tokens are padding.
     takes_padding = True
-    # Whether `run` can be given `logits_to_keep`, to compute logits for only the last slots.
-    keeps_last_logits = False
     # Whether the host puts BOS before a string; None leaves that to the tokenizer.
     adds_bos: bool | None = None
     # Whether nothing but a run can show how often its layers run.

@@ -64,7 +64,7 @@ def require_ran(layers: Iterable[int], ran: Container[int]) -> None:
         raise InputError(f"Layers {idle} did not run. Choose others with layers=; a decoder needs labels.")
 
 
-class _Relay(Observer):
+class Relay(Observer):
     """Hands each layer's record to a function, and enters the call's inputs on a sheet."""
 
     def __init__(self, sublayers: list[Sublayer], listen: Listen, sheet: Sheet | None) -> None:
@@ -149,7 +149,7 @@ class Experiment(Loop):
 
         Without forward=, the model stops after the last of the layers, unless it is to run `to_the_end`.
         """
-        observer = _Relay(sublayers, listen, sheet)
+        observer = Relay(sublayers, listen, sheet)
         observer.needs_weights = needs_weights
         if not to_the_end:
             self.stop_early(observer, host)

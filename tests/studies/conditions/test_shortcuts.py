@@ -281,7 +281,7 @@ def test_an_edits_own_error_comes_from_a_whole_run_and_names_its_condition():
         def z(self, z, tile):
             return z * torch.nan
 
-    with pytest.raises(hw.InputError, match="In condition 'bad'.*returned NaN") as caught:
+    with pytest.raises(hw.InputError, match=r"In condition 'bad'.*returned NaN") as caught:
         hw.evaluate(deep("gpt2"), INPUTS, conditions(4) | {"bad": Broken(layers=3)}, **QUIET)
     assert caught.value.partial_report["effect"].notnull().sum() == len(conditions(4))
 
@@ -339,7 +339,7 @@ def test_the_other_studies_take_the_same_shortcuts():
 
 
 @pytest.mark.parametrize(
-    ("first_difference", "queries", "share"), [(0, None, 0.65), (20, None, 0.3), (0, -1, 0.13)]
+    ("first_difference", "queries", "share"), [(0, None, 0.65), (20, None, 0.3), (0, -1, 0.15)]
 )
 def test_the_work_that_is_spared(first_difference, queries, share):
     model = tiny("gpt2", n_layer=6, n_head=8)

@@ -247,7 +247,6 @@ class BridgeHost(TransformersHost):
         super().__init__(bridge, module)
         self.name = base_name(str(getattr(module, "name_or_path", None) or self.name))
         self.adds_bos = bool(bridge.cfg.default_prepend_bos)
-        self.keeps_last_logits = False
         if self.config is None:
             self.context_length = bridge.cfg.n_ctx
             self.vocabulary_size = bridge.cfg.d_vocab

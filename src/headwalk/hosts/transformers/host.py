@@ -128,7 +128,6 @@ class TransformersHost(Host):
             and not inspect.getfullargspec(inspect.unwrap(type(module).forward)).varkw
         )
         self.takes_padding = not self._is_users_wrapper or "attention_mask" in parameter_names(module)
-        self.keeps_last_logits = "logits_to_keep" in parameter_names(module)
 
     def _find_sublayers(self) -> list[Sublayer]:
         sublayers = self._locate(self.classify)
@@ -232,11 +231,15 @@ class TransformersHost(Host):
             return Embeddings(table.weight, *affine_weights(unwrapped(head)))
 
     def head(self) -> nn.Module | None:
-        # A model that can be asked for some tokens' logits treats each token's alone.
-        is_by_token = "logits_to_keep" in parameter_names(self._whole) or self.predicts_next_token is False
-        if not self._pretrained or self._is_users_wrapper or not is_by_token:
+        whole = self._whole
+        # Any other wrapper may go on to pool the logits.
+        if not self._pretrained or not (self.module is whole or is_a(self.module, "peft", "PeftModel")):
             return None
-        return self._whole.get_output_embeddings()
+        # A model that can be asked for some tokens' logits treats each token's alone.
+        is_by_token = "logits_to_keep" in parameter_names(whole) or type(whole).__name__.endswith(
+            "ForMaskedLM"
+        )
+        return whole.get_output_embeddings() if is_by_token else None
 
     @property
     def takes_a_past(self) -> bool:

@@ -107,7 +107,6 @@ class SentenceHost(TokenizingHost):
         super().__init__(model, module)
         self.reads_pairs = is_a(model, "sentence_transformers", "CrossEncoder")
         self.text_limit = _limit(getattr(model, "max_seq_length", None))
-        self.keeps_last_logits = False
         # A generative reranker reads its score from the batch's last column.
         self.takes_padding = getattr(module[0], "transformer_task", None) != "text-generation"  # type: ignore[index]
 

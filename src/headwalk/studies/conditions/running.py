@@ -177,7 +177,7 @@ class Conditions:
         shortcuts, shortcut = self._shortcuts
         fitting = memory_budget(self._host.device) // max(1, shortcuts.bytes_for_a_condition)
         most = int(max(1, min(fitting, _MOST_AT_ONCE))) if shortcut >= Shortcut.STACKING else 1
-        groups = {}
+        groups: dict[_Condition, list[_Condition]] = {}
         for _, alike in groupby(self._edited, lambda own: handover_layer(self._host, own.applier)):
             members = list(alike)
             for start in range(0, len(members), most):

@@ -71,6 +71,10 @@ class _Probe(Edit):
         return z
 
 
+def _as_it_is(picked: Any) -> Any:
+    return picked
+
+
 def _tensors(output: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
 
@@ -177,7 +181,7 @@ class Shortcuts:
         found = [self._run_until(last, applier) for applier in appliers]
         handovers = [each for each in found if isinstance(each, Handover)]
         finished = iter(self._finish(handovers, shortcut) if handovers else ())
-        return [next(finished) if isinstance(each, Handover) else lambda own=each: own for each in found]
+        return [next(finished) if isinstance(each, Handover) else partial(_as_it_is, each) for each in found]
 
     def _run_until(self, last: Sublayer | None, applier: Applier | None) -> Any:
         """The handover at `last`. Where there is none, the run goes to its end and gives what the metric reads.
@@ -205,10 +209,10 @@ class Shortcuts:
             every_slot = torch.ones(self.clean.shape[:2], dtype=torch.bool, device="cpu")
             reading = replace(self._reading, slots=every_slot)
             stacker = replace(stacker, reading=reading, clean=self.clean.flatten(0, 1))
-        return [
-            lambda picked=picked: picked().view_as(self.clean)
-            for picked in stacker.finish(handovers, self._unedited)
-        ]
+        return [partial(self._in_shape, picked) for picked in stacker.finish(handovers, self._unedited)]
+
+    def _in_shape(self, picked: Callable[[], Tensor]) -> Tensor:
+        return picked().view_as(self.clean)
 
     def furthest_that_agrees(self, first_edited: int, at_most: Shortcut) -> Shortcut:
         """With one whole run. The probe is on the later tokens of the first edited layer, so it meets all the rest."""

@@ -24,7 +24,7 @@ from headwalk.run.accumulator import Totals
 from headwalk.run.loop import RunOptions, batcher_for
 from headwalk.run.sheet import Sheet
 from headwalk.studies.circuits.pairs import Pair, paired_batches
-from headwalk.studies.experiment import Experiment, _Relay, reusable_inputs
+from headwalk.studies.experiment import Experiment, Relay, reusable_inputs
 from headwalk.studies.metrics.base import AnswerMetric, Metric, MetricBatch
 from headwalk.studies.metrics.parsing import WORDS
 from headwalk.studies.metrics.predictions import BatchMetric, OutputTokens
@@ -156,9 +156,7 @@ class MetricExperiment(Experiment):
     ) -> Baseline:
         """Runs the batch unedited. A study's own `run` does that in its place, and counts the inputs on the sheet."""
         if run is None:
-            run = partial(
-                self.output, batch, observer=_Relay(self.host.sublayers[:1], lambda *_: None, sheet)
-            )
+            run = partial(self.output, batch, observer=Relay(self.host.sublayers[:1], lambda *_: None, sheet))
         metric, picked = self._clean_run(batch, sheet, run)
 
         # `picked` has every column, since the size of all the logits sets their rounding.
@@ -188,7 +186,7 @@ class MetricExperiment(Experiment):
         ahead = self._reading_ahead(batch)
         seen = OutputTokens(host.has_decoder)
         needs_layers = isinstance(self.metric, str) or batch.appended is not None
-        with Attachment(host, _Relay(host.sublayers, seen.add, None)) if needs_layers else nullcontext():
+        with Attachment(host, Relay(host.sublayers, seen.add, None)) if needs_layers else nullcontext():
             output = run(None if ahead is None else replace(ahead, columns=None))
         if ahead is not None:
             metric = BatchMetric(self._name, ahead)
@@ -261,7 +259,7 @@ class MetricExperiment(Experiment):
         """Of a metric that is given answers, where the model is sure to give logits at each token."""
         host = self.host
         ids = batch.payload.get("input_ids") if isinstance(batch.payload, Mapping) else None
-        is_sure = self.forward is None and host.keeps_last_logits and not host.has_decoder
+        is_sure = self.forward is None and host.head() is not None and not host.has_decoder
         if not (is_sure and host.vocabulary_size and isinstance(self.metric, AnswerMetric)):
             return None
         if not isinstance(ids, Tensor) or ids.ndim != 2 or len(ids) != batch.size:
