@@ -165,6 +165,10 @@ def test_an_encoder_decoders_answer_is_the_decoders():
         "decoder_attention_mask": torch.ones(3, 2).long(),
     }
     assert_near(baseline(model, batch), expected([0, 5]))
+    with pytest.raises(hw.InputError, match=r"pass layers=\[0, 1\]"):
+        hw.sink_ablation(model, PROMPTS, metric=METRIC, **QUIET)
+    ablation = hw.sink_ablation(model, PROMPTS, metric=METRIC, layers=[0, 1], modes="drop", **QUIET)
+    assert_near(ablation.per_input("clean")[0], expected([0])[0])
     # The first answer is one token, so none of its rows is generated.
     effects = evaluated(model, PROMPTS, hw.AblateHeads([0, 1], queries="generated")).per_input("effect")[:, 0]
     assert abs(effects[0]) < 1e-5 and abs(effects[1:]).min() > 1e-3

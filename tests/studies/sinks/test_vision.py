@@ -586,3 +586,15 @@ def test_vit_bases_sinks_have_high_norms_and_matter_more_than_random_patches(vit
     assert set(by_norm.table["position"]) == set(by_attention.table["position"])
     result = hw.sink_ablation(*vit_base, target=by_norm, modes="renormalize", **LATE)
     assert result["sink_effect"] > 10 * abs(result["random_effect"]) and not result.protocol["notes"]
+
+
+def test_log_prob_appends_an_answer_after_an_image():
+    answers = [[7], [20, 21, 22], [9, 10]]
+    edits = {"last": hw.AblateHeads([0], queries=-1)}
+    result = hw.evaluate(LLAVA, together(side="left"), edits, metric=hw.log_prob(answers), progress=False)
+    for number, (ids, pixels, answer) in enumerate(zip(PROMPTS, PIXELS, answers, strict=True)):
+        logits = llava_run(ids + answer[:-1], pixels, spec("heads", heads=[0], queries=[len(ids) - 1]))[0]
+        expected = logits[-len(answer) :].log_softmax(-1)[range(len(answer)), answer].sum()
+        assert result.per_input("value")[number, 0] == pytest.approx(float(expected), rel=1e-4)
+    with pytest.raises(hw.InputError, match="an image classifier"):
+        hw.evaluate(VIT, PIXELS, edits, metric=hw.log_prob(1), progress=False)

@@ -31,6 +31,10 @@ from headwalk.studies.metrics.reading import Reading
 # Among a batch's extras, once they have been appended: each input's answer, as ids.
 _ANSWERS = "log_prob's answers"
 _OTHER_METRICS = "Use hw.logit_diff, hw.prob_diff or 'loss'."
+_NO_TOKENS = (
+    "log_prob appends each answer to its input's tokens, but this batch has no input_ids, as that of an image "
+    f"classifier or a graph model has none. {_OTHER_METRICS}"
+)
 Rows = list[list[int]]
 
 
@@ -50,9 +54,7 @@ class LogProb(AnswerMetric):
         (answers,) = self._answers
         find_tokenizer = self._tokenizer_in(batch.run_inputs)
         if not isinstance(batch.payload, Mapping) or batch.numbers is None:
-            raise InputError(
-                f"log_prob appends each answer to its input, so it needs tokens. {_OTHER_METRICS}"
-            )
+            raise InputError(_NO_TOKENS)
         is_first_in_decoder = host.has_decoder and "decoder_input_ids" not in batch.payload
         start = []
         if is_first_in_decoder and answers.has_strings and (tokenizer := find_tokenizer()) is not None:
@@ -162,9 +164,7 @@ def _prompts(batch: Batch, host: Host, target_start: list[int]) -> TokenBatch:
     fields = dict(batch.payload)
     if not host.has_decoder:
         if not isinstance(fields.get("input_ids"), Tensor):
-            raise InputError(
-                f"log_prob appends each answer to its input, so it needs tokens. {_OTHER_METRICS}"
-            )
+            raise InputError(_NO_TOKENS)
         return TokenBatch(fields, batch.layout or GivenLayout.whole(fields["input_ids"]), False)
     if "decoder_input_ids" in fields:
         fields = host.with_decoder_inputs(fields)

@@ -151,7 +151,7 @@ def sink_ablation(
             require_matched(totals.facts)
         metric_name = experiment.metric_name(totals)
         require_one_shape(totals.facts)
-        notes = mode_notes + _left_out(totals, min_length) + _small_graphs(totals, choice.threshold)
+        notes = mode_notes + _left_out(totals, min_length, host) + _small_graphs(totals, choice.threshold)
         if not totals["used"].any():
             raise InputError(
                 f"only={only!r} leaves no input: in the ablated layers, no such token has a score "
@@ -253,7 +253,7 @@ def _clean_run(experiment: MetricExperiment, batch: Batch, sheet: Sheet) -> tupl
     return runs[0], baseline
 
 
-def _left_out(totals: Totals, min_length: int) -> list[str]:
+def _left_out(totals: Totals, min_length: int, host: Host) -> list[str]:
     """Notes on the inputs that could not be ablated. If that is all of them, an error."""
     is_long = totals["length"] >= min_length
     sizes = totals["targets"]
@@ -266,10 +266,16 @@ def _left_out(totals: Totals, min_length: int) -> list[str]:
     if under + without == len(sizes):
         raise InputError("target picks no token in any input, so there is nothing to ablate.")
     if under + without + short == len(sizes):
+        of_decoder = ""
+        if host.has_decoder:
+            of_decoder = (
+                " A decoder needs them too, and log_prob's answer does not count. To leave it out, pass "
+                f"layers={host.text_layers}."
+            )
         raise InputError(
             "No input has enough tokens that could be the control: as many as the target has, of the same kind, and "
             "neither first nor in the target. In a causal model they are not last or sinks either. To ablate without "
-            "a control, use hw.AblateSink in hw.intervene."
+            f"a control, use hw.AblateSink in hw.intervene.{of_decoder}"
         )
     if not totals["usable"].any():
         raise InputError("No input has a token to score: the labels are -100 everywhere.")
