@@ -230,6 +230,16 @@ def test_an_edit_must_select_something_in_the_whole_run_but_not_in_each_batch():
         np.testing.assert_allclose(kept["effect"][1:], result["effect"], atol=1e-5)
 
 
+def test_an_edit_of_a_decoder_that_never_runs_is_refused():
+    model = tiny("t5")
+    edits = {"encoder": hw.Temperature(3.0, layers=0), "decoder": hw.Temperature(3.0, layers=3)}
+    with pytest.raises(hw.InputError, match=r"condition 'decoder': .* never ran.* a decoder needs labels"):
+        evaluate(edits, model=model)
+    labelled = padded(INPUTS) | {"labels": torch.tensor(token_lists(4, 4))}
+    del labelled["position_ids"]
+    assert (abs(evaluate(edits, labelled, model)["effect"]) > 1e-4).all()
+
+
 def test_an_error_in_a_run_names_its_condition():
     class Breaks(hw.Edit):
         def z(self, z, tile):
