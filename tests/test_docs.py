@@ -102,6 +102,15 @@ def check_graphs(names):
     assert all(ablation[control].item() > 0.85 for control in names["controls"])
 
 
+def check_circuits(names):
+    earlier = names["recall"].interval("effect").isel(condition=slice(6))
+    assert (earlier.prod("bound") < 0).all()
+    outside = [head for head in names["every_head"] if head not in names["circuit"]]
+    edits = {"mean": hw.AblateHeads(outside, mode="mean", reference=names["reference"])}
+    overall = hw.evaluate(names["model"], names["prompts"], edits, metric=names["lead"], progress=False)
+    assert len(names["circuit"]) == 26 and overall.share()["high"].item() < 0.05
+
+
 def check_sinks(names):
     assert len(names["sinks"].table) == 9
 
@@ -111,6 +120,7 @@ DECIMAL = re.compile(r"-?\d+\.\d+")
 CLAIMS = {
     "docs/start.md": check_start,
     "docs/sinks.md": check_sinks,
+    "docs/circuits.md": check_circuits,
     "docs/training.md": check_training,
     "docs/graphs.md": check_graphs,
 }
