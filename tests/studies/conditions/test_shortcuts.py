@@ -358,7 +358,7 @@ def test_memory_stays_within_the_budget(monkeypatch):
     edits = {(n, q): hw.AblateHeads([(n, 0)], queries=q) for n in (0, 3) for q in range(24)}
     largest = []
     for budget in (2**28, 2**17, 2**12):
-        monkeypatch.setattr(shortcuts, "_CPU_BUDGET", budget)
+        monkeypatch.setattr(shortcuts, "memory_budget", lambda host, budget=budget: budget)
         with saying(NONE if budget == 2**12 else TOKENS), Work() as work:
             found = values(hw.evaluate(model, inputs, edits, metric=every_logit_unmasked, **QUIET))
         largest.append((work.largest, found))

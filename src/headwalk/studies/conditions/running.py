@@ -6,7 +6,7 @@ so an error always comes from a plain run.
 """
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,14 +22,13 @@ from headwalk.edits.applier import Applier
 from headwalk.errors import HeadwalkError
 from headwalk.record.facts import Fact
 from headwalk.run.sheet import Sheet
-from headwalk.studies.conditions.shortcuts import Shortcut, Shortcuts, handover_layer, memory_budget
+from headwalk.studies.conditions.checking import Checks
+from headwalk.studies.conditions.shortcuts import Shortcut, Shortcuts, handover_layer
 from headwalk.studies.experiment import Experiment
 from headwalk.studies.metrics.reading import Reading, Scores
 from headwalk.tap import Sublayer
 
 _LOG = logging.getLogger("headwalk")
-# A stop loses the conditions that were running together.
-_MOST_AT_ONCE = 32
 # The shortcuts need an unedited run and a check, so they must spare at least so many whole runs.
 _LEAST_GAIN = 2.0
 # A guess at the share of the work that stacking spares, in the layers after the last edited one.
@@ -39,25 +38,14 @@ _GAIN_FROM_STACKING = 0.3
 _ANY_OUTPUT = Reading(lambda output: output)
 
 
-@dataclass(frozen=True)
-class _Checked:
-    """The furthest shortcut that has agreed with a whole run, and what that run covered."""
-
-    shortcut: Shortcut
-    first_layer: int
-    length: int
-
-
-# For each run, by the kind of batch. It only spares repeats of the check.
-_CHECKED: WeakKeyDictionary[Experiment, dict[Any, _Checked]] = WeakKeyDictionary()
+# They only spare repeats of a check, so a resumed run may start without them.
+_CHECKS: WeakKeyDictionary[Experiment, Checks] = WeakKeyDictionary()
 
 
 @dataclass(eq=False)
 class _Condition:
     edits: list[Edit]
-    # It is made anew for a second try, since it keeps what its edits have met.
     applier: Applier
-    name: str | None
 
 
 @contextmanager
@@ -144,30 +132,31 @@ class Conditions:
     def _new(self, edits: Iterable[Edit], name: str | None) -> _Condition:
         edits = list(edits)
         with naming(name):
-            self._all.append(_Condition(edits, Applier(self._host, edits), name))
+            self._all.append(_Condition(edits, Applier(self._host, edits)))
         return self._all[-1]
 
     @contextmanager
     def _or_whole(self) -> Iterator[None]:
+        """After an error, the batch's other conditions run whole. That also frees what the shortcuts kept."""
         try:
             yield
         except Exception as error:
             _LOG.info("A shortcut raised %r, so whole runs take its place.", error)
+            self._shortcuts = None
 
     def _picked(self, condition: _Condition) -> Any:
-        if condition not in self._waiting and (group := self._groups.get(condition)):
-            assert self._shortcuts is not None
+        if condition not in self._waiting and condition in self._groups:
+            self._run_together(self._groups[condition])
+        if condition in self._waiting:
+            return self._waiting.pop(condition)()
+        return self._experiment.read(self._batch, self._reading, condition.applier)
+
+    def _run_together(self, group: list[_Condition]) -> None:
+        if self._shortcuts is not None:
             shortcuts, shortcut = self._shortcuts
             with self._or_whole():
                 found = shortcuts.run([member.applier for member in group], shortcut)
                 self._waiting = dict(zip(group, found, strict=True))
-            for member in group:
-                del self._groups[member]
-                if member not in self._waiting:
-                    member.applier = Applier(self._host, member.edits)
-        if condition in self._waiting:
-            return self._waiting.pop(condition)()
-        return self._experiment.read(self._batch, self._reading, condition.applier)
 
     @cached_property
     def _groups(self) -> dict[_Condition, list[_Condition]]:
@@ -175,8 +164,7 @@ class Conditions:
         if self._shortcuts is None:
             return {}
         shortcuts, shortcut = self._shortcuts
-        fitting = memory_budget(self._host.device) // max(1, shortcuts.bytes_for_a_condition)
-        most = int(max(1, min(fitting, _MOST_AT_ONCE))) if shortcut >= Shortcut.STACKING else 1
+        most = shortcuts.conditions_at_once if shortcut >= Shortcut.STACKING else 1
         groups: dict[_Condition, list[_Condition]] = {}
         for _, alike in groupby(self._edited, lambda own: handover_layer(self._host, own.applier)):
             members = list(alike)
@@ -208,28 +196,11 @@ class Conditions:
         if (reason := self._why_whole()) is not None:
             _LOG.info("Each condition runs whole, since %s.", reason)
             return None
+        first_edited = min(map(min, self._spans()))
         with self._or_whole():
             shortcuts = Shortcuts(self._host, self._batch, self._reading)
-            shortcut = self._checked(shortcuts)
+            shortcut = _CHECKS.setdefault(self._experiment, Checks()).allowed(shortcuts, first_edited)
             _LOG.info("The furthest shortcut that agrees with a whole run is %s.", shortcut.name)
             if shortcut:
                 return shortcuts, shortcut
         return None
-
-    def _checked(self, shortcuts: Shortcuts) -> Shortcut:
-        """The check is made again for a batch that is longer, is the first with padding, or has earlier edits."""
-        if not shortcuts.furthest:
-            return Shortcut.NONE
-        payload = self._batch.payload
-        mask = payload.get("attention_mask") if isinstance(payload, Mapping) else None
-        kind = shortcuts.furthest, isinstance(mask, Tensor) and not mask.all()
-        first_layer = min(map(min, self._spans()))
-        length = max(self._sheet.lengths, default=0)
-        checked = _CHECKED.setdefault(self._experiment, {})
-        known = checked.get(kind)
-        if known is None or first_layer < known.first_layer or length > known.length:
-            at_most = shortcuts.furthest if known is None else known.shortcut
-            known = checked[kind] = _Checked(
-                shortcuts.furthest_that_agrees(first_layer, at_most), first_layer, length
-            )
-        return known.shortcut

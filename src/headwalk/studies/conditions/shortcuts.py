@@ -1,12 +1,11 @@
 """Runs one batch's conditions while doing only what their edits can change.
 
-There are three shortcuts, and each includes the one before. Which of them a model allows is found by trying: a probe
-edit is run whole, and the furthest shortcut that gives the same output is used.
+There are three shortcuts, and each includes the one before. `checking.py` finds which of them a model allows.
 """
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import IntEnum
 from functools import partial
 from typing import Any
@@ -17,24 +16,23 @@ from torch.utils._pytree import tree_leaves
 
 from headwalk.data.batches import Batch
 from headwalk.data.running import run_batch
-from headwalk.edits import Edit
 from headwalk.edits.applier import Applier
 from headwalk.hosts import Host
 from headwalk.hosts.attachment import Attachment
 from headwalk.hosts.past import Past
-from headwalk.record import EditTile
-from headwalk.studies.conditions.handover import Catcher, Handover, differs
+from headwalk.studies.conditions.handover import Catcher, Handover
 from headwalk.studies.conditions.replay import Replay, first_tensor
 from headwalk.studies.conditions.stacking import Stacker, has_a_row_for_each_input
 from headwalk.studies.metrics.reading import Reading
 from headwalk.studies.metrics.unembedding import columns_of, read_output
 from headwalk.tap import ForwardStopped, Sublayer
-from headwalk.tap.checks import rounding
-from headwalk.tap.draft import HeadOutputs
 from headwalk.tap.stand_ins import standing_in
 
-_CPU_BUDGET = 2**28
-_SHARE_OF_A_GPU = 1 / 16
+_LEAST_BUDGET = 2**28
+_SHARE_OF_THE_WEIGHTS = 1 / 8
+_SHARE_OF_A_GPU = 1 / 32
+# A stop loses the conditions that were running together.
+_MOST_AT_ONCE = 32
 # Edits at these points change a layer's q, k and v.
 _ON_STATES = {"residual", "x"}
 # Edits at these act inside the block, but may act outside its attention module.
@@ -51,45 +49,20 @@ class Shortcut(IntEnum):
     EARLIER_TOKENS = 3
 
 
-def memory_budget(device: torch.device) -> float:
-    """In bytes: for the unedited blocks' outputs, and as much again for the conditions that wait to be stacked."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory * _SHARE_OF_A_GPU
-    return _CPU_BUDGET
-
-
-@dataclass(frozen=True, repr=False)
-class _Probe(Edit):
-    """Turns z round, in every input or in the first alone."""
-
-    factor: float = -1
-    inputs: int | None = None
-
-    def z(self, z: HeadOutputs, tile: EditTile) -> HeadOutputs:
-        z = z.clone()
-        z[: self.inputs] *= self.factor
-        return z
+def memory_budget(host: Host) -> float:
+    """In bytes, for each of three things: the blocks' outputs, the earlier tokens, and the conditions that wait."""
+    budget = max(_LEAST_BUDGET, _SHARE_OF_THE_WEIGHTS * sum(own.nbytes for own in host.module.parameters()))
+    if host.device.type == "cuda":
+        return max(budget, _SHARE_OF_A_GPU * torch.cuda.get_device_properties(host.device).total_memory)
+    return budget
 
 
 def _as_it_is(picked: Any) -> Any:
     return picked
 
 
-def _tensors(output: Any) -> list[Tensor]:
+def float_tensors(output: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
-
-
-def _agree(found: Any, whole: Any) -> bool:
-    pairs = list(zip(_tensors(found), _tensors(whole), strict=True))
-    for own, wanted in pairs:
-        # A model in float32 rounds many times on the way. In half precision the last few roundings are most of it.
-        eps = rounding(wanted)
-        limit = eps * (8 if eps > 1e-5 else 256)
-        is_huge = wanted.abs() >= torch.finfo(wanted.dtype).max / 2
-        own, wanted = (table.masked_fill(is_huge, 0).float() for table in (own, wanted))
-        if not (own - wanted).norm() <= limit * wanted.norm():
-            return False
-    return bool(pairs)
 
 
 def handover_layer(host: Host, applier: Applier) -> Sublayer | None:
@@ -107,16 +80,19 @@ class Shortcuts:
     """Making it runs the batch once, unedited, and keeps what the conditions start from.
 
     Attributes:
+        clean: What the metric reads in that run.
+        replay: Its blocks' outputs.
         furthest: The furthest that this batch, its metric and the model's structure allow.
     """
 
     def __init__(self, host: Host, batch: Batch, reading: Reading) -> None:
-        self._host = host
-        self._batch = batch
-        self._reading = reading
+        self.host = host
+        self.batch = batch
+        self.reading = reading
         self._projections: dict[Any, Tensor] = {}
         self._unedited: Handover | None = None
-        self._past = Past() if host.takes_a_past and self._is_plain_text else None
+        self._budget = memory_budget(host)
+        self._past = Past() if self._may_keep_a_past() else None
         try:
             self.clean = self._record()
         except Exception:
@@ -127,54 +103,61 @@ class Shortcuts:
             self.clean = self._record()
         self.furthest = self._furthest()
 
-    @property
-    def _is_plain_text(self) -> bool:
-        payload = self._batch.payload
-        is_text = has_a_row_for_each_input(self._batch) and "input_ids" in payload
-        return is_text and payload.keys() <= {"input_ids", "attention_mask"}
+    def _may_keep_a_past(self) -> bool:
+        host = self.host
+        payload = self.batch.payload
+        is_text = has_a_row_for_each_input(self.batch) and "input_ids" in payload
+        if not (is_text and payload.keys() <= {"input_ids", "attention_mask"} and host.takes_a_past):
+            return False
+        # Keys and values may be views of one tensor that holds the queries too.
+        features = 3 * sum(host.sizes(sublayer).width for sublayer in host.sublayers)
+        return (
+            payload["input_ids"].numel() * features * next(host.module.parameters()).itemsize <= self._budget
+        )
 
     def _record(self) -> Any:
-        host = self._host
-        batch = self._batch
+        host = self.host
+        batch = self.batch
         if self._past is not None:
             batch = replace(batch, payload=host.going_on_from(self._past, batch.on(host.device)))
-        self._replay = Replay((s.block for s in host.sublayers), memory_budget(host.device))
-        with standing_in(self._replay.recording()):
-            return read_output(host, self._reading, partial(run_batch, host, batch, None))
+        self.replay = Replay((s.block for s in host.sublayers), self._budget)
+        with standing_in(self.replay.recording()):
+            return read_output(host, self.reading, partial(run_batch, host, batch, None))
 
     def _furthest(self) -> Shortcut:
-        if not self._replay.is_usable:
+        if not self.replay.is_usable:
             return Shortcut.NONE
-        slots = self._reading.slots
-        sublayers = self._host.sublayers
-        is_one_line = len(sublayers) == len(self._replay.outputs) and len({s.stack for s in sublayers}) == 1
+        slots = self.reading.slots
+        sublayers = self.host.sublayers
+        is_one_line = len(sublayers) == len(self.replay.outputs) and len({s.stack for s in sublayers}) == 1
         is_by_row = isinstance(self.clean, Tensor) and (
-            slots is not None or len(self.clean) == self._batch.size
+            slots is not None or len(self.clean) == self.batch.size
         )
-        if not (is_one_line and is_by_row and has_a_row_for_each_input(self._batch)):
+        if not (is_one_line and is_by_row and has_a_row_for_each_input(self.batch)):
             return Shortcut.EARLIER_BLOCKS
         if self._past is None or len(self._past.by_layer) != len(sublayers):
             return Shortcut.STACKING
         read_along = self.clean.shape[:-1] if slots is None else slots.shape
-        is_by_token = read_along == self._batch.payload["input_ids"].shape
+        is_by_token = read_along == self.batch.payload["input_ids"].shape
         return Shortcut.EARLIER_TOKENS if is_by_token else Shortcut.STACKING
 
     @property
-    def bytes_for_a_condition(self) -> int:
-        """A handover, and what the metric reads."""
-        largest = max((first_tensor(output).nbytes for output in self._replay.outputs.values()), default=0)
-        return 2 * largest + sum(table.nbytes for table in _tensors(self.clean))
+    def conditions_at_once(self) -> int:
+        """Each waits with a handover, and then with what the metric reads."""
+        largest = max(first_tensor(output).nbytes for output in self.replay.outputs.values())
+        each = 2 * largest + sum(table.nbytes for table in float_tensors(self.clean))
+        return int(max(1, min(self._budget // each, _MOST_AT_ONCE)))
 
     def skipping_to(
         self, sublayers: Sequence[Sublayer]
     ) -> tuple[AbstractContextManager[Any], list[Sublayer]]:
         """What makes a call start at the first of these, and the sublayers that then run."""
-        stand_ins = self._replay.skipping_to(sublayer.block for sublayer in sublayers)
-        return standing_in(stand_ins), [s for s in self._host.sublayers if s.block not in stand_ins]
+        stand_ins = self.replay.skipping_to(sublayer.block for sublayer in sublayers)
+        return standing_in(stand_ins), [s for s in self.host.sublayers if s.block not in stand_ins]
 
     def run(self, appliers: Sequence[Applier], shortcut: Shortcut) -> list[Callable[[], Any]]:
         """For each, a function that gives what the metric reads. They must have the same `handover_layer`."""
-        last = handover_layer(self._host, appliers[0]) if shortcut >= Shortcut.STACKING else None
+        last = handover_layer(self.host, appliers[0]) if shortcut >= Shortcut.STACKING else None
         if last is not None and (self._unedited is None or self._unedited.sublayer is not last):
             self._projections = {}
             self._unedited = self._run_until(last, None)
@@ -183,12 +166,15 @@ class Shortcuts:
         finished = iter(self._finish(handovers, shortcut) if handovers else ())
         return [next(finished) if isinstance(each, Handover) else partial(_as_it_is, each) for each in found]
 
+    def unedited_from_last_block(self) -> Any:
+        return self._run_until(None, None)
+
     def _run_until(self, last: Sublayer | None, applier: Applier | None) -> Any:
         """The handover at `last`. Where there is none, the run goes to its end and gives what the metric reads.
 
         With no edits, it starts as late as it can.
         """
-        host = self._host
+        host = self.host
         edited = [last or host.sublayers[-1]] if applier is None else list(applier.sublayers.values())
         skipping, running = self.skipping_to(edited)
         plans = () if applier is None else applier.plans
@@ -196,54 +182,20 @@ class Shortcuts:
         catcher = None if last is None else Catcher(last, {} if has_own_input else self._projections)
         editing = nullcontext() if applier is None else Attachment(host, applier)
         with editing, skipping, standing_in(catcher.stand_ins() if catcher else {}), suppress(ForwardStopped):
-            return read_output(host, self._reading, partial(run_batch, host, self._batch, None))
+            return read_output(host, self.reading, partial(run_batch, host, self.batch, None))
         return catcher and catcher.handover
 
     def _finish(self, handovers: list[Handover], shortcut: Shortcut) -> list[Callable[[], Tensor]]:
         assert self._unedited is not None
-        stacker = Stacker(self._host, self._batch, self._reading, self._replay, self.clean)
+        stacker = Stacker(self.host, self.batch, self.reading, self.replay, self.clean)
         if shortcut == Shortcut.EARLIER_TOKENS:
-            stacker = replace(stacker, past=self._past, columns=columns_of(self._host, self._reading))
-        if stacker.past is not None and self._reading.slots is None:
+            stacker = replace(stacker, past=self._past, columns=columns_of(self.host, self.reading))
+        if stacker.past is not None and self.reading.slots is None:
             # A user's metric may read any logit.
             every_slot = torch.ones(self.clean.shape[:2], dtype=torch.bool, device="cpu")
-            reading = replace(self._reading, slots=every_slot)
+            reading = replace(self.reading, slots=every_slot)
             stacker = replace(stacker, reading=reading, clean=self.clean.flatten(0, 1))
         return [partial(self._in_shape, picked) for picked in stacker.finish(handovers, self._unedited)]
 
     def _in_shape(self, picked: Callable[[], Tensor]) -> Tensor:
         return picked().view_as(self.clean)
-
-    def furthest_that_agrees(self, first_edited: int, at_most: Shortcut) -> Shortcut:
-        """With one whole run. The probe is on the later tokens of the first edited layer, so it meets all the rest."""
-        host = self._host
-        sublayer = host.sublayers[first_edited]
-        # No block may need more of the earlier ones than their outputs.
-        if not _agree(self._run_until(None, None), self.clean):
-            return Shortcut.NONE
-        shortcut = min(self.furthest, at_most)
-        first_token = 0
-        if shortcut == Shortcut.EARLIER_TOKENS:
-            ids = self._batch.payload["input_ids"]
-            first_token = (
-                int(self._batch.payload.get("attention_mask", torch.ones_like(ids)).sum(1).min()) // 2
-            )
-        place: dict[str, Any] = {"layers": sublayer.layer, "queries": slice(first_token, None)}
-        # The second shares its calls, and shows a model whose inputs affect each other.
-        probes = _Probe(**place), _Probe(-3, 1, **place)
-        final = Replay([host.sublayers[-1].block], torch.inf)
-        with Attachment(host, Applier(host, probes[:1])), standing_in(final.recording()):
-            whole = read_output(host, self._reading, partial(run_batch, host, self._batch, None))
-        if shortcut == Shortcut.EARLIER_TOKENS and not self._is_unchanged(final, first_token):
-            shortcut = Shortcut.STACKING
-        for trying in map(Shortcut, range(shortcut, Shortcut.NONE, -1)):
-            with suppress(Exception):
-                if _agree(self.run([Applier(host, [probe]) for probe in probes], trying)[0](), whole):
-                    return trying
-        return Shortcut.NONE
-
-    def _is_unchanged(self, final: Replay, first_token: int) -> bool:
-        """Whether the tokens before the probe have learnt nothing of it, as in a causal model."""
-        ((block, output),) = final.outputs.items()
-        new, old = (first_tensor(own)[:, :first_token] for own in (output, self._replay.outputs[block]))
-        return first_token > 0 and not differs(new, old).any()
