@@ -153,7 +153,7 @@ MetricOption = Annotated[
 Prune = Annotated[
     bool,
     _option(
-        "With --ablate, also prune more and more heads, beside random orders. It takes 38 more runs.",
+        "With --ablate, also prune more and more heads, beside random orders. It takes up to 38 more runs.",
         None,
         "--prune",
     ),
