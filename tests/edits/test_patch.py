@@ -317,3 +317,16 @@ def test_a_patch_without_a_source_is_refused_until_it_is_given_one():
     assert torch.equal(
         patched(model, BATCH, given), patched(model, BATCH, hw.Patch(source, "v", heads="1.2"))
     )
+
+
+def test_a_source_of_one_batchs_size_is_not_reused_for_the_next_batch():
+    model, inputs = tiny("gpt2"), token_lists(6, 6, 6, 6)
+    source = captured(model, padded(token_lists(6, 6, seed=1)))
+    with pytest.raises(hw.InputError, match="The source holds 2 inputs, but there are 4"):
+        hw.evaluate(model, inputs, {"patch": hw.Patch(source)}, batch_size=2, progress=False)
+    repeated = {"patch": hw.Patch(source.select(batch=[0, 1, 0, 1]))}
+    in_twos, at_once = (
+        hw.evaluate(model, inputs, repeated, batch_size=size, progress=False).per_input("effect")
+        for size in (2, 4)
+    )
+    assert_close(torch.tensor(in_twos.values), at_once.values)

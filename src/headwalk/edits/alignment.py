@@ -75,10 +75,13 @@ def _index_of_pairs(offered: SourceSlots, chosen: Slots, tokens: Tokens) -> Toke
     return _nth_of(offered, tokens.by_input(lambda own: apart.cumsum(-1) - 1), tokens, tokens.past)
 
 
-def _rows_of_source(size: int, tokens: Tokens) -> list[int] | None:
+def _rows_of_source(source: Tokens, tokens: Tokens) -> list[int] | None:
     """None for row by row; or, where a run's inputs come a batch at a time, those of this batch."""
     numbers = tokens.input_numbers
-    if size == len(numbers):
+    size = source.size
+    # A later batch of a run goes row by row only with a source that was captured for that batch.
+    is_own = tokens.numbers is None or numbers in (list(range(size)), source.input_numbers)
+    if size == len(numbers) and is_own:
         return None
     run = tokens.run_inputs
     if tokens.numbers is None or run.size not in (None, size) or max(numbers) >= size:
@@ -105,7 +108,7 @@ class Alignment:
 
     def __init__(self, source: AttentionCall, call: AttentionCall, pairs: Pairs | None = None) -> None:
         tokens = call.tokens
-        rows = _rows_of_source(source.tokens.size, tokens)
+        rows = _rows_of_source(source.tokens, tokens)
         if rows is not None:
             source = of_inputs(written_out(source), rows)
         if source.attention.device != call.attention.device:

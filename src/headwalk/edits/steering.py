@@ -121,9 +121,7 @@ class Steer(Edit):
         vector = vector.to(target.device) if vector.requires_grad else upload(vector, target.device)
         if inputs is not None:
             vector = vector[:, 0][upload(inputs, target.device)]
-        steered = torch.where(upload(chosen[..., None], target.device), target + vector, target)
-        # The model may go on to take a view of it.
-        return torch.empty_like(target).copy_(steered)
+        return torch.where(upload(chosen[..., None], target.device), target + vector, target)
 
     def _edit_z(self, place: Place, z: HeadOutputs, call: AttentionCall) -> tuple[HeadOutputs, Amend]:
         return self._added(z, place.rows(call).mT, call.tokens, place), partial(with_unknown_z, self)

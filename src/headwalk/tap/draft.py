@@ -238,7 +238,7 @@ class Draft(Entry):
     def attended(self, z: HeadOutputs) -> HeadOutputs:
         """Take the heads' outputs, and give back what the output projection should get."""
         if self.edits:
-            z = self._edited_z(z)
+            z = _laid_out_as(z, self._edited_z(z))
             self.awaits_output_edit = bool(self.edits_at("output"))
         if self.needs.z and not self.call.dropout:
             self.call = replace(self.call, z=z)
@@ -287,7 +287,7 @@ class Draft(Entry):
         edited = rows = output.reshape(*shape, -1)
         for edit in self.edits_at("output"):
             edited = edit.state("output", edited, self.call.tokens)
-        return output if edited is rows else edited.reshape(output.shape)
+        return output if edited is rows else _laid_out_as(output, edited.reshape(output.shape))
 
     def finish(
         self,
@@ -334,6 +334,11 @@ class Draft(Entry):
                 "vector for each token. Give the edit heads=, so that it acts on z; or give an adapter its output=."
             )
         self.finish(None)
+
+
+def _laid_out_as(given: Tensor, edited: Tensor) -> Tensor:
+    """The model may go on to take a view that only its own layout allows."""
+    return edited if edited.stride() == given.stride() else torch.empty_like(given).copy_(edited)
 
 
 def beside(other: Tensor, tensor: Tensor | None) -> Tensor | None:

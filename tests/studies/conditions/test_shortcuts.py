@@ -11,11 +11,11 @@ from edit_cases import spec
 from edit_reference import assert_close, edited_run
 from graph_models import Net, dense_run, random_graphs
 from media import llava, pictures
-from models import TEXT_FAMILIES, VOCAB, bridge, in_host, padded, tiny, token_lists
+from models import TEXT_FAMILIES, VOCAB, bridge, build, in_host, padded, tiny, token_lists
 from shortcut_cases import INPUTS, assert_as_plain_runs, conditions, every_logit, saying
 from torch import nn
 from work import Work
-from written_models import Cell, Small
+from written_models import Cell, Mixer, Small
 
 import headwalk as hw
 from headwalk.studies.conditions import running, shortcuts
@@ -208,6 +208,46 @@ def test_models_written_by_hand(make, said):
         with torch.no_grad(), hw.intervene(model, edit):
             logits = model(ids)[:, -1]
         assert_close(column, logits[:, 5] - logits[:, 6], 1e-5)
+
+
+class Leaking(Cell):
+    """It also adds whatever its attention leaves in a list, which stays empty where that does not run."""
+
+    def forward(self, x, real=None):
+        left = []
+        return x + self.mixer(self.norm(x), real, left) + sum(left)
+
+
+class Leaving(Mixer):
+    def forward(self, x, real, left):
+        left.append(x.tanh())
+        return super().forward(x, real)
+
+
+def test_a_handover_is_checked_at_each_layer():
+    """The probe is at the first layer, and only the last is unusual."""
+    model, ids = Small(order=(0, 1, 2)), torch.tensor(token_lists(8, 8, 8))
+    model.cells[2] = Leaking("fused")
+    model.cells[2].mixer = Leaving("fused")
+    edits = {(layer, head): hw.AblateHeads([(layer, head)]) for layer in range(3) for head in range(3)}
+    run = partial(hw.evaluate, model, ids, edits, metric=hw.logit_diff(5, 6, position=-1), **QUIET)
+    with saying(STACKING, "SkippedWhatIsNeeded", "forward="):
+        whole = run(forward=lambda model, batch: model(batch["input_ids"]))
+        assert_close(values(run()), values(whole), 1e-5)
+
+
+@pytest.mark.parametrize("kind", ["GPTNeoXJapaneseForCausalLM", "AfmoeForCausalLM"])
+def test_families_that_are_particular_about_the_attentions_output(kind):
+    """The first returns a bias beside it, in its last layer alone. The second needs z in its own layout."""
+    sizes = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4, "vocab_size": VOCAB}
+    if kind.startswith("Afmoe"):
+        sizes |= {"head_dim": 8, "intermediate_size": 16, "moe_intermediate_size": 16, "num_experts": 2}
+        sizes |= {"num_experts_per_tok": 2, "num_key_value_heads": 4}
+    model = build(kind, **sizes, bos_token_id=1, eos_token_id=None)
+    edits = {
+        (layer, head): hw.AblateHeads([(layer, head)], queries=-1) for layer in range(3) for head in range(4)
+    }
+    assert_as_plain_runs(model, edits, "own", TOKENS)
 
 
 def steer_fourth(tensor):

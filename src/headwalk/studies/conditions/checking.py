@@ -18,11 +18,10 @@ from headwalk.edits import Edit
 from headwalk.edits.applier import Applier
 from headwalk.hosts.attachment import Attachment
 from headwalk.record import EditTile
-from headwalk.studies.conditions.handover import differs
+from headwalk.studies.conditions.comparing import agree, differs
 from headwalk.studies.conditions.replay import Replay, first_tensor
-from headwalk.studies.conditions.shortcuts import Shortcut, Shortcuts, float_tensors
+from headwalk.studies.conditions.shortcuts import Shortcut, Shortcuts
 from headwalk.studies.metrics.unembedding import read_output
-from headwalk.tap.checks import rounding
 from headwalk.tap.draft import HeadOutputs
 from headwalk.tap.stand_ins import standing_in
 
@@ -40,19 +39,6 @@ class _Probe(Edit):
         return z
 
 
-def _agree(found: Any, whole: Any) -> bool:
-    pairs = list(zip(float_tensors(found), float_tensors(whole), strict=True))
-    for own, wanted in pairs:
-        # A model in float32 rounds many times on the way. In half precision the last few roundings are most of it.
-        eps = rounding(wanted)
-        limit = eps * (8 if eps > 1e-5 else 256)
-        is_huge = wanted.abs() >= torch.finfo(wanted.dtype).max / 2
-        own, wanted = (table.masked_fill(is_huge, 0).float() for table in (own, wanted))
-        if not (own - wanted).norm() <= limit * wanted.norm():
-            return False
-    return bool(pairs)
-
-
 def _is_unchanged(final: Replay, clean: Replay, first_token: int) -> bool:
     """Whether the tokens before the probe have learnt nothing of it, as in a causal model."""
     ((block, output),) = final.outputs.items()
@@ -64,7 +50,7 @@ def _furthest_that_agrees(shortcuts: Shortcuts, first_edited: int, shortcut: Sho
     host = shortcuts.host
     batch = shortcuts.batch
     # No block may need more of the earlier ones than their outputs.
-    if not shortcut or not _agree(shortcuts.unedited_from_last_block(), shortcuts.clean):
+    if not shortcut or not agree(shortcuts.unedited_from_last_block(), shortcuts.clean):
         return Shortcut.NONE
 
     first_token = 0
@@ -86,7 +72,7 @@ def _furthest_that_agrees(shortcuts: Shortcuts, first_edited: int, shortcut: Sho
     for trying in map(Shortcut, range(shortcut, Shortcut.NONE, -1)):
         with suppress(Exception):
             found, _ = shortcuts.run([Applier(host, [probe]) for probe in probes], trying)
-            if _agree(found(), whole):
+            if agree(found(), whole):
                 return trying
     return Shortcut.NONE
 

@@ -8,35 +8,33 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from headwalk.hosts.arguments import hidden_state
 from headwalk.hosts.finding.linears import linears
+from headwalk.studies.conditions.comparing import differs
 from headwalk.studies.conditions.replay import first_tensor
 from headwalk.tap import ForwardStopped, Sublayer
 from headwalk.tap.installing import edits_have_acted
 from headwalk.tap.introspection import named_parts
 from headwalk.tap.stand_ins import StandIn
 
-# An edit may make the layer use another kernel, which moves every row by a few roundings.
-_ROUNDINGS = 8
+# Takes the place of a tensor that a stacked call has no counterpart for. Any use of it raises, where None might not.
+_WITHHELD = object()
 
 
 def with_only(output: Any, state: Tensor) -> Any:
-    """In the form of this output, with `state` for its first tensor and None for any other, such as a pattern."""
+    """In the form of this output, with `state` for its first tensor. Any other is withheld, unless it is a weight."""
     first = first_tensor(output)
-    return tree_map_only(Tensor, lambda leaf: state if leaf is first else None, output)
 
+    def replaced(leaf: Tensor) -> Any:
+        if leaf is first:
+            return state
+        return leaf if isinstance(leaf, nn.Parameter) else _WITHHELD
 
-def differs(
-    new: Float[Tensor, "batch slot d"], old: Float[Tensor, "batch slot d"]
-) -> Bool[Tensor, "batch slot"]:
-    """By more than float32's rounding, whatever the dtype. A NaN differs."""
-    eps = torch.finfo(torch.promote_types(old.dtype, torch.float32)).eps
-    return ~((new - old).abs_().amax(-1).float() <= _ROUNDINGS * eps * old.abs().amax(-1).float())
+    return tree_map_only(Tensor, replaced, output)
 
 
 class Handover(NamedTuple):

@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from headwalk.data.batches import Batch
 from headwalk.data.running import run_batch
@@ -20,6 +19,7 @@ from headwalk.edits.applier import Applier
 from headwalk.hosts import Host
 from headwalk.hosts.attachment import Attachment
 from headwalk.hosts.past import Past
+from headwalk.studies.conditions.comparing import float_tensors
 from headwalk.studies.conditions.handover import Catcher, Handover
 from headwalk.studies.conditions.replay import Replay, first_tensor
 from headwalk.studies.conditions.stacking import Stacker, has_a_row_for_each_input
@@ -59,10 +59,6 @@ def memory_budget(host: Host) -> float:
 
 def _as_it_is(picked: Any) -> Any:
     return picked
-
-
-def float_tensors(output: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
 
 
 def handover_layer(host: Host, applier: Applier) -> Sublayer | None:
@@ -158,12 +154,14 @@ class Shortcuts:
     def run(self, appliers: Sequence[Applier], shortcut: Shortcut) -> list[Callable[[], Any]]:
         """For each, a function that gives what the metric reads. They must have the same `handover_layer`."""
         last = handover_layer(self.host, appliers[0]) if shortcut >= Shortcut.STACKING else None
-        if last is not None and (self._unedited is None or self._unedited.sublayer is not last):
+        is_new = last is not None and (self._unedited is None or self._unedited.sublayer is not last)
+        if is_new:
             self._projections = {}
-            self._unedited = self._run_until(last, None)
-        found = [self._run_until(last, applier) for applier in appliers]
+            caught = self._run_until(last, None)
+            self._unedited = caught if isinstance(caught, Handover) else None
+        found = [self._run_until(self._unedited and last, applier) for applier in appliers]
         handovers = [each for each in found if isinstance(each, Handover)]
-        finished = iter(self._finish(handovers, shortcut) if handovers else ())
+        finished = iter(self._finish(handovers, shortcut, is_new) if handovers else ())
         return [next(finished) if isinstance(each, Handover) else partial(_as_it_is, each) for each in found]
 
     def unedited_from_last_block(self) -> Any:
@@ -185,7 +183,9 @@ class Shortcuts:
             return read_output(host, self.reading, partial(run_batch, host, self.batch, None))
         return catcher and catcher.handover
 
-    def _finish(self, handovers: list[Handover], shortcut: Shortcut) -> list[Callable[[], Tensor]]:
+    def _finish(
+        self, handovers: list[Handover], shortcut: Shortcut, checks: bool
+    ) -> list[Callable[[], Tensor]]:
         assert self._unedited is not None
         stacker = Stacker(self.host, self.batch, self.reading, self.replay, self.clean)
         if shortcut == Shortcut.EARLIER_TOKENS:
@@ -195,7 +195,9 @@ class Shortcuts:
             every_slot = torch.ones(self.clean.shape[:2], dtype=torch.bool, device="cpu")
             reading = replace(self.reading, slots=every_slot)
             stacker = replace(stacker, reading=reading, clean=self.clean.flatten(0, 1))
-        return [partial(self._in_shape, picked) for picked in stacker.finish(handovers, self._unedited)]
+        return [
+            partial(self._in_shape, picked) for picked in stacker.finish(handovers, self._unedited, checks)
+        ]
 
     def _in_shape(self, picked: Callable[[], Tensor]) -> Tensor:
         return picked().view_as(self.clean)

@@ -25,6 +25,7 @@ from headwalk.hosts import Host
 from headwalk.hosts.arguments import with_hidden_state
 from headwalk.hosts.past import Past
 from headwalk.record import upload
+from headwalk.studies.conditions.comparing import agree
 from headwalk.studies.conditions.handover import Handover, with_only
 from headwalk.studies.conditions.replay import Replay, constant
 from headwalk.studies.metrics.reading import Reading
@@ -41,7 +42,7 @@ _CACHED_PER_TOKEN = 8
 
 
 class SkippedWhatIsNeeded(Exception):
-    """The output has a NaN."""
+    """The output has a NaN, or an unedited row has changed."""
 
 
 class Change(NamedTuple):
@@ -113,25 +114,36 @@ class Stacker:
     past: Past | None = None
     columns: Columns | None = None
 
-    def finish(self, handovers: list[Handover], unedited: Handover) -> list[Callable[[], Tensor]]:
+    def finish(
+        self, handovers: list[Handover], unedited: Handover, checks: bool
+    ) -> list[Callable[[], Tensor]]:
         """For each, a function that gives what `reading` would pick from its whole run.
 
-        Until then only the changed part of that is kept.
+        Until then only the changed part of that is kept. If it `checks`, one unedited row runs too, and must come out
+        as it did in the unedited run.
         """
         changed = torch.stack([handover.changed_from(unedited) for handover in handovers]).cpu()
         most_tokens = _CPU_TOKENS if self.clean.is_cpu else _ACCELERATOR_TOKENS
+        rows = self._rows(changed)
+        if checks and rows:
+            start = 0 if self.past is None else rows[0].stop - 1
+            rows.append(rows[0]._replace(start=start, condition=len(handovers)))
+        handovers = [*handovers, unedited]
         changes: list[list[Change]] = [[] for _ in handovers]
-        for call in calls_for(self._rows(changed), most_tokens):
+        for call in calls_for(rows, most_tokens):
             # Each condition's reads then lie together.
             call.rows.sort(key=attrgetter("condition"))
             inputs = torch.tensor([row.input for row in call.rows], device="cpu")
             found = self._run(call, inputs, handovers)
             if found.sum().isnan():
                 raise SkippedWhatIsNeeded
-            for condition, rows in groupby(call.rows, attrgetter("condition")):
-                places = self._places(call, [row.input for row in rows])
+            for condition, own in groupby(call.rows, attrgetter("condition")):
+                places = self._places(call, [row.input for row in own])
                 changes[condition].append(Change(places, found[: len(places)]))
                 found = found[len(places) :]
+        for places, values in changes.pop():
+            if not agree(values, self.clean[upload(places, self.clean.device)]):
+                raise SkippedWhatIsNeeded
         return [partial(self._with, own) for own in changes]
 
     def _with(self, changes: list[Change]) -> Tensor:
