@@ -102,6 +102,10 @@ edit("AblateSink", lambda on: hw.AblateSink())
 edit("AblateSink, renormalize", lambda on: hw.AblateSink(mode="renormalize"))
 edit("AblateSink, found in each layer", lambda on: hw.AblateSink("sink"))
 edit("AblateHeads", lambda on: hw.AblateHeads([1, 2]))
+edit(
+    "KeepOnly",
+    lambda on: hw.KeepOnly([("embed", "1.1 q"), ("0.1", "mlp 1"), ("1.1", "logits")], captured(on)),
+)
 edit("Knockout", lambda on: hw.Knockout(-1, [1, 2], heads=[1, 2]))
 edit("LowRankOV", lambda on: hw.LowRankOV(8))
 edit("Patch", lambda on: hw.Patch(captured(on), heads=[1]))

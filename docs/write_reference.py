@@ -31,8 +31,8 @@ SECTIONS = {
     "Running": "profile watch capture load_capture intervene attach attached detach TrainingMonitor",
     "Selectors": "each matching find_sinks",
     "Statistics": " ".join([*STATISTICS, "Statistic"]),
-    "Edits": "AblateSink Knockout ScaleAttention Temperature ScaleToken AblateHeads Patch Steer LowRankOV RouteHeads "
-    "CrossHeadRouting GraphonAttention Edit",
+    "Edits": "AblateSink Knockout ScaleAttention Temperature ScaleToken AblateHeads Patch KeepOnly Steer "
+    "LowRankOV RouteHeads CrossHeadRouting GraphonAttention Edit",
     "Experiments": "sink_ablation set_metric norm_sweep compare length_sweep sink_tokens massive_activations graphons",
     "Circuits": "evaluate patch_heads edge_effects logit_diff prob_diff log_prob copying_scores",
     "Plain maths": "cut_norm estimate_graphon route_asymmetry",

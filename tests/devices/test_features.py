@@ -240,6 +240,16 @@ def edits(rig, name):
     return results
 
 
+@feature("llama", "gpt2")
+def kept_paths(rig, name):
+    model, batch = rig.model(name), rig.put(BATCH)
+    paths = [("embed", "1.1 q"), ("0.2", "1.1 k"), ("mlp 0", "1.3 v"), ("1.1", "mlp 1"), ("mlp 1", "logits")]
+    with torch.no_grad(), hw.capture(model) as source:
+        model(**batch | {"input_ids": batch["input_ids"].flip(1).clamp(min=3)})
+    with torch.no_grad(), hw.intervene(model, hw.KeepOnly(paths, source)):
+        return [model(**batch).logits[:, -1]]
+
+
 @feature("gpt2", "bert")
 def connections(rig, name):
     model = rig.model(name)

@@ -4,6 +4,7 @@ import circuit_cases
 import evaluation_cases
 import head_reference
 import numpy as np
+import path_cases
 import pytest
 import shortcut_cases
 import torch
@@ -212,3 +213,9 @@ def test_conditions_run_whole_under_the_users_hooks():
         shortcut_cases.assert_as_plain_runs(
             hosted, shortcut_cases.conditions(2), "own", "hooks of the user's"
         )
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_circuits_match_the_dense_reference(family):
+    model = tiny(family)
+    path_cases.assert_circuits_match(model, hooked(model))

@@ -3,7 +3,8 @@
 It is found by running a few tokens and fitting what each block and the head did to them, with no list of families.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -96,6 +97,15 @@ def trial_run(
     if "input_ids" not in (main_input, *parameter_names(stack)):
         raise NotApplicableError(f"it needs a model that runs on token ids, and this one reads {main_input}")
     reader = _Reader(host.sublayers, read)
+    # HookPoints change nothing, and a hook on one would be taken for the user's.
+    modules = [module for module in named_parts(stack) if type(module).__name__ != "HookPoint"]
+    passed, output = run_trial_tokens(host, modules, reader)
+    return reader.found, passed, output
+
+
+def run_trial_tokens(
+    host: Host, modules: Iterable[nn.Module], observer: Observer | None = None, first_token: int = 11
+) -> tuple[dict[nn.Module, Passed], Any]:
     passed: dict[nn.Module, Passed] = {}
     given: dict[nn.Module, Tensor | None] = {}
 
@@ -105,18 +115,15 @@ def trial_run(
     def leave(module: nn.Module, args: tuple, output: Any) -> None:
         passed[module] = Passed(given.get(module), _tokens_of(output))
 
-    ids = (torch.arange(_TRIAL_TOKENS, device="cpu")[None] * 7 + 11) % host.vocabulary_size
+    assert host.vocabulary_size is not None
+    ids = (torch.arange(_TRIAL_TOKENS, device="cpu")[None] * 7 + first_token) % host.vocabulary_size
+    batch = Batch({"input_ids": ids, "attention_mask": torch.ones_like(ids)}, None)
     with isolated(), inference(host), no_autocast(host.device), Hooks() as hooks:
-        for module in named_parts(stack):
-            # HookPoints change nothing, and a hook on one would be taken for the user's.
-            if type(module).__name__ != "HookPoint":
-                hooks.before(module, partial(enter, module))
-                hooks.after(module, partial(leave, module))
-        with Attachment(host, reader):
-            output = run_batch(
-                host, Batch({"input_ids": ids, "attention_mask": torch.ones_like(ids)}, None), None
-            )
-    return reader.found, passed, output
+        for module in modules:
+            hooks.before(module, partial(enter, module))
+            hooks.after(module, partial(leave, module))
+        with nullcontext() if observer is None else Attachment(host, observer):
+            return passed, run_batch(host, batch, None)
 
 
 class Fit(NamedTuple):
@@ -146,7 +153,7 @@ def _is_same(a: Tensor | None, b: Tensor) -> bool:
     return a is not None and torch.equal(a.cpu().float(), b.cpu().float())
 
 
-def _entry(sublayer: Sublayer, output: Tensor | None, passed: dict[nn.Module, Passed]) -> Entry | str:
+def joined_by(sublayer: Sublayer, output: Tensor | None, passed: dict[nn.Module, Passed]) -> Entry | str:
     """A block must give the stream that it took, plus its attention's output, plus that of one other part."""
     stream, following = passed.get(sublayer.block, Passed(None, None))
     if output is None or stream is None or following is None or output[0].shape != following.shape:
@@ -178,7 +185,7 @@ def _entry(sublayer: Sublayer, output: Tensor | None, passed: dict[nn.Module, Pa
     )
 
 
-def _final_norm(host: Host, passed: dict[nn.Module, Passed]) -> nn.Module | None:
+def final_norm_of(host: Host, passed: dict[nn.Module, Passed]) -> nn.Module | None:
     """The last of the norms outside the blocks to run, if it ran after the last block."""
     last = host.sublayers[-1]
     norms = outer_norms(last)
@@ -193,7 +200,7 @@ def direct_path(host: Host) -> DirectPath:
     )
     logits = _tokens_of(getattr(output, "logits", output))
     _, W_U, b_U = host.embeddings()
-    module = _final_norm(host, passed)
+    module = final_norm_of(host, passed)
     stream = None if module is None else passed[module].given
     if logits is None or module is None or stream is None or len(W_U) != stream.shape[1]:
         raise NotApplicableError("the model does not end in a final norm and an unembedding")
@@ -216,7 +223,7 @@ def direct_path(host: Host) -> DirectPath:
     obstacle = None
     for sublayer in reversed(host.sublayers):
         if sublayer.layer in written:
-            entry = _entry(sublayer, written[sublayer.layer], passed)
+            entry = joined_by(sublayer, written[sublayer.layer], passed)
             if isinstance(entry, str):
                 obstacle = entry
             entries[sublayer.layer] = obstacle or entry

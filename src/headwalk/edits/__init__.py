@@ -6,6 +6,7 @@ works out where each acts, and `methods.py` runs its methods there. The other fi
 
 from headwalk.edits.ablation import AblateHeads, fitted
 from headwalk.edits.base import Edit
+from headwalk.edits.keep_only import KeepOnly
 from headwalk.edits.patching import Patch
 from headwalk.edits.states import ScaleToken
 from headwalk.edits.steering import Steer
@@ -16,6 +17,7 @@ __all__ = [
     "AblateHeads",
     "AblateSink",
     "Edit",
+    "KeepOnly",
     "Knockout",
     "LowRankOV",
     "Patch",

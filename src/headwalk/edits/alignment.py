@@ -12,6 +12,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from headwalk.captures.stream import Flow
 from headwalk.engine.attending import HeadResults, ValueVectors, written_out
 from headwalk.engine.routing import head_results
 from headwalk.errors import InputError, NotApplicableError
@@ -91,6 +92,25 @@ def _rows_of_source(source: Tokens, tokens: Tokens) -> list[int] | None:
             "source.select(batch=[...]) picks or repeats rows."
         )
     return numbers
+
+
+def aligned_flow(source: Flow, tokens: Tokens) -> Flow:
+    """In the layout of the running call. Unlike a patch, it also covers the tokens of an appended answer."""
+    rows = _rows_of_source(source.tokens, tokens)
+    real = source.tokens.real if rows is None else source.tokens.real[rows]
+    lengths = tokens.apart.real.sum(-1).tolist(), real.sum(-1).tolist()
+    for number, length, of_source in zip(tokens.input_numbers, *lengths, strict=True):
+        if length != of_source:
+            raise InputError(unequal_lengths(number, length, of_source))
+    index = None
+    if tokens.packing is not None or not torch.equal(real, tokens.real):
+        index = _nth_of(real, tokens.positions, tokens, 0)
+
+    def lined_up(table: Tensor) -> Tensor:
+        table = table if rows is None else table[upload(torch.tensor(rows, device="cpu"), table.device)]
+        return table if index is None else index.of(table)
+
+    return source.mapped(tokens, lined_up)
 
 
 class Pairs(NamedTuple):

@@ -87,6 +87,9 @@ class Edit:
         """A copy with this capture, or these connections by layer, if it lacks a source. Otherwise itself."""
         return self
 
+    # Whether that source must also have the `flow` of its run.
+    _takes_flow = False
+
     # These two are asked once, as the edit is put on a model.
 
     def _changed_in(self, host: Host) -> Folding:
@@ -123,6 +126,10 @@ class Edit:
         edit's method.
         """
         return None
+
+    def _edit_at(self, point: str, place: Place, call: AttentionCall) -> AttentionCall | None:
+        """`_edit_record`, for an edit that must be told at which of its points it is."""
+        return self._edit_record(place, call)
 
     def _edit_z(self, place: Place, z: HeadOutputs, call: AttentionCall) -> tuple[HeadOutputs, Amend] | None:
         """The same for z: the new z, and how to make a record describe it."""

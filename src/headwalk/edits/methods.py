@@ -47,7 +47,7 @@ def edit_state(edit: Edit, place: Place, point: str, state: State, tokens: Token
 def edit_record(edit: Edit, place: Place, point: str, call: AttentionCall) -> AttentionCall:
     method = _Method(edit, point, place)
     # A closed form stands for the built-in method, and not for one that a subclass has put in its place.
-    if not method.is_users and (edited := edit._edit_record(place, call)) is not None:
+    if not method.is_users and (edited := edit._edit_at(point, place, call)) is not None:
         return edited
     keys = edit._keys(place, call)
     if point != "values":

@@ -42,14 +42,14 @@ def naming_site(site: str, layer: int) -> Iterator[None]:
         ) from None
 
 
-def _labelled(source: Any) -> Labelled:
+def labelled_source(source: Any, taker: str = "Patch") -> Labelled:
     source = source._only_call(" as the source") if hasattr(source, "_only_call") else source
     layers = {source.layer: source} if isinstance(source, Connection) else source
     if not (
         isinstance(layers, Mapping) and layers and all(isinstance(c, Connection) for c in layers.values())
     ):
         raise ArgumentTypeError(
-            f"Patch takes its source from hw.capture, not a {type(source).__name__}. Run the source's inputs inside "
+            f"{taker} takes its source from hw.capture, not a {type(source).__name__}. Run the source's inputs inside "
             "`with hw.capture(model) as source:`."
         )
     if any(connection._call.tokens.past for connection in layers.values()):
@@ -145,7 +145,7 @@ class Patch(Edit):
                 )
             self._set(source_queries=Selection.parse(self.source_queries, "source_queries"))
         if not isinstance(self.source, Labelled | None):
-            self._set(source=_labelled(self.source))
+            self._set(source=labelled_source(self.source))
 
     def _description(self) -> str:
         return super()._description().replace("(None, ", "(site=", 1)
@@ -154,7 +154,7 @@ class Patch(Edit):
         return plan_for(self, host).sublayers if self.source is None and not self._names_no_head else []
 
     def _with_source(self, source: Any) -> Edit:
-        return copy.copy(self)._set(source=_labelled(source)) if self.source is None else self
+        return copy.copy(self)._set(source=labelled_source(source)) if self.source is None else self
 
     def _own_points(self) -> tuple[str, ...]:
         return ("values" if self.site == "v" else self.site,)

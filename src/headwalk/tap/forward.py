@@ -120,6 +120,8 @@ class Forward:
         self.lent: dict[nn.Module, dict[int, tuple[Tensor, Tensor]]] = {}
         # Changes to the caller's own objects, undone when the layer's block ends.
         self.undo = ExitStack()
+        # The same, when the call ends.
+        self.until_end = ExitStack()
         self.verdicts: list[Verdict] = []
         # Why a layer has no transport, where only a verdict showed that.
         self.no_transport: dict[Hashable, str] = {}

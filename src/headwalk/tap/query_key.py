@@ -1,6 +1,7 @@
 """Finds W_Q W_K^T in layers where q and k are affine in x, and so the scores are one fixed bilinear form."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import tee
 
 import torch
@@ -14,28 +15,35 @@ from headwalk.transport.ov import Factors, per_head
 from headwalk.transport.precision import at_least_fp32, no_autocast
 
 
-def _choices(
-    columns: Float[Tensor, "*lead out"], heads: int, size: int
-) -> list[Float[Tensor, "*lead head size"]]:
-    """Views of where q or k may sit in a projection's columns: in one block, or interleaved head by head."""
-    blocks = [block for block in columns.split(heads * size, -1) if block.shape[-1] == heads * size]
-    choices = [block.unflatten(-1, (heads, size)) for block in blocks]
-    if columns.shape[-1] == 3 * heads * size:
-        choices += columns.unflatten(-1, (heads, 3, size)).unbind(-2)
+def column_choices(
+    columns: Float[Tensor, "*lead out"], count: int, size: int, heads: int, groups: int
+) -> list[Float[Tensor, "*lead count size"]]:
+    """Views of where q or k, with `count` heads, may sit in a projection: in one block, or interleaved by KV group."""
+    blocks = [block for block in columns.split(count * size, -1) if block.shape[-1] == count * size]
+    choices = [block.unflatten(-1, (count, size)) for block in blocks]
+    if columns.shape[-1] == (heads + 2 * groups) * size:
+        by_group = columns.unflatten(-1, (groups, -1, size))
+        parts = by_group[..., :-2, :].flatten(-3, -2), by_group[..., -2, :], by_group[..., -1, :]
+        choices += [part for part in parts if part.shape[-2] == count]
     return choices
 
 
 def _weight_of(
-    maps: Iterable[tuple[Tensor, Tensor]], result: Float[Tensor, "head size"], slack: float
+    maps: Iterable[tuple[Tensor, Tensor]],
+    result: Float[Tensor, "head size"],
+    slack: float,
+    heads: int,
+    groups: int,
 ) -> Float[Tensor, "head d size"]:
     """`maps` has each projection's weight, and its output for the token that gave `result`."""
     allowed = slack * result.abs().max()
+    choices = partial(column_choices, count=len(result), size=result.shape[1], heads=heads, groups=groups)
     for weight, output in maps:
-        for number, part in enumerate(_choices(output, *result.shape)):
+        for number, part in enumerate(choices(output)):
             # OPT scales q before the attention function sees it.
             for scale in (1.0, result.shape[1] ** -0.5):
                 if (part * scale - result).abs().max() <= allowed:
-                    return at_least_fp32(_choices(weight, *result.shape)[number].clone()).transpose(0, 1)
+                    return at_least_fp32(choices(weight)[number].clone()).transpose(0, 1)
     raise NotApplicableError("it has no fixed QK matrix: a rotation, a norm or a hook acts on q or k")
 
 
@@ -58,5 +66,6 @@ def fixed_qk(affine_maps: Callable[[], Iterator[tuple[Tensor, Tensor]]], call: A
         if len(weight) == len(state)
     )
     with no_autocast(x.device):
-        W_Q, W_K = _weight_of(for_q, q[row, :, query], slack), _weight_of(for_k, k[row, :, key], slack)
+        W_Q = _weight_of(for_q, q[row, :, query], slack, q.shape[1], k.shape[1])
+        W_K = _weight_of(for_k, k[row, :, key], slack, q.shape[1], k.shape[1])
     return Factors(W_Q, per_head(W_K, len(W_Q)).mT)

@@ -227,6 +227,7 @@ class Tap:
         if running is not None:
             running.patches.close()
             running.forward.undo.close()
+            running.forward.until_end.close()
         return running
 
     def _abandon(self) -> None:

@@ -16,10 +16,12 @@ from headwalk._typing import checked
 from headwalk.api.intervene import flat_edits
 from headwalk.captures import Connection
 from headwalk.captures.recorder import Recorder
+from headwalk.captures.stream import Flow
 from headwalk.data.batches import Batch
 from headwalk.data.running import open_host
 from headwalk.edits import Edit, fitted
 from headwalk.edits.applier import Applier, plan_for, require_effect, require_same_meaning, unreached
+from headwalk.edits.flow_trace import FlowTrace
 from headwalk.errors import InputError
 from headwalk.hosts import Host
 from headwalk.record.facts import Fact
@@ -33,7 +35,6 @@ from headwalk.studies.evaluation.result import Evaluation, paired
 from headwalk.studies.experiment import Experiment, per_input, require_ran
 from headwalk.studies.metrics import Metric, parse_metric
 from headwalk.studies.metrics.experiment import MetricExperiment
-from headwalk.tap import Sublayer
 
 # Begins the kind of a fact about one condition's edits.
 _OF_CONDITION = "of condition "
@@ -79,7 +80,6 @@ def evaluate(
     host = open_host(model, needs_head=True)
     last_layers = [_last_layer(host, condition) for condition in conditions]
     takers = _source_takers(host, conditions, sources is not None)
-    source_layers = {sublayer.layer for edit in takers for sublayer in edit._source_sublayers(host)}
     conditions = _with_means(host, conditions, options)
     for condition in conditions:
         _require_fit(host, condition)
@@ -98,7 +98,7 @@ def evaluate(
     in_running_order = sorted(conditions, key=lambda condition: last_layers[condition.number])
 
     def step(batch: Batch, sheet: Sheet) -> None:
-        source = _captured_source(experiment, batch, host.select(sorted(source_layers))) if takers else {}
+        source = _captured_source(experiment, batch, takers) if takers else None
         clean = experiment.baseline(batch, sheet)
         sheet["baseline"] = clean.values
         sheet.add_table("value", len(clean.values), len(conditions))
@@ -107,7 +107,7 @@ def evaluate(
             runs.add(
                 "value",
                 (condition.number,),
-                [edit._with_source(source) if source else edit for edit in condition.edits],
+                [edit if source is None else edit._with_source(source) for edit in condition.edits],
                 lambda values: values,
                 name=condition.name,
                 keep_facts=partial(condition.keep_facts, sheet),
@@ -160,7 +160,8 @@ def _source_takers(host: Host, conditions: list[_Condition], has_sources: bool) 
     """The edits that take their source from `sources`."""
     takers = []
     for condition in conditions:
-        takers += [edit for edit in condition.edits if edit._source_sublayers(host)]
+        with naming(condition.name):
+            takers += [edit for edit in condition.edits if edit._source_sublayers(host)]
         if takers and not has_sources:
             raise InputError(
                 f"In condition {condition.name}: {takers[0]} has no source. Pass sources=, with a twin for each input."
@@ -191,13 +192,27 @@ def _require_fit(host: Host, condition: _Condition) -> None:
         Applier(host, [edit for edit in condition.edits if not edit._source_sublayers(host)])
 
 
-def _captured_source(experiment: Experiment, pair: Batch, sublayers: list[Sublayer]) -> dict[int, Connection]:
+class _Source(dict[int, Connection]):
+    """One batch's sources, by layer."""
+
+    flow: Flow | None = None
+
+
+def _captured_source(experiment: Experiment, pair: Batch, takers: list[Edit]) -> _Source:
+    """Of only the layers that these edits need."""
     assert isinstance(pair, Pair)
-    recorder = Recorder(sublayers, lean=True)
-    experiment.stop_early(recorder)
-    experiment.call(pair.source, observer=recorder)
-    require_ran([sublayer.layer for sublayer in sublayers], recorder.connections)
-    return recorder.connections
+    host, source = experiment.host, _Source()
+    layers = {s.layer for edit in takers if not edit._takes_flow for s in edit._source_sublayers(host)}
+    recorder = Recorder(host.select(sorted(layers)), lean=True) if layers else None
+    traces = []
+    if any(edit._takes_flow for edit in takers):
+        traces.append(FlowTrace(keep=partial(setattr, source, "flow")))
+    elif recorder is not None:
+        experiment.stop_early(recorder)
+    experiment.call(pair.source, traces, recorder)
+    source |= {} if recorder is None else recorder.connections
+    require_ran(sorted(layers), source)
+    return source
 
 
 def _without_effect(conditions: list[_Condition], facts: Collection[Fact]) -> dict[int, InputError]:
