@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
+PANEL_INCHES = (4.6, 3.4)
 # Okabe and Ito's colours, with markers so that no reading rests on colour alone.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _MARKERS = "os^Dv<>"
@@ -62,6 +63,10 @@ class Panel:
     @property
     def width(self) -> float:
         """In ordinary panels' widths."""
+        return 1.0
+
+    @property
+    def height(self) -> float:
         return 1.0
 
     def draw(self, ax: Any, describe: Describe) -> None:

@@ -16,13 +16,21 @@ import numpy as np
 from headwalk.errors import InputError
 from headwalk.results.arrays import PER_INPUT, summarised
 from headwalk.results.result import Result
-from headwalk.results.views.panels import Curves, Describe, Heatmap, Line, Panel, plain, value_range
+from headwalk.results.views.panels import (
+    PANEL_INCHES,
+    Curves,
+    Describe,
+    Heatmap,
+    Line,
+    Panel,
+    plain,
+    value_range,
+)
 
 _MAPS = (("layer", "head"), ("receiver", "source"), ("row", "column"))
 # Dimensions that take the x axis before the layers do.
 _ALONG = ("threshold", "position", "query", "step")
 _MOST_PANELS = 64
-_PANEL_INCHES = (4.6, 3.4)
 
 
 def _titled(panel: Panel, title: str) -> Panel:
@@ -147,9 +155,10 @@ def laid_out(panels: list[Panel], figure: Any, describe: Describe) -> list[Any]:
         columns = 2
     rows = math.ceil(len(panels) / columns)
     widths = [max(panel.width for panel in panels[column::columns]) for column in range(columns)]
-    figure.set_size_inches(_PANEL_INCHES[0] * sum(widths), _PANEL_INCHES[1] * rows)
+    heights = [max(panel.height for panel in panels[row * columns :][:columns]) for row in range(rows)]
+    figure.set_size_inches(PANEL_INCHES[0] * sum(widths), PANEL_INCHES[1] * sum(heights))
     figure.set_layout_engine("constrained", w_pad=0.14, h_pad=0.08)
-    grid = figure.add_gridspec(rows, columns, width_ratios=widths)
+    grid = figure.add_gridspec(rows, columns, width_ratios=widths, height_ratios=heights)
     axes = [figure.add_subplot(grid[number]) for number in range(len(panels))]
     _draw(panels, axes, describe)
     return axes
