@@ -353,7 +353,7 @@ def evaluating(rig):
         "mean": [hw.AblateHeads([0], mode="mean", reference=INPUTS), hw.Temperature(2.0)],
     }
     result = hw.evaluate(rig.model("llama"), INPUTS, edits, sources=[ids[::-1] for ids in INPUTS], **QUIET)
-    return [result.against("patch")["effect"].values, result.share()["share"].to_numpy()]
+    return [result.against("patch")["effect"].values, result.share(above="mean")["share"].to_numpy()]
 
 
 @feature()

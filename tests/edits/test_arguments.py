@@ -142,9 +142,10 @@ def test_mean_ablation_averages_the_rows_that_it_replaces(options, averaged, row
     assert_edits_match(MODEL, MODEL, [edit], specs)
 
 
-def test_mean_ablation_towards_the_input_itself_changes_nothing():
+def test_mean_ablation_towards_the_input_itself_changes_nothing_and_is_refused():
     ids = torch.tensor(INPUTS[:1])
-    with hw.intervene(MODEL, hw.AblateHeads(None, mode="mean", reference=ids, queries=-1)):
+    edit = hw.AblateHeads(None, mode="mean", reference=ids, queries=-1)
+    with pytest.raises(hw.InputError, match="only the very row"), hw.intervene(MODEL, edit):
         logits = MODEL(ids).logits
     torch.testing.assert_close(logits, MODEL(ids).logits, atol=1e-5, rtol=1e-4)
 

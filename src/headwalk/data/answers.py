@@ -7,6 +7,7 @@ them in `TokenSets`, and a text of any length in `Continuations`.
 
 import operator
 import reprlib
+import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from numbers import Integral
@@ -29,6 +30,11 @@ _ONE_TOKEN = (
     "A logit belongs to one token. Choose an answer that is one token (most words are so only with their leading "
     "space), or pass its first token if that tells the answers apart."
 )
+# How Unicode's names begin for the scripts that put no spaces between words.
+_UNSPACED = (
+    "CJK", "IDEOGRAPHIC", "HIRAGANA", "KATAKANA", "HALFWIDTH", "FULLWIDTH", "BOPOMOFO", "YI ", "THAI", "LAO",
+    "KHMER", "MYANMAR", "TIBETAN", "TAI ", "JAVANESE", "BALINESE",
+)  # fmt: skip
 
 
 def _plain(value: Any) -> Any:
@@ -55,6 +61,16 @@ def _pieces(tokenizer: Any, text: str) -> list[int]:
         list(tokenizer(part, add_special_tokens=False)["input_ids"]) for part in ("a", "a" + text, text)
     )
     return joined[len(word) :] if text[:1] == " " and joined[: len(word)] == word else alone
+
+
+def _runs_on(end: str, text: str) -> bool:
+    """Whether the two would meet within a word, in a script that spaces its words. Digits may go on with a number."""
+    seam = end[-1:] + text[:1]
+    if len(seam) < 2 or seam.isdigit():
+        return False
+    # Letters, the marks on them, and numbers.
+    is_in_word = all(unicodedata.category(character)[0] in "LMN" for character in seam)
+    return is_in_word and not any(unicodedata.name(character, "").startswith(_UNSPACED) for character in seam)
 
 
 @dataclass(frozen=True, repr=False)
@@ -155,7 +171,10 @@ class _Several(Answers):
 
     def __repr__(self) -> str:
         shown = repr(self.tokens[0] if self.is_shared else list(self.tokens))
-        return shown if len(shown) <= _LONGEST_LABEL else f"<{shown[:20]}... {digest(shown)[:8]}>"
+        if len(shown) <= _LONGEST_LABEL:
+            return shown
+        others = "" if len(self.tokens) == 1 else f" and {len(self.tokens) - 1} more"
+        return f"<{reprlib.repr(self.tokens[0])}{others} {digest(shown)[:8]}>"
 
     def require_one_meaning(self, inputs: int) -> None:
         if self.is_flat and len(self.tokens[0]) == inputs > 1:
@@ -261,15 +280,23 @@ class Continuations(_Several):
             tokenizer = self._tokenizer_for(number, find_tokenizer)
             end = decoded(tokenizer, prompt[-_CONTEXT:])
             argument = "text_target" if are_targets else "text"
-            before, joined = (
-                list(tokenizer(**{argument: part}, add_special_tokens=False)["input_ids"])
-                for part in (end, end + text)
-            )
+
+            def encoded(part: str) -> list[int]:
+                return list(tokenizer(**{argument: part}, add_special_tokens=False)["input_ids"])
+
+            before, joined = encoded(end), encoded(end + text)
             if joined[: len(before)] != before:
                 raise InputError(
                     f"Input {number} ends in {decoded(tokenizer, prompt[-1:])!r}, which the tokenizer would join to "
                     f"its answer, {text!r}. A space between them belongs at the start of the answer. Or pass the "
                     "answer as ids."
+                )
+            is_run_on = _runs_on(end, text) and prompt[-1] not in tokenizer.all_special_ids
+            if is_run_on and encoded(f"{end} {text}") != joined:
+                raise InputError(
+                    f"{self._whose(number)}, {text!r}, would run on from the last word of input {number}, as "
+                    f"{end.split()[-1] + text!r}. Start it with a space, as in {' ' + text!r}. If it is meant to go "
+                    "on with that word, pass it as ids."
                 )
             if not (ids := joined[len(before) :]):
                 raise InputError(f"{self._whose(number)}, {text!r}, has no tokens.")

@@ -27,7 +27,9 @@ from headwalk.edits.values import with_mapped_values
 from headwalk.errors import InputError
 from headwalk.hosts import Folding, Host
 from headwalk.record import AttentionCall, EditTile, Tokens, upload
+from headwalk.record.facts import Fact
 from headwalk.select import Selection
+from headwalk.select.lookups import Outcome
 from headwalk.tap.draft import Amend, HeadOutputs
 
 MODES = ("zero", "mean", "position_mean")
@@ -94,6 +96,17 @@ class AblateHeads(Edit):
         constant = self._constant(z, layer, tokens.positions[:, tokens.past :])
         return torch.where(upload(rows.mT[..., None], z.device), constant, z)
 
+    def _mean_facts(self, layer: int, tokens: Tokens, rows: Rows) -> set[Fact]:
+        """A mean that replaces every row by itself is an error, which only the whole run can show."""
+        chosen = rows.any(1) & tokens.counted
+        if self._mean is None or not chosen.any():
+            return set()
+        # An experiment whose inputs are the reference keeps them itself.
+        is_of_inputs = self.reference.value[0] is None
+        is_own = self._mean.is_only_of(layer, tokens, chosen, is_of_inputs)
+        name = f"The {self.mode!r} for layer {layer}"
+        return {Fact(Outcome.OWN_MEAN if is_own else Outcome.OTHER_MEAN, name)}
+
     def _narrowed(self, heads: HeadChoice) -> "AblateHeads":
         """The same edit of other heads. Unlike `dataclasses.replace`, it keeps the means that have been fitted."""
         narrowed = copy.copy(self)
@@ -123,6 +136,7 @@ class AblateHeads(Edit):
         rows = place.rows(call)
         if place.note(rows):
             z = self._ablated(z, place.layer, call.tokens, rows)
+            place.plan.lookups |= self._mean_facts(place.layer, call.tokens, rows)
         return z, partial(self._as_values, place)
 
     def _as_values(self, place: Place, call: AttentionCall) -> AttentionCall:

@@ -6,8 +6,10 @@ of them in one pass over the reference. They hold only for the weights as they w
 
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn.functional import pad
@@ -24,6 +26,7 @@ from headwalk.hosts import Host
 from headwalk.hosts.attachment import Attachment
 from headwalk.record import AttentionCall, Tokens, upload
 from headwalk.record.fingerprints import digest, fingerprint
+from headwalk.record.hashing import mix
 from headwalk.tap.checks import finite_z_verdict
 from headwalk.tap.draft import HeadOutputs
 from headwalk.tap.threads import isolated
@@ -35,26 +38,69 @@ _OTHER_ROWS = (
 )
 
 
-def _added(total: Tensor | None, part: Tensor) -> Tensor:
-    """Two tables by position, of which either may be the longer."""
-    if total is None:
-        return part
-    shorter, longer = sorted((total, part), key=len)
-    longer[: len(shorter)] += shorter
-    return longer
+def _is_known_by_ids(tokens: Tokens) -> bool:
+    """Whether equal ids mean equal inputs. Pixels, edges or an encoder's text may differ under the same ids."""
+    has_more = tokens.has_other_side or tokens.images is not None or tokens.graph is not None
+    return tokens.ids is not None and not has_more
+
+
+def _marks(tokens: Tokens) -> Int[Tensor, "batch query"]:
+    """A hash that tells rows apart: by their input's ids, or else by its place in the run."""
+
+    def of_inputs(own: Tokens) -> Int[Tensor, "batch slot"]:
+        inputs = own.id_digests().numpy() if _is_known_by_ids(tokens) else np.array(own.input_numbers)
+        ids = 0 if own.ids is None else own.ids.numpy()
+        return torch.from_numpy(mix(inputs[:, None], own.positions.numpy(), ids).view(np.int64))
+
+    return tokens.by_input(of_inputs)[:, tokens.past :]
+
+
+class _Sums(NamedTuple):
+    """Over some rows of one layer, by position."""
+
+    z: Float[Tensor, "position head d_head"]
+    counts: Int[Tensor, "position"]
+    # These wrap around.
+    marks: Int[Tensor, "position"]
+
+    def lengthened(self, length: int) -> "_Sums":
+        extra = max(0, length - len(self.counts))
+        return _Sums(*(pad(table, (0, 0) * (table.ndim - 1) + (0, extra)) for table in self))
+
+    def plus(self, other: "_Sums | None") -> "_Sums":
+        if other is None:
+            return self
+        shorter, longer = sorted((self, other), key=lambda sums: len(sums.counts))
+        for total, part in zip(longer, shorter, strict=True):
+            total[: len(part)] += part
+        return longer
+
+    def finished(self, answers: "_Sums | None") -> "_Sums":
+        """On the CPU, with an empty last position. The answers' sums fill the positions that have no row."""
+        own = self._replace(z=self.z.cpu())
+        if answers is not None:
+            own = own.lengthened(len(answers.counts))
+            empty = (own.counts[: len(answers.counts)] == 0).nonzero()[:, 0]
+            for table, filling in zip(own, answers, strict=True):
+                table[empty] = filling.cpu()[empty]
+        return own.lengthened(len(own.counts) + 1)
 
 
 @dataclass(eq=False)
 class Mean:
-    """Unless it is `by_position`, every row counts as being at position 0."""
+    """Unless it is `by_position`, every row counts as being at position 0.
+
+    An answer that `log_prob` has appended is no part of its input. Its rows serve only a mean by position, and only
+    where no input's own rows do.
+    """
 
     # A parsed selection of the reference's rows, or None for all.
     rows: Positions | None
     by_position: bool
     layers: set[int] = field(default_factory=set)
-    # By layer, `[position, head, d_head]` and `[position]`. Once finished, each has an empty last position.
-    _sums: dict[int, Tensor] = field(default_factory=dict)
-    _counts: dict[int, Tensor] = field(default_factory=dict)
+    # By layer.
+    _sums: dict[int, _Sums] = field(default_factory=dict)
+    _of_answers: dict[int, _Sums] = field(default_factory=dict)
 
     def add(self, place: Place, call: AttentionCall, z: HeadOutputs) -> HeadOutputs:
         tokens, layer = call.tokens, place.layer
@@ -63,47 +109,64 @@ class Mean:
             counted = tokens.counted & place.queries(tokens)
         except InputError as error:
             raise InputError(f"{self.rows} does not fit reference=. {error} {_OTHER_ROWS}") from None
-        values = fp64(z[counted.to(z.device)])
+        if tokens.appended is not None:
+            if self.by_position:
+                answers = self._summed(z, tokens, counted & tokens.appended)
+                self._of_answers[layer] = answers.plus(self._of_answers.get(layer))
+            counted = counted & ~tokens.appended
+        self._sums[layer] = self._summed(z, tokens, counted).plus(self._sums.get(layer))
+        return z
+
+    def _summed(self, z: HeadOutputs, tokens: Tokens, rows: Bool[Tensor, "batch query"]) -> _Sums:
+        values = fp64(z[rows.to(z.device)])
+        positions = tokens.positions[:, tokens.past :][rows] * self.by_position
+        counts = positions.bincount(minlength=1)
         if self.by_position:
-            positions = tokens.positions[:, tokens.past :][counted]
-            counts = positions.bincount(minlength=1)
             sums = values.new_zeros(len(counts), *values.shape[1:])
             sums.index_put_((upload(positions, sums.device),), values, accumulate=True)
         else:
-            sums, counts = values.sum(0, keepdim=True), counted.sum().view(1)
-        self._sums[layer] = _added(self._sums.get(layer), sums)
-        self._counts[layer] = _added(self._counts.get(layer), counts)
-        return z
+            sums = values.sum(0, keepdim=True)
+        return _Sums(sums, counts, torch.zeros_like(counts).index_add_(0, positions, _marks(tokens)[rows]))
 
     def finish(self) -> None:
         if idle := sorted(self.layers - self._sums.keys()):
             raise InputError(
                 f"reference= did not run layers {idle}, so they have no mean. A decoder needs labels."
             )
-        if empty := sorted(layer for layer in self.layers if not self._counts[layer].any()):
-            raise InputError(f"{self.rows} chooses no token of reference= in layers {empty}. {_OTHER_ROWS}")
         for layer in self.layers:
-            self._sums[layer] = pad(self._sums[layer].cpu(), (0, 0, 0, 0, 0, 1))
-            self._counts[layer] = pad(self._counts[layer], (0, 1))
+            self._sums[layer] = self._sums[layer].finished(self._of_answers.pop(layer, None))
+        if empty := sorted(layer for layer in self.layers if not self._sums[layer].counts.any()):
+            raise InputError(f"{self.rows} chooses no token of reference= in layers {empty}. {_OTHER_ROWS}")
+
+    def is_only_of(
+        self, layer: int, tokens: Tokens, rows: Bool[Tensor, "batch query"], is_of_inputs: bool
+    ) -> bool:
+        """Whether each of these rows has a mean over itself alone. `is_of_inputs` if this run was the reference."""
+        if not (is_of_inputs or _is_known_by_ids(tokens)):
+            return False
+        sums = self._sums[layer]
+        entries = self._entries(layer, tokens.positions[:, tokens.past :] * self.by_position)[rows]
+        counts = sums.counts[entries]
+        return bool(counts.all()) and torch.equal(sums.marks[entries], counts * _marks(tokens)[rows])
 
     def _entries(self, layer: int, positions: Int[Tensor, "batch query"]) -> Int[Tensor, "batch query"]:
-        return positions.clamp(0, len(self._counts[layer]) - 1)
+        return positions.clamp(0, len(self._sums[layer].counts) - 1)
 
     def overall(self, layer: int) -> Float[Tensor, "head d_head"]:
-        return self._sums[layer][0] / self._counts[layer][0]
+        return self._sums[layer].z[0] / self._sums[layer].counts[0]
 
     def at(self, layer: int, positions: Int[Tensor, "batch query"], like: Tensor) -> Tensor:
         """For rows at these positions, in a shape that broadcasts to z. It is NaN where the reference has no row."""
         if not self.by_position:
             return upload(self.overall(layer).to(like.dtype), like.device)
         used, index = self._entries(layer, positions.cpu()).unique(return_inverse=True)
-        means = self._sums[layer][used] / self._counts[layer][used, None, None]
+        means = self._sums[layer].z[used] / self._sums[layer].counts[used, None, None]
         return upload(means.to(like.dtype), like.device)[upload(index, like.device)]
 
     def require_reached(self, layer: int, tokens: Tokens, rows: Bool[Tensor, "batch query"]) -> None:
         if not self.by_position:
             return
-        counts = self._counts[layer]
+        counts = self._sums[layer].counts
         positions = tokens.positions[:, tokens.past :]
         lacking = (rows & (counts[self._entries(layer, positions)] == 0)).nonzero().tolist()
         if not lacking:

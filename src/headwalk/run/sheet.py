@@ -24,6 +24,12 @@ def numbered(size: int, given: Int[Tensor, "given"] | None, next_number: int) ->
     return torch.arange(next_number, next_number + size, device="cpu")
 
 
+def given_lengths(tokens: Tokens) -> list[int]:
+    """Each input's tokens, without an answer that has been appended to it."""
+    given = tokens.real if tokens.appended is None else tokens.real & ~tokens.appended
+    return given.sum(-1).tolist()
+
+
 @dataclass(eq=False)
 class Sheet:
     """`sheet[name] = values` keeps a value for each input: a CPU tensor whose first dimension is the batch.
@@ -56,7 +62,7 @@ class Sheet:
 
     def count_inputs(self, tokens: Tokens, facts: set[Fact]) -> None:
         """Enter the inputs of a clean run in the result's protocol. Doing so again changes nothing."""
-        self.lengths = (tokens.whole or tokens).real.sum(-1).tolist()
+        self.lengths = given_lengths(tokens.whole or tokens)
         self.facts |= facts
 
     def add_table(self, name: str, size: int, *shape: int) -> Float[Tensor, "batch *shape"]:

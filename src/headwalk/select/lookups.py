@@ -22,6 +22,9 @@ class Outcome(StrEnum):
     FOUND_LATE = "found late"
     # The same, for a string that chose queries. A key can be chosen late, but a row runs only once.
     MISJUDGED_ROWS = "misjudged rows"
+    # Rows that were replaced by a mean over themselves alone, and rows that were replaced by any other mean.
+    OWN_MEAN = "own mean"
+    OTHER_MEAN = "other mean"
 
 
 def sought(name: str, slots: Bool[Tensor, "batch slot"]) -> set[Fact]:
@@ -51,6 +54,11 @@ def nothing_matched(facts: Collection[Fact]) -> str | None:
         return (
             f"{misjudged[0]} cannot choose queries in this generated text: some rows ran before it was known "
             'whether they were part of it. Add & "prompt", or run the finished text in one call.'
+        )
+    if own := sorted(set(values_of(Outcome.OWN_MEAN, facts)) - set(values_of(Outcome.OTHER_MEAN, facts))):
+        return (
+            f"{own[0]} is over only the very row that it replaces, so it ablates nothing. Give reference= other "
+            "inputs to average over. To hold a head at its unedited value, use hw.Patch."
         )
     return None
 

@@ -140,7 +140,8 @@ def test_a_reference_that_conditions_share_runs_once_and_as_the_inputs_do(calls)
     # Each row's mean over this one text is the row itself, if both get the BOS token.
     text = [words(INPUTS[0])]
     itself = {"itself": hw.AblateHeads(None, mode="position_mean", reference=text)}
-    assert abs(evaluate(itself, text, tokenizer=tiny_tokenizer(), bos=True)["effect"]) < 1e-5
+    result = evaluate(itself, [*text, words(INPUTS[0][::-1])], tokenizer=tiny_tokenizer(), bos=True)
+    assert abs(result.per_input("effect")[0]) < 1e-5
 
 
 def test_a_source_runs_only_as_far_as_its_patches_and_only_those_layers_are_kept(monkeypatch):

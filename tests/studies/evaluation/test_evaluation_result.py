@@ -46,6 +46,7 @@ def built(baseline, **values):
         ),
     }
     protocol = {"inputs": len(baseline), "metric": "loss", "rounding": 1e-6, "is_divergence": False}
+    protocol["has_true_zero"] = True
     return Evaluation(paired(summarised(arrays)).assign_attrs(protocol))
 
 
@@ -151,6 +152,36 @@ def test_a_share_of_nothing_is_refused_and_of_perhaps_nothing_has_no_interval():
     assert table["share"].item() == pytest.approx(5) and table["low"].isna().all()
 
 
+@pytest.mark.filterwarnings("ignore:.*not clear of zero")
+def test_a_share_needs_a_floor_unless_zero_is_one(tmp_path):
+    def saved(metric):
+        cooled("ab", metric=metric).save(tmp_path / "result.json")
+        return hw.Result.load(tmp_path / "result.json")
+
+    def loss(logits, batch):
+        return logits[:, 1, 7].exp()
+
+    behind, ahead = sorted(
+        map(saved, [hw.logit_diff(7, 8), hw.logit_diff(8, 7)]), key=lambda r: r["baseline"]
+    )
+    for result in (ahead, saved(hw.prob_diff(7)), saved(loss)):
+        np.testing.assert_allclose(result.share()["share"], result["value"] / result["baseline"])
+    refused = {
+        "zero does not mean no performance": [
+            *map(saved, ["loss", hw.log_prob(7), hw.logit_diff(7)]),
+            saved("kl").against("b"),
+        ],
+        "baseline is negative": [behind, saved(lambda *both: -loss(*both))],
+    }
+    for cause, results in refused.items():
+        for result in results:
+            with pytest.raises(hw.InputError, match=f"{cause}.* above="):
+                result.share()
+            value = result["value"].values
+            expected = (value - value[0]) / (result["baseline"].item() - value[0])
+            np.testing.assert_allclose(result.share(above="a")["share"], expected)
+
+
 def test_among_many_placebos_none_is_clear_and_among_equals_none_leads():
     generator = np.random.default_rng(0)
     alarms, leads = 0, 0
@@ -246,4 +277,7 @@ def saved_kind():
 def test_the_first_format_still_opens():
     loaded, result = hw.Result.load(FIXTURES / "evaluation-v3.json"), saved_kind()
     xr.testing.assert_allclose(loaded.data, result.data, atol=1e-5)
-    pd.testing.assert_frame_equal(loaded.against((1, 2)).share(), result.against((1, 2)).share(), atol=1e-3)
+    shares = (each.against((1, 2)).share(above="cool") for each in (loaded, result))
+    pd.testing.assert_frame_equal(*shares, atol=1e-3)
+    with pytest.raises(hw.InputError, match=r"does not record .* above="):
+        loaded.share()

@@ -123,6 +123,67 @@ def test_only_the_prompts_rows_are_patched(method):
     assert_near(result.per_input("source"), dense(model, prompts=SOURCES))
 
 
+@pytest.mark.parametrize(
+    ("mode", "queries"), [("mean", None), ("mean", slice(-1, None)), ("position_mean", "prompt")]
+)
+def test_the_default_reference_is_the_inputs_without_their_answers(mode, queries):
+    run = partial(hw.patch_heads, tiny("llama"), PROMPTS, mode, metric=METRIC, queries=queries, **QUIET)
+    assert_near(run(batch_size=2).per_input("effect"), run(reference=PROMPTS).per_input("effect"))
+
+
+def test_a_position_that_no_input_reaches_gets_the_mean_of_the_answers():
+    model, answers = tiny("llama"), [[7, 8, 9], [20, 21, 22, 23, 24, 25], [9, 10]]
+    whole = [prompt + answer[:-1] for prompt, answer in zip(PROMPTS, answers, strict=True)]
+    longest, metric = max(map(len, PROMPTS)), hw.log_prob(answers)
+    ablate = partial(hw.AblateHeads, [(0, 1)], mode="position_mean")
+    edits = [
+        ablate(reference=PROMPTS, queries=slice(0, longest)),
+        ablate(reference=whole, queries=slice(longest, None)),
+    ]
+    found = hw.patch_heads(
+        model, PROMPTS, "position_mean", metric=metric, heads=[(0, 1)], batch_size=1, **QUIET
+    ).per_input("effect")
+    assert_near(found[:, 0, 0, 1], evaluated(model, PROMPTS, edits, metric).per_input("effect")[:, 0])
+
+
+def test_a_result_counts_the_inputs_tokens_and_names_the_answers_plainly():
+    model, metric = tiny("llama"), hw.log_prob([list(range(7, 14))] * 3)
+    for result in (
+        evaluated(model, PROMPTS, hw.AblateSink(), metric),
+        hw.patch_heads(model, PROMPTS, "zero", metric=metric, heads=[(0, 1)], **QUIET),
+        hw.edge_effects(model, PROMPTS, metric=metric, top=1, verify=0, **QUIET),
+        hw.sink_ablation(model, PROMPTS, metric=metric, modes="drop", **QUIET),
+    ):
+        assert (result.protocol["lengths"]["min"], result.protocol["lengths"]["max"]) == (5, 8)
+        printed = " ".join(str(result).split())
+        assert "log_prob((7, 8, 9, 10, 11, 12, ...) and 2 more)" in printed and "1 comparison" not in printed
+
+
+def test_one_input_is_promised_no_intervals():
+    model, options = tiny("llama"), {"metric": hw.log_prob(7), **QUIET}
+    for count in (1, 3):
+        for result in (
+            hw.evaluate(model, PROMPTS[:count], {"edit": hw.AblateSink()}, **options),
+            hw.patch_heads(model, PROMPTS[:count], "zero", layers=0, **options),
+            hw.sink_ablation(model, PROMPTS[:count], modes="drop", **options),
+        ):
+            assert ("95%" in str(result)) == (count > 1)
+
+
+def test_an_answer_that_would_run_on_from_the_last_word_is_refused(gpt2, gpt2_tokenizer):
+    def scored(prompt, answer):
+        return baseline(gpt2, [prompt], hw.log_prob(answer), tokenizer=gpt2_tokenizer, layers=-1).item()
+
+    for prompt, answer in [("It is in", "San Francisco"), ("In the year", "1745"), ("Room 12", "Paris")]:
+        with pytest.raises(hw.InputError, match=r"would run on .* Start it with a space, .* as ids"):
+            scored(prompt, answer)
+    assert scored("It is in", " San Francisco") > scored(
+        "It is in", gpt2_tokenizer("San Francisco").input_ids
+    )
+    for prompt, answer in [("In the year 17", "45"), ("It is in", ", or"), ("東京は", "Japan")]:
+        assert scored(prompt, answer) == scored(prompt, [gpt2_tokenizer(answer).input_ids])
+
+
 def test_a_capture_of_the_prompts_alone_is_a_source():
     model = tiny("llama")
     with torch.no_grad(), hw.capture(model) as source:

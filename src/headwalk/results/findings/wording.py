@@ -4,7 +4,8 @@ A finding starts from `estimates(result, key)`, which sets each mean beside its 
 zero. It picks rows from that table with pandas, and puts them in a sentence with the phrases here.
 """
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -80,10 +81,27 @@ def which_are_clear(rows: pd.DataFrame) -> str:
     if rows["low"].isna().all():
         return ""
     clear = by_size(rows[rows["is_clear"]])["place"].tolist()
-    allowing = f"Allowing for {counted(len(rows), 'comparison')}"
-    if not clear:
-        return f" {allowing}, none is clear of zero."
-    return f" {allowing}, it is clear of zero in {named(unit(rows), clear)}."
+    if len(rows) == 1:
+        return f" It is {'clear' if clear else 'not clear'} of zero."
+    verdict = f"it is clear of zero in {named(unit(rows), clear)}" if clear else "none is clear of zero"
+    return f" {allowing_for(len(rows), verdict)}"
+
+
+def allowing_for(comparisons: int, clause: str) -> str:
+    """The clause as a sentence. One comparison needs no allowance."""
+    if comparisons == 1:
+        return f"{clause[0].upper()}{clause[1:]}."
+    return f"Allowing for {counted(comparisons, 'comparison')}, {clause}."
+
+
+def if_intervals(protocol: Mapping[str, Any], words: str = ", with paired 95% intervals") -> str:
+    """One input has none."""
+    return "" if protocol["inputs"] == 1 else words
+
+
+def metric_named(protocol: Mapping[str, Any]) -> str:
+    """Without the digests by which the protocol tells long lists of answers apart."""
+    return re.sub(r"<(.*?) [0-9a-f]{8}>", r"\1", protocol["metric"])
 
 
 def unfinished_conditions(result: Result, *keys: str) -> list[str]:

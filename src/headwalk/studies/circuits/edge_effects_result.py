@@ -17,7 +17,7 @@ from headwalk.edits import Knockout
 from headwalk.errors import InputError
 from headwalk.files import base_name
 from headwalk.results.arrays import from_to
-from headwalk.results.findings.wording import HEADS_NAMED, counted, named
+from headwalk.results.findings.wording import HEADS_NAMED, counted, metric_named, named
 from headwalk.results.result import Entry, Result
 from headwalk.results.summary import Summary, Table, format_number
 from headwalk.results.views.panels import Bars, Panel
@@ -189,7 +189,7 @@ class EdgeEffects(Result, kind="edge-effects"):
         return Summary.of(
             protocol,
             tables,
-            f"Change in {protocol['metric']}, from {format_number(self['baseline'].item())}, if one {removed} is "
+            f"Change in {metric_named(protocol)}, from {format_number(self['baseline'].item())}, if one {removed} is "
             f"knocked out in mode {protocol['mode']}. These are the largest {len(edges)} of the {len(self.edges)} in "
             "edges.",
             f"{estimates} estimated to first order{exact}.",

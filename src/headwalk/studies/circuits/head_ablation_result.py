@@ -10,7 +10,7 @@ import pandas as pd
 
 from headwalk.errors import MissingKeyError
 from headwalk.results.arrays import summarised
-from headwalk.results.findings.wording import counted, estimate, estimates, listed, said
+from headwalk.results.findings.wording import allowing_for, counted, estimate, estimates, listed, said
 from headwalk.results.result import Entry, Result
 from headwalk.results.summary import Summary, Table, format_number
 from headwalk.results.views.panels import Curves, Dimension, Line, Panel
@@ -121,14 +121,15 @@ class HeadAblation(Patching, kind="head-ablation"):
         )
         if rows["low"].isna().all():
             return lines
-        allowing = f"Allowing for {counted(len(rows), 'comparison')}"
         for verdict, sizes in rows.groupby("verdict").groups.items():
             where = f"with {listed(sizes)} pruned"
             if len(sizes) > _SIZES_LISTED:
                 where = f"at {len(sizes)} sizes from {min(sizes)} to {max(sizes)} heads"
-            lines.append(f"{allowing}, {where} this order {verdict}.")
+            lines.append(allowing_for(len(rows), f"{where} this order {verdict}"))
         if rows["verdict"].isna().all():
-            lines.append(f"{allowing}, this order is not clearly different from random orders at any size.")
+            lines.append(
+                allowing_for(len(rows), "this order is not clearly different from random orders at any size")
+            )
         return lines
 
     def _comparisons(self, heads: int) -> pd.DataFrame:

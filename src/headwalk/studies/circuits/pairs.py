@@ -45,7 +45,7 @@ def _tokens_by_number(batches: list[Batch]) -> dict[int, list[int | None]]:
     return found
 
 
-def _require_equal_lengths(inputs: list[Batch], sources: list[Batch], batcher: Batcher) -> None:
+def _require_equal_lengths(inputs: list[Batch], sources: list[Batch], batcher: Batcher, advice: str) -> None:
     own, theirs = _tokens_by_number(inputs), _tokens_by_number(sources)
     if not own or not theirs:
         return
@@ -62,14 +62,20 @@ def _require_equal_lengths(inputs: list[Batch], sources: list[Batch], batcher: B
         ):
             spelled = ("|".join(decoded(tokenizer, [token]) for token in ids) for ids in pair)
             message += " They are {!r} and {!r}.".format(*spelled)
-        raise InputError(message)
+        raise InputError(message + advice)
 
 
 def _numbers(batches: list[Batch]) -> list[list[int] | None]:
     return [None if batch.numbers is None else batch.numbers.tolist() for batch in batches]
 
 
-def paired_batches(inputs: Batcher, sources: Batcher, equal_lengths: bool = True) -> list[Batch]:
+def paired_batches(
+    inputs: Batcher,
+    sources: Batcher,
+    equal_lengths: bool = True,
+    if_miscounted: str = "",
+    if_unequal: str = "",
+) -> list[Batch]:
     """A `Pair` for each batch. All are made at once, so that a bad pair is refused before the model runs."""
     sources.sizes = inputs.sizes
     sources.started = inputs.started
@@ -77,9 +83,10 @@ def paired_batches(inputs: Batcher, sources: Batcher, equal_lengths: bool = True
     if inputs.run_inputs.size != sources.run_inputs.size:
         raise InputError(
             f"There are {inputs.run_inputs.size} inputs but {sources.run_inputs.size} sources. Each needs one."
+            + if_miscounted
         )
     if equal_lengths:
-        _require_equal_lengths(own, theirs, inputs)
+        _require_equal_lengths(own, theirs, inputs, if_unequal)
     if _numbers(own) != _numbers(theirs):
         raise InputError(
             "The inputs and the sources come in batches of different sizes. Pass both in the same form, such as two "

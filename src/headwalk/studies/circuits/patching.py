@@ -37,6 +37,7 @@ from headwalk.tap.verdicts import read_together
 from headwalk.transport.precision import no_autocast
 
 _VERIFIED = 10
+_MODE_WORDS = " or ".join(map(repr, MODES))
 
 
 def _estimate(
@@ -88,6 +89,7 @@ def _passes(
             clean = CleanRun(experiment, batch, sheet, {})
         else:
             clean, estimates = _estimate(experiment, batch, sheet, replacement, sites)
+        sheet.facts |= replacement.facts(clean)
         effects = sheet.add_table("effect", len(clean.baseline), *chosen.shape)
         # An input with nothing to patch is left out.
         for key, values in {"baseline": clean.baseline, **replacement.other_metrics(clean.scored)}.items():
@@ -145,16 +147,22 @@ def patched_sites(
 def _ablation_mode(sources: Any, has_reference: bool, prune: bool | Indices) -> str | None:
     """None where there are sources."""
     mode = sources if isinstance(sources, str) and sources in MODES else None
-    words = " or ".join(map(repr, MODES))
     if sources is None:
-        raise InputError(f"sources is one source for each input, or {words}; not None.")
+        raise InputError(f"sources is one source for each input, or {_MODE_WORDS}; not None.")
     if has_reference and mode in (None, "zero"):
         raise InputError(
             "reference= and reference_queries= say what a mean is over, so they need 'mean' or 'position_mean'."
         )
     if prune is not False and mode is None:
-        raise InputError(f"prune= ablates heads, so it needs {words} in place of the sources.")
+        raise InputError(f"prune= ablates heads, so it needs {_MODE_WORDS} in place of the sources.")
     return mode
+
+
+def _if_mistyped(sources: Any) -> str:
+    """A lone string that does not pair with the inputs may be meant for an ablation."""
+    if not isinstance(sources, str):
+        return ""
+    return f" {sources[:40]!r} was taken for a source's text. To ablate, pass {_MODE_WORDS}."
 
 
 @checked
@@ -213,6 +221,7 @@ def patch_heads(
         arguments,
         None if mode else sources,
     )
+    experiment.if_miscounted = experiment.if_unequal = _if_mistyped(sources)
     attributes: dict[str, Any] = {"method": method, "verify": verify}
 
     if mode is None:

@@ -12,7 +12,13 @@ import xarray as xr
 from headwalk._typing import checked
 from headwalk.errors import MissingKeyError
 from headwalk.results.arrays import PER_INPUT, summarised
-from headwalk.results.findings.wording import estimate, said, unfinished_conditions
+from headwalk.results.findings.wording import (
+    estimate,
+    if_intervals,
+    metric_named,
+    said,
+    unfinished_conditions,
+)
 from headwalk.results.ratios import ratio_of_means
 from headwalk.results.result import Entry, Result
 from headwalk.results.summary import Summary, format_number
@@ -136,7 +142,9 @@ class Patching(Result, kind="patching"):
         table = table_of_largest(self, keys, self._checked()["effect"], "site", self.data.get("exact"))
         edit, edited = self._edit_words
         has_share = "restored" in self
-        footer = [f"Change in {protocol['metric']}, which is {self._metric_is()}, with paired 95% intervals."]
+        footer = [
+            f"Change in {metric_named(protocol)}, which is {self._metric_is()}{if_intervals(protocol)}."
+        ]
         if protocol["queries"] is not None:
             footer.append(f"Only the rows {protocol['queries']} were {edited}.")
         if protocol.get("verify"):

@@ -21,9 +21,10 @@ from headwalk.engine.attending import HeadResults, attended, change_from_values
 from headwalk.engine.rewrites import from_scores, require_product, rescored
 from headwalk.errors import NotApplicableError
 from headwalk.record import AttentionCall, upload
+from headwalk.record.facts import Fact
 from headwalk.run.loop import RunOptions, batcher_for
 from headwalk.run.sheet import Sheet
-from headwalk.studies.circuits.tracing import CircuitExperiment, Traced
+from headwalk.studies.circuits.tracing import CircuitExperiment, CleanRun, Traced
 from headwalk.studies.experiment import require_ran
 from headwalk.studies.metrics.experiment import Baseline
 from headwalk.studies.metrics.reading import Reading
@@ -74,6 +75,10 @@ class FromSources:
             # A patch leaves the rows of an appended answer alone.
             yield change.where(upload(aligned.prompt_rows, change.device)[..., None, None], 0)
 
+    def facts(self, clean: CleanRun) -> set[Fact]:
+        """What the batch shows of a fault that only the whole run can confirm."""
+        return set()
+
     def other_metrics(self, clean: Baseline) -> dict[str, Tensor]:
         """By key, what the result holds beside `baseline`."""
         return {"source": self._metric(clean)}
@@ -106,8 +111,8 @@ class Ablating:
             layers=trace.layers,
             queries=trace.queries,
             mode=mode,
-            # `batches` knows the inputs, so the edit need not hold a copy.
-            reference=None if mode == "zero" else Labelled("inputs", (None, None)),
+            # `batches` knows the reference, so the edit need not hold a copy. None stands for the inputs.
+            reference=None if mode == "zero" else Labelled("inputs", (reference, None)),
             reference_queries=reference_queries,
         )
         require_same_meaning(host, [edit])
@@ -123,6 +128,13 @@ class Ablating:
         assert traced.z is not None
         ablated = self.ablation._ablated(traced.z, traced.layer, traced.call.tokens, traced.rows)
         yield at_least_fp32(ablated) - at_least_fp32(traced.z)
+
+    def facts(self, clean: CleanRun) -> set[Fact]:
+        by_layer = (
+            self.ablation._mean_facts(layer, clean.tokens[layer][0], rows)
+            for layer, rows in clean.rows.items()
+        )
+        return set().union(*by_layer)
 
     def other_metrics(self, clean: Baseline) -> dict[str, Tensor]:
         return {}

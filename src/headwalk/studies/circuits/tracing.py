@@ -161,6 +161,7 @@ class CleanRun:
         baseline: Each input's metric.
         reading: How to take the same metric from an edited run. It refuses one that is not finite.
         tokens: Each layer's queries and keys.
+        rows: Each layer's chosen rows.
         has_rows: The inputs in which queries= chooses a token, and which have a value.
     """
 
@@ -172,6 +173,7 @@ class CleanRun:
         self._sheet = sheet
         self._readers = readers
         self.tokens: dict[int, tuple[Tokens, Tokens]] = {}
+        self.rows: dict[int, Bool[Tensor, "batch row_head query"]] = {}
         self.has_rows = torch.tensor(False, device="cpu")
         # A zero that is added to each z, so that autograd has something to differentiate by.
         self._anchors: list[Tensor] = []
@@ -232,6 +234,7 @@ class CleanRun:
         if not self.tokens:
             self._sheet.count_inputs(call.tokens, facts_of(call, self._experiment.edits_in_force))
         self.tokens[place.layer] = call.tokens, call.key_tokens
+        self.rows[place.layer] = rows
         self._sheet.facts |= place.plan.lookups
         self.has_rows = rows.flatten(1).any(1) | self.has_rows
         if point not in self._readers or not torch.is_grad_enabled():

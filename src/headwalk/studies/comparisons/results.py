@@ -9,7 +9,7 @@ from typing import ClassVar
 
 import pandas as pd
 
-from headwalk.results.findings.wording import estimates, highest_first, layers_named, said
+from headwalk.results.findings.wording import estimates, highest_first, if_intervals, layers_named, said
 from headwalk.results.result import Entry, Result
 from headwalk.results.summary import Summary, Table, format_number
 from headwalk.results.trend import LENGTH_EFFECT, Trend
@@ -87,7 +87,8 @@ class Comparison(Result, kind="comparison"):
         other = " with ".join([protocol["other_model"], *protocol["other_edits"]])
         columns = {key: self._with_intervals(key).to_series()[order] for key in self}
         table = Table("layer", list(order), columns)
-        return Summary.of(protocol, [table], f"Distances from {other}, largest first, with 95% intervals.")
+        intervals = if_intervals(protocol, ", with 95% intervals")
+        return Summary.of(protocol, [table], f"Distances from {other}, largest first{intervals}.")
 
 
 class LengthSweep(Trend, kind="length-sweep"):

@@ -21,6 +21,8 @@ from headwalk.results.findings.wording import (
     estimate,
     estimates,
     first_few,
+    if_intervals,
+    metric_named,
     named,
     said,
     unfinished_conditions,
@@ -86,6 +88,8 @@ class Evaluation(Result, kind="evaluation"):
 
         Args:
             above: A condition to measure both from, such as one that ablates everything. Its own share is then 0.
+                It is needed unless the baseline is positive and zero means no performance: for a `logit_diff` of two
+                sides, a `prob_diff`, or a function of your own.
         """
         values, whole = self.per_input("value"), self.per_input("baseline")
         divisor = "The baseline"
@@ -100,11 +104,28 @@ class Evaluation(Result, kind="evaluation"):
                 f"{divisor} is zero, so nothing is a share of it. Give above= a condition that differs from the "
                 "baseline."
             )
+        if above is None:
+            self._require_share_from_zero()
         if ratio.is_unbounded:
             warn(f"{divisor} is not clear of zero, so a share of it has no interval.")
         shares = Result(xr.Dataset(ratio.arrays("share"), {"condition": values["condition"]}))
         table = shares.interval("share", confidence=confidence).to_dataset("bound")
         return table.assign(share=shares["share"]).to_dataframe()[["share", "low", "high"]]
+
+    def _require_share_from_zero(self) -> None:
+        has_true_zero = self._protocol.get("has_true_zero")
+        if has_true_zero is None:
+            cause = "This result does not record whether its metric's zero means no performance"
+        elif not has_true_zero:
+            cause = f"For {self._metric}, zero does not mean no performance"
+        elif (baseline := self["baseline"].item()) < 0:
+            cause = f"The baseline is negative ({format_number(baseline)})"
+        else:
+            return
+        raise InputError(
+            f"{cause}, so a worse condition could get a larger share. Give above= a condition to measure from, such "
+            "as one that ablates everything."
+        )
 
     @property
     def _labels(self) -> list[Label]:
@@ -193,8 +214,8 @@ class Evaluation(Result, kind="evaluation"):
     def _summary(self) -> Summary:
         baseline = format_number(self["baseline"].item())
         footer = [
-            f"value is {self._protocol['metric']}, and effect is its paired change from {baseline} "
-            f"{self._baseline}. Intervals are 95%, for one condition at a time."
+            f"value is {metric_named(self._protocol)}, and effect is its paired change from {baseline} "
+            f"{self._baseline}.{if_intervals(self._protocol, ' Intervals are 95%, for one condition at a time.')}"
         ]
         shown = np.arange(len(self._labels))
         if len(shown) > 2 * _LONGEST_TABLE:

@@ -53,6 +53,11 @@ class AnswerMetric(ABC):
     def __repr__(self) -> str:
         return self._label
 
+    @property
+    def _has_true_zero(self) -> bool:
+        """Whether zero means no performance, so that one value can be a share of another."""
+        return False
+
     def _with_ids(self, find_tokenizer: Callable[[], Any]) -> "AnswerMetric":
         find = cache(find_tokenizer if self._tokenizer is None else lambda: self._tokenizer)
         return replace(self, _answers=tuple(answers.as_ids(find) for answers in self._answers))

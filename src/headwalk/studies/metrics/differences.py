@@ -55,6 +55,10 @@ class _Difference(AnswerMetric):
 class LogitDiff(_Difference):
     _name = "logit_diff"
 
+    @property
+    def _has_true_zero(self) -> bool:
+        return len(self._answers) == 2
+
     def _of_rows(self, numbers: list[int], vocabulary: int) -> Reading:
         ids = torch.stack([side.of_inputs(numbers, vocabulary) for side in self._answers], 1)
         columns, places = ids.unique(return_inverse=True)
@@ -68,6 +72,10 @@ class LogitDiff(_Difference):
 
 class ProbDiff(_Difference):
     _name = "prob_diff"
+
+    @property
+    def _has_true_zero(self) -> bool:
+        return True
 
     def _of_rows(self, numbers: list[int], vocabulary: int) -> Reading:
         # Each token counts for its input, or against it. Two strings may be one token, which counts once.

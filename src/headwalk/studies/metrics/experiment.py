@@ -83,6 +83,9 @@ class MetricExperiment(Experiment):
 
     # Whether to work out how much rounding alone can change the metric, for the protocol.
     measures_rounding = True
+    # How to end the errors for too few or too many sources, and for a source of another length.
+    if_miscounted = ""
+    if_unequal = " To patch between texts of other lengths, give each Patch queries= and source_queries=."
 
     def __init__(
         self,
@@ -136,7 +139,9 @@ class MetricExperiment(Experiment):
         sizes = tuple(self.sizes)
         if sizes not in self._pairs:
             self.batcher.sizes = self.sizes
-            self._pairs[sizes] = paired_batches(self.batcher, self._sources, self._equal_lengths)
+            self._pairs[sizes] = paired_batches(
+                self.batcher, self._sources, self._equal_lengths, self.if_miscounted, self.if_unequal
+            )
         return self._pairs[sizes]
 
     def output(
@@ -238,9 +243,15 @@ class MetricExperiment(Experiment):
         return names[0] if names else self._name
 
     def metric_attributes(self, totals: Totals) -> dict[str, Any]:
-        """Its name, its rounding and its notes."""
+        """Its name, its rounding and its notes, and whether its zero means no performance."""
+        metric = self.metric
+        # Only the user knows what the zero of their own function means.
+        has_true_zero = (
+            metric._has_true_zero if isinstance(metric, AnswerMetric) else isinstance(metric, Scorer)
+        )
         return {
             "metric": self.metric_name(totals),
+            "has_true_zero": has_true_zero,
             "rounding": max(map(float, values_of("rounding", totals.facts)), default=0.0),
             "notes": self.metric_notes(totals),
         }

@@ -22,8 +22,10 @@ from headwalk.results.findings.wording import (
     estimate,
     estimates,
     first_few,
+    if_intervals,
     layers_named,
     listed,
+    metric_named,
     said,
     unfinished_conditions,
     unit,
@@ -219,7 +221,7 @@ class Ablation(Result, kind="ablation"):
 
     @property
     def _metric(self) -> str:
-        return "the metric" if self._protocol["metric"] == "<lambda>" else self._protocol["metric"]
+        return "the metric" if self._protocol["metric"] == "<lambda>" else metric_named(self._protocol)
 
     def _at_once(self, mode: str, concludes: bool) -> str:
         effect = estimate(self, "sink_effect", mode=mode)
@@ -283,7 +285,7 @@ class Ablation(Result, kind="ablation"):
     def _summary(self) -> Summary:
         protocol = self._protocol
         clean = format_number(self["clean"].item())
-        footer = [f"Change in {protocol['metric']} from a clean {clean}, with paired 95% intervals."]
+        footer = [f"Change in {metric_named(protocol)} from a clean {clean}{if_intervals(protocol)}."]
         if protocol.get("resamples"):
             footer.append(
                 f"The metric is over all {self.count('clean').item()} inputs at once, and the intervals are from "
@@ -337,7 +339,7 @@ class Ablation(Result, kind="ablation"):
             Line(self._in_words(name), self[f"{name}_effect"], self.interval(f"{name}_effect"))
             for name in ("sink", *self._controls)
         ]
-        label = f"Change in {self._protocol['metric']}"
+        label = f"Change in {metric_named(self._protocol)}"
         return [
             Curves([line.at(place) for line in lines], key="sink_effect", label=label, title=title)
             for place, title in facets(self, "sink_effect", dims[:-1])

@@ -17,7 +17,7 @@ from headwalk.engine.sinks import chance_scores, key_scores, sink_bar
 from headwalk.errors import InputError, UnsupportedModelError
 from headwalk.hosts import Host
 from headwalk.record import AttentionCall, Tokens, Visibility
-from headwalk.run.sheet import Sheet
+from headwalk.run.sheet import Sheet, given_lengths
 from headwalk.studies.experiment import Experiment, require_first_visit
 from headwalk.tap import Forward, Sublayer
 
@@ -121,7 +121,7 @@ def scored_run(
         raise InputError("forward= must run every layer of the model.")
     if sheet is not None:
         # The first layer's queries may be learned ones, so the input's own tokens are its keys.
-        sheet.lengths = run.sets[0].tokens.real.sum(-1).tolist()
+        sheet.lengths = given_lengths(run.sets[0].tokens)
         for own in run.sets:
             sheet.unmeasured |= {name: f"it {reason}" for name, reason in own.forward.passed_over.items()}
     return run, output

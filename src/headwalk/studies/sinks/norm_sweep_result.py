@@ -11,7 +11,13 @@ import pandas as pd
 import xarray as xr
 
 from headwalk.results.arrays import summarised
-from headwalk.results.findings.wording import counted, estimates, highest_first, said, unfinished_conditions
+from headwalk.results.findings.wording import (
+    allowing_for,
+    estimates,
+    highest_first,
+    said,
+    unfinished_conditions,
+)
 from headwalk.results.result import Entry, Result
 from headwalk.results.summary import Summary, Table
 from headwalk.results.views.panels import Dimension, Heatmap, Panel
@@ -84,13 +90,14 @@ class NormSweep(Result, kind="norm-sweep"):
             factor = "factor that had run" if is_partial else "factor"
             return [f"On these inputs, no {factor} made it a sink in more heads than a factor of 1."]
         rise = f"The share of heads in which it is a sink is up by {said(best)} {where}."
-        allowing = f"Allowing for {counted(len(rows), 'comparison')}"
         if not clear.empty:
             return [
                 f"Scaling made it a sink in more heads. {rise}",
-                f"{allowing}, the smallest factor with a clear rise is {clear['factor'].min():g}.",
+                allowing_for(
+                    len(rows), f"the smallest factor with a clear rise is {clear['factor'].min():g}"
+                ),
             ]
-        return [f"{rise} {allowing}, no rise is clear." if pd.notna(best["low"]) else rise]
+        return [f"{rise} {allowing_for(len(rows), 'no rise is clear')}" if pd.notna(best["low"]) else rise]
 
     def _summary(self) -> Summary:
         protocol = self._protocol
