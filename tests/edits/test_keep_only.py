@@ -10,8 +10,10 @@ from models import (
     HOSTS,
     OTHERS,
     TEXT_FAMILIES,
+    VOCAB,
     attachments,
     bridge,
+    build,
     in_host,
     logits_of,
     packed,
@@ -238,3 +240,26 @@ def test_a_block_that_reads_the_stream_in_another_way_is_refused():
     mlp.forward = lambda x: plain(x) * seen[-1].tanh()
     with pytest.raises(hw.NotApplicableError, match="reads it in more ways"):
         kept_logits(model, [], captured(model))
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    [
+        (
+            "GPTNeoForCausalLM",
+            {"hidden_size": 32, "num_heads": 4, "attention_types": [[["global", "local"], 1]]},
+        ),
+        ("XGLMForCausalLM", {"d_model": 32, "attention_heads": 4, "ffn_dim": 40}),
+    ],
+)
+def test_scores_that_are_the_bare_product(kind, sizes):
+    model = build(kind, "eager", **sizes, num_layers=2, vocab_size=VOCAB, bos_token_id=1, eos_token_id=None)
+    source, theirs = captured(model), logits_of(model, padded(SOURCES))[REAL]
+    assert_close(
+        kept_logits(model, [path for path in all_paths(model) if path[0] != "embed"], source), theirs
+    )
+    found = []
+    for sites in (("q", "k"), ("pattern",)):
+        with torch.no_grad(), hw.intervene(model, *(hw.Patch(source, site) for site in sites)):
+            found.append(logits_of(model, BATCH)[REAL])
+    assert_close(*found)

@@ -200,7 +200,9 @@ def _projections(
 @torch.no_grad()
 def find_readers(sublayer: Sublayer, stream: Float[Tensor, "1 slot d"], call: AttentionCall) -> Readers:
     """From one call on a few tokens."""
-    weights = call.unscaled_weights()
+    weights = call.transport_weights()
+    if call.gate is not None or call.value_scale is not None:
+        raise NotApplicableError("a gate or a norm scales each head's values or its result")
     q, k = call.attention.q, call.attention.k
     if isinstance(call.frame, str):
         raise NotApplicableError(call.frame)

@@ -18,6 +18,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
 from headwalk.engine.attending import full_pattern
+from headwalk.engine.sparse import is_scored
 from headwalk.errors import UnsupportedModelError
 from headwalk.hosts.arguments import hidden_state, with_every_use
 from headwalk.hosts.finding.einsums import WeightMap, as_product, weight_maps
@@ -27,9 +28,11 @@ from headwalk.hosts.transformers.function_layers import RecordedKernelCall
 from headwalk.hosts.transformers.linear_layers import LinearDraft, LinearSublayer
 from headwalk.record import Attention
 from headwalk.tap import Arguments, Draft, Wiring, ZCheck, shadow
+from headwalk.tap.checks import tolerance
 from headwalk.tap.introspection import named_arguments, named_parts
 from headwalk.tap.masks import read_pairwise
 from headwalk.tap.threads import IN_A_HOOK, PerThread
+from headwalk.transport.ov import per_head
 
 # For each layer, how many groups its k and v were seen to be copies of.
 _GROUPS: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
@@ -69,6 +72,24 @@ def _batch_of(draft: LinearDraft, by_query: Tensor) -> int:
 
 def _by_head(tensor: Tensor, batch: int) -> Tensor:
     return tensor if tensor.ndim == 4 else tensor.reshape(batch, -1, *tensor.shape[-2:])
+
+
+# By attention module.
+_SCALES: WeakKeyDictionary[nn.Module, float] = WeakKeyDictionary()
+
+
+@torch.no_grad()
+def _scale_of(module: nn.Module, attention: Attention) -> float:
+    """The usual one, unless the scores are the bare product, as in GPT-Neo. Only a layer's first call waits."""
+    q, k, scores = attention.q, attention.k, attention.given_scores
+    assert q is not None and k is not None and scores is not None
+    if module not in _SCALES:
+        row, query = divmod(int(attention.visibility.edge_counts.argmax()), q.shape[2])
+        own = scores[row, :, query].float()
+        products = (per_head(k[row], len(own)).float() @ q[row, :, query, :, None].float())[..., 0]
+        gaps, sizes = (table.where(is_scored(own), 0).abs().amax() for table in (own - products, products))
+        _SCALES[module] = 1.0 if gaps < tolerance(q, scores) * sizes else q.shape[3] ** -0.5
+    return _SCALES[module]
 
 
 class Listener(TorchFunctionMode):
@@ -203,7 +224,8 @@ class Listener(TorchFunctionMode):
         if len(factors) == 2 and factors[0].shape[-2] == queries and factors[1].shape[-1] == width:
             q = by_head(factors[0])
             k, v = sublayer.grouped(by_head(factors[1]).mT, v)
-            attention = replace(attention, q=q, k=k[:, :, :keys], scale=q.shape[3] ** -0.5)
+            attention = replace(attention, q=q, k=k[:, :, :keys])
+            attention = replace(attention, scale=_scale_of(sublayer.module, attention))
         else:
             v = sublayer.grouped(v, v)[1]
         sublayer.start(draft, attention, v[:, :, :keys], self._dropout, source)
