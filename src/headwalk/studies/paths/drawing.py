@@ -42,8 +42,16 @@ def _paths(table: pd.DataFrame) -> list[Path]:
         )
     if table.empty:
         raise InputError("The table has no paths, so there is no circuit to draw.")
+    for sender, receiver in table.loc[
+        table.duplicated(["sender", "receiver"]), ["sender", "receiver"]
+    ].values:
+        raise InputError(f"The table lists the path from {sender!r} to {receiver!r} more than once.")
     paths = []
     for sender, receiver, effect, exact in table[list(_COLUMNS)].itertuples(index=False):
+        if not (isinstance(sender, str) and isinstance(receiver, str)):
+            raise InputError(
+                f"Senders and receivers are text, such as '9.10'; not {sender!r} and {receiver!r}."
+            )
         target, _, site = receiver.rpartition(" ")
         if site not in SITES:
             target, site = receiver, ""
@@ -213,10 +221,14 @@ class Circuit(Panel):
     most: int = MOST_PATHS
 
     @cached_property
+    def _all_paths(self) -> list[Path]:
+        return _paths(self.table)
+
+    @cached_property
     def _plan(self) -> _Plan:
         if self.most < 1:
             raise InputError(f"A circuit needs at least one path to draw, not {self.most}.")
-        return _Plan(_paths(self.table), min(self.most, MOST_PATHS))
+        return _Plan(self._all_paths, min(self.most, MOST_PATHS))
 
     @property
     def width(self) -> float:
@@ -235,7 +247,7 @@ class Circuit(Panel):
                     f"Axes of {width / 72:.1f} by {height / 72:.1f} inches are too small for a circuit that can be "
                     f"read. This one asks for {self._plan.width / 72:.1f} by {self._plan.height / 72:.1f}."
                 )
-            plan = _Plan(_paths(self.table), len(plan.paths) * 3 // 4)
+            plan = _Plan(self._all_paths, len(plan.paths) * 3 // 4)
         _draw(plan, ax)
 
 

@@ -10,6 +10,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
@@ -57,6 +58,7 @@ class Layout(NamedTuple):
     height: float
 
 
+@cache
 def depth(node: str) -> float:
     if node in (EMBED, LOGITS):
         return -np.inf if node == EMBED else np.inf
@@ -163,7 +165,7 @@ def _ordered(blocks: list[_Block], chains: list[list[_Block]], widths: Sequence[
         for _ in range(20):
             places = (joined @ places / joined.sum(1)).argsort(kind="stable").argsort()
         for _ in range(8):
-            for block in chance.permutation(len(blocks)):
+            for block in chance.permutation(len(blocks)).tolist():
                 crossings.sift(places, block, chance)
         orders.append(places)
         if not crossings.cost(places):
