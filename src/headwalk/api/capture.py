@@ -138,6 +138,7 @@ class Run(Attachment):
     save = _on_only_call(Layers.save)
     unembed = _on_only_call(Layers.unembed)
     logit_attribution = _on_only_call(Layers.logit_attribution)
+    explain_score = _on_only_call(Layers.explain_score)
     rollout = _on_only_call(Layers.rollout)
 
     def explore(

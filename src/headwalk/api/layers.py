@@ -19,6 +19,7 @@ from headwalk.captures.files import WholeCall, read_capture, write_capture
 from headwalk.captures.indexing import batch_rows
 from headwalk.captures.pictures import with_patch_names
 from headwalk.captures.readouts import Readout, refused_as
+from headwalk.captures.scores import explained_score
 from headwalk.captures.top_tokens import key_writes
 from headwalk.errors import InputError, MissingKeyError
 from headwalk.files import PathLike
@@ -135,6 +136,28 @@ class Layers(Mapping[int, Connection]):
         """
         with refused_as("logit_attribution"):
             return Readout(self, self._whole.final).attribution(right, wrong, position, by_key)
+
+    @checked
+    def explain_score(
+        self,
+        layer: SupportsIndex,
+        head: SupportsIndex,
+        query: SupportsIndex,
+        key: SupportsIndex,
+        *,
+        batch: SupportsIndex = 0,
+        features: Any = None,
+        against: SupportsIndex | str | None = None,
+    ) -> xr.DataArray:
+        """One score before any soft cap, split among pairs of senders, by `query_part` and `key_part`.
+
+        Every norm is held at its real scale. `query` and `key` are the batch's own indices. `features` is a sparse
+        autoencoder on the stream, whose active features and error are then the parts. A softmax ignores what all keys
+        share, so to see why this key won, subtract the parts of another: `against` is its index, or `"mean"` for the
+        mean of those that the query sees.
+        """
+        with refused_as("explain_score"):
+            return explained_score(self, self[layer].layer, head, query, key, batch, features, against)
 
     @checked
     def rollout(self, *, on: str = "attention", residual: float = 0.5) -> Float[Tensor, "batch query key"]:

@@ -56,3 +56,14 @@ class Origin:
                 "or its compatibility mode"
             )
         raise InputError(f"{what} was captured from another model: {named}. Capture it again, from this one.")
+
+
+def unchanged_host(origin: Origin | None, needed: str, results: str) -> Host:
+    """The model, for something that a capture does not hold. The two words are for the errors."""
+    if origin is None or origin.host is None:
+        raise InputError(f"A loaded capture has no {needed}. Pass the model: hw.load_capture(path, model).")
+    if not origin.has_weights_of(origin.host):
+        raise InputError(
+            f"The model's weights have changed since this capture, so its {results} have too. Capture again."
+        )
+    return origin.host

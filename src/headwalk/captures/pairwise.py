@@ -33,7 +33,7 @@ class PatternTile:
     key_positions: Int[Tensor, "b c"]
 
 
-def _has_scores(call: AttentionCall) -> bool:
+def has_scores(call: AttentionCall) -> bool:
     attention = call.attention
     parts = attention.q, attention.given_scores, attention.edge_scores
     return call.has_true_scores and any(part is not None for part in parts)
@@ -41,7 +41,7 @@ def _has_scores(call: AttentionCall) -> bool:
 
 def full_scores(call: AttentionCall) -> Float[Tensor, "batch head query key"]:
     """With -inf wherever no edge enters the softmax. Parallel edges count as one, as they do in the pattern."""
-    if not _has_scores(call):
+    if not has_scores(call):
         raise NotApplicableError(
             "only its pattern was recorded, which gives each row's scores up to a constant"
         )
@@ -66,8 +66,6 @@ def full_scores(call: AttentionCall) -> Float[Tensor, "batch head query key"]:
 def with_plain_tables(call: AttentionCall) -> AttentionCall:
     """The call as it can be cut, moved and saved. `written_out` alone would lose what an edit did to the scores."""
     plain = written_out(call)
-    if not (call.attention.score_rewrites or call.attention.block_scores is not None) or not _has_scores(
-        call
-    ):
+    if not (call.attention.score_rewrites or call.attention.block_scores is not None) or not has_scores(call):
         return plain
     return replace(plain, attention=replace(plain.attention, given_scores=full_scores(call), row_scale=None))

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from headwalk.captures import Connection
 from headwalk.captures.direct_path import DirectPath, Entry, direct_path
-from headwalk.captures.origin import Origin
+from headwalk.captures.origin import Origin, unchanged_host
 from headwalk.captures.writes import position_of, row_of, row_parts, row_results
 from headwalk.data.answers import Answers
 from headwalk.errors import InputError, NotApplicableError, warn
@@ -56,16 +56,10 @@ class Readout:
     ) -> None:
         last = list(layers.values())[-1]
         origin = last._origin
-        if origin is None or origin.host is None:
-            raise InputError(
-                "A loaded capture has no unembedding. Pass the model: hw.load_capture(path, model)."
-            )
-        if not origin.has_weights_of(origin.host):
-            raise InputError(
-                "The model's weights have changed since this capture, so its logits have too. Capture again."
-            )
+        host = unchanged_host(origin, "unembedding", "logits")
+        assert origin is not None
         if origin not in _PATHS:
-            _PATHS[origin] = direct_path(origin.host)
+            _PATHS[origin] = direct_path(host)
         if final is None:
             raise NotApplicableError("this call stopped before the model's final norm")
         self._layers = layers
