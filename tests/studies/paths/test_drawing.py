@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import PathPatch, Rectangle
 
 import headwalk as hw
+from headwalk.results.views.panels import Dimension
 from headwalk.results.views.plots import laid_out
 from headwalk.studies.paths import layout
 from headwalk.studies.paths.drawing import Circuit, draw_circuit
@@ -187,7 +188,7 @@ def test_small_axes_get_fewer_paths_and_a_panel_gets_its_room():
     seen.assert_readable()
     with pytest.raises(hw.InputError, match="too small"):
         draw_circuit(table, Figure(figsize=(1, 1)).subplots())
-    (ax,) = laid_out([Circuit(table, key="path_effect", label="")], Figure(), None)
+    (ax,) = laid_out([Circuit(table, key="path_effect", label="")], Figure(), Dimension)
     assert len(Seen(ax).lines) == 60
 
 
