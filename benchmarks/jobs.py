@@ -208,6 +208,12 @@ def _(on: Text) -> Job:
     return Job(run, lambda: (on.last_logits(), on.backward()))
 
 
+@row("patch_paths, by gradient")
+def _(on: Text) -> Job:
+    run = experiment(hw.patch_paths, on, on.sources.tolist(), metric=lead(), method="gradient", verify=0)
+    return Job(run, lambda: (on.last_logits(), on.backward()))
+
+
 @row("edge_effects")
 def _(on: Text) -> Job:
     return Job(experiment(hw.edge_effects, on, metric=lead(), verify=0), on.backward)

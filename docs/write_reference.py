@@ -20,6 +20,7 @@ from headwalk.studies.circuits.patching_result import Patching
 from headwalk.studies.comparisons.results import Comparison, LengthSweep
 from headwalk.studies.evaluation.result import Evaluation
 from headwalk.studies.graphons.result import Graphon
+from headwalk.studies.paths.result import PathPatching
 from headwalk.studies.sinks.ablation_result import Ablation
 from headwalk.studies.sinks.norm_sweep_result import NormSweep
 from headwalk.studies.sinks.sink_sets import FoundSinks
@@ -34,7 +35,7 @@ SECTIONS = {
     "Edits": "AblateSink Knockout ScaleAttention Temperature ScaleToken AblateHeads Patch KeepOnly Steer "
     "LowRankOV RouteHeads CrossHeadRouting GraphonAttention Edit",
     "Experiments": "sink_ablation set_metric norm_sweep compare length_sweep sink_tokens massive_activations graphons",
-    "Circuits": "evaluate patch_heads edge_effects logit_diff prob_diff log_prob copying_scores",
+    "Circuits": "evaluate patch_heads patch_paths edge_effects logit_diff prob_diff log_prob copying_scores",
     "Plain maths": "cut_norm estimate_graphon route_asymmetry",
     "Adapters": "DenseAttention EdgeAttention",
     "Results": "Result Report series Connection overlay",
@@ -54,6 +55,7 @@ RETURNED = (
     Evaluation,
     Patching,
     HeadAblation,
+    PathPatching,
     EdgeEffects,
     Ablation,
     NormSweep,

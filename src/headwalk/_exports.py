@@ -61,6 +61,7 @@ from headwalk.studies.graphons.fit import estimate_graphon
 from headwalk.studies.graphons.function import graphons
 from headwalk.studies.metrics import log_prob, logit_diff, prob_diff, set_metric
 from headwalk.studies.overlay import overlay
+from headwalk.studies.paths.function import patch_paths
 from headwalk.studies.routing.asymmetry import route_asymmetry
 from headwalk.studies.routing.cross_head import CrossHeadRouting
 from headwalk.studies.sinks.ablation import sink_ablation
@@ -134,6 +135,7 @@ __all__ = [
     "norm_sweep",
     "overlay",
     "patch_heads",
+    "patch_paths",
     "prob_diff",
     "profile",
     "route_asymmetry",

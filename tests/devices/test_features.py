@@ -388,6 +388,18 @@ def circuits(rig, name):
     return results
 
 
+@feature("llama", "gpt2")
+def paths(rig, name):
+    if rig.last_device is not None:
+        return []
+    arguments = rig.model(name), INPUTS, [ids[::-1] for ids in INPUTS]
+    options = {"metric": hw.logit_diff([7, 8, 9], 11), **QUIET}
+    result = hw.patch_paths(*arguments, steps=2, verify=2, curve=[60], random_orders=1, **options)
+    by_gradient = hw.patch_paths(*arguments, method="gradient", verify=0, **options)
+    found = result["path_effect"], result["exact"], result["kept"], by_gradient["path_effect"]
+    return [np.nan_to_num(part.values) for part in found]
+
+
 @feature()
 def readouts(rig):
     model = rig.model("gpt2")

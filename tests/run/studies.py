@@ -58,6 +58,12 @@ STUDIES = {
         {"metric": METRIC, "layers": [1], "prune": [2, 4], "random_orders": 2},
         {"seed": 1},
     ),
+    "paths": (
+        hw.patch_paths,
+        [INPUTS, SOURCES],
+        {"metric": METRIC, "steps": 2, "verify": 2, "curve": [60], "random_orders": 1},
+        {"steps": 3},
+    ),
     "edge_effects": (
         hw.edge_effects,
         [INPUTS],

@@ -70,13 +70,18 @@ class Pruning(NamedTuple):
     seed: int
 
     @classmethod
-    def parse(cls, prune: bool | Indices, random_orders: int, seed: int) -> "Pruning":
+    def parse(
+        cls,
+        prune: bool | Indices,
+        random_orders: int,
+        seed: int,
+        option: str = "prune",
+        of: str = "heads to prune",
+    ) -> "Pruning":
         has_numbers = prune is not True and not (isinstance(prune, list | tuple | range) and not prune)
-        sizes = sorted(set(whole_numbers(prune, "prune")) - {0}) if has_numbers else []
+        sizes = sorted(set(whole_numbers(prune, option)) - {0}) if has_numbers else []
         if prune is not True and (not sizes or sizes[0] < 0):
-            raise InputError(
-                f"prune is True, or the numbers of heads to prune, such as [10, 20]; not {prune}."
-            )
+            raise InputError(f"{option} is True, or the numbers of {of}, such as [10, 20]; not {prune}.")
         if random_orders < 1:
             raise InputError(f"random_orders is at least 1, not {random_orders}.")
         return cls(sizes, random_orders, seed)

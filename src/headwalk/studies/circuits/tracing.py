@@ -31,7 +31,7 @@ from headwalk.run.sheet import Sheet
 from headwalk.select import require_matched
 from headwalk.studies.experiment import require_first_visit, require_ran
 from headwalk.studies.metrics import Metric
-from headwalk.studies.metrics.experiment import Baseline, MetricExperiment
+from headwalk.studies.metrics.experiment import Baseline, MetricExperiment, Run
 from headwalk.studies.metrics.reading import Reading
 from headwalk.studies.routing.cross_head import CrossHeadRouting
 from headwalk.tap import Observer, shared
@@ -41,10 +41,9 @@ from headwalk.tap.verdicts import read_together
 # Whether a batch had the metric at a minimum or a maximum.
 _STATIONARY = Fact("stationary metric")
 _SLOPED = Fact("sloped metric")
-_VANISHES = (
+VANISHES = (
     "The metric's gradient vanishes at the unedited run, as that of a divergence from the same run does, so every "
-    "estimate would be rounding error. Use a metric with a slope there, such as hw.logit_diff, or run each edit for "
-    "real with patch_heads(method='exact') or hw.Knockout."
+    "estimate would be rounding error. Use a metric with a slope there, such as hw.logit_diff, or "
 )
 _NO_GRADIENT = (
     "Compute it from the logits with torch operations, with no argmax, comparison, rounding, .item() or .detach(), "
@@ -78,8 +77,37 @@ def _frozen(model: nn.Module) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def differentiating(host: Host) -> Iterator[None]:
+    """For a run and its backward pass, which want no gradient of the weights."""
+    _require_no_routing(host)
+    # FSDP takes its gradients' dtypes, once and for all, from the weights that train in its first call.
+    freeze = nullcontext if host.is_under_fsdp else partial(_frozen, host.module)
+    with shared((id(host.module), "frozen"), freeze), torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
+def flat_inputs(batch: Batch, reached: list[Float[Tensor, "batch"]]) -> Bool[Tensor, "batch"]:
+    """Those whose gradient is zero. `reached` has each input's largest, for each place that a gradient came to."""
+    if not reached:
+        raise InputError(
+            f"The metric for input {batch.number_of(0)} has no gradient that reaches the chosen heads. "
+            f"{_NO_GRADIENT}"
+        )
+    sizes = torch.stack(read_together(reached)).amax(0)
+    if broken := (~sizes.isfinite()).nonzero()[:, 0].tolist():
+        raise InputError(
+            f"The metric's gradient is NaN or infinite for input {batch.number_of(broken[0])}. Check the "
+            "metric, or use bf16 or fp32 if fp16 overflowed."
+        )
+    return sizes == 0
+
+
 class CircuitExperiment(MetricExperiment):
     """An experiment with a metric, and a choice of heads and rows: those that `trace` names."""
+
+    # How to end the error for a metric whose gradient vanishes.
+    if_stationary = "run each edit for real with patch_heads(method='exact') or hw.Knockout."
 
     def __init__(
         self,
@@ -120,6 +148,15 @@ class CircuitExperiment(MetricExperiment):
             self.require_every_run()
         return output
 
+    def sloped_baseline(self, batch: Batch, sheet: Sheet, run: Run) -> Baseline:
+        """For a run whose own gradient will be taken. A metric that has none there is refused."""
+        scored = self.baseline(batch, sheet, run, needs_slope=not self.has_slope)
+        if scored.has_slope is False:
+            raise InputError(VANISHES + self.if_stationary)
+        self.has_slope = self.has_slope or bool(scored.has_slope)
+        sheet.facts.add(_SLOPED if self.has_slope else _STATIONARY)
+        return scored
+
     def check(self, totals: Totals) -> None:
         """What only the whole run can show."""
         self.metric_notes(totals)
@@ -127,7 +164,7 @@ class CircuitExperiment(MetricExperiment):
         if not totals["has_rows"].any():
             raise InputError("queries= chooses no token of any input.")
         if _STATIONARY in totals.facts and _SLOPED not in totals.facts:
-            raise InputError(_VANISHES)
+            raise InputError(VANISHES + self.if_stationary)
         if totals["is_flat"].all():
             raise InputError(
                 f"The metric's gradient is zero for input {int(totals.numbers[0])}, and for every other. {_NO_GRADIENT}"
@@ -183,7 +220,8 @@ class CleanRun:
         self.reading: Reading
         self.baseline = self._forward_and_back() if readers else self._forward()
         has_value = self.scored.has_value
-        sheet["is_flat"] = self._flat_inputs() & has_value if readers else torch.zeros_like(has_value)
+        is_flat = flat_inputs(batch, self._reached) if readers else torch.zeros_like(has_value)
+        sheet["is_flat"] = is_flat & has_value
         sheet["has_rows"] = self.has_rows
         self.has_rows = self.has_rows & has_value
 
@@ -200,23 +238,13 @@ class CleanRun:
             require_ran(experiment.layers, self.tokens)
             return output
 
-        needs_slope = bool(self._readers) and not experiment.has_slope
-        self.scored = experiment.baseline(batch, self._sheet, run, needs_slope)
+        baseline = experiment.sloped_baseline if self._readers else experiment.baseline
+        self.scored = baseline(batch, self._sheet, run)
         self.reading = self.scored.reading
-        if self._readers:
-            if self.scored.has_slope is False:
-                raise InputError(_VANISHES)
-            experiment.has_slope = experiment.has_slope or bool(self.scored.has_slope)
-            self._sheet.facts.add(_SLOPED if experiment.has_slope else _STATIONARY)
         return self.scored.values
 
     def _forward_and_back(self) -> Float[Tensor, "batch"]:
-        host = self._experiment.host
-        _require_no_routing(host)
-        # FSDP takes its gradients' dtypes, once and for all, from the weights that train in its first call.
-        freeze = nullcontext if host.is_under_fsdp else partial(_frozen, host.module)
-        freezing = shared((id(host.module), "frozen"), freeze)
-        with freezing, torch.inference_mode(False), torch.enable_grad():
+        with differentiating(self._experiment.host):
             values = self._forward()
             if values.requires_grad and self._anchors:
                 torch.autograd.grad(values.sum(), self._anchors, allow_unused=True)
@@ -255,21 +283,6 @@ class CleanRun:
             torch.linalg.vector_norm(gradient, torch.inf, (2, 3)).where(real, 0).amax(1).float()
         )
         self._readers[point](traced, gradient.where(upload(traced.rows, gradient.device).mT[..., None], 0))
-
-    def _flat_inputs(self) -> Bool[Tensor, "batch"]:
-        """Those whose gradient is zero."""
-        if not self._reached:
-            raise InputError(
-                f"The metric for input {self._batch.number_of(0)} has no gradient that reaches the chosen heads. "
-                f"{_NO_GRADIENT}"
-            )
-        sizes = torch.stack(read_together(self._reached)).amax(0)
-        if broken := (~sizes.isfinite()).nonzero()[:, 0].tolist():
-            raise InputError(
-                f"The metric's gradient is NaN or infinite for input {self._batch.number_of(broken[0])}. Check the "
-                "metric, or use bf16 or fp32 if fp16 overflowed."
-            )
-        return sizes == 0
 
 
 def _require_no_routing(host: Host) -> None:

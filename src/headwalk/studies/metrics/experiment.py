@@ -219,7 +219,9 @@ class MetricExperiment(Experiment):
             own = Reading(partial(self._scores_of, batch))
         return replace(own, score=lambda picked: self._require_finite(batch, own.score(picked)))
 
-    def run_source(self, pair: Batch, observer: Observer) -> Callable[[Baseline], Scores]:
+    def run_source(
+        self, pair: Batch, observer: Observer | None = None, edits: Iterable[Edit] = ()
+    ) -> Callable[[Baseline], Scores]:
         """Runs the sources. What it returns gives their metric, once the inputs' baseline is known.
 
         "loss" and "kl" ask of a source what they ask of its input: its loss on the input's targets, and its divergence
@@ -227,7 +229,7 @@ class MetricExperiment(Experiment):
         """
         assert isinstance(pair, Pair)
         reading = self._reading_ahead(pair.source)
-        output = self.output(pair.source, reading, observer=observer)
+        output = self.output(pair.source, reading, edits, observer)
         if isinstance(self.metric, str):
             return partial(_as_if_edited, output)
         scores = self._scores_of(pair.source, output) if reading is None else reading.score(output)
