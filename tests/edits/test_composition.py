@@ -109,7 +109,7 @@ def test_qk_gives_the_scores_or_refuses(family, host):
         logits_of(hosted, padded(INPUTS[:1]))
     if family in ("llama", "neox"):
         with pytest.raises(hw.NotApplicableError, match="rotation"):
-            _ = run[0].qk
+            _ = run[0].qk.AB
         return
     x = run[0].x[0]
     assert_close((x[-1] @ run[0].qk.AB @ x.T * 8**-0.5).softmax(-1), run[0].pattern()[0, :, -1])

@@ -22,6 +22,7 @@ from headwalk.captures.indexing import batch_rows, index_within, one_edge
 from headwalk.captures.linear_maps import Factored, Operator, edge_transport
 from headwalk.captures.origin import Origin
 from headwalk.captures.pairwise import PatternTile, full_scores, with_plain_tables
+from headwalk.captures.qk_maps import FixedQK, RotaryQK, qk_of
 from headwalk.captures.retaining import pass_gradient_to, shown_z, without_retaining
 from headwalk.captures.writes import written_by
 from headwalk.engine.attending import assemble, full_pattern, pattern_pieces
@@ -192,11 +193,12 @@ class Connection:
 
     @property
     @_computed
-    def qk(self) -> Factored:
-        """W_Q W_K^T, factored, without biases or the scale. Only for a layer with no rotation or QK norm."""
-        if isinstance(qk := qk_or_reason(self._call), str):
-            raise NotApplicableError(qk)
-        return Factored(*qk)
+    def qk(self) -> FixedQK | RotaryQK:
+        """W_Q W_K^T, factored, without biases or the scale. A layer with a norm on q or k has none.
+
+        On a rotary layer, call it: `qk(offset)` is the matrix for a query so many tokens after its key.
+        """
+        return qk_of(self._call, self.layer, self._origin)
 
     @_computed
     def scores(self) -> Float[Tensor, "batch head query key"]:

@@ -65,6 +65,8 @@ class AttentionCall:
     # output = (gate * z) W_O + b_O. Its last size is 1 where it is one number for each head.
     gate: Float[Tensor, "batch query head #d_head"] | None = None
     residual: Float[Tensor, "batch query d_model"] | None = None
+    # Whether an edit changed it, so that it is no longer the sum of what the earlier layers wrote.
+    residual_is_edited: bool = False
     # What joins the sublayer to the residual stream, or why that is unknown; and what its pre-norm read.
     frame: Frame | str = Frame()  # noqa: RUF009
     stream: Float[Tensor, "batch new d_model"] | None = None

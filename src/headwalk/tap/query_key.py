@@ -14,6 +14,9 @@ from headwalk.tap.checks import tolerance
 from headwalk.transport.ov import Factors, per_head
 from headwalk.transport.precision import at_least_fp32, no_autocast
 
+# Saved captures hold this text.
+NO_FIXED_QK = "it has no fixed QK matrix: a rotation, a norm or a hook acts on q or k"
+
 
 def column_choices(
     columns: Float[Tensor, "*lead out"], count: int, size: int, heads: int, groups: int
@@ -44,7 +47,7 @@ def _weight_of(
             for scale in (1.0, result.shape[1] ** -0.5):
                 if (part * scale - result).abs().max() <= allowed:
                     return at_least_fp32(choices(weight)[number].clone()).transpose(0, 1)
-    raise NotApplicableError("it has no fixed QK matrix: a rotation, a norm or a hook acts on q or k")
+    raise NotApplicableError(NO_FIXED_QK)
 
 
 @torch.no_grad()

@@ -88,7 +88,7 @@ class ScoreFormula:
     def _plain_scores(self, tile: Tile, scale: float) -> Float[Tensor, "head r c"]:
         scores = tile.products()[0] * (scale / self._attention.scale)
         if self._attention.softcap is not None:
-            scores = capped(scores, self._attention.softcap)
+            scores = capped(scores[None], self._attention.softcap)[0]
         bias = self._recorded_bias(tile)
         return scores if bias is None else scores + bias
 

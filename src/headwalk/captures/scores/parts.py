@@ -16,13 +16,14 @@ from headwalk.captures.origin import unchanged_host
 from headwalk.captures.pairwise import has_scores
 from headwalk.captures.scores.formula import ScoreFormula
 from headwalk.captures.scores.stream_parts import StreamParts, is_near
-from headwalk.captures.stream import Turn, stream_of
-from headwalk.captures.stream.readers import Projection, _fitted_turn
+from headwalk.captures.stream import stream_of
+from headwalk.captures.stream.readers import Projection
 from headwalk.errors import NotApplicableError
 from headwalk.record import upload
 from headwalk.transport.frames import Norm
 from headwalk.transport.ov import per_head
 from headwalk.transport.precision import no_autocast
+from headwalk.transport.rotation import Turn, fitted_turn
 
 
 class TokenParts(NamedTuple):
@@ -125,8 +126,8 @@ class ScoreParts:
         """From each head's q and k, before and after the rotation."""
         assert self._readers.pairs is not None
         pairs = upload(self._readers.pairs, own.device)
-        turn = _fitted_turn(pairs, own.flatten(1, 2), seen.flatten(1, 2).to(own))
+        turn = fitted_turn(pairs, own.flatten(1, 2), seen.flatten(1, 2).to(own))
         if head is None or is_near(turn.applied(own.flatten(1, 2)), seen.flatten(1, 2)).all():
             return turn
         # An edit to another head has spoilt the fit.
-        return _fitted_turn(pairs, own[:, head], seen[:, head].to(own))
+        return fitted_turn(pairs, own[:, head], seen[:, head].to(own))

@@ -51,6 +51,12 @@ class StreamParts:
         self._calls = {number: layers[number]._call for number in needed}
         if any(call.dropout for call in self._calls.values()):
             raise NotApplicableError("the call ran under dropout; capture it in eval mode")
+        # An autoencoder reads the stream as it is, whatever made it so.
+        for number in needed[self.features is not None :]:
+            if self._calls[number].residual_is_edited:
+                raise NotApplicableError(
+                    f"an edit has changed the stream at layer {number}, so it is not the sum of what the senders wrote"
+                )
         self._flow = Flow.captured(stream, {number: layers[number] for number in needed}, None)
         self._device = self._calls[layer].attention.device
 
