@@ -87,13 +87,16 @@ def differentiating(host: Host) -> Iterator[None]:
         yield
 
 
+def no_gradient(batch: Batch) -> InputError:
+    return InputError(
+        f"The metric for input {batch.number_of(0)} has no gradient that reaches the chosen heads. {_NO_GRADIENT}"
+    )
+
+
 def flat_inputs(batch: Batch, reached: list[Float[Tensor, "batch"]]) -> Bool[Tensor, "batch"]:
     """Those whose gradient is zero. `reached` has each input's largest, for each place that a gradient came to."""
     if not reached:
-        raise InputError(
-            f"The metric for input {batch.number_of(0)} has no gradient that reaches the chosen heads. "
-            f"{_NO_GRADIENT}"
-        )
+        raise no_gradient(batch)
     sizes = torch.stack(read_together(reached)).amax(0)
     if broken := (~sizes.isfinite()).nonzero()[:, 0].tolist():
         raise InputError(

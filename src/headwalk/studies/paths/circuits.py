@@ -13,7 +13,7 @@ from jaxtyping import Bool, Int
 from headwalk.captures.stream import SITES
 
 # Each path's sender and receiver, by their indices.
-Pairs = Int[np.ndarray, "path 2"]
+Pairs = Int[np.ndarray, "_ 2"]
 
 
 def node_of(receiver: str) -> str:

@@ -4,7 +4,6 @@ A run marks each layer's z, each MLP's input and the final norm's input with a c
 backward pass gives the gradient at every mark, and slopes.py takes it from there.
 """
 
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -30,7 +29,7 @@ from headwalk.record import AttentionCall, Tokens, upload
 from headwalk.record.reindexing import unpacked
 from headwalk.run.protocol import facts_of
 from headwalk.run.sheet import Sheet
-from headwalk.studies.circuits.tracing import CircuitExperiment, differentiating, flat_inputs
+from headwalk.studies.circuits.tracing import CircuitExperiment, differentiating, flat_inputs, no_gradient
 from headwalk.studies.experiment import require_first_visit
 from headwalk.studies.metrics.experiment import Baseline
 from headwalk.studies.metrics.reading import Reading, Scores
@@ -45,6 +44,7 @@ _RUNS_AT_ONCE = 10
 
 class PathExperiment(CircuitExperiment):
     if_stationary = "method='integrated'."
+    if_unequal = ""
 
     @property
     def stream(self) -> Stream:
@@ -71,7 +71,8 @@ class _Marks:
 
     def __init__(self) -> None:
         self.flow: Flow
-        self.calls: dict[int, tuple[AttentionCall, Turn | None]] = {}
+        self.calls: dict[int, AttentionCall] = {}
+        self.gradients: dict[tuple[str, int], Tensor] = {}
         self._edges: list[tuple[tuple[str, int], GradientEdge]] = []
 
     def marked(self, name: tuple[str, int], state: Tensor) -> Tensor:
@@ -87,17 +88,17 @@ class _Marks:
         assert state is not None
         return given_instead(self.marked(name, state), call, *args, **kwargs)
 
-    def gradients(self, values: Scores) -> dict[tuple[str, int], list[Tensor]]:
-        """An MLP has one for each of its entries. There are none if the metric has no gradient."""
-        found = defaultdict(list)
-        if values.requires_grad and self._edges:
-            names, edges = zip(*self._edges, strict=True)
-            gradients = torch.autograd.grad(values.sum(), edges, allow_unused=True)
-            for name, gradient in zip(names, gradients, strict=True):
-                if gradient is not None:
-                    found[name].append(gradient)
+    def go_back_from(self, values: Scores) -> None:
+        """Fills `gradients`, unless the metric has none. An MLP's is the sum over its entries."""
+        if not (values.requires_grad and self._edges):
+            return
+        names, edges = zip(*self._edges, strict=True)
         self._edges.clear()
-        return found
+        for name, gradient in zip(
+            names, torch.autograd.grad(values.sum(), edges, allow_unused=True), strict=True
+        ):
+            if gradient is not None:
+                self.gradients[name] = self.gradients[name] + gradient if name in self.gradients else gradient
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -127,17 +128,6 @@ class _Marking(Rewiring):
     ) -> Any:
         return self.marks.marking(("logits", 0), call, *args, **kwargs)
 
-    def mark_z(self, stream: Stream, place: Place, call: AttentionCall, z: HeadOutputs) -> HeadOutputs:
-        marks, at_place = self.marks, stream.place_of(place.layer)
-        require_first_visit(call, at_place in marks.calls)
-        with no_autocast(z.device):
-            turn, differs = stream.layers[at_place].readers.fitted(
-                marks.flow.streams[at_place].to(z.device), call
-            )
-        self._refuse_if(place.forward, differs, f"layer {place.layer}'s q, k or v")
-        marks.calls[at_place] = call, turn
-        return marks.marked(("z", at_place), z)
-
 
 class Estimates(NamedTuple):
     clean: Baseline
@@ -156,19 +146,22 @@ class Estimator:
         self._sheet = sheet
         self._stream = experiment.stream
         self._source, self._source_metric = experiment.source_flow(batch)
-        # For each run, each input's largest gradient.
+        # By place. A rotation is the same in every run of a batch, so only the first is fitted and checked.
+        self._turns: dict[int, Turn | None] = {}
+        # For each run, the size of each input's gradient.
         self._reached: list[Tensor] = []
 
     def by_gradient(self) -> Estimates:
-        experiment, slopes, marks = self._experiment, Slopes(self._stream), _Marks()
+        experiment, marks = self._experiment, _Marks()
         edits = [*self._marking(marks), experiment.counting(self._sheet)]
         with differentiating(experiment.host):
             clean = experiment.sloped_baseline(
                 self._batch, self._sheet, partial(experiment.output, self._batch, edits=edits)
             )
-            gradients = marks.gradients(clean.values)
-        self._add(slopes, marks, gradients)
-        return self._finished(clean, self._effects(slopes, marks.flow))
+            marks.go_back_from(clean.values)
+        slopes = Slopes(self._stream, marks.flow, aligned_flow(self._source, marks.flow.tokens))
+        self._add(slopes, marks)
+        return self._finished(clean, self._effects(slopes))
 
     def integrated(self, steps: int) -> Estimates:
         experiment = self._experiment
@@ -177,17 +170,24 @@ class Estimator:
         clean = experiment.baseline(
             self._batch, self._sheet, partial(experiment.output, self._batch, edits=edits)
         )
-        own = flows[-1]
-        ends = [flow.streams[0] for flow in (aligned_flow(self._source, own.tokens), own)]
+        own, source = flows[-1], aligned_flow(self._source, flows[-1].tokens)
+        ends = [at_least_fp32(flow.streams[0]) for flow in (source, own)]
         total = None
         for first in range(0, steps, _RUNS_AT_ONCE):
-            slopes = Slopes(self._stream)
+            slopes = Slopes(self._stream, own, source)
             for step in range(first, min(first + _RUNS_AT_ONCE, steps)):
-                self._add_run(slopes, clean.reading, torch.lerp(*map(at_least_fp32, ends), step / steps))
-            effects = self._effects(slopes, own)
+                self._add(slopes, self._run_from(torch.lerp(ends[0], ends[1], step / steps), clean.reading))
+            effects = self._effects(slopes)
             total = effects if total is None else total.add_(effects)
         assert total is not None
         return self._finished(clean, total.div_(steps))
+
+    def _run_from(self, embedding: State, reading: Reading) -> _Marks:
+        marks = _Marks()
+        with differentiating(self._experiment.host):
+            picked = self._experiment.output(self._batch, reading, self._marking(marks, embedding))
+            marks.go_back_from(reading.score(picked))
+        return marks
 
     def _marking(self, marks: _Marks, embedding: State | None = None) -> list[Edit]:
         marking = _Marking(
@@ -197,51 +197,50 @@ class Estimator:
             marks=marks,
             embedding=embedding,
         )
-        return [marking, Trace(visit=partial(marking.mark_z, self._stream))]
 
-    def _add_run(self, slopes: Slopes, reading: Reading, embedding: State) -> None:
-        marks = _Marks()
-        with differentiating(self._experiment.host):
-            picked = self._experiment.output(self._batch, reading, self._marking(marks, embedding))
-            gradients = marks.gradients(reading.score(picked))
-        self._add(slopes, marks, gradients)
+        def mark_z(place: Place, call: AttentionCall, z: HeadOutputs) -> HeadOutputs:
+            at_place = self._stream.place_of(place.layer)
+            require_first_visit(call, at_place in marks.calls)
+            if at_place not in self._turns:
+                readers, stream = self._stream.layers[at_place].readers, marks.flow.streams[at_place]
+                with no_autocast(z.device):
+                    self._turns[at_place], differs = readers.fitted(stream.to(z.device), call)
+                marking._refuse_if(place.forward, differs, f"layer {place.layer}'s q, k or v")
+            marks.calls[at_place] = call
+            return marks.marked(("z", at_place), z)
 
-    def _add(self, slopes: Slopes, marks: _Marks, gradients: dict[tuple[str, int], list[Tensor]]) -> None:
+        return [marking, Trace(layers=self._experiment.layers, visit=mark_z)]
+
+    def _add(self, slopes: Slopes, marks: _Marks) -> None:
         """Each layer's record and gradients are let go as soon as they have been read."""
-        if not gradients:
-            flat_inputs(self._batch, [])
+        at_logits = marks.gradients.pop(("logits", 0), None)
+        if at_logits is None:
+            raise no_gradient(self._batch)
+        slopes.add_logits(at_logits.flatten(0, -2))
+        self._note_reach(marks.flow, at_logits.flatten(0, -2))
+        for place, layer in enumerate(self._stream.layers):
+            call, at_z = marks.calls.pop(place), marks.gradients.pop(("z", place))
+            at_mlp = None if layer.mlp is None else marks.gradients.pop(("mlp", place)).flatten(0, -2)
+            stream = marks.flow.streams[place].flatten(0, 1)
+            try:
+                with no_autocast(at_z.device):
+                    slopes.add_layer(place, stream, call, self._turns[place], at_z, at_mlp)
+            except NotApplicableError as reason:
+                raise NotApplicableError(
+                    f"Paths cannot be followed into layer {layer.layer}: {reason}."
+                ) from None
 
-        def by_token(name: tuple[str, int]) -> Float[Tensor, "token d"]:
-            return sum(at_least_fp32(part).flatten(0, -2) for part in gradients.pop(name))  # type: ignore[return-value]
-
-        at_logits = by_token(("logits", 0))
-        slopes.add_logits(at_logits)
-        self._note_reach(marks.flow, at_logits)
-        for place, layer in enumerate(slopes.layers):
-            (call, turn), (at_z,) = marks.calls.pop(place), gradients.pop(("z", place))
-            stream = marks.flow.stream_at(place).detach().to(at_z.device)
-            with no_autocast(at_z.device), torch.inference_mode(False), torch.no_grad():
-                try:
-                    layer.add_heads(stream, call, turn, at_z)
-                except NotApplicableError as reason:
-                    number = self._stream.layers[place].layer
-                    raise NotApplicableError(
-                        f"Paths cannot be followed into layer {number}: {reason}."
-                    ) from None
-                if self._stream.layers[place].mlp is not None:
-                    layer.add_mlp(stream, by_token(("mlp", place)))
-
-    def _note_reach(self, flow: Flow, gradient: Float[Tensor, "token d"]) -> None:
+    def _note_reach(self, flow: Flow, gradient: Float[Tensor, "slot d"]) -> None:
         real = flow.tokens.real.flatten().nonzero()[:, 0]
-        sizes = gradient.abs().amax(1)[upload(real, gradient.device)]
+        sizes = gradient.abs().amax(1).float()[upload(real, gradient.device)]
         inputs = upload(inputs_in(flow)[real], gradient.device)
         self._reached.append(sizes.new_zeros(flow.tokens.apart.size).index_add_(0, inputs, sizes))
 
-    def _effects(self, slopes: Slopes, own: Flow) -> Float[Tensor, "batch sender receiver"]:
+    def _effects(self, slopes: Slopes) -> Float[Tensor, "batch sender receiver"]:
         with no_autocast(self._experiment.host.device):
-            return slopes.effects(own, aligned_flow(self._source, own.tokens))
+            return slopes.effects()
 
     def _finished(self, clean: Baseline, effects: Float[Tensor, "batch sender receiver"]) -> Estimates:
         # A gradient that overflowed further down shows only in the effects.
-        is_flat = flat_inputs(self._batch, [*self._reached, effects.flatten(1).sum(1).abs()])
+        is_flat = flat_inputs(self._batch, [*self._reached, effects.sum((1, 2)).abs().float()])
         return Estimates(clean, self._source_metric(clean).detach(), effects, is_flat & clean.has_value)

@@ -148,8 +148,10 @@ def patch_paths(
     experiment = PathExperiment("patch_paths", host, inputs, options, metric, trace, arguments, sources)
 
     def step(batch: Batch, sheet: Sheet) -> None:
-        estimator = Estimator(experiment, batch, sheet)
-        found = estimator.integrated(steps) if method == "integrated" else estimator.by_gradient()
+        # What the runs without a gradient leave must be fit for autograd too.
+        with torch.inference_mode(False), torch.no_grad():
+            estimator = Estimator(experiment, batch, sheet)
+            found = estimator.integrated(steps) if method == "integrated" else estimator.by_gradient()
         has_value = found.clean.has_value
         sheet["baseline"] = found.clean.values.detach()
         sheet["source"] = found.source

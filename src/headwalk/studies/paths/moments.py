@@ -31,7 +31,8 @@ def by_path(
     effects: Float[Tensor, "input sender receiver"], is_path: Bool[Tensor, "sender receiver"]
 ) -> Float[Tensor, "input path"]:
     """On the CPU."""
-    return effects.flatten(1)[:, upload(is_path.flatten().nonzero()[:, 0], effects.device)].cpu()
+    senders, receivers = upload(is_path.nonzero(), effects.device).T
+    return effects[:, senders, receivers].cpu()
 
 
 def as_table(

@@ -28,7 +28,7 @@ from headwalk.results.findings.wording import (
     unfinished_conditions,
 )
 from headwalk.results.result import Entry, Result
-from headwalk.results.summary import Summary, Table, format_number
+from headwalk.results.summary import Summary, Table, format_number, with_interval
 from headwalk.results.views.panels import Bars, Curves, Dimension, Line, Panel
 from headwalk.studies.circuits.findings import GLOSSARY, how_estimates_held, rounding_limit, rounding_of_mean
 from headwalk.studies.paths.circuits import Wiring, largest_first, node_of
@@ -187,6 +187,16 @@ class PathPatching(Result, kind="path-patching"):
             )
         return super().per_input(key)
 
+    def _with_intervals(self, key: str) -> xr.DataArray:
+        """Three decimals are enough for a share, and a random circuit's is often rounding error."""
+        if key not in _RATIOS:
+            return super()._with_intervals(key)
+        ends = self.interval(key)
+        parts = self[key], *(ends.sel(bound=side, drop=True) for side in ("low", "high"))
+        # Adding zero turns -0.0 into 0.0.
+        rounded = [part.round(3) + 0.0 for part in parts]
+        return xr.apply_ufunc(with_interval, *rounded, vectorize=True, output_dtypes=[object])
+
     def _of_rows(self, table: pd.DataFrame) -> Result:
         """These paths' `path_effect` and `exact` along `path`, since millions of intervals would be slow to make."""
         names = _names(table)
@@ -242,7 +252,8 @@ class PathPatching(Result, kind="path-patching"):
         verdict += (
             f" {'are' if len(clear) > 1 else 'is'} clear of zero{f': {listed(clear)}' if clear else ''}"
         )
-        return f" {allowing_for(len(self._ranked), verdict)}"
+        advice = "" if clear else " So many comparisons need many inputs."
+        return f" Allowing for all {len(self._ranked):,} paths, {verdict}.{advice}"
 
     def _how_estimates_held(self, verified: pd.DataFrame, rounding: float) -> list[str]:
         if verified.empty:
@@ -251,7 +262,7 @@ class PathPatching(Result, kind="path-patching"):
         real = verified[verified["exact"].abs() > rounding]
         if real.empty:
             return ["Every estimate that was checked for real turned out to be zero, to within rounding."]
-        factors = (real["effect"] / real["exact"]).quantile([0, 0.5, 1]).map("{:.2g}".format).tolist()
+        factors = (real["effect"] / real["exact"]).quantile([0, 0.5, 1]).map("{:.2f}".format).tolist()
         sizes = f" An estimate was {factors[1]} times the real value"
         if len(real) > 1:
             sizes += f" at the median, and from {factors[0]} to {factors[2]} times"
@@ -279,9 +290,7 @@ class PathPatching(Result, kind="path-patching"):
             return lines
         # The size that is quoted is not chosen by its outcome.
         size = rows.index[(len(rows) - 1) // 2]
-        own, random = (
-            said(estimate(self, key, size=size)) for key in ("faithfulness", "random_faithfulness")
-        )
+        own, random = (self._with_intervals(key).sel(size=size).item() for key in _RATIOS[:2])
         lines.append(
             f"Of the {size} largest paths, {counts[size]} are joined up. Their faithfulness is {own}, where 0 is the "
             f"sources' metric and 1 is the inputs'. For random circuits as large it is {random}."

@@ -8,8 +8,9 @@ scale held, and a loss along the stream's own direction. The first is linear in 
 runs' are summed while they are narrow. The second takes one number for each receiver and one direction for each run.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cache, partial
 
 import torch
 from jaxtyping import Float, Int
@@ -23,6 +24,7 @@ from headwalk.engine.rewrites import from_scores, require_product, rescored
 from headwalk.record import AttentionCall, upload
 from headwalk.tap.checks import rounding
 from headwalk.tap.draft import HeadOutputs
+from headwalk.tap.verdicts import read_together
 from headwalk.transport.ov import per_head
 from headwalk.transport.precision import at_least_fp32
 
@@ -47,19 +49,19 @@ def _at_q_k_and_v(call: AttentionCall, at_z: HeadOutputs) -> list[ByHead]:
         return list(map(by_token, torch.autograd.grad(z, (q, k, v), at_z.to(z))))
 
 
-def _before_finishing(projection: Projection, affine: ByHead, gradient: ByHead) -> ByHead:
-    """Back through any norm of q or k."""
+def _before(function: Callable[[Tensor], Tensor], given: Tensor, gradient: Tensor) -> Tensor:
+    """The gradient at a function's argument, from that at its result."""
     with torch.enable_grad():
-        affine = affine.detach().requires_grad_()
-        return torch.autograd.grad(projection.finished(affine), affine, gradient)[0]
+        given = given.detach().requires_grad_()
+        return torch.autograd.grad(function(given), given, gradient)[0]
 
 
 def _summed(total: Tensor | None, new: Tensor) -> Tensor:
     return new if total is None else total + new
 
 
-class LayerSlopes:
-    """One layer's receivers' gradients, summed over some runs."""
+class _LayerSlopes:
+    """One layer's receivers' gradients at some tokens, summed over some runs."""
 
     def __init__(self, layer: StreamLayer) -> None:
         self._layer = layer
@@ -70,42 +72,42 @@ class LayerSlopes:
         self._losses: list[Float[Tensor, "token receiver"]] = []
         self._at_mlp: ByToken | None = None
 
-    def add_heads(self, stream: ByToken, call: AttentionCall, turn: Turn | None, at_z: HeadOutputs) -> None:
-        readers, heads = self._layer.readers, at_z.shape[2]
+    def add_heads(self, stream: ByToken, gradients: list[ByHead], turn: Turn | None) -> None:
+        """The gradients are at q, k and v as the softmax saw them."""
+        readers, heads = self._layer.readers, len(self._layer.W_O)
         norm, x = readers.pre_norm, readers.normed(stream)
+        bias = readers.normed(stream.new_zeros(1, 1, stream.shape[1]))
+        scale = None if norm is None else norm.scale(stream)[..., None]
         losses = []
-        for site, gradient in zip(SITES, _at_q_k_and_v(call, at_z), strict=True):
+        for site, gradient in zip(SITES, gradients, strict=True):
             projection: Projection = getattr(readers, site)
             if turn is not None and site != "v":
                 gradient = turn.transposed().applied(gradient)
             affine = per_head(projection.affine(x[:, None]), heads, 1)
-            gradient = _before_finishing(projection, affine, gradient)
-            if norm is not None:
-                gradient = gradient / norm.scale(stream)[..., None]
-                of_biases = projection.affine(readers.normed(torch.zeros_like(stream[:1]))[:, None])
-                losses.append(vecdot(gradient, affine - per_head(of_biases, heads, 1)) / stream.shape[1])
+            gradient = _before(projection.finished, affine, gradient)
+            if scale is not None:
+                gradient = gradient / scale
+                losses.append(vecdot(gradient, affine - per_head(projection.affine(bias), heads, 1)))
             self._narrow[site] = _summed(self._narrow.get(site), gradient)
         if norm is not None:
             self._directions.append(replace(norm, gain=stream.new_ones(1)).held(stream, stream))
-            self._losses.append(torch.cat(losses, 1))
+            self._losses.append(torch.cat(losses, 1) / stream.shape[1])
 
-    def add_mlp(self, stream: ByToken, at_entries: ByToken) -> None:
+    def add_mlp(self, stream: ByToken, gradient: ByToken) -> None:
         assert self._layer.mlp is not None
         if self._layer.mlp.shares_norm:
-            with torch.enable_grad():
-                stream = stream.detach().requires_grad_()
-                at_entries = torch.autograd.grad(self._layer.readers.normed(stream), stream, at_entries)[0]
-        self._at_mlp = _summed(self._at_mlp, at_entries)
+            gradient = _before(self._layer.readers.normed, stream, gradient)
+        self._at_mlp = _summed(self._at_mlp, gradient)
 
-    def at_inputs(self, at: Int[Tensor, "chunk"]) -> Float[Tensor, "receiver chunk d"]:
+    def at_inputs(self, at: slice) -> Float[Tensor, "receiver chunk d"]:
         """In the receivers' order: all q, all k, all v, and any MLP."""
-        readers, like = self._layer.readers, self._narrow["q"]
-        at, heads, width = upload(at, like.device), like.shape[1], self._layer.W_O.shape[2]
-        found = like.new_empty(len(SITES) * heads + (self._at_mlp is not None), len(at), width)
+        readers, like = self._layer.readers, self._narrow["q"][at]
+        heads, _, width = self._layer.W_O.shape
+        found = like.new_empty(len(SITES) * heads + (self._at_mlp is not None), len(like), width)
         of_heads = found[: len(SITES) * heads]
         for site, part in zip(SITES, of_heads.split(heads), strict=True):
             weight = getattr(readers, site).weight.to(like)
-            narrow = self._narrow[site].transpose(0, 1)[:, at].reshape(len(weight), -1, weight.shape[2])
+            narrow = self._narrow[site][at].transpose(0, 1).reshape(len(weight), -1, weight.shape[2])
             torch.bmm(narrow, weight.mT, out=part.view(len(weight), -1, width))
         if (norm := readers.pre_norm) is not None:
             of_heads *= norm.gain.to(like)
@@ -119,48 +121,91 @@ class LayerSlopes:
 
 
 class Slopes:
-    """All receivers' gradients in one batch, summed over some runs."""
+    """All receivers' gradients in one batch, summed over some runs. `source` is in the layout of `own`.
 
-    def __init__(self, stream: Stream) -> None:
+    They are kept only at the tokens where some sender has changed. That leaves out a prefix that the two runs share.
+    """
+
+    def __init__(self, stream: Stream, own: Flow, source: Flow) -> None:
         self._stream = stream
-        self.layers = [LayerSlopes(layer) for layer in stream.layers]
-        self.at_logits: ByToken | None = None
+        self._own = own
+        self._source = source
+        self._slots = _changed_slots(own, source)
+        self._layers = [_LayerSlopes(layer) for layer in stream.layers]
+        self._at_logits: ByToken | None = None
 
-    def add_logits(self, gradient: ByToken) -> None:
-        self.at_logits = _summed(self.at_logits, gradient)
+    def _kept(self, table: Tensor) -> Tensor:
+        """Of a table that has the batch's slots end to end."""
+        return at_least_fp32(table.detach()[upload(self._slots, table.device)])
 
-    def effects(self, own: Flow, source: Flow) -> Float[Tensor, "input sender receiver"]:
+    def add_layer(
+        self,
+        place: int,
+        stream: Float[Tensor, "slot d"],
+        call: AttentionCall,
+        turn: Turn | None,
+        at_z: HeadOutputs,
+        at_mlp: Float[Tensor, "slot d"] | None,
+    ) -> None:
+        """From one run, in which `stream` entered the block."""
+        layer, stream = self._layers[place], self._kept(stream).to(at_z.device)
+        gradients = list(map(self._kept, _at_q_k_and_v(call, at_z)))
+        layer.add_heads(stream, gradients, turn and turn.at(upload(self._slots, at_z.device)))
+        if at_mlp is not None:
+            layer.add_mlp(stream, self._kept(at_mlp))
+
+    def add_logits(self, gradient: Float[Tensor, "slot d"]) -> None:
+        self._at_logits = _summed(self._at_logits, self._kept(gradient))
+
+    def effects(self) -> Float[Tensor, "input sender receiver"]:
         """Each sender's change times each receiver's gradient. It means nothing where there is no path."""
-        assert self.at_logits is not None
-        names, like = self._stream.names, self.at_logits
-        senders, width = len(names.senders), like.shape[1]
-        effects = like.new_zeros(own.tokens.apart.size, *names.is_path.shape)
-        real, inputs = own.tokens.real.flatten().nonzero()[:, 0], inputs_in(own)
-        entries = _CPU_ENTRIES if like.is_cpu else _ACCELERATOR_ENTRIES
-        chunks = real.tensor_split(min(len(real), -(-len(real) * senders * width // entries)))
-        room = like.new_empty(senders * len(chunks[0]) * width)
-        for at in chunks:
-            changes = room[: senders * len(at) * width].view(senders, len(at), width)
-            _fill_changes(changes, self._stream, own, source, at)
-            rows = upload(inputs[at], like.device)
+        assert self._at_logits is not None
+        names, like = self._stream.names, self._at_logits
+        senders, (tokens, width) = len(names.senders), like.shape
+        effects = like.new_zeros(self._own.tokens.apart.size, len(names.receivers), senders)
+        inputs = upload(inputs_in(self._own)[self._slots], like.device)
+        step = max(1, (_CPU_ENTRIES if like.is_cpu else _ACCELERATOR_ENTRIES) // (senders * width))
+        room = like.new_empty(senders, min(step, tokens), width)
+        for start in range(0, tokens, step):
+            at = slice(start, start + step)
+            changes = room[:, : len(inputs[at])]
+            self._fill_changes(changes, self._slots[at])
             for first, gradients in self._at_inputs(at):
                 receivers = slice(first, first + len(gradients))
                 # The last of these receivers reads the most senders.
                 earlier = int(names.is_path[:, receivers.stop - 1].sum())
-                products = changes[:earlier].transpose(0, 1) @ gradients.to(like).permute(1, 2, 0)
-                effects[:, :earlier, receivers].index_add_(0, rows, products)
-        return effects
+                products = gradients.to(like).transpose(0, 1) @ changes[:earlier].permute(1, 2, 0)
+                effects[:, receivers, :earlier].index_add_(0, inputs[at], products)
+        return effects.mT
 
-    def _at_inputs(self, at: Int[Tensor, "chunk"]) -> Iterator[tuple[int, Float[Tensor, "some chunk d"]]]:
+    def _at_inputs(self, at: slice) -> Iterator[tuple[int, Float[Tensor, "some chunk d"]]]:
         """A layer's receivers at a time, with the index of the first."""
-        assert self.at_logits is not None
+        assert self._at_logits is not None
         names = self._stream.names
-        for place, layer in enumerate(self.layers):
+        for place, layer in enumerate(self._layers):
             yield names.site_receivers[place, SITES[0]].start, layer.at_inputs(at)
-        yield len(names.receivers) - 1, self.at_logits[upload(at, self.at_logits.device)][None]
+        yield len(names.receivers) - 1, self._at_logits[None, at]
+
+    def _fill_changes(self, changes: Float[Tensor, "sender chunk d"], slots: Int[Tensor, "chunk"]) -> None:
+        """With each sender's output in the source less its own."""
+        own, source, names = self._own, self._source, self._stream.names
+        on = cache(partial(upload, slots))
+
+        def in_stream(place: int) -> ByToken:
+            at = on(own.streams[place].device)
+            return (source.stream_at(place, at) - own.stream_at(place, at)).to(changes)
+
+        changes[0] = before = in_stream(0)
+        for place, layer in enumerate(self._stream.layers):
+            at, of_heads = on(own.z[place].device), changes[names.heads[place]]
+            of_heads.copy_(layer.head_changes(own.z_at(place, at), source.z_at(place, at)).transpose(0, 1))
+            after = in_stream(place + 1)
+            if (mlp := names.mlps[place]) is not None:
+                changes[mlp] = after - before - of_heads.sum(0)
+            before = after
 
 
-def inputs_in(flow: Flow) -> Int[Tensor, "token"]:
+def inputs_in(flow: Flow) -> Int[Tensor, "slot"]:
     """For each slot, its input's place in the batch. A packed row holds several."""
     by_slot = flow.tokens.by_input(
         lambda own: torch.arange(own.size, device="cpu")[:, None].expand_as(own.real)
@@ -168,27 +213,11 @@ def inputs_in(flow: Flow) -> Int[Tensor, "token"]:
     return by_slot.flatten()
 
 
-def _fill_changes(
-    changes: Float[Tensor, "sender chunk d"],
-    stream: Stream,
-    own: Flow,
-    source: Flow,
-    at: Int[Tensor, "chunk"],
-) -> None:
-    """With each sender's output in the source less its own."""
-
-    def in_stream(place: int) -> ByToken:
-        chosen = upload(at, own.streams[place].device)
-        return (source.stream_at(place, chosen) - own.stream_at(place, chosen)).to(changes)
-
-    changes[0] = before = in_stream(0)
-    for place, layer in enumerate(stream.layers):
-        chosen = upload(at, own.z[place].device)
-        of_heads = changes[stream.names.heads[place]]
-        of_heads.copy_(
-            layer.head_changes(own.z_at(place, chosen), source.z_at(place, chosen)).transpose(0, 1)
-        )
-        after = in_stream(place + 1)
-        if (mlp := stream.names.mlps[place]) is not None:
-            changes[mlp] = after - before - of_heads.sum(0)
-        before = after
+def _changed_slots(own: Flow, source: Flow) -> Int[Tensor, "token"]:
+    """The real ones at which the two runs differ anywhere, on the CPU."""
+    differ = [
+        (mine[place] != theirs[place]).flatten(2).any(2)
+        for mine, theirs in ((own.streams, source.streams), (own.z, source.z))
+        for place in mine
+    ]
+    return (torch.stack(read_together(differ)).any(0) & own.tokens.real.flatten()).nonzero()[:, 0]
