@@ -384,20 +384,13 @@ def circuits(rig, name):
         for mode in ("drop", "renormalize"):
             edges = hw.edge_effects(model, inputs, mode=mode, top=3, spans={"a": 0}, verify=1, **options)
             found += [edges["span_effect"], edges.edges["effect"]]
+        if name == "llama":
+            paths = functools.partial(hw.patch_paths, model, inputs, sources, **options)
+            integrated = paths(steps=2, verify=2, curve=[60], random_orders=1)
+            found += [integrated[key] for key in ("path_effect", "exact", "kept")]
+            found.append(paths(method="gradient", verify=0)["path_effect"])
         results.append(np.concatenate([np.ravel(part) for part in found]))
     return results
-
-
-@feature("llama", "gpt2")
-def paths(rig, name):
-    if rig.last_device is not None:
-        return []
-    arguments = rig.model(name), INPUTS, [ids[::-1] for ids in INPUTS]
-    options = {"metric": hw.logit_diff([7, 8, 9], 11), **QUIET}
-    result = hw.patch_paths(*arguments, steps=2, verify=2, curve=[60], random_orders=1, **options)
-    by_gradient = hw.patch_paths(*arguments, method="gradient", verify=0, **options)
-    found = result["path_effect"], result["exact"], result["kept"], by_gradient["path_effect"]
-    return [np.nan_to_num(part.values) for part in found]
 
 
 @feature()

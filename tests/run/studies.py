@@ -58,11 +58,17 @@ STUDIES = {
         {"metric": METRIC, "layers": [1], "prune": [2, 4], "random_orders": 2},
         {"seed": 1},
     ),
-    "paths": (
+    "verified paths": (
         hw.patch_paths,
         [INPUTS, SOURCES],
-        {"metric": METRIC, "steps": 2, "verify": 2, "curve": [60], "random_orders": 1},
-        {"steps": 3},
+        {"metric": METRIC, "method": "gradient", "verify": 2},
+        {"method": "integrated"},
+    ),
+    "a curve of paths": (
+        hw.patch_paths,
+        [INPUTS, SOURCES],
+        {"metric": METRIC, "method": "gradient", "verify": 0, "curve": [60], "random_orders": 1},
+        {"seed": 1},
     ),
     "edge_effects": (
         hw.edge_effects,
