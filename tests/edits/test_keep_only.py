@@ -263,3 +263,15 @@ def test_scores_that_are_the_bare_product(kind, sizes):
         with torch.no_grad(), hw.intervene(model, *(hw.Patch(source, site) for site in sites)):
             found.append(logits_of(model, BATCH)[REAL])
     assert_close(*found)
+
+
+def test_a_rotation_that_scales_some_of_the_features():
+    """As in Phi-4-mini."""
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "partial_rotary_factor": 0.75, "factor": 4.0}
+    rope |= {"short_factor": [1.0] * 3, "long_factor": [2.0] * 3, "original_max_position_embeddings": 16}
+    model = tiny("phi3", rope_parameters=rope, original_max_position_embeddings=16)
+    assert model.model.rotary_emb.attention_scaling > 1.1
+    without_embedding = [path for path in all_paths(model) if path[0] != "embed"]
+    assert_close(
+        kept_logits(model, without_embedding, captured(model)), logits_of(model, padded(SOURCES))[REAL]
+    )

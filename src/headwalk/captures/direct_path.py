@@ -4,7 +4,7 @@ It is found by running a few tokens and fitting what each block and the head did
 """
 
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ from headwalk.hosts.arguments import hidden_state
 from headwalk.hosts.attachment import Attachment
 from headwalk.hosts.finding.norms import is_norm, outer_norms, read_norm
 from headwalk.record import AttentionCall
-from headwalk.tap import Forward, Hooks, Observer, Sublayer
+from headwalk.tap import Forward, ForwardStopped, Hooks, Observer, Sublayer
 from headwalk.tap.checks import tolerance
 from headwalk.tap.introspection import named_parts, parameter_names
 from headwalk.tap.threads import isolated
@@ -122,8 +122,9 @@ def run_trial_tokens(
         for module in modules:
             hooks.before(module, partial(enter, module))
             hooks.after(module, partial(leave, module))
-        with nullcontext() if observer is None else Attachment(host, observer):
+        with nullcontext() if observer is None else Attachment(host, observer), suppress(ForwardStopped):
             return passed, run_batch(host, batch, None)
+    return passed, None
 
 
 class Fit(NamedTuple):

@@ -72,6 +72,7 @@ class Draft(Entry):
     """
 
     edits: list[LayerEdit] = field(default_factory=list)
+    residual_is_edited: bool = False
     # None where no observer wants this layer.
     queue: "Queue | None" = field(default=None, init=False)
     # Whether it is of a decoding step that will be checked and measured with others.
@@ -140,6 +141,8 @@ class Draft(Entry):
                 )
             own_tokens = tokens or self.node_set or self.forward.tokens(*edited.shape[:2])
             edited = edit.state(point, edited, own_tokens)
+        if point == "residual" and edited is not state:
+            self.residual_is_edited = True
         if point == "x" and tokens is None and edited is not None and edited.ndim == 3:
             self.attention_input = edited
             self.unedited_input = state
@@ -166,6 +169,7 @@ class Draft(Entry):
         # Under a device map, a hook sees a layer's arguments before they are moved to its device.
         state = beside(v, self.attention_input)
         fields.update(x=None if is_cross else state, query_state=state, residual=beside(v, self.residual))
+        fields.update(residual_is_edited=self.residual_is_edited and self.residual is not None)
         if self.needs.weights:
             fields.update(self._value_fields(v, find_origin))
         self.call = AttentionCall(attention, tokens, v, dropout=dropout, **fields)

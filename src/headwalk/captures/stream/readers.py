@@ -5,7 +5,6 @@ from the model. In each call it is fitted, as the one turn of each token's pairs
 q and k to what the softmax saw. That serves any kind of rotary embedding, and what it leaves over is a check.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import NamedTuple
@@ -24,6 +23,7 @@ from headwalk.tap.query_key import column_choices
 from headwalk.transport.frames import Norm
 from headwalk.transport.ov import per_head
 from headwalk.transport.precision import at_least_fp32
+from headwalk.transport.rotation import Turn, fitted_turn, pairings
 
 SITES = ("q", "k", "v")
 # A norm, a projection, a second norm and a rotation each round.
@@ -67,34 +67,6 @@ class Projection:
         elif self.norm is not None:
             affine = self.norm.whole(affine)
         return affine if self.factor == 1 else affine * self.factor
-
-
-class Turn(NamedTuple):
-    """Each token's pairs of features are multiplied, as complex numbers, by `real + i imaginary`."""
-
-    # The first feature of each pair, and then the second of each.
-    order: Int[Tensor, "d_head"]
-    real: Float[Tensor, "token pair"]
-    imaginary: Float[Tensor, "token pair"]
-
-    def at(self, tokens: slice | Tensor) -> "Turn":
-        return Turn(self.order, self.real[tokens], self.imaginary[tokens])
-
-    def transposed(self) -> "Turn":
-        return self._replace(imaginary=-self.imaginary)
-
-    def applied(self, vectors: Float[Tensor, "token any d_head"]) -> Float[Tensor, "token any d_head"]:
-        first, second = vectors[..., self.order].chunk(2, -1)
-        real, imaginary = self.real[:, None].to(vectors), self.imaginary[:, None].to(vectors)
-        turned = torch.cat([first * real - second * imaginary, second * real + first * imaginary], -1)
-        return turned[..., self.order.argsort()]
-
-
-def _fitted_turn(order: Tensor, before: Float[Tensor, "token any d_head"], after: Tensor) -> Turn:
-    """By least squares over the heads."""
-    (a, b), (c, d) = (table[..., order].chunk(2, -1) for table in (before, after))
-    size = (a * a + b * b).sum(1).clamp(min=torch.finfo(before.dtype).tiny)
-    return Turn(order, (a * c + b * d).sum(1) / size, (a * d - b * c).sum(1) / size)
 
 
 def by_token(table: Float[Tensor, "batch head slot d"]) -> Float[Tensor, "token head d"]:
@@ -142,7 +114,7 @@ class Readers:
         own, seen = ([table.where(real[:, None, None], 0) for table in side] for side in (own, seen))
         turn = None
         if self.pairs is not None:
-            turn = _fitted_turn(upload(self.pairs, x.device), torch.cat(own[:2], 1), torch.cat(seen[:2], 1))
+            turn = fitted_turn(upload(self.pairs, x.device), torch.cat(own[:2], 1), torch.cat(seen[:2], 1))
             own[:2] = map(turn.applied, own[:2])
         limit = _STEPS * tolerance(q, stream)
         gaps = [_is_far(mine, theirs, limit) for mine, theirs in zip(own, seen, strict=True)]
@@ -155,15 +127,20 @@ def _is_far(found: Float[Tensor, "token head d"], wanted: Tensor, limit: float) 
     return ~((found - wanted).flatten(1).norm(dim=1) <= limit * torch.maximum(sizes, sizes.mean())).all()
 
 
-def _pairings(size: int) -> Iterator[Tensor | None]:
-    """None; the first half of the rotated features with the second, for each number of those; and neighbours."""
-    yield None
-    if size % 2:
-        return
-    features = torch.arange(size, device="cpu")
-    for rotated in range(size, -1, -2):
-        halves, neighbours = features[:rotated].view(2, rotated // 2), features[rotated:].view(-1, 2).T
-        yield torch.cat([halves, neighbours], 1).flatten()
+def _factors(
+    guess: Float[Tensor, "head d_head"], wanted: Float[Tensor, "head d_head"], limit: float
+) -> list[float]:
+    """What may multiply an unrotated token's q or k, if the guess is right. Otherwise nothing."""
+
+    def fits(factor: Tensor | float) -> bool:
+        return bool((guess * factor - wanted).norm() <= limit * wanted.norm())
+
+    # OPT scales q before the attention function sees it.
+    for factor in (1.0, guess.shape[1] ** -0.5, float((guess * wanted).sum() / guess.square().sum())):
+        if fits(factor):
+            return [factor]
+    # A long-context rotation may also scale the features that it turns. The turn will hold that.
+    return [1.0] if fits((guess * wanted).sum(0) / guess.square().sum(0)) else []
 
 
 def _projections(
@@ -189,11 +166,7 @@ def _projections(
         for (affine, own_weight, own_bias), normed in product(zip(*parts, strict=True), norms):
             projection = Projection(own_weight.transpose(0, 1), own_bias, *normed)
             guess = projection.finished(affine[None])[0]
-            # OPT scales q before the attention function sees it.
-            for factor in (1.0, size**-0.5, float((guess * wanted).sum() / guess.square().sum())):
-                if (guess * factor - wanted).norm() <= limit * wanted.norm():
-                    found.append(replace(projection, factor=factor))
-                    break
+            found += [replace(projection, factor=factor) for factor in _factors(guess, wanted, limit)]
     return found
 
 
@@ -215,7 +188,7 @@ def find_readers(sublayer: Sublayer, stream: Float[Tensor, "1 slot d"], call: At
     # A host may have given each query head its own copy of k.
     firsts = q[0, :, 0], k[0, :: k.shape[1] // groups, 0]
     for of_q, of_k in product(*(_projections(sublayer, x, first, heads, groups) for first in firsts)):
-        for pairs in _pairings(q.shape[3]):
+        for pairs in pairings(q.shape[3]):
             candidate = replace(readers, q=of_q, k=of_k, pairs=pairs)
             if not candidate.fitted(stream, call).differs:
                 return candidate

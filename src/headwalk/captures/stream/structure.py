@@ -22,7 +22,7 @@ from headwalk.errors import NotApplicableError
 from headwalk.hosts import Host
 from headwalk.hosts.arguments import hidden_state, with_every_use
 from headwalk.record import AttentionCall
-from headwalk.tap import Sublayer
+from headwalk.tap import ForwardStopped, Sublayer
 from headwalk.tap.checks import tolerance
 from headwalk.tap.introspection import named_parts
 from headwalk.tap.stand_ins import standing_in
@@ -101,13 +101,24 @@ def stream_of(host: Host) -> Stream:
     """It is found once for each host, and holds views of the model's weights."""
     if host not in _FOUND:
         try:
-            with torch.inference_mode(False), torch.no_grad(), no_autocast(host.device):
+            # The logits are not needed, and would take a third of the time.
+            stopping = {} if (head := host.head()) is None else {head: _stop}
+            with (
+                torch.inference_mode(False),
+                torch.no_grad(),
+                no_autocast(host.device),
+                standing_in(stopping),
+            ):
                 _FOUND[host] = _find(host)
         except NotApplicableError as reason:
             raise NotApplicableError(
                 f"The stream of {host.name} cannot be split into senders and receivers: {reason}."
             ) from None
     return _FOUND[host]
+
+
+def _stop(*args: Any, **kwargs: Any) -> None:
+    raise ForwardStopped
 
 
 def _find(host: Host) -> Stream:
