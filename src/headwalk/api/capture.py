@@ -148,10 +148,11 @@ class Run(Attachment):
         tokens: Iterable[str] | None = None,
         effects: EdgeEffectsResult | None = None,
         writes: bool | None = None,
+        parts: bool | None = None,
     ) -> Explorer:
         """`Layers.explore` for the block's one forward call."""
         return self._only_call(".explore()").explore(
-            batch=batch, tokens=tokens, title=self._host.name, effects=effects, writes=writes
+            batch=batch, tokens=tokens, title=self._host.name, effects=effects, writes=writes, parts=parts
         )
 
     def __repr__(self) -> str:

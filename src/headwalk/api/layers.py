@@ -15,6 +15,7 @@ from torch import Tensor
 
 from headwalk._typing import Indices, Positions, checked, one_of
 from headwalk.captures import Connection
+from headwalk.captures.edge_parts import edge_parts
 from headwalk.captures.files import WholeCall, read_capture, write_capture
 from headwalk.captures.indexing import batch_rows
 from headwalk.captures.pictures import with_patch_names
@@ -191,11 +192,13 @@ class Layers(Mapping[int, Connection]):
         title: str = "headwalk explorer",
         effects: EdgeEffectsResult | None = None,
         writes: bool | None = None,
+        parts: bool | None = None,
     ) -> Explorer:
         """An interactive view of one input of up to 2,048 tokens. `tokens` replaces the tokenizer's labels.
 
         `effects` is an `edge_effects` result that includes this input, whose edges are then drawn. `writes` says
-        whether to work out the tokens that each edge raises; by default it does, unless that would take minutes.
+        whether to work out the tokens that each edge raises, and `parts` the senders that raise and lower its score;
+        by default it does both, unless that would take minutes.
         """
         connections = list(self.values())
         if not self._cover_one_whole_input():
@@ -215,6 +218,7 @@ class Layers(Mapping[int, Connection]):
             pictures=pictures,
             effects=effects,
             writes=key_writes(self, self._whole.final, row, writes),
+            parts=edge_parts(self, row, parts),
         )
 
     def __repr__(self) -> str:

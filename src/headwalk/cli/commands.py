@@ -241,7 +241,12 @@ def patch(
 @app.command()
 @with_job("out", "quiet", "batch_size", "limit", "checkpoint_seconds")
 def explore(
-    model: opt.Model, job: Job, text: opt.Text = None, index: opt.Index = 0, writes: opt.Writes = None
+    model: opt.Model,
+    job: Job,
+    text: opt.Text = None,
+    index: opt.Index = 0,
+    writes: opt.Writes = None,
+    parts: opt.Parts = None,
 ) -> None:
     """Write an interactive page for one input of up to 2,048 tokens, to --html or a new explorer.html."""
     from headwalk.cli.outputs import unused_name
@@ -268,7 +273,7 @@ def explore(
     layers = parse_layers(job.layers) or host.text_layers
     with inference(host), hw.capture(loaded, layers=layers) as run:
         run_batch(host, batch, None)
-    page = run.explore(writes=writes)
+    page = run.explore(writes=writes, parts=parts)
     path = job.html or unused_name(Path("explorer.html"))
     page.save(path)
     typer.echo(f"Wrote {path}. Open it in a browser.")

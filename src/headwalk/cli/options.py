@@ -113,6 +113,14 @@ Writes = Annotated[
         "--writes/--no-writes",
     ),
 ]
+Parts = Annotated[
+    bool | None,
+    _option(
+        "Work out the parts of each edge's score. Default: yes, unless that would take minutes.",
+        None,
+        "--parts/--no-parts",
+    ),
+]
 ByOption = Annotated[
     By | None, _option("Ablate in one layer or head at a time. Default: all at once.", None, "--by")
 ]

@@ -554,6 +554,7 @@ def test_an_image_shows_the_querys_attention_over_its_patches(visit, tmp_path):
     }""")
     assert np.corrcoef(grey, pixels[1].mean(0).flatten())[0, 1] > 0.999
     assert page.inner_text("#query-text") == "cls" and "no unembedding" in page.inner_text("#writes-note")
+    assert "No parts. The stream of" in page.inner_text("#parts-note")
     side = page.locator(".of-query .picture").bounding_box()["width"]
     page.click(".of-query .picture", position={"x": side * 5 / 6, "y": side / 2})
     assert page.inner_text("#query-text") == "patch 1,2"

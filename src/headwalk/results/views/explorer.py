@@ -9,6 +9,7 @@ import html
 import io
 import unicodedata
 from collections.abc import Iterator
+from itertools import repeat
 from typing import Any, Protocol, runtime_checkable
 
 import torch
@@ -17,6 +18,7 @@ from tqdm.auto import tqdm
 
 from headwalk._typing import checked
 from headwalk.captures import Connection
+from headwalk.captures.edge_parts import EdgeParts, keys_per_query
 from headwalk.captures.pictures import PlacedPicture
 from headwalk.captures.writes import TOP_TOKENS, KeyWrites
 from headwalk.engine.rewrites import require_repeatable
@@ -27,6 +29,8 @@ from headwalk.results.views.explorer_layer import (
     Scores,
     contribution_data,
     head_statistics,
+    parts_data,
+    parts_size,
     statistic_texts,
     writes_data,
 )
@@ -64,8 +68,8 @@ def require_short(tokens: int, advice: str = "Shorten it.") -> None:
         )
 
 
-def _planned_scores(connections: list[Connection], row: int, tokens: int) -> list[Scores]:
-    """Refuses at the first layer that does not fit, and names those that do."""
+def _planned_scores(connections: list[Connection], row: int, tokens: int) -> tuple[list[Scores], int]:
+    """With the page's size. Refuses at the first layer that does not fit, and names those that do."""
     planned: list[Scores] = []
     total = 0
     for connection in connections:
@@ -89,7 +93,7 @@ def _planned_scores(connections: list[Connection], row: int, tokens: int) -> lis
                 f"{total * len(connections) / (len(planned) + 1) / 1e6:,.1f} MB. {advice}"
             )
         planned.append(scores)
-    return planned
+    return planned, total
 
 
 class Explorer:
@@ -107,6 +111,7 @@ class Explorer:
         pictures: tuple[PlacedPicture, ...],
         effects: EdgeEffectsResult | None,
         writes: Iterator[KeyWrites | str],
+        parts: Iterator[EdgeParts | str],
     ) -> None:
         from matplotlib import colormaps, colors
 
@@ -114,7 +119,10 @@ class Explorer:
         if not tokens:
             raise InputError(f"Row {row} of the batch is all padding. Choose another with batch=.")
         found = None if effects is None else effects._explored_edges(connections, row, edits)
-        planned = _planned_scores(connections, row, len(tokens))
+        planned, size = _planned_scores(connections, row, len(tokens))
+        heads = sum(connection.n_heads for connection in connections)
+        if size + parts_size(heads, len(tokens)) * 4 // 3 > MAX_BYTES:
+            parts = repeat("They would make the page too large. Shorten the input, or explore fewer layers.")
         vocabulary: dict[int, int] = {}
         summaries, layers = [], []
         steps = tqdm(connections, "explorer", unit="layer", delay=5, leave=False, disable=None)
@@ -125,10 +133,14 @@ class Explorer:
                     {"number": connection.layer, "heads": connection.n_heads, "statistics": statistics}
                 )
                 raised = writes_data(next(writes), vocabulary)
-                layers.append(scores.data() | contribution_data(connection, row) | raised)
+                explained = parts_data(next(parts))
+                layers.append(scores.data() | contribution_data(connection, row) | raised | explained)
         tokenizer = connections[0]._tokenizer() if vocabulary else None
         data: dict[str, Any] = {
             "tokens": list(map(_visible, tokens)),
+            "row": row,
+            "slots": connections[0]._call.attention.visibility.query_real[row].nonzero()[:, 0].tolist(),
+            "partKeysPerQuery": keys_per_query(len(tokens)),
             "layers": summaries,
             "statistics": statistic_texts(),
             "vocabulary": [

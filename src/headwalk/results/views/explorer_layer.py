@@ -1,4 +1,4 @@
-"""What the explorer's page holds of one layer: its attention, each head's statistics, and what each key carries.
+"""What the explorer's page holds of one layer: its attention, its heads' statistics, and its edges' writes and parts.
 
 Attention goes in the smaller of two forms. The browser can work scores out from q and k, which grow with the length and
 not with its square. A layer that q and k do not describe has its scores stored, for the edges that it has. Tensors
@@ -18,6 +18,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from headwalk.captures import Connection
+from headwalk.captures.edge_parts import TOP_PARTS, EdgeParts, keys_per_query
 from headwalk.captures.writes import KeyWrites
 from headwalk.engine.attending import assemble
 from headwalk.engine.messages import value_grams
@@ -56,9 +57,8 @@ def floats(tensor: Tensor) -> Packed:
 
 def counts(tensor: Tensor) -> Packed:
     array = tensor.cpu().numpy()
-    if array.max() < 2**16:
-        return _packed("uint16", array.astype("<u2"))
-    return _packed("uint32", array.astype("<u4"))
+    size = next(size for size in (1, 2, 4) if array.max(initial=0) < 256**size)
+    return _packed(f"uint{8 * size}", array.astype(f"<u{size}"))
 
 
 def bits(tensor: Tensor) -> Packed:
@@ -216,4 +216,25 @@ def writes_data(writes: KeyWrites | str, numbers: dict[int, int]) -> dict[str, A
         "topTokens": counts(own[places]),
         "topLogits": floats(writes.logits),
         "logitScales": floats(writes.scales),
+    }
+
+
+def parts_size(heads: int, tokens: int) -> int:
+    """In bytes, at most."""
+    per_edge = 2 + 4 + 2 * 2 * TOP_PARTS * (2 + 4)
+    return heads * tokens * (1 + keys_per_query(tokens) * per_edge)
+
+
+def parts_data(parts: EdgeParts | str) -> dict[str, Any]:
+    if isinstance(parts, str):
+        return {"noParts": parts}
+    return {
+        "partNames": parts.names,
+        "partCounts": counts(parts.counts),
+        "partKeys": counts(parts.keys),
+        "partLeads": floats(parts.leads),
+        "partsPerSide": parts.parts.shape[-1],
+        "parts": counts(parts.parts),
+        "partValues": floats(parts.values),
+        "partsAreBeforeCap": parts.is_soft_capped,
     }

@@ -1,4 +1,4 @@
-// Reads the arrays that results/views/explorer/arrays.py packs.
+// Reads the arrays that results/views/explorer_layer.py packs.
 function fromBase64(text) {
   if (Uint8Array.fromBase64) return Uint8Array.fromBase64(text);
   const letters = atob(text), bytes = new Uint8Array(letters.length);
@@ -8,6 +8,7 @@ function fromBase64(text) {
 
 const READERS = {
   bits: (bytes) => bytes,
+  uint8: (bytes) => bytes,
   uint16: (bytes) => new Uint16Array(bytes.buffer),
   uint32: (bytes) => new Uint32Array(bytes.buffer),
   float32: (bytes) => new Float32Array(bytes.buffer),

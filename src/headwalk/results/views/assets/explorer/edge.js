@@ -19,9 +19,13 @@ function drawValues(layer, weights) {
   )));
 }
 
-function drawWrites(layer, weights) {
+/** The chosen head, or the one of a whole layer that contributes most to the chosen edge. */
+function mainHead(layer, weights) {
   const size = (head) => (layer.grams ? layer.contribution(state.key, [head], [weights[head]]) : weights[head]);
-  const head = chosenHeads().reduce((a, b) => (size(b) > size(a) ? b : a));
+  return chosenHeads().reduce((a, b) => (size(b) > size(a) ? b : a));
+}
+
+function drawWrites(layer, head, weights) {
   const start = (head * n + state.key) * layer.topCount;
   const reason = layer.noWrites ?? (weights[head] > 0 ? "" : "This edge has no attention, so it writes nothing.");
   byId("writes-name").textContent = reason ? "What it writes" : `What it writes in ${headName(layer.number, head)}`;
@@ -53,8 +57,10 @@ function drawMixture(layer, logs) {
 
 function drawEdge() {
   const layer = currentLayer(), logs = range(layer.heads).map((head) => layer.logRow(head, state.query, whatIf())[state.key]);
-  drawValues(layer, logs.map(Math.exp));
-  drawWrites(layer, logs.map(Math.exp));
+  const weights = logs.map(Math.exp), head = mainHead(layer, weights);
+  drawValues(layer, weights);
+  drawWrites(layer, head, weights);
+  drawParts(layer, head);
   drawStrongest();
   drawMixture(layer, logs);
 }
