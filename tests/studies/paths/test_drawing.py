@@ -192,6 +192,14 @@ def test_small_axes_get_fewer_paths_and_a_panel_gets_its_room():
     assert len(Seen(ax).lines) == 60
 
 
+def test_a_circuit_too_deep_for_one_figure_is_thinned():
+    nodes = ["embed", *(name for layer in range(32) for name in (f"{layer}.0", f"mlp {layer}")), "logits"]
+    rows = [(a, f"{b} v" if "." in b else b, 1 + n % 7) for n, (a, b) in enumerate(pairwise(nodes))]
+    seen = Seen(draw_circuit(table_of(*rows)))
+    assert seen.ax.figure.get_figheight() <= 15 and f"Showing {len(seen.lines)} of 65" in seen.words
+    seen.assert_readable()
+
+
 def test_one_path_with_no_effect_is_drawn():
     Seen(draw_circuit(table_of(("embed", "logits", 0.0)))).assert_readable()
 

@@ -32,6 +32,7 @@ _FONT, _SMALL_FONT, _SMALLEST_READABLE = 8.0, 7.0, 4.5
 _MARGIN = 4.0
 _LEGEND_WIDTH, _LEGEND_LINE = 270.0, 11.0
 _NOTE_LETTERS = 70
+_LONGEST_SIDE = 15 * 72
 
 
 def _paths(table: pd.DataFrame) -> list[Path]:
@@ -114,7 +115,7 @@ class _Plan:
         self.solid_rises = sum(path.effect for path in self.paths) > 0
         exact = sum(path.is_exact for path in self.paths)
         checked = f"Effects: {exact} exact, {len(self.paths) - exact} estimated."
-        self.notes = textwrap.wrap(f"{thinning} {checked}".strip(), _NOTE_LETTERS)
+        self.notes = [f"Paths run upward. {checked}", *textwrap.wrap(thinning, _NOTE_LETTERS)]
         self.legend_height = _LEGEND_LINE * (4 + len(self.notes))
         self.width = max(self.layout.width, _LEGEND_WIDTH) + 2 * _MARGIN
         self.height = self.layout.height + self.legend_height + 2 * _MARGIN
@@ -231,12 +232,19 @@ class Circuit(Panel):
         return _Plan(self._all_paths, min(self.most, MOST_PATHS))
 
     @property
+    def inches(self) -> tuple[float, float]:
+        """Its natural size, but no more than can be taken in as one figure."""
+        width, height = self._plan.width, self._plan.height
+        scale = min(1, _LONGEST_SIDE / max(width, height)) / 72
+        return max(width * scale, _LEGEND_WIDTH / 72), height * scale
+
+    @property
     def width(self) -> float:
-        return max(1.0, self._plan.width / 72 / PANEL_INCHES[0])
+        return max(1.0, self.inches[0] / PANEL_INCHES[0])
 
     @property
     def height(self) -> float:
-        return max(1.0, self._plan.height / 72 / PANEL_INCHES[1])
+        return max(1.0, self.inches[1] / PANEL_INCHES[1])
 
     def draw(self, ax: Any, describe: Describe | None = None) -> None:
         width, height = ax.get_position(original=True).size * ax.figure.bbox.size * 72 / ax.figure.dpi
@@ -245,14 +253,14 @@ class Circuit(Panel):
             if len(plan.paths) == 1:
                 raise InputError(
                     f"Axes of {width / 72:.1f} by {height / 72:.1f} inches are too small for a circuit that can be "
-                    f"read. This one asks for {self._plan.width / 72:.1f} by {self._plan.height / 72:.1f}."
+                    f"read. This one asks for {self.inches[0]:.1f} by {self.inches[1]:.1f}."
                 )
             plan = _Plan(self._all_paths, len(plan.paths) * 3 // 4)
         _draw(plan, ax)
 
 
 def draw_circuit(table: pd.DataFrame, ax: Any = None, *, most: int = MOST_PATHS) -> Any:
-    """Draws a table of paths, and returns the matplotlib Axes. Without `ax`, the figure is as large as it needs to be.
+    """Draws a table of paths, and returns the matplotlib Axes. Without `ax`, it makes a figure of the size that it needs.
 
     Args:
         table: With the columns `sender`, `receiver`, `effect` and `exact`. `exact` is drawn unless it is NaN.
@@ -262,8 +270,6 @@ def draw_circuit(table: pd.DataFrame, ax: Any = None, *, most: int = MOST_PATHS)
     if ax is None:
         from matplotlib import pyplot
 
-        ax = pyplot.figure(figsize=(circuit._plan.width / 72, circuit._plan.height / 72)).add_axes(
-            (0, 0, 1, 1)
-        )
+        ax = pyplot.figure(figsize=circuit.inches).add_axes((0, 0, 1, 1))
     circuit.draw(ax)
     return ax
