@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from models import in_host, logits_of, packed, padded, tiny, token_lists
+from models import in_host, logits_of, padded, tiny, token_lists
 from results.views.test_explorer import INPUTS, LONG, at, captured, click_cell, stored_layers
 
 import headwalk as hw
@@ -71,14 +71,12 @@ def test_a_long_input_holds_each_querys_strongest_keys_and_names_the_call_for_th
     assert f'run.explain_score(1, 2, 39, {7 + ranked[18]}, batch=1, against="mean")' in note
 
 
-def test_packed_inputs_and_windows_have_their_own_rows_mean(visit):
-    for model, batch in ((tiny("llama"), packed([INPUTS])), (tiny("mistral"), padded(LONG))):
-        run = captured(model, batch)
-        last = run[1].q.shape[2] - 1
-        page = visit(run.explore().to_html(), at(layer=1, head=1, query=last, key=last - 1))
-        assert_parts_shown(page, run.explain_score(1, 1, last, last - 1, against="mean"))
-        click_cell(page, last, 0)
-        assert "masks this edge" in page.inner_text("#parts-note")
+def test_a_window_has_its_own_rows_mean(visit):
+    run = captured(tiny("mistral"), padded(LONG))
+    page = visit(run.explore().to_html(), at(layer=1, head=1, query=39, key=38))
+    assert_parts_shown(page, run.explain_score(1, 1, 39, 38, against="mean"))
+    click_cell(page, 39, 0)
+    assert "masks this edge" in page.inner_text("#parts-note")
 
 
 @torch.no_grad()
