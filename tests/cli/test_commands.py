@@ -184,6 +184,8 @@ def test_patch_refuses_options_that_do_not_fit_before_the_model_loads(flags, sta
 def test_explore_writes_the_chosen_input(headwalk, tmp_path):
     assert headwalk("explore model texts.txt --index 2 --layers 1")[0] == 0
     assert json.dumps(words(PROMPTS[2]).split()) in (tmp_path / "explorer.html").read_text()
+    assert headwalk("explore model texts.txt --no-parts")[0] == 0
+    assert '"noParts": "They were left out, as asked."' in (tmp_path / "explorer-2.html").read_text()
 
 
 @pytest.mark.parametrize(

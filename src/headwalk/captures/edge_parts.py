@@ -141,7 +141,7 @@ def _why_none(layers: Mapping[int, Connection], row: int, asked: bool | None) ->
         work += held * (len(own.b_O) + length)
     is_slow = last.v.is_cpu and work > _MOST_WORK_UNASKED
     if asked is None and (is_slow or held > _MOST_HELD_UNASKED):
-        return "They would take minutes or gigabytes. Pass parts=True (--parts), or shorten the input."
+        return "They would take too much time or memory. Pass parts=True (--parts), or shorten the input."
     return None
 
 

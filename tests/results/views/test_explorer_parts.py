@@ -46,7 +46,7 @@ def test_an_edge_shows_the_parts_that_make_its_key_stand_out(visit, family):
 
     page.select_option("#head", label="all")
     head = int(page.inner_text("#writes-name")[-1])
-    assert page.inner_text("#parts-name") == f"Why 1.{head} reads this key"
+    assert page.inner_text("#parts-name") == f"What sets its score in 1.{head}"
     page.focus("#temperature")
     page.keyboard.press("ArrowLeft")
     head = int(page.inner_text("#writes-name")[-1])

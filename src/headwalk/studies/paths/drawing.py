@@ -260,7 +260,7 @@ class Circuit(Panel):
 
 
 def draw_circuit(table: pd.DataFrame, ax: Any = None, *, most: int = MOST_PATHS) -> Any:
-    """Draws a table of paths, and returns the matplotlib Axes. Without `ax`, it makes a figure of the size that it needs.
+    """Draws a table of paths, and returns the matplotlib Axes. Without `ax`, it makes a figure to fit.
 
     Args:
         table: With the columns `sender`, `receiver`, `effect` and `exact`. `exact` is drawn unless it is NaN.

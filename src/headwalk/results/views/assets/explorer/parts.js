@@ -31,7 +31,7 @@ function partRow([name, value], reach) {
 
 function drawParts(layer, head) {
   const edge = findParts(layer, head), has = typeof edge === "number";
-  byId("parts-name").textContent = has ? `Why ${headName(layer.number, head)} reads this key` : "Why it reads this key";
+  byId("parts-name").textContent = has ? `What sets its score in ${headName(layer.number, head)}` : "What sets its score";
   byId("parts").hidden = !has;
   const sides = PART_SIDES.map((_, side) => (has ? sideParts(layer, edge, side) : []));
   const reach = largest(sides.flat().map(([, value]) => Math.abs(value)));
