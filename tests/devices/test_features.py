@@ -410,6 +410,20 @@ def readouts(rig):
     )
 
 
+@feature("llama", "gpt2", "bloom")
+def score_parts(rig, name):
+    model = rig.model(name)
+    with torch.no_grad(), hw.capture(model) as run:
+        model(**rig.put(padded_on_cpu(INPUTS)))
+    # An autoencoder need not be where the model is.
+    features = SimpleNamespace(W_dec=torch.eye(32, device="cpu"), encode=lambda states: states)
+    return (
+        run.explain_score(1, 2, 4, 1, against="mean").values,
+        run.explain_score(1, 2, 4, 1, features=features).values,
+        run[1].qk(2).AB,
+    )
+
+
 @feature()
 def graphon_fits(rig):
     model, scores = rig.model("bert"), rig.put(IMAGES[0])

@@ -89,7 +89,7 @@ class Features:
             )
         return centred(states) if self._was_centred else states
 
-    def _encoded(self, states: Float[Tensor, "token d"]) -> Float[Tensor, "token feature"]:
+    def _encoded(self, states: Float[Tensor, "token d"]) -> Float[Tensor, "*one token feature"]:
         given = states.to(self._W_dec)
         activations = self._sae.encode(given[None] if self.reads_context else given)
         if not isinstance(activations, Tensor) or activations.shape[-2:] != (len(states), len(self._W_dec)):
