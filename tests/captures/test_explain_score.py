@@ -104,6 +104,14 @@ def test_half_precision(family):
     assert_close(torch.tensor(found.values), exact.values, rtol=0.05)
 
 
+def test_rounding_that_moves_a_score_warns():
+    model = tiny("llama")
+    model.model.layers[1].self_attn.q_proj.weight.data *= 4096
+    run = captured(model.bfloat16())
+    with pytest.warns(hw.HeadwalkWarning, match="rounding, in torch.bfloat16"):
+        run.explain_score(1, 2, 8, 4)
+
+
 def test_a_loaded_capture_needs_its_model_unchanged(tmp_path):
     model = tiny("llama")
     run = captured(model)
@@ -171,6 +179,7 @@ def test_edits_that_the_parts_do_not_add_up_to_are_refused(family):
         "q at token 8": hw.ScaleToken(-1, 3.0, site="attention_input", dims=[0, 1], layers=[1]),
         "k at token 4": hw.ScaleToken(4, 3.0, site="attention_input", dims=[0, 1], layers=[1]),
         "layer 0's output": hw.Steer(torch.ones(32), layers=[0]),
+        "stream at layer 1": hw.ScaleToken(4, 3.0, layers=[1]),
     }
     for message, edit in refusals.items():
         with pytest.raises(hw.NotApplicableError, match=message):

@@ -236,7 +236,8 @@ def load_capture(path: PathLike, model: Any = None) -> Any:
     """Open what a run's or a `Connection`'s `save` wrote, on the CPU, as `Layers` or a `Connection`.
 
     Args:
-        model: The model that it was captured from. Only logits and tokens' names need it.
+        model: The model that it was captured from. Only logits, tokens' names, `explain_score` and a rotary
+            layer's `qk` need it.
     """
     layers, origin, whole = read_capture(path)
     if model is not None and origin is not None:

@@ -19,6 +19,8 @@ from headwalk.record import Attention
 
 POSITION_BIAS = "position bias"
 _KEYS_AT_ONCE = 16
+# In a score. Its key's attention would be off by a factor of 1.6.
+_VISIBLE_ROUNDING = 0.5
 
 
 def _key_weights(
@@ -123,9 +125,18 @@ def explained_score(
 
     table = of_query.q[0, 0].cpu().double() @ torch.stack(list(of_keys.values())).T
     labels = {"query_part": of_query.names, "key_part": list(of_keys)}
+
+    def weighted(by_key: Float[Tensor, "head 1 key"]) -> float:
+        values = by_key[head, 0].tolist()
+        return sum(weight * values[slot - first] for slot, weight in weights.items())
+
+    if (gap := abs(float(table.sum()) - weighted(scores.products))) > _VISIBLE_ROUNDING:
+        warn(
+            f"The model's rounding, in {attention.source.dtype}, has moved this score {gap:.2g} from the sum of its "
+            "parts. Differences of that size mean little; a model in float32 has smaller ones."
+        )
     if scores.position_bias is not None:
-        bias = scores.position_bias[head, 0].tolist()
-        total = sum(weight * bias[slot - first] for slot, weight in weights.items())
+        total = weighted(scores.position_bias)
         table = torch.block_diag(table, table.new_tensor([[total]]))
         labels = {side: [*names, POSITION_BIAS] for side, names in labels.items()}
     explanation = xr.DataArray(table.numpy(), labels, list(labels), "score")

@@ -31,6 +31,8 @@ class Rows(NamedTuple):
     # Whether the score is the scaled q.k, under any soft cap, plus `position_bias`.
     holds: Bool[Tensor, "head r c"]
     position_bias: Float[Tensor, "head r c"] | None
+    # The record's own scaled q.k, with no soft cap.
+    products: Float[Tensor, "head r c"]
 
 
 class _Rest(NamedTuple):
@@ -85,8 +87,11 @@ class ScoreFormula:
         bias = self._attention.bias
         return None if bias is None else bias[self._row, :, tile.rows, tile.keys].to(self._attention.dtype)
 
+    def _products(self, tile: Tile, scale: float) -> Float[Tensor, "head r c"]:
+        return tile.products()[0] * (scale / self._attention.scale)
+
     def _plain_scores(self, tile: Tile, scale: float) -> Float[Tensor, "head r c"]:
-        scores = tile.products()[0] * (scale / self._attention.scale)
+        scores = self._products(tile, scale)
         if self._attention.softcap is not None:
             scores = capped(scores[None], self._attention.softcap)[0]
         bias = self._recorded_bias(tile)
@@ -127,4 +132,4 @@ class ScoreFormula:
                     holds = seen & self._is_line(tile, rest, self._slopes)
                     bias = rest.values if bias is None else bias + rest.values
             is_unedited = (scores - before_edits).abs() <= tolerance(scores) * (1 + scores.abs())
-        return Rows(tile.keys, seen, holds & is_unedited, bias)
+            return Rows(tile.keys, seen, holds & is_unedited, bias, self._products(tile, self.scale))

@@ -63,7 +63,8 @@ def _projected(
         found = _through(projection.norm, found.flatten(2), affine.flatten(1)).view(found.shape)
     else:
         found = _through(projection.norm, found, affine[:, early])
-    return found[:, :, late] * projection.factor
+    found = found[:, :, late]
+    return found if projection.factor == 1 else found * projection.factor
 
 
 class ScoreParts:
