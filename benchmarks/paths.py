@@ -33,10 +33,9 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "GPT-2, a small batch": Case(GPT2, 6, 15, rounds=5),
-    "GPT-2, a large batch": Case(GPT2, 40, 15, rounds=2),
-    "GPT-2, a large batch that differs late, as in IOI": Case(GPT2, 40, 15, shared=10, rounds=1),
-    "GPT-2, a long input": Case(GPT2, 1, 512, rounds=1),
+    "GPT-2, a small batch": Case(GPT2, 6, 15),
+    "GPT-2, a small batch that differs late, as in IOI": Case(GPT2, 6, 15, shared=10),
+    "GPT-2, a large batch": Case(GPT2, 40, 15, rounds=1),
     "GPT-2, a small batch, integrated": Case(GPT2, 6, 15, steps=5, rounds=1),
     "SmolLM2, a long input": Case(SMOL, 1, 1024, rounds=1),
 }
