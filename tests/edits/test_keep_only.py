@@ -1,5 +1,6 @@
 """`KeepOnly`, and the senders and receivers that it rests on."""
 
+import copy
 from functools import partial
 
 import pandas as pd
@@ -275,3 +276,19 @@ def test_a_rotation_that_scales_some_of_the_features():
     assert_close(
         kept_logits(model, without_embedding, captured(model)), logits_of(model, padded(SOURCES))[REAL]
     )
+
+
+@pytest.mark.parametrize("family", ["neox", "qwen3", "gptj", "olmo2"])
+def test_half_precision_finds_the_structure_that_float32_does(family):
+    model = tiny(family)
+    if family == "neox":
+        # As in Pythia, whose large biases are in the features that it does not rotate.
+        for layer in model.gpt_neox.layers:
+            layer.attention.query_key_value.bias.data.view(4, 3, 8)[:, :2, -1] = 60
+    wanted, found = (
+        [own.readers for own in stream_of(find_host(each)).layers]
+        for each in (model, copy.deepcopy(model).bfloat16())
+    )
+    for own, theirs in zip(found, wanted, strict=True):
+        assert torch.equal(own.pairs, theirs.pairs)
+        assert (own.q.norm is None, own.k.spans_heads) == (theirs.q.norm is None, theirs.k.spans_heads)

@@ -28,6 +28,9 @@ from headwalk.transport.rotation import Turn, fitted_turn, pairings
 SITES = ("q", "k", "v")
 # A norm, a projection, a second norm and a rotation each round.
 _STEPS = 4
+# A misfit that no other guess need try to beat, and by how much a later guess must beat an earlier one.
+_EXACT = 1e-5
+_BETTER = 1.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,7 +147,7 @@ def _factors(
 
 
 def _projections(
-    sublayer: Sublayer, x: Float[Tensor, "d"], seen: Tensor, heads: int, groups: int
+    sublayer: Sublayer, x: Float[Tensor, "d"], seen: Tensor, heads: int, groups: int, limit: float
 ) -> list[Projection]:
     """Those that give `seen`, which is `[head, d_head]`, from the first token's `x`. That token is not rotated."""
     count, size = seen.shape
@@ -153,7 +156,6 @@ def _projections(
         like = seen.new_zeros(count * size if spans_heads else size)
         if (norm := read_norm(module, like)) is not None:
             norms.append((norm, spans_heads))
-    limit = _STEPS * tolerance(seen)
     wanted = seen.to(x)
     found = []
     for weight, bias in sublayer.affine_maps():
@@ -170,6 +172,13 @@ def _projections(
     return found
 
 
+def _misfit(pairs: Tensor | None, unturned: Float[Tensor, "token any d_head"], seen: Tensor) -> float:
+    """Each feature counts alike. In half precision, a few large ones that are not rotated would hide the rest."""
+    guess = unturned if pairs is None else fitted_turn(pairs, unturned, seen).applied(unturned)
+    sizes = seen.norm(dim=0).clamp(min=torch.finfo(seen.dtype).tiny)
+    return float(((guess - seen).norm(dim=0) / sizes).mean())
+
+
 @torch.no_grad()
 def find_readers(sublayer: Sublayer, stream: Float[Tensor, "1 slot d"], call: AttentionCall) -> Readers:
     """From one call on a few tokens."""
@@ -183,13 +192,20 @@ def find_readers(sublayer: Sublayer, stream: Float[Tensor, "1 slot d"], call: At
         raise NotApplicableError("its q, k and v are not each a projection of its own input")
     v = Projection(weights.W_V, weights.b_V)
     readers = Readers(call.frame.pre_norm, v, v, v)
-    x = readers.normed(stream[0, 0])
+    x = readers.normed(stream[0])[:, None]
     heads, groups = q.shape[1], len(weights.W_V)
     # A host may have given each query head its own copy of k.
     firsts = q[0, :, 0], k[0, :: k.shape[1] // groups, 0]
-    for of_q, of_k in product(*(_projections(sublayer, x, first, heads, groups) for first in firsts)):
+    limit = _STEPS * tolerance(q, stream)
+    for_q, for_k = (_projections(sublayer, x[0, 0], first, heads, groups, limit) for first in firsts)
+    seen = torch.cat([by_token(q), by_token(k[:, :: k.shape[1] // groups])], 1).to(x).cpu()
+    best, least = None, torch.inf
+    for of_q, of_k in product(for_q, for_k):
+        unturned = torch.cat([each.finished(each.affine(x)) for each in (of_q, of_k)], 1).cpu()
         for pairs in pairings(q.shape[3]):
-            candidate = replace(readers, q=of_q, k=of_k, pairs=pairs)
-            if not candidate.fitted(stream, call).differs:
-                return candidate
-    raise NotApplicableError("its q and k are more than a projection, a norm and a rotation of its input")
+            # More freedom always fits a little better, and the simpler come first.
+            if least > _EXACT and _BETTER * (misfit := _misfit(pairs, unturned, seen)) < least:
+                best, least = replace(readers, q=of_q, k=of_k, pairs=pairs), misfit
+    if best is None or best.fitted(stream, call).differs:
+        raise NotApplicableError("its q and k are more than a projection, a norm and a rotation of its input")
+    return best
