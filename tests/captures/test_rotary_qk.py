@@ -69,3 +69,11 @@ def test_a_loaded_rotary_layer_needs_its_model_unchanged(tmp_path):
     model.model.layers[1].self_attn.k_proj.weight.data *= 2
     with pytest.raises(hw.InputError, match="weights have changed"):
         layer.qk(1)
+
+
+def test_large_unrotated_features_do_not_hide_a_rotation_in_half_precision():
+    """As in Pythia's late layers."""
+    model = tiny("neox")
+    expected = captured(model)[1].qk(3).AB
+    model.gpt_neox.layers[1].attention.query_key_value.bias.data.view(4, 3, 8)[0, :2, 4:] += 400
+    assert_close(captured(model.bfloat16())[1].qk(3).AB, expected, rtol=0.02)

@@ -37,15 +37,18 @@ def _weight_of(
     slack: float,
     heads: int,
     groups: int,
+    may_rotate: bool,
 ) -> Float[Tensor, "head d size"]:
     """`maps` has each projection's weight, and its output for the token that gave `result`."""
-    allowed = slack * result.abs().max()
+    sizes = result.abs()
+    # The rounding of large features that are not rotated could hide the rotation of the others.
+    allowed = slack * (sizes + sizes.median() if may_rotate else sizes.max())
     choices = partial(column_choices, count=len(result), size=result.shape[1], heads=heads, groups=groups)
     for weight, output in maps:
         for number, part in enumerate(choices(output)):
             # OPT scales q before the attention function sees it.
             for scale in (1.0, result.shape[1] ** -0.5):
-                if (part * scale - result).abs().max() <= allowed:
+                if ((part * scale - result).abs() <= allowed).all():
                     return at_least_fp32(choices(weight)[number].clone()).transpose(0, 1)
     raise NotApplicableError(NO_FIXED_QK)
 
@@ -68,7 +71,8 @@ def fixed_qk(affine_maps: Callable[[], Iterator[tuple[Tensor, Tensor]]], call: A
         for weight, bias in affine_maps()
         if len(weight) == len(state)
     )
+    layout = q.shape[1], k.shape[1], call.tokens.rotation is not None
     with no_autocast(x.device):
-        W_Q = _weight_of(for_q, q[row, :, query], slack, q.shape[1], k.shape[1])
-        W_K = _weight_of(for_k, k[row, :, key], slack, q.shape[1], k.shape[1])
+        W_Q = _weight_of(for_q, q[row, :, query], slack, *layout)
+        W_K = _weight_of(for_k, k[row, :, key], slack, *layout)
     return Factors(W_Q, per_head(W_K, len(W_Q)).mT)
