@@ -87,6 +87,18 @@ RUNS = {
         """,
         data=False,
     ),
+    "greater_than": Run(
+        "--pairs 8",
+        """
+        whole model, 32491 paths: 0.8769 [0.8410, 0.9128]
+        integrated, 159 paths: 0.8150
+        gradient, 158 paths: 0.6476
+        no path, 0 paths: -0.7309
+        embed mlp 0 -1.356
+        mlp 0 9.1 v -0.192
+        """,
+        draws=True,
+    ),
     "inert_sink": Run(
         f"{FEW} {DISTIL}",
         """
