@@ -109,6 +109,9 @@ def check_circuits(names):
     edits = {"mean": hw.AblateHeads(outside, mode="mean", reference=names["reference"])}
     overall = hw.evaluate(names["model"], names["prompts"], edits, metric=names["lead"], progress=False)
     assert len(names["circuit"]) == 26 and overall.share()["high"].item() < 0.05
+    paths = names["graph"].paths
+    assert len(paths) == 32491 and paths.query("receiver == 'logits'")["sender"].iloc[0] == "9.9"
+    assert (names["senders"][["7.9", "8.6", "8.10"]] < -0.1).all()
 
 
 def check_sinks(names):
@@ -209,8 +212,39 @@ assert len(ratios) == 40 and (ratios > 0).all() and 1.8 < ratios.max() < 2.5
 assert found.edges["key_token"].isin(right).mean() > 0.5
 assert -0.4 < sink["sink_effect"].sel(mode="drop") / found["baseline"] < -0.25
 assert sink["sink_effect"].sel(mode="renormalize") < -found["baseline"]
+
+from pytest import approx
+
+assert len(graph.paths) == 32491
+largest = set(graph.paths.head(60)[["sender", "receiver"]].itertuples(index=False, name=None))
+assert {("mlp 0", "5.5 q"), ("mlp 0", "3.0 q"), ("8.6", "9.9 q"), ("9.9", "logits")} <= largest
+assert {("5.5", "7.9 v"), ("5.5", "8.6 v"), ("5.5", "8.10 v")} <= largest
+assert (effects.sel(sender=["10.7", "11.10"], receiver="logits") > 0).all()
+assert set(name_movers) == {"9.9", "9.6", "10.0"} and set(s_inhibition) == {"7.3", "7.9", "8.6", "8.10"}
+assert (into_queries.loc[s_inhibition, "9.6 q"] > 0).all()
+assert (into_queries.loc[s_inhibition, ["9.9 q", "10.0 q"]] < 0).all(axis=None)
+assert [by_site["baseline"].item(), by_site["value"].sel(condition="q").item()] == approx([2.19, 0.88], abs=0.02)
+assert abs(by_site["effect"].sel(condition=["k", "v"])).max() < 0.015
+assert graph["faithfulness"].values == approx([0.58, 0.79, 1.03], abs=0.02)
+assert graph["paths_kept"].values == approx([75, 271, 942], abs=3)
+assert abs(graph["random_faithfulness"]).max() < 0.01
+
+assert len(induction.paths) == 3580 and induction["paths_kept"][0].item() == approx(87, abs=3)
+assert induction["faithfulness"].values == approx([0.54, 0.64], abs=0.02)
+assert induction.paths.query("receiver == '2.1 v'")["sender"].iloc[0] == "mlp 0"
+assert set(into_keys["sender"]) == {"2.1"} and (into_keys["sender_on_previous"] > 0.8).all()
+readers = into_keys.set_index("receiver")["receiver_on_answer"]
+assert readers.index[0] == "3.1 k"
+assert readers.to_dict() == approx({"3.1 k": 0.71, "3.3 k": 0.15, "3.5 k": 0.81, "3.6 k": 0.93}, abs=0.02)
+assert [parts.sum().item(), from_keys["2.1"]] == approx([16.3, 13.0], abs=0.1)
+assert parts.to_series().idxmax() == ("mlp 0", "2.1") and len(into_key) == 28
+assert on_answer == approx({"nothing": 0.93, "2.1": 0.05, "all but 2.1": 0.74}, abs=0.02)
+
+assert by_features.sum().item() == approx(explained[0].sum().item(), abs=0.01)
+assert list(map(meaning, by_features.to_series().idxmax())) == ["is ' Steve'", "follows ' Steve'"]
+assert tally["is_induction"].sum() >= 27 and 0.1 < tally["error_share"].mean() < 0.25
 """
-    assert sum("image/png" in data for data in run_notebook("circuits.ipynb", checks)) == 2
+    assert sum("image/png" in data for data in run_notebook("circuits.ipynb", checks)) == 5
 
 
 def test_the_tutorial_runs(run_notebook):
