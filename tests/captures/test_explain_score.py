@@ -112,6 +112,15 @@ def test_rounding_that_moves_a_score_warns():
         run.explain_score(1, 2, 8, 4)
 
 
+def test_a_rotation_is_found_beside_much_larger_features_that_have_none():
+    """As in Pythia's late layers."""
+    model = tiny("neox")
+    model.gpt_neox.layers[1].attention.query_key_value.bias.data.view(4, 3, 8)[0, :2, 4:] += 100
+    exact = captured(model).explain_score(1, 2, 8, 4)
+    found = captured(model.bfloat16()).explain_score(1, 2, 8, 4)
+    assert_close(torch.tensor(found.values), exact.values, rtol=0.05)
+
+
 def test_a_loaded_capture_needs_its_model_unchanged(tmp_path):
     model = tiny("llama")
     run = captured(model)

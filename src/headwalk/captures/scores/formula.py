@@ -11,7 +11,6 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from headwalk.engine.softmax import capped
 from headwalk.engine.sparse import is_scored
 from headwalk.engine.tiles import Tile
 from headwalk.record import AttentionCall, upload
@@ -58,54 +57,45 @@ class ScoreFormula:
     def __init__(self, call: AttentionCall, row: int) -> None:
         self._attention, self._row = call.attention, row
         self._positions = upload(call.key_positions[row], self._attention.device)
-        self.scale = self._attention.scale
         self._slopes: Float[Tensor, "head 1 1"] | None = None
         if self._attention.given_scores is not None:
             last = int(call.query_positions[row].argmax())
             with no_autocast(self._attention.device):
-                self._learn_from(self._tile(slice(last, last + 1)))
+                self._slopes = self._alibi_slopes(self._tile(slice(last, last + 1)))
 
     def _tile(self, queries: slice) -> Tile:
         return Tile(self._attention, slice(self._row, self._row + 1), queries)
 
-    def _learn_from(self, tile: Tile) -> None:
-        # The record only guesses such a layer's scale, and GPT-Neo has none.
-        for scale in (self._attention.scale, 1.0):
-            rest = self._rest(tile, scale)
-            if rest.is_nothing.all():
-                self.scale = scale
-                return
-            positions = rest.centred(self._positions[tile.keys].to(rest.values))
-            slopes = (rest.centred(rest.values) * positions).sum(-1) / positions.square().sum(-1)
-            # A line passes through any two scores, so two cannot tell ALiBi from a hook.
-            can_tell = self._attention.given_pattern is None or rest.seen.sum(-1).min() > 2
-            if can_tell and self._is_line(tile, rest, slopes[..., None]).all() and (slopes > 0).all():
-                self.scale, self._slopes = scale, slopes[..., None]
-                return
+    def _alibi_slopes(self, tile: Tile) -> Float[Tensor, "head 1 1"] | None:
+        rest = self._rest(tile)
+        # A line passes through any two scores, so two cannot tell ALiBi from a hook.
+        can_tell = self._attention.given_pattern is None or rest.seen.sum(-1).min() > 2
+        if rest.is_nothing.all() or not can_tell:
+            return None
+        positions = rest.centred(self._positions[tile.keys].to(rest.values))
+        slopes = ((rest.centred(rest.values) * positions).sum(-1) / positions.square().sum(-1))[..., None]
+        return slopes if self._is_line(tile, rest, slopes).all() and (slopes > 0).all() else None
 
     def _recorded_bias(self, tile: Tile) -> Float[Tensor, "head r c"] | None:
         bias = self._attention.bias
         return None if bias is None else bias[self._row, :, tile.rows, tile.keys].to(self._attention.dtype)
 
-    def _products(self, tile: Tile, scale: float) -> Float[Tensor, "head r c"]:
-        return tile.products()[0] * (scale / self._attention.scale)
-
-    def _plain_scores(self, tile: Tile, scale: float) -> Float[Tensor, "head r c"]:
-        scores = self._products(tile, scale)
-        if self._attention.softcap is not None:
-            scores = capped(scores[None], self._attention.softcap)[0]
+    def _plain_scores(self, tile: Tile) -> Float[Tensor, "head r c"]:
+        scores = tile.products(self._attention.softcap)[0]
         bias = self._recorded_bias(tile)
         return scores if bias is None else scores + bias
 
-    def _rest(self, tile: Tile, scale: float) -> _Rest:
+    def _rest(self, tile: Tile) -> _Rest:
         q, k, given = self._attention.q, self._attention.k, self._attention.given_scores
         assert q is not None and k is not None and given is not None
-        plain = self._plain_scores(tile, scale)
+        plain = self._plain_scores(tile)
         own = given[self._row, :, tile.rows, tile.keys]
         seen = is_scored(tile.scores[0]) & (own > torch.finfo(own.dtype).min / 2)
         q_sizes = q[self._row, :, tile.rows].to(plain).norm(dim=-1)
         k_sizes = per_head(k[self._row, :, tile.keys], len(plain)).to(plain).norm(dim=-1)
-        noise = tolerance(q, given) * (scale * q_sizes[:, :, None] * k_sizes[:, None] + own.abs())
+        noise = tolerance(q, given) * (
+            self._attention.scale * q_sizes[:, :, None] * k_sizes[:, None] + own.abs()
+        )
         return _Rest((own - plain).where(seen, 0), noise.where(seen, 0), seen)
 
     def _is_line(
@@ -121,10 +111,10 @@ class ScoreFormula:
         tile = self._tile(queries)
         with no_autocast(self._attention.device):
             scores, bias = tile.scores[0], self._recorded_bias(tile)
-            before_edits = self._plain_scores(tile, self.scale)
+            before_edits = self._plain_scores(tile)
             seen = holds = is_scored(scores)
             if self._attention.given_scores is not None:
-                rest = self._rest(tile, self.scale)
+                rest = self._rest(tile)
                 before_edits, seen = before_edits + rest.values, rest.seen
                 if self._slopes is None:
                     holds = seen & rest.is_nothing
@@ -132,4 +122,4 @@ class ScoreFormula:
                     holds = seen & self._is_line(tile, rest, self._slopes)
                     bias = rest.values if bias is None else bias + rest.values
             is_unedited = (scores - before_edits).abs() <= tolerance(scores) * (1 + scores.abs())
-            return Rows(tile.keys, seen, holds & is_unedited, bias, self._products(tile, self.scale))
+            return Rows(tile.keys, seen, holds & is_unedited, bias, tile.products()[0])

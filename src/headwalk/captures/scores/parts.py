@@ -90,7 +90,7 @@ class ScoreParts:
             raise NotApplicableError(
                 f"in this call, layer {layer}'s scores were not a product of q and k, as under a hook on them"
             )
-        self._q, self._k = attention.q[row], attention.k[row]
+        self._q, self._k, self._scale = attention.q[row], attention.k[row], attention.scale
         self.formula = ScoreFormula(call, row)
         self.stream = StreamParts(stream, layers, layer, row, features)
         self._readers = stream.layers[self.stream.place].readers
@@ -120,7 +120,7 @@ class ScoreParts:
                 q, k = (turn.applied(table.flatten(1, 2)).view(table.shape) for table in (q, k))
             q_holds = is_near(q.sum(1), seen_q[:, chosen], readers.q.weight)
             k_holds = is_near(per_head(k.sum(1), q.shape[2], 1), seen_k[:, chosen], readers.k.weight)
-        scaled = q * self.formula.scale
+        scaled = q * self._scale
         return TokenParts(names, scaled.transpose(1, 2), k.transpose(1, 2), q_holds, k_holds)
 
     def _turn(self, own: Float[Tensor, "token head 2 d_head"], seen: Tensor, head: int | None) -> Turn:
