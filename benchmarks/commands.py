@@ -31,7 +31,7 @@ COMMANDS = {
         "model pairs.jsonl --layers 0",
         _LOAD + "for _ in range(14): model(ids, logits_to_keep=1)",
     ),
-    "headwalk explore": ("model texts.txt --no-writes", _LOAD + "model.base_model(ids[:1])"),
+    "headwalk explore": ("model texts.txt --no-writes --no-parts", _LOAD + "model.base_model(ids[:1])"),
     "headwalk show": ("report.json", "import transformers"),
 }
 # Their work does not grow with the model or its inputs.

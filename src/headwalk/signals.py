@@ -74,6 +74,10 @@ class Guarded:
         self._signals = signals
         self._opened = ExitStack()
 
+    def _context(self) -> AbstractContextManager[Any]:
+        """A subclass overrides this. Passing its own method as `make` would keep it alive in a cycle."""
+        return self._make()
+
     def __enter__(self) -> Any:
         try:
             self._open()
@@ -89,7 +93,7 @@ class Guarded:
             if _in_main_thread() and handler in (signal.SIG_DFL, signal.default_int_handler):
                 self._opened.callback(_hand_back, number, handler)
                 signal.signal(number, _stop)
-        self._opened.enter_context(self._make())
+        self._opened.enter_context(self._context())
 
     @shielded
     def __exit__(self, *error: Any) -> None:

@@ -1,6 +1,8 @@
 """`KeepOnly`, and the senders and receivers that it rests on."""
 
 import copy
+import gc
+import weakref
 from functools import partial
 
 import pandas as pd
@@ -28,6 +30,7 @@ from work import Work
 import headwalk as hw
 from headwalk.captures.stream import stream_of
 from headwalk.edits import rewiring
+from headwalk.edits.flow_trace import FlowTrace
 from headwalk.hosts import find_host
 
 BATCH = padded(INPUTS)
@@ -292,3 +295,14 @@ def test_half_precision_finds_the_structure_that_float32_does(family):
     for own, theirs in zip(found, wanted, strict=True):
         assert torch.equal(own.pairs, theirs.pairs)
         assert (own.q.norm is None, own.k.spans_heads) == (theirs.q.norm is None, theirs.k.spans_heads)
+
+
+def test_a_runs_flow_is_freed_without_the_garbage_collector():
+    model, flows = tiny("llama"), weakref.WeakSet()
+    gc.disable()
+    try:
+        with torch.no_grad(), hw.intervene(model, FlowTrace(keep=flows.add)):
+            model(**BATCH)
+        assert not flows
+    finally:
+        gc.enable()

@@ -85,8 +85,12 @@ def test_every_layer_of_an_encoder_decoder():
 
 
 def test_scores_that_are_not_the_scaled_product_refuse_q_and_k():
-    sizes = dict(vocab_size=61, hidden_size=32, num_layers=1, num_heads=4, attention_types=[[["global"], 1]])
-    model = build("GPTNeoForCausalLM", "eager", **sizes)
+    sizes = dict(
+        vocab_size=61, hidden_size=32, num_hidden_layers=1, num_attention_heads=4, intermediate_size=40
+    )
+    model = build(
+        "DebertaV2ForMaskedLM", "eager", **sizes, relative_attention=True, pos_att_type=["c2p", "p2c"]
+    )
     source, batch = captured(model, padded(SOURCES)), padded(INPUTS)
     with pytest.raises(hw.NotApplicableError, match=r"Layer 0's q cannot be patched.*Patch 'pattern'"):
         patched(model, batch, hw.Patch(source, "q"))

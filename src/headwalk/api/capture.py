@@ -102,8 +102,8 @@ class Run(Attachment):
         super().__init__(host, self._recorder)
 
     @contextmanager
-    def _attached(self) -> Iterator[None]:
-        with super()._attached(), Hooks() as hooks:
+    def _context(self) -> Iterator[None]:
+        with super()._context(), Hooks() as hooks:
             for norm in outer_norms(self._host.sublayers[-1]):
                 hooks.after(norm, self._recorder.saw_norm)
             if placeholder_ids(self._host.module, ("image",)):

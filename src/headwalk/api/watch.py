@@ -119,8 +119,8 @@ class Probe(Attachment):
             self._meter.notes.append(note)
 
     @contextmanager
-    def _attached(self) -> Iterator[None]:
-        with noting(self._keep_note), super()._attached():
+    def _context(self) -> Iterator[None]:
+        with noting(self._keep_note), super()._context():
             yield
 
     @property

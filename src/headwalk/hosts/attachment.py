@@ -17,7 +17,7 @@ class Attachment(Guarded):
     """A `with` block. While it is open, its one client is attached to the model, for the thread that opened it."""
 
     def __init__(self, host: Host, client: Client) -> None:
-        super().__init__(self._attached)
+        super().__init__()
         self._host = host
         self._client = client
         self._is_open = False
@@ -30,7 +30,7 @@ class Attachment(Guarded):
         return super().__enter__()
 
     @contextmanager
-    def _attached(self) -> Iterator[None]:
+    def _context(self) -> Iterator[None]:
         self._client.scope = current_scope()
         self._is_open = True
         try:
