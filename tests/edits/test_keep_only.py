@@ -194,7 +194,7 @@ def test_paths_that_are_none(paths, message):
 
 def test_a_parallel_blocks_mlp_cannot_read_its_own_heads():
     model = tiny("neox")
-    with pytest.raises(hw.InputError, match=r"In condition 'c'.*runs backwards"):
+    with pytest.raises(hw.InputError, match=r"In condition 'c'.*runs backwards.*beside its own layer"):
         hw.evaluate(model, INPUTS, {"c": hw.KeepOnly([("0.1", "mlp 0")])}, sources=SOURCES)
 
 
@@ -306,3 +306,13 @@ def test_a_runs_flow_is_freed_without_the_garbage_collector():
         assert not flows
     finally:
         gc.enable()
+
+
+def test_faithfulness_is_measured_from_the_sources():
+    model = tiny("gpt2")
+    labels = [f"{sender} -> {receiver}" for sender, receiver in all_paths(model)]
+    edits = {"all": hw.KeepOnly(labels), "none": hw.KeepOnly([])}
+    result = hw.evaluate(model, INPUTS, edits, metric=METRIC, sources=SOURCES, progress=False)
+    with pytest.raises(hw.InputError, match="comes from the sources"):
+        result.share()
+    assert result.share(above="none")["share"].tolist() == pytest.approx([1, 0])

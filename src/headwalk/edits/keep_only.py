@@ -30,7 +30,7 @@ def _labelled_paths(given: Any) -> Labelled:
         raise InputError(
             f"KeepOnly takes rows of a result's paths, or a list of (sender, receiver), not a {type(given).__name__}."
         )
-    paths = list(given)
+    paths = [path.split(" -> ") if isinstance(path, str) and " -> " in path else path for path in given]
     for path in paths:
         if not (
             isinstance(path, tuple | list) and len(path) == 2 and all(isinstance(end, str) for end in path)

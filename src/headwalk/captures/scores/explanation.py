@@ -108,9 +108,13 @@ def explained_score(
     seen = (scores.seen[head, 0].cpu().nonzero()[:, 0] + first).tolist()
     weights = _key_weights(seen, key, against, attention)
     for slot in weights.keys() - seen:
+        real = attention.visibility.query_real[row]
+        cause = "the key is masked or removed"
+        if not real[query] or not real[slot]:
+            last = int(real.nonzero().max())
+            cause = f"the {'key' if real[query] else 'query'} is padding, and this row's last token is {last}"
         raise InputError(
-            f"Query {query} of head {name} cannot see key {slot} in row {row}, so there is no score: the key is "
-            "masked or removed, or one of the two is padding."
+            f"Query {query} of head {name} cannot see key {slot} in row {row}, so there is no score: {cause}."
         )
     of_query = parts.of_tokens(torch.tensor([query], device="cpu"), head)
     if not of_query.q_holds.all():

@@ -38,6 +38,8 @@ class PathNames:
         self.mlps: list[int | None] = []
         self.site_receivers: dict[tuple[int, str], slice] = {}
         self.mlp_receivers: list[int | None] = []
+        is_parallel = any(shape.is_parallel for shape in shapes)
+        self._if_parallel = " Here each MLP runs beside its own layer's heads." if is_parallel else ""
         # How many senders have written before each receiver reads.
         before: list[int] = []
         for place, (layer, heads, has_mlp, is_parallel) in enumerate(shapes):
@@ -71,7 +73,7 @@ class PathNames:
         for sender, receiver in (mask & ~self.is_path).nonzero().tolist():
             raise InputError(
                 f"The path from {self.senders[sender]!r} to {self.receivers[receiver]!r} runs backwards: that "
-                "receiver has read the stream before that sender writes to it."
+                f"receiver has read the stream before that sender writes to it.{self._if_parallel}"
             )
         return mask
 

@@ -19,7 +19,7 @@ from headwalk.captures.recorder import Recorder
 from headwalk.captures.stream import Flow
 from headwalk.data.batches import Batch
 from headwalk.data.running import open_host
-from headwalk.edits import Edit, fitted
+from headwalk.edits import Edit, KeepOnly, Patch, fitted
 from headwalk.edits.applier import Applier, plan_for, require_effect, require_same_meaning, unreached
 from headwalk.edits.flow_trace import FlowTrace
 from headwalk.errors import InputError
@@ -121,6 +121,7 @@ def evaluate(
         data = data.assign_attrs(
             experiment.metric_attributes(totals),
             is_divergence=metric == "kl",
+            has_sources=any(isinstance(edit, Patch | KeepOnly) for each in conditions for edit in each.edits),
             conditions={label: " and ".join(parts) or "no edit" for label, parts in described.items()},
         )
         result = Evaluation(experiment.with_protocol(data, totals))

@@ -89,7 +89,7 @@ class Evaluation(Result, kind="evaluation"):
         Args:
             above: A condition to measure both from, such as one that ablates everything. Its own share is then 0.
                 It is needed unless the baseline is positive and zero means no performance: for a `logit_diff` of two
-                sides, a `prob_diff`, or a function of your own.
+                sides, a `prob_diff`, or a function of your own. It is also needed if any edit takes a source.
         """
         values, whole = self.per_input("value"), self.per_input("baseline")
         divisor = "The baseline"
@@ -113,6 +113,11 @@ class Evaluation(Result, kind="evaluation"):
         return table.assign(share=shares["share"]).to_dataframe()[["share", "low", "high"]]
 
     def _require_share_from_zero(self) -> None:
+        if self._protocol.get("has_sources"):
+            raise InputError(
+                "What these conditions leave out comes from the sources, so with nothing kept the metric is the "
+                "sources' and not zero. Give above= a condition that keeps nothing, such as hw.KeepOnly([])."
+            )
         has_true_zero = self._protocol.get("has_true_zero")
         if has_true_zero is None:
             cause = "This result does not record whether its metric's zero means no performance"
