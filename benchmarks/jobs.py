@@ -104,7 +104,7 @@ edit("AblateSink, found in each layer", lambda on: hw.AblateSink("sink"))
 edit("AblateHeads", lambda on: hw.AblateHeads([1, 2]))
 edit(
     "KeepOnly",
-    lambda on: hw.KeepOnly([("embed", "1.1 q"), ("0.1", "mlp 1"), ("1.1", "logits")], captured(on)),
+    lambda on: hw.KeepOnly([("embed", "0.1 q"), ("0.1", "mlp 0"), ("mlp 0", "logits")], captured(on)),
 )
 edit("Knockout", lambda on: hw.Knockout(-1, [1, 2], heads=[1, 2]))
 edit("LowRankOV", lambda on: hw.LowRankOV(8))

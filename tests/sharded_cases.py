@@ -293,6 +293,10 @@ def fingerprints_are_the_whole_models(way):
 def every_study(way):
     model = WAYS[way](studies.MODEL)
     for name, (function, arguments, own, _) in studies.STUDIES.items():
+        if function is hw.patch_paths:
+            with pytest.raises(hw.NotApplicableError, match="several processes hold its weights"):
+                function(model, *arguments, **own)
+            continue
         found = function(model, *arguments, batch_size=3, progress=False, distributed=True, **own)
         expected = studies.run(name, batch_size=3)
         if isinstance(found, hw.Result):
