@@ -42,7 +42,7 @@ def inputs_by_slot(tokens: Tokens) -> Int[Tensor, "batch slot"]:
 
 def _nth_of(offered: SourceSlots, ranks: Int[Tensor, "batch slot"], tokens: Tokens, first: int) -> TokenIndex:
     """For each slot from `first` on, the one of that rank among those that its input's source has `offered`."""
-    rows = tokens.by_input(lambda own: torch.arange(own.size, device="cpu")[:, None].expand(own.real.shape))
+    rows = tokens.input_places
     in_order = offered.sort(dim=1, descending=True, stable=True).indices
     # A rank beyond the last gets the last. So one row serves all, and padding and generated tokens get some slot.
     slots = in_order[rows, ranks.minimum(offered.sum(-1)[rows] - 1).clamp(min=0)]

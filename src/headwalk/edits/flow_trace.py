@@ -1,5 +1,6 @@
 """`FlowTrace` changes nothing, and keeps the `Flow` of each call that it is on."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -39,12 +40,7 @@ class FlowTrace(Edit):
         known = {own.layer for own in stream.layers}
         plan.sublayers = [sublayer for sublayer in plan.sublayers if sublayer.layer in known]
         plan.is_prepared = True
-        return self._with(_stream=stream, _flows=WeakKeyDictionary())
-
-    def _with(self, **values: Any) -> Any:
-        copied = object.__new__(type(self))
-        vars(copied).update(vars(self), **values)
-        return copied
+        return copy.copy(self)._set(_stream=stream, _flows=WeakKeyDictionary())
 
     def _edit_state(self, place: Place, point: str, state: State, tokens: Tokens) -> State:
         forward = place.forward

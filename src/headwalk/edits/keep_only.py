@@ -1,5 +1,6 @@
 """`KeepOnly`: the model as a circuit, in which only some paths carry what their senders compute."""
 
+import copy
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +12,7 @@ from headwalk.captures.stream import Flow, stream_of
 from headwalk.edits.applier import plan_for
 from headwalk.edits.arguments import Labelled
 from headwalk.edits.base import Edit
-from headwalk.edits.patching import labelled_source
+from headwalk.edits.patching import labelled_source, require_captured_from
 from headwalk.edits.plan import Plan
 from headwalk.edits.rewiring import Paths, Rewiring
 from headwalk.errors import InputError
@@ -92,7 +93,7 @@ class KeepOnly(Rewiring):
         return plan_for(self, host).sublayers if self.source is None else []
 
     def _with_source(self, source: Any) -> Edit:
-        return self._with(flow=source.flow) if self.source is None else self
+        return copy.copy(self)._set(flow=source.flow) if self.source is None else self
 
     def _fitted(self, host: Host, plan: Plan) -> Edit:
         patched = self._patched_in(host)
@@ -106,8 +107,7 @@ class KeepOnly(Rewiring):
                 "hw.evaluate sources=, with a twin for each input."
             )
         layers, final = self.source.value
-        for origin in {connection._origin for connection in layers.values()} - {None}:
-            origin.require_same_model(host, "The source")
+        require_captured_from(host, layers)
         stream = stream_of(host)
         if final is None or any(own.layer not in layers for own in stream.layers):
             raise InputError(

@@ -61,6 +61,12 @@ def labelled_source(source: Any, taker: str = "Patch") -> Labelled:
     return Labelled(f"capture {last._digest}", dict(layers), tuple(map(id, layers.values())))
 
 
+def require_captured_from(host: Host, source: Mapping[int, Connection]) -> None:
+    for origin in {connection._origin for connection in source.values()}:
+        if origin is not None:
+            origin.require_same_model(host, "The source")
+
+
 def _as_before_edits(attention: Attention, rows: Rows, are_whole_heads: bool) -> Attention:
     """Earlier edits leave these rows alone, so that an edge that they removed is an edge again."""
 
@@ -82,14 +88,14 @@ def _as_before_edits(attention: Attention, rows: Rows, are_whole_heads: bool) ->
     return replace(attention, **changes)
 
 
-def _mixed(own: Tensor, other: Tensor, rows: Rows) -> Tensor:
+def with_rows(own: Tensor, other: Tensor, rows: Rows) -> Tensor:
     """In the layout of `own`, since a kernel's rounding depends on it."""
     return torch.empty_like(own).copy_(torch.where(upload(rows, own.device)[..., None], other, own))
 
 
 def _with_heads(own: Tensor, other: Tensor, rows: Rows, heads: int) -> Tensor:
     """Keys or values for each query head, so that the rest of a patched head's group keeps its own."""
-    return _mixed(per_head(own, heads, dim=1), per_head(other, heads, dim=1), rows.any(-1, keepdim=True))
+    return with_rows(per_head(own, heads, dim=1), per_head(other, heads, dim=1), rows.any(-1, keepdim=True))
 
 
 def _require_movable_q(place: Place, call: AttentionCall, move: str) -> None:
@@ -166,8 +172,7 @@ class Patch(Edit):
                 "hw.evaluate sources=, with a twin for each input."
             )
         held = self.source.value
-        for origin in {connection._origin for connection in held.values()} - {None}:
-            origin.require_same_model(host, "The source")
+        require_captured_from(host, held)
         plan.is_prepared = True
         if plan.takes_all_layers:
             plan.sublayers = [sublayer for sublayer in plan.sublayers if sublayer.layer in held]
@@ -223,7 +228,7 @@ class Patch(Edit):
             require_product(attention, rounding(call.v))
             assert attention.q is not None and attention.k is not None
             if self.site == "q":
-                new = rescored(attention, q=_mixed(attention.q, source.q, rows))
+                new = rescored(attention, q=with_rows(attention.q, source.q, rows))
             elif is_whole and not attention.score_rewrites:
                 new = rescored(attention, k=_with_heads(attention.k, source.k, rows, heads))
             else:

@@ -21,6 +21,7 @@ from headwalk.edits.alignment import aligned_flow
 from headwalk.edits.base import Edit
 from headwalk.edits.flow_trace import FlowTrace
 from headwalk.edits.heads import Trace
+from headwalk.edits.patching import with_rows
 from headwalk.edits.plan import Place, Plan
 from headwalk.engine.rewrites import require_product, rescored
 from headwalk.errors import InputError
@@ -166,11 +167,8 @@ class Rewiring(FlowTrace):
         own = per_head(call.v if site == "v" else getattr(call.attention, site), len(heads), dim=1)
         new = new.unflatten(0, (len(own), -1)).transpose(1, 2).to(own.dtype)
         # Under a norm of all heads together, one head's input moves the others too.
-        chosen = (heads | getattr(readers, site).spans_heads)[:, None, None] & call.tokens.real[
-            :, None, :, None
-        ]
-        # In the layout of the model's own, since a kernel's rounding depends on it.
-        new = torch.empty_like(own).copy_(torch.where(upload(chosen, own.device), new, own))
+        chosen = heads | getattr(readers, site).spans_heads
+        new = with_rows(own, new, chosen[:, None] & call.tokens.real[:, None])
         if site == "v":
             return replace(call, v=new).without_transport(
                 "its heads read their values from inputs of their own"

@@ -318,6 +318,11 @@ class Tokens:
         return self.packing.joined(choose(self.apart, *map(self.packing.apart, per_slot)))
 
     @cached_property
+    def input_places(self) -> Int[Tensor, "batch slot"]:
+        """For each slot, its input's place in the batch. A packed row holds several."""
+        return self.by_input(lambda own: torch.arange(own.size, device="cpu")[:, None].expand_as(own.real))
+
+    @cached_property
     def counted(self) -> Bool[Tensor, "batch query"]:
         """The queries that statistics average over."""
         real = self.real[:, self.past :]

@@ -15,19 +15,18 @@ from headwalk.captures.connection import Connection
 from headwalk.captures.scores.features import FeatureParts, Features
 from headwalk.captures.stream import Flow, Stream
 from headwalk.captures.stream.names import EMBED
+from headwalk.captures.stream.readers import ROUNDING_STEPS
 from headwalk.errors import InputError, NotApplicableError
 from headwalk.record import upload
 from headwalk.tap.checks import tolerance
 from headwalk.transport.precision import no_autocast
 
 BIAS = "bias"
-# A norm, a projection, a second norm and a rotation each round.
-_STEPS = 4
 
 
 def is_near(found: Float[Tensor, "*lead d"], recorded: Tensor, *others: Tensor) -> Tensor:
     """For each vector, within the rounding of the coarsest of these tensors."""
-    limit = _STEPS * tolerance(recorded, *others)
+    limit = ROUNDING_STEPS * tolerance(recorded, *others)
     recorded = recorded.to(found)
     return (found - recorded).norm(dim=-1) <= limit * recorded.norm(dim=-1)
 

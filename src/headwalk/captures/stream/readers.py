@@ -27,7 +27,7 @@ from headwalk.transport.rotation import Turn, fitted_turn, pairings
 
 SITES = ("q", "k", "v")
 # A norm, a projection, a second norm and a rotation each round.
-_STEPS = 4
+ROUNDING_STEPS = 4
 # A misfit that no other guess need try to beat, and by how much a later guess must beat an earlier one.
 _EXACT = 1e-5
 _BETTER = 1.5
@@ -119,7 +119,7 @@ class Readers:
         if self.pairs is not None:
             turn = fitted_turn(upload(self.pairs, x.device), torch.cat(own[:2], 1), torch.cat(seen[:2], 1))
             own[:2] = map(turn.applied, own[:2])
-        limit = _STEPS * tolerance(q, stream)
+        limit = ROUNDING_STEPS * tolerance(q, stream)
         gaps = [_is_far(mine, theirs, limit) for mine, theirs in zip(own, seen, strict=True)]
         return Fitted(turn, torch.stack(gaps).any())
 
@@ -196,7 +196,7 @@ def find_readers(sublayer: Sublayer, stream: Float[Tensor, "1 slot d"], call: At
     heads, groups = q.shape[1], len(weights.W_V)
     # A host may have given each query head its own copy of k.
     firsts = q[0, :, 0], k[0, :: k.shape[1] // groups, 0]
-    limit = _STEPS * tolerance(q, stream)
+    limit = ROUNDING_STEPS * tolerance(q, stream)
     for_q, for_k = (_projections(sublayer, x[0, 0], first, heads, groups, limit) for first in firsts)
     seen = torch.cat([by_token(q), by_token(k[:, :: k.shape[1] // groups])], 1).to(x).cpu()
     best, least = None, torch.inf

@@ -51,11 +51,7 @@ class _Pruned(Edit):
 
     def _edit_z(self, place: Place, z: HeadOutputs, call: AttentionCall) -> tuple[HeadOutputs, Amend]:
         tokens = call.tokens
-        # A packed row holds several inputs.
-        inputs = tokens.by_input(
-            lambda own: torch.arange(own.size, device="cpu")[:, None].expand_as(own.real)
-        )
-        heads = self.by_layer[place.layer][inputs, : z.shape[2]]
+        heads = self.by_layer[place.layer][tokens.input_places, : z.shape[2]]
         rows = heads.mT & place.queries(tokens)[:, None]
         if place.note(rows):
             z = self.ablation._ablated(z, place.layer, tokens, rows)

@@ -33,7 +33,7 @@ from headwalk.studies.circuits.tracing import CircuitExperiment, differentiating
 from headwalk.studies.experiment import require_first_visit
 from headwalk.studies.metrics.experiment import Baseline
 from headwalk.studies.metrics.reading import Reading, Scores
-from headwalk.studies.paths.slopes import Slopes, inputs_in
+from headwalk.studies.paths.slopes import Slopes
 from headwalk.tap import Forward
 from headwalk.tap.draft import HeadOutputs, State
 from headwalk.transport.precision import at_least_fp32, no_autocast
@@ -233,7 +233,7 @@ class Estimator:
     def _note_reach(self, flow: Flow, gradient: Float[Tensor, "slot d"]) -> None:
         real = flow.tokens.real.flatten().nonzero()[:, 0]
         sizes = gradient.abs().amax(1).float()[upload(real, gradient.device)]
-        inputs = upload(inputs_in(flow)[real], gradient.device)
+        inputs = upload(flow.tokens.input_places.flatten()[real], gradient.device)
         self._reached.append(sizes.new_zeros(flow.tokens.apart.size).index_add_(0, inputs, sizes))
 
     def _effects(self, slopes: Slopes) -> Float[Tensor, "batch sender receiver"]:

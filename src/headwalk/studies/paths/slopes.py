@@ -163,7 +163,7 @@ class Slopes:
         names, like = self._stream.names, self._at_logits
         senders, (tokens, width) = len(names.senders), like.shape
         effects = like.new_zeros(self._own.tokens.apart.size, len(names.receivers), senders)
-        inputs = upload(inputs_in(self._own)[self._slots], like.device)
+        inputs = upload(self._own.tokens.input_places.flatten()[self._slots], like.device)
         step = max(1, (_CPU_ENTRIES if like.is_cpu else _ACCELERATOR_ENTRIES) // (senders * width))
         room = like.new_empty(senders, min(step, tokens), width)
         for start in range(0, tokens, step):
@@ -203,14 +203,6 @@ class Slopes:
             if (mlp := names.mlps[place]) is not None:
                 changes[mlp] = after - before - of_heads.sum(0)
             before = after
-
-
-def inputs_in(flow: Flow) -> Int[Tensor, "slot"]:
-    """For each slot, its input's place in the batch. A packed row holds several."""
-    by_slot = flow.tokens.by_input(
-        lambda own: torch.arange(own.size, device="cpu")[:, None].expand_as(own.real)
-    )
-    return by_slot.flatten()
 
 
 def _changed_slots(own: Flow, source: Flow) -> Int[Tensor, "token"]:
