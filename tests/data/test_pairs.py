@@ -116,7 +116,7 @@ def test_each_metric_reads_only_the_answers_that_it_takes(tmp_path):
         ("p.csv", "input\na b", None, None),
         ("p.txt", "\na b \n", None, None),
         ("p.csv", "corrupted,clean\nc d,a b", None, "corrupted"),
-        ("p.csv", "input,source\nc d,a b", None, "input"),
+        ("p.csv", "input,source\nc d,a b", "source", None),
         ("p.csv", "source,Text\nwikipedia,a b", None, "source"),
         ("p.csv", "source,input\nc d,a b", "Input", None),
         ("p.csv", "Title\n\nquestion,id\na b,1", "question", None),
@@ -127,3 +127,11 @@ def test_a_lone_prompt_is_the_one_that_the_answers_are_right_for(name, content, 
     with pytest.warns(hw.HeadwalkWarning, match=f"not '{unused}'") if unused else nullcontext():
         found = read(tmp_path / name, content, metric="loss", has_sources=False, column=column)
     assert found == [(None, "a b", None, None)]
+
+
+@pytest.mark.parametrize("other", ["source", "Instruction", "context", "prompt"])
+def test_a_lone_prompt_that_another_field_might_be_is_refused_until_one_is_chosen(other, tmp_path):
+    file = tmp_path / "p.csv", f"input,{other}\na b,wikipedia"
+    with pytest.raises(hw.FileError, match=r"line 2: either .* might be the prompt\. Pass --column"):
+        read(*file, metric="loss", has_sources=False)
+    assert read(*file, metric="loss", has_sources=False, column="input") == [(None, "a b", None, None)]

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from headwalk.data.conversations import TEXT_FIELDS
+from headwalk.data.conversations import TEXT_FIELDS, rival_of
 from headwalk.data.files import read_records
 from headwalk.data.files.columns import is_id_list, normal
 from headwalk.errors import FileError, warn
@@ -73,6 +73,10 @@ def _lone_name(record: Record, path: Path) -> str:
     names = [name for name in _LONE_NAMES if name in present]
     if not names:
         raise FileError(f"no 'input' or 'text' among {[name[:30] for name, _ in record]}. Pass --column.")
+    # Beside `input`, `source` may be the other prompt of a pair, or where the input came from.
+    rival = "input" if names[:2] == ["source", "input"] else rival_of(names[0], dict(record))
+    if rival:
+        raise FileError(f"either {names[0]!r} or {rival!r} might be the prompt. Pass --column to choose.")
     if others := [name for name in present if name in (*names[1:], *NAMES["input"]) and name != names[0]]:
         warn(f"The prompts are those under {names[0]!r} in {path.name}, not {others[0]!r}. --column chooses.")
     return names[0]
