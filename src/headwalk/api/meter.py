@@ -249,7 +249,7 @@ class Meter(Observer):
             )
         nodes = None if call.tokens.whole is None else call.tokens
         if nodes not in part.shared:
-            part.shared[nodes] = AcrossLayers(batch.numbers, batch.facts)
+            part.shared[nodes] = AcrossLayers(batch.numbers, batch.facts, part.is_prompt)
         layer = Measurement(
             call,
             Sweep(call.attention, self.options.backend),

@@ -250,7 +250,7 @@ class Recorder(Observer):
         parts, differences = {}, {}
         for layer, connection in connections.items():
             call = connection._call
-            slots = range(call.first_key_slot, call.key_tokens.slots)
+            slots = call.key_range
             for name, part in _by_key(call).items():
                 parts[layer, name] = connection, part, slots
                 if (layer, name) in shared and shared[layer, name].can_take(part, slots):

@@ -40,25 +40,30 @@ def inputs_by_slot(tokens: Tokens) -> Int[Tensor, "batch slot"]:
     )
 
 
-def _nth_of(offered: SourceSlots, ranks: Int[Tensor, "batch slot"], tokens: Tokens, first: int) -> TokenIndex:
-    """For each slot from `first` on, the one of that rank among those that its input's source has `offered`."""
+def _nth_of(
+    offered: SourceSlots,
+    ranks: Int[Tensor, "batch slot"],
+    tokens: Tokens,
+    slots: slice | Int[Tensor, "chosen"],
+) -> TokenIndex:
+    """For each of these slots, the one of that rank among those that its input's source has `offered`."""
     rows = tokens.input_places
     in_order = offered.sort(dim=1, descending=True, stable=True).indices
     # A rank beyond the last gets the last. So one row serves all, and padding and generated tokens get some slot.
-    slots = in_order[rows, ranks.minimum(offered.sum(-1)[rows] - 1).clamp(min=0)]
-    return TokenIndex(rows[:, first:], slots[:, first:])
+    places = in_order[rows, ranks.minimum(offered.sum(-1)[rows] - 1).clamp(min=0)]
+    return TokenIndex(rows[:, slots], places[:, slots])
 
 
-def _index_into(source: Tokens, tokens: Tokens, first: int) -> TokenIndex | None:
-    """Where each of the running call's slots from `first` on is in the source. None if in the same place."""
+def _index_into(source: Tokens, tokens: Tokens, slots: slice | Int[Tensor, "chosen"]) -> TokenIndex | None:
+    """Where each of these slots of the running call is in the source. None if in the same place."""
     for number, length, of_source in zip(
         tokens.input_numbers, tokens.prompt_lengths.tolist(), source.prompt_lengths.tolist(), strict=True
     ):
         if length != of_source:
             raise InputError(unequal_lengths(number, length, of_source))
-    if not first and tokens.packing is None and torch.equal(source.real, tokens.real):
+    if not tokens.past and tokens.packing is None and torch.equal(source.real, tokens.real):
         return None
-    return _nth_of(source.real, tokens.positions, tokens, first)
+    return _nth_of(source.real, tokens.positions, tokens, slots)
 
 
 def _index_of_pairs(offered: SourceSlots, chosen: Slots, tokens: Tokens) -> TokenIndex:
@@ -73,7 +78,9 @@ def _index_of_pairs(offered: SourceSlots, chosen: Slots, tokens: Tokens) -> Toke
                 "source's. Rows pair up in order, so choose as many, or one for all of them, as with "
                 "hw.matching(text).last."
             )
-    return _nth_of(offered, tokens.by_input(lambda own: apart.cumsum(-1) - 1), tokens, tokens.past)
+    return _nth_of(
+        offered, tokens.by_input(lambda own: apart.cumsum(-1) - 1), tokens, slice(tokens.past, None)
+    )
 
 
 def _rows_of_source(source: Tokens, tokens: Tokens) -> list[int] | None:
@@ -104,7 +111,7 @@ def aligned_flow(source: Flow, tokens: Tokens) -> Flow:
             raise InputError(unequal_lengths(number, length, of_source))
     index = None
     if tokens.packing is not None or not torch.equal(real, tokens.real):
-        index = _nth_of(real, tokens.positions, tokens, 0)
+        index = _nth_of(real, tokens.positions, tokens, slice(None))
 
     def lined_up(table: Tensor) -> Tensor:
         table = table if rows is None else table[upload(torch.tensor(rows, device="cpu"), table.device)]
@@ -138,8 +145,8 @@ class Alignment:
         self._pairs = pairs
         indices: dict[str, TokenIndex | None] = {}
         if pairs is None:
-            indices["query"] = _index_into(source.tokens, tokens, tokens.past)
-            indices["key"] = _index_into(source.key_tokens, call.key_tokens, call.first_key_slot)
+            indices["query"] = _index_into(source.tokens, tokens, slice(tokens.past, None))
+            indices["key"] = _index_into(source.key_tokens, call.key_tokens, call.key_slots)
         else:
             offered = pairs.offered if rows is None else pairs.offered[rows]
             indices["query"] = _index_of_pairs(offered, pairs.chosen, tokens)

@@ -82,7 +82,7 @@ class Place:
         """Those of a parsed selection, or for `None` all."""
         if not isinstance(selection, Selection):
             return call.attention.visibility.key_real
-        return self._chosen(selection, call.key_tokens)[:, call.first_key_slot :]
+        return call.of_keys(self._chosen(selection, call.key_tokens))
 
     def target(self, target: object, tokens: Tokens, seed: int, call: AttentionCall | None = None) -> Slots:
         """A parsed `target=`, whose listed positions must be in the prompt. With `call`, the tokens are its keys."""

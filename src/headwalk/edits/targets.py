@@ -41,7 +41,7 @@ class _Sink(Word):
                     "prompt inside it, or pass a position or a mask."
                 )
             by_head = key_scores(call.attention, call.attention.visibility.query_real & call.tokens.in_prompt)
-            scores = pad(by_head.mean(1), (call.first_key_slot, 0))
+            scores = call.by_slot(by_head.mean(1))
             running.kept[lifetime] = tokens.by_input(
                 lambda own, part: top_tokens(part, own.in_prompt), scores
             )

@@ -139,7 +139,7 @@ class AblateSink(_Removal):
         self._set(target=Selection.parse(self.target, "target", TARGET_WORDS))
 
     def _keys(self, place: Place, call: AttentionCall) -> Keys:
-        return place.target(self.target, call.key_tokens, self.seed, call)[:, call.first_key_slot :]
+        return call.of_keys(place.target(self.target, call.key_tokens, self.seed, call))
 
 
 @checked

@@ -5,16 +5,18 @@ came out, and the weights between them. Statistics, edits and captures read noth
 annotation names its axes, and `axes.py` cuts, joins and saves the record by those names.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 
-from jaxtyping import Bool, Float, Int
+import torch
+from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
+from torch.nn.functional import pad
 
 from headwalk.errors import NotApplicableError
 from headwalk.record.attention import Attention
 from headwalk.record.axes import Unsaved
-from headwalk.record.tables import TokenIndex
+from headwalk.record.tables import TokenIndex, upload
 from headwalk.record.tokens import Tokens
 from headwalk.transport.frames import Frame
 from headwalk.transport.ov import Factors, OVWeights
@@ -49,7 +51,7 @@ class AttentionCall:
     """The record of one sublayer in one forward call: its attention, values, states and weights.
 
     A `Draft` makes it, each edit returns a changed copy, and the observers read the last.
-    The keys are the last slots of `tokens`: all of them, unless a sliding cache has dropped some.
+    The keys are slots of `tokens`, in order: all of them, unless the cache has dropped some.
     """
 
     attention: Attention
@@ -95,6 +97,10 @@ class AttentionCall:
     has_true_scores: bool = True
     # Set where `attention` and `output` hold only some of the new tokens' rows.
     rows: TokenIndex | None = None
+    # Where tokens were evicted: the slots of the oldest keys, on the CPU. The other keys are the newest slots.
+    held_slots: Int[Tensor, "held"] | None = None
+    # Why it is unknown which tokens the cached keys are, where it is.
+    unknown_keys: str | None = None
     # In a stack of layers (`stacks.py`), these take the place of `weights` and `frame`.
     layer_weights: Unsaved[tuple[OVWeights, ...]] = ()
     layer_frames: Unsaved[tuple[Frame | str, ...]] = ()
@@ -108,8 +114,41 @@ class AttentionCall:
         return self.source_tokens or self.tokens
 
     @property
-    def first_key_slot(self) -> int:
-        return self.key_tokens.slots - self.v.shape[2]
+    def key_range(self) -> range:
+        """Numbers for the keys, which later decoding steps go on with. They are their slots, but for `held_slots`."""
+        return range(self.key_tokens.slots - self.v.shape[2], self.key_tokens.slots)
+
+    @property
+    def key_layout(self) -> Hashable:
+        """Equal for the layers of a forward call whose keys are the same slots."""
+        return self.key_tokens, self.v.shape[2], self.held_slots, self.unknown_keys
+
+    @property
+    def key_slots(self) -> Int[Tensor, "key"]:
+        if self.unknown_keys is not None:
+            raise NotApplicableError(self.unknown_keys)
+        slots = torch.arange(self.key_range.start, self.key_range.stop, device="cpu")
+        if self.held_slots is not None:
+            slots[: len(self.held_slots)] = self.held_slots
+        return slots
+
+    @property
+    def has_newest_keys(self) -> bool:
+        """Whether the keys are known to be the last slots, with no gap."""
+        return self.held_slots is None and self.unknown_keys is None
+
+    def of_keys(self, table: Tensor) -> Tensor:
+        """The keys' entries in a `[batch, slot, ...]` table."""
+        if self.has_newest_keys:
+            return table[:, self.key_range.start :]
+        return table[:, upload(self.key_slots, table.device)]
+
+    def by_slot(self, per_key: Shaped[Tensor, "*lead key"]) -> Shaped[Tensor, "*lead slot"]:
+        """With zeros for the slots that the cache has dropped."""
+        if self.has_newest_keys:
+            return pad(per_key, (self.key_range.start, 0)) if self.key_range.start else per_key
+        whole = per_key.new_zeros(*per_key.shape[:-1], self.key_tokens.slots)
+        return whole.index_copy(-1, upload(self.key_slots, per_key.device), per_key)
 
     @property
     def query_positions(self) -> Int[Tensor, "batch query"]:
@@ -117,7 +156,7 @@ class AttentionCall:
 
     @property
     def key_positions(self) -> Int[Tensor, "batch key"]:
-        return self.key_tokens.positions[:, self.first_key_slot :]
+        return self.of_keys(self.key_tokens.positions)
 
     @property
     def has_vector_gate(self) -> bool:

@@ -14,7 +14,6 @@ import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int, UInt64
 from torch import Tensor
-from torch.nn.functional import pad
 
 from headwalk.engine.basis import Basis
 from headwalk.engine.edge_sample import EdgeSample, Weigh
@@ -51,6 +50,8 @@ class AcrossLayers:
     input_numbers: Int[Tensor, "batch"]
     # What the report should say about how this call was measured.
     facts: set[Fact] = field(default_factory=set)
+    # False for a call that adds rows to inputs which have some already, as a decoding step does.
+    opens_inputs: bool = True
     memo: dict[Hashable, Any] = field(default_factory=dict)
     # A layer leaves its walk here for the next one, which takes it away.
     walks: dict[Hashable, WalkProducts] = field(default_factory=dict)
@@ -147,7 +148,7 @@ class Measurement:
     @property
     def key_positions(self) -> Int[Tensor, "batch key"]:
         call = self.call
-        name = "key positions", call.key_tokens, call.first_key_slot
+        name = "key positions", call.key_layout
         return self.once(name, lambda: upload(call.key_positions, call.v.device))
 
     def row_sums(
@@ -255,26 +256,31 @@ class Measurement:
         return _remembered(self.forward.memo, (name, device, self.weighting), lambda: upload(make(), device))
 
     @property
+    def new_keys(self) -> Bool[Tensor, "batch slot"]:
+        """The keys' tokens that no earlier call of these inputs has counted. On the CPU."""
+        tokens, opens = self.call.key_tokens, self.forward.opens_inputs
+        # Cross-attention sees the same ones at every decoding step.
+        if self.call.source_tokens is not None or not tokens.past:
+            return tokens.real & opens
+        return torch.cat([tokens.real[:, : tokens.past] & opens, tokens.counted], 1)
+
+    @property
     def new_key_count(self) -> Float[Tensor, "inputs"]:
-        """It adds up to each input's number of keys. Cross-attention sees the same ones at every decoding step."""
-        tokens = self.call.key_tokens
-        are_new = self.call.source_tokens is None or not self.call.tokens.past
-        counted = tokens.counted if tokens.past else tokens.real
-        return self.per_input(("new keys", tokens), lambda: counted.sum(-1) * are_new)
+        """It adds up to each input's number of keys."""
+        return self.per_input(("new keys", self.call.key_tokens), lambda: self.new_keys.sum(-1))
 
     @property
     def is_first(self) -> Float[Tensor, "batch key"]:
         """1 at each input's first token, if the call holds that key."""
         call = self.call
-        name = "is first", call.key_tokens, call.first_key_slot, call.attention.dtype
+        name = "is first", call.key_layout, call.attention.dtype
         return self.once(
             name, lambda: upload(call.key_positions == 0, call.v.device).to(call.attention.dtype)
         )
 
     def by_slot(self, per_key: Float[Tensor, "*lead key"]) -> Float[Tensor, "*lead slot"]:
-        """Put keys back at their own slots, which differ once a sliding cache has dropped some."""
-        first = self.call.first_key_slot
-        return pad(fp64(per_key), (first, 0)) if first else fp64(per_key)
+        """Put keys back at their own slots, which differ once the cache has dropped some."""
+        return self.call.by_slot(fp64(per_key))
 
     def choose_keys(self, selection: Selection, label: str | None = None) -> Bool[Tensor, "batch slot"]:
         """With a `label`, the selection as a whole must choose something before the run ends."""
@@ -290,7 +296,7 @@ class Measurement:
             return self
 
         def make() -> AttentionCall:
-            chosen = self.choose_keys(keys, f"keys={keys}")[:, self.call.first_key_slot :]
+            chosen = self.call.of_keys(self.choose_keys(keys, f"keys={keys}"))
             return only_keys(self.call, chosen, self.layer)
 
         return self._of_part(("keys", keys, self.sweep), make)

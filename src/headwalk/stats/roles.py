@@ -52,11 +52,11 @@ class HeadRoles(Statistic):
             raise NotApplicableError(reason)
         table = at.once(("roles", tokens), lambda: upload(_token_table(tokens), call.attention.device))
         queries = call.of_queries(table[:, tokens.past :])
+        keys = call.of_keys(table)
 
         def terms(tile: Tile) -> Tensor:
             position, token, _ = tile.of_rows(queries)[:, :, None].unbind(-1)
-            keys = tile.of_keys(table[:, call.first_key_slot :])
-            key_position, key_token, before_key = keys[:, None].unbind(-1)
+            key_position, key_token, before_key = tile.of_keys(keys)[:, None].unbind(-1)
             roles = [
                 key_position == position - 1,
                 (key_token == token) & (key_position < position),

@@ -31,7 +31,7 @@ _RECEIVED = "sink_score" + BY_TOKEN
 def uniform_received(at: Measurement) -> Float[Tensor, "inputs mask_head slot"]:
     """The column sums of uniform attention. Layers with the same mask share one result."""
     attention, weighting = at.call.attention, at.weighting
-    name = "uniform", attention.visibility, attention.edges, weighting, at.call.first_key_slot
+    name = "uniform", attention.visibility, attention.edges, weighting, at.call.key_layout
     return at.once(name, lambda: at.by_slot(uniform_sums(attention, weighting.weights).flatten(0, 1)))
 
 
@@ -111,7 +111,7 @@ class Sinks(Statistic):
         if self.threshold is None:
             uniform["uniform"] = uniform_received(at)
             if tokens.graph is None:
-                name = "uniform first", attention.visibility, at.weighting, tokens
+                name = "uniform first", attention.visibility, at.weighting, at.call.key_layout
                 uniform["uniform first"] = at.once(name, lambda: (uniform["uniform"] @ is_first).mean((1, 2)))
         if attention.visibility.after == 0:
             at.note(_CAUSAL)

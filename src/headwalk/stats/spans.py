@@ -86,8 +86,8 @@ class AttentionTo(Statistic):
     def _span(self, at: Measurement, name: str) -> Span:
         call = at.call
         return at.once(
-            (id(self), name, call.key_tokens, call.first_key_slot),
-            lambda: Span(self._slots(at, name)[:, call.first_key_slot :], call.v.device),
+            (id(self), name, call.key_layout),
+            lambda: Span(call.of_keys(self._slots(at, name)), call.v.device),
         )
 
     def _new_tokens(self, at: Measurement) -> Float[Tensor, "inputs span"]:
@@ -95,8 +95,8 @@ class AttentionTo(Statistic):
         tokens = at.call.key_tokens
 
         def counted() -> Tensor:
-            slots = torch.stack([self._slots(at, name)[:, tokens.past :] for name in self.spans], 1)
-            return (slots & tokens.counted[:, None]).sum(-1)
+            slots = torch.stack([self._slots(at, name) for name in self.spans], 1)
+            return (slots & at.new_keys[:, None]).sum(-1)
 
         return at.per_input((id(self), "span tokens", tokens), counted)
 

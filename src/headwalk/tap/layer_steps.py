@@ -106,9 +106,9 @@ def row_of(entry: Entry) -> StepRow:
         (attention.scale, attention.softcap, call.dropout, call.no_transport, evidence.z_check),
         (len(attention.masked), [edges.rows.shape for edges in edge_sets]),
         (v.shape[1], v.dtype, v.device, can_be_joined(call)),
+        (id(call.held_slots), call.unknown_keys),
     )
-    slots = range(call.first_key_slot, call.key_tokens.slots)
-    return StepRow(tensors, edge_sets, attention.visibility, slots, kind)
+    return StepRow(tensors, edge_sets, attention.visibility, call.key_range, kind)
 
 
 def by_key(entry: Entry) -> list[ByKey]:
