@@ -107,6 +107,7 @@ edit(
     lambda on: hw.KeepOnly([("embed", "0.1 q"), ("0.1", "mlp 0"), ("mlp 0", "logits")], captured(on)),
 )
 edit("Knockout", lambda on: hw.Knockout(-1, [1, 2], heads=[1, 2]))
+edit("recent", lambda on: hw.Knockout(None, ~(hw.recent(4) | 0)))
 edit("LowRankOV", lambda on: hw.LowRankOV(8))
 edit("Patch", lambda on: hw.Patch(captured(on), heads=[1]))
 edit("Patch, pattern", lambda on: hw.Patch(captured(on), "pattern", heads=[1]))

@@ -23,6 +23,9 @@ def _edges(edit, A):
     for head in edit.get("heads", range(heads)):
         rows[head, edit.get("queries", slice(None))] = True
     keys = edit.get("keys", [])
+    if callable(keys):
+        # Of the queries' and the keys' positions.
+        return rows, rows & keys(torch.arange(n)[:, None], torch.arange(n))
     columns = torch.zeros(n, dtype=torch.bool)
     columns[[int(A.mean((0, 1)).argmax())] if keys == "sink" else keys] = True
     return rows, rows & columns

@@ -35,6 +35,7 @@ from headwalk.errors import (
 from headwalk.results import Report, Result
 from headwalk.results.series import series
 from headwalk.select.per_input import each, matching
+from headwalk.select.recent import recent
 from headwalk.stats import Statistic
 from headwalk.stats.bounds import Bounds
 from headwalk.stats.contribution import Contribution
@@ -138,6 +139,7 @@ __all__ = [
     "patch_paths",
     "prob_diff",
     "profile",
+    "recent",
     "route_asymmetry",
     "series",
     "set_metric",

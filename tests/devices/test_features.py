@@ -102,6 +102,7 @@ def every_statistic():
     uniform = hw.Transport(prefix="uniform_", edges="uniform", queries=slice(2, None))
     defaults = [hw.Sinks(threshold=[0.2, 0.4]), hw.Walk(), hw.Transport(), hw.Energy(), sampled, uniform]
     spans = {"own": hw.each([0, 1, [2, 3]]), "some": hw.matching(INPUTS[0][3]) | 9, "rest": slice(1, None)}
+    spans["near"] = hw.recent(3) | 0
     defaults += [
         hw.AttentionTo(spans),
         hw.AttentionTo(spans, per_query=True, prefix="row_", queries=slice(-2, None)),
@@ -180,7 +181,7 @@ def watching_packed_rows_and_decoding(rig):
     model = rig.model("llama")
     with (
         hw.watch(model, per_input=True) as probe,
-        hw.intervene(model, hw.AblateSink("sink"), hw.Knockout(None, 2)),
+        hw.intervene(model, hw.AblateSink("sink"), hw.Knockout(None, 2), hw.Knockout(None, ~hw.recent(6))),
     ):
         model(**rig.put(PACKED))
         prompt = rig.put(padded_on_cpu([ids[:10] for ids in INPUTS]))

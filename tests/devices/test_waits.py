@@ -87,7 +87,14 @@ def test_no_layer_of_a_bridge_waits():
 
 @pytest.mark.parametrize(
     "edit",
-    [hw.AblateSink(), hw.Knockout(-1, 2), hw.Temperature(2), hw.AblateHeads([0]), hw.ScaleAttention(2, 0)],
+    [
+        hw.AblateSink(),
+        hw.Knockout(-1, 2),
+        hw.Temperature(2),
+        hw.AblateHeads([0]),
+        hw.ScaleAttention(2, 0),
+        hw.Knockout(None, ~(hw.recent(3) | 0)),
+    ],
     ids=repr,
 )
 def test_no_layer_waits_under_a_built_in_edit(edit):

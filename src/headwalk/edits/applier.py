@@ -228,9 +228,12 @@ def require_effect(edits: Iterable[Edit], facts: Collection[Fact]) -> None:
         by_kind[fact.kind].append(fact)
     for number, edit in _numbered(edits):
         if _fact(number, "ran") in facts and _fact(number, "selected") not in facts:
+            keys = getattr(edit, "keys", None)
+            counts_back = isinstance(keys, Selection) and keys.recent_lengths
             raise InputError(
                 f"{edit} selected nothing in any call: its tokens are padding, out of range, cached "
                 "before the block or hidden by the mask, or its rows have no other key to renormalise over."
+                + (" Or no input is long enough to have a key that far back." if counts_back else "")
             )
         emptied = _fact(number, "emptied").kind
         for layer, head in sorted((f.layer, int(f.value)) for f in by_kind[emptied]):

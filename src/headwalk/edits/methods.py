@@ -56,6 +56,10 @@ def edit_record(edit: Edit, place: Place, point: str, call: AttentionCall) -> At
         raise NotApplicableError(
             f"{method.name} does not apply to layer {place.layer}: its values depend on the edge."
         )
+    if not isinstance(keys, Tensor):
+        raise InputError(
+            f"{method.name} edits values, which all rows share, so hw.recent cannot choose them."
+        )
     chosen = keys[:, None, :, None] & place.heads(call)[:, None, None]
     v = per_head(call.v, call.attention.shape[1], dim=1)
     edited = replace(call, v=method.at_rows(v, chosen, call.tokens, call.key_positions))

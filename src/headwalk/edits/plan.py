@@ -13,13 +13,15 @@ from jaxtyping import Bool
 from torch import Tensor
 
 from headwalk.edits.arguments import require_heads
+from headwalk.errors import NotApplicableError
 from headwalk.record import AttentionCall, Tokens
 from headwalk.record.facts import Fact
-from headwalk.select import Running, Selection, Slots, misjudged_rows
+from headwalk.record.key_sets import KeySet
+from headwalk.select import Running, Selection, Slots, keys_for_rows, misjudged_rows
 from headwalk.tap import Forward, Sublayer
 
 Rows = Bool[Tensor, "batch row_head query"]
-Keys = Bool[Tensor, "batch key"]
+Keys = KeySet
 
 
 def takes_whole_heads(rows: Rows, call: AttentionCall) -> bool:
@@ -82,7 +84,10 @@ class Place:
         """Those of a parsed selection, or for `None` all."""
         if not isinstance(selection, Selection):
             return call.attention.visibility.key_real
-        return call.of_keys(self._chosen(selection, call.key_tokens))
+        try:
+            return keys_for_rows(selection, call, lambda part: self._chosen(part, call.key_tokens))
+        except NotApplicableError as reason:
+            raise NotApplicableError(f"Cannot choose layer {self.layer}'s keys: {reason}.") from None
 
     def target(self, target: object, tokens: Tokens, seed: int, call: AttentionCall | None = None) -> Slots:
         """A parsed `target=`, whose listed positions must be in the prompt. With `call`, the tokens are its keys."""

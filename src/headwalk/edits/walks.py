@@ -20,6 +20,7 @@ from headwalk.engine.keys_left import KeysLeft, sees_any
 from headwalk.errors import InputError
 from headwalk.hosts import Folding, Host
 from headwalk.record import Attention, AttentionCall, EdgeSet, EditTile, Visibility, upload
+from headwalk.record.key_sets import are_same_keys, keys_on
 from headwalk.select import Selection
 
 # By a recipe's latest mask: the keys that the masks before it had left, and its own rows and keys on the CPU.
@@ -45,7 +46,7 @@ def _unedited(attention: Attention) -> Attention:
 
 def _edge_set(rows: Rows, keys: Keys, call: AttentionCall) -> EdgeSet:
     device = call.attention.device
-    return EdgeSet(upload(rows, device), upload(keys, device), takes_whole_heads(rows, call))
+    return EdgeSet(upload(rows, device), keys_on(keys, device), takes_whole_heads(rows, call))
 
 
 def _keys_left(attention: Attention) -> KeysLeft:
@@ -55,7 +56,7 @@ def _keys_left(attention: Attention) -> KeysLeft:
         earlier, rows, keys = latest
         return (left if earlier is None else earlier).without(rows, keys)
     for edges in attention.masked:
-        left = left.without(edges.rows.cpu(), edges.keys.cpu())
+        left = left.without(edges.rows.cpu(), keys_on(edges.keys, torch.device("cpu")))
     return left
 
 
@@ -82,7 +83,7 @@ class _Removal(Edit):
         latest = _LATEST.setdefault(attention.visibility, {})
         name = id(self), self.mode, attention.device
         known = latest.get(name) if attention.visibility.irregular_counts is None else None
-        if known is not None and torch.equal(known.chosen, chosen) and torch.equal(known.keys, keys):
+        if known is not None and torch.equal(known.chosen, chosen) and are_same_keys(known.keys, keys):
             return known
         unedited = _unedited(attention)
         if self.mode == "drop":
@@ -147,6 +148,7 @@ class AblateSink(_Removal):
 class Knockout(_Removal):
     """Remove the edges from `queries` to `keys`: positions, slices, masks or selectors, with `None` for all.
 
+    With `hw.recent`, the keys differ from one query to the next: `~hw.recent(64)` leaves a sliding window.
     A row that loses every key is zero under `"drop"`, and stays as it was under `"renormalize"`.
     """
 
@@ -157,7 +159,7 @@ class Knockout(_Removal):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._set(keys=None if self.keys is None else Selection.parse(self.keys, "keys"))
+        self._set(keys=None if self.keys is None else Selection.parse_keys(self.keys, "keys"))
         one_of(self.mode, "mode", "drop", "renormalize")
 
     def _keys(self, place: Place, call: AttentionCall) -> Keys:
@@ -179,7 +181,7 @@ class ScaleAttention(Edit):
         super().__post_init__()
         if not (math.isfinite(self.factor) and self.factor >= 0):
             raise InputError(f"factor is a finite number of at least 0, not {self.factor}.")
-        self._set(factor=float(self.factor), keys=Selection.parse(self.keys, "keys"))
+        self._set(factor=float(self.factor), keys=Selection.parse_keys(self.keys, "keys"))
 
     def scores(self, scores: Pairwise, tile: EditTile) -> Pairwise:
         return scores + (math.log(self.factor) if self.factor else -math.inf)

@@ -19,9 +19,10 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 from headwalk.engine.reductions import zeros
 from headwalk.engine.rewrites import changed_before_backward
 from headwalk.engine.sparse import edge_weights, gathered, pair_weights, sent_values
-from headwalk.engine.tiles import Tile, mix_values, tile_slices, tiles, with_k_converted
-from headwalk.record import Attention, AttentionCall, upload
+from headwalk.engine.tiles import Tile, mix_values, tile_slices, tiles, whole_tile, with_k_converted
+from headwalk.record import Attention, AttentionCall, Visibility, upload
 from headwalk.record.autograd import transforms
+from headwalk.record.axes import take
 from headwalk.transport.ov import per_head
 from headwalk.transport.precision import no_autocast
 
@@ -192,6 +193,23 @@ def _attend_by_blocks(
     return (pattern @ (totals / counts.clamp(min=1)[:, None, :, None])).gather(2, places)
 
 
+def _without_masked_keys(tile: Tile, values: ValueVectors) -> tuple[Tile, Float[Tensor, "b group c d"]]:
+    """The tile and its values, less the keys that none of its rows reads. Under a window that is nearly all of them."""
+    attention, own = tile.attention, values[tile.batch, :, tile.keys]
+    # Finding those keys would wait for an accelerator, and an edit's method is promised whole rows.
+    if not ("zones" in attention.features and own.is_cpu) or attention.rewrites:
+        return tile, own
+    columns = tile.allowed.flatten(0, 2).any(0).nonzero()[:, 0]
+    if not 0 < 2 * len(columns) <= own.shape[2]:
+        return tile, own
+    keys, whole = columns + tile.keys.start, attention.visibility
+    visibility = Visibility(
+        tile.of_rows(whole.query_real), whole.key_real[tile.batch, keys], irregular=tile.allowed[..., columns]
+    )
+    indices: dict[str, Any] = {"batch": tile.batch, "query": tile.rows, "key": keys}
+    return whole_tile(take(attention, indices, visibility=visibility, masked=())), own[:, :, columns]
+
+
 def recomputed_z(attention: Attention, v: ValueVectors, dropout_rate: float) -> HeadResults:
     values = real_values(attention, v).to(attention.dtype)
     blocks = attention.block_scores
@@ -201,7 +219,8 @@ def recomputed_z(attention: Attention, v: ValueVectors, dropout_rate: float) -> 
         return _attend_by_blocks(blocks.logits.to(values), blocks.block_of, real, values).transpose(1, 2)
 
     def part(tile: Tile) -> Tensor:
-        return mix_values(dropout(tile.pattern, dropout_rate), values[tile.batch, :, tile.keys])
+        tile, own = _without_masked_keys(tile, values)
+        return mix_values(dropout(tile.pattern, dropout_rate), own)
 
     return by_tiles(attention, part, v.shape[3], random=dropout_rate > 0)
 

@@ -9,13 +9,14 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor
 
 from headwalk.engine.sparse import edge_weights, is_scored, scaled_scores
 from headwalk.engine.tiles import Tile, tile_slices, tiles, whole_tile
 from headwalk.errors import InputError, NotApplicableError
 from headwalk.record import Attention, AttentionCall, EdgeSet, EditTile, Rewrite, upload
+from headwalk.record.key_sets import KeySet, keys_on
 from headwalk.transport.precision import no_autocast
 
 # In units of the rounding of the host's scores.
@@ -158,7 +159,7 @@ def from_scores(attention: Attention, eps: float) -> Attention:
     raise NotApplicableError("a hook or an edit changes its pattern after the softmax")
 
 
-def only_keys(call: AttentionCall, keys: Bool[Tensor, "batch key"], layer: int) -> AttentionCall:
+def only_keys(call: AttentionCall, keys: KeySet, layer: int) -> AttentionCall:
     """The record of what these keys alone contribute. Nothing is renormalised."""
     attention = call.attention
     rows = call.attention.visibility.query_real[:, None]
@@ -174,6 +175,6 @@ def only_keys(call: AttentionCall, keys: Bool[Tensor, "batch key"], layer: int) 
         )
         attention = replace(attention, pattern_rewrites=(*attention.pattern_rewrites, last))
     else:
-        others = EdgeSet(upload(rows, attention.device), upload(~keys, attention.device))
+        others = EdgeSet(upload(rows, attention.device), keys_on(~keys, attention.device))
         attention = replace(attention, dropped=(*attention.dropped, others))
     return replace(call, attention=attention, output=None, z=None)

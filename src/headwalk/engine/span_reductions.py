@@ -9,6 +9,7 @@ from torch import Tensor
 from headwalk.engine.reductions import Reduction, zeros
 from headwalk.engine.tiles import EdgeTile, Tile, mix_values, top_columns
 from headwalk.record import Attention, upload
+from headwalk.record.key_sets import KeySet, ZonedKeys, by_zone, keys_in_tile, keys_on
 from headwalk.transport.ov import head_squares
 
 _KEY_BITS = 32
@@ -17,7 +18,8 @@ _KEY_BITS = 32
 class Span:
     """One set of keys, laid out so that a tile multiplies only the columns that some input has in it."""
 
-    def __init__(self, keys: Bool[Tensor, "batch key"], device: torch.device) -> None:
+    def __init__(self, chosen: KeySet, device: torch.device) -> None:
+        keys = by_zone(chosen).any(1)
         columns = keys.any(0).nonzero()[:, 0]
         first, stop = (int(columns[0]), int(columns[-1]) + 1) if len(columns) else (0, 0)
         # Copying scattered columns out of a tile pays only if that leaves out most of them.
@@ -25,7 +27,9 @@ class Span:
         self._columns = torch.arange(first, stop, device="cpu") if self._is_run else columns
         self._first = first
         self._device = device
-        self.keys = upload(keys, device)
+        self.chosen = keys_on(chosen, device)
+        # Those that some row may have.
+        self.keys = upload(keys, device) if isinstance(self.chosen, ZonedKeys) else self.chosen
 
     @cached_property
     def _index(self) -> Int[Tensor, "column"]:
@@ -79,7 +83,10 @@ class SpanReads(Reduction):
             part = self._span.part_in(tile.keys)
             if part.start == part.stop:
                 return
-            pattern = self._span.columns_of(tile.pattern, 3, part, tile.keys.start)
+            pattern, chosen = tile.pattern, self._span.chosen
+            if isinstance(chosen, ZonedKeys):
+                pattern = pattern * keys_in_tile(chosen, tile.batch, tile.rows, tile.keys, pattern.device)
+            pattern = self._span.columns_of(pattern, 3, part, tile.keys.start)
             inside = self._inside[tile.batch, part]
             v = self._v[tile.batch, :, part]
         tile.add_to_rows(self.mass, (pattern.flatten(1, 2) @ inside[..., None]).view(pattern.shape[:3]).mT)
@@ -117,7 +124,10 @@ class TopKeys(Reduction):
         codes = (highest.float().view(torch.int32).long() << _KEY_BITS) - key
         tile.raise_rows(self._codes, codes.mT)
 
-    def are_in(self, keys: Bool[Tensor, "batch key"]) -> Bool[Tensor, "batch head query"]:
+    def are_in(self, keys: KeySet) -> Bool[Tensor, "batch head query"]:
         """False for a row with no attention at all."""
-        top = (-self._codes % 2**_KEY_BITS).flatten(1)
-        return (keys.gather(1, top).view_as(self._codes) & (self._codes > 0)).mT
+        top = -self._codes % 2**_KEY_BITS
+        inside = (
+            keys.holds(top) if isinstance(keys, ZonedKeys) else keys.gather(1, top.flatten(1)).view_as(top)
+        )
+        return (inside & (self._codes > 0)).mT

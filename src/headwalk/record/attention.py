@@ -4,9 +4,10 @@ The pattern itself is n x n for each head, so it is not kept. `Attention` holds 
 any bias. An edit to the scores or the pattern is one more step in the recipe.
 """
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from functools import cache, cached_property
+from functools import cache, cached_property, reduce
 from typing import Any
 
 import torch
@@ -15,35 +16,37 @@ from torch import Tensor
 
 from headwalk.record.axes import Unsaved
 from headwalk.record.edge_lists import EdgeList
+from headwalk.record.key_sets import KeySet, ZonedKeys, keys_in_tile
 from headwalk.record.tables import upload
 from headwalk.record.visibility import Visibility
 
 
 @dataclass(frozen=True, eq=False)
 class EdgeSet:
-    """Every edge from a chosen row to a chosen key."""
+    """Every edge from a chosen row to a key that is chosen for it."""
 
     rows: Bool[Tensor, "batch row_head query"]
-    keys: Bool[Tensor, "batch key"]
+    keys: KeySet
     # Whether each head has all of its real rows chosen, or none.
     takes_whole_heads: bool = False
 
     def tile(self, batch: slice, rows: slice, keys: slice, device: torch.device) -> Bool[Tensor, "b h r c"]:
-        return upload(self.rows[batch, :, rows, None], device) & upload(
-            self.keys[batch, None, None, keys], device
-        )
+        chosen = keys_in_tile(self.keys, batch, rows, keys, device)
+        return upload(self.rows[batch, :, rows, None], device) & chosen
 
 
 def edges_in(
     sets: tuple[EdgeSet, ...], batch: slice, rows: slice, keys: slice, device: torch.device
 ) -> Bool[Tensor, "b h r c"]:
-    """A tile of their union. One product counts the sets that hold each edge, however many there are."""
-    if len(sets) == 1:
-        return sets[0].tile(batch, rows, keys, device)
-    by_row = torch.broadcast_tensors(*(upload(edges.rows[batch, :, rows], device) for edges in sets))
-    by_key = torch.stack([upload(edges.keys[batch, keys], device) for edges in sets], 1)
+    """A tile of their union. One product counts the sets without zones that hold each edge, however many there are."""
+    plain = {edges: edges.keys for edges in sets if not isinstance(edges.keys, ZonedKeys)}
+    if len(plain) < 2:
+        return reduce(operator.or_, (edges.tile(batch, rows, keys, device) for edges in sets))
+    by_row = torch.broadcast_tensors(*(upload(edges.rows[batch, :, rows], device) for edges in plain))
+    by_key = torch.stack([upload(chosen[batch, keys], device) for chosen in plain.values()], 1)
     counts = torch.stack(by_row, 1).flatten(2).float().mT @ by_key.float()
-    return counts.bool().unflatten(1, by_row[0].shape[1:])
+    zoned = (edges.tile(batch, rows, keys, device) for edges in sets if edges not in plain)
+    return reduce(operator.or_, zoned, counts.bool().unflatten(1, by_row[0].shape[1:]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -163,10 +166,15 @@ class Attention:
 
     @cached_property
     def features(self) -> frozenset[str]:
-        """The fields in use, here and in `visibility`. A fast path lists those that it knows, and takes no others."""
+        """The fields in use, here and in `visibility`, and "zones" if a masked or dropped set has them.
+
+        A fast path lists those that it knows, and takes no others.
+        """
         parts: Any = self, self.visibility
         values = [(name, getattr(part, name)) for part in parts for name in _options(part.__class__)]
-        return frozenset(name for name, v in values if not (v is None or (isinstance(v, tuple) and not v)))
+        names = frozenset(name for name, v in values if not (v is None or (isinstance(v, tuple) and not v)))
+        has_zones = any(isinstance(edges.keys, ZonedKeys) for edges in self.masked + self.dropped)
+        return names | {"zones"} if has_zones else names
 
     @property
     def rewrites(self) -> tuple[Rewrite, ...]:

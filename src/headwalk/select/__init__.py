@@ -7,6 +7,7 @@ from headwalk.select.lookups import found_late, misjudged_rows, nothing_matched,
 from headwalk.select.nodes import ByType
 from headwalk.select.per_input import Each, each, matching
 from headwalk.select.positions import Mask, Places
+from headwalk.select.recent import keys_for_rows
 from headwalk.select.selection import Running, Selection, Slots, Word
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "Word",
     "each",
     "found_late",
+    "keys_for_rows",
     "matching",
     "misjudged_rows",
     "nothing_matched",

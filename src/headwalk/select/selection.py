@@ -5,9 +5,11 @@ for each slot, on the CPU. The answer is kept with the tokens, so all of a call'
 """
 
 import ast
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass
+from functools import cached_property, reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -51,6 +53,8 @@ class Selection(ABC):
     def parse(value: Any, name: str, words: "Mapping[str, Selection] | None" = None) -> "Selection":
         """Read the argument called `name`. `words` are further ones that it takes, each of which must stand alone."""
         if isinstance(value, Selection):
+            if value.recent_lengths:
+                raise no_query_for(value, name)
             return value
         if isinstance(value, str):
             return _of_text(value, name, words or {})
@@ -61,6 +65,11 @@ class Selection(ABC):
         if isinstance(value, Mapping):
             return ByType.of(value, name)
         return NodeMask.of(value, name) if is_node_mask(value) else by_position(value, name)
+
+    @staticmethod
+    def parse_keys(value: Any, name: str) -> "Selection":
+        """The same for an argument that chooses each row's keys. It may use `recent`, so `keys_for_rows` answers it."""
+        return value if isinstance(value, Selection) else Selection.parse(value, name)
 
     @abstractmethod
     def _slots(self, tokens: Tokens, lookups: set[Fact]) -> Slots: ...
@@ -87,9 +96,26 @@ class Selection(ABC):
         return False
 
     @property
+    def recent_lengths(self) -> tuple[int, ...]:
+        """Those of each `recent` in it, rising."""
+        return ()
+
+    def at_distance(self, distance: int) -> "Selection":
+        """What it chooses among the keys that are this far behind their query."""
+        return self
+
+    @cached_property
+    def in_each_zone(self) -> tuple["Selection", ...]:
+        return tuple(self.at_distance(nearest) for nearest in (0, *self.recent_lengths))
+
+    @cached_property
+    def in_any_zone(self) -> "Selection":
+        return reduce(operator.or_, self.in_each_zone)
+
+    @property
     def first(self) -> "Selection":
         """The first of these tokens in each input."""
-        return End(self, "first")
+        return End(Selection.parse(self, ".first"), "first")
 
     @property
     def last(self) -> "Selection":
@@ -99,7 +125,7 @@ class Selection(ABC):
                 f"({self}).last is not known until decoding has ended, so .last looks only in the prompt. Run the "
                 "finished text in one call."
             )
-        return End(self, "last")
+        return End(Selection.parse(self, ".last"), "last")
 
     def __invert__(self) -> "Selection":
         return Combination("~", (self,))
@@ -120,6 +146,13 @@ class Selection(ABC):
         raise InputError(
             "Combine selectors with ~, & and |, not with Python's not, and, or. To test for one, use `is None`."
         )
+
+
+def no_query_for(selection: Selection, name: str) -> InputError:
+    return InputError(
+        f"{selection} chooses different keys for each query, and {name} has no query to count back from. Use it as "
+        "keys, as in hw.Knockout(None, keys), or as a span. For an input's last n tokens, pass slice(-n, None)."
+    )
 
 
 @dataclass(frozen=True, repr=False)
@@ -198,7 +231,7 @@ class Combination(Selection):
     def of(cls, sign: str, *sides: Any) -> "Combination":
         parts: list[Selection] = []
         for side in sides:
-            part = Selection.parse(side, f"each side of {sign}")
+            part = Selection.parse_keys(side, f"each side of {sign}")
             if isinstance(part, Combination) and part.sign == sign:
                 parts += part.parts
             else:
@@ -216,6 +249,13 @@ class Combination(Selection):
     @property
     def may_change_its_mind(self) -> bool:
         return not self._is_within_prompt and any(part.may_change_its_mind for part in self.parts)
+
+    @property
+    def recent_lengths(self) -> tuple[int, ...]:
+        return tuple(sorted({length for part in self.parts for length in part.recent_lengths}))
+
+    def at_distance(self, distance: int) -> Selection:
+        return Combination(self.sign, tuple(part.at_distance(distance) for part in self.parts))
 
     def _slots(self, tokens: Tokens, lookups: set[Fact]) -> Slots:
         end = tokens.last_turn_end

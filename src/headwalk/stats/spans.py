@@ -19,7 +19,7 @@ from headwalk.record import AttentionCall
 from headwalk.record.facts import Fact, layers_by_value
 from headwalk.record.reindexing import ChosenRows
 from headwalk.record.stacks import for_each_input
-from headwalk.select import Selection
+from headwalk.select import Selection, keys_for_rows
 from headwalk.stats.base import Statistic
 from headwalk.stats.keys import NOT_NEGATIVE, SHARE, Key, Keys
 from headwalk.stats.measurement import Measurement
@@ -69,7 +69,7 @@ class AttentionTo(Statistic):
             raise InputError(
                 "spans maps names to selections of keys, as in {'first': 0}, and needs at least one."
             )
-        self.spans = {name: Selection.parse(keys, f"span {name!r}") for name, keys in spans.items()}
+        self.spans = {name: Selection.parse_keys(keys, f"span {name!r}") for name, keys in spans.items()}
         self.per_query = per_query
         dims = ("head", f"{prefix}span", "query") if per_query else ("head", f"{prefix}span")
         self.dims = dict.fromkeys(self._keys, dims)
@@ -81,13 +81,13 @@ class AttentionTo(Statistic):
         return RowChoice(self.queries, None if self.per_query else max_rows)
 
     def _slots(self, at: Measurement, name: str) -> Bool[Tensor, "batch slot"]:
-        return at.choose_keys(self.spans[name], f"the span {self.prefix + name!r}")
+        return at.choose_keys(self.spans[name].in_any_zone, f"the span {self.prefix + name!r}")
 
     def _span(self, at: Measurement, name: str) -> Span:
         call = at.call
         return at.once(
-            (id(self), name, call.key_layout),
-            lambda: Span(call.of_keys(self._slots(at, name)), call.v.device),
+            (id(self), name, call.key_layout, call.rows),
+            lambda: Span(keys_for_rows(self.spans[name], call, at.choose_keys), call.v.device),
         )
 
     def _new_tokens(self, at: Measurement) -> Float[Tensor, "inputs span"]:
@@ -118,7 +118,7 @@ class AttentionTo(Statistic):
 
         def collect() -> Sums:
             by_span = [
-                torch.stack([read.mass.mT, read.write, top.are_in(span.keys).to(attention.dtype)], 1)
+                torch.stack([read.mass.mT, read.write, top.are_in(span.chosen).to(attention.dtype)], 1)
                 for read, span in zip(reads, spans, strict=True)
             ]
             rows = torch.stack(by_span, 3)

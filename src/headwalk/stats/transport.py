@@ -98,7 +98,7 @@ class Transport(Statistic):
         queries: Positions | None = None,
     ) -> None:
         super().__init__(prefix=prefix, queries=queries)
-        self.keys = None if keys is None else Selection.parse(keys, "keys")
+        self.keys = None if keys is None else Selection.parse_keys(keys, "keys")
         self.basis = one_of(basis, "basis", *BASES)
         self.edges = one_of(edges, "edges", "attention", "uniform")
         if max_edges is not None and max_edges < 1:

@@ -12,6 +12,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from headwalk.record.key_sets import by_zone
 from headwalk.tap.entry import Entry
 from headwalk.tap.layer_steps import StepRow, by_key, lasting_of, with_each_tensor
 from headwalk.tap.verdicts import joined
@@ -66,7 +67,7 @@ class Checksums:
             for edges in rows[key].edge_sets:
                 if edges not in places:
                     places[edges] = len(places)
-                    self._by_key.append((edges.keys.T, slots))
+                    self._by_key.append((by_zone(edges.keys).movedim(2, 0), slots))
                 self._layout.append(places[edges])
             if of_cache:
                 self._by_key += [(p.movedim(2, 0).sum(-1, dtype=torch.float32), slots) for p in by_key(entry)]

@@ -18,7 +18,8 @@ from torch import Tensor
 
 from headwalk.errors import NotApplicableError
 from headwalk.record import Attention, AttentionCall, EdgeSet, Visibility, upload
-from headwalk.record.axes import as_it_is, cat, map_tensors
+from headwalk.record.axes import as_it_is, cat, map_tensors, take
+from headwalk.record.key_sets import lengths_of, zones_of
 from headwalk.tap.entry import Entry
 from headwalk.tap.forward import Forward
 from headwalk.tap.queue import copies
@@ -104,7 +105,10 @@ def row_of(entry: Entry) -> StepRow:
     kind = (
         [tensor is None for tensor in tensors],
         (attention.scale, attention.softcap, call.dropout, call.no_transport, evidence.z_check),
-        (len(attention.masked), [edges.rows.shape for edges in edge_sets]),
+        (
+            len(attention.masked),
+            [(edges.rows.shape, lengths_of(zones_of(edges.keys))) for edges in edge_sets],
+        ),
         (v.shape[1], v.dtype, v.device, can_be_joined(call)),
         (id(call.held_slots), call.unknown_keys),
     )
@@ -146,8 +150,11 @@ def joined_edges(steps: Sequence[EdgeSet], slots: Sequence[range]) -> EdgeSet:
     """Of steps that agree on which keys are chosen. `slots` are those of each step's keys."""
     # Each key is taken from the first step that saw it.
     seen = [slots[0].start, *(own.stop for own in slots[:-1])]
-    keys = [step.keys[:, stop - own.start :] for step, own, stop in zip(steps, slots, seen, strict=True)]
-    return EdgeSet(torch.cat([step.rows for step in steps], 2), torch.cat(keys, 1))
+    parts = [
+        take(step, {"key": slice(stop - own.start, None)})
+        for step, own, stop in zip(steps, slots, seen, strict=True)
+    ]
+    return cat(parts, "query", "key", takes_whole_heads=False)
 
 
 class LayerSteps:

@@ -20,6 +20,8 @@ from headwalk.transport.ov import per_head
 
 # A larger mask would cost more memory than recomputing z in tiles.
 MAX_MASK_ELEMENTS = 2**26
+# A mask that depends on distance is written out for no more queries than this, so it stays linear in the keys.
+_MAX_ZONED_QUERIES = 256
 # Scaling q by more could overflow fp16.
 _MAX_HALF_SCALE = 16
 # Fused kernels take head sizes in steps of this, up to the next.
@@ -126,7 +128,7 @@ def _has_same_kernel(attention: Attention, plain: Attention) -> bool:
     return (
         is_alike
         and (attention.scale, attention.softcap) == (plain.scale, plain.softcap)
-        and attention.features - plain.features <= {"row_scale", "masked", "dropped"}
+        and attention.features - plain.features <= {"row_scale", "masked", "dropped", "zones"}
     )
 
 
@@ -167,7 +169,7 @@ def _to_width(part: Float[Tensor, "batch group key d"], width: int) -> Float[Ten
 def _without_dropped_keys(attention: Attention, v: Float[Tensor, "batch group key d"]) -> Tensor | None:
     """Dropping a key from all of a head's rows is zeroing its value there."""
     for edges in attention.dropped:
-        if not edges.takes_whole_heads:
+        if not (edges.takes_whole_heads and isinstance(edges.keys, Tensor)):
             return None
         in_head = edges.rows.any(-1, keepdim=True)
         if in_head.shape[1] > 1:
@@ -180,6 +182,7 @@ def _has_room_for_masks(attention: Attention, v: Tensor) -> bool:
     size = attention.source.shape[3]
     return (
         len(attention.masked) <= _SIZE_STEP
+        and "zones" not in attention.features
         and v.shape[3] == size <= _MAX_SIZE - _SIZE_STEP
         and attention.scale > 1e-3
     )
@@ -195,6 +198,7 @@ def _with_masking_features(
     size = q.shape[3]
     q, k, v = (pad(part, (0, _SIZE_STEP)) for part in (q, k, v))
     for feature, edges in enumerate(sets, size):
+        assert isinstance(edges.keys, Tensor)
         q[..., feature] = edges.rows * _LARGE
         k[:, :, : edges.keys.shape[1], feature] = edges.keys[:, None] * -_LARGE
     return q, k, v
@@ -203,8 +207,9 @@ def _with_masking_features(
 def _narrowed_mask(attention: Attention, mask: Any, kernel: str, width: int) -> Tensor | None:
     batch, _, queries, keys = attention.shape
     heads = max(edges.rows.shape[1] for edges in attention.masked)
-    too_large = kernel == "sdpa" and batch * heads * queries * width > MAX_MASK_ELEMENTS
-    if kernel not in ("sdpa", "eager") or too_large:
+    too_large = batch * heads * queries * width > MAX_MASK_ELEMENTS
+    too_tall = "zones" in attention.features and queries > _MAX_ZONED_QUERIES
+    if kernel not in ("sdpa", "eager") or (kernel == "sdpa" and (too_large or too_tall)):
         return None
     removed = whole_edges(attention.masked, width)
     if mask is None:

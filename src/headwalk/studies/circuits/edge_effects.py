@@ -7,7 +7,7 @@ from typing import Any, Unpack
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -22,11 +22,12 @@ from headwalk.engine.rewrites import from_scores
 from headwalk.errors import InputError, NotApplicableError
 from headwalk.record import Attention, Tokens, upload
 from headwalk.record.facts import Fact
+from headwalk.record.key_sets import KeySet, by_zone, keys_on
 from headwalk.record.token_text import decoded
 from headwalk.run.accumulator import Totals
 from headwalk.run.loop import RunOptions
 from headwalk.run.sheet import Sheet
-from headwalk.select import Mask, Selection, sought
+from headwalk.select import Mask, Selection, keys_for_rows, sought
 from headwalk.studies.circuits.edge_effects_result import DIGESTS, EDGE, EdgeEffects
 from headwalk.studies.circuits.knockouts import (
     Gradient,
@@ -123,15 +124,19 @@ def _edge_table(totals: Totals, batcher: Batcher) -> dict[str, Any]:
     return {EDGE + name: ("edge", column) for name, column in columns.items()}
 
 
-def _span_keys(name: str, span: Selection, tokens: Tokens, sheet: Sheet) -> Bool[Tensor, "batch key"]:
+def _span_keys(name: str, span: Selection, traced: Traced, sheet: Sheet) -> KeySet:
+    tokens = traced.call.key_tokens
     span.require_in_range(tokens)
-    keys = span.within(tokens, sheet.facts)
-    sheet.facts |= sought(f"span {name!r}", keys)
+    try:
+        keys = keys_for_rows(span, traced.call, lambda part: part.within(tokens, sheet.facts))
+    except NotApplicableError as reason:
+        raise NotApplicableError(f"Layer {traced.layer} has no span {name!r}: {reason}.") from None
+    sheet.facts |= sought(f"span {name!r}", by_zone(keys).any(1))
     return keys
 
 
 def _estimates(
-    traced: Traced, gradient: Gradient, mode: str, spans: list[Bool[Tensor, "batch key"]], top: int
+    traced: Traced, gradient: Gradient, mode: str, spans: list[KeySet], top: int
 ) -> tuple[Largest, Float[Tensor, "batch head span"]]:
     call = traced.call
     attention = _knocked_out_recipe(traced, mode)
@@ -141,7 +146,7 @@ def _estimates(
         rows = traced.rows
         if renormalises:
             rows = rows & sees_any(attention, keys) & sees_any(attention, ~keys)
-        knockouts.append(SpanKnockout(upload(keys, gradient.device), upload(rows, gradient.device)))
+        knockouts.append(SpanKnockout(keys_on(keys, gradient.device), upload(rows, gradient.device)))
     with no_autocast(gradient.device):
         if attention.edges is not None:
             return sparse_knockouts(
@@ -185,7 +190,7 @@ def edge_effects(
         raise InputError(f"top is from 1 to {MAX_TOP:,}, and verify from 0 to top; not {top} and {verify}.")
     if not all(isinstance(name, str) for name in spans or ()):
         raise InputError("spans maps names to selections of keys, as in {'first': 0}.")
-    chosen = {name: Selection.parse(keys, f"span {name!r}") for name, keys in (spans or {}).items()}
+    chosen = {name: Selection.parse_keys(keys, f"span {name!r}") for name, keys in (spans or {}).items()}
     host = open_host(model, needs_head=True)
     require_same_meaning(host, [Knockout(None, 0, mode=mode)])
     trace = Trace(layers=layers, heads=heads, queries=queries)
@@ -198,10 +203,10 @@ def edge_effects(
         span_keys: dict[int, list[Tensor]] = {}
 
         def read(traced: Traced, gradient: Gradient) -> None:
-            keys = [_span_keys(name, span, traced.call.key_tokens, sheet) for name, span in chosen.items()]
+            keys = [_span_keys(name, span, traced, sheet) for name, span in chosen.items()]
             largest, of_spans = _estimates(traced, gradient, mode, keys, top)
             found[traced.layer] = [*largest, of_spans]
-            span_keys[traced.layer] = keys
+            span_keys[traced.layer] = [by_zone(own).any(1) for own in keys]
 
         clean = CleanRun(experiment, batch, sheet, {"attended": read})
         size = len(clean.baseline)

@@ -17,14 +17,18 @@ from headwalk.engine.reductions import zeros
 from headwalk.engine.sparse import edge_weights, grouped_log_softmax, is_scored, sent_values
 from headwalk.engine.tiles import Tile, tiles, top_columns
 from headwalk.record import Attention
+from headwalk.record.key_sets import KeySet, keys_in_tile
 
 Gradient = Float[Tensor, "batch query head d"]
 
 
 class SpanKnockout(NamedTuple):
-    keys: Bool[Tensor, "batch key"]
+    keys: KeySet
     # The rows that knocking those keys out would change.
     rows: Bool[Tensor, "batch row_head query"]
+
+    def keys_in(self, tile: Tile) -> Bool[Tensor, "b 1 _r c"]:
+        return keys_in_tile(self.keys, tile.batch, tile.rows, tile.keys, tile.attention.device)
 
 
 class Largest(NamedTuple):
@@ -68,10 +72,7 @@ def _renormalised(tile: Tile, gains: Tensor, spans: Sequence[SpanKnockout]) -> t
     lowest = torch.finfo(tile.attention.dtype).min
     if tile.attention.dropped:
         gains.masked_fill_(~tile.kept, 0)
-    without = [
-        _rest(scores.masked_fill(tile.of_keys(span.keys)[:, None, None], lowest), gains, sinks).gain
-        for span in spans
-    ]
+    without = [_rest(scores.masked_fill(span.keys_in(tile), lowest), gains, sinks).gain for span in spans]
     top = top_columns(scores)[..., None]
     top_score, top_gain = scores.gather(3, top), gains.gather(3, top)
     rest = _rest(scores.scatter_(3, top, lowest), gains, sinks)
@@ -88,7 +89,7 @@ def _renormalised(tile: Tile, gains: Tensor, spans: Sequence[SpanKnockout]) -> t
 def _dropped(tile: Tile, gains: Tensor, spans: Sequence[SpanKnockout]) -> tuple[Tensor, list[Tensor]]:
     effects = gains.mul_(tile.pattern).neg_()
     return effects, [
-        (effects @ tile.of_keys(span.keys).to(effects)[:, None, :, None])[..., 0] for span in spans
+        torch.einsum("bhrc,bhrc->bhr", effects, span.keys_in(tile).to(effects)) for span in spans
     ]
 
 
@@ -182,6 +183,7 @@ def sparse_knockouts(
         effects = torch.where(is_top, change(is_top[of_edge])[inputs, receivers], of_others)
     of_spans = zeros(attention, batch, heads, len(spans))
     for index, span in enumerate(spans):
+        assert isinstance(span.keys, Tensor)
         changes = change(span.keys[edges.inputs, edges.senders, None])
         of_spans[..., index] = changes.mT.where(span.rows, 0).sum(-1)
     return _largest_pairs(effects, inputs, receivers, senders, batch, count), of_spans
