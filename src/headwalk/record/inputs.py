@@ -153,6 +153,8 @@ class Images:
     placeholders: tuple[int, ...] = ()
     patches: Patches | None = None
     unknown: str | None = None
+    # Whether the layers read pixels, even where the patches' layout is unknown.
+    is_vision_model: bool = False
 
 
 @dataclass(eq=False)
