@@ -20,6 +20,8 @@ COUNT = "_count"
 PER_INPUT = "_per_input"
 SAMPLING_ERROR = "_sampling_error"
 RESERVED = (STDERR, COUNT, PER_INPUT, SAMPLING_ERROR)
+# The key whose last dimension, `distance`, has bins that double.
+BY_DISTANCE = "attention_by_distance"
 
 
 def summary_arrays(key: str, dims: tuple[Hashable, ...], tally: Tally) -> dict[str, Any]:
@@ -40,8 +42,32 @@ def summarised(per_input: Mapping[str, xr.DataArray], are_maxima: bool = False) 
     return xr.Dataset(arrays)
 
 
+def _keys_by_distance(data: xr.Dataset) -> list[str]:
+    return [name for name in map(str, data) if name.endswith(BY_DISTANCE) and "distance" in data[name].dims]
+
+
+def without_empty_bins(data: xr.Dataset) -> xr.Dataset:
+    """Up to the furthest bin of distance that holds any attention."""
+    keys = _keys_by_distance(data)
+    if not keys:
+        return data
+    furthest = max(np.nonzero(data[key].values > 0)[-1].max(initial=0) for key in keys)
+    return data.isel(distance=slice(furthest + 1))
+
+
+def _with_bins(data: xr.Dataset, labels: np.ndarray) -> xr.Dataset:
+    """An input has no attention at a distance that it is too small for. So it counts there, with a share of 0."""
+    is_own = xr.DataArray(np.arange(len(labels)) < data.sizes["distance"], dims="distance")
+    wide = data.isel(distance=np.arange(len(labels)) * is_own.values).assign_coords(distance=labels)
+    values = [name for name in wide if "distance" in wide[name].dims and not str(name).endswith(COUNT)]
+    return wide.assign({name: wide[name] * is_own for name in values})
+
+
 def aligned(parts: Sequence[xr.Dataset], labels: Mapping[str, list[Any]] | None = None) -> list[xr.Dataset]:
     """With the same positions, or the given labels. Where a part lacks one it is NaN, with a count of 0."""
+    if all(map(_keys_by_distance, parts)):
+        bins = max((part["distance"].values for part in parts), key=len)
+        parts = [_with_bins(part, bins) for part in parts]
     if labels is None:
         dims = [dim for dim in ("position", "query") if all(dim in part.indexes for part in parts)]
         labels = {
