@@ -58,12 +58,14 @@ def one_string(on: Text) -> hw.AttentionTo:
     return hw.AttentionTo({"text": hw.matching(tokenizer().decode(on.ids[0, 3:6]), parts=True)})
 
 
+WITH_ARGUMENTS = {hw.AttentionTo: four_spans, hw.Coverage: lambda on: hw.Coverage([16, 64, 256])}
 for name in hw.__all__:
     kind = getattr(hw, name)
     if isinstance(kind, type) and hw.Statistic in kind.__mro__[1:]:
-        statistic(name, four_spans if kind is hw.AttentionTo else lambda on, kind=kind: kind())
+        statistic(name, WITH_ARGUMENTS.get(kind, lambda on, kind=kind: kind()))
 
 statistic("AttentionTo, one string", one_string)
+statistic("Distance, on a sparse graph", lambda on: hw.Distance(), Graph)
 statistic("Energy, keys=", lambda on: hw.Energy(keys=slice(1, None)))
 statistic("Transport, keys=", lambda on: hw.Transport(keys=slice(1, None)))
 statistic("Laplacian, on DistilBERT", lambda on: hw.Laplacian(), Encoder)

@@ -39,6 +39,8 @@ from headwalk.select.recent import recent
 from headwalk.stats import Statistic
 from headwalk.stats.bounds import Bounds
 from headwalk.stats.contribution import Contribution
+from headwalk.stats.coverage import Coverage
+from headwalk.stats.distance import Distance
 from headwalk.stats.energy import Energy
 from headwalk.stats.laplacian import Laplacian
 from headwalk.stats.logits import MaxLogit
@@ -78,8 +80,10 @@ __all__ = [
     "Bounds",
     "Connection",
     "Contribution",
+    "Coverage",
     "CrossHeadRouting",
     "DenseAttention",
+    "Distance",
     "EdgeAttention",
     "Edit",
     "Energy",

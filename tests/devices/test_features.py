@@ -112,6 +112,8 @@ def every_statistic():
         hw.Received(),
         hw.MaxLogit(),
         hw.Energy(keys=slice(1, None), prefix="rest_"),
+        hw.Distance(keys=~hw.each([1, 2, 3])),
+        hw.Coverage([3, 6], sinks=1),
     ]
     return [*defaults, hw.Contribution(), hw.Norms(), hw.HeadRoles(), hw.Bounds(), hw.Laplacian(), Own()]
 
@@ -445,6 +447,7 @@ def graphs(rig, kind):
         hw.Norms(),
         hw.Bounds(),
         hw.AttentionTo({"a": [0, 2]}),
+        hw.Distance(),
         hw.Received(),
         hw.MaxLogit(),
     ]

@@ -40,6 +40,7 @@ BLOCKS = {
         stats=[
             hw.AttentionTo({"first": 0, "ends": [1, 13]}),
             hw.AttentionTo({"first": 0}, per_query=True, prefix="row_"),
+            *(hw.Distance(keys=slice(1, None)), hw.Coverage([3, 6], sinks=1)),
             *(hw.HeadWrites(), hw.Received(), hw.MaxLogit(), hw.Energy(keys=slice(1, None))),
         ],
         examples=2,

@@ -105,6 +105,7 @@ def profile(
     stats: opt.Stats = None,
     basis: opt.BasisOption = None,
     threshold: opt.Threshold = None,
+    budgets: opt.Budgets = None,
     spans: opt.Spans = None,
     queries: opt.Queries = None,
     per_input: opt.PerInput = False,
@@ -114,7 +115,7 @@ def profile(
     """Print sink, transport and energy statistics for each layer."""
     from headwalk.cli.parsing import parse_stats
 
-    chosen = parse_stats(stats, spans, queries, opt.given(basis=basis, threshold=threshold))
+    chosen = parse_stats(stats, spans, queries, opt.given(basis=basis, threshold=threshold, budgets=budgets))
     job.run(
         model,
         partial(hw.profile, stats=chosen, per_input=per_input, backend=backend.value, max_rows=max_rows),
@@ -141,6 +142,7 @@ def sweep(
     stats: opt.Stats = None,
     basis: opt.BasisOption = None,
     threshold: opt.Threshold = None,
+    budgets: opt.Budgets = None,
     spans: opt.Spans = None,
     queries: opt.Queries = None,
     per_input: opt.PerInput = False,
@@ -151,7 +153,9 @@ def sweep(
     measure = partial(
         hw.length_sweep,
         lengths=parse_counts(lengths, "--lengths"),
-        stats=parse_stats(stats, spans, queries, opt.given(basis=basis, threshold=threshold)),
+        stats=parse_stats(
+            stats, spans, queries, opt.given(basis=basis, threshold=threshold, budgets=budgets)
+        ),
         per_input=per_input,
     )
     job.run(model, measure)

@@ -8,9 +8,10 @@ from typing import Annotated, Any
 import typer
 
 STATISTICS = (
-    "sinks, walk, transport, energy, attentionto, bounds, contribution, headroles, headwrites, laplacian, maxlogit, "
-    "norms, received"
+    "sinks, walk, transport, energy, attentionto, bounds, contribution, coverage, distance, headroles, headwrites, "
+    "laplacian, maxlogit, norms, received"
 )
+BUDGETS = "64,256,1024"
 _INPUT, _MODEL = "Reading inputs", "Running the model"
 
 
@@ -203,6 +204,10 @@ Threshold = Annotated[
     _option(
         "The score that makes a token a sink. Default: over 0.3, and over 1.5 times uniform attention's."
     ),
+]
+Budgets = Annotated[
+    str | None,
+    _option(f"For --stats coverage: how many keys a row may keep, 4 sinks included. Default: {BUDGETS}."),
 ]
 Spans = Annotated[
     list[str] | None,

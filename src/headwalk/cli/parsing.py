@@ -7,6 +7,7 @@ from typing import Any
 
 import headwalk._exports  # noqa: F401  (it registers every statistic)
 from headwalk.api.watch import DEFAULT_STATISTICS, Defaults
+from headwalk.cli.options import BUDGETS
 from headwalk.errors import InputError
 from headwalk.select.per_input import matching
 from headwalk.select.selection import Selection
@@ -61,6 +62,8 @@ def parse_stats(
         )
     if unknown := [name for name in names if name not in BY_COMMAND_NAME]:
         raise InputError(f"--stats has no {unknown[0]!r}. Choose from {', '.join(BY_COMMAND_NAME)}.")
+    if "coverage" in names:
+        settings = settings | {"budgets": parse_counts(settings.get("budgets", BUDGETS), "--budgets")}
     are_defaults = not names and not spans
     named = [BY_COMMAND_NAME[name] for name in names if name != "attentionto"]
     stats: list[Statistic] = []

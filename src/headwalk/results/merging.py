@@ -33,7 +33,18 @@ RUN_ALIKE = ("dtype", "edits", "skipped")
 # Only some statistics have a basis, and `watch` does not know how its inputs were made.
 _WHERE_BOTH_HAVE = ("basis", "processor")
 # These give the same numbers however the weights are folded, unless they are in the stored basis.
-_OF_THE_FUNCTION = {"Sinks", "Walk", "Transport", "Energy", "MaxLogit", "HeadRoles", "Received", "Bounds"}
+_OF_THE_FUNCTION = {
+    "Sinks",
+    "Walk",
+    "Transport",
+    "Energy",
+    "MaxLogit",
+    "HeadRoles",
+    "Received",
+    "Bounds",
+    "Distance",
+    "Coverage",
+}
 # How many digests a report keeps.
 KEPT = 256
 _SEVERAL_MODELS = "The means mix several models."

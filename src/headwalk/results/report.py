@@ -47,6 +47,10 @@ _HEADLINES = (
     "isometry_deviation",
     "transport_gain",
 )
+# Someone who asks for these wants to see them, whatever else was measured.
+_ASKED_FOR = ("attention_to", "distance_without_first", "attention_by_distance", "window_mass", "top_mass")
+# The findings need these, but a first look does not.
+_SUPPORTING = ("distance_chance", "chance_without_first", "counted_attention", "far_mass", "far_chance")
 _MOST_LAYERS_OF_ROUTES = 6
 
 
@@ -57,6 +61,8 @@ class StatisticsResult(Result):
     _dimensions: ClassVar[Mapping[str, Dimension]] = {
         "query": Dimension("Position of the query"),
         "position": Dimension("Position of the key"),
+        "distance": Dimension("Distance, from the bin's start", is_logarithmic=True),
+        "budget": Dimension("Budget", is_logarithmic=True),
         "receiver": Dimension("Receiver head"),
         "source": Dimension("Source head"),
     }
@@ -71,12 +77,12 @@ class StatisticsResult(Result):
         return super()._entry(key)
 
     def _summary_by(self, dim: str, columns: dict[str, xr.DataArray], *footer: str) -> Summary:
-        """One table, with these columns and one for each span of the keys that have spans."""
+        """One table, with these columns and one for each span or budget of the keys that have those."""
         columns = dict(columns)
         hidden = []
         for key in self:
             last = str(self[key].dims[-1])
-            if last.endswith("span"):
+            if last.endswith(("span", "budget")) and not key.endswith(_SUPPORTING):
                 columns |= {f"{key} {span}": self[key].sel({last: span}) for span in self[last].values}
             elif key not in columns:
                 hidden.append(key)
@@ -88,8 +94,8 @@ class StatisticsResult(Result):
     def _headline_keys(self, keys: list[str]) -> list[str]:
         headlines = [key for key in _HEADLINES if key in keys]
         if len(headlines) <= 3:
-            return keys
-        return headlines + [key for key in keys if key.endswith("attention_to")]
+            return [key for key in keys if not key.endswith(_SUPPORTING)]
+        return headlines + [key for key in keys if key.endswith(_ASKED_FOR)]
 
     def _overview(self, keys: list[str], is_overlaid: bool) -> list[Panel]:
         # A key of routes takes a panel for each layer, and for each type of edge.

@@ -32,8 +32,10 @@ R = TypeVar("R", bound="Result")
 _KINDS: dict[str, type["Result"]] = {}
 # A protocol has these entries only where they apply. This is what it means by leaving one out.
 _UNLESS_STATED: dict[str, Any] = {
-    **dict.fromkeys(("notes", "edits", "statistic_options", "maxima", "models", "superseded"), ()),
-    **{name: {} for name in ("skipped", "thresholds", "scopes", "widths", "mean_lengths")},
+    **dict.fromkeys(
+        ("notes", "edits", "statistic_options", "maxima", "models", "superseded", "non_causal_layers"), ()
+    ),
+    **{name: {} for name in ("skipped", "thresholds", "scopes", "widths", "mean_lengths", "distance_units")},
     **dict.fromkeys(("basis", "edges", "rows", "max_rows", "max_length", "window", "chat_template"), None),
     "inputs": 0,
     "empty_inputs": 0,
@@ -67,7 +69,7 @@ class Result:
     # Arrays that are not means over inputs.
     _plain_arrays: ClassVar[tuple[str, ...]] = ()
     # The dimensions, beside layer and head, that the page's table of heads has rows for.
-    _listed_by: ClassVar[tuple[str, ...]] = ("span",)
+    _listed_by: ClassVar[tuple[str, ...]] = ("span", "budget")
 
     _examples: Examples | None = None
     # A sample of the inputs' digests, by which `merge` knows inputs that it has already counted.

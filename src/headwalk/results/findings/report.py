@@ -1,4 +1,4 @@
-"""A report's findings: its sinks, its transports, the heads that lead in what else was asked for, and any verdicts.
+"""A report's findings: its sinks, transports and reach, the heads that lead in anything else, and any verdicts.
 
 A report may hold one statistic twice, under different prefixes, so the sentences are made once for each prefix.
 """
@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from headwalk.results.findings.reach import reach_findings
 from headwalk.results.findings.sinks import sink_findings, sink_thresholds
 from headwalk.results.findings.transports import TRANSPORT_KEYS, transport_findings
 from headwalk.results.findings.wording import estimates, first_few, highest_first, said, unit
@@ -98,14 +99,19 @@ def verdicts(data: xr.Dataset, key: str) -> xr.DataArray:
     return xr.DataArray(texts, data[f"{prefix}is_laplacian"].coords, "layer", key)
 
 
+def _under(prefix: str, lines: list[str]) -> list[str]:
+    return [f"In the keys that begin {prefix!r}: {line}" if prefix else line for line in lines]
+
+
 def report_findings(report: Result) -> list[str]:
     lines = []
     for prefix, threshold in sink_thresholds(report).items():
-        found = sink_findings(report, prefix, threshold)
-        lines += [f"In the keys that begin {prefix!r}: {line}" if prefix else line for line in found]
+        lines += _under(prefix, sink_findings(report, prefix, threshold))
     prefixes = (key.removesuffix(name) for key in report for name in TRANSPORT_KEYS if key.endswith(name))
     for prefix in dict.fromkeys(prefixes):
         lines += transport_findings(report, prefix)
+    for prefix, found in reach_findings(report):
+        lines += _under(prefix, found)
     ranked = [key for key in report if key.endswith(_RANKED) or not key.endswith(tuple(KEYS))]
     lines += islice(_leaders(report, ranked), _MOST_RANKED)
     for key in verdict_keys(report.data):

@@ -21,6 +21,7 @@ _MARKERS = "os^Dv<>"
 # How many names fit along an axis: written level, and at all.
 _MOST_LEVEL_NAMES = 4
 _MOST_NAMES = 24
+_MOST_NUMBERS = 8
 _LONGEST_NAME = 24
 _LEGEND_ABOVE = {"loc": "lower left", "bbox_to_anchor": (0, 1), "frameon": False, "fontsize": "small"}
 
@@ -218,6 +219,10 @@ def _scale_x(ax: Any, places: np.ndarray, dimension: Dimension) -> None:
         ax.set_xscale("log")
         ax.set_xticks(places, [f"{place:.4g}" for place in places])
         ax.xaxis.set_minor_locator(NullLocator())
+    elif dimension.is_logarithmic and places.min() == 0 and len(places) > 1:
+        ax.set_xscale("symlog", base=2, linthresh=np.sort(places)[1], linscale=0.5)
+        shown = places[:: math.ceil(len(places) / _MOST_NUMBERS)]
+        ax.set_xticks(shown, [f"{place:g}" for place in shown])
     else:
         ax.xaxis.set_major_locator(MaxNLocator(8, integer=places.dtype.kind != "f", min_n_ticks=1))
 

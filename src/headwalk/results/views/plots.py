@@ -29,7 +29,7 @@ from headwalk.results.views.panels import (
 
 _MAPS = (("layer", "head"), ("receiver", "source"), ("row", "column"))
 # Dimensions that take the x axis before the layers do.
-_ALONG = ("threshold", "position", "query", "step")
+_ALONG = ("threshold", "position", "query", "step", "distance")
 _MOST_PANELS = 64
 
 
@@ -62,6 +62,18 @@ def usual_panels(result: Result, key: str, is_overlaid: bool) -> list[Panel]:
             for place, title in facets(result, key, spans[:1])
             for panel in result._with(result.data.sel(place))._panels(key, is_overlaid)
         ]
+    last = str(array.dims[-1])
+    if last.endswith("budget") and array.ndim > 2:
+        return [
+            _titled(replace(panel, limits=value_range(array)) if isinstance(panel, Heatmap) else panel, title)
+            for place, title in facets(result, key, [last])
+            for panel in result._with(result.data.sel(place))._panels(key, is_overlaid)
+        ]
+    if last == "distance" and array.dims[0] in ("layer", "head") and not is_overlaid:
+        label = result._entry(key).label
+        if array.ndim > 2:
+            return [Heatmap(array.mean("head"), key=key, label=f"{label}, mean of heads")]
+        return [Heatmap(array, key=key, label=label)]
     # Maps cannot be overlaid, so several results' heads are compared by their means.
     if array.dims[-2:] not in _MAPS or (is_overlaid and array.dims[-1] == "head"):
         return curve_panels(result, key, is_overlaid)

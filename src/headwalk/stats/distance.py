@@ -1,0 +1,194 @@
+"""How far away each head reads: in tokens, in an image's patches, or in a graph's hops.
+
+Only the attention that has a distance, and goes to the chosen keys, is counted. Each result is a mean or a share of
+that, so leaving keys out does not make a head look nearer. A first-token sink is as far away as a key can be, whatever
+the head reads. So on text the same pass also gives the distance without that token, which the findings go by.
+"""
+
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from torch.nn.functional import pad
+
+from headwalk._typing import Positions, checked
+from headwalk.engine.distances import (
+    Hops,
+    Ruler,
+    across_image,
+    along_edges,
+    along_text,
+    among_nodes,
+    attention_in_bins,
+)
+from headwalk.engine.tiles import Tile
+from headwalk.errors import NotApplicableError
+from headwalk.record import AttentionCall, Tokens, upload
+from headwalk.record.facts import Fact, layers_by_value
+from headwalk.select import Selection
+from headwalk.stats.base import Statistic
+from headwalk.stats.chance import chance_total
+from headwalk.stats.keys import NOT_NEGATIVE, SHARE, Key, Keys
+from headwalk.stats.measurement import Measurement
+from headwalk.stats.sums import FinalSums, Sums
+
+# Each bin's shortest distance. Every input has them all, so any two add up. A report drops the empty last ones.
+_BINS = [0, *(2**power for power in range(25))]
+_UNIT = "distance unit"
+# For each row: its attention times the distance, and its attention. Then both again, without the first token.
+_MOMENTS = 4
+_OF_THE_MASK = "It depends on the inputs' sizes and the mask, and not on the weights."
+
+
+class Distance(Statistic):
+    """Keys, per head: `mean_distance`, `attention_by_distance`, `counted_attention` and `distance_chance`.
+
+    Text adds `distance_without_first` and `chance_without_first`. The dimension `distance` has bins that double, each
+    labelled by its shortest distance: 0, 1, 2, 4 and so on. On an image a distance is a straight line, in patches.
+    On a graph it is in hops. A CLS or register token has none, nor has an added node or a pair with no path.
+
+    Args:
+        keys: Count only the attention on these, such as `slice(1, None)` to leave out the first token. The results are
+            means and shares of what is counted.
+    """
+
+    _question = "How far away does each head read?"
+    _keys: ClassVar[Keys] = {
+        "mean_distance": Key("head", "Σ_ij A^h_ij d_ij / Σ_ij A^h_ij", "Mean distance",
+            "How far away a head's attention goes, in tokens, patches or hops.",
+            "It grows with the input's size, and a sink makes it large whatever the head reads.", NOT_NEGATIVE),
+        "distance_chance": Key("head", "`mean_distance` under uniform attention", "Chance level for the distance",
+            "The mean distance that the mask alone gives.", _OF_THE_MASK, NOT_NEGATIVE),
+        "attention_by_distance": Key("head, distance", "The share of Σ_ij A^h_ij whose d_ij is in the bin",
+            "Attention by distance", "The share of a head's attention in each bin, from its label up to the next.",
+            "Each bin is twice as wide as the one before, so even uniform attention rises along them.", SHARE),
+        "counted_attention": Key("head", "mean_i Σ_j A^h_ij", "Attention that is counted",
+            "How much of a row's attention the distances describe.",
+            "Where it is small, the distances say little about what the head does.", SHARE),
+        "distance_without_first": Key("head", "On text: `mean_distance` over j > 0",
+            "Mean distance without the first token", "How far away a head reads, apart from a first-token sink.",
+            "A sink at any other token still counts.", NOT_NEGATIVE),
+        "chance_without_first": Key("head", "The same under uniform attention", "Chance level without the first token",
+            "The distance that the mask alone gives, apart from the first token.", _OF_THE_MASK, NOT_NEGATIVE),
+    }  # fmt: skip
+    dims = {"attention_by_distance": ("head", "distance")}  # noqa: RUF012
+
+    @checked
+    def __init__(
+        self, *, keys: Positions | None = None, prefix: str = "", queries: Positions | None = None
+    ) -> None:
+        super().__init__(prefix=prefix, queries=queries)
+        self.keys = None if keys is None else Selection.parse(keys, "keys")
+
+    def _coordinates(self) -> dict[str, list[Any]]:
+        return {"distance": _BINS}
+
+    def _takes_stack(self, call: AttentionCall) -> bool:
+        return True
+
+    def plan_sums(self, at: Measurement) -> Callable[[], Sums]:
+        call = at.call
+        unit = _unit(call)
+        name = "distance", self.keys, call.key_layout, call.attention.edges, at.weighting
+        ruler = at.once(name, lambda: self._on_chosen_keys(at, _ruler(at, unit)))
+        at.note(*(Fact(_UNIT, unit, own.layer) for own in at.each_layer))
+        is_later = at.once(("is later", call.key_layout), lambda: at.key_positions > 0)
+
+        def terms(tile: Tile) -> Tensor:
+            distances = ruler.measure(tile)
+            by_bin = attention_in_bins(tile.pattern, distances, ruler.bins)
+            return torch.cat([_moments(tile, distances, is_later), by_bin.mT], 2)
+
+        by_row = at.row_sums(terms, shape=(call.attention.shape[1], _MOMENTS + ruler.bins), additive=True)
+        chance = chance_total(at, name, partial(_measured_moments, ruler, is_later), _MOMENTS)
+        # Only text has a first token.
+        moments = slice(_MOMENTS if unit == "tokens" else 2)
+
+        def collect() -> Sums:
+            rows = by_row()
+            if at.row_scores is not None:
+                at.show_tokens(_means(rows[:, :, moments], "mean_distance", "distance_without_first"))
+            total = at.total(rows)
+            return {
+                "moments": total[..., moments],
+                "chance": chance()[..., moments],
+                "bins": pad(total[..., _MOMENTS:], (0, len(_BINS) - ruler.bins)),
+            }
+
+        return collect
+
+    def _on_chosen_keys(self, at: Measurement, ruler: Ruler) -> Ruler:
+        if self.keys is None:
+            return ruler
+        chosen = upload(at.call.of_keys(at.choose_keys(self.keys, f"keys={self.keys}")), at.call.v.device)
+        return ruler._replace(
+            measure=lambda tile: ruler.measure(tile).where(tile.of_keys(chosen)[:, None], torch.inf)
+        )
+
+    def finish_sums(self, sums: FinalSums) -> dict[str, Tensor]:
+        values = {
+            **_means(sums["moments"], "mean_distance", "distance_without_first"),
+            **_means(sums["chance"], "distance_chance", "chance_without_first"),
+            "attention_by_distance": sums["bins"] / sums["bins"].sum(-1, keepdim=True),
+            "counted_attention": sums.mean("moments")[..., 1],
+        }
+        return {key: values[key] for key in Distance._keys if key in values}
+
+    def _protocol_entries(self, facts: Collection[Fact]) -> dict[str, Any]:
+        return {"distance_units": layers_by_value(_UNIT, facts)}
+
+
+def _unit(call: AttentionCall) -> str:
+    tokens = call.tokens
+    if tokens.whole is not None or tokens.by_type:
+        raise NotApplicableError("its graph has several sets of nodes, and hops are counted only within one")
+    call.require_one_token_set()
+    if tokens.graph is not None:
+        if tokens.graph.edges is None:
+            raise NotApplicableError(
+                "the graph's edges are unknown, so it has no hops. Give the model edge_index"
+            )
+        return "hops"
+    if tokens.patches is not None:
+        return "patches"
+    if tokens.images is not None and not tokens.images.placeholders and tokens.known_ids is None:
+        raise NotApplicableError(f"the places of its image's patches are unknown: {tokens.why_no_image}")
+    return "tokens"
+
+
+def _ruler(at: Measurement, unit: str) -> Ruler:
+    call, tokens = at.call, at.call.tokens
+    if unit == "tokens":
+        return along_text(at.query_positions, at.key_positions, tokens.slots)
+    if tokens.patches is not None:
+        return across_image(at.query_positions, at.key_positions, tokens.patches)
+    hops = at.once(("hops", tokens), lambda: _hops(tokens))
+    if call.attention.edges is not None:
+        return along_edges(hops, call.attention.edges)
+    return among_nodes(hops, call.attention.visibility.own, tokens.slots, call.v.device)
+
+
+def _hops(tokens: Tokens) -> Hops:
+    assert tokens.graph is not None and tokens.graph.edges is not None
+    return Hops(tokens.graph.edges, tokens.given_nodes)
+
+
+def _moments(tile: Tile, distances: Float[Tensor, "b r c"], is_later: Tensor) -> Float[Tensor, "b head 4 r"]:
+    # Subtracting the first token afterwards would lose the digits of whatever a strong sink leaves.
+    later = tile.of_keys(is_later)[:, None]
+    lengths = distances.to(tile.pattern.dtype).nan_to_num(posinf=0)
+    counted = (distances < torch.inf).to(lengths.dtype)
+    weights = torch.stack([lengths, counted, lengths * later, counted * later], 2)
+    return (weights @ tile.pattern.permute(0, 2, 3, 1)).permute(0, 3, 2, 1)
+
+
+def _measured_moments(ruler: Ruler, is_later: Tensor, tile: Tile) -> Float[Tensor, "b head 4 r"]:
+    return _moments(tile, ruler.measure(tile), is_later)
+
+
+def _means(moments: Float[Tensor, "batch head moment *rest"], *names: str) -> dict[str, Tensor]:
+    """A distance from each pair of moments that there is."""
+    return dict(zip(names, (moments[:, :, ::2] / moments[:, :, 1::2]).unbind(2), strict=False))
