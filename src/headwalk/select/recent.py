@@ -7,7 +7,7 @@ selection. So an expression is answered once for each zone of distances, and the
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import SupportsIndex
+from typing import Any
 
 import torch
 
@@ -39,7 +39,7 @@ class Recent(Selection):
         raise no_query_for(self, "this choice of tokens")
 
 
-def recent(n: SupportsIndex) -> Selection:
+def recent(n: Any) -> Selection:
     """For each query, its last `n` keys: the query's own token, and the `n - 1` before it.
 
     It chooses only keys, and combines with any selector, so `~(hw.recent(60) | slice(0, 4))` is what StreamingLLM
