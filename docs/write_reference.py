@@ -30,7 +30,7 @@ STATISTICS = [name for name in hw.__all__ if hw.Statistic in getattr(getattr(hw,
 KEY_TABLE = re.compile(r"(?m)^<!-- keys: (.+) -->\n(?:\n?\|.*\n)*")
 SECTIONS = {
     "Running": "profile watch capture load_capture intervene attach attached detach TrainingMonitor",
-    "Selectors": "each matching recent find_sinks",
+    "Selectors": "each matching role recent find_sinks",
     "Statistics": " ".join([*STATISTICS, "Statistic"]),
     "Edits": "AblateSink Knockout ScaleAttention Temperature ScaleToken AblateHeads Patch KeepOnly Steer "
     "LowRankOV RouteHeads CrossHeadRouting GraphonAttention Edit",

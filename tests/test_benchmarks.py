@@ -17,7 +17,7 @@ BENCHMARKS = ROOT / "benchmarks"
 # What is neither a statistic, an edit nor an experiment.
 NOT_TIMED = {
     "ways to open a block": "attach attached detach intervene TrainingMonitor",
-    "arguments": "each matching logit_diff set_metric DenseAttention EdgeAttention",
+    "arguments": "each matching role logit_diff set_metric DenseAttention EdgeAttention",
     "results": "Connection Report Result load_capture overlay series",
     "maths with no model": "cut_norm estimate_graphon route_asymmetry",
 }

@@ -36,6 +36,7 @@ from headwalk.results import Report, Result
 from headwalk.results.series import series
 from headwalk.select.per_input import each, matching
 from headwalk.select.recent import recent
+from headwalk.select.roles import role
 from headwalk.stats import Statistic
 from headwalk.stats.bounds import Bounds
 from headwalk.stats.contribution import Contribution
@@ -144,6 +145,7 @@ __all__ = [
     "prob_diff",
     "profile",
     "recent",
+    "role",
     "route_asymmetry",
     "series",
     "set_metric",

@@ -20,7 +20,7 @@ from graph_models import Net, random_graphs
 from hetero_models import hetero_graph, network
 from hosts.pyg.test_graph_models import Adapted, Graphormer
 from matplotlib.figure import Figure
-from models import bridge, packed, padded, tiny, tiny_tokenizer, token_lists, words
+from models import TEMPLATE, bridge, packed, padded, tiny, tiny_tokenizer, token_lists, words
 from nnsight import NNsight
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -116,6 +116,15 @@ def every_statistic():
         hw.Coverage([3, 6], sinks=1),
     ]
     return [*defaults, hw.Contribution(), hw.Norms(), hw.HeadRoles(), hw.Bounds(), hw.Laplacian(), Own()]
+
+
+@feature()
+def roles(rig):
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = TEMPLATE
+    talk = [{"role": "user", "content": words(INPUTS[0])}, {"role": "assistant", "content": "w7 w8"}]
+    stat = hw.AttentionTo({"question": hw.role("user", -1)}, queries=hw.role("assistant"))
+    return hw.profile(rig.model("llama"), [talk], tokenizer=tokenizer, stats=stat, **QUIET)
 
 
 @feature("llama", "bert", "gpt_oss", "bloom", "bridge")

@@ -8,6 +8,7 @@ from headwalk.select.nodes import ByType
 from headwalk.select.per_input import Each, each, matching
 from headwalk.select.positions import Mask, Places
 from headwalk.select.recent import keys_for_rows
+from headwalk.select.roles import role
 from headwalk.select.selection import Running, Selection, Slots, Word
 
 __all__ = [
@@ -26,5 +27,6 @@ __all__ = [
     "misjudged_rows",
     "nothing_matched",
     "require_matched",
+    "role",
     "sought",
 ]

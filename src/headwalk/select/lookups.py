@@ -48,7 +48,8 @@ def nothing_matched(facts: Collection[Fact]) -> str | None:
         return (
             f"No token of any input was chosen by {', nor by '.join(missing[:4])}. A string must match in its spaces "
             "and capitals, and as whole words unless hw.matching has parts=True. A position must be within the "
-            "input, 'image' needs an input that holds one, and 'generated' needs a generation inside the block."
+            "input, 'image' needs an input that holds one, and 'generated' needs a generation inside the block. "
+            "hw.role needs such a turn, as the tokenizer's chat template writes it."
         )
     if misjudged := values_of(Outcome.MISJUDGED_ROWS, facts):
         return (

@@ -12,6 +12,8 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 import torch
+from jaxtyping import Int
+from torch import Tensor
 
 from headwalk.errors import ArgumentTypeError, InputError, UnsupportedModelError
 from headwalk.record.facts import Fact
@@ -24,6 +26,25 @@ from headwalk.select.positions import Mask, Places
 from headwalk.select.selection import Combination, End, Selection, Slots
 
 _LONGEST_LABEL = 70
+
+
+def ids_for(selection: Selection, tokens: Tokens) -> Int[Tensor, "batch slot"]:
+    if tokens.known_ids is None:
+        raise InputError(
+            f"{selection} needs the token ids, and this layer's are not known: the model was given embeddings, an "
+            "image or a graph, or a cache that was filled outside the block. Pass positions, or hw.each."
+        )
+    return tokens.known_ids
+
+
+def tokenizer_for(selection: Selection, given: Any, tokens: Tokens) -> Any:
+    tokenizer = tokens.run_inputs.tokenizer() if given is None else given
+    if tokenizer is None:
+        raise InputError(
+            f"{selection} needs a tokenizer, and the model has none. Give it one with tokenizer=..., or choose tokens "
+            "by id with hw.matching."
+        )
+    return tokenizer
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,13 +64,9 @@ class Matching(Selection):
         return isinstance(self.what, str)
 
     def _slots(self, tokens: Tokens, lookups: set[Fact]) -> Slots:
-        if tokens.known_ids is None:
-            raise InputError(
-                f"{self} needs the token ids, and this layer's are not known: the model was given embeddings, an "
-                "image or a graph, or a cache that was filled outside the block. Pass positions, or hw.each."
-            )
+        ids = ids_for(self, tokens)
         by_text = partial(self._covering, lookups)
-        slots = tokens.by_input(by_text) if isinstance(self.what, str) else tokens.known_ids == self.what
+        slots = tokens.by_input(by_text) if isinstance(self.what, str) else ids == self.what
         # Beam search moves rows between steps, so the generated ids that were seen are not those of any one beam.
         if tokens.is_reordered and (
             isinstance(self.what, str) or slots[:, tokens.prompt : tokens.past].any()
@@ -63,12 +80,7 @@ class Matching(Selection):
 
     def _covering(self, lookups: set[Fact], tokens: Tokens) -> Slots:
         assert isinstance(self.what, str) and tokens.known_ids is not None
-        tokenizer = tokens.run_inputs.tokenizer() if self.tokenizer is None else self.tokenizer
-        if tokenizer is None:
-            raise InputError(
-                f"{self} needs a tokenizer, and the model has none. Pass hw.matching(text, tokenizer=...), or a "
-                "token id."
-            )
+        tokenizer = tokenizer_for(self, self.tokenizer, tokens)
         key = self, id(tokenizer)
         if key not in tokens.lasting:
             tokens.lasting[key] = as_decoded(tokenizer, self.what), special_ids(tokenizer)
@@ -145,8 +157,8 @@ class Each(Selection):
                 lookups |= {Fact(each.kind, f"{each.value} for input {number}") for each in found}
             elif missing := never_found(found):
                 raise InputError(
-                    f"{missing[0]}, hw.each's entry for input {number}, matches nothing in it. Check its spaces and "
-                    "capitals, pass parts=True for a part of a word, or give that input None."
+                    f"{missing[0]}, hw.each's entry for input {number}, matches nothing in it. Give that input None, "
+                    "or for a string check its spaces and capitals, and pass parts=True for a part of a word."
                 )
         return slots
 
