@@ -81,7 +81,8 @@ def test_every_edit_matches_and_shows_in_the_cache(family):
     model = tiny(family)
     hosted = hooked(model)
     routing, routed = random_routing(hosted)
-    for edits, specs in [*CASES.values(), ([routing], routed)]:
+    window = [hw.Knockout(None, ~hw.recent(3))], [{"kind": "renormalize", "keys": lambda i, j: i - j >= 3}]
+    for edits, specs in [*CASES.values(), ([routing], routed), window]:
         assert_edits_match(model, hosted, edits, specs)
         with hw.intervene(hosted, *edits), hw.capture(hosted) as run:
             _, cache = hosted.run_with_cache(IDS)

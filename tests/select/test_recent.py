@@ -33,6 +33,18 @@ def streaming(i, j):
     return ~last(3)(i, j) & (j >= 1)
 
 
+class ByHand(hw.Edit):
+    """The same knockout as a user's own edit, for what the dense reference cannot run."""
+
+    def __init__(self, is_key):
+        super().__init__()
+        self._is_key = is_key
+
+    def scores(self, scores, tile):
+        ends = tile.query_positions[:, None, :, None], tile.key_positions[:, None, None]
+        return scores.masked_fill(self._is_key(*ends), -torch.inf)
+
+
 def table(is_key, length):
     return is_key(torch.arange(length)[:, None], torch.arange(length)).expand(length, -1)
 
@@ -149,6 +161,19 @@ def test_a_row_keeps_a_key_through_several_knockouts():
     assert_edits_match(model, model, edits, [spec("renormalize", keys=own) for own in keys])
 
 
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@torch.no_grad()
+def test_so_does_a_row_under_a_mask_that_differs_by_head(attention):
+    model, ids = tiny("llama", attention), torch.tensor(INPUTS[:1])
+    seen = torch.rand(1, 4, 9, 9, generator=torch.Generator().manual_seed(0)) < 0.4
+    seen = (seen | torch.eye(9, dtype=torch.bool)).tril()
+    mask = torch.zeros(seen.shape).masked_fill(~seen, torch.finfo(torch.float32).min)
+    with hw.intervene(model, hw.Knockout(None, hw.recent(2)), hw.Knockout(None, ~hw.recent(5))):
+        logits = model(ids, attention_mask=mask).logits
+    with hw.intervene(model, ByHand(last(2)), ByHand(lambda i, j: ~last(5)(i, j))):
+        assert_close(logits, model(ids, attention_mask=mask).logits)
+
+
 @torch.no_grad()
 def test_distance_skips_padding_between_the_tokens():
     model, (ids, _) = tiny("llama"), INPUTS
@@ -167,13 +192,7 @@ def test_a_long_input_skips_the_masked_keys_and_keeps_its_gradient(family):
     with hw.intervene(model, hw.Knockout(None, STREAMING)):
         logits = model(**batch).logits
     assert_close(logits[1, 30:], edited_run(model, inputs[1], [spec("renormalize", keys=streaming)])[0])
-
-    class Window(hw.Edit):
-        def scores(self, scores, tile):
-            ends = tile.query_positions[:, None, :, None], tile.key_positions[:, None, None]
-            return scores.masked_fill(streaming(*ends), -torch.inf)
-
-    with hw.intervene(model, Window()):
+    with hw.intervene(model, ByHand(streaming)):
         by_hand = model(**batch).logits
     weight = model.get_input_embeddings().weight
     assert_close(*(torch.autograd.grad(own[:, -1].square().sum(), weight)[0] for own in (logits, by_hand)))

@@ -55,7 +55,7 @@ def edge_bits(attention: Attention) -> tuple[Int[Tensor, "batch head query"], In
     by_key = by_row.new_zeros(batch, keys)
     for bit, edges in (*enumerate(attention.masked), *enumerate(attention.dropped, SETS_OF_A_KIND)):
         by_row.add_(edges.rows, alpha=2**bit)
-        by_key.add_(edges.keys, alpha=2**bit)
+        by_key.add_(edges.shared_keys, alpha=2**bit)
     return by_row, by_key
 
 

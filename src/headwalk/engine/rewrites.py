@@ -37,7 +37,7 @@ def rewritten_edges(attention: Attention, rewrite: Rewrite, at_scores: bool) -> 
         values = weights.pattern
     chosen = (
         rewrite.edges.rows.to(device)[edges.inputs, :, edges.receivers]
-        & rewrite.edges.keys.to(device)[edges.inputs, edges.senders, None]
+        & rewrite.edges.shared_keys.to(device)[edges.inputs, edges.senders, None]
     )
     positions, key_positions = rewrite.query_positions.to(device), rewrite.key_positions.to(device)
     receivers, order = (edges.inputs * edges.slots + edges.receivers).sort(stable=True)

@@ -74,7 +74,8 @@ def _outside(
 ) -> Bool[Tensor, "edge head"]:
     for chosen in sets:
         inside = inside & ~(
-            chosen.rows[edges.inputs, :, edges.receivers] & chosen.keys[edges.inputs, edges.senders, None]
+            chosen.rows[edges.inputs, :, edges.receivers]
+            & chosen.shared_keys[edges.inputs, edges.senders, None]
         )
     return inside
 

@@ -30,6 +30,12 @@ class EdgeSet:
     # Whether each head has all of its real rows chosen, or none.
     takes_whole_heads: bool = False
 
+    @property
+    def shared_keys(self) -> Bool[Tensor, "batch key"]:
+        """For code that is never given zones: a sparse layer's, or a fast path that does not list them."""
+        assert isinstance(self.keys, Tensor)
+        return self.keys
+
     def tile(self, batch: slice, rows: slice, keys: slice, device: torch.device) -> Bool[Tensor, "b h r c"]:
         chosen = keys_in_tile(self.keys, batch, rows, keys, device)
         return upload(self.rows[batch, :, rows, None], device) & chosen

@@ -99,7 +99,7 @@ def prepared(attention: Attention) -> Prepared:
 def _bits(attention: Attention) -> tuple[Tensor, Tensor] | tuple[None, None]:
     def sent(sets: tuple[EdgeSet, ...]) -> tuple[EdgeSet, ...]:
         return tuple(
-            EdgeSet(upload(s.rows, attention.device), upload(s.keys, attention.device)) for s in sets
+            EdgeSet(upload(s.rows, attention.device), upload(s.shared_keys, attention.device)) for s in sets
         )
 
     if not attention.masked and not attention.dropped:

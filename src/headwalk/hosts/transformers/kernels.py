@@ -198,9 +198,8 @@ def _with_masking_features(
     size = q.shape[3]
     q, k, v = (pad(part, (0, _SIZE_STEP)) for part in (q, k, v))
     for feature, edges in enumerate(sets, size):
-        assert isinstance(edges.keys, Tensor)
         q[..., feature] = edges.rows * _LARGE
-        k[:, :, : edges.keys.shape[1], feature] = edges.keys[:, None] * -_LARGE
+        k[:, :, : edges.shared_keys.shape[1], feature] = edges.shared_keys[:, None] * -_LARGE
     return q, k, v
 
 
