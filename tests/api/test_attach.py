@@ -152,7 +152,7 @@ def test_a_misspelt_string_is_an_error_from_report_and_from_every_way_of_removin
 def test_a_forgotten_handle_is_named_when_it_refuses_a_call():
     model = tiny("llama")
     hw.attach(model, stats=hw.Sinks())
-    with pytest.raises(hw.UnsupportedModelError, match=r"(?s)beam search.*Sinks.*hw\.detach\(model\)"):
-        model.generate(**BATCH, num_beams=2, max_new_tokens=2)
+    with pytest.raises(hw.UnsupportedModelError, match=r"(?s)uncached generate.*Sinks.*hw\.detach\(model\)"):
+        model.generate(**BATCH, use_cache=False, max_new_tokens=2)
     hw.detach(model)
-    assert model.generate(**BATCH, num_beams=2, max_new_tokens=2).shape == (1, 11)
+    assert model.generate(**BATCH, use_cache=False, max_new_tokens=2).shape == (1, 11)

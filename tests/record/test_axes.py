@@ -226,6 +226,7 @@ def test_a_capture_saves_the_fields_that_its_format_has():
         json.loads(file.metadata()["content"], object_hook=note)
     # These were added before the format's release, and a file without them gets their defaults.
     saved["OVWeights"].add("unedited_groups")
+    saved["AttentionCall"] |= {"held_slots", "unknown_keys"}
     saved["AttentionCall"].add("residual_is_edited")
     kinds = {kind.__name__: kind for kind in records_within(AttentionCall)}
     assert saved == {name: {own.name for own in declared(kinds[name]) if own.is_saved} for name in saved}

@@ -159,19 +159,17 @@ def test_a_string_in_generated_text_counts_from_its_last_token(in_blocks):
     np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-6)
 
 
-def test_beam_search_takes_a_match_in_the_prompt_only():
+def test_a_match_follows_each_beam():
     ids, options = torch.tensor(INPUTS[:1]), dict(max_new_tokens=5, num_beams=3, do_sample=False)
+    options |= dict(return_dict_in_generate=True, output_scores=True)
+    written = int(MODEL.generate(ids, **options).sequences[0, ids.shape[1]])
     text = hw.matching("w15 w19", tokenizer=TOKENIZER)
-    with (
-        pytest.raises(hw.UnsupportedModelError, match='Add & "prompt"'),
-        hw.intervene(MODEL, hw.Knockout(None, text)),
-    ):
-        MODEL.generate(ids, **options)
-    outputs = []
-    for keys in (text & "prompt", [0, 1, 3, 4]):
-        with hw.intervene(MODEL, hw.Knockout(None, keys)):
-            outputs.append(MODEL.generate(ids, **options))
-    assert torch.equal(*outputs)
+    scores = []
+    for keys, use_cache in ((text, True), (text & "prompt", True), ([0, 1, 3, 4], False)):
+        with hw.intervene(MODEL, hw.Knockout("generated", keys), hw.ScaleAttention(3, hw.matching(written))):
+            scores.append(torch.stack(MODEL.generate(ids, use_cache=use_cache, **options).scores))
+    torch.testing.assert_close(scores[0], scores[2])
+    torch.testing.assert_close(scores[1], scores[2])
 
 
 def test_text_can_be_stopped_from_reading_an_image():
@@ -321,6 +319,6 @@ def test_a_span_that_never_matched_loses_none_of_the_others():
 
 
 def test_a_cache_from_outside_the_block_has_no_known_prompt():
-    cache = MODEL(torch.tensor(INPUTS[:1]), use_cache=True).past_key_values
+    cache = MODEL(torch.tensor([[33, 31, 32, 30]]), use_cache=True).past_key_values
     with pytest.raises(hw.UnsupportedModelError, match="where the prompt ended"):
         edited(hw.Knockout("generated", 0), input_ids=torch.tensor([[5]]), past_key_values=cache)

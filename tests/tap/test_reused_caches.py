@@ -1,6 +1,8 @@
 """A cache that outlives one call: across a chat's turns, across blocks, and after it has lost tokens."""
 
 import copy
+import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -14,11 +16,8 @@ import headwalk as hw
 
 IDS = torch.tensor(token_lists(26))
 NEXT = torch.tensor([[5]])
-BLOCKS = {
-    "watch": hw.watch,
-    "capture": hw.capture,
-    "intervene": lambda model: hw.intervene(model, hw.Knockout(None, 14)),
-}
+KEPT = [*range(4), *range(16, 27)]
+STEP = {"input_ids": NEXT, "position_ids": torch.tensor([[26]])}
 
 
 @pytest.fixture(autouse=True)
@@ -36,30 +35,61 @@ def evict(cache, layers=slice(None)):
     return cache
 
 
-@pytest.mark.parametrize("block", BLOCKS.values(), ids=BLOCKS)
-@pytest.mark.parametrize("family", ["llama", "gptj"])
-def test_a_cache_that_has_lost_tokens_is_refused(family, block):
-    model, position = tiny(family), {"position_ids": torch.tensor([[26]])}
-    for given in ({}, position):
-        with pytest.raises(hw.UnsupportedModelError, match="evicted"), block(model):
-            model(NEXT, past_key_values=evict(model(IDS).past_key_values), **given)
-    outside = evict(model(IDS).past_key_values)
-    with pytest.raises(hw.UnsupportedModelError, match="evicted"), block(model):
-        model(NEXT, past_key_values=outside, **position)
+def step_after_eviction(model, layers=slice(None)):
+    model(IDS, past_key_values=(cache := DynamicCache()))
+    output = model(NEXT, position_ids=STEP["position_ids"], past_key_values=evict(cache, layers))
+    return getattr(output, "logits", output)
 
 
-@pytest.mark.parametrize("block", BLOCKS.values(), ids=BLOCKS)
-def test_a_later_layer_that_has_lost_tokens_is_refused(block):
+@pytest.mark.parametrize("family", ["llama", "gptj", "bridge"])
+def test_an_evicted_cache_keeps_its_positions(family):
+    model = bridge(tiny("llama")) if family == "bridge" else tiny(family)
+    with hw.capture(model) as run:
+        plain = step_after_eviction(model)
+    assert run.calls[1][1].key_positions.tolist() == [KEPT]
+    with hw.intervene(model, hw.Knockout(26, 20)), hw.capture(model) as run:
+        step_after_eviction(model)
+    assert (run.calls[1][0].pattern()[0, :, 0].amax(0) == 0).nonzero()[:, 0].tolist() == [KEPT.index(20)]
+    with hw.intervene(model, hw.Knockout(26, 14)):
+        assert_close(step_after_eviction(model), plain)
+
+
+def test_each_layer_has_its_own_keys():
     model = tiny("llama")
-    with pytest.raises(hw.UnsupportedModelError, match="evicted"), block(model):
-        model(NEXT, past_key_values=evict(model(IDS).past_key_values, slice(1, None)))
+    with hw.capture(model) as run:
+        step_after_eviction(model, slice(1, None))
+    assert [run.calls[1][layer].key_positions[0].tolist() for layer in (0, 1)] == [list(range(27)), KEPT]
 
 
-def test_the_bridge_refuses_it_too():
-    lens = bridge(tiny("llama"))
-    with pytest.raises(hw.UnsupportedModelError, match="evicted"), hw.capture(lens):
-        lens(IDS, past_key_values=(cache := DynamicCache()))
-        lens(NEXT, past_key_values=evict(cache))
+def test_a_cache_evicted_where_no_block_saw_it_serves_only_what_needs_no_positions():
+    model, ids = tiny("llama"), IDS.flip(1)
+    with pytest.raises(hw.UnsupportedModelError, match="Run the prompt inside a block"):
+        cache = evict(model(ids).past_key_values)
+        with hw.intervene(model, hw.Knockout(None, 14)):
+            model(**STEP, past_key_values=cache)
+    cache = evict(model(ids).past_key_values)
+    with hw.intervene(model, hw.Temperature(2.0)), hw.capture(model) as run:
+        model(**STEP, past_key_values=cache)
+    assert run[0].pattern().shape[3] == len(KEPT)
+
+    with hw.watch(model):
+        cache = model(ids).past_key_values
+    with hw.capture(model) as run:
+        model(**STEP, past_key_values=evict(cache))
+    assert run[0].key_positions.tolist() == [KEPT]
+
+
+def test_what_is_known_of_a_cache_keeps_neither_it_nor_the_model_alive():
+    model = copy.deepcopy(tiny("llama"))
+    with hw.watch(model, stats=hw.Sinks(queries=hw.matching(5))):
+        cache = model(IDS).past_key_values
+        model(NEXT, past_key_values=cache)
+    parts = [weakref.ref(part) for part in (model.model, cache.layers[0].keys)]
+    del model
+    gc.collect()
+    assert parts[0]() is None
+    del cache
+    assert parts[1]() is None
 
 
 def test_a_cropped_or_copied_cache_is_still_edited():
@@ -72,12 +102,11 @@ def test_a_cropped_or_copied_cache_is_still_edited():
             assert_close(model(IDS[:, 20:21], past_key_values=own).logits, expected)
 
 
-def test_the_way_out_of_eviction_gives_the_same_logits():
+def test_a_knockout_of_the_evicted_tokens_gives_the_same_logits():
     model = tiny("llama")
-    step = {"input_ids": NEXT, "position_ids": torch.tensor([[26]])}
-    expected = model(**step, past_key_values=evict(model(IDS).past_key_values)).logits
+    expected = model(**STEP, past_key_values=evict(model(IDS).past_key_values)).logits
     with hw.intervene(model, hw.Knockout("generated", slice(4, 16))):
-        assert_close(model(**step, past_key_values=model(IDS).past_key_values).logits, expected)
+        assert_close(model(**STEP, past_key_values=model(IDS).past_key_values).logits, expected)
 
 
 def chat(model, cache, turns=(IDS[:, :8], IDS[:, 8:17])):
@@ -90,7 +119,7 @@ def chat(model, cache, turns=(IDS[:, :8], IDS[:, 8:17])):
     return text[0, :-1].tolist()
 
 
-GENERATED = [8, 9, 10, 21, 22, 23]
+GENERATED = [8, 9, 10, 11, 21, 22, 23]
 
 
 def test_generated_leaves_out_a_chats_later_turns():
@@ -137,8 +166,9 @@ def test_a_probe_entered_again_goes_on_with_its_own_cache():
             model(IDS[:, span], past_key_values=cache)
         reference.assert_matches(probe.report(), reference.statistics(model, IDS[:, : span.stop].tolist()))
     model(NEXT, past_key_values=cache)
-    with pytest.raises(hw.UnsupportedModelError, match="outside the block"), probe:
+    with pytest.warns(hw.HeadwalkWarning, match="Energy is left out"), probe:
         model(NEXT, past_key_values=cache)
+        assert probe.report().per_input("entropy")["input_size"].values.tolist() == [26, 1]
 
 
 def test_an_edit_entered_again_knows_where_its_prompt_ended():

@@ -6,6 +6,7 @@ wait for the device. What happens to the sums afterwards is the `Meter`'s busine
 
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,9 +17,9 @@ from torch import Tensor
 from headwalk.engine.sweep import Backend
 from headwalk.errors import NotApplicableError
 from headwalk.record import Tokens, upload
-from headwalk.record.facts import Fact
+from headwalk.record.facts import LEFT_OUT, Fact
 from headwalk.stats import Statistic
-from headwalk.stats.measurement import Measurement
+from headwalk.stats.measurement import EarlierStatesError, Measurement
 from headwalk.stats.sums import Sums, add_sums
 
 
@@ -87,6 +88,18 @@ class LayerSums:
         best = {key: self.best[key].then(new) for key, new in later.best.items() if key in self.best}
         return replace(later, sums=sums, best=self.best | later.best | best)
 
+    def of_rows(self, take: Callable[[Tensor], Tensor], tokens: Callable[[Tokens], Tokens]) -> "LayerSums":
+        return replace(
+            self,
+            sums={
+                index: {name: take(part) for name, part in own.items()} for index, own in self.sums.items()
+            },
+            tokens=None if self.tokens is None else (tokens(self.tokens[0]), tokens(self.tokens[1])),
+            best={
+                key: BestTokens(take(own.scores), take(own.slots), own.size) for key, own in self.best.items()
+            },
+        )
+
 
 @dataclass(frozen=True, eq=False)
 class BatchSums:
@@ -119,6 +132,21 @@ class BatchSums:
             layers=layers,
             facts=self.facts | later.facts,
             is_continued=True,
+        )
+
+    def of_rows(self, rows: Int[Tensor, "chosen"]) -> "BatchSums":
+        rows_on, tokens = cache(partial(upload, rows)), cache(partial(Tokens.of_rows, rows=rows))
+
+        def take(table: Tensor) -> Tensor:
+            return table.index_select(0, rows_on(table.device))
+
+        return replace(
+            self,
+            numbers=self.numbers[rows],
+            lengths=self.lengths[rows],
+            hashes=None if self.hashes is None else self.hashes[rows.numpy()],
+            layers={number: own.of_rows(take, tokens) for number, own in self.layers.items()},
+            repeats=None if self.repeats is None else [self.repeats[row] for row in rows.tolist()],
         )
 
 
@@ -159,6 +187,9 @@ def _measure(
             at = replace(at, row_scores={})
         try:
             planned[index] = at, stat._start(at)
+        except EarlierStatesError as reason:
+            message = f"{type(stat).__name__}: {reason}"
+            whole.note(*(Fact(LEFT_OUT, message, layer.layer) for layer in whole.each_layer))
         except NotApplicableError as reason:
             for result in results:
                 result.skipped[index] = str(reason)

@@ -15,9 +15,10 @@ import torch
 from jaxtyping import Int
 from torch import Tensor, nn
 
+from headwalk.api.beams import BeamSums
 from headwalk.api.layer_sums import BatchSums, LayerSums, Options, measure_layers
 from headwalk.api.open_batches import OpenBatches
-from headwalk.api.report import NODE_TYPES, layers_run, skip_reasons
+from headwalk.api.report import NODE_TYPES, layers_run, left_out, skip_reasons
 from headwalk.engine.sweep import Sweep
 from headwalk.errors import InputError, NotApplicableError, UnsupportedModelError, warn
 from headwalk.record import AttentionCall, Packing, Tokens
@@ -27,9 +28,10 @@ from headwalk.record.stacks import runs_to_stack
 from headwalk.run.accumulator import Totals
 from headwalk.run.protocol import facts_of
 from headwalk.run.sheet import numbered
-from headwalk.stats.measurement import AcrossLayers, Measurement
+from headwalk.stats.measurement import AcrossLayers, KeyTable, Measurement
 from headwalk.tap import Forward, Observer, Sublayer, Verdict
 from headwalk.tap.checks import not_finite
+from headwalk.tap.decoding import Beams
 from headwalk.tap.verdicts import joined
 from headwalk.transport.precision import no_autocast
 
@@ -49,7 +51,7 @@ _UNCACHED_LOOP = (
 class _Part:
     """One forward call under way. Packed rows are measured in several parts, each of some inputs of like length."""
 
-    is_prompt: bool
+    opens_inputs: bool
     batch: BatchSums
     packing: Packing | None
     # A heterogeneous graph has one for each set of nodes. Any other call has one, under None.
@@ -95,7 +97,7 @@ class Meter(Observer):
         self._counts: dict[nn.Module, int] = {}
         # By stack, of its latest prompt: the ids, `next_numbers`, and whether it was the one before and one more token.
         self._prompts: dict[nn.Module, tuple[Tensor | None, Tensor | None, bool]] = {}
-        # By stack, and by whether the call continued a cache: the first call's edits, in words and as objects.
+        # By stack, and by whether the call added to earlier inputs: the first call's edits, in words and as objects.
         self._edits: dict[tuple[nn.Module, bool], tuple[tuple[str, ...], list[object]]] = {}
         self._parts: WeakKeyDictionary[Forward, list[_Part]] = WeakKeyDictionary()
 
@@ -132,19 +134,13 @@ class Meter(Observer):
         if generation is not None and (generation.uncountable or not generation.cached):
             raise UnsupportedModelError(
                 f"hw.watch cannot count each token once under {generation.uncountable or 'uncached generate'}. "
-                "Use greedy or sampled decoding with the cache on, or profile the finished text."
+                "Use greedy, sampled or beam decoding with the cache on, or profile the finished text."
             )
-        batch = self.batches.of(forward.history) if inputs.past else None
-        measured = inputs.past - len(forward.history.steps)
-        if inputs.past and (batch is None or batch.slots != measured):
-            raise UnsupportedModelError(
-                f"The cache holds {inputs.past} tokens that this block did not measure: it was filled outside the "
-                "block, or copied or cropped since. Run the prompt inside the block. Prefix tuning is not supported."
-            )
+        batch = self.batches.of(forward.history)
         hides_end = generation and (
             generation.custom_stopping or (generation.eos and inputs.ids is inputs.outer_ids is None)
         )
-        if hides_end and batch is not None and len(batch.numbers) > 1:
+        if hides_end and _beams(forward) is None and batch is not None and len(batch.numbers) > 1:
             raise UnsupportedModelError(
                 "hw.watch cannot see where each row of this batch ends, because generate has custom stopping "
                 "criteria or runs on embeddings. Generate one input at a time."
@@ -158,11 +154,11 @@ class Meter(Observer):
             for selection in self._unsettled
         )
 
-    def _require_same_edits(self, forward: Forward, tokens: Tokens, edits: tuple[str, ...]) -> None:
+    def _require_same_edits(self, forward: Forward, goes_on: bool, edits: tuple[str, ...]) -> None:
         if forward.stack not in self._counts:
             # Any earlier call failed, and left nothing to mix with.
             self._edits.pop((forward.stack, False), None)
-        first, objects = self._edits.setdefault((forward.stack, tokens.past > 0), (edits, forward.edits))
+        first, objects = self._edits.setdefault((forward.stack, goes_on), (edits, forward.edits))
         if first == edits:
             return
         if objects and list(map(id, objects)) == list(map(id, forward.edits)):
@@ -189,14 +185,13 @@ class Meter(Observer):
             raise InputError("A row of the batch is all padding: its attention_mask has no 1. Leave it out.")
         return numbered(len(tokens.prompt_lengths), self.next_numbers, self._counts.get(stack, 0))
 
-    def _new_parts(self, forward: Forward, sublayer: Sublayer, tokens: Tokens) -> list[_Part]:
-        if tokens.past:
-            batch = self.batches.of(forward.history)
-            assert batch is not None
-            numbers = batch.numbers
-        else:
+    def _new_parts(
+        self, forward: Forward, sublayer: Sublayer, tokens: Tokens, earlier: BatchSums | None
+    ) -> list[_Part]:
+        """`earlier` holds the inputs that this call adds to, if it does."""
+        if not tokens.past:
             self._require_no_loop(forward.stack, tokens)
-            numbers = self._prompt_numbers(forward.stack, tokens)
+        numbers = self._prompt_numbers(forward.stack, tokens) if earlier is None else earlier.numbers
         is_apart = sublayer.is_tower and not forward.inputs.is_companion
         holds_inputs = is_apart or forward.stack is self._first_stack
 
@@ -204,7 +199,7 @@ class Meter(Observer):
             own = tokens if packing is None else tokens.of_documents(packing)
             hashes = None if own.past else own.content_hash
             batch = BatchSums(numbers, own.counted.sum(-1), own.slots, hashes, holds_inputs)
-            return _Part(not own.past, batch, packing)
+            return _Part(earlier is None, batch, packing)
 
         if tokens.packing is None:
             return [part(numbers, None)]
@@ -222,8 +217,9 @@ class Meter(Observer):
         if forward not in self._parts:
             sublayer, call = layers[0]
             tokens = call.tokens.whole or call.tokens
-            self._require_same_edits(forward, tokens, edits)
-            self._parts[forward] = self._new_parts(forward, sublayer, tokens)
+            earlier = self.batches.going_on(forward.history, tokens.past, forward.start.moved_rows)
+            self._require_same_edits(forward, earlier is not None, edits)
+            self._parts[forward] = self._new_parts(forward, sublayer, tokens, earlier)
         for part in self._parts[forward]:
             each = []
             with torch.no_grad():
@@ -249,7 +245,7 @@ class Meter(Observer):
             )
         nodes = None if call.tokens.whole is None else call.tokens
         if nodes not in part.shared:
-            part.shared[nodes] = AcrossLayers(batch.numbers, batch.facts, part.is_prompt)
+            part.shared[nodes] = AcrossLayers(batch.numbers, batch.facts, part.opens_inputs)
         layer = Measurement(
             call,
             Sweep(call.attention, self.options.backend),
@@ -276,7 +272,7 @@ class Meter(Observer):
                 Verdict(not_finite(joined(tables).sum()), partial(part.suspects.extend, numbers))
             )
 
-    def _earlier_keys(self, forward: Forward, layer: int, call: AttentionCall) -> dict[str, Tensor] | None:
+    def _earlier_keys(self, forward: Forward, layer: int, call: AttentionCall) -> dict[str, KeyTable] | None:
         size = 0 if call.x is None else call.x.numel() * 4 * len(self.sublayers)
         if not forward.has_cache or (not call.tokens.open_ended and size > _UNASKED_HISTORY_BYTES):
             return None
@@ -353,17 +349,38 @@ class Meter(Observer):
         self._skipped |= skipped
         for message in skip_reasons(self.options.stats, skipped).values():
             warn(message)
-        if part.is_prompt:
-            self._counts[forward.stack] = max(
-                self._counts.get(forward.stack, 0), int(batch.numbers.max()) + 1
-            )
-        stays_open = not part.is_prompt or (forward.has_cache and part.packing is None)
+        for message in left_out(batch.facts).values():
+            self.note(message)
+        if (beams := _beams(forward)) is not None and forward.has_cache and part.opens_inputs:
+            search = self.batches.begin_search(batch, forward.history)
+            beams.listeners.append(search.rank)
+            assert forward.generation is not None
+            forward.generation.at_end.append(partial(self._count_returned, forward.stack, search))
+            return
+        if part.opens_inputs:
+            self._number_after(forward.stack, batch.numbers)
+        stays_open = not part.opens_inputs or (forward.has_cache and part.packing is None)
         self.batches.add(batch, forward.stack, forward.history if stays_open else None)
+
+    def _number_after(self, stack: nn.Module, numbers: Int[Tensor, "input"]) -> None:
+        self._counts[stack] = max(self._counts.get(stack, 0), int(numbers.max()) + 1)
+
+    def _count_returned(self, stack: nn.Module, search: BeamSums) -> None:
+        returned = search.returned()
+        numbers = numbered(len(returned), self.next_numbers, self._counts.get(stack, 0))
+        with self.batches.lock:
+            for sequence, number in zip(returned, numbers.split(1), strict=True):
+                self.batches.add(replace(sequence, numbers=number), stack, None)
+                self._number_after(stack, number)
 
     def abandon(self, forward: Forward, missing: list[int]) -> None:
         self._parts.pop(forward, None)
         self.unfinished_calls += 1
         self.unfinished_layers = missing
+
+
+def _beams(forward: Forward) -> Beams | None:
+    return None if forward.generation is None else forward.generation.beams
 
 
 def _continues(earlier: Int[Tensor, "rows slot"] | None, ids: Int[Tensor, "batch more"] | None) -> bool:

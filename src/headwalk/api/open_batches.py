@@ -15,9 +15,10 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor, nn
 
+from headwalk.api.beams import BeamSums
 from headwalk.api.examples import new_examples
 from headwalk.api.layer_sums import BatchSums, LayerSums, Options
 from headwalk.errors import InputError
@@ -29,6 +30,7 @@ from headwalk.results.examples import Examples
 from headwalk.run.accumulator import SIZES, Rows, Totals
 from headwalk.run.columns import Column, Columns, maxima
 from headwalk.stats import Statistic
+from headwalk.stats.measurement import KeyTable
 from headwalk.stats.sums import along_inputs
 from headwalk.tap.decoding import History
 from headwalk.tap.verdicts import read_together
@@ -51,7 +53,9 @@ class OpenBatches:
         # A dead reference stays here until `close` finds it.
         self._open: dict[weakref.ref[History], BatchSums] = {}
         # By layer, as `Measurement.earlier_keys`. These are large, so they go as soon as their cache does.
-        self.earlier_keys: WeakKeyDictionary[History, dict[int, dict[str, Tensor]]] = WeakKeyDictionary()
+        self.earlier_keys: WeakKeyDictionary[History, dict[int, dict[str, KeyTable]]] = WeakKeyDictionary()
+        # Beam searches under way. None of their rows counts until it has been returned.
+        self._searches: WeakKeyDictionary[History, BeamSums] = WeakKeyDictionary()
         # By stack and hash: how often a recent input has been sampled.
         self._sampled: OrderedDict[Hashable, int] = OrderedDict()
         # The best of what has been taken away. A later batch needs the text only of what beats them.
@@ -60,12 +64,42 @@ class OpenBatches:
         self._keys_may_clash = len(set(keys)) < len(keys) or not all(s._known_keys for s in options.stats)
 
     def of(self, history: History) -> BatchSums | None:
-        return self._open.get(weakref.ref(history))
+        search = self._searches.get(history)
+        return self._open.get(weakref.ref(history)) if search is None else search.running
+
+    def begin_search(self, prompt: BatchSums, history: History) -> BeamSums:
+        search = self._searches[history] = BeamSums(prompt)
+        return search
+
+    def going_on(self, history: History, past: int, rows: Int[Tensor, "batch"] | None) -> BatchSums | None:
+        """The batch that a call after `past` slots adds to, with these of its rows. Any others end here."""
+        with self.lock:
+            if (batch := self.of(history)) is None or (batch.slots == past and rows is None):
+                return batch
+            if batch.slots != past or rows is None:
+                rows = torch.zeros(0, dtype=torch.long, device="cpu")
+            for tables in self.earlier_keys.get(history, {}).values():
+                tables.update({name: table.of_rows(rows) for name, table in tables.items()})
+            if history in self._searches and len(rows):
+                self._searches[history].running = batch.of_rows(rows)
+                return self.of(history)
+            ended = [row for row in range(len(batch.numbers)) if row not in rows]
+            if ended:
+                self._totals = self._with(self._totals, batch.of_rows(torch.tensor(ended, device="cpu")))
+            if len(rows):
+                self._open[weakref.ref(history)] = batch.of_rows(rows)
+            else:
+                self._open.pop(weakref.ref(history), None)
+                self.earlier_keys.pop(history, None)
+            return self.of(history)
 
     def add(self, call: BatchSums, stack: nn.Module, history: History | None) -> None:
         """Enter a finished call. `history` is that of its cache, if decoding may continue it."""
         earlier = None if history is None else self.of(history)
         batch = call if earlier is None else earlier.then(call)
+        if history is not None and history in self._searches:
+            self._searches[history].running = batch
+            return
         is_sampled = SAMPLED_ROWS in batch.facts or SAMPLED_EDGES in batch.facts
         if is_sampled and batch.repeats is None and batch.hashes is not None:
             batch = replace(batch, repeats=[self._repeats((stack, own)) for own in batch.hashes.tolist()])

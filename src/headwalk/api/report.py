@@ -5,7 +5,7 @@ become labelled arrays, and the facts become the protocol and its notes. Nothing
 the totals may as well come from a checkpoint or from another process.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from headwalk.api.layer_sums import Options
 from headwalk.errors import InputError
 from headwalk.hosts import Host
 from headwalk.hosts.finding.layers import NO_SOFTMAX
-from headwalk.record.facts import SAMPLED_EDGES, SAMPLED_ROWS, layers_by_value, values_of
+from headwalk.record.facts import LEFT_OUT, SAMPLED_EDGES, SAMPLED_ROWS, Fact, layers_by_value, values_of
 from headwalk.results import Report
 from headwalk.results.arrays import COUNT, PER_INPUT, SAMPLING_ERROR, STDERR
 from headwalk.run.accumulator import SIZES, Totals
@@ -39,7 +39,14 @@ Variable = tuple[tuple[str, ...], np.ndarray]
 
 
 def layers_run(totals: Totals) -> set[int]:
-    return totals.tallies.keys() | {layer for layer, _ in totals.skipped}
+    left = {layer for layers in layers_by_value(LEFT_OUT, totals.facts).values() for layer in layers}
+    return totals.tallies.keys() | {layer for layer, _ in totals.skipped} | left
+
+
+def left_out(facts: Collection[Fact]) -> dict[str, str]:
+    """Why some inputs lack a statistic, by its name."""
+    pairs = (value.split(": ", 1) for value in values_of(LEFT_OUT, facts))
+    return {name: f"{name} is left out for inputs {reason}." for name, reason in pairs}
 
 
 def skip_reasons(stats: Sequence[Statistic], skipped: Mapping[tuple[int, int], str]) -> dict[str, str]:
@@ -122,7 +129,7 @@ def _protocol(totals: Totals, options: Options, host: Host, modules: Modules) ->
         "edges": "sampled" if SAMPLED_EDGES in facts else "exact",
         "rows": "sampled" if SAMPLED_ROWS in facts else "exact",
         "max_rows": options.max_rows,
-        "skipped": skip_reasons(stats, totals.skipped) | _absent_keys(totals, stats),
+        "skipped": left_out(facts) | skip_reasons(stats, totals.skipped) | _absent_keys(totals, stats),
         "unmeasured": unmeasured | dict.fromkeys(idle.values(), "it never ran"),
         "notes": notes,
         "interrupted": False,

@@ -144,7 +144,7 @@ class Applier(Editor):
 
     def begin(self, forward: Forward) -> None:
         method = None if forward.generation is None else forward.generation.uncountable
-        if method not in (None, "beam search"):
+        if method is not None:
             raise UnsupportedModelError(
                 f"Under {method} a forward call is not the prompt or its next token, so positions cannot be "
                 "followed. Decode greedily, by sampling or with beams."

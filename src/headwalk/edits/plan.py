@@ -85,7 +85,9 @@ class Place:
         if not isinstance(selection, Selection):
             return call.attention.visibility.key_real
         try:
-            return keys_for_rows(selection, call, lambda part: self._chosen(part, call.key_tokens))
+            return keys_for_rows(
+                selection, call, lambda part: self._noting_evicted(self._chosen(part, call.key_tokens), call)
+            )
         except NotApplicableError as reason:
             raise NotApplicableError(f"Cannot choose layer {self.layer}'s keys: {reason}.") from None
 
@@ -94,7 +96,15 @@ class Place:
         assert isinstance(target, Selection)
         target.require_in_range(tokens.as_finished)
         kept = self.plan.targets.setdefault(self.layer, WeakKeyDictionary())
-        return target.within(tokens, self.plan.lookups, Running(self.forward, call, seed, kept))
+        chosen = target.within(tokens, self.plan.lookups, Running(self.forward, call, seed, kept))
+        return chosen if call is None else self._noting_evicted(chosen, call)
+
+    def _noting_evicted(self, chosen: Slots, call: AttentionCall) -> Slots:
+        """To name a token that the cache has lost edits nothing, but it is no mistake."""
+        has_lost_some = call.held_slots is not None or call.key_range.start > 0
+        if has_lost_some and not self.plan.selected_something and chosen[:, : call.tokens.past].any():
+            self.note(self.queries(call.tokens))
+        return chosen
 
     def _chosen(self, selection: Selection | None, tokens: Tokens) -> Slots:
         if selection is None:

@@ -33,19 +33,22 @@ class _Sink(Word):
         if running is None or running.call is None or running.kept is None:
             return super().within(tokens, lookups)
         call = running.call
-        lifetime = running.forward.lifetime
+        lifetime, start = running.forward.lifetime, running.forward.start
         if lifetime not in running.kept:
-            if call.tokens.past:
+            rows = call.attention.visibility.query_real & call.tokens.in_prompt[:, call.tokens.past :]
+            if call.tokens.past and not (start.opens_inputs and call.tokens.new > 1):
                 raise UnsupportedModelError(
                     "The sink is chosen on the prompt, but this cache was filled outside the block. Run the "
                     "prompt inside it, or pass a position or a mask."
                 )
-            by_head = key_scores(call.attention, call.attention.visibility.query_real & call.tokens.in_prompt)
+            by_head = key_scores(call.attention, rows)
             scores = call.by_slot(by_head.mean(1))
             running.kept[lifetime] = tokens.by_input(
                 lambda own, part: top_tokens(part, own.in_prompt), scores
             )
         sink = running.kept[lifetime]
+        if start.contents.root_rows is not None:
+            sink = sink[start.contents.root_rows]
         return pad(sink, (0, tokens.slots - sink.shape[1]))
 
 

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from headwalk.tap import shadow, shared
 from headwalk.tap.decoding import GENERATION, Generation
@@ -20,7 +21,21 @@ def token_ids(value: Any) -> tuple[int, ...]:
 
 def _finish(generation: Generation) -> None:
     while generation.histories:
-        drain_steps(generation.histories.pop(0))
+        history = next(iter(generation.histories))
+        del generation.histories[history]
+        drain_steps(history)
+
+
+def _note_last_tokens(generation: Generation, result: Any) -> None:
+    """The model reads its last token only if a later call brings it back, as a chat's next turn does."""
+    sequences = getattr(result, "sequences", result)
+    history = next(reversed(generation.histories), None)
+    if history is None or history.tokens is None or generation.beams is not None:
+        return
+    if isinstance(sequences, Tensor) and sequences.ndim == 2 and len(sequences) == history.tokens.size:
+        ended = history.tokens.ended
+        last = sequences[:, -1].cpu().clone()
+        history.contents.unread = last if ended is None else last.masked_fill(ended[:, -1], -1)
 
 
 def _stream(generation: Generation, steps: Iterator[Any]) -> Iterator[Any]:
@@ -48,7 +63,10 @@ def _run(read: Callable[[dict], Generation], extra: dict, original: Any, /, *arg
         with suppress(Exception):
             _finish(generation)
         raise
+    _note_last_tokens(generation, result)
     _finish(generation)
+    while generation.at_end:
+        generation.at_end.pop(0)()
     return _stream(generation, result) if inspect.isgenerator(result) else result
 
 

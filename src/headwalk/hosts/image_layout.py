@@ -6,6 +6,7 @@ model of text and images, each patch takes the place of a placeholder token amon
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from jaxtyping import Float
@@ -33,7 +34,9 @@ def images_in(model: nn.Module, stack: nn.Module, named: dict[str, Any]) -> Imag
     first = next((value for value in named.values() if isinstance(value, Tensor)), None)
     if pixels is None and first is not None and first.ndim == 4 and first.is_floating_point():
         pixels = first
-    return _of_pixels(model, stack, pixels) if isinstance(pixels, Tensor) else None
+    if not isinstance(pixels, Tensor):
+        return None
+    return replace(_of_pixels(model, stack, pixels), is_vision_model=True)
 
 
 def placeholder_ids(

@@ -60,12 +60,11 @@ class Tokens:
     prompt_is_known: Unsaved[bool] = True
     # The slots after the prompt that the caller gave too, such as a chat's later turns.
     later_turns: tuple[range, ...] = ()
-    # The slots of an answer that follows each input's prompt within this call. They count as generated.
+    # Further slots that count as generated: an answer that follows each input's prompt within this call, or what the
+    # model wrote before a turn's own tokens.
     appended: Unsaved[Bool[Tensor, "batch slot"] | None] = None
     # Whether these are an encoder-decoder's tokens, so that a string may be on the other side.
     has_other_side: Unsaved[bool] = False
-    # Whether beam search may have moved the rows since the prompt.
-    is_reordered: Unsaved[bool] = False
     # What selectors have worked out for these inputs. A prompt and its decoding steps share it.
     lasting: dict[Any, Any] = field(default_factory=dict, repr=False)
 
@@ -207,12 +206,32 @@ class Tokens:
     def as_finished(self) -> "Tokens":
         return replace(self, open_ended=False)
 
-    def on_their_own(self, run_inputs: RunInputs) -> "Tokens":
+    def of_rows(self, rows: Int[Tensor, "chosen"], stop: int | None = None) -> "Tokens":
+        """These rows, up to this slot. Rows that are repeated, as beams are, take the numbers of their new places."""
+        stop = self.slots if stop is None else stop
+        is_unique = len(rows.unique()) == len(rows)
+        return self._cut(
+            lambda table: table[rows, :stop],
+            new=min(self.new, stop),
+            prompt=min(self.prompt, stop),
+            later_turns=tuple(range(t.start, min(t.stop, stop)) for t in self.later_turns if t.start < stop),
+            ended=self.ended[rows] if self.ended is not None and stop == self.slots else None,
+            numbers=self.numbers[rows] if self.numbers is not None and is_unique else self.numbers,
+            given=None,
+            lasting={},
+        )
+
+    def as_one_prompt(self) -> "Tokens":
+        """With all turns so far for the prompt, though what was generated between them stays so."""
+        written = self.generated.clone() if self.generated.any() else None
+        return replace(self, prompt=self.last_turn_end, later_turns=(), appended=written, lasting={})
+
+    def on_their_own(self, run_inputs: RunInputs | None = None) -> "Tokens":
         """As if these were all of a run's inputs."""
         return replace(
             self,
             numbers=torch.arange(self.size, device="cpu"),
-            run_inputs=run_inputs,
+            run_inputs=run_inputs or RunInputs(),
             lasting={},
             open_ended=False,
         )
@@ -224,7 +243,7 @@ class Tokens:
     def of_prompt(self) -> "Tokens":
         """Up to the last token that the caller gave."""
         end = self.last_turn_end
-        return self._cut(lambda table: table[:, :end], new=end, is_reordered=False)
+        return self._cut(lambda table: table[:, :end], new=end)
 
     @cached_property
     def generated(self) -> Bool[Tensor, "batch slot"]:
@@ -267,6 +286,8 @@ class Tokens:
 
     @cached_property
     def prompt_lengths(self) -> Int[Tensor, "input"]:
+        if self.packing is None and self.appended is not None:
+            return (self.positions + 1).where(self.in_prompt, 0).amax(-1)
         if self.packing is None:
             return self.in_prompt.sum(-1)
         return self.positions[self.packing.rows, self.packing.stops - 1] + 1

@@ -16,7 +16,7 @@ from jaxtyping import Int, Shaped
 from torch import Tensor
 
 from headwalk.errors import InputError
-from headwalk.record.facts import INPUT_DIGEST, Fact, values_of
+from headwalk.record.facts import INPUT_DIGEST, LEFT_OUT, Fact, values_of
 from headwalk.results.examples import Examples
 from headwalk.results.merging import lowest
 from headwalk.run.columns import Column, Columns, maxima, union, unlike, widened, widened_tally
@@ -124,7 +124,8 @@ class Totals:
         columns = self.columns | other.columns
         shared = [layer for layer in other.columns if layer in self.columns]
         for layer in (layer for layer in shared if self.columns[layer] != other.columns[layer]):
-            if changed := unlike(self.columns[layer], other.columns[layer]):
+            may_lack_keys = any(fact.kind == LEFT_OUT for fact in self.facts | other.facts)
+            if changed := unlike(self.columns[layer], other.columns[layer], may_lack_keys):
                 raise InputError(
                     f"The keys or shapes of {changed} changed between batches at layer {layer}. A statistic "
                     "must return the same shapes for inputs of any length."
@@ -197,7 +198,7 @@ class Totals:
         return frozenset(values_of(INPUT_DIGEST, self.facts))
 
     def _laid_out(self, columns: dict[int, Columns]) -> "Totals":
-        """With room for positions that its own inputs lack."""
+        """With room for positions and keys that its own inputs lack."""
         growth = {n: (own, columns[n]) for n, own in self.columns.items() if own != columns[n]}
         if not growth:
             return self

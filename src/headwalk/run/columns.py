@@ -35,24 +35,34 @@ class Column(NamedTuple):
 Columns = tuple[Column, ...]
 
 
-def unlike(a: Columns, b: Columns) -> list[str]:
+def unlike(a: Columns, b: Columns, may_lack_keys: bool = False) -> list[str]:
     """The keys in which two layouts differ by more than their positions."""
     mine, theirs = ([column.with_labels(()) for column in columns] for columns in (a, b))
+    if may_lack_keys:
+        shared = {column.key for column in a} & {column.key for column in b}
+        return sorted({column.key for column in set(mine) ^ set(theirs)} & shared)
     return [] if mine == theirs else sorted({column.key for column in set(mine) ^ set(theirs) or mine})
 
 
 def union(a: Columns, b: Columns) -> Columns:
-    return tuple(
-        mine.with_labels({*(mine.labels or ()), *(theirs.labels or ())})
-        for mine, theirs in zip(a, b, strict=True)
-    )
+    merged = {column.key: column for column in a}
+    for column in b:
+        mine = merged.get(column.key, column)
+        merged[column.key] = mine.with_labels({*(mine.labels or ()), *(column.labels or ())})
+    return tuple(merged.values())
 
 
 def widened(
     table: Float[Tensor, "n narrow"], narrow: Columns, wide: Columns, fill: float = torch.nan
 ) -> Float[Tensor, "n wide"]:
+    split = table.split([column.size for column in narrow], 1)
+    given = {old.key: (old, part) for old, part in zip(narrow, split, strict=True)}
     parts = []
-    for part, old, new in zip(table.split([column.size for column in narrow], 1), narrow, wide, strict=True):
+    for new in wide:
+        if new.key not in given:
+            parts.append(table.new_full((len(table), new.size), fill))
+            continue
+        old, part = given[new.key]
         if old.labels != new.labels:
             labels = (torch.tensor(column.labels, dtype=torch.long, device="cpu") for column in (new, old))
             whole = table.new_full((len(table), *new.shape), fill)

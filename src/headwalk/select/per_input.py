@@ -15,7 +15,7 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from headwalk.errors import ArgumentTypeError, InputError, UnsupportedModelError
+from headwalk.errors import ArgumentTypeError, InputError
 from headwalk.record.facts import Fact
 from headwalk.record.fingerprints import digest
 from headwalk.record.token_text import TokenText, as_decoded, special_ids
@@ -67,14 +67,6 @@ class Matching(Selection):
         ids = ids_for(self, tokens)
         by_text = partial(self._covering, lookups)
         slots = tokens.by_input(by_text) if isinstance(self.what, str) else ids == self.what
-        # Beam search moves rows between steps, so the generated ids that were seen are not those of any one beam.
-        if tokens.is_reordered and (
-            isinstance(self.what, str) or slots[:, tokens.prompt : tokens.past].any()
-        ):
-            raise UnsupportedModelError(
-                f'{self} cannot follow generated tokens through beam search. Add & "prompt", or decode greedily '
-                "or by sampling."
-            )
         lookups |= sought(repr(self), slots & tokens.real)
         return slots
 

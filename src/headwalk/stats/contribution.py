@@ -5,6 +5,7 @@ a vector gate those products differ for each query, and the edges to all but the
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import ClassVar
 
 import torch
@@ -48,7 +49,10 @@ class Contribution(Statistic):
             raise NotApplicableError("a graph has no first node; use Connection.contributions()")
         if call.has_vector_gate:
             return self._plan_gated(at)
-        grams = at.with_earlier_keys("value grams", lambda: value_grams(call, at.sweep, call.key_tokens.new))
+        of_newest = partial(value_grams, call, at.sweep)
+        grams = at.with_earlier_keys(
+            "value grams", partial(of_newest, call.key_tokens.new), partial(of_newest, call.v.shape[2])
+        )
         is_first = at.is_first
         squares = squares_by_grams(call, grams)
 

@@ -68,7 +68,7 @@ class Energy(Statistic):
         queries: Positions | None = None,
     ) -> None:
         super().__init__(prefix=prefix, queries=queries)
-        self.keys = None if keys is None else Selection.parse(keys, "keys")
+        self.keys = None if keys is None else Selection.parse_keys(keys, "keys")
         self.basis = one_of(basis, "basis", *BASES)
 
     def _add_reductions(
@@ -110,7 +110,7 @@ class Energy(Statistic):
             if (keys := self.keys) is not None:
                 # Only whether an input has any of them matters.
                 name = "chosen keys", keys, at.call.key_tokens
-                sums["keys"] = at.per_input(name, lambda: at.choose_keys(keys).sum(-1))
+                sums["keys"] = at.per_input(name, lambda: at.choose_keys(keys.in_any_zone).sum(-1))
             if sample is None:
                 assert exact is not None
                 gain = basis.scaled(exact.gain, 2)

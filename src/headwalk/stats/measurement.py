@@ -7,12 +7,12 @@ to know about padding, `queries=` or `max_rows`.
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
-from typing import Any, TypeVar
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float, Int, UInt64
+from jaxtyping import Bool, Float, Int, Shaped, UInt64
 from torch import Tensor
 
 from headwalk.engine.basis import Basis
@@ -22,18 +22,46 @@ from headwalk.engine.rewrites import only_keys
 from headwalk.engine.scales import Scales, newest_scales, real_gate
 from headwalk.engine.sweep import Sweep
 from headwalk.engine.tiles import Tile
-from headwalk.errors import InputError, NotApplicableError, UnsupportedModelError
+from headwalk.errors import InputError, NotApplicableError
 from headwalk.record import AttentionCall, upload
-from headwalk.record.axes import as_it_is, end_to_end
+from headwalk.record.axes import end_to_end
 from headwalk.record.facts import SAMPLED_EDGES, SAMPLED_ROWS, Fact
 from headwalk.record.hashing import mix
 from headwalk.record.stacks import stacked
-from headwalk.select import Selection, misjudged_rows, sought
+from headwalk.select import Selection, keys_for_rows, misjudged_rows, sought
 from headwalk.stats.rows import RowChoice, Weighting, sampled_weights
 from headwalk.transport.precision import float64_device, fp64
 
 T = TypeVar("T")
 _EVERY_ROW = RowChoice(None)
+
+
+class EarlierStatesError(NotApplicableError):
+    """A statistic does not apply to these inputs, though it may to the run's others."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "that continue a cache whose tokens' states this block does not have, since a cache keeps only k and v. "
+            "To have it, run the whole text inside the block on one cache, with use_cache=True"
+        )
+
+
+class KeyTable(NamedTuple):
+    """A value for each key of a layer's last call, and those keys' slots on the CPU."""
+
+    values: Shaped[Tensor, "batch key *rest"]
+    slots: Int[Tensor, "key"]
+
+    def of_rows(self, rows: Int[Tensor, "chosen"]) -> "KeyTable":
+        return self._replace(values=self.values[upload(rows, self.values.device)])
+
+    def at(self, slots: Int[Tensor, "chosen"]) -> Shaped[Tensor, "batch chosen *rest"] | None:
+        """None if it lacks one of them."""
+        if torch.equal(self.slots[-len(slots) :], slots):
+            return self.values[:, -len(slots) :]
+        if not torch.isin(slots, self.slots).all():
+            return None
+        return self.values[:, upload(torch.searchsorted(self.slots, slots), self.values.device)]
 
 
 def _remembered(memo: dict[Hashable, Any], name: Hashable, make: Callable[[], T]) -> T:
@@ -83,7 +111,7 @@ class Measurement:
     previous: int | None = None
     has_next: bool = False
     # By name, `[batch, key, ...]` tables that last for as long as the cache does. None if they are not being kept.
-    earlier_keys: dict[str, Tensor] | None = None
+    earlier_keys: dict[str, KeyTable] | None = None
     choice: RowChoice = _EVERY_ROW
     # Set where examples are kept. A statistic puts each row's own value here, `[batch, ..., query]`, by key.
     row_scores: dict[str, Tensor] | None = None
@@ -296,8 +324,8 @@ class Measurement:
             return self
 
         def make() -> AttentionCall:
-            chosen = self.call.of_keys(self.choose_keys(keys, f"keys={keys}"))
-            return only_keys(self.call, chosen, self.layer)
+            self.choose_keys(keys.in_any_zone, f"keys={keys}")
+            return only_keys(self.call, keys_for_rows(keys, self.call, self.choose_keys), self.layer)
 
         return self._of_part(("keys", keys, self.sweep), make)
 
@@ -318,31 +346,41 @@ class Measurement:
             (name, sets), lambda: upload(make().double().repeat_interleave(sets, 0), self.row_count.device)
         )
 
-    def with_earlier_keys(self, name: str, make_new: Callable[[], Tensor]) -> Tensor:
-        """A per-token tensor for all of the call's keys, from this call's part and those of earlier calls."""
+    def with_earlier_keys(
+        self, name: str, make_new: Callable[[], Tensor], make_all: Callable[[], Tensor] | None = None
+    ) -> Tensor:
+        """A per-token tensor for all of the call's keys, from this call's part and those of earlier calls.
 
-        def of_layers() -> Tensor:
-            new = make_new()
-            parts = zip(self.stack, new.chunk(len(self.stack)), strict=True)
-            each = [at.with_earlier_keys(name, partial(as_it_is, part)) for at, part in parts]
-            return new if each[0].shape[1] == new.shape[1] else torch.cat(each)
+        `make_all` serves where those were not kept, for a tensor that follows from the cached values.
+        """
 
         def make() -> Tensor:
-            new, kept = make_new(), self.earlier_keys
+            new, layers = make_new(), self.each_layer
             cached = self.call.v.shape[2] - new.shape[1]
             if cached <= 0:
-                if kept is not None:
-                    kept[name] = new.clone()
-                return new
-            if kept is None or name not in kept:
-                raise UnsupportedModelError(
-                    "This call continues a cache, but the earlier tokens' states were not kept. Run the "
-                    "prompt inside the same hw.watch block, with use_cache=True."
-                )
-            kept[name] = torch.cat([kept[name][:, -cached:], new], 1)
-            return kept[name]
+                whole = new if self.each_layer[0].earlier_keys is None else new.clone()
+            elif (earlier := self._earlier_keys(name, cached)) is not None:
+                whole = torch.cat([earlier, new], 1)
+            elif make_all is not None:
+                whole = make_all()
+            else:
+                raise EarlierStatesError
+            if layers[0].earlier_keys is not None and self.call.unknown_keys is None:
+                slots = self.once(("key slots", self.call.key_layout), lambda: self.call.key_slots)
+                for at, part in zip(layers, whole.chunk(len(layers)), strict=True):
+                    assert at.earlier_keys is not None
+                    at.earlier_keys[name] = KeyTable(part, slots)
+            return whole
 
-        return self.in_layer(("all keys", name), of_layers if self.stack else make)
+        return self.in_layer(("all keys", name), make)
+
+    def _earlier_keys(self, name: str, count: int) -> Tensor | None:
+        tables = [(at.earlier_keys or {}).get(name) for at in self.each_layer]
+        if self.call.unknown_keys is not None or None in tables:
+            return None
+        slots = self.call.key_slots[:count]
+        parts = [table.at(slots) for table in tables if table is not None]
+        return None if any(part is None for part in parts) else end_to_end(parts)
 
     # For statistics of transports.
 

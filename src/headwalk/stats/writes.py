@@ -129,7 +129,9 @@ def _attended(at: Measurement, *columns: Float[Tensor, "batch key head"]) -> Cal
 def _exact_reads(at: Measurement, heads: _Heads, basis: str) -> Callable[[], _Reads]:
     call, gate = at.call, at.scales.by_query
     sizes = at.with_earlier_keys(
-        f"{basis} message sizes", lambda: _message_sizes(call, heads, call.key_tokens.new)
+        f"{basis} message sizes",
+        lambda: _message_sizes(call, heads, call.key_tokens.new),
+        lambda: _message_sizes(call, heads, call.v.shape[2]),
     )
     attended = _attended(at, *sizes.unbind(-1))
 

@@ -7,6 +7,7 @@ replace.
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 import torch
@@ -21,6 +22,8 @@ from headwalk.record.autograd import outside_checkpoints, relaid, require_no_tra
 from headwalk.tap.attaching import opened
 from headwalk.tap.checks import finite_z_verdict
 from headwalk.tap.entry import Entry, ZCheck, surroundings_key
+from headwalk.tap.held_keys import KeyOrder, visibility_over, with_scores_in_order
+from headwalk.tap.marks import Cached
 from headwalk.tap.verdicts import Verdict, raising
 from headwalk.tap.verifying import as_the_host_ran, values_verdict, z_verdict
 from headwalk.transport.ov import OVWeights
@@ -85,6 +88,8 @@ class Draft(Entry):
     residual: Tensor | None = None
     attention_input: Tensor | None = None
     unedited_input: Tensor | None = None
+    # Set where the record's keys are in another order than the cache's, so that the host cannot take its tensors.
+    key_order: KeyOrder | None = None
     # Whether it has a `call`.
     is_started: bool = False
     # What `attended` gave back.
@@ -174,8 +179,10 @@ class Draft(Entry):
             fields.update(self._value_fields(v, find_origin))
         self.call = AttentionCall(attention, tokens, v, dropout=dropout, **fields)
         self.is_started = True
-        if self.queue is not None and not self._checks_wait:
-            self.forward.follow_cache(self.key, self.call)
+        if not is_cross:
+            self._place_keys()
+        if not self._checks_wait:
+            self.forward.check_cache(self.layer, self.call, is_measured=self.queue is not None)
         if self.needs.weights:
             self.surroundings = opened(surroundings_key(self.module))
             self.stream = None if self.surroundings is None else self.surroundings.stream(self)
@@ -185,6 +192,35 @@ class Draft(Entry):
             if not self.needs.takes_late_checks:
                 self.call = self.forward.confirmed(self.key, self.call)
         return self.call
+
+    def _place_keys(self) -> None:
+        """Make each of the record's keys one token, if the cache has lost or moved some."""
+        call, forward = self.call, self.forward
+        attention, tokens, v = call.attention, call.tokens, call.v
+        keys = forward.follow_keys(self.layer, Cached(attention.k, v), tokens)
+        if keys is None or not (keys.held or keys.unknown or forward.has_unplaced_masks):
+            return
+        if keys.unknown is not None:
+            self.call = replace(call, unknown_keys=keys.unknown)
+            return
+        if keys.held is not None and keys.held.places is not None:
+            order = self.key_order = KeyOrder(keys.held, v.shape[2], v.device)
+            spread = partial(order.spread, dim=2)
+            v = self.relaid(v, spread)
+            attention = with_scores_in_order(attention, order)
+            attention = replace(
+                attention, k=None if attention.k is None else self.relaid(attention.k, spread)
+            )
+        call = replace(call, v=v, held_slots=None if keys.held is None else keys.held.slots)
+        heads = attention.source.shape[1]
+        visibility = visibility_over(attention.visibility, call.of_keys(tokens.real), self.key_order, heads)
+        self.call = replace(call, attention=replace(attention, visibility=visibility))
+
+    def in_cache_order(self, table: Float[Tensor, "batch head query key"]) -> Tensor:
+        return table if self.key_order is None else self.key_order.gathered(table)
+
+    def in_record_order(self, pattern: Float[Tensor, "batch head query key"]) -> Tensor:
+        return pattern if self.key_order is None else self.key_order.spread(pattern)
 
     def _value_fields(self, v: Tensor, find_origin: Callable[[], ValueOrigin]) -> dict[str, Any]:
         require_no_transform("An edit that reads the weights")

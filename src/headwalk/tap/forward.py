@@ -5,7 +5,7 @@ keys each may see. The first layer to ask settles that, on the CPU, and the othe
 gather here, until they are read.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -13,16 +13,19 @@ from typing import Any
 import torch
 from jaxtyping import Bool, Float, Shaped
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from headwalk.errors import InputError, UnsupportedModelError
 from headwalk.record import AttentionCall, Packing, Tokens, Visibility
+from headwalk.record.autograd import transforms
 from headwalk.record.inputs import RunInputs
 from headwalk.record.tokens import all_real
 from headwalk.tap import masks
+from headwalk.tap.caches import LayerKeys, Root
+from headwalk.tap.continuing import Histories, Start, fresh, next_tokens
 from headwalk.tap.current_batch import CURRENT_BATCH
 from headwalk.tap.decoding import Generation, History
 from headwalk.tap.forward_inputs import ForwardInputs, unmasked_padding
+from headwalk.tap.marks import Cached
 from headwalk.tap.packed_rows import (
     NOT_KEPT_APART,
     UNEXPLAINED_CUTS,
@@ -35,9 +38,10 @@ from headwalk.tap.verdicts import Verdict, raising, read_together
 
 # A larger mask is quicker to read where it is, at the cost of one wait in the first layer that uses it.
 _SMALL_MASK = 2**20
-_EVICTED = (
-    "Tokens have been evicted from the cache, so it is unknown which token each of its keys is. Keep the whole cache, "
-    "and hide those tokens with hw.Knockout. To go back to an earlier point, use cache.crop."
+_STATE_BEFORE_CACHE = (
+    "An edit of a token's state ran before any layer had shown which tokens the model's own cache holds, and took this "
+    "call for other positions than it has. Also open a block on an earlier layer, such as hw.watch(model, layers=[0]), "
+    "and edit states only from the next layer on."
 )
 _SHIFTED = (
     "The batch is padded on the left with no position_ids, so the model sees each text at later positions than its "
@@ -54,24 +58,6 @@ def _fitting(table: Tensor | None, *shape: int) -> Shaped[Tensor, "batch slot"] 
     return None if table is None or table.shape != shape else table.cpu().clone()
 
 
-def _continued(earlier: Tensor | None, new: Tensor | None) -> Shaped[Tensor, "batch slot"] | None:
-    return None if earlier is None or new is None else torch.cat([earlier, new], 1)
-
-
-def _history_of(inputs: ForwardInputs, histories: WeakIdKeyDictionary) -> History:
-    """That of the cache, if this call goes on from the last one that was seen."""
-    if inputs.past:
-        history = histories.get(inputs.cache)
-        seen = 0 if history is None or history.tokens is None else history.tokens.slots
-        if seen == inputs.past:
-            return history
-        if (seen > inputs.past and not inputs.cache_is_cropped) or inputs.boundaries.starts_beyond(
-            inputs.past
-        ):
-            raise UnsupportedModelError(_EVICTED)
-    return History()
-
-
 class Forward:
     """The `Tap` makes it from the host's `ForwardInputs`. Each sublayer asks for its `tokens`, and then reads its mask
     with `visibility`, or `across` for cross-attention.
@@ -81,7 +67,7 @@ class Forward:
         self,
         stack: nn.Module,
         inputs: ForwardInputs,
-        histories: WeakIdKeyDictionary,
+        histories: Histories,
         generation: Generation | None,
         note: Callable[[str], None],
         tokenizer: Callable[[], Any],
@@ -101,18 +87,21 @@ class Forward:
         # They also say whether one changes k, v or z, and whether a record may be measured after its layer has run.
         self.edits_vectors = False
         self.may_wait = True
-        self.history = _history_of(inputs, histories)
         # Whether this is the call in which `generate` reads its prompt.
         self._opens_generation = generation is not None and stack not in generation.stacks_begun
         if generation is not None:
             generation.stacks_begun.add(stack)
-        if self.history.tokens is not None and self.history.tokens.packing is not None:
-            raise UnsupportedModelError(
-                "The cache holds packed documents, and a new token could belong to any of them. Decode from a "
-                "padded batch."
-            )
         self._histories = histories
-        self.has_cache = False
+        self.start = fresh()
+        # Whether a change to the cache would have shown before this call began.
+        self._cache_is_as_left = False
+        if inputs.past:
+            self.start = self._start_on(self.read_cache(inputs.cache), inputs.new) or histories.unseen_start(
+                inputs
+            )
+        self._has_found_start = not inputs.may_hide_cache
+        self.has_cache = self.has_unplaced_masks = False
+        self._cache = None
         self.saw_cache(inputs.cache)
         # The state that entered each block or projection, for hosts that cannot read it later.
         self.states: dict[nn.Module, Tensor | None] = {}
@@ -145,9 +134,14 @@ class Forward:
         return self.generation is not None and self.generation.is_trial
 
     @property
-    def lifetime(self) -> History | Generation:
+    def history(self) -> History:
+        return self.start.history
+
+    @property
+    def lifetime(self) -> Root | Generation:
         """Lives from the prompt to the end of its generation. Use it as a weak key for what must last as long."""
-        return self.history if self.generation is None or self.generation.cached else self.generation
+        is_cached = self.generation is None or self.generation.cached
+        return self.start.contents.root if is_cached else self.generation  # type: ignore[return-value]
 
     def _refuse(self, message: str) -> None:
         """As a failed check, which a training run's monitor can outlive."""
@@ -171,9 +165,83 @@ class Forward:
         self.read_verdicts()
         return call.without_transport(self.no_transport[key]) if key in self.no_transport else call
 
-    def follow_cache(self, key: Hashable, call: AttentionCall) -> None:
-        if self.has_cache and call.source_tokens is None:
-            self.verdicts += self.history.follow_values(key, call)
+    # The cache.
+
+    def read_cache(self, cache: Any) -> Mapping[int, Cached]:
+        return {} if cache is None else self.inputs.read_cache(cache)
+
+    def _start_on(self, cached: Mapping[int, Cached], new: int | None) -> Start | None:
+        is_step = new == 1 and not self._opens_generation
+        start = self._histories.start_of(self.inputs, cached, is_step, self.generation)
+        self._cache_is_as_left = start is not None and start.contents.shows_changes
+        return start
+
+    def saw_cache(self, cache: Any) -> None:
+        """A model makes its own cache when given none; only its layers' arguments show it."""
+        if cache is not None and not self.has_cache:
+            self.has_cache = True
+            self._cache = cache
+
+    def finds_own_cache(self, layer: int, cached: Cached, new: int) -> bool:
+        """For a model whose cache shows only in a layer's keys: whether those go on from an earlier call's."""
+        known, earlier = self.known_tokens, cached.v.shape[2] - new
+        if not self._has_found_start:
+            inputs = self.inputs
+            self.inputs = replace(inputs, past=earlier)
+            start = self._start_on({layer: cached.only(slice(earlier))}, new) if earlier else fresh()
+            if start is None:
+                self.inputs = inputs
+                return False
+            self._has_found_start = True
+            if known is None:
+                self.start = start
+            elif known.past != (0 if start.tokens is None else start.tokens.slots):
+                raise UnsupportedModelError(_STATE_BEFORE_CACHE)
+        return not earlier or self.start.tokens is not None
+
+    def _guess_start(self, batch: int, new: int) -> None:
+        """An edit of a state needs the tokens before any layer has shown such a cache. That layer checks the guess."""
+        latest = self._histories.latest(self.generation)[:1]
+        if new == 1 and self.inputs.names_a_cache and latest:
+            history = latest[0]
+            if history.tokens is not None and history.tokens.size == batch and history.tokens.slots > 1:
+                self.start = Start(history, history.contents, history.tokens, opens_inputs=False)
+                self.inputs = replace(self.inputs, past=history.tokens.slots)
+
+    def _slides(self, tokens: Tokens, keys: int, layer: int | None = None) -> bool:
+        """Whether a sliding window accounts for the keys that a layer lacks."""
+        window = self.inputs.cache_window
+        return (
+            window is not None and keys >= min(tokens.slots, window) and layer not in self.inputs.whole_layers
+        )
+
+    def key_real(self, tokens: Tokens, keys: int) -> Bool[Tensor, "batch key"]:
+        """For reading a layer's mask. Cached keys that have yet to be placed all count as real."""
+        is_whole = keys == tokens.slots or self._slides(tokens, keys)
+        if not tokens.past or (is_whole and self.start.contents.is_in_order):
+            return tokens.real[:, tokens.slots - keys :]
+        self.has_unplaced_masks = True
+        return torch.cat([all_real(tokens.size, keys - tokens.new), tokens.real[:, tokens.past :]], 1)
+
+    def follow_keys(self, layer: int, cached: Cached, tokens: Tokens) -> LayerKeys | None:
+        """Which tokens a layer's keys are. None where there is no cache to follow."""
+        if not (self.has_cache or tokens.past) or tokens.graph is not None or transforms():
+            return None
+        slides = self._slides(tokens, cached.v.shape[2], layer)
+        return self.start.contents.follow(layer, cached, tokens, slides, lambda: self.read_cache(self._cache))
+
+    def check_cache(self, layer: int, call: AttentionCall, is_measured: bool = True) -> None:
+        if call.tokens.past and call.source_tokens is None and (is_measured or not self._cache_is_as_left):
+            self.verdicts += self.start.contents.verdicts(layer, call, is_measured)
+
+    def leave_cache(self) -> None:
+        """The call has run to its end, and a later one may go on from it."""
+        cache, self._cache = self._cache, None
+        if self.has_cache and self.known_tokens is not None:
+            self.history.contents.note_tensors(self.read_cache(cache))
+            self._histories.hold(self.history, cache, self.generation)
+
+    # The tokens and the masks.
 
     def _read_ahead(self, table: Any) -> Any:
         """Copy token ids, positions or a small mask to the CPU between layers, so that none need wait for them."""
@@ -200,18 +268,13 @@ class Forward:
             changes |= copies(inputs, "source_ids") | {"boundaries": replace(inputs.boundaries, **marks)}
         return replace(inputs, **changes)
 
-    def saw_cache(self, cache: Any) -> None:
-        """A model makes its own cache when given none; only its layers' arguments show it."""
-        if cache is not None and not self.has_cache:
-            self.has_cache = True
-            self._histories[cache] = self.history
-
     def learn_padding(self, real: Bool[Tensor, "batch new"]) -> None:
         """For hosts in which only a layer's own arguments say what is padding."""
         if self.known_tokens is None and self.inputs.graph is None:
             self.inputs = replace(self.inputs, mask=real)
         self._widen(len(real), real.shape[1], lambda: real)
-        known = self.tokens(*real.shape).real, self._unmasked
+        tokens = self.tokens(*real.shape)
+        known = tokens.real[:, tokens.past :], self._unmasked
         if not any(table is not None and torch.equal(table, real) for table in known):
             raise UnsupportedModelError(
                 "An attention layer's key_padding_mask or other mask does not match the batch's graphs, its "
@@ -246,7 +309,7 @@ class Forward:
     def check_cuts(self, visibility: Visibility) -> None:
         """For hosts in which a mask made inside the model might mean documents, or might mean windows."""
         is_explained = self.inputs.graph is not None or self.inputs.boundaries.positions is not None
-        if is_explained or visibility.packing is not None or visibility.irregular is None:
+        if is_explained or self.inputs.past or visibility.packing is not None or visibility.irregular is None:
             return
         real = visibility.key_real
         if (opens := without_lone_tokens(masks.cuts(visibility.irregular, real), real)).any():
@@ -254,11 +317,6 @@ class Forward:
                 self.note(WINDOWS)
             else:
                 self._refuse(UNEXPLAINED_CUTS)
-
-    def require_all_keys(self, tokens: Tokens, keys: int) -> None:
-        """A layer's keys are taken for the latest tokens, which only a sliding window makes sure of."""
-        if tokens.past and keys < min(tokens.slots, self.inputs.cache_window or tokens.slots):
-            raise UnsupportedModelError(_EVICTED)
 
     def tokens(self, batch: int, new: int, layer_mask: Any = None) -> Tokens:
         if (misfit := self.misfit(batch, new)) is not None:
@@ -270,7 +328,9 @@ class Forward:
             self._widen(
                 batch, new, lambda: masks.attended_slots(layer_mask, batch, 0, new) if is_shown else None
             )
-            self.known_tokens = self.history.tokens = self._extend_history(batch, new, layer_mask)
+            if not self._has_found_start:
+                self._guess_start(batch, new)
+            self.known_tokens = self._extend_history(batch, new, layer_mask)
         return self.known_tokens
 
     def misfit(self, batch: int, new: int) -> str | None:
@@ -295,48 +355,38 @@ class Forward:
         )
 
     def _extend_history(self, batch: int, new: int, layer_mask: Any) -> Tokens:
-        inputs, earlier = self.inputs, self.history.tokens
+        inputs, start = self.inputs, self.start
         ids, outer_ids = (_fitting(table, batch, new) for table in (inputs.ids, inputs.outer_ids))
         real = self._unmasked = inputs.real_slots(batch, new, ids, layer_mask)
-        if earlier is None:
+        if start.tokens is None:
             tokens = self._first_tokens(real, ids, outer_ids, layer_mask)
         else:
-            tokens = self._next_tokens(earlier, real, ids, outer_ids)
+            eos = (self.generation or inputs).eos
+            tokens = next_tokens(start, real, ids, outer_ids, eos, self._opens_generation)
+            if start.opens_inputs:
+                tokens = replace(tokens, **self._places(batch, "rows in this call"))
         if inputs.counts_from_left_edge and (tokens.real.any(1) & ~tokens.real[:, 0]).any():
             self._refuse(_SHIFTED)
+        if not tokens.past:
+            self._histories.forget_latest()
+        if self.generation is not None:
+            self.generation.histories[start.history] = None
+        start.history.tokens, start.history.contents = tokens, start.contents
+        start.contents.extend(tokens)
         return tokens
 
-    def _next_tokens(
-        self, earlier: Tokens, real: Bool[Tensor, "batch new"], ids: Tensor | None, outer_ids: Tensor | None
-    ) -> Tokens:
-        """Of a call that continues a cache: the earlier tokens, and then these."""
-        batch, new = real.shape
-        if len(earlier.real) != batch:
-            raise UnsupportedModelError("The cache's batch size changed between two decoding steps.")
-        # A model writes one token at a time. A later `generate` may start on the last of a prompt, or of an answer.
-        is_given = new > 1 or (self._opens_generation and earlier.last_turn_end == earlier.slots)
-        turn = (range(earlier.slots, earlier.slots + new),) if is_given else ()
-        ended = None if earlier.ended is None or is_given else earlier.ended[:, -1:]
-        known = outer_ids if ids is None else ids
-        eos = (self.generation or self.inputs).eos
-        if eos and not is_given and known is not None:
-            is_eos = torch.isin(known, torch.tensor(eos, device="cpu"))
-            ended = is_eos if ended is None else ended | is_eos
-        return replace(
-            earlier,
-            real=torch.cat([earlier.real, real], 1),
-            new=new,
-            ids=_continued(earlier.ids, ids),
-            outer_ids=_continued(earlier.outer_ids, outer_ids),
-            ended=ended,
-            later_turns=earlier.later_turns + turn,
-            appended=_continued(earlier.appended, torch.zeros_like(real)),
-            graph=None,
-            given=None,
-            rotation=None,
-            open_ended=True,
-            is_reordered=self.generation is not None and self.generation.uncountable == "beam search",
-        )
+    def _places(self, inputs: int, unit: str) -> dict[str, Any]:
+        if self.generation is not None:
+            unit += " (counting any beams and returned sequences)"
+        return CURRENT_BATCH.value.places(inputs, RunInputs(self._tokenizer, inputs, unit))
+
+    def _with_cached_ids(self, ids: Tensor | None, slots: int) -> Tensor | None:
+        """`generate` is given the tokens of a cache too, so it knows those of one that no block has seen."""
+        given = self.generation.prompt_ids if self.generation is not None and self._opens_generation else None
+        if ids is None or given is None or given.shape[1] != slots or len(ids) % len(given):
+            return None
+        whole = given.cpu().repeat_interleave(len(ids) // len(given), 0)
+        return whole if torch.equal(whole[:, -ids.shape[1] :], ids) else None
 
     def _require_padding_marked(self, ids: Tensor | None, real: Bool[Tensor, "batch new"]) -> None:
         name, generation = self.inputs.missing_mask, self.generation
@@ -350,13 +400,13 @@ class Forward:
     def _first_tokens(
         self, real: Bool[Tensor, "batch new"], ids: Tensor | None, outer_ids: Tensor | None, layer_mask: Any
     ) -> Tokens:
-        """Of a prompt, or of a step whose cache was filled outside the block."""
+        """Of a prompt, or of a call whose cache no block has seen."""
         inputs = self.inputs
         current = CURRENT_BATCH.value
         batch, new = real.shape
         if inputs.past:
-            real = torch.cat([inputs.real_before(batch, new), real], 1)
-            ids = outer_ids = None
+            real = torch.cat([inputs.real_before(batch, self.start.unseen, new), real], 1)
+            ids, outer_ids = (self._with_cached_ids(own, real.shape[1]) for own in (ids, outer_ids))
         elif (is_masked := masks.is_pairwise(layer_mask)) or inputs.boundaries.reach_the_kernel:
             pairwise = layer_mask if is_masked else None
             known = inputs.stand_in_ids(batch, new) if ids is None else ids
@@ -378,11 +428,8 @@ class Forward:
                 self._refuse(NOT_KEPT_APART)
         rotation = inputs.boundaries.model_positions(real) if inputs.is_rotary and not inputs.past else None
         count = batch if packing is None else len(packing)
-        unit = "rows in this call"
-        if packing is not None and inputs.graph is None:
-            unit = "documents in the packed batch"
-        elif self.generation is not None:
-            unit += " (counting any beams and returned sequences)"
+        is_packed = packing is not None and inputs.graph is None
+        unit = "documents in the packed batch" if is_packed else "rows in this call"
         may_go_on = inputs.asks_for_cache or inputs.cache is not None or self.generation is not None
         appended = current.appended_in(inputs, real)
         return Tokens(
@@ -398,10 +445,10 @@ class Forward:
             packing=packing,
             rotation=rotation,
             outer_ids=outer_ids,
-            prompt_is_known=not inputs.past or self.generation is not None,
+            prompt_is_known=not inputs.past or new > 1 or self.generation is not None,
             appended=appended,
             has_other_side=inputs.has_other_side,
-            **current.places(count, RunInputs(self._tokenizer, count, unit)),
+            **self._places(count, unit),
         )
 
     def visibility(
@@ -412,8 +459,7 @@ class Forward:
         reach = None if window is None or window >= keys else window - 1
         key = (id(mask), _version(mask), keys, None if masks.is_pairwise(mask) else (causal, reach))
         if key not in self._masks:
-            self.require_all_keys(tokens, keys)
-            real = tokens.real[:, tokens.past :], tokens.real[:, tokens.slots - keys :]
+            real = tokens.real[:, tokens.past :], self.key_real(tokens, keys)
             if masks.is_pairwise(mask):
                 self._masks[key] = mask, *masks.read_pairwise(mask, *real, tokens.packing, self._on_cpu(mask))
             else:

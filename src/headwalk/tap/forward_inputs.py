@@ -1,6 +1,6 @@
 """A forward call's arguments in one form for every host, and what they alone say of its padding and length."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ from headwalk.record.edge_lists import Graph
 from headwalk.record.inputs import Images
 from headwalk.record.tokens import all_real
 from headwalk.tap import masks
+from headwalk.tap.marks import Cached
 from headwalk.tap.packed_rows import Boundaries
 from headwalk.tap.padding import PadTokens
 
@@ -38,7 +39,13 @@ class ForwardInputs:
     # Whether the stack has no `attention_mask`, so that only its layers' masks can show the padding.
     masks_itself: bool = False
     cache: Any = None
+    # How many tokens the cache says that it holds. After eviction, more came before the call.
     past: int = 0
+    # By layer, a cache's keys and values, where the host can read them.
+    read_cache: Callable[[Any], Mapping[int, Cached]] = lambda cache: {}
+    # Whether the model may keep a cache that only its layers' keys show, and whether any of its names suggests one.
+    may_hide_cache: bool = False
+    names_a_cache: bool = False
     asks_for_cache: bool = False
     # Whether later steps write over the cache's tensors, as in a static cache.
     cache_is_overwritten: bool = False
@@ -46,6 +53,8 @@ class ForwardInputs:
     # Whether the cache has been cut back to its first tokens, and the fewest keys that a layer may keep of them all.
     cache_is_cropped: bool = False
     cache_window: int | None = None
+    # The layers that are known to have no such window.
+    whole_layers: frozenset[int] = frozenset()
     pad_tokens: PadTokens = field(default_factory=PadTokens)
     # The argument in which the caller could have marked the padding, if they have not.
     missing_mask: str | None = None
@@ -73,6 +82,17 @@ class ForwardInputs:
     # Where several processes must read each layer's weights together: asks them whether something is so in any.
     in_any_process: Callable[[bool], bool] | None = None
 
+    @property
+    def size(self) -> int | None:
+        given = self.content if self.ids is None else self.ids
+        return None if given is None else len(given)
+
+    @property
+    def new(self) -> int | None:
+        """How many tokens the call brings, if its arguments show that."""
+        given = self.content if self.ids is None else self.ids
+        return None if given is None or given.ndim < 2 else given.shape[1]
+
     def real_slots(
         self, batch: int, new: int, ids: Tensor | None, layer_mask: Any
     ) -> Bool[Tensor, "batch new"]:
@@ -88,7 +108,9 @@ class ForwardInputs:
                 trailing[:, 0] = False
                 return ~trailing
             return all_real(batch, new)
-        if isinstance(mask, Tensor) and mask.shape in ((batch, past + new), (batch, new)):
+        # After eviction, a mask may cover the cache's keys or all the tokens.
+        is_flat = isinstance(mask, Tensor) and mask.ndim == 2 and len(mask) == batch
+        if is_flat and (mask.shape[1] == new or (past and mask.shape[1] > new)):
             return mask[:, -new:].cpu() != 0
         for pairwise in (mask, layer_mask):
             if masks.is_pairwise(pairwise):
@@ -125,10 +147,12 @@ class ForwardInputs:
         is_repeated = ids.shape[1] > 2 and any(one == other != -1 for one, other in ends)
         return is_repeated and pads.with_tokenizer(tokenizer()).surely_padded(ids)
 
-    def real_before(self, batch: int, new: int) -> Bool[Tensor, "batch past"]:
-        """The same for the tokens of a cache that was filled outside the block."""
-        mask, past = self.mask, self.past
-        if mask is None:
+    def real_before(self, batch: int, past: int, new: int) -> Bool[Tensor, "batch past"]:
+        """The same for the tokens of a cache that no block has seen."""
+        mask = self.mask
+        if mask is None or (
+            isinstance(mask, Tensor) and mask.shape == (batch, self.past + new) and mask.all()
+        ):
             return all_real(batch, past)
         if isinstance(mask, Tensor) and mask.shape == (batch, past + new):
             return mask[:, :past].cpu() != 0

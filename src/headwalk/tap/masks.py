@@ -71,6 +71,19 @@ def attended_keys(mask: Any, query_real: Bool[Tensor, "batch query"], keys: int)
     return seen
 
 
+def filled_keys(mask: Any, queries: int, keys: int) -> int:
+    """How many keys there are before the slots that a cache has made ready, which a causal mask hides."""
+    if mask is None:
+        return keys
+    first, last = (
+        _visible(_rows(mask, slice(row, row + 1), keys)).flatten(0, 2).any(0) for row in (0, queries - 1)
+    )
+    if not last.any():
+        return keys
+    filled = max(queries, int(last.nonzero().max()) + 1)
+    return keys if first[filled - queries + 1 :].any() else filled
+
+
 def cuts(mask: Any, real: Bool[Tensor, "batch slot"]) -> Bool[Tensor, "batch slot"]:
     """The slots that no edge between real tokens passes in front of, in either direction."""
     batch, slots = real.shape

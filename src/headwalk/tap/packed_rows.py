@@ -144,10 +144,10 @@ class Boundaries:
             return torch.arange(real.shape[1], device="cpu").expand(real.shape)
         return None if (given := _per_slot(self.positions, real)) is None else given.clone()
 
-    def starts_beyond(self, slots: int) -> bool:
-        """Whether the positions say that more tokens came before these."""
+    def first_position(self) -> int | None:
+        """Of the call's first token, in the row where that is highest. It says how many tokens came before."""
         positions = self.positions
-        return isinstance(positions, Tensor) and positions.ndim == 2 and bool(positions[:, 0].max() > slots)
+        return int(positions[:, 0].max()) if isinstance(positions, Tensor) and positions.ndim == 2 else None
 
     def _jumps(self, real: Slots) -> tuple[Slots, Slots]:
         """Where the positions do not go on by one; and those again, in the rows where each is a fresh start."""

@@ -50,8 +50,6 @@ class Step(Queue):
         self.is_exposed = is_exposed
         self.in_inference_mode = torch.is_inference_mode_enabled()
         earlier = forward.history.steps
-        if not earlier and forward.generation is not None:
-            forward.generation.histories.append(forward.history)
         # All by each layer's key. The steps that wait share the first.
         self.layers: dict[Hashable, LayerSteps] = earlier[-1].layers if earlier else {}
         self.rows: dict[Hashable, StepRow] = {}

@@ -14,7 +14,6 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 from torch import nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from headwalk.errors import HeadwalkError, UnsupportedModelError, warn
 from headwalk.record.autograd import (
@@ -26,7 +25,8 @@ from headwalk.record.autograd import (
 )
 from headwalk.tap.attaching import shadow, shared
 from headwalk.tap.clients import Client, Editor, Observer
-from headwalk.tap.decoding import GENERATION, Generation, History
+from headwalk.tap.continuing import Histories
+from headwalk.tap.decoding import GENERATION, MAX_LOOPS, Generation, History
 from headwalk.tap.draft import Draft
 from headwalk.tap.entry import Needs
 from headwalk.tap.forward import Forward
@@ -38,8 +38,6 @@ from headwalk.tap.repeats import Running
 from headwalk.tap.steps import Step, drain_steps
 from headwalk.tap.sublayer import Arguments, Sublayer
 from headwalk.tap.threads import in_side_run
-
-MAX_LOOPS = 4
 
 
 class _ThreadState(threading.local):
@@ -56,8 +54,7 @@ class Tap:
     def __init__(self, stack: nn.Module) -> None:
         self.stack = stack
         self.clients: list[Client] = []
-        # By cache, for as long as that lives.
-        self.histories = WeakIdKeyDictionary()
+        self.histories = Histories(stack)
         self._state = _ThreadState()
         self._exposed: WeakKeyDictionary[Generation, bool] = WeakKeyDictionary()
         # The histories of users' own loops that may have steps waiting.
@@ -66,13 +63,13 @@ class Tap:
     @contextmanager
     def serving(self, client: Client) -> Iterator[None]:
         for cache, history in client.histories.pop(self.stack, {}).items():
-            self.histories.setdefault(cache, history)
+            self.histories.by_cache.setdefault(cache, history)
         self.clients.append(client)
         try:
             yield
         finally:
             self.clients.remove(client)
-            client.histories[self.stack] = self.histories.copy()
+            client.histories[self.stack] = self.histories.by_cache.copy()
             self._abandon()
             client.catch_up()
             error, client.late_error = client.late_error, None
@@ -125,7 +122,7 @@ class Tap:
         # The tokens outlive the call, and must not keep its clients alive.
         loaders = [client.tokenizer for client in clients]
         forward = Forward(self.stack, read_inputs(), self.histories, GENERATION.value, note, tokenizer)
-        if not forward.inputs.past:
+        if forward.start.opens_inputs:
             self._drain_loops()
         with forward.history.lock:
             for client in clients:
@@ -185,16 +182,15 @@ class Tap:
         return Queue(forward, observers, edits, is_partial)
 
     def _may_wait(self, forward: Forward, observers: list[Observer]) -> bool:
-        inputs, earlier = forward.inputs, forward.history.tokens
-        given = inputs.content if inputs.ids is None else inputs.ids
-        if earlier is None or given is None or given.shape[1] != 1 or not forward.may_wait:
+        earlier, generation = forward.history.tokens, forward.generation
+        if earlier is None or forward.inputs.new != 1 or not forward.may_wait:
+            return False
+        if forward.start.moved_rows is not None or (generation is not None and generation.beams is not None):
             return False
         if not all(observer.streams and observer.stops_after is None for observer in observers):
             return False
         # A prompt that did not ask for its cache may not have kept what a step needs, which the first should show.
-        return forward.generation is not None or (
-            earlier.open_ended and self._has_room_for_loop(forward.history)
-        )
+        return generation is not None or (earlier.open_ended and self._has_room_for_loop(forward.history))
 
     def _has_room_for_loop(self, history: History) -> bool:
         """Nothing shows when a loop of the user's own has ended, so only a few may have steps that wait."""
@@ -256,6 +252,7 @@ class Tap:
             self._abandon()
             raise
         self._stop()
+        running.forward.leave_cache()
         running.end()
 
     def _checkpoint(

@@ -1,5 +1,3 @@
-import copy
-
 import pytest
 import reference
 import torch
@@ -78,7 +76,6 @@ def test_hand_written_loops_may_interleave_and_feed_chunks():
 @pytest.mark.parametrize(
     "options, cause",
     [
-        ({"num_beams": 2}, "beam search"),
         ({"use_cache": False}, "uncached"),
         ({"prompt_lookup_num_tokens": 2}, "assisted"),
         ({"stopping_criteria": [lambda ids, scores, **_: ids[:, -1] == 5]}, "stopping"),
@@ -90,27 +87,15 @@ def test_decoding_that_cannot_be_counted_is_refused(options, cause):
         generated(tiny("llama"), prompts, **options)
 
 
-@torch.no_grad()
-def test_a_foreign_copied_or_reordered_cache_is_refused():
-    model, ids = tiny("llama"), torch.tensor(token_lists(6, 6))
-    outside = model(ids).past_key_values
-    with hw.watch(model):
-        inside = model(ids).past_key_values
-        for cache in (outside, copy.deepcopy(inside)):
-            with pytest.raises(hw.UnsupportedModelError, match="outside the block"):
-                model(ids[:, :1], past_key_values=cache)
-        inside.reorder_cache(torch.tensor([1, 0]))
-        with pytest.raises(hw.UnsupportedModelError, match="reordered"):
-            model(ids[:, :1], past_key_values=inside)
-
-
 def test_states_for_an_unasked_cache_are_bounded(monkeypatch):
     monkeypatch.setattr("headwalk.api.meter._UNASKED_HISTORY_BYTES", 0)
     model, ids = tiny("llama"), torch.tensor(token_lists(6))
-    with hw.watch(model):
+    with hw.watch(model) as probe:
         model(ids[:, :1], past_key_values=model(ids, use_cache=True).past_key_values)
-        with pytest.raises(hw.UnsupportedModelError, match="use_cache=True"):
+        with pytest.warns(hw.HeadwalkWarning, match="Energy is left out.*use_cache=True"):
             model(ids[:, :1], past_key_values=model(ids).past_key_values)
+    report = probe.report()
+    assert (report.count("dirichlet_energy") == 1).all() and (report.count("entropy") == 2).all()
 
 
 def test_capture_keeps_each_step_of_a_static_cache():

@@ -37,6 +37,7 @@ from headwalk.hosts.transformers.calls import CallReader
 from headwalk.hosts.transformers.host import TransformersHost
 from headwalk.tap import ForwardInputs, Hooks, Sublayer, Tap, shadow
 from headwalk.tap.decoding import GENERATION, Generation
+from headwalk.tap.marks import Cached
 from headwalk.tap.padding import PadTokens
 from headwalk.tap.threads import PerThread
 from headwalk.transport.ov import is_absent
@@ -146,6 +147,10 @@ class HookedHost(Host):
         parts = None if GENERATION.value is None else self._embedded.get(GENERATION.value)
         return torch.cat(parts, 1)[:, -named["input"].shape[1] :] if parts else named.get("tokens")
 
+    def _read_cache(self, cache: Any) -> dict[int, Cached]:
+        entries = enumerate(getattr(cache, "entries", ()))
+        return {layer: Cached(own.past_keys, own.past_values, tokens_first=True) for layer, own in entries}
+
     def _inputs(self, named: dict[str, Any], ids: Tensor | None, mask: Tensor | None) -> ForwardInputs:
         cache, tokenizer = named.get("past_kv_cache"), self.model.tokenizer
         pads_unmasked = tokenizer is not None and self.model.cfg.attention_dir == "causal" and cache is None
@@ -155,6 +160,7 @@ class HookedHost(Host):
             mask=mask,
             cache=cache,
             past=0 if cache is None else cache[named.get("start_at_layer") or 0].past_keys.shape[1],
+            read_cache=self._read_cache,
             eos=token_ids(getattr(tokenizer, "eos_token_id", None)),
             trailing_pad=tokenizer.pad_token_id if pads_unmasked else None,
             context_length=self.context_length,

@@ -130,13 +130,13 @@ class PatternSublayer(BlockSublayer):
             attention = given if self.has_alibi() else replace(given, q=None, k=None)
         elif draft.edits_at("q", "k") or rounding_matters(attention, given):
             attention = given
-        draft.start(
+        attention = draft.start(
             attention,
             v,
             partial(self.value_origin, draft),
             self.dropout(),
             has_true_scores=are_true or attention.given_scores is None,
-        )
+        ).attention
         if draft.query_key_hooks is not None:
             draft.query_key_hooks.edit()
         edited = draft.edit("scores").attention
@@ -145,6 +145,9 @@ class PatternSublayer(BlockSublayer):
     def _on_scores(self, draft: LensDraft, scores: Pairwise) -> Pairwise:
         if (attention := self._open(draft, scores)) is None:
             return scores
+        return draft.in_cache_order(self._edited_scores(draft, attention, draft.in_record_order(scores)))
+
+    def _edited_scores(self, draft: LensDraft, attention: Attention, scores: Pairwise) -> Pairwise:
         limits = torch.finfo(scores.dtype)
         width = scores.shape[3]
         if attention.features <= _ONLY_MASKED and not draft.edits_at("q", "k"):
@@ -163,13 +166,16 @@ class PatternSublayer(BlockSublayer):
             edited = self._open(
                 draft, pattern.clamp(min=torch.finfo(pattern.dtype).tiny).log(), are_true=False
             )
-            pattern = pattern if edited is None else full_pattern(edited).to(pattern)
+            pattern = pattern if edited is None else draft.in_cache_order(full_pattern(edited)).to(pattern)
         attention = draft.edit("pattern").attention
+        if not attention.pattern_rewrites and not attention.dropped:
+            return pattern
+        return draft.in_cache_order(self._edited_pattern(attention, draft.in_record_order(pattern)))
+
+    def _edited_pattern(self, attention: Attention, pattern: Pairwise) -> Pairwise:
         width = pattern.shape[3]
         if not attention.pattern_rewrites:
-            if attention.dropped:
-                return pattern.masked_fill(whole_edges(attention.dropped, width), 0)
-            return pattern
+            return pattern.masked_fill(whole_edges(attention.dropped, width), 0)
         if self.dropout():
             raise UnsupportedModelError(
                 f"{attention.pattern_rewrites[0].name} needs layer {self.layer}'s pattern before dropout, which "
@@ -183,6 +189,9 @@ class PatternSublayer(BlockSublayer):
 
     def _on_z(self, paths: list[str], draft: LensDraft, given_z: Tensor) -> Tensor:
         points = [part_of(self.module, path) for path in paths]
+        if (order := draft.key_order) is not None:
+            draft.pattern = order.spread(draft.pattern)
+            draft.scores = None if draft.scores is None else order.scores(draft.scores)
         # A rewrite that ranks or thresholds could choose other edges from q and k than from the host's own scores.
         is_rewritten = draft.call.attention.rewrites and (draft.scores is not None or not self.dropout())
         if is_rewritten or any(map(others_may_edit, points)):

@@ -4,10 +4,11 @@ No config describes such a model. Its layers and blocks are told from its struct
 that it is given and from its layers' masks.
 """
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, cast
 
 import torch
@@ -48,6 +49,7 @@ _TORCH_SUBLAYERS: dict[type, type[TorchSublayer]] = {
     EdgeAttention: EdgeAdaptedSublayer,
 }
 _LISTS = nn.ModuleList, nn.Sequential, nn.ModuleDict
+_CACHE = re.compile("cache|past|start_pos|input_pos")
 _KNOWN_BLOCKS = ("GPSConv", "TransformerEncoderLayer", "TransformerDecoderLayer")
 
 
@@ -161,6 +163,7 @@ class TorchHost(Host):
         own = [sublayer for sublayer in self.sublayers if sublayer.stack is stack]
         blocks = {sublayer.block for sublayer in own}
         dense = [sublayer for sublayer in own if not isinstance(sublayer, SparseSublayer)]
+        custom = next((sublayer.module for sublayer in own if isinstance(sublayer, CustomSublayer)), None)
         token = GraphToken(stack, dense, hooks)
         is_later_stack = stack not in (self.module, self.sublayers[0].stack)
         whole = follow_arguments(self.module if is_later_stack else None, hooks)
@@ -173,6 +176,15 @@ class TorchHost(Host):
             while takes_only_unnamed(module, method) and (inner := child_with_blocks(module)) is not None:
                 module, method = inner, "forward"
             inputs = self._inputs(named_arguments(module, args, kwargs, method), all_sparse=not dense)
+            if custom is not None and inputs.graph is None:
+                names = chain(
+                    parameter_names(module),
+                    parameter_names(custom),
+                    vars(custom),
+                    custom._buffers,
+                    custom._modules,
+                )
+                inputs = replace(inputs, may_hide_cache=True, names_a_cache=any(map(_CACHE.search, names)))
             return replace(token.expecting(inputs) if dense else inputs, is_companion=bool(whole.value))
 
         follow_forward(stack, hooks, tap, partial(read, stack, "forward"))

@@ -17,7 +17,8 @@ from headwalk.hosts.transformers.softmax_layers import Listener, SoftmaxSublayer
 from headwalk.record import Attention, AttentionCall, Tokens
 from headwalk.tap import Arguments, Draft, Wiring
 from headwalk.tap.current_batch import CURRENT_BATCH
-from headwalk.tap.masks import attended_slots
+from headwalk.tap.marks import Cached
+from headwalk.tap.masks import attended_slots, filled_keys
 from headwalk.tap.threads import PerThread
 
 _HEAD_COUNT = re.compile(r"(n|num|number_of)?_?(attn_|attention_|q_|query_)?heads?|n_?h|h")
@@ -52,6 +53,9 @@ class CustomSublayer(SoftmaxSublayer):
         _SEEN[self.module] = Sizes(attention.shape[1], 0 if state is None else state.shape[2], v.shape[3])
         if source is None:
             draft.forward.check_cuts(attention.visibility)
+            # Nothing shows whether the model keeps these keys, but it can go on only from a causal layer's.
+            is_causal = attention.visibility.after == 0 or attention.shape[2] == 1
+            draft.forward.has_cache |= is_causal and draft.forward.inputs.may_hide_cache
         return super().start(draft, attention, v, dropout, source)
 
     def sizes(self) -> Sizes:
@@ -101,13 +105,49 @@ class CustomSublayer(SoftmaxSublayer):
                     "would miss it. Put x + attention(x) in a module of its own, as an entry of the model's list."
                 )
 
-    def accepts(self, draft: LinearDraft, batch: int, queries: int, keys: int, mask: Tensor | None) -> bool:
-        forward, ids = draft.forward, draft.forward.inputs.ids
+    def _has_own_keys(
+        self,
+        draft: LinearDraft,
+        queries: int,
+        k: Tensor | None,
+        v: Tensor,
+        mask: Tensor | None,
+        is_causal: bool,
+    ) -> bool:
+        """Whether the keys are the call's tokens, after any that it has cached, and before any slots left empty."""
+        forward, keys = draft.forward, v.shape[2]
+        if keys > queries:
+            keys = queries if is_causal else filled_keys(mask, queries, keys)
+            k, v = self.grouped(v if k is None else k, v)
+        if keys < queries or not forward.finds_own_cache(
+            draft.layer, Cached(k, v).only(slice(keys)), queries
+        ):
+            return False
+        forward.has_cache |= v.shape[2] > queries
+        return True
+
+    def accepts(
+        self,
+        draft: LinearDraft,
+        queries: int,
+        k: Tensor | None,
+        v: Tensor,
+        mask: Tensor | None,
+        is_causal: bool = False,
+    ) -> bool:
+        forward, ids, batch = draft.forward, draft.forward.inputs.ids, len(v)
         reason = forward.misfit(batch, queries)
         if reason is None and ids is not None and batch not in ids.shape:
             reason = f"attends within {batch} separate rows, which are not the model's inputs"
-        if reason is None and keys != queries and draft.source is None:
-            reason = f"has {queries} queries for {keys} keys, as when it pools them or reads a cache of the model's own"
+        if (
+            reason is None
+            and draft.source is None
+            and not self._has_own_keys(draft, queries, k, v, mask, is_causal)
+        ):
+            reason = (
+                f"has {queries} queries for {v.shape[2]} keys, as when it pools them, or reads a cache that was not "
+                "filled inside a block"
+            )
         if reason is not None:
             if not draft.is_optional:
                 raise UnsupportedModelError(f"Layer {draft.layer} ({self.name_in(draft)}) {reason}.")
@@ -119,7 +159,7 @@ class CustomSublayer(SoftmaxSublayer):
             # The ids may have come in either order.
             forward.inputs = replace(forward.inputs, ids=None)
         if mask is not None and draft.source is None and forward.inputs.mask is None:
-            real = attended_slots(mask.detach(), batch, 0, queries)
+            real = attended_slots(mask.detach(), batch, forward.inputs.past, queries)
             if not real.all():
                 forward.learn_padding(real)
         return True

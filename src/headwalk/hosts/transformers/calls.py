@@ -8,6 +8,7 @@ makes one `ForwardInputs` of it all.
 import threading
 import weakref
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 from jaxtyping import Bool, Int
@@ -19,11 +20,13 @@ from headwalk.hosts.base import Host
 from headwalk.hosts.finding.linears import unwrapped
 from headwalk.hosts.generating import token_ids
 from headwalk.hosts.image_layout import images_in
+from headwalk.hosts.transformers.beams import BEAM_STEPS
 from headwalk.hosts.transformers.linear_layers import find_cache
 from headwalk.hosts.transformers.spectrograms import after_the_clip
 from headwalk.tap import ForwardInputs, Hooks
-from headwalk.tap.decoding import GENERATION, Generation
+from headwalk.tap.decoding import GENERATION, Beams, Generation
 from headwalk.tap.introspection import is_a, named_arguments, named_parts, parameter_names
+from headwalk.tap.marks import Cached
 from headwalk.tap.packed_rows import Boundaries
 from headwalk.tap.threads import PerThread
 
@@ -122,6 +125,33 @@ class CallReader:
         if self._may_decode:
             encoder_call.follow(first, hooks)
 
+    @cached_property
+    def _places_in_cache(self) -> dict[int, int]:
+        """By layer. One that is wrong or missing costs only the chance to recognise a copy of the cache."""
+        own = (sublayer for sublayer in self.host.sublayers if sublayer.stack is self.stack)
+        places: dict[int, int] = {}
+        for sublayer in own:
+            # Cross-attention comes after its block's self-attention, and has the same number.
+            place = getattr(
+                unwrapped(sublayer.module), "layer_idx", getattr(sublayer.module, "layer_id", None)
+            )
+            places.setdefault(len(places) if place is None else place, sublayer.layer)
+        return {layer: place for place, layer in places.items()}
+
+    def _parts_of(self, cache: Any) -> dict[int, Any]:
+        parts = _cache_layers(cache)
+        return {layer: parts[place] for layer, place in self._places_in_cache.items() if place < len(parts)}
+
+    def _read_cache(self, cache: Any) -> dict[int, Cached]:
+        parts = self._parts_of(cache).items()
+        found = {n: Cached(getattr(part, "keys", None), getattr(part, "values", None)) for n, part in parts}  # type: ignore[arg-type]
+        return {layer: own for layer, own in found.items() if isinstance(own.v, Tensor) and own.v.ndim == 4}
+
+    def _whole_layers(self, cache: Any) -> frozenset[int]:
+        return frozenset(
+            n for n, part in self._parts_of(cache).items() if not getattr(part, "is_sliding", True)
+        )
+
     def ids_among(self, args: tuple, named: dict[str, Any]) -> Tensor | None:
         return ids_in(named)
 
@@ -146,8 +176,6 @@ class CallReader:
         outer, whole = self._outer.value, self._whole.value
         named = named_arguments(stack, args, kwargs)
         ids = self.ids_among(args, named)
-        if ids is None:
-            _require_no_virtual_tokens(host.module)
 
         # An encoder may have a vision tower too, and only the decoder is given the encoder's states.
         is_decoder = self._may_decode and "encoder_hidden_states" in named
@@ -164,6 +192,9 @@ class CallReader:
         cache = find_cache(args, kwargs)
         is_static = bool(getattr(cache, "is_compileable", False))
         past = 0 if cache is None else int(cache.get_seq_length())
+        if ids is None or past:
+            _require_no_virtual_tokens(host.module)
+        window = _shortest_window(cache, self._config) if past else None
 
         # For a call with no token ids. States come last, since their rounding depends on the batch.
         given = [call.get(name) for call in (named, outer) for name in _CONTENT]
@@ -193,7 +224,9 @@ class CallReader:
             asks_for_cache=named.get("use_cache") is True,
             cache_is_overwritten=is_static,
             cache_is_cropped=past > 0 and (is_static or _is_cropped(cache)),
-            cache_window=_shortest_window(cache, self._config) if past else None,
+            read_cache=self._read_cache,
+            cache_window=window,
+            whole_layers=frozenset() if window is None else self._whole_layers(cache),
             eos=token_ids(getattr(config, "eos_token_id", None)),
             pad_tokens=host.pad_tokens,
             missing_mask=mask_name if may_lack_mask else None,
@@ -220,8 +253,8 @@ def _require_no_virtual_tokens(model: nn.Module) -> None:
     config = getattr(model, "active_peft_config", None) if is_a(model, "peft", "PeftModel") else None
     if getattr(config, "is_prompt_learning", False):
         raise UnsupportedModelError(
-            f"PEFT's prompt tuning puts {getattr(config, 'num_virtual_tokens', '')} virtual tokens before each "
-            "input, so positions and lengths would not be those of your text. To count them as its first "
+            f"PEFT's prompt or prefix tuning puts {getattr(config, 'num_virtual_tokens', '')} virtual tokens before "
+            "each input, so positions and lengths would not be those of your text. To count them as its first "
             "tokens, attach to model.get_base_model(), and run the PEFT model inside the block."
         )
 
@@ -268,8 +301,10 @@ def read_generate(model: Any, options: dict) -> Generation:
             return options[name]
         return next((v for config in configs if (v := getattr(config, name, None)) is not None), None)
 
+    has_beams = (option("num_beams") or 1) > 1
+    given = options.get("input_ids", options.get("inputs"))
     methods = {
-        "beam search": (option("num_beams") or 1) > 1,
+        "this version's beam search": has_beams and not all(hasattr(model, name) for name in BEAM_STEPS),
         "assisted decoding": any(
             option(name)
             for name in ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp")
@@ -283,6 +318,8 @@ def read_generate(model: Any, options: dict) -> Generation:
         eos=token_ids(option("eos_token_id")),
         cached=option("use_cache") is not False,
         uncountable=next((name for name, used in methods.items() if used), None),
+        beams=Beams(option("num_return_sequences") or 1) if has_beams else None,
+        prompt_ids=ids_in({"input_ids": given}),
         custom_stopping=bool(option("stopping_criteria") or option("stop_strings")),
         calls_back=any(options.get(name) for name in _CALLBACKS),
     )

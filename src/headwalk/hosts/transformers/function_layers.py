@@ -134,7 +134,7 @@ class RecordedKernelCall:
         # What the kernel is about to compute, and what the edits ask for.
         self.computed = self._record(q, k, v)
         self.wanted = draft.edit()
-        if self.wanted is not self.computed:
+        if self.wanted is not self.computed and draft.key_order is None:
             self._edit_inputs()
 
     def run(self) -> Any:
@@ -215,7 +215,7 @@ class RecordedKernelCall:
         self.draft.verify(
             check,
             self._own_features(self._without_dropout()) if self.dropout else z,
-            weights[..., : self.wanted.v.shape[2]] if is_own else None,
+            self.draft.in_record_order(weights)[..., : self.wanted.v.shape[2]] if is_own else None,
             self.computed,
         )
         for rows, inputs in self._lent:
@@ -224,7 +224,8 @@ class RecordedKernelCall:
         if self.computed is not self.wanted:
             z = z if self._lent else recomputed_z(attention, self.wanted.v, self.dropout).to(z.dtype)
             if has_pattern:
-                weights = pad(full_pattern(attention), (0, weights.shape[3] - attention.shape[3])).to(weights)
+                pattern = self.draft.in_cache_order(full_pattern(attention))
+                weights = pad(pattern, (0, weights.shape[3] - pattern.shape[3])).to(weights)
         elif attention.dropped and has_pattern:
             weights = weights.masked_fill(whole_edges(attention.dropped, weights.shape[3]), 0)
         return self.draft.attended(z), weights, *result[2:]

@@ -24,6 +24,7 @@ from headwalk.hosts.generating import follow, follow_trial
 from headwalk.hosts.past import Past, has_only_libraries_parts
 from headwalk.hosts.refusals import overridden, refuse_continuous_batching, require_transformers
 from headwalk.hosts.sharding import require_readable_between_calls, with_whole_parameters
+from headwalk.hosts.transformers.beams import follow_beams
 from headwalk.hosts.transformers.calls import (
     CallReader,
     EncoderCall,
@@ -285,6 +286,7 @@ class TransformersHost(Host):
                 # With a static cache, generate would compile the forward call and skip its hooks.
                 read = partial(read_generate, whole)
                 stack.enter_context(follow(whole, "generate", read, disable_compile=True))
+                follow_beams(whole, stack)
             if hasattr(type(whole), "detect_language"):
                 stack.enter_context(follow_trial(whole, "detect_language"))
 

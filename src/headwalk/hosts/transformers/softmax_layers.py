@@ -105,7 +105,7 @@ class Listener(TorchFunctionMode):
         self._factors: list[Tensor] = []
         self._scores: Tensor | None = None
         self._dropout = 0.0
-        self._edited: tuple[torch.Size, Attention] | None = None
+        self._edited: tuple[torch.Size, Attention, Draft] | None = None
 
     def __torch_function__(
         self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None
@@ -184,7 +184,7 @@ class Listener(TorchFunctionMode):
                 attn_mask = _by_head(attn_mask.expand(*shape[:-1], k.shape[2]), batch)
             attn_mask = attn_mask[(None,) * (4 - attn_mask.ndim)]
         sublayer.learn_layout(draft, draft.given, batch, q.shape[2], v)
-        if not sublayer.accepts(draft, batch, q.shape[2], k.shape[2], attn_mask):
+        if not sublayer.accepts(draft, q.shape[2], k, v, attn_mask, is_causal):
             return as_given()
         options = {"dropout": dropout_p, "scaling": scale, "is_causal": is_causal}
         call = RecordedKernelCall(
@@ -208,22 +208,24 @@ class Listener(TorchFunctionMode):
         v = by_head(values)
         queries, width = scores.shape[2:]
         sublayer.learn_layout(draft, draft.given, batch, queries, v)
-        if not sublayer.accepts(draft, batch, queries, width, scores):
+        factors = self._factors
+        has_factors = len(factors) == 2 and factors[0].shape[-2] == queries and factors[1].shape[-1] == width
+        k = by_head(factors[1]).mT if has_factors else None
+        if not sublayer.accepts(draft, queries, k, v, scores):
             return result
         # Only the scores show every mask that the layer has applied.
         tokens = draft.forward.tokens(batch, queries, scores)
         keys = min(width, tokens.slots) if draft.source is None else width
         if draft.source is None:
             source = None
-            real = tokens.real[:, tokens.past :], tokens.real[:, -keys:]
+            real = tokens.real[:, tokens.past :], draft.forward.key_real(tokens, keys)
             visibility = read_pairwise(scores.detach(), *real, tokens.packing)[0]
         else:
             source, visibility, _ = draft.forward.across(scores.detach(), tokens, keys)
         attention = Attention(visibility, given_scores=scores[..., :keys])
-        factors = self._factors
-        if len(factors) == 2 and factors[0].shape[-2] == queries and factors[1].shape[-1] == width:
+        if k is not None:
             q = by_head(factors[0])
-            k, v = sublayer.grouped(by_head(factors[1]).mT, v)
+            k, v = sublayer.grouped(k, v)
             attention = replace(attention, q=q, k=k[:, :, :keys])
             attention = replace(attention, scale=_scale_of(sublayer.module, attention))
         else:
@@ -237,18 +239,19 @@ class Listener(TorchFunctionMode):
         own = z
         z, edited = draft.edit_after_the_fact(z)
         if edited is not None:
-            self._edited = shape, edited
+            self._edited = shape, edited, draft
         return result if z is own else z.transpose(1, 2).reshape(result.shape).contiguous()
 
     def with_edited_pattern(self, result: Any) -> Any:
         if self._edited is None or not isinstance(result, tuple):
             return result
-        shape, edited = self._edited
+        shape, edited, draft = self._edited
 
         def swapped(part: Any) -> Any:
             if not isinstance(part, Tensor) or part.shape != shape:
                 return part
-            return pad(full_pattern(edited), (0, shape[-1] - edited.shape[3])).view(shape).to(part)
+            pattern = draft.in_cache_order(full_pattern(edited))
+            return pad(pattern, (0, shape[-1] - pattern.shape[3])).view(shape).to(part)
 
         return result[0], *map(swapped, result[1:])
 
@@ -385,15 +388,21 @@ class SoftmaxSublayer(LinearSublayer):
         step = v.shape[1] // (_GROUPS[self.module] or v.shape[1])
         return (k[:, ::step], v[:, ::step]) if step > 1 else (k, v)
 
-    def accepts(self, draft: LinearDraft, batch: int, queries: int, keys: int, mask: Tensor | None) -> bool:
+    def accepts(
+        self,
+        draft: LinearDraft,
+        queries: int,
+        k: Tensor | None,
+        v: Tensor,
+        mask: Tensor | None,
+        is_causal: bool = False,
+    ) -> bool:
         """Whether this is attention that the layer's record can describe. `mask` may be the scores themselves."""
         if draft.source is not None:
             return True
-        forward = draft.forward
+        forward, keys = draft.forward, v.shape[2]
         if keys < queries or (keys > queries and not forward.has_cache and not forward.inputs.past):
             raise self.other_keys(queries, keys)
-        if forward.inputs.past:
-            forward.require_all_keys(forward.tokens(batch, queries, mask), keys)
         return True
 
 
