@@ -1,11 +1,10 @@
 """How far apart the two ends of an edge are, and each row's attention by that distance.
 
-A `Ruler` gives a tile's distances. Tokens and patches have places, so theirs is a subtraction. A graph's nodes have
-none, so their hops come from a search. A pair that has no distance, such as two nodes with no path between them, is
-infinitely far apart, and its attention falls in no bin.
+A `Ruler` reads a tile. On text the keys are in order, so a bin of distance is a run of them on each side of the query.
+Patches and nodes have no such order, so each pair's distance is worked out: from their places, or by a search of the
+graph. A pair that has none, such as two nodes with no path between them, is infinitely far apart and is not counted.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,54 +12,80 @@ import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
+from torch.nn.functional import pad
 
+from headwalk.engine.row_parts import keys_before, sums_from
 from headwalk.engine.tiles import EdgeTile, Tile
-from headwalk.record import upload
+from headwalk.record import AttentionCall, upload
 from headwalk.record.edge_lists import EdgeList
 from headwalk.record.inputs import Patches
 
 # The most pairs of nodes whose hops are held at once, unless the layer lists them as its edges.
 HELD_PAIRS = 2**21
 _BITS = 64
-# In a float32, the exponent starts at this bit, and has this value for the numbers just below 1.
-_EXPONENT_SHIFT = 23
-_EXPONENT_BELOW_ONE = 126
 
 
 class Ruler(NamedTuple):
-    measure: Callable[[Tile], Float[Tensor, "b r c"]]
-    # No finite distance is longer.
-    longest: int
+    """`read` takes a tile and its pattern. For each row it gives some moments, and then the attention in each bin.
 
-    @property
-    def bins(self) -> int:
-        """How many of the bins 0, 1, 2-3, 4-7 and so on its distances can fall in."""
-        return self.longest.bit_length() + 1
+    The moments are the attention times its distance, and the attention. Text has both again without the first token.
+    """
 
-
-def attention_in_bins(
-    pattern: Float[Tensor, "b head r c"], distances: Float[Tensor, "b r c"], bins: int
-) -> Float[Tensor, "b head r bin"]:
-    """Bins that double are the exponents of the distances. One more bin takes the infinite ones, and is left out."""
-    exponents = distances.float().view(torch.int32) >> _EXPONENT_SHIFT
-    places = exponents.sub_(_EXPONENT_BELOW_ONE).clamp_(0, bins)
-    # Neighbouring keys share a bin, so each addition would wait for the one before. They take turns among several sums.
-    keys = pattern.shape[3]
-    lanes = 1 + math.isqrt(keys) // 2
-    turns = torch.arange(keys, device=pattern.device) % lanes
-    places = turns.add(places, alpha=lanes)
-    sums = pattern.new_zeros(*pattern.shape[:3], (bins + 1) * lanes)
-    sums.scatter_add_(3, places[:, None].expand_as(pattern), pattern)
-    return sums.unflatten(3, (-1, lanes))[..., :bins, :].sum(-1)
+    read: Callable[[Tile, Tensor], Float[Tensor, "b head r part"]]
+    moments: int
+    # How many of the bins 0, 1, 2-3, 4-7 and so on a distance can fall in.
+    bins: int
 
 
-def along_text(queries: Int[Tensor, "batch query"], keys: Int[Tensor, "batch key"], slots: int) -> Ruler:
-    """From the tokens' positions."""
-    own, others = queries.float(), keys.float()
-    return Ruler(lambda tile: (tile.of_rows(own)[:, :, None] - tile.of_keys(others)[:, None]).abs_(), slots)
+def _weighted(
+    pattern: Float[Tensor, "b head r c"], table: Float[Tensor, "b r c"]
+) -> Float[Tensor, "b head r 1"]:
+    return (table[:, :, None] @ pattern.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
 
 
-def across_image(queries: Int[Tensor, "batch query"], keys: Int[Tensor, "batch key"], grid: Patches) -> Ruler:
+def along_text(call: AttentionCall) -> Ruler:
+    attention = call.attention
+    bins = call.tokens.slots.bit_length() + 1
+    queries, keys = (upload(table, attention.device) for table in (call.query_positions, call.key_positions))
+    # Where the bins begin, from the furthest behind the query to the furthest ahead that the mask allows.
+    reaches = 2 ** torch.arange(bins, device=attention.device)
+    ahead = reaches[:1] if attention.visibility.after == 0 else reaches
+    edges = queries[..., None] + torch.cat([1 - reaches.flip(0), ahead])
+    cuts = keys_before(call.key_positions, pad(edges, (1, 0), value=1))
+    own, others = queries.to(attention.dtype), keys.to(attention.dtype)
+
+    def read(tile: Tile, pattern: Tensor) -> Tensor:
+        position, key_positions = tile.of_rows(own)[..., None], tile.of_keys(others)[:, None]
+        # Subtracting the first token afterwards would lose the digits of whatever a strong sink leaves.
+        later_moment = _weighted(pattern, (position - key_positions).abs_().mul_(key_positions.sign()))
+        is_first, column = (key_positions[:, None] == 0).max(3, keepdim=True)
+        first = pattern.gather(3, column.expand(*pattern.shape[:3], 1)) * is_first
+        moment = later_moment + first * position[:, None]
+        later, from_edge = sums_from(tile, pattern, cuts).tensor_split([1], 3)
+        runs = from_edge.diff().neg_().clamp_(min=0)
+        by_bin = runs[..., :bins].flip(3)
+        by_bin[..., 1 : len(ahead)] += runs[..., bins:]
+        return torch.cat([moment, from_edge[..., :1], later_moment, later, by_bin], 3)
+
+    return Ruler(read, 4, bins)
+
+
+def _by_pair(measure: Callable[[Tile], Float[Tensor, "b r c"]], longest: int) -> Ruler:
+    bins = longest.bit_length() + 1
+
+    def read(tile: Tile, pattern: Tensor) -> Tensor:
+        distances = measure(tile)
+        # One more bin takes the pairs that have no distance.
+        places = torch.bucketize(distances, 2.0 ** torch.arange(bins, device=pattern.device), right=True)
+        by_bin = pattern.new_zeros(*pattern.shape[:3], bins + 1)
+        by_bin = by_bin.scatter_add_(3, places[:, None].expand_as(pattern), pattern)[..., :bins]
+        moment = _weighted(pattern, distances.to(pattern.dtype).nan_to_num(posinf=0))
+        return torch.cat([moment, by_bin.sum(3, keepdim=True), by_bin], 3)
+
+    return Ruler(read, 2, bins)
+
+
+def across_image(call: AttentionCall, grid: Patches) -> Ruler:
     """In a straight line between the centres of two patches. A token that the model adds has no place."""
 
     def places(positions: Tensor) -> Float[Tensor, "batch token 2"]:
@@ -69,14 +94,16 @@ def across_image(queries: Int[Tensor, "batch query"], keys: Int[Tensor, "batch k
             torch.cat([cells // grid.columns, cells % grid.columns], -1).float().where(cells >= 0, torch.nan)
         )
 
-    own, others = places(queries), places(keys)
+    own, others = (
+        upload(places(table), call.v.device) for table in (call.query_positions, call.key_positions)
+    )
 
     def measure(tile: Tile) -> Tensor:
         row, column = tile.of_rows(own)[:, :, None].unbind(-1)
         key_row, key_column = tile.of_keys(others)[:, None].unbind(-1)
         return torch.hypot(row - key_row, column - key_column).nan_to_num_(torch.inf)
 
-    return Ruler(measure, grid.rows + grid.columns)
+    return _by_pair(measure, grid.rows + grid.columns)
 
 
 class Hops:
@@ -132,15 +159,15 @@ class Hops:
 
 def along_edges(hops: Hops, edges: EdgeList) -> Ruler:
     """For a sparse layer, whose edges need not be the graph's."""
-    by_pair = hops.between(*edges.pairs.triples)
-    longest = int(by_pair.nan_to_num(posinf=0).numpy().max(initial=0))
-    by_pair = upload(by_pair, edges.inputs.device)
+    of_pairs = hops.between(*edges.pairs.triples)
+    longest = int(of_pairs.nan_to_num(posinf=0).numpy().max(initial=0))
+    of_pairs = upload(of_pairs, edges.inputs.device)
 
     def measure(tile: Tile) -> Tensor:
         assert isinstance(tile, EdgeTile)
-        return by_pair[edges.pairs.find(*tile.triples)[0], None, None]
+        return of_pairs[edges.pairs.find(*tile.triples)[0], None, None]
 
-    return Ruler(measure, longest)
+    return _by_pair(measure, longest)
 
 
 def among_nodes(hops: Hops, queries: Int[Tensor, "batch query"], slots: int, device: torch.device) -> Ruler:
@@ -152,6 +179,6 @@ def among_nodes(hops: Hops, queries: Int[Tensor, "batch query"], slots: int, dev
         return upload(hops.between(inputs[batch], queries[batch, rows, None], keys), device)
 
     if queries.numel() * slots > HELD_PAIRS:
-        return Ruler(lambda tile: search(tile.batch, tile.rows)[..., tile.keys], slots)
+        return _by_pair(lambda tile: search(tile.batch, tile.rows)[..., tile.keys], slots)
     whole = search(slice(None), slice(None))
-    return Ruler(lambda tile: whole[tile.batch, tile.rows, tile.keys], slots)
+    return _by_pair(lambda tile: whole[tile.batch, tile.rows, tile.keys], slots)

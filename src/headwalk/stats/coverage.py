@@ -12,15 +12,16 @@ from typing import Any, ClassVar, SupportsIndex
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+from torch.nn.functional import pad
 
 from headwalk._typing import Positions, checked
-from headwalk.engine.largest import largest_sums
-from headwalk.engine.tiles import Tile
+from headwalk.engine.row_parts import keys_before, largest_sums, sums_from
+from headwalk.engine.tiles import Tile, tile_slices
 from headwalk.errors import InputError, NotApplicableError
 from headwalk.record import AttentionCall, upload
 from headwalk.record.facts import Fact
 from headwalk.stats.base import Statistic
-from headwalk.stats.chance import chance_total
+from headwalk.stats.head_sums import HeadSums, chance_total
 from headwalk.stats.keys import SHARE, UP_TO_ONE, Key, Keys
 from headwalk.stats.measurement import Measurement
 from headwalk.stats.sums import FinalSums, Sums
@@ -92,51 +93,53 @@ class Coverage(Statistic):
         attention, budgets = at.call.attention, self.budgets
         if at.call.tokens.graph is not None or attention.edges is not None:
             raise NotApplicableError("a graph's nodes have no first and last, and no cache")
-        widths = at.once(
-            ("window widths", *budgets, self.sinks),
-            lambda: upload(torch.tensor(budgets, device="cpu").float() - self.sinks, attention.device),
-        )
-        far = partial(_far_mass, at.query_positions, at.key_positions, self.sinks, widths)
+        name = "window", *budgets, self.sinks, attention.visibility, at.call.key_layout, at.call.rows
+        window = partial(_inside_and_outside, at.once(name, lambda: self._cuts(at)))
         if attention.visibility.after != 0 and at.rows.any():
             at.note(*(Fact(_SEES_AHEAD, layer=own.layer) for own in at.each_layer))
 
         def terms(tile: Tile) -> Tensor:
-            outside = far(tile)
-            window = (tile.pattern.sum(-1)[:, :, None] - outside).clamp(min=0)
-            return torch.stack([window, largest_sums(tile.pattern, budgets).mT, outside], 2)
+            return torch.cat([window(tile), largest_sums(tile.pattern, budgets)], 3)
 
-        by_row = at.row_sums(terms, shape=(attention.shape[1], 3, len(budgets)))
-        chance = chance_total(at, ("far", *budgets, self.sinks), far, len(budgets))
+        sums = at.sweep.add(HeadSums(attention, terms, 3 * len(budgets)))
+        chance = chance_total(at, name, window, 2 * len(budgets))
 
         def collect() -> Sums:
-            rows = by_row()
-            at.show_tokens(dict(zip(Coverage._keys, rows.unbind(2), strict=False)))
-            return {"masses": torch.cat([at.total(rows), chance()[:, :, None]], 2)}
+            names = "window_mass", "far_mass", "top_mass"
+            at.show_tokens(dict(zip(names, sums.by_row.chunk(3, 2), strict=True)))
+            totals = dict(zip(names, at.total(sums.by_row).chunk(3, 2), strict=True))
+            return totals | {"far_chance": chance()[..., len(budgets) :]}
 
         return collect
 
+    def _cuts(self, at: Measurement) -> Int[Tensor, "batch query cut"]:
+        """For each row: its first key, the first after its sinks, and the first of each budget's last keys."""
+        ends = _last_positions(at)[..., None] + 1
+        widths = upload(torch.tensor(self.budgets, device="cpu") - self.sinks, ends.device)
+        positions = pad((ends - widths).clamp(min=self.sinks), (1, 0), value=self.sinks)
+        return pad(keys_before(at.call.key_positions, positions), (1, 0))
+
     def finish_sums(self, sums: FinalSums) -> dict[str, Tensor]:
-        return dict(zip(Coverage._keys, sums.mean("masses").unbind(2), strict=True))
+        return {key: sums.mean(key) for key in Coverage._keys}
 
     def _protocol_entries(self, facts: Collection[Fact]) -> dict[str, Any]:
         layers = sorted(fact.layer for fact in facts if fact.kind == _SEES_AHEAD)
         return {"non_causal_layers": layers} if layers else {}
 
 
-def _far_mass(
-    queries: Int[Tensor, "batch query"],
-    keys: Int[Tensor, "batch key"],
-    sinks: int,
-    widths: Float[Tensor, "budget"],
-    tile: Tile,
-) -> Float[Tensor, "b head budget r"]:
-    """The attention outside each window, which is the first `sinks` positions and a row's last `width`."""
-    positions, visibility = tile.of_keys(keys)[:, None].float(), tile.attention.visibility
-    if visibility.after == 0:
-        last = tile.of_rows(queries)[:, :, None]
-    else:
-        is_seen = visibility.allowed(tile.batch, tile.rows, tile.keys, keys.device).any(1)
-        last = positions.where(is_seen, -1).amax(-1, keepdim=True)
-    ages = last - positions.where(positions >= sinks, torch.inf)
-    is_far = (ages[:, :, None] >= widths[:, None]).to(tile.pattern.dtype)
-    return (is_far @ tile.pattern.permute(0, 2, 3, 1)).permute(0, 3, 2, 1)
+def _last_positions(at: Measurement) -> Int[Tensor, "batch query"]:
+    """That of the last key which the mask shows each row. Under a causal mask it is the row's own."""
+    attention, positions = at.call.attention, at.key_positions
+    if attention.visibility.after == 0:
+        return at.query_positions
+    last = torch.zeros_like(at.query_positions)
+    for batch, rows in tile_slices(attention):
+        is_seen = attention.visibility.allowed(batch, rows, slice(0, positions.shape[1]), positions.device)
+        last[batch, rows] = positions[batch, None].where(is_seen.any(1), -1).amax(-1)
+    return last
+
+
+def _inside_and_outside(cuts: Int[Tensor, "batch query cut"], tile: Tile) -> Float[Tensor, "b head r part"]:
+    """The attention in each budget's window, and then that outside each."""
+    whole, after_sinks, last = sums_from(tile, tile.pattern, cuts).tensor_split([1, 2], 3)
+    return torch.cat([whole - after_sinks + last, after_sinks - last], 3).clamp_(min=0)

@@ -9,7 +9,6 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, ClassVar
 
-import torch
 from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import pad
@@ -22,15 +21,15 @@ from headwalk.engine.distances import (
     along_edges,
     along_text,
     among_nodes,
-    attention_in_bins,
 )
 from headwalk.engine.tiles import Tile
 from headwalk.errors import NotApplicableError
-from headwalk.record import AttentionCall, Tokens, upload
+from headwalk.record import AttentionCall, Tokens
 from headwalk.record.facts import Fact, layers_by_value
-from headwalk.select import Selection
+from headwalk.record.key_sets import KeySet, ZonedKeys, keys_in_tile, keys_on
+from headwalk.select import Selection, keys_for_rows
 from headwalk.stats.base import Statistic
-from headwalk.stats.chance import chance_total
+from headwalk.stats.head_sums import HeadSums, chance_total
 from headwalk.stats.keys import NOT_NEGATIVE, SHARE, Key, Keys
 from headwalk.stats.measurement import Measurement
 from headwalk.stats.sums import FinalSums, Sums
@@ -38,8 +37,6 @@ from headwalk.stats.sums import FinalSums, Sums
 # Each bin's shortest distance. Every input has them all, so any two add up. A report drops the empty last ones.
 _BINS = [0, *(2**power for power in range(25))]
 _UNIT = "distance unit"
-# For each row: its attention times the distance, and its attention. Then both again, without the first token.
-_MOMENTS = 4
 _OF_THE_MASK = "It depends on the inputs' sizes and the mask, and not on the weights."
 
 
@@ -81,7 +78,7 @@ class Distance(Statistic):
         self, *, keys: Positions | None = None, prefix: str = "", queries: Positions | None = None
     ) -> None:
         super().__init__(prefix=prefix, queries=queries)
-        self.keys = None if keys is None else Selection.parse(keys, "keys")
+        self.keys = None if keys is None else Selection.parse_keys(keys, "keys")
 
     def _coordinates(self) -> dict[str, list[Any]]:
         return {"distance": _BINS}
@@ -92,41 +89,40 @@ class Distance(Statistic):
     def plan_sums(self, at: Measurement) -> Callable[[], Sums]:
         call = at.call
         unit = _unit(call)
-        name = "distance", self.keys, call.key_layout, call.attention.edges, at.weighting
-        ruler = at.once(name, lambda: self._on_chosen_keys(at, _ruler(at, unit)))
+        name = (
+            "distance",
+            self.keys,
+            call.key_layout,
+            call.attention.visibility,
+            call.attention.edges,
+            call.rows,
+        )
+        ruler, chosen = at.once(name, lambda: (_ruler(at), self._chosen_keys(at)))
         at.note(*(Fact(_UNIT, unit, own.layer) for own in at.each_layer))
-        is_later = at.once(("is later", call.key_layout), lambda: at.key_positions > 0)
-
-        def terms(tile: Tile) -> Tensor:
-            distances = ruler.measure(tile)
-            by_bin = attention_in_bins(tile.pattern, distances, ruler.bins)
-            return torch.cat([_moments(tile, distances, is_later), by_bin.mT], 2)
-
-        by_row = at.row_sums(terms, shape=(call.attention.shape[1], _MOMENTS + ruler.bins), additive=True)
-        chance = chance_total(at, name, partial(_measured_moments, ruler, is_later), _MOMENTS)
-        # Only text has a first token.
-        moments = slice(_MOMENTS if unit == "tokens" else 2)
+        terms, parts = partial(_terms, ruler, chosen), ruler.moments + ruler.bins
+        sums = at.sweep.add(HeadSums(call.attention, terms, parts))
+        chance = chance_total(at, name, terms, parts)
 
         def collect() -> Sums:
-            rows = by_row()
             if at.row_scores is not None:
-                at.show_tokens(_means(rows[:, :, moments], "mean_distance", "distance_without_first"))
-            total = at.total(rows)
+                at.show_tokens(
+                    _means(sums.by_row[:, :, : ruler.moments], "mean_distance", "distance_without_first")
+                )
+            moments, by_bin = at.total(sums.by_row).split([ruler.moments, ruler.bins], 2)
             return {
-                "moments": total[..., moments],
-                "chance": chance()[..., moments],
-                "bins": pad(total[..., _MOMENTS:], (0, len(_BINS) - ruler.bins)),
+                "moments": moments,
+                "chance": chance()[..., : ruler.moments],
+                "bins": pad(by_bin, (0, len(_BINS) - ruler.bins)),
             }
 
         return collect
 
-    def _on_chosen_keys(self, at: Measurement, ruler: Ruler) -> Ruler:
+    def _chosen_keys(self, at: Measurement) -> KeySet | None:
         if self.keys is None:
-            return ruler
-        chosen = upload(at.call.of_keys(at.choose_keys(self.keys, f"keys={self.keys}")), at.call.v.device)
-        return ruler._replace(
-            measure=lambda tile: ruler.measure(tile).where(tile.of_keys(chosen)[:, None], torch.inf)
-        )
+            return None
+        # This notes whether the selection has matched anything.
+        at.choose_keys(self.keys.in_any_zone, f"keys={self.keys}")
+        return keys_on(keys_for_rows(self.keys, at.call, at.choose_keys), at.call.v.device)
 
     def finish_sums(self, sums: FinalSums) -> dict[str, Tensor]:
         values = {
@@ -146,8 +142,8 @@ def _unit(call: AttentionCall) -> str:
     if tokens.whole is not None or tokens.by_type:
         raise NotApplicableError("its graph has several sets of nodes, and hops are counted only within one")
     call.require_one_token_set()
-    if tokens.graph is not None:
-        if tokens.graph.edges is None:
+    if tokens.graph is not None or call.attention.edges is not None:
+        if tokens.graph is None or tokens.graph.edges is None:
             raise NotApplicableError(
                 "the graph's edges are unknown, so it has no hops. Give the model edge_index"
             )
@@ -159,12 +155,12 @@ def _unit(call: AttentionCall) -> str:
     return "tokens"
 
 
-def _ruler(at: Measurement, unit: str) -> Ruler:
+def _ruler(at: Measurement) -> Ruler:
     call, tokens = at.call, at.call.tokens
-    if unit == "tokens":
-        return along_text(at.query_positions, at.key_positions, tokens.slots)
     if tokens.patches is not None:
-        return across_image(at.query_positions, at.key_positions, tokens.patches)
+        return across_image(call, tokens.patches)
+    if tokens.graph is None:
+        return along_text(call)
     hops = at.once(("hops", tokens), lambda: _hops(tokens))
     if call.attention.edges is not None:
         return along_edges(hops, call.attention.edges)
@@ -176,17 +172,13 @@ def _hops(tokens: Tokens) -> Hops:
     return Hops(tokens.graph.edges, tokens.given_nodes)
 
 
-def _moments(tile: Tile, distances: Float[Tensor, "b r c"], is_later: Tensor) -> Float[Tensor, "b head 4 r"]:
-    # Subtracting the first token afterwards would lose the digits of whatever a strong sink leaves.
-    later = tile.of_keys(is_later)[:, None]
-    lengths = distances.to(tile.pattern.dtype).nan_to_num(posinf=0)
-    counted = (distances < torch.inf).to(lengths.dtype)
-    weights = torch.stack([lengths, counted, lengths * later, counted * later], 2)
-    return (weights @ tile.pattern.permute(0, 2, 3, 1)).permute(0, 3, 2, 1)
-
-
-def _measured_moments(ruler: Ruler, is_later: Tensor, tile: Tile) -> Float[Tensor, "b head 4 r"]:
-    return _moments(tile, ruler.measure(tile), is_later)
+def _terms(ruler: Ruler, chosen: KeySet | None, tile: Tile) -> Float[Tensor, "b head r part"]:
+    pattern = tile.pattern
+    if isinstance(chosen, ZonedKeys):
+        pattern = pattern * keys_in_tile(chosen, tile.batch, tile.rows, tile.keys, pattern.device)
+    elif chosen is not None:
+        pattern = pattern * tile.of_keys(chosen)[:, None, None].to(pattern.dtype)
+    return ruler.read(tile, pattern)
 
 
 def _means(moments: Float[Tensor, "batch head moment *rest"], *names: str) -> dict[str, Tensor]:
