@@ -19,7 +19,7 @@ from headwalk.hosts import Host
 from headwalk.hosts.finding.layers import NO_SOFTMAX
 from headwalk.record.facts import LEFT_OUT, SAMPLED_EDGES, SAMPLED_ROWS, Fact, layers_by_value, values_of
 from headwalk.results import Report
-from headwalk.results.arrays import COUNT, PER_INPUT, SAMPLING_ERROR, STDERR
+from headwalk.results.arrays import COUNT, PER_INPUT, SAMPLING_ERROR, STDERR, without_empty_bins
 from headwalk.run.accumulator import SIZES, Totals
 from headwalk.run.columns import Columns
 from headwalk.run.omissions import omission_notes
@@ -87,7 +87,7 @@ def report_of(
 ) -> Report:
     """`known` holds those of the protocol's entries that only the caller knows."""
     coordinates = {dim: labels for stat in options.stats for dim, labels in stat._coordinates().items()}
-    data = _dataset(totals, modules, coordinates)
+    data = without_empty_bins(_dataset(totals, modules, coordinates))
     unmatched = nothing_matched(totals.facts)
     if not unmatched and any(stat.queries is not None for stat in options.stats):
         counts = (array.values for name, array in data.variables.items() if str(name).endswith(COUNT))
@@ -134,6 +134,8 @@ def _protocol(totals: Totals, options: Options, host: Host, modules: Modules) ->
         "notes": notes,
         "interrupted": False,
     }
+    for stat in stats:
+        protocol |= stat._protocol_entries(facts)
     if scopes := {key: stat._scope() for stat in stats if stat._scope() for key in stat._known_keys}:
         protocol["scopes"] = scopes
     if maxima := [name for stat in stats for name, key in stat._known_keys.items() if key.is_maximum]:

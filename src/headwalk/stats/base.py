@@ -147,6 +147,10 @@ class Statistic:
         """Warnings about the finished run, given how many inputs had each length."""
         return []
 
+    def _protocol_entries(self, facts: Collection[Fact]) -> dict[str, Any]:
+        """What its findings need to know of the finished run, beyond its numbers."""
+        return {}
+
     # What the meter and the report ask of any statistic.
 
     @property

@@ -119,7 +119,7 @@ class Scores:
 
     def _edge_set(self, edges: EdgeSet) -> dict[str, Any]:
         rows = self._of_tokens(edges.rows).expand(self._attention.shape[1], -1)
-        return {"rows": bits(rows), "keys": bits(edges.keys[self._row].cpu()[self._real])}
+        return {"rows": bits(rows), "keys": bits(edges.shared_keys[self._row].cpu()[self._real])}
 
     def _recipe(self) -> dict[str, Any]:
         attention, visibility = self._attention, self._attention.visibility
