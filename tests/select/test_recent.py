@@ -1,18 +1,20 @@
 """`hw.recent` against the dense reference, in which a choice of keys is a function of the two positions."""
 
 import random
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pytest
+import reference
 import torch
 import written_models
 from circuit_reference import assert_near, change_without, with_gradients
-from edit_cases import INPUTS, assert_edits_match, spec
+from edit_cases import INPUTS, Flatten, assert_edits_match, flattened, spec
 from edit_reference import assert_close, edited_run
 from graph_models import Net, random_graphs
 from head_reference import messages
-from models import HOSTS, in_host, packed, padded, tiny, token_lists
+from models import FAMILIES, HOSTS, build, in_host, packed, padded, tiny, token_lists
 from torch.nn.functional import cross_entropy
 from transformers import DynamicCache
 from work import Work
@@ -361,8 +363,57 @@ def test_it_needs_a_sequence():
     cases = [
         (tiny("t5"), {"input_ids": ids, "decoder_input_ids": ids}, "cross-attention"),
         (tiny("vit"), {"pixel_values": torch.randn(1, 3, 12, 12)}, "patches"),
+        # Its patches are shuffled, so their layout is unknown.
+        (build("ViTMAEModel", **FAMILIES["vit"][1]), {"pixel_values": torch.randn(1, 3, 12, 12)}, "patches"),
         (Net("gat"), {name: graph[name] for name in ("x", "edge_index", "edge_attr")}, "nodes"),
     ]
     for model, inputs, cause in cases:
         with pytest.raises(hw.NotApplicableError, match=cause), hw.intervene(model, edit):
             model(**inputs)
+
+
+@pytest.mark.parametrize("edits", [[], [Flatten()]], ids=["plain", "after a pattern edit"])
+def test_energy_and_transport_over_recent_keys(edits):
+    model, specs = tiny("llama"), [spec("pattern", function=flattened) for _ in edits]
+    stats = [hw.Energy(keys=~STREAMING), hw.Transport(keys=~STREAMING)]
+    with hw.intervene(model, hw.Temperature(1.0), *edits):
+        report = hw.profile(model, INPUTS, stats=stats, per_input=True)
+    for number, ids in enumerate(INPUTS):
+        for place, layer in enumerate(edited_run(model, ids, specs)[1]):
+            with torch.no_grad():
+                kept = replace(layer.dense(), A=layer.A * ~table(streaming, len(ids)))
+                expected = reference.layer_statistics(kept)
+            for key in reference.TRANSPORT + reference.ENERGY:
+                np.testing.assert_allclose(
+                    report.per_input(key)[number, place], expected[key], 1e-4, 1e-6, err_msg=key
+                )
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@torch.no_grad()
+def test_distance_counts_the_tokens_that_a_cache_has_evicted(attention):
+    """Each layer and KV head keeps tokens of its own, so that no key's index says how far back it is."""
+    model, ids = tiny("llama", attention), torch.tensor(token_lists(16))
+    kept = torch.tensor([[[0, 3, 8, 11], [0, 7, 9, 10]], [[1, 2, 6, 9], [1, 2, 6, 9]]])
+
+    def decode(edit):
+        with hw.watch(model, stats=hw.Sinks()):
+            cache = model(ids[:, :12]).past_key_values
+        for layer, own in zip(cache.layers, kept, strict=True):
+            index = own[None, :, :, None]
+            layer.keys, layer.values = (t.take_along_dim(index, 2) for t in (layer.keys, layer.values))
+        stat = hw.AttentionTo({"near": hw.recent(5), "ring": hw.recent(6) & ~hw.recent(5)})
+        with hw.intervene(model, edit), hw.watch(model, stats=stat) as probe, hw.capture(model) as run:
+            steps = [
+                model(ids[:, [place]], position_ids=torch.tensor([[place]]), past_key_values=cache).logits
+                for place in range(12, 16)
+            ]
+        return torch.cat(steps), probe.report()["attention_to"], run.calls
+
+    logits, on_spans, calls = decode(hw.Knockout(None, ~hw.recent(6)))
+    assert_close(logits, decode(ByHand(lambda i, j: i - j >= 6))[0])
+    np.testing.assert_allclose(on_spans.sum("span"), 1, rtol=1e-5)
+    assert (on_spans.sel(span="ring") > 0).all()
+    # At position 12 the window begins at 7, which leaves this layer only token 9 and the query.
+    first = calls[0][1]
+    assert first.key_positions[0, first.pattern()[0, 0, 0] > 0].tolist() == [9, 12]

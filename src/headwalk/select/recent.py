@@ -73,7 +73,7 @@ def _require_a_sequence(selection: Selection, call: AttentionCall) -> None:
         what = "a graph's nodes have no order"
     elif call.source_tokens is not None:
         what = "cross-attention's queries and keys are in different sequences"
-    elif tokens.images is not None and tokens.images.patches is not None:
+    elif tokens.images is not None and tokens.images.is_vision_model:
         what = "an image's patches lie in a grid"
     else:
         return
