@@ -2,6 +2,7 @@
 
 import copy
 import random
+from contextlib import nullcontext
 from functools import cache
 
 import numpy as np
@@ -378,3 +379,40 @@ def test_a_step_spells_only_its_new_token(monkeypatch):
     with hw.intervene(small_model(), hw.Knockout("generated", selection)):
         generate(ids[:start], ids[start:-1])
     assert spelt == ids[:-2]
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_block_for_each_turn_on_a_shared_system_prompt(by_hand):
+    """In each block, -1 is that turn's question."""
+    model, ids, turns = small_model(), IDS[0], TURNS[0]
+    pattern = reference.dense_layers(model, ids)[1].A
+    spans = {"system": hw.role("system", tokenizer=SMOL), "question": hw.role("user", -1, tokenizer=SMOL)}
+    stat = hw.AttentionTo(spans, queries=hw.role("assistant", -1, tokenizer=SMOL))
+    # Only `generate` is given the ids of a cache that no block saw.
+    with torch.no_grad(), hw.capture(model) if by_hand else nullcontext():
+        cache = copy.deepcopy(model(torch.tensor([ids[: turns[1].whole[0]]])).past_key_values)
+    for number in range(2):
+        answer = expected(turns, "assistant", number)
+        start, stop = answer[0], answer[-1] + 2
+        with torch.no_grad(), hw.watch(model, stats=stat) as probe:
+            if by_hand:
+                model(torch.tensor([ids[cache.get_seq_length() : stop]]), past_key_values=cache)
+            else:
+                generate(ids[:start], ids[start:stop], past_key_values=cache)
+        for name, keys in {"system": turns[0].text, "question": expected(turns, "user", number)}.items():
+            measured = probe.report()["attention_to"].sel(layer=1, span=name)
+            np.testing.assert_allclose(measured, pattern[:, answer][..., keys].sum(-1).mean(-1), rtol=1e-4)
+
+
+def test_each_beam_has_its_own_answer():
+    model, prompt = small_model(), SMOL.apply_chat_template(talk("su"), add_generation_prompt=True).input_ids
+    # The beams close their answers at different steps.
+    words = [*SMOL.encode("At nine"), SMOL.eos_token_id]
+    options = dict(max_new_tokens=7, num_beams=3, num_return_sequences=3)
+    selection = hw.role("assistant", tokenizer=SMOL) | 0
+    with hw.watch(model, stats=of_rows(selection), per_input=True) as probe:
+        output = model.generate(torch.tensor([prompt]), prefix_allowed_tokens_fn=lambda *_: words, **options)
+    answers = [[*row[len(prompt) : -1].tolist(), words[-1]] for row in output]
+    lengths = [answer.index(words[-1]) for answer in answers]
+    assert len(set(lengths)) > 1
+    assert rows_of(probe.report()) == [[0, *range(len(prompt), len(prompt) + length)] for length in lengths]
