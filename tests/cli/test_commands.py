@@ -47,6 +47,22 @@ def test_spans_are_named_by_their_text(headwalk):
         assert code == 1 and message in err.splitlines()[-1]
 
 
+def test_distance_and_coverage_take_their_budgets(headwalk):
+    code, out, _ = headwalk("profile model texts.txt --stats distance,coverage --budgets 5,8 --out r.json")
+    assert code == 0 and "mean distance is" in out and "too few keys" in " ".join(out.split())
+    expected = hw.profile("model", PROMPTS, stats=[hw.Distance(), hw.Coverage([5, 8])], progress=False)
+    reference.assert_same(hw.Report.load("r.json"), expected)
+    code, out, _ = headwalk("sweep model texts.txt --lengths 8,10 --stats coverage")
+    assert code == 0 and "1024" in out
+    for options, message in [
+        ("--budgets 8", "applies to none"),
+        ("--stats coverage --budgets 0.5", "--budgets takes numbers"),
+        ("--stats coverage --budgets 2", "cannot hold sinks=4"),
+    ]:
+        code, _, err = headwalk(f"profile model texts.txt {options}")
+        assert code == 1 and message in err.splitlines()[-1]
+
+
 def test_max_rows_samples_and_says_so(headwalk):
     code, out, _ = headwalk("profile model texts.txt --max-rows 6 --out r.json")
     assert code == 0 and "Rows sampled (max_rows=6)" in out

@@ -11,6 +11,8 @@ import headwalk as hw
 STATISTICS = [
     hw.Bounds(),
     hw.HeadRoles(),
+    hw.Distance(keys=slice(1, None)),
+    hw.Coverage([3, 5], sinks=1),
     hw.Contribution(),
     hw.HeadWrites(),
     hw.HeadWrites(basis="stored", queries=-1),

@@ -21,7 +21,7 @@ PER_INPUT = "_per_input"
 SAMPLING_ERROR = "_sampling_error"
 RESERVED = (STDERR, COUNT, PER_INPUT, SAMPLING_ERROR)
 # The key whose last dimension, `distance`, has bins that double.
-BY_DISTANCE = "attention_by_distance"
+_BY_DISTANCE = "attention_by_distance"
 
 
 def summary_arrays(key: str, dims: tuple[Hashable, ...], tally: Tally) -> dict[str, Any]:
@@ -43,7 +43,9 @@ def summarised(per_input: Mapping[str, xr.DataArray], are_maxima: bool = False) 
 
 
 def _keys_by_distance(data: xr.Dataset) -> list[str]:
-    return [name for name in map(str, data) if name.endswith(BY_DISTANCE) and "distance" in data[name].dims]
+    """A user's own key of that name has no `distance_chance` beside it."""
+    keys = [name for name in map(str, data) if name.endswith(_BY_DISTANCE)]
+    return [key for key in keys if key.removesuffix(_BY_DISTANCE) + "distance_chance" in data]
 
 
 def without_empty_bins(data: xr.Dataset) -> xr.Dataset:

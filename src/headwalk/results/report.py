@@ -61,7 +61,7 @@ class StatisticsResult(Result):
     _dimensions: ClassVar[Mapping[str, Dimension]] = {
         "query": Dimension("Position of the query"),
         "position": Dimension("Position of the key"),
-        "distance": Dimension("Distance, from the bin's start", is_logarithmic=True),
+        "distance": Dimension("Distance (start of the bin)", is_logarithmic=True),
         "budget": Dimension("Budget", is_logarithmic=True),
         "receiver": Dimension("Receiver head"),
         "source": Dimension("Source head"),

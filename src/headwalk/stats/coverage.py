@@ -5,7 +5,7 @@ most that any choice could keep. A row with no more keys than the budget is cove
 findings go by the attention that falls outside the window, beside how much of uniform attention would.
 """
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, ClassVar, SupportsIndex
 
@@ -14,12 +14,13 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import pad
 
-from headwalk._typing import Positions, checked
+from headwalk._typing import Indices, Positions, checked
 from headwalk.engine.row_parts import keys_before, largest_sums, sums_from
 from headwalk.engine.tiles import Tile, tile_slices
 from headwalk.errors import InputError, NotApplicableError
 from headwalk.record import AttentionCall, upload
 from headwalk.record.facts import Fact
+from headwalk.record.numbers import whole_numbers
 from headwalk.stats.base import Statistic
 from headwalk.stats.head_sums import HeadSums, chance_total
 from headwalk.stats.keys import SHARE, UP_TO_ONE, Key, Keys
@@ -44,10 +45,10 @@ class Coverage(Statistic):
     _keys: ClassVar[Keys] = {
         "window_mass": Key("head, budget", "mean_i Σ A^h_ij over the first `sinks` keys and the last budget - sinks",
             "Attention in the window", "The attention that a cache of the first and the latest keys would keep.",
-            _SHORT_ROWS, SHARE),
+            _SHORT_ROWS, UP_TO_ONE),
         "top_mass": Key("head, budget", "mean_i Σ A^h_ij over the row's `budget` largest entries",
             "Attention on the largest keys", "The most attention that any choice of so many keys could keep.",
-            _SHORT_ROWS, SHARE),
+            _SHORT_ROWS, UP_TO_ONE),
         "far_mass": Key("head, budget", "mean_i Σ A^h_ij over the keys outside the window",
             "Attention outside the window", "The attention that a cache of the first and the latest keys would lose.",
             "Losing attention does not show that the output changes; knock those edges out to see.", SHARE),
@@ -59,23 +60,21 @@ class Coverage(Statistic):
     @checked
     def __init__(
         self,
-        budgets: SupportsIndex | Iterable[SupportsIndex],
+        budgets: Indices,
         sinks: SupportsIndex = 4,
         *,
         prefix: str = "",
         queries: Positions | None = None,
     ) -> None:
         super().__init__(prefix=prefix, queries=queries)
-        self.budgets = sorted(
-            {int(size) for size in (budgets if isinstance(budgets, Iterable) else [budgets])}
-        )
-        self.sinks = int(sinks)
+        if isinstance(budgets, list | tuple | range) and not budgets:
+            raise InputError("budgets is empty. Pass numbers of keys, as in [64, 256].")
+        self.budgets = sorted(whole_numbers(budgets, "budgets"))
+        (self.sinks,) = whole_numbers(sinks, "sinks")
         if self.sinks < 0:
             raise InputError(f"sinks is a number of keys, at least 0, not {sinks}.")
-        if not self.budgets or self.budgets[0] < 1:
-            raise InputError(
-                f"budgets are numbers of keys, each at least 1, as in [64, 256], not {self.budgets}."
-            )
+        if self.budgets[0] < 1:
+            raise InputError(f"A budget is a number of keys, at least 1, not {self.budgets[0]}.")
         if self.budgets[0] < self.sinks:
             raise InputError(
                 f"A budget includes its sinks, so a budget of {self.budgets[0]} cannot hold sinks={self.sinks}. "

@@ -30,7 +30,7 @@ from headwalk.record.key_sets import KeySet, ZonedKeys, keys_in_tile, keys_on
 from headwalk.select import Selection, keys_for_rows
 from headwalk.stats.base import Statistic
 from headwalk.stats.head_sums import HeadSums, chance_total
-from headwalk.stats.keys import NOT_NEGATIVE, SHARE, Key, Keys
+from headwalk.stats.keys import NOT_NEGATIVE, SHARE, UP_TO_ONE, Key, Keys
 from headwalk.stats.measurement import Measurement
 from headwalk.stats.sums import FinalSums, Sums
 
@@ -64,7 +64,7 @@ class Distance(Statistic):
             "Each bin is twice as wide as the one before, so even uniform attention rises along them.", SHARE),
         "counted_attention": Key("head", "mean_i Σ_j A^h_ij", "Attention that is counted",
             "How much of a row's attention the distances describe.",
-            "Where it is small, the distances say little about what the head does.", SHARE),
+            "Where it is small, the distances say little about what the head does.", UP_TO_ONE),
         "distance_without_first": Key("head", "On text: `mean_distance` over j > 0",
             "Mean distance without the first token", "How far away a head reads, apart from a first-token sink.",
             "A sink at any other token still counts.", NOT_NEGATIVE),
@@ -150,7 +150,7 @@ def _unit(call: AttentionCall) -> str:
         return "hops"
     if tokens.patches is not None:
         return "patches"
-    if tokens.images is not None and not tokens.images.placeholders and tokens.known_ids is None:
+    if tokens.images is not None and tokens.images.is_vision_model:
         raise NotApplicableError(f"the places of its image's patches are unknown: {tokens.why_no_image}")
     return "tokens"
 

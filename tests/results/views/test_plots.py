@@ -181,3 +181,23 @@ def test_spans_and_positions_plot_and_make_a_page():
     page = report.to_html()
     assert "<b>first" not in page and "&lt;b&gt;first" in page
     assert set(report.to_frame()["key"]) == set(report)
+
+
+def test_distances_and_budgets_plot_and_make_a_page():
+    stats = [hw.Distance(), hw.Coverage([4, 8], sinks=1)]
+    report = hw.profile(tiny("llama"), INPUTS, stats=stats, progress=False)
+    by_distance = report["attention_by_distance"]
+    for where, cells in (({}, by_distance.mean("head")), ({"layer": 1}, by_distance.sel(layer=1))):
+        np.testing.assert_array_equal(
+            report.plot("attention_by_distance", **where).images[0].get_array(), cells
+        )
+    for key, labels in (("attention_by_distance", [0, 1, 2, 4, 8]), ("top_mass", [4, 8])):
+        (line,) = report.plot(key, layer=1, head=2).lines
+        np.testing.assert_array_equal(line.get_data(), [labels, report[key].sel(layer=1, head=2)])
+    small, large = (ax.images[0] for ax in report.plot("window_mass"))
+    np.testing.assert_array_equal(large.get_array(), report["window_mass"].sel(budget=8))
+    assert small.get_clim() == large.get_clim()
+    assert len(report.plot()) == 3 + 2 * 2
+    assert len(report.plot("window_mass", others=[report])) == 2
+    assert "How much attention would a small cache keep?" in report.to_html()
+    assert report.top("window_mass", 1, budget=4)[0] in report.top("far_mass", 1, lowest=True, budget=4)

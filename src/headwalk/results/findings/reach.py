@@ -14,6 +14,7 @@ from headwalk.results.findings.wording import (
     first_few,
     highest_first,
     layers_named,
+    listed,
     named,
     rows_of,
     span,
@@ -43,8 +44,9 @@ def _beside(report: Result, key: str, **others: str) -> pd.DataFrame:
     return estimates(report, key).join(table[list(others)])
 
 
-def _of(some: pd.DataFrame, rows: pd.DataFrame) -> str:
-    return f"{len(some)} of {counted(len(rows), 'head')}"
+def _of(some: pd.DataFrame, rows: pd.DataFrame, one: str, several: str) -> str:
+    """As in "1 of 8 heads is local", given that ending for one head and for several."""
+    return f"{len(some)} of {counted(len(rows), 'head')} {one if len(some) == 1 else several}"
 
 
 def _lowest_first(rows: pd.DataFrame) -> pd.DataFrame:
@@ -70,12 +72,12 @@ def _distances(rows: pd.DataFrame, unit: str) -> Iterator[str]:
     far = rows[rows["low"].fillna(rows["mean"]) > _FAR_REACHING * rows["chance"]]
     if not local.empty:
         yield (
-            f"{aside}{_of(local, rows)} are local: they read at under half of uniform attention's distance. In {unit}, "
-            f"it is shortest in {first_few(_lowest_first(local))}."
+            f"{aside}{_of(local, rows, 'is', 'are')} local, with under half of uniform attention's distance. "
+            f"In {unit}, it is shortest in {first_few(_lowest_first(local))}."
         )
     if not far.empty:
         yield (
-            f"{aside}{_of(far, rows)} are far-reaching: they read at over {_FAR_REACHING} times uniform attention's "
+            f"{aside}{_of(far, rows, 'is', 'are')} far-reaching, with over {_FAR_REACHING} times uniform attention's "
             f"distance. In {unit}, it is longest in {first_few(highest_first(far))}. "
             "A distant sink would look the same."
         )
@@ -90,7 +92,7 @@ def _first_token_warning(rows: pd.DataFrame) -> Iterator[str]:
     if not inflated.empty:
         worst = inflated.loc[(inflated["whole"] - inflated["mean"]).idxmax()]
         yield (
-            f"Attention on the first token makes {_of(inflated, rows)} look far-reaching in mean_distance: head "
+            f"{_of(inflated, rows, 'has', 'have')} a mean_distance that attention on the first token inflates: head "
             f"{worst['place']} has {format_number(worst['whole'])} with it and {format_number(worst['mean'])} "
             "without. Rank heads by distance_without_first, or pass keys=slice(1, None) to Distance."
         )
@@ -134,8 +136,17 @@ def _how_clear(heads: pd.DataFrame, is_clear: pd.Series) -> str:
     return f" The intervals make that clear in {is_clear.sum() or 'none'} of them."
 
 
+def _are_streaming(rows: pd.DataFrame) -> str:
+    return _of(rows[rows["is_streaming"]], rows, "is a streaming head", "are streaming heads")
+
+
+def _need_context(rows: pd.DataFrame) -> str:
+    return _of(rows[rows["needs_context"]], rows, "needs the far context", "need the far context")
+
+
 def _at_one_budget(rows: pd.DataFrame, budget: int, sinks: int) -> Iterator[str]:
-    window = f"a window of the first {sinks} and the last {budget - sinks} keys"
+    ends = [f"the {end} {count}" for end, count in (("first", sinks), ("last", budget - sinks)) if count]
+    window = f"a window of {listed(ends)} keys"
     streaming, far, even = (rows[rows[kind]] for kind in ("is_streaming", "needs_context", "is_even"))
     yield (
         f"On average {window} keeps {format_number(rows['window'].mean())} of a head's attention, and a row's {budget} "
@@ -147,20 +158,19 @@ def _at_one_budget(rows: pd.DataFrame, budget: int, sinks: int) -> Iterator[str]
     else:
         how_clear = _how_clear(streaming, streaming["high"] <= _STREAMING * streaming["chance"])
         yield (
-            f"On these inputs, {_of(streaming, rows)} are streaming heads: outside {window} they put at most a tenth "
-            f"of what uniform attention would.{how_clear} "
-            f"The least falls outside it in {first_few(_lowest_first(streaming))}."
+            f"On these inputs, {_are_streaming(rows)}: {window} loses at most a tenth of what it would of uniform "
+            f"attention.{how_clear} The least falls outside it in {first_few(_lowest_first(streaming))}."
         )
     if not far.empty:
         how_clear = _how_clear(far, far["low"] >= _NEEDS_CONTEXT * far["chance"])
         yield (
-            f"On these inputs, {_of(far, rows)} need the far context: outside {window} they put at least half of what "
-            f"uniform attention would.{how_clear} The most falls outside it in {first_few(highest_first(far))}."
+            f"On these inputs, {_need_context(rows)}: {window} loses at least half of what it would of uniform "
+            f"attention.{how_clear} The most falls outside it in {first_few(highest_first(far))}."
         )
     if not even.empty:
         yield (
-            f"{_of(even, rows)} spread their attention so evenly that no choice of {budget} keys keeps much more than "
-            f"the window does. The most falls outside it in {first_few(highest_first(even))}."
+            f"{_of(even, rows, 'spreads', 'spread')} attention so evenly that the window loses much, and no other "
+            f"choice of {budget} keys keeps much more. The most falls outside it in {first_few(highest_first(even))}."
         )
 
 
@@ -176,10 +186,7 @@ def coverage_findings(report: Result, prefix: str, sinks: int) -> list[str]:
         lines += _at_one_budget(rows[rows[dim] == budgets[0]], budgets[0], sinks)
     for budget in budgets[1:]:
         own = rows[rows[dim] == budget]
-        lines.append(
-            f"At a budget of {budget}, {_of(own[own['is_streaming']], own)} are streaming heads, and "
-            f"{own['needs_context'].sum()} need the far context."
-        )
+        lines.append(f"At a budget of {budget}, {_are_streaming(own)}, and {_need_context(own)}.")
 
     unjudged = every[is_causal].drop(rows.index)
     by_layers: dict[str, list[int]] = {}

@@ -124,10 +124,11 @@ def _label_cells(axis: Any, coordinate: xr.DataArray, describe: Describe) -> Non
         value = labels[int(place)] if place == int(place) and 0 <= place < len(labels) else ""
         return f"{value:g}" if isinstance(value, float) else str(value)
 
-    most = 12 if labels.dtype.kind == "i" else 7
+    dimension = describe(str(coordinate.name))
+    most = 12 if labels.dtype.kind == "i" and not dimension.is_logarithmic else 7
     axis.set_major_locator(MaxNLocator(most, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
     axis.set_major_formatter(label)
-    axis.set_label_text(plain(describe(str(coordinate.name)).label))
+    axis.set_label_text(plain(dimension.label))
 
 
 class Line(NamedTuple):
