@@ -22,6 +22,7 @@ from headwalk.record.inputs import Patches
 
 # The most pairs of nodes whose hops are held at once, unless the layer lists them as its edges.
 HELD_PAIRS = 2**21
+# A search starts from as many nodes as a word has bits.
 _BITS = 64
 
 
@@ -50,8 +51,9 @@ def along_text(call: AttentionCall) -> Ruler:
     # Where the bins begin, from the furthest behind the query to the furthest ahead that the mask allows.
     reaches = 2 ** torch.arange(bins, device=attention.device)
     ahead = reaches[:1] if attention.visibility.after == 0 else reaches
-    edges = queries[..., None] + torch.cat([1 - reaches.flip(0), ahead])
-    cuts = keys_before(call.key_positions, pad(edges, (1, 0), value=1))
+    bounds = queries[..., None] + torch.cat([1 - reaches.flip(0), ahead])
+    # One more cut, at position 1, gives the attention without the first token.
+    cuts = keys_before(call.key_positions, pad(bounds, (1, 0), value=1))
     own, others = queries.to(attention.dtype), keys.to(attention.dtype)
 
     def read(tile: Tile, pattern: Tensor) -> Tensor:
@@ -61,11 +63,11 @@ def along_text(call: AttentionCall) -> Ruler:
         is_first, column = (key_positions[:, None] == 0).max(3, keepdim=True)
         first = pattern.gather(3, column.expand(*pattern.shape[:3], 1)) * is_first
         moment = later_moment + first * position[:, None]
-        later, from_edge = sums_from(tile, pattern, cuts).tensor_split([1], 3)
-        runs = from_edge.diff().neg_().clamp_(min=0)
+        later, from_bound = sums_from(tile, pattern, cuts).tensor_split([1], 3)
+        runs = from_bound.diff().neg_().clamp_(min=0)
         by_bin = runs[..., :bins].flip(3)
         by_bin[..., 1 : len(ahead)] += runs[..., bins:]
-        return torch.cat([moment, from_edge[..., :1], later_moment, later, by_bin], 3)
+        return torch.cat([moment, from_bound[..., :1], later_moment, later, by_bin], 3)
 
     return Ruler(read, 4, bins)
 
@@ -90,13 +92,10 @@ def across_image(call: AttentionCall, grid: Patches) -> Ruler:
 
     def places(positions: Tensor) -> Float[Tensor, "batch token 2"]:
         cells = positions[..., None] - len(grid.added)
-        return (
-            torch.cat([cells // grid.columns, cells % grid.columns], -1).float().where(cells >= 0, torch.nan)
-        )
+        row_and_column = torch.cat([cells // grid.columns, cells % grid.columns], -1)
+        return upload(row_and_column.float().where(cells >= 0, torch.nan), call.v.device)
 
-    own, others = (
-        upload(places(table), call.v.device) for table in (call.query_positions, call.key_positions)
-    )
+    own, others = places(call.query_positions), places(call.key_positions)
 
     def measure(tile: Tile) -> Tensor:
         row, column = tile.of_rows(own)[:, :, None].unbind(-1)

@@ -89,18 +89,13 @@ class Distance(Statistic):
     def plan_sums(self, at: Measurement) -> Callable[[], Sums]:
         call = at.call
         unit = _unit(call)
-        name = (
-            "distance",
-            self.keys,
-            call.key_layout,
-            call.attention.visibility,
-            call.attention.edges,
-            call.rows,
-        )
+        attention = call.attention
+        layout = call.key_layout, call.rows, attention.edges, attention.visibility.after, attention.dtype
+        name = "distance", self.keys, layout
         ruler, chosen = at.once(name, lambda: (_ruler(at), self._chosen_keys(at)))
         at.note(*(Fact(_UNIT, unit, own.layer) for own in at.each_layer))
         terms, parts = partial(_terms, ruler, chosen), ruler.moments + ruler.bins
-        sums = at.sweep.add(HeadSums(call.attention, terms, parts))
+        sums = at.sweep.add(HeadSums(attention, terms, parts))
         chance = chance_total(at, name, terms, parts)
 
         def collect() -> Sums:
