@@ -181,7 +181,7 @@ def coverage_findings(report: Result, prefix: str, sinks: int) -> list[str]:
     is_causal = ~every["layer"].isin(report._protocol["non_causal_layers"])
     rows = _judged(every[is_causal])
     budgets = sorted(set(rows[dim]))
-    lines = []
+    lines: list[str] = []
     if budgets:
         lines += _at_one_budget(rows[rows[dim] == budgets[0]], budgets[0], sinks)
     for budget in budgets[1:]:

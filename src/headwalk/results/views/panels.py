@@ -222,8 +222,8 @@ def _scale_x(ax: Any, places: np.ndarray, dimension: Dimension) -> None:
         ax.xaxis.set_minor_locator(NullLocator())
     elif dimension.is_logarithmic and places.min() == 0 and len(places) > 1:
         ax.set_xscale("symlog", base=2, linthresh=np.sort(places)[1], linscale=0.5)
-        shown = places[:: math.ceil(len(places) / _MOST_NUMBERS)]
-        ax.set_xticks(shown, [f"{place:g}" for place in shown])
+        ticks = places[:: math.ceil(len(places) / _MOST_NUMBERS)]
+        ax.set_xticks(ticks, [f"{place:g}" for place in ticks])
     else:
         ax.xaxis.set_major_locator(MaxNLocator(8, integer=places.dtype.kind != "f", min_n_ticks=1))
 
