@@ -259,7 +259,7 @@ def test_a_budget_must_hold_its_sinks(arguments, words):
         hw.Coverage(*arguments)
 
 
-@pytest.mark.parametrize("budgets", [0.5, [8, 0.25], "64", True, [True]])
+@pytest.mark.parametrize("budgets", [0.5, [0.1, 0.25], "64", True, [True]])
 def test_a_budget_is_a_whole_number(budgets):
     with pytest.raises(hw.InputError, match="budgets"):
         hw.Coverage(budgets, sinks=0)
