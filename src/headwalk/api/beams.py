@@ -31,5 +31,6 @@ class BeamSums:
             for ending in own
         }
 
-    def returned(self) -> list[BatchSums]:
-        return [self._ended[ending] for own in self._endings for ending in own]
+    def best(self) -> list[list[BatchSums]]:
+        """For each input, its sequences in order."""
+        return [[self._ended[ending] for ending in own] for own in self._endings]

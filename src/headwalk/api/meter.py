@@ -5,7 +5,7 @@ with `measure_layers`. Nothing counts until the call has ended and its checks ha
 sums to `OpenBatches`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import attrgetter
@@ -15,7 +15,6 @@ import torch
 from jaxtyping import Int
 from torch import Tensor, nn
 
-from headwalk.api.beams import BeamSums
 from headwalk.api.layer_sums import BatchSums, LayerSums, Options, measure_layers
 from headwalk.api.open_batches import OpenBatches
 from headwalk.api.report import NODE_TYPES, layers_run, left_out, skip_reasons
@@ -351,11 +350,7 @@ class Meter(Observer):
             warn(message)
         for message in left_out(batch.facts).values():
             self.note(message)
-        if (beams := _beams(forward)) is not None and forward.has_cache and part.opens_inputs:
-            search = self.batches.begin_search(batch, forward.history)
-            beams.listeners.append(search.rank)
-            assert forward.generation is not None
-            forward.generation.at_end.append(partial(self._count_returned, forward.stack, search))
+        if forward.generation is not None and part.opens_inputs and self._waits_for_sequences(forward, batch):
             return
         if part.opens_inputs:
             self._number_after(forward.stack, batch.numbers)
@@ -365,13 +360,33 @@ class Meter(Observer):
     def _number_after(self, stack: nn.Module, numbers: Int[Tensor, "input"]) -> None:
         self._counts[stack] = max(self._counts.get(stack, 0), int(numbers.max()) + 1)
 
-    def _count_returned(self, stack: nn.Module, search: BeamSums) -> None:
-        returned = search.returned()
-        numbers = numbered(len(returned), self.next_numbers, self._counts.get(stack, 0))
-        with self.batches.lock:
-            for sequence, number in zip(returned, numbers.split(1), strict=True):
-                self.batches.add(replace(sequence, numbers=number), stack, None)
-                self._number_after(stack, number)
+    def _waits_for_sequences(self, forward: Forward, batch: BatchSums) -> bool:
+        """An input is a sequence that `generate` returns. A beam's rows, or an encoder's, may be in none or several."""
+        generation, stack = forward.generation, forward.stack
+        assert generation is not None
+        best: Callable[[], list[list[BatchSums]]]
+        if generation.beams is not None and forward.has_cache:
+            search = self.batches.begin_search(batch, forward.history)
+            generation.beams.listeners.append(search.rank)
+            best = search.best
+        elif generation.returned > 1 and forward.inputs.has_other_side and not forward.has_cache:
+            rows = torch.arange(len(batch.numbers), device="cpu").split(1)
+            best = [[batch.of_rows(row)] * generation.returned for row in rows].copy
+        else:
+            return False
+
+        def count(in_all: int | None) -> None:
+            by_input = best()
+            each = generation.returned_for_each(len(by_input), in_all)
+            returned = [sequence for own in by_input for sequence in own[:each]]
+            numbers = numbered(len(returned), self.next_numbers, self._counts.get(stack, 0))
+            with self.batches.lock:
+                for sequence, number in zip(returned, numbers.split(1), strict=True):
+                    self.batches.add(replace(sequence, numbers=number), stack, None)
+                    self._number_after(stack, number)
+
+        generation.at_end.append(count)
+        return True
 
     def abandon(self, forward: Forward, missing: list[int]) -> None:
         self._parts.pop(forward, None)

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from headwalk.engine.blocks import Blocks, recomputed_walk
@@ -161,8 +161,16 @@ class WalkProducts(Reduction):
     _previous_weights: Weights | None = None
     _previous_walks: Blocks | None = None
 
-    def __init__(self, attention: Attention, previous: "WalkProducts | None", keep: bool) -> None:
+    def __init__(
+        self,
+        attention: Attention,
+        previous: "WalkProducts | None",
+        keep: bool,
+        places: Int[Tensor, "key"] | None = None,
+    ) -> None:
+        """Where eviction has left the layers other tokens, `places` has each key's among the previous one's, or -1."""
         batch, _, queries, self.key_count = attention.shape
+        self.places = None if places is None else upload(places, attention.device)
         self.square = zeros(attention, batch, queries)
         self.overlap = zeros(attention, batch, queries)
         # Only what the next layer needs, so that no chain of layers stays alive.
@@ -175,6 +183,8 @@ class WalkProducts(Reduction):
             self.outputs += ("kept",)
 
     def features(self) -> set[str]:
+        if self.places is not None:
+            return {"walk over other keys"}
         if isinstance(self.previous, Tensor):
             is_here = (self.previous.device, self.previous.dtype) == (self.square.device, self.square.dtype)
             return {"kept walk" if is_here else "kept walk elsewhere"}
@@ -210,12 +220,19 @@ class WalkProducts(Reduction):
             return
         if isinstance(self.previous, Tensor):
             other = self.previous[tile.batch, tile.rows]
-            other_start = self.key_count - other.shape[-1]
+            first, count = 0, other.shape[-1]
         else:
             self._previous_walks = self._previous_walks or recomputed_walk(self.previous)
             other, other_keys = self._previous_walks.rows_of(tile)
-            other_start = other_keys.start + self.key_count - self.previous.shape[-1]
+            first, count = other_keys.start, self.previous.shape[-1]
+        if self.places is not None:
+            places = self.places[tile.keys] - first
+            inside = places.clamp(0, other.shape[-1] - 1)
+            theirs = other.to(tile.walk)[..., inside] * (inside == places)
+            self.overlap[tile.batch, tile.rows] = (tile.walk * theirs).sum(-1)
+            return
         # Sliding and full layers hold different numbers of keys; both end at the newest token.
+        other_start = first + self.key_count - count
         start = max(tile.keys.start, other_start)
         stop = min(tile.keys.stop, other_start + other.shape[-1])
         mine = tile.walk[..., start - tile.keys.start : stop - tile.keys.start]

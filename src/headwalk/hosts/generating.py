@@ -1,13 +1,14 @@
 """Follows a model's `generate`, so that its forward calls can ask `GENERATION` what it was told."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
+from jaxtyping import Int
 from torch import Tensor
 
 from headwalk.tap import shadow, shared
@@ -26,16 +27,17 @@ def _finish(generation: Generation) -> None:
         drain_steps(history)
 
 
-def _note_last_tokens(generation: Generation, result: Any) -> None:
+def _note_last_tokens(generation: Generation, sequences: Int[Tensor, "batch slot"]) -> None:
     """The model reads its last token only if a later call brings it back, as a chat's next turn does."""
-    sequences = getattr(result, "sequences", result)
     history = next(reversed(generation.histories), None)
     if history is None or history.tokens is None or generation.beams is not None:
         return
-    if isinstance(sequences, Tensor) and sequences.ndim == 2 and len(sequences) == history.tokens.size:
+    if len(sequences) == history.tokens.size:
         ended = history.tokens.ended
         last = sequences[:, -1].cpu().clone()
-        history.contents.unread = last if ended is None else last.masked_fill(ended[:, -1], -1)
+        history.contents.unread[history.tokens.slots] = (
+            last if ended is None else last.masked_fill(ended[:, -1], -1)
+        )
 
 
 def _stream(generation: Generation, steps: Iterator[Any]) -> Iterator[Any]:
@@ -63,10 +65,13 @@ def _run(read: Callable[[dict], Generation], extra: dict, original: Any, /, *arg
         with suppress(Exception):
             _finish(generation)
         raise
-    _note_last_tokens(generation, result)
+    sequences = result.get("sequences") if isinstance(result, Mapping) else result
+    has_sequences = isinstance(sequences, Tensor) and sequences.ndim == 2
+    if has_sequences:
+        _note_last_tokens(generation, sequences)
     _finish(generation)
     while generation.at_end:
-        generation.at_end.pop(0)()
+        generation.at_end.pop(0)(len(sequences) if has_sequences else None)
     return _stream(generation, result) if inspect.isgenerator(result) else result
 
 

@@ -81,8 +81,8 @@ class AcrossLayers:
     # False for a call that adds rows to inputs which have some already, as a decoding step does.
     opens_inputs: bool = True
     memo: dict[Hashable, Any] = field(default_factory=dict)
-    # A layer leaves its walk here for the next one, which takes it away.
-    walks: dict[Hashable, WalkProducts] = field(default_factory=dict)
+    # A layer leaves its walk and its keys' slots here for the next one, which takes them away.
+    walks: dict[Hashable, tuple[WalkProducts, Int[Tensor, "key"]]] = field(default_factory=dict)
 
     def of_stack(self, layers: int) -> "AcrossLayers":
         """Stacks of one size have tables of their own, with each input once for each layer."""
@@ -178,6 +178,11 @@ class Measurement:
         call = self.call
         name = "key positions", call.key_layout
         return self.once(name, lambda: upload(call.key_positions, call.v.device))
+
+    @property
+    def key_slots(self) -> Int[Tensor, "key"]:
+        """On the CPU. Layers with the same keys get the same tensor."""
+        return self.once(("key slots", self.call.key_layout), lambda: self.call.key_slots)
 
     def row_sums(
         self,
@@ -366,10 +371,9 @@ class Measurement:
             else:
                 raise EarlierStatesError
             if layers[0].earlier_keys is not None and self.call.unknown_keys is None:
-                slots = self.once(("key slots", self.call.key_layout), lambda: self.call.key_slots)
                 for at, part in zip(layers, whole.chunk(len(layers)), strict=True):
                     assert at.earlier_keys is not None
-                    at.earlier_keys[name] = KeyTable(part, slots)
+                    at.earlier_keys[name] = KeyTable(part, self.key_slots)
             return whole
 
         return self.in_layer(("all keys", name), make)
@@ -378,7 +382,7 @@ class Measurement:
         tables = [(at.earlier_keys or {}).get(name) for at in self.each_layer]
         if self.call.unknown_keys is not None or None in tables:
             return None
-        slots = self.call.key_slots[:count]
+        slots = self.key_slots[:count]
         parts = [table.at(slots) for table in tables if table is not None]
         return None if any(part is None for part in parts) else end_to_end(parts)
 

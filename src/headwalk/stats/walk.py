@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 from typing import ClassVar
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from headwalk.engine.reductions import WalkProducts
@@ -20,20 +20,28 @@ from headwalk.stats.measurement import Measurement
 from headwalk.stats.sums import FinalSums, Sums
 
 
+def _places_among(others: Int[Tensor, "other"], slots: Int[Tensor, "key"]) -> Int[Tensor, "key"] | None:
+    """Each slot's place among the others, or -1. None if the shorter list is the end of the longer."""
+    shared = min(len(others), len(slots))
+    if others is slots or torch.equal(others[-shared:], slots[-shared:]):
+        return None
+    return torch.searchsorted(others, slots).where(torch.isin(slots, others), -1)
+
+
 def _add_products(
-    at: Measurement, previous: WalkProducts | None
+    at: Measurement, previous: WalkProducts | None, places: Int[Tensor, "key"] | None
 ) -> tuple[WalkProducts, Callable[[], Float[Tensor, "batch query"]]]:
     """The reduction, and how to read each row's overlap with the layer before once the sweep has run."""
     attention = at.call.attention
     if not at.stack:
-        products = at.sweep.add(WalkProducts(attention, previous, keep=at.has_next))
+        products = at.sweep.add(WalkProducts(attention, previous, at.has_next, places))
         return products, lambda: products.overlap
     products = at.sweep.add(WalkProducts(attention, None, keep=True))
     inputs = len(at.stack[0].counted)
     first = products
     if previous is not None:
         own = take(attention, {"batch": slice(inputs)})
-        first = at.sweep.beside(own).add(WalkProducts(own, previous, keep=False))
+        first = at.sweep.beside(own).add(WalkProducts(own, previous, keep=False, places=places))
 
     def overlap() -> Tensor:
         walks = products.kept
@@ -70,8 +78,10 @@ class Walk(Statistic):
             keys = at.call.attention.shape[3]
         kind = id(self), at.weighting.only is None, keys
         walks, inputs = at.forward.walks, len(at.each_layer[0].counted)
-        previous = walks.pop((at.previous, kind), None)
-        products, overlap = at.in_layer(("walk", at.sweep), lambda: _add_products(at, previous))
+        slots = at.key_slots
+        previous, earlier_slots = walks.pop((at.previous, kind), (None, slots))
+        places = _places_among(earlier_slots, slots)
+        products, overlap = at.in_layer(("walk", at.sweep), lambda: _add_products(at, previous, places))
 
         def collect() -> Sums:
             products.previous = None
@@ -82,7 +92,7 @@ class Walk(Statistic):
                 other = torch.cat([other, square[:-inputs]])
                 last = products.with_outputs(lambda table: table[-inputs:])
             if at.has_next:
-                walks[at.each_layer[-1].layer, kind] = last
+                walks[at.each_layer[-1].layer, kind] = last, slots
             return {"products": at.total(torch.stack([square, other, overlap()], 1))}
 
         return collect

@@ -63,7 +63,7 @@ class LayerKeys(NamedTuple):
     first: int
     stop: int
     # How many keys the layer last had, and which those were, or why that is unknown.
-    count: int
+    size: int
     held: Held | None = None
     unknown: str | None = None
     # Whether anything may have changed its cache since.
@@ -73,16 +73,16 @@ class LayerKeys(NamedTuple):
     def marks(self) -> Marks:
         return self.parts[0] if len(self.parts) == 1 else torch.cat(self.parts, 2)
 
-    def then(self, new: Marks, count: int) -> "LayerKeys":
+    def then(self, new: Marks, size: int) -> "LayerKeys":
         parts = self.parts if len(self.parts) < _LOOSE_PARTS else (self.marks,)
-        return self._replace(parts=(*parts, new), stop=self.stop + new.shape[2], count=count, is_stale=False)
+        return self._replace(parts=(*parts, new), stop=self.stop + new.shape[2], size=size, is_stale=False)
 
     def taken(self, rows: Int[Tensor, "batch"], stop: int) -> "LayerKeys":
         marks = self.marks[:, :, : stop - self.first]
         return self._replace(
             parts=(marks[upload(rows, marks.device)],),
             stop=min(stop, self.stop),
-            count=self.count - max(0, self.stop - stop),
+            size=self.size - max(0, self.stop - stop),
             held=None if self.held is None else self.held.of_rows(rows),
         )
 
@@ -111,8 +111,8 @@ class Contents:
     layers: dict[int, LayerKeys] = field(default_factory=dict)
     # The slot after each call's last.
     call_ends: list[int] = field(default_factory=list)
-    # The token that `generate` wrote last in each row. The model has yet to read it.
-    unread: Int[Tensor, "batch"] | None = None
+    # By the slot that it would take: the token that a `generate` wrote last in each row, and never read.
+    unread: dict[int, Int[Tensor, "batch"]] = field(default_factory=dict)
     # Whether it had lost tokens before any block saw it.
     came_evicted: bool = False
     root: Root = field(default_factory=Root)
@@ -129,14 +129,14 @@ class Contents:
             tokens=self.tokens.of_rows(rows, stop),
             layers={n: own.taken(rows, stop) for n, own in self.layers.items() if own.first < stop},
             call_ends=[*(end for end in self.call_ends if end < stop), stop],
-            unread=self.unread[rows] if self.unread is not None and stop == self.tokens.slots else None,
+            unread={slot: ids[rows] for slot, ids in self.unread.items() if slot <= stop},
             root_rows=rows if self.root_rows is None else self.root_rows[rows],
         )
 
     def extend(self, tokens: Tokens) -> None:
         self.tokens = tokens.on_their_own()
         self.call_ends.append(tokens.slots)
-        self.unread = self._left = None
+        self._left = None
 
     def note_tensors(self, cached: Mapping[int, Cached]) -> None:
         self._left = [(weakref.ref(tensor), _version(tensor)) for tensor in _tensors(cached)]
@@ -193,7 +193,7 @@ class Contents:
             first = tokens.slots - marks.shape[2]
             known = LayerKeys((marks,), first, tokens.slots, keys, unknown=None if is_whole else NOT_SEEN)
         else:
-            fits = earlier == known.count or (slides and known.held is None)
+            fits = earlier == known.size or (slides and known.held is None)
             if known.is_stale or not fits:
                 found = marks_of(cached, slice(earlier))
                 known = self._looked_up(layer, found, tokens, fits, read_cache)
@@ -219,6 +219,12 @@ class Contents:
             if torch.equal(expected, found):
                 return known
         slots = known.slots_of(found, tokens.real)
+        if (
+            slots is Miss.AMBIGUOUS
+            and expected is not None
+            and torch.equal(of_values(expected), of_values(found))
+        ):
+            return known
         if slots is Miss.AMBIGUOUS:
             slots = self._as_in_a_later_layer(layer, found, tokens, read_cache())
         if slots is Miss.UNSEEN and expected is not None and not have_moved(known.marks, expected, found):

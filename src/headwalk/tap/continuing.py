@@ -10,6 +10,7 @@ its own, which know the earlier tokens but have only the new ones for rows.
 from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +24,7 @@ from headwalk.record import Tokens
 from headwalk.tap.caches import Contents, Root, caches_of
 from headwalk.tap.decoding import MAX_LOOPS, Generation, History
 from headwalk.tap.forward_inputs import ForwardInputs
-from headwalk.tap.marks import Cached, are_comparable, marks_of, rows_holding
+from headwalk.tap.marks import Cached, are_comparable, has_any_elsewhere, has_newest, marks_of, rows_holding
 
 
 class Start(NamedTuple):
@@ -66,10 +67,10 @@ class Histories:
         self._latest.clear()
 
     def latest(self, generation: Generation | None) -> list[History]:
-        return [] if generation is not None else list(reversed(self._latest))
+        return list(reversed(self._latest if generation is None else generation.histories))
 
     def hold(self, history: History, cache: Any, generation: Generation | None) -> None:
-        """A call that has a cache has ended. `generate` keeps its own cache for as long as it needs it."""
+        """A call that has a cache has ended. A `Generation` holds its own histories."""
         if cache is not None:
             self.by_cache[cache] = history
             self.seen.by_cache[cache] = history.contents
@@ -130,12 +131,18 @@ class Histories:
             contents.make_stale()
         return start
 
-    def unseen_start(self, inputs: ForwardInputs) -> Start:
+    def unseen_start(self, inputs: ForwardInputs, cached: Mapping[int, Cached]) -> Start:
         """Such a cache is taken for the first tokens in order, unless something shows that it is not."""
-        known = None if inputs.cache is None else self.seen.by_cache.get(inputs.cache)
         position = inputs.boundaries.first_position() or 0
-        has_gaps = known is not None and any(own.held or own.unknown for own in known.layers.values())
-        return fresh(max(inputs.past, position), came_evicted=position > inputs.past or has_gaps)
+        came_evicted = position > inputs.past
+        # It may have been evicted inside a block, and have gone on outside.
+        if (known := self.seen.by_cache.get(inputs.cache)) is not None:
+            for layer, found in islice(_shared_layers(known, _filled(inputs, cached)), 1):
+                own = known.layers[layer]
+                came_evicted |= (
+                    not own.first and inputs.cache_window is None and has_any_elsewhere(own.marks, found)
+                )
+        return fresh(max(inputs.past, position), came_evicted)
 
     def _match(
         self, inputs: ForwardInputs, cached: Mapping[int, Cached], live: list[History]
@@ -146,8 +153,7 @@ class Histories:
             is_telling = bool(cached) and not inputs.cache_is_overwritten
             if own.has_tensors(cached) and (is_telling or inputs.past == own.tokens.slots):
                 return _Match(own, None, own.tokens.slots, is_stale=False)
-        filled = slice(inputs.past if inputs.cache_is_overwritten else None)
-        cached = {layer: part.by_head().only(filled) for layer, part in cached.items()}
+        cached = _filled(inputs, cached)
 
         likely = [history.contents for history in live] if inputs.cache is None else []
         likely += [] if own is None else [own]
@@ -157,7 +163,12 @@ class Histories:
                 rows = _rows_in(contents, cached, by_values, is_likely=contents in likely)
                 if rows is not None:
                     return _matched(contents, rows, inputs, cached)
-        return None if own is None else _taken_on_trust(own, inputs)
+        return None if own is None else _taken_on_trust(own, inputs, cached)
+
+
+def _filled(inputs: ForwardInputs, cached: Mapping[int, Cached]) -> dict[int, Cached]:
+    filled = slice(inputs.past if inputs.cache_is_overwritten else None)
+    return {layer: part.by_head().only(filled) for layer, part in cached.items()}
 
 
 def _shared_layers(contents: Contents, cached: Mapping[int, Cached]) -> Iterator[tuple[int, Tensor]]:
@@ -213,13 +224,20 @@ def _matched(
 def _is_as_before(contents: Contents, cached: Mapping[int, Cached], slots: Tensor, past: int) -> bool:
     known = contents.layers[min(cached)]
     newest = torch.arange(past - slots.shape[2], past, device="cpu")
-    return known.held is None and known.count == len(newest) and bool((slots == newest).all())
+    return known.held is None and known.size == len(newest) and bool((slots == newest).all())
 
 
-def _taken_on_trust(contents: Contents, inputs: ForwardInputs) -> _Match | None:
+def _taken_on_trust(contents: Contents, inputs: ForwardInputs, cached: Mapping[int, Cached]) -> _Match | None:
     """For a cache that was seen, but whose keys are not found, as when they have been edited or are kept as latents."""
     tokens = contents.tokens
     if tokens is None or inputs.past > tokens.slots or inputs.size not in (None, tokens.size):
+        return None
+    # The same object may have been filled anew.
+    newest = [
+        has_newest(contents.layers[n].marks, found)
+        for n, found in islice(_shared_layers(contents, cached), 1)
+    ]
+    if not all(newest):
         return None
     is_cropped = inputs.cache_is_cropped and all(own.held is None for own in contents.layers.values())
     return _Match(contents, None, inputs.past if is_cropped else tokens.slots, is_stale=True)
@@ -238,8 +256,9 @@ def next_tokens(
     opens_generation: bool,
 ) -> Tokens:
     """Of a call that continues a cache: the earlier tokens, and then these."""
-    earlier, unread = start.tokens, start.contents.unread
+    earlier = start.tokens
     assert earlier is not None
+    unread = start.contents.unread.get(earlier.slots)
     batch, new = real.shape
     if earlier.size != batch:
         raise UnsupportedModelError("The cache's batch size changed between two decoding steps.")

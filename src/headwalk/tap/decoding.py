@@ -43,8 +43,8 @@ class History:
 class Beams:
     """What a beam search decides between its forward calls."""
 
-    # How many sequences it returns for each input.
-    returned: int
+    # How many of each input's best sequences may be returned.
+    kept: int
     # For each row of the next call, the row that it had in the last.
     parents: Int[Tensor, "batch"] | None = None
     # Each is called after every step.
@@ -60,6 +60,8 @@ class Generation:
     # A decoding method whose forward calls cannot be followed, by name.
     uncountable: str | None = None
     beams: Beams | None = None
+    # How many sequences it was asked to return for each input.
+    returned: int = 1
     # What it was given, with any tokens that the cache holds already.
     prompt_ids: Int[Tensor, "batch slot"] | None = None
     # Whether a row can end in a way that its tokens do not show.
@@ -76,8 +78,12 @@ class Generation:
     projected: Projected = field(default_factory=dict)
     # Those that it has added to, oldest first. They may hold steps of its own, to be drained as it ends.
     histories: dict[History, None] = field(default_factory=dict)
-    # Called once it has returned its sequences.
-    at_end: list[Callable[[], None]] = field(default_factory=list)
+    # Called once it has ended well, with how many sequences it gave in all, if its result shows that.
+    at_end: list[Callable[[int | None], None]] = field(default_factory=list)
+
+    def returned_for_each(self, inputs: int, in_all: int | None) -> int:
+        """Whisper repeats its inputs itself, and then takes one sequence for each."""
+        return self.returned if in_all is None else max(1, min(self.returned, in_all // inputs))
 
 
 GENERATION = PerThread[Generation | None](None)

@@ -96,9 +96,8 @@ class Forward:
         # Whether a change to the cache would have shown before this call began.
         self._cache_is_as_left = False
         if inputs.past:
-            self.start = self._start_on(self.read_cache(inputs.cache), inputs.new) or histories.unseen_start(
-                inputs
-            )
+            cached = self.read_cache(inputs.cache)
+            self.start = self._start_on(cached, inputs.new) or histories.unseen_start(inputs, cached)
         self._has_found_start = not inputs.may_hide_cache
         self.has_cache = self.has_unplaced_masks = False
         self._cache = None
@@ -367,7 +366,7 @@ class Forward:
                 tokens = replace(tokens, **self._places(batch, "rows in this call"))
         if inputs.counts_from_left_edge and (tokens.real.any(1) & ~tokens.real[:, 0]).any():
             self._refuse(_SHIFTED)
-        if not tokens.past:
+        if not tokens.past and not inputs.may_hide_cache:
             self._histories.forget_latest()
         if self.generation is not None:
             self.generation.histories[start.history] = None

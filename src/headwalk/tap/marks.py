@@ -116,15 +116,29 @@ def _paired(known: Hashes, found: Hashes, real: np.ndarray, is_order_kept: bool)
     own_start, own_stop = np.searchsorted(own, own, "left"), np.searchsorted(own, own, "right")
     if (own_stop - own_start > stop - start).any():
         return Miss.UNSEEN
-    places = np.empty(len(own), np.int64)
-    places[own_order] = their_order[start + np.arange(len(own)) - own_start] % known.shape[2]
-    places = places.reshape(found.shape)
+    places = np.empty(found.shape, np.int64)
+    places.flat[own_order] = their_order[start + np.arange(len(own)) - own_start] % known.shape[2]
 
     reals_before = np.pad(np.broadcast_to(real[:, None], known.shape).ravel()[their_order].cumsum(), (1, 0))
     has_twins = (stop - start > 1) & (reals_before[stop] > reals_before[start])
     lacks_a_twin = (has_twins & (own_stop - own_start < stop - start)).any()
     is_shuffled = has_twins.any() and not is_order_kept and (np.diff(places) < 0).any()
     return Miss.AMBIGUOUS if lacks_a_twin or is_shuffled else places
+
+
+def has_newest(known: Tensor, found: Marks) -> bool:
+    """Whether the last key's k or its v is a known one in every row."""
+    width = known.shape[3] // 2
+    halves = zip(known.split(width, 3), found[:, :, -1:].split(width, 3), strict=True)
+    return any(
+        np.isin(*(_hashes(part, known.dtype) for part in (own, theirs))).all() for theirs, own in halves
+    )
+
+
+def has_any_elsewhere(known: Tensor, found: Marks) -> bool:
+    """Whether some value is a known one from another place."""
+    shared = min(known.shape[2], found.shape[2])
+    return len(known) == len(found) and have_moved(known, known[:, :, :shared], found[:, :, :shared])
 
 
 def have_moved(known: Marks, expected: Marks, found: Marks) -> bool:

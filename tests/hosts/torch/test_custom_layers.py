@@ -332,7 +332,7 @@ class Cached(Mixer):
 
 
 @pytest.mark.parametrize("block", [hw.watch, lambda model: hw.intervene(model, hw.AblateSink())])
-def test_steps_on_a_cache_of_the_models_own_are_refused(block):
+def test_steps_on_a_cache_of_the_models_own_that_no_block_saw_are_refused(block):
     model = Small(cell=Cached)
     model(IDS)
     with (

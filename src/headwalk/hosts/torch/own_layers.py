@@ -145,8 +145,8 @@ class CustomSublayer(SoftmaxSublayer):
             and not self._has_own_keys(draft, queries, k, v, mask, is_causal)
         ):
             reason = (
-                f"has {queries} queries for {v.shape[2]} keys, as when it pools them, or reads a cache that was not "
-                "filled inside a block"
+                f"has {queries} queries for {v.shape[2]} keys, as when it pools them. If they are a cache of the "
+                "model's own, it must be filled inside a block, and have its newest key last, unlike a ring buffer"
             )
         if reason is not None:
             if not draft.is_optional:

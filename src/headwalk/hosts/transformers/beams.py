@@ -25,7 +25,7 @@ def _moved(beams: Beams, rows: Rows) -> None:
 
 def _ranked(beams: Beams, rows: Rows) -> None:
     # The best come first, and one that has been pushed down never comes back.
-    best = rows[:, : beams.returned].long()
+    best = rows[:, : beams.kept].long()
     steps = (best >= 0).sum(-1, keepdim=True)
     last_rows = best.gather(-1, (steps - 1).clamp(min=0))
     endings = [

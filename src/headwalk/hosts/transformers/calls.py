@@ -302,6 +302,7 @@ def read_generate(model: Any, options: dict) -> Generation:
         return next((v for config in configs if (v := getattr(config, name, None)) is not None), None)
 
     has_beams = (option("num_beams") or 1) > 1
+    returned = option("num_return_sequences") or 1
     given = options.get("input_ids", options.get("inputs"))
     methods = {
         "this version's beam search": has_beams and not all(hasattr(model, name) for name in BEAM_STEPS),
@@ -318,7 +319,8 @@ def read_generate(model: Any, options: dict) -> Generation:
         eos=token_ids(option("eos_token_id")),
         cached=option("use_cache") is not False,
         uncountable=next((name for name, used in methods.items() if used), None),
-        beams=Beams(option("num_return_sequences") or 1) if has_beams else None,
+        beams=Beams(returned) if has_beams else None,
+        returned=returned,
         prompt_ids=ids_in({"input_ids": given}),
         custom_stopping=bool(option("stopping_criteria") or option("stop_strings")),
         calls_back=any(options.get(name) for name in _CALLBACKS),
