@@ -216,7 +216,7 @@ class Meter(Observer):
         if forward not in self._parts:
             sublayer, call = layers[0]
             tokens = call.tokens.whole or call.tokens
-            earlier = self.batches.going_on(forward.history, tokens.past, forward.start.moved_rows)
+            earlier = self.batches.going_on(forward.history, tokens.past, forward.cache.start.moved_rows)
             self._require_same_edits(forward, earlier is not None, edits)
             self._parts[forward] = self._new_parts(forward, sublayer, tokens, earlier)
         for part in self._parts[forward]:
@@ -273,7 +273,7 @@ class Meter(Observer):
 
     def _earlier_keys(self, forward: Forward, layer: int, call: AttentionCall) -> dict[str, KeyTable] | None:
         size = 0 if call.x is None else call.x.numel() * 4 * len(self.sublayers)
-        if not forward.has_cache or (not call.tokens.open_ended and size > _UNASKED_HISTORY_BYTES):
+        if not forward.cache.exists or (not call.tokens.open_ended and size > _UNASKED_HISTORY_BYTES):
             return None
         return self.batches.earlier_keys.setdefault(forward.history, {}).setdefault(layer, {})
 
@@ -354,7 +354,7 @@ class Meter(Observer):
             return
         if part.opens_inputs:
             self._number_after(forward.stack, batch.numbers)
-        stays_open = not part.opens_inputs or (forward.has_cache and part.packing is None)
+        stays_open = not part.opens_inputs or (forward.cache.exists and part.packing is None)
         self.batches.add(batch, forward.stack, forward.history if stays_open else None)
 
     def _number_after(self, stack: nn.Module, numbers: Int[Tensor, "input"]) -> None:
@@ -365,11 +365,11 @@ class Meter(Observer):
         generation, stack = forward.generation, forward.stack
         assert generation is not None
         best: Callable[[], list[list[BatchSums]]]
-        if generation.beams is not None and forward.has_cache:
+        if generation.beams is not None and forward.cache.exists:
             search = self.batches.begin_search(batch, forward.history)
             generation.beams.listeners.append(search.rank)
             best = search.best
-        elif generation.returned > 1 and forward.inputs.has_other_side and not forward.has_cache:
+        elif generation.returned > 1 and forward.inputs.has_other_side and not forward.cache.exists:
             rows = torch.arange(len(batch.numbers), device="cpu").split(1)
             best = [[batch.of_rows(row)] * generation.returned for row in rows].copy
         else:

@@ -235,7 +235,7 @@ class Recorder(Observer):
             connections[sublayer.layer] = Connection(
                 call, sublayer.layer, sublayer.name, _origin=self._origin
             )
-        if not self.keeps_gradients and (forward.has_cache or forward.inputs.past):
+        if not self.keeps_gradients and (forward.cache.exists or forward.inputs.past):
             self._share(self._cached.setdefault(forward.history, {}), connections)
         final, self._final = self._final, None
         if final is not None and forward.packing is not None:

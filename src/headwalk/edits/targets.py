@@ -33,7 +33,7 @@ class _Sink(Word):
         if running is None or running.call is None or running.kept is None:
             return super().within(tokens, lookups)
         call = running.call
-        lifetime, start = running.forward.lifetime, running.forward.start
+        lifetime, start = running.forward.lifetime, running.forward.cache.start
         if lifetime not in running.kept:
             rows = call.attention.visibility.query_real & call.tokens.in_prompt[:, call.tokens.past :]
             if call.tokens.past and not (start.opens_inputs and call.tokens.new > 1):

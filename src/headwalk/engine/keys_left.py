@@ -66,6 +66,12 @@ class KeysLeft(NamedTuple):
                 before, through = (running[:, zone][self.group_of, end[:, None]] for end in ends)
                 seen = seen | (through > before)
             return seen & visibility.query_real[:, None]
+        is_on_cpu = visibility.irregular is not None and visibility.irregular.is_cpu
+        if is_on_cpu and not attention.features & {"masked", "score_rewrites"}:
+            # Only the mask is read, so the device need not be asked.
+            attention = Attention(
+                visibility, given_scores=torch.zeros((), device="cpu").expand(attention.shape)
+            )
         batch, heads, queries, keys = attention.shape
         left = self.keys.to(attention.device).transpose(0, 1)
         group_of = self.group_of.to(attention.device).expand(-1, -1, queries).mT

@@ -37,9 +37,9 @@ _RECENT_BYTES = 2**25
 _LOOSE_PARTS = 64
 
 _UNKNOWN = "it is unknown which token each key in its cache is"
-NOT_SEEN = (
-    f"{_UNKNOWN}, since tokens were evicted and no block saw this layer fill it. Run the prompt inside a block on the "
-    "same layers, such as hw.watch(model), and evict afterwards"
+_NOT_SEEN = (
+    f"{_UNKNOWN}, since it has fewer keys than tokens have run, and no block saw this layer cache them. Run the prompt "
+    "inside a block on the same layers, such as hw.watch(model), and then evict. For another text, use a new cache"
 )
 _CHANGED = (
     f"{_UNKNOWN}, since tokens were evicted and the others' values are not as they were cached: they were merged, "
@@ -191,7 +191,7 @@ class Contents:
             is_whole = (earlier == past or slides) and not self.came_evicted
             marks = marks_of(cached, slice(0 if is_whole else earlier, None))
             first = tokens.slots - marks.shape[2]
-            known = LayerKeys((marks,), first, tokens.slots, keys, unknown=None if is_whole else NOT_SEEN)
+            known = LayerKeys((marks,), first, tokens.slots, keys, unknown=None if is_whole else _NOT_SEEN)
         else:
             fits = earlier == known.size or (slides and known.held is None)
             if known.is_stale or not fits:

@@ -135,13 +135,12 @@ class Histories:
         """Such a cache is taken for the first tokens in order, unless something shows that it is not."""
         position = inputs.boundaries.first_position() or 0
         came_evicted = position > inputs.past
-        # It may have been evicted inside a block, and have gone on outside.
+        # An object that a block has seen may have been merged since, or evicted before it went on outside.
         if (known := self.seen.by_cache.get(inputs.cache)) is not None:
-            for layer, found in islice(_shared_layers(known, _filled(inputs, cached)), 1):
-                own = known.layers[layer]
-                came_evicted |= (
-                    not own.first and inputs.cache_window is None and has_any_elsewhere(own.marks, found)
-                )
+            came_evicted |= inputs.past < known.call_ends[-1]
+            if inputs.cache_window is None:
+                deepest = islice(_shared_layers(known, _filled(inputs, cached)), 1)
+                came_evicted |= any(has_any_elsewhere(known.layers[n].marks, found) for n, found in deepest)
         return fresh(max(inputs.past, position), came_evicted)
 
     def _match(
@@ -157,12 +156,21 @@ class Histories:
 
         likely = [history.contents for history in live] if inputs.cache is None else []
         likely += [] if own is None else [own]
-        candidates = dict.fromkeys([*likely, *(history.contents for history in live), *self.seen.all()])
+        going_on = [history.contents for history in live]
         for by_values in (False, True):
-            for contents in candidates:
+            found = None
+            for contents in dict.fromkeys([*likely, *going_on, *self.seen.all()]):
+                if found is not None and contents not in going_on:
+                    break
                 rows = _rows_in(contents, cached, by_values, is_likely=contents in likely)
                 if rows is not None:
-                    return _matched(contents, rows, inputs, cached)
+                    match = _matched(contents, rows, inputs, cached)
+                    # A longer one holds the same tokens, but only this one's inputs can go on.
+                    if match.past == contents.call_ends[-1]:
+                        return match
+                    found = found or match
+            if found is not None:
+                return found
         return None if own is None else _taken_on_trust(own, inputs, cached)
 
 

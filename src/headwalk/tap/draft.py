@@ -159,9 +159,13 @@ class Draft(Entry):
         v: Float[Tensor, "batch group key d_head"],
         find_origin: Callable[[], ValueOrigin],
         dropout: float = 0.0,
+        k: Float[Tensor, "batch _group _key _d_key"] | None = None,
         **fields: Any,
     ) -> AttentionCall:
-        """Open the record, with any further `fields`. `find_origin` may raise `NotApplicableError`."""
+        """Open the record, with any further `fields`. `find_origin` may raise `NotApplicableError`.
+
+        `k` is for a host that has the keys, though the attention does without them.
+        """
         tokens = self.node_set or self.forward.tokens(*attention.visibility.query_real.shape)
         is_cross = fields.get("source_tokens") is not None
         if is_cross and tokens.packing is not None and tokens.graph is None:
@@ -180,9 +184,11 @@ class Draft(Entry):
         self.call = AttentionCall(attention, tokens, v, dropout=dropout, **fields)
         self.is_started = True
         if not is_cross:
-            self._place_keys()
+            self._place_keys(attention.k if k is None else k)
         if not self._checks_wait:
-            self.forward.check_cache(self.layer, self.call, is_measured=self.queue is not None)
+            self.forward.verdicts += self.forward.cache.verdicts(
+                self.layer, self.call, is_measured=self.queue is not None
+            )
         if self.needs.weights:
             self.surroundings = opened(surroundings_key(self.module))
             self.stream = None if self.surroundings is None else self.surroundings.stream(self)
@@ -193,12 +199,12 @@ class Draft(Entry):
                 self.call = self.forward.confirmed(self.key, self.call)
         return self.call
 
-    def _place_keys(self) -> None:
+    def _place_keys(self, k: Tensor | None) -> None:
         """Make each of the record's keys one token, if the cache has lost or moved some."""
         call, forward = self.call, self.forward
         attention, tokens, v = call.attention, call.tokens, call.v
-        keys = forward.follow_keys(self.layer, Cached(attention.k, v), tokens)
-        if keys is None or not (keys.held or keys.unknown or forward.has_unplaced_masks):
+        keys = forward.cache.follow(self.layer, Cached(k, v), tokens)
+        if keys is None or not (keys.held or keys.unknown or forward.cache.has_unplaced_masks):
             return
         if keys.unknown is not None:
             self.call = replace(call, unknown_keys=keys.unknown)

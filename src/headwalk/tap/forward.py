@@ -5,7 +5,7 @@ keys each may see. The first layer to ask settles that, on the CPU, and the othe
 gather here, until they are read.
 """
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -16,16 +16,15 @@ from torch import Tensor, nn
 
 from headwalk.errors import InputError, UnsupportedModelError
 from headwalk.record import AttentionCall, Packing, Tokens, Visibility
-from headwalk.record.autograd import transforms
 from headwalk.record.inputs import RunInputs
 from headwalk.record.tokens import all_real
 from headwalk.tap import masks
-from headwalk.tap.caches import LayerKeys, Root
-from headwalk.tap.continuing import Histories, Start, fresh, next_tokens
+from headwalk.tap.caches import Root
+from headwalk.tap.call_cache import CallCache
+from headwalk.tap.continuing import Histories, next_tokens
 from headwalk.tap.current_batch import CURRENT_BATCH
 from headwalk.tap.decoding import Generation, History
 from headwalk.tap.forward_inputs import ForwardInputs, unmasked_padding
-from headwalk.tap.marks import Cached
 from headwalk.tap.packed_rows import (
     NOT_KEPT_APART,
     UNEXPLAINED_CUTS,
@@ -38,11 +37,6 @@ from headwalk.tap.verdicts import Verdict, raising, read_together
 
 # A larger mask is quicker to read where it is, at the cost of one wait in the first layer that uses it.
 _SMALL_MASK = 2**20
-_STATE_BEFORE_CACHE = (
-    "An edit of a token's state ran before any layer had shown which tokens the model's own cache holds, and took this "
-    "call for other positions than it has. Also open a block on an earlier layer, such as hw.watch(model, layers=[0]), "
-    "and edit states only from the next layer on."
-)
 _SHIFTED = (
     "The batch is padded on the left with no position_ids, so the model sees each text at later positions than its "
     "own. Pad on the right, or pass position_ids=(attention_mask.cumsum(-1) - 1).clamp(min=0)."
@@ -91,17 +85,7 @@ class Forward:
         self._opens_generation = generation is not None and stack not in generation.stacks_begun
         if generation is not None:
             generation.stacks_begun.add(stack)
-        self._histories = histories
-        self.start = fresh()
-        # Whether a change to the cache would have shown before this call began.
-        self._cache_is_as_left = False
-        if inputs.past:
-            cached = self.read_cache(inputs.cache)
-            self.start = self._start_on(cached, inputs.new) or histories.unseen_start(inputs, cached)
-        self._has_found_start = not inputs.may_hide_cache
-        self.has_cache = self.has_unplaced_masks = False
-        self._cache = None
-        self.saw_cache(inputs.cache)
+        self.cache = CallCache(inputs, histories, generation, self._opens_generation)
         # The state that entered each block or projection, for hosts that cannot read it later.
         self.states: dict[nn.Module, Tensor | None] = {}
         # For layers that share an earlier one's values: what its linear layers took and gave.
@@ -134,13 +118,14 @@ class Forward:
 
     @property
     def history(self) -> History:
-        return self.start.history
+        return self.cache.start.history
 
     @property
     def lifetime(self) -> Root | Generation:
         """Lives from the prompt to the end of its generation. Use it as a weak key for what must last as long."""
-        is_cached = self.generation is None or self.generation.cached
-        return self.start.contents.root if is_cached else self.generation  # type: ignore[return-value]
+        if self.generation is None or self.generation.cached:
+            return self.cache.start.contents.root
+        return self.generation
 
     def _refuse(self, message: str) -> None:
         """As a failed check, which a training run's monitor can outlive."""
@@ -163,84 +148,6 @@ class Forward:
         """A layer's record once the verdicts so far have been read, for a client that cannot wait for the rest."""
         self.read_verdicts()
         return call.without_transport(self.no_transport[key]) if key in self.no_transport else call
-
-    # The cache.
-
-    def read_cache(self, cache: Any) -> Mapping[int, Cached]:
-        return {} if cache is None else self.inputs.read_cache(cache)
-
-    def _start_on(self, cached: Mapping[int, Cached], new: int | None) -> Start | None:
-        is_step = new == 1 and not self._opens_generation
-        start = self._histories.start_of(self.inputs, cached, is_step, self.generation)
-        self._cache_is_as_left = start is not None and start.contents.shows_changes
-        return start
-
-    def saw_cache(self, cache: Any) -> None:
-        """A model makes its own cache when given none; only its layers' arguments show it."""
-        if cache is not None and not self.has_cache:
-            self.has_cache = True
-            self._cache = cache
-
-    def finds_own_cache(self, layer: int, cached: Cached, new: int) -> bool:
-        """For a model whose cache shows only in a layer's keys: whether those go on from an earlier call's."""
-        known, earlier = self.known_tokens, cached.v.shape[2] - new
-        if not self._has_found_start:
-            inputs = self.inputs
-            self.inputs = replace(inputs, past=earlier)
-            start = self._start_on({layer: cached.only(slice(earlier))}, new) if earlier else fresh()
-            if start is None:
-                self.inputs = inputs
-                return False
-            self._has_found_start = True
-            if known is None:
-                self.start = start
-            elif known.past != (0 if start.tokens is None else start.tokens.slots):
-                raise UnsupportedModelError(_STATE_BEFORE_CACHE)
-        return not earlier or self.start.tokens is not None
-
-    def _guess_start(self, batch: int, new: int) -> None:
-        """An edit of a state needs the tokens before any layer has shown such a cache. That layer checks the guess."""
-        latest = self._histories.latest(self.generation)[:1]
-        if new == 1 and self.inputs.names_a_cache and latest:
-            history = latest[0]
-            if history.tokens is not None and history.tokens.size == batch and history.tokens.slots > 1:
-                self.start = Start(history, history.contents, history.tokens, opens_inputs=False)
-                self.inputs = replace(self.inputs, past=history.tokens.slots)
-
-    def _slides(self, tokens: Tokens, keys: int, layer: int | None = None) -> bool:
-        """Whether a sliding window accounts for the keys that a layer lacks."""
-        window = self.inputs.cache_window
-        return (
-            window is not None and keys >= min(tokens.slots, window) and layer not in self.inputs.whole_layers
-        )
-
-    def key_real(self, tokens: Tokens, keys: int) -> Bool[Tensor, "batch key"]:
-        """For reading a layer's mask. Cached keys that have yet to be placed all count as real."""
-        is_whole = keys == tokens.slots or self._slides(tokens, keys)
-        if not tokens.past or (is_whole and self.start.contents.is_in_order):
-            return tokens.real[:, tokens.slots - keys :]
-        self.has_unplaced_masks = True
-        return torch.cat([all_real(tokens.size, keys - tokens.new), tokens.real[:, tokens.past :]], 1)
-
-    def follow_keys(self, layer: int, cached: Cached, tokens: Tokens) -> LayerKeys | None:
-        """Which tokens a layer's keys are. None where there is no cache to follow."""
-        if not (self.has_cache or tokens.past) or tokens.graph is not None or transforms():
-            return None
-        slides = self._slides(tokens, cached.v.shape[2], layer)
-        return self.start.contents.follow(layer, cached, tokens, slides, lambda: self.read_cache(self._cache))
-
-    def check_cache(self, layer: int, call: AttentionCall, is_measured: bool = True) -> None:
-        if call.tokens.past and call.source_tokens is None and (is_measured or not self._cache_is_as_left):
-            self.verdicts += self.start.contents.verdicts(layer, call, is_measured)
-
-    def leave_cache(self) -> None:
-        """The call has run to its end, and a later one may go on from it."""
-        cache, self._cache = self._cache, None
-        if self.has_cache and self.known_tokens is not None:
-            self.history.contents.note_tensors(self.read_cache(cache))
-            self._histories.hold(self.history, cache, self.generation)
-
-    # The tokens and the masks.
 
     def _read_ahead(self, table: Any) -> Any:
         """Copy token ids, positions or a small mask to the CPU between layers, so that none need wait for them."""
@@ -308,7 +215,7 @@ class Forward:
     def check_cuts(self, visibility: Visibility) -> None:
         """For hosts in which a mask made inside the model might mean documents, or might mean windows."""
         is_explained = self.inputs.graph is not None or self.inputs.boundaries.positions is not None
-        if is_explained or self.inputs.past or visibility.packing is not None or visibility.irregular is None:
+        if is_explained or self.cache.past or visibility.packing is not None or visibility.irregular is None:
             return
         real = visibility.key_real
         if (opens := without_lone_tokens(masks.cuts(visibility.irregular, real), real)).any():
@@ -327,8 +234,9 @@ class Forward:
             self._widen(
                 batch, new, lambda: masks.attended_slots(layer_mask, batch, 0, new) if is_shown else None
             )
-            if not self._has_found_start:
-                self._guess_start(batch, new)
+            self.cache.guess_start(batch, new)
+            if self.cache.past != self.inputs.past:
+                self.inputs = replace(self.inputs, past=self.cache.past)
             self.known_tokens = self._extend_history(batch, new, layer_mask)
         return self.known_tokens
 
@@ -354,7 +262,7 @@ class Forward:
         )
 
     def _extend_history(self, batch: int, new: int, layer_mask: Any) -> Tokens:
-        inputs, start = self.inputs, self.start
+        inputs, start = self.inputs, self.cache.start
         ids, outer_ids = (_fitting(table, batch, new) for table in (inputs.ids, inputs.outer_ids))
         real = self._unmasked = inputs.real_slots(batch, new, ids, layer_mask)
         if start.tokens is None:
@@ -366,12 +274,7 @@ class Forward:
                 tokens = replace(tokens, **self._places(batch, "rows in this call"))
         if inputs.counts_from_left_edge and (tokens.real.any(1) & ~tokens.real[:, 0]).any():
             self._refuse(_SHIFTED)
-        if not tokens.past and not inputs.may_hide_cache:
-            self._histories.forget_latest()
-        if self.generation is not None:
-            self.generation.histories[start.history] = None
-        start.history.tokens, start.history.contents = tokens, start.contents
-        start.contents.extend(tokens)
+        self.cache.extend(tokens)
         return tokens
 
     def _places(self, inputs: int, unit: str) -> dict[str, Any]:
@@ -404,7 +307,7 @@ class Forward:
         current = CURRENT_BATCH.value
         batch, new = real.shape
         if inputs.past:
-            real = torch.cat([inputs.real_before(batch, self.start.unseen, new), real], 1)
+            real = torch.cat([inputs.real_before(batch, self.cache.start.unseen, new), real], 1)
             ids, outer_ids = (self._with_cached_ids(own, real.shape[1]) for own in (ids, outer_ids))
         elif (is_masked := masks.is_pairwise(layer_mask)) or inputs.boundaries.reach_the_kernel:
             pairwise = layer_mask if is_masked else None
@@ -458,7 +361,7 @@ class Forward:
         reach = None if window is None or window >= keys else window - 1
         key = (id(mask), _version(mask), keys, None if masks.is_pairwise(mask) else (causal, reach))
         if key not in self._masks:
-            real = tokens.real[:, tokens.past :], self.key_real(tokens, keys)
+            real = tokens.real[:, tokens.past :], self.cache.key_real(tokens, keys)
             if masks.is_pairwise(mask):
                 self._masks[key] = mask, *masks.read_pairwise(mask, *real, tokens.packing, self._on_cpu(mask))
             else:

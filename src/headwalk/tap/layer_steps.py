@@ -268,7 +268,7 @@ class LayerSteps:
             no_transport=lasting.no_transport,
         )
         if not evidence.is_edited:
-            forward.check_cache(last.layer, call)
+            forward.verdicts += forward.cache.verdicts(last.layer, call)
         entry = last.with_record(forward, call, evidence, whole.stream)
         # The record has its frame already.
         entry.surroundings = None

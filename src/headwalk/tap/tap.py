@@ -122,7 +122,7 @@ class Tap:
         # The tokens outlive the call, and must not keep its clients alive.
         loaders = [client.tokenizer for client in clients]
         forward = Forward(self.stack, read_inputs(), self.histories, GENERATION.value, note, tokenizer)
-        if forward.start.opens_inputs:
+        if forward.cache.start.opens_inputs:
             self._drain_loops()
         with forward.history.lock:
             for client in clients:
@@ -185,7 +185,9 @@ class Tap:
         earlier, generation = forward.history.tokens, forward.generation
         if earlier is None or forward.inputs.new != 1 or not forward.may_wait:
             return False
-        if forward.start.moved_rows is not None or (generation is not None and generation.beams is not None):
+        if forward.cache.start.moved_rows is not None or (
+            generation is not None and generation.beams is not None
+        ):
             return False
         if not all(observer.streams and observer.stops_after is None for observer in observers):
             return False
@@ -252,7 +254,7 @@ class Tap:
             self._abandon()
             raise
         self._stop()
-        running.forward.leave_cache()
+        running.forward.cache.leave()
         running.end()
 
     def _checkpoint(

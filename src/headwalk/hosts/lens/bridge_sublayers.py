@@ -104,7 +104,7 @@ class BridgeSublayer(Bridged, PatternSublayer):
         self.follow_query_key_hooks(draft, has_cache=draft.cache is not None)
         if (x := hidden_state(args, kwargs)) is None:
             return None
-        draft.forward.saw_cache(draft.cache)
+        draft.forward.cache.saw(draft.cache)
         draft.mask = kwargs.get("attention_mask")
         # With per-head inputs, v.hook_in does not fire and this stands.
         edited = draft.x = draft.edit_state("x", x)

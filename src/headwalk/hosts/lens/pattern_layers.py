@@ -135,6 +135,7 @@ class PatternSublayer(BlockSublayer):
             v,
             partial(self.value_origin, draft),
             self.dropout(),
+            given.k,
             has_true_scores=are_true or attention.given_scores is None,
         ).attention
         if draft.query_key_hooks is not None:

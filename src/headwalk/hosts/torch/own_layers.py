@@ -55,7 +55,7 @@ class CustomSublayer(SoftmaxSublayer):
             draft.forward.check_cuts(attention.visibility)
             # Nothing shows whether the model keeps these keys, but it can go on only from a causal layer's.
             is_causal = attention.visibility.after == 0 or attention.shape[2] == 1
-            draft.forward.has_cache |= is_causal and draft.forward.inputs.may_hide_cache
+            draft.forward.cache.exists |= is_causal and draft.forward.inputs.may_hide_cache
         return super().start(draft, attention, v, dropout, source)
 
     def sizes(self) -> Sizes:
@@ -119,11 +119,11 @@ class CustomSublayer(SoftmaxSublayer):
         if keys > queries:
             keys = queries if is_causal else filled_keys(mask, queries, keys)
             k, v = self.grouped(v if k is None else k, v)
-        if keys < queries or not forward.finds_own_cache(
+        if keys < queries or not forward.cache.finds_hidden(
             draft.layer, Cached(k, v).only(slice(keys)), queries
         ):
             return False
-        forward.has_cache |= v.shape[2] > queries
+        forward.cache.exists |= v.shape[2] > queries
         return True
 
     def accepts(
@@ -159,7 +159,7 @@ class CustomSublayer(SoftmaxSublayer):
             # The ids may have come in either order.
             forward.inputs = replace(forward.inputs, ids=None)
         if mask is not None and draft.source is None and forward.inputs.mask is None:
-            real = attended_slots(mask.detach(), batch, forward.inputs.past, queries)
+            real = attended_slots(mask.detach(), batch, forward.cache.past, queries)
             if not real.all():
                 forward.learn_padding(real)
         return True

@@ -177,7 +177,7 @@ class RecordedKernelCall:
             # A static cache hands over slots that are not filled yet.
             keys = min(k.shape[2], tokens.slots)
             source_tokens = None
-            if keys < queries or k.shape[1] != v.shape[1] or (k.shape[2] > keys and not forward.has_cache):
+            if keys < queries or k.shape[1] != v.shape[1] or (k.shape[2] > keys and not forward.cache.exists):
                 raise self.sublayer.other_keys(queries, k.shape[2])
             causal = kwargs.get("is_causal")
             causal = getattr(self.module, "is_causal", True) if causal is None else causal

@@ -176,8 +176,8 @@ class LinearSublayer(BlockSublayer):
     def _enter(self, draft: LinearDraft, args: tuple, kwargs: dict) -> Arguments | None:
         if (x := hidden_state(args, kwargs)) is None:
             return None
-        if not draft.forward.has_cache:
-            draft.forward.saw_cache(find_cache(args, kwargs))
+        if not draft.forward.cache.exists:
+            draft.forward.cache.saw(find_cache(args, kwargs))
         draft.source = self.source_among(args, kwargs)
         draft.arguments = (*args, *kwargs.values())
         draft.lay_out_states(self.as_rows, "residual", "source")

@@ -218,7 +218,7 @@ class Listener(TorchFunctionMode):
         keys = min(width, tokens.slots) if draft.source is None else width
         if draft.source is None:
             source = None
-            real = tokens.real[:, tokens.past :], draft.forward.key_real(tokens, keys)
+            real = tokens.real[:, tokens.past :], draft.forward.cache.key_real(tokens, keys)
             visibility = read_pairwise(scores.detach(), *real, tokens.packing)[0]
         else:
             source, visibility, _ = draft.forward.across(scores.detach(), tokens, keys)
@@ -401,7 +401,7 @@ class SoftmaxSublayer(LinearSublayer):
         if draft.source is not None:
             return True
         forward, keys = draft.forward, v.shape[2]
-        if keys < queries or (keys > queries and not forward.has_cache and not forward.inputs.past):
+        if keys < queries or (keys > queries and not forward.cache.exists and not forward.inputs.past):
             raise self.other_keys(queries, keys)
         return True
 
