@@ -66,12 +66,13 @@ def _run(read: Callable[[dict], Generation], extra: dict, original: Any, /, *arg
             _finish(generation)
         raise
     sequences = result.get("sequences") if isinstance(result, Mapping) else result
-    has_sequences = isinstance(sequences, Tensor) and sequences.ndim == 2
-    if has_sequences:
+    count = None
+    if isinstance(sequences, Tensor) and sequences.ndim == 2:
+        count = len(sequences)
         _note_last_tokens(generation, sequences)
     _finish(generation)
     while generation.at_end:
-        generation.at_end.pop(0)(len(sequences) if has_sequences else None)
+        generation.at_end.pop(0)(count)
     return _stream(generation, result) if inspect.isgenerator(result) else result
 
 

@@ -131,7 +131,7 @@ def has_newest(known: Tensor, found: Marks) -> bool:
     width = known.shape[3] // 2
     halves = zip(known.split(width, 3), found[:, :, -1:].split(width, 3), strict=True)
     return any(
-        np.isin(*(_hashes(part, known.dtype) for part in (own, theirs))).all() for theirs, own in halves
+        np.isin(_hashes(own, known.dtype), _hashes(theirs, known.dtype)).all() for theirs, own in halves
     )
 
 
