@@ -42,7 +42,7 @@ class EarlierStatesError(NotApplicableError):
     def __init__(self) -> None:
         super().__init__(
             "that continue a cache whose tokens' states this block does not have, since a cache keeps only k and v. "
-            "To have it, run the whole text inside the block on one cache, with use_cache=True"
+            "To have it, run the whole text inside the block: in one call, or on one cache with use_cache=True"
         )
 
 

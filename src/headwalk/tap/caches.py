@@ -8,7 +8,7 @@ a chat's earlier turns, on the same cache or on a copy.
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Bool, Int
@@ -293,7 +293,9 @@ class SeenCaches:
         self._recent: list[tuple[Contents, int]] = []
 
     def remember(self, contents: Contents) -> None:
-        if self._recent and self._recent[0][0] is contents and len(contents.call_ends) % _LOOSE_PARTS:
+        # A decoding step adds too little to be worth weighing.
+        is_step = contents.tokens is not None and contents.tokens.new == 1
+        if is_step and self._recent and self._recent[0][0] is contents and len(contents.call_ends) % _LOOSE_PARTS:
             return
         others = [(other, size) for other, size in self._recent if other is not contents]
         kept, room = [], _RECENT_BYTES
@@ -305,10 +307,11 @@ class SeenCaches:
 
     def all(self) -> list[Contents]:
         """The latest first."""
-        return [*(contents for contents, _ in self._recent), *self.by_cache.values()]
+        # The inner dict is copied in one step, while other threads may be adding to it.
+        return [*(contents for contents, _ in self._recent), *list(self.by_cache.data.values())]
 
 
-_SEEN: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
+_SEEN: weakref.WeakKeyDictionary[nn.Module, SeenCaches] = weakref.WeakKeyDictionary()
 
 
 def caches_of(stack: nn.Module) -> SeenCaches:

@@ -91,7 +91,7 @@ class CallCache:
                 self.start = start
             elif self._tokens.past != (0 if start.tokens is None else start.tokens.slots):
                 raise UnsupportedModelError(_STATE_BEFORE_CACHE)
-        return not earlier or self.start.tokens is not None
+        return not earlier or (self.start.tokens is not None and layer in self.start.contents.layers)
 
     def guess_start(self, batch: int, new: int) -> None:
         """An edit of a state needs the tokens before any layer has shown such a cache. That layer checks the guess."""

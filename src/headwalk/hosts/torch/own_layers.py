@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor, nn
 
 from headwalk.errors import UnsupportedModelError
@@ -55,7 +56,8 @@ class CustomSublayer(SoftmaxSublayer):
             draft.forward.check_cuts(attention.visibility)
             # Nothing shows whether the model keeps these keys, but it can go on only from a causal layer's.
             is_causal = attention.visibility.after == 0 or attention.shape[2] == 1
-            draft.forward.cache.exists |= is_causal and draft.forward.inputs.may_hide_cache
+            is_learning = self.module.training and torch.is_grad_enabled()
+            draft.forward.cache.exists |= is_causal and not is_learning and draft.forward.inputs.may_hide_cache
         return super().start(draft, attention, v, dropout, source)
 
     def sizes(self) -> Sizes:
