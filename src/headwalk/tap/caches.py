@@ -295,7 +295,12 @@ class SeenCaches:
     def remember(self, contents: Contents) -> None:
         # A decoding step adds too little to be worth weighing.
         is_step = contents.tokens is not None and contents.tokens.new == 1
-        if is_step and self._recent and self._recent[0][0] is contents and len(contents.call_ends) % _LOOSE_PARTS:
+        if (
+            is_step
+            and self._recent
+            and self._recent[0][0] is contents
+            and len(contents.call_ends) % _LOOSE_PARTS
+        ):
             return
         others = [(other, size) for other, size in self._recent if other is not contents]
         kept, room = [], _RECENT_BYTES

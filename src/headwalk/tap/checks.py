@@ -110,8 +110,10 @@ def layout(visibility: Visibility) -> tuple[bool, ...]:
 def _first_check_tiles(attention: Attention) -> Iterator[Tile]:
     """Every row, or of a long input an even spread of them."""
     _, _, queries, keys = attention.shape
-    yield from islice(tiles(attention), 0, None, max(1, queries * keys // _FIRST_CHECK_EDGES))
-    yield from spot_tiles(attention)
+    step = max(1, queries * keys // _FIRST_CHECK_EDGES)
+    yield from islice(tiles(attention), 0, None, step)
+    if step > 1:
+        yield from spot_tiles(attention)
 
 
 _TILES: dict[CheckedRows, Callable[[Attention], Iterator[Tile]]] = {

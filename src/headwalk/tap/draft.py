@@ -18,10 +18,11 @@ from headwalk.engine.attending import recomputed_z, with_row_values
 from headwalk.engine.rewrites import edited_samples, require_repeatable
 from headwalk.errors import NotApplicableError, UnsupportedModelError
 from headwalk.record import Attention, AttentionCall, Tokens
-from headwalk.record.autograd import outside_checkpoints, relaid, require_no_transform
+from headwalk.record.autograd import in_backward, outside_checkpoints, relaid, require_no_transform
+from headwalk.record.stacks import share_of_budget
 from headwalk.tap.attaching import opened
 from headwalk.tap.checks import finite_z_verdict
-from headwalk.tap.entry import Entry, ZCheck, surroundings_key
+from headwalk.tap.entry import Entry, Evidence, ZCheck, copies, surroundings_key
 from headwalk.tap.held_keys import KeyOrder, visibility_over, with_scores_in_order
 from headwalk.tap.marks import Cached
 from headwalk.tap.verdicts import Verdict, raising
@@ -276,10 +277,26 @@ class Draft(Entry):
             self.evidence.z_check = check
             self.evidence.pattern = pattern
             return
+        ran = computed or self.call
+        if (
+            self.needs.takes_late_checks
+            and pattern is None
+            and share_of_budget(ran) < 1
+            and not in_backward()
+        ):
+            self.forward.edited_entries.append(self._for_later(check, ran, z))
+            return
         with outside_checkpoints():
-            self.forward.verdicts.append(z_verdict(self, check, computed or self.call, z, pattern))
+            self.forward.verdicts.append(z_verdict(self, check, ran, z, pattern))
             if self.queue is not None and pattern is not None:
                 self.call = replace(self.call, attention=as_the_host_ran(self, check, z, pattern))
+
+    def _for_later(self, check: ZCheck, ran: AttentionCall, z: Tensor) -> Entry:
+        """With copies of what an edit or a hook may write over."""
+        attention = ran.attention
+        k, v, z = copies(attention.k, ran.v, z)
+        bare = AttentionCall(replace(attention, k=k), ran.tokens, v)
+        return self.with_record(self.forward, bare, Evidence(z, check), None)
 
     def attended(self, z: HeadOutputs) -> HeadOutputs:
         """Take the heads' outputs, and give back what the output projection should get."""

@@ -85,6 +85,15 @@ class FrameReader(Protocol):
     def frame(self, entry: "Entry", output: Tensor | None) -> Frame | str: ...
 
 
+def copies(*tensors: Tensor | None) -> list[Any]:
+    """Each tensor is copied once, since a layer's x, stream and residual may be the same one."""
+    made: dict[int, Tensor] = {}
+    for tensor in tensors:
+        if tensor is not None and id(tensor) not in made:
+            made[id(tensor)] = (tensor.detach() if tensor.requires_grad else tensor).clone()
+    return [made.get(id(tensor)) for tensor in tensors]
+
+
 def surroundings_key(module: nn.Module) -> Hashable:
     """The name under which an attention module's `FrameReader` is shared."""
     return id(module), "surroundings"

@@ -8,7 +8,7 @@ gather here, until they are read.
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from jaxtyping import Bool, Float, Shaped
@@ -34,6 +34,9 @@ from headwalk.tap.packed_rows import (
 )
 from headwalk.tap.random_projections import Projected
 from headwalk.tap.verdicts import Verdict, raising, read_together
+
+if TYPE_CHECKING:
+    from headwalk.tap.entry import Entry
 
 # A larger mask is quicker to read where it is, at the cost of one wait in the first layer that uses it.
 _SMALL_MASK = 2**20
@@ -95,6 +98,8 @@ class Forward:
         # The same, when the call ends.
         self.until_end = ExitStack()
         self.verdicts: list[Verdict] = []
+        # Short edited layers whose z is yet to be checked, so that all can be checked as one stack.
+        self.edited_entries: list[Entry] = []
         # Why a layer has no transport, where only a verdict showed that.
         self.no_transport: dict[Hashable, str] = {}
         # By name, the optional layers that ran but are not attention over these tokens, and why.

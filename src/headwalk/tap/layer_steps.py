@@ -20,9 +20,8 @@ from headwalk.errors import NotApplicableError
 from headwalk.record import Attention, AttentionCall, EdgeSet, Visibility, upload
 from headwalk.record.axes import as_it_is, cat, map_tensors, take
 from headwalk.record.key_sets import lengths_of, zones_of
-from headwalk.tap.entry import Entry
+from headwalk.tap.entry import Entry, copies
 from headwalk.tap.forward import Forward
-from headwalk.tap.queue import copies
 from headwalk.tap.random_projections import projection_of
 from headwalk.transport.frames import Frame
 from headwalk.transport.ov import OVWeights, is_absent

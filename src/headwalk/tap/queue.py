@@ -15,9 +15,6 @@ from collections.abc import Hashable
 from dataclasses import replace
 from functools import partial
 from operator import attrgetter
-from typing import Any
-
-from torch import Tensor
 
 from headwalk.errors import HeadwalkError
 from headwalk.record import AttentionCall
@@ -27,24 +24,16 @@ from headwalk.record.reindexing import unpacked
 from headwalk.record.stacks import runs_within_budget, share_of_budget
 from headwalk.tap.clients import ForwardStopped, Observer
 from headwalk.tap.draft import beside
-from headwalk.tap.entry import Entry, Needs
+from headwalk.tap.entry import Entry, Needs, copies
 from headwalk.tap.forward import Forward
+from headwalk.tap.introspection import users_hooks_on
 from headwalk.tap.query_key import fixed_qk
 from headwalk.tap.random_projections import weight_marks
 from headwalk.tap.sublayer import Sublayer
-from headwalk.tap.verifying import check
+from headwalk.tap.verifying import check, check_edited
 from headwalk.transport.ov import is_absent
 
 _CHANGED_WEIGHTS = "a hook changed its weights later in the same forward call"
-
-
-def copies(*tensors: Tensor | None) -> list[Any]:
-    """Each tensor is copied once, since a layer's x, stream and residual may be the same one."""
-    made: dict[int, Tensor] = {}
-    for tensor in tensors:
-        if tensor is not None and id(tensor) not in made:
-            made[id(tensor)] = (tensor.detach() if tensor.requires_grad else tensor).clone()
-    return [made.get(id(tensor)) for tensor in tensors]
 
 
 def _record_of(entry: Entry) -> AttentionCall:
@@ -116,6 +105,10 @@ class Queue:
             x, call.state, call.residual, entry.stream, evidence.output, evidence.pattern
         )
         entry.call = replace(call, x=x, state=state, residual=residual, query_state=None)
+        # So may a hook that compresses the cache.
+        if entry.forward.cache.exists and users_hooks_on(entry.module):
+            k, v = copies(call.attention.k, call.v)
+            entry.call = replace(entry.call, attention=replace(call.attention, k=k), v=v)
         self._entries.append(entry)
 
     def _can_wait(self, entry: Entry) -> bool:
@@ -197,6 +190,7 @@ class Queue:
         """Show what waits, read the verdicts, and complete the observers that are ready."""
         try:
             self.drain()
+            check_edited(self.forward)
             self.forward.read_verdicts()
             for observer in self._ready:
                 with observer.named_in_errors():

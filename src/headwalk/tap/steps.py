@@ -25,6 +25,7 @@ from headwalk.tap.layer_steps import LayerSteps, StepRow, can_be_joined, joined_
 from headwalk.tap.queue import Queue
 from headwalk.tap.random_projections import project_ahead
 from headwalk.tap.verdicts import read_together
+from headwalk.tap.verifying import check_edited
 from headwalk.transport.precision import no_autocast
 
 MAX_STEPS = 64
@@ -86,6 +87,7 @@ class Step(Queue):
         return []
 
     def _join(self, history: History, entries: dict[Hashable, Entry]) -> None:
+        check_edited(self.forward)
         cache_may_change = self.is_exposed or self.forward.edits_vectors
         is_alone = not all(can_be_joined(entry.call) for entry in entries.values())
         if not is_alone:

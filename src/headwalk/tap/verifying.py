@@ -21,7 +21,13 @@ from torch.linalg import vector_norm
 
 from headwalk.record import Attention, AttentionCall, Visibility
 from headwalk.record.axes import end_to_end
-from headwalk.record.stacks import kind_of_weights, runs_to_stack, side_by_side, stacked_attention
+from headwalk.record.stacks import (
+    kind_of_weights,
+    runs_to_stack,
+    runs_within_budget,
+    side_by_side,
+    stacked_attention,
+)
 from headwalk.tap.checks import (
     CheckedRows,
     differs_from_z,
@@ -34,6 +40,7 @@ from headwalk.tap.checks import (
     tolerance,
 )
 from headwalk.tap.entry import Entry, Evidence, ZCheck
+from headwalk.tap.forward import Forward
 from headwalk.tap.random_projections import project
 from headwalk.tap.verdicts import Verdict, raising
 from headwalk.transport.ov import OVWeights, is_absent
@@ -54,6 +61,17 @@ def check(*entries: Entry) -> None:
     unchecked = [entry for entry in entries if not entry.evidence.is_checked]
     for stack in runs_to_stack(unchecked, attrgetter("call"), _have_like_evidence):
         _check_stack(stack)
+
+
+def check_edited(forward: Forward) -> None:
+    """The z of its short edited layers, each against the record that the host computed."""
+    entries, forward.edited_entries = forward.edited_entries, []
+    for run in runs_within_budget(entries, attrgetter("call")):
+        for stack in runs_to_stack(run, attrgetter("call"), _have_like_evidence):
+            z, v = end_to_end(_each(stack, "evidence.z")), end_to_end(_each(stack, "call.v"))
+            with torch.no_grad():
+                whole = stacked_attention(_each(stack, "call.attention"))
+            forward.verdicts += _z_verdicts(stack, _each(stack, "evidence.z_check"), whole, v, z, None)
 
 
 def _have_like_evidence(first: Entry, second: Entry) -> bool:

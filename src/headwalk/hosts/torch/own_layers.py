@@ -57,7 +57,9 @@ class CustomSublayer(SoftmaxSublayer):
             # Nothing shows whether the model keeps these keys, but it can go on only from a causal layer's.
             is_causal = attention.visibility.after == 0 or attention.shape[2] == 1
             is_learning = self.module.training and torch.is_grad_enabled()
-            draft.forward.cache.exists |= is_causal and not is_learning and draft.forward.inputs.may_hide_cache
+            draft.forward.cache.exists |= (
+                is_causal and not is_learning and draft.forward.inputs.may_hide_cache
+            )
         return super().start(draft, attention, v, dropout, source)
 
     def sizes(self) -> Sizes:
