@@ -47,8 +47,8 @@ class _Sink(Word):
                 lambda own, part: top_tokens(part, own.in_prompt), scores
             )
         sink = running.kept[lifetime]
-        if start.contents.root_rows is not None:
-            sink = sink[start.contents.root_rows]
+        if tokens.prompt_rows is not None:
+            sink = sink[tokens.prompt_rows]
         return pad(sink, (0, tokens.slots - sink.shape[1]))
 
 

@@ -54,6 +54,8 @@ class Tokens:
     by_step: Unsaved[bool] = False
     # The rest is for selectors. Each input's place in the run, where that is known.
     numbers: Unsaved[Int[Tensor, "input"] | None] = None
+    # Each row's place in the batch that its prompt ran in, if rows have moved since.
+    prompt_rows: Unsaved[Int[Tensor, "input"] | None] = None
     run_inputs: Unsaved[RunInputs] = field(default_factory=RunInputs)
     # The ids that another part of the model was given: an encoder, or a model that embeds images among them.
     outer_ids: Int[Tensor, "batch slot"] | None = None
@@ -217,6 +219,7 @@ class Tokens:
             later_turns=tuple(range(t.start, min(t.stop, stop)) for t in self.later_turns if t.start < stop),
             ended=self.ended[rows] if self.ended is not None and stop == self.slots else None,
             numbers=self.numbers[rows] if self.numbers is not None and is_unique else self.numbers,
+            prompt_rows=rows if self.prompt_rows is None else self.prompt_rows[rows],
             given=None,
             lasting={},
         )

@@ -171,7 +171,9 @@ class Mask(Selection):
             return mask[:, tokens.slots_in_whole]
         if self.as_run and tokens.packing is not None:
             return tokens.packing.joined(mask)
-        batch, width = self.shape
+        if tokens.prompt_rows is not None and tokens.prompt_rows.max() < len(mask):
+            mask = mask[tokens.prompt_rows]
+        batch, width = mask.shape
         covers_later_tokens = width > tokens.prompt and (tokens.open_ended or tokens.past > 0)
         if batch != tokens.size or not (width == tokens.prompt or covers_later_tokens):
             raise self._misfit(tokens.size, tokens.prompt)

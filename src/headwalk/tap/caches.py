@@ -116,8 +116,6 @@ class Contents:
     # Whether it had lost tokens before any block saw it.
     came_evicted: bool = False
     root: Root = field(default_factory=Root)
-    # Each row's place in the root's batch, if they have moved.
-    root_rows: Int[Tensor, "batch"] | None = None
     # The cache's tensors as the last call left them, with their versions. None unless that call ended well.
     _left: list[tuple[weakref.ref, int | None]] | None = None
 
@@ -130,7 +128,6 @@ class Contents:
             layers={n: own.taken(rows, stop) for n, own in self.layers.items() if own.first < stop},
             call_ends=[*(end for end in self.call_ends if end < stop), stop],
             unread={slot: ids[rows] for slot, ids in self.unread.items() if slot <= stop},
-            root_rows=rows if self.root_rows is None else self.root_rows[rows],
         )
 
     def extend(self, tokens: Tokens) -> None:

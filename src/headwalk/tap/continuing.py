@@ -24,7 +24,7 @@ from headwalk.record import Tokens
 from headwalk.tap.caches import Contents, Root, caches_of
 from headwalk.tap.decoding import MAX_LOOPS, Generation, History
 from headwalk.tap.forward_inputs import ForwardInputs
-from headwalk.tap.marks import Cached, are_comparable, has_any_elsewhere, has_newest, marks_of, rows_holding
+from headwalk.tap.marks import Cached, are_comparable, has_gaps, has_newest, marks_of, rows_holding
 
 
 class Start(NamedTuple):
@@ -125,7 +125,8 @@ class Histories:
         else:
             contents = contents.taken(all_rows if rows is None else rows, past)
             if history is None or not is_step:
-                contents.root, contents.root_rows = Root(), None
+                assert contents.tokens is not None
+                contents.root, contents.tokens = Root(), replace(contents.tokens, prompt_rows=None)
             start = Start(History(), contents, contents.tokens)
         if is_stale:
             contents.make_stale()
@@ -135,12 +136,18 @@ class Histories:
         """Such a cache is taken for the first tokens in order, unless something shows that it is not."""
         position = inputs.boundaries.first_position() or 0
         came_evicted = position > inputs.past
-        # An object that a block has seen may have been merged since, or evicted before it went on outside.
+        # An object that a block has seen may have been merged since.
         if (known := self.seen.by_cache.get(inputs.cache)) is not None:
             came_evicted |= inputs.past < known.call_ends[-1]
-            if inputs.cache_window is None:
-                deepest = islice(_shared_layers(known, _filled(inputs, cached)), 1)
-                came_evicted |= any(has_any_elsewhere(known.layers[n].marks, found) for n, found in deepest)
+        # An evicted cache may have gone on outside any block, or have been joined to another.
+        cached = _filled(inputs, cached)
+        for contents in dict.fromkeys(self.seen.all()):
+            for layer, found in islice(_shared_layers(contents, cached), 1):
+                assert contents.tokens is not None
+                own = contents.layers[layer]
+                positions = contents.tokens.positions[:, own.first : own.stop]
+                if layer or contents is known:
+                    came_evicted |= has_gaps(own.marks, positions, found, inputs.past - found.shape[2])
         return fresh(max(inputs.past, position), came_evicted)
 
     def _match(
@@ -220,8 +227,8 @@ def _matched(
     past = next((past for past in stated if newest <= past <= tokens.slots), None)
     if past is None:
         start = max((end for end in contents.call_ends if end < newest), default=0)
-        has_gaps = any(((slots >= start).sum(-1) < newest - start).any() for slots in located)
-        past = min(end for end in contents.call_ends if end >= newest) if has_gaps else newest
+        lacks_others = any(((slots >= start).sum(-1) < newest - start).any() for slots in located)
+        past = min(end for end in contents.call_ends if end >= newest) if lacks_others else newest
     # A hand-written cache shows one layer at a time. If that has just the keys that it had, so have the others.
     is_as_before = (
         inputs.cache is None and bool(located) and _is_as_before(contents, cached, located[0], past)

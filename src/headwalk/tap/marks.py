@@ -135,10 +135,14 @@ def has_newest(known: Tensor, found: Marks) -> bool:
     )
 
 
-def has_any_elsewhere(known: Tensor, found: Marks) -> bool:
-    """Whether some value is a known one from another place."""
-    shared = min(known.shape[2], found.shape[2])
-    return len(known) == len(found) and have_moved(known, known[:, :, :shared], found[:, :, :shared])
+def has_gaps(known: Tensor, positions: Int[Tensor, "rows known"], found: Marks, first: int) -> bool:
+    """Whether some value is of a known token that had more tokens before it than it has now, from slot `first` on."""
+    theirs, own = _both(known, found, by_values=True)
+    known_positions = np.broadcast_to(positions.numpy()[:, None], theirs.shape).ravel()
+    order = np.lexsort((known_positions, theirs.ravel()))
+    earliest = order[np.searchsorted(theirs.ravel()[order], own).clip(max=len(order) - 1)]
+    is_early = known_positions[earliest] > first + np.arange(own.shape[2])
+    return bool((is_early & (theirs.ravel()[earliest] == own)).any())
 
 
 def have_moved(known: Marks, expected: Marks, found: Marks) -> bool:

@@ -122,7 +122,7 @@ class CustomSublayer(SoftmaxSublayer):
         forward, keys = draft.forward, v.shape[2]
         if keys > queries:
             keys = queries if is_causal else filled_keys(mask, queries, keys)
-            k, v = self.grouped(v if k is None else k, v)
+            k, v = self.grouped(v if k is None else k, v, queries)
         if keys < queries or not forward.cache.finds_hidden(
             draft.layer, Cached(k, v).only(slice(keys)), queries
         ):

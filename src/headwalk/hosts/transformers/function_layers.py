@@ -251,7 +251,7 @@ class RecordedKernelCall:
         visibility = self.computed.attention.visibility
         more = self.args[1].shape[2] - self.computed.v.shape[2]
         message = f"Layer {self.sublayer.layer} ({self.sublayer.name}) "
-        if more and not self.draft.forward.inputs.cache_is_overwritten:
+        if more > 0 and not self.draft.forward.inputs.cache_is_overwritten:
             message += f"attends to {more} keys that are not tokens, such as compressed or learned ones."
         else:
             name = getattr(self.function, "__name__", "its attention function")

@@ -188,7 +188,7 @@ class Listener(TorchFunctionMode):
             return as_given()
         options = {"dropout": dropout_p, "scaling": scale, "is_causal": is_causal}
         call = RecordedKernelCall(
-            sdpa_by_hand, sublayer, draft, (q, *sublayer.grouped(k, v), attn_mask), options
+            sdpa_by_hand, sublayer, draft, (q, *sublayer.grouped(k, v, q.shape[2]), attn_mask), options
         )
         if draft.takes_part:
             return call.run()[0].transpose(1, 2).reshape(shape)
@@ -225,11 +225,11 @@ class Listener(TorchFunctionMode):
         attention = Attention(visibility, given_scores=scores[..., :keys])
         if k is not None:
             q = by_head(factors[0])
-            k, v = sublayer.grouped(k, v)
+            k, v = sublayer.grouped(k, v, queries)
             attention = replace(attention, q=q, k=k[:, :, :keys])
             attention = replace(attention, scale=_scale_of(sublayer.module, attention))
         else:
-            v = sublayer.grouped(v, v)[1]
+            v = sublayer.grouped(v, v, queries)[1]
         sublayer.start(draft, attention, v[:, :, :keys], self._dropout, source)
         if not self._dropout:
             name = f"Layer {sublayer.layer} ({sublayer.name})"
@@ -377,7 +377,7 @@ class SoftmaxSublayer(LinearSublayer):
             self.learn_layout(draft, hidden_state(args, kwargs), *ids.shape)
         return super().enter_block(draft, args, kwargs)
 
-    def grouped(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    def grouped(self, k: Tensor, v: Tensor, queries: int) -> tuple[Tensor, Tensor]:
         """A layer may copy each KV group's k and v to all of its heads."""
         if self.module not in _GROUPS:
             counts = [n for name, n in vars(unwrapped(self.module)).items() if _GROUP_COUNT.search(name)]
@@ -386,6 +386,13 @@ class SoftmaxSublayer(LinearSublayer):
                 counts += heads, heads // 2, (heads - v.shape[1]) // 2
             _GROUPS[self.module] = next((n for n in counts if _are_copies(k, n) and _are_copies(v, n)), 0)
         step = v.shape[1] // (_GROUPS[self.module] or v.shape[1])
+        earlier = None if (forward := self.wiring.forward()) is None else forward.cache.start.tokens
+        has_lost_some = step > 1 and earlier is not None and v.shape[2] - queries < earlier.slots
+        if has_lost_some and not _are_copies(v, _GROUPS[self.module]):
+            raise UnsupportedModelError(
+                f"Layer {self.layer} caches a copy of each KV head for every head that reads it, and those copies no "
+                "longer hold the same tokens. Evict alike in all the heads of a group."
+            )
         return (k[:, ::step], v[:, ::step]) if step > 1 else (k, v)
 
     def accepts(
