@@ -173,7 +173,7 @@ class Histories:
                 if rows is not None:
                     match = _matched(contents, rows, inputs, cached)
                     # A longer one holds the same tokens, but only this one's inputs can go on.
-                    if match.past == contents.call_ends[-1]:
+                    if contents is own or match.past == contents.call_ends[-1]:
                         return match
                     found = found or match
             if found is not None:
