@@ -150,12 +150,37 @@ def test_generate_may_start_on_the_last_token_of_a_cached_prompt():
 
 
 def test_a_later_turn_counts_after_an_answer_that_ended():
-    model, ids = tiny("llama", eos_token_id=2), IDS[:, :8]
+    model, ids, eos = tiny("llama", eos_token_id=2), IDS[:, :8], torch.tensor([[2]])
     with hw.watch(model) as probe:
         cache = model(ids).past_key_values
-        for part in (NEXT, torch.tensor([[2]]), ids, NEXT):
+        for part in (NEXT, eos, eos, eos, ids, NEXT):
             model(part, past_key_values=cache)
-    assert probe.report().protocol["lengths"]["total"] == 8 + 1 + 8 + 1
+    assert probe.report().protocol["lengths"]["total"] == 8 + 2 + 8 + 1
+
+
+def test_a_loop_that_feeds_a_text_goes_on_after_an_eos():
+    model, ids = tiny("llama", eos_token_id=2), torch.tensor(token_lists(12, 12))
+    ids[0, 5] = 2
+    with hw.watch(model) as probe:
+        cache = DynamicCache()
+        for part in ids.split(1, 1):
+            model(part, past_key_values=cache)
+    reference.assert_matches(probe.report(), reference.statistics(model, ids.tolist()))
+
+
+@pytest.mark.parametrize("options", [{"num_beams": 4}, {"do_sample": True}], ids=["beams", "samples"])
+@pytest.mark.parametrize("family", ["llama", "t5"])
+def test_more_sequences_from_the_same_prompts_do_not_narrow_an_interval(family, options):
+    model, ids = tiny(family), torch.tensor(token_lists(7, 7))
+    torch.manual_seed(0)
+    with hw.watch(model, stats=hw.Sinks(), per_input=True) as probe:
+        model.generate(ids, max_new_tokens=4, num_return_sequences=4, eos_token_id=None, **options)
+    report = probe.report()
+    by_prompt = report.per_input("entropy").values.reshape(2, 4, *report["entropy"].shape).mean(1)
+    assert report.protocol["inputs"] == 8 and (report.count("entropy") == 2).all()
+    np.testing.assert_allclose(report["entropy"], by_prompt.mean(0))
+    np.testing.assert_allclose(report.stderr("entropy"), abs(by_prompt[0] - by_prompt[1]) / 2, atol=1e-12)
+    assert "over prompts" in str(report)
 
 
 def test_a_probe_entered_again_goes_on_with_its_own_cache():

@@ -118,6 +118,8 @@ class BatchSums:
     # For each input, how many before it drew the same sample.
     repeats: list[int] | None = None
     is_continued: bool = False
+    # How many rows in a run come from one prompt, as with `num_return_sequences`.
+    siblings: int = 1
 
     def then(self, later: "BatchSums") -> "BatchSums":
         """With a later decoding step, in which some layers may not have run."""

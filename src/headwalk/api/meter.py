@@ -354,6 +354,8 @@ class Meter(Observer):
             return
         if part.opens_inputs:
             self._number_after(forward.stack, batch.numbers)
+            if forward.generation is not None and forward.cache.exists:
+                batch = replace(batch, siblings=forward.generation.returned)
         stays_open = not part.opens_inputs or (forward.cache.exists and part.packing is None)
         self.batches.add(batch, forward.stack, forward.history if stays_open else None)
 
@@ -380,10 +382,11 @@ class Meter(Observer):
             each = generation.returned_for_each(len(by_input), in_all)
             returned = [sequence for own in by_input for sequence in own[:each]]
             numbers = numbered(len(returned), self.next_numbers, self._counts.get(stack, 0))
+            returned = [replace(own, numbers=n) for own, n in zip(returned, numbers.split(1), strict=True)]
             with self.batches.lock:
-                for sequence, number in zip(returned, numbers.split(1), strict=True):
-                    self.batches.add(replace(sequence, numbers=number), stack, None)
-                    self._number_after(stack, number)
+                for start in range(0, len(returned), generation.returned):
+                    self.batches.add_sequences(returned[start : start + generation.returned])
+                self._number_after(stack, numbers)
 
         generation.at_end.append(count)
         return True

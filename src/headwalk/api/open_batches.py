@@ -5,6 +5,7 @@ freed, `totals_of` turns the sums into each input's values, and those join the r
 for meanwhile finishes the open batches as they stand, and leaves them open.
 """
 
+import operator
 import threading
 import weakref
 from collections import Counter, OrderedDict, defaultdict
@@ -23,7 +24,7 @@ from headwalk.api.examples import new_examples
 from headwalk.api.layer_sums import BatchSums, LayerSums, Options
 from headwalk.errors import InputError
 from headwalk.record import upload
-from headwalk.record.facts import INPUT_DIGEST, SAMPLED_EDGES, SAMPLED_ROWS, Fact
+from headwalk.record.facts import INPUT_DIGEST, SAMPLED_EDGES, SAMPLED_ROWS, SHARED_PROMPTS, Fact
 from headwalk.record.fingerprints import digest
 from headwalk.results.arrays import RESERVED
 from headwalk.results.examples import Examples
@@ -148,7 +149,25 @@ class OpenBatches:
         return totals
 
     def _with(self, totals: Totals, batch: BatchSums) -> Totals:
-        return totals + totals_of(batch, self._options, totals.examples or self._taken_examples)
+        if batch.siblings == 1:
+            return totals + totals_of(batch, self._options, totals.examples or self._taken_examples)
+        for rows in torch.arange(len(batch.numbers), device="cpu").split(batch.siblings):
+            totals = self._with_one_prompt(totals, [batch.of_rows(rows)])
+        return totals
+
+    def add_sequences(self, sequences: list[BatchSums]) -> None:
+        """Enter those that `generate` has returned for one prompt."""
+        self._totals = self._with_one_prompt(self._totals, sequences)
+
+    def _with_one_prompt(self, totals: Totals, sequences: list[BatchSums]) -> Totals:
+        """They share the prompt's rows, so to count each towards an interval would make it too narrow."""
+        to_beat = totals.examples or self._taken_examples
+        own = reduce(operator.add, (totals_of(batch, self._options, to_beat) for batch in sequences))
+        tallies = {layer: tally.as_one() for layer, tally in own.tallies.items()}
+        are_several = sum(len(batch.numbers) for batch in sequences) > 1
+        return totals + replace(
+            own, tallies=tallies, facts=own.facts | {SHARED_PROMPTS} if are_several else own.facts
+        )
 
 
 def totals_of(batch: BatchSums, options: Options, to_beat: Examples | None) -> Totals:

@@ -17,7 +17,15 @@ from headwalk.api.layer_sums import Options
 from headwalk.errors import InputError
 from headwalk.hosts import Host
 from headwalk.hosts.finding.layers import NO_SOFTMAX
-from headwalk.record.facts import LEFT_OUT, SAMPLED_EDGES, SAMPLED_ROWS, Fact, layers_by_value, values_of
+from headwalk.record.facts import (
+    LEFT_OUT,
+    SAMPLED_EDGES,
+    SAMPLED_ROWS,
+    SHARED_PROMPTS,
+    Fact,
+    layers_by_value,
+    values_of,
+)
 from headwalk.results import Report
 from headwalk.results.arrays import COUNT, PER_INPUT, SAMPLING_ERROR, STDERR, without_empty_bins
 from headwalk.run.accumulator import SIZES, Totals
@@ -114,6 +122,8 @@ def _protocol(totals: Totals, options: Options, host: Host, modules: Modules) ->
     notes = list(totals.notes)
     if NO_SOFTMAX in unmeasured.values():
         notes.append(omission_notes(unmeasured)[NO_SOFTMAX])
+    if SHARED_PROMPTS in facts:
+        notes.append("A prompt's sequences are averaged first, so counts and intervals are over prompts.")
     for ends, layers in layers_by_value(NODE_TYPES, facts).items():
         notes.append(f"Layers {layers} send from {ends} nodes.")
     protocol = run_protocol(host, totals.lengths, facts) | {

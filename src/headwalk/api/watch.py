@@ -226,7 +226,7 @@ def watch(
 ) -> Probe:
     """Measure every forward call made inside the `with` block, in this thread. Logits are unchanged.
 
-    An input is one row of one call, or one document of a packed row. Cached decoding continues it up to its EOS.
+    An input is one row of one call, or one document of a packed row. Cached decoding continues it.
 
     Args:
         model: A transformers model or pipeline, an nnsight or TransformerLens model, or any torch module.

@@ -16,6 +16,7 @@ class Fact(NamedTuple):
 
 SAMPLED_ROWS = Fact("sampled rows")
 SAMPLED_EDGES = Fact("sampled")
+SHARED_PROMPTS = Fact("shared prompts")
 # The kind of fact that says why some inputs lack a statistic in a layer. Its value begins with that statistic's name.
 LEFT_OUT = "left out"
 # The kind of fact that holds an input's digest.

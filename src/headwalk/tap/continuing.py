@@ -8,7 +8,7 @@ its own, which know the earlier tokens but have only the new ones for rows.
 """
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
@@ -262,12 +262,36 @@ def _continued(earlier: Tensor | None, new: Tensor | None) -> Tensor | None:
     return None if earlier is None or new is None else torch.cat([earlier, new], 1)
 
 
+def _ended(
+    earlier: Tokens, ids: Int[Tensor, "batch 1"] | None, inputs: ForwardInputs, generation: Generation | None
+) -> Bool[Tensor, "batch 1"] | None:
+    """The rows in which a step's token only fills the batch up."""
+
+    def among(table: Tensor, wanted: Iterable[int]) -> Tensor:
+        return torch.isin(table, torch.tensor(list(wanted), device="cpu"))
+
+    eos = (generation or inputs).eos
+    ended = None if earlier.ended is None else earlier.ended[:, -1:]
+    if not eos or ids is None:
+        return ended
+    if generation is not None:
+        return among(ids, eos) if ended is None else ended | among(ids, eos)
+    # A loop of the user's own may feed a whole chat, whose turns each end in an EOS.
+    if earlier.known_ids is None:
+        return None
+    follows_end = among(earlier.known_ids[:, -1:], eos)
+    return (follows_end if ended is None else follows_end | ended) & among(
+        ids, {*eos, *inputs.pad_tokens.pad_ids}
+    )
+
+
 def next_tokens(
     start: Start,
     real: Bool[Tensor, "batch new"],
     ids: Tensor | None,
     outer_ids: Tensor | None,
-    eos: tuple[int, ...],
+    inputs: ForwardInputs,
+    generation: Generation | None,
     opens_generation: bool,
 ) -> Tokens:
     """Of a call that continues a cache: the earlier tokens, and then these."""
@@ -294,17 +318,13 @@ def next_tokens(
     elif is_given:
         changes["later_turns"] = (*earlier.later_turns, range(earlier.slots, earlier.slots + new))
 
-    ended = None if earlier.ended is None or is_given else earlier.ended[:, -1:]
-    if eos and not is_given and known is not None:
-        is_eos = torch.isin(known, torch.tensor(eos, device="cpu"))
-        ended = is_eos if ended is None else ended | is_eos
     return replace(
         earlier,
         real=torch.cat([earlier.real, real], 1),
         new=new,
         ids=_continued(earlier.ids, ids),
         outer_ids=_continued(earlier.outer_ids, outer_ids),
-        ended=ended,
+        ended=None if is_given else _ended(earlier, known, inputs, generation),
         graph=None,
         given=None,
         rotation=None,

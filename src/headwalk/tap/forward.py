@@ -273,8 +273,7 @@ class Forward:
         if start.tokens is None:
             tokens = self._first_tokens(real, ids, outer_ids, layer_mask)
         else:
-            eos = (self.generation or inputs).eos
-            tokens = next_tokens(start, real, ids, outer_ids, eos, self._opens_generation)
+            tokens = next_tokens(start, real, ids, outer_ids, inputs, self.generation, self._opens_generation)
             if start.opens_inputs:
                 tokens = replace(tokens, **self._places(batch, "rows in this call"))
         if inputs.counts_from_left_edge and (tokens.real.any(1) & ~tokens.real[:, 0]).any():

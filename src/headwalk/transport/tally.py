@@ -48,6 +48,10 @@ class Tally:
         highest = torch.maximum(*(part.mean.where(part.count > 0, -torch.inf) for part in (self, other)))
         return tally._holding(highest, maxima)
 
+    def as_one(self) -> "Tally":
+        """Its mean as a single observation."""
+        return Tally(self.count.clamp(max=1), self.mean, self.squared_deviations * 0)
+
     def summary(self) -> tuple[Tensor, Tensor, Tensor]:
         """Count, mean and standard error. The mean needs one input and the error two; else they are NaN."""
         stderr = (self.squared_deviations / (self.count * (self.count - 1))).sqrt()

@@ -102,6 +102,10 @@ def why_no_layers(root: nn.Module) -> str:
     )
 
 
+# T5 lists a block's sublayers as another model lists its blocks.
+_FEED_FORWARD = re.compile("FF$|FeedForward")
+
+
 def unmeasured_parts(root: nn.Module, sublayers: list[Sublayer]) -> dict[str, str]:
     """By name, the outermost parts that attend but hold none of these layers, and why each is left out."""
     known = {sublayer.module for sublayer in sublayers}
@@ -135,7 +139,7 @@ def unmeasured_parts(root: nn.Module, sublayers: list[Sublayer]) -> dict[str, st
             is_apart = names[child] not in ancestors
             if found and is_apart and is_a(child, "transformers", "PreTrainedModel"):
                 yield child, f"it is a model of its own, with other tokens; {_PASS_IT}"
-            elif not found and is_apart and is_stack:
+            elif not found and is_apart and is_stack and not _FEED_FORWARD.search(type(child).__name__):
                 yield child, NO_SOFTMAX
             else:
                 yield from found

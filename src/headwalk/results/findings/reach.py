@@ -73,12 +73,12 @@ def _distances(rows: pd.DataFrame, unit: str) -> Iterator[str]:
     if not local.empty:
         yield (
             f"{aside}{_of(local, rows, 'is', 'are')} local, with under half of uniform attention's distance. "
-            f"In {unit}, it is shortest in {first_few(_lowest_first(local))}."
+            f"Among them, in {unit}, it is shortest in {first_few(_lowest_first(local))}."
         )
     if not far.empty:
         yield (
             f"{aside}{_of(far, rows, 'is', 'are')} far-reaching, with over {_FAR_REACHING} times uniform attention's "
-            f"distance. In {unit}, it is longest in {first_few(highest_first(far))}. "
+            f"distance. Among them, in {unit}, it is longest in {first_few(highest_first(far))}. "
             "A distant sink would look the same."
         )
     if local.empty and far.empty:
