@@ -211,14 +211,18 @@ class Tokens:
     def of_rows(self, rows: Int[Tensor, "chosen"], stop: int | None = None) -> "Tokens":
         """These rows, up to this slot. Rows that are repeated, as beams are, take the numbers of their new places."""
         stop = self.slots if stop is None else stop
-        is_unique = len(rows.unique()) == len(rows)
+        numbers = self.numbers
+        if numbers is not None:
+            numbers = (
+                numbers[rows] if len(rows.unique()) == len(rows) else torch.arange(len(rows), device="cpu")
+            )
         return self._cut(
             lambda table: table[rows, :stop],
             new=min(self.new, stop),
             prompt=min(self.prompt, stop),
             later_turns=tuple(range(t.start, min(t.stop, stop)) for t in self.later_turns if t.start < stop),
             ended=self.ended[rows] if self.ended is not None and stop == self.slots else None,
-            numbers=self.numbers[rows] if self.numbers is not None and is_unique else self.numbers,
+            numbers=numbers,
             prompt_rows=rows if self.prompt_rows is None else self.prompt_rows[rows],
             given=None,
             lasting={},
