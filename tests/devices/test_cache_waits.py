@@ -1,7 +1,7 @@
 """Following a cache on the simulated device. Only the call after a cache was changed may wait for the device."""
 
 import copy
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import reference
@@ -83,3 +83,28 @@ def test_beams_give_the_numbers_that_they_give_on_the_cpu():
             model.generate(IDS.to(model.device), num_beams=3, num_return_sequences=2, max_new_tokens=5)
         reports.append(probe.report())
     reference.assert_same(*reports)
+
+
+@torch.no_grad()
+def launches_for_each_layer_and_step():
+    """What an edit with no observer adds, from the difference between two depths and two lengths."""
+
+    def launches(layers, steps):
+        model, counts = fake_device.move(tiny("llama", num_hidden_layers=layers), "gpu:0"), []
+        for is_edited in (True, False, True):
+            start = fake_device.COUNTS["launches"]
+            with hw.intervene(model, hw.Knockout(None, [2, 4])) if is_edited else nullcontext():
+                decode(model, lambda cache: cache, steps)
+            counts.append(fake_device.COUNTS["launches"] - start)
+        return counts[2] - counts[1]
+
+    shallow, deep = (launches(layers, 3) - launches(layers, 1) for layers in (2, 4))
+    return (deep - shallow) / 2 / 2
+
+
+def test_an_edited_steps_layers_are_checked_as_one_stack(monkeypatch):
+    stacked = launches_for_each_layer_and_step()
+    monkeypatch.setattr("headwalk.tap.draft.share_of_budget", lambda call: 1)
+    one_by_one = launches_for_each_layer_and_step()
+    print(f"{stacked} launches a layer for each token, and {one_by_one} if each is checked alone")
+    assert 0 < stacked <= one_by_one / 2

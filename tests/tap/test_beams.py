@@ -103,11 +103,15 @@ def test_a_search_longer_than_the_steps_that_may_wait(monkeypatch):
     reference.assert_matches(probe.report(), reference.statistics(model, [ids[:-1] for ids in sequences]))
 
 
-def test_searches_and_other_calls_share_a_block():
+def test_searches_and_other_calls_share_a_block_and_each_prompt_counts_once():
     model = tiny("llama")
     with hw.watch(model, per_input=True) as probe:
         sequences = search(model, num_beams=2) + search(model) + search(model, PROMPTS[:1], **ENDING)
-    reference.assert_matches(probe.report(), reference.statistics(model, [ids[:-1] for ids in sequences]))
+    report = probe.report()
+    for key, each in reference.statistics(model, [ids[:-1] for ids in sequences]).items():
+        by_prompt = np.stack([*each[:4], each[4:].mean(0)])
+        np.testing.assert_allclose(report.per_input(key), each, rtol=1e-4, atol=1e-6, err_msg=key)
+        np.testing.assert_allclose(report[key], by_prompt.mean(0), rtol=1e-4, atol=1e-6, err_msg=key)
 
 
 def test_selectors_follow_each_hypothesis():

@@ -10,7 +10,9 @@ import pytest
 import torch
 from cache_histories import MARK, Block, History
 from edit_cases import Boost, spec
+from edit_reference import assert_close, edited_run
 from head_reference import padded_stack
+from models import tiny, token_lists
 
 import headwalk as hw
 
@@ -228,3 +230,19 @@ def run_history(seed, kind, path):
 @pytest.mark.parametrize(("kind", "seed"), [(kind, seed) for kind in DRAWS for seed in range(DRAWS[kind])])
 def test_any_history_matches_eager_attention_on_the_same_cache(kind, seed, tmp_path):
     run_history(seed, kind, tmp_path / "call.safetensors")
+
+
+@pytest.mark.parametrize("rows", [[1, 0], [1]], ids=["reordered", "dropped"])
+@pytest.mark.parametrize(
+    "keys", [hw.each([2, 5]), torch.arange(9) == torch.tensor([[2], [5]])], ids=["each", "mask"]
+)
+@torch.no_grad()
+def test_a_choice_for_each_input_follows_its_row(keys, rows):
+    model, ids = tiny("llama"), torch.tensor(token_lists(10, 10))
+    with hw.intervene(model, hw.Knockout(None, keys)):
+        cache = model(ids[:, :9]).past_key_values
+        cache.batch_select_indices(torch.tensor(rows))
+        logits = model(ids[rows, 9:], past_key_values=cache).logits
+    for found, row in zip(logits, rows, strict=True):
+        expected, _ = edited_run(model, ids[row].tolist(), [spec("renormalize", keys=[[2], [5]][row])])
+        assert_close(found, expected[-1:])

@@ -18,6 +18,11 @@ import headwalk as hw
 IDS, NEXT = torch.tensor(token_lists(14)), torch.tensor([[5]])
 REPEATS = torch.tensor([[9, 8, 9, 9, 8, 9, 8, 8, 9, 9, 8, 9, 9, 7]])
 UNKNOWN = "unknown which token each key in its cache is"
+BLOCKS = {
+    "watch": hw.watch,
+    "capture": hw.capture,
+    "intervene": lambda model: hw.intervene(model, hw.Knockout(None, 3)),
+}
 # For each layer and KV head.
 KEPT = torch.tensor(
     [[[0, 2, 5, 6, 11, 13], [1, 3, 4, 8, 12, 13]], [[1, 2, 3, 7, 9, 13], [0, 4, 6, 8, 10, 13]]]
@@ -124,3 +129,39 @@ def test_a_capture_has_its_pattern_but_no_positions(case, tmp_path):
         assert_close(layer.pattern()[0, :, 0], patterns(model, step)[0])
         with pytest.raises(hw.UnsupportedModelError, match=UNKNOWN):
             _ = layer.key_positions
+
+
+@torch.no_grad()
+def test_evicted_caches_that_are_joined_into_one_batch_are_not_taken_for_whole():
+    model, texts = tiny("llama"), torch.tensor(token_lists(14, 14))
+    with pytest.raises(hw.UnsupportedModelError, match=UNKNOWN), hw.intervene(model, hw.Knockout(None, 3)):
+        one, other = (evicted(model(ids[None]).past_key_values).layers for ids in texts)
+        pairs = zip(one, other, strict=True)
+        cache = DynamicCache(
+            [(torch.cat([a.keys, b.keys]), torch.cat([a.values, b.values])) for a, b in pairs]
+        )
+        model(NEXT.expand(2, 1), past_key_values=cache)
+
+
+@pytest.mark.parametrize("block", BLOCKS.values(), ids=BLOCKS)
+@torch.no_grad()
+def test_copies_of_one_kv_head_that_are_evicted_apart_are_refused(block):
+    model = tiny("falcon_grouped")
+    with pytest.raises(hw.UnsupportedModelError, match="Evict alike"), block(model):
+        cache = model(IDS).past_key_values
+        for layer in cache.layers:
+            keep(layer, KEPT.flatten(0, 1)[None])
+        model(NEXT, past_key_values=cache, position_ids=torch.tensor([[14]]))
+
+
+@pytest.mark.parametrize("block", BLOCKS.values(), ids=BLOCKS)
+def test_prefix_tuning_is_refused(block):
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(
+        tiny("gpt2"), peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
+    )
+    with pytest.raises(hw.UnsupportedModelError, match="4 virtual tokens"), block(model):
+        model(IDS)
+    with hw.capture(model.get_base_model()) as run:
+        model(IDS)
+    assert run[0].key_positions.tolist() == [list(range(4 + 14))]
