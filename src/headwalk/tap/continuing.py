@@ -190,7 +190,7 @@ def _shared_layers(contents: Contents, cached: Mapping[int, Cached]) -> Iterator
     """The deepest first, since its values depend on the most."""
     for layer in sorted(contents.layers.keys() & cached.keys(), reverse=True):
         found = marks_of(cached[layer])
-        if not contents.layers[layer].unknown and are_comparable(contents.layers[layer].parts[0], found):
+        if are_comparable(contents.layers[layer].parts[0], found):
             yield layer, found
 
 

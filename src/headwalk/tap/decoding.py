@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from jaxtyping import Int
+from jaxtyping import Int, Shaped
 from torch import Tensor, nn
 
 from headwalk.record import Tokens
@@ -64,6 +64,7 @@ class Generation:
     returned: int = 1
     # What it was given, with any tokens that the cache holds already.
     prompt_ids: Int[Tensor, "batch slot"] | None = None
+    prompt_mask: Shaped[Tensor, "_batch _slot"] | None = None
     # Whether a row can end in a way that its tokens do not show.
     custom_stopping: bool = False
     # Whether it was given code of the caller's to run between the steps.

@@ -286,6 +286,19 @@ class Forward:
             unit += " (counting any beams and returned sequences)"
         return CURRENT_BATCH.value.places(inputs, RunInputs(self._tokenizer, inputs, unit))
 
+    def _real_in_cache(self, batch: int, new: int) -> Bool[Tensor, "batch past"]:
+        """Of a cache that no block has seen. For a static one, `generate` passes on only a pairwise mask."""
+        inputs, generation = self.inputs, self.generation
+        if generation is not None and self._opens_generation and not inputs.has_other_side:
+            mask = generation.prompt_mask
+            if mask is not None:
+                inputs = replace(inputs, mask=mask.repeat_interleave(batch // len(mask), 0))
+            elif not generation.was_given_mask and (
+                isinstance(inputs.mask, dict) or masks.is_pairwise(inputs.mask)
+            ):
+                inputs = replace(inputs, mask=None)
+        return inputs.real_before(batch, self.cache.start.unseen, new)
+
     def _with_cached_ids(self, ids: Tensor | None, slots: int) -> Tensor | None:
         """`generate` is given the tokens of a cache too, so it knows those of one that no block has seen."""
         given = self.generation.prompt_ids if self.generation is not None and self._opens_generation else None
@@ -311,7 +324,7 @@ class Forward:
         current = CURRENT_BATCH.value
         batch, new = real.shape
         if inputs.past:
-            real = torch.cat([inputs.real_before(batch, self.cache.start.unseen, new), real], 1)
+            real = torch.cat([self._real_in_cache(batch, new), real], 1)
             ids, outer_ids = (self._with_cached_ids(own, real.shape[1]) for own in (ids, outer_ids))
         elif (is_masked := masks.is_pairwise(layer_mask)) or inputs.boundaries.reach_the_kernel:
             pairwise = layer_mask if is_masked else None

@@ -36,6 +36,14 @@ from headwalk.transport.ov import is_absent
 _CHANGED_WEIGHTS = "a hook changed its weights later in the same forward call"
 
 
+def _spare_keys(entry: Entry) -> None:
+    """For an entry that waits. A hook may compress the cache in place as soon as its layer has run."""
+    if entry.forward.cache.exists and users_hooks_on(entry.module):
+        call = entry.call
+        k, v = copies(call.attention.k, call.v)
+        entry.call = replace(call, attention=replace(call.attention, k=k), v=v)
+
+
 def _record_of(entry: Entry) -> AttentionCall:
     """For an entry that has been checked."""
     has_weights = entry.evidence.weights is not None
@@ -105,10 +113,7 @@ class Queue:
             x, call.state, call.residual, entry.stream, evidence.output, evidence.pattern
         )
         entry.call = replace(call, x=x, state=state, residual=residual, query_state=None)
-        # So may a hook that compresses the cache.
-        if entry.forward.cache.exists and users_hooks_on(entry.module):
-            k, v = copies(call.attention.k, call.v)
-            entry.call = replace(entry.call, attention=replace(call.attention, k=k), v=v)
+        _spare_keys(entry)
         self._entries.append(entry)
 
     def _can_wait(self, entry: Entry) -> bool:
@@ -138,6 +143,7 @@ class Queue:
                 call.x, call.state, call.residual, call.output, entry.evidence.output
             )
             entry.call = replace(call, weights=weights, x=x, state=state, residual=residual, output=output)
+            _spare_keys(entry)
         self._entries.append(entry)
         self.awaits_block_end = True
 

@@ -303,7 +303,7 @@ def read_generate(model: Any, options: dict) -> Generation:
 
     has_beams = (option("num_beams") or 1) > 1
     returned = option("num_return_sequences") or 1
-    given = options.get("input_ids", options.get("inputs"))
+    given, mask = options.get("input_ids", options.get("inputs")), options.get("attention_mask")
     methods = {
         "this version's beam search": has_beams and not all(hasattr(model, name) for name in BEAM_STEPS),
         "assisted decoding": any(
@@ -322,6 +322,7 @@ def read_generate(model: Any, options: dict) -> Generation:
         beams=Beams(returned) if has_beams else None,
         returned=returned,
         prompt_ids=ids_in({"input_ids": given}),
+        prompt_mask=mask if isinstance(mask, Tensor) and mask.ndim == 2 else None,
         custom_stopping=bool(option("stopping_criteria") or option("stop_strings")),
         calls_back=any(options.get(name) for name in _CALLBACKS),
     )
