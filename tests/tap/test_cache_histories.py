@@ -1,5 +1,6 @@
 """Whatever is done to a cache, statistics, edits and captures match eager float64 attention on that cache."""
 
+import copy
 import re
 from contextlib import ExitStack
 from functools import partial
@@ -7,12 +8,14 @@ from functools import partial
 import cache_reference as dense
 import numpy as np
 import pytest
+import reference
 import torch
 from cache_histories import MARK, Block, History
 from edit_cases import Boost, spec
 from edit_reference import assert_close, edited_run
 from head_reference import padded_stack
-from models import tiny, token_lists
+from models import padded, tiny, token_lists
+from transformers import StaticCache
 
 import headwalk as hw
 
@@ -246,3 +249,21 @@ def test_a_choice_for_each_input_follows_its_row(keys, rows):
     for found, row in zip(logits, rows, strict=True):
         expected, _ = edited_run(model, ids[row].tolist(), [spec("renormalize", keys=[[2], [5]][row])])
         assert_close(found, expected[-1:])
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3"])
+@pytest.mark.parametrize("lengths", [(12, 12), (12, 10)], ids=["whole", "padded"])
+@torch.no_grad()
+def test_generate_goes_on_from_a_copy_of_a_static_cache_that_no_block_saw(family, lengths):
+    model, texts = tiny(family), token_lists(*lengths)
+    batch, cache = padded(texts, "left"), StaticCache(model.config, max_cache_len=20)
+    model(**{name: part[:, :-3] for name, part in batch.items()}, past_key_values=cache)
+    del batch["position_ids"]
+    with hw.watch(model, stats=hw.Sinks(), per_input=True) as probe:
+        output = model.generate(**batch, past_key_values=copy.deepcopy(cache), max_new_tokens=3)
+    for row, text in enumerate(texts):
+        ids = text + output[row, -3:-1].tolist()
+        expected = reference.statistics(model, [ids], rows=list(range(len(text) - 3, len(ids))))
+        for key in reference.SINKS:
+            found = probe.report().per_input(key)[row]
+            np.testing.assert_allclose(found, expected[key][0], rtol=1e-4, atol=1e-6, err_msg=key)

@@ -118,3 +118,18 @@ def test_a_ring_is_refused_once_its_newest_key_is_not_last(block):
     model = Decoder("Rolling")
     with pytest.raises(hw.UnsupportedModelError, match="newest key"), block(model):
         model.read(IDS, STEPS)
+
+
+def test_a_capture_keeps_a_layer_whose_keys_cannot_be_told_apart():
+    model = Decoder("Streaming")
+    # Copies of a token then have the same keys in the first layer, as they do under ALiBi.
+    model.places.weight.zero_()
+    with hw.capture(model) as run:
+        model.read(IDS[1:], STEPS)
+    assert all(list(call) == [0, 1] for call in run.calls)
+    last, kept = run.calls[-1], [0, 1, *range(9, 14)]
+    for number, layer in enumerate(dense_run(model, TEXTS[1])[1]):
+        assert_close(last[number].pattern()[0, :, 0], layer.A[:, -1, kept])
+    assert last[1].key_positions.tolist() == [kept]
+    with pytest.raises(hw.NotApplicableError, match="look alike"):
+        _ = last[0].key_positions
