@@ -67,6 +67,24 @@ def wide_layer() -> None:
         print(f"  {label} {ratios[label]:.2f}x {peak_mib(run) - base:+.0f} MiB")
 
 
+def reach() -> None:
+    model = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32, num_hidden_layers=3).base_model
+    plain = partial(model, random_ids(1, 4096), use_cache=False)
+    runs = {}
+    for stat in (hw.Sinks(), hw.Distance(), hw.Coverage(256), hw.Coverage([64, 256, 1024])):
+        runs[repr(stat)] = partial(watched, model, plain, [stat], backend="torch")
+        runs[f"{stat!r}, max_rows=256"] = partial(watched, model, plain, [stat], max_rows=256)
+
+    def under_a_window() -> None:
+        with hw.intervene(model, hw.Knockout(None, ~(hw.recent(60) | slice(0, 4)))):
+            plain()
+
+    seconds, ratios = time_ratios(plain, runs | {"StreamingLLM's mask": under_a_window}, 5)
+    print(f"\n{SMOL} on 3 layers, 1 x 4096: plain {seconds:.2f} s")
+    for label, ratio in ratios.items():
+        print(f"  {label:60} {ratio:.2f}x")
+
+
 def first_transport(heads: int, groups: int, size: int) -> str:
     model = llama(heads, heads * size, 1, intermediate_size=64, num_key_value_heads=groups).bfloat16()
     plain = partial(model, random_ids(1, 64), use_cache=False)
@@ -89,6 +107,7 @@ PARTS = {
     "8192": (side_by_side, SMOL, (1, 8192), 1, {"num_hidden_layers": 3}),
     "memory": (long_memory,),
     "wide": (wide_layer,),
+    "reach": (reach,),
     "heads": (many_heads,),
 }
 

@@ -215,6 +215,8 @@ class Contents:
             expected = known.at(slots_of(known.held, found.shape, tokens.past))
             if torch.equal(expected, found):
                 return known
+        if (held := self._as_in_the_layer_before(layer, found, tokens)) is not None:
+            return known._replace(held=held, unknown=None)
         slots = known.slots_of(found, tokens.real)
         if (
             slots is Miss.AMBIGUOUS
@@ -230,6 +232,22 @@ class Contents:
             reason = _ALIKE if slots is Miss.AMBIGUOUS else known.unknown or _CHANGED
             return known._replace(held=None, unknown=reason)
         return known._replace(held=Held.of(slots, tokens.past), unknown=None)
+
+    def _as_in_the_layer_before(self, layer: int, found: Marks, tokens: Tokens) -> Held | None:
+        """Layers are often evicted alike. They then need one lookup, and sharing its result lets them be stacked."""
+        known = self.layers[layer]
+        before = self.layers[max((other for other in self.layers if other < layer), default=layer)]
+        held = before.held
+        if held is None or held.places is not None or before.size - tokens.new != found.shape[2]:
+            return None
+        if (
+            before.stop != tokens.slots
+            or held.slots[0] < known.first
+            or not are_comparable(known.parts[0], found)
+        ):
+            return None
+        expected = known.at(slots_of(held, found.shape, tokens.past))
+        return held if torch.equal(of_values(expected), of_values(found)) else None
 
     def _as_in_a_later_layer(
         self, layer: int, found: Marks, tokens: Tokens, cache: Mapping[int, Cached]
