@@ -7,6 +7,7 @@ values. What it hears also shows how the layer lays out its states, and whether 
 
 import re
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -15,7 +16,7 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad, scaled_dot_product_attention
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
 
 from headwalk.engine.attending import full_pattern
 from headwalk.engine.sparse import is_scored
@@ -301,7 +302,10 @@ class SoftmaxSublayer(LinearSublayer):
             )
 
     def _after_linear(self, place: int, draft: Any, args: tuple, result: Any) -> Any:
-        edited = super()._after_linear(place, draft, args, result)
+        # This may measure the layer, and each of those many torch calls would pass through the listener.
+        is_listening = isinstance(_get_current_function_mode(), Listener)
+        with _pop_mode_temporarily() if is_listening else nullcontext():
+            edited = super()._after_linear(place, draft, args, result)
         if draft.is_finished and _LISTENER.value is not None:
             _LISTENER.value.projected = result if edited is None else edited
         return edited
