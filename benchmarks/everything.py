@@ -26,6 +26,8 @@ import headwalk as hw
 
 # A first call is shown apart if it takes this many times as long as a repeated one.
 _APART = 1.5
+# With fewer, one pause of the garbage collector would be the median.
+_LEAST_ROUNDS = 3
 
 
 @dataclass(frozen=True)
@@ -36,12 +38,12 @@ class Timing:
 
 
 def time_job(name: str, size: Size, budget: float) -> Timing:
-    """Repeats the job between two plain calls, until it has had `budget` seconds."""
+    """Repeats the job between two plain calls, until it has had `budget` seconds and a few rounds."""
     job = ROWS[name](size)
     job.plain()
     first = seconds(job.run)
     plains, ratios, spent = [seconds(job.plain)], [], 0.0
-    while not ratios or spent < budget:
+    while len(ratios) < (_LEAST_ROUNDS if budget else 1) or spent < budget:
         taken = seconds(job.run)
         plains.append(seconds(job.plain))
         ratios.append(taken / statistics.mean(plains[-2:]) / job.calls)
