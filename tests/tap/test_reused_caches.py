@@ -180,7 +180,7 @@ def test_more_sequences_from_the_same_prompts_do_not_narrow_an_interval(family, 
     assert report.protocol["inputs"] == 8 and (report.count("entropy") == 2).all()
     np.testing.assert_allclose(report["entropy"], by_prompt.mean(0))
     np.testing.assert_allclose(report.stderr("entropy"), abs(by_prompt[0] - by_prompt[1]) / 2, atol=1e-12)
-    assert "over prompts" in str(report)
+    assert "over prompts" in " ".join(str(report).split())
 
 
 def test_a_probe_entered_again_goes_on_with_its_own_cache():

@@ -192,7 +192,10 @@ class Tokens:
         """Each row as a batch of one."""
         return [
             self._cut(
-                itemgetter(slice(row, row + 1)), numbers=torch.tensor([number], device="cpu"), given=None
+                itemgetter(slice(row, row + 1)),
+                numbers=torch.tensor([number], device="cpu"),
+                prompt_rows=None if self.prompt_rows is None else self.prompt_rows[row : row + 1],
+                given=None,
             )
             for row, number in enumerate(self.input_numbers)
         ]
