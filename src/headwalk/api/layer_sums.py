@@ -19,7 +19,8 @@ from headwalk.errors import NotApplicableError
 from headwalk.record import Tokens, upload
 from headwalk.record.facts import LEFT_OUT, Fact
 from headwalk.stats import Statistic
-from headwalk.stats.measurement import EarlierStatesError, Measurement
+from headwalk.stats.earlier_keys import EarlierStatesError
+from headwalk.stats.measurement import Measurement
 from headwalk.stats.sums import Sums, add_sums
 
 
@@ -189,9 +190,8 @@ def _measure(
             at = replace(at, row_scores={})
         try:
             planned[index] = at, stat._start(at)
-        except EarlierStatesError as reason:
-            message = f"{type(stat).__name__}: {reason}"
-            whole.note(*(Fact(LEFT_OUT, message, layer.layer) for layer in whole.each_layer))
+        except EarlierStatesError:
+            whole.note(*(Fact(LEFT_OUT, type(stat).__name__, layer.layer) for layer in whole.each_layer))
         except NotApplicableError as reason:
             for result in results:
                 result.skipped[index] = str(reason)

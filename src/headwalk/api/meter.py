@@ -5,7 +5,7 @@ with `measure_layers`. Nothing counts until the call has ended and its checks ha
 sums to `OpenBatches`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import attrgetter
@@ -27,10 +27,10 @@ from headwalk.record.stacks import runs_to_stack
 from headwalk.run.accumulator import Totals
 from headwalk.run.protocol import facts_of
 from headwalk.run.sheet import numbered
-from headwalk.stats.measurement import AcrossLayers, KeyTable, Measurement
+from headwalk.stats.earlier_keys import KeyTable
+from headwalk.stats.measurement import AcrossLayers, Measurement
 from headwalk.tap import Forward, Observer, Sublayer, Verdict
 from headwalk.tap.checks import not_finite
-from headwalk.tap.decoding import Beams
 from headwalk.tap.verdicts import joined
 from headwalk.transport.precision import no_autocast
 
@@ -139,7 +139,9 @@ class Meter(Observer):
         hides_end = generation and (
             generation.custom_stopping or (generation.eos and inputs.ids is inputs.outer_ids is None)
         )
-        if hides_end and _beams(forward) is None and batch is not None and len(batch.numbers) > 1:
+        # A beam search says where each of its sequences ends.
+        is_search = generation is not None and generation.beams is not None
+        if hides_end and not is_search and batch is not None and len(batch.numbers) > 1:
             raise UnsupportedModelError(
                 "hw.watch cannot see where each row of this batch ends, because generate has custom stopping "
                 "criteria or runs on embeddings. Generate one input at a time."
@@ -366,19 +368,19 @@ class Meter(Observer):
         """An input is a sequence that `generate` returns. A beam's rows, or an encoder's, may be in none or several."""
         generation, stack = forward.generation, forward.stack
         assert generation is not None
-        best: Callable[[], list[list[BatchSums]]]
+        search = None
         if generation.beams is not None and forward.cache.exists:
             search = self.batches.begin_search(batch, forward.history)
             generation.beams.listeners.append(search.rank)
-            best = search.best
-        elif generation.returned > 1 and forward.inputs.has_other_side and not forward.cache.exists:
-            rows = torch.arange(len(batch.numbers), device="cpu").split(1)
-            best = [[batch.of_rows(row)] * generation.returned for row in rows].copy
-        else:
+        elif generation.returned == 1 or not forward.inputs.has_other_side or forward.cache.exists:
             return False
 
         def count(in_all: int | None) -> None:
-            by_input = best()
+            if search is None:
+                rows = torch.arange(len(batch.numbers), device="cpu").split(1)
+                by_input = [[batch.of_rows(row)] * generation.returned for row in rows]
+            else:
+                by_input = search.best()
             each = generation.returned_for_each(len(by_input), in_all)
             returned = [sequence for own in by_input for sequence in own[:each]]
             numbers = numbered(len(returned), self.next_numbers, self._counts.get(stack, 0))
@@ -395,10 +397,6 @@ class Meter(Observer):
         self._parts.pop(forward, None)
         self.unfinished_calls += 1
         self.unfinished_layers = missing
-
-
-def _beams(forward: Forward) -> Beams | None:
-    return None if forward.generation is None else forward.generation.beams
 
 
 def _continues(earlier: Int[Tensor, "rows slot"] | None, ids: Int[Tensor, "batch more"] | None) -> bool:

@@ -31,7 +31,7 @@ from headwalk.results.examples import Examples
 from headwalk.run.accumulator import SIZES, Rows, Totals
 from headwalk.run.columns import Column, Columns, maxima
 from headwalk.stats import Statistic
-from headwalk.stats.measurement import KeyTable
+from headwalk.stats.earlier_keys import KeyTable
 from headwalk.stats.sums import along_inputs
 from headwalk.tap.decoding import History
 from headwalk.tap.verdicts import read_together

@@ -34,6 +34,7 @@ from headwalk.run.omissions import omission_notes
 from headwalk.run.protocol import run_protocol
 from headwalk.select import found_late, nothing_matched
 from headwalk.stats import Statistic
+from headwalk.stats.earlier_keys import LACKS_STATES
 from headwalk.stats.sinks import Sinks
 from headwalk.transport.tally import SAMPLING_VARIANCE, Tally
 
@@ -53,8 +54,7 @@ def layers_run(totals: Totals) -> set[int]:
 
 def left_out(facts: Collection[Fact]) -> dict[str, str]:
     """Why some inputs lack a statistic, by its name."""
-    pairs = (value.split(": ", 1) for value in values_of(LEFT_OUT, facts))
-    return {name: f"{name} is left out for inputs {reason}." for name, reason in pairs}
+    return {name: f"{name} is left out for {LACKS_STATES}." for name in values_of(LEFT_OUT, facts)}
 
 
 def skip_reasons(stats: Sequence[Statistic], skipped: Mapping[tuple[int, int], str]) -> dict[str, str]:

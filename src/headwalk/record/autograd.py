@@ -25,6 +25,11 @@ def on_fake_tensors() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
+def version_of(value: object) -> int | None:
+    """Tells a tensor that has been changed in place. One made under inference mode has none."""
+    return value._version if isinstance(value, Tensor) and not value.is_inference() else None
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

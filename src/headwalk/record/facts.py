@@ -17,7 +17,7 @@ class Fact(NamedTuple):
 SAMPLED_ROWS = Fact("sampled rows")
 SAMPLED_EDGES = Fact("sampled")
 SHARED_PROMPTS = Fact("shared prompts")
-# The kind of fact that says why some inputs lack a statistic in a layer. Its value begins with that statistic's name.
+# The kind of fact that names a statistic which some inputs lack in a layer, since they go on from an earlier cache.
 LEFT_OUT = "left out"
 # The kind of fact that holds an input's digest.
 INPUT_DIGEST = "so far: input"

@@ -23,6 +23,16 @@ _USE_BOOL = "For a mask, pass values == 1."
 _USE_EACH = "To give each input its own positions, however the inputs are batched, use hw.each."
 
 
+def slice_parts(value: slice, name: str) -> tuple[int | None, int | None, int | None]:
+    start, stop, step = (
+        None if part is None else whole_numbers(part, f"A slice in {name}")[0]
+        for part in (value.start, value.stop, value.step)
+    )
+    if step is not None and step < 1:
+        raise InputError(f"{name} takes a slice with a positive step, not {value}.")
+    return start, stop, step
+
+
 def by_position(value: Any, name: str) -> Selection:
     if isinstance(value, slice):
         return Span.of(value, name)
@@ -111,12 +121,7 @@ class Span(Selection):
 
     @classmethod
     def of(cls, value: slice, name: str) -> "Span":
-        start, stop, step = (
-            None if part is None else whole_numbers(part, f"A slice in {name}")[0]
-            for part in (value.start, value.stop, value.step)
-        )
-        if step is not None and step < 1:
-            raise InputError(f"{name} takes a slice with a positive step, not {value}.")
+        start, stop, step = slice_parts(value, name)
         if start is not None and stop is not None and start < 0 <= stop:
             raise InputError(
                 f"In {name}, {value} starts from the end of the input and stops from its start. Start a window at "

@@ -17,6 +17,7 @@ from headwalk.record import Tokens, whole_numbers
 from headwalk.record.facts import Fact
 from headwalk.select.lookups import Outcome, sought
 from headwalk.select.per_input import ids_for, tokenizer_for
+from headwalk.select.positions import slice_parts
 from headwalk.select.selection import Selection, Slots
 from headwalk.select.turn_markers import TemplateError, turn_markers
 from headwalk.select.turns import Transcript, Turn, TurnMarkers, UnclearTurnsError
@@ -164,10 +165,4 @@ def role(name: Any, turn: Any = None, *, markers: bool = False, tokenizer: Any =
     turn = slice(None) if turn is None else turn
     if not isinstance(turn, slice):
         return Role(name, frozenset(whole_numbers(turn, "hw.role's turn")), bool(markers), tokenizer)
-    start, stop, step = (
-        None if part is None else whole_numbers(part, "A slice in hw.role")[0]
-        for part in (turn.start, turn.stop, turn.step)
-    )
-    if step is not None and step < 1:
-        raise InputError(f"hw.role takes a slice with a positive step, not {turn}.")
-    return Role(name, _Slice(start, stop, step), bool(markers), tokenizer)
+    return Role(name, _Slice(*slice_parts(turn, "hw.role")), bool(markers), tokenizer)

@@ -27,7 +27,7 @@ from headwalk.errors import NotApplicableError
 from headwalk.record import AttentionCall, Tokens
 from headwalk.record.facts import Fact, layers_by_value
 from headwalk.record.key_sets import KeySet, ZonedKeys, keys_in_tile, keys_on
-from headwalk.select import Selection, keys_for_rows
+from headwalk.select import Selection
 from headwalk.stats.base import Statistic
 from headwalk.stats.head_sums import HeadSums, chance_total
 from headwalk.stats.keys import NOT_NEGATIVE, SHARE, UP_TO_ONE, Key, Keys
@@ -113,11 +113,7 @@ class Distance(Statistic):
         return collect
 
     def _chosen_keys(self, at: Measurement) -> KeySet | None:
-        if self.keys is None:
-            return None
-        # This notes whether the selection has matched anything.
-        at.choose_keys(self.keys.in_any_zone, f"keys={self.keys}")
-        return keys_on(keys_for_rows(self.keys, at.call, at.choose_keys), at.call.v.device)
+        return None if self.keys is None else keys_on(at.key_set(self.keys), at.call.v.device)
 
     def finish_sums(self, sums: FinalSums) -> dict[str, Tensor]:
         values = {

@@ -8,11 +8,11 @@ to know about padding, `queries=` or `max_rows`.
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float, Int, Shaped, UInt64
+from jaxtyping import Bool, Float, Int, UInt64
 from torch import Tensor
 
 from headwalk.engine.basis import Basis
@@ -27,41 +27,15 @@ from headwalk.record import AttentionCall, upload
 from headwalk.record.axes import end_to_end
 from headwalk.record.facts import SAMPLED_EDGES, SAMPLED_ROWS, Fact
 from headwalk.record.hashing import mix
+from headwalk.record.key_sets import KeySet
 from headwalk.record.stacks import stacked
 from headwalk.select import Selection, keys_for_rows, misjudged_rows, sought
+from headwalk.stats.earlier_keys import EarlierStatesError, KeyTable
 from headwalk.stats.rows import RowChoice, Weighting, sampled_weights
 from headwalk.transport.precision import float64_device, fp64
 
 T = TypeVar("T")
 _EVERY_ROW = RowChoice(None)
-
-
-class EarlierStatesError(NotApplicableError):
-    """A statistic does not apply to these inputs, though it may to the run's others."""
-
-    def __init__(self) -> None:
-        super().__init__(
-            "that continue a cache whose tokens' states this block does not have, since a cache keeps only k and v. "
-            "To have it, run the whole text inside the block: in one call, or on one cache with use_cache=True"
-        )
-
-
-class KeyTable(NamedTuple):
-    """A value for each key of a layer's last call, and those keys' slots on the CPU."""
-
-    values: Shaped[Tensor, "batch key *rest"]
-    slots: Int[Tensor, "key"]
-
-    def of_rows(self, rows: Int[Tensor, "chosen"]) -> "KeyTable":
-        return self._replace(values=self.values[upload(rows, self.values.device)])
-
-    def at(self, slots: Int[Tensor, "chosen"]) -> Shaped[Tensor, "batch chosen *rest"] | None:
-        """None if it lacks one of them."""
-        if torch.equal(self.slots[-len(slots) :], slots):
-            return self.values[:, -len(slots) :]
-        if not torch.isin(slots, self.slots).all():
-            return None
-        return self.values[:, upload(torch.searchsorted(self.slots, slots), self.values.device)]
 
 
 def _remembered(memo: dict[Hashable, Any], name: Hashable, make: Callable[[], T]) -> T:
@@ -323,16 +297,17 @@ class Measurement:
             self.note(*sought(label, slots))
         return self._in_each_layer(slots)
 
+    def key_set(self, keys: Selection) -> KeySet:
+        """What `keys=` chooses for each row. It must choose something before the run ends."""
+        self.choose_keys(keys.in_any_zone, f"keys={keys}")
+        return keys_for_rows(keys, self.call, self.choose_keys)
+
     def of_keys(self, keys: Selection | None) -> "Measurement":
         """With the edges to all other keys left out, and the rest as they were."""
         if keys is None:
             return self
-
-        def make() -> AttentionCall:
-            self.choose_keys(keys.in_any_zone, f"keys={keys}")
-            return only_keys(self.call, keys_for_rows(keys, self.call, self.choose_keys), self.layer)
-
-        return self._of_part(("keys", keys, self.sweep), make)
+        name = "keys", keys, self.sweep
+        return self._of_part(name, lambda: only_keys(self.call, self.key_set(keys), self.layer))
 
     # Work that is shared with other layers, statistics and decoding steps.
 

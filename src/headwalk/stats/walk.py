@@ -15,17 +15,10 @@ from headwalk.engine.reductions import WalkProducts
 from headwalk.record import AttentionCall
 from headwalk.record.axes import take
 from headwalk.stats.base import Statistic
+from headwalk.stats.earlier_keys import places_among
 from headwalk.stats.keys import NOT_NEGATIVE, UP_TO_ONE, Key, Keys
 from headwalk.stats.measurement import Measurement
 from headwalk.stats.sums import FinalSums, Sums
-
-
-def _places_among(others: Int[Tensor, "other"], slots: Int[Tensor, "key"]) -> Int[Tensor, "key"] | None:
-    """Each slot's place among the others, or -1. None if the shorter list is the end of the longer."""
-    shared = min(len(others), len(slots))
-    if others is slots or torch.equal(others[-shared:], slots[-shared:]):
-        return None
-    return torch.searchsorted(others, slots).where(torch.isin(slots, others), -1)
 
 
 def _add_products(
@@ -80,7 +73,7 @@ class Walk(Statistic):
         walks, inputs = at.forward.walks, len(at.each_layer[0].counted)
         slots = at.key_slots
         previous, earlier_slots = walks.pop((at.previous, kind), (None, slots))
-        places = _places_among(earlier_slots, slots)
+        places = places_among(earlier_slots, slots)
         products, overlap = at.in_layer(("walk", at.sweep), lambda: _add_products(at, previous, places))
 
         def collect() -> Sums:

@@ -17,6 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from headwalk.errors import UnsupportedModelError
 from headwalk.record import AttentionCall, Tokens, upload
+from headwalk.record.autograd import version_of
 from headwalk.tap.checks import tolerance
 from headwalk.tap.held_keys import Held, slots_of
 from headwalk.tap.marks import (
@@ -136,7 +137,7 @@ class Contents:
         self._left = None
 
     def note_tensors(self, cached: Mapping[int, Cached]) -> None:
-        self._left = [(weakref.ref(tensor), _version(tensor)) for tensor in _tensors(cached)]
+        self._left = [(weakref.ref(tensor), version_of(tensor)) for tensor in _tensors(cached)]
 
     def has_tensors(self, cached: Mapping[int, Cached]) -> bool:
         """Whether these are the very tensors that the last call left. Only then need no key be looked up."""
@@ -144,7 +145,7 @@ class Contents:
         if self._left is None or len(self._left) != len(tensors):
             return False
         pairs = zip(self._left, tensors, strict=True)
-        return all(left() is tensor and version == _version(tensor) for (left, version), tensor in pairs)
+        return all(left() is tensor and version == version_of(tensor) for (left, version), tensor in pairs)
 
     @property
     def is_half_filled(self) -> bool:
@@ -294,10 +295,6 @@ class Contents:
 
 def _tensors(cached: Mapping[int, Cached]) -> list[Tensor]:
     return [tensor for own in cached.values() for tensor in (own.k, own.v) if tensor is not None]
-
-
-def _version(tensor: Tensor) -> int | None:
-    return None if tensor.is_inference() else tensor._version
 
 
 class SeenCaches:

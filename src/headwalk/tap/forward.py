@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from headwalk.errors import InputError, UnsupportedModelError
 from headwalk.record import AttentionCall, Packing, Tokens, Visibility
+from headwalk.record.autograd import version_of
 from headwalk.record.inputs import RunInputs
 from headwalk.record.tokens import all_real
 from headwalk.tap import masks
@@ -44,11 +45,6 @@ _SHIFTED = (
     "The batch is padded on the left with no position_ids, so the model sees each text at later positions than its "
     "own. Pad on the right, or pass position_ids=(attention_mask.cumsum(-1) - 1).clamp(min=0)."
 )
-
-
-def _version(mask: Any) -> int | None:
-    """Tells a mask that a hook has changed in place."""
-    return mask._version if isinstance(mask, Tensor) and not mask.is_inference() else None
 
 
 def _fitting(table: Tensor | None, *shape: int) -> Shaped[Tensor, "batch slot"] | None:
@@ -158,14 +154,14 @@ class Forward:
         """Copy token ids, positions or a small mask to the CPU between layers, so that none need wait for them."""
         if not isinstance(table, Tensor) or table.is_cpu or (table.ndim >= 4 and table.numel() > _SMALL_MASK):
             return table
-        key = id(table), _version(table)
+        key = id(table), version_of(table)
         if key not in self._copies:
             self._copies[key] = table, table.detach().cpu()
         return self._copies[key][1]
 
     def _on_cpu(self, mask: Any) -> Any:
         """The copy that was read ahead, if there is one."""
-        known = self._copies.get((id(mask), _version(mask)))
+        known = self._copies.get((id(mask), version_of(mask)))
         return mask if known is None else known[1]
 
     def _with_copies(self, inputs: ForwardInputs) -> ForwardInputs:
@@ -376,7 +372,7 @@ class Forward:
         """Read a layer's mask. `causal` and `window` speak only where it is not pairwise."""
         # Layers share a few masks.
         reach = None if window is None or window >= keys else window - 1
-        key = (id(mask), _version(mask), keys, None if masks.is_pairwise(mask) else (causal, reach))
+        key = (id(mask), version_of(mask), keys, None if masks.is_pairwise(mask) else (causal, reach))
         if key not in self._masks:
             real = tokens.real[:, tokens.past :], self.cache.key_real(tokens, keys)
             if masks.is_pairwise(mask):
@@ -390,7 +386,7 @@ class Forward:
         self, mask: Any, tokens: Tokens, keys: int
     ) -> tuple[Tokens, Visibility, Float[Tensor, "..."] | None]:
         """For cross-attention: the keys' own tokens, and then as `visibility`."""
-        key = (id(mask), _version(mask), keys)
+        key = (id(mask), version_of(mask), keys)
         if key in self._crossings:
             return self._crossings[key][1:]
         query_real = tokens.real[:, tokens.past :]

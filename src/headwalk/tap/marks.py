@@ -17,7 +17,7 @@ from torch import Tensor
 
 from headwalk.record.hashing import mix
 
-# Of each vector. In bf16, this many tell a million keys apart.
+# Of each vector. In bf16 they are 64 bits.
 _FEATURES = 4
 
 Marks = Float[Tensor, "batch group _key _feature"]
